@@ -1,0 +1,71 @@
+//! From a request's `messages` to the tokens of its prompt.
+
+use serde_json::{Map, Value};
+
+use super::error::ApiError;
+use super::fields::{Field, Object};
+use super::service::Service;
+use crate::text::Chat;
+
+const MAX_MESSAGES: usize = 65_536;
+
+pub struct ChatPrompt {
+    pub tokens: Vec<u32>,
+    pub continues_message: bool,
+}
+
+pub fn chat_prompt(service: &Service, body: &Object) -> Result<ChatPrompt, ApiError> {
+    body.refuse(&["chat_template", "documents"])?;
+    let messages = body.require("messages")?;
+    let messages = messages.items(1..=MAX_MESSAGES)?.map(|item| message(&item)).collect::<Result<_, _>>()?;
+    let continue_final_message = body.flag("continue_final_message", false)?;
+    let add_generation_prompt = body.flag("add_generation_prompt", !continue_final_message)?;
+    if add_generation_prompt && continue_final_message {
+        return Err(ApiError::invalid("continue_final_message", "can't be true while `add_generation_prompt` is"));
+    }
+    let variables =
+        body.read("chat_template_kwargs", Field::object)?.map_or_else(Map::new, |given| given.fields.clone());
+    let Some(template) = &service.card.template else {
+        return Err(ApiError::invalid(
+            "messages",
+            "can't be used: this model has no chat template; use /v1/completions",
+        ));
+    };
+    let text = template.render(Chat { messages, add_generation_prompt, continue_final_message, variables }).map_err(
+        |cause| ApiError::invalid("messages", format!("were refused by the model's chat template: {cause}")),
+    )?;
+    let tokens = service.encode("messages", &text, body.flag("add_special_tokens", false)?)?;
+    Ok(ChatPrompt { tokens, continues_message: continue_final_message })
+}
+
+/// A message as templates expect it: `content` a string, and no nulls.
+fn message(field: &Field) -> Result<Value, ApiError> {
+    let given = field.object()?;
+    let role = given.require("role")?;
+    let role = match role.string()? {
+        "developer" => "system",
+        known @ ("system" | "user" | "assistant" | "tool") => known,
+        _ => return Err(role.must_be("one of system, developer, user, assistant and tool")),
+    };
+    let content = if role == "assistant" { given.get("content") } else { Some(given.require("content")?) };
+    let mut message = given.fields.clone();
+    message.retain(|_, value| !value.is_null());
+    message.insert("role".to_owned(), role.into());
+    message.insert("content".to_owned(), content.as_ref().map(text_of).transpose()?.unwrap_or_default().into());
+    Ok(message.into())
+}
+
+fn text_of(content: &Field) -> Result<String, ApiError> {
+    let text_part = |part: Field| {
+        let part = part.object()?;
+        part.refuse_unless("type", |kind| *kind == "text")?;
+        Ok(part.require("text")?.string()?.to_owned())
+    };
+    match content.value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Array(_) => {
+            Ok(content.items(0..=MAX_MESSAGES)?.map(text_part).collect::<Result<Vec<_>, ApiError>>()?.join("\n"))
+        }
+        _ => Err(content.must_be("a string or a list of text parts")),
+    }
+}

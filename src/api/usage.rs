@@ -1,0 +1,42 @@
+//! The `usage` of a reply.
+
+use serde::Serialize;
+
+use crate::engine::{ChoiceUsage, GenerationRequest};
+
+#[derive(Default, Serialize)]
+pub struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+    completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Default, Serialize)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
+
+#[derive(Default, Serialize)]
+struct CompletionDetails {
+    accepted_prediction_tokens: usize,
+    rejected_prediction_tokens: usize,
+}
+
+impl Usage {
+    /// A prompt counts once, however many choices it has.
+    pub fn of(request: &GenerationRequest, choices: &[ChoiceUsage]) -> Self {
+        let mut usage = Self { prompt_tokens: request.prompts.iter().map(Vec::len).sum(), ..Self::default() };
+        for (index, choice) in choices.iter().enumerate() {
+            usage.completion_tokens += choice.generated_tokens;
+            usage.completion_tokens_details.accepted_prediction_tokens += choice.accepted_drafts;
+            usage.completion_tokens_details.rejected_prediction_tokens += choice.rejected_drafts;
+            if index % request.choices_per_prompt == 0 {
+                usage.prompt_tokens_details.cached_tokens += choice.cached_tokens;
+            }
+        }
+        usage.total_tokens = usage.prompt_tokens + usage.completion_tokens;
+        usage
+    }
+}

@@ -1,0 +1,175 @@
+//! The back end's ops on the CPU kernels.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::{Attention, Backend, BackendError, Result};
+use crate::kernels::{
+    self, Arena, AttentionScratch, Epilogue, Isa, KvStore, MatmulScratch, PackedMatrix, Pool, Rotation,
+};
+use crate::sampling::{DecideTimes, HostLogits, RowLayout, Verification, VerifyScratch};
+use crate::tensor::{Batch, HeadShape, KvShape, StoredTensor};
+
+/// Rows of a cheap op that are worth handing to another thread.
+const ROWS_PER_TASK: usize = 4;
+
+#[derive(Default)]
+pub struct CpuRows {
+    buffer: Vec<f32>,
+    rows: usize,
+    width: usize,
+}
+
+impl CpuRows {
+    /// The contents are left over from earlier use.
+    fn reshape(&mut self, rows: usize, width: usize) -> &mut [f32] {
+        (self.rows, self.width) = (rows, width);
+        if self.buffer.len() < rows * width {
+            self.buffer.resize(rows * width, 0.0);
+        }
+        self.values_mut()
+    }
+
+    fn values(&self) -> &[f32] {
+        &self.buffer[..self.rows * self.width]
+    }
+
+    fn values_mut(&mut self) -> &mut [f32] {
+        &mut self.buffer[..self.rows * self.width]
+    }
+}
+
+#[derive(Default)]
+pub struct CpuLogits(CpuRows);
+
+pub struct CpuBackend {
+    isa: Isa,
+    pool: Pool,
+    arena: Arena,
+    rotation: Rotation,
+    matmul: MatmulScratch,
+    attention: AttentionScratch,
+    verify: Vec<VerifyScratch>,
+}
+
+impl CpuBackend {
+    pub fn new(isa: Isa, threads: usize) -> io::Result<Self> {
+        let pool = Pool::new(threads)?;
+        Ok(Self {
+            isa,
+            verify: (0..pool.threads()).map(|_| VerifyScratch::default()).collect(),
+            pool,
+            arena: Arena::default(),
+            rotation: Rotation::default(),
+            matmul: MatmulScratch::default(),
+            attention: AttentionScratch::default(),
+        })
+    }
+
+    fn host<'a>(&self, logits: &'a CpuLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
+        Ok(HostLogits::new(self.isa, logits.0.values(), logits.0.rows, layout)?)
+    }
+}
+
+fn allocating(what: &'static str) -> impl Fn(io::Error) -> BackendError {
+    move |source| BackendError::Allocation { what, source }
+}
+
+impl Backend for CpuBackend {
+    const DEVICE: &'static str = "cpu";
+
+    type Matrix = PackedMatrix;
+    type Vector = Vec<f32>;
+    type Rows = CpuRows;
+    type Logits = CpuLogits;
+    type Cache = KvStore;
+
+    fn memory_limit(&self) -> usize {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        let limit = system.cgroup_limits().map_or(system.total_memory(), |container| container.total_memory);
+        usize::try_from(limit).unwrap_or(usize::MAX)
+    }
+
+    fn load_matrix(&mut self, parts: &[StoredTensor]) -> Result<PackedMatrix> {
+        PackedMatrix::stacked(self.isa, &mut self.pool, &mut self.arena, parts).map_err(allocating("the weights"))
+    }
+
+    fn load_gated_matrix(&mut self, gate: StoredTensor, up: StoredTensor) -> Result<PackedMatrix> {
+        PackedMatrix::gated(self.isa, &mut self.pool, &mut self.arena, [gate, up]).map_err(allocating("the weights"))
+    }
+
+    fn load_vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
+        Ok(values)
+    }
+
+    fn cache_bytes_per_token(layers: usize, heads: HeadShape) -> usize {
+        KvStore::bytes_per_token(layers, heads)
+    }
+
+    fn new_cache(&mut self, shape: KvShape) -> Result<KvStore> {
+        KvStore::new(shape).map_err(allocating("the KV cache (lower --kv-cache-tokens)"))
+    }
+
+    fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Vec<f32>) {
+        self.rotation.prepare(batch.positions(), rope_frequencies);
+    }
+
+    fn embed(&mut self, table: &PackedMatrix, tokens: &[u32], out: &mut CpuRows) {
+        let out = out.reshape(tokens.len(), table.inputs());
+        self.pool.for_chunks(out, table.inputs(), |row, out| table.read_row(tokens[row] as usize, out));
+    }
+
+    fn gather(&mut self, input: &CpuRows, rows: &[usize], out: &mut CpuRows) {
+        let width = input.width;
+        for (out, row) in out.reshape(rows.len(), width).chunks_exact_mut(width).zip(rows) {
+            out.copy_from_slice(&input.values()[row * width..][..width]);
+        }
+    }
+
+    fn rms_norm(&mut self, input: &CpuRows, weight: &Vec<f32>, epsilon: f32, out: &mut CpuRows) {
+        let (isa, chunk) = (self.isa, ROWS_PER_TASK * input.width);
+        self.pool.for_chunks(out.reshape(input.rows, input.width), chunk, |task, out| {
+            out.copy_from_slice(&input.values()[task * chunk..][..out.len()]);
+            kernels::rms_norm(isa, out, weight, epsilon);
+        });
+    }
+
+    fn project(&mut self, input: &CpuRows, weights: &PackedMatrix, out: &mut CpuRows) {
+        let out = out.reshape(input.rows, weights.outputs());
+        kernels::matmul(&mut self.pool, &mut self.matmul, input.values(), weights, Epilogue::Store, out);
+    }
+
+    fn project_onto(&mut self, input: &CpuRows, weights: &PackedMatrix, residual: &mut CpuRows) {
+        let out = residual.values_mut();
+        kernels::matmul(&mut self.pool, &mut self.matmul, input.values(), weights, Epilogue::Accumulate, out);
+    }
+
+    fn attend(&mut self, spec: Attention, batch: &Batch, qkv: &mut CpuRows, cache: &mut KvStore, out: &mut CpuRows) {
+        cache.write(&mut self.pool, spec.layer, qkv.values_mut(), batch.cache_slots(), Some(&self.rotation));
+        let out = out.reshape(qkv.rows, cache.heads().query_width());
+        let (pool, scratch) = (&mut self.pool, &mut self.attention);
+        kernels::attend(self.isa, pool, scratch, cache, spec.layer, usize::MAX, batch, qkv.values(), out);
+    }
+
+    fn project_logits(&mut self, input: &CpuRows, head: &PackedMatrix, out: &mut CpuLogits) {
+        self.project(input, head, &mut out.0);
+    }
+
+    fn decide(&mut self, logits: &CpuLogits, layout: RowLayout, sequences: &mut [Verification]) -> Result<DecideTimes> {
+        let start = Instant::now();
+        let logits = self.host(logits, layout)?;
+        self.verify.iter_mut().for_each(|scratch| scratch.times = DecideTimes::default());
+        self.pool.for_items(&mut self.verify, sequences, |scratch, sequence| sequence.run(logits, scratch));
+        // Threads sample and record in turn while a row is in their cache, so the wall time is split in proportion.
+        let logprobs: Duration = self.verify.iter().map(|scratch| scratch.times.logprobs).sum();
+        let both = logprobs + self.verify.iter().map(|scratch| scratch.times.sample).sum::<Duration>();
+        let wall = start.elapsed();
+        let logprobs = if both.is_zero() { both } else { wall.mul_f64(logprobs.div_duration_f64(both)) };
+        Ok(DecideTimes { sample: wall.saturating_sub(logprobs), logprobs })
+    }
+
+    fn export_row(&mut self, logits: &CpuLogits, layout: RowLayout, row: usize, out: &mut Vec<u8>) -> Result<()> {
+        Ok(self.host(logits, layout)?.export_row(row, out)?)
+    }
+}

@@ -1,0 +1,76 @@
+//! The ops that a device must provide for a model to run on it.
+
+mod cpu;
+
+pub use cpu::CpuBackend;
+
+use crate::sampling::{DecideTimes, RowError, RowLayout, Verification};
+use crate::tensor::{Batch, HeadShape, KvShape, StoredTensor};
+
+#[derive(Debug, thiserror::Error)]
+pub enum BackendError {
+    #[error("could not allocate {what}: {source}")]
+    Allocation { what: &'static str, source: std::io::Error },
+    #[error(transparent)]
+    Rows(#[from] RowError),
+}
+
+pub type Result<T> = std::result::Result<T, BackendError>;
+
+/// One layer's attention.
+pub struct Attention {
+    pub layer: usize,
+}
+
+/// No row's result may depend on the other rows of its batch. Outputs are reused buffers that only ever grow.
+pub trait Backend: Send + 'static {
+    /// Part of the fingerprint: bits agree only within one kind of device.
+    const DEVICE: &'static str;
+
+    type Matrix: Send;
+    type Vector: Send;
+    /// Rows of activations.
+    type Rows: Default + Send;
+    /// Rows of logits, wherever the device keeps them.
+    type Logits: Default + Send;
+    type Cache: Send;
+
+    /// The bytes that weights and cache together may take.
+    fn memory_limit(&self) -> usize;
+    /// A matrix whose outputs are the rows of `parts`, one after another.
+    fn load_matrix(&mut self, parts: &[StoredTensor]) -> Result<Self::Matrix>;
+    /// A matrix that projects to `silu(gate) * up`.
+    fn load_gated_matrix(&mut self, gate: StoredTensor, up: StoredTensor) -> Result<Self::Matrix>;
+    fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
+    fn cache_bytes_per_token(layers: usize, heads: HeadShape) -> usize;
+    fn new_cache(&mut self, shape: KvShape) -> Result<Self::Cache>;
+
+    /// Prepares what all layers of a step share.
+    fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Self::Vector);
+    fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
+    fn gather(&mut self, input: &Self::Rows, rows: &[usize], out: &mut Self::Rows);
+    fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
+    fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
+    /// Adds the projection to `residual`.
+    fn project_onto(&mut self, input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
+    /// Rotates `qkv`, stores its keys and values, and attends each row to its sequence so far.
+    fn attend(
+        &mut self,
+        spec: Attention,
+        batch: &Batch,
+        qkv: &mut Self::Rows,
+        cache: &mut Self::Cache,
+        out: &mut Self::Rows,
+    );
+    fn project_logits(&mut self, input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
+
+    /// Turns rows into tokens and logprobs where the rows are, and says how the wall time divided.
+    fn decide(
+        &mut self,
+        logits: &Self::Logits,
+        layout: RowLayout,
+        sequences: &mut [Verification],
+    ) -> Result<DecideTimes>;
+    /// Appends one row at full width, as little-endian f32.
+    fn export_row(&mut self, logits: &Self::Logits, layout: RowLayout, row: usize, out: &mut Vec<u8>) -> Result<()>;
+}

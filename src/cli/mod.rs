@@ -1,0 +1,66 @@
+//! The `verirow` command.
+
+mod compute;
+mod serve;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+type Error = Box<dyn std::error::Error>;
+
+/// An LLM inference server with exact, reproducible token probabilities.
+#[derive(Parser)]
+#[command(name = "verirow", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model over an OpenAI-compatible API
+    Serve(serve::ServeArguments),
+}
+
+/// Runs the command line of this process.
+pub fn run() -> ExitCode {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            help.exit()
+        }
+        Err(error) => {
+            eprintln!("{}", one_line(&error.to_string()));
+            return ExitCode::from(2);
+        }
+    };
+    let filter = EnvFilter::try_from_env("VERIROW_LOG").unwrap_or_else(|_| EnvFilter::new("error,verirow=info"));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    logs.with_ansi(std::io::stderr().is_terminal()).init();
+
+    let outcome = match arguments.command {
+        Command::Serve(arguments) => serve::run(arguments),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// A usage error with its tips, but without the usage.
+fn one_line(message: &str) -> String {
+    let cause = message.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    cause.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ")
+}
+
+/// A parser of counts whose error states the range.
+fn count(least: u64, most: u64) -> clap::builder::RangedU64ValueParser<usize> {
+    clap::builder::RangedU64ValueParser::new().range(least..=most)
+}

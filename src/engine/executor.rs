@@ -1,0 +1,152 @@
+//! The thread that owns the model. A step is: draft, one forward pass over every sequence's rows, decide, commit.
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use actix::Recipient;
+use crossbeam_channel::Sender;
+
+use super::EngineOptions;
+use super::dump::DumpSettings;
+use super::events::Failure;
+use super::slot::Slot;
+use super::step::{Order, Progress, StepDone};
+use crate::backend::Backend;
+use crate::draft::{DraftRequest, DraftSizing, Drafter};
+use crate::model::{Decoder, ModelCard};
+use crate::scheduler::{Plan, SequenceId};
+use crate::telemetry::{Metrics, StepReport};
+use crate::tensor::Batch;
+use crate::text::TokenBytes;
+
+pub struct Executor<B: Backend> {
+    decoder: Decoder<B>,
+    drafter: Option<Box<dyn Drafter>>,
+    draft_sizing: DraftSizing,
+    dump: Option<DumpSettings>,
+    token_bytes: Arc<TokenBytes>,
+    metrics: Arc<Metrics>,
+    slots: HashMap<SequenceId, Slot>,
+    batch: Batch,
+}
+
+impl<B: Backend> Executor<B> {
+    pub fn new(decoder: Decoder<B>, card: &ModelCard, options: EngineOptions, metrics: Arc<Metrics>) -> Self {
+        let dump = |folder| DumpSettings { folder, layout: decoder.layout(), fingerprint: card.fingerprint.clone() };
+        Self {
+            dump: options.dump_folder.map(dump),
+            decoder,
+            drafter: options.drafter,
+            draft_sizing: options.draft_sizing,
+            token_bytes: Arc::clone(card.tokenizer.bytes()),
+            metrics,
+            slots: HashMap::new(),
+            batch: Batch::default(),
+        }
+    }
+
+    /// The thread ends when the sender is dropped.
+    pub fn spawn(mut self, results: Recipient<StepDone>) -> Sender<Order> {
+        let (sender, orders) = crossbeam_channel::unbounded();
+        let serve = move || orders.iter().filter_map(|order| self.obey(order)).for_each(|done| results.do_send(done));
+        std::thread::Builder::new().name("executor".to_owned()).spawn(serve).expect("a thread for the executor");
+        sender
+    }
+
+    fn obey(&mut self, order: Order) -> Option<StepDone> {
+        match order {
+            Order::Forget(id) => {
+                self.slots.remove(&id);
+                self.drafter.iter_mut().for_each(|drafter| drafter.forget(id));
+                None
+            }
+            Order::Step { joining, plan } => {
+                // The scheduler publishes pages only for work that succeeded, so a failed step leaves the cache sound.
+                let outcomes = catch_unwind(AssertUnwindSafe(|| {
+                    self.slots
+                        .extend(joining.into_iter().map(|new| (new.id, Slot::new(new, Arc::clone(&self.token_bytes)))));
+                    self.step(&plan)
+                }));
+                let outcomes = outcomes.unwrap_or_else(|_| Err(Failure::new("a step of the model panicked")));
+                let outcomes =
+                    outcomes.unwrap_or_else(|failure| plan.work.iter().map(|_| Err(failure.clone())).collect());
+                Some(StepDone(plan.work.iter().map(|work| work.id).zip(outcomes).collect()))
+            }
+        }
+    }
+
+    fn step(&mut self, plan: &Plan) -> Result<Vec<Result<Progress, Failure>>, Failure> {
+        let take = |id| self.slots.remove(id).expect("a planned sequence has a slot");
+        let mut slots: Vec<Slot> = plan.work.iter().map(|work| &work.id).map(take).collect();
+        let mut report = StepReport { sequences: slots.len(), ..StepReport::default() };
+
+        let start = Instant::now();
+        self.draft(plan, &mut slots);
+        report.draft = start.elapsed();
+
+        let start = Instant::now();
+        self.batch.clear();
+        for (work, slot) in plan.work.iter().zip(&mut slots) {
+            let tokens = slot.tokens[work.positions.clone()].iter().chain(&slot.draft.tokens).copied();
+            let logit_rows = if work.decides { slot.draft.tokens.len() + 1 } else { 0 };
+            slot.logit_rows = self.batch.push(tokens, work.positions.start, &work.pages, logit_rows);
+        }
+        self.decoder.forward(&self.batch);
+        (report.forward, report.rows) = (start.elapsed(), self.batch.tokens().len());
+
+        let mut verifications: Vec<_> = slots.iter_mut().filter_map(Slot::verification).collect();
+        let times = self.decoder.decide(&mut verifications).map_err(Failure::new)?;
+        (report.sample, report.logprobs) = (times.sample, times.logprobs);
+
+        let outcomes = slots.iter_mut().map(|slot| self.commit(slot, &mut report)).collect();
+        self.slots.extend(plan.work.iter().map(|work| work.id).zip(slots));
+        self.metrics.steps.record(&report);
+        Ok(outcomes)
+    }
+
+    fn draft(&mut self, plan: &Plan, slots: &mut [Slot]) {
+        slots.iter_mut().for_each(|slot| slot.draft.tokens.clear());
+        let Some(drafter) = &mut self.drafter else { return };
+        let mut requests: Vec<_> = (plan.work.iter().zip(slots))
+            .filter(|(work, _)| work.draft_room > 0)
+            .map(|(work, slot)| DraftRequest {
+                id: work.id,
+                tokens: &slot.tokens,
+                room: work.draft_room,
+                draft: &mut slot.draft,
+            })
+            .collect();
+        drafter.propose(&mut requests);
+        let vocabulary = self.decoder.layout().vocabulary();
+        for DraftRequest { room, draft, .. } in &mut requests {
+            let usable = draft.tokens.iter().take(*room).take_while(|&&token| (token as usize) < vocabulary).count();
+            draft.tokens.truncate(usable);
+        }
+        let mut drafts: Vec<_> = requests.into_iter().map(|request| request.draft).collect();
+        let known_rows = plan.work.iter().map(|work| work.positions.len()).sum();
+        self.draft_sizing.trim(&mut drafts, known_rows, plan.draft_budget);
+    }
+
+    fn commit(&mut self, slot: &mut Slot, report: &mut StepReport) -> Result<Progress, Failure> {
+        let (progress, accepted) = slot.commit()?;
+        report.logprob_rows += progress.emitted.iter().filter(|token| token.logprobs.is_some()).count();
+        let drafted = slot.draft.tokens.len();
+        if drafted > 0 {
+            report.drafted_sequences += 1;
+            report.draft_tokens += drafted;
+            self.metrics.drafts.record(slot.is_greedy(), drafted, accepted);
+        }
+        if let Some(dump) = self.dump.as_ref().filter(|_| !progress.emitted.is_empty()) {
+            let mut rows = Vec::new();
+            for row in slot.logit_rows.clone().take(progress.emitted.len()) {
+                self.decoder.export_row(row, &mut rows).map_err(Failure::new)?;
+            }
+            let (prompt, reply) = slot.prompt_and_reply();
+            let written = dump.append(&slot.dump_name(), prompt, reply, &rows);
+            written.map_err(|error| Failure::new(format!("could not write the logit dump: {error}")))?;
+        }
+        Ok(progress)
+    }
+}

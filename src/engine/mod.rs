@@ -1,0 +1,76 @@
+//! Runs validated requests: an actor for each request, one for the scheduler, and the model on its own thread.
+
+mod dump;
+mod events;
+mod executor;
+mod output;
+mod request;
+mod request_actor;
+mod scheduler_actor;
+mod slot;
+mod step;
+mod transcript;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use actix::{Actor, Addr, AsyncContext};
+pub use events::{ChoiceUsage, Delta, Failure, Finish, Lane, Piece};
+use executor::Executor;
+pub use request::{GenerationRequest, OutputRules};
+pub use request_actor::Reply;
+use scheduler_actor::SchedulerActor;
+
+use crate::backend::Backend;
+use crate::draft::{DraftSizing, Drafter};
+use crate::model::{Decoder, ModelCard};
+use crate::scheduler::{Scheduler, SchedulerConfig};
+use crate::telemetry::Metrics;
+use crate::text::TokenBytes;
+
+pub struct EngineOptions {
+    pub token_budget: usize,
+    pub prefix_cache: bool,
+    pub drafter: Option<Box<dyn Drafter>>,
+    pub draft_sizing: DraftSizing,
+    pub dump_folder: Option<PathBuf>,
+}
+
+pub struct Engine {
+    scheduler: Addr<SchedulerActor>,
+    token_bytes: Arc<TokenBytes>,
+    next_sequence: AtomicU64,
+}
+
+impl Engine {
+    /// Call it inside an actix system: the scheduler's actor runs on the calling thread.
+    pub fn start<B: Backend>(
+        decoder: Decoder<B>,
+        card: &ModelCard,
+        options: EngineOptions,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let scheduler = Scheduler::new(SchedulerConfig {
+            pages: card.capacity.pages,
+            token_budget: options.token_budget,
+            max_draft_tokens: options.drafter.as_ref().map_or(0, |_| options.draft_sizing.max_tokens()),
+            prefix_cache: options.prefix_cache,
+        });
+        let executor = Executor::new(decoder, card, options, Arc::clone(&metrics));
+        let scheduler = SchedulerActor::create(|context| {
+            SchedulerActor::new(scheduler, executor.spawn(context.address().recipient()), metrics)
+        });
+        Self { scheduler, token_bytes: Arc::clone(card.tokenizer.bytes()), next_sequence: AtomicU64::new(0) }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.scheduler.connected()
+    }
+
+    /// Dropping the reply cancels the request.
+    pub fn submit(&self, request: Arc<GenerationRequest>) -> Reply {
+        let first_sequence = self.next_sequence.fetch_add(request.choices() as u64, Ordering::Relaxed);
+        Reply::start(request, first_sequence, self.scheduler.clone(), Arc::clone(&self.token_bytes))
+    }
+}

@@ -1,0 +1,52 @@
+//! The one type that every wire format is validated into.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::sampling::{LogprobSpec, SamplingParams};
+use crate::scheduler::CacheScope;
+use crate::text::StopStrings;
+
+/// When a reply ends, and which of its bytes are shown.
+#[derive(Clone, Default)]
+pub struct OutputRules {
+    /// The model's own; empty if the request ignores them.
+    pub end_ids: Vec<u32>,
+    pub stop_ids: Vec<u32>,
+    pub stop_strings: StopStrings,
+    pub show_stop: bool,
+    pub show_special_tokens: bool,
+    /// The reply starts a text of its own rather than continuing the prompt's.
+    pub starts_text: bool,
+}
+
+/// Every id in it is in the vocabulary, and every prompt is shorter than `max_model_len` and not empty.
+pub struct GenerationRequest {
+    /// Made by the server, and safe in a file name.
+    pub id: String,
+    pub arrived: Instant,
+    pub prompts: Vec<Vec<u32>>,
+    pub choices_per_prompt: usize,
+    pub max_tokens: usize,
+    pub max_model_len: usize,
+    pub sampling: Arc<SamplingParams>,
+    pub logprobs: Option<LogprobSpec>,
+    pub output: OutputRules,
+    pub cache_scope: CacheScope,
+}
+
+impl GenerationRequest {
+    /// Numbered prompt by prompt.
+    pub fn choices(&self) -> usize {
+        self.prompts.len() * self.choices_per_prompt
+    }
+
+    pub fn prompt_of(&self, choice: usize) -> &[u32] {
+        &self.prompts[choice / self.choices_per_prompt]
+    }
+
+    /// `max_tokens`, as far as the context has room.
+    pub fn max_tokens_of(&self, choice: usize) -> usize {
+        self.max_tokens.min(self.max_model_len - self.prompt_of(choice).len())
+    }
+}

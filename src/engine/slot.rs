@@ -1,0 +1,93 @@
+//! What the executor keeps for one sequence.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::events::{ChoiceUsage, Failure};
+use super::output::OutputTracker;
+use super::request::GenerationRequest;
+use super::step::{Joining, Progress};
+use crate::draft::Draft;
+use crate::sampling::{LogprobCollector, RowSampler, Verdict, Verification};
+use crate::text::TokenBytes;
+
+pub struct Slot {
+    request: Arc<GenerationRequest>,
+    choice: usize,
+    /// The prompt, then the reply.
+    pub tokens: Vec<u32>,
+    sampler: RowSampler,
+    collector: Option<LogprobCollector>,
+    output: OutputTracker,
+    usage: ChoiceUsage,
+
+    /// These three belong to the step in progress.
+    pub draft: Draft,
+    pub logit_rows: Range<usize>,
+    verdict: Verdict,
+}
+
+impl Slot {
+    pub fn new(Joining { request, choice, cached_tokens, .. }: Joining, token_bytes: Arc<TokenBytes>) -> Self {
+        let prompt = request.prompt_of(choice);
+        Self {
+            tokens: prompt.to_vec(),
+            sampler: RowSampler::new(Arc::clone(&request.sampling), choice % request.choices_per_prompt, prompt),
+            collector: request.logprobs.clone().map(LogprobCollector::new),
+            output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
+            usage: ChoiceUsage { cached_tokens, ..ChoiceUsage::default() },
+            draft: Draft::default(),
+            logit_rows: 0..0,
+            verdict: Verdict::default(),
+            request,
+            choice,
+        }
+    }
+
+    pub fn is_greedy(&self) -> bool {
+        self.sampler.is_greedy()
+    }
+
+    pub fn dump_name(&self) -> String {
+        format!("{}-{}", self.request.id, self.choice)
+    }
+
+    pub fn prompt_and_reply(&self) -> (&[u32], &[u32]) {
+        self.tokens.split_at(self.request.prompt_of(self.choice).len())
+    }
+
+    /// None if the step has no rows of logits for this sequence.
+    pub fn verification(&mut self) -> Option<Verification<'_>> {
+        (!self.logit_rows.is_empty()).then(|| Verification {
+            rows: self.logit_rows.clone(),
+            drafts: &self.draft.tokens,
+            sampler: &mut self.sampler,
+            collector: self.collector.as_mut(),
+            verdict: &mut self.verdict,
+        })
+    }
+
+    /// Commits the step's tokens up to the one that ends the reply, and says how many of them were drafts.
+    pub fn commit(&mut self) -> Result<(Progress, usize), Failure> {
+        let Verdict { tokens, kept_drafts, fault } = std::mem::take(&mut self.verdict);
+        let records = self.collector.as_mut().map(|collector| collector.take(&tokens));
+        let mut records = records.transpose().map_err(Failure::new)?.into_iter().flatten();
+        let mut progress = Progress::default();
+        for token in tokens {
+            self.output.push(token, records.next(), &mut progress);
+            self.tokens.push(token);
+            if progress.finish.is_some() {
+                break;
+            }
+        }
+        if let (Some(fault), None) = (fault, &progress.finish) {
+            return Err(Failure::new(fault));
+        }
+        let accepted = kept_drafts.min(progress.emitted.len());
+        self.usage.generated_tokens += progress.emitted.len();
+        self.usage.accepted_drafts += accepted;
+        self.usage.rejected_drafts += self.draft.tokens.len() - accepted;
+        progress.usage = self.usage;
+        Ok((progress, accepted))
+    }
+}

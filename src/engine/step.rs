@@ -1,0 +1,46 @@
+//! The messages of one step: its order to the executor, and what comes back.
+
+use std::sync::Arc;
+
+use actix::Message;
+
+use super::events::{ChoiceUsage, Failure, Finish, Lane};
+use super::request::GenerationRequest;
+use crate::sampling::TokenLogprobs;
+use crate::scheduler::{Plan, SequenceId};
+
+/// A sequence that runs for the first time.
+pub struct Joining {
+    pub id: SequenceId,
+    pub request: Arc<GenerationRequest>,
+    pub choice: usize,
+    pub cached_tokens: usize,
+}
+
+pub enum Order {
+    Step { joining: Vec<Joining>, plan: Plan },
+    Forget(SequenceId),
+}
+
+pub struct Emitted {
+    pub id: u32,
+    pub lane: Lane,
+    /// Leading bytes that aren't shown.
+    pub hidden_bytes: usize,
+    pub logprobs: Option<TokenLogprobs>,
+}
+
+/// What a step did for one sequence.
+#[derive(Default)]
+pub struct Progress {
+    pub emitted: Vec<Emitted>,
+    /// The last bytes of the content that may begin a stop string; once finished, those that are cut off.
+    pub withheld_bytes: usize,
+    pub finish: Option<Finish>,
+    pub usage: ChoiceUsage,
+}
+
+/// One outcome for each piece of the plan's work.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct StepDone(pub Vec<(SequenceId, Result<Progress, Failure>)>);

@@ -1,0 +1,293 @@
+//! Causal attention over the paged cache.
+//!
+//! A score is one chain of fused multiply-adds over the head's dimensions, and an output one chain over the positions
+//! that its query sees. The softmax sums by absolute position. So a query's result is the same in any tile.
+
+use std::ops::Range;
+
+use super::kv_store::{KvStore, PageLayout};
+use super::pool::{Disjoint, Pool};
+use super::row_stats::{ExpSum, Peak};
+use super::simd::{Isa, Kernel, Simd, VIRTUAL_LANES};
+use crate::tensor::{Batch, PAGE_TOKENS, PageId};
+
+/// Queries of one sequence and KV head that share each read of a page.
+const TILE_QUERIES: usize = 6;
+/// Room for the vectors that the last round of a tile computes past the end.
+const OVERRUN: usize = 4 * VIRTUAL_LANES;
+const _: () = assert!(PAGE_TOKENS == VIRTUAL_LANES, "a page's scores are one block of the softmax");
+
+#[derive(Default)]
+pub struct AttentionScratch {
+    tasks: Vec<Task>,
+    threads: Vec<TileScratch>,
+}
+
+#[derive(Default)]
+struct TileScratch {
+    scores: Vec<f32>,
+    outputs: Vec<f32>,
+}
+
+struct Task {
+    segment: usize,
+    kv_head: usize,
+    /// Counted through the segment's rows, and within a row through the KV head's query heads.
+    queries: Range<usize>,
+}
+
+/// Attends each row's queries, at the start of its row of `qkv`, to the `window` positions up to its own.
+#[allow(clippy::too_many_arguments)]
+pub fn attend(
+    isa: Isa,
+    pool: &mut Pool,
+    scratch: &mut AttentionScratch,
+    store: &KvStore,
+    layer: usize,
+    window: usize,
+    batch: &Batch,
+    qkv: &[f32],
+    output: &mut [f32],
+) {
+    let heads = store.heads();
+    let group = heads.query_heads / heads.kv_heads;
+    scratch.threads.resize_with(pool.threads(), TileScratch::default);
+    scratch.tasks.clear();
+    for kv_head in 0..heads.kv_heads {
+        for (index, segment) in batch.segments().iter().enumerate() {
+            let count = segment.rows.len() * group;
+            let tiles = (0..count).step_by(TILE_QUERIES).map(|start| start..count.min(start + TILE_QUERIES));
+            scratch.tasks.extend(tiles.map(|queries| Task { segment: index, kv_head, queries }));
+        }
+    }
+    let (tasks, output) = (&scratch.tasks, Disjoint::new(output));
+    pool.for_each_with(&mut scratch.threads, tasks.len(), |scratch, task| {
+        let task = &tasks[task];
+        let segment = &batch.segments()[task.segment];
+        let mut queries: [Query; TILE_QUERIES] = Default::default();
+        for (query, index) in queries.iter_mut().zip(task.queries.clone()) {
+            let (row, end) = (segment.rows.start + index / group, segment.first_position + index / group + 1);
+            let column = (task.kv_head * group + index % group) * heads.head_dim;
+            let place = row * heads.query_width() + column;
+            *query = Query {
+                values: &qkv[row * heads.qkv_width() + column..][..heads.head_dim],
+                sees: end.saturating_sub(window)..end,
+                // SAFETY: each row's query head belongs to one task.
+                output: unsafe { output.slice(place..place + heads.head_dim) },
+            };
+        }
+        let context =
+            Context { head: store.head(layer, task.kv_head), layout: store.layout, pages: batch.pages(segment) };
+        isa.run(Tile { context, queries: &mut queries[..task.queries.len()], scratch });
+    });
+}
+
+#[derive(Default)]
+struct Query<'a> {
+    values: &'a [f32],
+    sees: Range<usize>,
+    output: &'a mut [f32],
+}
+
+/// One sequence's keys and values in one head.
+#[derive(Clone, Copy)]
+struct Context<'a> {
+    head: &'a [f32],
+    layout: PageLayout,
+    pages: &'a [PageId],
+}
+
+/// Queries in order of position.
+struct Tile<'a, 'q> {
+    context: Context<'a>,
+    queries: &'a mut [Query<'q>],
+    scratch: &'a mut TileScratch,
+}
+
+impl Kernel for Tile<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        macro_rules! shapes {
+            ($($queries:literal)*) => {
+                match self.queries.len() {
+                    $($queries if const { S::REGISTERS >= 32 } => simd.run(Shaped::<$queries, 4>(self)),
+                    $queries => simd.run(Shaped::<$queries, 2>(self)),)*
+                    count => unreachable!("no tile of {count} queries"),
+                }
+            };
+        }
+        shapes!(1 2 3 4 5 6);
+    }
+}
+
+/// A tile of `Q` queries, with `V` vectors of accumulators for each.
+struct Shaped<'a, 'q, const Q: usize, const V: usize>(Tile<'a, 'q>);
+
+impl<const Q: usize, const V: usize> Kernel for Shaped<'_, '_, Q, V> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Tile { context, queries, scratch } = self.0;
+        // Scores are indexed from the start of the first page that any query sees.
+        let origin = queries[0].sees.start / PAGE_TOKENS * PAGE_TOKENS;
+        let span = queries[Q - 1].sees.end.next_multiple_of(PAGE_TOKENS) - origin;
+        let context = Context { pages: &context.pages[origin / PAGE_TOKENS..][..span / PAGE_TOKENS], ..context };
+        let (score_stride, output_stride) = (span + OVERRUN, context.layout.value_width + OVERRUN);
+        if scratch.scores.len() < Q * score_stride {
+            scratch.scores.resize(Q * score_stride, 0.0);
+        }
+        scratch.outputs.clear();
+        scratch.outputs.resize(Q * output_stride, 0.0);
+        let (scores, outputs) = (&mut scratch.scores[..], &mut scratch.outputs[..]);
+
+        context.score::<S, Q, V>(simd, std::array::from_fn(|query| queries[query].values), scores, score_stride);
+        let temperature = (context.layout.head_dim as f32).sqrt();
+        let sees: [_; Q] =
+            std::array::from_fn(|query| queries[query].sees.start - origin..queries[query].sees.end - origin);
+        let mut totals = [0.0; Q];
+        for query in 0..Q {
+            let row = &mut scores[query * score_stride..][..span];
+            row[..sees[query].start].fill(f32::NEG_INFINITY);
+            row[sees[query].end..].fill(f32::NEG_INFINITY);
+            let peak = simd.run(Peak(row));
+            totals[query] = simd.run(ExpSum { blocks: row.as_chunks_mut().0, peak, temperature }) as f32;
+        }
+
+        // A position that a query doesn't see stays out of its chain: a weight of zero would still let a NaN in.
+        let shared = sees[Q - 1].start..sees[0].end.max(sees[Q - 1].start);
+        for query in 0..Q {
+            let own = sees[query].start..shared.start.min(sees[query].end);
+            context.mix::<S, 1, V>(
+                simd,
+                own,
+                &scores[query * score_stride..],
+                0,
+                &mut outputs[query * output_stride..],
+                0,
+            );
+        }
+        context.mix::<S, Q, V>(simd, shared.clone(), scores, score_stride, outputs, output_stride);
+        for query in 0..Q {
+            let output = &mut outputs[query * output_stride..];
+            context.mix::<S, 1, V>(simd, shared.end..sees[query].end, &scores[query * score_stride..], 0, output, 0);
+            for (out, sum) in queries[query].output.iter_mut().zip(output) {
+                *out = *sum / totals[query];
+            }
+        }
+    }
+}
+
+impl Context<'_> {
+    /// Each query times the keys of every page.
+    #[inline(always)]
+    fn score<S: Simd, const Q: usize, const V: usize>(
+        self,
+        simd: S,
+        queries: [&[f32]; Q],
+        scores: &mut [f32],
+        stride: usize,
+    ) {
+        let vectors = self.pages.len() * S::PARTS;
+        for first in (0..vectors).step_by(V) {
+            let mut keys = [self.head; V];
+            for offset in 0..V {
+                let vector = (first + offset).min(vectors - 1);
+                let start = self.layout.keys_at(self.pages[vector / S::PARTS]);
+                keys[offset] = &self.head[start + vector % S::PARTS * S::LANES..];
+            }
+            let mut chains = [[simd.splat(0.0); V]; Q];
+            // Each page's values follow its keys, and are wanted next.
+            let values_ahead = PAGE_TOKENS * self.layout.head_dim;
+            extend_chains(simd, &mut chains, queries, keys, PAGE_TOKENS, self.layout.head_dim, Some(values_ahead));
+            for query in 0..Q {
+                for offset in 0..V {
+                    simd.write(chains[query][offset], &mut scores[query * stride + (first + offset) * S::LANES..]);
+                }
+            }
+        }
+    }
+
+    /// Carries on each query's weighted sum of values through `positions`.
+    #[inline(always)]
+    fn mix<S: Simd, const Q: usize, const V: usize>(
+        self,
+        simd: S,
+        positions: Range<usize>,
+        weights: &[f32],
+        weight_stride: usize,
+        outputs: &mut [f32],
+        output_stride: usize,
+    ) {
+        if positions.is_empty() {
+            return;
+        }
+        let width = self.layout.value_width;
+        for first in (0..width).step_by(V * S::LANES) {
+            let mut chains = [[simd.splat(0.0); V]; Q];
+            for query in 0..Q {
+                for offset in 0..V {
+                    chains[query][offset] = simd.read(&outputs[query * output_stride + first + offset * S::LANES..]);
+                }
+            }
+            let mut position = positions.start;
+            while position < positions.end {
+                let place = position % PAGE_TOKENS;
+                let count = (PAGE_TOKENS - place).min(positions.end - position);
+                let start = self.layout.values_at(self.pages[position / PAGE_TOKENS]) + place * width;
+                let (mut scalars, mut values) = ([weights; Q], [self.head; V]);
+                for query in 0..Q {
+                    scalars[query] = &weights[query * weight_stride + position..];
+                }
+                for offset in 0..V {
+                    values[offset] = &self.head[start + (first + offset * S::LANES).min(width - S::LANES)..];
+                }
+                extend_chains(simd, &mut chains, scalars, values, width, count, None);
+                position += count;
+            }
+            for query in 0..Q {
+                for offset in 0..V {
+                    simd.write(
+                        chains[query][offset],
+                        &mut outputs[query * output_stride + first + offset * S::LANES..],
+                    );
+                }
+            }
+        }
+    }
+}
+
+/// For each of `count` steps, adds each scalar times each vector to their chain. Vectors advance by `stride`.
+#[inline(always)]
+fn extend_chains<S: Simd, const Q: usize, const V: usize>(
+    simd: S,
+    chains: &mut [[S::Vector; V]; Q],
+    scalars: [&[f32]; Q],
+    vectors: [&[f32]; V],
+    stride: usize,
+    count: usize,
+    prefetch_ahead: Option<usize>,
+) {
+    assert!(scalars.iter().all(|scalars| scalars.len() >= count));
+    assert!(vectors.iter().all(|vectors| vectors.len() + stride >= count * stride + S::LANES));
+    for step in 0..count {
+        let mut loaded = [simd.splat(0.0); V];
+        for offset in 0..V {
+            let address = vectors[offset].as_ptr().wrapping_add(step * stride);
+            if let Some(ahead) = prefetch_ahead {
+                simd.prefetch(address.wrapping_add(ahead).cast());
+            }
+            // SAFETY: by the second assertion.
+            loaded[offset] = unsafe { simd.load(address) };
+        }
+        for query in 0..Q {
+            // SAFETY: by the first assertion.
+            let scalar = simd.splat(unsafe { *scalars[query].get_unchecked(step) });
+            for offset in 0..V {
+                chains[query][offset] = simd.mul_add(scalar, loaded[offset], chains[query][offset]);
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Large zeroed buffers straight from the operating system, resident only once they are written.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
+
+const CACHE_LINE: usize = 64;
+const REGION_BYTES: usize = 256 << 20;
+
+/// Hands out weight buffers back to back, so that small matrices share huge pages.
+#[derive(Default)]
+pub struct Arena {
+    region: Option<Arc<MmapRaw>>,
+    used: usize,
+}
+
+impl Arena {
+    pub(super) fn allocate(&mut self, len: usize) -> io::Result<Block> {
+        let region = match self.region.take() {
+            Some(region) if self.used + len <= region.len() => region,
+            _ => {
+                let map = MmapMut::map_anon(len.max(REGION_BYTES))?;
+                // Only a hint: without huge pages the weights stream a little slower.
+                #[cfg(target_os = "linux")]
+                map.advise(memmap2::Advice::HugePage).ok();
+                self.used = 0;
+                Arc::new(map.into())
+            }
+        };
+        let block = Block { region: Arc::clone(&region), offset: self.used, len };
+        self.used += len.next_multiple_of(CACHE_LINE);
+        self.region = Some(region);
+        Ok(block)
+    }
+}
+
+/// Bytes from an [`Arena`], aligned to a cache line.
+pub(super) struct Block {
+    region: Arc<MmapRaw>,
+    offset: usize,
+    len: usize,
+}
+
+impl Deref for Block {
+    type Target = [u8];
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range lies in the region, which we keep mapped, and no other block overlaps it.
+        unsafe { std::slice::from_raw_parts(self.region.as_ptr().add(self.offset), self.len) }
+    }
+}
+
+impl DerefMut for Block {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`; a block is never cloned, so this borrow is the only one.
+        unsafe { std::slice::from_raw_parts_mut(self.region.as_mut_ptr().add(self.offset), self.len) }
+    }
+}
+
+/// Floats of which most may never be written.
+pub(super) struct SparseFloats(MmapMut);
+
+impl SparseFloats {
+    pub fn new(len: usize) -> io::Result<Self> {
+        let bytes = len.checked_mul(size_of::<f32>()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let map = MmapOptions::new().len(bytes).map_anon()?;
+        // Huge pages would make far more resident than was written.
+        #[cfg(target_os = "linux")]
+        map.advise(memmap2::Advice::NoHugePage).ok();
+        Ok(Self(map))
+    }
+}
+
+impl Deref for SparseFloats {
+    type Target = [f32];
+    fn deref(&self) -> &[f32] {
+        // SAFETY: a mapping is aligned to a page, and any four bytes are an f32.
+        unsafe { self.0.align_to().1 }
+    }
+}
+
+impl DerefMut for SparseFloats {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        // SAFETY: as in `deref`.
+        unsafe { self.0.align_to_mut().1 }
+    }
+}

@@ -1,0 +1,149 @@
+//! Passes over one long row: its peak, its softmax weights, its largest values.
+
+use std::cmp::Reverse;
+
+use super::simd::{Isa, Kernel, MAX_PARTS, Simd, VIRTUAL_LANES, padded_block, total};
+
+/// The largest value, or NaN if the row holds one.
+pub fn peak(isa: Isa, values: &[f32]) -> f32 {
+    isa.run(Peak(values))
+}
+
+pub(super) struct Peak<'a>(pub &'a [f32]);
+
+impl Kernel for Peak<'_> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f32 {
+        let (blocks, tail) = self.0.as_chunks::<VIRTUAL_LANES>();
+        let mut peaks = [simd.splat(f32::NEG_INFINITY); MAX_PARTS];
+        let mut nans = 0;
+        for block in blocks.iter().chain([&padded_block(tail, f32::NEG_INFINITY)]) {
+            for part in 0..S::PARTS {
+                let values = simd.read(&block[part * S::LANES..]);
+                peaks[part] = simd.max(values, peaks[part]);
+                nans |= simd.nan_mask(values);
+            }
+        }
+        let mut lanes = [0.0; VIRTUAL_LANES];
+        for part in 0..S::PARTS {
+            simd.write(peaks[part], &mut lanes[part * S::LANES..]);
+        }
+        // Adding zero turns -0 into 0, so that it doesn't matter which of the two a comparison kept.
+        if nans == 0 { lanes.into_iter().fold(f32::NEG_INFINITY, f32::max) + 0.0 } else { f32::NAN }
+    }
+}
+
+/// Sets `weights` to `exp((value - peak) / temperature)`, and returns their sum.
+pub fn exp_sum(isa: Isa, values: &[f32], peak: f32, temperature: f32, weights: &mut Vec<f32>) -> f64 {
+    weights.clear();
+    weights.extend_from_slice(values);
+    weights.resize(values.len().next_multiple_of(VIRTUAL_LANES), f32::NEG_INFINITY);
+    let sum = isa.run(ExpSum { blocks: weights.as_chunks_mut().0, peak, temperature });
+    weights.truncate(values.len());
+    sum
+}
+
+pub(super) struct ExpSum<'a> {
+    pub blocks: &'a mut [[f32; VIRTUAL_LANES]],
+    pub peak: f32,
+    pub temperature: f32,
+}
+
+impl Kernel for ExpSum<'_> {
+    type Output = f64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f64 {
+        let (peak, temperature) = (simd.splat(self.peak), simd.splat(self.temperature));
+        let mut sums = [simd.zero_sums(); MAX_PARTS];
+        for block in self.blocks {
+            for part in 0..S::PARTS {
+                let values = &mut block[part * S::LANES..];
+                let weights = simd.exp(simd.div(simd.sub(simd.read(values), peak), temperature));
+                simd.write(weights, values);
+                sums[part] = simd.add_to_sums(sums[part], weights);
+            }
+        }
+        total(simd, sums)
+    }
+}
+
+/// Visits, by rising index, the values that reach a floor. The visitor returns the floor from there on, and may still
+/// be shown the rest of a block that reached the old one.
+struct Scan<'a, F> {
+    values: &'a [f32],
+    floor: f32,
+    visit: F,
+}
+
+impl<F: FnMut(u32, f32) -> f32> Kernel for Scan<'_, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(mut self, simd: S) {
+        let (blocks, tail) = self.values.as_chunks::<VIRTUAL_LANES>();
+        let last = padded_block(tail, 0.0);
+        for (index, block) in blocks.iter().chain([&last]).enumerate() {
+            let mut below = 0;
+            for part in 0..S::PARTS {
+                let values = simd.read(&block[part * S::LANES..]);
+                below |= simd.less_mask(values, simd.splat(self.floor)) << (part * S::LANES);
+            }
+            let lanes = if index < blocks.len() { VIRTUAL_LANES } else { tail.len() };
+            let mut hits = !below & ((1 << lanes) - 1);
+            while hits != 0 {
+                let lane = hits.trailing_zeros() as usize;
+                self.floor = (self.visit)((index * VIRTUAL_LANES + lane) as u32, block[lane]);
+                hits &= hits - 1;
+            }
+        }
+    }
+}
+
+/// Sets `ids` to the indices of the values that reach `floor`, rising.
+pub fn ids_at_least(isa: Isa, values: &[f32], floor: f32, ids: &mut Vec<u32>) {
+    ids.clear();
+    let visit = |id, _| {
+        ids.push(id);
+        floor
+    };
+    isa.run(Scan { values, floor, visit });
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ranked {
+    pub id: u32,
+    pub value: f32,
+}
+
+impl Ranked {
+    /// Sorts larger values first, and equal ones by rising id. The two zeros are equal.
+    pub fn order(&self) -> (Reverse<i32>, u32) {
+        let bits = (self.value + 0.0).to_bits() as i32;
+        (Reverse(bits ^ ((bits >> 31) & i32::MAX)), self.id)
+    }
+}
+
+/// Sets `best` to the `k` largest values above minus infinity, in [`Ranked::order`].
+pub fn top_k(isa: Isa, values: &[f32], k: usize, best: &mut Vec<Ranked>) {
+    best.clear();
+    let k = k.min(values.len());
+    if k == 0 {
+        return;
+    }
+    let mut floor = f32::MIN;
+    let visit = |id, value| {
+        best.push(Ranked { id, value });
+        if best.len() >= 2 * k + VIRTUAL_LANES {
+            // A later value that only equals the k-th has a higher id, and loses.
+            floor = best.select_nth_unstable_by_key(k - 1, Ranked::order).1.value.next_up();
+            best.truncate(k);
+        }
+        floor
+    };
+    isa.run(Scan { values, floor: f32::MIN, visit });
+    best.sort_unstable_by_key(Ranked::order);
+    best.truncate(k);
+}

@@ -1,0 +1,207 @@
+//! The vector abstraction under every kernel, and the choice of its implementation at run time.
+
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+/// Reductions keep this many partial results, by element index, whatever the machine's vector width.
+pub const VIRTUAL_LANES: usize = 16;
+/// The most vectors that [`VIRTUAL_LANES`] take on any implementation.
+pub const MAX_PARTS: usize = 2;
+
+/// IEEE-exact operations on one machine vector of f32. A value of the type proves that the CPU can run them.
+///
+/// Code that calls these must be `#[inline(always)]` all the way up to [`Kernel::run`], with no closure in between:
+/// only there are the CPU's features enabled.
+pub trait Simd: Copy + Send + Sync {
+    const LANES: usize;
+    const REGISTERS: usize;
+    /// Vectors in [`VIRTUAL_LANES`].
+    const PARTS: usize = VIRTUAL_LANES / Self::LANES;
+    type Vector: Copy;
+    /// One f64 for each lane.
+    type Sums: Copy;
+
+    /// Runs `kernel` as a function of its own, with this instruction set enabled.
+    fn run<K: Kernel>(self, kernel: K) -> K::Output;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, rounded once.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `a` where `a > b`, else `b`.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a` where `a < b`, else `b`.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Shifts each lane's low bits into its exponent field.
+    fn low_bits_as_exponent(self, a: Self::Vector) -> Self::Vector;
+    /// `value`, but zero where `a < b`.
+    fn zero_where_less(self, value: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// A bit for each lane where `a < b`.
+    fn less_mask(self, a: Self::Vector, b: Self::Vector) -> u32;
+    fn nan_mask(self, a: Self::Vector) -> u32;
+
+    fn zero_sums(self) -> Self::Sums;
+    fn add_to_sums(self, sums: Self::Sums, a: Self::Vector) -> Self::Sums;
+    fn write_sums(self, sums: Self::Sums, out: &mut [f64]);
+
+    /// Hints that the line at `address`, which need not be valid, will be read soon.
+    fn prefetch(self, address: *const u8);
+
+    /// # Safety
+    /// `LANES` values must be readable at `from`.
+    unsafe fn load(self, from: *const f32) -> Self::Vector;
+    /// # Safety
+    /// `LANES` values must be writable at `to`.
+    unsafe fn store(self, value: Self::Vector, to: *mut f32);
+    /// # Safety
+    /// `LANES` values must be readable at `from`.
+    unsafe fn load_f16(self, from: *const u16) -> Self::Vector;
+    /// Widens the even and the odd values of `2 * LANES` bf16 values.
+    ///
+    /// # Safety
+    /// `2 * LANES` values must be readable at `from`.
+    unsafe fn load_bf16_pairs(self, from: *const u16) -> [Self::Vector; 2];
+
+    #[inline(always)]
+    fn read(self, from: &[f32]) -> Self::Vector {
+        // SAFETY: the slicing checks the length.
+        unsafe { self.load(from[..Self::LANES].as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn write(self, value: Self::Vector, to: &mut [f32]) {
+        // SAFETY: the slicing checks the length.
+        unsafe { self.store(value, to[..Self::LANES].as_mut_ptr()) }
+    }
+
+    /// e^x within 2 units in the last place; 0 below -87, and capped at e^88. NaN stays NaN.
+    #[inline(always)]
+    fn exp(self, x: Self::Vector) -> Self::Vector {
+        // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - std::f32::consts::LN_2 as f64) as f32;
+        const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+        let floor = self.splat(-87.0);
+        let clamped = self.min(self.splat(88.0), self.max(floor, x));
+        let rounded = self.mul_add(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+        let twos = self.sub(rounded, self.splat(ROUNDER));
+        let rest = self.mul_add(twos, self.splat(-std::f32::consts::LN_2), clamped);
+        let rest = self.mul_add(twos, self.splat(-LN_2_LOW), rest);
+        let mut series = self.splat(1.0 / 5040.0);
+        for coefficient in TAYLOR {
+            series = self.mul_add(series, rest, self.splat(coefficient));
+        }
+        self.zero_where_less(self.mul(series, self.low_bits_as_exponent(rounded)), x, floor)
+    }
+}
+
+/// A computation that is generic over the instruction set. Mark `run` with `#[inline(always)]`.
+pub trait Kernel {
+    type Output;
+    fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+/// The kernels that can be asked for by name. All give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum InstructionSet {
+    Portable,
+    Avx2,
+    Avx512,
+}
+
+impl InstructionSet {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+        }
+    }
+}
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    Portable(portable::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(x86::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(x86::Avx512),
+}
+
+impl Isa {
+    pub fn detect(set: InstructionSet) -> Option<Self> {
+        match set {
+            InstructionSet::Portable => Some(Self::Portable(portable::Portable)),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 => x86::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512 => x86::Avx512::detect().map(Self::Avx512),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => None,
+        }
+    }
+
+    /// Every set that this CPU can run, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [InstructionSet::Avx512, InstructionSet::Avx2, InstructionSet::Portable].into_iter().filter_map(Self::detect)
+    }
+
+    pub fn best() -> Self {
+        Self::available().next().expect("the portable kernels run everywhere")
+    }
+
+    pub fn set(self) -> InstructionSet {
+        match self {
+            Self::Portable(_) => InstructionSet::Portable,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => InstructionSet::Avx2,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => InstructionSet::Avx512,
+        }
+    }
+
+    pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        match self {
+            Self::Portable(simd) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(simd) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd) => simd.run(kernel),
+        }
+    }
+
+    /// The lanes of a vector, and the number of vector registers.
+    pub(super) fn lanes_and_registers(self) -> (usize, usize) {
+        struct Shape;
+        impl Kernel for Shape {
+            type Output = (usize, usize);
+            fn run<S: Simd>(self, _: S) -> (usize, usize) {
+                (S::LANES, S::REGISTERS)
+            }
+        }
+        self.run(Shape)
+    }
+}
+
+/// The last few values of a row as a whole block.
+#[inline(always)]
+pub fn padded_block(tail: &[f32], fill: f32) -> [f32; VIRTUAL_LANES] {
+    let mut block = [fill; VIRTUAL_LANES];
+    block[..tail.len()].copy_from_slice(tail);
+    block
+}
+
+/// Adds up the virtual lanes, first to last.
+#[inline(always)]
+pub fn total<S: Simd>(simd: S, sums: [S::Sums; MAX_PARTS]) -> f64 {
+    let mut lanes = [0.0; VIRTUAL_LANES];
+    for part in 0..S::PARTS {
+        simd.write_sums(sums[part], &mut lanes[part * S::LANES..]);
+    }
+    lanes.iter().sum()
+}

@@ -1,0 +1,118 @@
+//! Vectors as plain arrays: the path for any CPU, and the definition that the others must equal.
+
+use std::array::from_fn;
+
+use super::{Kernel, Simd};
+
+const LANES: usize = 8;
+type Lanes = [f32; LANES];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
+
+macro_rules! lanewise {
+    ($($name:ident: |$a:ident, $b:ident| $value:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, a: Lanes, b: Lanes) -> Lanes {
+            from_fn(|lane| {
+                let ($a, $b) = (a[lane], b[lane]);
+                $value
+            })
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    const LANES: usize = LANES;
+    const REGISTERS: usize = 16;
+    type Vector = Lanes;
+    type Sums = [f64; LANES];
+
+    #[inline(never)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        kernel.run(self)
+    }
+
+    lanewise! {
+        add: |a, b| a + b;
+        sub: |a, b| a - b;
+        mul: |a, b| a * b;
+        div: |a, b| a / b;
+        max: |a, b| if a > b { a } else { b };
+        min: |a, b| if a < b { a } else { b };
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Lanes {
+        [value; LANES]
+    }
+
+    #[inline]
+    fn mul_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
+        from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self, a: Lanes) -> Lanes {
+        a.map(|value| f32::from_bits(value.to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn zero_where_less(self, value: Lanes, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|lane| if a[lane] < b[lane] { 0.0 } else { value[lane] })
+    }
+
+    #[inline(always)]
+    fn less_mask(self, a: Lanes, b: Lanes) -> u32 {
+        (0..LANES).fold(0, |mask, lane| mask | u32::from(a[lane] < b[lane]) << lane)
+    }
+
+    #[inline(always)]
+    fn nan_mask(self, a: Lanes) -> u32 {
+        (0..LANES).fold(0, |mask, lane| mask | u32::from(a[lane].is_nan()) << lane)
+    }
+
+    #[inline(always)]
+    fn zero_sums(self) -> Self::Sums {
+        [0.0; LANES]
+    }
+
+    #[inline(always)]
+    fn add_to_sums(self, sums: Self::Sums, a: Lanes) -> Self::Sums {
+        from_fn(|lane| sums[lane] + f64::from(a[lane]))
+    }
+
+    #[inline(always)]
+    fn write_sums(self, sums: Self::Sums, out: &mut [f64]) {
+        out[..LANES].copy_from_slice(&sums);
+    }
+
+    #[inline(always)]
+    fn prefetch(self, _: *const u8) {}
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Lanes {
+        // SAFETY: the caller vouches for the range.
+        unsafe { from.cast::<Lanes>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, value: Lanes, to: *mut f32) {
+        // SAFETY: the caller vouches for the range.
+        unsafe { to.cast::<Lanes>().write_unaligned(value) }
+    }
+
+    #[inline]
+    unsafe fn load_f16(self, from: *const u16) -> Lanes {
+        // SAFETY: the caller vouches for the range.
+        let bits = unsafe { from.cast::<[u16; LANES]>().read_unaligned() };
+        bits.map(|bits| half::f16::from_bits(bits).to_f32())
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16_pairs(self, from: *const u16) -> [Lanes; 2] {
+        // SAFETY: the caller vouches for the range.
+        let pairs = unsafe { from.cast::<[[u16; 2]; LANES]>().read_unaligned() };
+        from_fn(|side| pairs.map(|pair| f32::from_bits(u32::from(pair[side]) << 16)))
+    }
+}

@@ -1,0 +1,150 @@
+//! AVX2 and AVX-512 vectors.
+
+use std::arch::x86_64::*;
+
+use super::{Kernel, Simd};
+
+/// Methods whose whole body is intrinsics of the implementing instruction set.
+macro_rules! intrinsics {
+    ($($($word:ident)+ ($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        $($word)+ (self, $($argument: $type),*) $(-> $output)? {
+            // SAFETY: `self` exists only where `detect` found these instructions. Memory is touched through a checked
+            // slice, or through a pointer that the caller of an unsafe method vouches for.
+            unsafe { $body }
+        }
+    )*};
+}
+
+const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+    type Vector = __m256;
+    type Sums = [__m256d; 2];
+
+    #[inline(always)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<K: Kernel>(simd: Avx2, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        // SAFETY: `self` exists only where `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn low_bits_as_exponent(a: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
+        }
+        fn zero_where_less(value: __m256, a: __m256, b: __m256) -> __m256 {
+            _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a, b), value)
+        }
+        fn less_mask(a: __m256, b: __m256) -> u32 { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a, b)) as u32 }
+        fn nan_mask(a: __m256) -> u32 { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, a)) as u32 }
+        fn zero_sums() -> Self::Sums { [_mm256_setzero_pd(); 2] }
+        fn add_to_sums(sums: Self::Sums, a: __m256) -> Self::Sums {
+            let (low, high) = (_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            [_mm256_add_pd(sums[0], _mm256_cvtps_pd(low)), _mm256_add_pd(sums[1], _mm256_cvtps_pd(high))]
+        }
+        fn write_sums(sums: Self::Sums, out: &mut [f64]) {
+            _mm256_storeu_pd(out[..4].as_mut_ptr(), sums[0]);
+            _mm256_storeu_pd(out[4..8].as_mut_ptr(), sums[1]);
+        }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        unsafe fn load(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
+        unsafe fn store(value: __m256, to: *mut f32) { _mm256_storeu_ps(to, value) }
+        unsafe fn load_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+        unsafe fn load_bf16_pairs(from: *const u16) -> [__m256; 2] {
+            let pairs = _mm256_loadu_si256(from.cast());
+            let odd = _mm256_and_si256(pairs, _mm256_set1_epi32(HIGH_HALF));
+            [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs)), _mm256_castsi256_ps(odd)]
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
+        Avx2::detect().filter(|_| found).map(|_| Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+    type Vector = __m512;
+    type Sums = [__m512d; 2];
+
+    #[inline(always)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512dq")]
+        fn enabled<K: Kernel>(simd: Avx512, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        // SAFETY: `self` exists only where `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn low_bits_as_exponent(a: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)))
+        }
+        fn zero_where_less(value: __m512, a: __m512, b: __m512) -> __m512 {
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), value)
+        }
+        fn less_mask(a: __m512, b: __m512) -> u32 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b).into() }
+        fn nan_mask(a: __m512) -> u32 { _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a).into() }
+        fn zero_sums() -> Self::Sums { [_mm512_setzero_pd(); 2] }
+        fn add_to_sums(sums: Self::Sums, a: __m512) -> Self::Sums {
+            let (low, high) = (_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a));
+            [_mm512_add_pd(sums[0], _mm512_cvtps_pd(low)), _mm512_add_pd(sums[1], _mm512_cvtps_pd(high))]
+        }
+        fn write_sums(sums: Self::Sums, out: &mut [f64]) {
+            _mm512_storeu_pd(out[..8].as_mut_ptr(), sums[0]);
+            _mm512_storeu_pd(out[8..16].as_mut_ptr(), sums[1]);
+        }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        unsafe fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
+        unsafe fn store(value: __m512, to: *mut f32) { _mm512_storeu_ps(to, value) }
+        unsafe fn load_f16(from: *const u16) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+        unsafe fn load_bf16_pairs(from: *const u16) -> [__m512; 2] {
+            let pairs = _mm512_loadu_si512(from.cast());
+            let odd = _mm512_and_si512(pairs, _mm512_set1_epi32(HIGH_HALF));
+            [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs)), _mm512_castsi512_ps(odd)]
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The `verirow` command.
+
+fn main() -> std::process::ExitCode {
+    verirow::run()
+}

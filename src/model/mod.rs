@@ -1,0 +1,12 @@
+//! The decoder, written once against the back end's ops, and the files that configure it.
+
+mod capacity;
+mod card;
+mod config;
+mod decoder;
+mod generation;
+mod rope;
+
+pub use capacity::CapacityRequest;
+pub use card::{LoadOptions, ModelCard, load};
+pub use decoder::Decoder;

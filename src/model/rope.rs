@@ -1,0 +1,75 @@
+//! Rotary position frequencies.
+
+use std::f32::consts::TAU;
+
+use serde_json::Value;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rope {
+    theta: f64,
+    scaling: Scaling,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Scaling {
+    None,
+    Linear {
+        factor: f32,
+    },
+    /// Slows the long wavelengths by `factor`, keeps the short ones, and blends between.
+    Llama3 {
+        factor: f32,
+        low: f32,
+        high: f32,
+        original_context: f32,
+    },
+}
+
+impl Rope {
+    /// `parameters` is a config's `rope_parameters` or `rope_scaling`, and may override `theta`.
+    pub fn parse(theta: f64, parameters: &Value) -> Result<Self, String> {
+        let positive = |key: &str| {
+            let value = parameters[key].as_f64().filter(|value| *value > 0.0);
+            value.map(|value| value as f32).ok_or_else(|| format!("rope scaling needs a positive `{key}`"))
+        };
+        if let Some(factor) = parameters["partial_rotary_factor"].as_f64().filter(|factor| *factor != 1.0) {
+            return Err(format!("`partial_rotary_factor` {factor} is not supported"));
+        }
+        let scaling = match parameters["rope_type"].as_str().or(parameters["type"].as_str()) {
+            None if parameters.is_null() || parameters["rope_theta"].is_number() => Scaling::None,
+            Some("default") => Scaling::None,
+            Some("linear") => Scaling::Linear { factor: positive("factor")? },
+            Some("llama3") => Scaling::Llama3 {
+                factor: positive("factor")?,
+                low: positive("low_freq_factor")?,
+                high: positive("high_freq_factor")?,
+                original_context: positive("original_max_position_embeddings")?,
+            },
+            _ => return Err(format!("rope scaling {parameters} is not supported (only default, linear and llama3)")),
+        };
+        let theta = parameters["rope_theta"].as_f64().unwrap_or(theta);
+        if theta > 0.0 {
+            Ok(Self { theta, scaling })
+        } else {
+            Err(format!("`rope_theta` must be positive; got {theta}"))
+        }
+    }
+
+    /// Radians for each position, for each pair of a head's dimensions. Rounded to f32 where transformers rounds.
+    pub fn frequencies(&self, head_dim: usize) -> Vec<f32> {
+        let base = |pair: usize| 1.0 / libm::pow(self.theta, f64::from((2 * pair) as f32 / head_dim as f32)) as f32;
+        (0..head_dim / 2).map(|pair| self.scaled(base(pair))).collect()
+    }
+
+    fn scaled(&self, frequency: f32) -> f32 {
+        match self.scaling {
+            Scaling::None => frequency,
+            Scaling::Linear { factor } => frequency / factor,
+            Scaling::Llama3 { factor, low, high, original_context } => {
+                let turns = original_context / (TAU / frequency);
+                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                (1.0 - kept) * frequency / factor + kept * frequency
+            }
+        }
+    }
+}

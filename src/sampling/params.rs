@@ -1,0 +1,49 @@
+//! What a request may say about how its tokens are chosen.
+
+/// Fields are in the order in which they apply. The default draws from the model's own distribution.
+#[derive(Clone, Debug)]
+pub struct SamplingParams {
+    pub allowed_ids: Option<Vec<u32>>,
+    pub logit_bias: Vec<(u32, f32)>,
+    /// `ending_ids` can't be chosen until this many tokens have been generated.
+    pub min_tokens: usize,
+    pub ending_ids: Vec<u32>,
+    pub repetition_penalty: f32,
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    /// Zero is greedy.
+    pub temperature: f32,
+    pub min_p: f32,
+    pub top_k: Option<usize>,
+    pub top_p: f64,
+    pub seed: u64,
+}
+
+impl Default for SamplingParams {
+    fn default() -> Self {
+        Self {
+            allowed_ids: None,
+            logit_bias: Vec::new(),
+            min_tokens: 0,
+            ending_ids: Vec::new(),
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            temperature: 1.0,
+            min_p: 0.0,
+            top_k: None,
+            top_p: 1.0,
+            seed: 0,
+        }
+    }
+}
+
+impl SamplingParams {
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+
+    pub(super) fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.frequency_penalty != 0.0 || self.presence_penalty != 0.0
+    }
+}

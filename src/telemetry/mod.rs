@@ -1,0 +1,55 @@
+//! Prometheus metrics. A quantity that vLLM exports has vLLM's name and labels; ours are `verirow_*`. No label value
+//! comes from a request.
+
+mod queue;
+mod registry;
+mod requests;
+mod steps;
+
+use metrics_exporter_prometheus::PrometheusHandle;
+use queue::QueueMetrics;
+use registry::Registry;
+use requests::RequestMetrics;
+pub use requests::Timeline;
+pub use steps::StepReport;
+use steps::{DraftMetrics, StepMetrics};
+
+/// The settings that show in labels, or that decide which series exist.
+pub struct MetricsSetup<'a> {
+    pub model_name: &'a str,
+    pub pages: usize,
+    pub prefix_cache: bool,
+    pub drafter: Option<&'static str>,
+    pub max_draft_tokens: usize,
+}
+
+/// Every series exists from the start, so that a rate over it is defined at once.
+pub struct Metrics {
+    pub queue: QueueMetrics,
+    pub requests: RequestMetrics,
+    pub steps: StepMetrics,
+    pub drafts: DraftMetrics,
+    handle: PrometheusHandle,
+}
+
+impl Metrics {
+    pub fn new(setup: &MetricsSetup) -> Self {
+        let registry = Registry::new(setup.model_name);
+        Self {
+            queue: QueueMetrics::new(&registry, setup),
+            requests: RequestMetrics::new(&registry, setup.prefix_cache),
+            steps: StepMetrics::new(&registry),
+            drafts: DraftMetrics::new(&registry, setup),
+            handle: registry.handle(),
+        }
+    }
+
+    pub fn render(&self) -> String {
+        self.handle.render()
+    }
+
+    /// Folds histogram samples into their buckets. Without it they pile up while nobody scrapes.
+    pub fn upkeep(&self) {
+        self.handle.run_upkeep();
+    }
+}

@@ -1,0 +1,116 @@
+//! The rows of one forward pass, and where their keys and values live.
+
+use std::ops::Range;
+
+/// Positions in one page of the KV cache.
+pub const PAGE_TOKENS: usize = 16;
+
+pub type PageId = u32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct HeadShape {
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+}
+
+impl HeadShape {
+    pub fn query_width(&self) -> usize {
+        self.query_heads * self.head_dim
+    }
+
+    pub fn kv_width(&self) -> usize {
+        self.kv_heads * self.head_dim
+    }
+
+    /// A row of queries, then keys, then values.
+    pub fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.kv_width()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct KvShape {
+    pub layers: usize,
+    pub heads: HeadShape,
+    pub pages: usize,
+}
+
+/// One sequence's consecutive rows.
+pub struct Segment {
+    pub rows: Range<usize>,
+    pub first_position: usize,
+    page_table: Range<usize>,
+}
+
+/// Every sequence's rows for one pass, flat. It keeps its allocations from step to step.
+#[derive(Default)]
+pub struct Batch {
+    tokens: Vec<u32>,
+    positions: Vec<usize>,
+    cache_slots: Vec<usize>,
+    segments: Vec<Segment>,
+    page_tables: Vec<PageId>,
+    head_rows: Vec<usize>,
+}
+
+impl Batch {
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.positions.clear();
+        self.cache_slots.clear();
+        self.segments.clear();
+        self.page_tables.clear();
+        self.head_rows.clear();
+    }
+
+    /// Adds a sequence's `tokens` from `first_position` on, and returns where the logits of the last `head_rows` of
+    /// them will be. `pages` covers the sequence from its start; no other sequence may write those that it writes.
+    pub fn push(
+        &mut self,
+        tokens: impl IntoIterator<Item = u32>,
+        first_position: usize,
+        pages: &[PageId],
+        head_rows: usize,
+    ) -> Range<usize> {
+        let first_row = self.tokens.len();
+        self.tokens.extend(tokens);
+        let rows = first_row..self.tokens.len();
+        assert!(head_rows <= rows.len());
+        for position in first_position..first_position + rows.len() {
+            self.positions.push(position);
+            self.cache_slots.push(pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS);
+        }
+        self.head_rows.extend(rows.end - head_rows..rows.end);
+        let page_table = self.page_tables.len()..self.page_tables.len() + pages.len();
+        self.page_tables.extend(pages);
+        self.segments.push(Segment { rows, first_position, page_table });
+        self.head_rows.len() - head_rows..self.head_rows.len()
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub fn positions(&self) -> &[usize] {
+        &self.positions
+    }
+
+    /// For each row, its page times [`PAGE_TOKENS`] plus its place in the page.
+    pub fn cache_slots(&self) -> &[usize] {
+        &self.cache_slots
+    }
+
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    pub fn pages(&self, segment: &Segment) -> &[PageId] {
+        &self.page_tables[segment.page_table.clone()]
+    }
+
+    /// The rows whose logits someone needs.
+    pub fn head_rows(&self) -> &[usize] {
+        &self.head_rows
+    }
+}

@@ -1,0 +1,7 @@
+//! Plain descriptions of data that the model hands to any back end: stored weights, a step's rows, the cache's shape.
+
+mod batch;
+mod stored;
+
+pub use batch::{Batch, HeadShape, KvShape, PAGE_TOKENS, PageId};
+pub use stored::{Dtype, StoredTensor};

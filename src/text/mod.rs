@@ -1,0 +1,14 @@
+//! Between text and tokens.
+
+mod python_json;
+mod stop_strings;
+mod template;
+mod token_bytes;
+mod tokenizer;
+mod utf8;
+
+pub use stop_strings::{StopMatcher, StopStrings};
+pub use template::{Chat, ChatTemplate};
+pub use token_bytes::TokenBytes;
+pub use tokenizer::Tokenizer;
+pub use utf8::Utf8Stream;

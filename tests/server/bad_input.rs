@@ -1,0 +1,103 @@
+//! Bad requests get an error that names the field, the limit and the value.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn each_mistake_is_named() {
+    let folder = TinyModel::random().save();
+    let server = Server::start(folder.path(), "");
+    let base = json!({"messages": [{"role": "user", "content": "abc"}], "prompt": "abc", "max_tokens": 4});
+    let both = [
+        (json!({"temperature": 2.5}), "`temperature` must be a number from 0 to 2; got 2.5."),
+        (json!({"temperature": "hot"}), "`temperature` must be a number from 0 to 2; got \"hot\"."),
+        (json!({"top_p": 0}), "`top_p` must be a number above 0 and at most 1; got 0."),
+        (json!({"top_k": -2}), "`top_k` must be an integer from -1 to"),
+        (json!({"n": 0}), "`n` must be an integer from 1 to 4096; got 0."),
+        (json!({"seed": 1.5}), "`seed` must be an integer"),
+        (json!({"max_tokens": -1}), "`max_tokens` must be an integer from"),
+        (json!({"min_tokens": 5}), "`min_tokens` must be an integer from 0 to 4; got 5."),
+        (json!({"stop": [1]}), "`stop[0]` must be a string; got 1."),
+        (json!({"stop": vec!["x"; 257]}), "`stop` must have at most 256 items; got 257."),
+        (json!({"logit_bias": {"263": 1}}), "`logit_bias` keys must be token ids from 0 to 262; got \"263\"."),
+        (json!({"logit_bias": {"1": 101}}), "`logit_bias.1` must be a number from -100 to 100; got 101."),
+        (json!({"allowed_token_ids": [END_ID], "min_tokens": 1}), "`allowed_token_ids` has only ids that"),
+        (json!({"stream_options": {"include_usage": 1}}), "`stream_options.include_usage` must be true or false"),
+        (json!({"response_format": {"type": "json_object"}}), "`response_format` is not supported"),
+    ];
+    let chat = [
+        (json!({"messages": null}), "`messages` is required."),
+        (json!({"messages": []}), "`messages` must have at least 1 item; got 0."),
+        (json!({"messages": [{"role": "king", "content": ""}]}), "`messages[0].role` must be one of"),
+        (
+            json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+            "`messages[0].content[0].type` is not",
+        ),
+        (json!({"top_logprobs": 2}), "`top_logprobs` of 2 needs `logprobs` to be true."),
+        (json!({"logprobs": true, "top_logprobs": 21}), "`top_logprobs` must be an integer from 0 to 20; got 21."),
+        (json!({"tools": [{"type": "function"}]}), "`tools` is not supported"),
+    ];
+    let completions = [
+        (json!({"prompt": ""}), "`prompt` must have at least 1 token; got 0."),
+        (json!({"prompt": [[1], [2, 263]]}), "`prompt[1][1]` must be an integer from 0 to 262; got 263."),
+        (json!({"logprobs": 21}), "`logprobs` must be an integer from 0 to 20; got 21."),
+    ];
+    let cases = both
+        .iter()
+        .chain(&chat)
+        .map(|case| (CHAT, case))
+        .chain(both.iter().chain(&completions).map(|case| (COMPLETIONS, case)));
+    for (route, (options, message)) in cases {
+        let (status, reply) = server.try_post(route, &merged(&base, options.clone()));
+        assert!(
+            status == 400 && reply["error"]["message"].as_str().unwrap().starts_with(message),
+            "{options}: {reply}"
+        );
+        assert_eq!(reply["error"]["param"], message.split('`').nth(1).unwrap());
+        assert_eq!(reply["error"]["type"], "invalid_request_error");
+    }
+    server.post(CHAT, &base);
+}
+
+#[test]
+fn errors_outside_the_fields_have_the_same_shape() {
+    let folder = TinyModel::random().save();
+    let server = Server::start(folder.path(), "");
+    let replies = [
+        (server.post_text(CHAT, "{\"messages\":"), 400, "not valid JSON"),
+        (server.post_text(CHAT, "[]"), 400, "`body` must be an object"),
+        (server.post_text(CHAT, r#"{"model": "other"}"#), 404, "\"other\" is not served here"),
+        (server.post_text("/v1/responses", "{}"), 404, "POST /v1/chat/completions"),
+        (server.get(CHAT), 405, "takes POST"),
+    ];
+    for ((status, body), wanted_status, phrase) in replies {
+        let error: Value = serde_json::from_str(&body).unwrap();
+        assert!(status == wanted_status && error["error"]["message"].as_str().unwrap().contains(phrase), "{body}");
+    }
+
+    let (status, reply) = server.try_post(COMPLETIONS, &json!({"prompt": "a".repeat(512), "stream": true}));
+    assert_eq!((status, &reply["error"]["code"]), (400, &json!("context_length_exceeded")));
+    for phrase in ["prompt is too long", "maximum context length is 512", "has 512 tokens"] {
+        assert!(reply["error"]["message"].as_str().unwrap().contains(phrase));
+    }
+}
+
+#[test]
+fn extreme_but_valid_options_give_finite_numbers() {
+    let folder = TinyModel::random().save();
+    let server = Server::start(folder.path(), "");
+    let base = json!({"prompt": "abcabc", "logprobs": 3, "logprobs_mode": "processed", "seed": -7});
+    let extremes = [
+        json!({"temperature": 1e-40}),
+        json!({"temperature": 1e-300, "top_k": i64::MAX}),
+        json!({"top_p": 1e-300, "min_p": 1}),
+        json!({"repetition_penalty": 1e-300, "seed": u64::MAX}),
+        json!({"allowed_token_ids": [5, 5], "top_k": 9, "top_p": 0.3}),
+    ];
+    for options in extremes {
+        let reply = server.post(COMPLETIONS, &merged(&base, options.clone()));
+        let values = floats(&reply["choices"][0]["logprobs"]["token_logprobs"]);
+        assert!(values.len() == 16 && values.iter().all(|value| (-2.0..=0.0).contains(value)), "{options}: {values:?}");
+    }
+}

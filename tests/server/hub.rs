@@ -1,0 +1,68 @@
+//! Downloads, from a mock of the Hub on loopback.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use serde_json::json;
+
+use crate::support::*;
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+#[derive(Default)]
+struct Hub {
+    requests: AtomicUsize,
+    cuts_weights: AtomicBool,
+}
+
+impl Hub {
+    fn answer(&self, mut client: TcpStream, folder: &Path) -> std::io::Result<()> {
+        self.requests.fetch_add(1, SeqCst);
+        let head: Vec<String> =
+            BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let name = head[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
+        let authorized = head.iter().any(|line| line.eq_ignore_ascii_case("authorization: Bearer secret"));
+        let (status, body) = match std::fs::read(folder.join(name)) {
+            _ if !authorized => (401, Vec::new()),
+            Ok(body) => (200, body),
+            Err(_) => (404, Vec::new()),
+        };
+        let headers = format!("ETag: \"{name}\"\r\nX-Repo-Commit: {COMMIT}\r\nContent-Length: {}", body.len());
+        write!(client, "HTTP/1.1 {status} X\r\n{headers}\r\nConnection: close\r\n\r\n")?;
+        let cut = self.cuts_weights.load(SeqCst) && name.ends_with(".safetensors");
+        client.write_all(&body[..if head[0].starts_with("HEAD") { 0 } else { body.len() >> usize::from(cut) }])
+    }
+}
+
+#[test]
+fn the_endpoint_the_token_the_cache_and_offline_mode_work() {
+    let (folder, home) = (TinyModel::random().save_as(Precision::Bf16, 2), tempfile::tempdir().unwrap());
+    let (listener, hub) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Hub::default()));
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let (files, shared) = (folder.path().to_owned(), Arc::clone(&hub));
+    std::thread::spawn(move || listener.incoming().flatten().for_each(|client| _ = shared.answer(client, &files)));
+    let start = |token: &str, offline: &str| {
+        let mut command = command("acme/tiny", "");
+        command.env_clear().envs([("HF_ENDPOINT", &*endpoint), ("HF_TOKEN", token), ("HF_HUB_OFFLINE", offline)]);
+        command.env("HF_HOME", home.path()).env("VERIROW_LOG", "off");
+        command
+    };
+
+    assert!(refusal(start("secret", "1")).contains("not in the Hugging Face cache, and HF_HUB_OFFLINE is set"));
+    assert_eq!(hub.requests.load(SeqCst), 0);
+    assert!(refusal(start("wrong", "0")).contains("set HF_TOKEN"));
+    hub.cuts_weights.store(true, SeqCst);
+    assert!(refusal(start("secret", "0")).contains("download failed"));
+    hub.cuts_weights.store(false, SeqCst);
+
+    let request = json!({"prompt": "abc", "seed": 1, "logprobs": 1});
+    let wanted = bits(&Server::start(folder.path(), "").post(COMPLETIONS, &request));
+    assert_eq!(bits(&Server::spawn(start("secret", "0")).post(COMPLETIONS, &request)), wanted);
+    assert!(home.path().join(format!("hub/models--acme--tiny/snapshots/{COMMIT}/model-1.safetensors")).exists());
+    let requests = hub.requests.load(SeqCst);
+    assert_eq!(bits(&Server::spawn(start("", "1")).post(COMPLETIONS, &request)), wanted);
+    assert_eq!(hub.requests.load(SeqCst), requests);
+}

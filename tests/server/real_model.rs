@@ -1,0 +1,49 @@
+//! SmolLM2-135M-Instruct against transformers. The first run downloads it (270 MB).
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn greedy_text_and_logprobs_match_transformers() {
+    let fixture: Value = serde_json::from_str(include_str!("../fixtures/smollm2.json")).unwrap();
+    let dumps = tempfile::tempdir().unwrap();
+    let mut start = command(fixture["model"].as_str().unwrap(), "--dump-logits");
+    start.arg(dumps.path());
+    let server = Server::spawn(start);
+    if cfg!(target_os = "linux") {
+        const WEIGHT_BYTES: u64 = 269_030_016;
+        let resident = server.memory("VmRSS");
+        assert!((WEIGHT_BYTES..=WEIGHT_BYTES * 5 / 4).contains(&resident), "{resident} bytes are resident");
+    }
+
+    let cases: Vec<&Value> = fixture["cases"].as_object().unwrap().values().collect();
+    assert!(cases.iter().any(|case| case["prompt_tokens"].as_u64() > Some(1000)));
+    let base = json!({"temperature": 0, "max_tokens": fixture["new_tokens"], "logprobs": true, "top_logprobs": 20});
+    let requests: Vec<Value> = cases.iter().map(|case| merged(&base, json!({"messages": case["messages"]}))).collect();
+    let (mut worst, mut worst_relative) = (0.0_f64, 0.0_f64);
+    for (case, reply) in cases.iter().zip(server.post_together(CHAT, &requests)) {
+        assert_eq!(reply["choices"][0]["message"]["content"], case["text"]);
+        assert_eq!(reply["usage"]["prompt_tokens"], case["prompt_tokens"]);
+        let (entries, dump) = (entries(&reply["choices"][0]), Dump::read(dumps.path(), &reply, 0));
+        assert_eq!(entries.len(), list(&case["top_ids"]).len());
+        for (position, entry) in entries.into_iter().enumerate() {
+            assert_eq!(entry["token_id"], case["top_ids"][position][0]);
+            let listed = list(&entry["top_logprobs"]).iter().chain([entry]);
+            let served: Vec<_> = listed
+                .map(|top| (top["token_id"].as_u64().unwrap() as u32, top["logprob"].as_f64().unwrap()))
+                .collect();
+            for (id, wanted) in ids(&case["top_ids"][position]).into_iter().zip(floats(&case["top_logprobs"][position]))
+            {
+                worst = worst.max((served.iter().find(|(listed, _)| *listed == id).unwrap().1 - wanted).abs());
+            }
+            let exact = log_softmax(&dump.rows[position]);
+            for (id, value) in served {
+                worst_relative = worst_relative.max((value - exact[id as usize]).abs() / value.abs().max(1.0));
+            }
+        }
+    }
+    println!("{worst:e} nats from transformers, {worst_relative:e} from an f64 softmax of the dumped rows");
+    assert!(worst < 2e-4 && worst_relative < 1e-6);
+    assert!(server.metric("vllm:spec_decode_num_accepted_tokens_total", &[]) > 0.0);
+}

@@ -1,0 +1,11 @@
+mod reference;
+mod replies;
+mod server;
+mod tiny_model;
+mod tiny_tokenizer;
+
+pub use reference::log_softmax;
+pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
+pub use server::{CHAT, COMPLETIONS, Server, command, refusal};
+pub use tiny_model::{Precision, STRIDE, TinyModel};
+pub use tiny_tokenizer::{END_ID, VOCABULARY, byte_ids, token_id};

@@ -1,0 +1,133 @@
+//! A server process on a free loopback port, which ends with the test.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
+/// Not a measurement: only an end to a test that would hang.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_verirow"));
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("VERIROW_")) {
+        command.env_remove(name);
+    }
+    command.args(["serve", "--port", "0", "--model"]).arg(model).args(flags.split_whitespace());
+    command.env("VERIROW_LOG", "off").stdout(Stdio::piped());
+    command
+}
+
+/// The one line with which a command refuses to start.
+pub fn refusal(mut command: Command) -> String {
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    if let Some(greeting) = BufReader::new(child.stdout.take().unwrap()).lines().next() {
+        child.kill().unwrap();
+        child.wait().unwrap();
+        panic!("it started: {greeting:?}");
+    }
+    let output = child.wait_with_output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && message.lines().count() == 1 && message.starts_with("error: "), "{message}");
+    message
+}
+
+pub struct Server {
+    child: Child,
+    agent: ureq::Agent,
+    pub address: String,
+}
+
+impl Server {
+    pub fn start(model: impl AsRef<OsStr>, flags: &str) -> Self {
+        Self::spawn(command(model, flags))
+    }
+
+    pub fn spawn(mut command: Command) -> Self {
+        let config =
+            ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(PATIENCE)).proxy(None);
+        let mut server = Self { child: command.spawn().unwrap(), agent: config.build().into(), address: String::new() };
+        let greeting = BufReader::new(server.child.stdout.take().unwrap()).lines().next().expect("the server starts");
+        server.address = greeting.unwrap().rsplit_once("http://").unwrap().1.to_owned();
+        server
+    }
+
+    /// In bytes, from Linux's account of the process.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() * 1024
+    }
+
+    fn read(response: Result<ureq::http::Response<ureq::Body>, ureq::Error>) -> (u16, String) {
+        let (head, body) = response.unwrap().into_parts();
+        (head.status.as_u16(), std::io::read_to_string(body.into_reader()).unwrap())
+    }
+
+    pub fn get(&self, path: &str) -> (u16, String) {
+        Self::read(self.agent.get(format!("http://{}{path}", self.address)).call())
+    }
+
+    pub fn post_text(&self, path: &str, body: &str) -> (u16, String) {
+        Self::read(self.agent.post(format!("http://{}{path}", self.address)).send(body))
+    }
+
+    pub fn try_post(&self, path: &str, body: &Value) -> (u16, Value) {
+        let (status, text) = self.post_text(path, &body.to_string());
+        (status, serde_json::from_str(&text).unwrap())
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Value {
+        let (status, reply) = self.try_post(path, body);
+        assert_eq!(status, 200, "{body}: {reply}");
+        reply
+    }
+
+    /// All at once, with the replies in order.
+    pub fn post_together(&self, path: &str, bodies: &[Value]) -> Vec<Value> {
+        std::thread::scope(|scope| {
+            let requests: Vec<_> = bodies.iter().map(|body| scope.spawn(move || self.post(path, body))).collect();
+            requests.into_iter().map(|request| request.join().unwrap()).collect()
+        })
+    }
+
+    /// The chunks of a streamed reply, whose framing must be exact.
+    pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
+        let mut body = body.clone();
+        body["stream"] = true.into();
+        let (status, text) = self.post_text(path, &body.to_string());
+        assert_eq!(status, 200, "{text}");
+        let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+
+    /// The sum of the series of `name` that have all of `labels`.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
+        let page = self.get("/metrics").1;
+        let named = page.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{')?.rsplit_once(' '));
+        let values = named.filter(|(found, _)| labels.iter().all(|label| found.contains(label)));
+        values
+            .map(|(_, value)| value.parse::<f64>().unwrap())
+            .reduce(|a, b| a + b)
+            .unwrap_or_else(|| panic!("no {name}"))
+    }
+
+    pub fn wait_for_metric(&self, name: &str, labels: &[&str], value: f64) {
+        let start = Instant::now();
+        while self.metric(name, labels) != value {
+            assert!(start.elapsed() < PATIENCE, "{name} never reached {value}");
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
