@@ -9,10 +9,10 @@ use super::simd::{Kernel, Simd, VIRTUAL_LANES};
 use crate::tensor::Dtype;
 
 const MAX_TILE_ROWS: usize = 12;
-/// With so few rows, one panel has too few independent chains to hide the latency of a multiply-add.
+/// With so few rows, one panel of narrow vectors has too few independent chains to keep up with memory.
 const PAIRED_PANEL_ROWS: usize = 2;
 /// How far ahead of a single pass over a panel its weights are requested.
-const STREAM_AHEAD_BYTES: usize = 4096;
+const STREAM_AHEAD_BYTES: usize = 2048;
 
 /// What becomes of each sum.
 #[derive(Clone, Copy)]
@@ -59,12 +59,16 @@ pub fn matmul(
     if rows == 0 {
         return;
     }
-    let tiling = Tiling { rows, count: rows.div_ceil(tile_rows(weights.isa.lanes_and_registers().1)) };
+    let (lanes, registers) = weights.isa.lanes_and_registers();
+    let tiling = Tiling { rows, count: rows.div_ceil(tile_rows(registers)) };
     let tiles = pack_input(pool, scratch, input, weights, tiling);
     let output = Disjoint::new(output);
-    let group = if rows <= PAIRED_PANEL_ROWS { 2 } else { 1 };
-    pool.for_each(weights.panels.div_ceil(group), |task| {
-        let panels = task * group..weights.panels.min((task + 1) * group);
+    let paired = rows <= PAIRED_PANEL_ROWS && lanes < VIRTUAL_LANES;
+    let tasks = weights.panels.div_ceil(if paired { 2 } else { 1 });
+    pool.for_each(tasks, |task| {
+        // A pair's panels are half the matrix apart: long unbroken streams read faster than neighbours do.
+        let pair = [task, task + tasks];
+        let panels = &pair[..if pair[1] < weights.panels { 2 } else { 1 }];
         weights.isa.run(PanelPass { tiles, tiling, weights, panels, epilogue, output: &output });
     });
 }
@@ -106,7 +110,7 @@ struct PanelPass<'a> {
     tiles: &'a [f32],
     tiling: Tiling,
     weights: &'a PackedMatrix,
-    panels: Range<usize>,
+    panels: &'a [usize],
     epilogue: Epilogue,
     output: &'a Disjoint<'a, f32>,
 }
@@ -117,11 +121,12 @@ impl Kernel for PanelPass<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let (weights, depth, panel_bytes) = (self.weights, self.weights.depth(), self.weights.panel_bytes());
-        let panels = &weights.data[self.panels.start * panel_bytes..self.panels.end * panel_bytes];
+        let (first, last) = (self.panels[0], self.panels[self.panels.len() - 1]);
+        let panels = &weights.data[first * panel_bytes..(last + 1) * panel_bytes];
         let mut sums: TileSums = [0.0; _];
         // Several passes over a panel each request their share of the next one, so that memory is busy throughout.
         let ahead_step = (panel_bytes / depth).div_ceil(self.tiling.count);
-        let lead = if self.tiling.count == 1 { STREAM_AHEAD_BYTES } else { panels.len() };
+        let lead = if self.tiling.count == 1 { STREAM_AHEAD_BYTES } else { panel_bytes };
         for index in 0..self.tiling.count {
             let rows = self.tiling.rows_of(index);
             let ahead = panels.as_ptr().wrapping_add(lead + index * ahead_step * depth);
@@ -130,7 +135,7 @@ impl Kernel for PanelPass<'_> {
             tile.multiply(simd, weights.dtype, rows.len(), self.panels.len());
             let mut sums = sums.chunks_exact_mut(2 * S::LANES);
             for row in rows {
-                for panel in self.panels.clone() {
+                for &panel in self.panels {
                     self.finish(simd, row, panel, sums.next().expect("the sums hold a whole tile"));
                 }
             }
@@ -174,6 +179,7 @@ impl PanelPass<'_> {
 /// As many rows as fit the registers, times one panel or two.
 struct Tile<'a> {
     input: &'a [f32],
+    /// From the start of the first panel to the end of the last.
     panels: &'a [u8],
     depth: usize,
     /// The address to prefetch at the first input, and its advance for each input.
@@ -211,16 +217,18 @@ impl<const ROWS: usize, const PANELS: usize, const DTYPE: u8> Kernel for Shaped<
         let Tile { input, panels, depth, mut ahead, ahead_step, sums } = self.0;
         let line_bytes = 2 * S::LANES * if DTYPE == Dtype::F32 as u8 { 4 } else { 2 };
         let panel_bytes = depth * line_bytes;
-        assert!(input.len() == ROWS * depth && panels.len() == PANELS * panel_bytes);
+        assert!(input.len() == ROWS * depth && panels.len() >= PANELS * panel_bytes);
+        const { assert!(PANELS <= 2) };
+        let gap = panels.len() - panel_bytes;
         let mut chains = [[[simd.splat(0.0); 2]; PANELS]; ROWS];
         let mut line = panels.as_ptr();
         for block in input.as_chunks::<DEPTH_STEP>().0.as_chunks::<ROWS>().0 {
             for step in 0..DEPTH_STEP {
                 for panel in 0..PANELS {
-                    simd.prefetch(ahead.wrapping_add(panel * panel_bytes));
+                    simd.prefetch(ahead.wrapping_add(panel * gap));
                     // SAFETY: `line` has advanced fewer than `depth` times, so by the assertion it is in the first
-                    // panel, and the others follow at this distance.
-                    let weights = unsafe { load_line::<S, DTYPE>(simd, line.add(panel * panel_bytes)) };
+                    // panel, and the second ends where `panels` does.
+                    let weights = unsafe { load_line::<S, DTYPE>(simd, line.add(panel * gap)) };
                     for row in 0..ROWS {
                         let value = simd.splat(block[row][step]);
                         for side in 0..2 {

@@ -21,7 +21,7 @@ fn entry(salt: u64, earlier: impl Iterator<Item = u64>, token: u32) -> u64 {
 
 /// Two tokens only, so that sequences often share prefixes.
 fn token_after(entry: u64) -> u32 {
-    u32::from(entry % 5 == 0)
+    u32::from(entry.is_multiple_of(5))
 }
 
 struct Request {

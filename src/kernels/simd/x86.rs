@@ -72,7 +72,7 @@ impl Simd for Avx2 {
             _mm256_storeu_pd(out[..4].as_mut_ptr(), sums[0]);
             _mm256_storeu_pd(out[4..8].as_mut_ptr(), sums[1]);
         }
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         unsafe fn load(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
         unsafe fn store(value: __m256, to: *mut f32) { _mm256_storeu_ps(to, value) }
         unsafe fn load_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
@@ -137,7 +137,7 @@ impl Simd for Avx512 {
             _mm512_storeu_pd(out[..8].as_mut_ptr(), sums[0]);
             _mm512_storeu_pd(out[8..16].as_mut_ptr(), sums[1]);
         }
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         unsafe fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
         unsafe fn store(value: __m512, to: *mut f32) { _mm512_storeu_ps(to, value) }
         unsafe fn load_f16(from: *const u16) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
