@@ -1,17 +1,19 @@
 //! An LLM inference server for people who depend on token probabilities.
 //!
-//! The product is the `verirow` command and its HTTP API; see the README. Each module imports only from those that
-//! are listed after it here: `cli`, `api`, `engine`, `draft`, `scheduler`, `telemetry`, `model`, `text`, `checkpoint`,
-//! `backend`, `sampling`, `kernels`, `tensor`.
+//! The product is the `verirow` command and its HTTP API; see the README. For clients, [`rollout`] decodes and checks
+//! the logprobs of the token-in, token-out route.
 
 mod api;
 mod backend;
 mod checkpoint;
 mod cli;
+mod compare;
 mod draft;
 mod engine;
 mod kernels;
 mod model;
+mod progress;
+pub mod rollout;
 mod sampling;
 mod scheduler;
 mod telemetry;

@@ -1,5 +1,6 @@
 //! Runs a scenario against an OpenAI-compatible server, or against two in turn for a ratio.
 
+mod answers;
 mod client;
 mod prompts;
 mod report;
@@ -11,6 +12,7 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand};
 use client::Client;
 use report::Report;
+use round::Side;
 use scenario::Scenario;
 
 #[derive(Parser)]
@@ -44,6 +46,10 @@ struct RunArguments {
     #[arg(long, value_name = "URL")]
     peer: Option<String>,
 
+    /// A second scenario: the two take turns, and the ratio is printed
+    #[arg(long, value_name = "SCENARIO")]
+    against: Option<String>,
+
     /// The model to ask for [default: the first that each server lists]
     #[arg(long)]
     model: Option<String>,
@@ -71,6 +77,8 @@ struct RunArguments {
 
 fn run(arguments: RunArguments) -> Result<(), String> {
     let scenarios: Vec<_> = arguments.scenarios.iter().map(|name| Scenario::load(name)).collect::<Result<_, _>>()?;
+    let against =
+        arguments.against.as_deref().map(|name| Scenario::load(name).map(|loaded| (name, loaded))).transpose()?;
     let servers = [Some((arguments.url, arguments.api_key)), arguments.peer.map(|url| (url, arguments.peer_api_key))];
     let connect = |(url, key): (String, _)| Client::connect(&url, key, arguments.model.clone());
     let clients: Vec<_> = servers.into_iter().flatten().map(connect).collect::<Result<_, _>>()?;
@@ -78,8 +86,15 @@ fn run(arguments: RunArguments) -> Result<(), String> {
     let mut prompts = prompts::Prompts::new(seed);
     let mut failures = 0;
     for (name, scenario) in arguments.scenarios.iter().zip(&scenarios) {
-        let rounds = round::alternate(name, scenario, &clients, &mut prompts, arguments.rounds)?;
-        let report = Report::new(name, scenario, seed, &clients, &rounds);
+        let mut sides = vec![Side { name, scenario, client: &clients[0] }];
+        if clients.len() > 1 || against.is_some() {
+            let (name, scenario) = against.as_ref().map_or((name.as_str(), scenario), |(name, other)| (name, other));
+            sides.push(Side { name, scenario, client: &clients[clients.len() - 1] });
+        }
+        if sides.iter().any(|side| side.scenario.measure != scenario.measure) {
+            return Err(format!("{name} and the scenario of --against measure different things"));
+        }
+        let report = Report::new(&sides, seed, &round::alternate(&sides, &mut prompts, arguments.rounds)?);
         println!("{}", if arguments.json { report.json() } else { report.table() });
         failures += report.failures();
     }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::client::{Client, Sample};
-use crate::round::Round;
-use crate::scenario::{Measure, Scenario};
+use crate::answers::Sample;
+use crate::round::{Round, Side};
+use crate::scenario::Measure;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -17,16 +17,17 @@ pub struct Report {
     description: String,
     seed: u32,
     measure: Measure,
-    servers: Vec<Server>,
-    /// The median over the rounds of the first server's throughput over the second's.
+    sides: Vec<Measured>,
+    /// The median over the rounds of the first side's throughput over the second's.
     ratio: Option<f64>,
 }
 
 #[derive(Serialize)]
-struct Server {
+struct Measured {
+    scenario: String,
     url: String,
-    tokens_per_second: f64,
-    tokens_per_second_by_round: Vec<f64>,
+    per_second: f64,
+    per_second_by_round: Vec<f64>,
     first_token_seconds: Percentiles,
     request_seconds: Percentiles,
     succeeded: usize,
@@ -53,11 +54,12 @@ impl Percentiles {
     }
 }
 
-impl Server {
-    fn new(url: &str, measure: Measure, rounds: &[Round]) -> Self {
+impl Measured {
+    fn new(scenario: &str, url: &str, measure: Measure, rounds: &[Round]) -> Self {
         let tokens = |sample: &Sample| match measure {
             Measure::Generated => sample.generated_tokens,
             Measure::Prompt => sample.computed_prompt_tokens,
+            Measure::Requests => 1,
         };
         let rate =
             |round: &Round| round.outcomes.iter().flatten().map(tokens).sum::<u64>() as f64 / round.wall.as_secs_f64();
@@ -67,9 +69,10 @@ impl Server {
             .filter_map(|outcome| outcome.as_ref().err())
             .for_each(|error| *errors.entry(error.clone()).or_default() += 1);
         Self {
+            scenario: scenario.to_owned(),
             url: url.to_owned(),
-            tokens_per_second: Percentiles::of(rounds.iter().map(rate)).p50,
-            tokens_per_second_by_round: rounds.iter().map(rate).collect(),
+            per_second: Percentiles::of(rounds.iter().map(rate)).p50,
+            per_second_by_round: rounds.iter().map(rate).collect(),
             first_token_seconds: Percentiles::of(outcomes().flatten().map(|sample| sample.first_token.as_secs_f64())),
             request_seconds: Percentiles::of(outcomes().flatten().map(|sample| sample.total.as_secs_f64())),
             succeeded: outcomes().flatten().count(),
@@ -79,25 +82,24 @@ impl Server {
 }
 
 impl Report {
-    pub fn new(name: &str, scenario: &Scenario, seed: u32, clients: &[Client], rounds: &[Vec<Round>]) -> Self {
-        let servers: Vec<_> = clients
-            .iter()
-            .zip(rounds)
-            .map(|(client, rounds)| Server::new(&client.url, scenario.measure, rounds))
-            .collect();
+    pub fn new(sides: &[Side], seed: u32, rounds: &[Vec<Round>]) -> Self {
+        let Side { name, scenario, .. } = sides[0];
+        let measure =
+            |(side, rounds): (&Side, &Vec<Round>)| Measured::new(side.name, &side.client.url, scenario.measure, rounds);
+        let sides: Vec<_> = sides.iter().zip(rounds).map(measure).collect();
         Self {
             version: FORMAT_VERSION,
             scenario: name.to_owned(),
             description: scenario.description.clone(),
             seed,
             measure: scenario.measure,
-            ratio: ratio(&servers),
-            servers,
+            ratio: ratio(&sides),
+            sides,
         }
     }
 
     pub fn failures(&self) -> usize {
-        self.servers.iter().flat_map(|server| server.errors.values()).sum()
+        self.sides.iter().flat_map(|side| side.errors.values()).sum()
     }
 
     pub fn json(&self) -> String {
@@ -105,29 +107,32 @@ impl Report {
     }
 
     pub fn table(&self) -> String {
-        let width = self.servers.iter().map(|server| server.url.len()).max().unwrap_or(0);
+        let label = |side: &Measured| format!("{} at {}", side.scenario, side.url);
+        let width = self.sides.iter().map(|side| label(side).len()).max().unwrap_or(0);
+        let (unit, digits) = if self.measure == Measure::Requests { ("requests/s", 3) } else { ("tokens/s", 1) };
         let mut lines = vec![
             format!("{}: {} (seed {})", self.scenario, self.description, self.seed),
-            format!("  {:width$}  tokens/s  first token p50/p95 s  request p50/p95 s  ok/failed", "server"),
+            format!("  {:width$}  {unit:>10}  first token p50/p95 s  request p50/p95 s  ok/failed", ""),
         ];
-        for Server { url, tokens_per_second, first_token_seconds, request_seconds, succeeded, errors, .. } in
-            &self.servers
-        {
+        for side @ Measured { per_second, first_token_seconds, request_seconds, succeeded, errors, .. } in &self.sides {
             let [first, whole] =
                 [first_token_seconds, request_seconds].map(|times| format!("{:.3}/{:.3}", times.p50, times.p95));
             let counts = format!("{succeeded}/{}", errors.values().sum::<usize>());
-            lines.push(format!("  {url:width$}  {tokens_per_second:8.1}  {first:>21}  {whole:>17}  {counts:>9}"));
+            lines.push(format!(
+                "  {:width$}  {per_second:10.digits$}  {first:>21}  {whole:>17}  {counts:>9}",
+                label(side)
+            ));
             lines.extend(errors.iter().map(|(error, count)| format!("    {count} failed: {error}")));
         }
-        lines.extend(self.ratio.map(|ratio| format!("  ratio {ratio:.2}")));
+        lines.extend(self.ratio.map(|ratio| format!("  ratio {ratio:.3}")));
         lines.join("\n")
     }
 }
 
-/// None without a peer, or if either side failed a request: their work would differ.
-fn ratio(servers: &[Server]) -> Option<f64> {
-    let [ours, peer] = servers else { return None };
-    let ratios = ours.tokens_per_second_by_round.iter().zip(&peer.tokens_per_second_by_round).map(|(a, b)| a / b);
+/// None without a second side, or if either side failed a request: their work would differ.
+fn ratio(sides: &[Measured]) -> Option<f64> {
+    let [ours, peer] = sides else { return None };
+    let ratios = ours.per_second_by_round.iter().zip(&peer.per_second_by_round).map(|(a, b)| a / b);
     (ours.errors.is_empty() && peer.errors.is_empty()).then(|| Percentiles::of(ratios).p50)
 }
 
@@ -145,12 +150,12 @@ mod tests {
 
     #[test]
     fn the_ratio_pairs_rounds_and_is_withheld_after_a_failure() {
-        let server = |rounds: &[Round]| Server::new("url", Measure::Generated, rounds);
+        let side = |rounds: &[Round]| Measured::new("name", "url", Measure::Generated, rounds);
         let ours = [round(60, 1), round(60, 2), round(60, 6)];
         let mut peer = [round(60, 3), round(60, 3), round(60, 12)];
-        assert_eq!(server(&ours).tokens_per_second, 30.0);
-        assert_eq!(ratio(&[server(&ours), server(&peer)]), Some(2.0));
+        assert_eq!(side(&ours).per_second, 30.0);
+        assert_eq!(ratio(&[side(&ours), side(&peer)]), Some(2.0));
         peer[0].outcomes.push(Err("refused".into()));
-        assert_eq!(ratio(&[server(&ours), server(&peer)]), None);
+        assert_eq!(ratio(&[side(&ours), side(&peer)]), None);
     }
 }

@@ -3,16 +3,25 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::client::{Client, Sample};
+use crate::answers::Sample;
+use crate::client::Client;
 use crate::prompts::Prompts;
 use crate::scenario::Scenario;
+
+/// A scenario on a server.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub name: &'a str,
+    pub scenario: &'a Scenario,
+    pub client: &'a Client,
+}
 
 pub struct Round {
     pub outcomes: Vec<Result<Sample, String>>,
     pub wall: Duration,
 }
 
-fn run(scenario: &Scenario, client: &Client, prompts: &[String]) -> Round {
+fn run(Side { scenario, client, .. }: Side, prompts: &[String]) -> Round {
     let start = Instant::now();
     let deadline = start + Duration::from_secs(scenario.max_seconds.into());
     let queue = Mutex::new(prompts.iter());
@@ -25,28 +34,23 @@ fn run(scenario: &Scenario, client: &Client, prompts: &[String]) -> Round {
     Round { outcomes, wall: start.elapsed() }
 }
 
-/// Each client's rounds, after one request to warm it. Clients get the same prompts, and take turns going first so
-/// that a drift in the machine's speed favours none.
-pub fn alternate(
-    name: &str,
-    scenario: &Scenario,
-    clients: &[Client],
-    prompts: &mut Prompts,
-    count: u32,
-) -> Result<Vec<Vec<Round>>, String> {
-    let warm_up = prompts.make(&scenario.prompt, 1);
-    for client in clients {
-        run(scenario, client, &warm_up)
-            .outcomes
-            .remove(0)
-            .map_err(|cause| format!("{name}: {}: {cause}", client.url))?;
+/// Each side's rounds, after one request to warm it. Sides take turns going first, so that a drift in the machine's
+/// speed favours none.
+pub fn alternate(sides: &[Side], prompts: &mut Prompts, count: u32) -> Result<Vec<Vec<Round>>, String> {
+    for &side in sides {
+        let warm_up = run(side, &prompts.make(&side.scenario.prompt, 1)).outcomes.remove(0);
+        warm_up.map_err(|cause| format!("{}: {}: {cause}", side.name, side.client.url))?;
     }
-    let mut rounds: Vec<Vec<Round>> = clients.iter().map(|_| Vec::new()).collect();
+    let mut rounds: Vec<Vec<Round>> = sides.iter().map(|_| Vec::new()).collect();
     for round in 0..count as usize {
-        eprintln!("{name}: round {} of {count}", round + 1);
-        let prompts = prompts.make(&scenario.prompt, scenario.requests.get());
-        for index in (0..clients.len()).map(|turn| (turn + round) % clients.len()) {
-            rounds[index].push(run(scenario, &clients[index], &prompts));
+        eprintln!("{}: round {} of {count}", sides[0].name, round + 1);
+        let mut make = |side: &Side| prompts.make(&side.scenario.prompt, side.scenario.requests.get());
+        let first = make(&sides[0]);
+        // Two servers get the same prompts. One server would find them in its cache the second time.
+        let is_peer = |side: &Side| side.name == sides[0].name && side.client.url != sides[0].client.url;
+        let second = sides.get(1).filter(|side| !is_peer(side)).map_or_else(|| first.clone(), make);
+        for index in (0..sides.len()).map(|turn| (turn + round) % sides.len()) {
+            rounds[index].push(run(sides[index], [&first, &second][index]));
         }
     }
     Ok(rounds)

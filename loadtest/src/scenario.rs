@@ -16,6 +16,10 @@ pub const BUILT_IN: &[(&str, &str)] = &[
     ("sixteen-streams", include_str!("../scenarios/sixteen-streams.toml")),
     ("prefill", include_str!("../scenarios/prefill.toml")),
     ("top-logprobs", include_str!("../scenarios/top-logprobs.toml")),
+    ("rollouts", include_str!("../scenarios/rollouts.toml")),
+    ("rollouts-head", include_str!("../scenarios/rollouts-head.toml")),
+    ("score-one", include_str!("../scenarios/score-one.toml")),
+    ("score-four", include_str!("../scenarios/score-four.toml")),
 ];
 
 pub fn built_in(name: &str) -> Result<&'static str, String> {
@@ -30,9 +34,11 @@ pub enum Route {
     #[default]
     Chat,
     Completions,
+    /// `/inference/v1/generate`, not streamed.
+    Generate,
 }
 
-/// Which tokens count toward the throughput.
+/// What counts toward the throughput.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Measure {
@@ -40,6 +46,7 @@ pub enum Measure {
     Generated,
     /// Prompt tokens that weren't cached.
     Prompt,
+    Requests,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -49,6 +56,9 @@ pub struct Prompt {
     /// How many random words replace [`WORDS_MARK`].
     #[serde(default)]
     pub words: usize,
+    /// If any, the request has a prompt for each: the text and that ending.
+    #[serde(default)]
+    pub endings: Vec<String>,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -68,6 +78,8 @@ pub struct Scenario {
     pub route: Route,
     #[serde(default)]
     pub measure: Measure,
+    /// The size of the head that each row of a rollout must yield.
+    pub head: Option<usize>,
     pub prompt: Prompt,
     /// Further fields of each request's body.
     #[serde(default)]
@@ -107,6 +119,12 @@ impl Scenario {
         }
         if (scenario.prompt.words > 0) != scenario.prompt.text.contains(WORDS_MARK) {
             return Err(format!("`prompt.words` and {WORDS_MARK} in `prompt.text` go together"));
+        }
+        if !scenario.prompt.endings.is_empty() && scenario.route != Route::Completions {
+            return Err("`prompt.endings` needs the route \"completions\"".to_owned());
+        }
+        if scenario.head.is_some() && scenario.route != Route::Generate {
+            return Err("`head` needs the route \"generate\"".to_owned());
         }
         Ok(scenario)
     }

@@ -6,11 +6,15 @@ use serde::Serialize;
 
 use super::error::ApiError;
 use super::fields::Object;
+use super::logprob_options::{LogprobOptions, MAX_TOP_LOGPROBS, logprob_mode};
 use super::messages::chat_prompt;
-use super::options::{MAX_TOKENS, MAX_TOP_LOGPROBS, RouteOptions, generation_request};
-use super::reply::{Context, Ending, Format, wire_logprob};
+use super::options::{MAX_TOKENS, RouteOptions, generation_request};
+use super::reply::{Context, Ending, Format};
 use super::service::Service;
-use crate::engine::{Delta, GenerationRequest, Lane, Piece};
+use super::token_view::{PromptFields, TokenView};
+use crate::engine::{Delta, GenerationRequest, Lane, OutputRules, Piece};
+use crate::rollout::encode::wire_logprob;
+use crate::sampling::LogprobMode;
 use crate::text::TokenBytes;
 
 #[derive(Serialize)]
@@ -19,6 +23,8 @@ pub struct Choice {
     #[serde(flatten)]
     text: Text,
     logprobs: Option<Logprobs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
     #[serde(flatten)]
     ending: Ending,
 }
@@ -35,6 +41,8 @@ struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -61,21 +69,28 @@ struct Candidate {
 }
 
 impl Logprobs {
-    fn of(pieces: Vec<Piece>, tokens: &TokenBytes) -> Self {
+    fn of(pieces: Vec<Piece>, top: usize, view: TokenView, tokens: &TokenBytes) -> Self {
         let mut lists = Self::default();
         for Piece { id, position, lane, bytes, text, logprobs } in pieces {
             let logprobs = logprobs.expect("each token of a request for logprobs has them");
-            let alternatives = logprobs.top.iter().map(|other| Candidate {
-                token: tokens.label(other.id),
+            let alternatives = logprobs.alternatives(top).iter().map(|other| Candidate {
+                token: view.name(other.id, || tokens.label(other.id)),
                 token_id: other.id,
                 logprob: wire_logprob(other.logprob),
                 bytes: tokens.bytes(other.id).to_vec(),
             });
-            let chosen = Candidate { token: text, token_id: id, logprob: wire_logprob(logprobs.chosen.logprob), bytes };
+            let chosen = Candidate {
+                token: view.name(id, || text),
+                token_id: id,
+                logprob: wire_logprob(logprobs.chosen.logprob),
+                bytes,
+            };
             let list = match lane {
                 Lane::Content => &mut lists.content,
+                Lane::Reasoning => &mut lists.reasoning_content,
                 Lane::Other => &mut lists.other,
             };
+            let position = position.expect("a chat has no echo");
             list.push(Entry { chosen, position, top_logprobs: alternatives.collect() });
         }
         lists
@@ -83,13 +98,14 @@ impl Logprobs {
 }
 
 pub struct ChatFormat {
-    /// For each choice, whether its role has been sent.
-    introduced: Vec<bool>,
+    view: TokenView,
 }
 
 impl Format for ChatFormat {
     const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const OPENS_CHOICES: bool = true;
     type Choice = Choice;
+    type Header = PromptFields;
 
     fn parse(service: &Service, body: &Object, arrived: Instant) -> Result<(GenerationRequest, Self), ApiError> {
         if body.get("tool_choice").is_none_or(|choice| *choice.value != "none") {
@@ -98,32 +114,44 @@ impl Format for ChatFormat {
         }
         body.refuse(&["audio", "echo"])?;
         let limit = body.get("max_completion_tokens").or_else(|| body.get("max_tokens"));
-        let max_tokens = limit.map_or(Ok(MAX_TOKENS), |limit| limit.count(1..=MAX_TOKENS))?;
+        let max_tokens = limit.map_or(Ok(MAX_TOKENS), |limit| limit.count(0..=MAX_TOKENS))?;
         let top = body.read("top_logprobs", |top| top.count(0..=MAX_TOP_LOGPROBS))?.unwrap_or(0);
         let top_logprobs = body.flag("logprobs", false)?.then_some(top);
         if top > 0 && top_logprobs.is_none() {
             return Err(ApiError::invalid("top_logprobs", format!("of {top} needs `logprobs` to be true")));
         }
-        let prompt = chat_prompt(service, body)?;
+        let logprobs = LogprobOptions::parse(service, body, top_logprobs)?;
+        let prompt = chat_prompt(service, body, service.card.capacity.max_model_len)?;
+        let thinking_markers = service.card.tokenizer.thinking_markers();
         let route = RouteOptions {
             id_prefix: "chatcmpl",
-            prompts: vec![("messages".to_owned(), prompt.tokens)],
+            prompts: vec![("messages".to_owned(), prompt.tokens.into())],
             max_tokens,
-            top_logprobs,
-            starts_text: !prompt.continues_message,
+            defaults: &service.card.defaults.sampling,
+            logprobs,
+            mode: logprob_mode(body)?.unwrap_or(LogprobMode::Raw),
+            output: OutputRules { starts_text: !prompt.continues_message, thinking_markers, ..OutputRules::default() },
         };
-        let request = generation_request(service, body, route, arrived)?;
-        let introduced = vec![false; request.choices()];
-        Ok((request, Self { introduced }))
+        Ok((generation_request(service, body, body, route, arrived)?, Self { view: TokenView::parse(body, logprobs)? }))
+    }
+
+    fn header(&self, context: &Context, first: Option<&Delta>) -> PromptFields {
+        first.map(|delta| self.view.prompt_fields(context, delta)).unwrap_or_default()
     }
 
     fn choice(&mut self, context: &Context, delta: Delta) -> Choice {
-        let introduced = std::mem::replace(&mut self.introduced[delta.choice], true);
-        let message = Message { role: (!introduced).then_some("assistant"), content: delta.text(Lane::Content) };
+        let is_opening = delta.pieces.is_empty() && delta.finish.is_none();
+        let top = self.view.logprobs.top.filter(|_| !is_opening);
+        let message = Message {
+            role: (is_opening || !context.streamed).then_some("assistant"),
+            content: delta.text(Lane::Content),
+            reasoning_content: Some(delta.text(Lane::Reasoning)).filter(|text| !text.is_empty()),
+        };
         Choice {
             index: delta.choice,
             text: if context.streamed { Text::Delta(message) } else { Text::Message(message) },
-            logprobs: context.request.logprobs.as_ref().map(|_| Logprobs::of(delta.pieces, context.service.tokens())),
+            token_ids: self.view.token_ids(&delta),
+            logprobs: top.map(|top| Logprobs::of(delta.pieces, top, self.view, context.service.tokens())),
             ending: delta.finish.into(),
         }
     }

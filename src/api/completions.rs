@@ -3,14 +3,18 @@
 use std::time::Instant;
 
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::error::ApiError;
 use super::fields::{Field, Object};
-use super::options::{MAX_CHOICES, MAX_TOKENS, MAX_TOP_LOGPROBS, RouteOptions, generation_request};
-use super::reply::{Context, Ending, Format, wire_logprob};
+use super::logprob_options::{LogprobOptions, MAX_TOP_LOGPROBS, logprob_mode};
+use super::options::{MAX_CHOICES, MAX_TOKENS, RouteOptions, generation_request};
+use super::reply::{Context, Ending, Format};
 use super::service::Service;
-use crate::engine::{Delta, GenerationRequest, Lane, Piece};
+use super::token_view::{Ordered, PromptFields, TokenView};
+use crate::engine::{Delta, GenerationRequest, Lane, OutputRules, Piece, Prompt};
+use crate::rollout::encode::wire_logprob;
+use crate::sampling::{Alternative, LogprobMode, TokenLogprobs};
 use crate::text::TokenBytes;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -20,55 +24,64 @@ pub struct Choice {
     index: usize,
     text: String,
     logprobs: Option<Logprobs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    prompt: PromptFields,
     #[serde(flatten)]
     ending: Ending,
 }
 
+/// The nulls are those of an echoed prompt's first token.
 #[derive(Default, Serialize)]
 struct Logprobs {
     tokens: Vec<String>,
     token_ids: Vec<u32>,
-    token_logprobs: Vec<f64>,
-    top_logprobs: Vec<Map<String, Value>>,
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Vec<Option<Ordered<String, f64>>>,
     text_offset: Vec<usize>,
 }
 
 impl Logprobs {
     /// `offset` counts the characters of the choice's text so far.
-    fn of(pieces: Vec<Piece>, offset: &mut usize, tokens: &TokenBytes) -> Self {
+    fn of(pieces: Vec<Piece>, offset: &mut usize, top: usize, view: TokenView, tokens: &TokenBytes) -> Self {
+        let pair =
+            |token: Alternative| (view.name(token.id, || tokens.unique_label(token.id)), wire_logprob(token.logprob));
+        let map = |record: &TokenLogprobs| Ordered(record.chosen_first(record.alternatives(top)).map(pair).collect());
         let mut lists = Self::default();
         for piece in pieces {
-            let logprobs = piece.logprobs.expect("each token of a request for logprobs has them");
             lists.text_offset.push(*offset);
             if piece.lane != Lane::Other {
                 *offset += piece.text.chars().count();
             }
-            lists.tokens.push(piece.text);
+            lists.tokens.push(view.name(piece.id, || piece.text));
             lists.token_ids.push(piece.id);
-            lists.token_logprobs.push(wire_logprob(logprobs.chosen.logprob));
-            let candidates = std::iter::once(logprobs.chosen).chain(logprobs.top);
-            lists.top_logprobs.push(
-                candidates.map(|token| (tokens.unique_label(token.id), wire_logprob(token.logprob).into())).collect(),
-            );
+            lists.token_logprobs.push(piece.logprobs.as_ref().map(|record| wire_logprob(record.chosen.logprob)));
+            lists.top_logprobs.push(piece.logprobs.as_ref().map(map));
         }
         lists
     }
 }
 
 pub struct CompletionFormat {
+    view: TokenView,
     /// For each choice, the characters sent.
     offsets: Vec<usize>,
 }
 
 /// A string, a list of ids, or a list of either.
-fn prompts(service: &Service, field: &Field, add_special_tokens: bool) -> Result<Vec<(String, Vec<u32>)>, ApiError> {
-    let one = |prompt: &Field| {
-        let tokens = match prompt.value {
-            Value::String(text) => service.encode(prompt.path(), text, add_special_tokens)?,
-            Value::Array(_) => prompt.token_ids(1..=usize::MAX, service.tokens().vocabulary())?,
-            _ => return Err(prompt.must_be("a string or a list of token ids")),
+fn prompts(service: &Service, field: &Field, add_special_tokens: bool) -> Result<Vec<(String, Prompt)>, ApiError> {
+    let added_prefix = if add_special_tokens { service.card.tokenizer.added_prefix_len() } else { 0 };
+    let limit = service.card.capacity.max_model_len;
+    let one = |field: &Field| {
+        let prompt = match field.value {
+            Value::String(text) => {
+                Prompt { tokens: service.encode(field.path(), text, add_special_tokens, limit)?, added_prefix }
+            }
+            Value::Array(_) => field.token_ids(1..=usize::MAX, service.tokens().vocabulary())?.into(),
+            _ => return Err(field.must_be("a string or a list of token ids")),
         };
-        Ok((prompt.path().to_owned(), tokens))
+        Ok((field.path().to_owned(), prompt))
     };
     match field.value[0] {
         Value::String(_) | Value::Array(_) => field.items(1..=MAX_CHOICES)?.map(|prompt| one(&prompt)).collect(),
@@ -79,32 +92,40 @@ fn prompts(service: &Service, field: &Field, add_special_tokens: bool) -> Result
 impl Format for CompletionFormat {
     const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
     type Choice = Choice;
+    type Header = ();
 
     fn parse(service: &Service, body: &Object, arrived: Instant) -> Result<(GenerationRequest, Self), ApiError> {
-        body.refuse(&["suffix", "echo"])?;
+        body.refuse(&["suffix"])?;
         let limit = body.get("max_tokens").or_else(|| body.get("max_completion_tokens"));
+        let top = body.read("logprobs", |top| top.count_or_flag(MAX_TOP_LOGPROBS))?.flatten();
+        let logprobs = LogprobOptions::parse(service, body, top)?;
         let route = RouteOptions {
             id_prefix: "cmpl",
-            max_tokens: limit.map_or(Ok(DEFAULT_MAX_TOKENS), |limit| limit.count(1..=MAX_TOKENS))?,
-            top_logprobs: body.read("logprobs", |top| top.count_or_flag(MAX_TOP_LOGPROBS))?.flatten(),
+            max_tokens: limit.map_or(Ok(DEFAULT_MAX_TOKENS), |limit| limit.count(0..=MAX_TOKENS))?,
             prompts: prompts(service, &body.require("prompt")?, body.flag("add_special_tokens", true)?)?,
-            starts_text: false,
+            defaults: &service.card.defaults.sampling,
+            logprobs,
+            mode: logprob_mode(body)?.unwrap_or(LogprobMode::Raw),
+            output: OutputRules { echo: body.flag("echo", false)?, ..OutputRules::default() },
         };
-        let request = generation_request(service, body, route, arrived)?;
+        let request = generation_request(service, body, body, route, arrived)?;
         let offsets = vec![0; request.choices()];
-        Ok((request, Self { offsets }))
+        Ok((request, Self { view: TokenView::parse(body, logprobs)?, offsets }))
     }
 
+    fn header(&self, _: &Context, _: Option<&Delta>) {}
+
     fn choice(&mut self, context: &Context, delta: Delta) -> Choice {
-        let offset = &mut self.offsets[delta.choice];
+        let (view, offset) = (self.view, &mut self.offsets[delta.choice]);
         Choice {
             index: delta.choice,
             text: delta.text(Lane::Content),
-            logprobs: context
-                .request
+            token_ids: view.token_ids(&delta),
+            prompt: view.prompt_fields(context, &delta),
+            logprobs: view
                 .logprobs
-                .as_ref()
-                .map(|_| Logprobs::of(delta.pieces, offset, context.service.tokens())),
+                .top
+                .map(|top| Logprobs::of(delta.pieces, offset, top, view, context.service.tokens())),
             ending: delta.finish.into(),
         }
     }

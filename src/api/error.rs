@@ -63,7 +63,18 @@ impl ResponseError for ApiError {
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("The request failed: {failure}."))
+        match failure {
+            Failure::Internal(_) => {
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("The request failed: {failure}."))
+            }
+            Failure::TooManyCells(_) => {
+                let message = format!(
+                    "Too many logprobs: {failure} (the server's --max-logprob-cells). Ask for fewer \
+                     tokens, choices or alternatives, or narrow a sampling mask with top_k or top_p."
+                );
+                Self::new(StatusCode::BAD_REQUEST, message).with_param("logprobs").with_code("too_many_logprobs")
+            }
+        }
     }
 }
 

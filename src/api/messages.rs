@@ -14,7 +14,7 @@ pub struct ChatPrompt {
     pub continues_message: bool,
 }
 
-pub fn chat_prompt(service: &Service, body: &Object) -> Result<ChatPrompt, ApiError> {
+pub fn chat_prompt(service: &Service, body: &Object, token_limit: usize) -> Result<ChatPrompt, ApiError> {
     body.refuse(&["chat_template", "documents"])?;
     let messages = body.require("messages")?;
     let messages = messages.items(1..=MAX_MESSAGES)?.map(|item| message(&item)).collect::<Result<_, _>>()?;
@@ -34,7 +34,7 @@ pub fn chat_prompt(service: &Service, body: &Object) -> Result<ChatPrompt, ApiEr
     let text = template.render(Chat { messages, add_generation_prompt, continue_final_message, variables }).map_err(
         |cause| ApiError::invalid("messages", format!("were refused by the model's chat template: {cause}")),
     )?;
-    let tokens = service.encode("messages", &text, body.flag("add_special_tokens", false)?)?;
+    let tokens = service.encode("messages", &text, body.flag("add_special_tokens", false)?, token_limit)?;
     Ok(ChatPrompt { tokens, continues_message: continue_final_message })
 }
 

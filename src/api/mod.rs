@@ -5,11 +5,15 @@ mod chat;
 mod completions;
 mod error;
 mod fields;
+mod generate;
+mod logprob_options;
 mod messages;
 mod options;
 mod reply;
 mod service;
 mod status;
+mod token_view;
+mod tokenize;
 mod usage;
 
 use std::net::TcpListener;
@@ -19,7 +23,7 @@ use actix_web::dev::Server;
 use actix_web::http::{Method, StatusCode, header};
 use actix_web::{App, HttpRequest, HttpResponse, HttpServer, ResponseError, Route, web};
 use error::ApiError;
-pub use service::Service;
+pub use service::{Limits, Service};
 
 /// Handlers only move bytes; tokenizing and large replies go to the blocking pool.
 const HTTP_WORKERS: usize = 2;
@@ -30,6 +34,10 @@ fn routes() -> Vec<(Method, &'static str, Route)> {
     vec![
         (Method::POST, "/v1/chat/completions", web::to(reply::generate::<chat::ChatFormat>)),
         (Method::POST, "/v1/completions", web::to(reply::generate::<completions::CompletionFormat>)),
+        (Method::POST, "/inference/v1/generate", web::to(reply::generate::<generate::GenerateFormat>)),
+        (Method::POST, "/tokenize", web::to(tokenize::tokenize)),
+        (Method::POST, "/detokenize", web::to(tokenize::detokenize)),
+        (Method::GET, "/tokenizer_info", web::to(tokenize::info)),
         (Method::GET, "/v1/models", web::to(status::models)),
         (Method::GET, "/v1/models/{name:.+}", web::to(status::model)),
         (Method::GET, "/health", web::to(status::health)),

@@ -7,15 +7,16 @@ use serde_json::Value;
 
 use super::error::{ApiError, shown};
 use super::fields::{Field, Object};
+use super::logprob_options::LogprobOptions;
 use super::service::Service;
-use crate::engine::{GenerationRequest, OutputRules};
+use crate::engine::{Failure, GenerationRequest, OutputRules, Prompt};
 use crate::sampling::{LogprobMode, LogprobSpec, SamplingParams};
 use crate::scheduler::CacheScope;
 use crate::text::StopStrings;
 
-pub const MAX_TOP_LOGPROBS: usize = 20;
 /// Prompts times `n`.
 pub const MAX_CHOICES: usize = 4096;
+/// As a request's limit, it means the rest of the context.
 pub const MAX_TOKENS: usize = i64::MAX as usize;
 const MAX_STOP_STRINGS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;
@@ -31,58 +32,60 @@ const UNSUPPORTED: &[&str] = &[
     "guided_json",
     "guided_regex",
     "logits_processors",
-    "logprob_token_ids",
     "prompt_embeds",
-    "prompt_logprobs",
-    "return_token_ids",
-    "return_tokens_as_token_ids",
     "structured_outputs",
+    "thinking_token_budget",
     "truncate_prompt_tokens",
     "use_beam_search",
 ];
 
 /// What a route reads for itself.
-pub struct RouteOptions {
+pub struct RouteOptions<'a> {
     pub id_prefix: &'static str,
     /// Each with the field that it came from.
-    pub prompts: Vec<(String, Vec<u32>)>,
+    pub prompts: Vec<(String, Prompt)>,
     pub max_tokens: usize,
-    pub top_logprobs: Option<usize>,
-    pub starts_text: bool,
+    pub defaults: &'a SamplingParams,
+    pub logprobs: LogprobOptions,
+    pub mode: LogprobMode,
+    /// Its rules for stopping are filled in from the options.
+    pub output: OutputRules,
 }
 
+/// `options` is the object that holds the sampling fields: the body itself, on the OpenAI routes.
 pub fn generation_request(
     service: &Service,
     body: &Object,
+    options: &Object,
     route: RouteOptions,
     arrived: Instant,
 ) -> Result<GenerationRequest, ApiError> {
-    body.refuse(UNSUPPORTED)?;
-    body.refuse_unless("response_format", |format| format["type"] == "text")?;
-    let choices_per_prompt = body.read("n", |n| n.count(1..=MAX_CHOICES / route.prompts.len()))?.unwrap_or(1);
-    body.refuse_unless("best_of", |best_of| *best_of == choices_per_prompt)?;
+    options.refuse(UNSUPPORTED)?;
+    options.refuse_unless("response_format", |format| format["type"] == "text")?;
+    let choices_per_prompt = options.read("n", |n| n.count(1..=MAX_CHOICES / route.prompts.len()))?.unwrap_or(1);
+    options.refuse_unless("best_of", |best_of| *best_of == choices_per_prompt)?;
 
     let max_model_len = service.card.capacity.max_model_len;
-    for (field, prompt) in &route.prompts {
-        if prompt.is_empty() {
+    for (field, Prompt { tokens, .. }) in &route.prompts {
+        if tokens.is_empty() {
             return Err(ApiError::invalid(field, "must have at least 1 token; got 0"));
         }
-        if prompt.len() >= max_model_len {
-            return Err(ApiError::context_overflow(field, prompt.len(), max_model_len));
+        if tokens.len() + route.max_tokens.min(1) > max_model_len {
+            return Err(ApiError::context_overflow(field, tokens.len(), max_model_len));
         }
     }
 
-    let output = output_rules(service, body, route.starts_text)?;
-    let mut sampling = sampling_params(service, body, &service.card.defaults.sampling)?;
-    sampling.min_tokens = body.read("min_tokens", |least| least.count(0..=route.max_tokens))?.unwrap_or(0);
+    let output = output_rules(service, options, route.output)?;
+    let mut sampling = sampling_params(service, options, route.defaults)?;
+    sampling.min_tokens = options.read("min_tokens", |least| least.count(0..=route.max_tokens))?.unwrap_or(0);
     sampling.ending_ids = [&service.card.defaults.end_ids[..], &output.stop_ids].concat();
     let only_ends = |allowed: &Vec<u32>| allowed.iter().all(|id| sampling.ending_ids.contains(id));
     if sampling.min_tokens > 0 && sampling.allowed_ids.as_ref().is_some_and(only_ends) {
-        return Err(ApiError::invalid(&body.path_of("allowed_token_ids"), "has only ids that `min_tokens` forbids"));
+        return Err(ApiError::invalid(&options.path_of("allowed_token_ids"), "has only ids that `min_tokens` forbids"));
     }
-    let mode = body.read("logprobs_mode", logprob_mode)?.unwrap_or(LogprobMode::Raw);
+    let specs = route.logprobs.specs(service, options, route.mode, output.echo)?;
 
-    Ok(GenerationRequest {
+    let request = GenerationRequest {
         id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
         arrived,
         prompts: route.prompts.into_iter().map(|(_, prompt)| prompt).collect(),
@@ -90,18 +93,28 @@ pub fn generation_request(
         max_tokens: route.max_tokens,
         max_model_len,
         sampling: Arc::new(sampling),
-        logprobs: route.top_logprobs.map(|top| LogprobSpec::top(mode, top)),
+        logprobs: specs.generated,
+        prompt_logprobs: specs.prompt,
+        max_logprob_cells: service.limits.max_logprob_cells,
         output,
         cache_scope: CacheScope::new(body.read("cache_salt", Field::string)?.unwrap_or_default()),
-    })
+    };
+    if declared_cells(&request) > request.max_logprob_cells {
+        return Err(Failure::TooManyCells(request.max_logprob_cells).into());
+    }
+    Ok(request)
 }
 
-fn logprob_mode(field: &Field) -> Result<LogprobMode, ApiError> {
-    match field.value.as_str() {
-        Some("raw" | "raw_logprobs") => Ok(LogprobMode::Raw),
-        Some("processed" | "processed_logprobs") => Ok(LogprobMode::Processed),
-        _ => Err(field.must_be("\"raw\" or \"processed\"")),
-    }
+/// The logprobs that the request's own numbers allow. Refusing on these, and not midway, spares the work and keeps
+/// failures from depending on what was sampled. An open-ended reply or a support is counted as it comes.
+fn declared_cells(request: &GenerationRequest) -> usize {
+    let width = |spec: Option<&LogprobSpec>| spec.map_or(0, LogprobSpec::cells);
+    let of_choice = |choice| {
+        let generated = if request.max_tokens == MAX_TOKENS { 1 } else { request.max_tokens_of(choice) };
+        let scored = request.prompt_of(choice).len() - 1;
+        generated * width(request.logprobs.as_ref()) + scored * width(request.prompt_logprobs.as_deref())
+    };
+    (0..request.choices()).map(of_choice).sum()
 }
 
 fn sampling_params(service: &Service, body: &Object, defaults: &SamplingParams) -> Result<SamplingParams, ApiError> {
@@ -144,7 +157,7 @@ fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>, ApiEr
     Ok(pairs)
 }
 
-fn output_rules(service: &Service, body: &Object, starts_text: bool) -> Result<OutputRules, ApiError> {
+fn output_rules(service: &Service, body: &Object, route: OutputRules) -> Result<OutputRules, ApiError> {
     let stop_string = |field: &Field| match field.string()? {
         text if text.len() <= MAX_STOP_BYTES => Ok(text.to_owned()),
         _ => Err(field.must_be(format!("at most {MAX_STOP_BYTES} bytes long"))),
@@ -161,6 +174,6 @@ fn output_rules(service: &Service, body: &Object, starts_text: bool) -> Result<O
         stop_strings: StopStrings::new(stop_strings.unwrap_or_default()),
         show_stop: body.flag("include_stop_str_in_output", false)?,
         show_special_tokens: !body.flag("skip_special_tokens", true)?,
-        starts_text,
+        ..route
     })
 }

@@ -20,9 +20,16 @@ use crate::engine::{ChoiceUsage, Delta, Finish, GenerationRequest, Reply};
 pub trait Format: Sized + Send + 'static {
     /// The `object` of a whole reply, and of a chunk.
     const OBJECTS: [&'static str; 2];
+    /// A stream begins with an empty delta for each choice, in order. OpenAI's SDK needs that for chat: it indexes
+    /// choices by arrival, and counts the logprobs of a later choice's first chunk twice.
+    const OPENS_CHOICES: bool = false;
     type Choice: Serialize;
+    /// Further fields at the top of a reply or chunk.
+    type Header: Serialize;
 
     fn parse(service: &Service, body: &Object, arrived: Instant) -> Result<(GenerationRequest, Self), ApiError>;
+    /// `first` is a delta of the first choice, if this reply or chunk has one.
+    fn header(&self, context: &Context, first: Option<&Delta>) -> Self::Header;
     /// Called with each choice's deltas in order.
     fn choice(&mut self, context: &Context, delta: Delta) -> Self::Choice;
 }
@@ -52,11 +59,6 @@ impl From<Option<Finish>> for Ending {
     }
 }
 
-/// JSON has no infinity. Widened, the number reads back as exactly the f32 in a client that parses doubles.
-pub fn wire_logprob(logprob: f32) -> f64 {
-    f64::from(logprob).max(-9999.0)
-}
-
 #[derive(Clone, Copy, Default)]
 struct StreamOptions {
     final_usage: bool,
@@ -76,13 +78,15 @@ impl StreamOptions {
 }
 
 #[derive(Serialize)]
-struct Envelope<'a, C> {
+struct Envelope<'a, H, C> {
     id: &'a str,
     object: &'static str,
     created: i64,
     model: &'a str,
     system_fingerprint: &'a str,
     seed: u64,
+    #[serde(flatten)]
+    header: H,
     choices: Vec<C>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Usage>,
@@ -106,6 +110,7 @@ impl<F: Format> Writer<F> {
             model: &service.model_name,
             system_fingerprint: &service.card.fingerprint,
             seed: request.sampling.seed,
+            header: self.format.header(&self.context, deltas.first().filter(|delta| delta.choice == 0)),
             choices: deltas.into_iter().map(|delta| self.format.choice(&self.context, delta)).collect(),
             usage: with_usage.then(|| Usage::of(request, &self.usage)),
         };
@@ -123,10 +128,16 @@ impl<F: Format> Writer<F> {
 
     fn stream(self, reply: Reply, options: StreamOptions) -> HttpResponse {
         let event = |data: &str| format!("data: {data}\n\n");
-        let events = futures_util::stream::unfold(Some((self, reply)), move |state| async move {
-            let (mut writer, mut reply) = state?;
+        let unopened = if F::OPENS_CHOICES { self.usage.len() } else { 0 };
+        let events = futures_util::stream::unfold(Some((self, reply, unopened)), move |state| async move {
+            let (mut writer, mut reply, unopened) = state?;
             let (text, state) = match reply.next().await {
-                Some(Ok(delta)) => (event(&writer.write(vec![delta], options.running_usage)), Some((writer, reply))),
+                // The openings wait for the first token, because clients time their first chunk.
+                Some(Ok(delta)) => {
+                    let deltas = (0..unopened).map(|choice| Delta { choice, ..Delta::default() }).chain([delta]);
+                    let text = deltas.map(|delta| event(&writer.write(vec![delta], options.running_usage))).collect();
+                    (text, Some((writer, reply, 0)))
+                }
                 Some(Err(failure)) => (event(&ApiError::from(failure).body().to_string()) + &event("[DONE]"), None),
                 None if options.final_usage => (event(&writer.write(Vec::new(), true)) + &event("[DONE]"), None),
                 None => (event("[DONE]"), None),

@@ -7,8 +7,8 @@ use super::{Attention, Backend, BackendError, Result};
 use crate::kernels::{
     self, Arena, AttentionScratch, Epilogue, Isa, KvStore, MatmulScratch, PackedMatrix, Pool, Rotation,
 };
-use crate::sampling::{DecideTimes, HostLogits, RowLayout, Verification, VerifyScratch};
-use crate::tensor::{Batch, HeadShape, KvShape, StoredTensor};
+use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification, VerifyScratch};
+use crate::tensor::{Batch, KvShape, StoredTensor};
 
 /// Rows of a cheap op that are worth handing to another thread.
 const ROWS_PER_TASK: usize = 4;
@@ -103,8 +103,8 @@ impl Backend for CpuBackend {
         Ok(values)
     }
 
-    fn cache_bytes_per_token(layers: usize, heads: HeadShape) -> usize {
-        KvStore::bytes_per_token(layers, heads)
+    fn cache_bytes_per_token(shape: KvShape) -> usize {
+        KvStore::bytes_per_token(shape)
     }
 
     fn new_cache(&mut self, shape: KvShape) -> Result<KvStore> {
@@ -118,13 +118,6 @@ impl Backend for CpuBackend {
     fn embed(&mut self, table: &PackedMatrix, tokens: &[u32], out: &mut CpuRows) {
         let out = out.reshape(tokens.len(), table.inputs());
         self.pool.for_chunks(out, table.inputs(), |row, out| table.read_row(tokens[row] as usize, out));
-    }
-
-    fn gather(&mut self, input: &CpuRows, rows: &[usize], out: &mut CpuRows) {
-        let width = input.width;
-        for (out, row) in out.reshape(rows.len(), width).chunks_exact_mut(width).zip(rows) {
-            out.copy_from_slice(&input.values()[row * width..][..width]);
-        }
     }
 
     fn rms_norm(&mut self, input: &CpuRows, weight: &Vec<f32>, epsilon: f32, out: &mut CpuRows) {
@@ -145,11 +138,43 @@ impl Backend for CpuBackend {
         kernels::matmul(&mut self.pool, &mut self.matmul, input.values(), weights, Epilogue::Accumulate, out);
     }
 
-    fn attend(&mut self, spec: Attention, batch: &Batch, qkv: &mut CpuRows, cache: &mut KvStore, out: &mut CpuRows) {
-        cache.write(&mut self.pool, spec.layer, qkv.values_mut(), batch.cache_slots(), Some(&self.rotation));
-        let out = out.reshape(qkv.rows, cache.heads().query_width());
-        let (pool, scratch) = (&mut self.pool, &mut self.attention);
-        kernels::attend(self.isa, pool, scratch, cache, spec.layer, usize::MAX, batch, qkv.values(), out);
+    fn add_bias(&mut self, rows: &mut CpuRows, bias: &Vec<f32>) {
+        for row in rows.values_mut().chunks_exact_mut(bias.len()) {
+            row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
+        }
+    }
+
+    fn attend(
+        &mut self,
+        spec: Attention<Vec<f32>>,
+        batch: &Batch,
+        qkv: &mut CpuRows,
+        cache: &mut KvStore,
+        out: &mut CpuRows,
+    ) {
+        let (isa, heads, pool) = (self.isa, cache.heads(), &mut self.pool);
+        if let Some([query_norm, key_norm]) = spec.head_norms {
+            pool.for_chunks(qkv.values_mut(), heads.qkv_width(), |_, row| {
+                let (queries, rest) = row.split_at_mut(heads.query_width());
+                kernels::rms_norm(isa, queries, query_norm, spec.epsilon);
+                kernels::rms_norm(isa, &mut rest[..heads.kv_width()], key_norm, spec.epsilon);
+            });
+        }
+        cache.write(pool, spec.layer, qkv.values_mut(), batch.cache_slots(), spec.rotates.then_some(&self.rotation));
+        let out = out.reshape(qkv.rows, heads.query_width());
+        kernels::attend(isa, pool, &mut self.attention, cache, spec.layer, spec.window, batch, qkv.values(), out);
+    }
+
+    fn store_states(&mut self, states: &CpuRows, batch: &Batch, cache: &mut KvStore) {
+        for (state, &slot) in states.values().chunks_exact(cache.hidden()).zip(batch.cache_slots()) {
+            cache.state(slot).copy_from_slice(state);
+        }
+    }
+
+    fn load_states(&mut self, cache: &mut KvStore, slots: &[usize], out: &mut CpuRows) {
+        for (out, &slot) in out.reshape(slots.len(), cache.hidden()).chunks_exact_mut(cache.hidden()).zip(slots) {
+            out.copy_from_slice(cache.state(slot));
+        }
     }
 
     fn project_logits(&mut self, input: &CpuRows, head: &PackedMatrix, out: &mut CpuLogits) {
@@ -169,7 +194,13 @@ impl Backend for CpuBackend {
         Ok(DecideTimes { sample: wall.saturating_sub(logprobs), logprobs })
     }
 
-    fn export_row(&mut self, logits: &CpuLogits, layout: RowLayout, row: usize, out: &mut Vec<u8>) -> Result<()> {
-        Ok(self.host(logits, layout)?.export_row(row, out)?)
+    fn score(&mut self, logits: &CpuLogits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<()> {
+        let logits = self.host(logits, layout)?;
+        self.pool.for_items(&mut self.verify, rows, |scratch, row| scratch.score(logits, row));
+        Ok(())
+    }
+
+    fn stage<'a>(&'a mut self, logits: &'a CpuLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
+        self.host(logits, layout)
     }
 }

@@ -4,8 +4,8 @@ mod cpu;
 
 pub use cpu::CpuBackend;
 
-use crate::sampling::{DecideTimes, RowError, RowLayout, Verification};
-use crate::tensor::{Batch, HeadShape, KvShape, StoredTensor};
+use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowError, RowLayout, Verification};
+use crate::tensor::{Batch, KvShape, StoredTensor};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackendError {
@@ -18,8 +18,14 @@ pub enum BackendError {
 pub type Result<T> = std::result::Result<T, BackendError>;
 
 /// One layer's attention.
-pub struct Attention {
+pub struct Attention<'a, Vector> {
     pub layer: usize,
+    /// The most positions that a row sees, its own included.
+    pub window: usize,
+    pub rotates: bool,
+    /// The weights of a norm over each query head and each key head, before the rotation.
+    pub head_norms: Option<&'a [Vector; 2]>,
+    pub epsilon: f32,
 }
 
 /// No row's result may depend on the other rows of its batch. Outputs are reused buffers that only ever grow.
@@ -42,26 +48,29 @@ pub trait Backend: Send + 'static {
     /// A matrix that projects to `silu(gate) * up`.
     fn load_gated_matrix(&mut self, gate: StoredTensor, up: StoredTensor) -> Result<Self::Matrix>;
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
-    fn cache_bytes_per_token(layers: usize, heads: HeadShape) -> usize;
+    fn cache_bytes_per_token(shape: KvShape) -> usize;
     fn new_cache(&mut self, shape: KvShape) -> Result<Self::Cache>;
 
     /// Prepares what all layers of a step share.
     fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Self::Vector);
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
-    fn gather(&mut self, input: &Self::Rows, rows: &[usize], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
     /// Adds the projection to `residual`.
     fn project_onto(&mut self, input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
+    fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
     /// Rotates `qkv`, stores its keys and values, and attends each row to its sequence so far.
     fn attend(
         &mut self,
-        spec: Attention,
+        spec: Attention<Self::Vector>,
         batch: &Batch,
         qkv: &mut Self::Rows,
         cache: &mut Self::Cache,
         out: &mut Self::Rows,
     );
+    /// Keeps each row of the batch beside its keys and values.
+    fn store_states(&mut self, states: &Self::Rows, batch: &Batch, cache: &mut Self::Cache);
+    fn load_states(&mut self, cache: &mut Self::Cache, slots: &[usize], out: &mut Self::Rows);
     fn project_logits(&mut self, input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
 
     /// Turns rows into tokens and logprobs where the rows are, and says how the wall time divided.
@@ -71,6 +80,8 @@ pub trait Backend: Send + 'static {
         layout: RowLayout,
         sequences: &mut [Verification],
     ) -> Result<DecideTimes>;
-    /// Appends one row at full width, as little-endian f32.
-    fn export_row(&mut self, logits: &Self::Logits, layout: RowLayout, row: usize, out: &mut Vec<u8>) -> Result<()>;
+    /// Gives prompt rows their logprobs where the rows are.
+    fn score(&mut self, logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<()>;
+    /// The only way for whole rows to reach the host: in place if the device shares its memory, else by a copy.
+    fn stage<'a>(&'a mut self, logits: &'a Self::Logits, layout: RowLayout) -> Result<HostLogits<'a>>;
 }

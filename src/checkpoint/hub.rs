@@ -1,15 +1,14 @@
 //! Files from the Hugging Face Hub, through the cache that Python's client uses too.
 
 use std::cell::RefCell;
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use parking_lot::Mutex;
 
 use super::LoadError;
+use crate::progress::Progress;
 
 /// Smaller files arrive too quickly for progress to matter.
 const PROGRESS_FROM_BYTES: u64 = 8 << 20;
@@ -24,7 +23,8 @@ pub fn is_id(name: &str) -> bool {
 
 pub struct Repository {
     client: HFRepositorySync<RepoTypeModel>,
-    offline: bool,
+    /// Why only the cache is used. Weights are fetched last, so a cache that has them has the other files too.
+    offline: RefCell<Option<String>>,
     /// The commit of the first file, so that all the others match it.
     commit: RefCell<Option<String>>,
 }
@@ -35,14 +35,14 @@ impl Repository {
         let (owner, name) = hf_hub::split_id(id);
         let offline = std::env::var("HF_HUB_OFFLINE")
             .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str()));
+        let offline = RefCell::new(offline.then(|| "HF_HUB_OFFLINE is set".to_owned()));
         Ok(Self { client: client.model(owner, name), offline, commit: RefCell::default() })
     }
 
-    pub fn why_missing(&self) -> &'static str {
-        if self.offline {
-            "not in the Hugging Face cache, and HF_HUB_OFFLINE is set"
-        } else {
-            "not found on the Hub (and no folder has this name)"
+    pub fn why_missing(&self) -> String {
+        match &*self.offline.borrow() {
+            Some(cause) => format!("not in the Hugging Face cache, and {cause}"),
+            None => "not found on the Hub (and no folder has this name)".to_owned(),
         }
     }
 
@@ -50,13 +50,14 @@ impl Repository {
         let commit = self.commit.borrow().clone();
         let fetch = |from_cache: bool| {
             let download = self.client.download_file().filename(file).maybe_revision(commit.clone());
-            download.local_files_only(from_cache).progress(Progress::new(file)).send()
+            let progress = DownloadProgress { task: format!("downloading {file}"), shown: Mutex::default() };
+            download.local_files_only(from_cache).progress(progress).send()
         };
-        // The cache remembers which files a commit lacks, so a model that was fetched once needs no network.
-        let fetched = match (self.offline || commit.is_some()).then(|| fetch(true)) {
-            Some(Err(HFError::LocalEntryNotFound { .. })) | None if !self.offline => fetch(false),
-            Some(cached) => cached,
-            None => unreachable!("offline, the cache is always asked"),
+        let offline = self.offline.borrow().is_some();
+        // Within a known commit, the cache is as good as the Hub.
+        let fetched = match fetch(offline || commit.is_some()) {
+            Err(HFError::LocalEntryNotFound { .. }) if !offline => fetch(false),
+            fetched => fetched,
         };
         match fetched {
             Ok(path) => {
@@ -67,7 +68,11 @@ impl Repository {
             Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. }) => {
                 Err("the Hub refused it; check the name, and set HF_TOKEN if the model is private or gated".to_owned())
             }
-            Err(error) => Err(format!("download failed: {error}")),
+            Err(error) if offline => Err(error.to_string()),
+            Err(error) => {
+                self.offline.replace(Some(format!("the download failed: {error}")));
+                self.fetch(file)
+            }
         }
     }
 }
@@ -77,41 +82,23 @@ fn commit_of(path: &Path) -> Option<String> {
     Some(path.parent()?.file_name()?.to_str()?.to_owned())
 }
 
-/// A bar on a terminal, and a line for each tenth in a log.
-struct Progress {
-    bar: ProgressBar,
-    tenths_logged: AtomicU64,
+struct DownloadProgress {
+    task: String,
+    shown: Mutex<Option<Progress>>,
 }
 
-impl Progress {
-    fn new(file: &str) -> Self {
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-        let bar = ProgressBar::hidden().with_style(style.expect("a valid template")).with_message(file.to_owned());
-        Self { bar, tenths_logged: AtomicU64::new(0) }
-    }
-
-    fn advance(&self, bytes: u64) {
-        let Some(total) = self.bar.length() else { return };
-        self.bar.set_position(bytes);
-        let tenths = bytes * 10 / total;
-        if !std::io::stderr().is_terminal() && self.tenths_logged.fetch_max(tenths, Ordering::Relaxed) < tenths {
-            tracing::info!("downloading {}: {}% of {} MB", self.bar.message(), tenths * 10, total / 1_000_000);
-        }
-    }
-}
-
-impl ProgressHandler for Progress {
+impl ProgressHandler for DownloadProgress {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else { return };
+        let mut shown = self.shown.lock();
+        let advance = |bytes: u64| shown.iter().for_each(|progress| progress.advance_to(bytes));
         match event {
+            DownloadEvent::Progress { files } => files.iter().for_each(|file| advance(file.bytes_completed)),
+            DownloadEvent::AggregateProgress { bytes_completed, .. } => advance(*bytes_completed),
             DownloadEvent::Start { total_bytes, .. } if *total_bytes >= PROGRESS_FROM_BYTES => {
-                self.bar.set_length(*total_bytes);
-                self.bar.set_draw_target(ProgressDrawTarget::stderr());
+                *shown = Some(Progress::of_bytes(&self.task, *total_bytes));
             }
-            DownloadEvent::Start { .. } => {}
-            DownloadEvent::Progress { files } => files.iter().for_each(|file| self.advance(file.bytes_completed)),
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => self.advance(*bytes_completed),
-            DownloadEvent::Complete => self.bar.finish_and_clear(),
+            DownloadEvent::Start { .. } | DownloadEvent::Complete => *shown = None,
         }
     }
 }

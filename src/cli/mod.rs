@@ -1,5 +1,6 @@
 //! The `verirow` command.
 
+mod compare;
 mod compute;
 mod serve;
 
@@ -24,6 +25,8 @@ struct Arguments {
 enum Command {
     /// Serve a model over an OpenAI-compatible API
     Serve(serve::ServeArguments),
+    /// Measure how far a candidate model's probabilities are from a reference's, on your texts
+    Compare(compare::CompareArguments),
 }
 
 /// Runs the command line of this process.
@@ -38,12 +41,14 @@ pub fn run() -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    let filter = EnvFilter::try_from_env("VERIROW_LOG").unwrap_or_else(|_| EnvFilter::new("error,verirow=info"));
+    let filter =
+        EnvFilter::try_from_env("VERIROW_LOG").unwrap_or_else(|_| EnvFilter::new("error,hf_hub=off,verirow=info"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     logs.with_ansi(std::io::stderr().is_terminal()).init();
 
     let outcome = match arguments.command {
         Command::Serve(arguments) => serve::run(arguments),
+        Command::Compare(arguments) => compare::run(arguments),
     };
     outcome.map_or_else(
         |error| {

@@ -12,7 +12,7 @@ use clap::{Args, ValueEnum};
 
 use super::compute::ComputeArguments;
 use super::{Error, count};
-use crate::api::{self, Service};
+use crate::api::{self, Limits, Service};
 use crate::draft::{DraftSizing, Drafter, LookupDrafter};
 use crate::engine::{Engine, EngineOptions};
 use crate::model::{self, CapacityRequest, LoadOptions};
@@ -75,6 +75,18 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_DRAFT_TOKENS", value_name = "N", value_parser = count(1, 64))]
     draft_tokens: Option<usize>,
 
+    /// The most alternatives for one token, on /inference/v1/generate and in prompt_logprobs
+    #[arg(long, env = "VERIROW_MAX_LOGPROBS", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
+    max_logprobs: usize,
+
+    /// The most logprobs in one reply
+    #[arg(long, env = "VERIROW_MAX_LOGPROB_CELLS", value_name = "N", default_value_t = 16_000_000, value_parser = count(1, 1 << 40))]
+    max_logprob_cells: usize,
+
+    /// Return the sampling support of every sampled request to /inference/v1/generate
+    #[arg(long, env = "VERIROW_RETURN_SAMPLING_MASK", value_parser = BoolishValueParser::new())]
+    return_sampling_mask: bool,
+
     /// The date that a chat template takes for today [default: the date in UTC]
     #[arg(long, env = "VERIROW_TEMPLATE_DATE", value_name = "YYYY-MM-DD")]
     template_date: Option<NaiveDate>,
@@ -124,6 +136,11 @@ pub fn run(arguments: ServeArguments) -> Result<(), Error> {
     );
 
     let options = arguments.engine_options();
+    let limits = Limits {
+        max_logprobs: arguments.max_logprobs,
+        max_logprob_cells: arguments.max_logprob_cells,
+        return_sampling_mask: arguments.return_sampling_mask,
+    };
     let model_name = arguments.served_model_name.unwrap_or(arguments.model);
     let metrics = Arc::new(Metrics::new(&MetricsSetup {
         model_name: &model_name,
@@ -138,7 +155,7 @@ pub fn run(arguments: ServeArguments) -> Result<(), Error> {
         let greeting = greeting(address, card.template.is_some());
         let server = api::serve(
             listener,
-            Service { model_name, card, engine, metrics, started: chrono::Utc::now().timestamp() },
+            Service { limits, model_name, card, engine, metrics, started: chrono::Utc::now().timestamp() },
         )?;
         // A closed standard output is no reason not to serve.
         writeln!(std::io::stdout(), "{greeting}").ok();

@@ -6,16 +6,17 @@ use crate::sampling::TokenLogprobs;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Content,
+    Reasoning,
     /// In no text: the end of the sequence, a marker, the stop string.
     Other,
 }
 
-/// One generated token.
+/// One generated token, or one of an echoed prompt.
 #[derive(Debug)]
 pub struct Piece {
     pub id: u32,
-    /// Among the generated tokens.
-    pub position: usize,
+    /// Among the generated tokens; none in the prompt.
+    pub position: Option<usize>,
     pub lane: Lane,
     /// Its raw bytes, less any that are cut from its lane's text.
     pub bytes: Vec<u8>,
@@ -50,6 +51,9 @@ pub struct ChoiceUsage {
 #[derive(Debug, Default)]
 pub struct Delta {
     pub choice: usize,
+    pub is_first: bool,
+    /// In the first delta: one for each prompt token but the first, if they were asked for.
+    pub prompt_logprobs: Vec<TokenLogprobs>,
     pub pieces: Vec<Piece>,
     pub finish: Option<Finish>,
     /// Of the choice so far.
@@ -61,19 +65,31 @@ impl Delta {
         self.pieces.iter().filter(|piece| piece.lane == lane).map(|piece| piece.text.as_str()).collect()
     }
 
+    pub fn generated_ids(&self) -> Vec<u32> {
+        self.pieces.iter().filter(|piece| piece.position.is_some()).map(|piece| piece.id).collect()
+    }
+
     pub fn append(&mut self, later: Self) {
-        self.pieces.extend(later.pieces);
-        (self.choice, self.finish, self.usage) = (later.choice, later.finish, later.usage);
+        if later.is_first {
+            *self = later;
+        } else {
+            self.pieces.extend(later.pieces);
+            (self.finish, self.usage) = (later.finish, later.usage);
+        }
     }
 }
 
-/// The server's fault, never the client's.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Failure(String);
+pub enum Failure {
+    /// The server's fault.
+    #[error("{0}")]
+    Internal(String),
+    #[error("the reply would hold more than {0} logprobs")]
+    TooManyCells(usize),
+}
 
 impl Failure {
     pub(super) fn new(cause: impl ToString) -> Self {
-        Self(cause.to_string())
+        Self::Internal(cause.to_string())
     }
 }

@@ -11,12 +11,13 @@ use crossbeam_channel::Sender;
 use super::EngineOptions;
 use super::dump::DumpSettings;
 use super::events::Failure;
+use super::prompt_scorer::PromptScorer;
 use super::slot::Slot;
 use super::step::{Order, Progress, StepDone};
 use crate::backend::Backend;
 use crate::draft::{DraftRequest, DraftSizing, Drafter};
 use crate::model::{Decoder, ModelCard};
-use crate::scheduler::{Plan, SequenceId};
+use crate::scheduler::{Plan, SequenceId, Work};
 use crate::telemetry::{Metrics, StepReport};
 use crate::tensor::Batch;
 use crate::text::TokenBytes;
@@ -30,6 +31,7 @@ pub struct Executor<B: Backend> {
     metrics: Arc<Metrics>,
     slots: HashMap<SequenceId, Slot>,
     batch: Batch,
+    scorer: PromptScorer,
 }
 
 impl<B: Backend> Executor<B> {
@@ -44,6 +46,7 @@ impl<B: Backend> Executor<B> {
             metrics,
             slots: HashMap::new(),
             batch: Batch::default(),
+            scorer: PromptScorer::default(),
         }
     }
 
@@ -90,9 +93,10 @@ impl<B: Backend> Executor<B> {
         self.batch.clear();
         for (work, slot) in plan.work.iter().zip(&mut slots) {
             let tokens = slot.tokens[work.positions.clone()].iter().chain(&slot.draft.tokens).copied();
-            let logit_rows = if work.decides { slot.draft.tokens.len() + 1 } else { 0 };
+            let logit_rows = if work.decides && slot.generates() { slot.draft.tokens.len() + 1 } else { 0 };
             slot.logit_rows = self.batch.push(tokens, work.positions.start, &work.pages, logit_rows);
         }
+        self.scorer.forget(self.batch.cache_slots());
         self.decoder.forward(&self.batch);
         (report.forward, report.rows) = (start.elapsed(), self.batch.tokens().len());
 
@@ -100,7 +104,10 @@ impl<B: Backend> Executor<B> {
         let times = self.decoder.decide(&mut verifications).map_err(Failure::new)?;
         (report.sample, report.logprobs) = (times.sample, times.logprobs);
 
-        let outcomes = slots.iter_mut().map(|slot| self.commit(slot, &mut report)).collect();
+        self.scorer.score(&mut self.decoder, &plan.work, &mut slots, &mut report).map_err(Failure::new)?;
+
+        let outcomes =
+            plan.work.iter().zip(&mut slots).map(|(work, slot)| self.commit(work, slot, &mut report)).collect();
         self.slots.extend(plan.work.iter().map(|work| work.id).zip(slots));
         self.metrics.steps.record(&report);
         Ok(outcomes)
@@ -129,8 +136,9 @@ impl<B: Backend> Executor<B> {
         self.draft_sizing.trim(&mut drafts, known_rows, plan.draft_budget);
     }
 
-    fn commit(&mut self, slot: &mut Slot, report: &mut StepReport) -> Result<Progress, Failure> {
-        let (progress, accepted) = slot.commit()?;
+    fn commit(&mut self, work: &Work, slot: &mut Slot, report: &mut StepReport) -> Result<Progress, Failure> {
+        let (progress, accepted) = slot.commit(work.decides)?;
+        report.logprob_rows += progress.prompt_logprobs.len();
         report.logprob_rows += progress.emitted.iter().filter(|token| token.logprobs.is_some()).count();
         let drafted = slot.draft.tokens.len();
         if drafted > 0 {
@@ -139,9 +147,9 @@ impl<B: Backend> Executor<B> {
             self.metrics.drafts.record(slot.is_greedy(), drafted, accepted);
         }
         if let Some(dump) = self.dump.as_ref().filter(|_| !progress.emitted.is_empty()) {
-            let mut rows = Vec::new();
+            let (logits, mut rows) = (self.decoder.host_logits().map_err(Failure::new)?, Vec::new());
             for row in slot.logit_rows.clone().take(progress.emitted.len()) {
-                self.decoder.export_row(row, &mut rows).map_err(Failure::new)?;
+                logits.export_row(row, &mut rows).map_err(Failure::new)?;
             }
             let (prompt, reply) = slot.prompt_and_reply();
             let written = dump.append(&slot.dump_name(), prompt, reply, &rows);

@@ -4,11 +4,13 @@ mod dump;
 mod events;
 mod executor;
 mod output;
+mod prompt_scorer;
 mod request;
 mod request_actor;
 mod scheduler_actor;
 mod slot;
 mod step;
+mod thinking;
 mod transcript;
 
 use std::path::PathBuf;
@@ -18,7 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use actix::{Actor, Addr, AsyncContext};
 pub use events::{ChoiceUsage, Delta, Failure, Finish, Lane, Piece};
 use executor::Executor;
-pub use request::{GenerationRequest, OutputRules};
+pub use request::{GenerationRequest, OutputRules, Prompt};
 pub use request_actor::Reply;
 use scheduler_actor::SchedulerActor;
 

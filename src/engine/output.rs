@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::events::{Finish, Lane};
 use super::request::GenerationRequest;
 use super::step::{Emitted, Progress};
+use super::thinking::Thinking;
 use crate::sampling::TokenLogprobs;
 use crate::text::{StopMatcher, TokenBytes};
 
@@ -14,7 +15,8 @@ pub struct OutputTracker {
     stops: StopMatcher,
     max_tokens: usize,
     generated: usize,
-    strip_next_space: bool,
+    thinking: Thinking,
+    at_text_start: bool,
 }
 
 impl OutputTracker {
@@ -23,7 +25,8 @@ impl OutputTracker {
             stops: StopMatcher::new(request.output.stop_strings.clone()),
             max_tokens: request.max_tokens_of(choice),
             generated: 0,
-            strip_next_space: request.output.starts_text && token_bytes.strips_leading_space(),
+            thinking: Thinking::after(request.prompt_of(choice), &request.output, &token_bytes),
+            at_text_start: request.output.starts_text,
             request,
             token_bytes,
         }
@@ -40,14 +43,19 @@ impl OutputTracker {
         }
         let hidden = (progress.finish.is_some() && !rules.show_stop)
             || (self.token_bytes.is_special(id) && !rules.show_special_tokens);
-        let mut emitted =
-            Emitted { id, lane: if hidden { Lane::Other } else { Lane::Content }, hidden_bytes: 0, logprobs };
+        let lane = self.thinking.lane_of(id, hidden, &self.token_bytes);
+        let mut emitted = Emitted { id, lane, hidden_bytes: 0, logprobs };
 
-        let mut cut_bytes = 0;
-        if !hidden {
-            let bytes = self.token_bytes.bytes(id);
-            emitted.hidden_bytes = usize::from(std::mem::take(&mut self.strip_next_space) && bytes.starts_with(b" "));
-            let found = self.stops.push(&bytes[emitted.hidden_bytes..]);
+        let (mut cut_bytes, mut bytes) = (0, self.token_bytes.bytes(id));
+        if lane != Lane::Other {
+            let shown = self.token_bytes.shown_bytes(id, &mut self.at_text_start);
+            (emitted.hidden_bytes, bytes) = (bytes.len() - shown.len(), shown);
+        }
+        if lane == Lane::Reasoning {
+            // Stop strings are for the answer: none matches in the reasoning, or across it.
+            self.stops.reset();
+        } else if lane == Lane::Content {
+            let found = self.stops.push(bytes);
             if let Some(found) = found.filter(|_| self.generated > self.request.sampling.min_tokens) {
                 cut_bytes = found.bytes_after + if rules.show_stop { 0 } else { found.text.len() };
                 progress.finish = Some(Finish::StopString(found.text));

@@ -18,19 +18,39 @@ pub struct OutputRules {
     pub show_special_tokens: bool,
     /// The reply starts a text of its own rather than continuing the prompt's.
     pub starts_text: bool,
+    /// The tokens that open and close reasoning, if it is to be set apart from the content.
+    pub thinking_markers: Option<[u32; 2]>,
+    /// Each choice begins with the pieces of its prompt.
+    pub echo: bool,
 }
 
-/// Every id in it is in the vocabulary, and every prompt is shorter than `max_model_len` and not empty.
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// Leading tokens that the tokenizer added, and that an echo doesn't show.
+    pub added_prefix: usize,
+}
+
+impl From<Vec<u32>> for Prompt {
+    fn from(tokens: Vec<u32>) -> Self {
+        Self { tokens, added_prefix: 0 }
+    }
+}
+
+/// Every id in it is in the vocabulary, and no prompt is empty or longer than `max_model_len`.
 pub struct GenerationRequest {
     /// Made by the server, and safe in a file name.
     pub id: String,
     pub arrived: Instant,
-    pub prompts: Vec<Vec<u32>>,
+    pub prompts: Vec<Prompt>,
     pub choices_per_prompt: usize,
     pub max_tokens: usize,
     pub max_model_len: usize,
     pub sampling: Arc<SamplingParams>,
     pub logprobs: Option<LogprobSpec>,
+    /// Always raw.
+    pub prompt_logprobs: Option<Arc<LogprobSpec>>,
+    /// The request fails rather than report more logprobs than this.
+    pub max_logprob_cells: usize,
     pub output: OutputRules,
     pub cache_scope: CacheScope,
 }
@@ -42,7 +62,7 @@ impl GenerationRequest {
     }
 
     pub fn prompt_of(&self, choice: usize) -> &[u32] {
-        &self.prompts[choice / self.choices_per_prompt]
+        &self.prompts[choice / self.choices_per_prompt].tokens
     }
 
     /// `max_tokens`, as far as the context has room.

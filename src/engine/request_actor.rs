@@ -9,7 +9,9 @@ use tokio::sync::mpsc;
 use super::events::{Delta, Failure};
 use super::request::GenerationRequest;
 use super::scheduler_actor::{Abandon, SchedulerActor, Submit, Update};
+use super::step::Progress;
 use super::transcript::Transcript;
+use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
 
 /// The deltas of all of a request's choices. Dropping it cancels the request.
@@ -33,7 +35,8 @@ impl Reply {
             sequences: first_sequence..first_sequence + choices as u64,
             scheduler,
             token_bytes,
-            transcripts: (0..choices).map(|_| Transcript::default()).collect(),
+            choices: (0..choices).map(|_| Choice::default()).collect(),
+            cells: 0,
             unfinished: choices,
             events: sender,
         };
@@ -56,14 +59,60 @@ impl Drop for Reply {
 #[rtype(result = "()")]
 struct ClientLeft;
 
+#[derive(Default)]
+struct Choice {
+    transcript: Transcript,
+    /// Held for the first delta.
+    prompt_logprobs: Vec<TokenLogprobs>,
+    has_begun: bool,
+    has_sent: bool,
+}
+
 struct RequestActor {
     request: Arc<GenerationRequest>,
     sequences: Range<u64>,
     scheduler: Addr<SchedulerActor>,
     token_bytes: Arc<TokenBytes>,
-    transcripts: Vec<Transcript>,
+    choices: Vec<Choice>,
+    /// Logprobs received so far.
+    cells: usize,
     unfinished: usize,
     events: mpsc::UnboundedSender<Result<Delta, Failure>>,
+}
+
+impl RequestActor {
+    /// None while there is nothing final to send.
+    fn absorb(&mut self, index: usize, mut progress: Progress) -> Result<Option<Delta>, Failure> {
+        let (request, choice) = (&self.request, &mut self.choices[index]);
+        let generated = progress.emitted.iter().filter_map(|token| token.logprobs.as_ref());
+        self.cells += progress.prompt_logprobs.iter().chain(generated).map(TokenLogprobs::cells).sum::<usize>();
+        if self.cells > request.max_logprob_cells {
+            return Err(Failure::TooManyCells(request.max_logprob_cells));
+        }
+        choice.prompt_logprobs.append(&mut progress.prompt_logprobs);
+        if progress.emitted.is_empty() && progress.finish.is_none() {
+            return Ok(None);
+        }
+        if !std::mem::replace(&mut choice.has_begun, true) {
+            let prompt = &request.prompts[index / request.choices_per_prompt];
+            if request.prompt_logprobs.is_some() && choice.prompt_logprobs.len() != prompt.tokens.len() - 1 {
+                return Err(Failure::new("the prompt's logprob records don't match its tokens"));
+            }
+            if request.output.echo {
+                choice.transcript.echo(prompt, &choice.prompt_logprobs, &self.token_bytes);
+            }
+        }
+        let pieces = choice.transcript.push(&mut progress, &self.token_bytes);
+        self.unfinished -= usize::from(progress.finish.is_some());
+        Ok((!pieces.is_empty() || progress.finish.is_some()).then(|| Delta {
+            choice: index,
+            is_first: !std::mem::replace(&mut choice.has_sent, true),
+            prompt_logprobs: std::mem::take(&mut choice.prompt_logprobs),
+            pieces,
+            finish: progress.finish,
+            usage: progress.usage,
+        }))
+    }
 }
 
 impl Actor for RequestActor {
@@ -96,17 +145,11 @@ impl Handler<Update> for RequestActor {
     type Result = ();
 
     fn handle(&mut self, Update { choice, outcome }: Update, context: &mut Context<Self>) {
-        let event = outcome.map(|mut progress| {
-            let pieces = self.transcripts[choice].push(&mut progress, &self.token_bytes);
-            self.unfinished -= usize::from(progress.finish.is_some());
-            Delta { choice, pieces, finish: progress.finish, usage: progress.usage }
-        });
+        let Some(event) = outcome.and_then(|progress| self.absorb(choice, progress)).transpose() else { return };
         if event.is_err() || self.unfinished == 0 {
             context.stop();
         }
-        if !event.as_ref().is_ok_and(|delta| delta.pieces.is_empty() && delta.finish.is_none()) {
-            self.events.send(event).ok();
-        }
+        self.events.send(event).ok();
     }
 }
 

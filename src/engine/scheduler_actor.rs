@@ -109,7 +109,8 @@ impl Handler<Submit> for SchedulerActor {
             let timeline = Timeline::new(request.arrived, prompt.len(), max_tokens);
             self.sequences
                 .insert(id, Tracked { request: Arc::clone(&request), choice, updates: updates.clone(), timeline });
-            self.scheduler.add(NewSequence::generating(id, prompt, max_tokens, request.cache_scope));
+            let scores_prompt = request.prompt_logprobs.is_some();
+            self.scheduler.add(NewSequence { id, prompt, max_tokens, scope: request.cache_scope, scores_prompt });
         }
         self.step_if_idle(context);
     }
@@ -139,11 +140,7 @@ impl Handler<StepDone> for SchedulerActor {
                     let tokens: Vec<u32> = progress.emitted.iter().map(|token| token.id).collect();
                     self.scheduler.advance(id, &tokens);
                     self.metrics.requests.emitted(&mut tracked.timeline, now, tokens.len());
-                    match &progress.finish {
-                        Some(finish) => self.end(id, finish.reason()),
-                        None if tokens.is_empty() => continue,
-                        None => {}
-                    }
+                    progress.finish.iter().for_each(|finish| self.end(id, finish.reason()));
                 }
                 Err(failure) => {
                     tracing::error!(request = tracked.request.id, "{failure}");

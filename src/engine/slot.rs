@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::events::{ChoiceUsage, Failure};
+use super::events::{ChoiceUsage, Failure, Finish};
 use super::output::OutputTracker;
 use super::request::GenerationRequest;
 use super::step::{Joining, Progress};
 use crate::draft::Draft;
-use crate::sampling::{LogprobCollector, RowSampler, Verdict, Verification};
+use crate::sampling::{LogprobCollector, LogprobSpec, RowError, RowSampler, TokenLogprobs, Verdict, Verification};
 use crate::text::TokenBytes;
 
 pub struct Slot {
@@ -21,10 +21,11 @@ pub struct Slot {
     output: OutputTracker,
     usage: ChoiceUsage,
 
-    /// These three belong to the step in progress.
+    /// These belong to the step in progress.
     pub draft: Draft,
     pub logit_rows: Range<usize>,
     verdict: Verdict,
+    pub prompt_logprobs: Vec<Result<TokenLogprobs, RowError>>,
 }
 
 impl Slot {
@@ -39,6 +40,7 @@ impl Slot {
             draft: Draft::default(),
             logit_rows: 0..0,
             verdict: Verdict::default(),
+            prompt_logprobs: Vec::new(),
             request,
             choice,
         }
@@ -46,6 +48,15 @@ impl Slot {
 
     pub fn is_greedy(&self) -> bool {
         self.sampler.is_greedy()
+    }
+
+    /// False for a request that only scores its prompt.
+    pub fn generates(&self) -> bool {
+        self.request.max_tokens_of(self.choice) > 0
+    }
+
+    pub fn prompt_spec(&self) -> Option<&Arc<LogprobSpec>> {
+        self.request.prompt_logprobs.as_ref()
     }
 
     pub fn dump_name(&self) -> String {
@@ -68,11 +79,15 @@ impl Slot {
     }
 
     /// Commits the step's tokens up to the one that ends the reply, and says how many of them were drafts.
-    pub fn commit(&mut self) -> Result<(Progress, usize), Failure> {
+    pub fn commit(&mut self, prompt_is_done: bool) -> Result<(Progress, usize), Failure> {
         let Verdict { tokens, kept_drafts, fault } = std::mem::take(&mut self.verdict);
         let records = self.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose().map_err(Failure::new)?.into_iter().flatten();
-        let mut progress = Progress::default();
+        let mut progress = Progress {
+            prompt_logprobs: self.prompt_logprobs.drain(..).collect::<Result<_, _>>().map_err(Failure::new)?,
+            finish: (prompt_is_done && !self.generates()).then_some(Finish::Length),
+            ..Progress::default()
+        };
         for token in tokens {
             self.output.push(token, records.next(), &mut progress);
             self.tokens.push(token);

@@ -33,6 +33,8 @@ pub struct Emitted {
 /// What a step did for one sequence.
 #[derive(Default)]
 pub struct Progress {
+    /// Of the next prompt tokens. All come before any token is emitted.
+    pub prompt_logprobs: Vec<TokenLogprobs>,
     pub emitted: Vec<Emitted>,
     /// The last bytes of the content that may begin a stop string; once finished, those that are cut off.
     pub withheld_bytes: usize,

@@ -2,27 +2,45 @@
 //! can't drift apart.
 
 use super::events::{Lane, Piece};
+use super::request::Prompt;
 use super::step::Progress;
+use crate::sampling::TokenLogprobs;
 use crate::text::{TokenBytes, Utf8Stream};
 
 #[derive(Default)]
 pub struct Transcript {
     held: Vec<Piece>,
-    released: usize,
+    generated: usize,
 }
 
 impl Transcript {
+    /// Puts the prompt before the reply, so that a character may begin in one and end in the other.
+    pub fn echo(&mut self, prompt: &Prompt, logprobs: &[TokenLogprobs], tokens: &TokenBytes) {
+        let mut at_start = true;
+        for (index, &id) in prompt.tokens.iter().enumerate() {
+            self.held.push(Piece {
+                id,
+                position: None,
+                lane: if index < prompt.added_prefix { Lane::Other } else { Lane::Content },
+                bytes: tokens.shown_bytes(id, &mut at_start).to_vec(),
+                text: String::new(),
+                logprobs: index.checked_sub(1).and_then(|row| logprobs.get(row)).cloned(),
+            });
+        }
+    }
+
     /// Takes the tokens out of `progress`, and returns the pieces that are final.
     pub fn push(&mut self, progress: &mut Progress, tokens: &TokenBytes) -> Vec<Piece> {
         for emitted in progress.emitted.drain(..) {
             self.held.push(Piece {
                 id: emitted.id,
-                position: self.released + self.held.len(),
+                position: Some(self.generated),
                 lane: emitted.lane,
                 bytes: tokens.bytes(emitted.id)[emitted.hidden_bytes..].to_vec(),
                 text: String::new(),
                 logprobs: emitted.logprobs,
             });
+            self.generated += 1;
         }
         let ready = if progress.finish.is_some() {
             self.cut(progress.withheld_bytes, tokens);
@@ -31,7 +49,6 @@ impl Transcript {
         } else {
             self.decode(self.pieces_before(progress.withheld_bytes), tokens)
         };
-        self.released += ready;
         self.held.drain(..ready).collect()
     }
 
@@ -63,13 +80,16 @@ impl Transcript {
     /// Gives the first `count` pieces their text as if nothing followed, and returns how many of them end between
     /// characters, and so keep that text whatever follows.
     fn decode(&mut self, count: usize, tokens: &TokenBytes) -> usize {
-        let (mut stream, mut settled, mut last_shown) = (Utf8Stream::default(), 0, None);
-        for (index, piece) in self.held[..count].iter_mut().enumerate() {
-            if piece.lane == Lane::Other {
-                piece.text = tokens.label(piece.id);
+        let (mut stream, mut settled, mut last_shown) = (Utf8Stream::default(), 0, None::<usize>);
+        for index in 0..count {
+            let lane = self.held[index].lane;
+            if lane == Lane::Other {
+                self.held[index].text = tokens.label(self.held[index].id);
             } else {
-                piece.text = stream.push(&piece.bytes);
-                last_shown = Some(index);
+                if let Some(last) = last_shown.replace(index).filter(|&last| self.held[last].lane != lane) {
+                    self.held[last].text.push_str(stream.finish());
+                }
+                self.held[index].text = stream.push(&self.held[index].bytes);
             }
             if stream.is_between_characters() {
                 settled = index + 1;

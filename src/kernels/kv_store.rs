@@ -68,22 +68,33 @@ impl PageLayout {
     }
 }
 
-/// `[layer][head][page]`. Memory becomes resident as pages are first written.
+/// `[layer][head][page]`, and each position's final state. Memory becomes resident as pages are first written.
 pub struct KvStore {
     data: SparseFloats,
+    states: SparseFloats,
     shape: KvShape,
     pub(super) layout: PageLayout,
 }
 
 impl KvStore {
-    pub fn bytes_per_token(layers: usize, heads: HeadShape) -> usize {
-        layers * heads.kv_heads * PageLayout::new(heads).page_floats() / PAGE_TOKENS * size_of::<f32>()
+    pub fn bytes_per_token(shape: KvShape) -> usize {
+        let keys_and_values = shape.layers * shape.heads.kv_heads * PageLayout::new(shape.heads).page_floats();
+        (keys_and_values / PAGE_TOKENS + shape.hidden) * size_of::<f32>()
     }
 
     pub fn new(shape: KvShape) -> io::Result<Self> {
         let layout = PageLayout::new(shape.heads);
         let floats = (shape.layers * shape.heads.kv_heads * layout.page_floats()).saturating_mul(shape.pages);
-        Ok(Self { data: SparseFloats::new(floats)?, shape, layout })
+        let states = SparseFloats::new((shape.hidden * PAGE_TOKENS).saturating_mul(shape.pages))?;
+        Ok(Self { data: SparseFloats::new(floats)?, states, shape, layout })
+    }
+
+    pub fn hidden(&self) -> usize {
+        self.shape.hidden
+    }
+
+    pub fn state(&mut self, slot: usize) -> &mut [f32] {
+        &mut self.states[slot * self.shape.hidden..][..self.shape.hidden]
     }
 
     pub fn heads(&self) -> HeadShape {

@@ -23,5 +23,5 @@ pub use memory::Arena;
 pub use norm::rms_norm;
 pub use panels::PackedMatrix;
 pub use pool::Pool;
-pub use row_stats::{Ranked, exp_sum, ids_at_least, peak, top_k};
+pub use row_stats::{Ranked, count_at_least, exp_sum, ids_at_least, peak, top_k};
 pub use simd::{InstructionSet, Isa};

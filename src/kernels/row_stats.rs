@@ -112,6 +112,30 @@ pub fn ids_at_least(isa: Isa, values: &[f32], floor: f32, ids: &mut Vec<u32>) {
     isa.run(Scan { values, floor, visit });
 }
 
+/// `floor` must not be NaN, nor any value.
+pub fn count_at_least(isa: Isa, values: &[f32], floor: f32) -> usize {
+    values.len() - isa.run(CountBelow { values, floor })
+}
+
+struct CountBelow<'a> {
+    values: &'a [f32],
+    floor: f32,
+}
+
+impl Kernel for CountBelow<'_> {
+    type Output = usize;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> usize {
+        let vectors = self.values.chunks_exact(S::LANES);
+        let mut count = vectors.remainder().iter().filter(|&&value| value < self.floor).count();
+        for values in vectors {
+            count += simd.less_mask(simd.read(values), simd.splat(self.floor)).count_ones() as usize;
+        }
+        count
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ranked {
     pub id: u32,

@@ -107,6 +107,7 @@ fn top_k_is_a_full_sort_with_ties_toward_low_ids() {
     sorted.sort_by(|&a, &b| values[b as usize].partial_cmp(&values[a as usize]).unwrap());
     for (isa, k) in Isa::available().flat_map(|isa| [0, 1, 20, 600, 5000].map(|k| (isa, k))) {
         let mut best = Vec::new();
+        assert_eq!(count_at_least(isa, &values, -2.0), values.iter().filter(|&&value| value >= -2.0).count());
         top_k(isa, &values, k, &mut best);
         assert_eq!(best.iter().map(|ranked| ranked.id).collect::<Vec<_>>(), sorted[..k.min(1002)]);
     }
@@ -128,7 +129,7 @@ const PAGES: [u32; 6] = [4, 0, 6, 2, 1, 5];
 
 fn attention_in_chunks(isa: Isa, qkv: &[f32], window: usize, chunk: usize) -> Vec<f32> {
     let (pool, scratch) = (&mut Pool::new(2).unwrap(), &mut AttentionScratch::default());
-    let mut store = KvStore::new(KvShape { layers: 2, heads: HEADS, pages: 7 }).unwrap();
+    let mut store = KvStore::new(KvShape { layers: 2, heads: HEADS, hidden: 1, pages: 7 }).unwrap();
     // What a page held before must not matter, even if it was NaN.
     let slots: Vec<usize> = (0..7 * 16).collect();
     store.write(pool, 1, &mut vec![f32::NAN; slots.len() * HEADS.qkv_width()], &slots, None);

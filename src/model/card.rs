@@ -43,7 +43,7 @@ pub fn load<B: Backend>(name: &str, backend: B, options: LoadOptions) -> Result<
 
     let weights = Weights::open(&checkpoint)?;
     let spare_bytes = backend.memory_limit().saturating_sub(weights.total_bytes());
-    let affordable_tokens = spare_bytes / B::cache_bytes_per_token(config.layers, config.heads);
+    let affordable_tokens = spare_bytes / B::cache_bytes_per_token(config.cache_shape(1));
     let capacity = options.capacity.resolve(config.max_positions, affordable_tokens).map_err(LoadError::new)?;
     let decoder = Decoder::load(backend, &weights, &config, layout, capacity.pages)?;
 

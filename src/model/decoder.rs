@@ -1,57 +1,15 @@
 //! A pre-norm transformer decoder with rotary positions, grouped-query attention and a gated MLP.
 
 use super::config::ModelConfig;
-use crate::backend::{self, Attention, Backend, BackendError};
+use super::layer::{Activations, Layer};
+use crate::backend::{self, Backend};
 use crate::checkpoint::{LoadError, Weights};
-use crate::sampling::{DecideTimes, RowLayout, Verification};
-use crate::tensor::{Batch, KvShape};
+use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
+use crate::tensor::Batch;
 
-impl From<BackendError> for LoadError {
-    fn from(error: BackendError) -> Self {
-        Self::new(error)
-    }
-}
-
-struct Layer<B: Backend> {
-    attention_norm: B::Vector,
-    qkv: B::Matrix,
-    attention_out: B::Matrix,
-    mlp_norm: B::Vector,
-    gate_and_up: B::Matrix,
-    down: B::Matrix,
-}
-
-impl<B: Backend> Layer<B> {
-    fn load(backend: &mut B, weights: &Weights, config: &ModelConfig, index: usize) -> Result<Self, LoadError> {
-        let tensor =
-            |name: &str, shape: &[usize]| weights.tensor(&format!("model.layers.{index}.{name}.weight"), shape);
-        let ModelConfig { hidden, intermediate, heads, .. } = *config;
-        Ok(Self {
-            attention_norm: backend.load_vector(tensor("input_layernorm", &[hidden])?.values().collect())?,
-            qkv: backend.load_matrix(&[
-                tensor("self_attn.q_proj", &[heads.query_width(), hidden])?,
-                tensor("self_attn.k_proj", &[heads.kv_width(), hidden])?,
-                tensor("self_attn.v_proj", &[heads.kv_width(), hidden])?,
-            ])?,
-            attention_out: backend.load_matrix(&[tensor("self_attn.o_proj", &[hidden, heads.query_width()])?])?,
-            mlp_norm: backend.load_vector(tensor("post_attention_layernorm", &[hidden])?.values().collect())?,
-            gate_and_up: backend.load_gated_matrix(
-                tensor("mlp.gate_proj", &[intermediate, hidden])?,
-                tensor("mlp.up_proj", &[intermediate, hidden])?,
-            )?,
-            down: backend.load_matrix(&[tensor("mlp.down_proj", &[hidden, intermediate])?])?,
-        })
-    }
-}
-
-/// Buffers that every layer of every step reuses.
-#[derive(Default)]
-struct Activations<R> {
-    residual: R,
-    normed: R,
-    qkv: R,
-    inner: R,
-}
+/// Prompt rows go through the head in tiles of at most so many bytes of logits, and so many rows.
+const PROMPT_TILE_BYTES: usize = 16 << 20;
+const PROMPT_TILE_ROWS: usize = 48;
 
 pub struct Decoder<B: Backend> {
     backend: B,
@@ -66,6 +24,8 @@ pub struct Decoder<B: Backend> {
     cache: B::Cache,
     activations: Activations<B::Rows>,
     logits: B::Logits,
+    /// Apart from `logits`, since both are live in one step.
+    prompt_logits: B::Logits,
 }
 
 impl<B: Backend> Decoder<B> {
@@ -83,13 +43,13 @@ impl<B: Backend> Decoder<B> {
         let names = ["model.embed_tokens.weight", "lm_head.weight"];
         let embedding = table(if config.tied_head && !weights.has(names[0]) { names[1] } else { names[0] })?;
         let head = if config.tied_head { None } else { Some(table(names[1])?) };
-        let layers = (0..config.layers).map(|index| Layer::load(&mut backend, weights, config, index));
+        let layers = (0..config.layers.len()).map(|index| Layer::load(&mut backend, weights, config, index));
         Ok(Self {
             layers: layers.collect::<Result<_, _>>()?,
             final_norm: backend
                 .load_vector(weights.tensor("model.norm.weight", &[config.hidden])?.values().collect())?,
             rope_frequencies: backend.load_vector(config.rope.frequencies(config.heads.head_dim))?,
-            cache: backend.new_cache(KvShape { layers: config.layers, heads: config.heads, pages: cache_pages })?,
+            cache: backend.new_cache(config.cache_shape(cache_pages))?,
             backend,
             config: config.clone(),
             layout,
@@ -97,6 +57,7 @@ impl<B: Backend> Decoder<B> {
             head,
             activations: Activations::default(),
             logits: B::Logits::default(),
+            prompt_logits: B::Logits::default(),
         })
     }
 
@@ -104,23 +65,18 @@ impl<B: Backend> Decoder<B> {
         self.layout
     }
 
-    /// One pass over all rows, which leaves the logits of the batch's head rows for [`Self::decide`].
+    /// One pass over all rows, which leaves the logits of those that decide a token for [`Self::decide`].
     pub fn forward(&mut self, batch: &Batch) {
-        let (backend, epsilon) = (&mut self.backend, self.config.norm_epsilon);
-        let Activations { residual, normed, qkv, inner } = &mut self.activations;
+        let (backend, activations) = (&mut self.backend, &mut self.activations);
         backend.begin_step(batch, &self.rope_frequencies);
-        backend.embed(&self.embedding, batch.tokens(), residual);
-        for (index, layer) in self.layers.iter().enumerate() {
-            backend.rms_norm(residual, &layer.attention_norm, epsilon, normed);
-            backend.project(normed, &layer.qkv, qkv);
-            backend.attend(Attention { layer: index }, batch, qkv, &mut self.cache, inner);
-            backend.project_onto(inner, &layer.attention_out, residual);
-            backend.rms_norm(residual, &layer.mlp_norm, epsilon, normed);
-            backend.project(normed, &layer.gate_and_up, inner);
-            backend.project_onto(inner, &layer.down, residual);
+        backend.embed(&self.embedding, batch.tokens(), &mut activations.residual);
+        for layer in &self.layers {
+            layer.forward(backend, batch, &mut self.cache, activations);
         }
-        backend.gather(residual, batch.head_rows(), inner);
-        backend.rms_norm(inner, &self.final_norm, epsilon, normed);
+        let Activations { residual, normed, .. } = activations;
+        backend.rms_norm(residual, &self.final_norm, self.config.norm_epsilon, normed);
+        backend.store_states(normed, batch, &mut self.cache);
+        backend.load_states(&mut self.cache, batch.head_slots(), normed);
         backend.project_logits(normed, self.head.as_ref().unwrap_or(&self.embedding), &mut self.logits);
     }
 
@@ -128,7 +84,25 @@ impl<B: Backend> Decoder<B> {
         self.backend.decide(&self.logits, self.layout, sequences)
     }
 
-    pub fn export_row(&mut self, row: usize, out: &mut Vec<u8>) -> backend::Result<()> {
-        self.backend.export_row(&self.logits, self.layout, row, out)
+    /// The rows that the last pass left.
+    pub fn host_logits(&mut self) -> backend::Result<HostLogits<'_>> {
+        self.backend.stage(&self.logits, self.layout)
+    }
+
+    /// The most prompt rows that should have logits at once.
+    pub fn prompt_tile_rows(&self) -> usize {
+        (PROMPT_TILE_BYTES / size_of::<f32>() / self.layout.stride()).clamp(1, PROMPT_TILE_ROWS)
+    }
+
+    /// Makes the logits of positions that any earlier pass computed.
+    pub fn project_prompt(&mut self, slots: &[usize]) {
+        assert!(slots.len() <= self.prompt_tile_rows());
+        let states = &mut self.activations.normed;
+        self.backend.load_states(&mut self.cache, slots, states);
+        self.backend.project_logits(states, self.head.as_ref().unwrap_or(&self.embedding), &mut self.prompt_logits);
+    }
+
+    pub fn score_prompt(&mut self, rows: &mut [PromptRow]) -> backend::Result<()> {
+        self.backend.score(&self.prompt_logits, self.layout, rows)
     }
 }

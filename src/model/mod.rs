@@ -5,6 +5,7 @@ mod card;
 mod config;
 mod decoder;
 mod generation;
+mod layer;
 mod rope;
 
 pub use capacity::CapacityRequest;

@@ -2,7 +2,9 @@
 
 mod collector;
 mod cutoffs;
+mod divergence;
 mod noise;
+mod normalized;
 mod params;
 mod race;
 mod rows;
@@ -11,7 +13,8 @@ mod sampler;
 mod tests;
 mod verify;
 
-pub use collector::{LogprobCollector, LogprobMode, LogprobSpec, TokenLogprobs};
+pub use collector::{Alternative, LogprobCollector, LogprobMode, LogprobSpec, PromptRow, TokenLogprobs};
+pub use divergence::{Divergence, DivergenceScratch};
 pub use params::SamplingParams;
 pub use rows::{HostLogits, RowError, RowLayout};
 pub use sampler::RowSampler;

@@ -22,6 +22,10 @@ fn batch(values: &[f32], width: usize) -> HostLogits<'_> {
     HostLogits::new(Isa::best(), values, values.len() / width, RowLayout::new("test", width, width).unwrap()).unwrap()
 }
 
+fn spec(mode: LogprobMode, top: usize) -> LogprobSpec {
+    LogprobSpec { mode, top, named_ids: Vec::new() }
+}
+
 fn sampler(params: &SamplingParams, seed: u64, prompt: &[u32]) -> RowSampler {
     RowSampler::new(Arc::new(SamplingParams { seed, ..params.clone() }), 0, prompt)
 }
@@ -100,7 +104,7 @@ fn processed_logprobs_are_the_distribution_drawn_from() {
     {
         let scratch = &mut SamplerScratch::default();
         let pick = sampler(&params, 1, &PROMPT).pick(batch(logits, logits.len()).row(0).unwrap(), scratch).unwrap();
-        let mut collector = LogprobCollector::new(LogprobSpec::top(LogprobMode::Processed, logits.len()));
+        let mut collector = LogprobCollector::new(spec(LogprobMode::Processed, logits.len()));
         collector.record(&pick, &mut CollectorScratch::default());
         let record = collector.take(&[pick.token]).unwrap().remove(0);
         let wanted = analytic(logits, &params, &[]);
@@ -229,7 +233,7 @@ fn records_that_do_not_match_the_tokens_are_refused() {
     let scratch = &mut SamplerScratch::default();
     let pick = sampler(&SamplingParams::default(), 0, &[]).pick(batch(&LOGITS, 19).row(0).unwrap(), scratch).unwrap();
     let take = |tokens: &[u32]| {
-        let mut collector = LogprobCollector::new(LogprobSpec::top(LogprobMode::Raw, 1));
+        let mut collector = LogprobCollector::new(spec(LogprobMode::Raw, 1));
         collector.record(&pick, &mut CollectorScratch::default());
         collector.take(tokens)
     };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::collector::{CollectorScratch, LogprobCollector};
+use super::collector::{CollectorScratch, LogprobCollector, PromptRow};
 use super::rows::{HostLogits, RowError};
 use super::sampler::{Check, RowSampler, SamplerScratch};
 
@@ -13,6 +13,12 @@ pub struct VerifyScratch {
     sampler: SamplerScratch,
     collector: CollectorScratch,
     pub times: DecideTimes,
+}
+
+impl VerifyScratch {
+    pub fn score(&mut self, logits: HostLogits, row: &mut PromptRow) {
+        row.score(logits, &mut self.collector);
+    }
 }
 
 #[derive(Clone, Copy, Default)]

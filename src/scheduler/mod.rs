@@ -36,12 +36,8 @@ pub struct NewSequence {
     /// The prompt and all that may follow it must fit the cache.
     pub max_tokens: usize,
     pub scope: CacheScope,
-}
-
-impl NewSequence {
-    pub fn generating(id: SequenceId, prompt: Vec<u32>, max_tokens: usize, scope: CacheScope) -> Self {
-        Self { id, prompt, max_tokens, scope }
-    }
+    /// Each prompt token after the first is to get its logprobs.
+    pub scores_prompt: bool,
 }
 
 /// One sequence's part in a step.
@@ -50,7 +46,9 @@ pub struct Work {
     pub id: SequenceId,
     /// The known tokens to feed.
     pub positions: Range<usize>,
-    /// They reach the end of the sequence, so the last one's row decides a token.
+    /// Prompt positions whose rows score the token after them, whether they are fed now or were cached.
+    pub scoring: Range<usize>,
+    /// `positions` reach the end of the sequence, so the last one's row decides a token.
     pub decides: bool,
     /// How many drafts may follow: `pages` has room for them, and so has the reply.
     pub draft_room: usize,
@@ -186,9 +184,8 @@ impl Scheduler {
             return;
         }
         let sequence = self.sequences.get_mut(&id).expect("running sequences exist");
-        let (positions, decides) = sequence.take_chunk(plan.draft_budget);
-        filling.extend(sequence.digests_completed_by(&positions));
-        plan.draft_budget -= positions.len();
-        plan.work.push(Work { id, positions, decides, draft_room: 0, pages: Vec::new() });
+        let work = sequence.take_work(id, &mut plan.draft_budget);
+        filling.extend(sequence.digests_completed_by(&work.positions));
+        plan.work.push(work);
     }
 }

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use super::NewSequence;
 use super::pages::{PageDigest, PagePool};
+use super::{NewSequence, SequenceId, Work};
 use crate::tensor::{PAGE_TOKENS, PageId};
+
+/// Scoring a cached position takes at most the head, which is about this much cheaper than a whole row.
+const CACHED_SCORES_PER_TOKEN: usize = 8;
 
 /// `computed <= planned <= tokens.len()`, and between steps `computed < tokens.len()`.
 pub struct Sequence {
@@ -14,6 +17,8 @@ pub struct Sequence {
     computed: usize,
     /// What `computed` will be after the step in progress, drafts aside.
     planned: usize,
+    /// The prompt positions that are still to be scored. Preemption doesn't undo scoring.
+    unscored: Range<usize>,
     /// Empty while it waits.
     pages: Vec<PageId>,
     /// None without a prefix cache.
@@ -27,6 +32,7 @@ impl Sequence {
     pub fn new(new: NewSequence, prefix_cache: bool) -> Self {
         Self {
             max_len: new.prompt.len() + new.max_tokens,
+            unscored: 0..if new.scores_prompt { new.prompt.len() - 1 } else { 0 },
             tokens: new.prompt,
             computed: 0,
             planned: 0,
@@ -96,10 +102,19 @@ impl Sequence {
         true
     }
 
-    /// Plans up to `budget` uncomputed positions, and says whether they are the last.
-    pub fn take_chunk(&mut self, budget: usize) -> (Range<usize>, bool) {
-        self.planned = self.tokens.len().min(self.computed + budget);
-        (self.computed..self.planned, self.planned == self.tokens.len())
+    /// Plans what `budget` pays for: the scores of cached positions first, then uncomputed positions.
+    pub fn take_work(&mut self, id: SequenceId, budget: &mut usize) -> Work {
+        let backlog = self.computed.min(self.unscored.end).saturating_sub(self.unscored.start);
+        let caught_up = backlog.min(*budget * CACHED_SCORES_PER_TOKEN);
+        *budget -= caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
+        self.planned = self.tokens.len().min(self.computed + *budget);
+        *budget -= self.planned - self.computed;
+
+        let reach = if caught_up < backlog { self.unscored.start + caught_up } else { self.planned };
+        let scoring = self.unscored.start..reach.clamp(self.unscored.start, self.unscored.end);
+        self.unscored.start = scoring.end;
+        let decides = self.planned == self.tokens.len();
+        Work { id, positions: self.computed..self.planned, scoring, decides, draft_room: 0, pages: Vec::new() }
     }
 
     /// Makes room for up to `wanted` drafts out of pages that nobody holds.

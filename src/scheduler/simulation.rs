@@ -29,10 +29,13 @@ struct Request {
     /// The prompt and the reply that it would get alone.
     alone: Vec<u32>,
     salt: u64,
+    /// What each position stores when it runs alone.
+    entries: Vec<u64>,
+    unscored: Range<usize>,
 }
 
 impl Request {
-    fn new(prompt: Vec<u32>, max_tokens: usize, salt: u64) -> Self {
+    fn new(prompt: Vec<u32>, max_tokens: usize, salt: u64, scores_prompt: bool) -> Self {
         let (mut alone, mut entries) = (prompt.clone(), Vec::new());
         while alone.len() < prompt.len() + max_tokens {
             entries.push(entry(salt, entries.iter().copied(), alone[entries.len()]));
@@ -40,16 +43,20 @@ impl Request {
                 alone.push(token_after(entries[entries.len() - 1]));
             }
         }
-        Self { tokens: prompt, alone, salt }
+        Self { unscored: 0..if scores_prompt { prompt.len() - 1 } else { 0 }, tokens: prompt, alone, salt, entries }
     }
 
     /// Feeds the planned tokens and `drafts` through `cache`, and returns the emitted tokens.
-    fn run(&self, work: &Work, drafts: &[u32], cache: &mut [u64]) -> Vec<u32> {
+    fn run(&mut self, work: &Work, drafts: &[u32], cache: &mut [u64]) -> Vec<u32> {
         let slot = |position: usize| work.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
         for (position, &token) in (work.positions.start..).zip(self.tokens[work.positions.clone()].iter().chain(drafts))
         {
             cache[slot(position)] = entry(self.salt, (0..position).map(|earlier| cache[slot(earlier)]), token);
         }
+        for position in work.scoring.clone() {
+            assert_eq!((self.unscored.next(), cache[slot(position)]), (Some(position), self.entries[position]));
+        }
+        assert!(!work.decides || self.unscored.is_empty());
         let pick = |row: usize| token_after(cache[slot(work.positions.end - 1 + row)]);
         let kept = (0..drafts.len()).take_while(|&row| pick(row) == drafts[row]).count();
         (0..if work.decides { kept + 1 } else { 0 }).map(pick).collect()
@@ -80,8 +87,15 @@ impl World<'_> {
         let random = &mut self.random;
         let prompt: Vec<u32> = (0..random.random_range(1..70)).map(|_| u32::from(random.random_ratio(1, 30))).collect();
         let (max_tokens, salt) = (random.random_range(1..50), random.random_range(0..2));
-        self.live.insert(id, Request::new(prompt.clone(), max_tokens, salt));
-        self.scheduler.add(NewSequence::generating(id, prompt, max_tokens, CacheScope::new(&salt.to_string())));
+        let scores_prompt = random.random_ratio(1, 3);
+        self.live.insert(id, Request::new(prompt.clone(), max_tokens, salt, scores_prompt));
+        self.scheduler.add(NewSequence {
+            id,
+            prompt,
+            max_tokens,
+            scope: CacheScope::new(&salt.to_string()),
+            scores_prompt,
+        });
     }
 
     fn end(&mut self, id: SequenceId) -> Request {
@@ -94,7 +108,8 @@ impl World<'_> {
             return assert!(self.live.is_empty(), "idle while requests wait");
         };
         self.audit();
-        let known: usize = plan.work.iter().map(|work| work.positions.len()).sum();
+        let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
+        let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
         assert_eq!(known + plan.draft_budget, self.scheduler.config.token_budget);
         self.tally.preempted += plan.preempted;
         for &(id, cached_tokens) in &plan.started {
@@ -107,7 +122,7 @@ impl World<'_> {
             let length = self.random.random_range(0..=work.draft_room.min(draft_budget));
             draft_budget -= length;
             let drafts: Vec<u32> = (0..length).map(|_| u32::from(self.random.random_ratio(1, 8))).collect();
-            let emitted = self.live[&work.id].run(work, &drafts, &mut self.cache);
+            let emitted = self.live.get_mut(&work.id).unwrap().run(work, &drafts, &mut self.cache);
             self.tally.kept_drafts += emitted.len().saturating_sub(1);
             self.tally.refused_drafts += length - emitted.len().saturating_sub(1);
             outcomes.push((work.id, emitted));
@@ -177,7 +192,13 @@ fn sequences_that_arrive_together_compute_their_common_pages_once() {
     let mut scheduler =
         Scheduler::new(SchedulerConfig { pages: 40, token_budget: 512, max_draft_tokens: 0, prefix_cache: true });
     for id in 0..3 {
-        scheduler.add(NewSequence::generating(SequenceId(id), vec![7; 70], 4, CacheScope::new("")));
+        scheduler.add(NewSequence {
+            id: SequenceId(id),
+            prompt: vec![7; 70],
+            max_tokens: 4,
+            scope: CacheScope::new(""),
+            scores_prompt: true,
+        });
     }
     let positions =
         |plan: Plan| plan.work.iter().map(|work| (work.positions.start, work.positions.end)).collect::<Vec<_>>();

@@ -14,6 +14,7 @@ pub struct StepReport {
     pub drafted_sequences: usize,
     pub draft_tokens: usize,
     pub logprob_rows: usize,
+    pub projected_prompt_rows: usize,
     pub draft: Duration,
     pub forward: Duration,
     pub sample: Duration,
@@ -26,6 +27,7 @@ pub struct StepMetrics {
     verify_rows: Histogram,
     verify_sequences: Histogram,
     logprob_rows: Counter,
+    projected_prompt_rows: Counter,
     phases: [Histogram; 4],
 }
 
@@ -43,6 +45,11 @@ impl StepMetrics {
                 "Sequences with drafts, in a step that has any.",
             ),
             logprob_rows: registry.counter("verirow_logprob_rows_total", &[], "Rows whose logprobs were reported."),
+            projected_prompt_rows: registry.counter(
+                "verirow_prompt_head_rows_total",
+                &[],
+                "Prompt rows that went through the head to be scored.",
+            ),
             phases: ["draft", "forward", "sample", "logprobs"].map(phase),
         }
     }
@@ -55,6 +62,7 @@ impl StepMetrics {
             self.verify_sequences.record(step.drafted_sequences as f64);
         }
         self.logprob_rows.increment(step.logprob_rows as u64);
+        self.projected_prompt_rows.increment(step.projected_prompt_rows as u64);
         for (phase, time) in self.phases.iter().zip([step.draft, step.forward, step.sample, step.logprobs]) {
             phase.record(time);
         }

@@ -7,6 +7,11 @@ pub const PAGE_TOKENS: usize = 16;
 
 pub type PageId = u32;
 
+/// Where a sequence's `position` lies in the cache: its page times [`PAGE_TOKENS`], plus its place in the page.
+pub fn cache_slot(pages: &[PageId], position: usize) -> usize {
+    pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct HeadShape {
     pub query_heads: usize,
@@ -33,6 +38,8 @@ impl HeadShape {
 pub struct KvShape {
     pub layers: usize,
     pub heads: HeadShape,
+    /// The width of the final state that each position keeps, so that it can be scored without recomputing it.
+    pub hidden: usize,
     pub pages: usize,
 }
 
@@ -51,7 +58,7 @@ pub struct Batch {
     cache_slots: Vec<usize>,
     segments: Vec<Segment>,
     page_tables: Vec<PageId>,
-    head_rows: Vec<usize>,
+    head_slots: Vec<usize>,
 }
 
 impl Batch {
@@ -61,7 +68,7 @@ impl Batch {
         self.cache_slots.clear();
         self.segments.clear();
         self.page_tables.clear();
-        self.head_rows.clear();
+        self.head_slots.clear();
     }
 
     /// Adds a sequence's `tokens` from `first_position` on, and returns where the logits of the last `head_rows` of
@@ -79,13 +86,13 @@ impl Batch {
         assert!(head_rows <= rows.len());
         for position in first_position..first_position + rows.len() {
             self.positions.push(position);
-            self.cache_slots.push(pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS);
+            self.cache_slots.push(cache_slot(pages, position));
         }
-        self.head_rows.extend(rows.end - head_rows..rows.end);
+        self.head_slots.extend(&self.cache_slots[rows.end - head_rows..]);
         let page_table = self.page_tables.len()..self.page_tables.len() + pages.len();
         self.page_tables.extend(pages);
         self.segments.push(Segment { rows, first_position, page_table });
-        self.head_rows.len() - head_rows..self.head_rows.len()
+        self.head_slots.len() - head_rows..self.head_slots.len()
     }
 
     pub fn tokens(&self) -> &[u32] {
@@ -96,7 +103,7 @@ impl Batch {
         &self.positions
     }
 
-    /// For each row, its page times [`PAGE_TOKENS`] plus its place in the page.
+    /// Each row's [`cache_slot`].
     pub fn cache_slots(&self) -> &[usize] {
         &self.cache_slots
     }
@@ -109,8 +116,8 @@ impl Batch {
         &self.page_tables[segment.page_table.clone()]
     }
 
-    /// The rows whose logits someone needs.
-    pub fn head_rows(&self) -> &[usize] {
-        &self.head_rows
+    /// The slots of the rows that decide a token.
+    pub fn head_slots(&self) -> &[usize] {
+        &self.head_slots
     }
 }

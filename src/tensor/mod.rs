@@ -3,5 +3,5 @@
 mod batch;
 mod stored;
 
-pub use batch::{Batch, HeadShape, KvShape, PAGE_TOKENS, PageId};
+pub use batch::{Batch, HeadShape, KvShape, PAGE_TOKENS, PageId, cache_slot};
 pub use stored::{Dtype, StoredTensor};

@@ -68,6 +68,10 @@ impl StopMatcher {
         first.map(|(bytes_after, _, text)| StopMatch { text: text.clone(), bytes_after })
     }
 
+    pub fn reset(&mut self) {
+        self.matched.fill(0);
+    }
+
     /// How many of the last bytes may yet turn out to begin a stop string.
     pub fn undecided_bytes(&self) -> usize {
         self.matched.iter().copied().max().unwrap_or(0)

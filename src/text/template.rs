@@ -16,6 +16,7 @@ const NAME: &str = "chat template";
 /// Instructions for one rendering: ample for thousands of messages, and an end to a loop that has none.
 const FUEL: u64 = 50_000_000;
 
+#[derive(Default)]
 pub struct Chat {
     pub messages: Vec<Value>,
     pub add_generation_prompt: bool,
@@ -28,6 +29,7 @@ pub struct Chat {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     named_tokens: Map<String, Value>,
+    source: String,
     identity: String,
 }
 
@@ -38,7 +40,7 @@ impl ChatTemplate {
         tokenizer: &Tokenizer,
         date: Option<NaiveDate>,
     ) -> Result<Option<Self>, LoadError> {
-        let in_settings = || match tokenizer.setting("chat_template")? {
+        let in_settings = || match tokenizer.settings().get("chat_template")? {
             Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
             template => template.as_str(),
         };
@@ -68,7 +70,11 @@ impl ChatTemplate {
         environment.add_template_owned(NAME, without_generation_tags(source))?;
         let date = date.filter(|_| source.contains("strftime_now")).map(|date| date.to_string());
         let identity = serde_json::json!([source, named_tokens, date]).to_string();
-        Ok(Self { environment, named_tokens, identity })
+        Ok(Self { environment, named_tokens, source: source.to_owned(), identity })
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// Everything here that a rendering depends on.

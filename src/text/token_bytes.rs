@@ -69,6 +69,7 @@ struct Token {
 
 pub struct TokenBytes {
     tokens: Vec<Token>,
+    /// The tokenizer puts a space before a text that isn't part of it.
     strips_leading_space: bool,
 }
 
@@ -118,9 +119,15 @@ impl TokenBytes {
         self.tokens[id as usize].special
     }
 
-    /// Whether the tokenizer puts a space before a text that isn't part of it.
-    pub fn strips_leading_space(&self) -> bool {
-        self.strips_leading_space
+    /// The bytes that a token adds to a text. `at_start` is cleared by the text's first token.
+    pub fn shown_bytes(&self, id: u32, at_start: &mut bool) -> &[u8] {
+        let strips = !self.is_special(id) && std::mem::take(at_start) && self.strips_leading_space;
+        self.bytes(id).strip_prefix(b" ").filter(|_| strips).unwrap_or(self.bytes(id))
+    }
+
+    /// Whether both give each id the same bytes.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.tokens.iter().map(|token| &token.bytes).eq(other.tokens.iter().map(|token| &token.bytes))
     }
 
     /// A token on its own: its text, or `bytes:\xe2\x80` if it has none.

@@ -37,6 +37,26 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
+    /// Whether `text` surely has more than `limit` tokens. Encoding takes a few hundred times a text's size in memory,
+    /// so this goes piece by piece and stops early.
+    pub fn surely_exceeds(&self, mut text: &str, limit: usize) -> bool {
+        const PIECE_BYTES: usize = 64 << 10;
+        /// More than a cut between two pieces can add.
+        const TOKENS_PER_CUT: usize = 64;
+        let mut tokens = 0;
+        while text.len() > PIECE_BYTES && tokens + text.len() > limit && tokens <= limit {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            tokens += self.encode(piece, false).map_or(0, |ids| ids.len().saturating_sub(TOKENS_PER_CUT));
+            text = rest;
+        }
+        tokens > limit
+    }
+
+    /// As transformers decodes, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
+        self.inner.decode(ids, false).map_err(|error| error.to_string())
+    }
+
     pub fn bytes(&self) -> &Arc<TokenBytes> {
         &self.bytes
     }
@@ -45,14 +65,25 @@ impl Tokenizer {
         self.digest
     }
 
-    pub(super) fn setting(&self, name: &str) -> Option<&Value> {
-        self.settings.get(name)
+    pub fn settings(&self) -> &Map<String, Value> {
+        &self.settings
     }
 
     /// `bos_token`, `eos_token` and the like, with their texts.
     pub fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
         let named = self.settings.iter().filter(|(name, _)| name.ends_with("_token"));
         named.filter_map(|(name, token)| Some((name.as_str(), token.as_str().or(token["content"].as_str())?)))
+    }
+
+    /// How many tokens `add_special_tokens` puts before a text.
+    pub fn added_prefix_len(&self) -> usize {
+        let mask = self.inner.encode_fast("a", true).map(|encoding| encoding.get_special_tokens_mask().to_vec());
+        mask.unwrap_or_default().iter().take_while(|&&added| added == 1).count()
+    }
+
+    /// The tokens that open and close a model's reasoning, if it has them.
+    pub fn thinking_markers(&self) -> Option<[u32; 2]> {
+        Some([self.inner.token_to_id("<think>")?, self.inner.token_to_id("</think>")?])
     }
 
     pub fn end_id(&self) -> Option<u32> {

@@ -44,9 +44,11 @@ fn nulls_unknown_fields_and_other_spellings_change_nothing() {
 fn a_stream_sends_the_role_first_and_usage_only_on_request() {
     let folder = TinyModel::random().save();
     let server = Server::start(folder.path(), "");
-    let plain = server.stream(CHAT, &chat(json!({"n": 2})));
+    let plain = server.stream(CHAT, &chat(json!({"n": 2, "logprobs": true, "stop": ["az", "bz"]})));
     assert!(plain.iter().all(|chunk| chunk.get("usage").is_none() && chunk["object"] == "chat.completion.chunk"));
     for index in 0..2 {
+        let opening = &plain[index]["choices"][0];
+        assert!(opening["index"] == index && opening["delta"]["content"] == "" && opening["logprobs"].is_null());
         let parts: Vec<_> =
             plain.iter().map(|chunk| &chunk["choices"][0]).filter(|part| part["index"] == index).collect();
         for (place, part) in parts.iter().enumerate() {

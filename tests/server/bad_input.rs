@@ -20,7 +20,7 @@ fn each_mistake_is_named() {
         (json!({"min_tokens": 5}), "`min_tokens` must be an integer from 0 to 4; got 5."),
         (json!({"stop": [1]}), "`stop[0]` must be a string; got 1."),
         (json!({"stop": vec!["x"; 257]}), "`stop` must have at most 256 items; got 257."),
-        (json!({"logit_bias": {"263": 1}}), "`logit_bias` keys must be token ids from 0 to 262; got \"263\"."),
+        (json!({"logit_bias": {"265": 1}}), "`logit_bias` keys must be token ids from 0 to 264; got \"265\"."),
         (json!({"logit_bias": {"1": 101}}), "`logit_bias.1` must be a number from -100 to 100; got 101."),
         (json!({"allowed_token_ids": [END_ID], "min_tokens": 1}), "`allowed_token_ids` has only ids that"),
         (json!({"stream_options": {"include_usage": 1}}), "`stream_options.include_usage` must be true or false"),
@@ -40,7 +40,7 @@ fn each_mistake_is_named() {
     ];
     let completions = [
         (json!({"prompt": ""}), "`prompt` must have at least 1 token; got 0."),
-        (json!({"prompt": [[1], [2, 263]]}), "`prompt[1][1]` must be an integer from 0 to 262; got 263."),
+        (json!({"prompt": [[1], [2, 265]]}), "`prompt[1][1]` must be an integer from 0 to 264; got 265."),
         (json!({"logprobs": 21}), "`logprobs` must be an integer from 0 to 20; got 21."),
     ];
     let cases = both
@@ -75,6 +75,10 @@ fn errors_outside_the_fields_have_the_same_shape() {
         let error: Value = serde_json::from_str(&body).unwrap();
         assert!(status == wanted_status && error["error"]["message"].as_str().unwrap().contains(phrase), "{body}");
     }
+
+    let (status, reply) = server.try_post(COMPLETIONS, &json!({"prompt": "a ".repeat(4 << 20)}));
+    assert!(status == 400 && reply["error"]["message"].as_str().unwrap().contains("has more than 512 tokens"));
+    assert!(!cfg!(target_os = "linux") || server.memory("VmHWM") < 200 << 20, "it was tokenized whole");
 
     let (status, reply) = server.try_post(COMPLETIONS, &json!({"prompt": "a".repeat(512), "stream": true}));
     assert_eq!((status, &reply["error"]["code"]), (400, &json!("context_length_exceeded")));

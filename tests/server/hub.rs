@@ -16,6 +16,7 @@ const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 struct Hub {
     requests: AtomicUsize,
     cuts_weights: AtomicBool,
+    is_down: AtomicBool,
 }
 
 impl Hub {
@@ -23,6 +24,9 @@ impl Hub {
         self.requests.fetch_add(1, SeqCst);
         let head: Vec<String> =
             BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        if self.is_down.load(SeqCst) {
+            return Ok(());
+        }
         let name = head[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
         let authorized = head.iter().any(|line| line.eq_ignore_ascii_case("authorization: Bearer secret"));
         let (status, body) = match std::fs::read(folder.join(name)) {
@@ -47,7 +51,7 @@ fn the_endpoint_the_token_the_cache_and_offline_mode_work() {
     let start = |token: &str, offline: &str| {
         let mut command = command("acme/tiny", "");
         command.env_clear().envs([("HF_ENDPOINT", &*endpoint), ("HF_TOKEN", token), ("HF_HUB_OFFLINE", offline)]);
-        command.env("HF_HOME", home.path()).env("VERIROW_LOG", "off");
+        command.env("HF_HOME", home.path()).stderr(std::process::Stdio::null());
         command
     };
 
@@ -65,4 +69,6 @@ fn the_endpoint_the_token_the_cache_and_offline_mode_work() {
     let requests = hub.requests.load(SeqCst);
     assert_eq!(bits(&Server::spawn(start("", "1")).post(COMPLETIONS, &request)), wanted);
     assert_eq!(hub.requests.load(SeqCst), requests);
+    hub.is_down.store(true, SeqCst);
+    assert_eq!(bits(&Server::spawn(start("secret", "0")).post(COMPLETIONS, &request)), wanted);
 }

@@ -1,8 +1,5 @@
 //! Clients that leave, and requests that fail.
 
-use std::io::Write;
-use std::net::TcpStream;
-
 use serde_json::json;
 
 use crate::support::*;
@@ -15,11 +12,8 @@ fn a_client_that_leaves_is_cancelled_streamed_or_not() {
     let server = Server::start(folder.path(), "--kv-cache-tokens 200000");
     for (round, stream) in [false, true].into_iter().enumerate() {
         // Far more than the test waits for.
-        let body =
-            json!({"prompt": "abc", "max_tokens": 199_000, "n": 2, "ignore_eos": true, "stream": stream}).to_string();
-        let mut client = TcpStream::connect(&server.address).unwrap();
-        write!(client, "POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n{body}", body.len())
-            .unwrap();
+        let body = json!({"prompt": "abc", "max_tokens": 199_000, "n": 2, "ignore_eos": true, "stream": stream});
+        let client = server.send_without_reading(COMPLETIONS, &body);
         server.wait_for_metric("vllm:num_requests_running", &[], 2.0);
         // The first client reads nothing, and holds nobody up.
         server.post(COMPLETIONS, &json!({"prompt": "abc"}));

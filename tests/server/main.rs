@@ -2,6 +2,9 @@
 
 mod api;
 mod bad_input;
+mod compare;
+mod families;
+mod generate;
 mod hub;
 mod lifecycle;
 mod loading;
@@ -9,5 +12,7 @@ mod own_row;
 mod padded_head;
 mod real_model;
 mod same_bits;
+mod scoring;
 mod support;
 mod text;
+mod thinking;

@@ -51,6 +51,6 @@ fn a_head_narrower_than_the_tokenizer_is_refused_by_name() {
     let mut model = TinyModel::random();
     model.config["vocab_size"] = (VOCABULARY - 1).into();
     let folder = model.save();
-    let wanted = format!("the head of {} has 262 rows, fewer than the 263 ids", folder.path().display());
+    let wanted = format!("the head of {} has 264 rows, fewer than the 265 ids", folder.path().display());
     assert!(refusal(command(folder.path(), "")).contains(&wanted));
 }

@@ -19,35 +19,6 @@ fn request(options: Value) -> Value {
     merged(&json!({"messages": messages, "temperature": 0, "logprobs": true, "top_logprobs": 2}), options)
 }
 
-fn texts(entries: &Value) -> Vec<&str> {
-    list(entries).iter().map(|entry| entry["token"].as_str().unwrap()).collect()
-}
-
-fn assert_joins(text: &Value, logprobs: &Value) {
-    let bytes: Vec<u8> =
-        list(&logprobs["content"]).iter().flat_map(|entry| ids(&entry["bytes"])).map(|byte| byte as u8).collect();
-    assert_eq!(*text, texts(&logprobs["content"]).concat());
-    assert_eq!(*text, *String::from_utf8_lossy(&bytes));
-}
-
-/// The whole reply, once each of its forms has been held to the joining rules and to the others.
-fn reply_in_every_form(servers: &[Server; 2], body: &Value) -> Value {
-    let reply = servers[0].post(CHAT, body);
-    let choice = &reply["choices"][0];
-    assert_joins(&choice["message"]["content"], &choice["logprobs"]);
-    let generated = reply["usage"]["completion_tokens"].as_u64().unwrap();
-    assert!(entries(choice).iter().map(|entry| entry["position"].as_u64().unwrap()).eq(0..generated));
-    for server in servers {
-        assert_eq!(bits(&server.post(CHAT, body)), bits(&reply));
-        let chunks = server.stream(CHAT, body);
-        let choices: Vec<&Value> = chunks.iter().map(|chunk| &chunk["choices"][0]).collect();
-        choices.iter().for_each(|part| assert_joins(&part["delta"]["content"], &part["logprobs"]));
-        assert_eq!(choices.iter().flat_map(|part| entries(part)).collect::<Vec<_>>(), entries(choice));
-        assert_eq!(choices.last().unwrap()["finish_reason"], choice["finish_reason"]);
-    }
-    reply
-}
-
 fn servers(folder: &TempDir) -> [Server; 2] {
     ["--draft-tokens 12", "--speculation off"].map(|flags| Server::start(folder.path(), flags))
 }
@@ -111,12 +82,6 @@ fn completions_list_every_token_with_its_offset_in_the_text() {
         assert_eq!(choice["logprobs"]["tokens"], json!(["A", "", "é", " w", "", "€k", "x", "T", "O", "Py"]));
         assert_eq!(choice["logprobs"]["text_offset"], json!([0, 1, 1, 2, 4, 4, 6, 7, 7, 7]));
         assert!(list(&choice["logprobs"]["top_logprobs"]).iter().all(|top| top.as_object().unwrap().len() == 20));
-        let chunks = server.stream(COMPLETIONS, &body);
-        for (name, whole) in choice["logprobs"].as_object().unwrap() {
-            assert!(
-                chunks.iter().flat_map(|chunk| list(&chunk["choices"][0]["logprobs"][name])).eq(list(whole)),
-                "{name}"
-            );
-        }
+        assert_chunks_join(&server.stream(COMPLETIONS, &body), choice);
     }
 }

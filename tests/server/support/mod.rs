@@ -1,11 +1,13 @@
+mod joining;
 mod reference;
 mod replies;
 mod server;
 mod tiny_model;
 mod tiny_tokenizer;
 
+pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, texts};
 pub use reference::log_softmax;
 pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
-pub use server::{CHAT, COMPLETIONS, Server, command, refusal};
+pub use server::{CHAT, COMPLETIONS, GENERATE, Server, command, refusal};
 pub use tiny_model::{Precision, STRIDE, TinyModel};
-pub use tiny_tokenizer::{END_ID, VOCABULARY, byte_ids, token_id};
+pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, token_id};

@@ -1,7 +1,8 @@
 //! A server process on a free loopback port, which ends with the test.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,7 @@ use serde_json::Value;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const GENERATE: &str = "/inference/v1/generate";
 /// Not a measurement: only an end to a test that would hang.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -87,6 +89,13 @@ impl Server {
         reply
     }
 
+    /// Dropping the connection is a client that leaves.
+    pub fn send_without_reading(&self, path: &str, body: &Value) -> TcpStream {
+        let (mut client, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        write!(client, "POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        client
+    }
+
     /// All at once, with the replies in order.
     pub fn post_together(&self, path: &str, bodies: &[Value]) -> Vec<Value> {
         std::thread::scope(|scope| {
@@ -117,9 +126,13 @@ impl Server {
     }
 
     pub fn wait_for_metric(&self, name: &str, labels: &[&str], value: f64) {
+        self.wait_until(name, labels, |found| found == value);
+    }
+
+    pub fn wait_until(&self, name: &str, labels: &[&str], holds: impl Fn(f64) -> bool) {
         let start = Instant::now();
-        while self.metric(name, labels) != value {
-            assert!(start.elapsed() < PATIENCE, "{name} never reached {value}");
+        while !holds(self.metric(name, labels)) {
+            assert!(start.elapsed() < PATIENCE, "{name} stays at {}", self.metric(name, labels));
             std::thread::sleep(Duration::from_millis(5));
         }
     }

@@ -1,10 +1,12 @@
-//! A byte-level tokenizer: ids 0 to 255 are bytes, then come a few pairs of bytes and two special tokens.
+//! A byte-level tokenizer: ids 0 to 255 are bytes, then come a few pairs of bytes, two special tokens and the
+//! two markers of reasoning.
 
 use serde_json::{Map, Value, json};
 
 const PAIRS: [[u8; 2]; 5] = [*b" w", [0xe2, 0x82], [0xac, b'k'], *b"xS", *b"Py"];
 pub const END_ID: u32 = 256 + PAIRS.len() as u32 + 1;
-pub const VOCABULARY: usize = END_ID as usize + 1;
+pub const THINKING_IDS: [u32; 2] = [END_ID + 1, END_ID + 2];
+pub const VOCABULARY: usize = END_ID as usize + 3;
 
 const TEMPLATE: &str = "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\
     {% endfor %}{% if add_generation_prompt %}<|start|>assistant{{ '\\n' }}{% endif %}";
@@ -34,13 +36,13 @@ pub fn tokenizer_json() -> Value {
     let tokens = (0..=255).map(|byte| spelled(&[byte])).chain(PAIRS.map(|pair| spelled(&pair)));
     let vocab: Map<String, Value> = tokens.enumerate().map(|(id, token)| (token, id.into())).collect();
     let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let special = |(id, content)| {
-        json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false,
-               "normalized": false})
+    let added = |(id, content)| {
+        json!({"id": id, "content": content, "special": id <= END_ID, "single_word": false, "lstrip": false,
+               "rstrip": false, "normalized": false})
     };
     json!({
         "version": "1.0",
-        "added_tokens": ([(END_ID - 1, "<|start|>"), (END_ID, "<|end|>")].map(special)),
+        "added_tokens": (END_ID - 1..).zip(["<|start|>", "<|end|>", "<think>", "</think>"]).map(added).collect::<Value>(),
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": PAIRS.map(|pair| pair.map(|byte| spelled(&[byte])))},

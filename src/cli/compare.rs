@@ -1,0 +1,77 @@
+//! `verirow compare`.
+
+use std::path::PathBuf;
+
+use chrono::NaiveDate;
+use clap::Args;
+
+use super::compute::ComputeArguments;
+use super::{Error, count};
+use crate::compare::{self, Candidate, Corpus, InputFormat, LocalModel, RemoteModel};
+use crate::model::{self, CapacityRequest, LoadOptions};
+
+#[derive(Args)]
+pub struct CompareArguments {
+    /// Plain text with one text on each line, or JSON Lines of {"text": ...} or {"messages": [...]}
+    #[arg(value_name = "FILE")]
+    input: PathBuf,
+
+    /// The model to measure from: a Hub id or a folder
+    #[arg(long, value_name = "ID|PATH")]
+    reference: String,
+
+    /// The model to measure: a Hub id, a folder, or an OpenAI-compatible server that scores prompts
+    #[arg(long, value_name = "ID|PATH|URL")]
+    candidate: String,
+
+    /// The folder for tokens.jsonl, summary.json and report.html
+    #[arg(long, value_name = "DIR", default_value = "comparison")]
+    output: PathBuf,
+
+    /// How to read the file [default: from its extension and first line]
+    #[arg(long, value_name = "FORMAT")]
+    input_format: Option<InputFormat>,
+
+    /// Longer texts are scored in windows of this many tokens [default: the models' context]
+    #[arg(long, value_name = "N", value_parser = count(2, 1 << 32))]
+    window: Option<usize>,
+
+    /// The model to ask a URL for [default: the first that it lists]
+    #[arg(long, value_name = "NAME")]
+    candidate_model: Option<String>,
+
+    /// A bearer token for a URL
+    #[arg(long, env = "VERIROW_CANDIDATE_API_KEY", value_name = "KEY", hide_env_values = true)]
+    candidate_api_key: Option<String>,
+
+    /// How many alternatives to ask a URL for
+    #[arg(long, value_name = "K", default_value_t = 20, value_parser = count(1, 1 << 24))]
+    top_k: usize,
+
+    /// The date that a chat template takes for today [default: the date in UTC]
+    #[arg(long, env = "VERIROW_TEMPLATE_DATE", value_name = "YYYY-MM-DD")]
+    template_date: Option<NaiveDate>,
+
+    #[command(flatten)]
+    compute: ComputeArguments,
+}
+
+pub fn run(arguments: CompareArguments) -> Result<(), Error> {
+    // A mistake in the file shows before any download.
+    let corpus = Corpus::open(&arguments.input, arguments.input_format)?;
+    let load = |name: &str| -> Result<_, Error> {
+        let options = LoadOptions { capacity: CapacityRequest::default(), template_date: arguments.template_date };
+        let (card, decoder) = model::load(name, arguments.compute.backend()?, options)?;
+        Ok(LocalModel::new(card, decoder))
+    };
+    let reference = load(&arguments.reference)?;
+    let candidate = if ["http://", "https://"].iter().any(|scheme| arguments.candidate.starts_with(scheme)) {
+        let (key, model) = (arguments.candidate_api_key.clone(), arguments.candidate_model.clone());
+        Candidate::Remote(RemoteModel::connect(&arguments.candidate, key, model, arguments.top_k, &reference.card)?)
+    } else {
+        Candidate::Local(Box::new(load(&arguments.candidate)?))
+    };
+    let summary = compare::run(reference, candidate, &corpus, arguments.window, &arguments.output)?;
+    println!("{summary}\nWrote tokens.jsonl, summary.json and report.html to {}", arguments.output.display());
+    Ok(())
+}

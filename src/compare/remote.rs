@@ -1,0 +1,133 @@
+//! A candidate behind an OpenAI-compatible `/v1/completions` that echoes a prompt's logprobs.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use ureq::Agent;
+use ureq::tls::{RootCerts, TlsConfig};
+
+use super::Error;
+use crate::model::ModelCard;
+
+const TIMEOUT: Duration = Duration::from_secs(1800);
+/// A server with another tokenizer reads other text out of these tokens.
+const PROBE: &str = "The quick brown fox, aged 1,234, jumps over the lazy dog's kennel:\n  naïve_code(λ) == \"日本語\"";
+
+pub struct RemoteModel {
+    agent: Agent,
+    /// Without `/v1`.
+    url: String,
+    api_key: Option<String>,
+    model: String,
+    /// For servers that name tokens by their text.
+    ids_by_label: HashMap<String, u32>,
+    vocabulary: usize,
+    pub(super) top_k: usize,
+    pub(super) context: usize,
+}
+
+impl RemoteModel {
+    pub fn connect(
+        url: &str,
+        api_key: Option<String>,
+        model: Option<String>,
+        top_k: usize,
+        reference: &ModelCard,
+    ) -> Result<Self, Error> {
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+        let config = Agent::config_builder().http_status_as_error(false).timeout_global(Some(TIMEOUT)).tls_config(tls);
+        let tokens = reference.tokenizer.bytes();
+        let mut remote = Self {
+            agent: config.build().into(),
+            url: url.trim_end_matches('/').trim_end_matches("/v1").to_owned(),
+            api_key,
+            model: String::new(),
+            ids_by_label: (0..tokens.vocabulary() as u32).map(|id| (tokens.unique_label(id), id)).collect(),
+            vocabulary: tokens.vocabulary(),
+            top_k,
+            context: usize::MAX,
+        };
+        let models = remote.call("models", None).or_else(|error| model.as_ref().map(|_| Value::Null).ok_or(error))?;
+        let mut listed = models["data"].as_array().into_iter().flatten();
+        let entry =
+            listed.find(|entry| model.as_ref().is_none_or(|name| entry["id"] == **name)).unwrap_or(&Value::Null);
+        remote.model =
+            model.or(entry["id"].as_str().map(str::to_owned)).ok_or_else(|| remote.error("it lists no model"))?;
+        if let Some(length) = entry["max_model_len"].as_u64() {
+            // One place goes to the token that has to be generated.
+            remote.context = (length as usize).saturating_sub(1).max(2);
+        }
+
+        let probe = reference.tokenizer.encode(PROBE, false)?;
+        let request = json!({"model": remote.model, "prompt": probe, "echo": true, "max_tokens": 1, "temperature": 0});
+        let reply = remote.call("completions", Some(request))?;
+        if !reply["choices"][0]["text"].as_str().is_some_and(|text| text.contains(PROBE)) {
+            let source = &reference.source;
+            return Err(remote.error(format!("it doesn't echo prompts, or it and {source} have different tokenizers")));
+        }
+        Ok(remote)
+    }
+
+    pub(super) fn name(&self) -> String {
+        format!("{} at {}", self.model, self.url)
+    }
+
+    fn error(&self, cause: impl std::fmt::Display) -> Error {
+        format!("{}: {cause}", self.url).into()
+    }
+
+    fn call(&self, route: &str, body: Option<Value>) -> Result<Value, Error> {
+        let mut request = ureq::http::Request::builder().uri(format!("{}/v1/{route}", self.url));
+        if let Some(key) = &self.api_key {
+            request = request.header("Authorization", format!("Bearer {key}"));
+        }
+        let response = match body {
+            Some(body) => self
+                .agent
+                .run(request.method("POST").header("Content-Type", "application/json").body(body.to_string())?),
+            None => self.agent.run(request.body(())?),
+        };
+        let (head, body) = response.map_err(|error| self.error(error))?.into_parts();
+        let reply: Option<Value> = serde_json::from_reader(std::io::BufReader::new(body.into_reader())).ok();
+        match reply {
+            Some(reply) if head.status.is_success() => Ok(reply),
+            reply => {
+                let message = reply.map_or("no JSON".to_owned(), |reply| reply["error"]["message"].to_string());
+                Err(self.error(format!("/v1/{route} answered {} with {message}", head.status.as_u16())))
+            }
+        }
+    }
+
+    /// For each token but the first: the ids that the server lists at its place, itself included, with their logprobs.
+    pub(super) fn score(&self, tokens: &[u32]) -> Result<Vec<Vec<(u32, f64)>>, Error> {
+        let request = json!({
+            "model": self.model, "prompt": tokens, "echo": true, "max_tokens": 1, "temperature": 0,
+            "logprobs": self.top_k, "return_tokens_as_token_ids": true,
+        });
+        let reply = self.call("completions", Some(request))?;
+        let logprobs = &reply["choices"][0]["logprobs"];
+        let entries = logprobs["token_logprobs"].as_array().map_or(0, Vec::len);
+        if !(tokens.len()..=tokens.len() + 1).contains(&entries) {
+            return Err(self.error(format!("it gave {entries} logprobs for a prompt of {} tokens", tokens.len())));
+        }
+        let row = |index: usize| {
+            let own = logprobs["token_logprobs"][index]
+                .as_f64()
+                .ok_or_else(|| self.error(format!("token {index} has no logprob")))?;
+            let top = logprobs["top_logprobs"][index].as_object().into_iter().flatten();
+            // A name that isn't known is left out, which only loosens the bound.
+            let others = top.filter_map(|(name, logprob)| Some((self.id_of(name)?, logprob.as_f64()?)));
+            let mut row: Vec<_> = std::iter::once((tokens[index], own)).chain(others).collect();
+            row.sort_by_key(|(id, _)| *id);
+            row.dedup_by_key(|(id, _)| *id);
+            Ok(row)
+        };
+        (1..tokens.len()).map(row).collect()
+    }
+
+    fn id_of(&self, name: &str) -> Option<u32> {
+        let spelled = name.strip_prefix("token_id:").and_then(|id| id.parse().ok());
+        spelled.or_else(|| self.ids_by_label.get(name).copied()).filter(|&id| (id as usize) < self.vocabulary)
+    }
+}

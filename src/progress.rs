@@ -1,0 +1,36 @@
+//! Progress of long work: a bar on a terminal, and a line for each tenth in a log.
+
+use std::io::IsTerminal;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// The bar disappears when this is dropped.
+pub struct Progress {
+    bar: ProgressBar,
+    tenths_logged: AtomicU64,
+}
+
+impl Progress {
+    pub fn of_bytes(task: &str, total: u64) -> Self {
+        Self::new(task, total, "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")
+    }
+
+    pub fn of_tokens(task: &str, total: u64) -> Self {
+        Self::new(task, total, "{msg} {wide_bar} {human_pos}/{human_len} tokens {eta}")
+    }
+
+    fn new(task: &str, total: u64, template: &str) -> Self {
+        let bar = ProgressBar::new(total).with_style(ProgressStyle::with_template(template).expect("a valid template"));
+        let bar = bar.with_message(task.to_owned()).with_finish(ProgressFinish::AndClear);
+        Self { bar, tenths_logged: AtomicU64::new(0) }
+    }
+
+    pub fn advance_to(&self, done: u64) {
+        self.bar.set_position(done);
+        let tenths = done * 10 / self.bar.length().unwrap_or(0).max(1);
+        if self.tenths_logged.fetch_max(tenths, Ordering::Relaxed) < tenths && !std::io::stderr().is_terminal() {
+            tracing::info!("{}: {}%", self.bar.message(), tenths * 10);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Each model family against transformers, on the tiny checkpoints of `tests/fixtures/families`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/families").join(name)
+}
+
+fn read_json(path: PathBuf) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn logprobs_match_transformers_and_each_setting_matters() {
+    let expected = read_json(fixture("expected.json"));
+    let request = json!({
+        "prompt": expected["text"], "echo": true, "logprobs": 0, "max_tokens": expected["new_tokens"],
+        "temperature": 0, "ignore_eos": true,
+    });
+    for (name, case) in expected["cases"].as_object().unwrap() {
+        let distance = |logprobs: &Value| {
+            let pairs = list(&logprobs["token_logprobs"])[1..].iter().zip(floats(&case["logprobs"]));
+            pairs.map(|(served, wanted)| (served.as_f64().unwrap() - wanted).abs()).fold(0.0, f64::max)
+        };
+        let reply = Server::start(fixture(name), "").post(COMPLETIONS, &request);
+        let choice = &reply["choices"][0];
+        assert_eq!(choice["logprobs"]["token_ids"], case["token_ids"], "{name}");
+        assert!(distance(&choice["logprobs"]) < 1e-4, "{name}: {}", distance(&choice["logprobs"]));
+        // The echo hides what the tokenizer put before the text.
+        assert!(choice["text"].as_str().unwrap().starts_with(expected["text"].as_str().unwrap()), "{name}");
+        let chunked = Server::start(fixture(name), "--max-batch-tokens 5 --cpu-kernels portable");
+        assert!((0..2).all(|_| bits(&chunked.post(COMPLETIONS, &request)) == bits(&reply)), "{name}");
+
+        for change in list(&case["changes"]) {
+            let folder = tempfile::tempdir().unwrap();
+            for file in fs::read_dir(fixture(name)).unwrap().flatten() {
+                fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+            }
+            let config = merged(&read_json(fixture(name).join("config.json")), change.clone());
+            fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+            let scoring = merged(&request, json!({"prompt": case["token_ids"], "max_tokens": 0}));
+            let changed = Server::start(folder.path(), "").post(COMPLETIONS, &scoring);
+            assert!(distance(&changed["choices"][0]["logprobs"]) > 0.01, "{name} with {change}");
+        }
+    }
+    assert!(expected["cases"]["qwen3"]["moved_by_padding"].as_f64() > Some(0.01));
+}
+
+#[test]
+fn a_byte_fallback_tokenizer_keeps_its_rules() {
+    let server = Server::start(fixture("mistral"), "");
+    let vocabulary = &read_json(fixture("mistral/tokenizer.json"))["model"]["vocab"];
+    let forced = |token: &str| json!({"allowed_token_ids": [vocabulary[token]], "max_tokens": 2});
+    let chat = |options: Value| {
+        let request = json!({"messages": [{"role": "user", "content": "a"}], "logprobs": true});
+        server.post(CHAT, &merged(&request, options))["choices"][0].clone()
+    };
+
+    // A text's first space belongs to the tokenizer, but one that continues a prompt is real.
+    let reply = chat(forced("▁the"));
+    assert_eq!(reply["message"]["content"], "the the");
+    assert_joins(&reply["message"], &reply["logprobs"]);
+    assert_eq!(server.post("/detokenize", &json!({"tokens": vec![&vocabulary["▁the"]; 2]}))["prompt"], "the the");
+    assert_eq!(
+        chat(merged(&forced("▁the"), json!({"continue_final_message": true})))["message"]["content"],
+        " the the"
+    );
+    assert_eq!(
+        server.post(COMPLETIONS, &merged(&forced("▁the"), json!({"prompt": "a"})))["choices"][0]["text"],
+        " the the"
+    );
+
+    for end in ["</s>", "<|eot|>"] {
+        assert_eq!(list(&chat(forced(end))["logprobs"]["other"]).len(), 1);
+    }
+
+    // `a` and `<0x61>` have the same text, and both keep their entry.
+    let twins = json!({"prompt": "a", "logprobs": 2, "logprob_token_ids": [vocabulary["<0x61>"], vocabulary["a"]]});
+    let reply = server.post(COMPLETIONS, &merged(&forced("a"), twins));
+    let top = reply["choices"][0]["logprobs"]["top_logprobs"][0].as_object().unwrap();
+    assert!(top.keys().eq(&["a".to_owned(), format!("token_id:{}", vocabulary["<0x61>"])]));
+    assert_eq!(top["a"], reply["choices"][0]["logprobs"]["token_logprobs"][0]);
+}

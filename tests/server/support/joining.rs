@@ -1,0 +1,47 @@
+//! The rules by which texts, bytes and entries agree.
+
+use serde_json::Value;
+
+use super::replies::{bits, entries, ids, list};
+use super::server::{CHAT, Server};
+
+pub fn texts(entries: &Value) -> Vec<&str> {
+    list(entries).iter().map(|entry| entry["token"].as_str().unwrap()).collect()
+}
+
+/// For a chat's message, or a chunk's delta.
+pub fn assert_joins(message: &Value, logprobs: &Value) {
+    for lane in ["content", "reasoning_content"] {
+        let text = message[lane].as_str().unwrap_or_default();
+        let bytes = list(&logprobs[lane]).iter().flat_map(|entry| ids(&entry["bytes"])).map(|byte| byte as u8);
+        assert_eq!(text, texts(&logprobs[lane]).concat());
+        assert_eq!(text, String::from_utf8_lossy(&bytes.collect::<Vec<_>>()));
+    }
+}
+
+/// A completion's chunks add up to its whole `choice`.
+pub fn assert_chunks_join(chunks: &[Value], choice: &Value) {
+    let parts = || chunks.iter().map(|chunk| &chunk["choices"][0]);
+    assert_eq!(choice["text"], parts().map(|part| part["text"].as_str().unwrap()).collect::<String>());
+    for (name, whole) in choice["logprobs"].as_object().unwrap() {
+        assert!(parts().flat_map(|part| list(&part["logprobs"][name])).eq(list(whole)), "{name}");
+    }
+}
+
+/// The whole reply, once each of its forms has been held to the joining rules and to the others.
+pub fn reply_in_every_form(servers: &[Server; 2], body: &Value) -> Value {
+    let reply = servers[0].post(CHAT, body);
+    let choice = &reply["choices"][0];
+    assert_joins(&choice["message"], &choice["logprobs"]);
+    let generated = reply["usage"]["completion_tokens"].as_u64().unwrap();
+    assert!(entries(choice).iter().map(|entry| entry["position"].as_u64().unwrap()).eq(0..generated));
+    for server in servers {
+        assert_eq!(bits(&server.post(CHAT, body)), bits(&reply));
+        let chunks = server.stream(CHAT, body);
+        let choices: Vec<&Value> = chunks[1..].iter().map(|chunk| &chunk["choices"][0]).collect();
+        choices.iter().for_each(|part| assert_joins(&part["delta"], &part["logprobs"]));
+        assert_eq!(choices.iter().flat_map(|part| entries(part)).collect::<Vec<_>>(), entries(choice));
+        assert_eq!(choices.last().unwrap()["finish_reason"], choice["finish_reason"]);
+    }
+    reply
+}

@@ -1,0 +1,40 @@
+//! A thinking model's reasoning is set apart, and keeps its entries.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const TEMPLATE: &str = "{{ messages[0].content }}<|end|><|start|>{{ opening | default('\n') }}";
+
+#[test]
+fn reasoning_and_answer_each_have_their_text_and_entries() {
+    let [open, close] = THINKING_IDS;
+    let script = [10, open, 104, 0xc3, 0xa9, 46, close, 9, 111, 107, 33];
+    let folder = TinyModel::scripted(&script).save();
+    std::fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).unwrap();
+    let servers = ["--draft-tokens 9", "--speculation off"].map(|flags| Server::start(folder.path(), flags));
+    // The message holds the reply, for the drafter to find. Its markers are of another turn, and don't count.
+    let messages = json!([{"role": "user", "content": "\n<think>hé.</think>\tok!<think>"}]);
+    let base = json!({"messages": messages, "temperature": 0, "logprobs": true, "top_logprobs": 1});
+    let opening = |text: &str| json!({"chat_template_kwargs": {"opening": text}});
+    let cases: [(Value, Option<&str>, &str, &[&str]); 8] = [
+        (json!({}), Some("hé."), "ok!", &["<think>", "</think>", "\t", "<|end|>"]),
+        (opening("<think>"), Some("hé."), "ok!", &["</think>", "\t", "<|end|>"]),
+        (opening("<think></think>"), None, "\tok!", &["<|end|>"]),
+        (opening("h"), None, "é.</think>\tok!", &["<|end|>"]),
+        (json!({"max_tokens": 3}), Some("h\u{fffd}"), "", &["<think>"]),
+        (json!({"stop": [".", "\t", "!"]}), Some("hé."), "ok", &["<think>", "</think>", "\t", "!"]),
+        (json!({"stop": ".o"}), Some("hé."), "ok!", &["<think>", "</think>", "\t", "<|end|>"]),
+        (json!({"skip_special_tokens": false, "stop_token_ids": [close]}), Some("hé."), "", &["<think>", "</think>"]),
+    ];
+    for (options, reasoning, content, other) in cases {
+        let reply = reply_in_every_form(&servers, &merged(&base, options.clone()));
+        let choice = &reply["choices"][0];
+        assert_eq!(choice["message"]["reasoning_content"].as_str(), reasoning, "{options}");
+        assert_eq!(choice["message"]["content"], content, "{options}");
+        assert_eq!(texts(&choice["logprobs"]["other"]), other, "{options}");
+    }
+    assert!(servers[0].metric("vllm:spec_decode_num_accepted_tokens_total", &[]) > 20.0);
+    let completion = servers[0].post(COMPLETIONS, &json!({"prompt": "\n", "temperature": 0}));
+    assert_eq!(completion["choices"][0]["text"], "<think>hé.</think>\tok!");
+}
