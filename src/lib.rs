@@ -10,6 +10,8 @@ mod cli;
 mod compare;
 mod draft;
 mod engine;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod kernels;
 mod model;
 mod progress;
@@ -17,6 +19,7 @@ pub mod rollout;
 mod sampling;
 mod scheduler;
 mod telemetry;
+mod tenant;
 mod tensor;
 mod text;
 

@@ -1,100 +1,260 @@
-//! Reads a server's answer, and checks that it is whole.
+//! Reads a server's answer, and checks it while it is timed.
 
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::BufRead;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::Value;
 use verirow::rollout::{self, Selection};
 
-#[derive(Debug)]
-pub struct Sample {
-    pub first_token: Duration,
-    pub total: Duration,
+use crate::checks::{self, items};
+use crate::scenario::{Kind, Route};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Failure {
+    /// A 429 that says when to come back.
+    Refused,
+    /// The client hung up, as its kind does.
+    Left,
+    /// No whole answer came.
+    Broken(String),
+    /// The answer breaks a rule.
+    Wrong(String),
+}
+
+impl Failure {
+    pub fn label(&self) -> String {
+        match self {
+            Self::Refused => "refused: HTTP 429".to_owned(),
+            Self::Left => "left".to_owned(),
+            Self::Broken(cause) => cause.clone(),
+            Self::Wrong(fault) => format!("wrong: {fault}"),
+        }
+    }
+}
+
+pub fn broken(cause: impl ToString) -> Failure {
+    Failure::Broken(cause.to_string())
+}
+
+fn wrong(fault: impl ToString) -> Failure {
+    Failure::Wrong(fault.to_string())
+}
+
+#[derive(Debug, Default)]
+pub struct Answer {
+    /// Seconds from sending to each chunk that had tokens.
+    pub arrivals: Vec<f64>,
     pub computed_prompt_tokens: u64,
     pub generated_tokens: u64,
+    /// Of all that must not vary for a seeded request, however it was cut into chunks.
+    pub digest: u64,
 }
 
-impl Sample {
-    fn new(usage: &Value, first_token: Duration, total: Duration) -> Result<Self, String> {
-        let count = |name: &str| usage[name].as_u64().ok_or("the answer reported no usage");
-        let cached = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0);
-        let computed_prompt_tokens = count("prompt_tokens")?.saturating_sub(cached);
-        Ok(Self { first_token, total, computed_prompt_tokens, generated_tokens: count("completion_tokens")? })
+#[derive(Default)]
+struct Choice {
+    /// Texts and lists of logprobs by name, each joined over the chunks.
+    parts: BTreeMap<String, String>,
+    characters: usize,
+    positions: Vec<u64>,
+    entries: usize,
+    has_logprobs: bool,
+    finished: bool,
+}
+
+pub struct Reader<'a> {
+    kind: &'a Kind,
+    sent: Instant,
+    choices: BTreeMap<u64, Choice>,
+    arrivals: Vec<f64>,
+    usage: Value,
+    /// Only verirow promises the rules for entries.
+    is_strict: bool,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(kind: &'a Kind, sent: Instant) -> Self {
+        Self { kind, sent, choices: BTreeMap::new(), arrivals: Vec::new(), usage: Value::Null, is_strict: false }
     }
-}
 
-/// If there is a `selection`, every row of every choice must yield it.
-pub fn read_rollout(reply: &Value, took: Duration, selection: Option<Selection>) -> Result<Sample, String> {
-    let choices =
-        reply["choices"].as_array().filter(|choices| !choices.is_empty()).ok_or("the answer has no choices")?;
-    for (choice, selection) in choices.iter().filter_map(|choice| Some((choice, selection?))) {
-        rollout::decode(choice, selection).map_err(|error| format!("bad logprobs: {error}"))?;
+    fn option(&self, name: &str) -> &'a Value {
+        self.kind.request.get(name).unwrap_or(&Value::Null)
     }
-    Sample::new(&reply["usage"], took, took)
-}
 
-/// A stream counts only if it is whole: it finishes, reports its usage, and has the logprobs that were asked for.
-pub fn read_stream(stream: impl BufRead, start: Instant, wants_logprobs: bool) -> Result<Sample, String> {
-    let (mut first_token, mut usage, mut finished, mut has_logprobs) = (None, Value::Null, false, false);
-    for line in stream.lines() {
-        let line = line.map_err(|error| error.to_string())?;
-        let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|&data| data != "[DONE]") else { continue };
-        let mut chunk: Value = serde_json::from_str(data).map_err(|_| "a chunk is not JSON")?;
-        if !chunk["error"].is_null() {
-            return Err(format!("error event: {}", chunk["error"]));
+    fn wants_logprobs(&self) -> bool {
+        !self.option("logprobs").is_null() && *self.option("logprobs") != false
+    }
+
+    pub fn whole(mut self, reply: Value) -> Result<Answer, Failure> {
+        self.absorb(reply)?;
+        self.finish()
+    }
+
+    pub fn stream(mut self, stream: impl BufRead) -> Result<Answer, Failure> {
+        for line in stream.lines() {
+            let line = line.map_err(broken)?;
+            let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|&data| data != "[DONE]") else {
+                continue;
+            };
+            self.absorb(serde_json::from_str(data).map_err(|_| wrong("a chunk is not JSON"))?)?;
         }
-        let choice = &chunk["choices"][0];
-        finished |= choice["finish_reason"].is_string();
-        has_logprobs |= choice["logprobs"].is_object();
-        let texts = [&choice["text"], &choice["delta"]["content"], &choice["delta"]["reasoning_content"]];
-        if finished || texts.iter().any(|text| text.as_str().is_some_and(|text| !text.is_empty())) {
-            first_token.get_or_insert_with(|| start.elapsed());
+        self.finish()
+    }
+
+    fn absorb(&mut self, mut chunk: Value) -> Result<(), Failure> {
+        match &chunk["error"] {
+            Value::Null => {}
+            error if error["code"] == "rate_limit_exceeded" => return Err(Failure::Refused),
+            error => return Err(broken(format!("error event: {}", error["message"]))),
+        }
+        self.is_strict |= chunk["system_fingerprint"].as_str().is_some_and(|name| name.starts_with("verirow-"));
+        let (elapsed, mut has_tokens) = (self.sent.elapsed().as_secs_f64(), false);
+        for part in items(&chunk["choices"]) {
+            let index = part["index"].as_u64().unwrap_or(0);
+            let mut choice = self.choices.remove(&index).unwrap_or_default();
+            has_tokens |= match self.kind.route {
+                Route::Generate => self.absorb_rollout(part, &mut choice)?,
+                _ => self.absorb_text(part, &mut choice)?,
+            };
+            choice.finished |= part["finish_reason"].is_string();
+            self.choices.insert(index, choice);
+        }
+        // A reply may end without ever showing text.
+        if has_tokens || (self.arrivals.is_empty() && self.choices.values().any(|choice| choice.finished)) {
+            self.arrivals.push(elapsed);
         }
         if chunk["usage"].is_object() {
-            usage = chunk["usage"].take();
+            self.usage = chunk["usage"].take();
         }
+        Ok(())
     }
-    let first_token = first_token.filter(|_| finished).ok_or("the stream ended without a finish_reason")?;
-    if wants_logprobs && !has_logprobs {
-        return Err("logprobs were asked for, and none came".to_owned());
+
+    fn absorb_rollout(&self, part: &Value, choice: &mut Choice) -> Result<bool, Failure> {
+        let support = (self.option("extra_args")["prl_replay"] == true).then_some(Selection::Support);
+        let selection =
+            self.kind.head.map(Selection::Head).or(support).or(self.wants_logprobs().then_some(Selection::Sampled));
+        if let Some(selection) = selection {
+            let rows =
+                rollout::decode(part, selection).map_err(|error| wrong(format!("a rollout: {:?}", error.problem())))?;
+            (choice.entries, choice.has_logprobs) = (rows.len(), true);
+        }
+        choice.parts.insert(String::new(), part.to_string());
+        Ok(true)
     }
-    Sample::new(&usage, first_token, start.elapsed())
+
+    fn absorb_text(&self, part: &Value, choice: &mut Choice) -> Result<bool, Failure> {
+        let (message, logprobs) = (part.get("delta").unwrap_or(&part["message"]), &part["logprobs"]);
+        let texts = [&part["text"], &message["content"], &message["reasoning_content"]]
+            .map(|text| text.as_str().unwrap_or_default());
+        for (lane, text) in texts.iter().enumerate() {
+            choice.parts.entry(lane.to_string()).or_default().push_str(text);
+        }
+        for (name, list) in logprobs.as_object().into_iter().flatten() {
+            choice.parts.entry(name.clone()).or_default().extend(items(list).iter().map(|item| format!("{item},")));
+            choice.has_logprobs = true;
+        }
+        let shows_text =
+            *self.option("return_tokens_as_token_ids") != true && self.option("logprob_token_ids").is_null();
+        if self.is_strict && self.wants_logprobs() && shows_text {
+            if self.kind.route == Route::Chat {
+                let top = self.option("top_logprobs").as_u64().unwrap_or(0) as usize;
+                choice.positions.extend(checks::chat(message, logprobs, top).map_err(wrong)?);
+                choice.entries = choice.positions.len();
+            } else {
+                choice.entries += checks::completion(texts[0], choice.characters, logprobs).map_err(wrong)?;
+            }
+        } else {
+            choice.entries += ["tokens", "content", "reasoning_content", "other"]
+                .map(|name| items(&logprobs[name]).len())
+                .iter()
+                .sum::<usize>();
+        }
+        choice.characters += texts[0].chars().count();
+        Ok(texts.iter().any(|text| !text.is_empty()))
+    }
+
+    fn finish(mut self) -> Result<Answer, Failure> {
+        let copies = self.option("n").as_u64().unwrap_or(1);
+        let finished = self.choices.values().filter(|choice| choice.finished).count();
+        if finished as u64 != copies * self.kind.endings.len().max(1) as u64 {
+            return Err(broken("a choice ended without a finish_reason"));
+        }
+        let count = |name: &str| self.usage[name].as_u64().ok_or_else(|| wrong("the answer reported no usage"));
+        let (prompt_tokens, generated_tokens) = (count("prompt_tokens")?, count("completion_tokens")?);
+        if self.wants_logprobs() {
+            if !self.choices.values().all(|choice| choice.has_logprobs) {
+                return Err(wrong("logprobs were asked for, and none came"));
+            }
+            let echoed = if *self.option("echo") == true { copies * prompt_tokens } else { 0 };
+            let entries: usize = self.choices.values().map(|choice| choice.entries).sum();
+            self.choices.values_mut().for_each(|choice| choice.positions.sort_unstable());
+            let in_place = |choice: &Choice| choice.positions.iter().zip(0..).all(|(&found, wanted)| found == wanted);
+            if self.is_strict && (entries as u64 != echoed + generated_tokens || !self.choices.values().all(in_place)) {
+                return Err(wrong("there isn't one entry for each token"));
+            }
+        }
+        let mut hasher = DefaultHasher::new();
+        self.choices.values().for_each(|choice| choice.parts.hash(&mut hasher));
+        let cached = self.usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0);
+        let computed_prompt_tokens = prompt_tokens.saturating_sub(cached);
+        Ok(Answer { arrivals: self.arrivals, computed_prompt_tokens, generated_tokens, digest: hasher.finish() })
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
-    const TOKEN: &str = r#"data: {"choices":[{"delta":{"content":"a"},"finish_reason":null}]}"#;
-    const FINISH: &str = r#"data: {"choices":[{"delta":{},"finish_reason":"length"}]}"#;
-    const USAGE: &str =
-        r#"data: {"usage":{"prompt_tokens":9,"completion_tokens":2,"prompt_tokens_details":{"cached_tokens":4}}}"#;
+    fn chunk(text: &str, first: u64, logprob: f64, finish: Option<&str>) -> Value {
+        let entry = |(byte, position): (u8, u64)| json!({"token": char::from(byte), "bytes": [byte], "logprob": logprob, "position": position});
+        let logprobs = json!({"content": text.bytes().zip(first..).map(entry).collect::<Value>()});
+        let choice = json!({"delta": {"content": text}, "logprobs": logprobs, "finish_reason": finish});
+        json!({"system_fingerprint": "verirow-n1", "choices": [choice]})
+    }
 
-    fn read(events: &[&str], wants_logprobs: bool) -> Result<Sample, String> {
-        read_stream(events.join("\r\n\r\n").as_bytes(), Instant::now(), wants_logprobs)
+    fn read(chunks: &[Value]) -> Result<Answer, Failure> {
+        let kind = toml::from_str("prompt = ''\nrequest = { logprobs = true }").unwrap();
+        let usage = json!({"usage": {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}});
+        let text: String =
+            chunks.iter().chain([&usage]).map(|chunk| format!(": comment\ndata: {chunk}\r\n\r\n")).collect();
+        Reader::new(&kind, Instant::now()).stream(text.as_bytes())
     }
 
     #[test]
-    fn cached_tokens_do_not_count_as_work() {
-        let sample = read(&[": comment", TOKEN, FINISH, USAGE, "data: [DONE]"], false).unwrap();
-        assert_eq!((sample.computed_prompt_tokens, sample.generated_tokens), (5, 2));
+    fn the_digest_sees_one_bit_and_not_the_chunking() {
+        let split = read(&[chunk("a", 0, -0.5, None), chunk("b", 1, -0.5, Some("stop"))]).unwrap();
+        assert_eq!((split.computed_prompt_tokens, split.generated_tokens, split.arrivals.len()), (5, 2, 2));
+        let digest = |logprob| read(&[chunk("ab", 0, logprob, Some("stop"))]).unwrap().digest;
+        assert!(split.digest == digest(-0.5) && split.digest != digest((-0.5_f32).next_up().into()));
+    }
+
+    #[test]
+    fn an_answer_that_is_not_whole_fails() {
+        let cases = [
+            (vec![chunk("ab", 0, -0.5, None)], "finish_reason"),
+            (vec![chunk("a", 0, -0.5, Some("stop"))], "one entry for each token"),
+            (vec![chunk("a", 0, -0.5, None), chunk("b", 0, -0.5, Some("stop"))], "one entry for each token"),
+            (vec![json!({"choices": [{"finish_reason": "stop"}]})], "none came"),
+            (vec![json!({"error": {"message": "boom"}})], "boom"),
+        ];
+        for (chunks, fault) in cases {
+            assert!(read(&chunks).unwrap_err().label().contains(fault), "{fault}");
+        }
     }
 
     #[test]
     fn a_rollout_counts_only_if_its_rows_yield_the_head() {
-        let entry = serde_json::json!({"token_id": 4, "logprob": -0.5});
-        let choice = serde_json::json!({"token_ids": [4], "logprobs": {"content": [entry]}});
-        let reply = serde_json::json!({"choices": [choice], "usage": {"prompt_tokens": 2, "completion_tokens": 1}});
-        let read = |selection| read_rollout(&reply, Duration::ZERO, Some(selection));
-        assert_eq!(read(Selection::Sampled).unwrap().generated_tokens, 1);
-        assert!(read(Selection::Head(8)).unwrap_err().contains("a head of 8"));
-    }
-
-    #[test]
-    fn a_stream_that_is_not_whole_fails() {
-        assert!(read(&[TOKEN, USAGE], false).unwrap_err().contains("finish_reason"));
-        assert!(read(&[TOKEN, FINISH], false).unwrap_err().contains("no usage"));
-        assert!(read(&[TOKEN, FINISH, USAGE], true).unwrap_err().contains("logprobs"));
-        assert!(read(&[TOKEN, r#"data: {"error":{"message":"boom"}}"#], false).unwrap_err().contains("boom"));
+        let entry = json!({"token_id": 4, "logprob": -0.5});
+        let choice = json!({"token_ids": [4], "logprobs": {"content": [entry]}, "finish_reason": "stop"});
+        let reply = json!({"choices": [choice], "usage": {"prompt_tokens": 2, "completion_tokens": 1}});
+        let read = |head: &str| {
+            let kind =
+                toml::from_str(&format!("route = 'generate'\nprompt = ''\nrequest.logprobs = 0\n{head}")).unwrap();
+            Reader::new(&kind, Instant::now()).whole(reply.clone()).map(|answer| answer.generated_tokens)
+        };
+        assert_eq!([read(""), read("head = 8")], [Ok(1), Err(wrong("a rollout: Missing"))]);
     }
 }

@@ -1,4 +1,4 @@
-//! Sends one request and times it.
+//! Sends one request.
 
 use std::io::BufReader;
 use std::time::{Duration, Instant};
@@ -6,96 +6,124 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder, http};
-use verirow::rollout::Selection;
 
-use crate::answers::{Sample, read_rollout, read_stream};
-use crate::scenario::{Route, Scenario};
+use crate::accounts::Accounts;
+use crate::answers::{Answer, Failure, Reader, broken};
+use crate::job::Job;
+use crate::scenario::Route;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
+/// Of a server that doesn't say.
+const DEFAULT_CONTEXT: u64 = 2048;
 
 pub struct Client {
     agent: Agent,
     /// Without `/v1`.
     pub url: String,
-    api_key: Option<String>,
+    metrics_url: String,
+    pub accounts: Accounts,
     model: String,
+    pub context: usize,
 }
 
 impl Client {
-    pub fn connect(url: &str, api_key: Option<String>, model: Option<String>) -> Result<Self, String> {
+    pub fn connect(
+        url: &str,
+        metrics_url: Option<String>,
+        accounts: Accounts,
+        model: Option<String>,
+    ) -> Result<Self, String> {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-        let agent = Agent::config_builder().http_status_as_error(false).tls_config(tls).build().into();
+        let config = Agent::config_builder().http_status_as_error(false).tls_config(tls);
         let url = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
-        let mut client = Self { agent, url, api_key, model: String::new() };
-        client.model = match model {
-            Some(model) => model,
-            None => client.first_model().map_err(|cause| format!("{}/v1/models: {cause}", client.url))?,
-        };
+        let metrics_url = metrics_url.unwrap_or_else(|| format!("{url}/metrics"));
+        let mut client =
+            Self { agent: config.build().into(), url, metrics_url, accounts, model: String::new(), context: 0 };
+        let listing =
+            prepare(client.agent.get(format!("{}/v1/models", client.url)), client.accounts.any_key(), LOOKUP_TIMEOUT);
+        let models = body_of(listing.call()).and_then(json_of).or_else(|failure| match model {
+            Some(_) => Ok(Value::Null),
+            None => Err(format!("{}/v1/models: {}", client.url, failure.label())),
+        })?;
+        let first = &models["data"][0];
+        client.model =
+            model.or(first["id"].as_str().map(str::to_owned)).ok_or("the server lists no model; give --model")?;
+        client.context = first["max_model_len"].as_u64().unwrap_or(DEFAULT_CONTEXT) as usize;
         Ok(client)
     }
 
-    fn prepare<B>(&self, request: RequestBuilder<B>, timeout: Duration) -> RequestBuilder<B> {
-        let request = request.config().timeout_global(Some(timeout)).build();
-        match &self.api_key {
-            Some(key) => request.header("Authorization", format!("Bearer {key}")),
-            None => request,
-        }
+    pub fn metrics_page(&self) -> Option<String> {
+        let body = body_of(prepare(self.agent.get(&self.metrics_url), None, LOOKUP_TIMEOUT).call()).ok()?;
+        std::io::read_to_string(body.into_reader()).ok()
     }
 
-    fn first_model(&self) -> Result<String, String> {
-        let body = body_of(self.prepare(self.agent.get(format!("{}/v1/models", self.url)), LOOKUP_TIMEOUT).call())?;
-        let models = json_of(body)?;
-        Ok(models["data"][0]["id"].as_str().ok_or("no model is listed")?.to_owned())
+    pub fn send(&self, job: &Job, key: Option<&str>, deadline: Instant) -> Result<Answer, Failure> {
+        let leaving = job.leave_after.map(|delay| Instant::now() + delay).filter(|&leaving| leaving < deadline);
+        self.exchange(job, key, leaving.unwrap_or(deadline)).map_err(|failure| match failure {
+            Failure::Broken(_) if leaving.is_some_and(|leaving| Instant::now() >= leaving) => Failure::Left,
+            Failure::Broken(_) if Instant::now() >= deadline => broken("no answer within max_seconds"),
+            failure => failure,
+        })
     }
 
-    fn post(&self, path: &str, mut body: Value, deadline: Instant) -> Result<Body, String> {
-        body["model"] = self.model.as_str().into();
-        let timeout = deadline.checked_duration_since(Instant::now()).ok_or("the round passed its max_seconds")?;
-        let request = self.prepare(self.agent.post(format!("{}{path}", self.url)), timeout);
-        body_of(request.content_type("application/json").send(body.to_string()))
-    }
-
-    pub fn send(&self, scenario: &Scenario, prompt: &str, deadline: Instant) -> Result<Sample, String> {
-        let mut body = Value::from(scenario.request.clone());
-        let wants_logprobs = body.get("logprobs").is_some_and(|logprobs| *logprobs != false);
-        let endings: Vec<String> = scenario.prompt.endings.iter().map(|ending| format!("{prompt}{ending}")).collect();
-        let (path, field, prompt) = match scenario.route {
+    fn exchange(
+        &self,
+        Job { kind, prompt, seed, .. }: &Job,
+        key: Option<&str>,
+        deadline: Instant,
+    ) -> Result<Answer, Failure> {
+        let post = |path: &str, mut body: Value| {
+            body["model"] = self.model.as_str().into();
+            let timeout = deadline.checked_duration_since(Instant::now()).ok_or_else(|| broken("too late"))?;
+            let request = prepare(self.agent.post(format!("{}{path}", self.url)), key, timeout);
+            body_of(request.content_type("application/json").send(body.to_string()))
+        };
+        let mut fields = kind.request.clone();
+        fields.entry("seed").or_insert(json!(seed));
+        let (mut body, reader) = (Value::from(fields), Reader::new(kind, Instant::now()));
+        let endings: Vec<String> = kind.endings.iter().map(|ending| format!("{prompt}{ending}")).collect();
+        let (path, field, prompt) = match kind.route {
             Route::Chat => ("/v1/chat/completions", "messages", json!([{"role": "user", "content": prompt}])),
             Route::Completions if endings.is_empty() => ("/v1/completions", "prompt", json!(prompt)),
             Route::Completions => ("/v1/completions", "prompt", json!(endings)),
             Route::Generate => {
-                let selection = scenario.head.map(Selection::Head).or(wants_logprobs.then_some(Selection::Sampled));
-                return self.roll_out(prompt, body, selection, deadline);
+                let tokenized = json_of(post("/tokenize", json!({"prompt": prompt}))?)?;
+                let body = json!({"token_ids": tokenized["tokens"], "sampling_params": body});
+                return reader.whole(json_of(post("/inference/v1/generate", body)?)?);
             }
         };
-        (body[field], body["stream"], body["stream_options"]) = (prompt, json!(true), json!({"include_usage": true}));
-        let start = Instant::now();
-        read_stream(BufReader::new(self.post(path, body, deadline)?.into_reader()), start, wants_logprobs)
-    }
-
-    fn roll_out(
-        &self,
-        prompt: &str,
-        params: Value,
-        selection: Option<Selection>,
-        deadline: Instant,
-    ) -> Result<Sample, String> {
-        let tokenized = json_of(self.post("/tokenize", json!({"prompt": prompt}), deadline)?)?;
-        let (start, body) = (Instant::now(), json!({"token_ids": tokenized["tokens"], "sampling_params": params}));
-        let reply = json_of(self.post("/inference/v1/generate", body, deadline)?)?;
-        read_rollout(&reply, start.elapsed(), selection)
+        body[field] = prompt;
+        if body["stream"] == false {
+            return reader.whole(json_of(post(path, body)?)?);
+        }
+        (body["stream"], body["stream_options"]) = (json!(true), json!({"include_usage": true}));
+        reader.stream(BufReader::new(post(path, body)?.into_reader()))
     }
 }
 
-fn json_of(body: Body) -> Result<Value, String> {
-    serde_json::from_reader(BufReader::new(body.into_reader())).map_err(|error| error.to_string())
+fn prepare<B>(request: RequestBuilder<B>, key: Option<&str>, timeout: Duration) -> RequestBuilder<B> {
+    let request = request.config().timeout_global(Some(timeout)).build();
+    match key {
+        Some(key) => request.header("Authorization", format!("Bearer {key}")),
+        None => request,
+    }
 }
 
-fn body_of(response: Result<http::Response<Body>, ureq::Error>) -> Result<Body, String> {
-    let (head, mut body) = response.map_err(|error| error.to_string())?.into_parts();
+fn json_of(body: Body) -> Result<Value, Failure> {
+    let text = std::io::read_to_string(body.into_reader()).map_err(broken)?;
+    serde_json::from_str(&text).map_err(|_| Failure::Wrong("the reply is not JSON".to_owned()))
+}
+
+fn body_of(response: Result<http::Response<Body>, ureq::Error>) -> Result<Body, Failure> {
+    let (head, mut body) = response.map_err(broken)?.into_parts();
     if head.status.is_success() {
         return Ok(body);
     }
     let text = body.read_to_string().unwrap_or_default();
-    Err(format!("HTTP {}: {}", head.status.as_u16(), text.chars().take(200).collect::<String>().escape_debug()))
+    if head.status == 429 && head.headers.contains_key("retry-after") {
+        return Err(Failure::Refused);
+    }
+    let json: Value = serde_json::from_str(&text).unwrap_or_default();
+    let message: String = json["error"]["message"].as_str().unwrap_or(&text).chars().take(200).collect();
+    Err(broken(format!("HTTP {}: {}", head.status.as_u16(), message.replace(char::is_control, " "))))
 }

@@ -1,18 +1,32 @@
 //! Runs a scenario against an OpenAI-compatible server, or against two in turn for a ratio.
 
+mod accounts;
 mod answers;
+mod built_in;
+mod checks;
 mod client;
+mod contest;
+mod figure_names;
+mod figures;
+mod job;
+mod page;
+mod plots;
 mod prompts;
 mod report;
 mod round;
 mod scenario;
+mod scrape;
 
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use accounts::Accounts;
 use clap::{Args, Parser, Subcommand};
 use client::Client;
+use contest::Contest;
+use page::Page;
 use report::Report;
-use round::Side;
 use scenario::Scenario;
 
 #[derive(Parser)]
@@ -25,7 +39,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run scenarios and print what was measured
-    Run(RunArguments),
+    Run(Box<RunArguments>),
     /// List the built-in scenarios
     List,
     /// Print a built-in scenario's file, to copy and edit
@@ -41,6 +55,10 @@ struct RunArguments {
     /// The server, with or without /v1
     #[arg(long, default_value = "http://127.0.0.1:8000")]
     url: String,
+
+    /// Where the server's metrics are [default: /metrics at --url]
+    #[arg(long, value_name = "URL")]
+    metrics_url: Option<String>,
 
     /// A second server: the two take turns on the same prompts, and the ratio is printed
     #[arg(long, value_name = "URL")]
@@ -58,13 +76,29 @@ struct RunArguments {
     #[arg(long, env = "VERIROW_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
 
+    /// The server's tenants file, for a key for each of a scenario's tenants
+    #[arg(long, value_name = "FILE")]
+    tenants: Option<PathBuf>,
+
+    /// A tenant of the server and its key; may be repeated
+    #[arg(long, value_name = "NAME=KEY")]
+    key: Vec<String>,
+
     /// Sent to --peer as a bearer token
     #[arg(long, requires = "peer")]
     peer_api_key: Option<String>,
 
-    /// Measured rounds; figures are medians over them
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
-    rounds: u32,
+    /// Measured rounds [default: the scenario's, or 1]
+    #[arg(long, value_name = "N")]
+    rounds: Option<NonZeroUsize>,
+
+    /// Stop sending after this long in each round
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: Option<u32>,
+
+    /// The requests of each tenant in each round
+    #[arg(long, value_name = "N")]
+    requests: Option<NonZeroUsize>,
 
     /// Picks the prompts [default: random, so that a second run finds nothing cached]
     #[arg(long)]
@@ -73,40 +107,74 @@ struct RunArguments {
     /// Print one JSON object for each scenario instead of a table
     #[arg(long)]
     json: bool,
+
+    /// Also write a page with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
-fn run(arguments: RunArguments) -> Result<(), String> {
-    let scenarios: Vec<_> = arguments.scenarios.iter().map(|name| Scenario::load(name)).collect::<Result<_, _>>()?;
-    let against =
-        arguments.against.as_deref().map(|name| Scenario::load(name).map(|loaded| (name, loaded))).transpose()?;
-    let servers = [Some((arguments.url, arguments.api_key)), arguments.peer.map(|url| (url, arguments.peer_api_key))];
-    let connect = |(url, key): (String, _)| Client::connect(&url, key, arguments.model.clone());
-    let clients: Vec<_> = servers.into_iter().flatten().map(connect).collect::<Result<_, _>>()?;
-    let seed = arguments.seed.unwrap_or_else(rand::random);
-    let mut prompts = prompts::Prompts::new(seed);
-    let mut failures = 0;
-    for (name, scenario) in arguments.scenarios.iter().zip(&scenarios) {
-        let mut sides = vec![Side { name, scenario, client: &clients[0] }];
-        if clients.len() > 1 || against.is_some() {
-            let (name, scenario) = against.as_ref().map_or((name.as_str(), scenario), |(name, other)| (name, other));
-            sides.push(Side { name, scenario, client: &clients[clients.len() - 1] });
+impl RunArguments {
+    fn load<'a>(&self, name: &'a str) -> Result<(&'a str, Scenario), String> {
+        let mut scenario = Scenario::load(name)?;
+        if let Some(seconds) = self.seconds.map(f64::from) {
+            scenario.max_seconds += (seconds - scenario.seconds.unwrap_or(0.0)).max(0.0);
+            scenario.seconds = Some(seconds);
         }
-        if sides.iter().any(|side| side.scenario.measure != scenario.measure) {
-            return Err(format!("{name} and the scenario of --against measure different things"));
-        }
-        let report = Report::new(&sides, seed, &round::alternate(&sides, &mut prompts, arguments.rounds)?);
-        println!("{}", if arguments.json { report.json() } else { report.table() });
-        failures += report.failures();
+        scenario.tenants.iter_mut().for_each(|tenant| tenant.requests = self.requests.unwrap_or(tenant.requests));
+        Ok((name, scenario))
     }
-    if failures == 0 { Ok(()) } else { Err(format!("{failures} requests failed")) }
+
+    fn write(&self, page: &Page) -> Result<(), String> {
+        let Some(path) = &self.html else { return Ok(()) };
+        std::fs::write(path, page.render()).map_err(|error| format!("--html {}: {error}", path.display()))
+    }
+}
+
+fn run(arguments: &RunArguments) -> Result<(), String> {
+    let scenarios: Vec<_> = arguments.scenarios.iter().map(|name| arguments.load(name)).collect::<Result<_, _>>()?;
+    let against = arguments.against.as_ref().map(|name| arguments.load(name)).transpose()?;
+    if let Some((name, _)) =
+        scenarios.iter().find(|(_, one)| against.iter().any(|(_, other)| one.measure != other.measure))
+    {
+        return Err(format!("{name} and the scenario of --against measure different things"));
+    }
+    let accounts = Accounts::named(&arguments.key, arguments.tenants.as_deref())?;
+    let accounts = accounts.unwrap_or_else(|| Accounts::sole(arguments.api_key.clone()));
+    let client = Client::connect(&arguments.url, arguments.metrics_url.clone(), accounts, arguments.model.clone())?;
+    let connect =
+        |url| Client::connect(url, None, Accounts::sole(arguments.peer_api_key.clone()), arguments.model.clone());
+    let peer = arguments.peer.as_deref().map(connect).transpose()?;
+    if let Some(path) = &arguments.html {
+        // A path that can't be written shows now, and not after a long run.
+        let opened = std::fs::OpenOptions::new().append(true).create(true).open(path);
+        opened.map_err(|error| format!("--html {}: {error}", path.display()))?;
+    }
+    rlimit::increase_nofile_limit(1 << 16).ok();
+
+    let seed = arguments.seed.unwrap_or_else(rand::random);
+    let (mut contest, mut page, mut failed) = (Contest::new(seed), Page::default(), Vec::new());
+    for first @ (name, scenario) in &scenarios {
+        let mut sides = vec![contest.prepare(name, scenario, &client)?];
+        if peer.is_some() || against.is_some() {
+            let (name, scenario) = against.as_ref().unwrap_or(first);
+            sides.push(contest.prepare(name, scenario, peer.as_ref().unwrap_or(&client))?);
+        }
+        let rounds = contest.alternate(&sides, arguments.rounds.or(scenario.rounds).map_or(1, usize::from));
+        let report = Report::new(&sides, seed, &rounds);
+        println!("{}", if arguments.json { report.json() } else { report.table() });
+        page.add(&report, &sides, &rounds);
+        arguments.write(&page)?;
+        failed.extend((!report.passed).then_some(*name));
+    }
+    if failed.is_empty() { Ok(()) } else { Err(format!("failed: {}", failed.join(", "))) }
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run(arguments) => run(arguments),
-        Command::Show { name } => scenario::built_in(&name).map(|text| print!("{text}")),
-        Command::List => scenario::BUILT_IN.iter().try_for_each(|(name, _)| {
-            Scenario::load(name).map(|scenario| println!("{name:16} {}", scenario.description))
+        Command::Run(arguments) => run(&arguments),
+        Command::Show { name } => built_in::text(&name).map(|text| print!("{text}")),
+        Command::List => built_in::SCENARIOS.iter().try_for_each(|(name, _)| {
+            Scenario::load(name).map(|scenario| println!("{name:17} {}", scenario.description))
         }),
     };
     if let Err(error) = &outcome {

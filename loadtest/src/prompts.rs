@@ -1,10 +1,9 @@
 //! Prompts that differ, so that no cache hides the work.
 
-use rand::SeedableRng;
-use rand::seq::IndexedRandom;
-use rand_chacha::ChaCha8Rng;
+use std::sync::LazyLock;
 
-use crate::scenario::{Prompt, WORDS_MARK};
+use rand::Rng;
+use rand::seq::IndexedRandom;
 
 /// Common enough to be one token each in most vocabularies.
 const WORDS: &str = "air apple autumn baby bank bear bed bell bird boat book box bread bridge brother camp car castle \
@@ -15,22 +14,7 @@ const WORDS: &str = "air apple autumn baby bank bear bed bell bird boat book box
     snow song spring star station stone storm street summer sun table teacher tower town train tree valley village \
     wall water wheel wind window winter wolf wood";
 
-pub struct Prompts {
-    words: Vec<&'static str>,
-    random: ChaCha8Rng,
-}
-
-impl Prompts {
-    pub fn new(seed: u32) -> Self {
-        Self { words: WORDS.split(' ').collect(), random: ChaCha8Rng::seed_from_u64(seed.into()) }
-    }
-
-    pub fn make(&mut self, prompt: &Prompt, count: usize) -> Vec<String> {
-        let mut one = || {
-            let words: Vec<_> =
-                (0..prompt.words).filter_map(|_| self.words.choose(&mut self.random).copied()).collect();
-            prompt.text.replace(WORDS_MARK, &words.join(" "))
-        };
-        (0..count).map(|_| one()).collect()
-    }
+pub fn words(count: usize, random: &mut impl Rng) -> String {
+    static LIST: LazyLock<Vec<&str>> = LazyLock::new(|| WORDS.split(' ').collect());
+    (0..count).filter_map(|_| LIST.choose(random).copied()).collect::<Vec<_>>().join(" ")
 }

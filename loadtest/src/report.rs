@@ -1,12 +1,14 @@
-//! What a scenario measured, as a table or JSON.
+//! What a scenario measured, and whether it passed.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::answers::Sample;
+use crate::answers::{Answer, Failure};
+use crate::figure_names::{ALL, OF_SERVER, OF_TRAFFIC, SERVER};
+use crate::figures::{self, Figures, percentile, span};
 use crate::round::{Round, Side};
-use crate::scenario::Measure;
+use crate::scenario::{Measure, Threshold};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -20,62 +22,89 @@ pub struct Report {
     sides: Vec<Measured>,
     /// The median over the rounds of the first side's throughput over the second's.
     ratio: Option<f64>,
+    /// Of the first side.
+    thresholds: Vec<Verdict>,
+    pub passed: bool,
 }
 
 #[derive(Serialize)]
 struct Measured {
     scenario: String,
     url: String,
+    tenants: Vec<String>,
     per_second: f64,
     per_second_by_round: Vec<f64>,
-    first_token_seconds: Percentiles,
-    request_seconds: Percentiles,
-    succeeded: usize,
+    figures: Figures,
+    /// By tenant and cause.
     errors: BTreeMap<String, usize>,
 }
 
 #[derive(Serialize)]
-struct Percentiles {
-    p50: f64,
-    p95: f64,
+struct Verdict {
+    figure: String,
+    value: Option<f64>,
+    passed: bool,
+    text: String,
 }
 
-impl Percentiles {
-    /// Interpolated between neighbours; zero if there are no values.
-    fn of(values: impl IntoIterator<Item = f64>) -> Self {
-        let mut sorted: Vec<f64> = values.into_iter().collect();
-        sorted.sort_by(f64::total_cmp);
-        let at = |share: f64| {
-            let place = share * sorted.len().checked_sub(1)? as f64;
-            let (low, high) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
-            Some(low + (high - low) * place.fract())
+/// Three significant digits.
+pub fn shown(value: f64) -> String {
+    match value.abs() {
+        size if size >= 1e15 => format!("{value:.0e}"),
+        size if size >= 100.0 || size.fract() == 0.0 => format!("{value:.0}"),
+        size => format!("{value:.*}", (2.0 - size.log10().floor()) as usize),
+    }
+}
+
+impl Verdict {
+    /// A figure that wasn't measured fails.
+    fn of(Threshold { figure, at_least, at_most, times }: &Threshold, figures: &Figures) -> Self {
+        let (value, unit) =
+            (figures.get(figure).copied(), times.as_ref().map_or(Some(&1.0), |other| figures.get(other)));
+        let holds = |(value, unit): (f64, &f64)| {
+            at_least.is_none_or(|least| value >= least * unit) && at_most.is_none_or(|most| value <= most * unit)
         };
-        Self { p50: at(0.5).unwrap_or(0.0), p95: at(0.95).unwrap_or(0.0) }
+        let said = |value: Option<f64>| value.map_or("not measured".to_owned(), shown);
+        let bounds = [("at least", at_least), ("at most", at_most)]
+            .map(|(word, bound)| bound.map(|bound| format!("{word} {bound}")));
+        let bounds = bounds.into_iter().flatten().collect::<Vec<_>>().join(" and ");
+        let times = times.as_ref().map_or(String::new(), |other| format!(" times {other} ({})", said(unit.copied())));
+        let text = format!("{figure} is {}; it must be {bounds}{times}", said(value));
+        Self { figure: figure.clone(), value, passed: value.zip(unit).is_some_and(holds), text }
     }
 }
 
 impl Measured {
-    fn new(scenario: &str, url: &str, measure: Measure, rounds: &[Round]) -> Self {
-        let tokens = |sample: &Sample| match measure {
-            Measure::Generated => sample.generated_tokens,
-            Measure::Prompt => sample.computed_prompt_tokens,
+    fn new(side: &Side, rounds: &[Round]) -> Self {
+        let scenario = side.scenario;
+        let work = |answer: &Answer| match scenario.measure {
+            Measure::Generated => answer.generated_tokens,
+            Measure::Prompt => answer.computed_prompt_tokens,
             Measure::Requests => 1,
         };
-        let rate =
-            |round: &Round| round.outcomes.iter().flatten().map(tokens).sum::<u64>() as f64 / round.wall.as_secs_f64();
-        let outcomes = || rounds.iter().flat_map(|round| &round.outcomes);
+        let rate = |round: &Round| {
+            let done: u64 = round.samples.iter().flat_map(|sample| &sample.outcome).map(work).sum();
+            done as f64 / span(round.samples.iter()).max(f64::MIN_POSITIVE)
+        };
         let mut errors = BTreeMap::new();
-        outcomes()
-            .filter_map(|outcome| outcome.as_ref().err())
-            .for_each(|error| *errors.entry(error.clone()).or_default() += 1);
+        for sample in rounds.iter().flat_map(|round| &round.samples) {
+            match &sample.outcome {
+                Ok(_) | Err(Failure::Left) => {}
+                Err(Failure::Refused) if scenario.allow_refusals => {}
+                Err(failure) => {
+                    *errors
+                        .entry(format!("{}: {}", scenario.tenants[sample.tenant].name, failure.label()))
+                        .or_default() += 1
+                }
+            }
+        }
         Self {
-            scenario: scenario.to_owned(),
-            url: url.to_owned(),
-            per_second: Percentiles::of(rounds.iter().map(rate)).p50,
+            scenario: side.name.to_owned(),
+            url: side.client.url.clone(),
+            tenants: scenario.tenants.iter().map(|tenant| tenant.name.clone()).collect(),
+            per_second: percentile(rounds.iter().map(rate), 0.5).unwrap_or_default(),
             per_second_by_round: rounds.iter().map(rate).collect(),
-            first_token_seconds: Percentiles::of(outcomes().flatten().map(|sample| sample.first_token.as_secs_f64())),
-            request_seconds: Percentiles::of(outcomes().flatten().map(|sample| sample.total.as_secs_f64())),
-            succeeded: outcomes().flatten().count(),
+            figures: figures::measure(side, rounds),
             errors,
         }
     }
@@ -84,78 +113,125 @@ impl Measured {
 impl Report {
     pub fn new(sides: &[Side], seed: u32, rounds: &[Vec<Round>]) -> Self {
         let Side { name, scenario, .. } = sides[0];
-        let measure =
-            |(side, rounds): (&Side, &Vec<Round>)| Measured::new(side.name, &side.client.url, scenario.measure, rounds);
-        let sides: Vec<_> = sides.iter().zip(rounds).map(measure).collect();
+        let sides: Vec<_> = sides.iter().zip(rounds).map(|(side, rounds)| Measured::new(side, rounds)).collect();
+        let thresholds: Vec<_> =
+            scenario.thresholds.iter().map(|threshold| Verdict::of(threshold, &sides[0].figures)).collect();
+        let is_clean = sides
+            .iter()
+            .all(|side| side.errors.is_empty() && side.figures["all.answered"] + side.figures["all.left"] > 0.0);
         Self {
             version: FORMAT_VERSION,
             scenario: name.to_owned(),
             description: scenario.description.clone(),
             seed,
             measure: scenario.measure,
-            ratio: ratio(&sides),
+            // After a failure, the sides' work would differ.
+            ratio: sides
+                .get(1)
+                .filter(|_| is_clean)
+                .and_then(|second| ratio(&sides[0].per_second_by_round, &second.per_second_by_round)),
+            passed: is_clean && thresholds.iter().all(|verdict| verdict.passed),
             sides,
+            thresholds,
         }
-    }
-
-    pub fn failures(&self) -> usize {
-        self.sides.iter().flat_map(|side| side.errors.values()).sum()
     }
 
     pub fn json(&self) -> String {
         serde_json::to_string(self).expect("a report has only string keys")
     }
 
-    pub fn table(&self) -> String {
-        let label = |side: &Measured| format!("{} at {}", side.scenario, side.url);
-        let width = self.sides.iter().map(|side| label(side).len()).max().unwrap_or(0);
-        let (unit, digits) = if self.measure == Measure::Requests { ("requests/s", 3) } else { ("tokens/s", 1) };
-        let mut lines = vec![
-            format!("{}: {} (seed {})", self.scenario, self.description, self.seed),
-            format!("  {:width$}  {unit:>10}  first token p50/p95 s  request p50/p95 s  ok/failed", ""),
-        ];
-        for side @ Measured { per_second, first_token_seconds, request_seconds, succeeded, errors, .. } in &self.sides {
-            let [first, whole] =
-                [first_token_seconds, request_seconds].map(|times| format!("{:.3}/{:.3}", times.p50, times.p95));
-            let counts = format!("{succeeded}/{}", errors.values().sum::<usize>());
-            lines.push(format!(
-                "  {:width$}  {per_second:10.digits$}  {first:>21}  {whole:>17}  {counts:>9}",
-                label(side)
-            ));
-            lines.extend(errors.iter().map(|(error, count)| format!("    {count} failed: {error}")));
+    pub fn title(&self) -> String {
+        format!("{}: {} (seed {})", self.scenario, self.description, self.seed)
+    }
+
+    /// A heading, then a row for each figure, with a column for each side's tenants.
+    pub fn cells(&self) -> Vec<Vec<String>> {
+        let mut columns = Vec::new();
+        for side in &self.sides {
+            let prefix = match &self.sides[..] {
+                [first, second] if first.url == second.url => format!("{} ", side.scenario),
+                [_, _] => format!("{} ", side.url),
+                _ => String::new(),
+            };
+            let tenants = side.tenants.iter().map(String::as_str).filter(|_| side.tenants.len() > 1);
+            columns.extend(tenants.chain([ALL]).map(|group| (format!("{prefix}{group}"), side, group)));
         }
-        lines.extend(self.ratio.map(|ratio| format!("  ratio {ratio:.3}")));
-        lines.join("\n")
+        let row = |name: &str| {
+            let value = |(_, side, group): &(String, &Measured, &str)| {
+                let of_server = || side.figures.get(&format!("{SERVER}.{name}")).filter(|_| *group == ALL);
+                side.figures
+                    .get(&format!("{group}.{name}"))
+                    .or_else(of_server)
+                    .map_or(String::new(), |&value| shown(value))
+            };
+            let values: Vec<_> = columns.iter().map(value).collect();
+            values.iter().any(|value| !value.is_empty()).then(|| [vec![name.to_owned()], values].concat())
+        };
+        let heading =
+            ["times in seconds".to_owned()].into_iter().chain(columns.iter().map(|(title, ..)| title.clone()));
+        [heading.collect()]
+            .into_iter()
+            .chain(OF_TRAFFIC.split(' ').chain(OF_SERVER.split(' ')).filter_map(row))
+            .collect()
+    }
+
+    /// Throughput, errors and thresholds, each with whether it is good news.
+    pub fn findings(&self) -> Vec<(bool, String)> {
+        let unit = match self.measure {
+            Measure::Generated => "generated tokens",
+            Measure::Prompt => "prompt tokens",
+            Measure::Requests => "requests",
+        };
+        let mut lines = Vec::new();
+        for Measured { scenario, url, per_second, errors, .. } in &self.sides {
+            lines.push((true, format!("{} {unit} a second: {scenario} at {url}", shown(*per_second))));
+            lines.extend(errors.iter().map(|(error, count)| (false, format!("{count} failed: {error}"))));
+        }
+        lines.extend(self.ratio.map(|ratio| (true, format!("ratio {ratio:.3}"))));
+        lines.extend(self.thresholds.iter().map(|Verdict { passed, text, .. }| {
+            (*passed, format!("{}: {text}", if *passed { "ok" } else { "FAILED" }))
+        }));
+        lines
+    }
+
+    pub fn table(&self) -> String {
+        let cells = self.cells();
+        let width = |column: usize| cells.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let line = |row: &Vec<String>| {
+            let values: String =
+                row.iter().enumerate().skip(1).map(|(column, cell)| format!("  {cell:>0$}", width(column))).collect();
+            format!("\n  {:1$}{values}", row[0], width(0))
+        };
+        let findings = self.findings().into_iter().map(|(_, text)| format!("\n  {text}"));
+        [self.title()].into_iter().chain(cells.iter().map(line)).chain(findings).collect()
     }
 }
 
-/// None without a second side, or if either side failed a request: their work would differ.
-fn ratio(sides: &[Measured]) -> Option<f64> {
-    let [ours, peer] = sides else { return None };
-    let ratios = ours.per_second_by_round.iter().zip(&peer.per_second_by_round).map(|(a, b)| a / b);
-    (ours.errors.is_empty() && peer.errors.is_empty()).then(|| Percentiles::of(ratios).p50)
+fn ratio(first: &[f64], second: &[f64]) -> Option<f64> {
+    percentile(first.iter().zip(second).map(|(a, b)| a / b), 0.5)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
-    fn round(tokens: u64, seconds: u64) -> Round {
-        let total = Duration::from_secs(seconds);
-        let sample = Sample { first_token: total, total, computed_prompt_tokens: 7, generated_tokens: tokens };
-        Round { outcomes: vec![Ok(sample)], wall: total }
+    #[test]
+    fn the_ratio_pairs_rounds() {
+        assert_eq!(ratio(&[60.0, 30.0, 10.0], &[20.0, 20.0, 5.0]), Some(2.0));
     }
 
     #[test]
-    fn the_ratio_pairs_rounds_and_is_withheld_after_a_failure() {
-        let side = |rounds: &[Round]| Measured::new("name", "url", Measure::Generated, rounds);
-        let ours = [round(60, 1), round(60, 2), round(60, 6)];
-        let mut peer = [round(60, 3), round(60, 3), round(60, 12)];
-        assert_eq!(side(&ours).per_second, 30.0);
-        assert_eq!(ratio(&[side(&ours), side(&peer)]), Some(2.0));
-        peer[0].outcomes.push(Err("refused".into()));
-        assert_eq!(ratio(&[side(&ours), side(&peer)]), None);
+    fn a_threshold_fails_outside_its_bounds_or_without_its_figures() {
+        let figures = Figures::from([("a".to_owned(), 5.0), ("b".to_owned(), 2.0)]);
+        let passes = |figure: &str, at_least, at_most, times: Option<&str>| {
+            Verdict::of(
+                &Threshold { figure: figure.to_owned(), at_least, at_most, times: times.map(str::to_owned) },
+                &figures,
+            )
+            .passed
+        };
+        assert!(passes("a", Some(5.0), Some(5.0), None) && passes("a", None, Some(3.0), Some("b")));
+        assert!(!passes("a", Some(3.0), None, Some("b")) && !passes("a", None, Some(3.0), None));
+        assert!(!passes("c", None, Some(9.0), None) && !passes("a", None, Some(9.0), Some("c")));
     }
 }

@@ -1,57 +1,189 @@
-//! Rounds of requests: closed loop, bounded in count and time.
+//! One round of a scenario: bounded in count and time, and watched while it runs.
 
+use std::io::IsTerminal;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::answers::Sample;
+use rand::SeedableRng;
+use rand::seq::IteratorRandom;
+use rand_chacha::ChaCha8Rng;
+
+use crate::accounts::Account;
+use crate::answers::{Answer, Failure};
 use crate::client::Client;
-use crate::prompts::Prompts;
+use crate::job::{Job, Jobs};
 use crate::scenario::Scenario;
+use crate::scrape::{CACHE_USAGE, Scrape};
+
+const TICK: Duration = Duration::from_millis(500);
+const TICKS_PER_LOG_LINE: usize = 20;
+/// How long the server gets to notice the last clients that left.
+const SETTLING_TICKS: usize = 60;
 
 /// A scenario on a server.
-#[derive(Clone, Copy)]
 pub struct Side<'a> {
     pub name: &'a str,
     pub scenario: &'a Scenario,
     pub client: &'a Client,
+    /// For each of the scenario's tenants.
+    pub accounts: Vec<&'a Account>,
+    /// Requests per second, for each tenant that has Poisson arrivals.
+    pub rates: Vec<Option<f64>>,
+    /// Seconds for one step of the full budget, if it was measured.
+    pub full_step: Option<f64>,
 }
 
-pub struct Round {
-    pub outcomes: Vec<Result<Sample, String>>,
-    pub wall: Duration,
+/// Times are in seconds from the round's start.
+pub struct Sample<'a> {
+    pub tenant: usize,
+    pub job: Job<'a>,
+    pub sent: f64,
+    pub ended: f64,
+    pub outcome: Result<Answer, Failure>,
 }
 
-fn run(Side { scenario, client, .. }: Side, prompts: &[String]) -> Round {
-    let start = Instant::now();
-    let deadline = start + Duration::from_secs(scenario.max_seconds.into());
-    let queue = Mutex::new(prompts.iter());
-    let next = || queue.lock().expect("taking a prompt doesn't panic").next();
-    let stream = || std::iter::from_fn(next).map(|prompt| client.send(scenario, prompt, deadline)).collect::<Vec<_>>();
-    let outcomes = std::thread::scope(|scope| {
-        let streams: Vec<_> = (0..scenario.streams.get().min(prompts.len())).map(|_| scope.spawn(stream)).collect();
-        streams.into_iter().flat_map(|stream| stream.join().expect("a stream doesn't panic")).collect()
-    });
-    Round { outcomes, wall: start.elapsed() }
+#[derive(Default)]
+pub struct Round<'a> {
+    pub samples: Vec<Sample<'a>>,
+    /// From before the first request to after the last. None if the server has no metrics.
+    pub scrapes: Vec<Scrape>,
+    pub replayed: usize,
 }
 
-/// Each side's rounds, after one request to warm it. Sides take turns going first, so that a drift in the machine's
-/// speed favours none.
-pub fn alternate(sides: &[Side], prompts: &mut Prompts, count: u32) -> Result<Vec<Vec<Round>>, String> {
-    for &side in sides {
-        let warm_up = run(side, &prompts.make(&side.scenario.prompt, 1)).outcomes.remove(0);
-        warm_up.map_err(|cause| format!("{}: {}: {cause}", side.name, side.client.url))?;
+struct Running<'a, 's> {
+    side: &'s Side<'a>,
+    start: Instant,
+    samples: Mutex<Vec<Sample<'a>>>,
+    in_flight: AtomicUsize,
+    /// Streams that still have work, of bystanders and of others.
+    streams: [AtomicUsize; 2],
+}
+
+impl<'a> Side<'a> {
+    pub fn jobs(&self, tenant: usize, seed: u64) -> Jobs<'a> {
+        let (scenario, seed) = (self.scenario, seed.wrapping_add(tenant as u64));
+        Jobs::new(scenario, &scenario.tenants[tenant], self.rates[tenant], self.client.context, seed)
     }
-    let mut rounds: Vec<Vec<Round>> = sides.iter().map(|_| Vec::new()).collect();
-    for round in 0..count as usize {
-        eprintln!("{}: round {} of {count}", sides[0].name, round + 1);
-        let mut make = |side: &Side| prompts.make(&side.scenario.prompt, side.scenario.requests.get());
-        let first = make(&sides[0]);
-        // Two servers get the same prompts. One server would find them in its cache the second time.
-        let is_peer = |side: &Side| side.name == sides[0].name && side.client.url != sides[0].client.url;
-        let second = sides.get(1).filter(|side| !is_peer(side)).map_or_else(|| first.clone(), make);
-        for index in (0..sides.len()).map(|turn| (turn + round) % sides.len()) {
-            rounds[index].push(run(sides[index], [&first, &second][index]));
+
+    pub fn send(&self, tenant: usize, job: &Job, start: Instant) -> Result<Answer, Failure> {
+        self.client.send(
+            job,
+            self.accounts[tenant].key.as_deref(),
+            start + Duration::from_secs_f64(self.scenario.max_seconds),
+        )
+    }
+
+    pub fn run(&self, seed: u64, label: &str) -> Round<'a> {
+        let tenants = &self.scenario.tenants;
+        let before = Some(Scrape::take(self.client, Instant::now())).filter(|scrape| scrape.took.is_finite());
+        let mut scrapes = Vec::from_iter(before);
+        let queue = |tenant: usize| Mutex::new(self.jobs(tenant, seed).take(tenants[tenant].requests.get()));
+        let queues: Vec<_> = (0..tenants.len()).map(queue).collect();
+        let streams = |tenant: usize| tenants[tenant].streams.min(tenants[tenant].requests).get();
+        let count =
+            |bystander| (0..tenants.len()).filter(|&index| tenants[index].bystander == bystander).map(streams).sum();
+        let running = Running {
+            side: self,
+            start: Instant::now(),
+            samples: Mutex::default(),
+            in_flight: AtomicUsize::new(0),
+            streams: [true, false].map(|bystander| AtomicUsize::new(count(bystander))),
+        };
+        thread::scope(|scope| {
+            for (tenant, queue) in queues.iter().enumerate() {
+                let running = &running;
+                let next = move || queue.lock().expect("making a job doesn't panic").next();
+                (0..streams(tenant)).for_each(|_| drop(scope.spawn(move || running.stream(tenant, next))));
+            }
+            running.watch(label, &mut scrapes);
+        });
+        for _ in 0..if scrapes.is_empty() { 0 } else { SETTLING_TICKS } {
+            scrapes.push(Scrape::take(self.client, running.start));
+            if scrapes[scrapes.len() - 1].sum(CACHE_USAGE, &[]).is_none_or(|usage| usage == 0.0) {
+                break;
+            }
+            thread::sleep(TICK);
+        }
+        let mut samples = running.samples.into_inner().expect("no stream panics");
+        Round { replayed: self.replay(&mut samples, seed), samples, scrapes }
+    }
+
+    /// Sends some answered requests again, one at a time. One whose bits differ becomes a failure.
+    fn replay(&self, samples: &mut [Sample], seed: u64) -> usize {
+        let answered = samples.iter_mut().filter(|sample| sample.outcome.is_ok());
+        let mut chosen = answered.sample(&mut ChaCha8Rng::seed_from_u64(seed), self.scenario.replay);
+        for sample in &mut chosen {
+            match self.send(sample.tenant, &Job { leave_after: None, ..sample.job.clone() }, Instant::now()) {
+                Ok(again) if sample.outcome.as_ref().is_ok_and(|first| first.digest == again.digest) => {}
+                Ok(_) => sample.outcome = Err(Failure::Wrong("replayed alone, it gave other bits".to_owned())),
+                Err(failure) => sample.outcome = Err(Failure::Broken(format!("replayed alone: {}", failure.label()))),
+            }
+        }
+        chosen.len()
+    }
+}
+
+impl<'a> Running<'a, '_> {
+    fn now(&self) -> f64 {
+        self.start.elapsed().as_secs_f64()
+    }
+
+    fn stream(&self, tenant: usize, next: impl Fn() -> Option<Job<'a>>) {
+        let scenario = self.side.scenario;
+        let is_bystander = scenario.tenants[tenant].bystander;
+        let is_over = || {
+            self.now() > scenario.seconds.unwrap_or(scenario.max_seconds)
+                || (is_bystander && self.streams[1].load(SeqCst) == 0)
+        };
+        while let Some(job) = next() {
+            while let Some(wait) = job.due.checked_sub(self.start.elapsed()).filter(|_| !is_over()) {
+                thread::sleep(wait.min(4 * TICK));
+            }
+            if is_over() {
+                break;
+            }
+            self.in_flight.fetch_add(1, SeqCst);
+            let (sent, outcome) = (self.now(), self.side.send(tenant, &job, self.start));
+            self.in_flight.fetch_sub(1, SeqCst);
+            self.samples.lock().expect("no stream panics").push(Sample {
+                tenant,
+                job,
+                sent,
+                ended: self.now(),
+                outcome,
+            });
+        }
+        self.streams[usize::from(!is_bystander)].fetch_sub(1, SeqCst);
+    }
+
+    /// Shows progress and reads the server's metrics, until every stream has ended.
+    fn watch(&self, label: &str, scrapes: &mut Vec<Scrape>) {
+        let is_terminal = std::io::stderr().is_terminal();
+        for tick in (0..).take_while(|_| self.streams.iter().any(|streams| streams.load(SeqCst) > 0)) {
+            let (ended, answered) = {
+                let samples = self.samples.lock().expect("no stream panics");
+                (samples.len(), samples.iter().filter(|sample| sample.outcome.is_ok()).count())
+            };
+            let (seconds, in_flight) = (self.now(), self.in_flight.load(SeqCst));
+            let line = format!(
+                "{label}: {seconds:.0} s, {in_flight} in flight, {answered} answered, {} not",
+                ended - answered
+            );
+            if is_terminal {
+                eprint!("\r\x1b[K{line}");
+            } else if tick % TICKS_PER_LOG_LINE == 0 {
+                eprintln!("{line}");
+            }
+            thread::sleep(TICK);
+            if !scrapes.is_empty() {
+                scrapes.push(Scrape::take(self.side.client, self.start));
+            }
+        }
+        if is_terminal {
+            eprint!("\r\x1b[K");
         }
     }
-    Ok(rounds)
 }

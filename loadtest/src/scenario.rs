@@ -1,32 +1,18 @@
 //! Scenario files.
 
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::built_in;
+use crate::figure_names::{ALL, SERVER, check_name};
+
 const FORMAT_VERSION: u32 = 1;
-const MAX_STREAMS: usize = 4096;
-const MAX_REQUESTS: usize = 1_000_000;
-const MAX_WORDS: usize = 1_000_000;
+const MAX_STREAMS: f64 = 4096.0;
+const MAX_COUNT: f64 = 1e6;
 pub const WORDS_MARK: &str = "{words}";
-
-pub const BUILT_IN: &[(&str, &str)] = &[
-    ("one-stream", include_str!("../scenarios/one-stream.toml")),
-    ("sixteen-streams", include_str!("../scenarios/sixteen-streams.toml")),
-    ("prefill", include_str!("../scenarios/prefill.toml")),
-    ("top-logprobs", include_str!("../scenarios/top-logprobs.toml")),
-    ("rollouts", include_str!("../scenarios/rollouts.toml")),
-    ("rollouts-head", include_str!("../scenarios/rollouts-head.toml")),
-    ("score-one", include_str!("../scenarios/score-one.toml")),
-    ("score-four", include_str!("../scenarios/score-four.toml")),
-];
-
-pub fn built_in(name: &str) -> Result<&'static str, String> {
-    let found = BUILT_IN.iter().find(|(known, _)| *known == name);
-    let names = || BUILT_IN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
-    found.map(|(_, text)| *text).ok_or_else(|| format!("{name} is none of the built-in scenarios ({})", names()))
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -49,16 +35,65 @@ pub enum Measure {
     Requests,
 }
 
+/// A kind of request.
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Prompt {
-    pub text: String,
+pub struct Kind {
+    #[serde(default)]
+    pub name: String,
+    #[serde(default = "one")]
+    pub weight: f64,
+    #[serde(default)]
+    pub route: Route,
+    pub prompt: String,
     /// How many random words replace [`WORDS_MARK`].
     #[serde(default)]
     pub words: usize,
+    /// Instead of `words`: their number as a share of the server's context.
+    pub fill: Option<f64>,
     /// If any, the request has a prompt for each: the text and that ending.
     #[serde(default)]
     pub endings: Vec<String>,
+    /// The size of the head that each row of a rollout must yield.
+    pub head: Option<usize>,
+    /// The client hangs up at a random moment within so many seconds.
+    pub leave_within: Option<f64>,
+    /// Further fields of the body, or of its `sampling_params`.
+    #[serde(default)]
+    pub request: Map<String, Value>,
+}
+
+/// One tenant's traffic.
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tenant {
+    #[serde(default = "default_name")]
+    pub name: String,
+    /// The most requests in flight. Without a rate, that many always are.
+    pub streams: NonZeroUsize,
+    /// The most in a round.
+    pub requests: NonZeroUsize,
+    /// Of Poisson arrivals, per second.
+    pub rate: Option<f64>,
+    /// Instead of `rate`: a multiple of what the server was measured to complete.
+    pub times_capacity: Option<f64>,
+    #[serde(default)]
+    pub start_after: f64,
+    /// It stops sending once the other tenants are done.
+    #[serde(default)]
+    pub bystander: bool,
+    /// None for all.
+    pub kinds: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Threshold {
+    pub figure: String,
+    pub at_least: Option<f64>,
+    pub at_most: Option<f64>,
+    /// The bounds are multiples of this figure.
+    pub times: Option<String>,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -67,33 +102,91 @@ pub struct Scenario {
     version: Option<u32>,
     #[serde(default)]
     pub description: String,
-    /// Requests in flight at once.
-    pub streams: NonZeroUsize,
-    /// In each round.
-    pub requests: NonZeroUsize,
+    pub rounds: Option<NonZeroUsize>,
+    /// No request of a round is sent later than this.
+    pub seconds: Option<f64>,
     /// A round that takes longer fails its remaining requests.
     #[serde(default = "default_max_seconds")]
-    pub max_seconds: u32,
-    #[serde(default)]
-    pub route: Route,
+    pub max_seconds: f64,
     #[serde(default)]
     pub measure: Measure,
-    /// The size of the head that each row of a rollout must yield.
-    pub head: Option<usize>,
-    pub prompt: Prompt,
-    /// Further fields of each request's body.
+    /// How many of a round's requests are sent again alone, and must give the same bits.
     #[serde(default)]
-    pub request: Map<String, Value>,
+    pub replay: usize,
+    /// A 429 is no failure.
+    #[serde(default)]
+    pub allow_refusals: bool,
+    #[serde(rename = "tenant")]
+    pub tenants: Vec<Tenant>,
+    #[serde(rename = "kind")]
+    pub kinds: Vec<Kind>,
+    #[serde(default, rename = "threshold")]
+    pub thresholds: Vec<Threshold>,
 }
 
-fn default_max_seconds() -> u32 {
-    600
+fn one() -> f64 {
+    1.0
+}
+
+fn default_name() -> String {
+    "default".to_owned()
+}
+
+fn default_max_seconds() -> f64 {
+    900.0
+}
+
+fn within(key: &str, value: impl Into<Option<f64>>, least: f64, most: f64) -> Result<(), String> {
+    let outside = value.into().filter(|value| !(least..=most).contains(value));
+    outside.map_or(Ok(()), |value| Err(format!("`{key}` must be from {least} to {most}; got {value}")))
+}
+
+fn ensure(holds: bool, rule: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(rule.to_owned()) }
+}
+
+impl Kind {
+    fn check(&self) -> Result<(), String> {
+        within("weight", self.weight, 1e-6, MAX_COUNT)?;
+        within("words", self.words as f64, 0.0, MAX_COUNT)?;
+        within("fill", self.fill, 0.0, 1.0)?;
+        within("leave_within", self.leave_within, 0.001, MAX_COUNT)?;
+        let counts = usize::from(self.words > 0) + usize::from(self.fill.is_some());
+        ensure(
+            counts == usize::from(self.prompt.contains(WORDS_MARK)),
+            "{words} in `prompt` goes with one of `words` and `fill`",
+        )?;
+        ensure(
+            self.endings.is_empty() || self.route == Route::Completions,
+            "`endings` needs the route \"completions\"",
+        )?;
+        ensure(self.head.is_none() || self.route == Route::Generate, "`head` needs the route \"generate\"")
+    }
+}
+
+impl Tenant {
+    fn check(&self, kinds: &[Kind]) -> Result<(), String> {
+        within("streams", self.streams.get() as f64, 1.0, MAX_STREAMS)?;
+        within("requests", self.requests.get() as f64, 1.0, MAX_COUNT)?;
+        within("rate", self.rate, 0.001, MAX_COUNT)?;
+        within("times_capacity", self.times_capacity, 0.001, 1000.0)?;
+        within("start_after", self.start_after, 0.0, MAX_COUNT)?;
+        ensure(self.rate.is_none() || self.times_capacity.is_none(), "give `rate` or `times_capacity`, not both")?;
+        if let Some(name) = self.kinds.iter().flatten().find(|name| kinds.iter().all(|kind| kind.name != **name)) {
+            return Err(format!("no kind is named {name:?}"));
+        }
+        ensure(kinds.iter().any(|kind| self.sends(kind)), "it needs a kind of request")
+    }
+
+    pub fn sends(&self, kind: &Kind) -> bool {
+        self.kinds.as_ref().is_none_or(|names| names.contains(&kind.name))
+    }
 }
 
 impl Scenario {
     /// `name` is a built-in scenario, or else a file.
     pub fn load(name: &str) -> Result<Self, String> {
-        let text = match built_in(name) {
+        let text = match built_in::text(name) {
             Ok(text) => text.to_owned(),
             Err(unknown) => {
                 std::fs::read_to_string(name).map_err(|error| format!("{unknown}, nor a UTF-8 file: {error}"))?
@@ -102,32 +195,38 @@ impl Scenario {
         Self::parse(&text).map_err(|cause| format!("{name}: {cause}"))
     }
 
-    fn parse(text: &str) -> Result<Self, String> {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        let scenario: Self = toml::from_str(&text).map_err(|error| {
-            let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count()) + 1;
-            format!("line {line}: {}", error.message())
-        })?;
-        let limits = [
-            ("version", scenario.version.unwrap_or(FORMAT_VERSION) as usize, FORMAT_VERSION as usize),
-            ("streams", scenario.streams.get(), MAX_STREAMS),
-            ("requests", scenario.requests.get(), MAX_REQUESTS),
-            ("prompt.words", scenario.prompt.words, MAX_WORDS),
-        ];
-        if let Some((key, value, limit)) = limits.into_iter().find(|(_, value, limit)| value > limit) {
-            return Err(format!("`{key}` must be at most {limit}; got {value}"));
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let scenario: Self = parse_toml(text)?;
+        within("version", scenario.version.map(f64::from), 1.0, FORMAT_VERSION.into())?;
+        within("seconds", scenario.seconds, 0.001, MAX_COUNT)?;
+        within("max_seconds", scenario.max_seconds, scenario.seconds.unwrap_or(0.001), MAX_COUNT)?;
+        for (kind, number) in scenario.kinds.iter().zip(1..) {
+            kind.check().map_err(|cause| format!("kind {number}: {cause}"))?;
         }
-        if (scenario.prompt.words > 0) != scenario.prompt.text.contains(WORDS_MARK) {
-            return Err(format!("`prompt.words` and {WORDS_MARK} in `prompt.text` go together"));
+        let mut names = HashSet::from([ALL, SERVER]);
+        for tenant @ Tenant { name, .. } in &scenario.tenants {
+            let checked = ensure(names.insert(name), "its name is taken").and_then(|()| tenant.check(&scenario.kinds));
+            checked.map_err(|cause| format!("tenant {name:?}: {cause}"))?;
         }
-        if !scenario.prompt.endings.is_empty() && scenario.route != Route::Completions {
-            return Err("`prompt.endings` needs the route \"completions\"".to_owned());
-        }
-        if scenario.head.is_some() && scenario.route != Route::Generate {
-            return Err("`head` needs the route \"generate\"".to_owned());
+        ensure(scenario.tenants.iter().any(|tenant| !tenant.bystander), "it needs a tenant that is no bystander")?;
+        for Threshold { figure, at_least, at_most, times } in &scenario.thresholds {
+            ensure(at_least.or(*at_most).is_some(), "a threshold needs `at_least` or `at_most`")?;
+            [figure].into_iter().chain(times).try_for_each(|figure| check_name(figure, &names))?;
         }
         Ok(scenario)
     }
+
+    pub fn needs(&self, figure: &str) -> bool {
+        self.thresholds.iter().any(|threshold| threshold.figure == figure || threshold.times.as_deref() == Some(figure))
+    }
+}
+
+pub fn parse_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    toml::from_str(&text).map_err(|error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        format!("line {}: {}", before.filter(|&byte| byte == b'\n').count() + 1, error.message())
+    })
 }
 
 #[cfg(test)]
@@ -136,7 +235,7 @@ mod tests {
 
     #[test]
     fn built_in_scenarios_read_the_same_when_saved_on_windows() {
-        for (_, text) in BUILT_IN {
+        for (_, text) in built_in::SCENARIOS {
             let saved = format!("\u{feff}\r\n{}", text.replace('\n', "\r\n"));
             assert_eq!(Scenario::parse(&saved).unwrap(), Scenario::parse(text).unwrap());
         }
@@ -144,9 +243,18 @@ mod tests {
 
     #[test]
     fn mistakes_are_named() {
-        let error = |from, to| Scenario::parse(&BUILT_IN[0].1.replace(from, to)).unwrap_err();
-        assert!(error("streams", "straems").starts_with("line 3: unknown field `straems`"));
-        assert_eq!(error("version = 1", "version = 2"), "`version` must be at most 1; got 2");
-        assert!(error("{words}", "").contains("go together"));
+        let mistakes = [
+            ("streams", "straems", "unknown field `straems`"),
+            ("version = 1", "version = 2", "`version` must be from 1 to 1; got 2"),
+            ("{words}", "", "kind 1: {words} in `prompt` goes with"),
+            ("rate = 0.5", "rate = nan", "tenant \"light\": `rate` must be from"),
+            ("[\"short\"]", "[\"shrot\"]", "no kind is named \"shrot\""),
+            ("light.request_p95", "light.p95", "there is no figure \"light.p95\""),
+            ("flood.seconds", "flod.seconds", "there is no figure \"flod.seconds\""),
+        ];
+        for (from, to, wanted) in mistakes {
+            let error = Scenario::parse(&built_in::text("noisy-neighbour").unwrap().replace(from, to)).unwrap_err();
+            assert!(error.contains(wanted), "{error}");
+        }
     }
 }

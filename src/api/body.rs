@@ -1,35 +1,58 @@
-//! Reads a request's JSON body, whatever its content type says.
+//! From a body's bytes to its fields, within limits.
 
 use actix_web::http::StatusCode;
-use actix_web::web;
 use serde_json::Value;
 
 use super::error::ApiError;
 use super::fields::{Field, Object};
 use super::service::Service;
 
-const MAX_BODY_BYTES: usize = 32 << 20;
+pub const MAX_BODY_BYTES: usize = 32 << 20;
+const MAX_DEPTH: usize = 64;
+/// A parsed value takes 72 bytes, however short its text.
+const MAX_VALUES: usize = 4_000_000;
 
-/// Runs `handle` on the body off the async threads, since parsing and tokenizing can take long.
-pub async fn with_body<T: Send + 'static>(
-    service: &web::Data<Service>,
-    payload: web::Payload,
-    handle: impl FnOnce(&Service, &Object) -> Result<T, ApiError> + Send + 'static,
+pub fn too_large() -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("The body is over {MAX_BODY_BYTES} bytes."))
+}
+
+pub fn with_fields<T>(
+    service: &Service,
+    bytes: &[u8],
+    handle: impl FnOnce(&Object) -> Result<T, ApiError>,
 ) -> Result<T, ApiError> {
-    let too_large =
-        |_| ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("The body is over {MAX_BODY_BYTES} bytes."));
-    let bytes = payload.to_bytes_limited(MAX_BODY_BYTES).await.map_err(too_large)?;
-    let bytes =
-        bytes.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("The body broke off: {error}.")))?;
-    let service = service.clone();
-    web::block(move || {
-        let json: Value = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-            .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("The body is not valid JSON: {error}.")))?;
-        let body = Field::body(&json).object()?;
-        if let Some(name) = body.read("model", Field::string)? {
-            service.check_model(name)?;
+    check_shape(bytes)?;
+    let json: Value = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+        .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("The body is not valid JSON: {error}.")))?;
+    let body = Field::body(&json).object()?;
+    if let Some(name) = body.read("model", Field::string)? {
+        service.check_model(name)?;
+    }
+    handle(&body)
+}
+
+/// Measures JSON without building it.
+fn check_shape(bytes: &[u8]) -> Result<(), ApiError> {
+    let (mut depth, mut values, mut in_string, mut escaped) = (0_usize, 0, false, false);
+    for &byte in bytes {
+        match byte {
+            _ if escaped => escaped = false,
+            b'"' => in_string = !in_string,
+            _ if in_string => escaped = byte == b'\\',
+            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' => values += 1,
+            _ => {}
         }
-        handle(&service, &body)
-    })
-    .await?
+        if depth > MAX_DEPTH {
+            return Err(ApiError::invalid("body", format!("is nested more than {MAX_DEPTH} deep")));
+        }
+        if values > MAX_VALUES {
+            return Err(ApiError::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("The body has more than {MAX_VALUES} JSON values."),
+            ));
+        }
+    }
+    Ok(())
 }

@@ -5,9 +5,9 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::error::ApiError;
-use super::fields::Object;
+use super::fields::{Field, Object};
 use super::logprob_options::{LogprobOptions, MAX_TOP_LOGPROBS, logprob_mode};
-use super::messages::chat_prompt;
+use super::messages::{chat_prompt, continues_message};
 use super::options::{MAX_TOKENS, RouteOptions, generation_request};
 use super::reply::{Context, Ending, Format};
 use super::service::Service;
@@ -121,16 +121,17 @@ impl Format for ChatFormat {
             return Err(ApiError::invalid("top_logprobs", format!("of {top} needs `logprobs` to be true")));
         }
         let logprobs = LogprobOptions::parse(service, body, top_logprobs)?;
-        let prompt = chat_prompt(service, body, service.card.capacity.max_model_len)?;
+        let read = |_: &Field| Ok(chat_prompt(service, body, service.card.capacity.max_model_len)?.into());
         let thinking_markers = service.card.tokenizer.thinking_markers();
         let route = RouteOptions {
             id_prefix: "chatcmpl",
-            prompts: vec![("messages".to_owned(), prompt.tokens.into())],
+            prompts: vec![body.require("messages")?],
+            read_prompt: &read,
             max_tokens,
             defaults: &service.card.defaults.sampling,
             logprobs,
             mode: logprob_mode(body)?.unwrap_or(LogprobMode::Raw),
-            output: OutputRules { starts_text: !prompt.continues_message, thinking_markers, ..OutputRules::default() },
+            output: OutputRules { starts_text: !continues_message(body)?, thinking_markers, ..OutputRules::default() },
         };
         Ok((generation_request(service, body, body, route, arrived)?, Self { view: TokenView::parse(body, logprobs)? }))
     }

@@ -70,22 +70,25 @@ pub struct CompletionFormat {
 }
 
 /// A string, a list of ids, or a list of either.
-fn prompts(service: &Service, field: &Field, add_special_tokens: bool) -> Result<Vec<(String, Prompt)>, ApiError> {
-    let added_prefix = if add_special_tokens { service.card.tokenizer.added_prefix_len() } else { 0 };
-    let limit = service.card.capacity.max_model_len;
-    let one = |field: &Field| {
-        let prompt = match field.value {
-            Value::String(text) => {
-                Prompt { tokens: service.encode(field.path(), text, add_special_tokens, limit)?, added_prefix }
-            }
-            Value::Array(_) => field.token_ids(1..=usize::MAX, service.tokens().vocabulary())?.into(),
-            _ => return Err(field.must_be("a string or a list of token ids")),
-        };
-        Ok((field.path().to_owned(), prompt))
-    };
-    match field.value[0] {
-        Value::String(_) | Value::Array(_) => field.items(1..=MAX_CHOICES)?.map(|prompt| one(&prompt)).collect(),
-        _ => Ok(vec![one(field)?]),
+fn prompts(field: Field) -> Result<Vec<Field>, ApiError> {
+    if matches!(field.value[0], Value::String(_) | Value::Array(_)) {
+        return Ok(field.items(1..=MAX_CHOICES)?.collect());
+    }
+    Ok(vec![field])
+}
+
+fn read_prompt(service: &Service, field: &Field, add_special_tokens: bool) -> Result<Prompt, ApiError> {
+    match field.value {
+        Value::String(text) => {
+            let limit = service.card.capacity.max_model_len;
+            let tokens = service.encode(field.path(), &text.clone().into(), add_special_tokens, limit)?.into();
+            Ok(Prompt {
+                tokens,
+                added_prefix: if add_special_tokens { service.card.tokenizer.added_prefix_len() } else { 0 },
+            })
+        }
+        Value::Array(_) => Ok(field.token_ids(1..=usize::MAX, service.tokens().vocabulary())?.into()),
+        _ => Err(field.must_be("a string or a list of token ids")),
     }
 }
 
@@ -102,7 +105,8 @@ impl Format for CompletionFormat {
         let route = RouteOptions {
             id_prefix: "cmpl",
             max_tokens: limit.map_or(Ok(DEFAULT_MAX_TOKENS), |limit| limit.count(0..=MAX_TOKENS))?,
-            prompts: prompts(service, &body.require("prompt")?, body.flag("add_special_tokens", true)?)?,
+            prompts: prompts(body.require("prompt")?)?,
+            read_prompt: &|prompt| read_prompt(service, prompt, body.flag("add_special_tokens", true)?),
             defaults: &service.card.defaults.sampling,
             logprobs,
             mode: logprob_mode(body)?.unwrap_or(LogprobMode::Raw),

@@ -3,11 +3,12 @@
 use std::fmt::Display;
 
 use actix_web::error::BlockingError;
-use actix_web::http::StatusCode;
+use actix_web::http::{StatusCode, header};
 use actix_web::{HttpResponse, ResponseError};
 use serde_json::{Value, json};
 
 use crate::engine::Failure;
+use crate::tenant::Refusal;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -16,11 +17,21 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
+    retry_seconds: Option<u64>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: message.into(), param: None, code: None, retry_seconds: None }
+    }
+
+    pub fn unauthorized(has_key: bool) -> Self {
+        let message = if has_key {
+            "The API key is not valid."
+        } else {
+            "This server needs an API key: send `Authorization: Bearer KEY`."
+        };
+        Self::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key")
     }
 
     /// `problem` goes on from the field's name.
@@ -46,7 +57,11 @@ impl ApiError {
     }
 
     pub fn body(&self) -> Value {
-        let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
 }
@@ -57,7 +72,17 @@ impl ResponseError for ApiError {
     }
 
     fn error_response(&self) -> HttpResponse {
-        HttpResponse::build(self.status).json(self.body())
+        let mut response = HttpResponse::build(self.status);
+        if let Some(seconds) = self.retry_seconds {
+            response.insert_header((header::RETRY_AFTER, seconds));
+        }
+        match self.status {
+            StatusCode::UNAUTHORIZED => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+            // The rest of the body won't be read, or the retry should reach another server.
+            StatusCode::REQUEST_TIMEOUT | StatusCode::SERVICE_UNAVAILABLE => response.force_close(),
+            _ => &mut response,
+        }
+        .json(self.body())
     }
 }
 
@@ -67,6 +92,11 @@ impl From<Failure> for ApiError {
             Failure::Internal(_) => {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("The request failed: {failure}."))
             }
+            Failure::Refused(refusal) => refusal.into(),
+            Failure::ShuttingDown => {
+                let error = Self::new(StatusCode::SERVICE_UNAVAILABLE, "The server is shutting down.");
+                Self { retry_seconds: Some(1), ..error.with_code("shutting_down") }
+            }
             Failure::TooManyCells(_) => {
                 let message = format!(
                     "Too many logprobs: {failure} (the server's --max-logprob-cells). Ask for fewer \
@@ -74,6 +104,17 @@ impl From<Failure> for ApiError {
                 );
                 Self::new(StatusCode::BAD_REQUEST, message).with_param("logprobs").with_code("too_many_logprobs")
             }
+        }
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let seconds = refusal.retry_seconds();
+        let message = format!("This tenant is at a limit: {refusal}. Try again in {seconds} s.");
+        Self {
+            retry_seconds: Some(seconds),
+            ..Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded")
         }
     }
 }

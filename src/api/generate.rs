@@ -68,7 +68,7 @@ impl Format for GenerateFormat {
     fn parse(service: &Service, body: &Object, arrived: Instant) -> Result<(GenerationRequest, Self), ApiError> {
         body.refuse(&["features", "content_parts", "kv_transfer_params", "ec_transfer_params"])?;
         body.refuse_unless("output_mode", |mode| *mode == "tokens" || *mode == "text")?;
-        let tokens = body.require("token_ids")?.token_ids(1..=usize::MAX, service.tokens().vocabulary())?;
+        let prompts = vec![body.require("token_ids")?];
         let params = body.require("sampling_params")?.object()?;
         params.refuse(&[
             "prompt_logprob_token_ids",
@@ -102,7 +102,8 @@ impl Format for GenerateFormat {
         let logprobs = LogprobOptions::parse(service, &params, if masked { top.or(Some(0)) } else { top })?;
         let route = RouteOptions {
             id_prefix: "generate-tokens",
-            prompts: vec![("token_ids".to_owned(), tokens.into())],
+            prompts,
+            read_prompt: &|ids| Ok(ids.token_ids(1..=usize::MAX, service.tokens().vocabulary())?.into()),
             max_tokens: params.read("max_tokens", |limit| limit.count(0..=MAX_TOKENS))?.unwrap_or(MAX_TOKENS),
             defaults: &SamplingParams::default(),
             logprobs,

@@ -5,20 +5,19 @@ use serde_json::{Map, Value};
 use super::error::ApiError;
 use super::fields::{Field, Object};
 use super::service::Service;
-use crate::text::Chat;
+use crate::text::{Chat, PromptText};
 
 const MAX_MESSAGES: usize = 65_536;
 
-pub struct ChatPrompt {
-    pub tokens: Vec<u32>,
-    pub continues_message: bool,
+pub fn continues_message(body: &Object) -> Result<bool, ApiError> {
+    body.flag("continue_final_message", false)
 }
 
-pub fn chat_prompt(service: &Service, body: &Object, token_limit: usize) -> Result<ChatPrompt, ApiError> {
+pub fn chat_prompt(service: &Service, body: &Object, token_limit: usize) -> Result<Vec<u32>, ApiError> {
     body.refuse(&["chat_template", "documents"])?;
     let messages = body.require("messages")?;
     let messages = messages.items(1..=MAX_MESSAGES)?.map(|item| message(&item)).collect::<Result<_, _>>()?;
-    let continue_final_message = body.flag("continue_final_message", false)?;
+    let continue_final_message = continues_message(body)?;
     let add_generation_prompt = body.flag("add_generation_prompt", !continue_final_message)?;
     if add_generation_prompt && continue_final_message {
         return Err(ApiError::invalid("continue_final_message", "can't be true while `add_generation_prompt` is"));
@@ -31,11 +30,16 @@ pub fn chat_prompt(service: &Service, body: &Object, token_limit: usize) -> Resu
             "can't be used: this model has no chat template; use /v1/completions",
         ));
     };
-    let text = template.render(Chat { messages, add_generation_prompt, continue_final_message, variables }).map_err(
-        |cause| ApiError::invalid("messages", format!("were refused by the model's chat template: {cause}")),
-    )?;
-    let tokens = service.encode("messages", &text, body.flag("add_special_tokens", false)?, token_limit)?;
-    Ok(ChatPrompt { tokens, continues_message: continue_final_message })
+    let chat = Chat { messages, add_generation_prompt, continue_final_message, variables };
+    let text = if service.limits.allow_control_tokens {
+        template.render(chat).map(PromptText::from)
+    } else {
+        service.card.tokenizer.controls().guard(chat, |chat| template.render(chat))
+    };
+    let text = text.map_err(|cause| {
+        ApiError::invalid("messages", format!("were refused by the model's chat template: {cause}"))
+    })?;
+    service.encode("messages", &text, body.flag("add_special_tokens", false)?, token_limit)
 }
 
 /// A message as templates expect it: `content` a string, and no nulls.

@@ -42,8 +42,9 @@ const UNSUPPORTED: &[&str] = &[
 /// What a route reads for itself.
 pub struct RouteOptions<'a> {
     pub id_prefix: &'static str,
-    /// Each with the field that it came from.
-    pub prompts: Vec<(String, Prompt)>,
+    pub prompts: Vec<Field<'a>>,
+    /// Tokenizing is the costly part, so it comes after every other check.
+    pub read_prompt: &'a dyn Fn(&Field) -> Result<Prompt, ApiError>,
     pub max_tokens: usize,
     pub defaults: &'a SamplingParams,
     pub logprobs: LogprobOptions,
@@ -65,16 +66,6 @@ pub fn generation_request(
     let choices_per_prompt = options.read("n", |n| n.count(1..=MAX_CHOICES / route.prompts.len()))?.unwrap_or(1);
     options.refuse_unless("best_of", |best_of| *best_of == choices_per_prompt)?;
 
-    let max_model_len = service.card.capacity.max_model_len;
-    for (field, Prompt { tokens, .. }) in &route.prompts {
-        if tokens.is_empty() {
-            return Err(ApiError::invalid(field, "must have at least 1 token; got 0"));
-        }
-        if tokens.len() + route.max_tokens.min(1) > max_model_len {
-            return Err(ApiError::context_overflow(field, tokens.len(), max_model_len));
-        }
-    }
-
     let output = output_rules(service, options, route.output)?;
     let mut sampling = sampling_params(service, options, route.defaults)?;
     sampling.min_tokens = options.read("min_tokens", |least| least.count(0..=route.max_tokens))?.unwrap_or(0);
@@ -84,11 +75,24 @@ pub fn generation_request(
         return Err(ApiError::invalid(&options.path_of("allowed_token_ids"), "has only ids that `min_tokens` forbids"));
     }
     let specs = route.logprobs.specs(service, options, route.mode, output.echo)?;
+    let cache_scope = CacheScope::new(body.read("cache_salt", Field::string)?.unwrap_or_default());
+    let priority = body.read("priority", |priority| priority.integer(i64::MIN.into()..=i64::MAX.into()))?;
 
+    let max_model_len = service.card.capacity.max_model_len;
+    let read_prompt = |field: &Field| {
+        let prompt = (route.read_prompt)(field)?;
+        match prompt.tokens.len() {
+            0 => Err(ApiError::invalid(field.path(), "must have at least 1 token; got 0")),
+            tokens if tokens + route.max_tokens.min(1) > max_model_len => {
+                Err(ApiError::context_overflow(field.path(), tokens, max_model_len))
+            }
+            _ => Ok(prompt),
+        }
+    };
     let request = GenerationRequest {
         id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
         arrived,
-        prompts: route.prompts.into_iter().map(|(_, prompt)| prompt).collect(),
+        prompts: route.prompts.iter().map(read_prompt).collect::<Result<_, _>>()?,
         choices_per_prompt,
         max_tokens: route.max_tokens,
         max_model_len,
@@ -97,7 +101,8 @@ pub fn generation_request(
         prompt_logprobs: specs.prompt,
         max_logprob_cells: service.limits.max_logprob_cells,
         output,
-        cache_scope: CacheScope::new(body.read("cache_salt", Field::string)?.unwrap_or_default()),
+        cache_scope,
+        priority: priority.unwrap_or(0) as i64,
     };
     if declared_cells(&request) > request.max_logprob_cells {
         return Err(Failure::TooManyCells(request.max_logprob_cells).into());
@@ -143,6 +148,7 @@ fn sampling_params(service: &Service, body: &Object, defaults: &SamplingParams) 
 
 fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>, ApiError> {
     let biases = field.object()?;
+    field.check_count(biases.fields.len(), 0..=vocabulary)?;
     let mut pairs = Vec::new();
     for key in biases.fields.keys() {
         // One spelling for each id, so that no id is biased twice.

@@ -4,17 +4,22 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-use actix_web::http::header::{CacheControl, CacheDirective, ContentType};
+use actix_web::http::header::{CacheControl, CacheDirective};
 use actix_web::{HttpResponse, web};
+use futures_util::StreamExt;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::body::with_body;
+use super::body::with_fields;
+use super::call::Call;
 use super::error::ApiError;
 use super::fields::{Field, Object};
 use super::service::Service;
 use super::usage::Usage;
 use crate::engine::{ChoiceUsage, Delta, Finish, GenerationRequest, Reply};
+
+/// A chunk that holds more than this is written off the async threads.
+const LARGE_DELTA_BYTES: usize = 32 << 10;
 
 /// One route's wire format.
 pub trait Format: Sized + Send + 'static {
@@ -97,6 +102,8 @@ struct Writer<F> {
     context: Context,
     created: i64,
     usage: Vec<ChoiceUsage>,
+    /// Choices of a stream that still need their opening chunk.
+    unopened: usize,
 }
 
 impl<F: Format> Writer<F> {
@@ -117,51 +124,79 @@ impl<F: Format> Writer<F> {
         serde_json::to_string(&envelope).expect("a reply has only string keys")
     }
 
-    async fn whole(mut self, mut reply: Reply) -> Result<HttpResponse, ApiError> {
+    async fn whole(mut self, call: Call, mut reply: Reply) -> Result<HttpResponse, ApiError> {
         let mut choices: Vec<Delta> = self.usage.iter().map(|_| Delta::default()).collect();
         while let Some(delta) = reply.next().await.transpose()? {
             choices[delta.choice].append(delta);
         }
-        let json = web::block(move || self.write(choices, true)).await?;
-        Ok(HttpResponse::Ok().content_type(ContentType::json()).body(json))
+        let held_bytes = choices.iter().map(|choice| choice.held_bytes).sum();
+        let json = call.off_thread(held_bytes, move |_| Ok(self.write(choices, true))).await?;
+        call.caller.ticket.release(held_bytes);
+        call.respond(json)
     }
 
-    fn stream(self, reply: Reply, options: StreamOptions) -> HttpResponse {
-        let event = |data: &str| format!("data: {data}\n\n");
-        let unopened = if F::OPENS_CHOICES { self.usage.len() } else { 0 };
-        let events = futures_util::stream::unfold(Some((self, reply, unopened)), move |state| async move {
-            let (mut writer, mut reply, unopened) = state?;
-            let (text, state) = match reply.next().await {
-                // The openings wait for the first token, because clients time their first chunk.
-                Some(Ok(delta)) => {
-                    let deltas = (0..unopened).map(|choice| Delta { choice, ..Delta::default() }).chain([delta]);
-                    let text = deltas.map(|delta| event(&writer.write(vec![delta], options.running_usage))).collect();
-                    (text, Some((writer, reply, 0)))
+    /// The events for `delta`, and the writer back.
+    async fn events(mut self, call: &Call, delta: Delta, with_usage: bool) -> Result<(String, Self), ApiError> {
+        let held_bytes = delta.held_bytes;
+        let write = move || {
+            // The openings wait for the first token, because clients time their first chunk.
+            let openings = (0..std::mem::take(&mut self.unopened)).map(|choice| Delta { choice, ..Delta::default() });
+            (openings.chain([delta]).map(|delta| event(&self.write(vec![delta], with_usage))).collect(), self)
+        };
+        let written =
+            if held_bytes > LARGE_DELTA_BYTES { call.off_thread(held_bytes, |_| Ok(write())).await? } else { write() };
+        call.caller.ticket.release(held_bytes);
+        Ok(written)
+    }
+
+    fn stream(self, call: Call, reply: Reply, options: StreamOptions) -> HttpResponse {
+        let events = futures_util::stream::unfold(Some((self, call, reply)), move |state| async move {
+            let (mut writer, call, mut reply) = state?;
+            let written = match reply.next().await {
+                Some(Ok(delta)) => writer.events(&call, delta, options.running_usage).await,
+                Some(Err(failure)) => Err(failure.into()),
+                None if options.final_usage => {
+                    return Some((event(&writer.write(Vec::new(), true)) + &event("[DONE]"), None));
                 }
-                Some(Err(failure)) => (event(&ApiError::from(failure).body().to_string()) + &event("[DONE]"), None),
-                None if options.final_usage => (event(&writer.write(Vec::new(), true)) + &event("[DONE]"), None),
-                None => (event("[DONE]"), None),
+                None => return Some((event("[DONE]"), None)),
             };
-            Some((Ok::<_, Infallible>(web::Bytes::from(text)), state))
+            Some(match written {
+                Ok((text, writer)) => (text, Some((writer, call, reply))),
+                Err(error) => {
+                    call.caller.failed_midway(&error);
+                    (event(&error.body().to_string()) + &event("[DONE]"), None)
+                }
+            })
         });
         let mut response = HttpResponse::Ok();
         response.content_type("text/event-stream").insert_header(CacheControl(vec![CacheDirective::NoCache]));
-        response.streaming(events)
+        response.streaming(events.map(|text| Ok::<_, Infallible>(web::Bytes::from(text))))
     }
 }
 
-pub async fn generate<F: Format>(service: web::Data<Service>, payload: web::Payload) -> Result<HttpResponse, ApiError> {
+fn event(data: &str) -> String {
+    format!("data: {data}\n\n")
+}
+
+pub async fn generate<F: Format>(call: Call, payload: web::Payload) -> Result<HttpResponse, ApiError> {
     let arrived = Instant::now();
-    let parse =
-        move |service: &Service, body: &Object| Ok((StreamOptions::parse(body)?, F::parse(service, body, arrived)?));
-    let (stream, (request, format)) = with_body(&service, payload, parse).await?;
+    let bytes = call.read_body(payload).await?;
+    call.caller.ticket.enqueue()?;
+    let parse = call.off_thread(bytes.len(), move |service| {
+        with_fields(service, &bytes, |body| Ok((StreamOptions::parse(body)?, F::parse(service, body, arrived)?)))
+    });
+    let (stream, (request, format)) = parse.await?;
     let request = Arc::new(request);
-    let reply = service.engine.submit(Arc::clone(&request));
-    let usage = vec![ChoiceUsage::default(); request.choices()];
-    let context = Context { service, request, streamed: stream.is_some() };
-    let writer = Writer { format, context, created: chrono::Utc::now().timestamp(), usage };
+    let reply = call.runtime.engine.submit(Arc::clone(&request), Arc::clone(&call.caller.ticket))?;
+    let writer = Writer {
+        format,
+        created: chrono::Utc::now().timestamp(),
+        usage: vec![ChoiceUsage::default(); request.choices()],
+        unopened: if F::OPENS_CHOICES { request.choices() } else { 0 },
+        context: Context { service: call.service.clone(), request, streamed: stream.is_some() },
+    };
     match stream {
-        Some(options) => Ok(writer.stream(reply, options)),
-        None => writer.whole(reply).await,
+        Some(options) => Ok(writer.stream(call, reply, options)),
+        None => writer.whole(call, reply).await,
     }
 }

@@ -1,30 +1,44 @@
 //! What every handler shares.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix_web::http::StatusCode;
 
 use super::error::{ApiError, shown};
+use super::traffic::Traffic;
 use crate::engine::Engine;
 use crate::model::ModelCard;
 use crate::telemetry::Metrics;
-use crate::text::TokenBytes;
+use crate::tenant::Tenants;
+use crate::text::{PromptText, TokenBytes};
 
-/// What the operator decides about logprobs.
+/// The parts that change as the server runs.
+pub struct Runtime {
+    pub engine: Engine,
+    pub tenants: Tenants,
+    pub traffic: Traffic,
+    pub metrics: Arc<Metrics>,
+    /// For a request to arrive, and for a reply to be read on.
+    pub client_timeout: Duration,
+}
+
+/// What the operator decides about requests.
 pub struct Limits {
     /// The most alternatives for one token, on the generate route and for prompts.
     pub max_logprobs: usize,
     /// The most logprobs in one reply.
     pub max_logprob_cells: usize,
     pub return_sampling_mask: bool,
+    /// Control tokens that are typed into a message become those tokens.
+    pub allow_control_tokens: bool,
 }
 
+/// All that it takes to read a request and to write its reply.
 pub struct Service {
     pub limits: Limits,
     pub model_name: String,
     pub card: ModelCard,
-    pub engine: Engine,
-    pub metrics: Arc<Metrics>,
     /// Unix seconds.
     pub started: i64,
 }
@@ -47,18 +61,18 @@ impl Service {
     pub(super) fn encode(
         &self,
         field: &str,
-        text: &str,
+        prompt: &PromptText,
         add_special_tokens: bool,
         limit: usize,
     ) -> Result<Vec<u32>, ApiError> {
-        if self.card.tokenizer.surely_exceeds(text, limit) {
+        if self.card.tokenizer.surely_exceeds(&prompt.text, limit) {
             return Err(ApiError::context_overflow(
                 field,
                 format!("more than {limit}"),
                 self.card.capacity.max_model_len,
             ));
         }
-        let encoded = self.card.tokenizer.encode(text, add_special_tokens);
+        let encoded = self.card.tokenizer.encode_prompt(prompt, add_special_tokens);
         encoded.map_err(|cause| ApiError::invalid(field, format!("could not be tokenized: {cause}")))
     }
 }

@@ -5,7 +5,8 @@ use actix_web::{HttpResponse, web};
 use serde_json::{Value, json};
 
 use super::error::ApiError;
-use super::service::Service;
+use super::service::{Runtime, Service};
+use crate::engine::Failure;
 
 fn description(service: &Service) -> Value {
     json!({
@@ -27,13 +28,18 @@ pub async fn model(service: web::Data<Service>, name: web::Path<String>) -> Resu
     Ok(HttpResponse::Ok().json(description(&service)))
 }
 
-pub async fn health(service: web::Data<Service>) -> Result<HttpResponse, ApiError> {
-    if !service.engine.is_alive() {
-        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "The engine has stopped."));
+pub async fn health(runtime: web::Data<Runtime>) -> Result<HttpResponse, ApiError> {
+    if !runtime.engine.is_alive() {
+        return Err(
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "The engine has stopped.").with_code("engine_stopped")
+        );
+    }
+    if runtime.traffic.is_draining() {
+        return Err(Failure::ShuttingDown.into());
     }
     Ok(HttpResponse::Ok().json(json!({"status": "ok"})))
 }
 
-pub async fn metrics(service: web::Data<Service>) -> HttpResponse {
-    HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(service.metrics.render())
+pub async fn metrics(runtime: web::Data<Runtime>) -> HttpResponse {
+    HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(runtime.metrics.render())
 }

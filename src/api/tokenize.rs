@@ -3,7 +3,8 @@
 use actix_web::{HttpResponse, web};
 use serde_json::{Value, json};
 
-use super::body::with_body;
+use super::body::with_fields;
+use super::call::Call;
 use super::error::ApiError;
 use super::fields::Object;
 use super::messages::chat_prompt;
@@ -12,35 +13,35 @@ use super::service::Service;
 /// Clients tokenize documents that are longer than the context, to cut them up.
 const MAX_TOKENS: usize = 1 << 20;
 
-pub async fn tokenize(service: web::Data<Service>, payload: web::Payload) -> Result<HttpResponse, ApiError> {
-    let tokenize = |service: &Service, body: &Object| {
-        let tokens = if body.get("messages").is_some() {
-            chat_prompt(service, body, MAX_TOKENS)?.tokens
-        } else {
-            service.encode(
-                "prompt",
-                body.require("prompt")?.string()?,
-                body.flag("add_special_tokens", true)?,
-                MAX_TOKENS,
-            )?
-        };
-        let labels = || tokens.iter().map(|&id| service.tokens().label(id)).collect::<Vec<_>>();
-        Ok(json!({
-            "count": tokens.len(),
-            "max_model_len": service.card.capacity.max_model_len,
-            "tokens": tokens,
-            "token_strs": body.flag("return_token_strs", false)?.then(labels),
-        }))
-    };
-    Ok(HttpResponse::Ok().json(with_body(&service, payload, tokenize).await?))
+pub type Conversion = fn(&Service, &Object) -> Result<Value, ApiError>;
+
+pub async fn convert(call: Call, payload: web::Payload, conversion: Conversion) -> Result<HttpResponse, ApiError> {
+    let bytes = call.read_body(payload).await?;
+    let work = call.off_thread(bytes.len(), move |service| {
+        with_fields(service, &bytes, |body| Ok(conversion(service, body)?.to_string()))
+    });
+    call.respond(work.await?)
 }
 
-pub async fn detokenize(service: web::Data<Service>, payload: web::Payload) -> Result<HttpResponse, ApiError> {
-    let detokenize = |service: &Service, body: &Object| {
-        let ids = body.require("tokens")?.token_ids(0..=usize::MAX, service.tokens().vocabulary())?;
-        Ok(json!({"prompt": service.card.tokenizer.decode(&ids).map_err(|cause| ApiError::invalid("tokens", cause))?}))
+pub fn tokenize(service: &Service, body: &Object) -> Result<Value, ApiError> {
+    let tokens = if body.get("messages").is_some() {
+        chat_prompt(service, body, MAX_TOKENS)?
+    } else {
+        let text = body.require("prompt")?.string()?.to_owned();
+        service.encode("prompt", &text.into(), body.flag("add_special_tokens", true)?, MAX_TOKENS)?
     };
-    Ok(HttpResponse::Ok().json(with_body(&service, payload, detokenize).await?))
+    let labels = || tokens.iter().map(|&id| service.tokens().label(id)).collect::<Vec<_>>();
+    Ok(json!({
+        "count": tokens.len(),
+        "max_model_len": service.card.capacity.max_model_len,
+        "tokens": tokens,
+        "token_strs": body.flag("return_token_strs", false)?.then(labels),
+    }))
+}
+
+pub fn detokenize(service: &Service, body: &Object) -> Result<Value, ApiError> {
+    let ids = body.require("tokens")?.token_ids(0..=MAX_TOKENS, service.tokens().vocabulary())?;
+    Ok(json!({"prompt": service.card.tokenizer.decode(&ids).map_err(|cause| ApiError::invalid("tokens", cause))?}))
 }
 
 pub async fn info(service: web::Data<Service>) -> HttpResponse {

@@ -27,8 +27,7 @@ struct CompletionDetails {
 impl Usage {
     /// A prompt counts once, however many choices it has.
     pub fn of(request: &GenerationRequest, choices: &[ChoiceUsage]) -> Self {
-        let mut usage =
-            Self { prompt_tokens: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Self::default() };
+        let mut usage = Self { prompt_tokens: request.prompt_tokens(), ..Self::default() };
         for (index, choice) in choices.iter().enumerate() {
             usage.completion_tokens += choice.generated_tokens;
             usage.completion_tokens_details.accepted_prediction_tokens += choice.accepted_drafts;

@@ -2,14 +2,14 @@
 
 mod compare;
 mod compute;
+mod logging;
 mod serve;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use logging::LogFormat;
 
 type Error = Box<dyn std::error::Error>;
 
@@ -19,6 +19,17 @@ type Error = Box<dyn std::error::Error>;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+
+    /// How logs are written to standard error
+    #[arg(
+        long,
+        env = "VERIROW_LOG_FORMAT",
+        global = true,
+        default_value = "text",
+        value_name = "FORMAT",
+        display_order = 100
+    )]
+    log_format: LogFormat,
 }
 
 #[derive(Subcommand)]
@@ -41,10 +52,7 @@ pub fn run() -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    let filter =
-        EnvFilter::try_from_env("VERIROW_LOG").unwrap_or_else(|_| EnvFilter::new("error,hf_hub=off,verirow=info"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
-    logs.with_ansi(std::io::stderr().is_terminal()).init();
+    logging::init(arguments.log_format);
 
     let outcome = match arguments.command {
         Command::Serve(arguments) => serve::run(arguments),

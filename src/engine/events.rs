@@ -1,6 +1,7 @@
 //! What a request gets back, for a wire format to translate.
 
 use crate::sampling::TokenLogprobs;
+use crate::tenant::Refusal;
 
 /// Which text a generated token belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +59,8 @@ pub struct Delta {
     pub finish: Option<Finish>,
     /// Of the choice so far.
     pub usage: ChoiceUsage,
+    /// What the request's ticket holds for it, to be released once it is written.
+    pub held_bytes: usize,
 }
 
 impl Delta {
@@ -75,6 +78,7 @@ impl Delta {
         } else {
             self.pieces.extend(later.pieces);
             (self.finish, self.usage) = (later.finish, later.usage);
+            self.held_bytes += later.held_bytes;
         }
     }
 }
@@ -86,6 +90,10 @@ pub enum Failure {
     Internal(String),
     #[error("the reply would hold more than {0} logprobs")]
     TooManyCells(usize),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("the server is shutting down")]
+    ShuttingDown,
 }
 
 impl Failure {

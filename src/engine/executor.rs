@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use actix::Recipient;
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender};
 
 use super::EngineOptions;
+use super::attribution::attribute;
 use super::dump::DumpSettings;
 use super::events::Failure;
 use super::prompt_scorer::PromptScorer;
 use super::slot::Slot;
-use super::step::{Order, Progress, StepDone};
+use super::step::{ExecutorNews, Joining, Order, Progress};
 use crate::backend::Backend;
 use crate::draft::{DraftRequest, DraftSizing, Drafter};
 use crate::model::{Decoder, ModelCard};
@@ -50,34 +51,51 @@ impl<B: Backend> Executor<B> {
         }
     }
 
-    /// The thread ends when the sender is dropped.
-    pub fn spawn(mut self, results: Recipient<StepDone>) -> Sender<Order> {
+    /// The thread ends when the sender is dropped, or when the model can't be trusted any more.
+    pub fn spawn(mut self, news: Recipient<ExecutorNews>) -> Sender<Order> {
         let (sender, orders) = crossbeam_channel::unbounded();
-        let serve = move || orders.iter().filter_map(|order| self.obey(order)).for_each(|done| results.do_send(done));
+        let serve = move || {
+            let served = catch_unwind(AssertUnwindSafe(|| self.serve(&orders, &news)));
+            if let Err(cause) = served.unwrap_or(Err("the executor panicked outside a step")) {
+                news.do_send(ExecutorNews::Stopped(cause));
+            }
+        };
         std::thread::Builder::new().name("executor".to_owned()).spawn(serve).expect("a thread for the executor");
         sender
     }
 
-    fn obey(&mut self, order: Order) -> Option<StepDone> {
-        match order {
-            Order::Forget(id) => {
-                self.slots.remove(&id);
-                self.drafter.iter_mut().for_each(|drafter| drafter.forget(id));
-                None
-            }
-            Order::Step { joining, plan } => {
-                // The scheduler publishes pages only for work that succeeded, so a failed step leaves the cache sound.
-                let outcomes = catch_unwind(AssertUnwindSafe(|| {
-                    self.slots
-                        .extend(joining.into_iter().map(|new| (new.id, Slot::new(new, Arc::clone(&self.token_bytes)))));
-                    self.step(&plan)
-                }));
-                let outcomes = outcomes.unwrap_or_else(|_| Err(Failure::new("a step of the model panicked")));
-                let outcomes =
-                    outcomes.unwrap_or_else(|failure| plan.work.iter().map(|_| Err(failure.clone())).collect());
-                Some(StepDone(plan.work.iter().map(|work| work.id).zip(outcomes).collect()))
+    fn serve(&mut self, orders: &Receiver<Order>, news: &Recipient<ExecutorNews>) -> Result<(), &'static str> {
+        let healthy = self.probe().ok_or("the model failed its first pass")?;
+        for order in orders {
+            match order {
+                Order::Forget(id) => {
+                    self.slots.remove(&id);
+                    self.drafter.iter_mut().for_each(|drafter| drafter.forget(id));
+                }
+                Order::Step { joining, plan } => {
+                    let outcomes = self.guarded_step(joining, &plan).or_else(|failure| {
+                        self.metrics.server.failed_steps.increment(1);
+                        if self.probe().as_ref() != Some(&healthy) {
+                            return Err("a step failed, and the model no longer computes what it did at start-up");
+                        }
+                        Ok(plan.work.iter().map(|_| Err(failure.clone())).collect())
+                    })?;
+                    news.do_send(ExecutorNews::StepDone(plan.work.iter().map(|work| work.id).zip(outcomes).collect()));
+                }
             }
         }
+        Ok(())
+    }
+
+    fn probe(&mut self) -> Option<Vec<u8>> {
+        catch_unwind(AssertUnwindSafe(|| self.decoder.probe())).ok()?.ok()
+    }
+
+    /// The scheduler publishes pages only for work that succeeded, so a failed step leaves the cache sound.
+    fn guarded_step(&mut self, joining: Vec<Joining>, plan: &Plan) -> Result<Vec<Result<Progress, Failure>>, Failure> {
+        self.slots.extend(joining.into_iter().map(|new| (new.id, Slot::new(new, Arc::clone(&self.token_bytes)))));
+        let outcomes = catch_unwind(AssertUnwindSafe(|| self.step(plan)));
+        outcomes.unwrap_or_else(|_| Err(Failure::new("a step of the model panicked")))
     }
 
     fn step(&mut self, plan: &Plan) -> Result<Vec<Result<Progress, Failure>>, Failure> {
@@ -106,8 +124,9 @@ impl<B: Backend> Executor<B> {
 
         self.scorer.score(&mut self.decoder, &plan.work, &mut slots, &mut report).map_err(Failure::new)?;
 
-        let outcomes =
+        let outcomes: Vec<_> =
             plan.work.iter().zip(&mut slots).map(|(work, slot)| self.commit(work, slot, &mut report)).collect();
+        attribute(&report, &plan.work, &slots, &outcomes);
         self.slots.extend(plan.work.iter().map(|work| work.id).zip(slots));
         self.metrics.steps.record(&report);
         Ok(outcomes)
@@ -138,13 +157,13 @@ impl<B: Backend> Executor<B> {
 
     fn commit(&mut self, work: &Work, slot: &mut Slot, report: &mut StepReport) -> Result<Progress, Failure> {
         let (progress, accepted) = slot.commit(work.decides)?;
-        report.logprob_rows += progress.prompt_logprobs.len();
-        report.logprob_rows += progress.emitted.iter().filter(|token| token.logprobs.is_some()).count();
+        report.logprob_rows += progress.logprob_rows();
         let drafted = slot.draft.tokens.len();
         if drafted > 0 {
             report.drafted_sequences += 1;
             report.draft_tokens += drafted;
             self.metrics.drafts.record(slot.is_greedy(), drafted, accepted);
+            slot.tenant.metrics.drafted(drafted, accepted);
         }
         if let Some(dump) = self.dump.as_ref().filter(|_| !progress.emitted.is_empty()) {
             let (logits, mut rows) = (self.decoder.host_logits().map_err(Failure::new)?, Vec::new());

@@ -1,5 +1,6 @@
 //! Runs validated requests: an actor for each request, one for the scheduler, and the model on its own thread.
 
+mod attribution;
 mod dump;
 mod events;
 mod executor;
@@ -16,23 +17,31 @@ mod transcript;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext};
 pub use events::{ChoiceUsage, Delta, Failure, Finish, Lane, Piece};
 use executor::Executor;
 pub use request::{GenerationRequest, OutputRules, Prompt};
 pub use request_actor::Reply;
-use scheduler_actor::SchedulerActor;
+use scheduler_actor::{SchedulerActor, ShutDown};
 
 use crate::backend::Backend;
 use crate::draft::{DraftSizing, Drafter};
 use crate::model::{Decoder, ModelCard};
 use crate::scheduler::{Scheduler, SchedulerConfig};
 use crate::telemetry::Metrics;
+use crate::tenant::Ticket;
 use crate::text::TokenBytes;
+
+/// About what a waiting sequence takes in memory.
+const SEQUENCE_BYTES: usize = 1024;
 
 pub struct EngineOptions {
     pub token_budget: usize,
+    pub shared_token_budget: usize,
+    /// A step that takes longer stops the engine.
+    pub step_timeout: Duration,
     pub prefix_cache: bool,
     pub drafter: Option<Box<dyn Drafter>>,
     pub draft_sizing: DraftSizing,
@@ -56,12 +65,14 @@ impl Engine {
         let scheduler = Scheduler::new(SchedulerConfig {
             pages: card.capacity.pages,
             token_budget: options.token_budget,
+            shared_token_budget: options.shared_token_budget,
             max_draft_tokens: options.drafter.as_ref().map_or(0, |_| options.draft_sizing.max_tokens()),
             prefix_cache: options.prefix_cache,
         });
+        let step_timeout = options.step_timeout;
         let executor = Executor::new(decoder, card, options, Arc::clone(&metrics));
         let scheduler = SchedulerActor::create(|context| {
-            SchedulerActor::new(scheduler, executor.spawn(context.address().recipient()), metrics)
+            SchedulerActor::new(scheduler, executor.spawn(context.address().recipient()), step_timeout, metrics)
         });
         Self { scheduler, token_bytes: Arc::clone(card.tokenizer.bytes()), next_sequence: AtomicU64::new(0) }
     }
@@ -70,9 +81,16 @@ impl Engine {
         self.scheduler.connected()
     }
 
+    /// Fails the requests that are left, and any later one.
+    pub fn shut_down(&self) {
+        self.scheduler.do_send(ShutDown);
+    }
+
     /// Dropping the reply cancels the request.
-    pub fn submit(&self, request: Arc<GenerationRequest>) -> Reply {
+    pub fn submit(&self, request: Arc<GenerationRequest>, ticket: Arc<Ticket>) -> Result<Reply, Failure> {
+        ticket.hold(request.choices() * SEQUENCE_BYTES + request.prompt_tokens() * size_of::<u32>())?;
+        ticket.pay_for_prompt(request.prompt_tokens())?;
         let first_sequence = self.next_sequence.fetch_add(request.choices() as u64, Ordering::Relaxed);
-        Reply::start(request, first_sequence, self.scheduler.clone(), Arc::clone(&self.token_bytes))
+        Ok(Reply::start(request, ticket, first_sequence, self.scheduler.clone(), Arc::clone(&self.token_bytes)))
     }
 }

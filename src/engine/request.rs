@@ -25,14 +25,14 @@ pub struct OutputRules {
 }
 
 pub struct Prompt {
-    pub tokens: Vec<u32>,
+    pub tokens: Arc<[u32]>,
     /// Leading tokens that the tokenizer added, and that an echo doesn't show.
     pub added_prefix: usize,
 }
 
 impl From<Vec<u32>> for Prompt {
     fn from(tokens: Vec<u32>) -> Self {
-        Self { tokens, added_prefix: 0 }
+        Self { tokens: tokens.into(), added_prefix: 0 }
     }
 }
 
@@ -53,6 +53,8 @@ pub struct GenerationRequest {
     pub max_logprob_cells: usize,
     pub output: OutputRules,
     pub cache_scope: CacheScope,
+    /// Lower goes first, within the tenant.
+    pub priority: i64,
 }
 
 impl GenerationRequest {
@@ -61,8 +63,13 @@ impl GenerationRequest {
         self.prompts.len() * self.choices_per_prompt
     }
 
-    pub fn prompt_of(&self, choice: usize) -> &[u32] {
+    pub fn prompt_of(&self, choice: usize) -> &Arc<[u32]> {
         &self.prompts[choice / self.choices_per_prompt].tokens
+    }
+
+    /// A prompt counts once, however many choices it has.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
     }
 
     /// `max_tokens`, as far as the context has room.

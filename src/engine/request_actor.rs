@@ -8,11 +8,16 @@ use tokio::sync::mpsc;
 
 use super::events::{Delta, Failure};
 use super::request::GenerationRequest;
-use super::scheduler_actor::{Abandon, SchedulerActor, Submit, Update};
+use super::scheduler_actor::{Abandon, SchedulerActor, Submission, Submit, Update};
 use super::step::Progress;
 use super::transcript::Transcript;
 use crate::sampling::TokenLogprobs;
+use crate::tenant::Ticket;
 use crate::text::TokenBytes;
+
+/// About what a token and a logprob take in memory until they are written.
+const TOKEN_BYTES: usize = 200;
+const CELL_BYTES: usize = 12;
 
 /// The deltas of all of a request's choices. Dropping it cancels the request.
 pub struct Reply {
@@ -23,15 +28,17 @@ pub struct Reply {
 impl Reply {
     pub(super) fn start(
         request: Arc<GenerationRequest>,
+        ticket: Arc<Ticket>,
         first_sequence: u64,
         scheduler: Addr<SchedulerActor>,
         token_bytes: Arc<TokenBytes>,
     ) -> Self {
-        // Unbounded, so that a slow reader never stalls a step; `max_tokens` bounds what piles up.
+        // Unbounded, so that a slow reader never stalls a step; the ticket bounds what piles up.
         let (sender, events) = mpsc::unbounded_channel();
         let choices = request.choices();
         let actor = RequestActor {
             request,
+            ticket,
             sequences: first_sequence..first_sequence + choices as u64,
             scheduler,
             token_bytes,
@@ -64,12 +71,14 @@ struct Choice {
     transcript: Transcript,
     /// Held for the first delta.
     prompt_logprobs: Vec<TokenLogprobs>,
+    held_bytes: usize,
     has_begun: bool,
     has_sent: bool,
 }
 
 struct RequestActor {
     request: Arc<GenerationRequest>,
+    ticket: Arc<Ticket>,
     sequences: Range<u64>,
     scheduler: Addr<SchedulerActor>,
     token_bytes: Arc<TokenBytes>,
@@ -84,11 +93,14 @@ impl RequestActor {
     /// None while there is nothing final to send.
     fn absorb(&mut self, index: usize, mut progress: Progress) -> Result<Option<Delta>, Failure> {
         let (request, choice) = (&self.request, &mut self.choices[index]);
-        let generated = progress.emitted.iter().filter_map(|token| token.logprobs.as_ref());
-        self.cells += progress.prompt_logprobs.iter().chain(generated).map(TokenLogprobs::cells).sum::<usize>();
+        let cells: usize = progress.records().map(TokenLogprobs::cells).sum();
+        self.cells += cells;
         if self.cells > request.max_logprob_cells {
             return Err(Failure::TooManyCells(request.max_logprob_cells));
         }
+        let bytes = (progress.emitted.len() + progress.prompt_logprobs.len()) * TOKEN_BYTES + cells * CELL_BYTES;
+        self.ticket.hold(bytes)?;
+        choice.held_bytes += bytes;
         choice.prompt_logprobs.append(&mut progress.prompt_logprobs);
         if progress.emitted.is_empty() && progress.finish.is_none() {
             return Ok(None);
@@ -99,6 +111,8 @@ impl RequestActor {
                 return Err(Failure::new("the prompt's logprob records don't match its tokens"));
             }
             if request.output.echo {
+                self.ticket.hold(prompt.tokens.len() * TOKEN_BYTES)?;
+                choice.held_bytes += prompt.tokens.len() * TOKEN_BYTES;
                 choice.transcript.echo(prompt, &choice.prompt_logprobs, &self.token_bytes);
             }
         }
@@ -111,6 +125,7 @@ impl RequestActor {
             pieces,
             finish: progress.finish,
             usage: progress.usage,
+            held_bytes: std::mem::take(&mut choice.held_bytes),
         }))
     }
 }
@@ -119,15 +134,9 @@ impl Actor for RequestActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        let updates = context.address().recipient();
-        self.scheduler.do_send(Submit {
-            request: Arc::clone(&self.request),
-            sequences: self.sequences.clone(),
-            updates,
-        });
-        if !self.scheduler.connected() {
-            context.stop();
-        }
+        let (request, ticket) = (Arc::clone(&self.request), Arc::clone(&self.ticket));
+        let submission = Submission { request, ticket, updates: context.address().recipient() };
+        self.scheduler.do_send(Submit(submission, self.sequences.clone()));
     }
 }
 
@@ -145,9 +154,17 @@ impl Handler<Update> for RequestActor {
     type Result = ();
 
     fn handle(&mut self, Update { choice, outcome }: Update, context: &mut Context<Self>) {
+        if context.state().stopping() {
+            return;
+        }
         let Some(event) = outcome.and_then(|progress| self.absorb(choice, progress)).transpose() else { return };
         if event.is_err() || self.unfinished == 0 {
+            // Before the client hears, so that its next request finds the place free.
+            self.ticket.leave();
             context.stop();
+        }
+        if let Err(Failure::Internal(cause)) = &event {
+            tracing::error!(request_id = self.ticket.request_id, tenant = self.ticket.tenant.name, "{cause}");
         }
         self.events.send(event).ok();
     }

@@ -3,30 +3,47 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use actix::{Actor, ActorContext, Context, Handler, Message, Recipient};
+use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, Recipient};
 use crossbeam_channel::Sender;
 
 use super::events::Failure;
 use super::request::GenerationRequest;
-use super::step::{Joining, Order, Progress, StepDone};
-use crate::scheduler::{NewSequence, Scheduler, SequenceId};
+use super::step::{ExecutorNews, Joining, Order, Progress};
+use crate::scheduler::{Load, NewSequence, Plan, Scheduler, SequenceId, TenantId};
 use crate::telemetry::{Metrics, Timeline};
+use crate::tenant::{Tenant, Ticket};
 
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Submit {
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Submission {
     pub request: Arc<GenerationRequest>,
-    /// One for each choice.
-    pub sequences: Range<u64>,
+    pub ticket: Arc<Ticket>,
     pub updates: Recipient<Update>,
 }
+
+/// However the scheduler lets go of a request, a panic or an unread mailbox included, the request hears of it.
+impl Drop for Submission {
+    fn drop(&mut self) {
+        self.updates.do_send(Update { choice: 0, outcome: Err(Failure::new("the engine has stopped")) });
+    }
+}
+
+/// With a sequence for each choice.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Submit(pub Submission, pub Range<u64>);
 
 /// Ends those of these sequences that still run or wait.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Abandon(pub Range<u64>);
+
+/// Fails every request, now and later, because the server is going down.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct ShutDown;
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -36,47 +53,86 @@ pub struct Update {
 }
 
 struct Tracked {
-    request: Arc<GenerationRequest>,
+    submission: Arc<Submission>,
     choice: usize,
-    updates: Recipient<Update>,
     timeline: Timeline,
 }
 
 pub struct SchedulerActor {
     scheduler: Scheduler,
     executor: Sender<Order>,
-    stepping: bool,
+    step_began: Option<Instant>,
+    step_timeout: Duration,
+    shut_down: bool,
     sequences: HashMap<SequenceId, Tracked>,
+    /// Those that have sequences.
+    tenants: HashMap<TenantId, Arc<Tenant>>,
     metrics: Arc<Metrics>,
 }
 
 impl SchedulerActor {
-    pub fn new(scheduler: Scheduler, executor: Sender<Order>, metrics: Arc<Metrics>) -> Self {
-        Self { scheduler, executor, stepping: false, sequences: HashMap::new(), metrics }
+    pub fn new(scheduler: Scheduler, executor: Sender<Order>, step_timeout: Duration, metrics: Arc<Metrics>) -> Self {
+        let (sequences, tenants) = Default::default();
+        Self { scheduler, executor, step_began: None, step_timeout, shut_down: false, sequences, tenants, metrics }
     }
 
-    fn step_if_idle(&mut self, context: &mut Context<Self>) {
-        if let Some(plan) = (!self.stepping).then(|| self.scheduler.plan()).flatten() {
-            let now = Instant::now();
-            let mut joining = Vec::new();
-            for &(id, cached_tokens) in &plan.started {
-                let tracked = self.sequences.get_mut(&id).expect("planned sequences are tracked");
-                self.metrics.requests.started(&mut tracked.timeline, now, cached_tokens);
-                joining.push(Joining {
-                    id,
-                    request: Arc::clone(&tracked.request),
-                    choice: tracked.choice,
-                    cached_tokens,
-                });
-            }
-            self.metrics.queue.preempted(plan.preempted);
-            self.stepping = true;
-            if self.executor.send(Order::Step { joining, plan }).is_err() {
-                context.stop();
+    fn step_if_idle(&mut self) {
+        if self.step_began.is_none() {
+            self.tenants.values().for_each(|tenant| self.scheduler.set_terms(tenant.id, tenant.terms()));
+            if let Some(plan) = self.scheduler.plan() {
+                self.begin_step(plan);
             }
         }
         let load = self.scheduler.load();
         self.metrics.queue.set(load.running, load.waiting, load.pages_in_use);
+        self.tenants.retain(|&id, tenant| {
+            let load = self.scheduler.load_of(id);
+            tenant.metrics.set_load(load.running, load.waiting, load.pages_in_use);
+            load != Load::default()
+        });
+    }
+
+    fn begin_step(&mut self, plan: Plan) {
+        let now = Instant::now();
+        let mut joining = Vec::new();
+        for &(id, cached_tokens) in &plan.started {
+            let Tracked { submission, choice, timeline } =
+                self.sequences.get_mut(&id).expect("planned sequences are tracked");
+            let (request, tenant) = (Arc::clone(&submission.request), Arc::clone(&submission.ticket.tenant));
+            submission.ticket.start(now);
+            self.metrics.requests.started(&tenant.metrics, timeline, now, cached_tokens);
+            joining.push(Joining { id, request, tenant, choice: *choice, cached_tokens });
+        }
+        self.metrics.queue.preempted(plan.preempted);
+        self.step_began = Some(now);
+        // An executor that has stopped says so itself.
+        self.executor.send(Order::Step { joining, plan }).ok();
+    }
+
+    fn finish_step(&mut self, outcomes: Vec<(SequenceId, Result<Progress, Failure>)>) {
+        let now = Instant::now();
+        let mut updates = Vec::new();
+        for (id, outcome) in outcomes {
+            // It may have been abandoned while the step ran.
+            let Some(tracked) = self.sequences.get_mut(&id) else { continue };
+            let (submission, choice) = (Arc::clone(&tracked.submission), tracked.choice);
+            let ticket = &submission.ticket;
+            match &outcome {
+                Ok(progress) => {
+                    let tokens: Vec<u32> = progress.emitted.iter().map(|token| token.id).collect();
+                    self.scheduler.advance(id, &tokens);
+                    ticket.pay_for_generated(tokens.len(), now);
+                    self.metrics.requests.emitted(&ticket.tenant.metrics, &mut tracked.timeline, now, tokens.len());
+                    progress.finish.iter().for_each(|finish| self.end(id, finish.reason()));
+                }
+                Err(_) => self.end(id, "error"),
+            }
+            updates.push((submission, Update { choice, outcome }));
+        }
+        // The model starts its next step before any text is made.
+        self.step_began = None;
+        self.step_if_idle();
+        updates.into_iter().for_each(|(submission, update)| submission.updates.do_send(update));
     }
 
     fn end(&mut self, id: SequenceId, reason: &str) {
@@ -85,73 +141,80 @@ impl SchedulerActor {
         self.executor.send(Order::Forget(id)).ok();
         self.metrics.requests.ended(&tracked.timeline, Instant::now(), reason);
     }
+
+    fn give_up(cause: &str, context: &mut Context<Self>) {
+        tracing::error!("the engine has stopped: {cause}");
+        context.terminate();
+    }
 }
 
 impl Actor for SchedulerActor {
     type Context = Context<Self>;
-}
 
-/// However the actor ends, a panic included, no request is left waiting.
-impl Drop for SchedulerActor {
-    fn drop(&mut self) {
-        for Tracked { choice, updates, .. } in self.sequences.values() {
-            updates.do_send(Update { choice: *choice, outcome: Err(Failure::new("the engine has stopped")) });
-        }
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.run_interval(WATCH_INTERVAL, |actor, context| {
+            if actor.step_began.is_some_and(|began| began.elapsed() > actor.step_timeout) {
+                Self::give_up("a step took longer than --step-timeout", context);
+            }
+        });
     }
 }
 
 impl Handler<Submit> for SchedulerActor {
     type Result = ();
 
-    fn handle(&mut self, Submit { request, sequences, updates }: Submit, context: &mut Context<Self>) {
-        for (choice, id) in sequences.map(SequenceId).enumerate() {
-            let (prompt, max_tokens) = (request.prompt_of(choice).to_vec(), request.max_tokens_of(choice));
-            let timeline = Timeline::new(request.arrived, prompt.len(), max_tokens);
-            self.sequences
-                .insert(id, Tracked { request: Arc::clone(&request), choice, updates: updates.clone(), timeline });
-            let scores_prompt = request.prompt_logprobs.is_some();
-            self.scheduler.add(NewSequence { id, prompt, max_tokens, scope: request.cache_scope, scores_prompt });
+    fn handle(&mut self, Submit(submission, sequences): Submit, _: &mut Context<Self>) {
+        if self.shut_down {
+            return submission.updates.do_send(Update { choice: 0, outcome: Err(Failure::ShuttingDown) });
         }
-        self.step_if_idle(context);
+        let submission = Arc::new(submission);
+        let (request, tenant) = (&submission.request, &submission.ticket.tenant);
+        self.tenants.entry(tenant.id).or_insert_with(|| Arc::clone(tenant));
+        for (choice, id) in sequences.map(SequenceId).enumerate() {
+            let (prompt, max_tokens) = (Arc::clone(request.prompt_of(choice)), request.max_tokens_of(choice));
+            let timeline = Timeline::new(request.arrived, prompt.len(), max_tokens);
+            self.sequences.insert(id, Tracked { submission: Arc::clone(&submission), choice, timeline });
+            self.scheduler.add(NewSequence {
+                id,
+                tenant: tenant.id,
+                priority: request.priority,
+                prompt,
+                max_tokens,
+                scope: request.cache_scope,
+                scores_prompt: request.prompt_logprobs.is_some(),
+            });
+        }
+        self.step_if_idle();
     }
 }
 
 impl Handler<Abandon> for SchedulerActor {
     type Result = ();
 
-    fn handle(&mut self, Abandon(sequences): Abandon, context: &mut Context<Self>) {
+    fn handle(&mut self, Abandon(sequences): Abandon, _: &mut Context<Self>) {
         sequences.for_each(|id| self.end(SequenceId(id), "abort"));
-        self.step_if_idle(context);
+        self.step_if_idle();
     }
 }
 
-impl Handler<StepDone> for SchedulerActor {
+impl Handler<ShutDown> for SchedulerActor {
     type Result = ();
 
-    fn handle(&mut self, StepDone(outcomes): StepDone, context: &mut Context<Self>) {
-        let now = Instant::now();
-        let mut updates = Vec::new();
-        for (id, outcome) in outcomes {
-            // It may have been abandoned while the step ran.
-            let Some(tracked) = self.sequences.get_mut(&id) else { continue };
-            let (recipient, choice) = (tracked.updates.clone(), tracked.choice);
-            match &outcome {
-                Ok(progress) => {
-                    let tokens: Vec<u32> = progress.emitted.iter().map(|token| token.id).collect();
-                    self.scheduler.advance(id, &tokens);
-                    self.metrics.requests.emitted(&mut tracked.timeline, now, tokens.len());
-                    progress.finish.iter().for_each(|finish| self.end(id, finish.reason()));
-                }
-                Err(failure) => {
-                    tracing::error!(request = tracked.request.id, "{failure}");
-                    self.end(id, "error");
-                }
-            }
-            updates.push((recipient, Update { choice, outcome }));
+    fn handle(&mut self, _: ShutDown, _: &mut Context<Self>) {
+        self.shut_down = true;
+        for Tracked { submission, choice, .. } in self.sequences.values() {
+            submission.updates.do_send(Update { choice: *choice, outcome: Err(Failure::ShuttingDown) });
         }
-        // The model starts its next step before any text is made.
-        self.stepping = false;
-        self.step_if_idle(context);
-        updates.into_iter().for_each(|(recipient, update)| recipient.do_send(update));
+    }
+}
+
+impl Handler<ExecutorNews> for SchedulerActor {
+    type Result = ();
+
+    fn handle(&mut self, news: ExecutorNews, context: &mut Context<Self>) {
+        match news {
+            ExecutorNews::StepDone(outcomes) => self.finish_step(outcomes),
+            ExecutorNews::Stopped(cause) => Self::give_up(cause, context),
+        }
     }
 }

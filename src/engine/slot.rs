@@ -9,10 +9,12 @@ use super::request::GenerationRequest;
 use super::step::{Joining, Progress};
 use crate::draft::Draft;
 use crate::sampling::{LogprobCollector, LogprobSpec, RowError, RowSampler, TokenLogprobs, Verdict, Verification};
+use crate::tenant::Tenant;
 use crate::text::TokenBytes;
 
 pub struct Slot {
     request: Arc<GenerationRequest>,
+    pub tenant: Arc<Tenant>,
     choice: usize,
     /// The prompt, then the reply.
     pub tokens: Vec<u32>,
@@ -29,7 +31,7 @@ pub struct Slot {
 }
 
 impl Slot {
-    pub fn new(Joining { request, choice, cached_tokens, .. }: Joining, token_bytes: Arc<TokenBytes>) -> Self {
+    pub fn new(Joining { request, tenant, choice, cached_tokens, .. }: Joining, token_bytes: Arc<TokenBytes>) -> Self {
         let prompt = request.prompt_of(choice);
         Self {
             tokens: prompt.to_vec(),
@@ -42,6 +44,7 @@ impl Slot {
             verdict: Verdict::default(),
             prompt_logprobs: Vec::new(),
             request,
+            tenant,
             choice,
         }
     }

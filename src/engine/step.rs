@@ -8,11 +8,13 @@ use super::events::{ChoiceUsage, Failure, Finish, Lane};
 use super::request::GenerationRequest;
 use crate::sampling::TokenLogprobs;
 use crate::scheduler::{Plan, SequenceId};
+use crate::tenant::Tenant;
 
 /// A sequence that runs for the first time.
 pub struct Joining {
     pub id: SequenceId,
     pub request: Arc<GenerationRequest>,
+    pub tenant: Arc<Tenant>,
     pub choice: usize,
     pub cached_tokens: usize,
 }
@@ -42,7 +44,21 @@ pub struct Progress {
     pub usage: ChoiceUsage,
 }
 
-/// One outcome for each piece of the plan's work.
+impl Progress {
+    pub fn records(&self) -> impl Iterator<Item = &TokenLogprobs> {
+        self.prompt_logprobs.iter().chain(self.emitted.iter().filter_map(|token| token.logprobs.as_ref()))
+    }
+
+    pub fn logprob_rows(&self) -> usize {
+        self.records().count()
+    }
+}
+
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct StepDone(pub Vec<(SequenceId, Result<Progress, Failure>)>);
+pub enum ExecutorNews {
+    /// One outcome for each piece of the plan's work.
+    StepDone(Vec<(SequenceId, Result<Progress, Failure>)>),
+    /// It takes no more orders, for this reason.
+    Stopped(&'static str),
+}

@@ -58,7 +58,7 @@ pub struct ModelConfig {
 impl ModelConfig {
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
         let json: Value = checkpoint.json(FILE)?.ok_or_else(|| checkpoint.missing(FILE))?;
-        Self::parse(&Keys(&json)).map_err(|cause| checkpoint.error(FILE, cause))
+        Self::from_json(&json).map_err(|cause| checkpoint.error(FILE, cause))
     }
 
     /// The settings that change the output without changing the weights.
@@ -73,7 +73,8 @@ impl ModelConfig {
     }
 
     /// What a file leaves out has the default of its family in transformers.
-    fn parse(keys: &Keys) -> Result<Self, String> {
+    pub fn from_json(json: &Value) -> Result<Self, String> {
+        let keys = Keys(json);
         let family = keys.family()?;
         keys.only("hidden_act", "silu".into())?;
         keys.only("mlp_bias", false.into())?;

@@ -5,7 +5,7 @@ use super::layer::{Activations, Layer};
 use crate::backend::{self, Backend};
 use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
-use crate::tensor::Batch;
+use crate::tensor::{Batch, PageId};
 
 /// Prompt rows go through the head in tiles of at most so many bytes of logits, and so many rows.
 const PROMPT_TILE_BYTES: usize = 16 << 20;
@@ -22,6 +22,8 @@ pub struct Decoder<B: Backend> {
     head: Option<B::Matrix>,
     rope_frequencies: B::Vector,
     cache: B::Cache,
+    /// One more than the scheduler knows of.
+    probe_page: PageId,
     activations: Activations<B::Rows>,
     logits: B::Logits,
     /// Apart from `logits`, since both are live in one step.
@@ -49,7 +51,8 @@ impl<B: Backend> Decoder<B> {
             final_norm: backend
                 .load_vector(weights.tensor("model.norm.weight", &[config.hidden])?.values().collect())?,
             rope_frequencies: backend.load_vector(config.rope.frequencies(config.heads.head_dim))?,
-            cache: backend.new_cache(config.cache_shape(cache_pages))?,
+            cache: backend.new_cache(config.cache_shape(cache_pages + 1))?,
+            probe_page: cache_pages as PageId,
             backend,
             config: config.clone(),
             layout,
@@ -87,6 +90,15 @@ impl<B: Backend> Decoder<B> {
     /// The rows that the last pass left.
     pub fn host_logits(&mut self) -> backend::Result<HostLogits<'_>> {
         self.backend.stage(&self.logits, self.layout)
+    }
+
+    /// The logits of a fixed input, which a sound back end always computes alike.
+    pub fn probe(&mut self) -> backend::Result<Vec<u8>> {
+        let (mut batch, mut row) = (Batch::default(), Vec::new());
+        batch.push([0, 0], 0, &[self.probe_page], 1);
+        self.forward(&batch);
+        self.host_logits()?.export_row(0, &mut row)?;
+        Ok(row)
     }
 
     /// The most prompt rows that should have logits at once.

@@ -10,4 +10,6 @@ mod rope;
 
 pub use capacity::CapacityRequest;
 pub use card::{LoadOptions, ModelCard, load};
+#[cfg(fuzzing)]
+pub use config::ModelConfig;
 pub use decoder::Decoder;

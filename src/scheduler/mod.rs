@@ -4,16 +4,25 @@
 //! known tokens, which covers chunked prompts, cache hits, drafts and recomputation after preemption.
 
 mod pages;
+mod planner;
+mod preemption;
 mod sequence;
+mod share;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use pages::CacheScope;
-use pages::{PageDigest, PagePool};
+use pages::PagePool;
+use planner::Planner;
 use sequence::Sequence;
+use share::Share;
+pub use share::{TenantId, Terms};
 
 use crate::tensor::{PAGE_TOKENS, PageId};
 
@@ -25,14 +34,20 @@ pub struct SchedulerConfig {
     pub pages: usize,
     /// Rows in one step, drafts included.
     pub token_budget: usize,
+    /// The budget while several tenants have sequences and one of them is decoding.
+    pub shared_token_budget: usize,
     pub max_draft_tokens: usize,
     pub prefix_cache: bool,
 }
 
 pub struct NewSequence {
+    /// Ids rise with arrival.
     pub id: SequenceId,
+    pub tenant: TenantId,
+    /// Lower goes first, within the tenant.
+    pub priority: i64,
     /// Not empty.
-    pub prompt: Vec<u32>,
+    pub prompt: Arc<[u32]>,
     /// The prompt and all that may follow it must fit the cache.
     pub max_tokens: usize,
     pub scope: CacheScope,
@@ -65,7 +80,7 @@ pub struct Plan {
     pub preempted: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
     pub running: usize,
     pub waiting: usize,
@@ -78,32 +93,37 @@ pub struct Scheduler {
     config: SchedulerConfig,
     pool: PagePool,
     sequences: HashMap<SequenceId, Sequence>,
-    /// Oldest first.
-    running: Vec<SequenceId>,
-    waiting: VecDeque<SequenceId>,
+    shares: BTreeMap<TenantId, Share>,
+    steps: u64,
 }
 
 impl Scheduler {
     pub fn new(config: SchedulerConfig) -> Self {
-        let pool = PagePool::new(config.pages);
-        Self { config, pool, sequences: HashMap::new(), running: Vec::new(), waiting: VecDeque::new() }
+        Self { config, pool: PagePool::new(config.pages), sequences: HashMap::new(), shares: BTreeMap::new(), steps: 0 }
     }
 
     pub fn add(&mut self, new: NewSequence) {
         assert!(!new.prompt.is_empty() && new.prompt.len() + new.max_tokens <= self.config.pages * PAGE_TOKENS);
-        self.waiting.push_back(new.id);
-        self.sequences.insert(new.id, Sequence::new(new, self.config.prefix_cache));
+        let sequence = Sequence::new(new, self.config.prefix_cache);
+        self.shares.entry(sequence.tenant).or_default().waiting.insert(sequence.rank);
+        self.sequences.insert(sequence.rank.id, sequence);
+    }
+
+    /// They last as long as the tenant has sequences.
+    pub fn set_terms(&mut self, tenant: TenantId, terms: Terms) {
+        self.shares.entry(tenant).and_modify(|share| share.terms = terms);
     }
 
     /// Ends a sequence, finished or not. Its full pages stay in the prefix cache.
     pub fn remove(&mut self, id: SequenceId) {
         let Some(mut sequence) = self.sequences.remove(&id) else { return };
-        if sequence.is_running() {
-            self.running.retain(|&other| other != id);
-        } else {
-            self.waiting.retain(|&other| other != id);
-        }
         sequence.release(&mut self.pool);
+        let share = self.shares.get_mut(&sequence.tenant).expect("a sequence's tenant has a share");
+        share.running.remove(&sequence.rank);
+        share.waiting.remove(&sequence.rank);
+        if share.is_empty() {
+            self.shares.remove(&sequence.tenant);
+        }
     }
 
     /// The sequence's planned work is done and gave `emitted`: kept drafts, then one token that has no row yet.
@@ -114,78 +134,18 @@ impl Scheduler {
     }
 
     pub fn load(&self) -> Load {
-        Load { running: self.running.len(), waiting: self.waiting.len(), pages_in_use: self.pool.in_use() }
+        let running = self.shares.values().map(|share| share.running.len()).sum();
+        Load { running, waiting: self.sequences.len() - running, pages_in_use: self.pool.in_use() }
+    }
+
+    pub fn load_of(&self, tenant: TenantId) -> Load {
+        let (running, waiting) =
+            self.shares.get(&tenant).map_or((0, 0), |share| (share.running.len(), share.waiting.len()));
+        Load { running, waiting, pages_in_use: self.pool.held_by(tenant) }
     }
 
     /// None if there is nothing to do.
     pub fn plan(&mut self) -> Option<Plan> {
-        let mut plan =
-            Plan { preempted: self.secure_pages(), draft_budget: self.config.token_budget, ..Plan::default() };
-        let mut filling = HashSet::new();
-        for index in 0..self.running.len() {
-            self.schedule(self.running[index], &mut plan, &mut filling);
-        }
-        if plan.preempted == 0 {
-            self.admit(&mut plan, &mut filling);
-        }
-        for work in &mut plan.work {
-            let sequence = self.sequences.get_mut(&work.id).expect("planned sequences exist");
-            if work.decides {
-                work.draft_room =
-                    sequence.reserve_drafts(self.config.max_draft_tokens.min(plan.draft_budget), &mut self.pool);
-            }
-            work.pages.extend(sequence.pages());
-        }
-        (!plan.work.is_empty()).then_some(plan)
-    }
-
-    /// Gives each running sequence pages for its known tokens, oldest first, at the expense of the youngest.
-    fn secure_pages(&mut self) -> usize {
-        let (mut secured, mut preempted) = (0, 0);
-        while let Some(id) = self.running.get(secured) {
-            if self.sequences.get_mut(id).expect("running sequences exist").cover_known_tokens(&mut self.pool) {
-                secured += 1;
-            } else if let Some(youngest) = self.running.pop() {
-                self.sequences.get_mut(&youngest).expect("running sequences exist").release(&mut self.pool);
-                self.waiting.push_front(youngest);
-                preempted += 1;
-            }
-        }
-        preempted
-    }
-
-    /// Starts waiting sequences in order, while there are rows and pages for them.
-    fn admit(&mut self, plan: &mut Plan, filling: &mut HashSet<PageDigest>) {
-        let mut index = 0;
-        while let Some(&id) = self.waiting.get(index).filter(|_| plan.draft_budget > 0) {
-            let sequence = self.sequences.get_mut(&id).expect("waiting sequences exist");
-            let cached = sequence.cached_prefix(&self.pool);
-            // This very step computes its next page for someone else: a step later, it is a cache hit.
-            if sequence.reusable_digests().get(cached.len()).is_some_and(|next| filling.contains(next)) {
-                index += 1;
-                continue;
-            }
-            let (first_run, cached_tokens) = (!sequence.has_run(), cached.len() * PAGE_TOKENS);
-            if !sequence.start(cached, &mut self.pool) {
-                break;
-            }
-            if first_run {
-                plan.started.push((id, cached_tokens));
-            }
-            self.waiting.remove(index);
-            self.running.push(id);
-            self.schedule(id, plan, filling);
-        }
-    }
-
-    /// Adds as many of a running sequence's uncomputed tokens as the budget allows.
-    fn schedule(&mut self, id: SequenceId, plan: &mut Plan, filling: &mut HashSet<PageDigest>) {
-        if plan.draft_budget == 0 {
-            return;
-        }
-        let sequence = self.sequences.get_mut(&id).expect("running sequences exist");
-        let work = sequence.take_work(id, &mut plan.draft_budget);
-        filling.extend(sequence.digests_completed_by(&work.positions));
-        plan.work.push(work);
+        Some(Planner::new(self).plan()).filter(|plan| !plan.work.is_empty())
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use sha2::{Digest, Sha256};
 
+use super::share::TenantId;
 use crate::tensor::PageId;
 
 /// Names a full page by its tokens, all tokens before them and their scope. It is cryptographic, so that nobody can
@@ -20,19 +21,26 @@ impl PageDigest {
     }
 }
 
-/// Sequences share cached pages only within one scope.
+/// Sequences share cached pages only within one scope of one tenant.
 #[derive(Clone, Copy, Debug)]
-pub struct CacheScope(pub(super) PageDigest);
+pub struct CacheScope(PageDigest);
 
 impl CacheScope {
     pub fn new(salt: &str) -> Self {
         Self(PageDigest(Sha256::new_with_prefix(b"salt").chain_update(salt).finalize().into()))
+    }
+
+    /// What precedes the first page.
+    pub(super) fn root(self, tenant: TenantId) -> PageDigest {
+        self.0.followed_by(&[tenant.0])
     }
 }
 
 #[derive(Default)]
 struct Page {
     holders: usize,
+    /// Of all its holders.
+    tenant: TenantId,
     digest: Option<PageDigest>,
     /// Its key among the evictable pages.
     released_at: u64,
@@ -47,6 +55,7 @@ pub struct PagePool {
     /// Cached pages that nobody holds, least recently used first.
     evictable: BTreeMap<u64, PageId>,
     releases: u64,
+    held: HashMap<TenantId, usize>,
 }
 
 impl PagePool {
@@ -58,6 +67,7 @@ impl PagePool {
             cached: HashMap::new(),
             evictable: BTreeMap::new(),
             releases: 0,
+            held: HashMap::new(),
         }
     }
 
@@ -69,6 +79,10 @@ impl PagePool {
         self.capacity - self.in_use()
     }
 
+    pub fn held_by(&self, tenant: TenantId) -> usize {
+        self.held.get(&tenant).copied().unwrap_or(0)
+    }
+
     pub fn holders(&self, page: PageId) -> usize {
         self.pages[page as usize].holders
     }
@@ -78,7 +92,7 @@ impl PagePool {
     }
 
     /// A page to write to. Cached pages are given up last.
-    pub fn allocate(&mut self) -> Option<PageId> {
+    pub fn allocate(&mut self, tenant: TenantId) -> Option<PageId> {
         if self.free.is_empty() && self.pages.len() < self.capacity {
             self.free.push(self.pages.len() as PageId);
             self.pages.push(Page::default());
@@ -88,7 +102,8 @@ impl PagePool {
         if let Some(digest) = page.digest.take() {
             self.cached.remove(&digest);
         }
-        page.holders = 1;
+        (page.holders, page.tenant) = (1, tenant);
+        *self.held.entry(tenant).or_default() += 1;
         Some(id)
     }
 
@@ -97,6 +112,7 @@ impl PagePool {
         let page = &mut self.pages[id as usize];
         if page.holders == 0 {
             self.evictable.remove(&page.released_at).expect("an unheld cached page is evictable");
+            *self.held.entry(page.tenant).or_default() += 1;
         }
         page.holders += 1;
     }
@@ -114,6 +130,7 @@ impl PagePool {
         if page.holders > 0 {
             return;
         }
+        *self.held.entry(page.tenant).or_default() -= 1;
         if page.digest.is_some() {
             self.releases += 1;
             page.released_at = self.releases;

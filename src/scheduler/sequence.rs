@@ -1,9 +1,11 @@
 //! One sequence's tokens, pages and progress.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::pages::{PageDigest, PagePool};
-use super::{NewSequence, SequenceId, Work};
+use super::share::{Rank, TenantId};
+use super::{NewSequence, Work};
 use crate::tensor::{PAGE_TOKENS, PageId};
 
 /// Scoring a cached position takes at most the head, which is about this much cheaper than a whole row.
@@ -11,6 +13,10 @@ const CACHED_SCORES_PER_TOKEN: usize = 8;
 
 /// `computed <= planned <= tokens.len()`, and between steps `computed < tokens.len()`.
 pub struct Sequence {
+    pub tenant: TenantId,
+    pub rank: Rank,
+    prompt: Arc<[u32]>,
+    /// Empty until its turn comes, so that choices in the queue share one prompt.
     tokens: Vec<u32>,
     max_len: usize,
     /// Positions whose keys and values are in `pages`.
@@ -26,6 +32,7 @@ pub struct Sequence {
     /// One for each full page of `tokens`, if there is a scope.
     digests: Vec<PageDigest>,
     has_run: bool,
+    last_step: u64,
 }
 
 impl Sequence {
@@ -33,13 +40,17 @@ impl Sequence {
         Self {
             max_len: new.prompt.len() + new.max_tokens,
             unscored: 0..if new.scores_prompt { new.prompt.len() - 1 } else { 0 },
-            tokens: new.prompt,
+            tenant: new.tenant,
+            rank: Rank { priority: new.priority, id: new.id },
+            prompt: new.prompt,
+            tokens: Vec::new(),
             computed: 0,
             planned: 0,
             pages: Vec::new(),
-            scope: prefix_cache.then_some(new.scope.0),
+            scope: prefix_cache.then_some(new.scope.root(new.tenant)),
             digests: Vec::new(),
             has_run: false,
+            last_step: 0,
         }
     }
 
@@ -55,6 +66,19 @@ impl Sequence {
         &self.pages
     }
 
+    pub fn known_tokens(&self) -> usize {
+        self.tokens.len().max(self.prompt.len())
+    }
+
+    pub fn unshared_pages(&self, pool: &PagePool) -> usize {
+        self.pages.iter().filter(|&&page| pool.holders(page) == 1).count()
+    }
+
+    /// Within a priority, decodes come first and take turns, so that no stream stands still; then prompts, by age.
+    pub fn turn_order(&self) -> impl Ord + use<> {
+        (self.rank.priority, if self.wanted_rows() == 1 { self.last_step } else { u64::MAX }, self.rank.id)
+    }
+
     fn digest_full_pages(&mut self) {
         let Some(scope) = self.scope else { return };
         for tokens in self.tokens[self.digests.len() * PAGE_TOKENS..].chunks_exact(PAGE_TOKENS) {
@@ -67,27 +91,30 @@ impl Sequence {
         &self.digests[..self.digests.len().min((self.tokens.len() - 1) / PAGE_TOKENS)]
     }
 
-    pub fn digests_completed_by(&self, positions: &Range<usize>) -> &[PageDigest] {
-        self.digests.get(positions.start / PAGE_TOKENS..positions.end / PAGE_TOKENS).unwrap_or_default()
+    pub fn uncomputed_digests(&self) -> &[PageDigest] {
+        self.digests.get(self.computed / PAGE_TOKENS..).unwrap_or_default()
     }
 
     pub fn cached_prefix(&mut self, pool: &PagePool) -> Vec<PageId> {
+        if self.tokens.is_empty() {
+            self.tokens = self.prompt.to_vec();
+        }
         self.digest_full_pages();
         self.reusable_digests().iter().map_while(|digest| pool.find(digest)).collect()
     }
 
-    /// Takes `cached` and pages for the rest of its known tokens, or returns false and takes nothing.
-    pub fn start(&mut self, cached: Vec<PageId>, pool: &mut PagePool) -> bool {
-        let already_held = cached.iter().filter(|&&page| pool.holders(page) > 0).count();
-        if self.tokens.len().div_ceil(PAGE_TOKENS) - already_held > pool.available() {
-            return false;
-        }
+    /// How many pages that nobody holds it would take.
+    pub fn pages_to_start(&self, cached: &[PageId], pool: &PagePool) -> usize {
+        self.tokens.len().div_ceil(PAGE_TOKENS) - cached.iter().filter(|&&page| pool.holders(page) > 0).count()
+    }
+
+    /// Takes `cached`, and pages for the rest of its known tokens.
+    pub fn start(&mut self, cached: Vec<PageId>, pool: &mut PagePool) {
         cached.iter().for_each(|&page| pool.share(page));
         self.computed = cached.len() * PAGE_TOKENS;
         self.pages = cached;
         self.has_run = true;
         assert!(self.cover_known_tokens(pool), "the pages were counted");
-        true
     }
 
     pub fn cover_known_tokens(&mut self, pool: &mut PagePool) -> bool {
@@ -96,19 +123,28 @@ impl Sequence {
 
     fn cover(&mut self, positions: usize, pool: &mut PagePool) -> bool {
         while self.pages.len() * PAGE_TOKENS < positions {
-            let Some(page) = pool.allocate() else { return false };
+            let Some(page) = pool.allocate(self.tenant) else { return false };
             self.pages.push(page);
         }
         true
     }
 
-    /// Plans what `budget` pays for: the scores of cached positions first, then uncomputed positions.
-    pub fn take_work(&mut self, id: SequenceId, budget: &mut usize) -> Work {
-        let backlog = self.computed.min(self.unscored.end).saturating_sub(self.unscored.start);
-        let caught_up = backlog.min(*budget * CACHED_SCORES_PER_TOKEN);
-        *budget -= caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
-        self.planned = self.tokens.len().min(self.computed + *budget);
-        *budget -= self.planned - self.computed;
+    /// Cached positions that are still to be scored.
+    fn backlog(&self) -> usize {
+        self.computed.min(self.unscored.end).saturating_sub(self.unscored.start)
+    }
+
+    /// The budget that would bring it to its next token.
+    pub fn wanted_rows(&self) -> usize {
+        self.backlog().div_ceil(CACHED_SCORES_PER_TOKEN) + self.tokens.len() - self.computed
+    }
+
+    /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions.
+    pub fn take_work(&mut self, rows: usize, step: u64) -> Work {
+        let (id, backlog) = (self.rank.id, self.backlog());
+        let caught_up = backlog.min(rows * CACHED_SCORES_PER_TOKEN);
+        self.planned = self.computed + rows - caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
+        self.last_step = step;
 
         let reach = if caught_up < backlog { self.unscored.start + caught_up } else { self.planned };
         let scoring = self.unscored.start..reach.clamp(self.unscored.start, self.unscored.end);

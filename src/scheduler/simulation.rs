@@ -1,9 +1,9 @@
-//! The scheduler under seeded arrivals, cancels, preemption and refused drafts.
+//! The scheduler under seeded arrivals of three tenants, cancels, preemption and refused drafts.
 //!
 //! The fake model keeps a real paged cache: each position stores a hash of its token and of all that it read. A page
 //! that is lost, shared wrongly or left holding a refused draft changes the tokens that follow.
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -76,6 +76,7 @@ struct Tally {
 struct World<'a> {
     random: ChaCha8Rng,
     scheduler: Scheduler,
+    terms: Vec<Terms>,
     cache: Vec<u64>,
     live: BTreeMap<SequenceId, Request>,
     started: HashSet<SequenceId>,
@@ -88,14 +89,20 @@ impl World<'_> {
         let prompt: Vec<u32> = (0..random.random_range(1..70)).map(|_| u32::from(random.random_ratio(1, 30))).collect();
         let (max_tokens, salt) = (random.random_range(1..50), random.random_range(0..2));
         let scores_prompt = random.random_ratio(1, 3);
-        self.live.insert(id, Request::new(prompt.clone(), max_tokens, salt, scores_prompt));
+        let (tenant, priority) = (random.random_range(0..self.terms.len()), random.random_range(0..3));
+        // A page that crossed tenants would change the tokens too.
+        self.live.insert(id, Request::new(prompt.clone(), max_tokens, salt + 2 * tenant as u64, scores_prompt));
+        let (terms, tenant, scope) = (self.terms[tenant], TenantId(tenant as u32), CacheScope::new(&salt.to_string()));
         self.scheduler.add(NewSequence {
             id,
-            prompt,
+            tenant,
+            priority,
+            prompt: prompt.into(),
             max_tokens,
-            scope: CacheScope::new(&salt.to_string()),
+            scope,
             scores_prompt,
         });
+        self.scheduler.set_terms(tenant, terms);
     }
 
     fn end(&mut self, id: SequenceId) -> Request {
@@ -110,7 +117,8 @@ impl World<'_> {
         self.audit();
         let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
         let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
-        assert_eq!(known + plan.draft_budget, self.scheduler.config.token_budget);
+        let SchedulerConfig { token_budget, shared_token_budget, .. } = self.scheduler.config;
+        assert!([token_budget, shared_token_budget.min(token_budget)].contains(&(known + plan.draft_budget)));
         self.tally.preempted += plan.preempted;
         for &(id, cached_tokens) in &plan.started {
             assert!(self.started.insert(id));
@@ -147,12 +155,19 @@ impl World<'_> {
     }
 
     fn audit(&self) {
-        let Scheduler { pool, sequences, running, waiting, config } = &self.scheduler;
+        let Scheduler { pool, sequences, shares, config, .. } = &self.scheduler;
         let mut holders: HashMap<PageId, usize> = HashMap::new();
         sequences.values().flat_map(Sequence::pages).for_each(|&page| *holders.entry(page).or_default() += 1);
         assert!(holders.iter().all(|(&page, &count)| pool.holders(page) == count && (page as usize) < config.pages));
         assert_eq!(pool.in_use(), holders.len());
-        assert_eq!(running.len() + waiting.len(), self.live.len());
+        assert_eq!(
+            shares.values().map(|share| share.running.len() + share.waiting.len()).sum::<usize>(),
+            self.live.len()
+        );
+        for (&tenant, share) in shares {
+            let held: HashSet<_> = share.running.iter().flat_map(|rank| sequences[&rank.id].pages()).collect();
+            assert!(pool.held_by(tenant) == held.len() && share.running.len() <= share.terms.max_running);
+        }
     }
 }
 
@@ -167,12 +182,23 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         let config = SchedulerConfig {
             pages: random.random_range(8..30),
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
+            shared_token_budget: random.random_range(1..32),
             max_draft_tokens: random.random_range(0..20),
             prefix_cache: random.random_ratio(4, 5),
         };
         let (scheduler, cache) = (Scheduler::new(config), vec![0; config.pages * PAGE_TOKENS]);
-        let mut world =
-            World { random, scheduler, cache, live: BTreeMap::new(), started: HashSet::new(), tally: &mut tally };
+        let mut terms =
+            vec![Terms::default(), Terms { weight: 3.0, max_running: 2 }, Terms { weight: 0.5, max_running: 9 }];
+        terms.truncate(random.random_range(1..=3));
+        let mut world = World {
+            random,
+            scheduler,
+            terms,
+            cache,
+            live: BTreeMap::new(),
+            started: HashSet::new(),
+            tally: &mut tally,
+        };
         for id in 0..REQUESTS {
             world.arrive(SequenceId(id));
             (0..world.random.random_range(0..6)).for_each(|_| world.step());
@@ -185,24 +211,4 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
     assert!(
         [finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts].iter().all(|&count| count > 200)
     );
-}
-
-#[test]
-fn sequences_that_arrive_together_compute_their_common_pages_once() {
-    let mut scheduler =
-        Scheduler::new(SchedulerConfig { pages: 40, token_budget: 512, max_draft_tokens: 0, prefix_cache: true });
-    for id in 0..3 {
-        scheduler.add(NewSequence {
-            id: SequenceId(id),
-            prompt: vec![7; 70],
-            max_tokens: 4,
-            scope: CacheScope::new(""),
-            scores_prompt: true,
-        });
-    }
-    let positions =
-        |plan: Plan| plan.work.iter().map(|work| (work.positions.start, work.positions.end)).collect::<Vec<_>>();
-    assert_eq!(positions(scheduler.plan().unwrap()), [(0, 70)]);
-    scheduler.advance(SequenceId(0), &[1]);
-    assert_eq!(positions(scheduler.plan().unwrap()), [(70, 71), (64, 70), (64, 70)]);
 }

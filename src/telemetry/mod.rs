@@ -4,20 +4,24 @@
 mod queue;
 mod registry;
 mod requests;
+mod server;
 mod steps;
+mod tenants;
 
-use metrics_exporter_prometheus::PrometheusHandle;
 use queue::QueueMetrics;
 use registry::Registry;
 use requests::RequestMetrics;
 pub use requests::Timeline;
+use server::ServerMetrics;
 pub use steps::StepReport;
 use steps::{DraftMetrics, StepMetrics};
+pub use tenants::{Outcome, TenantMetrics};
 
 /// The settings that show in labels, or that decide which series exist.
 pub struct MetricsSetup<'a> {
     pub model_name: &'a str,
     pub pages: usize,
+    pub token_budget: usize,
     pub prefix_cache: bool,
     pub drafter: Option<&'static str>,
     pub max_draft_tokens: usize,
@@ -29,7 +33,8 @@ pub struct Metrics {
     pub requests: RequestMetrics,
     pub steps: StepMetrics,
     pub drafts: DraftMetrics,
-    handle: PrometheusHandle,
+    pub server: ServerMetrics,
+    registry: Registry,
 }
 
 impl Metrics {
@@ -40,16 +45,22 @@ impl Metrics {
             requests: RequestMetrics::new(&registry, setup.prefix_cache),
             steps: StepMetrics::new(&registry),
             drafts: DraftMetrics::new(&registry, setup),
-            handle: registry.handle(),
+            server: ServerMetrics::new(&registry),
+            registry,
         }
     }
 
+    pub fn tenant(&self, name: &str) -> TenantMetrics {
+        TenantMetrics::new(&self.registry, name)
+    }
+
     pub fn render(&self) -> String {
-        self.handle.render()
+        server::resident_bytes().into_iter().for_each(|bytes| self.server.resident_bytes.set(bytes as f64));
+        self.registry.handle().render()
     }
 
     /// Folds histogram samples into their buckets. Without it they pile up while nobody scrapes.
     pub fn upkeep(&self) {
-        self.handle.run_upkeep();
+        self.registry.handle().run_upkeep();
     }
 }

@@ -25,6 +25,7 @@ impl QueueMetrics {
             ("num_gpu_blocks", &setup.pages.to_string()),
         ];
         registry.gauge("vllm:cache_config_info", &cache_config, "The KV cache's settings, in labels.").set(1);
+        registry.gauge("verirow_step_budget_rows", &[], "The most rows in a step.").set(setup.token_budget as f64);
         Self {
             running: registry.gauge("vllm:num_requests_running", &[], "Sequences that hold KV pages."),
             waiting: registry.gauge("vllm:num_requests_waiting", &[], "Sequences that wait to run."),

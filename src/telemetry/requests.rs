@@ -5,6 +5,7 @@ use std::time::Instant;
 use metrics::{Counter, Histogram};
 
 use super::registry::Registry;
+use super::tenants::TenantMetrics;
 
 const END_REASONS: [&str; 4] = ["stop", "length", "abort", "error"];
 
@@ -73,27 +74,32 @@ impl RequestMetrics {
         }
     }
 
-    pub fn started(&self, timeline: &mut Timeline, now: Instant, cached_tokens: usize) {
+    pub fn started(&self, tenant: &TenantMetrics, timeline: &mut Timeline, now: Instant, cached_tokens: usize) {
         timeline.started = Some(now);
         self.queue.record(now - timeline.arrived);
         self.prompt_tokens.increment(timeline.prompt_tokens as u64);
         self.cached_prompt_tokens.increment(cached_tokens as u64);
+        tenant.queue_time.record(now - timeline.arrived);
+        tenant.prompt_tokens.increment(timeline.prompt_tokens as u64);
+        tenant.cached_tokens.increment(cached_tokens as u64);
         if self.prefix_cache {
             self.cache_queries.increment(timeline.prompt_tokens as u64);
             self.cache_hits.increment(cached_tokens as u64);
         }
     }
 
-    pub fn emitted(&self, timeline: &mut Timeline, now: Instant, tokens: usize) {
+    pub fn emitted(&self, tenant: &TenantMetrics, timeline: &mut Timeline, now: Instant, tokens: usize) {
         if tokens == 0 {
             return;
         }
         timeline.generated += tokens;
         self.generation_tokens.increment(tokens as u64);
+        tenant.generated_tokens.increment(tokens as u64);
         match &mut timeline.first_and_last_token {
             Some((_, last)) => self.between_tokens.record(now - std::mem::replace(last, now)),
             none => {
                 self.first_token.record(now - timeline.arrived);
+                tenant.first_token.record(now - timeline.arrived);
                 *none = Some((now, now));
             }
         }

@@ -1,5 +1,6 @@
 //! Between text and tokens.
 
+mod control;
 mod python_json;
 mod stop_strings;
 mod template;
@@ -7,6 +8,7 @@ mod token_bytes;
 mod tokenizer;
 mod utf8;
 
+pub use control::PromptText;
 pub use stop_strings::{StopMatcher, StopStrings};
 pub use template::{Chat, ChatTemplate};
 pub use token_bytes::TokenBytes;

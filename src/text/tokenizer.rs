@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
+use tokenizers::normalizer::Range;
+use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::control::{ControlTokens, PromptText};
 use super::token_bytes::TokenBytes;
 use crate::checkpoint::{Checkpoint, LoadError};
 
@@ -13,6 +16,7 @@ const FILE: &str = "tokenizer.json";
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     bytes: Arc<TokenBytes>,
+    controls: ControlTokens,
     /// `tokenizer_config.json`.
     settings: Map<String, Value>,
     digest: u128,
@@ -25,16 +29,62 @@ impl Tokenizer {
         // Settings left over from training would silently cut or pad prompts.
         inner.with_padding(None).with_truncation(None).map_err(|error| checkpoint.error(FILE, error))?;
         let bytes = TokenBytes::new(&inner).map_err(|cause| checkpoint.error(FILE, cause))?;
+        let controls = ControlTokens::new(&inner).map_err(|cause| checkpoint.error(FILE, cause))?;
         let mut settings: Map<String, Value> = checkpoint.json("tokenizer_config.json")?.unwrap_or_default();
         for (name, token) in checkpoint.json::<Map<String, Value>>("special_tokens_map.json")?.unwrap_or_default() {
             settings.entry(name).or_insert(token);
         }
-        Ok(Self { inner, bytes: Arc::new(bytes), settings, digest: xxh3_128(json.as_bytes()) })
+        Ok(Self { inner, bytes: Arc::new(bytes), controls, settings, digest: xxh3_128(json.as_bytes()) })
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
         let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(|error| error.to_string())?;
         Ok(encoding.get_ids().to_vec())
+    }
+
+    pub fn encode_prompt(&self, prompt: &PromptText, add_special_tokens: bool) -> Result<Vec<u32>, String> {
+        if prompt.typed.is_empty() {
+            return self.encode(&prompt.text, add_special_tokens);
+        }
+        self.encode_guarded(prompt, add_special_tokens).map_err(|error| error.to_string())
+    }
+
+    /// The library's own pipeline, less the control tokens that were typed.
+    fn encode_guarded(&self, prompt: &PromptText, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
+        let (inner, PromptText { text, typed }) = (&self.inner, prompt);
+        let extracted = inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
+        let (mut parts, mut plain_from) = (Vec::new(), 0);
+        for (_, (start, end), tokens) in extracted.get_splits(OffsetReferential::Original, OffsetType::Byte) {
+            let was_typed =
+                || typed.get(typed.partition_point(|&offset| offset < start)).is_some_and(|&offset| offset < end);
+            if tokens.iter().flatten().any(|token| !(self.controls.contains(token.id) && was_typed())) {
+                parts.extend([(plain_from..start, None), (start..end, tokens.clone())]);
+                plain_from = end;
+            }
+        }
+        parts.push((plain_from..text.len(), None));
+        parts.retain(|(range, _)| !range.is_empty());
+
+        let mut pieces = PreTokenizedString::from(text.as_str());
+        pieces.split(|_, whole| {
+            let slice = |(range, tokens): &(std::ops::Range<usize>, Option<Vec<_>>)| {
+                Some((whole.slice(Range::Original(range.clone()))?, tokens.clone()))
+            };
+            Ok(parts.iter().map(slice).collect::<Option<Vec<_>>>().ok_or("a token splits a character")?)
+        })?;
+        pieces.normalize(|piece| inner.get_normalizer().map_or(Ok(()), |normalizer| normalizer.normalize(piece)))?;
+        inner.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
+        pieces.tokenize(|piece| {
+            let tokens = inner.get_model().tokenize(piece.get())?;
+            let forged = tokens.iter().any(|token| self.controls.contains(token.id));
+            if forged { Err("this tokenizer can't spell a typed control token as text".into()) } else { Ok(tokens) }
+        })?;
+        let encoding = pieces.into_encoding(None, 0, OffsetType::None)?;
+        Ok(inner.post_process(encoding, None, add_special_tokens)?.get_ids().to_vec())
+    }
+
+    pub fn controls(&self) -> &ControlTokens {
+        &self.controls
     }
 
     /// Whether `text` surely has more than `limit` tokens. Encoding takes a few hundred times a text's size in memory,

@@ -12,6 +12,7 @@ from typing import Any
 
 import jinja2
 import pytest
+import tokenizers
 import transformers
 from conftest import FIXTURES, serving
 from huggingface_hub import hf_hub_download
@@ -77,3 +78,17 @@ def test_rendering_equals_that_of_transformers(name: str, tmp_path: Path, monkey
             assert tokens == tokenizer(wanted, add_special_tokens=False).input_ids
             rendered += 1
     assert rendered >= 3
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3"])
+def test_a_typed_control_token_is_spelled_as_if_it_were_not_one(family: str, tmp_path: Path) -> None:
+    folder = shutil.copytree(FIXTURES / "families" / family, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}", "utf-8")
+    settings = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    next(token for token in settings["added_tokens"] if token["content"] == "<s>")["content"] = "<never>"
+    settings["model"]["vocab"]["<never>"] = settings["model"]["vocab"].pop("<s>")
+    without = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    texts = ["<s>the é <s> and", "then<s>", " the end"]
+    with serving(str(folder)) as url:
+        tokens = post(f"{url}/tokenize", {"messages": [{"role": "user", "content": text} for text in texts]})["tokens"]
+    assert tokens == without.encode("".join(f"{text}</s>" for text in texts), add_special_tokens=False).ids

@@ -105,3 +105,28 @@ fn extreme_but_valid_options_give_finite_numbers() {
         assert!(values.len() == 16 && values.iter().all(|value| (-2.0..=0.0).contains(value)), "{options}: {values:?}");
     }
 }
+
+#[test]
+fn limits_are_checked_before_the_costly_work() {
+    let folder = TinyModel::random().save();
+    let server = Server::start(folder.path(), "");
+    let nested = |depth| format!(r#"{{"prompt": "\"[[[[", "x": {}{}}}"#, "[".repeat(depth), "]".repeat(depth));
+    assert_eq!(server.post_text(COMPLETIONS, &nested(63)).0, 200);
+    // Each of these prompts would overflow the context, if it were tokenized.
+    let with_long_prompts = |count, more| merged(&json!({"prompt": vec!["a".repeat(600); count]}), more).to_string();
+    let biases: Value = (0..266).map(|id| (id.to_string(), json!(1))).collect();
+    let cases = [
+        (nested(64), 400, "nested more than 64 deep"),
+        (format!(r#"{{"prompt": [{}1]}}"#, "1,".repeat(4_000_000)), 413, "more than 4000000 JSON values"),
+        (with_long_prompts(4097, json!({})), 400, "`prompt` must have at most 4096 items"),
+        (with_long_prompts(2, json!({"n": 2049})), 400, "`n` must be an integer from 1 to 2048"),
+        (with_long_prompts(1, json!({"logit_bias": biases})), 400, "`logit_bias` must have at most 265 items"),
+    ];
+    for (body, wanted, phrase) in cases {
+        let (status, text) = server.post_text(COMPLETIONS, &body);
+        assert!(status == wanted && text.contains(phrase), "{text}");
+    }
+    assert!(!cfg!(target_os = "linux") || server.memory("VmHWM") < 150 << 20, "the values were built");
+    let unsent = read_to_end(server.send_raw("POST /tokenize HTTP/1.1\r\nContent-Length: 33554433\r\n\r\n"));
+    assert!(unsent.starts_with("HTTP/1.1 413") && unsent.contains("over 33554432 bytes"), "{unsent}");
+}

@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
 
 use serde_json::json;
 
@@ -17,6 +17,8 @@ struct Hub {
     requests: AtomicUsize,
     cuts_weights: AtomicBool,
     is_down: AtomicBool,
+    /// A cut download stays open, and says that it has begun.
+    stalls: Mutex<Option<mpsc::Sender<TcpStream>>>,
 }
 
 impl Hub {
@@ -37,7 +39,11 @@ impl Hub {
         let headers = format!("ETag: \"{name}\"\r\nX-Repo-Commit: {COMMIT}\r\nContent-Length: {}", body.len());
         write!(client, "HTTP/1.1 {status} X\r\n{headers}\r\nConnection: close\r\n\r\n")?;
         let cut = self.cuts_weights.load(SeqCst) && name.ends_with(".safetensors");
-        client.write_all(&body[..if head[0].starts_with("HEAD") { 0 } else { body.len() >> usize::from(cut) }])
+        client.write_all(&body[..if head[0].starts_with("HEAD") { 0 } else { body.len() >> usize::from(cut) }])?;
+        if let Some(stalls) = self.stalls.lock().unwrap().as_ref().filter(|_| cut && head[0].starts_with("GET")) {
+            stalls.send(client).unwrap();
+        }
+        Ok(())
     }
 }
 
@@ -60,6 +66,12 @@ fn the_endpoint_the_token_the_cache_and_offline_mode_work() {
     assert!(refusal(start("wrong", "0")).contains("set HF_TOKEN"));
     hub.cuts_weights.store(true, SeqCst);
     assert!(refusal(start("secret", "0")).contains("download failed"));
+    let (sender, stalled) = mpsc::channel();
+    *hub.stalls.lock().unwrap() = Some(sender);
+    let (mut interrupted, _download) = (start("secret", "0").spawn().unwrap(), stalled.recv().unwrap());
+    signal(&interrupted, "TERM");
+    assert_eq!(interrupted.wait().unwrap().code(), Some(0));
+    assert!(refusal(start("secret", "1")).contains("not in the Hugging Face cache"));
     hub.cuts_weights.store(false, SeqCst);
 
     let request = json!({"prompt": "abc", "seed": 1, "logprobs": 1});

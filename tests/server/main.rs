@@ -1,8 +1,10 @@
 //! The `verirow` binary, tested over HTTP as a client would use it.
 
+mod any_request;
 mod api;
 mod bad_input;
 mod compare;
+mod control_tokens;
 mod families;
 mod generate;
 mod hub;
@@ -14,5 +16,6 @@ mod real_model;
 mod same_bits;
 mod scoring;
 mod support;
+mod tenants;
 mod text;
 mod thinking;

@@ -8,6 +8,6 @@ mod tiny_tokenizer;
 pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, texts};
 pub use reference::log_softmax;
 pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
-pub use server::{CHAT, COMPLETIONS, GENERATE, Server, command, refusal};
+pub use server::{CHAT, COMPLETIONS, GENERATE, Server, command, read_to_end, refusal, signal};
 pub use tiny_model::{Precision, STRIDE, TinyModel};
 pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, token_id};

@@ -1,9 +1,9 @@
 //! A server process on a free loopback port, which ends with the test.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::net::TcpStream;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -12,7 +12,7 @@ pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const GENERATE: &str = "/inference/v1/generate";
 /// Not a measurement: only an end to a test that would hang.
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_verirow"));
@@ -38,10 +38,27 @@ pub fn refusal(mut command: Command) -> String {
     message
 }
 
+pub fn signal(child: &Child, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]).status().unwrap().success());
+}
+
+/// All that arrives until the connection ends, however it ends.
+pub fn read_to_end(mut client: TcpStream) -> String {
+    let mut bytes = Vec::new();
+    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    let ending = client.read_to_end(&mut bytes).map_err(|error| error.kind());
+    assert!(matches!(ending, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{ending:?}");
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
 pub struct Server {
     child: Child,
     agent: ureq::Agent,
     pub address: String,
+    /// Sent with every request that follows.
+    pub key: Option<&'static str>,
+    /// The rest of what it prints at the start.
+    pub greeting: Lines<BufReader<ChildStdout>>,
 }
 
 impl Server {
@@ -52,10 +69,20 @@ impl Server {
     pub fn spawn(mut command: Command) -> Self {
         let config =
             ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(PATIENCE)).proxy(None);
-        let mut server = Self { child: command.spawn().unwrap(), agent: config.build().into(), address: String::new() };
-        let greeting = BufReader::new(server.child.stdout.take().unwrap()).lines().next().expect("the server starts");
-        server.address = greeting.unwrap().rsplit_once("http://").unwrap().1.to_owned();
+        let mut child = command.spawn().unwrap();
+        let greeting = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut server = Self { child, agent: config.build().into(), address: String::new(), key: None, greeting };
+        server.address =
+            server.greeting.next().expect("the server starts").unwrap().rsplit_once("http://").unwrap().1.to_owned();
         server
+    }
+
+    pub fn signal(&self, name: &str) {
+        signal(&self.child, name);
+    }
+
+    pub fn exit_code(&mut self) -> Option<i32> {
+        self.child.wait().unwrap().code()
     }
 
     /// In bytes, from Linux's account of the process.
@@ -70,12 +97,20 @@ impl Server {
         (head.status.as_u16(), std::io::read_to_string(body.into_reader()).unwrap())
     }
 
+    fn bearer(&self) -> String {
+        self.key.map(|key| format!("Bearer {key}")).unwrap_or_default()
+    }
+
     pub fn get(&self, path: &str) -> (u16, String) {
-        Self::read(self.agent.get(format!("http://{}{path}", self.address)).call())
+        Self::read(
+            self.agent.get(format!("http://{}{path}", self.address)).header("Authorization", self.bearer()).call(),
+        )
     }
 
     pub fn post_text(&self, path: &str, body: &str) -> (u16, String) {
-        Self::read(self.agent.post(format!("http://{}{path}", self.address)).send(body))
+        Self::read(
+            self.agent.post(format!("http://{}{path}", self.address)).header("Authorization", self.bearer()).send(body),
+        )
     }
 
     pub fn try_post(&self, path: &str, body: &Value) -> (u16, Value) {
@@ -91,8 +126,14 @@ impl Server {
 
     /// Dropping the connection is a client that leaves.
     pub fn send_without_reading(&self, path: &str, body: &Value) -> TcpStream {
-        let (mut client, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
-        write!(client, "POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        let (body, bearer) = (body.to_string(), self.bearer());
+        let headers = format!("Connection: close\r\nAuthorization: {bearer}\r\nContent-Length: {}", body.len());
+        self.send_raw(&format!("POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}"))
+    }
+
+    pub fn send_raw(&self, text: &str) -> TcpStream {
+        let mut client = TcpStream::connect(&self.address).unwrap();
+        client.write_all(text.replace(" HTTP/1.1\r\n", " HTTP/1.1\r\nHost: x\r\n").as_bytes()).unwrap();
         client
     }
 

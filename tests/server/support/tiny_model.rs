@@ -96,6 +96,13 @@ impl TinyModel {
         model
     }
 
+    /// The random model, with room for a reply that outlasts any test.
+    pub fn endless() -> Self {
+        let mut model = Self::random();
+        model.config["max_position_embeddings"] = 200_000.into();
+        model
+    }
+
     /// After each token of `script` it says the next one, and after any other token it ends.
     pub fn scripted(script: &[u32]) -> Self {
         let mut model = Self::new(STRIDE, || 0.0);

@@ -1,0 +1,34 @@
+ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm
+ARG RUNTIME_IMAGE=docker.io/library/debian:bookworm-slim
+
+FROM ${BUILD_IMAGE} AS build
+WORKDIR /source
+# The dependencies alone first, so that this layer is reused until the manifests change.
+COPY Cargo.toml Cargo.lock ./
+COPY loadtest/Cargo.toml loadtest/
+RUN mkdir src loadtest/src \
+    && touch src/lib.rs \
+    && echo 'fn main() {}' | tee src/main.rs > loadtest/src/main.rs \
+    && cargo build --release --locked --workspace
+COPY src src
+COPY loadtest loadtest
+# Copied files keep their times, which may be older than the stand-ins'.
+RUN touch src/lib.rs src/main.rs loadtest/src/main.rs \
+    && cargo build --release --locked --workspace
+
+FROM ${RUNTIME_IMAGE} AS runtime
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates curl \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --no-create-home verirow \
+    && install -d -o verirow -g verirow /models
+COPY --from=build /source/target/release/verirow /source/target/release/verirow-loadtest /usr/local/bin/
+USER 10001:10001
+ENV HF_HOME=/models VERIROW_HOST=0.0.0.0 VERIROW_PORT=8000
+VOLUME /models
+EXPOSE 8000
+# The start period covers a first download.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30m \
+    CMD curl --fail --silent --noproxy '*' "http://127.0.0.1:${VERIROW_PORT}/health" || exit 1
+ENTRYPOINT ["verirow"]
+CMD ["serve"]

@@ -1,0 +1,4 @@
+//! Tenant files and model configurations.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| verirow::fuzzing::parse_settings(bytes));

@@ -1,0 +1,33 @@
+//! The scenarios that the binary carries.
+
+macro_rules! scenarios {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../scenarios/", $name, ".toml")))),*]
+    };
+}
+
+pub const SCENARIOS: &[(&str, &str)] = scenarios![
+    "mixed",
+    "logprob-overhead",
+    "noisy-neighbour",
+    "long-prompt",
+    "weights",
+    "rl-rollouts",
+    "overload",
+    "disconnects",
+    "soak",
+    "one-stream",
+    "sixteen-streams",
+    "prefill",
+    "top-logprobs",
+    "rollouts",
+    "rollouts-head",
+    "score-one",
+    "score-four"
+];
+
+pub fn text(name: &str) -> Result<&'static str, String> {
+    let found = SCENARIOS.iter().find(|(known, _)| *known == name);
+    let names = || SCENARIOS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+    found.map(|(_, text)| *text).ok_or_else(|| format!("{name} is none of the built-in scenarios ({})", names()))
+}

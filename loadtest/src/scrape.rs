@@ -1,0 +1,48 @@
+//! One reading of a server's `/metrics`.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use crate::client::Client;
+
+pub const RUNNING: &str = "vllm:num_requests_running";
+pub const WAITING: &str = "vllm:num_requests_waiting";
+pub const CACHE_USAGE: &str = "vllm:kv_cache_usage_perc";
+pub const MEMORY: &str = "process_resident_memory_bytes";
+
+pub struct Scrape {
+    /// Seconds from the round's start.
+    pub at: f64,
+    /// Infinite if there was no answer.
+    pub took: f64,
+    /// By name: each series' labels and value, without buckets.
+    series: HashMap<String, Vec<(String, f64)>>,
+}
+
+impl Scrape {
+    pub fn take(client: &Client, round_start: Instant) -> Self {
+        let (asked, page) = (Instant::now(), client.metrics_page());
+        let took = page.as_ref().map_or(f64::INFINITY, |_| asked.elapsed().as_secs_f64());
+        Self::parse(&page.unwrap_or_default(), round_start.elapsed().as_secs_f64(), took)
+    }
+
+    pub fn parse(page: &str, at: f64, took: f64) -> Self {
+        let mut series: HashMap<String, Vec<_>> = HashMap::new();
+        for (key, value) in page.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.rsplit_once(' '))
+        {
+            let (name, labels) = key.split_once('{').unwrap_or((key, ""));
+            if let (false, Ok(value)) = (name.ends_with("_bucket"), value.parse()) {
+                series.entry(name.to_owned()).or_default().push((labels.to_owned(), value));
+            }
+        }
+        Self { at, took, series }
+    }
+
+    /// Over the series that have all of `labels`; none if there are none.
+    pub fn sum(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
+        let wanted: Vec<_> = labels.iter().map(|(label, value)| format!("{label}=\"{value}\"")).collect();
+        let matching =
+            self.series.get(name)?.iter().filter(|(found, _)| wanted.iter().all(|label| found.contains(label)));
+        matching.map(|(_, value)| *value).reduce(|a, b| a + b)
+    }
+}

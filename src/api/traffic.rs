@@ -1,0 +1,39 @@
+//! Counts the requests in flight, so that a shutdown can wait for them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+#[derive(Default)]
+pub struct Traffic {
+    draining: AtomicBool,
+    in_flight: Arc<AtomicUsize>,
+}
+
+pub struct InFlight(Arc<AtomicUsize>);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Traffic {
+    /// None while draining. It counts before it looks, so that a drain can't miss a request that got in.
+    pub(super) fn enter(&self) -> Option<InFlight> {
+        self.in_flight.fetch_add(1, SeqCst);
+        Some(InFlight(Arc::clone(&self.in_flight))).filter(|_| !self.is_draining())
+    }
+
+    pub fn drain(&self) {
+        self.draining.store(true, SeqCst);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(SeqCst)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(SeqCst)
+    }
+}

@@ -1,0 +1,29 @@
+//! Logs, on standard error.
+
+use std::io::IsTerminal;
+
+use clap::ValueEnum;
+use tracing_subscriber::EnvFilter;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+pub fn init(format: LogFormat) {
+    let filter =
+        EnvFilter::try_from_env("VERIROW_LOG").unwrap_or_else(|_| EnvFilter::new("error,hf_hub=off,verirow=info"));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    // Reporting a closed standard error to standard error would panic.
+    let logs = logs.log_internal_errors(false);
+    match format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+    std::panic::set_hook(Box::new(|panic| {
+        // A formatted message may quote a prompt.
+        let cause = panic.payload().downcast_ref::<&str>();
+        tracing::error!(location = panic.location().map(ToString::to_string), cause, "panic");
+    }));
+}

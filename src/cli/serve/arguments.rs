@@ -1,0 +1,178 @@
+//! The flags of `verirow serve`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use chrono::NaiveDate;
+use clap::builder::{BoolishValueParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+
+use crate::api::Limits;
+use crate::cli::compute::ComputeArguments;
+use crate::cli::count;
+use crate::draft::{DraftSizing, Drafter, LookupDrafter};
+use crate::engine::EngineOptions;
+use crate::model::{CapacityRequest, LoadOptions};
+use crate::tenant::TenantSpec;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Speculation {
+    /// Every drafter that the server has, as far as it pays
+    Auto,
+    /// Drafts from earlier text of the same sequence
+    Lookup,
+    Off,
+}
+
+#[derive(Args)]
+pub struct ServeArguments {
+    /// A Hugging Face Hub id, or a folder
+    #[arg(long, env = "VERIROW_MODEL", value_name = "ID|PATH", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
+    pub model: String,
+
+    /// The model's name in the API and the metrics [default: as given to --model]
+    #[arg(long, env = "VERIROW_SERVED_MODEL_NAME", value_name = "NAME")]
+    pub served_model_name: Option<String>,
+
+    /// The address to listen on
+    #[arg(long, env = "VERIROW_HOST", default_value = "127.0.0.1")]
+    pub host: String,
+
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, env = "VERIROW_PORT", default_value_t = 8000)]
+    pub port: u16,
+
+    /// Serve /metrics on this port of the same host, and not on --port
+    #[arg(long, env = "VERIROW_METRICS_PORT", value_name = "PORT")]
+    pub metrics_port: Option<u16>,
+
+    /// Require this bearer token, for one tenant named "default"
+    #[arg(
+        long,
+        env = "VERIROW_API_KEY",
+        value_name = "KEY",
+        hide_env_values = true,
+        conflicts_with = "tenants",
+        allow_hyphen_values = true
+    )]
+    pub api_key: Option<String>,
+
+    /// A TOML file of tenants with their keys and limits; SIGHUP reloads it
+    #[arg(long, env = "VERIROW_TENANTS", value_name = "FILE")]
+    pub tenants: Option<PathBuf>,
+
+    /// The memory that one tenant's bodies, queue and unread replies may take
+    #[arg(long, env = "VERIROW_TENANT_MEMORY_MIB", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
+    pub tenant_memory_mib: usize,
+
+    /// Let control tokens typed into a message become those tokens, as transformers does
+    #[arg(long, env = "VERIROW_ALLOW_CONTROL_TOKENS", value_parser = BoolishValueParser::new())]
+    pub allow_control_tokens: bool,
+
+    /// How long a client may take to send a head or a body, or go without reading its reply
+    #[arg(long, env = "VERIROW_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "60", value_parser = seconds(1))]
+    pub client_timeout: Duration,
+
+    /// How long accepted requests get to finish after SIGTERM or SIGINT
+    #[arg(long, env = "VERIROW_SHUTDOWN_GRACE", value_name = "SECONDS", default_value = "30", value_parser = seconds(0))]
+    pub shutdown_grace: Duration,
+
+    /// A step that takes longer counts as hung, and the server exits
+    #[arg(long, env = "VERIROW_STEP_TIMEOUT", value_name = "SECONDS", default_value = "600", value_parser = seconds(1))]
+    pub step_timeout: Duration,
+
+    #[command(flatten)]
+    pub compute: ComputeArguments,
+
+    /// The most tokens in a prompt and its reply [default: the model's, as far as the KV cache holds it]
+    #[arg(long, env = "VERIROW_MAX_MODEL_LEN", value_name = "N", value_parser = count(2, 1 << 32))]
+    pub max_model_len: Option<usize>,
+
+    /// The KV cache's size; memory is touched only when used [default: from the memory limit]
+    #[arg(long, env = "VERIROW_KV_CACHE_TOKENS", value_name = "N", value_parser = count(16, 1 << 32))]
+    pub kv_cache_tokens: Option<usize>,
+
+    /// A step's token budget, drafts included
+    #[arg(long, env = "VERIROW_MAX_BATCH_TOKENS", value_name = "N", default_value_t = 256, value_parser = count(1, 65_536))]
+    pub max_batch_tokens: usize,
+
+    /// The budget while several tenants have work and one of them is decoding
+    #[arg(long, env = "VERIROW_SHARED_BATCH_TOKENS", value_name = "N", default_value_t = 32, value_parser = count(1, 65_536))]
+    pub shared_batch_tokens: usize,
+
+    /// Don't reuse the KV pages of earlier prompts
+    #[arg(long, env = "VERIROW_NO_PREFIX_CACHE", value_parser = BoolishValueParser::new())]
+    pub no_prefix_cache: bool,
+
+    /// Where drafts come from; the output is the same with any
+    #[arg(long, env = "VERIROW_SPECULATION", default_value = "auto")]
+    pub speculation: Speculation,
+
+    /// Fix the draft length [default: adaptive]
+    #[arg(long, env = "VERIROW_DRAFT_TOKENS", value_name = "N", value_parser = count(1, 64))]
+    pub draft_tokens: Option<usize>,
+
+    /// The most alternatives for one token, on /inference/v1/generate and in prompt_logprobs
+    #[arg(long, env = "VERIROW_MAX_LOGPROBS", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
+    pub max_logprobs: usize,
+
+    /// The most logprobs in one reply
+    #[arg(long, env = "VERIROW_MAX_LOGPROB_CELLS", value_name = "N", default_value_t = 16_000_000, value_parser = count(1, 1 << 40))]
+    pub max_logprob_cells: usize,
+
+    /// Return the sampling support of every sampled request to /inference/v1/generate
+    #[arg(long, env = "VERIROW_RETURN_SAMPLING_MASK", value_parser = BoolishValueParser::new())]
+    pub return_sampling_mask: bool,
+
+    /// The date that a chat template takes for today [default: the date in UTC]
+    #[arg(long, env = "VERIROW_TEMPLATE_DATE", value_name = "YYYY-MM-DD")]
+    pub template_date: Option<NaiveDate>,
+
+    /// Write each emitted token's full row of logits into this folder
+    #[arg(long, env = "VERIROW_DUMP_LOGITS", value_name = "DIR")]
+    pub dump_logits: Option<PathBuf>,
+}
+
+fn seconds(least: u64) -> impl TypedValueParser<Value = Duration> {
+    count(least, 1 << 24).map(|seconds| Duration::from_secs(seconds as u64))
+}
+
+impl ServeArguments {
+    pub fn tenant_specs(&self) -> Result<Vec<TenantSpec>, String> {
+        match &self.tenants {
+            Some(path) => TenantSpec::read_file(path),
+            None => Ok(vec![TenantSpec::sole(self.api_key.as_deref()).map_err(|cause| format!("--api-key: {cause}"))?]),
+        }
+    }
+
+    pub fn has_keys(&self) -> bool {
+        self.api_key.is_some() || self.tenants.is_some()
+    }
+
+    pub fn load_options(&self) -> LoadOptions {
+        let capacity = CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens };
+        LoadOptions { capacity, template_date: self.template_date }
+    }
+
+    pub fn limits(&self) -> Limits {
+        Limits {
+            max_logprobs: self.max_logprobs,
+            max_logprob_cells: self.max_logprob_cells,
+            return_sampling_mask: self.return_sampling_mask,
+            allow_control_tokens: self.allow_control_tokens,
+        }
+    }
+
+    pub fn engine_options(&self) -> EngineOptions {
+        let lookup = || Box::new(LookupDrafter::default()) as Box<dyn Drafter>;
+        EngineOptions {
+            token_budget: self.max_batch_tokens,
+            shared_token_budget: self.shared_batch_tokens,
+            step_timeout: self.step_timeout,
+            prefix_cache: !self.no_prefix_cache,
+            drafter: (self.speculation != Speculation::Off).then(lookup),
+            draft_sizing: self.draft_tokens.map_or(DraftSizing::Adaptive, DraftSizing::Fixed),
+            dump_folder: self.dump_logits.clone(),
+        }
+    }
+}

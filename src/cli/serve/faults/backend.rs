@@ -1,0 +1,111 @@
+//! A back end that fails on cue, when a step holds one of a few tokens.
+
+use crate::backend::{Attention, Backend, BackendError, CpuBackend, Result};
+use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
+use crate::tensor::{Batch, KvShape, StoredTensor};
+
+/// Panics between two layers, when some keys and values are written and others aren't.
+pub const PANIC: u8 = b'!';
+pub const ERROR: u8 = b'?';
+/// Panics, and leaves the back end computing something else.
+pub const CORRUPT: u8 = b'#';
+pub const HANG: u8 = b'~';
+
+type Cpu = CpuBackend;
+
+pub struct Faulty {
+    inner: Cpu,
+    tokens: Vec<u32>,
+    corrupted: bool,
+}
+
+impl Faulty {
+    pub fn new(inner: Cpu) -> Self {
+        Self { inner, tokens: Vec::new(), corrupted: false }
+    }
+
+    fn has(&self, cue: u8) -> bool {
+        self.tokens.contains(&cue.into())
+    }
+}
+
+macro_rules! pass_on {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $output:ty)?;)*) => {
+        $(fn $name(&mut self, $($argument: $kind),*) $(-> $output)? { self.inner.$name($($argument),*) })*
+    };
+}
+
+impl Backend for Faulty {
+    const DEVICE: &'static str = Cpu::DEVICE;
+    type Matrix = <Cpu as Backend>::Matrix;
+    type Vector = <Cpu as Backend>::Vector;
+    type Rows = <Cpu as Backend>::Rows;
+    type Logits = <Cpu as Backend>::Logits;
+    type Cache = <Cpu as Backend>::Cache;
+
+    pass_on! {
+        fn load_matrix(parts: &[StoredTensor]) -> Result<Self::Matrix>;
+        fn load_gated_matrix(gate: StoredTensor, up: StoredTensor) -> Result<Self::Matrix>;
+        fn load_vector(values: Vec<f32>) -> Result<Self::Vector>;
+        fn new_cache(shape: KvShape) -> Result<Self::Cache>;
+        fn embed(table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
+        fn project(input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
+        fn project_onto(input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
+        fn add_bias(rows: &mut Self::Rows, bias: &Self::Vector);
+        fn store_states(states: &Self::Rows, batch: &Batch, cache: &mut Self::Cache);
+        fn load_states(cache: &mut Self::Cache, slots: &[usize], out: &mut Self::Rows);
+        fn project_logits(input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
+        fn score(logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<()>;
+    }
+
+    fn memory_limit(&self) -> usize {
+        self.inner.memory_limit()
+    }
+
+    fn cache_bytes_per_token(shape: KvShape) -> usize {
+        Cpu::cache_bytes_per_token(shape)
+    }
+
+    fn stage<'a>(&'a mut self, logits: &'a Self::Logits, layout: RowLayout) -> Result<HostLogits<'a>> {
+        self.inner.stage(logits, layout)
+    }
+
+    fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Self::Vector) {
+        self.tokens = batch.tokens().to_vec();
+        self.corrupted |= self.has(CORRUPT);
+        if self.has(HANG) {
+            loop {
+                std::thread::park();
+            }
+        }
+        self.inner.begin_step(batch, rope_frequencies);
+    }
+
+    fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows) {
+        self.inner.rms_norm(input, weight, if self.corrupted { 2.0 * epsilon } else { epsilon }, out);
+    }
+
+    fn attend(
+        &mut self,
+        spec: Attention<Self::Vector>,
+        batch: &Batch,
+        qkv: &mut Self::Rows,
+        cache: &mut Self::Cache,
+        out: &mut Self::Rows,
+    ) {
+        assert!(spec.layer == 0 || !(self.has(PANIC) || self.has(CORRUPT)), "an injected fault");
+        self.inner.attend(spec, batch, qkv, cache, out);
+    }
+
+    fn decide(
+        &mut self,
+        logits: &Self::Logits,
+        layout: RowLayout,
+        sequences: &mut [Verification],
+    ) -> Result<DecideTimes> {
+        if self.has(ERROR) {
+            return Err(BackendError::Allocation { what: "a buffer", source: std::io::ErrorKind::OutOfMemory.into() });
+        }
+        self.inner.decide(logits, layout, sequences)
+    }
+}

@@ -1,0 +1,130 @@
+//! `verirow serve`.
+
+mod arguments;
+#[cfg(test)]
+mod faults;
+mod lifecycle;
+
+use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use arguments::ServeArguments;
+use lifecycle::{Signal, Signals};
+
+use super::Error;
+use crate::api::{self, Listeners, Runtime, Service, Traffic};
+use crate::backend::Backend;
+use crate::engine::Engine;
+use crate::model::{self, Decoder, ModelCard};
+use crate::telemetry::{Metrics, MetricsSetup};
+use crate::tenant::{TenantSpec, Tenants};
+use crate::tensor::PAGE_TOKENS;
+
+pub fn run(arguments: ServeArguments) -> Result<(), Error> {
+    // What can fail at once does so before any download.
+    let (backend, tenants) = (arguments.compute.backend()?, arguments.tenant_specs()?);
+    if let Some(folder) = &arguments.dump_logits {
+        std::fs::create_dir_all(folder).map_err(|error| format!("--dump-logits {}: {error}", folder.display()))?;
+    }
+    let listeners = Listeners::bind(&arguments.host, arguments.port, arguments.metrics_port)?;
+    let address = listeners.main.local_addr()?;
+    if !arguments.has_keys() && !address.ip().to_canonical().is_loopback() {
+        tracing::warn!(
+            "listening on {address} without keys: anyone who can reach it can use the model; set --api-key or --tenants"
+        );
+    }
+    // The usual soft limit of 1,024 files is less than one full queue of connections.
+    rlimit::increase_nofile_limit(1 << 20).ok();
+    actix::System::new()
+        .block_on(async { serve(&arguments, backend, tenants, listeners, Signals::of_process()?).await })
+}
+
+async fn serve<B: Backend>(
+    arguments: &ServeArguments,
+    backend: B,
+    tenants: Vec<TenantSpec>,
+    listeners: Listeners,
+    mut signals: Signals,
+) -> Result<(), Error> {
+    let mut loading = std::pin::pin!(load(arguments, backend));
+    let mut reload = false;
+    let (card, decoder) = loop {
+        tokio::select! {
+            loaded = &mut loading => break loaded?,
+            signal = signals.next() => match signal {
+                Signal::Stop => return Ok(()),
+                Signal::Reload => reload = true,
+            },
+        }
+    };
+
+    let options = arguments.engine_options();
+    let model_name = arguments.served_model_name.as_ref().unwrap_or(&arguments.model).clone();
+    let metrics = Arc::new(Metrics::new(&MetricsSetup {
+        model_name: &model_name,
+        pages: card.capacity.pages,
+        token_budget: options.token_budget,
+        prefix_cache: options.prefix_cache,
+        drafter: options.drafter.as_ref().map(|drafter| drafter.name()),
+        max_draft_tokens: options.draft_sizing.max_tokens(),
+    }));
+    let runtime = Arc::new(Runtime {
+        engine: Engine::start(decoder, &card, options, Arc::clone(&metrics)),
+        tenants: Tenants::new(tenants, Arc::clone(&metrics), arguments.tenant_memory_mib << 20),
+        traffic: Traffic::default(),
+        metrics,
+        client_timeout: arguments.client_timeout,
+    });
+    if reload {
+        lifecycle::reload_tenants(arguments, &runtime);
+    }
+    let mut greeting = greeting(listeners.main.local_addr()?, card.template.is_some(), arguments.has_keys());
+    if let Some(listener) = &listeners.metrics {
+        greeting += &format!("\nMetrics are at http://{}/metrics", listener.local_addr()?);
+    }
+    let service = Service { limits: arguments.limits(), model_name, card, started: chrono::Utc::now().timestamp() };
+    let server = api::serve(listeners, service, Arc::clone(&runtime))?;
+    // A closed standard output is no reason not to serve.
+    writeln!(std::io::stdout(), "{greeting}").ok();
+    lifecycle::supervise(server, &runtime, arguments, signals).await
+}
+
+/// On a thread of its own, so that a signal is heard during a download.
+async fn load<B: Backend>(arguments: &ServeArguments, backend: B) -> Result<(ModelCard, Decoder<B>), Error> {
+    let (start, name, options) = (Instant::now(), arguments.model.clone(), arguments.load_options());
+    let (sender, loaded) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new()
+        .name("loader".to_owned())
+        .spawn(move || drop(sender.send(model::load(&name, backend, options))))?;
+    let (card, decoder) = loaded.await.map_err(|_| "loading the model panicked")??;
+    tracing::info!(
+        kernels = arguments.compute.isa()?.set().name(),
+        threads = arguments.compute.threads(),
+        max_model_len = card.capacity.max_model_len,
+        kv_cache_tokens = card.capacity.pages * PAGE_TOKENS,
+        fingerprint = card.fingerprint,
+        "loaded {} in {:.1} s",
+        card.source,
+        start.elapsed().as_secs_f64(),
+    );
+    Ok((card, decoder))
+}
+
+fn greeting(address: SocketAddr, chats: bool, has_keys: bool) -> String {
+    let reachable = if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address };
+    let (route, body) = if chats {
+        (
+            "chat/completions",
+            r#"{"messages": [{"role": "user", "content": "Name a city."}], "max_tokens": 16, "logprobs": true}"#,
+        )
+    } else {
+        ("completions", r#"{"prompt": "The sky is", "logprobs": 1}"#)
+    };
+    let key = if has_keys { " -H 'Authorization: Bearer KEY'" } else { "" };
+    format!(
+        "verirow is listening on http://{address}\nTry:\n  \
+         curl http://{reachable}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'"
+    )
+}

@@ -1,0 +1,51 @@
+//! One tenant's sequences, and its claim on rows and pages.
+
+use std::collections::BTreeSet;
+
+use super::SequenceId;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TenantId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Terms {
+    pub weight: f64,
+    /// The most sequences that hold pages at once.
+    pub max_running: usize,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self { weight: 1.0, max_running: usize::MAX }
+    }
+}
+
+/// A sequence's place within its tenant: the lower priority goes first, and then the older.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    pub priority: i64,
+    pub id: SequenceId,
+}
+
+/// It exists only while the tenant has sequences, so that idleness earns no credit.
+#[derive(Default)]
+pub struct Share {
+    pub terms: Terms,
+    /// The virtual token counter: rows received, over the weight. The lowest is served next.
+    pub service: f64,
+    pub running: BTreeSet<Rank>,
+    pub waiting: BTreeSet<Rank>,
+    /// Rows that others got while this tenant had nothing running, for lack of pages.
+    pub passed_over: usize,
+}
+
+impl Share {
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// What holding `pages` weighs against other tenants.
+    pub fn burden(&self, pages: usize) -> f64 {
+        pages as f64 / self.terms.weight
+    }
+}

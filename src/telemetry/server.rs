@@ -1,0 +1,42 @@
+//! What happens to the server as a whole.
+
+use metrics::{Counter, Gauge};
+
+use super::registry::Registry;
+
+pub struct ServerMetrics {
+    pub unauthorized: Counter,
+    pub client_timeouts: Counter,
+    pub failed_steps: Counter,
+    pub connections: Gauge,
+    /// 0 after a reload that failed.
+    pub tenants_file_ok: Gauge,
+    pub(super) resident_bytes: Gauge,
+}
+
+impl ServerMetrics {
+    pub(super) fn new(registry: &Registry) -> Self {
+        let tenants_file_ok =
+            registry.gauge("verirow_tenants_file_ok", &[], "0 if the last reload of the tenants failed.");
+        tenants_file_ok.set(1);
+        Self {
+            unauthorized: registry.counter("verirow_unauthorized_total", &[], "Requests without a valid key."),
+            client_timeouts: registry.counter(
+                "verirow_client_timeouts_total",
+                &[],
+                "Clients cut off for being too slow.",
+            ),
+            failed_steps: registry.counter("verirow_failed_steps_total", &[], "Steps that failed as a whole."),
+            connections: registry.gauge("verirow_connections", &[], "Open HTTP connections."),
+            tenants_file_ok,
+            resident_bytes: registry.gauge("process_resident_memory_bytes", &[], "Resident memory."),
+        }
+    }
+}
+
+pub(super) fn resident_bytes() -> Option<u64> {
+    let (mut system, own) = (sysinfo::System::new(), sysinfo::get_current_pid().ok()?);
+    let memory = sysinfo::ProcessRefreshKind::nothing().with_memory().without_tasks();
+    system.refresh_processes_specifics(sysinfo::ProcessesToUpdate::Some(&[own]), false, memory);
+    Some(system.process(own)?.memory())
+}

@@ -1,0 +1,65 @@
+//! The tenants in force, and whose each key is.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use subtle::{ConditionallySelectable, ConstantTimeEq};
+
+use super::file::{KeyDigest, TenantSpec, digest};
+use super::ticket::Tenant;
+use crate::scheduler::TenantId;
+use crate::telemetry::Metrics;
+
+#[derive(Default)]
+struct Roster {
+    /// Every tenant since start-up, so that a name keeps its account and its cache across reloads.
+    by_name: HashMap<String, Arc<Tenant>>,
+    keys: Vec<(KeyDigest, Arc<Tenant>)>,
+    /// The tenant of every caller, on a server without keys.
+    open: Option<Arc<Tenant>>,
+}
+
+pub struct Tenants {
+    roster: RwLock<Roster>,
+    metrics: Arc<Metrics>,
+    /// In bytes, for each tenant.
+    memory_limit: usize,
+}
+
+impl Tenants {
+    pub fn new(specs: Vec<TenantSpec>, metrics: Arc<Metrics>, memory_limit: usize) -> Self {
+        let tenants = Self { roster: RwLock::default(), metrics, memory_limit };
+        tenants.replace(specs);
+        tenants
+    }
+
+    /// Requests that were already accepted go on, even if their key or tenant is gone.
+    pub fn replace(&self, specs: Vec<TenantSpec>) {
+        let Roster { by_name, keys, open } = &mut *self.roster.write();
+        (*keys, *open) = (Vec::new(), None);
+        for spec in specs {
+            let id = TenantId(by_name.len() as u32);
+            let create = |name: &String| Arc::new(Tenant::new(id, name, self.metrics.tenant(name), self.memory_limit));
+            let tenant = by_name.entry(spec.name).or_insert_with_key(create);
+            tenant.set_policy(spec.policy);
+            keys.extend(spec.keys.iter().map(|&key| (key, Arc::clone(tenant))));
+            if spec.keys.is_empty() {
+                *open = Some(Arc::clone(tenant));
+            }
+        }
+    }
+
+    /// Takes as long whichever key matches, and however much of one.
+    pub fn authenticate(&self, key: Option<&[u8]>) -> Option<Arc<Tenant>> {
+        let roster = self.roster.read();
+        if roster.open.is_some() {
+            return roster.open.clone();
+        }
+        let (given, mut found) = (digest(key?), u64::MAX);
+        for ((known, _), index) in roster.keys.iter().zip(0..) {
+            found.conditional_assign(&index, known.ct_eq(&given));
+        }
+        roster.keys.get(usize::try_from(found).ok()?).map(|(_, tenant)| Arc::clone(tenant))
+    }
+}

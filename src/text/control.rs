@@ -1,0 +1,133 @@
+//! Keeps a message's text as text: a control token that is typed into it must not become that token.
+//!
+//! Escaping whole tokens isn't enough, since a template may cut a word out of a message and so join two halves of one.
+//! So the chat is rendered a second time, with a mark before each character of a message that could open a token.
+
+use std::collections::HashSet;
+
+use aho_corasick::{AhoCorasick, Match, MatchKind};
+use rand::distr::{Alphanumeric, SampleString};
+use serde_json::{Map, Value};
+
+use super::template::Chat;
+
+/// Bounds the memory that marks take.
+const MAX_MARKS: usize = 1 << 20;
+const MARK_BYTES: usize = 12;
+
+pub struct PromptText {
+    pub text: String,
+    /// Rising offsets at which no control token may begin.
+    pub typed: Vec<usize>,
+}
+
+impl From<String> for PromptText {
+    fn from(text: String) -> Self {
+        Self { text, typed: Vec::new() }
+    }
+}
+
+pub struct ControlTokens {
+    /// Finds every added token.
+    added: AhoCorasick,
+    is_control: Vec<bool>,
+    ids: HashSet<u32>,
+    openers: Vec<char>,
+}
+
+impl ControlTokens {
+    pub(super) fn new(tokenizer: &tokenizers::Tokenizer) -> Result<Self, String> {
+        let added: Vec<_> =
+            tokenizer.get_added_tokens_decoder().into_iter().filter(|(_, token)| !token.content.is_empty()).collect();
+        // Some fine-tunes don't declare their turn markers special. Reasoning markers belong in a replayed reply.
+        let controls = |token: &tokenizers::AddedToken| {
+            let text = token.content.as_str();
+            (token.special || (text.starts_with("<|") && text.ends_with("|>")))
+                && !["<think>", "</think>"].contains(&text)
+        };
+        let control_tokens = || added.iter().filter(|(_, token)| controls(token));
+        let openers: HashSet<char> = control_tokens().filter_map(|(_, token)| token.content.chars().next()).collect();
+        let matcher = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(added.iter().map(|(_, token)| &token.content));
+        Ok(Self {
+            added: matcher.map_err(|error| error.to_string())?,
+            is_control: added.iter().map(|(_, token)| controls(token)).collect(),
+            ids: control_tokens().map(|(id, _)| *id).collect(),
+            openers: openers.into_iter().collect(),
+        })
+    }
+
+    pub(super) fn contains(&self, id: u32) -> bool {
+        self.ids.contains(&id)
+    }
+
+    fn find<'a>(&'a self, text: &'a str, control: bool) -> impl Iterator<Item = Match> + 'a {
+        self.added.find_iter(text).filter(move |found| self.is_control[found.pattern()] == control)
+    }
+
+    /// Exactly what `render` gives, unless a control token in that came from a message or a variable.
+    pub fn guard(&self, chat: Chat, render: impl Fn(Chat) -> Result<String, String>) -> Result<PromptText, String> {
+        // Letters and digits pass through a template's filters, and a client can't guess these.
+        let mark = Alphanumeric.sample_string(&mut rand::rng(), MARK_BYTES);
+        let mut marker = Marker { tokens: self, mark: &mark, count: 0 };
+        let marked = Chat {
+            messages: chat.messages.iter().map(|message| marker.value(message)).collect(),
+            variables: marker.fields(&chat.variables),
+            ..chat
+        };
+        if marker.count > MAX_MARKS {
+            return Err(format!("more than {MAX_MARKS} of their characters could begin a control token"));
+        }
+        let plain = render(chat)?;
+        if marker.count == 0 {
+            return Ok(plain.into());
+        }
+        let marked = render(marked)?;
+        let of_template = self.find(&marked, true).filter(|found| !marked[..found.start()].ends_with(&mark));
+        if of_template.map(|found| found.pattern()).eq(self.find(&plain, true).map(|found| found.pattern())) {
+            return Ok(plain.into());
+        }
+        let mut prompt = PromptText::from(String::new());
+        for piece in marked.split(&mark) {
+            prompt.text.push_str(piece);
+            prompt.typed.push(prompt.text.len());
+        }
+        Ok(prompt)
+    }
+}
+
+struct Marker<'a> {
+    tokens: &'a ControlTokens,
+    mark: &'a str,
+    count: usize,
+}
+
+impl Marker<'_> {
+    /// Other added tokens stay as they are, because templates look for them.
+    fn text(&mut self, text: &str) -> String {
+        let mut harmless = self.tokens.find(text, false).map(|found| found.start()).peekable();
+        let (mut marked, mut copied) = (String::new(), 0);
+        for (offset, _) in text.match_indices(&self.tokens.openers[..]) {
+            while harmless.next_if(|&start| start < offset).is_some() {}
+            if harmless.peek() != Some(&offset) && self.count <= MAX_MARKS {
+                marked.extend([&text[copied..offset], self.mark]);
+                (copied, self.count) = (offset, self.count + 1);
+            }
+        }
+        marked + &text[copied..]
+    }
+
+    fn fields(&mut self, fields: &Map<String, Value>) -> Map<String, Value> {
+        fields.iter().map(|(name, value)| (self.text(name), self.value(value))).collect()
+    }
+
+    fn value(&mut self, value: &Value) -> Value {
+        match value {
+            Value::String(text) => self.text(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.value(item)).collect(),
+            Value::Object(fields) => self.fields(fields).into(),
+            other => other.clone(),
+        }
+    }
+}
