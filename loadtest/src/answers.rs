@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde_json::Value;
 use verirow::rollout::{self, Selection};
 
-use crate::checks::{self, items};
+use crate::checks::{self, Head, items};
 use crate::scenario::{Kind, Route};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,6 +86,11 @@ impl<'a> Reader<'a> {
         !self.option("logprobs").is_null() && *self.option("logprobs") != false
     }
 
+    fn head(&self, option: &str) -> Head {
+        let size = self.option(option).as_u64().unwrap_or(u64::from(*self.option(option) == true)) as usize;
+        Head { size, is_raw: self.option("logprobs_mode").as_str().is_none_or(|mode| mode.starts_with("raw")) }
+    }
+
     pub fn whole(mut self, reply: Value) -> Result<Answer, Failure> {
         self.absorb(reply)?;
         self.finish()
@@ -158,11 +163,11 @@ impl<'a> Reader<'a> {
             *self.option("return_tokens_as_token_ids") != true && self.option("logprob_token_ids").is_null();
         if self.is_strict && self.wants_logprobs() && shows_text {
             if self.kind.route == Route::Chat {
-                let top = self.option("top_logprobs").as_u64().unwrap_or(0) as usize;
-                choice.positions.extend(checks::chat(message, logprobs, top).map_err(wrong)?);
+                choice.positions.extend(checks::chat(message, logprobs, self.head("top_logprobs")).map_err(wrong)?);
                 choice.entries = choice.positions.len();
             } else {
-                choice.entries += checks::completion(texts[0], choice.characters, logprobs).map_err(wrong)?;
+                choice.entries +=
+                    checks::completion(texts[0], choice.characters, logprobs, self.head("logprobs")).map_err(wrong)?;
             }
         } else {
             choice.entries += ["tokens", "content", "reasoning_content", "other"]

@@ -18,8 +18,22 @@ fn check_mass<'a>(logprobs: impl Iterator<Item = &'a Value>) -> Result<(), &'sta
     ensure(mass.ok_or("a logprob is not a number")? <= 1.0 + MASS_TOLERANCE, "probabilities add up to more than one")
 }
 
+/// The alternatives that were asked for.
+#[derive(Clone, Copy)]
+pub struct Head {
+    pub size: usize,
+    /// Cutoffs may leave a processed row fewer tokens than that.
+    pub is_raw: bool,
+}
+
+impl Head {
+    fn allows(self, found: usize) -> bool {
+        found == self.size || (!self.is_raw && (1..self.size).contains(&found))
+    }
+}
+
 /// Checks a chunk's choice, or a whole reply's, and returns its entries' positions.
-pub fn chat(message: &Value, logprobs: &Value, top: usize) -> Result<Vec<u64>, &'static str> {
+pub fn chat(message: &Value, logprobs: &Value, top: Head) -> Result<Vec<u64>, &'static str> {
     for lane in ["content", "reasoning_content"] {
         let (text, entries) = (message[lane].as_str().unwrap_or_default(), items(&logprobs[lane]));
         let tokens: String = entries.iter().filter_map(|entry| entry["token"].as_str()).collect();
@@ -30,7 +44,7 @@ pub fn chat(message: &Value, logprobs: &Value, top: usize) -> Result<Vec<u64>, &
     let entries = ["content", "reasoning_content", "other"].into_iter().flat_map(|lane| items(&logprobs[lane]));
     let check = |entry: &Value| {
         let head = items(&entry["top_logprobs"]);
-        ensure(head.len() <= top && head.is_empty() == (top == 0), "a head has the wrong size")?;
+        ensure(top.allows(head.len()), "a head has the wrong size")?;
         ensure(head.is_sorted_by(|a, b| a["logprob"].as_f64() >= b["logprob"].as_f64()), "a head is out of order")?;
         let (own, others): (Vec<_>, Vec<_>) = head.iter().partition(|other| other["token_id"] == entry["token_id"]);
         ensure(own.iter().all(|own| own["logprob"] == entry["logprob"]), "a token disagrees with its head")?;
@@ -41,11 +55,20 @@ pub fn chat(message: &Value, logprobs: &Value, top: usize) -> Result<Vec<u64>, &
 }
 
 /// `sent` counts the characters of the choice before `text`. Returns the number of entries.
-pub fn completion(text: &str, sent: usize, logprobs: &Value) -> Result<usize, &'static str> {
+pub fn completion(text: &str, sent: usize, logprobs: &Value, top: Head) -> Result<usize, &'static str> {
     let lists = ["tokens", "token_logprobs", "top_logprobs", "text_offset"].map(|name| items(&logprobs[name]));
-    let [tokens, _, heads, offsets] = lists;
+    let [tokens, chosen, heads, offsets] = lists;
     ensure(lists.iter().all(|list| list.len() == tokens.len()), "the lists of logprobs differ in length")?;
-    heads.iter().filter_map(Value::as_object).try_for_each(|head| check_mass(head.values()))?;
+    // An echoed prompt's first token follows nothing.
+    let unscored = usize::from(sent == 0 && chosen.first().is_some_and(Value::is_null));
+    for (logprob, head) in chosen.iter().zip(heads).skip(unscored) {
+        check_mass([logprob].into_iter())?;
+        let head: Vec<_> = head.as_object().into_iter().flat_map(|head| head.values()).collect();
+        // The map has the token too, if it isn't among the best.
+        ensure(top.allows(head.len()) || head.len() == top.size + 1, "a head has the wrong size")?;
+        ensure(head.contains(&logprob), "a token disagrees with its head")?;
+        check_mass(head.into_iter())?;
+    }
     // A token that doesn't advance the offset is in no text.
     let end = Value::from(sent + text.chars().count());
     let shown =
@@ -70,13 +93,14 @@ mod tests {
     fn each_fault_of_a_chat_is_found() {
         let head = json!([{"token_id": 1, "logprob": -0.5}, {"token_id": 2, "logprob": -1.5}]);
         let entry = json!({"token": "é", "token_id": 1, "bytes": [195, 169], "logprob": -0.5, "position": 4, "top_logprobs": head});
-        let check = |entry| chat(&json!({"content": "é"}), &json!({"content": [entry]}), 2);
+        let check =
+            |entry| chat(&json!({"content": "é"}), &json!({"content": [entry]}), Head { size: 2, is_raw: true });
         assert_eq!(check(entry.clone()), Ok(vec![4]));
         let faults = [
             ("/token", json!("e"), "join"),
             ("/bytes", json!([195]), "join"),
             ("/logprob", json!(-1.5), "disagrees"),
-            ("/top_logprobs", json!([]), "size"),
+            ("/top_logprobs", json!([head[0]]), "size"),
             ("/top_logprobs/1/logprob", json!(-0.1), "order"),
             ("/top_logprobs/1/logprob", json!(-0.6), "more than one"),
             ("/top_logprobs/1/logprob", json!(null), "not a number"),
@@ -89,9 +113,23 @@ mod tests {
     }
 
     #[test]
-    fn a_completions_offsets_must_match_its_text() {
-        let lists = |offsets: [u32; 3]| json!({"tokens": ["é", "bc", "<end>"], "token_logprobs": [-1, -1, -1], "top_logprobs": [null, {}, {}], "text_offset": offsets});
-        assert_eq!(completion("ébc", 5, &lists([5, 6, 8])), Ok(3));
-        assert!(completion("ébc", 5, &lists([5, 7, 8])).is_err() && completion("ébd", 5, &lists([5, 6, 8])).is_err());
+    fn each_fault_of_a_completion_is_found() {
+        let heads = json!([null, {"bc": -1}, {"x": -1, "<end>": -2}]);
+        let lists = json!({"tokens": ["é", "bc", "<end>"], "token_logprobs": [null, -1, -2], "top_logprobs": heads, "text_offset": [0, 1, 3]});
+        let check = |lists| completion("ébc", 0, &lists, Head { size: 1, is_raw: true });
+        assert_eq!(check(lists.clone()), Ok(3));
+        let faults = [
+            ("/text_offset/1", json!(2), "offset"),
+            ("/tokens/1", json!("bd"), "join"),
+            ("/token_logprobs/1", json!(null), "not a number"),
+            ("/token_logprobs/2", json!(-3), "disagrees"),
+            ("/top_logprobs/1", json!({}), "size"),
+            ("/top_logprobs/2/x", json!(-0.1), "more than one"),
+        ];
+        for (place, value, fault) in faults {
+            let mut damaged = lists.clone();
+            *damaged.pointer_mut(place).unwrap() = value;
+            assert!(check(damaged).unwrap_err().contains(fault), "{place}");
+        }
     }
 }

@@ -68,12 +68,15 @@ impl Client {
 
     fn exchange(
         &self,
-        Job { kind, prompt, seed, .. }: &Job,
+        Job { kind, prompt, seed, cache_salt, .. }: &Job,
         key: Option<&str>,
         deadline: Instant,
     ) -> Result<Answer, Failure> {
         let post = |path: &str, mut body: Value| {
             body["model"] = self.model.as_str().into();
+            if let Some(salt) = cache_salt {
+                body["cache_salt"] = salt.as_str().into();
+            }
             let timeout = deadline.checked_duration_since(Instant::now()).ok_or_else(|| broken("too late"))?;
             let request = prepare(self.agent.post(format!("{}{path}", self.url)), key, timeout);
             body_of(request.content_type("application/json").send(body.to_string()))

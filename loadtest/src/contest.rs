@@ -75,7 +75,7 @@ impl Contest {
         let prompt = prompts::words((rows as usize - 1).clamp(1, side.client.context / 2), &mut self.0);
         let answer = side.send(
             0,
-            &Job { kind: &kind, prompt, seed: 0, due: Default::default(), leave_after: None },
+            &Job { kind: &kind, prompt, seed: 0, due: Default::default(), leave_after: None, cache_salt: None },
             Instant::now(),
         )?;
         Ok(answer.arrivals.first().map(|seconds| seconds * rows / answer.computed_prompt_tokens as f64))

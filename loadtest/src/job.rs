@@ -17,6 +17,8 @@ pub struct Job<'a> {
     /// From the round's start.
     pub due: Duration,
     pub leave_after: Option<Duration>,
+    /// Makes the server compute a prompt that it has seen before.
+    pub cache_salt: Option<String>,
 }
 
 pub struct Jobs<'a> {
@@ -51,6 +53,7 @@ impl<'a> Iterator for Jobs<'a> {
             seed: random.random::<u32>() >> 1,
             due: Duration::from_secs_f64(self.due_seconds),
             leave_after: kind.leave_within.map(|most| Duration::from_secs_f64(most * random.random::<f64>())),
+            cache_salt: None,
         })
     }
 }

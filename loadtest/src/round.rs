@@ -116,7 +116,9 @@ impl<'a> Side<'a> {
         let answered = samples.iter_mut().filter(|sample| sample.outcome.is_ok());
         let mut chosen = answered.sample(&mut ChaCha8Rng::seed_from_u64(seed), self.scenario.replay);
         for sample in &mut chosen {
-            match self.send(sample.tenant, &Job { leave_after: None, ..sample.job.clone() }, Instant::now()) {
+            let cache_salt = Some(format!("replay-{seed}-{}", sample.sent));
+            match self.send(sample.tenant, &Job { leave_after: None, cache_salt, ..sample.job.clone() }, Instant::now())
+            {
                 Ok(again) if sample.outcome.as_ref().is_ok_and(|first| first.digest == again.digest) => {}
                 Ok(_) => sample.outcome = Err(Failure::Wrong("replayed alone, it gave other bits".to_owned())),
                 Err(failure) => sample.outcome = Err(Failure::Broken(format!("replayed alone: {}", failure.label()))),

@@ -46,6 +46,9 @@ pub struct Connection {
 impl Connection {
     pub fn new(stream: TcpStream, timeout: Duration, metrics: Arc<Metrics>) -> Self {
         stream.set_nodelay(true).ok();
+        // Otherwise a write waits for megabytes to drain, and a slow reader looks like one that has stopped.
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&stream).set_tcp_notsent_lowat(64 << 10).ok();
         metrics.server.connections.increment(1);
         let state = ConnectionState(Rc::new(Cell::new(Stage::ReadingHead)));
         Self { stream, state, timeout, head_deadline: Box::pin(sleep(timeout)), write_deadline: None, metrics }

@@ -8,6 +8,8 @@ use super::service::Service;
 use crate::text::{Chat, PromptText};
 
 const MAX_MESSAGES: usize = 65_536;
+/// Rendering makes several copies of each.
+const MAX_TEMPLATE_VALUES: usize = 250_000;
 
 pub fn continues_message(body: &Object) -> Result<bool, ApiError> {
     body.flag("continue_final_message", false)
@@ -15,6 +17,13 @@ pub fn continues_message(body: &Object) -> Result<bool, ApiError> {
 
 pub fn chat_prompt(service: &Service, body: &Object, token_limit: usize) -> Result<Vec<u32>, ApiError> {
     body.refuse(&["chat_template", "documents"])?;
+    for field in ["messages", "chat_template_kwargs"].into_iter().filter_map(|name| body.get(name)) {
+        let values = count_values(field.value);
+        if values > MAX_TEMPLATE_VALUES {
+            let problem = format!("must have at most {MAX_TEMPLATE_VALUES} JSON values in all; got {values}");
+            return Err(ApiError::invalid(field.path(), problem));
+        }
+    }
     let messages = body.require("messages")?;
     let messages = messages.items(1..=MAX_MESSAGES)?.map(|item| message(&item)).collect::<Result<_, _>>()?;
     let continue_final_message = continues_message(body)?;
@@ -40,6 +49,14 @@ pub fn chat_prompt(service: &Service, body: &Object, token_limit: usize) -> Resu
         ApiError::invalid("messages", format!("were refused by the model's chat template: {cause}"))
     })?;
     service.encode("messages", &text, body.flag("add_special_tokens", false)?, token_limit)
+}
+
+fn count_values(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(fields) => fields.values().map(count_values).sum(),
+        _ => 0,
+    }
 }
 
 /// A message as templates expect it: `content` a string, and no nulls.

@@ -13,6 +13,11 @@ use crate::telemetry::Metrics;
 use crate::tenant::Tenants;
 use crate::text::{PromptText, TokenBytes};
 
+/// Tokenizing takes a few hundred times a text's size in memory.
+const MAX_TEXT_BYTES: usize = 2 << 20;
+/// A model with a longer context gets a higher limit.
+const TEXT_BYTES_PER_TOKEN: usize = 8;
+
 /// The parts that change as the server runs.
 pub struct Runtime {
     pub engine: Engine,
@@ -71,6 +76,11 @@ impl Service {
                 format!("more than {limit}"),
                 self.card.capacity.max_model_len,
             ));
+        }
+        let (bytes, most) =
+            (prompt.text.len(), MAX_TEXT_BYTES.max(TEXT_BYTES_PER_TOKEN * self.card.capacity.max_model_len));
+        if bytes > most {
+            return Err(ApiError::invalid(field, format!("must be at most {most} bytes of text; got {bytes}")));
         }
         let encoded = self.card.tokenizer.encode_prompt(prompt, add_special_tokens);
         encoded.map_err(|cause| ApiError::invalid(field, format!("could not be tokenized: {cause}")))

@@ -3,7 +3,10 @@
 use std::io::IsTerminal;
 
 use clap::ValueEnum;
+use tracing::Level;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
@@ -17,9 +20,11 @@ pub fn init(format: LogFormat) {
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     // Reporting a closed standard error to standard error would panic.
     let logs = logs.log_internal_errors(false);
+    // Below their warnings, libraries log what passes through them, which includes prompts.
+    let ceiling = Targets::new().with_default(Level::WARN).with_target("verirow", Level::TRACE);
     match format {
-        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).finish().with(ceiling).init(),
+        LogFormat::Json => logs.json().flatten_event(true).finish().with(ceiling).init(),
     }
     std::panic::set_hook(Box::new(|panic| {
         // A formatted message may quote a prompt.

@@ -7,7 +7,7 @@ use parking_lot::RwLock;
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
 use super::file::{KeyDigest, TenantSpec, digest};
-use super::ticket::Tenant;
+use super::ticket::{LargeJobs, Tenant};
 use crate::scheduler::TenantId;
 use crate::telemetry::Metrics;
 
@@ -25,11 +25,12 @@ pub struct Tenants {
     metrics: Arc<Metrics>,
     /// In bytes, for each tenant.
     memory_limit: usize,
+    large_jobs: LargeJobs,
 }
 
 impl Tenants {
     pub fn new(specs: Vec<TenantSpec>, metrics: Arc<Metrics>, memory_limit: usize) -> Self {
-        let tenants = Self { roster: RwLock::default(), metrics, memory_limit };
+        let tenants = Self { roster: RwLock::default(), metrics, memory_limit, large_jobs: LargeJobs::default() };
         tenants.replace(specs);
         tenants
     }
@@ -40,7 +41,9 @@ impl Tenants {
         (*keys, *open) = (Vec::new(), None);
         for spec in specs {
             let id = TenantId(by_name.len() as u32);
-            let create = |name: &String| Arc::new(Tenant::new(id, name, self.metrics.tenant(name), self.memory_limit));
+            let create = |name: &String| {
+                Arc::new(Tenant::new(id, name, self.metrics.tenant(name), self.memory_limit, self.large_jobs.clone()))
+            };
             let tenant = by_name.entry(spec.name).or_insert_with_key(create);
             tenant.set_policy(spec.policy);
             keys.extend(spec.keys.iter().map(|&key| (key, Arc::clone(tenant))));

@@ -23,14 +23,34 @@ pub struct Tenant {
     memory_limit: usize,
     /// For small jobs, and for large ones.
     threads: [Arc<Semaphore>; 2],
+    large_jobs: LargeJobs,
+}
+
+fn threads_per_tenant() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).div_ceil(CORES_PER_THREAD)
+}
+
+/// Shared by all tenants, since a large job takes many times the memory that its tenant is charged for.
+#[derive(Clone)]
+pub(super) struct LargeJobs(Arc<Semaphore>);
+
+impl Default for LargeJobs {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(2 * threads_per_tenant())))
+    }
 }
 
 impl Tenant {
-    pub(super) fn new(id: TenantId, name: &str, metrics: TenantMetrics, memory_limit: usize) -> Self {
+    pub(super) fn new(
+        id: TenantId,
+        name: &str,
+        metrics: TenantMetrics,
+        memory_limit: usize,
+        large_jobs: LargeJobs,
+    ) -> Self {
         let account = Mutex::new(Account::new(Policy::default(), Instant::now()));
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(CORES_PER_THREAD);
-        let threads = [threads + 1, threads].map(|permits| Arc::new(Semaphore::new(permits)));
-        Self { id, name: name.to_owned(), metrics, account, memory_limit, threads }
+        let threads = [1, 0].map(|extra| Arc::new(Semaphore::new(threads_per_tenant() + extra)));
+        Self { id, name: name.to_owned(), metrics, account, memory_limit, threads, large_jobs }
     }
 
     pub(super) fn set_policy(&self, policy: Policy) {
@@ -44,9 +64,14 @@ impl Tenant {
     }
 
     /// Waits for a turn at blocking work on so many bytes, so that one tenant's flood can't take every thread.
-    pub async fn thread_for(&self, bytes: usize) -> OwnedSemaphorePermit {
-        let threads = Arc::clone(&self.threads[usize::from(bytes > LARGE_JOB_BYTES)]);
-        threads.acquire_owned().await.expect("the semaphore is never closed")
+    pub async fn thread_for(&self, bytes: usize) -> Vec<OwnedSemaphorePermit> {
+        let [small, large] = &self.threads;
+        let queues: &[_] = if bytes > LARGE_JOB_BYTES { &[large, &self.large_jobs.0] } else { &[small] };
+        let mut turn = Vec::new();
+        for queue in queues {
+            turn.push(Arc::clone(queue).acquire_owned().await.expect("the semaphore is never closed"));
+        }
+        turn
     }
 }
 

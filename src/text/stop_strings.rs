@@ -5,22 +5,22 @@ use std::sync::Arc;
 struct Pattern {
     text: String,
     /// For each prefix, its longest proper suffix that is a prefix too.
-    fallback: Vec<usize>,
+    fallback: Vec<u16>,
 }
 
 impl Pattern {
     fn new(text: String) -> Self {
-        let mut pattern = Self { fallback: vec![0], text };
+        let mut pattern = Self { fallback: vec![0; text.len()], text };
         for index in 1..pattern.text.len() {
-            let matched = pattern.advance(pattern.fallback[index - 1], pattern.text.as_bytes()[index]);
-            pattern.fallback.push(matched);
+            let matched = pattern.advance(pattern.fallback[index - 1].into(), pattern.text.as_bytes()[index]);
+            pattern.fallback[index] = u16::try_from(matched).expect("stop strings are short");
         }
         pattern
     }
 
     fn advance(&self, mut matched: usize, byte: u8) -> usize {
         while matched > 0 && self.text.as_bytes().get(matched) != Some(&byte) {
-            matched = self.fallback[matched - 1];
+            matched = self.fallback[matched - 1].into();
         }
         matched + usize::from(self.text.as_bytes()[matched] == byte)
     }
@@ -31,7 +31,7 @@ impl Pattern {
 pub struct StopStrings(Arc<[Pattern]>);
 
 impl StopStrings {
-    /// Empty strings are ignored.
+    /// Each has less than 64 KiB. Empty ones are ignored.
     pub fn new(strings: Vec<String>) -> Self {
         Self(strings.into_iter().filter(|text| !text.is_empty()).map(Pattern::new).collect())
     }

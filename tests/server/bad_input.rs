@@ -127,6 +127,8 @@ fn limits_are_checked_before_the_costly_work() {
         assert!(status == wanted && text.contains(phrase), "{text}");
     }
     assert!(!cfg!(target_os = "linux") || server.memory("VmHWM") < 150 << 20, "the values were built");
+    let chat = json!({"messages": [{"role": "user", "content": "a", "extra": vec![0; 250_000]}]});
+    assert!(server.post_text(CHAT, &chat.to_string()).1.contains("at most 250000 JSON values in all; got 250005"));
     let unsent = read_to_end(server.send_raw("POST /tokenize HTTP/1.1\r\nContent-Length: 33554433\r\n\r\n"));
     assert!(unsent.starts_with("HTTP/1.1 413") && unsent.contains("over 33554432 bytes"), "{unsent}");
 }

@@ -24,10 +24,7 @@ fn start(more: &str, flags: &str) -> (Server, TempDir) {
     let folder = TinyModel::endless().save();
     fs::write(folder.path().join("tenants.toml"), format!("{TENANTS}{more}")).unwrap();
     let mut command = command(folder.path(), &format!("--tenants tenants.toml --log-format json {flags}"));
-    command
-        .current_dir(&folder)
-        .env("VERIROW_LOG", "verirow=trace")
-        .stderr(File::create(folder.path().join("log")).unwrap());
+    command.current_dir(&folder).env("VERIROW_LOG", "trace").stderr(File::create(folder.path().join("log")).unwrap());
     (Server::spawn(command), folder)
 }
 
@@ -110,6 +107,7 @@ fn the_cache_is_private_and_metrics_and_logs_name_the_tenant_but_no_secret() {
     assert!(
         lines.iter().any(|line| line["request_id"] == "a \"b\"" && line["tenant"] == "two" && line["status"] == 200)
     );
+    assert!(lines.iter().all(|line| line.get("log.target").is_none()), "a library logged: {log}");
     assert_eq!(lines.iter().filter(|line| line["tenant"] == "one" && line["generated_tokens"] == 50).count(), 2);
 }
 
