@@ -27,6 +27,7 @@ pub fn parse_settings(bytes: &[u8]) {
     if let Ok(tenants) = TenantSpec::parse_file(bytes) {
         assert!(tenants.iter().all(|tenant| !tenant.keys.is_empty() && tenant.policy.weight > 0.0));
     }
+    crate::checkpoint::GgufForFuzzing::parse(bytes).ok();
     if let Ok(json) = serde_json::from_slice(bytes) {
         model::ModelConfig::from_json(&json).ok();
     }

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::{Attention, Backend, BackendError, Result};
 use crate::kernels::{
-    self, Arena, AttentionScratch, Epilogue, Isa, KvStore, MatmulScratch, PackedMatrix, Pool, Rotation,
+    self, Arena, AttentionScratch, Epilogue, Isa, KvStore, MatmulScratch, PackedMatrix, Packer, Pool, Rotation,
 };
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification, VerifyScratch};
-use crate::tensor::{Batch, KvShape, StoredTensor};
+use crate::tensor::{Batch, KvShape, Quantization, StoredTensor};
 
 /// Rows of a cheap op that are worth handing to another thread.
 const ROWS_PER_TASK: usize = 4;
@@ -66,6 +66,10 @@ impl CpuBackend {
         })
     }
 
+    fn packer(&mut self, quantization: Option<Quantization>) -> Packer<'_> {
+        Packer { isa: self.isa, pool: &mut self.pool, arena: &mut self.arena, quantization }
+    }
+
     fn host<'a>(&self, logits: &'a CpuLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
         Ok(HostLogits::new(self.isa, logits.0.values(), logits.0.rows, layout)?)
     }
@@ -91,12 +95,17 @@ impl Backend for CpuBackend {
         usize::try_from(limit).unwrap_or(usize::MAX)
     }
 
-    fn load_matrix(&mut self, parts: &[StoredTensor]) -> Result<PackedMatrix> {
-        PackedMatrix::stacked(self.isa, &mut self.pool, &mut self.arena, parts).map_err(allocating("the weights"))
+    fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<PackedMatrix> {
+        self.packer(quantization).stacked(parts).map_err(allocating("the weights"))
     }
 
-    fn load_gated_matrix(&mut self, gate: StoredTensor, up: StoredTensor) -> Result<PackedMatrix> {
-        PackedMatrix::gated(self.isa, &mut self.pool, &mut self.arena, [gate, up]).map_err(allocating("the weights"))
+    fn load_gated_matrix(
+        &mut self,
+        gate: StoredTensor,
+        up: StoredTensor,
+        quantization: Option<Quantization>,
+    ) -> Result<PackedMatrix> {
+        self.packer(quantization).gated([gate, up]).map_err(allocating("the weights"))
     }
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {

@@ -5,7 +5,7 @@ mod cpu;
 pub use cpu::CpuBackend;
 
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowError, RowLayout, Verification};
-use crate::tensor::{Batch, KvShape, StoredTensor};
+use crate::tensor::{Batch, KvShape, Quantization, StoredTensor};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackendError {
@@ -44,9 +44,14 @@ pub trait Backend: Send + 'static {
     /// The bytes that weights and cache together may take.
     fn memory_limit(&self) -> usize;
     /// A matrix whose outputs are the rows of `parts`, one after another.
-    fn load_matrix(&mut self, parts: &[StoredTensor]) -> Result<Self::Matrix>;
+    fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
     /// A matrix that projects to `silu(gate) * up`.
-    fn load_gated_matrix(&mut self, gate: StoredTensor, up: StoredTensor) -> Result<Self::Matrix>;
+    fn load_gated_matrix(
+        &mut self,
+        gate: StoredTensor,
+        up: StoredTensor,
+        quantization: Option<Quantization>,
+    ) -> Result<Self::Matrix>;
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
     fn cache_bytes_per_token(shape: KvShape) -> usize;
     fn new_cache(&mut self, shape: KvShape) -> Result<Self::Cache>;

@@ -1,12 +1,19 @@
 //! A model's files: finding or downloading them, and reading them.
 
+mod entry;
+mod gguf;
 mod hub;
 mod weights;
 
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
+#[cfg(fuzzing)]
+pub use gguf::Gguf as GgufForFuzzing;
+use gguf::Gguf;
+use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 pub use weights::Weights;
 
@@ -24,6 +31,7 @@ impl LoadError {
 enum Source {
     Folder(PathBuf),
     Hub(hub::Repository),
+    Gguf(Rc<Mmap>, Gguf),
 }
 
 pub struct Checkpoint {
@@ -32,13 +40,23 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// `name` is a folder, or else a Hub id.
+    /// `name` is a folder or a GGUF file, or else a Hub id, perhaps followed by `/` and a GGUF file of that repository.
     pub fn open(name: &str) -> Result<Self, LoadError> {
-        let path = Path::new(name);
+        let (path, fail) = (Path::new(name), |cause: String| LoadError::new(format!("{name}: {cause}")));
+        let gguf = |path: &Path| {
+            let file = entry::map_file(path).map_err(|error| fail(error.to_string()))?;
+            Gguf::parse(&file).map(|gguf| Source::Gguf(Rc::new(file), gguf)).map_err(fail)
+        };
+        let on_hub = name.rsplit_once('/').filter(|(id, file)| hub::is_id(id) && file.ends_with(".gguf"));
         let source = if path.is_dir() {
             Source::Folder(path.to_owned())
         } else if path.exists() {
-            return Err(LoadError::new(format!("{name} is a file; give the folder that holds config.json")));
+            gguf(path)?
+        } else if let Some((id, file)) = on_hub {
+            let repository = hub::Repository::open(id)?;
+            gguf(&repository.fetch(file).and_then(|path| path.ok_or_else(|| repository.why_missing())).map_err(fail)?)?
+        } else if name.ends_with(".gguf") {
+            return Err(fail("no such file; one on the Hub is given as owner/name/file.gguf".to_owned()));
         } else if hub::is_id(name) {
             Source::Hub(hub::Repository::open(name)?)
         } else {
@@ -48,7 +66,8 @@ impl Checkpoint {
     }
 
     pub fn error(&self, file: &str, cause: impl Display) -> LoadError {
-        LoadError::new(format!("{}: {file}: {cause}", self.name))
+        let place = if matches!(self.source, Source::Gguf(..)) && file.ends_with(".json") { "metadata" } else { file };
+        LoadError::new(format!("{}: {place}: {cause}", self.name))
     }
 
     fn find(&self, file: &str) -> Result<Option<PathBuf>, LoadError> {
@@ -59,18 +78,22 @@ impl Checkpoint {
                 Err(error) => Err(self.error(file, error)),
             },
             Source::Hub(repository) => repository.fetch(file).map_err(|cause| self.error(file, cause)),
+            Source::Gguf(..) => Ok(None),
         }
     }
 
     pub fn missing(&self, file: &str) -> LoadError {
         match &self.source {
-            Source::Folder(_) => self.error(file, "no such file in the folder"),
+            Source::Folder(_) | Source::Gguf(..) => self.error(file, "no such file in the folder"),
             Source::Hub(repository) => self.error(file, repository.why_missing()),
         }
     }
 
     /// A file's text, without a byte-order mark and with Unix line ends.
     pub fn text(&self, file: &str) -> Result<Option<String>, LoadError> {
+        if let Source::Gguf(_, gguf) = &self.source {
+            return Ok(gguf.texts.get(file).cloned());
+        }
         let Some(path) = self.find(file)? else { return Ok(None) };
         let text = std::fs::read_to_string(path).map_err(|error| self.error(file, error))?;
         Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))

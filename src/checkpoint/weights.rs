@@ -1,18 +1,18 @@
-//! Tensors from one safetensors file or from the shards that an index names.
+//! Tensors from a GGUF file, one safetensors file, or the shards that an index names.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
-use std::ops::Range;
 use std::path::Path;
+use std::rc::Rc;
 
 use memmap2::Mmap;
 use safetensors::SafeTensors;
 use serde::Deserialize;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Checkpoint, LoadError};
-use crate::tensor::{Dtype, StoredTensor};
+use super::entry::{Entry, map_file};
+use super::{Checkpoint, LoadError, Source};
+use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -22,29 +22,28 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-struct Entry {
-    shard: usize,
-    dtype: safetensors::Dtype,
-    shape: Vec<usize>,
-    bytes: Range<usize>,
-}
-
 pub struct Weights<'a> {
     checkpoint: &'a Checkpoint,
-    shards: Vec<Mmap>,
+    shards: Vec<Rc<Mmap>>,
     entries: HashMap<String, Entry>,
+    unread: RefCell<BTreeSet<String>>,
     digest: RefCell<Xxh3>,
 }
 
 impl<'a> Weights<'a> {
     pub fn open(checkpoint: &'a Checkpoint) -> Result<Self, LoadError> {
+        let (unread, digest) = Default::default();
+        let mut weights = Self { checkpoint, shards: Vec::new(), entries: HashMap::new(), unread, digest };
+        if let Source::Gguf(file, gguf) = &checkpoint.source {
+            let unread = RefCell::new(gguf.tensors.keys().cloned().collect());
+            return Ok(Self { shards: vec![Rc::clone(file)], entries: gguf.tensors.clone(), unread, ..weights });
+        }
         let files = if checkpoint.find(SINGLE_FILE)?.is_some() {
             BTreeSet::from([SINGLE_FILE.to_owned()])
         } else {
             let index: Index = checkpoint.json(INDEX_FILE)?.ok_or_else(|| checkpoint.missing(SINGLE_FILE))?;
             index.weight_map.into_values().collect()
         };
-        let mut weights = Self { checkpoint, shards: Vec::new(), entries: HashMap::new(), digest: RefCell::default() };
         for file in files {
             if Path::new(&file).file_name().is_none_or(|name| *name != *file) {
                 return Err(checkpoint.error(INDEX_FILE, format!("the shard {file:?} is not a plain file name")));
@@ -63,15 +62,28 @@ impl<'a> Weights<'a> {
         let data = size_of::<u64>() + header_bytes;
         for (name, info) in metadata.tensors() {
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            self.entries
-                .insert(name, Entry { shard: self.shards.len(), dtype: info.dtype, shape: info.shape.clone(), bytes });
+            let encoding = match info.dtype {
+                safetensors::Dtype::BF16 => Ok(Encoding::Float(Dtype::Bf16)),
+                safetensors::Dtype::F16 => Ok(Encoding::Float(Dtype::F16)),
+                safetensors::Dtype::F32 => Ok(Encoding::Float(Dtype::F32)),
+                other => Err(format!("{other:?}")),
+            };
+            let (shard, shape) = (self.shards.len(), info.shape.clone());
+            self.entries.insert(name, Entry { shard, encoding, shape, bytes, interleaved_head: None });
         }
-        self.shards.push(map);
+        self.shards.push(Rc::new(map));
         Ok(())
     }
 
-    pub fn total_bytes(&self) -> usize {
-        self.entries.values().map(|entry| entry.bytes.len()).sum()
+    /// About what they take in memory.
+    pub fn loaded_bytes(&self, quantization: Option<Quantization>) -> usize {
+        let quantized =
+            |entry: &Entry| Some(Encoding::Blocks(quantization?.quant()).bytes_for(entry.shape.iter().product()));
+        self.entries.values().map(|entry| quantized(entry).unwrap_or(entry.bytes.len())).sum()
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.entries.values().any(|entry| matches!(entry.encoding, Ok(Encoding::Blocks(_))))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -83,31 +95,33 @@ impl<'a> Weights<'a> {
         let fail = |cause: String| self.checkpoint.error(name, cause);
         let entry = self.entries.get(name).ok_or_else(|| fail("the weights have no such tensor".to_owned()))?;
         if entry.shape != shape {
-            return Err(fail(format!("its shape is {:?}, but config.json implies {shape:?}", entry.shape)));
+            return Err(fail(format!("its shape is {:?}, but the model's settings imply {shape:?}", entry.shape)));
         }
-        let dtype = match entry.dtype {
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::F32 => Dtype::F32,
-            other => return Err(fail(format!("its type is {other:?}; supported are BF16, F16 and F32"))),
+        let unsupported = |kind| fail(format!("its type is {kind}; supported are BF16, F16 and F32"));
+        let (encoding, bytes) =
+            (entry.encoding.clone().map_err(unsupported)?, &self.shards[entry.shard][entry.bytes.clone()]);
+        let columns = shape.get(1).copied().unwrap_or(1);
+        let tag = match encoding {
+            Encoding::Float(dtype) => dtype as u8,
+            Encoding::Blocks(_) if columns == 1 => return Err(fail("a vector can't be quantized".to_owned())),
+            Encoding::Blocks(quant) => 16 + quant as u8,
         };
-        let bytes = &self.shards[entry.shard][entry.bytes.clone()];
         let mut digest = self.digest.borrow_mut();
-        digest.update(&[dtype as u8]);
+        digest.update(&[tag]);
         digest.update(bytes);
-        let (&columns, leading) = shape.split_last().expect("no weight is a scalar");
-        Ok(StoredTensor { dtype, rows: leading.iter().product(), columns, bytes })
+        self.unread.borrow_mut().remove(name);
+        let tensor = StoredTensor::new(encoding, shape[0], columns, bytes);
+        Ok(entry.interleaved_head.map_or(tensor, |rows| tensor.deinterleaved(rows)))
+    }
+
+    /// A GGUF file's tensors are also its settings, so one that went unused is a feature that was missed.
+    pub fn check_all_read(&self) -> Result<(), LoadError> {
+        let unused = |name: &String| self.checkpoint.error(name, "this architecture has no use for such a tensor");
+        self.unread.borrow().first().map(unused).map_or(Ok(()), Err)
     }
 
     /// Of every tensor read so far, in that order, however the files divide them.
     pub fn digest(&self) -> u128 {
         self.digest.borrow().digest128()
     }
-}
-
-#[allow(unsafe_code)]
-fn map_file(path: &Path) -> std::io::Result<Mmap> {
-    // SAFETY: the mapping is read-only and lasts only while the model loads; as with any program that maps its input,
-    // the file must not be rewritten during those seconds.
-    unsafe { Mmap::map(&File::open(path)?) }
 }

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use chrono::NaiveDate;
 use clap::Args;
 
-use super::compute::ComputeArguments;
+use super::compute::{ComputeArguments, PrecisionArguments};
 use super::{Error, count};
 use crate::compare::{self, Candidate, Corpus, InputFormat, LocalModel, RemoteModel};
-use crate::model::{self, CapacityRequest, LoadOptions};
+use crate::model::{self, CapacityRequest, LoadOptions, Precision};
 
 #[derive(Args)]
 pub struct CompareArguments {
@@ -16,11 +16,11 @@ pub struct CompareArguments {
     #[arg(value_name = "FILE")]
     input: PathBuf,
 
-    /// The model to measure from: a Hub id or a folder
+    /// The model to measure from: a Hub id, a folder or a GGUF file
     #[arg(long, value_name = "ID|PATH")]
     reference: String,
 
-    /// The model to measure: a Hub id, a folder, or an OpenAI-compatible server that scores prompts
+    /// The model to measure: a Hub id, a folder, a GGUF file, or an OpenAI-compatible server that scores prompts
     #[arg(long, value_name = "ID|PATH|URL")]
     candidate: String,
 
@@ -54,22 +54,31 @@ pub struct CompareArguments {
 
     #[command(flatten)]
     compute: ComputeArguments,
+
+    #[command(flatten, next_help_heading = "The candidate's precision")]
+    precision: PrecisionArguments,
 }
 
 pub fn run(arguments: CompareArguments) -> Result<(), Error> {
     // A mistake in the file shows before any download.
     let corpus = Corpus::open(&arguments.input, arguments.input_format)?;
-    let load = |name: &str| -> Result<_, Error> {
-        let options = LoadOptions { capacity: CapacityRequest::default(), template_date: arguments.template_date };
+    let is_remote = ["http://", "https://"].iter().any(|scheme| arguments.candidate.starts_with(scheme));
+    let precision = arguments.precision.precision();
+    if is_remote && precision != Precision::default() {
+        return Err("--quantization and --kv-cache-dtype can't apply to a URL".into());
+    }
+    let load = |name: &str, precision| -> Result<_, Error> {
+        let options =
+            LoadOptions { capacity: CapacityRequest::default(), precision, template_date: arguments.template_date };
         let (card, decoder) = model::load(name, arguments.compute.backend()?, options)?;
         Ok(LocalModel::new(card, decoder))
     };
-    let reference = load(&arguments.reference)?;
-    let candidate = if ["http://", "https://"].iter().any(|scheme| arguments.candidate.starts_with(scheme)) {
+    let reference = load(&arguments.reference, Precision::default())?;
+    let candidate = if is_remote {
         let (key, model) = (arguments.candidate_api_key.clone(), arguments.candidate_model.clone());
         Candidate::Remote(RemoteModel::connect(&arguments.candidate, key, model, arguments.top_k, &reference.card)?)
     } else {
-        Candidate::Local(Box::new(load(&arguments.candidate)?))
+        Candidate::Local(Box::new(load(&arguments.candidate, precision)?))
     };
     let summary = compare::run(reference, candidate, &corpus, arguments.window, &arguments.output)?;
     println!("{summary}\nWrote tokens.jsonl, summary.json and report.html to {}", arguments.output.display());

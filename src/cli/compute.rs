@@ -1,10 +1,12 @@
-//! The flags that choose what a model runs on.
+//! The flags that choose what a model runs on, and at what precision.
 
 use clap::Args;
 
 use super::{Error, count};
 use crate::backend::CpuBackend;
-use crate::kernels::{InstructionSet, Isa};
+use crate::kernels::{InstructionSet, Isa, agrees_with_portable};
+use crate::model::Precision;
+use crate::tensor::{KvDtype, Quantization};
 
 #[derive(Args)]
 pub struct ComputeArguments {
@@ -22,15 +24,38 @@ impl ComputeArguments {
         self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
+    /// The fastest set of those allowed that gives the portable kernels' bits here.
     pub fn isa(&self) -> Result<Isa, Error> {
-        let Some(set) = self.cpu_kernels else { return Ok(Isa::best()) };
-        Isa::detect(set)
-            .ok_or_else(|| format!("--cpu-kernels {}: this CPU lacks those instructions", set.name()).into())
+        for isa in Isa::available().filter(|isa| self.cpu_kernels.is_none_or(|set| set == isa.set())) {
+            if agrees_with_portable(isa)? {
+                return Ok(isa);
+            }
+            tracing::warn!("the {} kernels differ from the portable ones on this CPU, and stay off", isa.set().name());
+        }
+        let set = self.cpu_kernels.unwrap_or(InstructionSet::Portable);
+        Err(format!("--cpu-kernels {}: this CPU lacks those instructions, or computes them wrongly", set.name()).into())
     }
 
     pub fn backend(&self) -> Result<CpuBackend, Error> {
         let threads = self.threads();
         Ok(CpuBackend::new(self.isa()?, threads)
             .map_err(|error| format!("could not start {threads} threads: {error}"))?)
+    }
+}
+
+#[derive(Args)]
+pub struct PrecisionArguments {
+    /// Quantize the weights as they load
+    #[arg(long, env = "VERIROW_QUANTIZATION", value_name = "TYPE")]
+    quantization: Option<Quantization>,
+
+    /// How cached keys and values are stored
+    #[arg(long, env = "VERIROW_KV_CACHE_DTYPE", value_name = "TYPE", default_value = "f32")]
+    kv_cache_dtype: KvDtype,
+}
+
+impl PrecisionArguments {
+    pub fn precision(&self) -> Precision {
+        Precision { quantization: self.quantization, kv_dtype: self.kv_cache_dtype }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Error;
 use crate::backend::Backend;
-use crate::model::{Decoder, ModelCard};
+use crate::model::{Decoder, ModelCard, Precision};
 use crate::sampling::HostLogits;
 use crate::tensor::{Batch, PAGE_TOKENS, PageId};
 
@@ -17,6 +17,11 @@ pub struct LocalModel<B: Backend> {
 impl<B: Backend> LocalModel<B> {
     pub fn new(card: ModelCard, decoder: Decoder<B>) -> Self {
         Self { card, decoder, batch: Batch::default() }
+    }
+
+    pub(super) fn name(&self) -> String {
+        let ModelCard { source, precision, .. } = &self.card;
+        if *precision == Precision::default() { source.clone() } else { format!("{source} ({})", precision.label()) }
     }
 
     pub(super) fn tile_rows(&self) -> usize {

@@ -51,7 +51,7 @@ pub fn run<B: Backend>(
         return Err(format!("--window {window} is more than the {context} tokens that both models take").into());
     }
     let (candidate_name, kl_top_k) = match &candidate {
-        Candidate::Local(model) => (model.card.source.clone(), None),
+        Candidate::Local(model) => (model.name(), None),
         Candidate::Remote(model) => (model.name(), Some(model.top_k)),
     };
     if let Candidate::Local(model) = &candidate

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::kv_store::{KvStore, PageLayout};
+use super::kv_store::{Cached, KvStore, PageLayout, Pages};
 use super::pool::{Disjoint, Pool};
 use super::row_stats::{ExpSum, Peak};
 use super::simd::{Isa, Kernel, Simd, VIRTUAL_LANES};
@@ -15,6 +15,8 @@ use crate::tensor::{Batch, PAGE_TOKENS, PageId};
 const TILE_QUERIES: usize = 6;
 /// Room for the vectors that the last round of a tile computes past the end.
 const OVERRUN: usize = 4 * VIRTUAL_LANES;
+/// Values are mixed in runs of so many pages, which stay in the nearest cache. Prefetches are as far ahead.
+const RUN_PAGES: usize = 2;
 const _: () = assert!(PAGE_TOKENS == VIRTUAL_LANES, "a page's scores are one block of the softmax");
 
 #[derive(Default)]
@@ -76,9 +78,17 @@ pub fn attend(
                 output: unsafe { output.slice(place..place + heads.head_dim) },
             };
         }
-        let context =
-            Context { head: store.head(layer, task.kv_head), layout: store.layout, pages: batch.pages(segment) };
-        isa.run(Tile { context, queries: &mut queries[..task.queries.len()], scratch });
+        let (place, queries) =
+            (store.place_of(layer, task.kv_head..task.kv_head + 1), &mut queries[..task.queries.len()]);
+        let (layout, pages) = (store.layout, batch.pages(segment));
+        match &store.pages {
+            Pages::F32(all) => {
+                isa.run(Tile { context: Context { head: &all[place], layout, pages }, queries, scratch })
+            }
+            Pages::F16(all) => {
+                isa.run(Tile { context: Context { head: &all[place], layout, pages }, queries, scratch })
+            }
+        }
     });
 }
 
@@ -91,20 +101,20 @@ struct Query<'a> {
 
 /// One sequence's keys and values in one head.
 #[derive(Clone, Copy)]
-struct Context<'a> {
-    head: &'a [f32],
+struct Context<'a, T> {
+    head: &'a [T],
     layout: PageLayout,
     pages: &'a [PageId],
 }
 
 /// Queries in order of position.
-struct Tile<'a, 'q> {
-    context: Context<'a>,
+struct Tile<'a, 'q, T> {
+    context: Context<'a, T>,
     queries: &'a mut [Query<'q>],
     scratch: &'a mut TileScratch,
 }
 
-impl Kernel for Tile<'_, '_> {
+impl<T: Cached> Kernel for Tile<'_, '_, T> {
     type Output = ();
 
     #[inline(always)]
@@ -112,8 +122,8 @@ impl Kernel for Tile<'_, '_> {
         macro_rules! shapes {
             ($($queries:literal)*) => {
                 match self.queries.len() {
-                    $($queries if const { S::REGISTERS >= 32 } => simd.run(Shaped::<$queries, 4>(self)),
-                    $queries => simd.run(Shaped::<$queries, 2>(self)),)*
+                    $($queries if const { 4 * $queries <= S::REGISTERS * 3 / 4 } => simd.run(Shaped::<T, $queries, 4>(self)),
+                    $queries => simd.run(Shaped::<T, $queries, 2>(self)),)*
                     count => unreachable!("no tile of {count} queries"),
                 }
             };
@@ -123,9 +133,9 @@ impl Kernel for Tile<'_, '_> {
 }
 
 /// A tile of `Q` queries, with `V` vectors of accumulators for each.
-struct Shaped<'a, 'q, const Q: usize, const V: usize>(Tile<'a, 'q>);
+struct Shaped<'a, 'q, T, const Q: usize, const V: usize>(Tile<'a, 'q, T>);
 
-impl<const Q: usize, const V: usize> Kernel for Shaped<'_, '_, Q, V> {
+impl<T: Cached, const Q: usize, const V: usize> Kernel for Shaped<'_, '_, T, Q, V> {
     type Output = ();
 
     #[inline(always)]
@@ -180,7 +190,16 @@ impl<const Q: usize, const V: usize> Kernel for Shaped<'_, '_, Q, V> {
     }
 }
 
-impl Context<'_> {
+impl<T: Cached> Context<'_, T> {
+    /// Counts through the pages' keys and then through their values, as they are read.
+    #[inline(always)]
+    fn start_of(self, index: usize) -> usize {
+        match index.checked_sub(self.pages.len()) {
+            None => self.layout.keys_at(self.pages[index]),
+            Some(page) => self.layout.values_at(self.pages[page.min(self.pages.len() - 1)]),
+        }
+    }
+
     /// Each query times the keys of every page.
     #[inline(always)]
     fn score<S: Simd, const Q: usize, const V: usize>(
@@ -192,16 +211,16 @@ impl Context<'_> {
     ) {
         let vectors = self.pages.len() * S::PARTS;
         for first in (0..vectors).step_by(V) {
-            let mut keys = [self.head; V];
+            let (mut keys, mut ahead) = ([self.head; V], [self.head.as_ptr(); V]);
             for offset in 0..V {
                 let vector = (first + offset).min(vectors - 1);
-                let start = self.layout.keys_at(self.pages[vector / S::PARTS]);
-                keys[offset] = &self.head[start + vector % S::PARTS * S::LANES..];
+                let (page, lane) = (vector / S::PARTS, vector % S::PARTS * S::LANES);
+                keys[offset] = &self.head[self.start_of(page) + lane..];
+                ahead[offset] =
+                    self.head.as_ptr().wrapping_add(self.start_of(page + RUN_PAGES.max(V / S::PARTS)) + lane);
             }
             let mut chains = [[simd.splat(0.0); V]; Q];
-            // Each page's values follow its keys, and are wanted next.
-            let values_ahead = PAGE_TOKENS * self.layout.head_dim;
-            extend_chains(simd, &mut chains, queries, keys, PAGE_TOKENS, self.layout.head_dim, Some(values_ahead));
+            extend_chains(simd, &mut chains, queries, keys, ahead, PAGE_TOKENS, self.layout.head_dim);
             for query in 0..Q {
                 for offset in 0..V {
                     simd.write(chains[query][offset], &mut scores[query * stride + (first + offset) * S::LANES..]);
@@ -221,54 +240,61 @@ impl Context<'_> {
         outputs: &mut [f32],
         output_stride: usize,
     ) {
-        if positions.is_empty() {
-            return;
-        }
         let width = self.layout.value_width;
-        for first in (0..width).step_by(V * S::LANES) {
-            let mut chains = [[simd.splat(0.0); V]; Q];
-            for query in 0..Q {
-                for offset in 0..V {
-                    chains[query][offset] = simd.read(&outputs[query * output_stride + first + offset * S::LANES..]);
-                }
-            }
-            let mut position = positions.start;
-            while position < positions.end {
-                let place = position % PAGE_TOKENS;
-                let count = (PAGE_TOKENS - place).min(positions.end - position);
-                let start = self.layout.values_at(self.pages[position / PAGE_TOKENS]) + place * width;
-                let (mut scalars, mut values) = ([weights; Q], [self.head; V]);
+        let mut rest = positions;
+        while !rest.is_empty() {
+            let positions = rest.start..rest.end.min((rest.start + 1).next_multiple_of(RUN_PAGES * PAGE_TOKENS));
+            rest.start = positions.end;
+            for first in (0..width).step_by(V * S::LANES) {
+                let mut chains = [[simd.splat(0.0); V]; Q];
                 for query in 0..Q {
-                    scalars[query] = &weights[query * weight_stride + position..];
+                    for offset in 0..V {
+                        chains[query][offset] =
+                            simd.read(&outputs[query * output_stride + first + offset * S::LANES..]);
+                    }
                 }
-                for offset in 0..V {
-                    values[offset] = &self.head[start + (first + offset * S::LANES).min(width - S::LANES)..];
+                let mut position = positions.start;
+                while position < positions.end {
+                    let place = position % PAGE_TOKENS;
+                    let count = (PAGE_TOKENS - place).min(positions.end - position);
+                    let index = self.pages.len() + position / PAGE_TOKENS;
+                    let (start, start_ahead) = (self.start_of(index), self.start_of(index + RUN_PAGES));
+                    let (mut scalars, mut values, mut ahead) = ([weights; Q], [self.head; V], [self.head.as_ptr(); V]);
+                    for query in 0..Q {
+                        scalars[query] = &weights[query * weight_stride + position..];
+                    }
+                    for offset in 0..V {
+                        let in_page = place * width + (first + offset * S::LANES).min(width - S::LANES);
+                        values[offset] = &self.head[start + in_page..];
+                        ahead[offset] = self.head.as_ptr().wrapping_add(start_ahead + in_page);
+                    }
+                    extend_chains(simd, &mut chains, scalars, values, ahead, width, count);
+                    position += count;
                 }
-                extend_chains(simd, &mut chains, scalars, values, width, count, None);
-                position += count;
-            }
-            for query in 0..Q {
-                for offset in 0..V {
-                    simd.write(
-                        chains[query][offset],
-                        &mut outputs[query * output_stride + first + offset * S::LANES..],
-                    );
+                for query in 0..Q {
+                    for offset in 0..V {
+                        simd.write(
+                            chains[query][offset],
+                            &mut outputs[query * output_stride + first + offset * S::LANES..],
+                        );
+                    }
                 }
             }
         }
     }
 }
 
-/// For each of `count` steps, adds each scalar times each vector to their chain. Vectors advance by `stride`.
+/// For each of `count` steps, adds each scalar times each vector to their chain. Vectors advance by `stride`, and so do
+/// the addresses to prefetch.
 #[inline(always)]
-fn extend_chains<S: Simd, const Q: usize, const V: usize>(
+fn extend_chains<S: Simd, T: Cached, const Q: usize, const V: usize>(
     simd: S,
     chains: &mut [[S::Vector; V]; Q],
     scalars: [&[f32]; Q],
-    vectors: [&[f32]; V],
+    vectors: [&[T]; V],
+    ahead: [*const T; V],
     stride: usize,
     count: usize,
-    prefetch_ahead: Option<usize>,
 ) {
     assert!(scalars.iter().all(|scalars| scalars.len() >= count));
     assert!(vectors.iter().all(|vectors| vectors.len() + stride >= count * stride + S::LANES));
@@ -276,11 +302,11 @@ fn extend_chains<S: Simd, const Q: usize, const V: usize>(
         let mut loaded = [simd.splat(0.0); V];
         for offset in 0..V {
             let address = vectors[offset].as_ptr().wrapping_add(step * stride);
-            if let Some(ahead) = prefetch_ahead {
-                simd.prefetch(address.wrapping_add(ahead).cast());
+            if offset.is_multiple_of(S::PARTS) {
+                simd.prefetch(ahead[offset].wrapping_add(step * stride).cast());
             }
             // SAFETY: by the second assertion.
-            loaded[offset] = unsafe { simd.load(address) };
+            loaded[offset] = unsafe { T::load(simd, address) };
         }
         for query in 0..Q {
             // SAFETY: by the first assertion.

@@ -1,11 +1,14 @@
 //! The paged key and value cache, and the rotation that queries and keys get on their way in.
 
 use std::io;
+use std::ops::Range;
 
-use super::memory::SparseFloats;
-use super::pool::{Disjoint, Pool};
-use super::simd::VIRTUAL_LANES;
-use crate::tensor::{HeadShape, KvShape, PAGE_TOKENS, PageId};
+use half::f16;
+
+use super::memory::{Float, SparseFloats};
+use super::pool::Pool;
+use super::simd::{Simd, VIRTUAL_LANES};
+use crate::tensor::{HeadShape, KvDtype, KvShape, PAGE_TOKENS, PageId};
 
 /// The cosines and sines of a step's positions, shared by all layers.
 #[derive(Default)]
@@ -68,10 +71,48 @@ impl PageLayout {
     }
 }
 
+/// A key or value in the cache.
+pub(super) trait Cached: Float + Send + Sync {
+    fn round(value: f32) -> Self;
+    /// # Safety
+    /// `S::LANES` values must be readable at `from`.
+    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> S::Vector;
+}
+
+impl Cached for f32 {
+    fn round(value: f32) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> S::Vector {
+        // SAFETY: the caller vouches for the range.
+        unsafe { simd.load(from) }
+    }
+}
+
+impl Cached for f16 {
+    /// An outlier saturates: as infinity, it would fail its request.
+    fn round(value: f32) -> Self {
+        Self::from_f32(value.clamp(Self::MIN.to_f32_const(), Self::MAX.to_f32_const()))
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> S::Vector {
+        // SAFETY: the caller vouches for the range.
+        unsafe { simd.load_f16(from.cast()) }
+    }
+}
+
+pub(super) enum Pages {
+    F32(SparseFloats<f32>),
+    F16(SparseFloats<f16>),
+}
+
 /// `[layer][head][page]`, and each position's final state. Memory becomes resident as pages are first written.
 pub struct KvStore {
-    data: SparseFloats,
-    states: SparseFloats,
+    pub(super) pages: Pages,
+    states: SparseFloats<f32>,
     shape: KvShape,
     pub(super) layout: PageLayout,
 }
@@ -79,14 +120,18 @@ pub struct KvStore {
 impl KvStore {
     pub fn bytes_per_token(shape: KvShape) -> usize {
         let keys_and_values = shape.layers * shape.heads.kv_heads * PageLayout::new(shape.heads).page_floats();
-        (keys_and_values / PAGE_TOKENS + shape.hidden) * size_of::<f32>()
+        keys_and_values / PAGE_TOKENS * shape.dtype.bytes() + shape.hidden * size_of::<f32>()
     }
 
     pub fn new(shape: KvShape) -> io::Result<Self> {
         let layout = PageLayout::new(shape.heads);
         let floats = (shape.layers * shape.heads.kv_heads * layout.page_floats()).saturating_mul(shape.pages);
         let states = SparseFloats::new((shape.hidden * PAGE_TOKENS).saturating_mul(shape.pages))?;
-        Ok(Self { data: SparseFloats::new(floats)?, states, shape, layout })
+        let pages = match shape.dtype {
+            KvDtype::F32 => Pages::F32(SparseFloats::new(floats)?),
+            KvDtype::F16 => Pages::F16(SparseFloats::new(floats)?),
+        };
+        Ok(Self { pages, states, shape, layout })
     }
 
     pub fn hidden(&self) -> usize {
@@ -101,18 +146,16 @@ impl KvStore {
         self.shape.heads
     }
 
-    fn head_floats(&self) -> usize {
-        self.shape.pages * self.layout.page_floats()
-    }
-
-    pub(super) fn head(&self, layer: usize, head: usize) -> &[f32] {
-        &self.data[(layer * self.shape.heads.kv_heads + head) * self.head_floats()..][..self.head_floats()]
+    /// Where one layer's `heads` lie in the pages.
+    pub(super) fn place_of(&self, layer: usize, heads: Range<usize>) -> Range<usize> {
+        let start = |head| (layer * self.shape.heads.kv_heads + head) * self.shape.pages * self.layout.page_floats();
+        start(heads.start)..start(heads.end)
     }
 
     /// Rotates the queries and keys of `qkv` in place, and files each row's keys and values in its slot.
     pub fn write(&mut self, pool: &mut Pool, layer: usize, qkv: &mut [f32], slots: &[usize], turn: Option<&Rotation>) {
         const ROWS_PER_TASK: usize = 4;
-        let (heads, layout, head_floats) = (self.shape.heads, self.layout, self.head_floats());
+        let heads = self.shape.heads;
         let width = heads.qkv_width();
         if let Some(rotation) = turn {
             pool.for_chunks(qkv, ROWS_PER_TASK * width, |task, rows| {
@@ -121,19 +164,25 @@ impl KvStore {
                 }
             });
         }
-        let data = Disjoint::new(&mut self.data);
-        pool.for_each(heads.kv_heads, |head| {
-            let start = (layer * heads.kv_heads + head) * head_floats;
-            // SAFETY: each task has a head of its own.
-            let store = unsafe { data.slice(start..start + head_floats) };
-            for (row, slot) in qkv.chunks_exact(width).zip(slots) {
-                let (page, place) = ((slot / PAGE_TOKENS) as PageId, slot % PAGE_TOKENS);
-                let key = &row[heads.query_width() + head * heads.head_dim..];
-                let value = &key[heads.kv_width()..][..heads.head_dim];
-                let lines = store[layout.keys_at(page)..layout.values_at(page)].as_chunks_mut::<PAGE_TOKENS>().0;
-                lines.iter_mut().zip(key).for_each(|(line, key)| line[place] = *key);
-                store[layout.values_at(page) + place * layout.value_width..][..heads.head_dim].copy_from_slice(value);
-            }
-        });
+        let place = self.place_of(layer, 0..heads.kv_heads);
+        match &mut self.pages {
+            Pages::F32(pages) => file_rows(pool, heads, qkv, slots, &mut pages[place]),
+            Pages::F16(pages) => file_rows(pool, heads, qkv, slots, &mut pages[place]),
+        }
     }
+}
+
+fn file_rows<T: Cached>(pool: &mut Pool, heads: HeadShape, qkv: &[f32], slots: &[usize], layer: &mut [T]) {
+    let layout = PageLayout::new(heads);
+    pool.for_chunks(layer, layer.len() / heads.kv_heads, |head, store| {
+        for (row, slot) in qkv.chunks_exact(heads.qkv_width()).zip(slots) {
+            let (page, place) = ((slot / PAGE_TOKENS) as PageId, slot % PAGE_TOKENS);
+            let key = &row[heads.query_width() + head * heads.head_dim..];
+            let value = &key[heads.kv_width()..][..heads.head_dim];
+            let lines = store[layout.keys_at(page)..layout.values_at(page)].as_chunks_mut::<PAGE_TOKENS>().0;
+            lines.iter_mut().zip(key).for_each(|(line, key)| line[place] = T::round(*key));
+            let cached = &mut store[layout.values_at(page) + place * layout.value_width..];
+            cached.iter_mut().zip(value).for_each(|(cached, value)| *cached = T::round(*value));
+        }
+    });
 }

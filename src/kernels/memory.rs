@@ -1,12 +1,13 @@
 //! Large zeroed buffers straight from the operating system, resident only once they are written.
 
 use std::io;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
 
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 const REGION_BYTES: usize = 256 << 20;
 
 /// Hands out weight buffers back to back, so that small matrices share huge pages.
@@ -58,30 +59,35 @@ impl DerefMut for Block {
     }
 }
 
-/// Floats of which most may never be written.
-pub(super) struct SparseFloats(MmapMut);
+/// A type of which any bits are a value.
+pub(super) trait Float: Copy {}
+impl Float for f32 {}
+impl Float for half::f16 {}
 
-impl SparseFloats {
+/// Floats of which most may never be written.
+pub(super) struct SparseFloats<T>(MmapMut, PhantomData<T>);
+
+impl<T: Float> SparseFloats<T> {
     pub fn new(len: usize) -> io::Result<Self> {
-        let bytes = len.checked_mul(size_of::<f32>()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let bytes = len.checked_mul(size_of::<T>()).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapOptions::new().len(bytes).map_anon()?;
         // Huge pages would make far more resident than was written.
         #[cfg(target_os = "linux")]
         map.advise(memmap2::Advice::NoHugePage).ok();
-        Ok(Self(map))
+        Ok(Self(map, PhantomData))
     }
 }
 
-impl Deref for SparseFloats {
-    type Target = [f32];
-    fn deref(&self) -> &[f32] {
-        // SAFETY: a mapping is aligned to a page, and any four bytes are an f32.
+impl<T: Float> Deref for SparseFloats<T> {
+    type Target = [T];
+    fn deref(&self) -> &[T] {
+        // SAFETY: a mapping is aligned to a page, and any bits are a `Float`.
         unsafe { self.0.align_to().1 }
     }
 }
 
-impl DerefMut for SparseFloats {
-    fn deref_mut(&mut self) -> &mut [f32] {
+impl<T: Float> DerefMut for SparseFloats<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`.
         unsafe { self.0.align_to_mut().1 }
     }

@@ -9,19 +9,21 @@ mod kv_store;
 mod matmul;
 mod memory;
 mod norm;
-mod panels;
 mod pool;
+#[cfg(test)]
+mod quant_tests;
 mod row_stats;
+mod self_check;
 mod simd;
 #[cfg(test)]
 mod tests;
 
 pub use attention::{AttentionScratch, attend};
 pub use kv_store::{KvStore, Rotation};
-pub use matmul::{Epilogue, MatmulScratch, matmul};
+pub use matmul::{Epilogue, MatmulScratch, PackedMatrix, Packer, matmul};
 pub use memory::Arena;
 pub use norm::rms_norm;
-pub use panels::PackedMatrix;
 pub use pool::Pool;
 pub use row_stats::{Ranked, count_at_least, exp_sum, ids_at_least, peak, top_k};
+pub use self_check::agrees_with_portable;
 pub use simd::{InstructionSet, Isa};

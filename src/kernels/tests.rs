@@ -4,14 +4,14 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::tensor::{Batch, Dtype, HeadShape, KvShape, StoredTensor};
+use crate::tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, StoredTensor};
 
-fn random(seed: u64, count: usize, scale: f32) -> Vec<f32> {
+pub(super) fn random(seed: u64, count: usize, scale: f32) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     (0..count).map(|_| random.random_range(-scale..scale)).collect()
 }
 
-fn bits(values: &[f32]) -> Vec<u32> {
+pub(super) fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
@@ -24,22 +24,29 @@ fn encode(values: &[f32], dtype: Dtype) -> Vec<u8> {
     values.iter().flat_map(one).collect()
 }
 
-fn chain(input: &[f32], weights: StoredTensor) -> f32 {
-    input.iter().zip(weights.values()).fold(0.0, |sum, (value, weight)| value.mul_add(weight, sum))
+pub(super) fn row_of(weights: StoredTensor, row: usize) -> Vec<f32> {
+    let mut values = vec![0.0; weights.columns];
+    weights.read_row(row, &mut values);
+    values
+}
+
+fn chain(input: &[f32], weights: Vec<f32>) -> f32 {
+    input.iter().zip(weights).fold(0.0, |sum, (value, weight)| value.mul_add(weight, sum))
 }
 
 #[test]
 fn each_matmul_output_is_one_scalar_chain_at_any_shape() {
-    let (inputs, outputs) = (75, 101);
+    let (inputs, outputs) = (139, 101);
     for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
         let bytes = encode(&random(1, inputs * outputs, 1.0), dtype);
-        let stored = StoredTensor { dtype, rows: outputs, columns: inputs, bytes: &bytes };
+        let stored = StoredTensor::new(Encoding::Float(dtype), outputs, inputs, &bytes);
         for (isa, threads) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 3)]) {
             let (pool, scratch) = (&mut Pool::new(threads).unwrap(), &mut MatmulScratch::default());
-            let matrix = PackedMatrix::stacked(isa, pool, &mut Arena::default(), &[stored]).unwrap();
+            let matrix =
+                Packer { isa, pool, arena: &mut Arena::default(), quantization: None }.stacked(&[stored]).unwrap();
             for rows in (1..=14).chain([37]) {
                 let input = random(rows as u64, rows * inputs, 1.0);
-                let sums = input.chunks(inputs).flat_map(|row| (0..outputs).map(|out| chain(row, stored.row(out))));
+                let sums = input.chunks(inputs).flat_map(|row| (0..outputs).map(|out| chain(row, row_of(stored, out))));
                 let sums: Vec<f32> = sums.collect();
                 let mut output = vec![f32::NAN; rows * outputs];
                 matmul(pool, scratch, &input, &matrix, Epilogue::Store, &mut output);
@@ -49,15 +56,15 @@ fn each_matmul_output_is_one_scalar_chain_at_any_shape() {
             }
             let mut row = vec![0.0; inputs];
             matrix.read_row(outputs - 1, &mut row);
-            assert!(stored.row(outputs - 1).values().eq(row));
+            assert_eq!(row_of(stored, outputs - 1), row);
         }
         // The comparison can tell orders apart: the same products, summed backwards, give other bits.
         let input = random(1, inputs, 1.0);
         let backwards = |out: usize| {
-            let weights: Vec<f32> = stored.row(out).values().collect();
+            let weights: Vec<f32> = row_of(stored, out);
             input.iter().zip(weights).rev().fold(0.0, |sum, (value, weight)| value.mul_add(weight, sum))
         };
-        assert!((0..outputs).any(|out| backwards(out) != chain(&input, stored.row(out))));
+        assert!((0..outputs).any(|out| backwards(out) != chain(&input, row_of(stored, out))));
     }
 }
 
@@ -67,15 +74,15 @@ fn a_gated_matrix_of_mixed_types_gives_silu_times_up() {
     let bytes = [(2, Dtype::Bf16), (3, Dtype::F16)]
         .map(|(seed, dtype)| (dtype, encode(&random(seed, inputs * outputs, 9.0), dtype)));
     let [gate, up] =
-        bytes.each_ref().map(|(dtype, bytes)| StoredTensor { dtype: *dtype, rows: outputs, columns: inputs, bytes });
+        bytes.each_ref().map(|(dtype, bytes)| StoredTensor::new(Encoding::Float(*dtype), outputs, inputs, bytes));
     let input = random(4, inputs, 4.0);
     for isa in Isa::available() {
         let pool = &mut Pool::new(1).unwrap();
-        let matrix = PackedMatrix::gated(isa, pool, &mut Arena::default(), [gate, up]).unwrap();
+        let matrix = Packer { isa, pool, arena: &mut Arena::default(), quantization: None }.gated([gate, up]).unwrap();
         let mut output = vec![0.0; outputs];
         matmul(pool, &mut MatmulScratch::default(), &input, &matrix, Epilogue::Store, &mut output);
         for (out, &got) in output.iter().enumerate() {
-            let [gate, up] = [gate, up].map(|side| f64::from(chain(&input, side.row(out))));
+            let [gate, up] = [gate, up].map(|side| f64::from(chain(&input, row_of(side, out))));
             let wanted = gate / (1.0 + (-gate).exp()) * up;
             assert!((f64::from(got) - wanted).abs() <= 4e-7 * wanted.abs() + 1e-30, "{isa:?}: {got} for {wanted}");
         }
@@ -127,9 +134,9 @@ fn a_nan_anywhere_shows_in_the_peak() {
 const HEADS: HeadShape = HeadShape { query_heads: 4, kv_heads: 2, head_dim: 24 };
 const PAGES: [u32; 6] = [4, 0, 6, 2, 1, 5];
 
-fn attention_in_chunks(isa: Isa, qkv: &[f32], window: usize, chunk: usize) -> Vec<f32> {
+fn attention_in_chunks(isa: Isa, dtype: KvDtype, qkv: &[f32], window: usize, chunk: usize) -> Vec<f32> {
     let (pool, scratch) = (&mut Pool::new(2).unwrap(), &mut AttentionScratch::default());
-    let mut store = KvStore::new(KvShape { layers: 2, heads: HEADS, hidden: 1, pages: 7 }).unwrap();
+    let mut store = KvStore::new(KvShape { dtype, layers: 2, heads: HEADS, hidden: 1, pages: 7 }).unwrap();
     // What a page held before must not matter, even if it was NaN.
     let slots: Vec<usize> = (0..7 * 16).collect();
     store.write(pool, 1, &mut vec![f32::NAN; slots.len() * HEADS.qkv_width()], &slots, None);
@@ -163,19 +170,31 @@ fn attention_in_f64(qkv: &[f32], window: usize) -> Vec<f64> {
 #[test]
 fn attention_matches_f64_and_has_the_same_bits_in_any_chunks() {
     let qkv = random(6, 83 * HEADS.qkv_width(), 1.5);
-    for window in [usize::MAX, 21, 2] {
-        let first = attention_in_chunks(Isa::best(), &qkv, window, 1);
-        for (got, wanted) in first.iter().zip(attention_in_f64(&qkv, window)) {
-            assert!((f64::from(*got) - wanted).abs() < 2e-6, "window {window}: {got} for {wanted}");
-        }
-        for (isa, chunk) in Isa::available().flat_map(|isa| [1, 2, 7, 83].map(|chunk| (isa, chunk))) {
-            assert_eq!(
-                bits(&attention_in_chunks(isa, &qkv, window, chunk)),
-                bits(&first),
-                "{isa:?}, chunks of {chunk}"
-            );
+    let is_cached = |index: usize| index % HEADS.qkv_width() >= HEADS.query_width();
+    let rounded =
+        qkv.iter().enumerate().map(|(index, &x)| if is_cached(index) { half::f16::from_f32(x).into() } else { x });
+    let rounded: Vec<f32> = rounded.collect();
+    for (dtype, seen, other) in [(KvDtype::F32, &qkv, &rounded), (KvDtype::F16, &rounded, &qkv)] {
+        for window in [usize::MAX, 21, 2] {
+            let first = attention_in_chunks(Isa::best(), dtype, &qkv, window, 1);
+            let distance = |qkv| {
+                let pairs = first.iter().zip(attention_in_f64(qkv, window));
+                pairs.map(|(got, wanted)| (f64::from(*got) - wanted).abs()).max_by(f64::total_cmp).unwrap()
+            };
+            assert!(distance(seen) < 2e-6 && distance(other) > 1e-4, "{dtype:?}, window {window}");
+            for (isa, chunk) in Isa::available().flat_map(|isa| [1, 2, 7, 83].map(|chunk| (isa, chunk))) {
+                let chunked = attention_in_chunks(isa, dtype, &qkv, window, chunk);
+                assert_eq!(bits(&chunked), bits(&first), "{isa:?}, {dtype:?}, chunks of {chunk}");
+            }
         }
     }
+}
+
+#[test]
+fn a_value_beyond_f16_saturates() {
+    let mut qkv = vec![0.0; HEADS.qkv_width()];
+    qkv[HEADS.qkv_width() - 1] = -1e6;
+    assert_eq!(attention_in_chunks(Isa::best(), KvDtype::F16, &qkv, 9, 1).last(), Some(&-65504.0));
 }
 
 #[test]
@@ -183,6 +202,7 @@ fn a_nan_in_a_later_row_of_the_tile_leaves_earlier_rows_alone() {
     let clean = random(7, 3 * HEADS.qkv_width(), 1.0);
     let mut poisoned = clean.clone();
     poisoned[2 * HEADS.qkv_width()..].fill(f32::NAN);
-    let [clean, poisoned] = [clean, poisoned].map(|qkv| attention_in_chunks(Isa::best(), &qkv, usize::MAX, 3));
+    let [clean, poisoned] =
+        [clean, poisoned].map(|qkv| attention_in_chunks(Isa::best(), KvDtype::F32, &qkv, usize::MAX, 3));
     assert_eq!(clean[..2 * HEADS.query_width()], poisoned[..2 * HEADS.query_width()]);
 }

@@ -7,6 +7,7 @@ use super::capacity::{Capacity, CapacityRequest};
 use super::config::ModelConfig;
 use super::decoder::Decoder;
 use super::generation::GenerationDefaults;
+use super::precision::Precision;
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError, Weights};
 use crate::sampling::RowLayout;
@@ -18,17 +19,19 @@ const NUMERICS_VERSION: u32 = 1;
 #[derive(Clone, Copy, Default)]
 pub struct LoadOptions {
     pub capacity: CapacityRequest,
+    pub precision: Precision,
     pub template_date: Option<NaiveDate>,
 }
 
 /// What is known of a loaded model outside the thread that runs it.
 pub struct ModelCard {
-    /// The Hub id or folder.
+    /// The Hub id or path.
     pub source: String,
     pub tokenizer: Tokenizer,
     pub template: Option<ChatTemplate>,
     pub defaults: GenerationDefaults,
     pub capacity: Capacity,
+    pub precision: Precision,
     /// Names everything that the bits of a reply depend on.
     pub fingerprint: String,
 }
@@ -42,10 +45,15 @@ pub fn load<B: Backend>(name: &str, backend: B, options: LoadOptions) -> Result<
     let defaults = GenerationDefaults::load(&checkpoint, tokenizer.end_id(), layout.vocabulary())?;
 
     let weights = Weights::open(&checkpoint)?;
-    let spare_bytes = backend.memory_limit().saturating_sub(weights.total_bytes());
-    let affordable_tokens = spare_bytes / B::cache_bytes_per_token(config.cache_shape(1));
+    let precision = options.precision;
+    if precision.quantization.is_some() && weights.is_quantized() {
+        return Err(LoadError::new(format!("{name} is already quantized; leave out --quantization")));
+    }
+    let spare_bytes = backend.memory_limit().saturating_sub(weights.loaded_bytes(precision.quantization));
+    let affordable_tokens = spare_bytes / B::cache_bytes_per_token(config.cache_shape(precision.kv_dtype, 1));
     let capacity = options.capacity.resolve(config.max_positions, affordable_tokens).map_err(LoadError::new)?;
-    let decoder = Decoder::load(backend, &weights, &config, layout, capacity.pages)?;
+    let decoder = Decoder::load(backend, &weights, &config, layout, precision, capacity.pages)?;
+    weights.check_all_read()?;
 
     let parts = [
         format!("{:x} {:x}", weights.digest(), tokenizer.digest()),
@@ -54,6 +62,9 @@ pub fn load<B: Backend>(name: &str, backend: B, options: LoadOptions) -> Result<
         template.as_ref().map_or("", ChatTemplate::identity).to_owned(),
     ];
     let digest = xxh3_64(parts.join("\n").as_bytes());
-    let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-kvf32-{digest:016x}", B::DEVICE);
-    Ok((ModelCard { source: name.to_owned(), tokenizer, template, defaults, capacity, fingerprint }, decoder))
+    let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-{}-{digest:016x}", B::DEVICE, precision.label());
+    Ok((
+        ModelCard { source: name.to_owned(), tokenizer, template, defaults, capacity, precision, fingerprint },
+        decoder,
+    ))
 }

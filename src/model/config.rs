@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::rope::Rope;
 use crate::checkpoint::{Checkpoint, LoadError};
-use crate::tensor::{HeadShape, KvShape};
+use crate::tensor::{HeadShape, KvDtype, KvShape};
 
 const FILE: &str = "config.json";
 /// Far above any real model, and low enough that products of sizes can't overflow.
@@ -68,8 +68,8 @@ impl ModelConfig {
             .to_string()
     }
 
-    pub fn cache_shape(&self, pages: usize) -> KvShape {
-        KvShape { layers: self.layers.len(), heads: self.heads, hidden: self.hidden, pages }
+    pub fn cache_shape(&self, dtype: KvDtype, pages: usize) -> KvShape {
+        KvShape { dtype, layers: self.layers.len(), heads: self.heads, hidden: self.hidden, pages }
     }
 
     /// What a file leaves out has the default of its family in transformers.

@@ -2,6 +2,7 @@
 
 use super::config::ModelConfig;
 use super::layer::{Activations, Layer};
+use super::precision::Precision;
 use crate::backend::{self, Backend};
 use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
@@ -36,22 +37,26 @@ impl<B: Backend> Decoder<B> {
         weights: &Weights,
         config: &ModelConfig,
         layout: RowLayout,
+        precision: Precision,
         cache_pages: usize,
     ) -> Result<Self, LoadError> {
         let mut table = |name: &str| -> Result<_, LoadError> {
-            Ok(backend.load_matrix(&[weights.tensor(name, &[config.stride, config.hidden])?])?)
+            Ok(backend.load_matrix(
+                &[weights.tensor(name, &[config.stride, config.hidden])?],
+                precision.table_quantization(),
+            )?)
         };
         // A tied checkpoint may keep the shared table under either name.
         let names = ["model.embed_tokens.weight", "lm_head.weight"];
         let embedding = table(if config.tied_head && !weights.has(names[0]) { names[1] } else { names[0] })?;
         let head = if config.tied_head { None } else { Some(table(names[1])?) };
-        let layers = (0..config.layers.len()).map(|index| Layer::load(&mut backend, weights, config, index));
+        let layers = (0..config.layers.len())
+            .map(|index| Layer::load(&mut backend, weights, config, precision.quantization, index));
         Ok(Self {
             layers: layers.collect::<Result<_, _>>()?,
-            final_norm: backend
-                .load_vector(weights.tensor("model.norm.weight", &[config.hidden])?.values().collect())?,
+            final_norm: backend.load_vector(weights.tensor("model.norm.weight", &[config.hidden])?.values())?,
             rope_frequencies: backend.load_vector(config.rope.frequencies(config.heads.head_dim))?,
-            cache: backend.new_cache(config.cache_shape(cache_pages + 1))?,
+            cache: backend.new_cache(config.cache_shape(precision.kv_dtype, cache_pages + 1))?,
             probe_page: cache_pages as PageId,
             backend,
             config: config.clone(),

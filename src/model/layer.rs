@@ -3,7 +3,7 @@
 use super::config::{LayerConfig, ModelConfig};
 use crate::backend::{Attention, Backend, BackendError};
 use crate::checkpoint::{LoadError, Weights};
-use crate::tensor::Batch;
+use crate::tensor::{Batch, Quantization};
 
 impl From<BackendError> for LoadError {
     fn from(error: BackendError) -> Self {
@@ -36,7 +36,13 @@ pub struct Layer<B: Backend> {
 }
 
 impl<B: Backend> Layer<B> {
-    pub fn load(backend: &mut B, weights: &Weights, config: &ModelConfig, index: usize) -> Result<Self, LoadError> {
+    pub fn load(
+        backend: &mut B,
+        weights: &Weights,
+        config: &ModelConfig,
+        quantization: Option<Quantization>,
+        index: usize,
+    ) -> Result<Self, LoadError> {
         let ModelConfig { hidden, intermediate, heads, .. } = *config;
         let tensor = |name: &str, shape: &[usize]| weights.tensor(&format!("model.layers.{index}.{name}"), shape);
         let mut vector = |parts: &[(&str, usize)]| -> Result<_, LoadError> {
@@ -66,18 +72,22 @@ impl<B: Backend> Layer<B> {
                 .attention_out_bias
                 .then(|| vector(&[("self_attn.o_proj.bias", hidden)]))
                 .transpose()?,
-            qkv: backend.load_matrix(&[
-                tensor("self_attn.q_proj.weight", &[heads.query_width(), hidden])?,
-                tensor("self_attn.k_proj.weight", &[heads.kv_width(), hidden])?,
-                tensor("self_attn.v_proj.weight", &[heads.kv_width(), hidden])?,
-            ])?,
+            qkv: backend.load_matrix(
+                &[
+                    tensor("self_attn.q_proj.weight", &[heads.query_width(), hidden])?,
+                    tensor("self_attn.k_proj.weight", &[heads.kv_width(), hidden])?,
+                    tensor("self_attn.v_proj.weight", &[heads.kv_width(), hidden])?,
+                ],
+                quantization,
+            )?,
             attention_out: backend
-                .load_matrix(&[tensor("self_attn.o_proj.weight", &[hidden, heads.query_width()])?])?,
+                .load_matrix(&[tensor("self_attn.o_proj.weight", &[hidden, heads.query_width()])?], quantization)?,
             gate_and_up: backend.load_gated_matrix(
                 tensor("mlp.gate_proj.weight", &[intermediate, hidden])?,
                 tensor("mlp.up_proj.weight", &[intermediate, hidden])?,
+                quantization,
             )?,
-            down: backend.load_matrix(&[tensor("mlp.down_proj.weight", &[hidden, intermediate])?])?,
+            down: backend.load_matrix(&[tensor("mlp.down_proj.weight", &[hidden, intermediate])?], quantization)?,
         })
     }
 

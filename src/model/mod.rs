@@ -6,6 +6,7 @@ mod config;
 mod decoder;
 mod generation;
 mod layer;
+mod precision;
 mod rope;
 
 pub use capacity::CapacityRequest;
@@ -13,3 +14,4 @@ pub use card::{LoadOptions, ModelCard, load};
 #[cfg(fuzzing)]
 pub use config::ModelConfig;
 pub use decoder::Decoder;
+pub use precision::Precision;

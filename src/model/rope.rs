@@ -2,15 +2,16 @@
 
 use std::f32::consts::TAU;
 
+use serde::Deserialize;
 use serde_json::Value;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Rope {
     theta: f64,
     scaling: Scaling,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 enum Scaling {
     None,
     Linear {
@@ -23,6 +24,8 @@ enum Scaling {
         high: f32,
         original_context: f32,
     },
+    /// One for each pair of dimensions: how GGUF stores the above.
+    Divisors(Vec<f32>),
 }
 
 impl Rope {
@@ -45,6 +48,9 @@ impl Rope {
                 high: positive("high_freq_factor")?,
                 original_context: positive("original_max_position_embeddings")?,
             },
+            Some("divisors") => Scaling::Divisors(
+                Vec::deserialize(&parameters["divisors"]).map_err(|error| format!("rope divisors: {error}"))?,
+            ),
             _ => return Err(format!("rope scaling {parameters} is not supported (only default, linear and llama3)")),
         };
         let theta = parameters["rope_theta"].as_f64().unwrap_or(theta);
@@ -58,12 +64,13 @@ impl Rope {
     /// Radians for each position, for each pair of a head's dimensions. Rounded to f32 where transformers rounds.
     pub fn frequencies(&self, head_dim: usize) -> Vec<f32> {
         let base = |pair: usize| 1.0 / libm::pow(self.theta, f64::from((2 * pair) as f32 / head_dim as f32)) as f32;
-        (0..head_dim / 2).map(|pair| self.scaled(base(pair))).collect()
+        (0..head_dim / 2).map(|pair| self.scaled(pair, base(pair))).collect()
     }
 
-    fn scaled(&self, frequency: f32) -> f32 {
+    fn scaled(&self, pair: usize, frequency: f32) -> f32 {
         match self.scaling {
             Scaling::None => frequency,
+            Scaling::Divisors(ref divisors) => frequency / divisors.get(pair).unwrap_or(&1.0),
             Scaling::Linear { factor } => frequency / factor,
             Scaling::Llama3 { factor, low, high, original_context } => {
                 let turns = original_context / (TAU / frequency);

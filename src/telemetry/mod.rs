@@ -21,6 +21,7 @@ pub use tenants::{Outcome, TenantMetrics};
 pub struct MetricsSetup<'a> {
     pub model_name: &'a str,
     pub pages: usize,
+    pub cache_dtype: crate::tensor::KvDtype,
     pub token_budget: usize,
     pub prefix_cache: bool,
     pub drafter: Option<&'static str>,

@@ -34,8 +34,30 @@ impl HeadShape {
     }
 }
 
+/// How cached keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum KvDtype {
+    #[default]
+    F32,
+    F16,
+}
+
+impl KvDtype {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 => 2,
+        }
+    }
+
+    pub fn bits(self) -> usize {
+        8 * self.bytes()
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
+    pub dtype: KvDtype,
     pub layers: usize,
     pub heads: HeadShape,
     /// The width of the final state that each position keeps, so that it can be scored without recomputing it.

@@ -1,5 +1,7 @@
 //! Weights as a checkpoint stores them.
 
+use super::quant::{Quant, QuantBlock};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     Bf16,
@@ -19,30 +21,87 @@ impl Dtype {
     #[inline]
     pub fn widen(self, bytes: &[u8]) -> f32 {
         match self {
-            Self::Bf16 => half::bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            Self::Bf16 => f32::from_le_bytes([0, 0, bytes[0], bytes[1]]),
             Self::F16 => half::f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
             Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
         }
     }
 }
 
-/// A row-major matrix; a vector has one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    Float(Dtype),
+    Blocks(Quant),
+}
+
+impl Encoding {
+    /// The values in its smallest unit, and that unit's bytes.
+    pub const fn unit(self) -> (usize, usize) {
+        match self {
+            Self::Float(dtype) => (1, dtype.bytes()),
+            Self::Blocks(quant) => (quant.shape().block, quant.shape().stored_bytes),
+        }
+    }
+
+    pub const fn bytes_for(self, values: usize) -> usize {
+        values.div_ceil(self.unit().0) * self.unit().1
+    }
+}
+
+/// A row-major matrix; a vector has one value in each row.
 #[derive(Clone, Copy)]
 pub struct StoredTensor<'a> {
-    pub dtype: Dtype,
+    pub encoding: Encoding,
     pub rows: usize,
     pub columns: usize,
-    pub bytes: &'a [u8],
+    bytes: &'a [u8],
+    /// Within each head of so many rows, the two halves are stored interleaved.
+    interleaved_head: Option<usize>,
 }
 
 impl<'a> StoredTensor<'a> {
-    pub fn row(&self, index: usize) -> Self {
-        let size = self.columns * self.dtype.bytes();
-        Self { rows: 1, bytes: &self.bytes[index * size..][..size], ..*self }
+    pub fn new(encoding: Encoding, rows: usize, columns: usize, bytes: &'a [u8]) -> Self {
+        assert!(columns.is_multiple_of(encoding.unit().0) && bytes.len() == rows * encoding.bytes_for(columns));
+        Self { encoding, rows, columns, bytes, interleaved_head: None }
     }
 
-    pub fn values(&self) -> impl Iterator<Item = f32> + use<'a> {
-        let dtype = self.dtype;
-        self.bytes.chunks_exact(dtype.bytes()).map(move |bytes| dtype.widen(bytes))
+    /// For queries and keys that were stored to be rotated in neighbouring pairs.
+    pub fn deinterleaved(self, head_rows: usize) -> Self {
+        assert!(head_rows.is_multiple_of(2) && self.rows.is_multiple_of(head_rows));
+        Self { interleaved_head: Some(head_rows), ..self }
     }
+
+    pub fn row_bytes(&self, row: usize) -> &'a [u8] {
+        let interleaved = |head: usize| row / head * head + row % (head / 2) * 2 + row % head / (head / 2);
+        let size = self.encoding.bytes_for(self.columns);
+        &self.bytes[self.interleaved_head.map_or(row, interleaved) * size..][..size]
+    }
+
+    /// Fills the first `columns` of `out`.
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        let (bytes, out) = (self.row_bytes(row), &mut out[..self.columns]);
+        match self.encoding {
+            // One loop for each type, so that each is vectorized.
+            Encoding::Float(Dtype::Bf16) => widen::<2>(bytes, out, |bytes| Dtype::Bf16.widen(bytes)),
+            Encoding::Float(Dtype::F16) => widen::<2>(bytes, out, |bytes| Dtype::F16.widen(bytes)),
+            Encoding::Float(Dtype::F32) => widen::<4>(bytes, out, |bytes| Dtype::F32.widen(bytes)),
+            Encoding::Blocks(quant) => {
+                let (shape, mut block) = (quant.shape(), QuantBlock::default());
+                for (bytes, out) in bytes.chunks_exact(shape.stored_bytes).zip(out.chunks_exact_mut(shape.block)) {
+                    block.read(quant, bytes);
+                    block.dequantize(shape, out);
+                }
+            }
+        }
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.columns];
+        values.chunks_exact_mut(self.columns).enumerate().for_each(|(row, out)| self.read_row(row, out));
+        values
+    }
+}
+
+fn widen<const SIZE: usize>(bytes: &[u8], out: &mut [f32], one: impl Fn(&[u8]) -> f32) {
+    out.iter_mut().zip(bytes.as_chunks::<SIZE>().0).for_each(|(value, bytes)| *value = one(bytes));
 }

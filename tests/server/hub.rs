@@ -78,6 +78,10 @@ fn the_endpoint_the_token_the_cache_and_offline_mode_work() {
     let wanted = bits(&Server::start(folder.path(), "").post(COMPLETIONS, &request));
     assert_eq!(bits(&Server::spawn(start("secret", "0")).post(COMPLETIONS, &request)), wanted);
     assert!(home.path().join(format!("hub/models--acme--tiny/snapshots/{COMMIT}/model-1.safetensors")).exists());
+    std::fs::write(folder.path().join("old.gguf"), b"GGUF\x01\0\0\0").unwrap();
+    let mut one_file = command("acme/tiny/old.gguf", "");
+    one_file.env_clear().envs(start("secret", "0").get_envs().filter_map(|(name, value)| Some((name, value?))));
+    assert!(refusal(one_file).contains("acme/tiny/old.gguf: GGUF version 1 is not supported"));
     let requests = hub.requests.load(SeqCst);
     assert_eq!(bits(&Server::spawn(start("", "1")).post(COMPLETIONS, &request)), wanted);
     assert_eq!(hub.requests.load(SeqCst), requests);

@@ -56,7 +56,7 @@ fn a_bad_config_is_refused_by_name() {
         (json!({"vocab_size": null}), "`vocab_size` is missing"),
         (json!({"num_attention_heads": 0}), "`num_attention_heads` must be an integer from 1"),
         (json!({"num_hidden_layers": 3}), "model.layers.2.input_layernorm.weight: the weights have no such tensor"),
-        (json!({"intermediate_size": 80}), "its shape is [72, 56], but config.json implies [80, 56]"),
+        (json!({"intermediate_size": 80}), "its shape is [72, 56], but the model's settings imply [80, 56]"),
     ];
     for (change, phrase) in changes {
         let mut model = TinyModel::random();

@@ -12,6 +12,7 @@ mod lifecycle;
 mod loading;
 mod own_row;
 mod padded_head;
+mod precision;
 mod real_model;
 mod same_bits;
 mod scoring;

@@ -26,16 +26,28 @@ fn has_kernels(set: &str) -> bool {
         #[cfg(target_arch = "x86_64")]
         "avx2" => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
         #[cfg(target_arch = "x86_64")]
-        "avx512" => is_x86_feature_detected!("avx512dq"),
+        "avx512" => is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512bw"),
+        #[cfg(target_arch = "aarch64")]
+        "neon" => std::arch::is_aarch64_feature_detected!("dotprod"),
         other => other == "portable",
     }
 }
 
 #[test]
 fn nothing_about_the_run_changes_a_bit() {
+    check_every_setup("");
+}
+
+#[test]
+fn nor_does_it_with_quantized_weights_and_a_16_bit_cache() {
+    check_every_setup("--quantization q8_0 --kv-cache-dtype f16");
+    check_every_setup("--quantization q4_0");
+}
+
+fn check_every_setup(precision: &str) {
     let folder = TinyModel::random().save();
     let requests = requests();
-    let alone = Server::start(folder.path(), "--speculation off --no-prefix-cache --threads 1");
+    let alone = Server::start(folder.path(), &format!("{precision} --speculation off --no-prefix-cache --threads 1"));
     let wanted: Vec<String> = requests.iter().map(|request| bits(&alone.post(COMPLETIONS, request))).collect();
     assert_ne!(bits(&alone.post(COMPLETIONS, &merged(&requests[1], json!({"seed": 9})))), wanted[1]);
 
@@ -47,11 +59,12 @@ fn nothing_about_the_run_changes_a_bit() {
         ("--kv-cache-tokens 208 --draft-tokens 3".to_owned(), "vllm:num_preemptions_total"),
         ("--kv-cache-tokens 208 --no-prefix-cache".to_owned(), "vllm:num_preemptions_total"),
     ];
-    let sets = ["portable", "avx2", "avx512"].into_iter().filter(|set| has_kernels(set));
+    let sets = ["portable", "avx2", "avx512", "neon"].into_iter().filter(|set| has_kernels(set));
     setups.extend(sets.map(|set| (format!("--cpu-kernels {set}"), cached)));
     // Its choices are certain to share steps, and to outgrow the small cache.
     let crowd = json!({"prompt": "abcab", "n": 6, "max_tokens": 150, "ignore_eos": true});
     for (flags, evidence) in setups {
+        let flags = format!("{precision} {flags}");
         let server = Server::start(folder.path(), &flags);
         let bodies = [std::slice::from_ref(&crowd), &requests].concat();
         let cold = server.post_together(COMPLETIONS, &bodies).split_off(1);

@@ -8,7 +8,7 @@ use clap::builder::{BoolishValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use crate::api::Limits;
-use crate::cli::compute::ComputeArguments;
+use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::count;
 use crate::draft::{DraftSizing, Drafter, LookupDrafter};
 use crate::engine::EngineOptions;
@@ -26,7 +26,7 @@ pub enum Speculation {
 
 #[derive(Args)]
 pub struct ServeArguments {
-    /// A Hugging Face Hub id, or a folder
+    /// A Hugging Face Hub id, a folder, or a GGUF file
     #[arg(long, env = "VERIROW_MODEL", value_name = "ID|PATH", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
     pub model: String,
 
@@ -83,6 +83,9 @@ pub struct ServeArguments {
 
     #[command(flatten)]
     pub compute: ComputeArguments,
+
+    #[command(flatten)]
+    pub precision: PrecisionArguments,
 
     /// The most tokens in a prompt and its reply [default: the model's, as far as the KV cache holds it]
     #[arg(long, env = "VERIROW_MAX_MODEL_LEN", value_name = "N", value_parser = count(2, 1 << 32))]
@@ -151,7 +154,7 @@ impl ServeArguments {
 
     pub fn load_options(&self) -> LoadOptions {
         let capacity = CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens };
-        LoadOptions { capacity, template_date: self.template_date }
+        LoadOptions { capacity, precision: self.precision.precision(), template_date: self.template_date }
     }
 
     pub fn limits(&self) -> Limits {

@@ -65,6 +65,7 @@ async fn serve<B: Backend>(
     let metrics = Arc::new(Metrics::new(&MetricsSetup {
         model_name: &model_name,
         pages: card.capacity.pages,
+        cache_dtype: card.precision.kv_dtype,
         token_budget: options.token_budget,
         prefix_cache: options.prefix_cache,
         drafter: options.drafter.as_ref().map(|drafter| drafter.name()),

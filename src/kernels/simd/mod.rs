@@ -1,5 +1,20 @@
 //! The vector abstraction under every kernel, and the choice of its implementation at run time.
 
+/// Methods whose whole body is intrinsics of the implementing instruction set.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($($($word:ident)+ ($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        $($word)+ (self, $($argument: $type),*) $(-> $output)? {
+            // SAFETY: `self` exists only where `detect` found these instructions. Memory is touched through a checked
+            // slice, or through a pointer that the caller of an unsafe method vouches for.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -21,6 +36,10 @@ pub trait Simd: Copy + Send + Sync {
     type Vector: Copy;
     /// One f64 for each lane.
     type Sums: Copy;
+    /// 32 bits for each lane.
+    type Ints: Copy;
+    /// [`Self::dot_quads`] keeps two wrapping 16-bit sums in a lane: of its first two products, and of its last two.
+    const HALVED_DOTS: bool = false;
 
     /// Runs `kernel` as a function of its own, with this instruction set enabled.
     fn run<K: Kernel>(self, kernel: K) -> K::Output;
@@ -48,6 +67,23 @@ pub trait Simd: Copy + Send + Sync {
     fn add_to_sums(self, sums: Self::Sums, a: Self::Vector) -> Self::Sums;
     fn write_sums(self, sums: Self::Sums, out: &mut [f64]);
 
+    fn splat_word(self, word: u32) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn shift_left(self, a: Self::Ints, bits: u32) -> Self::Ints;
+    fn shift_right(self, a: Self::Ints, bits: u32) -> Self::Ints;
+    /// Adds to each lane the products of its four `codes`, which are below 64, and its four signed `values`.
+    fn dot_quads(self, sums: Self::Ints, codes: Self::Ints, values: Self::Ints) -> Self::Ints;
+    /// Each lane's sum from [`Self::dot_quads`]. If it is halved, each half must have come back into range.
+    #[inline(always)]
+    fn quad_totals(self, sums: Self::Ints) -> Self::Ints {
+        sums
+    }
+    /// Adds to each lane the products of its two `weights`, from [`Self::load_pairs`], and two 16-bit `values`, which
+    /// are the same in all lanes.
+    fn dot_pairs(self, sums: Self::Ints, weights: Self::Ints, values: Self::Ints) -> Self::Ints;
+    fn to_floats(self, a: Self::Ints) -> Self::Vector;
+
     /// Hints that the line at `address`, which need not be valid, will be read soon.
     fn prefetch(self, address: *const u8);
 
@@ -65,6 +101,17 @@ pub trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `2 * LANES` values must be readable at `from`.
     unsafe fn load_bf16_pairs(self, from: *const u16) -> [Self::Vector; 2];
+    /// # Safety
+    /// `LANES` signed bytes must be readable at `from`.
+    unsafe fn load_i8(self, from: *const u8) -> Self::Vector;
+    /// # Safety
+    /// `4 * LANES` bytes must be readable at `from`.
+    unsafe fn load_words(self, from: *const u8) -> Self::Ints;
+    /// The even and the odd bytes of each lane, as signed weights times 256.
+    ///
+    /// # Safety
+    /// `4 * LANES` bytes must be readable at `from`.
+    unsafe fn load_pairs(self, from: *const u8) -> [Self::Ints; 2];
 
     #[inline(always)]
     fn read(self, from: &[f32]) -> Self::Vector {
@@ -111,6 +158,7 @@ pub enum InstructionSet {
     Portable,
     Avx2,
     Avx512,
+    Neon,
 }
 
 impl InstructionSet {
@@ -119,6 +167,7 @@ impl InstructionSet {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Neon => "neon",
         }
     }
 }
@@ -131,6 +180,8 @@ pub enum Isa {
     Avx2(x86::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(x86::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
 }
 
 impl Isa {
@@ -141,16 +192,20 @@ impl Isa {
             InstructionSet::Avx2 => x86::Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512 => x86::Avx512::detect().map(Self::Avx512),
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon => neon::Neon::detect().map(Self::Neon),
             _ => None,
         }
     }
 
     /// Every set that this CPU can run, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        [InstructionSet::Avx512, InstructionSet::Avx2, InstructionSet::Portable].into_iter().filter_map(Self::detect)
+        [InstructionSet::Avx512, InstructionSet::Avx2, InstructionSet::Neon, InstructionSet::Portable]
+            .into_iter()
+            .filter_map(Self::detect)
     }
 
+    #[cfg(any(test, fuzzing))]
     pub fn best() -> Self {
         Self::available().next().expect("the portable kernels run everywhere")
     }
@@ -162,6 +217,8 @@ impl Isa {
             Self::Avx2(_) => InstructionSet::Avx2,
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => InstructionSet::Avx512,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => InstructionSet::Neon,
         }
     }
 
@@ -172,7 +229,13 @@ impl Isa {
             Self::Avx2(simd) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(simd) => simd.run(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(simd) => simd.run(kernel),
         }
+    }
+
+    pub(super) fn lanes(self) -> usize {
+        self.lanes_and_registers().0
     }
 
     /// The lanes of a vector, and the number of vector registers.

@@ -4,8 +4,10 @@ use std::array::from_fn;
 
 use super::{Kernel, Simd};
 
-const LANES: usize = 8;
+/// As many as AVX-512 has, so that a machine without it tests that layout too.
+const LANES: usize = 16;
 type Lanes = [f32; LANES];
+type Words = [u32; LANES];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -24,9 +26,10 @@ macro_rules! lanewise {
 
 impl Simd for Portable {
     const LANES: usize = LANES;
-    const REGISTERS: usize = 16;
+    const REGISTERS: usize = 8;
     type Vector = Lanes;
     type Sums = [f64; LANES];
+    type Ints = Words;
 
     #[inline(never)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -47,7 +50,7 @@ impl Simd for Portable {
         [value; LANES]
     }
 
-    #[inline]
+    #[inline(never)]
     fn mul_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
         from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
     }
@@ -88,6 +91,69 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn splat_word(self, word: u32) -> Words {
+        [word; LANES]
+    }
+
+    #[inline(always)]
+    fn and(self, a: Words, b: Words) -> Words {
+        from_fn(|lane| a[lane] & b[lane])
+    }
+
+    #[inline(always)]
+    fn or(self, a: Words, b: Words) -> Words {
+        from_fn(|lane| a[lane] | b[lane])
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: Words, bits: u32) -> Words {
+        a.map(|word| word << bits)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: Words, bits: u32) -> Words {
+        a.map(|word| word >> bits)
+    }
+
+    #[inline(never)]
+    fn dot_quads(self, sums: Words, codes: Words, values: Words) -> Words {
+        let product =
+            |lane: usize, bit: u32| i32::from((codes[lane] >> bit) as u8) * i32::from((values[lane] >> bit) as i8);
+        from_fn(|lane| sums[lane].wrapping_add_signed((0..4).map(|byte| product(lane, 8 * byte)).sum()))
+    }
+
+    #[inline(never)]
+    fn dot_pairs(self, sums: Words, weights: Words, values: Words) -> Words {
+        let product =
+            |lane: usize, bit: u32| i32::from((weights[lane] >> bit) as i16) * i32::from((values[lane] >> bit) as i16);
+        from_fn(|lane| sums[lane].wrapping_add_signed(product(lane, 0).wrapping_add(product(lane, 16))))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, a: Words) -> Lanes {
+        a.map(|word| word as i32 as f32)
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> Lanes {
+        // SAFETY: the caller vouches for the range.
+        unsafe { from.cast::<[i8; LANES]>().read() }.map(f32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_words(self, from: *const u8) -> Words {
+        // SAFETY: the caller vouches for the range.
+        unsafe { from.cast::<[[u8; 4]; LANES]>().read() }.map(u32::from_le_bytes)
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs(self, from: *const u8) -> [Words; 2] {
+        // SAFETY: the caller vouches for the range.
+        let words = unsafe { self.load_words(from) };
+        [words.map(|word| word << 8 & 0xff00_ff00), words.map(|word| word & 0xff00_ff00)]
+    }
+
+    #[inline(always)]
     fn prefetch(self, _: *const u8) {}
 
     #[inline(always)]
@@ -102,7 +168,7 @@ impl Simd for Portable {
         unsafe { to.cast::<Lanes>().write_unaligned(value) }
     }
 
-    #[inline]
+    #[inline(never)]
     unsafe fn load_f16(self, from: *const u16) -> Lanes {
         // SAFETY: the caller vouches for the range.
         let bits = unsafe { from.cast::<[u16; LANES]>().read_unaligned() };

@@ -4,19 +4,8 @@ use std::arch::x86_64::*;
 
 use super::{Kernel, Simd};
 
-/// Methods whose whole body is intrinsics of the implementing instruction set.
-macro_rules! intrinsics {
-    ($($($word:ident)+ ($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
-        #[inline(always)]
-        $($word)+ (self, $($argument: $type),*) $(-> $output)? {
-            // SAFETY: `self` exists only where `detect` found these instructions. Memory is touched through a checked
-            // slice, or through a pointer that the caller of an unsafe method vouches for.
-            unsafe { $body }
-        }
-    )*};
-}
-
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
+const HIGH_BYTE: i16 = 0xff00_u16 as i16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -29,11 +18,22 @@ impl Avx2 {
     }
 }
 
+/// Hides a sum from the optimizer, which would otherwise regroup a tile's integer additions and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: it has no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
     type Vector = __m256;
     type Sums = [__m256d; 2];
+    type Ints = __m256i;
+    const HALVED_DOTS: bool = true;
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -73,6 +73,28 @@ impl Simd for Avx2 {
             _mm256_storeu_pd(out[4..8].as_mut_ptr(), sums[1]);
         }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn splat_word(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn shift_left(a: __m256i, bits: u32) -> __m256i { _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
+        fn shift_right(a: __m256i, bits: u32) -> __m256i { _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
+        // Codes below 64 can't saturate the 16-bit sum of two products.
+        fn dot_quads(sums: __m256i, codes: __m256i, values: __m256i) -> __m256i {
+            in_order(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, values)))
+        }
+        fn quad_totals(sums: __m256i) -> __m256i { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
+        fn dot_pairs(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
+            in_order(_mm256_add_epi32(sums, _mm256_madd_epi16(weights, values)))
+        }
+        fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        unsafe fn load_i8(from: *const u8) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
+        }
+        unsafe fn load_words(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        unsafe fn load_pairs(from: *const u8) -> [__m256i; 2] {
+            let bytes = _mm256_loadu_si256(from.cast());
+            [_mm256_slli_epi16::<8>(bytes), _mm256_and_si256(bytes, _mm256_set1_epi16(HIGH_BYTE))]
+        }
         unsafe fn load(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
         unsafe fn store(value: __m256, to: *mut f32) { _mm256_storeu_ps(to, value) }
         unsafe fn load_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
@@ -89,7 +111,10 @@ pub struct Avx512(());
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        let found = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vnni");
         Avx2::detect().filter(|_| found).map(|_| Self(()))
     }
 }
@@ -99,11 +124,12 @@ impl Simd for Avx512 {
     const REGISTERS: usize = 32;
     type Vector = __m512;
     type Sums = [__m512d; 2];
+    type Ints = __m512i;
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512dq")]
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vnni")]
         fn enabled<K: Kernel>(simd: Avx512, kernel: K) -> K::Output {
             kernel.run(simd)
         }
@@ -138,6 +164,22 @@ impl Simd for Avx512 {
             _mm512_storeu_pd(out[8..16].as_mut_ptr(), sums[1]);
         }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn shift_left(a: __m512i, bits: u32) -> __m512i { _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
+        fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
+        fn dot_quads(sums: __m512i, codes: __m512i, values: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, values) }
+        fn dot_pairs(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { _mm512_dpwssd_epi32(sums, weights, values) }
+        fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        unsafe fn load_i8(from: *const u8) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
+        }
+        unsafe fn load_words(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        unsafe fn load_pairs(from: *const u8) -> [__m512i; 2] {
+            let bytes = _mm512_loadu_si512(from.cast());
+            [_mm512_slli_epi16::<8>(bytes), _mm512_and_si512(bytes, _mm512_set1_epi16(HIGH_BYTE))]
+        }
         unsafe fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
         unsafe fn store(value: __m512, to: *mut f32) { _mm512_storeu_ps(to, value) }
         unsafe fn load_f16(from: *const u16) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }

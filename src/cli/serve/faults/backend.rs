@@ -2,7 +2,7 @@
 
 use crate::backend::{Attention, Backend, BackendError, CpuBackend, Result};
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, KvShape, StoredTensor};
+use crate::tensor::{Batch, KvShape, Quantization, StoredTensor};
 
 /// Panics between two layers, when some keys and values are written and others aren't.
 pub const PANIC: u8 = b'!';
@@ -44,8 +44,8 @@ impl Backend for Faulty {
     type Cache = <Cpu as Backend>::Cache;
 
     pass_on! {
-        fn load_matrix(parts: &[StoredTensor]) -> Result<Self::Matrix>;
-        fn load_gated_matrix(gate: StoredTensor, up: StoredTensor) -> Result<Self::Matrix>;
+        fn load_matrix(parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
+        fn load_gated_matrix(gate: StoredTensor, up: StoredTensor, quantization: Option<Quantization>) -> Result<Self::Matrix>;
         fn load_vector(values: Vec<f32>) -> Result<Self::Vector>;
         fn new_cache(shape: KvShape) -> Result<Self::Cache>;
         fn embed(table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);

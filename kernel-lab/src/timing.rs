@@ -1,0 +1,16 @@
+//! The least disturbed of a few runs.
+
+use std::time::{Duration, Instant};
+
+const LEAST_RUNS: usize = 3;
+const LEAST_TIME: Duration = Duration::from_millis(400);
+
+pub fn best_seconds(mut work: impl FnMut()) -> f64 {
+    let (first, mut best, mut runs) = (Instant::now(), f64::MAX, 0);
+    while runs < LEAST_RUNS || first.elapsed() < LEAST_TIME {
+        let start = Instant::now();
+        work();
+        (best, runs) = (best.min(start.elapsed().as_secs_f64()), runs + 1);
+    }
+    best
+}

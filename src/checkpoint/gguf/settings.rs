@@ -1,0 +1,127 @@
+//! A GGUF file's metadata, as the settings files that it was made from.
+
+use serde_json::{Value, json};
+
+use super::header::Header;
+use super::tokenizer::Vocabulary;
+use crate::tensor::StoredTensor;
+
+/// What Llama 3's rope scaling divides each frequency by.
+pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// Files often name only the end of a document, though their template ends a turn with one of these.
+const TURN_ENDS: [&str; 3] = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>"];
+
+impl Header {
+    fn get(&self, key: &str) -> &Value {
+        self.metadata.get(key).unwrap_or(&Value::Null)
+    }
+
+    fn architecture(&self) -> &str {
+        self.get("general.architecture").as_str().unwrap_or_default()
+    }
+
+    fn of_model(&self, key: &str) -> &Value {
+        self.get(&format!("{}.{key}", self.architecture()))
+    }
+
+    fn size(&self, key: &str) -> Result<u64, String> {
+        let size = self.of_model(key).as_u64().filter(|&size| size > 0);
+        size.ok_or_else(|| {
+            format!("`{}.{key}` must be a positive integer; got {}", self.architecture(), self.of_model(key))
+        })
+    }
+
+    fn head_dim(&self) -> Result<u64, String> {
+        let even_share = self.size("embedding_length")? / self.size("attention.head_count")?;
+        Ok(self.of_model("attention.key_length").as_u64().unwrap_or(even_share))
+    }
+
+    /// The rows of a query or key head, if the converter interleaved their halves.
+    pub fn interleaved_head(&self) -> Option<usize> {
+        self.head_dim().ok().filter(|_| ["llama", "smollm3"].contains(&self.architecture())).map(|rows| rows as usize)
+    }
+
+    /// `file` is the whole GGUF file.
+    pub fn model_config(&self, file: &[u8]) -> Result<Value, String> {
+        let window = self.of_model("attention.sliding_window");
+        let family = match self.architecture() {
+            "llama" if !window.is_null() => "mistral",
+            known @ ("llama" | "qwen2" | "qwen3" | "smollm3") if window.is_null() => known,
+            "qwen2" | "qwen3" | "smollm3" => {
+                return Err("a sliding window is not supported for this architecture".to_owned());
+            }
+            other => {
+                return Err(format!(
+                    "the architecture {other:?} is not supported (only llama, qwen2, qwen3 and smollm3)"
+                ));
+            }
+        };
+        if self.get("split.count").as_u64() > Some(1) {
+            return Err("it is one part of a split file; merge the parts with `llama-gguf-split --merge`".to_owned());
+        }
+        let (head_dim, rotated) = (self.head_dim()?, self.of_model("rope.dimension_count"));
+        if !rotated.is_null() && *rotated != head_dim {
+            return Err(format!("rotating {rotated} of a head's {head_dim} dimensions is not supported"));
+        }
+        let tensor = |name: &str| self.tensors.iter().find(|tensor| tensor.name == name);
+        let factor = self.of_model("rope.scaling.factor");
+        let scaling = match (tensor(ROPE_DIVISORS), self.of_model("rope.scaling.type").as_str()) {
+            (Some(divisors), _) if divisors.shape == [head_dim as usize / 2] => {
+                let divisors =
+                    StoredTensor::new(divisors.encoding, 1, divisors.shape[0], &file[divisors.bytes.clone()]);
+                json!({"rope_type": "divisors", "divisors": divisors.values()})
+            }
+            (Some(_), _) => {
+                return Err(format!("{ROPE_DIVISORS} must have one value for each pair of a head's dimensions"));
+            }
+            (None, Some("none")) => Value::Null,
+            (None, None) if factor.is_null() => Value::Null,
+            (None, kind) => json!({"rope_type": kind.unwrap_or("linear"), "factor": factor}),
+        };
+        Ok(json!({
+            "model_type": family,
+            "hidden_size": self.size("embedding_length")?,
+            "intermediate_size": self.size("feed_forward_length")?,
+            "num_hidden_layers": self.size("block_count")?,
+            "num_attention_heads": self.size("attention.head_count")?,
+            "num_key_value_heads": self.of_model("attention.head_count_kv"),
+            "head_dim": head_dim,
+            "max_position_embeddings": self.size("context_length")?,
+            "rms_norm_eps": self.of_model("attention.layer_norm_rms_epsilon"),
+            "rope_theta": self.of_model("rope.freq_base").as_f64().unwrap_or(1e4),
+            "rope_scaling": scaling,
+            "sliding_window": window,
+            "vocab_size": tensor("token_embd.weight").ok_or("it has no tensor token_embd.weight")?.shape[0],
+            "tie_word_embeddings": tensor("output.weight").is_none(),
+            "attention_bias": tensor("blk.0.attn_q.bias").is_some(),
+        }))
+    }
+
+    pub fn tokenizer_config(&self, vocabulary: &Vocabulary) -> Value {
+        let mut config = json!({"chat_template": self.get("tokenizer.chat_template")});
+        for (name, role) in
+            [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")]
+        {
+            if let Some((_, text)) = vocabulary.named(role) {
+                config[name] = text.into();
+            }
+        }
+        config
+    }
+
+    pub fn generation_config(&self, vocabulary: &Vocabulary) -> Value {
+        let template = self.get("tokenizer.chat_template").as_str().unwrap_or_default();
+        let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| Some(vocabulary.named(role)?.0));
+        let in_template =
+            TURN_ENDS.into_iter().filter(|end| template.contains(end)).filter_map(|end| vocabulary.id_of(end));
+        let sampling = |key: &str| self.get(&format!("general.sampling.{key}"));
+        json!({
+            "eos_token_id": named.chain(in_template).collect::<std::collections::BTreeSet<_>>(),
+            "temperature": sampling("temp"),
+            "top_k": sampling("top_k"),
+            "top_p": sampling("top_p"),
+            "min_p": sampling("min_p"),
+            "repetition_penalty": sampling("penalty_repeat"),
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! A GGUF file's vocabulary, as the `tokenizer.json` that it was made from.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+
+const UNKNOWN: u64 = 2;
+const CONTROL: u64 = 3;
+const USER_DEFINED: u64 = 4;
+const NORMAL: u64 = 1;
+
+/// How a byte-level tokenizer cuts text into words.
+#[derive(Clone, Copy, PartialEq)]
+enum Splitter {
+    Gpt2,
+    SmolLm,
+    Llama3,
+    Qwen2,
+}
+
+/// By `tokenizer.ggml.pre`.
+const SPLITTERS: [(&str, Splitter); 8] = [
+    ("gpt-2", Splitter::Gpt2),
+    ("smollm", Splitter::SmolLm),
+    ("llama-bpe", Splitter::Llama3),
+    ("llama3", Splitter::Llama3),
+    ("llama-v3", Splitter::Llama3),
+    ("smaug-bpe", Splitter::Llama3),
+    ("qwen2", Splitter::Qwen2),
+    ("deepseek-r1-qwen", Splitter::Qwen2),
+];
+
+impl Splitter {
+    fn steps(self) -> Value {
+        let words = |digits: &str| {
+            let pattern = [
+                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
+                digits,
+                r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+            ];
+            json!({"type": "Split", "pattern": {"Regex": pattern.join("|")}, "behavior": "Isolated", "invert": false})
+        };
+        match self {
+            Self::Gpt2 => json!([byte_level(true)]),
+            Self::SmolLm => json!([{"type": "Digits", "individual_digits": true}, byte_level(true)]),
+            Self::Llama3 => json!([words(r"\p{N}{1,3}"), byte_level(false)]),
+            Self::Qwen2 => json!([words(r"\p{N}"), byte_level(false)]),
+        }
+    }
+}
+
+fn byte_level(use_regex: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex})
+}
+
+pub struct Vocabulary<'a> {
+    metadata: &'a Map<String, Value>,
+    tokens: Vec<&'a str>,
+}
+
+impl<'a> Vocabulary<'a> {
+    pub fn new(metadata: &'a Map<String, Value>) -> Result<Self, String> {
+        let mut vocabulary = Self { metadata, tokens: Vec::new() };
+        let tokens = vocabulary.get("tokens").as_array().and_then(|tokens| tokens.iter().map(Value::as_str).collect());
+        vocabulary.tokens = tokens.ok_or("`tokenizer.ggml.tokens` must be a list of strings")?;
+        // Converters make up tokens for the head's padding, which must stay out of every distribution.
+        while vocabulary.tokens.last().is_some_and(|last| *last == format!("[PAD{}]", vocabulary.tokens.len() - 1)) {
+            vocabulary.tokens.pop();
+        }
+        Ok(vocabulary)
+    }
+
+    fn get(&self, key: &str) -> &'a Value {
+        self.metadata.get(&format!("tokenizer.ggml.{key}")).unwrap_or(&Value::Null)
+    }
+
+    /// The id and the text of the token with a `role` such as `bos`.
+    pub fn named(&self, role: &str) -> Option<(usize, &'a str)> {
+        let id = self.get(&format!("{role}_token_id")).as_u64()? as usize;
+        Some((id, self.tokens.get(id)?))
+    }
+
+    pub fn id_of(&self, text: &str) -> Option<usize> {
+        self.tokens.iter().position(|token| *token == text)
+    }
+
+    pub fn to_json(&self) -> Result<Value, String> {
+        let types = self.get("token_type");
+        let kind = |id: usize| types[id].as_u64().unwrap_or(NORMAL);
+        let (mut tokenizer, adds_start) = match self.get("model").as_str() {
+            Some("gpt2") => self.byte_level_parts()?,
+            Some("llama") => (self.piece_parts(|id| kind(id) == NORMAL), true),
+            _ => return Err(format!("the tokenizer {} is not supported (only gpt2 and llama)", self.get("model"))),
+        };
+        let mut ids = Map::new();
+        for (id, &token) in self.tokens.iter().enumerate() {
+            ids.entry(token).or_insert(id.into());
+        }
+        tokenizer["model"]["vocab"] = ids.into();
+        let added = |id: usize| {
+            json!({"id": id, "content": self.tokens[id], "special": kind(id) != USER_DEFINED, "single_word": false,
+                   "lstrip": false, "rstrip": false, "normalized": false})
+        };
+        let is_added = |id: &usize| [UNKNOWN, CONTROL, USER_DEFINED].contains(&kind(*id));
+        tokenizer["added_tokens"] = (0..self.tokens.len()).filter(is_added).map(added).collect();
+
+        let (mut single, mut specials) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
+        for (role, by_default) in [("bos", adds_start), ("eos", false)] {
+            let adds = self.get(&format!("add_{role}_token")).as_bool().unwrap_or(by_default);
+            if let Some((id, text)) = self.named(role).filter(|_| adds) {
+                single.insert(
+                    if role == "bos" { 0 } else { single.len() },
+                    json!({"SpecialToken": {"id": role, "type_id": 0}}),
+                );
+                specials.insert(role.to_owned(), json!({"id": role, "ids": [id], "tokens": [text]}));
+            }
+        }
+        tokenizer["post_processor"] =
+            json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": specials});
+        Ok(tokenizer)
+    }
+
+    /// Also whether it puts a token before a text, unless the file says.
+    fn byte_level_parts(&self) -> Result<(Value, bool), String> {
+        let pre = self.get("pre");
+        let &(name, splitter) = SPLITTERS.iter().find(|(name, _)| pre == name).ok_or_else(|| {
+            format!("`tokenizer.ggml.pre` {pre} is not supported (only {})", SPLITTERS.map(|(name, _)| name).join(", "))
+        })?;
+        let parts = json!({
+            "normalizer": (splitter == Splitter::Qwen2).then(|| json!({"type": "NFC"})),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitter.steps()},
+            "decoder": byte_level(true),
+            "model": {"type": "BPE", "merges": self.get("merges"), "ignore_merges": splitter == Splitter::Llama3},
+        });
+        Ok((parts, name.starts_with("llama")))
+    }
+
+    /// SentencePiece joins the neighbours whose join has the best score, so its merges follow from the scores.
+    fn piece_parts(&self, is_normal: impl Fn(usize) -> bool) -> Value {
+        let mut order: Vec<usize> = (0..self.tokens.len()).filter(|&id| is_normal(id)).collect();
+        let ids: HashMap<&str, usize> = order.iter().map(|&id| (self.tokens[id], id)).collect();
+        let scores = self.get("scores");
+        let score = |id: usize| scores[id].as_f64().unwrap_or(0.0);
+        order.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
+        let mut merges = Vec::new();
+        for token in order.into_iter().map(|id| self.tokens[id]) {
+            let splits = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
+            merges.extend(splits.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+        }
+        let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+        let mut encoding = vec![replace(" ", "▁")];
+        let mut decoding = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+        if *self.get("add_space_prefix") != false {
+            encoding.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
+            decoding.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+        }
+        let unknown = self.named("unknown").map(|(_, text)| text);
+        json!({
+            "normalizer": {"type": "Sequence", "normalizers": encoding},
+            "decoder": {"type": "Sequence", "decoders": decoding},
+            "model": {"type": "BPE", "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
+        })
+    }
+}

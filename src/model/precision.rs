@@ -1,0 +1,22 @@
+//! The choices that trade accuracy for speed and memory.
+
+use crate::tensor::{KvDtype, Quantization};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Precision {
+    pub quantization: Option<Quantization>,
+    pub kv_dtype: KvDtype,
+}
+
+impl Precision {
+    /// For the embedding and the head, whose error goes straight into every logprob.
+    pub(super) fn table_quantization(self) -> Option<Quantization> {
+        self.quantization.and(Some(Quantization::Q8_0))
+    }
+
+    /// Such as `q8_0-kvf16`.
+    pub fn label(self) -> String {
+        let weights = self.quantization.map(|quantization| format!("{}-", quantization.name()));
+        format!("{}kvf{}", weights.unwrap_or_default(), self.kv_dtype.bits())
+    }
+}

@@ -1,0 +1,148 @@
+//! GGUF's quantized types, read into one form: unsigned codes, with a scale and perhaps a minimum for each group.
+
+use half::f16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quant {
+    Q8_0,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q4K,
+    Q5K,
+    Q6K,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QuantShape {
+    pub bits: usize,
+    /// Values that share a 16-bit scale.
+    pub block: usize,
+    /// Values that share an integer multiple of it.
+    pub group: usize,
+    /// If not, codes are centred on zero.
+    pub has_min: bool,
+    pub stored_bytes: usize,
+}
+
+impl QuantShape {
+    pub const fn groups(self) -> usize {
+        self.block / self.group
+    }
+
+    pub const fn centre(self) -> i32 {
+        1 << (self.bits - 1)
+    }
+}
+
+impl Quant {
+    pub const ALL: [Self; 8] =
+        [Self::Q8_0, Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q5_1, Self::Q4K, Self::Q5K, Self::Q6K];
+
+    pub const fn shape(self) -> QuantShape {
+        let (bits, block, group, has_min, stored_bytes) = match self {
+            Self::Q8_0 => (8, 32, 32, false, 34),
+            Self::Q4_0 => (4, 32, 32, false, 18),
+            Self::Q4_1 => (4, 32, 32, true, 20),
+            Self::Q5_0 => (5, 32, 32, false, 22),
+            Self::Q5_1 => (5, 32, 32, true, 24),
+            Self::Q4K => (4, 256, 32, true, 144),
+            Self::Q5K => (5, 256, 32, true, 176),
+            Self::Q6K => (6, 256, 16, false, 210),
+        };
+        QuantShape { bits, block, group, has_min, stored_bytes }
+    }
+}
+
+/// A value is `scale * group_scale * code - min * group_min`, or without a minimum, the same scales times the code's
+/// distance from the centre. A block of one group has group factors of one.
+pub struct QuantBlock {
+    pub scale: f16,
+    pub min: f16,
+    pub group_scales: [i8; 16],
+    pub group_mins: [i8; 16],
+    pub codes: [u8; 256],
+}
+
+impl Default for QuantBlock {
+    fn default() -> Self {
+        Self { scale: f16::ZERO, min: f16::ZERO, group_scales: [1; 16], group_mins: [1; 16], codes: [0; 256] }
+    }
+}
+
+impl QuantBlock {
+    /// One value serves for the blocks of one type only.
+    pub fn read(&mut self, quant: Quant, bytes: &[u8]) {
+        let half_at = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
+        let shape = quant.shape();
+        self.scale = half_at(if quant == Quant::Q6K { 208 } else { 0 });
+        match quant {
+            Quant::Q8_0 => self.codes[..32].iter_mut().zip(&bytes[2..34]).for_each(|(code, byte)| *code = byte ^ 0x80),
+            Quant::Q4_0 | Quant::Q4_1 | Quant::Q5_0 | Quant::Q5_1 => {
+                // These types add their minimum.
+                self.min = if shape.has_min { -half_at(2) } else { f16::ZERO };
+                let (header, nibbles) = bytes.split_at(bytes.len() - 16);
+                split_nibbles(nibbles, &mut self.codes[..32]);
+                if shape.bits == 5 {
+                    for (codes, fifths) in self.codes.as_chunks_mut::<8>().0.iter_mut().zip(&header[header.len() - 4..])
+                    {
+                        codes.iter_mut().enumerate().for_each(|(bit, code)| *code |= (fifths >> bit & 1) << 4);
+                    }
+                }
+            }
+            Quant::Q4K | Quant::Q5K => {
+                self.min = half_at(2);
+                self.read_six_bit_factors(&bytes[4..16]);
+                let (fifths, nibbles) = bytes[16..].split_at(bytes.len() - 16 - 128);
+                for (nibbles, codes) in nibbles.chunks_exact(32).zip(self.codes.chunks_exact_mut(64)) {
+                    split_nibbles(nibbles, codes);
+                }
+                for (bit, codes) in self.codes.chunks_exact_mut(32).enumerate() {
+                    codes.iter_mut().zip(fifths).for_each(|(code, fifths)| *code |= (fifths >> bit & 1) << 4);
+                }
+            }
+            Quant::Q6K => {
+                self.group_scales = std::array::from_fn(|group| bytes[192 + group] as i8);
+                for (half, codes) in self.codes.chunks_exact_mut(128).enumerate() {
+                    split_nibbles(&bytes[64 * half..][..64], codes);
+                    for (quarter, codes) in codes.chunks_exact_mut(32).enumerate() {
+                        let tops = &bytes[128 + 32 * half..][..32];
+                        codes.iter_mut().zip(tops).for_each(|(code, tops)| *code |= (tops >> (2 * quarter) & 3) << 4);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The first four scales and minimums have a byte each, whose spare bits top off the nibbles of the last four.
+    fn read_six_bit_factors(&mut self, bytes: &[u8]) {
+        for group in 0..4 {
+            let (scale, min, nibbles) = (bytes[group], bytes[4 + group], bytes[8 + group]);
+            (self.group_scales[group], self.group_mins[group]) = ((scale & 63) as i8, (min & 63) as i8);
+            self.group_scales[4 + group] = (scale >> 6 << 4 | nibbles & 15) as i8;
+            self.group_mins[4 + group] = (min >> 6 << 4 | nibbles >> 4) as i8;
+        }
+    }
+
+    /// `out` may be shorter than the block.
+    pub fn dequantize(&self, shape: QuantShape, out: &mut [f32]) {
+        for (group, (out, codes)) in out.chunks_mut(shape.group).zip(self.codes.chunks(shape.group)).enumerate() {
+            let scale = self.scale.to_f32() * f32::from(self.group_scales[group]);
+            let min = self.min.to_f32() * f32::from(self.group_mins[group]);
+            for (value, &code) in out.iter_mut().zip(codes) {
+                let centred = (i32::from(code) - shape.centre()) as f32;
+                *value = if shape.has_min { scale * f32::from(code) - min } else { scale * centred };
+            }
+        }
+    }
+}
+
+/// The low nibbles, and then the high ones.
+#[inline]
+fn split_nibbles(bytes: &[u8], codes: &mut [u8]) {
+    let (low, high) = codes.split_at_mut(bytes.len());
+    for ((low, high), byte) in low.iter_mut().zip(high).zip(bytes) {
+        (*low, *high) = (byte & 15, byte >> 4);
+    }
+}

@@ -1,0 +1,50 @@
+//! Quantizing weights at load, to the codes that GGUF's converters give.
+
+use half::f16;
+
+use super::quant::{Quant, QuantBlock};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Quantization {
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+impl Quantization {
+    pub fn quant(self) -> Quant {
+        match self {
+            Self::Q8_0 => Quant::Q8_0,
+            Self::Q4_0 => Quant::Q4_0,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
+        }
+    }
+
+    /// A NaN among the values makes the scale NaN.
+    pub fn quantize(self, values: &[f32; 32], block: &mut QuantBlock) {
+        let magnitude = |value: &f32| value.to_bits() & !(1 << 31);
+        let largest = values.iter().map(magnitude).fold(0, u32::max);
+        let scale = match self {
+            Self::Q8_0 => f32::from_bits(largest) / 127.0,
+            // The extreme value gets the code -8, which has no positive twin.
+            Self::Q4_0 => values.iter().find(|value| magnitude(value) == largest).map_or(0.0, |value| value / -8.0),
+        };
+        let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
+        block.scale = f16::from_f32(scale);
+        let pairs = block.codes.iter_mut().zip(values.map(|value| value * inverse));
+        match self {
+            // Rounds half away from zero, with no call into the platform's library.
+            Self::Q8_0 => {
+                pairs.for_each(|(code, steps)| *code = (steps + 0.5_f32.next_down().copysign(steps)) as i8 as u8 ^ 0x80)
+            }
+            Self::Q4_0 => pairs.for_each(|(code, steps)| *code = ((steps + 8.5) as u8).min(15)),
+        }
+    }
+}

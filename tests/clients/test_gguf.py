@@ -1,0 +1,162 @@
+"""GGUF files that llama.cpp's Python package wrote, against transformers and against that package's own reading."""
+
+import json
+import random
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import gguf
+import httpx
+import numpy as np
+import pytest
+import tokenizers
+from conftest import BINARY, FIXTURES, MODEL, serving
+from gguf import GGMLQuantizationType as Type
+from gguf_writer import Encoder, all_as, read_tensors, write
+from huggingface_hub import hf_hub_download
+
+FAMILIES = FIXTURES / "families"
+EXPECTED = json.loads((FAMILIES / "expected.json").read_text("utf-8"))
+F32 = all_as(Type.F32)
+TEXTS = ["It'S 12345.67  isn't\n\n\tit?\r\n", " é́ 你好 🙂 <|im_end|><think>x", "def f(x):\n    return  x**2  "]
+
+
+def post(url: str, path: str, **body: object) -> Any:
+    reply = httpx.post(url + path, json=body, timeout=120, trust_env=False)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def scored(model: str, *flags: str) -> tuple[list[int], np.ndarray]:
+    with serving(model, *flags) as url:
+        options = {"echo": True, "logprobs": 0, "temperature": 0, "ignore_eos": True, "max_tokens": 0}
+        logprobs = post(url, "/v1/completions", prompt=EXPECTED["text"], **options)["choices"][0]["logprobs"]
+    return logprobs["token_ids"], np.array(logprobs["token_logprobs"][1:])
+
+
+def refusal(model: str, *flags: str) -> str:
+    command = [BINARY, "serve", "--port", "0", "--model", model, *flags]
+    result = subprocess.run(command, check=False, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1, result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(("family", "pre"), [("llama3", "gpt-2"), ("mistral", None), ("qwen3", "gpt-2")])
+def test_a_family_matches_transformers(tmp_path: Path, family: str, pre: str | None) -> None:
+    ids, logprobs = scored(write(tmp_path / "m.gguf", FAMILIES / family, pre, F32))
+    case = EXPECTED["cases"][family]
+    assert ids == case["token_ids"][: -EXPECTED["new_tokens"]]
+    assert np.abs(logprobs - case["logprobs"][: len(logprobs)]).max() < 1e-4
+
+
+@pytest.mark.parametrize(("family", "kind"), [("qwen2", Type.F16), ("smollm3", Type.BF16)])
+def test_a_family_matches_its_folder_without_what_gguf_cannot_say(tmp_path: Path, family: str, kind: Type) -> None:
+    folder = shutil.copytree(FAMILIES / family, tmp_path / "folder")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"use_sliding_window": False, "no_rope_layer_interval": 4}))
+    assert (
+        np.abs(scored(write(tmp_path / "m.gguf", folder, "gpt-2", all_as(kind)))[1] - scored(str(folder))[1]).max()
+        < 1e-4
+    )
+
+
+def random_blocks(widen: bool) -> Encoder:
+    """Each matrix gets random bytes of the next type, with small scales."""
+    kinds = [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q5_1, Type.Q4_0, Type.Q4_1, Type.Q8_0] * 3
+    generator = np.random.default_rng(1)
+
+    def encode(name: str, values: np.ndarray) -> tuple[Type, np.ndarray]:
+        kind = Type.Q4_K if "ffn_gate" in name or "ffn_up" in name else kinds.pop()
+        size, stored = gguf.GGML_QUANT_SIZES[kind]
+        blocks = generator.integers(0, 256, (values.size // size, stored), np.uint8)
+        scales = {
+            Type.Q4_K: [2e-4, 15e-4], Type.Q5_K: [1e-4, 15e-4], Type.Q6_K: [4e-5], Type.Q8_0: [7e-4],
+            Type.Q4_0: [0.01], Type.Q5_0: [0.005], Type.Q4_1: [0.01, -0.075], Type.Q5_1: [0.005, -0.078],
+        }[kind]  # fmt: skip
+        blocks.view(np.float16)[:, slice(-1, None) if kind == Type.Q6_K else slice(len(scales))] = scales
+        blocks = blocks.reshape(len(values), -1)
+        return (Type.F32, gguf.dequantize(blocks, kind)) if widen else (kind, blocks)
+
+    return encode
+
+
+def test_mixed_types_give_the_logprobs_of_their_dequantized_values(tmp_path: Path) -> None:
+    wider = {32: 256, 40: 512, 16: 128, 267: 267}
+    tensors = read_tensors(FAMILIES / "smollm3")
+    tensors = {name: np.ones([wider[size] for size in values.shape], np.float32) for name, values in tensors.items()}
+    sizes = {"hidden_size": 256, "intermediate_size": 512}
+    quantized, widened = (
+        write(tmp_path / f"{widen}.gguf", FAMILIES / "smollm3", "gpt-2", random_blocks(widen), tensors, **sizes)
+        for widen in (False, True)
+    )
+    served, wanted = scored(quantized)[1], scored(widened)[1]
+    # Only the rounding of activations lies between them.
+    assert 0 < np.abs(served - wanted).mean() < 0.03 * wanted.std()
+    assert np.array_equal(served, scored(quantized, "--cpu-kernels", "portable", "--max-batch-tokens", "5")[1])
+    assert "already quantized" in refusal(quantized, "--quantization", "q8_0")
+
+
+def test_a_real_q8_0_file_chats_as_quantizing_at_load_does(tmp_path: Path, url: str) -> None:
+    folder = Path(hf_hub_download(MODEL, "model.safetensors")).parent
+    request = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    choices = []
+    for model in ([write(tmp_path / "m.gguf", folder, "smollm", all_as(Type.Q8_0))], [MODEL, "--quantization", "q8_0"]):
+        with serving(*model) as address:
+            choices += post(address, "/v1/chat/completions", **request, logprobs=True, max_tokens=40)["choices"]
+            assert all(post(address, "/tokenize", prompt=text) == post(url, "/tokenize", prompt=text) for text in TEXTS)
+    assert choices[0] == choices[1]
+    assert "Paris" in choices[0]["message"]["content"] and choices[0]["finish_reason"] == "stop"
+
+
+def test_a_vocabulary_of_llama_3s_kind_tokenizes_as_its_original(tmp_path: Path) -> None:
+    folder = shutil.copytree(FAMILIES / "smollm3", tmp_path / "folder")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download("HuggingFaceTB/SmolLM3-3B", name), folder)
+    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    size = original.get_vocab_size()
+    tensors = read_tensors(folder) | {"model.embed_tokens.weight": np.ones((size, 32), np.float32)}
+    with serving(write(tmp_path / "m.gguf", folder, "smaug-bpe", F32, tensors, vocab_size=size)) as url:
+        for text in TEXTS:
+            assert post(url, "/tokenize", prompt=text)["tokens"] == original.encode(text).ids
+
+
+def test_what_cannot_be_served_is_named(tmp_path: Path) -> None:
+    path, folder = tmp_path / "m.gguf", FAMILIES / "qwen3"
+
+    def with_tensor(name: str) -> str:
+        return write(path, folder, "gpt-2", F32, read_tensors(folder) | {name: np.ones(32, np.float32)})
+
+    assert "has the type Q2_K" in refusal(
+        write(path, folder, "gpt-2", lambda *_: (Type.Q2_K, np.zeros((1, 84), np.uint8)))
+    )
+    assert '"gemma3" is not supported' in refusal(write(path, folder, "gpt-2", F32, model_type="gemma3"))
+    assert '"tekken" is not supported' in refusal(write(path, folder, "tekken", F32))
+    assert '"blk.0.ffn_gate_inp.weight" is not supported' in refusal(with_tensor("blk.0.ffn_gate_inp.weight"))
+    assert "down_proj.bias: this architecture has no use" in refusal(with_tensor("blk.0.ffn_down.bias"))
+    assert "not a GGUF file" in refusal(str(folder / "config.json"))
+    assert "no such file" in refusal(str(tmp_path / "none.gguf"))
+
+
+def test_a_cut_file_is_refused_and_a_damaged_one_never_panics(tmp_path: Path) -> None:
+    path = tmp_path / "m.gguf"
+    whole = Path(write(path, FAMILIES / "llama3", "gpt-2", F32)).read_bytes()
+    header = gguf.GGUFReader(path).data_offset
+    for size in (4, 30, 500, header - 40, header + 40, len(whole) - 40):
+        path.write_bytes(whole[:size])
+        assert "cut short" in refusal(str(path))
+    generator, refused = random.Random(1), 0
+    for _ in range(150):
+        damaged = bytearray(whole)
+        damaged[generator.choice([*range(700), *range(header - 2500, header)])] = generator.choice([0, 1, 7, 128, 255])
+        path.write_bytes(damaged)
+        command = [BINARY, "serve", "--port", "0", "--model", path]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+            if server.stdout.readline():
+                server.kill()
+                continue
+            message = server.stderr.read()
+            assert server.wait() == 1 and message.count("\n") == 1 and "panic" not in message, message
+            refused += 1
+    assert refused > 75
