@@ -17,6 +17,8 @@ use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 pub use weights::Weights;
 
+const MAX_MESSAGE_CHARACTERS: usize = 1000;
+
 /// Why a model can't be served, in one line.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -24,7 +26,9 @@ pub struct LoadError(String);
 
 impl LoadError {
     pub fn new(message: impl Display) -> Self {
-        Self(message.to_string().split_whitespace().collect::<Vec<_>>().join(" "))
+        let words = message.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+        // It may quote a damaged file.
+        Self(words.chars().filter(|letter| !letter.is_control()).take(MAX_MESSAGE_CHARACTERS).collect())
     }
 }
 

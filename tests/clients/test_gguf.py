@@ -104,7 +104,7 @@ def test_a_real_q8_0_file_chats_as_quantizing_at_load_does(tmp_path: Path, url: 
     choices = []
     for model in ([write(tmp_path / "m.gguf", folder, "smollm", all_as(Type.Q8_0))], [MODEL, "--quantization", "q8_0"]):
         with serving(*model) as address:
-            choices += post(address, "/v1/chat/completions", **request, logprobs=True, max_tokens=40)["choices"]
+            choices += post(address, "/v1/chat/completions", **request, logprobs=True, max_tokens=300)["choices"]
             assert all(post(address, "/tokenize", prompt=text) == post(url, "/tokenize", prompt=text) for text in TEXTS)
     assert choices[0] == choices[1]
     assert "Paris" in choices[0]["message"]["content"] and choices[0]["finish_reason"] == "stop"
@@ -152,11 +152,12 @@ def test_a_cut_file_is_refused_and_a_damaged_one_never_panics(tmp_path: Path) ->
         damaged[generator.choice([*range(700), *range(header - 2500, header)])] = generator.choice([0, 1, 7, 128, 255])
         path.write_bytes(damaged)
         command = [BINARY, "serve", "--port", "0", "--model", path]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
-            if server.stdout.readline():
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+            line = server.stdout.readline()
+            if " INFO " in line:
                 server.kill()
                 continue
-            message = server.stderr.read()
-            assert server.wait() == 1 and message.count("\n") == 1 and "panic" not in message, message
+            assert line.startswith("error: ") and len(line) < 1100 and "panic" not in line, line
+            assert not server.stdout.read() and server.wait() == 1
             refused += 1
     assert refused > 75

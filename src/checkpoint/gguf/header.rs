@@ -7,6 +7,7 @@ use crate::tensor::{Dtype, Encoding, Quant};
 const DEFAULT_ALIGNMENT: u64 = 32;
 /// Several times what the largest tokenizers have. Each takes 72 bytes, however small it is in the file.
 const MAX_VALUES: u64 = 8_000_000;
+const MAX_NAME_BYTES: usize = 256;
 const MAX_NESTING: usize = 4;
 const MAX_DIMENSIONS: u32 = 4;
 const SUPPORTED_TYPES: &str = "F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K";
@@ -38,7 +39,7 @@ impl Header {
         let (tensor_count, key_count) = (reader.count()?, reader.count()?);
         let mut metadata = Map::new();
         for _ in 0..key_count {
-            let (key, kind) = (reader.string()?, reader.u32()?);
+            let (key, kind) = (reader.name()?, reader.u32()?);
             metadata.insert(key, reader.value(kind, 0)?);
         }
         let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>, _>>()?;
@@ -117,6 +118,11 @@ impl<'a> Reader<'a> {
         Ok(String::from_utf8_lossy(self.bytes(length)?).into_owned())
     }
 
+    fn name(&mut self) -> Result<String, String> {
+        let name = Some(self.string()?).filter(|name| name.len() <= MAX_NAME_BYTES);
+        name.ok_or_else(|| format!("the header is damaged: a name has more than {MAX_NAME_BYTES} bytes"))
+    }
+
     fn value(&mut self, kind: u32, depth: usize) -> Result<Value, String> {
         Ok(match kind {
             0 => u8::from_le_bytes(self.array()?).into(),
@@ -142,7 +148,7 @@ impl<'a> Reader<'a> {
 
     /// Its bytes are counted from the start of the data.
     fn tensor(&mut self) -> Result<TensorInfo, String> {
-        let (name, dimensions) = (self.string()?, self.u32()?);
+        let (name, dimensions) = (self.name()?, self.u32()?);
         let damaged = || format!("the header is damaged: the tensor {name:?} has an impossible shape or place");
         if !(1..=MAX_DIMENSIONS).contains(&dimensions) {
             return Err(damaged());
