@@ -66,6 +66,7 @@ impl Engine {
             pages: card.capacity.pages,
             token_budget: options.token_budget,
             shared_token_budget: options.shared_token_budget,
+            doubling_position: card.doubling_position,
             max_draft_tokens: options.drafter.as_ref().map_or(0, |_| options.draft_sizing.max_tokens()),
             prefix_cache: options.prefix_cache,
         });

@@ -132,6 +132,7 @@ impl SchedulerActor {
         // The model starts its next step before any text is made.
         self.step_began = None;
         self.step_if_idle();
+        self.metrics.steps.scheduling.record(now.elapsed());
         updates.into_iter().for_each(|(submission, update)| submission.updates.do_send(update));
     }
 

@@ -32,6 +32,8 @@ pub struct ModelCard {
     pub defaults: GenerationDefaults,
     pub capacity: Capacity,
     pub precision: Precision,
+    /// The position at which a row costs twice as much as the first.
+    pub doubling_position: usize,
     /// Names everything that the bits of a reply depend on.
     pub fingerprint: String,
 }
@@ -64,7 +66,16 @@ pub fn load<B: Backend>(name: &str, backend: B, options: LoadOptions) -> Result<
     let digest = xxh3_64(parts.join("\n").as_bytes());
     let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-{}-{digest:016x}", B::DEVICE, precision.label());
     Ok((
-        ModelCard { source: name.to_owned(), tokenizer, template, defaults, capacity, precision, fingerprint },
+        ModelCard {
+            source: name.to_owned(),
+            tokenizer,
+            template,
+            defaults,
+            capacity,
+            precision,
+            doubling_position: config.doubling_position(),
+            fingerprint,
+        },
         decoder,
     ))
 }

@@ -68,6 +68,13 @@ impl ModelConfig {
             .to_string()
     }
 
+    /// The position at which a row's attention, whose products run at about half the speed, costs as much as its weights.
+    pub fn doubling_position(&self) -> usize {
+        let weights =
+            self.hidden.saturating_mul(self.heads.qkv_width() + self.heads.query_width() + 3 * self.intermediate);
+        weights.div_ceil(4 * self.heads.query_width())
+    }
+
     pub fn cache_shape(&self, dtype: KvDtype, pages: usize) -> KvShape {
         KvShape { dtype, layers: self.layers.len(), heads: self.heads, hidden: self.hidden, pages }
     }

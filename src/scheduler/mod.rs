@@ -36,8 +36,18 @@ pub struct SchedulerConfig {
     pub token_budget: usize,
     /// The budget while several tenants have sequences and one of them is decoding.
     pub shared_token_budget: usize,
+    /// The position at which attention makes a row cost twice as much as the first.
+    pub doubling_position: usize,
     pub max_draft_tokens: usize,
     pub prefix_cache: bool,
+}
+
+impl SchedulerConfig {
+    /// How many prompt rows at `position` take as long as a full step of early ones.
+    fn budget_at(&self, position: usize) -> usize {
+        let budget = self.token_budget as f64 / (1.0 + position as f64 / self.doubling_position as f64);
+        (budget.ceil() as usize).max(self.shared_token_budget)
+    }
 }
 
 pub struct NewSequence {

@@ -116,6 +116,9 @@ impl<'a> Planner<'a> {
             return false;
         };
         let sequence = &self.scheduler.sequences[&id];
+        if sequence.wanted_rows() > 1 {
+            self.budget = self.budget.min(self.scheduler.config.budget_at(sequence.computed()));
+        }
         self.filling.extend(sequence.uncomputed_digests());
         self.hands[hand].grants.push(Grant { id, rows: 0, wanted: sequence.wanted_rows() });
         true

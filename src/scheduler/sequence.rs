@@ -139,6 +139,10 @@ impl Sequence {
         self.backlog().div_ceil(CACHED_SCORES_PER_TOKEN) + self.tokens.len() - self.computed
     }
 
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
     /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions.
     pub fn take_work(&mut self, rows: usize, step: u64) -> Work {
         let (id, backlog) = (self.rank.id, self.backlog());

@@ -183,6 +183,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             pages: random.random_range(8..30),
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
             shared_token_budget: random.random_range(1..32),
+            doubling_position: usize::MAX,
             max_draft_tokens: random.random_range(0..20),
             prefix_cache: random.random_ratio(4, 5),
         };

@@ -22,6 +22,7 @@ impl Bench {
             pages,
             token_budget: BUDGET,
             shared_token_budget: SHORT,
+            doubling_position: usize::MAX,
             max_draft_tokens: 0,
             prefix_cache: true,
         };
@@ -118,6 +119,17 @@ fn a_light_tenant_starts_at_once_and_decodes_in_every_short_step() {
             let plan = bench.step();
             assert!(decides(&plan, light) && rows(&plan) <= SHORT);
         }
+    }
+}
+
+#[test]
+fn steps_shrink_as_a_prompt_deepens_so_that_each_costs_about_the_same() {
+    let mut bench = Bench::new(1000);
+    bench.scheduler.config.doubling_position = 1000;
+    bench.add(FLOOD, 9000, 1);
+    while let Some(work) = bench.step().work.pop().filter(|work| !work.decides) {
+        let cost = work.positions.len() * (1000 + work.positions.start) / 1000;
+        assert!((BUDGET..BUDGET + 9).contains(&cost) || (cost > BUDGET && work.positions.len() == SHORT), "{work:?}");
     }
 }
 

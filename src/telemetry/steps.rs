@@ -29,6 +29,7 @@ pub struct StepMetrics {
     logprob_rows: Counter,
     projected_prompt_rows: Counter,
     phases: [Histogram; 4],
+    pub scheduling: Histogram,
 }
 
 impl StepMetrics {
@@ -51,6 +52,7 @@ impl StepMetrics {
                 "Prompt rows that went through the head to be scored.",
             ),
             phases: ["draft", "forward", "sample", "logprobs"].map(phase),
+            scheduling: histogram("verirow_schedule_seconds", "Time to take in a step's results and plan the next."),
         }
     }
 
