@@ -48,7 +48,9 @@ impl Lab {
     fn report(&self, name: &str, rows: usize, seconds: f64, bytes: usize, products: usize) {
         let (speed, rate) = (bytes as f64 / seconds / 1e9, 2.0 * products as f64 / seconds / 1e9);
         let (time, of_speed, of_rate) = (1e3 * seconds, 100.0 * speed / self.limits.0, 100.0 * rate / self.limits.1);
-        println!("{name:7}{rows:4} rows {time:8.1} ms {speed:6.1} GB/s {of_speed:4.0}% {rate:6.0} GFLOP/s {of_rate:4.0}%");
+        println!(
+            "{name:7}{rows:4} rows {time:8.1} ms {speed:6.1} GB/s {of_speed:4.0}% {rate:6.0} GFLOP/s {of_rate:4.0}%"
+        );
     }
 
     fn matmul(&mut self, name: &str, encoding: Encoding) -> io::Result<()> {
@@ -85,10 +87,21 @@ impl Lab {
         for rows in self.rows.clone().into_iter().filter(|&rows| rows <= CONTEXT) {
             let (mut batch, mut scratch) = (Batch::default(), AttentionScratch::default());
             batch.push(vec![0; rows], CONTEXT - rows, &pages, 0);
-            let (layers, mut output) = (if rows > 32 { LAYERS / 8 } else { LAYERS }, vec![0.0; rows * HEADS.query_width()]);
+            let (layers, mut output) =
+                (if rows > 32 { LAYERS / 8 } else { LAYERS }, vec![0.0; rows * HEADS.query_width()]);
             let seconds = best_seconds(|| {
                 for layer in 0..layers {
-                    kernels::attend(self.isa, &mut self.pool, &mut scratch, &store, layer, usize::MAX, &batch, &qkv, &mut output);
+                    kernels::attend(
+                        self.isa,
+                        &mut self.pool,
+                        &mut scratch,
+                        &store,
+                        layer,
+                        usize::MAX,
+                        &batch,
+                        &qkv,
+                        &mut output,
+                    );
                 }
             });
             let products = 2 * layers * rows * (CONTEXT - rows / 2) * HEADS.query_width();
@@ -100,11 +113,18 @@ impl Lab {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let Arguments { only, rows, threads, kernels } = Arguments::parse();
-    let isa = kernels.map_or_else(|| Isa::available().next(), Isa::detect).ok_or("this CPU lacks those instructions")?;
+    let isa =
+        kernels.map_or_else(|| Isa::available().next(), Isa::detect).ok_or("this CPU lacks those instructions")?;
     let mut pool = Pool::new(threads.unwrap_or(std::thread::available_parallelism()?.get()))?;
     let same_isa = simd::Isa::detect(simd::InstructionSet::from_str(isa.set().name(), false)?);
     let limits = limits::measure(same_isa.ok_or("this CPU lacks those instructions")?, &mut pool)?;
-    println!("{}, {} threads: limits of {:.1} GB/s and {:.0} GFLOP/s in f32", isa.set().name(), pool.threads(), limits.0, limits.1);
+    println!(
+        "{}, {} threads: limits of {:.1} GB/s and {:.0} GFLOP/s in f32",
+        isa.set().name(),
+        pool.threads(),
+        limits.0,
+        limits.1
+    );
 
     let mut lab = Lab { isa, pool, rows, limits };
     let wanted = |name: &String| only.is_empty() || only.contains(name);

@@ -79,7 +79,16 @@ impl<'a> Weights<'a> {
     pub fn loaded_bytes(&self, quantization: Option<Quantization>) -> usize {
         let quantized =
             |entry: &Entry| Some(Encoding::Blocks(quantization?.quant()).bytes_for(entry.shape.iter().product()));
-        self.entries.values().map(|entry| quantized(entry).unwrap_or(entry.bytes.len())).sum()
+        let size = |(name, entry): (&String, &Entry)| {
+            let twins = [name.replace("up_proj", "gate_proj"), name.replace("gate_proj", "up_proj")];
+            // The two share their panels, and so need one type.
+            let is_widened =
+                twins.iter().filter_map(|twin| self.entries.get(twin)).any(|twin| twin.encoding != entry.encoding);
+            let stored =
+                if is_widened { size_of::<f32>() * entry.shape.iter().product::<usize>() } else { entry.bytes.len() };
+            quantized(entry).unwrap_or(stored)
+        };
+        self.entries.iter().map(size).sum()
     }
 
     pub fn is_quantized(&self) -> bool {

@@ -45,7 +45,7 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
         bytes.iter_mut().skip(1).step_by(2).for_each(|byte| *byte &= !top_exponent_bit);
         let stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
         let matrix = Packer { isa, pool, arena, quantization: None }.gated([stored; 2])?;
-        for rows in [1, 3, 8, 12] {
+        for rows in [1, 3, 8, 10, 12] {
             let mut output = vec![0.0; rows * OUTPUTS];
             matmul(pool, &mut MatmulScratch::default(), &floats(rows * INPUTS), &matrix, Epilogue::Store, &mut output);
             results.extend(output);

@@ -122,6 +122,18 @@ def test_a_vocabulary_of_llama_3s_kind_tokenizes_as_its_original(tmp_path: Path)
             assert post(url, "/tokenize", prompt=text)["tokens"] == original.encode(text).ids
 
 
+def test_a_chat_gets_the_start_token_and_the_ends_that_the_file_implies(tmp_path: Path) -> None:
+    folder = shutil.copytree(FAMILIES / "llama3", tmp_path / "folder")
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text("utf-8").replace("<|eot|>", "<|endoftext|>"), "utf-8")
+    for template in ("{{ messages[0].content }}", "{{ bos_token + messages[0].content }}"):
+        (folder / "chat_template.jinja").write_text(template)
+        with serving(write(tmp_path / "m.gguf", folder, "gpt-2", F32)) as url:
+            options = {"allowed_token_ids": [3], "max_tokens": 5, "return_token_ids": True}
+            reply = post(url, "/v1/chat/completions", messages=[{"role": "user", "content": "a"}], **options)
+        assert reply["prompt_token_ids"] == [1, 68] and reply["choices"][0]["finish_reason"] == "stop"
+
+
 def test_what_cannot_be_served_is_named(tmp_path: Path) -> None:
     path, folder = tmp_path / "m.gguf", FAMILIES / "qwen3"
 
@@ -146,6 +158,9 @@ def test_a_cut_file_is_refused_and_a_damaged_one_never_panics(tmp_path: Path) ->
     for size in (4, 30, 500, header - 40, header + 40, len(whole) - 40):
         path.write_bytes(whole[:size])
         assert "cut short" in refusal(str(path))
+    offset = gguf.GGUFReader(write(path, FAMILIES / "llama3", "gpt-2", F32), "r+").tensors[3].field.parts[-1]
+    offset += 32
+    assert "doesn't follow the one before it" in refusal(str(path))
     generator, refused = random.Random(1), 0
     for _ in range(150):
         damaged = bytearray(whole)

@@ -7,7 +7,7 @@ use crate::tensor::{Dtype, Encoding, Quant};
 const DEFAULT_ALIGNMENT: u64 = 32;
 /// Several times what the largest tokenizers have. Each takes 72 bytes, however small it is in the file.
 const MAX_VALUES: u64 = 8_000_000;
-const MAX_NAME_BYTES: usize = 256;
+const MAX_NAME_BYTES: u64 = 256;
 const MAX_NESTING: usize = 4;
 const MAX_DIMENSIONS: u32 = 4;
 const SUPPORTED_TYPES: &str = "F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K";
@@ -48,7 +48,12 @@ impl Header {
         let alignment = alignment.filter(|bytes| bytes.is_power_of_two() && *bytes <= 1 << 30);
         let alignment = alignment.ok_or("`general.alignment` must be a power of two")?;
         let data = (file.len() - reader.rest.len()).next_multiple_of(alignment as usize);
+        let mut next = 0;
         for TensorInfo { name, bytes, .. } in &mut tensors {
+            if bytes.start != next {
+                return Err(format!("the header is damaged: the tensor {name:?} doesn't follow the one before it"));
+            }
+            next = bytes.end.checked_next_multiple_of(alignment as usize).unwrap_or(usize::MAX);
             *bytes = data.saturating_add(bytes.start)..data.saturating_add(bytes.end);
             if bytes.end > file.len() {
                 return Err(format!(
@@ -119,8 +124,10 @@ impl<'a> Reader<'a> {
     }
 
     fn name(&mut self) -> Result<String, String> {
-        let name = Some(self.string()?).filter(|name| name.len() <= MAX_NAME_BYTES);
-        name.ok_or_else(|| format!("the header is damaged: a name has more than {MAX_NAME_BYTES} bytes"))
+        match self.u64()? {
+            length @ ..=MAX_NAME_BYTES => Ok(String::from_utf8_lossy(self.bytes(length)?).into_owned()),
+            length => Err(format!("the header is damaged: it claims a name of {length} bytes")),
+        }
     }
 
     fn value(&mut self, kind: u32, depth: usize) -> Result<Value, String> {

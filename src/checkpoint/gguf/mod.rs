@@ -43,7 +43,9 @@ impl Gguf {
                     .interleaved_head()
                     .filter(|_| name.contains("q_proj") || name.contains("k_proj")),
             };
-            tensors.insert(name, entry);
+            if tensors.insert(name, entry).is_some() {
+                return Err(format!("the header is damaged: it has the tensor {:?} twice", tensor.name));
+            }
         }
         Ok(Self { texts: texts.map(|(name, json)| (name, json.to_string())).into(), tensors })
     }

@@ -8,8 +8,8 @@ use crate::tensor::StoredTensor;
 
 /// What Llama 3's rope scaling divides each frequency by.
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
-/// Files often name only the end of a document, though their template ends a turn with one of these.
-const TURN_ENDS: [&str; 3] = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>"];
+/// A file names only one of its model's end tokens. These are ends wherever they are control tokens.
+const USUAL_ENDS: [&str; 5] = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"];
 
 impl Header {
     fn get(&self, key: &str) -> &Value {
@@ -43,7 +43,7 @@ impl Header {
 
     /// `file` is the whole GGUF file.
     pub fn model_config(&self, file: &[u8]) -> Result<Value, String> {
-        let window = self.of_model("attention.sliding_window");
+        let window = Some(self.of_model("attention.sliding_window")).filter(|size| **size != 0).unwrap_or(&Value::Null);
         let family = match self.architecture() {
             "llama" if !window.is_null() => "mistral",
             known @ ("llama" | "qwen2" | "qwen3" | "smollm3") if window.is_null() => known,
@@ -64,7 +64,8 @@ impl Header {
             return Err(format!("rotating {rotated} of a head's {head_dim} dimensions is not supported"));
         }
         let tensor = |name: &str| self.tensors.iter().find(|tensor| tensor.name == name);
-        let factor = self.of_model("rope.scaling.factor");
+        let [factor, older] = ["rope.scaling.factor", "rope.scale_linear"].map(|key| self.of_model(key));
+        let factor = if factor.is_null() { older } else { factor };
         let scaling = match (tensor(ROPE_DIVISORS), self.of_model("rope.scaling.type").as_str()) {
             (Some(divisors), _) if divisors.shape == [head_dim as usize / 2] => {
                 let divisors =
@@ -91,6 +92,7 @@ impl Header {
             "rope_theta": self.of_model("rope.freq_base").as_f64().unwrap_or(1e4),
             "rope_scaling": scaling,
             "sliding_window": window,
+            "is_causal": self.of_model("attention.causal"),
             "vocab_size": tensor("token_embd.weight").ok_or("it has no tensor token_embd.weight")?.shape[0],
             "tie_word_embeddings": tensor("output.weight").is_none(),
             "attention_bias": tensor("blk.0.attn_q.bias").is_some(),
@@ -98,7 +100,14 @@ impl Header {
     }
 
     pub fn tokenizer_config(&self, vocabulary: &Vocabulary) -> Value {
-        let mut config = json!({"chat_template": self.get("tokenizer.chat_template")});
+        // llama.cpp puts the start token before a chat too, so some exporters take it out of the template.
+        let with_start = |template: &str| match vocabulary.added("bos") {
+            Some((_, text)) if !template.contains("bos_token") && !template.contains(text) => {
+                ["{{ bos_token }}", template].concat()
+            }
+            _ => template.to_owned(),
+        };
+        let mut config = json!({"chat_template": self.get("tokenizer.chat_template").as_str().map(with_start)});
         for (name, role) in
             [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")]
         {
@@ -110,13 +119,11 @@ impl Header {
     }
 
     pub fn generation_config(&self, vocabulary: &Vocabulary) -> Value {
-        let template = self.get("tokenizer.chat_template").as_str().unwrap_or_default();
         let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| Some(vocabulary.named(role)?.0));
-        let in_template =
-            TURN_ENDS.into_iter().filter(|end| template.contains(end)).filter_map(|end| vocabulary.id_of(end));
+        let usual = USUAL_ENDS.into_iter().filter_map(|end| vocabulary.control_id(end));
         let sampling = |key: &str| self.get(&format!("general.sampling.{key}"));
         json!({
-            "eos_token_id": named.chain(in_template).collect::<std::collections::BTreeSet<_>>(),
+            "eos_token_id": named.chain(usual).collect::<std::collections::BTreeSet<_>>(),
             "temperature": sampling("temp"),
             "top_k": sampling("top_k"),
             "top_p": sampling("top_p"),

@@ -1,13 +1,15 @@
 //! A GGUF file's vocabulary, as the `tokenizer.json` that it was made from.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+const NORMAL: u64 = 1;
 const UNKNOWN: u64 = 2;
 const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
-const NORMAL: u64 = 1;
+/// Finding a piece's merges takes the square of its length.
+const MAX_PIECE_BYTES: usize = 256;
 
 /// How a byte-level tokenizer cuts text into words.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,11 +58,13 @@ fn byte_level(use_regex: bool) -> Value {
 pub struct Vocabulary<'a> {
     metadata: &'a Map<String, Value>,
     tokens: Vec<&'a str>,
+    types: &'a Value,
 }
 
 impl<'a> Vocabulary<'a> {
     pub fn new(metadata: &'a Map<String, Value>) -> Result<Self, String> {
-        let mut vocabulary = Self { metadata, tokens: Vec::new() };
+        let mut vocabulary = Self { metadata, tokens: Vec::new(), types: &Value::Null };
+        vocabulary.types = vocabulary.get("token_type");
         let tokens = vocabulary.get("tokens").as_array().and_then(|tokens| tokens.iter().map(Value::as_str).collect());
         vocabulary.tokens = tokens.ok_or("`tokenizer.ggml.tokens` must be a list of strings")?;
         // Converters make up tokens for the head's padding, which must stay out of every distribution.
@@ -80,16 +84,26 @@ impl<'a> Vocabulary<'a> {
         Some((id, self.tokens.get(id)?))
     }
 
-    pub fn id_of(&self, text: &str) -> Option<usize> {
-        self.tokens.iter().position(|token| *token == text)
+    /// The token with the role `bos` or `eos`, if it is added to every text.
+    pub fn added(&self, role: &str) -> Option<(usize, &'a str)> {
+        let is_llama =
+            ["model", "pre"].iter().any(|key| self.get(key).as_str().is_some_and(|name| name.starts_with("llama")));
+        let adds = self.get(&format!("add_{role}_token")).as_bool().unwrap_or(role == "bos" && is_llama);
+        self.named(role).filter(|_| adds)
+    }
+
+    fn kind(&self, id: usize) -> u64 {
+        self.types[id].as_u64().unwrap_or(NORMAL)
+    }
+
+    pub fn control_id(&self, text: &str) -> Option<usize> {
+        self.tokens.iter().position(|token| *token == text).filter(|&id| self.kind(id) == CONTROL)
     }
 
     pub fn to_json(&self) -> Result<Value, String> {
-        let types = self.get("token_type");
-        let kind = |id: usize| types[id].as_u64().unwrap_or(NORMAL);
-        let (mut tokenizer, adds_start) = match self.get("model").as_str() {
+        let mut tokenizer = match self.get("model").as_str() {
             Some("gpt2") => self.byte_level_parts()?,
-            Some("llama") => (self.piece_parts(|id| kind(id) == NORMAL), true),
+            Some("llama") => self.piece_parts()?,
             _ => return Err(format!("the tokenizer {} is not supported (only gpt2 and llama)", self.get("model"))),
         };
         let mut ids = Map::new();
@@ -98,16 +112,15 @@ impl<'a> Vocabulary<'a> {
         }
         tokenizer["model"]["vocab"] = ids.into();
         let added = |id: usize| {
-            json!({"id": id, "content": self.tokens[id], "special": kind(id) != USER_DEFINED, "single_word": false,
+            json!({"id": id, "content": self.tokens[id], "special": self.kind(id) != USER_DEFINED, "single_word": false,
                    "lstrip": false, "rstrip": false, "normalized": false})
         };
-        let is_added = |id: &usize| [UNKNOWN, CONTROL, USER_DEFINED].contains(&kind(*id));
+        let is_added = |id: &usize| [UNKNOWN, CONTROL, USER_DEFINED].contains(&self.kind(*id));
         tokenizer["added_tokens"] = (0..self.tokens.len()).filter(is_added).map(added).collect();
 
         let (mut single, mut specials) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
-        for (role, by_default) in [("bos", adds_start), ("eos", false)] {
-            let adds = self.get(&format!("add_{role}_token")).as_bool().unwrap_or(by_default);
-            if let Some((id, text)) = self.named(role).filter(|_| adds) {
+        for role in ["bos", "eos"] {
+            if let Some((id, text)) = self.added(role) {
                 single.insert(
                     if role == "bos" { 0 } else { single.len() },
                     json!({"SpecialToken": {"id": role, "type_id": 0}}),
@@ -120,45 +133,60 @@ impl<'a> Vocabulary<'a> {
         Ok(tokenizer)
     }
 
-    /// Also whether it puts a token before a text, unless the file says.
-    fn byte_level_parts(&self) -> Result<(Value, bool), String> {
+    fn byte_level_parts(&self) -> Result<Value, String> {
         let pre = self.get("pre");
-        let &(name, splitter) = SPLITTERS.iter().find(|(name, _)| pre == name).ok_or_else(|| {
+        let &(_, splitter) = SPLITTERS.iter().find(|(name, _)| pre == name).ok_or_else(|| {
             format!("`tokenizer.ggml.pre` {pre} is not supported (only {})", SPLITTERS.map(|(name, _)| name).join(", "))
         })?;
-        let parts = json!({
+        let known: HashSet<_> = self.tokens.iter().copied().collect();
+        let is_sound = |merge: &Value| merge.as_str().is_some_and(|merge| known.contains(&*merge.replacen(' ', "", 1)));
+        if let Some(merge) = self.get("merges").as_array().into_iter().flatten().find(|merge| !is_sound(merge)) {
+            return Err(format!("the tokenizer is damaged: no token comes of the merge {merge}"));
+        }
+        Ok(json!({
             "normalizer": (splitter == Splitter::Qwen2).then(|| json!({"type": "NFC"})),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitter.steps()},
             "decoder": byte_level(true),
             "model": {"type": "BPE", "merges": self.get("merges"), "ignore_merges": splitter == Splitter::Llama3},
-        });
-        Ok((parts, name.starts_with("llama")))
+        }))
     }
 
     /// SentencePiece joins the neighbours whose join has the best score, so its merges follow from the scores.
-    fn piece_parts(&self, is_normal: impl Fn(usize) -> bool) -> Value {
-        let mut order: Vec<usize> = (0..self.tokens.len()).filter(|&id| is_normal(id)).collect();
-        let ids: HashMap<&str, usize> = order.iter().map(|&id| (self.tokens[id], id)).collect();
+    fn piece_parts(&self) -> Result<Value, String> {
+        let mut order: Vec<usize> = (0..self.tokens.len()).filter(|&id| self.kind(id) == NORMAL).collect();
+        if let Some(id) = order.iter().find(|&&id| self.tokens[id].len() > MAX_PIECE_BYTES) {
+            return Err(format!("the tokenizer is damaged: token {id} has more than {MAX_PIECE_BYTES} bytes"));
+        }
+        let known: HashSet<&str> = order.iter().map(|&id| self.tokens[id]).collect();
         let scores = self.get("scores");
         let score = |id: usize| scores[id].as_f64().unwrap_or(0.0);
-        order.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
+        // Some converters give every token one score. Runs of spaces then still merge last.
+        let is_blank = |id: usize| self.tokens[id].chars().all(|letter| letter == '▁');
+        order.sort_by(|&a, &b| score(b).total_cmp(&score(a)).then(is_blank(a).cmp(&is_blank(b))));
         let mut merges = Vec::new();
         for token in order.into_iter().map(|id| self.tokens[id]) {
             let splits = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
-            merges.extend(splits.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+            merges.extend(splits.filter(|(left, right)| known.contains(left) && known.contains(right)));
         }
         let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut encoding = vec![replace(" ", "▁")];
         let mut decoding = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+        let mut splitter = Value::Null;
         if *self.get("add_space_prefix") != false {
-            encoding.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
+            // Mistral's later tokenizers put a space before the text only, and older ones after each control token too.
+            if self.control_id("[INST]").is_some() {
+                splitter = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
+            } else {
+                encoding.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
+            }
             decoding.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
         let unknown = self.named("unknown").map(|(_, text)| text);
-        json!({
+        Ok(json!({
             "normalizer": {"type": "Sequence", "normalizers": encoding},
+            "pre_tokenizer": splitter,
             "decoder": {"type": "Sequence", "decoders": decoding},
             "model": {"type": "BPE", "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
-        })
+        }))
     }
 }
