@@ -19,6 +19,7 @@ pub const SCENARIOS: &[(&str, &str)] = scenarios![
     "one-stream",
     "sixteen-streams",
     "prefill",
+    "long-context",
     "top-logprobs",
     "rollouts",
     "rollouts-head",
