@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::api::{self, Limits, Service};
 use crate::backend::CpuBackend;
+use crate::checkpoint::Gguf;
 use crate::kernels::Isa;
 use crate::model::{self, LoadOptions};
 use crate::tenant::TenantSpec;
@@ -27,7 +28,7 @@ pub fn parse_settings(bytes: &[u8]) {
     if let Ok(tenants) = TenantSpec::parse_file(bytes) {
         assert!(tenants.iter().all(|tenant| !tenant.keys.is_empty() && tenant.policy.weight > 0.0));
     }
-    crate::checkpoint::GgufForFuzzing::parse(bytes).ok();
+    Gguf::parse(bytes).ok();
     if let Ok(json) = serde_json::from_slice(bytes) {
         model::ModelConfig::from_json(&json).ok();
     }

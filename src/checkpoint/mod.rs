@@ -10,9 +10,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-#[cfg(fuzzing)]
-pub use gguf::Gguf as GgufForFuzzing;
-use gguf::Gguf;
+pub use gguf::Gguf;
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 pub use weights::Weights;

@@ -1,5 +1,7 @@
 //! The flags that choose what a model runs on, and at what precision.
 
+use std::sync::OnceLock;
+
 use clap::Args;
 
 use super::{Error, count};
@@ -17,6 +19,9 @@ pub struct ComputeArguments {
     /// Which CPU kernels to use; all give the same bits [default: the fastest that this CPU has]
     #[arg(long, env = "VERIROW_CPU_KERNELS", value_name = "SET")]
     cpu_kernels: Option<InstructionSet>,
+
+    #[arg(skip)]
+    checked_isa: OnceLock<Isa>,
 }
 
 impl ComputeArguments {
@@ -26,9 +31,12 @@ impl ComputeArguments {
 
     /// The fastest set of those allowed that gives the portable kernels' bits here.
     pub fn isa(&self) -> Result<Isa, Error> {
+        if let Some(&isa) = self.checked_isa.get() {
+            return Ok(isa);
+        }
         for isa in Isa::available().filter(|isa| self.cpu_kernels.is_none_or(|set| set == isa.set())) {
             if agrees_with_portable(isa)? {
-                return Ok(isa);
+                return Ok(*self.checked_isa.get_or_init(|| isa));
             }
             tracing::warn!("the {} kernels differ from the portable ones on this CPU, and stay off", isa.set().name());
         }
