@@ -181,8 +181,13 @@ fn a_tenants_memory_is_bounded_and_comes_back() {
     let (mut server, _folder) = start("", "--tenant-memory-mib 1");
     server.key = TWO;
     let head = "POST /tokenize HTTP/1.1\r\nAuthorization: Bearer abc\r\nContent-Length: 9000000\r\n\r\n";
-    let hoarder = server.send_raw(&format!("{head}{}", " ".repeat(2 << 20)));
-    while server.try_post(COMPLETIONS, &short()).0 == 200 {}
+    // It is refused itself if it passes the limit while a short request is in flight, and then tries again.
+    let hoarder = loop {
+        let hoarder = server.send_raw(&format!("{head}{}", " ".repeat(2 << 20)));
+        if (0..100).any(|_| server.try_post(COMPLETIONS, &short()).0 != 200) {
+            break hoarder;
+        }
+    };
     assert!(
         server.try_post(COMPLETIONS, &short()).1["error"]["message"].as_str().unwrap().contains("--tenant-memory-mib")
     );
