@@ -12,7 +12,8 @@ use crate::tenant::TenantSpec;
 /// Returns a function that parses a body as every route would for this model.
 pub fn request_parser(folder: &Path) -> impl Fn(&[u8]) + Send + Sync + use<> {
     let backend = CpuBackend::new(Isa::best(), 1).expect("a back end");
-    let (card, _) = model::load(&folder.to_string_lossy(), backend, LoadOptions::default()).expect("a model");
+    let model::Loaded { card, .. } =
+        model::load(&folder.to_string_lossy(), backend, LoadOptions::default()).expect("a model");
     let limits = Limits {
         max_logprobs: 1024,
         max_logprob_cells: 100_000,

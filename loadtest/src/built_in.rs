@@ -24,7 +24,10 @@ pub const SCENARIOS: &[(&str, &str)] = scenarios![
     "rollouts",
     "rollouts-head",
     "score-one",
-    "score-four"
+    "score-four",
+    "speculation-chat",
+    "speculation-code",
+    "speculation-noise"
 ];
 
 pub fn text(name: &str) -> Result<&'static str, String> {

@@ -53,7 +53,7 @@ impl<'a> Iterator for Jobs<'a> {
             seed: random.random::<u32>() >> 1,
             due: Duration::from_secs_f64(self.due_seconds),
             leave_after: kind.leave_within.map(|most| Duration::from_secs_f64(most * random.random::<f64>())),
-            cache_salt: None,
+            cache_salt: kind.cold.then(|| format!("cold-{:x}", random.random::<u64>())),
         })
     }
 }

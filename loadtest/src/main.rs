@@ -16,6 +16,7 @@ mod report;
 mod round;
 mod scenario;
 mod scrape;
+mod sweep_plot;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -44,6 +45,12 @@ enum Command {
     List,
     /// Print a built-in scenario's file, to copy and edit
     Show { name: String },
+    /// Print an SVG of the ratios in sweeps that were run with --peer and --json
+    Plot {
+        /// Each file is named for its line
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
 }
 
 #[derive(Args)]
@@ -100,6 +107,10 @@ struct RunArguments {
     #[arg(long, value_name = "N")]
     requests: Option<NonZeroUsize>,
 
+    /// Run at each of these multiples of the streams and requests [default: the scenario's sweep]
+    #[arg(long, value_name = "N,N", value_delimiter = ',', conflicts_with = "against")]
+    sweep: Vec<NonZeroUsize>,
+
     /// Picks the prompts [default: random, so that a second run finds nothing cached]
     #[arg(long)]
     seed: Option<u32>,
@@ -114,14 +125,22 @@ struct RunArguments {
 }
 
 impl RunArguments {
-    fn load<'a>(&self, name: &'a str) -> Result<(&'a str, Scenario), String> {
+    fn load<'a>(&self, name: &'a str) -> Result<Vec<(&'a str, Scenario)>, String> {
         let mut scenario = Scenario::load(name)?;
         if let Some(seconds) = self.seconds.map(f64::from) {
             scenario.max_seconds += (seconds - scenario.seconds.unwrap_or(0.0)).max(0.0);
             scenario.seconds = Some(seconds);
         }
         scenario.tenants.iter_mut().for_each(|tenant| tenant.requests = self.requests.unwrap_or(tenant.requests));
-        Ok((name, scenario))
+        if !self.sweep.is_empty() || self.against.is_some() {
+            scenario.sweep.clone_from(&self.sweep);
+        }
+        Ok(scenario
+            .points()
+            .map_err(|cause| format!("{name}: {cause}"))?
+            .into_iter()
+            .map(|point| (name, point))
+            .collect())
     }
 
     fn write(&self, page: &Page) -> Result<(), String> {
@@ -131,8 +150,10 @@ impl RunArguments {
 }
 
 fn run(arguments: &RunArguments) -> Result<(), String> {
-    let scenarios: Vec<_> = arguments.scenarios.iter().map(|name| arguments.load(name)).collect::<Result<_, _>>()?;
+    let scenarios: Vec<Vec<_>> =
+        arguments.scenarios.iter().map(|name| arguments.load(name)).collect::<Result<_, _>>()?;
     let against = arguments.against.as_ref().map(|name| arguments.load(name)).transpose()?;
+    let (scenarios, against) = (scenarios.concat(), against.and_then(|mut points| points.pop()));
     if let Some((name, _)) =
         scenarios.iter().find(|(_, one)| against.iter().any(|(_, other)| one.measure != other.measure))
     {
@@ -173,8 +194,9 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => run(&arguments),
         Command::Show { name } => built_in::text(&name).map(|text| print!("{text}")),
+        Command::Plot { files } => sweep_plot::svg(&files).map(|svg| println!("{svg}")),
         Command::List => built_in::SCENARIOS.iter().try_for_each(|(name, _)| {
-            Scenario::load(name).map(|scenario| println!("{name:17} {}", scenario.description))
+            Scenario::load(name).map(|scenario| println!("{name:18} {}", scenario.description))
         }),
     };
     if let Err(error) = &outcome {

@@ -18,6 +18,8 @@ pub struct Report {
     scenario: String,
     description: String,
     seed: u32,
+    /// Of all tenants together.
+    streams: usize,
     measure: Measure,
     sides: Vec<Measured>,
     /// The median over the rounds of the first side's throughput over the second's.
@@ -122,7 +124,11 @@ impl Report {
         Self {
             version: FORMAT_VERSION,
             scenario: name.to_owned(),
-            description: scenario.description.clone(),
+            description: match scenario.sweep[..] {
+                [] => scenario.description.clone(),
+                _ => format!("{}; {} at once", scenario.description, scenario.streams()),
+            },
+            streams: scenario.streams(),
             seed,
             measure: scenario.measure,
             // After a failure, the sides' work would differ.

@@ -36,7 +36,7 @@ pub enum Measure {
 }
 
 /// A kind of request.
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Kind {
     #[serde(default)]
@@ -58,13 +58,16 @@ pub struct Kind {
     pub head: Option<usize>,
     /// The client hangs up at a random moment within so many seconds.
     pub leave_within: Option<f64>,
+    /// Each request has its own `cache_salt`, so that nothing that the server remembers helps it.
+    #[serde(default)]
+    pub cold: bool,
     /// Further fields of the body, or of its `sampling_params`.
     #[serde(default)]
     pub request: Map<String, Value>,
 }
 
 /// One tenant's traffic.
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tenant {
     #[serde(default = "default_name")]
@@ -96,7 +99,7 @@ pub struct Threshold {
     pub times: Option<String>,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Scenario {
     version: Option<u32>,
@@ -113,6 +116,9 @@ pub struct Scenario {
     /// How many of a round's requests are sent again alone, and must give the same bits.
     #[serde(default)]
     pub replay: usize,
+    /// It runs once for each of these, with every tenant's streams and requests multiplied by it.
+    #[serde(default)]
+    pub sweep: Vec<NonZeroUsize>,
     /// A 429 is no failure.
     #[serde(default)]
     pub allow_refusals: bool,
@@ -216,6 +222,24 @@ impl Scenario {
         Ok(scenario)
     }
 
+    /// One scenario for each point of the sweep.
+    pub fn points(&self) -> Result<Vec<Self>, String> {
+        let point = |&factor: &NonZeroUsize| {
+            let mut point = Self { sweep: vec![factor], ..self.clone() };
+            for tenant in &mut point.tenants {
+                tenant.streams = tenant.streams.saturating_mul(factor);
+                tenant.requests = tenant.requests.saturating_mul(factor);
+                tenant.check(&self.kinds).map_err(|cause| format!("at {factor} of the sweep: {cause}"))?;
+            }
+            Ok(point)
+        };
+        if self.sweep.is_empty() { Ok(vec![self.clone()]) } else { self.sweep.iter().map(point).collect() }
+    }
+
+    pub fn streams(&self) -> usize {
+        self.tenants.iter().map(|tenant| tenant.streams.get()).sum()
+    }
+
     pub fn needs(&self, figure: &str) -> bool {
         self.thresholds.iter().any(|threshold| threshold.figure == figure || threshold.times.as_deref() == Some(figure))
     }
@@ -239,6 +263,15 @@ mod tests {
             let saved = format!("\u{feff}\r\n{}", text.replace('\n', "\r\n"));
             assert_eq!(Scenario::parse(&saved).unwrap(), Scenario::parse(text).unwrap());
         }
+    }
+
+    #[test]
+    fn a_sweep_multiplies_streams_and_requests() {
+        let text = "sweep = [1, 8]\ntenant = [{ streams = 2, requests = 3 }]\nkind = [{ prompt = 'a' }]";
+        let points = Scenario::parse(text).unwrap().points().unwrap();
+        assert!(points.iter().map(|point| (point.streams(), point.tenants[0].requests.get())).eq([(2, 3), (16, 24)]));
+        let error = Scenario::parse(&text.replace('8', "9999")).unwrap().points().unwrap_err();
+        assert!(error.contains("at 9999 of the sweep: `streams` must be"), "{error}");
     }
 
     #[test]

@@ -8,7 +8,7 @@ use crate::kernels::{
     self, Arena, AttentionScratch, Epilogue, Isa, KvStore, MatmulScratch, PackedMatrix, Packer, Pool, Rotation,
 };
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification, VerifyScratch};
-use crate::tensor::{Batch, KvShape, Quantization, StoredTensor};
+use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
 
 /// Rows of a cheap op that are worth handing to another thread.
 const ROWS_PER_TASK: usize = 4;
@@ -118,6 +118,10 @@ impl Backend for CpuBackend {
 
     fn new_cache(&mut self, shape: KvShape) -> Result<KvStore> {
         KvStore::new(shape).map_err(allocating("the KV cache (lower --kv-cache-tokens)"))
+    }
+
+    fn copy_page(&mut self, cache: &mut KvStore, from: PageId, to: PageId) {
+        cache.copy_page(&mut self.pool, from, to);
     }
 
     fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Vec<f32>) {

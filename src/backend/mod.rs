@@ -5,7 +5,7 @@ mod cpu;
 pub use cpu::CpuBackend;
 
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowError, RowLayout, Verification};
-use crate::tensor::{Batch, KvShape, Quantization, StoredTensor};
+use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackendError {
@@ -55,6 +55,8 @@ pub trait Backend: Send + 'static {
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
     fn cache_bytes_per_token(shape: KvShape) -> usize;
     fn new_cache(&mut self, shape: KvShape) -> Result<Self::Cache>;
+    /// Keys and values only.
+    fn copy_page(&mut self, cache: &mut Self::Cache, from: PageId, to: PageId);
 
     /// Prepares what all layers of a step share.
     fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Self::Vector);

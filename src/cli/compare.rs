@@ -8,7 +8,7 @@ use clap::Args;
 use super::compute::{ComputeArguments, PrecisionArguments};
 use super::{Error, count};
 use crate::compare::{self, Candidate, Corpus, InputFormat, LocalModel, RemoteModel};
-use crate::model::{self, CapacityRequest, LoadOptions, Precision};
+use crate::model::{self, LoadOptions, Loaded, Precision};
 
 #[derive(Args)]
 pub struct CompareArguments {
@@ -68,9 +68,8 @@ pub fn run(arguments: CompareArguments) -> Result<(), Error> {
         return Err("--quantization and --kv-cache-dtype can't apply to a URL".into());
     }
     let load = |name: &str, precision| -> Result<_, Error> {
-        let options =
-            LoadOptions { capacity: CapacityRequest::default(), precision, template_date: arguments.template_date };
-        let (card, decoder) = model::load(name, arguments.compute.backend()?, options)?;
+        let options = LoadOptions { precision, template_date: arguments.template_date, ..LoadOptions::default() };
+        let Loaded { card, decoder, .. } = model::load(name, arguments.compute.backend()?, options)?;
         Ok(LocalModel::new(card, decoder))
     };
     let reference = load(&arguments.reference, Precision::default())?;

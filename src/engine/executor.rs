@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use actix::Recipient;
 use crossbeam_channel::{Receiver, Sender};
 
-use super::EngineOptions;
 use super::attribution::attribute;
 use super::dump::DumpSettings;
 use super::events::Failure;
@@ -16,7 +16,7 @@ use super::prompt_scorer::PromptScorer;
 use super::slot::Slot;
 use super::step::{ExecutorNews, Joining, Order, Progress};
 use crate::backend::Backend;
-use crate::draft::{DraftRequest, DraftSizing, Drafter};
+use crate::draft::{Chosen, Speculator};
 use crate::model::{Decoder, ModelCard};
 use crate::scheduler::{Plan, SequenceId, Work};
 use crate::telemetry::{Metrics, StepReport};
@@ -25,8 +25,7 @@ use crate::text::TokenBytes;
 
 pub struct Executor<B: Backend> {
     decoder: Decoder<B>,
-    drafter: Option<Box<dyn Drafter>>,
-    draft_sizing: DraftSizing,
+    speculator: Speculator<Decoder<B>>,
     dump: Option<DumpSettings>,
     token_bytes: Arc<TokenBytes>,
     metrics: Arc<Metrics>,
@@ -36,13 +35,18 @@ pub struct Executor<B: Backend> {
 }
 
 impl<B: Backend> Executor<B> {
-    pub fn new(decoder: Decoder<B>, card: &ModelCard, options: EngineOptions, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        decoder: Decoder<B>,
+        speculator: Speculator<Decoder<B>>,
+        card: &ModelCard,
+        dump_folder: Option<PathBuf>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let dump = |folder| DumpSettings { folder, layout: decoder.layout(), fingerprint: card.fingerprint.clone() };
         Self {
-            dump: options.dump_folder.map(dump),
+            dump: dump_folder.map(dump),
             decoder,
-            drafter: options.drafter,
-            draft_sizing: options.draft_sizing,
+            speculator,
             token_bytes: Arc::clone(card.tokenizer.bytes()),
             metrics,
             slots: HashMap::new(),
@@ -69,8 +73,9 @@ impl<B: Backend> Executor<B> {
         for order in orders {
             match order {
                 Order::Forget(id) => {
-                    self.slots.remove(&id);
-                    self.drafter.iter_mut().for_each(|drafter| drafter.forget(id));
+                    // A step that failed took its slots with it.
+                    let slot = self.slots.remove(&id);
+                    self.speculator.forget(id, slot.as_ref().map(|slot| (slot.owner, slot.prompt_and_reply().1)));
                 }
                 Order::Step { joining, plan } => {
                     let outcomes = self.guarded_step(joining, &plan).or_else(|failure| {
@@ -104,7 +109,7 @@ impl<B: Backend> Executor<B> {
         let mut report = StepReport { sequences: slots.len(), ..StepReport::default() };
 
         let start = Instant::now();
-        self.draft(plan, &mut slots);
+        let drafting = self.draft(plan, &mut slots);
         report.draft = start.elapsed();
 
         let start = Instant::now();
@@ -126,33 +131,28 @@ impl<B: Backend> Executor<B> {
 
         let outcomes: Vec<_> =
             plan.work.iter().zip(&mut slots).map(|(work, slot)| self.commit(work, slot, &mut report)).collect();
+        for (entrant, &index) in drafting.iter().enumerate() {
+            let (work, tokens) = (&plan.work[index], &slots[index].tokens);
+            self.speculator.judge(entrant, work.id, &tokens[work.positions.end..]);
+        }
+        if plan.work.iter().all(|work| work.scoring.is_empty()) {
+            self.speculator.timed(report.rows, report.forward + report.sample + report.logprobs);
+        }
         attribute(&report, &plan.work, &slots, &outcomes);
         self.slots.extend(plan.work.iter().map(|work| work.id).zip(slots));
         self.metrics.steps.record(&report);
         Ok(outcomes)
     }
 
-    fn draft(&mut self, plan: &Plan, slots: &mut [Slot]) {
-        slots.iter_mut().for_each(|slot| slot.draft.tokens.clear());
-        let Some(drafter) = &mut self.drafter else { return };
-        let mut requests: Vec<_> = (plan.work.iter().zip(slots))
-            .filter(|(work, _)| work.draft_room > 0)
-            .map(|(work, slot)| DraftRequest {
-                id: work.id,
-                tokens: &slot.tokens,
-                room: work.draft_room,
-                draft: &mut slot.draft,
-            })
-            .collect();
-        drafter.propose(&mut requests);
-        let vocabulary = self.decoder.layout().vocabulary();
-        for DraftRequest { room, draft, .. } in &mut requests {
-            let usable = draft.tokens.iter().take(*room).take_while(|&&token| (token as usize) < vocabulary).count();
-            draft.tokens.truncate(usable);
-        }
-        let mut drafts: Vec<_> = requests.into_iter().map(|request| request.draft).collect();
+    /// Returns which of the slots were offered to the drafters.
+    fn draft(&mut self, plan: &Plan, slots: &mut [Slot]) -> Vec<usize> {
+        slots.iter_mut().for_each(|slot| slot.draft = Chosen::default());
+        let drafting: Vec<_> = (0..slots.len()).filter(|&index| plan.work[index].draft_room > 0).collect();
+        let requests: Vec<_> = drafting.iter().map(|&index| slots[index].draft_request(&plan.work[index])).collect();
         let known_rows = plan.work.iter().map(|work| work.positions.len()).sum();
-        self.draft_sizing.trim(&mut drafts, known_rows, plan.draft_budget);
+        let drafts = self.speculator.propose(&mut self.decoder, &requests, known_rows, &plan.draft_allowances);
+        drafting.iter().zip(drafts).for_each(|(&index, draft)| slots[index].draft = draft);
+        drafting
     }
 
     fn commit(&mut self, work: &Work, slot: &mut Slot, report: &mut StepReport) -> Result<Progress, Failure> {
@@ -162,8 +162,16 @@ impl<B: Backend> Executor<B> {
         if drafted > 0 {
             report.drafted_sequences += 1;
             report.draft_tokens += drafted;
-            self.metrics.drafts.record(slot.is_greedy(), drafted, accepted);
+            self.metrics.drafts.verified(
+                slot.draft.drafter,
+                slot.is_greedy(),
+                drafted,
+                accepted,
+                progress.emitted.len(),
+            );
             slot.tenant.metrics.drafted(drafted, accepted);
+        } else if !progress.emitted.is_empty() {
+            self.metrics.drafts.undrafted();
         }
         if let Some(dump) = self.dump.as_ref().filter(|_| !progress.emitted.is_empty()) {
             let (logits, mut rows) = (self.decoder.host_logits().map_err(Failure::new)?, Vec::new());

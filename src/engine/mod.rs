@@ -27,8 +27,8 @@ pub use request_actor::Reply;
 use scheduler_actor::{SchedulerActor, ShutDown};
 
 use crate::backend::Backend;
-use crate::draft::{DraftSizing, Drafter};
-use crate::model::{Decoder, ModelCard};
+use crate::draft::{DraftSizing, Drafter, LookupDrafter, Speculator, model_drafter};
+use crate::model::{Decoder, DraftModel, ModelCard};
 use crate::scheduler::{Scheduler, SchedulerConfig};
 use crate::telemetry::Metrics;
 use crate::tenant::Ticket;
@@ -43,10 +43,28 @@ pub struct EngineOptions {
     /// A step that takes longer stops the engine.
     pub step_timeout: Duration,
     pub prefix_cache: bool,
-    pub drafter: Option<Box<dyn Drafter>>,
-    pub draft_sizing: DraftSizing,
+    /// None for no speculation.
+    pub draft_sizing: Option<DraftSizing>,
     pub dump_folder: Option<PathBuf>,
 }
+
+impl EngineOptions {
+    pub fn max_draft_tokens(&self) -> usize {
+        self.draft_sizing.map_or(0, DraftSizing::max_tokens)
+    }
+
+    /// Cheapest first.
+    pub fn drafters<B: Backend>(&self, model: Option<DraftModel<B>>) -> Drafters<B> {
+        let mut drafters: Drafters<B> = Vec::new();
+        if self.draft_sizing.is_some() {
+            drafters.push(Box::new(LookupDrafter::new(self.prefix_cache)));
+            drafters.extend(model.map(model_drafter));
+        }
+        drafters
+    }
+}
+
+type Drafters<B> = Vec<Box<dyn Drafter<Decoder<B>>>>;
 
 pub struct Engine {
     scheduler: Addr<SchedulerActor>,
@@ -58,6 +76,7 @@ impl Engine {
     /// Call it inside an actix system: the scheduler's actor runs on the calling thread.
     pub fn start<B: Backend>(
         decoder: Decoder<B>,
+        drafters: Drafters<B>,
         card: &ModelCard,
         options: EngineOptions,
         metrics: Arc<Metrics>,
@@ -67,11 +86,14 @@ impl Engine {
             token_budget: options.token_budget,
             shared_token_budget: options.shared_token_budget,
             doubling_position: card.doubling_position,
-            max_draft_tokens: options.drafter.as_ref().map_or(0, |_| options.draft_sizing.max_tokens()),
+            max_draft_tokens: options.max_draft_tokens(),
             prefix_cache: options.prefix_cache,
         });
         let step_timeout = options.step_timeout;
-        let executor = Executor::new(decoder, card, options, Arc::clone(&metrics));
+        let (sizing, vocabulary) =
+            (options.draft_sizing.unwrap_or(DraftSizing::Adaptive), decoder.layout().vocabulary());
+        let speculator = Speculator::new(drafters, sizing, vocabulary, Arc::clone(&metrics));
+        let executor = Executor::new(decoder, speculator, card, options.dump_folder, Arc::clone(&metrics));
         let scheduler = SchedulerActor::create(|context| {
             SchedulerActor::new(scheduler, executor.spawn(context.address().recipient()), step_timeout, metrics)
         });

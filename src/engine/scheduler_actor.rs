@@ -121,6 +121,7 @@ impl SchedulerActor {
                 Ok(progress) => {
                     let tokens: Vec<u32> = progress.emitted.iter().map(|token| token.id).collect();
                     self.scheduler.advance(id, &tokens);
+                    self.scheduler.charge_drafts(id, progress.draft_rows);
                     ticket.pay_for_generated(tokens.len(), now);
                     self.metrics.requests.emitted(&ticket.tenant.metrics, &mut tracked.timeline, now, tokens.len());
                     progress.finish.iter().for_each(|finish| self.end(id, finish.reason()));

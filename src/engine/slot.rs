@@ -7,14 +7,16 @@ use super::events::{ChoiceUsage, Failure, Finish};
 use super::output::OutputTracker;
 use super::request::GenerationRequest;
 use super::step::{Joining, Progress};
-use crate::draft::Draft;
+use crate::draft::{Chosen, DraftRequest, Owner};
 use crate::sampling::{LogprobCollector, LogprobSpec, RowError, RowSampler, TokenLogprobs, Verdict, Verification};
+use crate::scheduler::Work;
 use crate::tenant::Tenant;
 use crate::text::TokenBytes;
 
 pub struct Slot {
     request: Arc<GenerationRequest>,
     pub tenant: Arc<Tenant>,
+    pub owner: Owner,
     choice: usize,
     /// The prompt, then the reply.
     pub tokens: Vec<u32>,
@@ -24,7 +26,7 @@ pub struct Slot {
     usage: ChoiceUsage,
 
     /// These belong to the step in progress.
-    pub draft: Draft,
+    pub draft: Chosen,
     pub logit_rows: Range<usize>,
     verdict: Verdict,
     pub prompt_logprobs: Vec<Result<TokenLogprobs, RowError>>,
@@ -39,7 +41,8 @@ impl Slot {
             collector: request.logprobs.clone().map(LogprobCollector::new),
             output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
             usage: ChoiceUsage { cached_tokens, ..ChoiceUsage::default() },
-            draft: Draft::default(),
+            draft: Chosen::default(),
+            owner: Owner { tenant: tenant.id, scope: request.cache_scope.short_key(tenant.id) },
             logit_rows: 0..0,
             verdict: Verdict::default(),
             prompt_logprobs: Vec::new(),
@@ -70,6 +73,21 @@ impl Slot {
         self.tokens.split_at(self.request.prompt_of(self.choice).len())
     }
 
+    pub fn draft_request<'a>(&'a self, work: &'a Work) -> DraftRequest<'a> {
+        DraftRequest {
+            id: work.id,
+            owner: self.owner,
+            tokens: &self.tokens,
+            generated: self.usage.generated_tokens,
+            remaining: self.request.max_tokens_of(self.choice) - self.usage.generated_tokens,
+            computed: work.positions.start,
+            pages: &work.pages,
+            sampler: &self.sampler,
+            room: work.draft_room,
+            allowance: work.allowance,
+        }
+    }
+
     /// None if the step has no rows of logits for this sequence.
     pub fn verification(&mut self) -> Option<Verification<'_>> {
         (!self.logit_rows.is_empty()).then(|| Verification {
@@ -83,12 +101,13 @@ impl Slot {
 
     /// Commits the step's tokens up to the one that ends the reply, and says how many of them were drafts.
     pub fn commit(&mut self, prompt_is_done: bool) -> Result<(Progress, usize), Failure> {
-        let Verdict { tokens, kept_drafts, fault } = std::mem::take(&mut self.verdict);
+        let Verdict { tokens, kept_drafts, fault, .. } = std::mem::take(&mut self.verdict);
         let records = self.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose().map_err(Failure::new)?.into_iter().flatten();
         let mut progress = Progress {
             prompt_logprobs: self.prompt_logprobs.drain(..).collect::<Result<_, _>>().map_err(Failure::new)?,
             finish: (prompt_is_done && !self.generates()).then_some(Finish::Length),
+            draft_rows: self.draft.tokens.len(),
             ..Progress::default()
         };
         for token in tokens {

@@ -41,6 +41,7 @@ pub struct Progress {
     /// The last bytes of the content that may begin a stop string; once finished, those that are cut off.
     pub withheld_bytes: usize,
     pub finish: Option<Finish>,
+    pub draft_rows: usize,
     pub usage: ChoiceUsage,
 }
 

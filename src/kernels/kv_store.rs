@@ -152,6 +152,15 @@ impl KvStore {
         start(heads.start)..start(heads.end)
     }
 
+    pub fn copy_page(&mut self, pool: &mut Pool, from: PageId, to: PageId) {
+        let (layout, head) = (self.layout, self.place_of(0, 0..1).len());
+        let (from, to) = (layout.keys_at(from)..layout.keys_at(from + 1), layout.keys_at(to));
+        match &mut self.pages {
+            Pages::F32(pages) => pool.for_chunks(pages, head, |_, head| head.copy_within(from.clone(), to)),
+            Pages::F16(pages) => pool.for_chunks(pages, head, |_, head| head.copy_within(from.clone(), to)),
+        }
+    }
+
     /// Rotates the queries and keys of `qkv` in place, and files each row's keys and values in its slot.
     pub fn write(&mut self, pool: &mut Pool, layer: usize, qkv: &mut [f32], slots: &[usize], turn: Option<&Rotation>) {
         const ROWS_PER_TASK: usize = 4;

@@ -1,12 +1,11 @@
-//! A pre-norm transformer decoder with rotary positions, grouped-query attention and a gated MLP.
+//! The served network on its back end, with its cache and buffers.
 
-use super::config::ModelConfig;
-use super::layer::{Activations, Layer};
-use super::precision::Precision;
+use super::draft_model::{DraftCache, DraftModel};
+use super::layer::Activations;
+use super::network::Network;
 use crate::backend::{self, Backend};
-use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, PageId};
+use crate::tensor::{Batch, PAGE_TOKENS, PageId};
 
 /// Prompt rows go through the head in tiles of at most so many bytes of logits, and so many rows.
 const PROMPT_TILE_BYTES: usize = 16 << 20;
@@ -14,16 +13,9 @@ const PROMPT_TILE_ROWS: usize = 48;
 
 pub struct Decoder<B: Backend> {
     backend: B,
-    config: ModelConfig,
-    layout: RowLayout,
-    embedding: B::Matrix,
-    layers: Vec<Layer<B>>,
-    final_norm: B::Vector,
-    /// None when the head is the embedding.
-    head: Option<B::Matrix>,
-    rope_frequencies: B::Vector,
+    network: Network<B>,
     cache: B::Cache,
-    /// One more than the scheduler knows of.
+    /// The scheduler doesn't know of it.
     probe_page: PageId,
     activations: Activations<B::Rows>,
     logits: B::Logits,
@@ -32,69 +24,53 @@ pub struct Decoder<B: Backend> {
 }
 
 impl<B: Backend> Decoder<B> {
-    pub fn load(
-        mut backend: B,
-        weights: &Weights,
-        config: &ModelConfig,
-        layout: RowLayout,
-        precision: Precision,
-        cache_pages: usize,
-    ) -> Result<Self, LoadError> {
-        let mut table = |name: &str| -> Result<_, LoadError> {
-            Ok(backend.load_matrix(
-                &[weights.tensor(name, &[config.stride, config.hidden])?],
-                precision.table_quantization(),
-            )?)
-        };
-        // A tied checkpoint may keep the shared table under either name.
-        let names = ["model.embed_tokens.weight", "lm_head.weight"];
-        let embedding = table(if config.tied_head && !weights.has(names[0]) { names[1] } else { names[0] })?;
-        let head = if config.tied_head { None } else { Some(table(names[1])?) };
-        let layers = (0..config.layers.len())
-            .map(|index| Layer::load(&mut backend, weights, config, precision.quantization, index));
-        Ok(Self {
-            layers: layers.collect::<Result<_, _>>()?,
-            final_norm: backend.load_vector(weights.tensor("model.norm.weight", &[config.hidden])?.values())?,
-            rope_frequencies: backend.load_vector(config.rope.frequencies(config.heads.head_dim))?,
-            cache: backend.new_cache(config.cache_shape(precision.kv_dtype, cache_pages + 1))?,
-            probe_page: cache_pages as PageId,
-            backend,
-            config: config.clone(),
-            layout,
-            embedding,
-            head,
-            activations: Activations::default(),
-            logits: B::Logits::default(),
-            prompt_logits: B::Logits::default(),
-        })
+    pub(super) fn new(backend: B, network: Network<B>, cache: B::Cache, probe_page: PageId) -> Self {
+        let (activations, logits, prompt_logits) = Default::default();
+        Self { backend, network, cache, probe_page, activations, logits, prompt_logits }
     }
 
     pub fn layout(&self) -> RowLayout {
-        self.layout
+        self.network.layout
     }
 
     /// One pass over all rows, which leaves the logits of those that decide a token for [`Self::decide`].
     pub fn forward(&mut self, batch: &Batch) {
-        let (backend, activations) = (&mut self.backend, &mut self.activations);
-        backend.begin_step(batch, &self.rope_frequencies);
-        backend.embed(&self.embedding, batch.tokens(), &mut activations.residual);
-        for layer in &self.layers {
-            layer.forward(backend, batch, &mut self.cache, activations);
-        }
-        let Activations { residual, normed, .. } = activations;
-        backend.rms_norm(residual, &self.final_norm, self.config.norm_epsilon, normed);
-        backend.store_states(normed, batch, &mut self.cache);
-        backend.load_states(&mut self.cache, batch.head_slots(), normed);
-        backend.project_logits(normed, self.head.as_ref().unwrap_or(&self.embedding), &mut self.logits);
+        self.network.forward(&mut self.backend, batch, &mut self.cache, &mut self.activations, &mut self.logits);
     }
 
     pub fn decide(&mut self, sequences: &mut [Verification]) -> backend::Result<DecideTimes> {
-        self.backend.decide(&self.logits, self.layout, sequences)
+        self.backend.decide(&self.logits, self.network.layout, sequences)
+    }
+
+    /// Runs `model` between two steps, on the same threads and buffers, and picks from its rows.
+    pub fn draft(
+        &mut self,
+        model: &mut DraftModel<B>,
+        batch: &Batch,
+        sequences: &mut [Verification],
+    ) -> backend::Result<()> {
+        let cache = match &mut model.cache {
+            DraftCache::Own(cache) => cache,
+            DraftCache::Spare(pages) => {
+                let page_of = |slot: &usize| (slot / PAGE_TOKENS) as PageId;
+                let stays_out = batch.cache_slots().iter().all(|slot| pages.contains(&page_of(slot)));
+                assert!(stays_out, "a drafter's keys and values never enter the target's pages");
+                &mut self.cache
+            }
+        };
+        model.network.forward(&mut self.backend, batch, cache, &mut self.activations, &mut self.logits);
+        self.backend.decide(&self.logits, model.network.layout, sequences).map(drop)
+    }
+
+    /// Copies a page's keys and values into one of a draft model's spare pages.
+    pub fn copy_to_spare_page(&mut self, from: PageId, to: PageId) {
+        assert!(to > self.probe_page);
+        self.backend.copy_page(&mut self.cache, from, to);
     }
 
     /// The rows that the last pass left.
     pub fn host_logits(&mut self) -> backend::Result<HostLogits<'_>> {
-        self.backend.stage(&self.logits, self.layout)
+        self.backend.stage(&self.logits, self.network.layout)
     }
 
     /// The logits of a fixed input, which a sound back end always computes alike.
@@ -108,18 +84,17 @@ impl<B: Backend> Decoder<B> {
 
     /// The most prompt rows that should have logits at once.
     pub fn prompt_tile_rows(&self) -> usize {
-        (PROMPT_TILE_BYTES / size_of::<f32>() / self.layout.stride()).clamp(1, PROMPT_TILE_ROWS)
+        (PROMPT_TILE_BYTES / size_of::<f32>() / self.layout().stride()).clamp(1, PROMPT_TILE_ROWS)
     }
 
     /// Makes the logits of positions that any earlier pass computed.
     pub fn project_prompt(&mut self, slots: &[usize]) {
         assert!(slots.len() <= self.prompt_tile_rows());
         let states = &mut self.activations.normed;
-        self.backend.load_states(&mut self.cache, slots, states);
-        self.backend.project_logits(states, self.head.as_ref().unwrap_or(&self.embedding), &mut self.prompt_logits);
+        self.network.project(&mut self.backend, &mut self.cache, slots, states, &mut self.prompt_logits);
     }
 
     pub fn score_prompt(&mut self, rows: &mut [PromptRow]) -> backend::Result<()> {
-        self.backend.score(&self.prompt_logits, self.layout, rows)
+        self.backend.score(&self.prompt_logits, self.network.layout, rows)
     }
 }

@@ -1,5 +1,6 @@
 //! The choices that trade accuracy for speed and memory.
 
+use super::network::Storage;
 use crate::tensor::{KvDtype, Quantization};
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -9,9 +10,9 @@ pub struct Precision {
 }
 
 impl Precision {
-    /// For the embedding and the head, whose error goes straight into every logprob.
-    pub(super) fn table_quantization(self) -> Option<Quantization> {
-        self.quantization.and(Some(Quantization::Q8_0))
+    pub(super) fn storage(self) -> Storage {
+        // The error of the embedding and the head goes straight into every logprob.
+        Storage { layers: self.quantization, tables: self.quantization.and(Some(Quantization::Q8_0)) }
     }
 
     /// Such as `q8_0-kvf16`.

@@ -6,26 +6,36 @@ use super::noise::{BLOCK_TOKENS, Noise};
 /// The winner among `survivors` (rising ids), or among all tokens. `favourite` runs first to set a time to beat; it
 /// must be one of them, and doesn't change who wins.
 pub fn race(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, favourite: u32) -> u32 {
-    let mut leader = Leader { token: favourite, time: f64::INFINITY };
-    let mut run = |noise: &mut Noise, token: u32| {
-        let high = noise.high_bits(token);
-        leader.challenge(noise, token, high, weights[token as usize]);
-        leader.time
-    };
-    let mut time = run(&mut noise, favourite);
+    let leader = Leader::alone(&mut noise, weights, favourite);
+    run(noise, weights, survivors, leader).token
+}
+
+/// By how much the log of another token's weight would have to rise for it to beat `winner`, up to `most`.
+pub fn lead(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, winner: u32, most: f64) -> f64 {
+    let time = Leader::alone(&mut noise, weights, winner).time;
+    let second = run(noise, weights, survivors, Leader { token: winner, time: time * libm::exp(most) });
+    libm::log(second.time / time)
+}
+
+/// Every other token challenges `leader`.
+fn run(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, mut leader: Leader) -> Leader {
+    let first = leader.token;
     if let Some(survivors) = survivors {
-        survivors.iter().for_each(|&token| _ = run(&mut noise, token));
-        return leader.token;
+        for &token in survivors.iter().filter(|&&token| token != first) {
+            let high = noise.high_bits(token);
+            leader.challenge(&mut noise, token, high, weights[token as usize]);
+        }
+        return leader;
     }
     for (block, weights) in weights.chunks(BLOCK_TOKENS).enumerate() {
         let highs = *noise.high_block(block);
-        for (offset, (&weight, high)) in weights.iter().zip(highs).enumerate() {
-            if could_beat(time, high, weight) {
-                time = run(&mut noise, (block * BLOCK_TOKENS + offset) as u32);
+        for (token, (&weight, high)) in ((block * BLOCK_TOKENS) as u32..).zip(weights.iter().zip(highs)) {
+            if could_beat(leader.time, high, weight) && token != first {
+                leader.challenge(&mut noise, token, high, weight);
             }
         }
     }
-    leader.token
+    leader
 }
 
 /// `-ln(1 - u)` is at least `u`, which is above `high / 256`.
@@ -40,6 +50,12 @@ struct Leader {
 }
 
 impl Leader {
+    fn alone(noise: &mut Noise, weights: &[f32], token: u32) -> Self {
+        let (mut leader, high) = (Self { token, time: f64::INFINITY }, noise.high_bits(token));
+        leader.challenge(noise, token, high, weights[token as usize]);
+        leader
+    }
+
     fn challenge(&mut self, noise: &mut Noise, token: u32, high: u8, weight: f32) {
         if !could_beat(self.time, high, weight) {
             return;

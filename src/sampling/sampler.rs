@@ -6,9 +6,12 @@ use std::sync::Arc;
 use super::cutoffs;
 use super::noise::NoiseKey;
 use super::params::SamplingParams;
-use super::race::race;
+use super::race::{lead, race};
 use super::rows::{Row, RowError};
-use crate::kernels::Ranked;
+use crate::kernels::{self, Ranked};
+
+/// A lead of this many logits is as safe as any.
+const MAX_LEAD: f32 = 8.0;
 
 #[derive(Default)]
 pub struct SamplerScratch {
@@ -21,6 +24,8 @@ pub struct SamplerScratch {
 /// A chosen token, with the row that decided it and the distribution that it was drawn from.
 pub struct Pick<'a> {
     pub token: u32,
+    /// How far another token's logit would have to rise for it to be picked. Zero unless the sampler is a fork.
+    pub lead: f32,
     pub(super) raw: Row<'a>,
     /// After bias and penalties.
     pub(super) processed: Row<'a>,
@@ -42,12 +47,14 @@ pub enum Check<'a> {
     Replaced(Pick<'a>),
 }
 
+#[derive(Clone)]
 pub struct RowSampler {
     params: Arc<SamplingParams>,
     key: NoiseKey,
     generated: usize,
     /// How often each token was generated; zero for one that is only in the prompt. Empty without penalties.
     counts: HashMap<u32, u32>,
+    measures_lead: bool,
 }
 
 impl RowSampler {
@@ -56,25 +63,44 @@ impl RowSampler {
         let mut key = NoiseKey::new(params.seed, choice);
         prompt.iter().for_each(|&token| key.absorb(token));
         let penalized = if params.repetition_penalty == 1.0 { &[] } else { prompt };
-        Self { key, generated: 0, counts: penalized.iter().map(|&token| (token, 0)).collect(), params }
+        let counts = penalized.iter().map(|&token| (token, 0)).collect();
+        Self { key, generated: 0, counts, params, measures_lead: false }
+    }
+
+    /// For a draft model: it meets the same noise and options on its own rows, and so tends to the same picks.
+    pub fn fork(&self) -> Self {
+        Self { measures_lead: true, ..self.clone() }
     }
 
     pub fn is_greedy(&self) -> bool {
         self.params.is_greedy()
     }
 
+    /// Whether a reply usually ends at `token`.
+    pub fn ends_with(&self, token: u32) -> bool {
+        self.params.ending_ids.contains(&token)
+    }
+
     /// Chooses the next token and moves past it.
     pub fn pick<'a>(&mut self, raw: Row<'a>, scratch: &'a mut SamplerScratch) -> Result<Pick<'a>, RowError> {
         let SamplerScratch { processed, weights, ranked, ids } = scratch;
         let processed = self.process(raw, processed)?;
-        let mut pick = Pick { token: processed.argmax(ids), raw, processed, draw: None };
+        let mut pick = Pick { token: processed.argmax(ids), lead: 0.0, raw, processed, draw: None };
         if !self.is_greedy() {
             let temperature = self.params.temperature;
             let total = processed.weigh(temperature, weights);
             let cut = cutoffs::apply(&self.params, processed, (weights, total), ranked, ids);
             let survivors = cut.then_some(&ids[..]);
             pick.token = race(self.key.noise(), weights, survivors, pick.token);
+            if self.measures_lead {
+                // Past this, a weight is zero in f32.
+                let most = f64::from(MAX_LEAD / temperature).min(100.0);
+                pick.lead = lead(self.key.noise(), weights, survivors, pick.token, most) as f32 * temperature;
+            }
             pick.draw = Some(Draw { temperature, weights, total, survivors });
+        } else if self.measures_lead {
+            kernels::top_k(processed.isa(), processed.logits(), 2, ranked);
+            pick.lead = ranked.get(1).map_or(MAX_LEAD, |second| (processed.peak() - second.value).min(MAX_LEAD));
         }
         self.key.absorb(pick.token);
         self.generated += 1;

@@ -191,6 +191,16 @@ fn the_shortcuts_of_the_race_never_change_its_winner() {
         let (all, some): (Vec<u32>, Vec<u32>) = ((0..700).collect(), (0..700).step_by(7).collect());
         assert_eq!(race(key.noise(), &weights, None, 14), first(&all));
         assert_eq!(race(key.noise(), &weights, Some(&some), 14), first(&some));
+
+        // A rival whose weight rises by just over the lead wins, and by just under it doesn't.
+        let winner = first(&all);
+        let rivals: Vec<_> = all.iter().copied().filter(|&id| id != winner).collect();
+        let (second, lead) = (first(&rivals), super::race::lead(key.noise(), &weights, None, winner, 100.0));
+        for (margin, wanted) in [(0.001, second), (-0.001, winner)] {
+            let mut raised = weights.clone();
+            raised[second as usize] *= (lead + margin).exp() as f32;
+            assert_eq!(race(key.noise(), &raised, None, 14), wanted);
+        }
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Verdict {
     /// The kept drafts, then the replacement of the first refused one or the token after the last.
     pub tokens: Vec<u32>,
     pub kept_drafts: usize,
+    /// Of the last pick.
+    pub lead: f32,
     /// Why the row after `tokens` decided nothing. It doesn't count if the reply ends before it.
     pub fault: Option<RowError>,
 }
@@ -63,6 +65,7 @@ impl Verification<'_> {
                 None => (self.sampler.pick(row, &mut scratch.sampler)?, false),
             };
             self.verdict.tokens.push(pick.token);
+            self.verdict.lead = pick.lead;
             let picked = Instant::now();
             scratch.times.sample += picked - start;
             if let Some(collector) = &mut self.collector {

@@ -77,14 +77,16 @@ pub struct Work {
     pub decides: bool,
     /// How many drafts may follow: `pages` has room for them, and so has the reply.
     pub draft_room: usize,
+    /// Which of the plan's allowances pays for its drafts.
+    pub allowance: usize,
     pub pages: Vec<PageId>,
 }
 
 #[derive(Debug, Default)]
 pub struct Plan {
     pub work: Vec<Work>,
-    /// What the known tokens leave of the budget, for all drafts together.
-    pub draft_budget: usize,
+    /// What the known tokens leave of the budget, divided among the tenants for all their drafts.
+    pub draft_allowances: Vec<usize>,
     /// Sequences that run for the first time, with the number of prompt tokens found in the cache.
     pub started: Vec<(SequenceId, usize)>,
     pub preempted: usize,
@@ -140,6 +142,13 @@ impl Scheduler {
     pub fn advance(&mut self, id: SequenceId, emitted: &[u32]) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.advance(emitted, &mut self.pool);
+        }
+    }
+
+    /// Rows that verified the sequence's drafts count against its tenant like any others.
+    pub fn charge_drafts(&mut self, id: SequenceId, rows: usize) {
+        if let Some(share) = self.sequences.get(&id).and_then(|sequence| self.shares.get_mut(&sequence.tenant)) {
+            share.service += rows as f64 / share.terms.weight;
         }
     }
 

@@ -30,6 +30,11 @@ impl CacheScope {
         Self(PageDigest(Sha256::new_with_prefix(b"salt").chain_update(salt).finalize().into()))
     }
 
+    /// Tells scopes apart where a collision would only cost a guess.
+    pub fn short_key(self, tenant: TenantId) -> u64 {
+        u64::from_le_bytes(self.root(tenant).0.as_chunks().0[0])
+    }
+
     /// What precedes the first page.
     pub(super) fn root(self, tenant: TenantId) -> PageDigest {
         self.0.followed_by(&[tenant.0])

@@ -5,7 +5,7 @@ use std::ops::Bound;
 
 use super::pages::PageDigest;
 use super::share::{Rank, Share, TenantId};
-use super::{Plan, Scheduler, SequenceId};
+use super::{Plan, Scheduler, SequenceId, Work};
 use crate::tensor::PAGE_TOKENS;
 
 /// The most rows in one turn of a tenant that isn't alone.
@@ -85,6 +85,7 @@ impl<'a> Planner<'a> {
             let share = self.share(hand);
             share.service += rows as f64 / share.terms.weight;
         }
+        self.plan.draft_allowances = self.deal_draft_rows();
         self.settle_accounts();
         self.into_work()
     }
@@ -179,6 +180,25 @@ impl<'a> Planner<'a> {
         true
     }
 
+    /// Goes on dealing in the same order, to those that decide a token. Only rows that get used are charged, later.
+    fn deal_draft_rows(&self) -> Vec<usize> {
+        let deciding = |hand: &Hand| hand.grants.iter().filter(|grant| grant.rows == grant.wanted).count();
+        let most: Vec<_> =
+            self.hands.iter().map(|hand| deciding(hand) * self.scheduler.config.max_draft_tokens).collect();
+        if let [most] = most[..] {
+            return vec![most.min(self.budget)];
+        }
+        let shares: Vec<_> = self.scheduler.shares.values().collect();
+        let mut dealt = vec![0; shares.len()];
+        for _ in 0..self.budget {
+            let service = |hand: usize| shares[hand].service + dealt[hand] as f64 / shares[hand].terms.weight;
+            let hungry = (0..shares.len()).filter(|&hand| dealt[hand] < most[hand]);
+            let Some(hand) = hungry.min_by(|&a, &b| service(a).total_cmp(&service(b))) else { break };
+            dealt[hand] += 1;
+        }
+        dealt
+    }
+
     /// Rows that a tenant couldn't use aren't owed to it later: its counter is raised to that of those still hungry.
     fn settle_accounts(&mut self) {
         let highest = || (0..self.hands.len()).map(|hand| self.service(hand)).fold(0.0, f64::max);
@@ -194,17 +214,19 @@ impl<'a> Planner<'a> {
     }
 
     fn into_work(self) -> Plan {
-        let Self { scheduler: Scheduler { sequences, pool, config, steps, .. }, hands, budget, mut plan, .. } = self;
+        let Self { scheduler: Scheduler { sequences, pool, config, steps, .. }, hands, mut plan, .. } = self;
         *steps += 1;
-        plan.draft_budget = budget;
-        for Grant { id, rows, .. } in hands.into_iter().flat_map(|hand| hand.grants) {
-            let sequence = sequences.get_mut(&id).expect("planned sequences exist");
-            let mut work = sequence.take_work(rows, *steps);
-            if work.decides {
-                work.draft_room = sequence.reserve_drafts(config.max_draft_tokens.min(budget), pool);
+        for (allowance, hand) in hands.into_iter().enumerate() {
+            for Grant { id, rows, .. } in hand.grants {
+                let sequence = sequences.get_mut(&id).expect("planned sequences exist");
+                let mut work = Work { allowance, ..sequence.take_work(rows, *steps) };
+                if work.decides {
+                    let wanted = config.max_draft_tokens.min(plan.draft_allowances[allowance]);
+                    work.draft_room = sequence.reserve_drafts(wanted, pool);
+                }
+                work.pages.extend(sequence.pages());
+                plan.work.push(work);
             }
-            work.pages.extend(sequence.pages());
-            plan.work.push(work);
         }
         plan
     }

@@ -154,7 +154,15 @@ impl Sequence {
         let scoring = self.unscored.start..reach.clamp(self.unscored.start, self.unscored.end);
         self.unscored.start = scoring.end;
         let decides = self.planned == self.tokens.len();
-        Work { id, positions: self.computed..self.planned, scoring, decides, draft_room: 0, pages: Vec::new() }
+        Work {
+            id,
+            positions: self.computed..self.planned,
+            scoring,
+            decides,
+            draft_room: 0,
+            allowance: 0,
+            pages: Vec::new(),
+        }
     }
 
     /// Makes room for up to `wanted` drafts out of pages that nobody holds.

@@ -117,18 +117,18 @@ impl World<'_> {
         self.audit();
         let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
         let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
-        let SchedulerConfig { token_budget, shared_token_budget, .. } = self.scheduler.config;
-        assert!([token_budget, shared_token_budget.min(token_budget)].contains(&(known + plan.draft_budget)));
+        assert!(known + plan.draft_allowances.iter().sum::<usize>() <= self.scheduler.config.token_budget);
         self.tally.preempted += plan.preempted;
         for &(id, cached_tokens) in &plan.started {
             assert!(self.started.insert(id));
             self.tally.cached_tokens += cached_tokens;
         }
 
-        let (mut outcomes, mut draft_budget) = (Vec::new(), plan.draft_budget);
+        let (mut outcomes, mut allowances) = (Vec::new(), plan.draft_allowances.clone());
         for work in &plan.work {
-            let length = self.random.random_range(0..=work.draft_room.min(draft_budget));
-            draft_budget -= length;
+            let length = self.random.random_range(0..=work.draft_room.min(allowances[work.allowance]));
+            allowances[work.allowance] -= length;
+            self.scheduler.charge_drafts(work.id, length);
             let drafts: Vec<u32> = (0..length).map(|_| u32::from(self.random.random_ratio(1, 8))).collect();
             let emitted = self.live.get_mut(&work.id).unwrap().run(work, &drafts, &mut self.cache);
             self.tally.kept_drafts += emitted.len().saturating_sub(1);

@@ -180,3 +180,19 @@ fn more_decodes_than_rows_take_turns() {
     let plans: Vec<_> = (0..3).map(|_| bench.step()).collect();
     assert!(streams.iter().all(|&id| plans.iter().any(|plan| decides(plan, id))));
 }
+
+#[test]
+fn drafts_get_only_what_real_work_leaves_and_count_against_their_tenant() {
+    let mut bench = Bench::new(1000);
+    bench.scheduler.config.max_draft_tokens = SHORT;
+    bench.top_up(FLOOD, 10, 1, 100);
+    let light = bench.add(OTHER, 1, 100);
+    bench.step();
+    // With its 10 real rows and the other's 1, each has half the step.
+    assert_eq!(bench.step().draft_allowances, [6, 15]);
+    bench.scheduler.charge_drafts(light, 8);
+    assert_eq!(bench.step().draft_allowances, [10, 11]);
+    bench.add(FLOOD, 100, 1);
+    let plan = bench.step();
+    assert!(rows(&plan) == SHORT && plan.draft_allowances == [0, 0] && decides(&plan, light));
+}

@@ -1,6 +1,7 @@
 //! Prometheus metrics. A quantity that vLLM exports has vLLM's name and labels; ours are `verirow_*`. No label value
 //! comes from a request.
 
+mod drafts;
 mod queue;
 mod registry;
 mod requests;
@@ -8,13 +9,14 @@ mod server;
 mod steps;
 mod tenants;
 
+use drafts::DraftMetrics;
 use queue::QueueMetrics;
 use registry::Registry;
 use requests::RequestMetrics;
 pub use requests::Timeline;
 use server::ServerMetrics;
+use steps::StepMetrics;
 pub use steps::StepReport;
-use steps::{DraftMetrics, StepMetrics};
 pub use tenants::{Outcome, TenantMetrics};
 
 /// The settings that show in labels, or that decide which series exist.
@@ -24,7 +26,7 @@ pub struct MetricsSetup<'a> {
     pub cache_dtype: crate::tensor::KvDtype,
     pub token_budget: usize,
     pub prefix_cache: bool,
-    pub drafter: Option<&'static str>,
+    pub drafters: &'a [&'static str],
     pub max_draft_tokens: usize,
 }
 

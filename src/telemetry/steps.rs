@@ -1,10 +1,9 @@
-//! What goes into each step, where its time goes, and how drafts fare.
+//! What goes into each step, and where its time goes.
 
 use std::time::Duration;
 
 use metrics::{Counter, Histogram};
 
-use super::MetricsSetup;
 use super::registry::Registry;
 
 #[derive(Default)]
@@ -67,51 +66,6 @@ impl StepMetrics {
         self.projected_prompt_rows.increment(step.projected_prompt_rows as u64);
         for (phase, time) in self.phases.iter().zip([step.draft, step.forward, step.sample, step.logprobs]) {
             phase.record(time);
-        }
-    }
-}
-
-pub struct DraftMetrics {
-    drafts: Counter,
-    tokens: Counter,
-    accepted: Counter,
-    accepted_by_position: Vec<Counter>,
-    /// Sampled, then greedy; for each, accepted and rejected.
-    outcomes: Option<[[Counter; 2]; 2]>,
-}
-
-impl DraftMetrics {
-    pub(super) fn new(registry: &Registry, setup: &MetricsSetup) -> Self {
-        let counter = |name, help| registry.counter(name, &[], help);
-        let at_position = |position: usize| {
-            let (name, help) =
-                ("vllm:spec_decode_num_accepted_tokens_per_pos_total", "Draft tokens kept, by position.");
-            registry.counter(name, &[("position", &position.to_string())], help)
-        };
-        let outcome = |drafter, sampling, outcome| {
-            let labels = [("drafter", drafter), ("sampling", sampling), ("outcome", outcome)];
-            registry.counter("verirow_draft_tokens_total", &labels, "Draft tokens by drafter, sampling and outcome.")
-        };
-        Self {
-            drafts: counter("vllm:spec_decode_num_drafts_total", "Drafts verified."),
-            tokens: counter("vllm:spec_decode_num_draft_tokens_total", "Draft tokens verified."),
-            accepted: counter("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens kept."),
-            accepted_by_position: (0..setup.drafter.map_or(0, |_| setup.max_draft_tokens)).map(at_position).collect(),
-            outcomes: setup.drafter.map(|drafter| {
-                ["sampled", "greedy"]
-                    .map(|sampling| ["accepted", "rejected"].map(|end| outcome(drafter, sampling, end)))
-            }),
-        }
-    }
-
-    pub fn record(&self, greedy: bool, drafted: usize, accepted: usize) {
-        self.drafts.increment(1);
-        self.tokens.increment(drafted as u64);
-        self.accepted.increment(accepted as u64);
-        self.accepted_by_position.iter().take(accepted).for_each(|counter| counter.increment(1));
-        if let Some([kept, refused]) = self.outcomes.as_ref().map(|outcomes| &outcomes[usize::from(greedy)]) {
-            kept.increment(accepted as u64);
-            refused.increment((drafted - accepted) as u64);
         }
     }
 }

@@ -5,6 +5,7 @@ mod api;
 mod bad_input;
 mod compare;
 mod control_tokens;
+mod drafters;
 mod families;
 mod generate;
 mod hub;

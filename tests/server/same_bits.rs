@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn requests() -> Vec<Value> {
+pub fn requests() -> Vec<Value> {
     let options = [
         json!({"temperature": 0}),
         json!({"seed": 1}),
@@ -45,12 +45,6 @@ fn nor_does_it_with_quantized_weights_and_a_16_bit_cache() {
 }
 
 fn check_every_setup(precision: &str) {
-    let folder = TinyModel::random().save();
-    let requests = requests();
-    let alone = Server::start(folder.path(), &format!("{precision} --speculation off --no-prefix-cache --threads 1"));
-    let wanted: Vec<String> = requests.iter().map(|request| bits(&alone.post(COMPLETIONS, request))).collect();
-    assert_ne!(bits(&alone.post(COMPLETIONS, &merged(&requests[1], json!({"seed": 9})))), wanted[1]);
-
     let cached = "vllm:prefix_cache_hits_total";
     let mut setups = vec![
         ("--threads 2 --speculation off".to_owned(), cached),
@@ -61,6 +55,17 @@ fn check_every_setup(precision: &str) {
     ];
     let sets = ["portable", "avx2", "avx512", "neon"].into_iter().filter(|set| has_kernels(set));
     setups.extend(sets.map(|set| (format!("--cpu-kernels {set}"), cached)));
+    check_setups(precision, &setups, |_, _| ());
+}
+
+/// Each setup has its flags, and a metric that shows that they took effect.
+pub fn check_setups(precision: &str, setups: &[(String, &str)], then: impl Fn(&Server, &str)) {
+    let folder = TinyModel::random().save();
+    let requests = requests();
+    let alone = Server::start(folder.path(), &format!("{precision} --speculation off --no-prefix-cache --threads 1"));
+    let wanted: Vec<String> = requests.iter().map(|request| bits(&alone.post(COMPLETIONS, request))).collect();
+    assert_ne!(bits(&alone.post(COMPLETIONS, &merged(&requests[1], json!({"seed": 9})))), wanted[1]);
+
     // Its choices are certain to share steps, and to outgrow the small cache.
     let crowd = json!({"prompt": "abcab", "n": 6, "max_tokens": 150, "ignore_eos": true});
     for (flags, evidence) in setups {
@@ -74,6 +79,7 @@ fn check_every_setup(precision: &str) {
         }
         assert!(server.metric(evidence, &[]) > 0.0, "{evidence} with {flags}");
         assert_eq!(server.metric("vllm:kv_cache_usage_perc", &[]), 0.0);
+        then(&server, &flags);
     }
 }
 

@@ -112,7 +112,8 @@ fn preempted_and_cancelled_neighbours_shift_nothing() {
 #[test]
 fn an_echo_streams_with_the_same_offsets_and_keeps_the_ending_token() {
     let folder = TinyModel::scripted(&[0xc3, 0xa9, 120, 121]).save();
-    let server = Server::start(folder.path(), "");
+    // One token a step, so that the stream has several chunks.
+    let server = Server::start(folder.path(), "--speculation off");
     // The prompt ends inside a character that the reply completes.
     let request =
         json!({"prompt": [0xc3, 0xa9, END_ID, 0xc3], "echo": true, "logprobs": 1, "temperature": 0, "stop": "xz"});

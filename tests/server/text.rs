@@ -50,8 +50,8 @@ fn a_stop_string_inside_kept_drafts_ends_the_reply_where_it_would_without_them()
     assert_eq!(texts(&choice["logprobs"]["content"]), ["A", "", "é", " w", "", "€k", "x"]);
     assert_eq!(texts(&choice["logprobs"]["other"]), ["T", "O"]);
     assert_eq!((&choice["stop_reason"], &reply["usage"]["completion_tokens"]), (&json!("STO"), &json!(9)));
-    // All but the first token were drafts, and right drafts followed the stop.
-    assert_eq!(drafts(&reply), (8, 4));
+    // All tokens were drafts, and right drafts followed the stop.
+    assert_eq!(drafts(&reply), (9, 2));
 
     let cases = [
         (json!({"stop": "STOP"}), "Aé w€kx", 10),

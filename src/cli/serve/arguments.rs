@@ -4,25 +4,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use chrono::NaiveDate;
+use clap::Args;
 use clap::builder::{BoolishValueParser, TypedValueParser};
-use clap::{Args, ValueEnum};
 
+use super::speculation::SpeculationArguments;
 use crate::api::Limits;
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::count;
-use crate::draft::{DraftSizing, Drafter, LookupDrafter};
 use crate::engine::EngineOptions;
 use crate::model::{CapacityRequest, LoadOptions};
 use crate::tenant::TenantSpec;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Speculation {
-    /// Every drafter that the server has, as far as it pays
-    Auto,
-    /// Drafts from earlier text of the same sequence
-    Lookup,
-    Off,
-}
 
 #[derive(Args)]
 pub struct ServeArguments {
@@ -107,13 +98,8 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_NO_PREFIX_CACHE", value_parser = BoolishValueParser::new())]
     pub no_prefix_cache: bool,
 
-    /// Where drafts come from; the output is the same with any
-    #[arg(long, env = "VERIROW_SPECULATION", default_value = "auto")]
-    pub speculation: Speculation,
-
-    /// Fix the draft length [default: adaptive]
-    #[arg(long, env = "VERIROW_DRAFT_TOKENS", value_name = "N", value_parser = count(1, 64))]
-    pub draft_tokens: Option<usize>,
+    #[command(flatten)]
+    pub speculation: SpeculationArguments,
 
     /// The most alternatives for one token, on /inference/v1/generate and in prompt_logprobs
     #[arg(long, env = "VERIROW_MAX_LOGPROBS", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
@@ -154,7 +140,12 @@ impl ServeArguments {
 
     pub fn load_options(&self) -> LoadOptions {
         let capacity = CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens };
-        LoadOptions { capacity, precision: self.precision.precision(), template_date: self.template_date }
+        LoadOptions {
+            capacity,
+            precision: self.precision.precision(),
+            template_date: self.template_date,
+            draft: self.speculation.draft_spec(),
+        }
     }
 
     pub fn limits(&self) -> Limits {
@@ -167,14 +158,12 @@ impl ServeArguments {
     }
 
     pub fn engine_options(&self) -> EngineOptions {
-        let lookup = || Box::new(LookupDrafter::default()) as Box<dyn Drafter>;
         EngineOptions {
             token_budget: self.max_batch_tokens,
             shared_token_budget: self.shared_batch_tokens,
             step_timeout: self.step_timeout,
             prefix_cache: !self.no_prefix_cache,
-            drafter: (self.speculation != Speculation::Off).then(lookup),
-            draft_sizing: self.draft_tokens.map_or(DraftSizing::Adaptive, DraftSizing::Fixed),
+            draft_sizing: self.speculation.sizing(),
             dump_folder: self.dump_logits.clone(),
         }
     }

@@ -4,6 +4,7 @@ mod arguments;
 #[cfg(test)]
 mod faults;
 mod lifecycle;
+mod speculation;
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -17,7 +18,7 @@ use super::Error;
 use crate::api::{self, Listeners, Runtime, Service, Traffic};
 use crate::backend::Backend;
 use crate::engine::Engine;
-use crate::model::{self, Decoder, ModelCard};
+use crate::model::{self, Loaded};
 use crate::telemetry::{Metrics, MetricsSetup};
 use crate::tenant::{TenantSpec, Tenants};
 use crate::tensor::PAGE_TOKENS;
@@ -50,7 +51,7 @@ async fn serve<B: Backend>(
 ) -> Result<(), Error> {
     let mut loading = std::pin::pin!(load(arguments, backend));
     let mut reload = false;
-    let (card, decoder) = loop {
+    let Loaded { card, decoder, draft } = loop {
         tokio::select! {
             loaded = &mut loading => break loaded?,
             signal = signals.next() => match signal {
@@ -61,6 +62,7 @@ async fn serve<B: Backend>(
     };
 
     let options = arguments.engine_options();
+    let drafters = options.drafters(draft);
     let model_name = arguments.served_model_name.as_ref().unwrap_or(&arguments.model).clone();
     let metrics = Arc::new(Metrics::new(&MetricsSetup {
         model_name: &model_name,
@@ -68,11 +70,11 @@ async fn serve<B: Backend>(
         cache_dtype: card.precision.kv_dtype,
         token_budget: options.token_budget,
         prefix_cache: options.prefix_cache,
-        drafter: options.drafter.as_ref().map(|drafter| drafter.name()),
-        max_draft_tokens: options.draft_sizing.max_tokens(),
+        drafters: &drafters.iter().map(|drafter| drafter.name()).collect::<Vec<_>>(),
+        max_draft_tokens: options.max_draft_tokens(),
     }));
     let runtime = Arc::new(Runtime {
-        engine: Engine::start(decoder, &card, options, Arc::clone(&metrics)),
+        engine: Engine::start(decoder, drafters, &card, options, Arc::clone(&metrics)),
         tenants: Tenants::new(tenants, Arc::clone(&metrics), arguments.tenant_memory_mib << 20),
         traffic: Traffic::default(),
         metrics,
@@ -93,13 +95,14 @@ async fn serve<B: Backend>(
 }
 
 /// On a thread of its own, so that a signal is heard during a download.
-async fn load<B: Backend>(arguments: &ServeArguments, backend: B) -> Result<(ModelCard, Decoder<B>), Error> {
+async fn load<B: Backend>(arguments: &ServeArguments, backend: B) -> Result<Loaded<B>, Error> {
     let (start, name, options) = (Instant::now(), arguments.model.clone(), arguments.load_options());
     let (sender, loaded) = tokio::sync::oneshot::channel();
     std::thread::Builder::new()
         .name("loader".to_owned())
         .spawn(move || drop(sender.send(model::load(&name, backend, options))))?;
-    let (card, decoder) = loaded.await.map_err(|_| "loading the model panicked")??;
+    let loaded = loaded.await.map_err(|_| "loading the model panicked")??;
+    let card = &loaded.card;
     tracing::info!(
         kernels = arguments.compute.isa()?.set().name(),
         threads = arguments.compute.threads(),
@@ -110,7 +113,7 @@ async fn load<B: Backend>(arguments: &ServeArguments, backend: B) -> Result<(Mod
         card.source,
         start.elapsed().as_secs_f64(),
     );
-    Ok((card, decoder))
+    Ok(loaded)
 }
 
 fn greeting(address: SocketAddr, chats: bool, has_keys: bool) -> String {

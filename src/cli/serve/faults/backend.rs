@@ -2,7 +2,7 @@
 
 use crate::backend::{Attention, Backend, BackendError, CpuBackend, Result};
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, KvShape, Quantization, StoredTensor};
+use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
 
 /// Panics between two layers, when some keys and values are written and others aren't.
 pub const PANIC: u8 = b'!';
@@ -48,6 +48,7 @@ impl Backend for Faulty {
         fn load_gated_matrix(gate: StoredTensor, up: StoredTensor, quantization: Option<Quantization>) -> Result<Self::Matrix>;
         fn load_vector(values: Vec<f32>) -> Result<Self::Vector>;
         fn new_cache(shape: KvShape) -> Result<Self::Cache>;
+        fn copy_page(cache: &mut Self::Cache, from: PageId, to: PageId);
         fn embed(table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
         fn project(input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
         fn project_onto(input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);

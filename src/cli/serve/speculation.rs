@@ -1,0 +1,67 @@
+//! The flags that say where drafts come from.
+
+use clap::{Args, ValueEnum};
+
+use crate::cli::count;
+use crate::draft::DraftSizing;
+use crate::model::DraftSpec;
+use crate::tensor::Quantization;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Speculation {
+    /// Every drafter that the server has, as far as it pays
+    Auto,
+    /// Only drafts that are looked up in earlier text
+    Lookup,
+    Off,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DraftQuantization {
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+    None,
+}
+
+#[derive(Args)]
+pub struct SpeculationArguments {
+    /// Where drafts come from; the output is the same with any
+    #[arg(long, env = "VERIROW_SPECULATION", default_value = "auto")]
+    speculation: Speculation,
+
+    /// A smaller model with the same tokenizer to draft with, or `self` for a 4-bit copy of the model
+    #[arg(long, env = "VERIROW_DRAFT_MODEL", value_name = "ID|PATH|self")]
+    draft_model: Option<String>,
+
+    /// Quantize the draft model's weights as they load [default: q8_0, and q4_0 for `self`]
+    #[arg(long, env = "VERIROW_DRAFT_QUANTIZATION", value_name = "TYPE", requires = "draft_model")]
+    draft_quantization: Option<DraftQuantization>,
+
+    /// Fix the draft length [default: adaptive]
+    #[arg(long, env = "VERIROW_DRAFT_TOKENS", value_name = "N", value_parser = count(1, 64))]
+    draft_tokens: Option<usize>,
+}
+
+impl SpeculationArguments {
+    pub fn sizing(&self) -> Option<DraftSizing> {
+        let sizing = self.draft_tokens.map_or(DraftSizing::Adaptive, DraftSizing::Fixed);
+        (self.speculation != Speculation::Off).then_some(sizing)
+    }
+
+    pub fn draft_spec(&self) -> Option<DraftSpec> {
+        let source = Some(self.draft_model.clone()?).filter(|name| name != "self");
+        if self.speculation != Speculation::Auto {
+            tracing::warn!("--draft-model is used only with --speculation auto, and stays unloaded");
+            return None;
+        }
+        let default = if source.is_some() { DraftQuantization::Q8_0 } else { DraftQuantization::Q4_0 };
+        let quantization = match self.draft_quantization.unwrap_or(default) {
+            DraftQuantization::Q8_0 => Some(Quantization::Q8_0),
+            DraftQuantization::Q4_0 => Some(Quantization::Q4_0),
+            DraftQuantization::None => None,
+        };
+        Some(DraftSpec { source, quantization })
+    }
+}

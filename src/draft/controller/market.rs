@@ -1,0 +1,88 @@
+//! Prices one step's time in tokens, and deals its draft rows to the tokens that are worth their price.
+
+use std::cell::RefCell;
+
+use super::cost::CostCurve;
+
+/// The curve is smooth and the kernels aren't, so a row must pay by a margin: this much more than its time is worth,
+/// and this many tokens besides.
+const PRICE_MARGIN: f64 = 1.05;
+const ROW_FEE: f64 = 0.04;
+
+/// A draft: the allowance that pays for it, and each token's chance of being reached and kept.
+pub type Bid<'a> = (usize, &'a [f32]);
+
+pub struct Market<'a> {
+    curve: &'a CostCurve,
+    known_rows: usize,
+    allowances: &'a [usize],
+    /// The tokens a second that the server makes at this load. Time spent on a draft is taken from those.
+    rate: f64,
+    /// Of the draft rows that were asked about so far.
+    prices: RefCell<Vec<f64>>,
+}
+
+#[derive(Default)]
+pub struct Deal {
+    pub lengths: Vec<usize>,
+    pub rows: usize,
+    pub tokens: f64,
+    /// The tokens, less the price of their rows.
+    pub surplus: f64,
+}
+
+impl<'a> Market<'a> {
+    /// `speedup` is what drafts have lately gained at this load.
+    pub fn new(curve: &'a CostCurve, known_rows: usize, allowances: &'a [usize], speedup: f64) -> Self {
+        let rate = speedup * known_rows as f64 / curve.seconds(known_rows as f64);
+        Self { curve, known_rows, allowances, rate, prices: RefCell::default() }
+    }
+
+    pub fn step_seconds(&self, draft_rows: usize) -> f64 {
+        self.curve.seconds((self.known_rows + draft_rows) as f64)
+    }
+
+    pub fn price_of_time(&self, seconds: f64) -> f64 {
+        PRICE_MARGIN * self.rate * seconds
+    }
+
+    /// Of one more row, after `draft_rows`. It never falls.
+    pub fn price_of_row(&self, draft_rows: usize) -> f64 {
+        let mut prices = self.prices.borrow_mut();
+        for rows in prices.len()..=draft_rows {
+            prices.push(self.price_of_time(self.step_seconds(rows + 1) - self.step_seconds(rows)) + ROW_FEE);
+        }
+        prices[draft_rows]
+    }
+
+    /// A draft's surplus, if each of `bidders` had one like it.
+    pub fn worth(&self, chances: &[f32], bidders: usize) -> f64 {
+        let surplus = |(index, &chance)| f64::from(chance) - self.price_of_row(index * bidders + bidders / 2);
+        chances.iter().enumerate().map(surplus).take_while(|&surplus| surplus > 0.0).sum()
+    }
+
+    /// Likeliest tokens first, within the allowances. With `at_any_price`, all that fit.
+    pub fn deal<'b>(&self, bids: impl Iterator<Item = Bid<'b>>, at_any_price: bool) -> Deal {
+        let (mut deal, mut tokens) = (Deal::default(), Vec::new());
+        let floor = if at_any_price { 0.0 } else { self.price_of_row(0) };
+        for (index, (allowance, chances)) in bids.enumerate() {
+            let bid = chances.iter().map(|&chance| (f64::from(chance), index, allowance));
+            tokens.extend(bid.take_while(|&(chance, ..)| chance >= floor));
+            deal.lengths.push(0);
+        }
+        tokens.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let mut left = self.allowances.to_vec();
+        for (chance, index, allowance) in tokens {
+            let surplus = chance - self.price_of_row(deal.rows);
+            if surplus <= 0.0 && !at_any_price {
+                break;
+            }
+            if left[allowance] > 0 {
+                left[allowance] -= 1;
+                deal.lengths[index] += 1;
+                (deal.rows, deal.tokens, deal.surplus) = (deal.rows + 1, deal.tokens + chance, deal.surplus + surplus);
+            }
+        }
+        deal
+    }
+}
