@@ -1,0 +1,124 @@
+// One version of a reply or of a scored text: its tokens, its figures and the request behind it.
+
+import { curlCommand } from "./client.js";
+import { announce, button, copy, element } from "./dom.js";
+import { bandOf, percent, visible } from "./format.js";
+import { setSeed } from "./settings.js";
+
+const COPY_LABEL = "Copy as curl";
+const places = new WeakMap();
+
+/** The `{reply, index}` of a token's element. */
+export const placeOf = (node) => places.get(node);
+
+function tokenElement({ text, label, lane, logprob, kept, picked }) {
+  const name = `${label.trim() || visible(label)}, ${logprob === null ? "not scored" : percent(logprob)}`;
+  const attributes = { class: "token", role: "button", tabindex: -1, "aria-haspopup": "dialog", "aria-label": name };
+  const node = element("span", attributes);
+  if (logprob !== null) node.dataset.band = bandOf(logprob);
+  node.classList.toggle("kept", Boolean(kept));
+  node.classList.toggle("picked", Boolean(picked));
+  if (lane === "other") {
+    node.dataset.label = visible(text);
+  } else {
+    const parts = text.split(/(\n)/).filter(Boolean);
+    node.append(...parts.map((part) => (part === "\n" ? element("span", { class: "newline" }, part) : part)));
+  }
+  return node;
+}
+
+export class Reply {
+  tokens = [];
+  nodes = [];
+  /** The ids that come before `tokens`. */
+  promptIds;
+  request;
+  usage;
+  firstTokenMs;
+  tokensPerSecond;
+  ending = "";
+
+  #onGrowth;
+  #tabStop;
+  #scored = 0;
+  #totalLogprob = 0;
+  #reasoning = element("div", { class: "tokens reasoning" });
+  #content = element("div", { class: "tokens content" });
+  #figures = element("dl", { class: "figures" });
+  #ending = element("span", { class: "ending" });
+  #copy = button({ class: "quiet" }, () => this.#copyCurl(), COPY_LABEL);
+  #reuseSeed = button({ class: "quiet" }, () => this.#useSeed(), "Use this seed");
+  #actions = element("div", { class: "actions", hidden: "" }, this.#copy, this.#reuseSeed);
+  footer = element("footer", {}, this.#figures, this.#actions, this.#ending);
+  node = element("div", { class: "reply", "aria-busy": true }, this.#reasoning, this.#content, this.footer);
+
+  constructor(onGrowth) {
+    this.#onGrowth = onGrowth;
+  }
+
+  add(tokens) {
+    for (const token of tokens) {
+      const node = tokenElement(token);
+      const isMarker = token.lane === "other" && /^<\/?think>$/.test(token.label) && !this.#content.firstChild;
+      (token.lane === "reasoning" || isMarker ? this.#reasoning : this.#content).append(node);
+      places.set(node, { reply: this, index: this.tokens.length });
+      this.tokens.push(token);
+      this.nodes.push(node);
+      if (token.logprob !== null) this.#scored += 1;
+      this.#totalLogprob += token.logprob ?? 0;
+    }
+    if (!this.#tabStop && this.nodes.length) this.setTabStop(this.nodes[0]);
+    this.#showFooter();
+    this.#onGrowth(tokens);
+  }
+
+  finish() {
+    this.node.setAttribute("aria-busy", false);
+    this.#showFooter();
+  }
+
+  /** Tab stops at one token of a reply; the arrow keys reach the rest. */
+  setTabStop(node) {
+    if (this.#tabStop) this.#tabStop.tabIndex = -1;
+    this.#tabStop = node;
+    node.tabIndex = 0;
+  }
+
+  #draftsKept() {
+    const details = this.usage?.completion_tokens_details;
+    if (!details) return undefined;
+    const kept = details.accepted_prediction_tokens;
+    const drafted = kept + details.rejected_prediction_tokens;
+    return drafted ? `${kept} of ${drafted} (${Math.round((100 * kept) / drafted)}%)` : "none drafted";
+  }
+
+  #showFooter() {
+    const perplexity = Math.exp(-this.#totalLogprob / this.#scored);
+    const figures = {
+      Tokens: String(this.tokens.length),
+      Logprob: this.#scored && this.#totalLogprob.toFixed(3),
+      Perplexity: this.#scored && (perplexity < 1e6 ? perplexity.toFixed(2) : perplexity.toExponential(2)),
+      "First token": this.firstTokenMs && `${Math.round(this.firstTokenMs)} ms`,
+      Speed: this.tokensPerSecond && `${this.tokensPerSecond.toFixed(1)} tok/s`,
+      "Drafts kept": this.#draftsKept(),
+      Seed: this.request?.body.seed,
+    };
+    const figure = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+    this.#figures.replaceChildren(...Object.entries(figures).filter(([, value]) => value).map(figure));
+    this.#ending.textContent = this.ending;
+    this.#actions.hidden = !this.request;
+    this.#reuseSeed.hidden = !figures.Seed;
+  }
+
+  #useSeed() {
+    setSeed(this.request.body.seed);
+    announce("The seed is set.");
+  }
+
+  async #copyCurl() {
+    const outcome = (await copy(curlCommand(this.request))) ? "Copied" : "The browser refused to copy";
+    this.#copy.textContent = outcome;
+    announce(outcome);
+    setTimeout(() => (this.#copy.textContent = COPY_LABEL), 1500);
+  }
+}

@@ -1,0 +1,83 @@
+// A list of turns. Continuing from an alternative gives a turn another version of its reply, and loses nothing.
+
+import { button, element } from "./dom.js";
+import { contentOf } from "./tokens.js";
+
+export class Thread {
+  /** Each is `{message, versions, shown, node}`. A scored text has no message. */
+  #turns = [];
+  /** The chat turns that followed a version which isn't shown. */
+  #setAside = new WeakMap();
+  #list;
+  #onSwitch;
+
+  constructor(section, onSwitch) {
+    this.#list = section.querySelector(".turns");
+    this.#onSwitch = onSwitch;
+  }
+
+  messages() {
+    return this.#turns.flatMap(({ message, shown }) => [
+      { role: "user", content: message },
+      { role: "assistant", content: contentOf(shown.tokens) },
+    ]);
+  }
+
+  addTurn(message, reply) {
+    const node = element("article", { class: "turn" }, reply.node);
+    if (message !== undefined) node.prepend(element("p", { class: "message" }, message));
+    this.#turns.push({ message, versions: [reply], shown: reply, node });
+    this.#list.append(node);
+  }
+
+  addVersion(source, reply) {
+    const turn = this.#turnOf(source);
+    turn.versions.push(reply);
+    this.#show(turn, reply);
+  }
+
+  removeTurn(reply) {
+    const turn = this.#turnOf(reply);
+    turn?.node.remove();
+    this.#turns = this.#turns.filter((other) => other !== turn);
+  }
+
+  clear() {
+    this.#turns = [];
+    this.#list.replaceChildren();
+  }
+
+  #turnOf(reply) {
+    return this.#turns.find((turn) => turn.versions.includes(reply));
+  }
+
+  #show(turn, reply) {
+    if (turn.message !== undefined) {
+      const later = this.#turns.splice(this.#turns.indexOf(turn) + 1);
+      this.#setAside.set(turn.shown, later);
+      later.forEach(({ node }) => node.remove());
+      const restored = this.#setAside.get(reply) ?? [];
+      this.#turns.push(...restored);
+      this.#list.append(...restored.map(({ node }) => node));
+    }
+    turn.shown.node.replaceWith(reply.node);
+    turn.shown = reply;
+    reply.footer.querySelector(".versions")?.remove();
+    reply.footer.append(this.#versionPicker(turn));
+  }
+
+  #versionPicker(turn) {
+    const index = turn.versions.indexOf(turn.shown);
+    const step = (name, mark, by) => {
+      const go = () => {
+        this.#onSwitch();
+        this.#show(turn, turn.versions.at((index + by) % turn.versions.length));
+        turn.node.querySelector(`.versions [aria-label="${name}"]`).focus();
+      };
+      return button({ class: "quiet", "aria-label": name }, go, mark);
+    };
+    const place = `Version ${index + 1} of ${turn.versions.length}`;
+    const steps = [step("Previous version", "←", -1), place, step("Next version", "→", 1)];
+    return element("div", { class: "versions" }, ...steps);
+  }
+}

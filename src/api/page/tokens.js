@@ -1,0 +1,66 @@
+// Turns both routes' logprobs into one kind of token: {id, text, label, lane, logprob, alternatives, kept, picked}.
+// `text` is what it adds to the reply, and `label` is the token on its own. `lane` is content, reasoning or other.
+// An alternative is {id, label, logprob, chosen}; completions don't give its id.
+
+import { entriesOf } from "./client.js";
+
+const CHAT_LANES = { content: "content", reasoning_content: "reasoning", other: "other" };
+
+export const bytesOf = ({ label, text = "" }) => {
+  const hex = label.match(/^bytes:((?:\\x[0-9a-f]{2})+)$/)?.[1];
+  if (hex) return Uint8Array.from(hex.split("\\x").slice(1), (byte) => parseInt(byte, 16));
+  return new TextEncoder().encode(label.startsWith("token_id:") ? text : label);
+};
+
+function labelOf(bytes) {
+  try {
+    return new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(Uint8Array.from(bytes));
+  } catch {
+    return `bytes:${bytes.map((byte) => `\\x${byte.toString(16).padStart(2, "0")}`).join("")}`;
+  }
+}
+
+function chatToken({ token: text, token_id: id, bytes, logprob, top_logprobs: top }, lane) {
+  const alternatives = top.map((other) => ({
+    id: other.token_id,
+    label: other.token,
+    logprob: other.logprob,
+    chosen: other.token_id === id,
+  }));
+  const listed = alternatives.find((other) => other.chosen);
+  const label = listed?.label ?? (lane === "other" ? text : labelOf(bytes));
+  if (!listed) alternatives.push({ id, label, logprob, chosen: true });
+  return { id, text, label, lane, logprob, alternatives };
+}
+
+export function chatTokens({ logprobs }) {
+  return Object.entries(CHAT_LANES)
+    .flatMap(([list, lane]) => (logprobs?.[list] ?? []).map((entry) => ({ entry, lane })))
+    .sort((a, b) => a.entry.position - b.entry.position)
+    .map(({ entry, lane }) => chatToken(entry, lane));
+}
+
+export function completionTokens({ logprobs, text: chunkText }) {
+  if (!logprobs) return [];
+  const offsets = [...logprobs.text_offset, logprobs.text_offset[0] + [...chunkText].length];
+  return logprobs.token_ids.map((id, index) => {
+    const text = logprobs.tokens[index];
+    const [own, ...others] = entriesOf(logprobs.top_logprobs[index] ?? {});
+    const alternatives = others.map(([label, logprob], rankAmongOthers) => ({ label, logprob, rankAmongOthers }));
+    if (own) alternatives.push({ id, label: own[0], logprob: own[1], chosen: true });
+    return {
+      id,
+      text,
+      label: own?.[0] ?? text,
+      lane: text && offsets[index] === offsets[index + 1] ? "other" : "content",
+      logprob: logprobs.token_logprobs[index],
+      alternatives: alternatives.sort((a, b) => b.logprob - a.logprob),
+    };
+  });
+}
+
+/** What a later request sends as the assistant's message. */
+export function contentOf(tokens) {
+  const text = tokens.map((token) => (token.lane === "content" ? token.text : "")).join("");
+  return tokens.some((token) => token.lane === "reasoning") ? text.trimStart() : text;
+}
