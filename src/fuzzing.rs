@@ -20,7 +20,7 @@ pub fn request_parser(folder: &Path) -> impl Fn(&[u8]) + Send + Sync + use<> {
         return_sampling_mask: true,
         allow_control_tokens: false,
     };
-    let service = Service { limits, model_name: "tiny".to_owned(), card, started: 0 };
+    let service = Service::new(card, "tiny".to_owned(), limits);
     move |bytes| api::fuzzing::parse_on_every_route(&service, bytes)
 }
 

@@ -12,6 +12,7 @@ mod draft;
 mod engine;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod grammar;
 mod kernels;
 mod model;
 mod progress;
@@ -22,6 +23,7 @@ mod telemetry;
 mod tenant;
 mod tensor;
 mod text;
+mod tools;
 
 #[doc(hidden)]
 pub use cli::run;

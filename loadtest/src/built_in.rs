@@ -25,6 +25,8 @@ pub const SCENARIOS: &[(&str, &str)] = scenarios![
     "rollouts-head",
     "score-one",
     "score-four",
+    "schema",
+    "schema-free",
     "speculation-chat",
     "speculation-code",
     "speculation-noise"

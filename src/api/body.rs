@@ -16,6 +16,10 @@ pub fn too_large() -> ApiError {
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("The body is over {MAX_BODY_BYTES} bytes."))
 }
 
+pub fn to_json(reply: &impl serde::Serialize) -> String {
+    serde_json::to_string(reply).expect("a reply's keys are strings or numbers")
+}
+
 pub fn with_fields<T>(
     service: &Service,
     bytes: &[u8],

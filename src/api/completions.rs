@@ -1,16 +1,16 @@
 //! `POST /v1/completions`.
 
-use std::time::Instant;
-
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::error::ApiError;
 use super::fields::{Field, Object};
 use super::logprob_options::{LogprobOptions, MAX_TOP_LOGPROBS, logprob_mode};
-use super::options::{MAX_CHOICES, MAX_TOKENS, RouteOptions, generation_request};
+use super::options::{Arrival, MAX_CHOICES, MAX_TOKENS, RouteOptions, generation_request};
 use super::reply::{Context, Ending, Format};
 use super::service::Service;
+use super::structured::Structure;
 use super::token_view::{Ordered, PromptFields, TokenView};
 use crate::engine::{Delta, GenerationRequest, Lane, OutputRules, Piece, Prompt};
 use crate::rollout::encode::wire_logprob;
@@ -19,13 +19,17 @@ use crate::text::TokenBytes;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "CompletionChoice")]
 pub struct Choice {
     index: usize,
     text: String,
     logprobs: Option<Logprobs>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
+    /// With `return_kept_drafts`: the positions of the generated tokens that were drafts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kept_drafts: Option<Vec<usize>>,
     #[serde(flatten)]
     prompt: PromptFields,
     #[serde(flatten)]
@@ -33,7 +37,8 @@ pub struct Choice {
 }
 
 /// The nulls are those of an echoed prompt's first token.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
+#[schemars(rename = "CompletionLogprobs")]
 struct Logprobs {
     tokens: Vec<String>,
     token_ids: Vec<u32>,
@@ -62,6 +67,9 @@ impl Logprobs {
         lists
     }
 }
+
+#[derive(Serialize, JsonSchema)]
+pub struct NoFields {}
 
 pub struct CompletionFormat {
     view: TokenView,
@@ -95,9 +103,9 @@ fn read_prompt(service: &Service, field: &Field, add_special_tokens: bool) -> Re
 impl Format for CompletionFormat {
     const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
     type Choice = Choice;
-    type Header = ();
+    type Header = NoFields;
 
-    fn parse(service: &Service, body: &Object, arrived: Instant) -> Result<(GenerationRequest, Self), ApiError> {
+    fn parse(service: &Service, body: &Object, arrival: Arrival) -> Result<(GenerationRequest, Self), ApiError> {
         body.refuse(&["suffix"])?;
         let limit = body.get("max_tokens").or_else(|| body.get("max_completion_tokens"));
         let top = body.read("logprobs", |top| top.count_or_flag(MAX_TOP_LOGPROBS))?.flatten();
@@ -111,18 +119,24 @@ impl Format for CompletionFormat {
             logprobs,
             mode: logprob_mode(body)?.unwrap_or(LogprobMode::Raw),
             output: OutputRules { echo: body.flag("echo", false)?, ..OutputRules::default() },
+            further_stop: None,
+            structure: Structure::parse(body)?,
         };
-        let request = generation_request(service, body, body, route, arrived)?;
+        let request = generation_request(service, body, body, route, arrival)?;
         let offsets = vec![0; request.choices()];
         Ok((request, Self { view: TokenView::parse(body, logprobs)?, offsets }))
     }
 
-    fn header(&self, _: &Context, _: Option<&Delta>) {}
+    fn header(&self, _: &Context, _: Option<&Delta>) -> NoFields {
+        NoFields {}
+    }
 
     fn choice(&mut self, context: &Context, delta: Delta) -> Choice {
         let (view, offset) = (self.view, &mut self.offsets[delta.choice]);
         Choice {
             index: delta.choice,
+            ending: Ending::of(&delta),
+            kept_drafts: view.kept_drafts(&delta),
             text: delta.text(Lane::Content),
             token_ids: view.token_ids(&delta),
             prompt: view.prompt_fields(context, &delta),
@@ -130,7 +144,6 @@ impl Format for CompletionFormat {
                 .logprobs
                 .top
                 .map(|top| Logprobs::of(delta.pieces, offset, top, view, context.service.tokens())),
-            ending: delta.finish.into(),
         }
     }
 }

@@ -5,7 +5,9 @@ use std::fmt::Display;
 use actix_web::error::BlockingError;
 use actix_web::http::{StatusCode, header};
 use actix_web::{HttpResponse, ResponseError};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
 
 use crate::engine::Failure;
 use crate::tenant::Refusal;
@@ -18,6 +20,21 @@ pub struct ApiError {
     param: Option<String>,
     code: Option<&'static str>,
     retry_seconds: Option<u64>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+pub struct ErrorBody<'a> {
+    error: ErrorDetail<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ErrorDetail<'a> {
+    message: &'a str,
+    r#type: &'static str,
+    /// The field at fault.
+    param: Option<&'a str>,
+    code: Option<&'static str>,
 }
 
 impl ApiError {
@@ -56,13 +73,15 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
-    pub fn body(&self) -> Value {
+    pub fn body(&self) -> ErrorBody<'_> {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        ErrorBody {
+            error: ErrorDetail { message: &self.message, r#type: kind, param: self.param.as_deref(), code: self.code },
+        }
     }
 }
 
@@ -91,6 +110,10 @@ impl From<Failure> for ApiError {
         match failure {
             Failure::Internal(_) => {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("The request failed: {failure}."))
+            }
+            Failure::Impossible(_) => {
+                Self::new(StatusCode::BAD_REQUEST, format!("The reply can't be finished: {failure}."))
+                    .with_code("impossible_reply")
             }
             Failure::Refused(refusal) => refusal.into(),
             Failure::ShuttingDown => {

@@ -10,7 +10,7 @@ use actix_web::dev::{ServiceRequest, ServiceResponse};
 use actix_web::http::StatusCode;
 use actix_web::http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 use actix_web::middleware::Next;
-use actix_web::{HttpMessage, ResponseError, web};
+use actix_web::{HttpMessage, HttpResponse, ResponseError, web};
 use parking_lot::Mutex;
 
 use super::connection::ConnectionState;
@@ -24,7 +24,11 @@ use crate::tenant::Ticket;
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 200;
 /// Any other path needs a key, whether or not a route seems to match it.
-const OPEN_ROUTES: [&str; 2] = ["/health", "/metrics"];
+const OPEN_ROUTES: [&str; 5] = ["/health", "/metrics", "/openapi.json", "/", "/page/{file}"];
+
+fn runtime(request: &ServiceRequest) -> &Runtime {
+    request.app_data::<web::Data<Runtime>>().expect("every app has the runtime")
+}
 
 /// What a handler knows of its request's exchange.
 #[derive(Clone)]
@@ -75,7 +79,7 @@ impl Exchange {
     }
 
     fn admit(&mut self, request: &ServiceRequest) -> Result<(), ApiError> {
-        let runtime = request.app_data::<web::Data<Runtime>>().expect("every app has the runtime");
+        let runtime = runtime(request);
         let credentials = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let key = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
         let Some(tenant) = runtime.tenants.authenticate(key.map(str::as_bytes)) else {
@@ -145,12 +149,15 @@ pub async fn surround(
     next: Next<BoxBody>,
 ) -> actix_web::Result<ServiceResponse<ExchangeBody>> {
     let mut exchange = Exchange::begin(&request);
-    let admitted = if exchange.needs_key() { exchange.admit(&request) } else { Ok(()) };
+    let grant = runtime(&request).origins.grant(&request);
+    let admitted = if exchange.needs_key() && !grant.is_preflight { exchange.admit(&request) } else { Ok(()) };
     let mut response = match admitted {
+        Ok(()) if grant.is_preflight => request.into_response(HttpResponse::NoContent()),
         Ok(()) => next.call(request).await?,
         Err(error) => request.into_response(error.error_response()),
     };
     exchange.status = Some(response.status());
+    grant.add_to(response.headers_mut());
     response.headers_mut().insert(REQUEST_ID, HeaderValue::from_str(&exchange.id)?);
     Ok(response.map_body(|_, body| ExchangeBody(body, exchange)))
 }

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use serde_json::{Map, Value};
 
 use super::error::{ApiError, shown};
+use super::request_types::is_declared;
 
 type Result<T> = std::result::Result<T, ApiError>;
 
@@ -104,6 +105,12 @@ impl<'a> Object<'a> {
     }
 
     pub fn get(&self, name: &str) -> Option<Field<'a>> {
+        debug_assert!(is_declared(name), "`{name}` is read, but no request type declares it");
+        self.entry(name)
+    }
+
+    /// For a key that is data, or a field that is refused.
+    pub fn entry(&self, name: &str) -> Option<Field<'a>> {
         self.fields.get(name).filter(|value| !value.is_null()).map(|value| Field { path: self.path_of(name), value })
     }
 
@@ -121,7 +128,7 @@ impl<'a> Object<'a> {
 
     /// Refuses a feature that this server lacks, unless the field's value asks for nothing.
     pub fn refuse_unless(&self, name: &str, harmless: impl FnOnce(&Value) -> bool) -> Result<()> {
-        match self.get(name).filter(|field| !harmless(field.value)) {
+        match self.entry(name).filter(|field| !harmless(field.value)) {
             Some(field) => {
                 let problem = format!("is not supported by this server; got {}", shown(field.value));
                 Err(ApiError::invalid(field.path(), problem).with_code("unsupported_parameter"))

@@ -5,12 +5,15 @@ use std::time::Instant;
 use actix_web::ResponseError;
 
 use super::body::with_fields;
+use super::options::Arrival;
 use super::reply::Format;
 use super::service::Service;
 use super::{chat, completions, generate, tokenize};
 
 fn generating<F: Format>(service: &Service, bytes: &[u8]) {
-    match with_fields(service, bytes, |body| F::parse(service, body, Instant::now())) {
+    match with_fields(service, bytes, |body| {
+        F::parse(service, body, Arrival { tenant: Default::default(), time: Instant::now() })
+    }) {
         Err(error) => assert!(error.status_code().is_client_error()),
         Ok((request, _)) => {
             // What the engine takes for granted.

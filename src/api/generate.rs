@@ -1,21 +1,22 @@
 //! `POST /inference/v1/generate`: token ids in, token ids out.
 
-use std::time::Instant;
-
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::error::ApiError;
 use super::fields::{Field, Object};
 use super::logprob_options::{LogprobOptions, logprob_mode, wide_count};
-use super::options::{MAX_TOKENS, RouteOptions, generation_request};
+use super::options::{Arrival, MAX_TOKENS, RouteOptions, generation_request};
 use super::reply::{Context, Ending, Format};
 use super::service::Service;
+use super::structured::Structure;
 use super::token_view::{PromptFields, TokenView};
 use crate::engine::{Delta, GenerationRequest, Lane};
 use crate::rollout::encode::{Fields, Layout, MaskForm};
 use crate::sampling::{LogprobMode, SamplingParams};
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "GenerateChoice")]
 pub struct Choice {
     index: usize,
     token_ids: Vec<u32>,
@@ -27,7 +28,7 @@ pub struct Choice {
     ending: Ending,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Header {
     request_id: String,
     output_mode: &'static str,
@@ -65,7 +66,7 @@ impl Format for GenerateFormat {
     type Choice = Choice;
     type Header = Header;
 
-    fn parse(service: &Service, body: &Object, arrived: Instant) -> Result<(GenerationRequest, Self), ApiError> {
+    fn parse(service: &Service, body: &Object, arrival: Arrival) -> Result<(GenerationRequest, Self), ApiError> {
         body.refuse(&["features", "content_parts", "kv_transfer_params", "ec_transfer_params"])?;
         body.refuse_unless("output_mode", |mode| *mode == "tokens" || *mode == "text")?;
         let prompts = vec![body.require("token_ids")?];
@@ -109,8 +110,10 @@ impl Format for GenerateFormat {
             logprobs,
             mode: if masked { LogprobMode::Support } else { mode },
             output: Default::default(),
+            further_stop: None,
+            structure: Structure::parse(&params)?,
         };
-        let request = generation_request(service, body, &params, route, arrived)?;
+        let request = generation_request(service, body, &params, route, arrival)?;
         let format = Self {
             request_id: body.read("request_id", Field::string)?.unwrap_or(&request.id).to_owned(),
             with_text: body.get("output_mode").is_some_and(|mode| *mode.value == "text"),
@@ -130,13 +133,8 @@ impl Format for GenerateFormat {
 
     fn choice(&mut self, _: &Context, delta: Delta) -> Choice {
         let (token_ids, text) = (delta.generated_ids(), self.with_text.then(|| delta.text(Lane::Content)));
+        let ending = Ending::of(&delta);
         let records: Vec<_> = delta.pieces.into_iter().filter_map(|piece| piece.logprobs).collect();
-        Choice {
-            index: delta.choice,
-            token_ids,
-            text,
-            logprobs: self.layout.encode(&records),
-            ending: delta.finish.into(),
-        }
+        Choice { index: delta.choice, token_ids, text, logprobs: self.layout.encode(&records), ending }
     }
 }

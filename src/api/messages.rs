@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 use super::error::ApiError;
 use super::fields::{Field, Object};
 use super::service::Service;
+use super::tools::earlier_call;
 use crate::text::{Chat, PromptText};
 
 const MAX_MESSAGES: usize = 65_536;
@@ -15,9 +16,14 @@ pub fn continues_message(body: &Object) -> Result<bool, ApiError> {
     body.flag("continue_final_message", false)
 }
 
-pub fn chat_prompt(service: &Service, body: &Object, token_limit: usize) -> Result<Vec<u32>, ApiError> {
+pub fn chat_prompt(
+    service: &Service,
+    body: &Object,
+    tools: &[Value],
+    token_limit: usize,
+) -> Result<Vec<u32>, ApiError> {
     body.refuse(&["chat_template", "documents"])?;
-    for field in ["messages", "chat_template_kwargs"].into_iter().filter_map(|name| body.get(name)) {
+    for field in ["messages", "chat_template_kwargs", "tools"].into_iter().filter_map(|name| body.get(name)) {
         let values = count_values(field.value);
         if values > MAX_TEMPLATE_VALUES {
             let problem = format!("must have at most {MAX_TEMPLATE_VALUES} JSON values in all; got {values}");
@@ -39,7 +45,8 @@ pub fn chat_prompt(service: &Service, body: &Object, token_limit: usize) -> Resu
             "can't be used: this model has no chat template; use /v1/completions",
         ));
     };
-    let chat = Chat { messages, add_generation_prompt, continue_final_message, variables };
+    let mut chat = Chat { messages, add_generation_prompt, continue_final_message, variables };
+    service.tool_style.prepare(&mut chat, tools, service.takes_system);
     let text = if service.limits.allow_control_tokens {
         template.render(chat).map(PromptText::from)
     } else {
@@ -73,6 +80,10 @@ fn message(field: &Field) -> Result<Value, ApiError> {
     message.retain(|_, value| !value.is_null());
     message.insert("role".to_owned(), role.into());
     message.insert("content".to_owned(), content.as_ref().map(text_of).transpose()?.unwrap_or_default().into());
+    message.shift_remove("tool_calls");
+    let read_calls = |calls: &Field| calls.items(0..=MAX_MESSAGES)?.map(|call| earlier_call(&call)).collect();
+    let calls: Vec<_> = given.read("tool_calls", read_calls)?.unwrap_or_default();
+    message.extend((!calls.is_empty()).then(|| ("tool_calls".to_owned(), calls.into())));
     Ok(message.into())
 }
 

@@ -9,9 +9,10 @@ use super::error::{ApiError, shown};
 use super::fields::{Field, Object};
 use super::logprob_options::LogprobOptions;
 use super::service::Service;
+use super::structured::Structure;
 use crate::engine::{Failure, GenerationRequest, OutputRules, Prompt};
 use crate::sampling::{LogprobMode, LogprobSpec, SamplingParams};
-use crate::scheduler::CacheScope;
+use crate::scheduler::{CacheScope, TenantId};
 use crate::text::StopStrings;
 
 /// Prompts times `n`.
@@ -33,11 +34,17 @@ const UNSUPPORTED: &[&str] = &[
     "guided_regex",
     "logits_processors",
     "prompt_embeds",
-    "structured_outputs",
     "thinking_token_budget",
     "truncate_prompt_tokens",
     "use_beam_search",
 ];
+
+/// Whose request it is, and when it came.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub tenant: TenantId,
+    pub time: Instant,
+}
 
 /// What a route reads for itself.
 pub struct RouteOptions<'a> {
@@ -51,6 +58,8 @@ pub struct RouteOptions<'a> {
     pub mode: LogprobMode,
     /// Its rules for stopping are filled in from the options.
     pub output: OutputRules,
+    pub further_stop: Option<&'static str>,
+    pub structure: Option<Structure>,
 }
 
 /// `options` is the object that holds the sampling fields: the body itself, on the OpenAI routes.
@@ -59,14 +68,13 @@ pub fn generation_request(
     body: &Object,
     options: &Object,
     route: RouteOptions,
-    arrived: Instant,
+    arrival: Arrival,
 ) -> Result<GenerationRequest, ApiError> {
     options.refuse(UNSUPPORTED)?;
-    options.refuse_unless("response_format", |format| format["type"] == "text")?;
     let choices_per_prompt = options.read("n", |n| n.count(1..=MAX_CHOICES / route.prompts.len()))?.unwrap_or(1);
     options.refuse_unless("best_of", |best_of| *best_of == choices_per_prompt)?;
 
-    let output = output_rules(service, options, route.output)?;
+    let output = output_rules(service, options, route.output, route.further_stop)?;
     let mut sampling = sampling_params(service, options, route.defaults)?;
     sampling.min_tokens = options.read("min_tokens", |least| least.count(0..=route.max_tokens))?.unwrap_or(0);
     sampling.ending_ids = [&service.card.defaults.end_ids[..], &output.stop_ids].concat();
@@ -75,7 +83,7 @@ pub fn generation_request(
         return Err(ApiError::invalid(&options.path_of("allowed_token_ids"), "has only ids that `min_tokens` forbids"));
     }
     let specs = route.logprobs.specs(service, options, route.mode, output.echo)?;
-    let cache_scope = CacheScope::new(body.read("cache_salt", Field::string)?.unwrap_or_default());
+    let salt = body.read("cache_salt", Field::string)?.unwrap_or_default();
     let priority = body.read("priority", |priority| priority.integer(i64::MIN.into()..=i64::MAX.into()))?;
 
     let max_model_len = service.card.capacity.max_model_len;
@@ -89,19 +97,25 @@ pub fn generation_request(
             _ => Ok(prompt),
         }
     };
+    let compile = |Structure { field, source }| {
+        let refusal =
+            |cause: String| ApiError::invalid(&field, format!("can't be enforced: {}", cause.trim_end_matches('.')));
+        service.grammars.get(arrival.tenant, salt, &source).map_err(|cause| refusal(cause).with_code("invalid_grammar"))
+    };
     let request = GenerationRequest {
         id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
-        arrived,
+        arrived: arrival.time,
         prompts: route.prompts.iter().map(read_prompt).collect::<Result<_, _>>()?,
         choices_per_prompt,
         max_tokens: route.max_tokens,
         max_model_len,
         sampling: Arc::new(sampling),
+        grammar: route.structure.map(compile).transpose()?,
         logprobs: specs.generated,
         prompt_logprobs: specs.prompt,
         max_logprob_cells: service.limits.max_logprob_cells,
         output,
-        cache_scope,
+        cache_scope: CacheScope::new(salt),
         priority: priority.unwrap_or(0) as i64,
     };
     if declared_cells(&request) > request.max_logprob_cells {
@@ -158,12 +172,19 @@ fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>, ApiEr
                 format!("keys must be token ids from 0 to {}; got {}", vocabulary - 1, shown(&key.as_str().into()));
             return Err(ApiError::invalid(field.path(), problem));
         };
-        pairs.extend(biases.read(key, |bias| bias.number(-100.0..=100.0))?.map(|bias| (id, bias as f32)));
+        pairs.extend(
+            biases.entry(key).map(|bias| bias.number(-100.0..=100.0)).transpose()?.map(|bias| (id, bias as f32)),
+        );
     }
     Ok(pairs)
 }
 
-fn output_rules(service: &Service, body: &Object, route: OutputRules) -> Result<OutputRules, ApiError> {
+fn output_rules(
+    service: &Service,
+    body: &Object,
+    route: OutputRules,
+    further_stop: Option<&str>,
+) -> Result<OutputRules, ApiError> {
     let stop_string = |field: &Field| match field.string()? {
         text if text.len() <= MAX_STOP_BYTES => Ok(text.to_owned()),
         _ => Err(field.must_be(format!("at most {MAX_STOP_BYTES} bytes long"))),
@@ -177,7 +198,9 @@ fn output_rules(service: &Service, body: &Object, route: OutputRules) -> Result<
     Ok(OutputRules {
         end_ids: if body.flag("ignore_eos", false)? { Vec::new() } else { service.card.defaults.end_ids.clone() },
         stop_ids: stop_ids.unwrap_or_default(),
-        stop_strings: StopStrings::new(stop_strings.unwrap_or_default()),
+        stop_strings: StopStrings::new(
+            stop_strings.into_iter().flatten().chain(further_stop.map(str::to_owned)).collect(),
+        ),
         show_stop: body.flag("include_stop_str_in_output", false)?,
         show_special_tokens: !body.flag("skip_special_tokens", true)?,
         ..route

@@ -7,13 +7,15 @@ use std::time::Instant;
 use actix_web::http::header::{CacheControl, CacheDirective};
 use actix_web::{HttpResponse, web};
 use futures_util::StreamExt;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::body::with_fields;
+use super::body::{to_json, with_fields};
 use super::call::Call;
 use super::error::ApiError;
 use super::fields::{Field, Object};
+use super::options::Arrival;
 use super::service::Service;
 use super::usage::Usage;
 use crate::engine::{ChoiceUsage, Delta, Finish, GenerationRequest, Reply};
@@ -28,11 +30,11 @@ pub trait Format: Sized + Send + 'static {
     /// A stream begins with an empty delta for each choice, in order. OpenAI's SDK needs that for chat: it indexes
     /// choices by arrival, and counts the logprobs of a later choice's first chunk twice.
     const OPENS_CHOICES: bool = false;
-    type Choice: Serialize;
+    type Choice: Serialize + JsonSchema;
     /// Further fields at the top of a reply or chunk.
-    type Header: Serialize;
+    type Header: Serialize + JsonSchema;
 
-    fn parse(service: &Service, body: &Object, arrived: Instant) -> Result<(GenerationRequest, Self), ApiError>;
+    fn parse(service: &Service, body: &Object, arrival: Arrival) -> Result<(GenerationRequest, Self), ApiError>;
     /// `first` is a delta of the first choice, if this reply or chunk has one.
     fn header(&self, context: &Context, first: Option<&Delta>) -> Self::Header;
     /// Called with each choice's deltas in order.
@@ -46,21 +48,26 @@ pub struct Context {
 }
 
 /// How every format reports the end of a choice.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Ending {
+    /// `stop`, `length` or `tool_calls`; null until the last chunk.
     finish_reason: Option<&'static str>,
+    /// The stop string or id that matched.
+    #[schemars(extend("type" = ["string", "integer", "null"]))]
     stop_reason: Value,
 }
 
-impl From<Option<Finish>> for Ending {
-    fn from(finish: Option<Finish>) -> Self {
-        let finish_reason = finish.as_ref().map(Finish::reason);
-        let stop_reason = match finish {
-            Some(Finish::StopId(id)) => id.into(),
-            Some(Finish::StopString(text)) => text.into(),
+impl Ending {
+    pub fn of(delta: &Delta) -> Self {
+        let reason = |finish: &Finish| {
+            if delta.call_count > 0 && *finish != Finish::Length { "tool_calls" } else { finish.reason() }
+        };
+        let stop_reason = match &delta.finish {
+            Some(Finish::StopId(id)) => (*id).into(),
+            Some(Finish::StopString(text)) => text.as_str().into(),
             _ => Value::Null,
         };
-        Self { finish_reason, stop_reason }
+        Self { finish_reason: delta.finish.as_ref().map(reason), stop_reason }
     }
 }
 
@@ -82,13 +89,16 @@ impl StreamOptions {
     }
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, H, C> {
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub struct Envelope<'a, H, C> {
     id: &'a str,
     object: &'static str,
     created: i64,
     model: &'a str,
+    /// Names all that the bits of a reply depend on.
     system_fingerprint: &'a str,
+    /// Send it again to get the same reply.
     seed: u64,
     #[serde(flatten)]
     header: H,
@@ -121,7 +131,7 @@ impl<F: Format> Writer<F> {
             choices: deltas.into_iter().map(|delta| self.format.choice(&self.context, delta)).collect(),
             usage: with_usage.then(|| Usage::of(request, &self.usage)),
         };
-        serde_json::to_string(&envelope).expect("a reply has only string keys")
+        to_json(&envelope)
     }
 
     async fn whole(mut self, call: Call, mut reply: Reply) -> Result<HttpResponse, ApiError> {
@@ -164,7 +174,7 @@ impl<F: Format> Writer<F> {
                 Ok((text, writer)) => (text, Some((writer, call, reply))),
                 Err(error) => {
                     call.caller.failed_midway(&error);
-                    (event(&error.body().to_string()) + &event("[DONE]"), None)
+                    (event(&to_json(&error.body())) + &event("[DONE]"), None)
                 }
             })
         });
@@ -179,13 +189,17 @@ fn event(data: &str) -> String {
 }
 
 pub async fn generate<F: Format>(call: Call, payload: web::Payload) -> Result<HttpResponse, ApiError> {
-    let arrived = Instant::now();
+    let arrival = Arrival { tenant: call.caller.ticket.tenant.id, time: Instant::now() };
     let bytes = call.read_body(payload).await?;
     call.caller.ticket.enqueue()?;
     let parse = call.off_thread(bytes.len(), move |service| {
-        with_fields(service, &bytes, |body| Ok((StreamOptions::parse(body)?, F::parse(service, body, arrived)?)))
+        with_fields(service, &bytes, |body| Ok((StreamOptions::parse(body)?, F::parse(service, body, arrival)?)))
     });
     let (stream, (request, format)) = parse.await?;
+    request
+        .grammar
+        .iter()
+        .for_each(|grammar| call.runtime.metrics.server.grammars[usize::from(grammar.was_cached)].increment(1));
     let request = Arc::new(request);
     let reply = call.runtime.engine.submit(Arc::clone(&request), Arc::clone(&call.caller.ticket))?;
     let writer = Writer {

@@ -4,7 +4,7 @@ use actix_web::http::{Method, StatusCode, header};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};
 
 use super::error::ApiError;
-use super::{chat, completions, generate, reply, status, tokenize};
+use super::{chat, completions, generate, openapi, page, reply, status, tokenize};
 
 /// What a listener serves, beside `/health`.
 #[derive(Clone, Copy)]
@@ -25,6 +25,9 @@ impl Door {
             (Method::GET, "/tokenizer_info", web::to(tokenize::info)),
             (Method::GET, "/v1/models", web::to(status::models)),
             (Method::GET, "/v1/models/{name:.+}", web::to(status::model)),
+            (Method::GET, "/openapi.json", web::to(openapi::serve)),
+            (Method::GET, "/", web::to(page::index)),
+            (Method::GET, "/page/{file}", web::to(page::file)),
         ];
         let mut routes = if self.model { Vec::from(model) } else { Vec::new() };
         routes.push((Method::GET, "/health", web::to(status::health)));

@@ -4,14 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::http::StatusCode;
+use serde_json::json;
 
+use super::cors::Origins;
 use super::error::{ApiError, shown};
 use super::traffic::Traffic;
 use crate::engine::Engine;
+use crate::grammar::Grammars;
 use crate::model::ModelCard;
 use crate::telemetry::Metrics;
 use crate::tenant::Tenants;
-use crate::text::{PromptText, TokenBytes};
+use crate::text::{Chat, PromptText, TokenBytes};
+use crate::tools::ToolStyle;
 
 /// Tokenizing takes a few hundred times a text's size in memory.
 const MAX_TEXT_BYTES: usize = 2 << 20;
@@ -26,6 +30,7 @@ pub struct Runtime {
     pub metrics: Arc<Metrics>,
     /// For a request to arrive, and for a reply to be read on.
     pub client_timeout: Duration,
+    pub origins: Origins,
 }
 
 /// What the operator decides about requests.
@@ -46,9 +51,25 @@ pub struct Service {
     pub card: ModelCard,
     /// Unix seconds.
     pub started: i64,
+    pub(super) tool_style: ToolStyle,
+    /// Some templates refuse a system message.
+    pub(super) takes_system: bool,
+    pub(super) grammars: Grammars,
 }
 
 impl Service {
+    pub fn new(card: ModelCard, model_name: String, limits: Limits) -> Self {
+        let tool_style = ToolStyle::new(card.template.as_ref(), &card.tokenizer);
+        let grammars =
+            Grammars::new(Arc::clone(&card.tokenizer), card.defaults.end_ids.clone(), tool_style.marker_ids());
+        let messages = ["system", "user"].map(|role| json!({"role": role, "content": "."})).into();
+        let takes_system = card
+            .template
+            .as_ref()
+            .is_some_and(|template| template.render(Chat { messages, ..Chat::default() }).is_ok());
+        Self { limits, model_name, card, started: chrono::Utc::now().timestamp(), tool_style, takes_system, grammars }
+    }
+
     pub(super) fn tokens(&self) -> &TokenBytes {
         self.card.tokenizer.bytes()
     }

@@ -2,25 +2,42 @@
 
 use actix_web::http::StatusCode;
 use actix_web::{HttpResponse, web};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use super::error::ApiError;
 use super::service::{Runtime, Service};
 use crate::engine::Failure;
 
-fn description(service: &Service) -> Value {
-    json!({
-        "id": service.model_name,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "verirow",
-        "root": service.card.source,
-        "max_model_len": service.card.capacity.max_model_len,
-    })
+#[derive(Serialize, JsonSchema)]
+pub struct Model<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    owned_by: &'static str,
+    /// The Hub id or path.
+    root: &'a str,
+    max_model_len: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ModelList<'a> {
+    object: &'static str,
+    data: [Model<'a>; 1],
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Health {
+    status: &'static str,
+}
+
+fn description(Service { model_name, started, card, .. }: &Service) -> Model<'_> {
+    let (root, max_model_len) = (&card.source, card.capacity.max_model_len);
+    Model { id: model_name, object: "model", created: *started, owned_by: "verirow", root, max_model_len }
 }
 
 pub async fn models(service: web::Data<Service>) -> HttpResponse {
-    HttpResponse::Ok().json(json!({"object": "list", "data": [description(&service)]}))
+    HttpResponse::Ok().json(ModelList { object: "list", data: [description(&service)] })
 }
 
 pub async fn model(service: web::Data<Service>, name: web::Path<String>) -> Result<HttpResponse, ApiError> {
@@ -37,7 +54,7 @@ pub async fn health(runtime: web::Data<Runtime>) -> Result<HttpResponse, ApiErro
     if runtime.traffic.is_draining() {
         return Err(Failure::ShuttingDown.into());
     }
-    Ok(HttpResponse::Ok().json(json!({"status": "ok"})))
+    Ok(HttpResponse::Ok().json(Health { status: "ok" }))
 }
 
 pub async fn metrics(runtime: web::Data<Runtime>) -> HttpResponse {

@@ -1,5 +1,6 @@
 //! How a reply spells tokens, and what it says about its prompt.
 
+use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
 use super::error::ApiError;
@@ -14,10 +15,11 @@ pub struct TokenView {
     pub logprobs: LogprobOptions,
     with_ids: bool,
     ids_as_names: bool,
+    with_drafts: bool,
 }
 
 /// Only a choice's first delta has these.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct PromptFields {
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<Vec<u32>>,
@@ -25,7 +27,7 @@ pub struct PromptFields {
     prompt_logprobs: Option<Vec<Option<Ordered<u32, PromptEntry>>>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct PromptEntry {
     logprob: f64,
     rank: u32,
@@ -33,7 +35,9 @@ struct PromptEntry {
 }
 
 /// A JSON object whose keys keep their order: clients take the first for the real token.
-pub struct Ordered<K, V>(pub Vec<(K, V)>);
+#[derive(JsonSchema)]
+#[schemars(inline, bound = "V: JsonSchema")]
+pub struct Ordered<K, V>(#[schemars(with = "std::collections::BTreeMap<String, V>")] pub Vec<(K, V)>);
 
 impl<K: Serialize, V: Serialize> Serialize for Ordered<K, V> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -44,7 +48,8 @@ impl<K: Serialize, V: Serialize> Serialize for Ordered<K, V> {
 impl TokenView {
     pub fn parse(body: &Object, logprobs: LogprobOptions) -> Result<Self, ApiError> {
         let with_ids = body.flag("return_token_ids", false)?;
-        Ok(Self { logprobs, with_ids, ids_as_names: body.flag("return_tokens_as_token_ids", false)? })
+        let with_drafts = body.flag("return_kept_drafts", false)?;
+        Ok(Self { logprobs, with_ids, with_drafts, ids_as_names: body.flag("return_tokens_as_token_ids", false)? })
     }
 
     pub fn name(&self, id: u32, text: impl FnOnce() -> String) -> String {
@@ -53,6 +58,11 @@ impl TokenView {
 
     pub fn token_ids(&self, delta: &Delta) -> Option<Vec<u32>> {
         self.with_ids.then(|| delta.generated_ids())
+    }
+
+    pub fn kept_drafts(&self, delta: &Delta) -> Option<Vec<usize>> {
+        self.with_drafts
+            .then(|| delta.pieces.iter().filter(|piece| piece.was_draft).filter_map(|piece| piece.position).collect())
     }
 
     pub fn prompt_fields(&self, context: &Context, delta: &Delta) -> PromptFields {

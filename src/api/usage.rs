@@ -1,10 +1,11 @@
 //! The `usage` of a reply.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::engine::{ChoiceUsage, GenerationRequest};
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
@@ -13,12 +14,12 @@ pub struct Usage {
     completion_tokens_details: CompletionDetails,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 struct PromptDetails {
     cached_tokens: usize,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 struct CompletionDetails {
     accepted_prediction_tokens: usize,
     rejected_prediction_tokens: usize,

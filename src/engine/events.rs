@@ -2,13 +2,14 @@
 
 use crate::sampling::TokenLogprobs;
 use crate::tenant::Refusal;
+use crate::tools::ToolCall;
 
 /// Which text a generated token belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Content,
     Reasoning,
-    /// In no text: the end of the sequence, a marker, the stop string.
+    /// In no text: the end of the sequence, a marker, a tool call, the stop string.
     Other,
 }
 
@@ -19,6 +20,7 @@ pub struct Piece {
     /// Among the generated tokens; none in the prompt.
     pub position: Option<usize>,
     pub lane: Lane,
+    pub was_draft: bool,
     /// Its raw bytes, less any that are cut from its lane's text.
     pub bytes: Vec<u8>,
     /// The text that it completes, which may be empty. In [`Lane::Other`], its label.
@@ -56,6 +58,10 @@ pub struct Delta {
     /// In the first delta: one for each prompt token but the first, if they were asked for.
     pub prompt_logprobs: Vec<TokenLogprobs>,
     pub pieces: Vec<Piece>,
+    /// Those that end in it.
+    pub calls: Vec<ToolCall>,
+    /// Of the choice so far.
+    pub call_count: usize,
     pub finish: Option<Finish>,
     /// Of the choice so far.
     pub usage: ChoiceUsage,
@@ -77,7 +83,8 @@ impl Delta {
             *self = later;
         } else {
             self.pieces.extend(later.pieces);
-            (self.finish, self.usage) = (later.finish, later.usage);
+            self.calls.extend(later.calls);
+            (self.finish, self.usage, self.call_count) = (later.finish, later.usage, later.call_count);
             self.held_bytes += later.held_bytes;
         }
     }
@@ -88,6 +95,9 @@ pub enum Failure {
     /// The server's fault.
     #[error("{0}")]
     Internal(String),
+    /// The request's own constraints leave no way to go on.
+    #[error("{0}")]
+    Impossible(String),
     #[error("the reply would hold more than {0} logprobs")]
     TooManyCells(usize),
     #[error(transparent)]

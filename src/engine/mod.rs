@@ -1,6 +1,7 @@
 //! Runs validated requests: an actor for each request, one for the scheduler, and the model on its own thread.
 
 mod attribution;
+mod call_splitter;
 mod dump;
 mod events;
 mod executor;
@@ -11,7 +12,6 @@ mod request_actor;
 mod scheduler_actor;
 mod slot;
 mod step;
-mod thinking;
 mod transcript;
 
 use std::path::PathBuf;
@@ -27,7 +27,7 @@ pub use request_actor::Reply;
 use scheduler_actor::{SchedulerActor, ShutDown};
 
 use crate::backend::Backend;
-use crate::draft::{DraftSizing, Drafter, LookupDrafter, Speculator, model_drafter};
+use crate::draft::{DraftSizing, Drafter, ForcedDrafter, LookupDrafter, Speculator, model_drafter};
 use crate::model::{Decoder, DraftModel, ModelCard};
 use crate::scheduler::{Scheduler, SchedulerConfig};
 use crate::telemetry::Metrics;
@@ -57,6 +57,7 @@ impl EngineOptions {
     pub fn drafters<B: Backend>(&self, model: Option<DraftModel<B>>) -> Drafters<B> {
         let mut drafters: Drafters<B> = Vec::new();
         if self.draft_sizing.is_some() {
+            drafters.push(Box::new(ForcedDrafter));
             drafters.push(Box::new(LookupDrafter::new(self.prefix_cache)));
             drafters.extend(model.map(model_drafter));
         }

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use super::events::{Finish, Lane};
 use super::request::GenerationRequest;
 use super::step::{Emitted, Progress};
-use super::thinking::Thinking;
 use crate::sampling::TokenLogprobs;
-use crate::text::{StopMatcher, TokenBytes};
+use crate::text::{Part, StopMatcher, Thinking, TokenBytes};
 
 pub struct OutputTracker {
     request: Arc<GenerationRequest>,
@@ -25,7 +24,7 @@ impl OutputTracker {
             stops: StopMatcher::new(request.output.stop_strings.clone()),
             max_tokens: request.max_tokens_of(choice),
             generated: 0,
-            thinking: Thinking::after(request.prompt_of(choice), &request.output, &token_bytes),
+            thinking: request.thinking_of(choice, &token_bytes),
             at_text_start: request.output.starts_text,
             request,
             token_bytes,
@@ -33,7 +32,7 @@ impl OutputTracker {
     }
 
     /// Adds the next token to `progress`, which must not be finished.
-    pub fn push(&mut self, id: u32, logprobs: Option<TokenLogprobs>, progress: &mut Progress) {
+    pub fn push(&mut self, id: u32, was_draft: bool, logprobs: Option<TokenLogprobs>, progress: &mut Progress) {
         let rules = &self.request.output;
         self.generated += 1;
         if rules.end_ids.contains(&id) {
@@ -43,8 +42,12 @@ impl OutputTracker {
         }
         let hidden = (progress.finish.is_some() && !rules.show_stop)
             || (self.token_bytes.is_special(id) && !rules.show_special_tokens);
-        let lane = self.thinking.lane_of(id, hidden, &self.token_bytes);
-        let mut emitted = Emitted { id, lane, hidden_bytes: 0, logprobs };
+        let lane = match self.thinking.part_of(id, hidden, &self.token_bytes) {
+            Part::Answer if !hidden => Lane::Content,
+            Part::Reasoning if !hidden => Lane::Reasoning,
+            _ => Lane::Other,
+        };
+        let mut emitted = Emitted { id, lane, was_draft, hidden_bytes: 0, logprobs };
 
         let (mut cut_bytes, mut bytes) = (0, self.token_bytes.bytes(id));
         if lane != Lane::Other {

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::grammar::Grammar;
 use crate::sampling::{LogprobSpec, SamplingParams};
 use crate::scheduler::CacheScope;
-use crate::text::StopStrings;
+use crate::text::{StopStrings, Thinking, TokenBytes};
+use crate::tools::CallReader;
 
 /// When a reply ends, and which of its bytes are shown.
 #[derive(Clone, Default)]
@@ -20,6 +22,8 @@ pub struct OutputRules {
     pub starts_text: bool,
     /// The tokens that open and close reasoning, if it is to be set apart from the content.
     pub thinking_markers: Option<[u32; 2]>,
+    /// Finds tool calls in the content.
+    pub calls: Option<CallReader>,
     /// Each choice begins with the pieces of its prompt.
     pub echo: bool,
 }
@@ -46,6 +50,7 @@ pub struct GenerationRequest {
     pub max_tokens: usize,
     pub max_model_len: usize,
     pub sampling: Arc<SamplingParams>,
+    pub grammar: Option<Grammar>,
     pub logprobs: Option<LogprobSpec>,
     /// Always raw.
     pub prompt_logprobs: Option<Arc<LogprobSpec>>,
@@ -65,6 +70,11 @@ impl GenerationRequest {
 
     pub fn prompt_of(&self, choice: usize) -> &Arc<[u32]> {
         &self.prompts[choice / self.choices_per_prompt].tokens
+    }
+
+    pub fn thinking_of(&self, choice: usize, tokens: &TokenBytes) -> Thinking {
+        let OutputRules { thinking_markers, starts_text, .. } = self.output;
+        Thinking::after(self.prompt_of(choice), thinking_markers, starts_text, tokens).strict(self.grammar.is_some())
     }
 
     /// A prompt counts once, however many choices it has.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message};
 use tokio::sync::mpsc;
 
+use super::call_splitter::CallSplitter;
 use super::events::{Delta, Failure};
 use super::request::GenerationRequest;
 use super::scheduler_actor::{Abandon, SchedulerActor, Submission, Submit, Update};
@@ -69,6 +70,7 @@ struct ClientLeft;
 #[derive(Default)]
 struct Choice {
     transcript: Transcript,
+    splitter: CallSplitter,
     /// Held for the first delta.
     prompt_logprobs: Vec<TokenLogprobs>,
     held_bytes: usize,
@@ -116,13 +118,18 @@ impl RequestActor {
                 choice.transcript.echo(prompt, &choice.prompt_logprobs, &self.token_bytes);
             }
         }
-        let pieces = choice.transcript.push(&mut progress, &self.token_bytes);
+        let (mut pieces, mut calls) = (choice.transcript.push(&mut progress, &self.token_bytes), Vec::new());
+        if let Some(reader) = &request.output.calls {
+            (pieces, calls) = choice.splitter.push(reader, pieces, progress.finish.is_some(), &self.token_bytes);
+        }
         self.unfinished -= usize::from(progress.finish.is_some());
-        Ok((!pieces.is_empty() || progress.finish.is_some()).then(|| Delta {
+        Ok((!pieces.is_empty() || !calls.is_empty() || progress.finish.is_some()).then(|| Delta {
             choice: index,
             is_first: !std::mem::replace(&mut choice.has_sent, true),
             prompt_logprobs: std::mem::take(&mut choice.prompt_logprobs),
             pieces,
+            calls,
+            call_count: choice.splitter.call_count,
             finish: progress.finish,
             usage: progress.usage,
             held_bytes: std::mem::take(&mut choice.held_bytes),

@@ -35,9 +35,12 @@ pub struct Slot {
 impl Slot {
     pub fn new(Joining { request, tenant, choice, cached_tokens, .. }: Joining, token_bytes: Arc<TokenBytes>) -> Self {
         let prompt = request.prompt_of(choice);
+        let constraint =
+            request.grammar.as_ref().map(|grammar| grammar.start(request.thinking_of(choice, &token_bytes)));
         Self {
             tokens: prompt.to_vec(),
-            sampler: RowSampler::new(Arc::clone(&request.sampling), choice % request.choices_per_prompt, prompt),
+            sampler: RowSampler::new(Arc::clone(&request.sampling), choice % request.choices_per_prompt, prompt)
+                .under(constraint),
             collector: request.logprobs.clone().map(LogprobCollector::new),
             output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
             usage: ChoiceUsage { cached_tokens, ..ChoiceUsage::default() },
@@ -110,15 +113,18 @@ impl Slot {
             draft_rows: self.draft.tokens.len(),
             ..Progress::default()
         };
-        for token in tokens {
-            self.output.push(token, records.next(), &mut progress);
+        for (index, token) in tokens.into_iter().enumerate() {
+            self.output.push(token, index < kept_drafts, records.next(), &mut progress);
             self.tokens.push(token);
             if progress.finish.is_some() {
                 break;
             }
         }
         if let (Some(fault), None) = (fault, &progress.finish) {
-            return Err(Failure::new(fault));
+            return Err(match fault {
+                RowError::NothingAllowed | RowError::Grammar(_) => Failure::Impossible(fault.to_string()),
+                _ => Failure::new(fault),
+            });
         }
         let accepted = kept_drafts.min(progress.emitted.len());
         self.usage.generated_tokens += progress.emitted.len();

@@ -27,6 +27,7 @@ pub enum Order {
 pub struct Emitted {
     pub id: u32,
     pub lane: Lane,
+    pub was_draft: bool,
     /// Leading bytes that aren't shown.
     pub hidden_bytes: usize,
     pub logprobs: Option<TokenLogprobs>,

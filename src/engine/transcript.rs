@@ -21,6 +21,7 @@ impl Transcript {
             self.held.push(Piece {
                 id,
                 position: None,
+                was_draft: false,
                 lane: if index < prompt.added_prefix { Lane::Other } else { Lane::Content },
                 bytes: tokens.shown_bytes(id, &mut at_start).to_vec(),
                 text: String::new(),
@@ -36,6 +37,7 @@ impl Transcript {
                 id: emitted.id,
                 position: Some(self.generated),
                 lane: emitted.lane,
+                was_draft: emitted.was_draft,
                 bytes: tokens.bytes(emitted.id)[emitted.hidden_bytes..].to_vec(),
                 text: String::new(),
                 logprobs: emitted.logprobs,

@@ -1,5 +1,7 @@
 //! Loads a checkpoint into a decoder, and everything else that serving it takes.
 
+use std::sync::Arc;
+
 use chrono::NaiveDate;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -31,7 +33,7 @@ pub struct LoadOptions {
 pub struct ModelCard {
     /// The Hub id or path.
     pub source: String,
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
     pub template: Option<ChatTemplate>,
     pub defaults: GenerationDefaults,
     pub capacity: Capacity,
@@ -51,7 +53,7 @@ pub struct Loaded<B: Backend> {
 pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Result<Loaded<B>, LoadError> {
     let checkpoint = Checkpoint::open(name)?;
     let config = ModelConfig::load(&checkpoint)?;
-    let tokenizer = Tokenizer::load(&checkpoint)?;
+    let tokenizer = Arc::new(Tokenizer::load(&checkpoint)?);
     let layout = RowLayout::new(name, tokenizer.bytes().vocabulary(), config.stride).map_err(LoadError::new)?;
     let template = ChatTemplate::load(&checkpoint, &tokenizer, options.template_date)?;
     let defaults = GenerationDefaults::load(&checkpoint, tokenizer.end_id(), layout.vocabulary())?;
@@ -78,7 +80,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         .saturating_sub(spare_pages * PAGE_TOKENS);
     let capacity = options.capacity.resolve(config.max_positions, affordable_tokens).map_err(LoadError::new)?;
 
-    let network = Network::load(&mut backend, &weights, &config, layout, precision.storage())?;
+    let network = Network::load(&mut backend, &weights, &config, layout, precision.quantization)?;
     let (probe_page, used_pages) = (capacity.pages as PageId, capacity.pages + 1);
     let draft = draft.map(|draft| draft.load(&mut backend, used_pages)).transpose()?;
     let cache = backend.new_cache(config.cache_shape(precision.kv_dtype, used_pages + spare_pages))?;

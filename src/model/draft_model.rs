@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::config::ModelConfig;
-use super::network::{Network, Storage};
+use super::network::Network;
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError, Weights};
 use crate::sampling::RowLayout;
@@ -91,9 +91,8 @@ impl<'a> DraftFiles<'a> {
 
     /// The target's cache has `used_pages` before the spare ones.
     pub fn load<B: Backend>(self, backend: &mut B, used_pages: usize) -> Result<DraftModel<B>, LoadError> {
-        let storage = Storage { layers: self.quantization, tables: self.quantization };
         Ok(DraftModel {
-            network: Network::load(backend, &self.weights, &self.config, self.layout, storage)?,
+            network: Network::load(backend, &self.weights, &self.config, self.layout, self.quantization)?,
             cache: if self.is_copy {
                 DraftCache::Spare(used_pages as PageId..(used_pages + SPARE_PAGES) as PageId)
             } else {

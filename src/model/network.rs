@@ -19,30 +19,24 @@ pub struct Network<B: Backend> {
     rope_frequencies: B::Vector,
 }
 
-/// What the weights become as they load.
-#[derive(Clone, Copy)]
-pub struct Storage {
-    pub layers: Option<Quantization>,
-    /// The embedding and the head.
-    pub tables: Option<Quantization>,
-}
-
 impl<B: Backend> Network<B> {
     pub fn load(
         backend: &mut B,
         weights: &Weights,
         config: &ModelConfig,
         layout: RowLayout,
-        storage: Storage,
+        quantization: Option<Quantization>,
     ) -> Result<Self, LoadError> {
+        // The error of the embedding and the head goes straight into every logit.
+        let of_tables = quantization.and(Some(Quantization::Q8_0));
         let mut table = |name: &str| -> Result<_, LoadError> {
-            Ok(backend.load_matrix(&[weights.tensor(name, &[config.stride, config.hidden])?], storage.tables)?)
+            Ok(backend.load_matrix(&[weights.tensor(name, &[config.stride, config.hidden])?], of_tables)?)
         };
         // A tied checkpoint may keep the shared table under either name.
         let names = ["model.embed_tokens.weight", "lm_head.weight"];
         let embedding = table(if config.tied_head && !weights.has(names[0]) { names[1] } else { names[0] })?;
         let head = if config.tied_head { None } else { Some(table(names[1])?) };
-        let layers = (0..config.layers.len()).map(|index| Layer::load(backend, weights, config, storage.layers, index));
+        let layers = (0..config.layers.len()).map(|index| Layer::load(backend, weights, config, quantization, index));
         let network = Self {
             layers: layers.collect::<Result<_, _>>()?,
             final_norm: backend.load_vector(weights.tensor("model.norm.weight", &[config.hidden])?.values())?,

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
 use super::{COMPACT_FORMAT, IMPOSSIBLE};
@@ -28,7 +29,7 @@ pub struct Layout {
     pub mask: Option<MaskForm>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Fields {
     logprobs: Option<Native>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,21 +37,25 @@ pub struct Fields {
     sampling_mask: Option<Mask>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "GenerateNative")]
 struct Native {
     content: Vec<NativeRow>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "GenerateNativeRow")]
 struct NativeRow {
     #[serde(flatten)]
     sampled: Entry,
     top_logprobs: Vec<Entry>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "GenerateEntry")]
 struct Entry {
     #[serde(serialize_with = "id_as_token")]
+    #[schemars(with = "String")]
     token: u32,
     token_id: u32,
     logprob: f64,
@@ -68,7 +73,8 @@ impl From<Alternative> for Entry {
 }
 
 /// `data` comes first: clients cut it out of the body by the bytes before it.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "GenerateCompact")]
 struct Compact {
     data: String,
     format: &'static str,
@@ -76,14 +82,14 @@ struct Compact {
     num_top_logprobs: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(untagged)]
 enum Mask {
     Lists(Vec<Vec<u32>>),
     Packed { ids: Int32Array, counts: Int32Array },
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Int32Array {
     data: String,
     shape: [usize; 1],

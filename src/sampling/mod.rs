@@ -3,6 +3,7 @@
 mod collector;
 mod cutoffs;
 mod divergence;
+mod edits;
 mod noise;
 mod normalized;
 mod params;

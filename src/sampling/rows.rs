@@ -14,6 +14,8 @@ pub enum RowError {
     NotFinite,
     #[error("the request's options leave no token to choose")]
     NothingAllowed,
+    #[error("the grammar can't go on: {0}")]
+    Grammar(String),
 }
 
 /// A head may be wider than its tokenizer. Batches step by the stride; tokens come from the vocabulary only.

@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::cutoffs;
+use super::edits::{Edit, RowEdits};
 use super::noise::NoiseKey;
 use super::params::SamplingParams;
 use super::race::{lead, race};
 use super::rows::{Row, RowError};
+use crate::grammar::Constraint;
 use crate::kernels::{self, Ranked};
 
 /// A lead of this many logits is as safe as any.
@@ -15,6 +17,7 @@ const MAX_LEAD: f32 = 8.0;
 
 #[derive(Default)]
 pub struct SamplerScratch {
+    edits: RowEdits,
     processed: Vec<f32>,
     weights: Vec<f32>,
     ranked: Vec<Ranked>,
@@ -54,6 +57,8 @@ pub struct RowSampler {
     generated: usize,
     /// How often each token was generated; zero for one that is only in the prompt. Empty without penalties.
     counts: HashMap<u32, u32>,
+    /// It sees only tokens that were picked, so a refused draft leaves nothing in it to roll back.
+    constraint: Option<Constraint>,
     measures_lead: bool,
 }
 
@@ -64,7 +69,16 @@ impl RowSampler {
         prompt.iter().for_each(|&token| key.absorb(token));
         let penalized = if params.repetition_penalty == 1.0 { &[] } else { prompt };
         let counts = penalized.iter().map(|&token| (token, 0)).collect();
-        Self { key, generated: 0, counts, params, measures_lead: false }
+        Self { key, generated: 0, counts, params, constraint: None, measures_lead: false }
+    }
+
+    pub fn under(self, constraint: Option<Constraint>) -> Self {
+        Self { constraint, ..self }
+    }
+
+    /// The next tokens, as far as a grammar leaves no choice.
+    pub fn forced_tokens(&self) -> &[u32] {
+        self.constraint.as_ref().map_or(&[], Constraint::forced_tokens)
     }
 
     /// For a draft model: it meets the same noise and options on its own rows, and so tends to the same picks.
@@ -83,8 +97,9 @@ impl RowSampler {
 
     /// Chooses the next token and moves past it.
     pub fn pick<'a>(&mut self, raw: Row<'a>, scratch: &'a mut SamplerScratch) -> Result<Pick<'a>, RowError> {
-        let SamplerScratch { processed, weights, ranked, ids } = scratch;
-        let processed = self.process(raw, processed)?;
+        let SamplerScratch { edits, processed, weights, ranked, ids } = scratch;
+        self.next_edits(raw.logits().len(), edits)?;
+        let processed = if edits.is_empty() { raw } else { raw.edited(processed, |logits| edits.apply(logits))? };
         let mut pick = Pick { token: processed.argmax(ids), lead: 0.0, raw, processed, draw: None };
         if !self.is_greedy() {
             let temperature = self.params.temperature;
@@ -102,12 +117,18 @@ impl RowSampler {
             kernels::top_k(processed.isa(), processed.logits(), 2, ranked);
             pick.lead = ranked.get(1).map_or(MAX_LEAD, |second| (processed.peak() - second.value).min(MAX_LEAD));
         }
-        self.key.absorb(pick.token);
+        self.advance(pick.token);
+        Ok(pick)
+    }
+
+    /// Moves past a token that its edits allow.
+    pub(super) fn advance(&mut self, token: u32) {
+        self.key.absorb(token);
         self.generated += 1;
         if self.params.has_penalties() {
-            *self.counts.entry(pick.token).or_default() += 1;
+            *self.counts.entry(token).or_default() += 1;
         }
-        Ok(pick)
+        self.constraint.iter_mut().for_each(|constraint| constraint.advance(token));
     }
 
     /// Picks as if there were no draft, so that the output can't depend on the drafter.
@@ -121,31 +142,41 @@ impl RowSampler {
         Ok(if pick.token == draft { Check::Kept(pick) } else { Check::Replaced(pick) })
     }
 
-    fn process<'a>(&self, raw: Row<'a>, buffer: &'a mut Vec<f32>) -> Result<Row<'a>, RowError> {
-        let params = &*self.params;
-        let banned = if self.generated < params.min_tokens { &params.ending_ids[..] } else { &[] };
-        if params.allowed_ids.is_none() && params.logit_bias.is_empty() && banned.is_empty() && self.counts.is_empty() {
-            return Ok(raw);
+    /// For the next row.
+    pub(super) fn next_edits(&mut self, vocabulary: usize, out: &mut RowEdits) -> Result<(), RowError> {
+        let (params, RowEdits { mask, edits }) = (&*self.params, out);
+        mask.clear();
+        if let Some(constraint) = &mut self.constraint {
+            constraint.write_mask(mask).map_err(RowError::Grammar)?;
         }
-        raw.edited(buffer, |logits| {
-            if let Some(allowed) = &params.allowed_ids {
-                logits.fill(f32::NEG_INFINITY);
-                allowed.iter().for_each(|&id| logits[id as usize] = raw.logits()[id as usize]);
-            }
-            params.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
-            banned.iter().for_each(|&id| logits[id as usize] = f32::NEG_INFINITY);
-            for (&id, &count) in &self.counts {
-                let logit = &mut logits[id as usize];
-                if *logit == f32::NEG_INFINITY {
-                    continue;
+        if let Some(allowed) = &params.allowed_ids {
+            let mut bits = vec![0; vocabulary.div_ceil(32)];
+            allowed.iter().for_each(|&id| bits[id as usize / 32] |= 1 << (id % 32));
+            bits.iter_mut().zip(&*mask).for_each(|(bits, of_grammar)| *bits &= of_grammar);
+            *mask = bits;
+        }
+
+        edits.clear();
+        edits.extend(params.logit_bias.iter().map(|&(id, bias)| Edit { bias, ..Edit::none(id) }));
+        if self.generated < params.min_tokens {
+            edits.extend(params.ending_ids.iter().map(|&id| Edit { bias: f32::NEG_INFINITY, ..Edit::none(id) }));
+        }
+        let may_repeat = !edits.is_empty();
+        edits.extend(self.counts.iter().map(|(&id, &count)| {
+            let subtracted = [params.frequency_penalty * count as f32, params.presence_penalty];
+            let subtracted = if count > 0 { subtracted } else { [0.0; 2] };
+            Edit { repetition: Some(params.repetition_penalty), subtracted, ..Edit::none(id) }
+        }));
+        if may_repeat {
+            // The sort is stable, so an id's penalties come last.
+            edits.sort_by_key(|edit| edit.id);
+            edits.dedup_by(|later, first| {
+                if later.id == first.id {
+                    *first = Edit { bias: first.bias + later.bias, ..*later };
                 }
-                let penalty = params.repetition_penalty;
-                *logit = (if *logit > 0.0 { *logit / penalty } else { *logit * penalty }).clamp(f32::MIN, f32::MAX);
-                if count > 0 {
-                    *logit -= params.frequency_penalty * count as f32;
-                    *logit -= params.presence_penalty;
-                }
-            }
-        })
+                later.id == first.id
+            });
+        }
+        Ok(())
     }
 }

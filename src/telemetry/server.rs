@@ -8,6 +8,8 @@ pub struct ServerMetrics {
     pub unauthorized: Counter,
     pub client_timeouts: Counter,
     pub failed_steps: Counter,
+    /// Compiled, and from the cache.
+    pub grammars: [Counter; 2],
     pub connections: Gauge,
     /// 0 after a reload that failed.
     pub tenants_file_ok: Gauge,
@@ -27,6 +29,13 @@ impl ServerMetrics {
                 "Clients cut off for being too slow.",
             ),
             failed_steps: registry.counter("verirow_failed_steps_total", &[], "Steps that failed as a whole."),
+            grammars: ["compiled", "cache"].map(|source| {
+                registry.counter(
+                    "verirow_grammars_total",
+                    &[("source", source)],
+                    "Requests with a grammar, by where it came from.",
+                )
+            }),
             connections: registry.gauge("verirow_connections", &[], "Open HTTP connections."),
             tenants_file_ok,
             resident_bytes: registry.gauge("process_resident_memory_bytes", &[], "Resident memory."),

@@ -4,13 +4,16 @@ mod control;
 mod python_json;
 mod stop_strings;
 mod template;
+mod thinking;
 mod token_bytes;
 mod tokenizer;
 mod utf8;
 
 pub use control::PromptText;
+pub use python_json::python_style_json;
 pub use stop_strings::{StopMatcher, StopStrings};
 pub use template::{Chat, ChatTemplate};
+pub use thinking::{Part, Stage, Thinking};
 pub use token_bytes::TokenBytes;
 pub use tokenizer::Tokenizer;
 pub use utf8::Utf8Stream;

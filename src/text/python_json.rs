@@ -31,6 +31,13 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(out)
 }
 
+/// As `json.dumps(value, ensure_ascii=False)` prints it.
+pub fn python_style_json(value: &Value) -> String {
+    let (between_items, after_key, mut out) = (", ".to_owned(), ": ".to_owned(), String::new());
+    Style { indent: None, between_items, after_key, ensure_ascii: false, sort_keys: false }.value(value, 0, &mut out);
+    out
+}
+
 impl Style {
     fn value(&self, value: &Value, depth: usize, out: &mut String) {
         match value {

@@ -16,7 +16,7 @@ const NAME: &str = "chat template";
 /// Instructions for one rendering: ample for thousands of messages, and an end to a loop that has none.
 const FUEL: u64 = 50_000_000;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Chat {
     pub messages: Vec<Value>,
     pub add_generation_prompt: bool,

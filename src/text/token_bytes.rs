@@ -119,6 +119,10 @@ impl TokenBytes {
         self.tokens[id as usize].special
     }
 
+    pub fn is_blank(&self, id: u32) -> bool {
+        self.bytes(id).iter().all(u8::is_ascii_whitespace)
+    }
+
     /// The bytes that a token adds to a text. `at_start` is cleared by the text's first token.
     pub fn shown_bytes(&self, id: u32, at_start: &mut bool) -> &[u8] {
         let strips = !self.is_special(id) && std::mem::take(at_start) && self.strips_leading_space;

@@ -136,6 +136,11 @@ impl Tokenizer {
         Some([self.inner.token_to_id("<think>")?, self.inner.token_to_id("</think>")?])
     }
 
+    /// Of a text that is one added token.
+    pub fn marker_id(&self, text: &str) -> Option<u32> {
+        self.inner.get_added_vocabulary().get_vocab().get(text).copied()
+    }
+
     pub fn end_id(&self) -> Option<u32> {
         self.named_tokens().find(|(name, _)| *name == "eos_token").and_then(|(_, text)| self.inner.token_to_id(text))
     }

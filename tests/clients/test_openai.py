@@ -1,6 +1,9 @@
 """OpenAI's SDK."""
 
+from typing import Literal
+
 import openai
+import pydantic
 import pytest
 from conftest import MODEL
 
@@ -42,3 +45,40 @@ def test_models_and_errors(client: openai.OpenAI) -> None:
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(model=MODEL, prompt="word " * 9000)
     assert refusal.value.code == "context_length_exceeded"
+
+
+class City(pydantic.BaseModel):
+    """Look up a city."""
+
+    name: Literal["Paris", "Rome", "São Paulo"]
+    capital: bool
+
+
+SEEDED = {**CHAT, "max_tokens": 120, "seed": 1, "logprobs": True}
+
+
+def test_parse_gives_the_model_and_its_stream_gives_the_same(client: openai.OpenAI) -> None:
+    whole = client.chat.completions.parse(**SEEDED, response_format=City).choices[0]
+    assert isinstance(whole.message.parsed, City)
+    assert "".join(entry.token for entry in whole.logprobs.content) == whole.message.content
+    with client.chat.completions.stream(**SEEDED, response_format=City) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == whole.message.parsed
+
+
+def test_a_tool_round_trip(client: openai.OpenAI) -> None:
+    request = {**SEEDED, "tools": [openai.pydantic_function_tool(City)]}
+    forced = {**request, "tool_choice": "required", "parallel_tool_calls": False}
+    choice = client.chat.completions.parse(**forced).choices[0]
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "City")
+    assert isinstance(call.function.parsed_arguments, City)
+    assert call.function.arguments in b"".join(bytes(entry["bytes"]) for entry in choice.logprobs.other).decode()
+    with client.chat.completions.stream(**forced) as stream:
+        [streamed] = stream.get_final_completion().choices[0].message.tool_calls
+    assert (streamed.id, streamed.function.parsed_arguments) == (call.id, call.function.parsed_arguments)
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "It has 7 bridges."}
+    history = {**request, "messages": [*CHAT["messages"], choice.message, result], "max_tokens": 4}
+    answer = client.chat.completions.create(**history, extra_body={"prompt_logprobs": 0})
+    prompt = "".join(next(iter(row.values()))["decoded_token"] for row in answer.prompt_logprobs[1:])
+    assert '{"name": "City", "arguments": {"name": "' in prompt and "<tool_response>\nIt has 7 bridges." in prompt

@@ -21,6 +21,8 @@ SHIPPED_BY_TRL = [
     *("llama3", "llama3_1", "llama3_2", "mistral", "mistral_v2", "mistral_v3", "smollm2", "deepseek_r1_distill"),
     *("qwen2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"),
 ]
+# The others' templates have no tool calls, which the server then writes into the messages itself.
+WRITE_CALLS = {"llama3_1", "llama3_2", "mistral_v3", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": " Is 1 < 2 & 'é' a {{ letter }}?\n"}
 ASSISTANT = {"role": "assistant", "content": "<think>\nIt is.\n</think>\n\nYes, both "}
@@ -37,6 +39,7 @@ REQUESTS: list[dict[str, Any]] = [
     {"messages": [SYSTEM, USER], "variables": {"enable_thinking": False}},
     {"messages": [USER, {"role": "assistant", "content": "The city is "}], "open": False, "continue": True},
     {"messages": [USER, *TOOL_TURNS], "variables": {"tools": [TOOL]}},
+    {"messages": [SYSTEM, USER], "with_tools": True},
     {"messages": [USER, USER]},
 ]
 
@@ -67,12 +70,22 @@ def test_rendering_equals_that_of_transformers(name: str, tmp_path: Path, monkey
             messages, variables = request["messages"], request.get("variables", {})
             ends = {"add_generation_prompt": request.get("open", True), "continue_final_message": "continue" in request}
             body = {"messages": messages, "chat_template_kwargs": variables, **ends}
+            if "with_tools" in request:
+                if name not in {*WRITE_CALLS, "smollm3"}:
+                    continue
+                body, variables = {**body, "tools": [TOOL]}, {"tools": [TOOL]}
             try:
                 wanted = tokenizer.apply_chat_template(messages, tokenize=False, **ends, **variables)
             except jinja2.TemplateError:
                 with pytest.raises(urllib.error.HTTPError, match="400"):
                     post(f"{url}/tokenize", body)
                 continue
+            if messages[1:] == TOOL_TURNS:
+                if name not in WRITE_CALLS:
+                    continue
+                # As OpenAI's clients send them.
+                call = {**CALL, "function": {"name": "f", "arguments": json.dumps(CALL["function"]["arguments"])}}
+                body = {"messages": [USER, {**TOOL_TURNS[0], "tool_calls": [call]}, TOOL_TURNS[1]], **variables}
             tokens = post(f"{url}/tokenize", body)["tokens"]
             assert post(f"{url}/detokenize", {"tokens": tokens})["prompt"] == wanted
             assert tokens == tokenizer(wanted, add_special_tokens=False).input_ids

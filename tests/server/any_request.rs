@@ -93,7 +93,8 @@ fn no_value_in_any_field_gives_a_server_error() {
     let server = Server::start(folder.path(), "--max-model-len 64");
     let random = &mut ChaCha8Rng::seed_from_u64(2);
     let own = "messages prompt token_ids tokens max_tokens logprobs top_logprobs echo logprob_token_ids extra_args priority \
-        chat_template_kwargs continue_final_message stream_options cache_salt tool_choice response_format best_of";
+        chat_template_kwargs continue_final_message stream_options cache_salt tool_choice response_format best_of \
+        tools structured_outputs";
     let names: Vec<_> = own.split_whitespace().chain(fields().into_iter().map(|(name, ..)| name)).collect();
     let mut served = 0;
     for route in [CHAT, COMPLETIONS, GENERATE].repeat(500) {

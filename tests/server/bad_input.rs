@@ -24,7 +24,12 @@ fn each_mistake_is_named() {
         (json!({"logit_bias": {"1": 101}}), "`logit_bias.1` must be a number from -100 to 100; got 101."),
         (json!({"allowed_token_ids": [END_ID], "min_tokens": 1}), "`allowed_token_ids` has only ids that"),
         (json!({"stream_options": {"include_usage": 1}}), "`stream_options.include_usage` must be true or false"),
-        (json!({"response_format": {"type": "json_object"}}), "`response_format` is not supported"),
+        (json!({"response_format": {"type": "xml"}}), "`response_format.type` must be one of"),
+        (
+            json!({"structured_outputs": {"regex": "a", "choice": ["a"]}}),
+            "`structured_outputs.choice` can't be used beside",
+        ),
+        (json!({"guided_regex": "a"}), "`guided_regex` is not supported"),
     ];
     let chat = [
         (json!({"messages": null}), "`messages` is required."),
@@ -36,7 +41,11 @@ fn each_mistake_is_named() {
         ),
         (json!({"top_logprobs": 2}), "`top_logprobs` of 2 needs `logprobs` to be true."),
         (json!({"logprobs": true, "top_logprobs": 21}), "`top_logprobs` must be an integer from 0 to 20; got 21."),
-        (json!({"tools": [{"type": "function"}]}), "`tools` is not supported"),
+        (json!({"tools": [{"type": "function"}]}), "`tools[0].function` is required."),
+        (json!({"tools": [{"type": "custom"}]}), "`tools[0].type` is not supported"),
+        (json!({"tools": [{"function": {"name": "a b"}}]}), "`tools[0].function.name` must be 1 to 128 letters"),
+        (json!({"tool_choice": "required"}), "`tool_choice` of \"required\" needs `tools`."),
+        (json!({"tool_choice": {"function": {"name": "f"}}}), "`tool_choice.function.name` must be the name of one of"),
     ];
     let completions = [
         (json!({"prompt": ""}), "`prompt` must have at least 1 token; got 0."),

@@ -8,7 +8,7 @@ use clap::Args;
 use clap::builder::{BoolishValueParser, TypedValueParser};
 
 use super::speculation::SpeculationArguments;
-use crate::api::Limits;
+use crate::api::{Limits, Origins};
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::count;
 use crate::engine::EngineOptions;
@@ -59,6 +59,10 @@ pub struct ServeArguments {
     /// Let control tokens typed into a message become those tokens, as transformers does
     #[arg(long, env = "VERIROW_ALLOW_CONTROL_TOKENS", value_parser = BoolishValueParser::new())]
     pub allow_control_tokens: bool,
+
+    /// Let pages from this origin, such as https://app.example.com, call the API; `*` allows any [default: none]
+    #[arg(long, env = "VERIROW_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = Origins::parse_one)]
+    pub allow_origin: Vec<String>,
 
     /// How long a client may take to send a head or a body, or go without reading its reply
     #[arg(long, env = "VERIROW_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "60", value_parser = seconds(1))]

@@ -15,7 +15,7 @@ pub use arguments::ServeArguments;
 use lifecycle::{Signal, Signals};
 
 use super::Error;
-use crate::api::{self, Listeners, Runtime, Service, Traffic};
+use crate::api::{self, Listeners, Origins, Runtime, Service, Traffic};
 use crate::backend::Backend;
 use crate::engine::Engine;
 use crate::model::{self, Loaded};
@@ -79,6 +79,7 @@ async fn serve<B: Backend>(
         traffic: Traffic::default(),
         metrics,
         client_timeout: arguments.client_timeout,
+        origins: Origins(arguments.allow_origin.clone()),
     });
     if reload {
         lifecycle::reload_tenants(arguments, &runtime);
@@ -87,7 +88,7 @@ async fn serve<B: Backend>(
     if let Some(listener) = &listeners.metrics {
         greeting += &format!("\nMetrics are at http://{}/metrics", listener.local_addr()?);
     }
-    let service = Service { limits: arguments.limits(), model_name, card, started: chrono::Utc::now().timestamp() };
+    let service = Service::new(card, model_name, arguments.limits());
     let server = api::serve(listeners, service, Arc::clone(&runtime))?;
     // A closed standard output is no reason not to serve.
     writeln!(std::io::stdout(), "{greeting}").ok();
@@ -128,7 +129,7 @@ fn greeting(address: SocketAddr, chats: bool, has_keys: bool) -> String {
     };
     let key = if has_keys { " -H 'Authorization: Bearer KEY'" } else { "" };
     format!(
-        "verirow is listening on http://{address}\nTry:\n  \
+        "verirow is listening on http://{address}\nOpen http://{reachable}/ in a browser, or try:\n  \
          curl http://{reachable}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'"
     )
 }

@@ -111,7 +111,7 @@ mod tests {
     #[test]
     fn a_loop_and_a_long_copy_fill_all_the_room() {
         let (drafter, owner) = (&mut LookupDrafter::new(false), owner(0, ""));
-        assert_eq!(propose(drafter, owner, &[1, 2].repeat(5), 32), [1, 2].repeat(16));
+        assert_eq!(propose(drafter, owner, &[1, 2].repeat(8), 32), [1, 2].repeat(16));
         let copying: Vec<u32> = (0..60).chain(0..12).collect();
         assert_eq!(propose(drafter, owner, &copying, 32), Vec::from_iter(12..44));
     }

@@ -10,4 +10,4 @@ pub use reference::log_softmax;
 pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
 pub use server::{CHAT, COMPLETIONS, GENERATE, Server, command, read_to_end, refusal, signal};
 pub use tiny_model::{Precision, STRIDE, TinyModel};
-pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, token_id, tokenizer_json};
+pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, respelled_tokenizer, token_id, tokenizer_json};

@@ -52,3 +52,14 @@ pub fn tokenizer_json() -> Value {
 pub fn tokenizer_config() -> Value {
     json!({"eos_token": "<|end|>", "chat_template": TEMPLATE})
 }
+
+/// Makes the ids from `first` on stand for these bytes, so that a short script can say anything.
+pub fn respelled_tokenizer(first: u32, tokens: &[&[u8]]) -> Value {
+    let mut json = tokenizer_json();
+    let vocab = json["model"]["vocab"].as_object_mut().unwrap();
+    for (id, bytes) in (first..).zip(tokens) {
+        vocab.retain(|_, known| *known != id);
+        vocab.insert(spelled(bytes), id.into());
+    }
+    json
+}

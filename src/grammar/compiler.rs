@@ -1,0 +1,97 @@
+//! Compiles grammars within limits, and keeps each tenant's latest.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, OnceLock};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::TokEnv;
+use llguidance::{Matcher, ParserFactory};
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use super::constraint::{Alphabet, Grammar, short_cause};
+use super::source::Source;
+use super::vocabulary::Vocabulary;
+use crate::scheduler::TenantId;
+use crate::text::Tokenizer;
+
+const MAX_SOURCE_BYTES: usize = 256 << 10;
+const MAX_SYMBOLS: usize = 100_000;
+/// Each takes a kilobyte or two, for each sequence.
+const MAX_LEXER_STATES: usize = 20_000;
+/// The compiler recurses along references, and a source of the largest size can chain tens of thousands.
+const STACK_BYTES: usize = 512 << 20;
+const CACHED_PER_TENANT: usize = 32;
+
+type Cached = VecDeque<([u8; 32], Arc<Matcher>)>;
+
+pub struct Grammars {
+    tokenizer: Arc<Tokenizer>,
+    markers: Vec<u32>,
+    alphabet: Arc<Alphabet>,
+    /// Made for the first grammar, since it takes a moment and some memory.
+    factory: OnceLock<Result<ParserFactory, String>>,
+    /// The latest last.
+    cache: Mutex<HashMap<TenantId, Cached>>,
+}
+
+impl Grammars {
+    /// `markers` are tokens that text must not spell, beside the special ones.
+    pub fn new(tokenizer: Arc<Tokenizer>, end_ids: Vec<u32>, mut markers: Vec<u32>) -> Self {
+        let tokens = Arc::clone(tokenizer.bytes());
+        let is_space = |&id: &u32| tokens.is_blank(id) && !tokens.bytes(id).is_empty();
+        let blank_ids = (0..tokens.vocabulary() as u32).filter(is_space).collect();
+        markers.extend(tokenizer.thinking_markers().into_iter().flatten());
+        let alphabet = Arc::new(Alphabet { tokens, end_ids, blank_ids });
+        Self { tokenizer, markers, alphabet, factory: OnceLock::new(), cache: Mutex::default() }
+    }
+
+    /// It may take long, so it belongs neither on an async thread nor on the engine's.
+    pub fn get(&self, tenant: TenantId, salt: &str, source: &Source) -> Result<Grammar, String> {
+        let lark = source.lark()?;
+        if lark.len() > MAX_SOURCE_BYTES {
+            return Err(format!("it takes {} bytes, and the limit is {MAX_SOURCE_BYTES}", lark.len()));
+        }
+        let key: [u8; 32] = Sha256::new_with_prefix(Sha256::digest(salt)).chain_update(&lark).finalize().into();
+        let cached = self.cache.lock().get(&tenant).into_iter().flatten().find(|(known, _)| *known == key).cloned();
+        let was_cached = cached.is_some();
+        let fresh = cached.map_or_else(|| self.compile_on_a_deep_stack(lark).map(Arc::new), |(_, fresh)| Ok(fresh))?;
+
+        let mut cache = self.cache.lock();
+        let latest = cache.entry(tenant).or_default();
+        latest.retain(|(known, _)| *known != key);
+        latest.push_back((key, Arc::clone(&fresh)));
+        latest.drain(..latest.len().saturating_sub(CACHED_PER_TENANT));
+        Ok(Grammar { fresh, alphabet: Arc::clone(&self.alphabet), was_cached })
+    }
+
+    fn compile_on_a_deep_stack(&self, lark: String) -> Result<Matcher, String> {
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("grammar".to_owned()).stack_size(STACK_BYTES);
+            let compiling = thread.spawn_scoped(scope, || self.compile(lark)).map_err(short_cause)?;
+            compiling.join().unwrap_or_else(|_| Err("the compiler gave up on it".to_owned()))
+        })
+    }
+
+    fn compile(&self, lark: String) -> Result<Matcher, String> {
+        let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
+        let mut matcher =
+            Matcher::new(Ok(factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(short_cause)?));
+        // Some faults show only in the first mask.
+        matcher.compute_mask_or_eos().map_err(short_cause)?;
+        Ok(matcher)
+    }
+
+    fn new_factory(&self) -> Result<ParserFactory, String> {
+        if self.alphabet.end_ids.is_empty() {
+            return Err("this model has no token to end a reply with".to_owned());
+        }
+        let vocabulary: TokEnv =
+            Arc::new(Vocabulary::new(Arc::clone(&self.tokenizer), &self.alphabet.end_ids, &self.markers));
+        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(short_cause)?;
+        let limits = factory.quiet().limits_mut();
+        (limits.max_grammar_size, limits.max_lexer_states, limits.verbose_errors) =
+            (MAX_SYMBOLS, MAX_LEXER_STATES, false);
+        Ok(factory)
+    }
+}

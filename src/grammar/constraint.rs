@@ -1,0 +1,86 @@
+//! A compiled grammar, and one sequence's way through it.
+
+use std::sync::Arc;
+
+use llguidance::Matcher;
+
+use crate::text::{Part, Stage, Thinking, TokenBytes};
+
+/// What all grammars of one model share.
+pub(super) struct Alphabet {
+    pub tokens: Arc<TokenBytes>,
+    pub end_ids: Vec<u32>,
+    pub blank_ids: Vec<u32>,
+}
+
+#[derive(Clone)]
+pub struct Grammar {
+    pub(super) fresh: Arc<Matcher>,
+    pub(super) alphabet: Arc<Alphabet>,
+    pub was_cached: bool,
+}
+
+impl Grammar {
+    pub fn start(&self, thinking: Thinking) -> Constraint {
+        // With a lexer of its own, since sequences are sampled on several threads and a lexer's errors are permanent.
+        let (matcher, alphabet) = (self.fresh.deep_clone(), Arc::clone(&self.alphabet));
+        let mut constraint = Constraint { matcher, thinking, alphabet, forced: Vec::new() };
+        constraint.find_forced();
+        constraint
+    }
+}
+
+/// The grammar applies to the answer: a thinking model may reason freely first.
+#[derive(Clone)]
+pub struct Constraint {
+    matcher: Matcher,
+    thinking: Thinking,
+    alphabet: Arc<Alphabet>,
+    forced: Vec<u32>,
+}
+
+/// llguidance's errors may go on with a backtrace.
+pub(super) fn short_cause(error: impl ToString) -> String {
+    let text = error.to_string();
+    let words: Vec<_> = text.split("Stack backtrace").next().unwrap_or_default().split_whitespace().collect();
+    words.join(" ").chars().take(400).collect()
+}
+
+impl Constraint {
+    pub fn forced_tokens(&self) -> &[u32] {
+        &self.forced
+    }
+
+    fn find_forced(&mut self) {
+        let is_inside = self.thinking.stage == Stage::Answer && !self.matcher.is_stopped();
+        self.forced = if is_inside { self.matcher.compute_ff_tokens() } else { Vec::new() };
+    }
+
+    /// Sets a bit for each token that may come next.
+    pub fn write_mask(&mut self, mask: &mut Vec<u32>) -> Result<(), String> {
+        let Alphabet { tokens, end_ids, blank_ids } = &*self.alphabet;
+        let words = tokens.vocabulary().div_ceil(32);
+        if self.thinking.stage == Stage::Reasoning {
+            // A reply that ends by itself must have its answer.
+            mask.resize(words, u32::MAX);
+            end_ids.iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
+            return Ok(());
+        }
+        mask.extend(&self.matcher.compute_mask_or_eos().map_err(short_cause)?.as_slice()[..words]);
+        let besides = match self.thinking.stage {
+            Stage::Opening => &self.thinking.markers[..1],
+            Stage::Closed => blank_ids,
+            _ => &[],
+        };
+        besides.iter().for_each(|&id| mask[id as usize / 32] |= 1 << (id % 32));
+        Ok(())
+    }
+
+    /// An error stays in the matcher, and comes out of the next mask.
+    pub fn advance(&mut self, token: u32) {
+        if self.thinking.part_of(token, false, &self.alphabet.tokens) == Part::Answer && !self.matcher.is_stopped() {
+            self.matcher.consume_token(token).ok();
+        }
+        self.find_forced();
+    }
+}

@@ -1,0 +1,139 @@
+//! Translates GBNF, the grammar notation of llama.cpp and vLLM, into Lark.
+
+use std::collections::HashMap;
+
+enum Item<'a> {
+    Name(&'a str),
+    Defines,
+    /// Already in Lark's spelling.
+    Other(String),
+}
+
+fn is_name_character(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || letter == '-' || letter == '_'
+}
+
+pub fn is_gbnf(text: &str) -> bool {
+    let mut lines = text.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    lines.next().is_some_and(|line| line.trim_start_matches(is_name_character).trim_start().starts_with("::="))
+}
+
+/// A quoted string or a class of characters, as a regex, and the text after it.
+fn characters(text: &str) -> Result<(String, &str), String> {
+    let is_class = text.starts_with('[');
+    let (mut letters, mut regex) = (text[1..].chars(), String::new());
+    let unclosed =
+        || format!("{} is never closed", text.lines().next().unwrap_or_default().chars().take(40).collect::<String>());
+    loop {
+        let letter = match letters.next().ok_or_else(unclosed)? {
+            ']' if is_class => return Ok((format!("/[{regex}]/"), letters.as_str())),
+            '"' if !is_class && regex.is_empty() => return Ok(("\"\"".to_owned(), letters.as_str())),
+            '"' if !is_class => return Ok((format!("/{regex}/"), letters.as_str())),
+            operator @ ('^' | '-') if is_class => {
+                regex.push(operator);
+                continue;
+            }
+            '\\' => match letters.next().ok_or_else(unclosed)? {
+                'n' => '\n',
+                'r' => '\r',
+                't' => '\t',
+                kind @ ('x' | 'u' | 'U') => {
+                    let digits: String = letters
+                        .by_ref()
+                        .take(if kind == 'x' {
+                            2
+                        } else if kind == 'u' {
+                            4
+                        } else {
+                            8
+                        })
+                        .collect();
+                    let code = u32::from_str_radix(&digits, 16).ok().and_then(char::from_u32);
+                    code.ok_or_else(|| format!("\\{kind}{digits} is no character"))?
+                }
+                other => other,
+            },
+            other => other,
+        };
+        regex +=
+            &if letter.is_ascii_alphanumeric() { letter.into() } else { format!("\\x{{{:x}}}", u32::from(letter)) };
+    }
+}
+
+fn items(mut text: &str) -> Result<Vec<Item<'_>>, String> {
+    let mut items = Vec::new();
+    loop {
+        text = text.trim_start();
+        let Some(first) = text.chars().next() else { return Ok(items) };
+        let (item, rest) = match first {
+            '#' => {
+                text = text.split_once('\n').map_or("", |(_, rest)| rest);
+                continue;
+            }
+            '"' | '[' => characters(text).map(|(regex, rest)| (Item::Other(regex), rest))?,
+            '{' => {
+                let (count, rest) = text.split_once('}').ok_or("a { is never closed")?;
+                (Item::Other(format!("{}}}", count.replace(char::is_whitespace, ""))), rest)
+            }
+            '.' => (Item::Other("/(?s:.)/".to_owned()), &text[1..]),
+            '(' | ')' | '|' | '*' | '+' | '?' => (Item::Other(first.into()), &text[1..]),
+            _ if text.starts_with("::=") => (Item::Defines, &text[3..]),
+            _ if is_name_character(first) => {
+                let rest = text.trim_start_matches(is_name_character);
+                (Item::Name(&text[..text.len() - rest.len()]), rest)
+            }
+            _ => return Err(format!("GBNF has no use for {first:?} here")),
+        };
+        items.push(item);
+        text = rest;
+    }
+}
+
+/// Which rules reach no cycle. They become terminals, which are faster, and can't be split the wrong way by the lexer.
+fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
+    let mut users = vec![Vec::new(); uses.len()];
+    uses.iter().enumerate().for_each(|(user, used)| used.iter().for_each(|&used| users[used].push(user)));
+    let mut open: Vec<_> = uses.iter().map(Vec::len).collect();
+    let mut settled: Vec<_> = (0..uses.len()).filter(|&rule| open[rule] == 0).collect();
+    while let Some(rule) = settled.pop() {
+        for &user in &users[rule] {
+            open[user] -= 1;
+            settled.extend((open[user] == 0).then_some(user));
+        }
+    }
+    open.into_iter().map(|open| open == 0).collect()
+}
+
+pub fn to_lark(text: &str) -> Result<String, String> {
+    let items = items(text)?;
+    let (mut numbers, mut starts) = (HashMap::new(), Vec::new());
+    for (index, pair) in items.windows(2).enumerate() {
+        if let [Item::Name(name), Item::Defines] = pair {
+            if numbers.insert(*name, starts.len()).is_some() {
+                return Err(format!("the rule `{name}` is defined twice"));
+            }
+            starts.push(index);
+        }
+    }
+    let number = |name: &str| numbers.get(name).copied().ok_or_else(|| format!("the rule `{name}` is not defined"));
+    let ends = starts.iter().copied().skip(1).chain([items.len()]);
+    let bodies: Vec<_> = starts.iter().zip(ends).map(|(start, end)| &items[start + 2..end]).collect();
+    let used = |body: &&[Item]| {
+        body.iter().filter_map(|item| if let Item::Name(name) = item { Some(number(name)) } else { None }).collect()
+    };
+    let is_regular = regular_rules(&bodies.iter().map(used).collect::<Result<Vec<_>, _>>()?);
+    let symbol = |rule: usize| format!("{}{rule}", if is_regular[rule] { "R" } else { "r" });
+
+    let mut lark = format!("start: {}", symbol(number("root")?));
+    for (rule, body) in bodies.iter().enumerate() {
+        lark += &format!("\n{}:", symbol(rule));
+        for item in *body {
+            match item {
+                Item::Name(name) => lark += &format!(" {}", symbol(number(name)?)),
+                Item::Other(text) => lark += &format!(" {text}"),
+                Item::Defines => return Err("a ::= has no name before it".to_owned()),
+            }
+        }
+    }
+    Ok(lark)
+}

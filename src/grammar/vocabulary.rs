@@ -1,0 +1,54 @@
+//! The tokenizer as llguidance sees it.
+
+use std::sync::Arc;
+
+use llguidance::toktrie::{TokRxInfo, TokTrie, TokenizerEnv};
+
+use crate::text::Tokenizer;
+
+pub struct Vocabulary {
+    trie: TokTrie,
+    tokenizer: Arc<Tokenizer>,
+}
+
+impl Vocabulary {
+    /// No text of a grammar is ever matched by a special token, an end or one of `markers`. `end_ids` isn't empty.
+    pub fn new(tokenizer: Arc<Tokenizer>, end_ids: &[u32], markers: &[u32]) -> Self {
+        let tokens = tokenizer.bytes();
+        let word = |id: u32| match tokens.bytes(id) {
+            bytes if tokens.is_special(id) || end_ids.contains(&id) || markers.contains(&id) => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
+            }
+            [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
+            bytes => bytes.to_vec(),
+        };
+        let words: Vec<_> = (0..tokens.vocabulary() as u32).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end_ids[0]), &words).with_eos_tokens(end_ids);
+        Self { trie, tokenizer }
+    }
+
+    /// The last tokens of `lead` and `text`, if they spell exactly `text`.
+    fn spelled_after(&self, lead: &str, text: &str) -> Option<Vec<u32>> {
+        let mut ids = self.tokenizer.encode(&[lead, text].concat(), false).ok()?;
+        let (mut rest, mut first) = (text.as_bytes(), ids.len());
+        while !rest.is_empty() {
+            first = first.checked_sub(1)?;
+            rest = rest.strip_suffix(self.trie.token(ids[first]))?;
+        }
+        Some(ids.split_off(first))
+    }
+}
+
+impl TokenizerEnv for Vocabulary {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    /// Text that a grammar forces is split as the model is used to. A lead keeps a tokenizer from adding a space.
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        let usual = str::from_utf8(bytes)
+            .ok()
+            .and_then(|text| ["", "\n"].iter().find_map(|lead| self.spelled_after(lead, text)));
+        usual.unwrap_or_else(|| self.trie.greedy_tokenize(bytes))
+    }
+}

@@ -1,0 +1,133 @@
+//! The call formats, told apart by the model's chat template.
+
+use serde_json::{Value, json};
+
+use crate::grammar::{JsonSpacing, literal};
+use crate::text::{ChatTemplate, Tokenizer};
+
+pub(super) const TAG_OPEN: &str = "<tool_call>";
+pub(super) const TAG_CLOSE: &str = "</tool_call>";
+pub(super) const PYTHON_TAG: &str = "<|python_tag|>";
+pub(super) const TOOL_CALLS: &str = "[TOOL_CALLS]";
+pub(super) const CALL_ID: &str = "[CALL_ID]";
+pub(super) const ARGS: &str = "[ARGS]";
+/// Under a grammar, a model can't go on calling for ever.
+const MAX_ENFORCED_CALLS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum CallFormat {
+    /// Qwen, SmolLM3, and any model that has none: `<tool_call>{"name": …, "arguments": …}</tool_call>`.
+    Tagged,
+    /// Llama 3: the reply is `{"name": …, "parameters": …}`.
+    Bare,
+    /// Mistral: `[TOOL_CALLS][{"name": …, "arguments": …}, …]`.
+    Listed,
+    /// Later Mistral: `[TOOL_CALLS]name[ARGS]{…}`, in some with `[CALL_ID]id` between.
+    Named { has_id: bool },
+}
+
+pub struct Tool {
+    pub name: String,
+    /// A JSON schema, or null.
+    pub parameters: Value,
+}
+
+#[derive(Clone)]
+pub struct ToolStyle {
+    pub(super) format: CallFormat,
+    /// What the template does by itself. The rest is written into the messages.
+    pub(super) lists_tools: bool,
+    pub(super) writes_calls: bool,
+    /// Those of the format's markers that are one token.
+    markers: Vec<(&'static str, u32)>,
+}
+
+impl ToolStyle {
+    pub fn new(template: Option<&ChatTemplate>, tokenizer: &Tokenizer) -> Self {
+        let has = |text: &str| template.is_some_and(|template| template.source().contains(text));
+        let (format, markers): (_, &[_]) = if has(TOOL_CALLS) && has(ARGS) {
+            (Some(CallFormat::Named { has_id: has(CALL_ID) }), &[TOOL_CALLS, CALL_ID, ARGS])
+        } else if has(TOOL_CALLS) {
+            (Some(CallFormat::Listed), &[TOOL_CALLS])
+        } else if has("ipython") && has("tool_calls") {
+            (Some(CallFormat::Bare), &[PYTHON_TAG])
+        } else {
+            (has(TAG_OPEN).then_some(CallFormat::Tagged), &[TAG_OPEN, TAG_CLOSE])
+        };
+        Self {
+            format: format.unwrap_or(CallFormat::Tagged),
+            lists_tools: format.is_some() && has("tools"),
+            writes_calls: format.is_some() && has("tool_calls"),
+            markers: markers.iter().filter_map(|&text| Some((text, tokenizer.marker_id(text)?))).collect(),
+        }
+    }
+
+    pub fn marker_ids(&self) -> Vec<u32> {
+        self.markers.iter().map(|&(_, id)| id).collect()
+    }
+
+    /// What ends the first call, if more text could follow it.
+    pub fn closing_text(&self) -> Option<&'static str> {
+        (self.format == CallFormat::Tagged).then_some(TAG_CLOSE)
+    }
+
+    fn marker(&self, text: &str) -> String {
+        self.markers
+            .iter()
+            .find(|(known, _)| *known == text)
+            .map_or_else(|| literal(text), |(_, id)| format!("<[{id}]>"))
+    }
+
+    /// In Lark: calls of `tools`, or else JSON that fits `answer`.
+    pub fn grammar(&self, tools: &[Tool], is_parallel: bool, answer: Option<String>) -> String {
+        let further =
+            |rule: &str| if is_parallel { format!("({rule}){{0,{}}}", MAX_ENFORCED_CALLS - 1) } else { String::new() };
+        let calls = match self.format {
+            CallFormat::Tagged => {
+                let tagged = format!("{} \"\\n\" call \"\\n\" {}", self.marker(TAG_OPEN), self.marker(TAG_CLOSE));
+                format!("{tagged} {}", further(&format!("\"\\n\" {tagged}")))
+            }
+            CallFormat::Bare => "call".to_owned(),
+            CallFormat::Listed => format!("{} \"[\" call {} \"]\"", self.marker(TOOL_CALLS), further("\", \" call")),
+            CallFormat::Named { .. } => {
+                let named = format!("{} call", self.marker(TOOL_CALLS));
+                format!("{named} {}", further(&named))
+            }
+        };
+        let call = |(index, Tool { name, .. }): (usize, &Tool)| match self.format {
+            CallFormat::Named { has_id } => {
+                let id = if has_id { format!("{} /[a-zA-Z0-9]{{9}}/", self.marker(CALL_ID)) } else { String::new() };
+                format!("{} {id} {} arguments{index}", literal(name), self.marker(ARGS))
+            }
+            format => {
+                let key = if format == CallFormat::Bare { "parameters" } else { "arguments" };
+                format!("{} arguments{index} \"}}\"", literal(&format!("{{\"name\": {}, \"{key}\": ", json!(name))))
+            }
+        };
+        let mut rules = vec![
+            format!("start: {calls}{}", if answer.is_some() { " | answer" } else { "" }),
+            format!("call: {}", tools.iter().enumerate().map(call).collect::<Vec<_>>().join(" | ")),
+        ];
+        let arguments = |(index, tool): (usize, &Tool)| {
+            format!("arguments{index}: {}", JsonSpacing::Bounded.rule_for(&tool.schema()))
+        };
+        rules.extend(tools.iter().enumerate().map(arguments).chain(answer.map(|rule| format!("answer: {rule}"))));
+        rules.join("\n")
+    }
+}
+
+impl Tool {
+    /// A function takes an object, and no arguments that it doesn't name unless it says so.
+    fn schema(&self) -> Value {
+        let mut schema = self.parameters.as_object().cloned().unwrap_or_default();
+        schema.entry("type").or_insert("object".into());
+        if ["$ref", "allOf", "anyOf", "oneOf"].iter().all(|key| !schema.contains_key(*key)) {
+            let names_all = |names: &Vec<Value>| {
+                names.iter().all(|name| self.parameters["properties"].get(name.as_str().unwrap_or_default()).is_some())
+            };
+            let is_closed = self.parameters["required"].as_array().is_none_or(names_all);
+            schema.entry("additionalProperties").or_insert((!is_closed).into());
+        }
+        schema.into()
+    }
+}

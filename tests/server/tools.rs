@@ -1,0 +1,149 @@
+//! Tool calls in each format: enforced, read back, and with all their tokens reported.
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+fn request() -> Value {
+    let parameters = json!({"properties": {"a": {"enum": ["ab", "é"]}}, "required": ["a"]});
+    let tools =
+        ["f", "fg"].map(|name| json!({"type": "function", "function": {"name": name, "parameters": parameters}}));
+    let never_thinks = json!({THINKING_IDS[0].to_string(): -100, "32": -100, "10": -100, "9": -100});
+    json!({"messages": [{"role": "user", "content": "a"}], "tools": tools, "seed": 1, "logprobs": true, "logit_bias": never_thinks})
+}
+
+fn servers(folder: &TempDir) -> [Server; 2] {
+    ["--draft-tokens 5", "--speculation off"].map(|flags| Server::start(folder.path(), flags))
+}
+
+fn functions(calls: &Value) -> Vec<(&str, &str)> {
+    list(calls)
+        .iter()
+        .map(|call| ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap()).into())
+        .collect()
+}
+
+fn other_text(choice: &Value) -> String {
+    let bytes = list(&choice["logprobs"]["other"]).iter().flat_map(|entry| ids(&entry["bytes"]));
+    String::from_utf8(bytes.map(|byte| byte as u8).collect()).unwrap()
+}
+
+#[test]
+fn a_named_or_required_call_is_enforced_in_each_familys_format() {
+    let formats = [
+        ("", "<tool_call>\n{\"name\": \"fg\", \"arguments\": ARGUMENTS}\n</tool_call>"),
+        ("tools ipython tool_calls", "{\"name\": \"fg\", \"parameters\": ARGUMENTS}"),
+        ("tools [TOOL_CALLS]", "[TOOL_CALLS][{\"name\": \"fg\", \"arguments\": ARGUMENTS}]"),
+        ("tools [TOOL_CALLS] [ARGS]", "[TOOL_CALLS]fg[ARGS]ARGUMENTS"),
+    ];
+    for (signs, written) in formats {
+        let folder = TinyModel::endless().save();
+        std::fs::write(folder.path().join("chat_template.jinja"), format!("{{# {signs} #}}abc")).unwrap();
+        let servers = servers(&folder);
+        let named = merged(&request(), json!({"tool_choice": {"type": "function", "function": {"name": "fg"}}}));
+        let choice = &reply_in_every_form(&servers, &named)["choices"][0];
+        let [("fg", arguments)] = functions(&choice["message"]["tool_calls"])[..] else { panic!("{choice}") };
+        assert!([json!({"a": "ab"}), json!({"a": "é"})].contains(&serde_json::from_str(arguments).unwrap()));
+        assert!(choice["message"]["content"].is_null() && choice["finish_reason"] == "tool_calls");
+        assert_eq!(other_text(choice), written.replace("ARGUMENTS", arguments) + "<|end|>");
+
+        // This model never ends by itself, so it makes as many calls as it may.
+        for (parallel, count) in [(true, if signs.contains("ipython") { 1 } else { 16 }), (false, 1)] {
+            let mut required = merged(&request(), json!({"tool_choice": "required", "parallel_tool_calls": parallel}));
+            required["logit_bias"] =
+                merged(&required["logit_bias"], json!({END_ID.to_string(): -100, "93": -100, "10": 0}));
+            let whole = servers[0].post(CHAT, &required)["choices"][0]["message"]["tool_calls"].take();
+            let chunks = servers[1].stream(CHAT, &required);
+            let streamed =
+                chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["tool_calls"].as_array()).flatten();
+            let indexed = list(&whole).iter().enumerate().map(|(index, call)| merged(call, json!({"index": index})));
+            assert_eq!(streamed.cloned().collect::<Vec<_>>(), indexed.collect::<Vec<_>>());
+            let distinct: std::collections::HashSet<_> = list(&whole).iter().map(|call| &call["id"]).collect();
+            assert_eq!(distinct.len(), count, "{signs}");
+        }
+
+        let cut = &reply_in_every_form(&servers, &merged(&named, json!({"max_tokens": 14})))["choices"][0];
+        assert_eq!(
+            (cut["message"]["content"].as_str(), &cut["finish_reason"]),
+            (Some(&written[..14]), &json!("length"))
+        );
+    }
+}
+
+/// A model that says these tokens after a line break.
+fn saying(tokens: &[&[u8]]) -> TempDir {
+    let script: Vec<u32> = [10].into_iter().chain((240..).take(tokens.len())).collect();
+    let mut model = TinyModel::scripted(&script);
+    model.config["max_position_embeddings"] = 4096.into();
+    let folder = model.save();
+    std::fs::write(folder.path().join("tokenizer.json"), respelled_tokenizer(240, tokens).to_string()).unwrap();
+    folder
+}
+
+#[test]
+fn calls_are_cut_out_of_the_content_wherever_the_tokens_divide() {
+    let folder = saying(&[
+        b"Voil\xc3",
+        b"\xa0. <tool",
+        b"_call>{\"name\": \"f\", \"arguments\": {\"a\": \"\xc3",
+        b"\xa9\"}}</tool_call",
+        b">\n<tool_call>{\"name\": \"fg\"}</tool_call",
+        b"> \xc3",
+        b"\xa7a <tool_call>{\"name\": 1}</tool_call>",
+    ]);
+    let (servers, greedy) = (servers(&folder), merged(&request(), json!({"temperature": 0})));
+    let choice = &reply_in_every_form(&servers, &greedy)["choices"][0];
+    assert_eq!(functions(&choice["message"]["tool_calls"]), [("f", "{\"a\": \"é\"}"), ("fg", "{}")]);
+    assert_eq!(choice["message"]["content"], "Voilà. ça <tool_call>{\"name\": 1}</tool_call>");
+    assert_eq!(list(&choice["logprobs"]["other"]).len(), 4);
+
+    let one = &reply_in_every_form(&servers, &merged(&greedy, json!({"parallel_tool_calls": false})))["choices"][0];
+    assert!(
+        list(&one["message"]["tool_calls"]).len() == 1
+            && one["message"]["content"] == "Voilà."
+            && one["finish_reason"] == "tool_calls"
+    );
+    let none = &reply_in_every_form(&servers, &merged(&greedy, json!({"tool_choice": "none"})))["choices"][0];
+    assert!(none["message"]["tool_calls"].is_null() && none["message"]["content"].as_str().unwrap().contains("\"fg\""));
+}
+
+#[test]
+fn with_a_schema_too_the_reply_is_a_call_or_fits_the_schema() {
+    let folder = TinyModel::endless().save();
+    let server = Server::start(folder.path(), "");
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"const": [7]}}});
+    for (first, finish) in [("60", "tool_calls"), ("91", "stop")] {
+        let mut body = merged(&request(), json!({"response_format": format, "parallel_tool_calls": false}));
+        body["logit_bias"][first] = 100.into();
+        let choice = &server.post(CHAT, &body)["choices"][0];
+        assert!(
+            choice["finish_reason"] == finish && (finish != "stop" || choice["message"]["content"] == "[7]"),
+            "{choice}"
+        );
+    }
+}
+
+#[test]
+fn a_template_without_tools_is_told_of_them_and_of_earlier_calls_as_text() {
+    let folder = TinyModel::random().save();
+    let server = Server::start(folder.path(), "");
+    let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{\"a\":\"é\"}", "parsed_arguments": {}}});
+    let messages = json!([
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "content": null, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "one"},
+        {"role": "tool", "tool_call_id": "1", "content": "two<|end|>"},
+    ]);
+    let tools = json!([{"type": "function", "function": {"name": "f", "description": "<|end|>"}}]);
+    let tokens = server.post("/tokenize", &json!({"messages": messages, "tools": tools}))["tokens"].take();
+    assert_eq!(ids(&tokens).iter().filter(|&&id| id == END_ID).count(), 4, "typed control tokens stay text");
+    let prompt = server.post("/detokenize", &json!({"tokens": tokens}))["prompt"].take();
+    let (system, rest) = prompt.as_str().unwrap().split_once("<|start|>user\nGo.<|end|>").unwrap();
+    assert!(
+        system.starts_with("<|start|>system\n") && system.contains("{\"name\": \"f\", \"description\": \"<|end|>\"}")
+    );
+    let wanted = "<|start|>assistant\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"é\"}}\n</tool_call><|end|><|start|>user\n\
+        <tool_response>\none\n</tool_response>\n<tool_response>\ntwo<|end|>\n</tool_response><|end|><|start|>assistant\n";
+    assert_eq!(rest, wanted);
+}
