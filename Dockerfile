@@ -1,5 +1,6 @@
 ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm
 ARG RUNTIME_IMAGE=docker.io/library/debian:bookworm-slim
+ARG PYTHON_IMAGE=docker.io/library/python:3.12-slim-bookworm
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
@@ -32,3 +33,15 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=30m \
     CMD curl --fail --silent --noproxy '*' "http://127.0.0.1:${VERIROW_PORT}/health" || exit 1
 ENTRYPOINT ["verirow"]
 CMD ["serve"]
+
+# Of the CUDA toolkit, only NVRTC is needed. The container runtime brings the driver.
+FROM ${PYTHON_IMAGE} AS nvrtc
+RUN python3 -m pip install --no-cache-dir --target /wheel nvidia-cuda-nvrtc-cu12==12.9.86
+
+FROM runtime AS cuda
+COPY --from=nvrtc /wheel/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 /wheel/nvidia/cuda_nvrtc/lib/libnvrtc-builtins.so.12.9 /opt/nvrtc/
+ENV VERIROW_DEVICE=cuda LD_LIBRARY_PATH=/opt/nvrtc:/usr/local/nvidia/lib64 \
+    NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# The default target.
+FROM runtime AS cpu

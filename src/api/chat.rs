@@ -186,7 +186,6 @@ impl Format for ChatFormat {
                 calls: tools.reader(style),
                 ..OutputRules::default()
             },
-            further_stop: tools.stop_string(style),
             structure: tools.structure(style, Structure::parse(body)?)?,
         };
         Ok((generation_request(service, body, body, route, arrival)?, Self { view: TokenView::parse(body, logprobs)? }))

@@ -119,7 +119,6 @@ impl Format for CompletionFormat {
             logprobs,
             mode: logprob_mode(body)?.unwrap_or(LogprobMode::Raw),
             output: OutputRules { echo: body.flag("echo", false)?, ..OutputRules::default() },
-            further_stop: None,
             structure: Structure::parse(body)?,
         };
         let request = generation_request(service, body, body, route, arrival)?;

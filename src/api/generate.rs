@@ -110,7 +110,6 @@ impl Format for GenerateFormat {
             logprobs,
             mode: if masked { LogprobMode::Support } else { mode },
             output: Default::default(),
-            further_stop: None,
             structure: Structure::parse(&params)?,
         };
         let request = generation_request(service, body, &params, route, arrival)?;

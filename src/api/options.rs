@@ -58,7 +58,6 @@ pub struct RouteOptions<'a> {
     pub mode: LogprobMode,
     /// Its rules for stopping are filled in from the options.
     pub output: OutputRules,
-    pub further_stop: Option<&'static str>,
     pub structure: Option<Structure>,
 }
 
@@ -74,7 +73,7 @@ pub fn generation_request(
     let choices_per_prompt = options.read("n", |n| n.count(1..=MAX_CHOICES / route.prompts.len()))?.unwrap_or(1);
     options.refuse_unless("best_of", |best_of| *best_of == choices_per_prompt)?;
 
-    let output = output_rules(service, options, route.output, route.further_stop)?;
+    let output = output_rules(service, options, route.output)?;
     let mut sampling = sampling_params(service, options, route.defaults)?;
     sampling.min_tokens = options.read("min_tokens", |least| least.count(0..=route.max_tokens))?.unwrap_or(0);
     sampling.ending_ids = [&service.card.defaults.end_ids[..], &output.stop_ids].concat();
@@ -179,12 +178,7 @@ fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>, ApiEr
     Ok(pairs)
 }
 
-fn output_rules(
-    service: &Service,
-    body: &Object,
-    route: OutputRules,
-    further_stop: Option<&str>,
-) -> Result<OutputRules, ApiError> {
+fn output_rules(service: &Service, body: &Object, route: OutputRules) -> Result<OutputRules, ApiError> {
     let stop_string = |field: &Field| match field.string()? {
         text if text.len() <= MAX_STOP_BYTES => Ok(text.to_owned()),
         _ => Err(field.must_be(format!("at most {MAX_STOP_BYTES} bytes long"))),
@@ -198,9 +192,7 @@ fn output_rules(
     Ok(OutputRules {
         end_ids: if body.flag("ignore_eos", false)? { Vec::new() } else { service.card.defaults.end_ids.clone() },
         stop_ids: stop_ids.unwrap_or_default(),
-        stop_strings: StopStrings::new(
-            stop_strings.into_iter().flatten().chain(further_stop.map(str::to_owned)).collect(),
-        ),
+        stop_strings: StopStrings::new(stop_strings.unwrap_or_default()),
         show_stop: body.flag("include_stop_str_in_output", false)?,
         show_special_tokens: !body.flag("skip_special_tokens", true)?,
         ..route

@@ -79,11 +79,6 @@ impl ToolOptions {
         (!self.callable.is_empty()).then(|| CallReader::new(style, &self.callable, self.is_parallel))
     }
 
-    /// Ends a reply that isn't held to a grammar after its first call, if it may make only one.
-    pub fn stop_string(&self, style: &ToolStyle) -> Option<&'static str> {
-        style.closing_text().filter(|_| !self.callable.is_empty() && !self.is_parallel && !self.must_call)
-    }
-
     /// The grammar of the reply, given that of its answer.
     pub fn structure(&self, style: &ToolStyle, answer: Option<Structure>) -> Result<Option<Structure>, ApiError> {
         let (field, answer) = match answer {

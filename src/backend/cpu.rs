@@ -3,6 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use super::staging::{HostMemory, Staging};
 use super::{Attention, Backend, BackendError, Result};
 use crate::kernels::{
     self, Arena, AttentionScratch, Epilogue, Isa, KvStore, MatmulScratch, PackedMatrix, Packer, Pool, Rotation,
@@ -50,6 +51,7 @@ pub struct CpuBackend {
     matmul: MatmulScratch,
     attention: AttentionScratch,
     verify: Vec<VerifyScratch>,
+    staging: Staging<HostMemory>,
 }
 
 impl CpuBackend {
@@ -59,6 +61,7 @@ impl CpuBackend {
             isa,
             verify: (0..pool.threads()).map(|_| VerifyScratch::default()).collect(),
             pool,
+            staging: Staging::default(),
             arena: Arena::default(),
             rotation: Rotation::default(),
             matmul: MatmulScratch::default(),
@@ -80,13 +83,15 @@ fn allocating(what: &'static str) -> impl Fn(io::Error) -> BackendError {
 }
 
 impl Backend for CpuBackend {
-    const DEVICE: &'static str = "cpu";
-
     type Matrix = PackedMatrix;
     type Vector = Vec<f32>;
     type Rows = CpuRows;
     type Logits = CpuLogits;
     type Cache = KvStore;
+
+    fn kind(&self) -> String {
+        "cpu".to_owned()
+    }
 
     fn memory_limit(&self) -> usize {
         let mut system = sysinfo::System::new();
@@ -214,6 +219,8 @@ impl Backend for CpuBackend {
     }
 
     fn stage<'a>(&'a mut self, logits: &'a CpuLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
-        self.host(logits, layout)
+        let CpuRows { buffer, rows, width } = &logits.0;
+        let words = self.staging.on_host(&mut HostMemory, buffer, rows * width)?;
+        Ok(HostLogits::new(self.isa, bytemuck::cast_slice(words), *rows, layout)?)
     }
 }

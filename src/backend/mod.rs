@@ -1,8 +1,11 @@
 //! The ops that a device must provide for a model to run on it.
 
 mod cpu;
+mod cuda;
+mod staging;
 
 pub use cpu::CpuBackend;
+pub use cuda::CudaBackend;
 
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowError, RowLayout, Verification};
 use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
@@ -11,11 +14,21 @@ use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
 pub enum BackendError {
     #[error("could not allocate {what}: {source}")]
     Allocation { what: &'static str, source: std::io::Error },
+    #[error("{0}")]
+    Device(String),
     #[error(transparent)]
     Rows(#[from] RowError),
 }
 
 pub type Result<T> = std::result::Result<T, BackendError>;
+
+/// Between the host and a device that has its own memory.
+#[derive(Clone, Copy, Default)]
+pub struct DeviceTraffic {
+    pub bytes_to_device: usize,
+    pub bytes_to_host: usize,
+    pub graph_replays: usize,
+}
 
 /// One layer's attention.
 pub struct Attention<'a, Vector> {
@@ -30,9 +43,6 @@ pub struct Attention<'a, Vector> {
 
 /// No row's result may depend on the other rows of its batch. Outputs are reused buffers that only ever grow.
 pub trait Backend: Send + 'static {
-    /// Part of the fingerprint: bits agree only within one kind of device.
-    const DEVICE: &'static str;
-
     type Matrix: Send;
     type Vector: Send;
     /// Rows of activations.
@@ -41,6 +51,12 @@ pub trait Backend: Send + 'static {
     type Logits: Default + Send;
     type Cache: Send;
 
+    /// Part of the fingerprint: bits agree only within one kind of device.
+    fn kind(&self) -> String;
+    /// Since the last call.
+    fn take_traffic(&mut self) -> DeviceTraffic {
+        DeviceTraffic::default()
+    }
     /// The bytes that weights and cache together may take.
     fn memory_limit(&self) -> usize;
     /// A matrix whose outputs are the rows of `parts`, one after another.

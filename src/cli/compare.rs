@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use chrono::NaiveDate;
 use clap::Args;
 
-use super::compute::{ComputeArguments, PrecisionArguments};
+use super::compute::{ComputeArguments, Device, PrecisionArguments};
 use super::{Error, count};
+use crate::backend::Backend;
 use crate::compare::{self, Candidate, Corpus, InputFormat, LocalModel, RemoteModel};
 use crate::model::{self, LoadOptions, Loaded, Precision};
 
@@ -60,16 +61,27 @@ pub struct CompareArguments {
 }
 
 pub fn run(arguments: CompareArguments) -> Result<(), Error> {
+    match arguments.compute.device {
+        Device::Cpu => run_on(&arguments, ComputeArguments::cpu_backend),
+        Device::Cuda => run_on(&arguments, ComputeArguments::cuda_backend),
+    }
+}
+
+fn run_on<B: Backend>(
+    arguments: &CompareArguments,
+    backend: fn(&ComputeArguments) -> Result<B, Error>,
+) -> Result<(), Error> {
     // A mistake in the file shows before any download.
     let corpus = Corpus::open(&arguments.input, arguments.input_format)?;
     let is_remote = ["http://", "https://"].iter().any(|scheme| arguments.candidate.starts_with(scheme));
-    let precision = arguments.precision.precision();
+    // Both sides have an f32 cache unless the candidate is given another, on any device.
+    let precision = arguments.precision.precision(Device::Cpu)?;
     if is_remote && precision != Precision::default() {
         return Err("--quantization and --kv-cache-dtype can't apply to a URL".into());
     }
     let load = |name: &str, precision| -> Result<_, Error> {
         let options = LoadOptions { precision, template_date: arguments.template_date, ..LoadOptions::default() };
-        let Loaded { card, decoder, .. } = model::load(name, arguments.compute.backend()?, options)?;
+        let Loaded { card, decoder, .. } = model::load(name, backend(&arguments.compute)?, options)?;
         Ok(LocalModel::new(card, decoder))
     };
     let reference = load(&arguments.reference, Precision::default())?;

@@ -2,16 +2,27 @@
 
 use std::sync::OnceLock;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use super::{Error, count};
-use crate::backend::CpuBackend;
+use crate::backend::{CpuBackend, CudaBackend};
 use crate::kernels::{InstructionSet, Isa, agrees_with_portable};
 use crate::model::Precision;
 use crate::tensor::{KvDtype, Quantization};
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Device {
+    Cpu,
+    /// The first visible NVIDIA GPU
+    Cuda,
+}
+
 #[derive(Args)]
 pub struct ComputeArguments {
+    /// What the model runs on
+    #[arg(long, env = "VERIROW_DEVICE", default_value = "cpu")]
+    pub device: Device,
+
     /// Threads for the model [default: the usable cores, within a container's CPU limit]
     #[arg(long, env = "VERIROW_THREADS", value_name = "N", value_parser = count(1, 1024))]
     threads: Option<usize>,
@@ -44,7 +55,11 @@ impl ComputeArguments {
         Err(format!("--cpu-kernels {}: this CPU lacks those instructions, or computes them wrongly", set.name()).into())
     }
 
-    pub fn backend(&self) -> Result<CpuBackend, Error> {
+    pub fn cuda_backend(&self) -> Result<CudaBackend, Error> {
+        Ok(CudaBackend::open(self.isa()?).map_err(|error| format!("--device cuda: {error}"))?)
+    }
+
+    pub fn cpu_backend(&self) -> Result<CpuBackend, Error> {
         let threads = self.threads();
         Ok(CpuBackend::new(self.isa()?, threads)
             .map_err(|error| format!("could not start {threads} threads: {error}"))?)
@@ -57,13 +72,17 @@ pub struct PrecisionArguments {
     #[arg(long, env = "VERIROW_QUANTIZATION", value_name = "TYPE")]
     quantization: Option<Quantization>,
 
-    /// How cached keys and values are stored
-    #[arg(long, env = "VERIROW_KV_CACHE_DTYPE", value_name = "TYPE", default_value = "f32")]
-    kv_cache_dtype: KvDtype,
+    /// How cached keys and values are stored [default: f32, and f16 on a GPU]
+    #[arg(long, env = "VERIROW_KV_CACHE_DTYPE", value_name = "TYPE")]
+    kv_cache_dtype: Option<KvDtype>,
 }
 
 impl PrecisionArguments {
-    pub fn precision(&self) -> Precision {
-        Precision { quantization: self.quantization, kv_dtype: self.kv_cache_dtype }
+    pub fn precision(&self, device: Device) -> Result<Precision, Error> {
+        if device == Device::Cuda && self.quantization.is_some() {
+            return Err("--device cuda has no kernels for quantized weights; leave out --quantization".into());
+        }
+        let usual = if device == Device::Cuda { KvDtype::F16 } else { KvDtype::F32 };
+        Ok(Precision { quantization: self.quantization, kv_dtype: self.kv_cache_dtype.unwrap_or(usual) })
     }
 }

@@ -67,7 +67,9 @@ impl CallSplitter {
                 continue;
             }
             let cut = span.start.max(place.start) - place.start..span.end.min(place.end) - place.start;
-            if cut.len() == place.len() {
+            // The call's last token may also hold the first bytes of the next character.
+            let goes_on = place.end >= span.end && piece.bytes.last().is_some_and(|byte| !byte.is_ascii());
+            if cut.len() == place.len() && !goes_on {
                 (piece.lane, piece.text, piece.bytes) =
                     (Lane::Other, tokens.label(piece.id), tokens.bytes(piece.id).into());
                 continue;
@@ -77,7 +79,7 @@ impl CallSplitter {
             let ascii: Vec<_> = (0..piece.bytes.len()).filter(|&at| piece.bytes[at].is_ascii()).collect();
             let first = if cut.start == 0 { 0 } else { ascii.get(before(cut.start)).copied().unwrap_or(0) };
             let end = before(cut.end).checked_sub(1).and_then(|last| ascii.get(last)).map_or(first, |last| last + 1);
-            piece.bytes.drain(first..if cut.end == place.len() { piece.bytes.len() } else { end.max(first) });
+            piece.bytes.drain(first..if place.end < span.end { piece.bytes.len() } else { end.max(first) });
             piece.text.replace_range(cut.clone(), "");
             *place = if cut.end == place.len() {
                 place.start..place.end - cut.len()

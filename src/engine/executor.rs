@@ -70,6 +70,8 @@ impl<B: Backend> Executor<B> {
 
     fn serve(&mut self, orders: &Receiver<Order>, news: &Recipient<ExecutorNews>) -> Result<(), &'static str> {
         let healthy = self.probe().ok_or("the model failed its first pass")?;
+        // Loading and the probe are no part of any step.
+        self.decoder.take_traffic();
         for order in orders {
             match order {
                 Order::Forget(id) => {
@@ -140,6 +142,7 @@ impl<B: Backend> Executor<B> {
         }
         attribute(&report, &plan.work, &slots, &outcomes);
         self.slots.extend(plan.work.iter().map(|work| work.id).zip(slots));
+        report.traffic = self.decoder.take_traffic();
         self.metrics.steps.record(&report);
         Ok(outcomes)
     }

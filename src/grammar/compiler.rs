@@ -9,16 +9,18 @@ use llguidance::{Matcher, ParserFactory};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::constraint::{Alphabet, Grammar, short_cause};
+use super::constraint::{Alphabet, Grammar, check_forced_text, short_cause};
+use super::expansion::longest_definition;
 use super::source::Source;
 use super::vocabulary::Vocabulary;
 use crate::scheduler::TenantId;
 use crate::text::Tokenizer;
 
 const MAX_SOURCE_BYTES: usize = 256 << 10;
+const MAX_EXPANDED_BYTES: usize = 4 << 20;
 const MAX_SYMBOLS: usize = 100_000;
 /// Each takes a kilobyte or two, for each sequence.
-const MAX_LEXER_STATES: usize = 20_000;
+const MAX_LEXER_STATES: usize = 100_000;
 /// The compiler recurses along references, and a source of the largest size can chain tens of thousands.
 const STACK_BYTES: usize = 512 << 20;
 const CACHED_PER_TENANT: usize = 32;
@@ -74,9 +76,13 @@ impl Grammars {
     }
 
     fn compile(&self, lark: String) -> Result<Matcher, String> {
+        if longest_definition(&lark) > MAX_EXPANDED_BYTES {
+            return Err(format!("with its terminals written out, a rule takes more than {MAX_EXPANDED_BYTES} bytes"));
+        }
         let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
         let mut matcher =
             Matcher::new(Ok(factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(short_cause)?));
+        check_forced_text(&mut matcher)?;
         // Some faults show only in the first mask.
         matcher.compute_mask_or_eos().map_err(short_cause)?;
         Ok(matcher)

@@ -6,6 +6,9 @@ use llguidance::Matcher;
 
 use crate::text::{Part, Stage, Thinking, TokenBytes};
 
+/// Text that a grammar forces is tokenized anew for each token, within the step.
+const MAX_FORCED_BYTES: usize = 4096;
+
 /// What all grammars of one model share.
 pub(super) struct Alphabet {
     pub tokens: Arc<TokenBytes>,
@@ -22,21 +25,30 @@ pub struct Grammar {
 
 impl Grammar {
     pub fn start(&self, thinking: Thinking) -> Constraint {
-        // With a lexer of its own, since sequences are sampled on several threads and a lexer's errors are permanent.
-        let (matcher, alphabet) = (self.fresh.deep_clone(), Arc::clone(&self.alphabet));
-        let mut constraint = Constraint { matcher, thinking, alphabet, forced: Vec::new() };
+        let (matcher, alphabet) = (OwnMatcher(self.fresh.deep_clone()), Arc::clone(&self.alphabet));
+        let mut constraint = Constraint { matcher, thinking, alphabet, forced: Ok(Vec::new()) };
         constraint.find_forced();
         constraint
+    }
+}
+
+/// With a lexer of its own. A shared one would be locked between threads, and a draft that used up its budget would fail the
+/// sequence.
+struct OwnMatcher(Matcher);
+
+impl Clone for OwnMatcher {
+    fn clone(&self) -> Self {
+        Self(self.0.deep_clone())
     }
 }
 
 /// The grammar applies to the answer: a thinking model may reason freely first.
 #[derive(Clone)]
 pub struct Constraint {
-    matcher: Matcher,
+    matcher: OwnMatcher,
     thinking: Thinking,
     alphabet: Arc<Alphabet>,
-    forced: Vec<u32>,
+    forced: Result<Vec<u32>, String>,
 }
 
 /// llguidance's errors may go on with a backtrace.
@@ -46,18 +58,28 @@ pub(super) fn short_cause(error: impl ToString) -> String {
     words.join(" ").chars().take(400).collect()
 }
 
+pub(super) fn check_forced_text(matcher: &mut Matcher) -> Result<(), String> {
+    let is_short = matcher.is_stopped() || matcher.compute_ff_bytes().len() <= MAX_FORCED_BYTES;
+    if is_short { Ok(()) } else { Err(format!("it leaves no choice for more than {MAX_FORCED_BYTES} bytes in a row")) }
+}
+
 impl Constraint {
     pub fn forced_tokens(&self) -> &[u32] {
-        &self.forced
+        self.forced.as_deref().unwrap_or_default()
     }
 
     fn find_forced(&mut self) {
-        let is_inside = self.thinking.stage == Stage::Answer && !self.matcher.is_stopped();
-        self.forced = if is_inside { self.matcher.compute_ff_tokens() } else { Vec::new() };
+        let is_inside = self.thinking.stage == Stage::Answer && !self.matcher.0.is_stopped();
+        self.forced = if is_inside {
+            check_forced_text(&mut self.matcher.0).map(|()| self.matcher.0.compute_ff_tokens())
+        } else {
+            Ok(Vec::new())
+        };
     }
 
     /// Sets a bit for each token that may come next.
     pub fn write_mask(&mut self, mask: &mut Vec<u32>) -> Result<(), String> {
+        self.forced.as_ref().map_err(String::clone)?;
         let Alphabet { tokens, end_ids, blank_ids } = &*self.alphabet;
         let words = tokens.vocabulary().div_ceil(32);
         if self.thinking.stage == Stage::Reasoning {
@@ -66,7 +88,7 @@ impl Constraint {
             end_ids.iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
             return Ok(());
         }
-        mask.extend(&self.matcher.compute_mask_or_eos().map_err(short_cause)?.as_slice()[..words]);
+        mask.extend(&self.matcher.0.compute_mask_or_eos().map_err(short_cause)?.as_slice()[..words]);
         let besides = match self.thinking.stage {
             Stage::Opening => &self.thinking.markers[..1],
             Stage::Closed => blank_ids,
@@ -78,8 +100,8 @@ impl Constraint {
 
     /// An error stays in the matcher, and comes out of the next mask.
     pub fn advance(&mut self, token: u32) {
-        if self.thinking.part_of(token, false, &self.alphabet.tokens) == Part::Answer && !self.matcher.is_stopped() {
-            self.matcher.consume_token(token).ok();
+        if self.thinking.part_of(token, false, &self.alphabet.tokens) == Part::Answer && !self.matcher.0.is_stopped() {
+            self.matcher.0.consume_token(token).ok();
         }
         self.find_forced();
     }

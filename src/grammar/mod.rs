@@ -2,6 +2,7 @@
 
 mod compiler;
 mod constraint;
+mod expansion;
 mod gbnf;
 mod source;
 mod vocabulary;

@@ -92,7 +92,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         template.as_ref().map_or("", ChatTemplate::identity).to_owned(),
     ];
     let digest = xxh3_64(parts.join("\n").as_bytes());
-    let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-{}-{digest:016x}", B::DEVICE, precision.label());
+    let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-{}-{digest:016x}", backend.kind(), precision.label());
     let (source, doubling_position) = (name.to_owned(), config.doubling_position());
     let card = ModelCard { source, tokenizer, template, defaults, capacity, precision, doubling_position, fingerprint };
     Ok(Loaded { card, decoder: Decoder::new(backend, network, cache, probe_page), draft })

@@ -3,7 +3,7 @@
 use super::draft_model::{DraftCache, DraftModel};
 use super::layer::Activations;
 use super::network::Network;
-use crate::backend::{self, Backend};
+use crate::backend::{self, Backend, DeviceTraffic};
 use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
 use crate::tensor::{Batch, PAGE_TOKENS, PageId};
 
@@ -31,6 +31,10 @@ impl<B: Backend> Decoder<B> {
 
     pub fn layout(&self) -> RowLayout {
         self.network.layout
+    }
+
+    pub fn take_traffic(&mut self) -> DeviceTraffic {
+        self.backend.take_traffic()
     }
 
     /// One pass over all rows, which leaves the logits of those that decide a token for [`Self::decide`].

@@ -96,8 +96,8 @@ pub struct CollectorScratch {
 
 /// One slot's records for the step in progress.
 pub struct LogprobCollector {
-    spec: LogprobSpec,
-    records: Vec<TokenLogprobs>,
+    pub(super) spec: LogprobSpec,
+    pub(super) records: Vec<TokenLogprobs>,
 }
 
 impl LogprobCollector {

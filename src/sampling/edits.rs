@@ -38,6 +38,10 @@ impl RowEdits {
         self.mask.is_empty() && self.edits.is_empty()
     }
 
+    pub(super) fn masks(&self, id: u32) -> bool {
+        self.mask.get(id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 0)
+    }
+
     pub(super) fn apply(&self, logits: &mut [f32]) {
         for (logits, &word) in logits.chunks_mut(32).zip(&self.mask).filter(|(_, word)| **word != u32::MAX) {
             for (bit, logit) in logits.iter_mut().enumerate() {

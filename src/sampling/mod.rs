@@ -6,6 +6,7 @@ mod divergence;
 mod edits;
 mod noise;
 mod normalized;
+mod on_device;
 mod params;
 mod race;
 mod rows;
@@ -16,6 +17,7 @@ mod verify;
 
 pub use collector::{Alternative, LogprobCollector, LogprobMode, LogprobSpec, PromptRow, TokenLogprobs};
 pub use divergence::{Divergence, DivergenceScratch};
+pub use on_device::{PickJob, Picked, Report, ReportJob, RowDevice, Source, decide_on, score_on};
 pub use params::SamplingParams;
 pub use rows::{HostLogits, RowError, RowLayout};
 pub use sampler::RowSampler;

@@ -31,13 +31,18 @@ impl NoiseKey {
         self.context = xxh3_128(&bytes);
     }
 
-    pub fn noise(&self) -> Noise {
+    /// ChaCha8's.
+    pub fn bytes(&self) -> [u8; 32] {
         let mut key = [0; 32];
         key[..8].copy_from_slice(&self.seed.to_le_bytes());
         key[8..16].copy_from_slice(&self.choice.to_le_bytes());
         key[16..].copy_from_slice(&self.context.to_le_bytes());
+        key
+    }
+
+    pub fn noise(&self) -> Noise {
         let stream = |stream| {
-            let mut generator = ChaCha8Rng::from_seed(key);
+            let mut generator = ChaCha8Rng::from_seed(self.bytes());
             generator.set_stream(stream);
             generator
         };

@@ -13,7 +13,7 @@ use crate::grammar::Constraint;
 use crate::kernels::{self, Ranked};
 
 /// A lead of this many logits is as safe as any.
-const MAX_LEAD: f32 = 8.0;
+pub(super) const MAX_LEAD: f32 = 8.0;
 
 #[derive(Default)]
 pub struct SamplerScratch {
@@ -52,14 +52,14 @@ pub enum Check<'a> {
 
 #[derive(Clone)]
 pub struct RowSampler {
-    params: Arc<SamplingParams>,
-    key: NoiseKey,
+    pub(super) params: Arc<SamplingParams>,
+    pub(super) key: NoiseKey,
     generated: usize,
     /// How often each token was generated; zero for one that is only in the prompt. Empty without penalties.
     counts: HashMap<u32, u32>,
     /// It sees only tokens that were picked, so a refused draft leaves nothing in it to roll back.
     constraint: Option<Constraint>,
-    measures_lead: bool,
+    pub(super) measures_lead: bool,
 }
 
 impl RowSampler {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use metrics::{Counter, Histogram};
 
 use super::registry::Registry;
+use crate::backend::DeviceTraffic;
 
 #[derive(Default)]
 pub struct StepReport {
@@ -18,6 +19,7 @@ pub struct StepReport {
     pub forward: Duration,
     pub sample: Duration,
     pub logprobs: Duration,
+    pub traffic: DeviceTraffic,
 }
 
 pub struct StepMetrics {
@@ -28,6 +30,9 @@ pub struct StepMetrics {
     logprob_rows: Counter,
     projected_prompt_rows: Counter,
     phases: [Histogram; 4],
+    /// To the device, and to the host.
+    device_bytes: [Counter; 2],
+    graph_replays: Counter,
     pub scheduling: Histogram,
 }
 
@@ -51,6 +56,18 @@ impl StepMetrics {
                 "Prompt rows that went through the head to be scored.",
             ),
             phases: ["draft", "forward", "sample", "logprobs"].map(phase),
+            device_bytes: ["to_device", "to_host"].map(|direction| {
+                registry.counter(
+                    "verirow_device_bytes_total",
+                    &[("direction", direction)],
+                    "Bytes that steps copied between the host and a GPU.",
+                )
+            }),
+            graph_replays: registry.counter(
+                "verirow_device_graph_replays_total",
+                &[],
+                "Passes that a GPU ran as a graph.",
+            ),
             scheduling: histogram("verirow_schedule_seconds", "Time to take in a step's results and plan the next."),
         }
     }
@@ -64,6 +81,9 @@ impl StepMetrics {
         }
         self.logprob_rows.increment(step.logprob_rows as u64);
         self.projected_prompt_rows.increment(step.projected_prompt_rows as u64);
+        self.device_bytes[0].increment(step.traffic.bytes_to_device as u64);
+        self.device_bytes[1].increment(step.traffic.bytes_to_host as u64);
+        self.graph_replays.increment(step.traffic.graph_replays as u64);
         for (phase, time) in self.phases.iter().zip([step.draft, step.forward, step.sample, step.logprobs]) {
             phase.record(time);
         }

@@ -66,11 +66,6 @@ impl ToolStyle {
         self.markers.iter().map(|&(_, id)| id).collect()
     }
 
-    /// What ends the first call, if more text could follow it.
-    pub fn closing_text(&self) -> Option<&'static str> {
-        (self.format == CallFormat::Tagged).then_some(TAG_CLOSE)
-    }
-
     fn marker(&self, text: &str) -> String {
         self.markers
             .iter()

@@ -17,8 +17,11 @@ fn instructions(tools: &[Value]) -> String {
     )
 }
 
-fn joined(parts: [&str; 2], gap: &str) -> Value {
-    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(gap).into()
+/// In place, since thousands of results may go into one message.
+fn append(message: &mut Value, gap: &str, text: &str) {
+    if let Value::String(content) = &mut message["content"] {
+        content.extend([if content.is_empty() { "" } else { gap }, text]);
+    }
 }
 
 fn content(message: &Value) -> &str {
@@ -51,7 +54,7 @@ impl ToolStyle {
             } else if is_result && !self.lists_tools {
                 let result = format!("<tool_response>\n{}\n</tool_response>", content(&message));
                 match messages.last_mut().filter(|_| follows_result) {
-                    Some(last) => last["content"] = joined([content(last), &result], "\n"),
+                    Some(last) => append(last, "\n", &result),
                     None => messages.push(json!({"role": "user", "content": result})),
                 }
             } else {
@@ -64,11 +67,9 @@ impl ToolStyle {
         if !tools.is_empty() {
             match &mut messages[0] {
                 _ if self.lists_tools => drop(chat.variables.insert("tools".to_owned(), tools.into())),
-                first if first["role"] == "system" => {
-                    first["content"] = joined([content(first), &instructions(tools)], "\n\n")
-                }
+                first if first["role"] == "system" => append(first, "\n\n", &instructions(tools)),
                 _ if takes_system => messages.insert(0, json!({"role": "system", "content": instructions(tools)})),
-                first => first["content"] = joined([&instructions(tools), content(first)], "\n\n"),
+                first => first["content"] = format!("{}\n\n{}", instructions(tools), content(first)).into(),
             }
         }
         chat.messages = messages;
@@ -82,7 +83,7 @@ impl ToolStyle {
         if !self.writes_calls {
             for call in calls {
                 let written = format!("{TAG_OPEN}\n{}\n{TAG_CLOSE}", python_style_json(&call["function"]));
-                message["content"] = joined([content(&message), &written], "\n");
+                append(&mut message, "\n", &written);
             }
             return messages.push(message);
         }

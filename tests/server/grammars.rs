@@ -155,6 +155,11 @@ fn a_bad_or_costly_grammar_is_a_400_that_says_why() {
         (json!({"grammar": "start: missing"}), "missing"),
         (json!({"grammar": "root ::= missing"}), "the rule `missing` is not defined"),
         (json!({"grammar": "root ::= \"a"}), "is never closed"),
+        (json!({"choice": ["ab".repeat(3000)]}), "no choice for more than 4096 bytes"),
+        (
+            json!({"grammar": format!("start: C\nA: \"{}\"\nB: {}\nC: {}", "x".repeat(1000), "A ".repeat(1000), "B \"y:\" ".repeat(20))}),
+            "terminals written out",
+        ),
         (json!({"choice": ["x".repeat(300_000)]}), "the limit is 262144"),
     ];
     for (structure, cause) in cases {

@@ -6,6 +6,7 @@ mod bad_input;
 mod compare;
 mod control_tokens;
 mod cors;
+mod cuda;
 mod drafters;
 mod families;
 mod generate;

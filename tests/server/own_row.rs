@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const TOLERANCE: f64 = 1e-4;
 const PROMPTS: [&str; 4] = ["abcabcabbaccab", "ccabacbbcaabacca", "bbbaaacccabcbacbabb", "cabbacabaabccbc"];
 
 #[derive(Default)]
@@ -15,7 +14,7 @@ struct Seen {
     moved_by_other_slot: usize,
 }
 
-fn check(model: &TinyModel, reply: &Value, greedy: bool, seen: &mut Seen) {
+fn check(model: &TinyModel, reply: &Value, greedy: bool, tolerance: f64, seen: &mut Seen) {
     let tokens: Vec<Vec<u32>> =
         list(&reply["choices"]).iter().map(|choice| ids(&choice["logprobs"]["token_ids"])).collect();
     let normalized = |(prompt, tokens): (&&str, &Vec<u32>)| -> Vec<_> {
@@ -26,16 +25,16 @@ fn check(model: &TinyModel, reply: &Value, greedy: bool, seen: &mut Seen) {
         for (position, served) in floats(&choice["logprobs"]["token_logprobs"]).into_iter().enumerate() {
             let (token, row) = (tokens[slot][position] as usize, &rows[slot][position]);
             assert!(
-                (served - row[token]).abs() < TOLERANCE,
+                (served - row[token]).abs() < tolerance,
                 "slot {slot}, token {position}: {served} for {}",
                 row[token]
             );
             let best = row.iter().copied().fold(f64::MIN, f64::max);
             let listed = choice["logprobs"]["top_logprobs"][position].as_object().unwrap().values();
-            assert!((listed.filter_map(Value::as_f64).fold(f64::MIN, f64::max) - best).abs() < TOLERANCE);
-            assert!(!greedy || best - row[token] < TOLERANCE);
+            assert!((listed.filter_map(Value::as_f64).fold(f64::MIN, f64::max) - best).abs() < tolerance);
+            assert!(!greedy || best - row[token] < tolerance);
 
-            let moved = |other: &[f64]| usize::from((served - other[token]).abs() > TOLERANCE);
+            let moved = |other: &[f64]| usize::from((served - other[token]).abs() > tolerance);
             seen.tokens += 1;
             seen.moved_by_neighbour += moved(&rows[slot][(position + 1) % rows[slot].len()]);
             seen.moved_by_other_slot += moved(&rows[(slot + 1) % PROMPTS.len()][position]);
@@ -45,19 +44,24 @@ fn check(model: &TinyModel, reply: &Value, greedy: bool, seen: &mut Seen) {
 
 #[test]
 fn every_token_has_its_own_row_at_every_draft_length() {
+    check_own_rows("", 50, &[1, 4, 7], 1e-4);
+}
+
+pub fn check_own_rows(flags: &str, seeds: usize, lengths: &[usize], tolerance: f64) {
     let model = TinyModel::random();
     let folder = model.save();
     let base = json!({"prompt": PROMPTS, "max_tokens": 32, "logprobs": 1, "ignore_eos": true});
-    let sampled = (0..50).map(|seed| merged(&base, json!({"temperature": 0.7, "seed": seed})));
+    let sampled = (0..seeds).map(|seed| merged(&base, json!({"temperature": 0.7, "seed": seed})));
     let requests: Vec<Value> = [merged(&base, json!({"temperature": 0}))].into_iter().chain(sampled).collect();
-    let plain = Server::start(folder.path(), "--speculation off").post_together(COMPLETIONS, &requests);
+    let plain =
+        Server::start(folder.path(), &format!("{flags} --speculation off")).post_together(COMPLETIONS, &requests);
 
-    for length in [1, 4, 7] {
-        let server = Server::start(folder.path(), &format!("--draft-tokens {length}"));
+    for length in lengths {
+        let server = Server::start(folder.path(), &format!("{flags} --draft-tokens {length}"));
         let mut seen = Seen::default();
         for (index, request) in requests.iter().enumerate() {
             let reply = server.post(COMPLETIONS, request);
-            check(&model, &reply, index == 0, &mut seen);
+            check(&model, &reply, index == 0, tolerance, &mut seen);
             assert_eq!(bits(&reply), bits(&plain[index]));
         }
         assert!(seen.moved_by_neighbour.min(seen.moved_by_other_slot) * 100 > seen.tokens * 95);

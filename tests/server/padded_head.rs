@@ -6,9 +6,14 @@ use crate::support::*;
 
 #[test]
 fn padding_is_never_chosen_listed_or_normalized_over() {
+    check_padding("", 2e-4);
+}
+
+/// The dumped logits are within `tolerance` of the reference's.
+pub fn check_padding(flags: &str, tolerance: f64) {
     let model = TinyModel::random();
     let (folder, dumps) = (model.save(), tempfile::tempdir().unwrap());
-    let mut start = command(folder.path(), "--draft-tokens 4 --dump-logits");
+    let mut start = command(folder.path(), &format!("{flags} --draft-tokens 4 --dump-logits"));
     start.arg(dumps.path());
     let server = Server::spawn(start);
     let base = json!({
@@ -24,7 +29,9 @@ fn padding_is_never_chosen_listed_or_normalized_over() {
             assert_eq!((entries(choice).len(), dump.rows.len(), dump.rows[0].len()), (40, 40, STRIDE));
             for (position, entry) in entries(choice).into_iter().enumerate() {
                 let row = &dump.rows[position];
-                assert!(row.iter().zip(&reference[position]).all(|(dumped, wanted)| (dumped - wanted).abs() < 2e-4));
+                assert!(
+                    row.iter().zip(&reference[position]).all(|(dumped, wanted)| (dumped - wanted).abs() < tolerance)
+                );
                 let (real, padding) = row.split_at(VOCABULARY);
                 assert!(padding.iter().all(|padding| real.iter().all(|real| padding > real)));
 

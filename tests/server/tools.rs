@@ -89,19 +89,19 @@ fn calls_are_cut_out_of_the_content_wherever_the_tokens_divide() {
         b"_call>{\"name\": \"f\", \"arguments\": {\"a\": \"\xc3",
         b"\xa9\"}}</tool_call",
         b">\n<tool_call>{\"name\": \"fg\"}</tool_call",
-        b"> \xc3",
+        b">\xc3",
         b"\xa7a <tool_call>{\"name\": 1}</tool_call>",
     ]);
     let (servers, greedy) = (servers(&folder), merged(&request(), json!({"temperature": 0})));
     let choice = &reply_in_every_form(&servers, &greedy)["choices"][0];
     assert_eq!(functions(&choice["message"]["tool_calls"]), [("f", "{\"a\": \"é\"}"), ("fg", "{}")]);
-    assert_eq!(choice["message"]["content"], "Voilà. ça <tool_call>{\"name\": 1}</tool_call>");
+    assert_eq!(choice["message"]["content"], "Voilà.ça <tool_call>{\"name\": 1}</tool_call>");
     assert_eq!(list(&choice["logprobs"]["other"]).len(), 4);
 
     let one = &reply_in_every_form(&servers, &merged(&greedy, json!({"parallel_tool_calls": false})))["choices"][0];
     assert!(
         list(&one["message"]["tool_calls"]).len() == 1
-            && one["message"]["content"] == "Voilà."
+            && one["message"]["content"] == choice["message"]["content"]
             && one["finish_reason"] == "tool_calls"
     );
     let none = &reply_in_every_form(&servers, &merged(&greedy, json!({"tool_choice": "none"})))["choices"][0];

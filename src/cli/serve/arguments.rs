@@ -10,7 +10,7 @@ use clap::builder::{BoolishValueParser, TypedValueParser};
 use super::speculation::SpeculationArguments;
 use crate::api::{Limits, Origins};
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
-use crate::cli::count;
+use crate::cli::{Error, count};
 use crate::engine::EngineOptions;
 use crate::model::{CapacityRequest, LoadOptions};
 use crate::tenant::TenantSpec;
@@ -142,14 +142,13 @@ impl ServeArguments {
         self.api_key.is_some() || self.tenants.is_some()
     }
 
-    pub fn load_options(&self) -> LoadOptions {
-        let capacity = CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens };
-        LoadOptions {
-            capacity,
-            precision: self.precision.precision(),
+    pub fn load_options(&self) -> Result<LoadOptions, Error> {
+        Ok(LoadOptions {
+            capacity: CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens },
+            precision: self.precision.precision(self.compute.device)?,
             template_date: self.template_date,
-            draft: self.speculation.draft_spec(),
-        }
+            draft: self.speculation.draft_spec(self.compute.device)?,
+        })
     }
 
     pub fn limits(&self) -> Limits {

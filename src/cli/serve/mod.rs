@@ -15,17 +15,29 @@ pub use arguments::ServeArguments;
 use lifecycle::{Signal, Signals};
 
 use super::Error;
+use super::compute::Device;
 use crate::api::{self, Listeners, Origins, Runtime, Service, Traffic};
 use crate::backend::Backend;
 use crate::engine::Engine;
-use crate::model::{self, Loaded};
+use crate::model::{self, LoadOptions, Loaded};
 use crate::telemetry::{Metrics, MetricsSetup};
 use crate::tenant::{TenantSpec, Tenants};
 use crate::tensor::PAGE_TOKENS;
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
     // What can fail at once does so before any download.
-    let (backend, tenants) = (arguments.compute.backend()?, arguments.tenant_specs()?);
+    let (options, tenants) = (arguments.load_options()?, arguments.tenant_specs()?);
+    match arguments.compute.device {
+        Device::Cpu => run_on(&arguments, (arguments.compute.cpu_backend()?, options), tenants),
+        Device::Cuda => run_on(&arguments, (arguments.compute.cuda_backend()?, options), tenants),
+    }
+}
+
+fn run_on<B: Backend>(
+    arguments: &ServeArguments,
+    model: (B, LoadOptions),
+    tenants: Vec<TenantSpec>,
+) -> Result<(), Error> {
     if let Some(folder) = &arguments.dump_logits {
         std::fs::create_dir_all(folder).map_err(|error| format!("--dump-logits {}: {error}", folder.display()))?;
     }
@@ -38,18 +50,17 @@ pub fn run(arguments: ServeArguments) -> Result<(), Error> {
     }
     // The usual soft limit of 1,024 files is less than one full queue of connections.
     rlimit::increase_nofile_limit(1 << 20).ok();
-    actix::System::new()
-        .block_on(async { serve(&arguments, backend, tenants, listeners, Signals::of_process()?).await })
+    actix::System::new().block_on(async { serve(arguments, model, tenants, listeners, Signals::of_process()?).await })
 }
 
 async fn serve<B: Backend>(
     arguments: &ServeArguments,
-    backend: B,
+    (backend, options): (B, LoadOptions),
     tenants: Vec<TenantSpec>,
     listeners: Listeners,
     mut signals: Signals,
 ) -> Result<(), Error> {
-    let mut loading = std::pin::pin!(load(arguments, backend));
+    let mut loading = std::pin::pin!(load(arguments, backend, options));
     let mut reload = false;
     let Loaded { card, decoder, draft } = loop {
         tokio::select! {
@@ -96,8 +107,8 @@ async fn serve<B: Backend>(
 }
 
 /// On a thread of its own, so that a signal is heard during a download.
-async fn load<B: Backend>(arguments: &ServeArguments, backend: B) -> Result<Loaded<B>, Error> {
-    let (start, name, options) = (Instant::now(), arguments.model.clone(), arguments.load_options());
+async fn load<B: Backend>(arguments: &ServeArguments, backend: B, options: LoadOptions) -> Result<Loaded<B>, Error> {
+    let (start, name) = (Instant::now(), arguments.model.clone());
     let (sender, loaded) = tokio::sync::oneshot::channel();
     std::thread::Builder::new()
         .name("loader".to_owned())

@@ -2,7 +2,8 @@
 
 use clap::{Args, ValueEnum};
 
-use crate::cli::count;
+use crate::cli::compute::Device;
+use crate::cli::{Error, count};
 use crate::draft::DraftSizing;
 use crate::model::DraftSpec;
 use crate::tensor::Quantization;
@@ -35,7 +36,7 @@ pub struct SpeculationArguments {
     #[arg(long, env = "VERIROW_DRAFT_MODEL", value_name = "ID|PATH|self")]
     draft_model: Option<String>,
 
-    /// Quantize the draft model's weights as they load [default: q8_0, and q4_0 for `self`]
+    /// Quantize the draft model's weights as they load [default: q8_0; q4_0 for `self`; none on a GPU]
     #[arg(long, env = "VERIROW_DRAFT_QUANTIZATION", value_name = "TYPE", requires = "draft_model")]
     draft_quantization: Option<DraftQuantization>,
 
@@ -50,18 +51,27 @@ impl SpeculationArguments {
         (self.speculation != Speculation::Off).then_some(sizing)
     }
 
-    pub fn draft_spec(&self) -> Option<DraftSpec> {
-        let source = Some(self.draft_model.clone()?).filter(|name| name != "self");
+    pub fn draft_spec(&self, device: Device) -> Result<Option<DraftSpec>, Error> {
+        let Some(name) = &self.draft_model else { return Ok(None) };
         if self.speculation != Speculation::Auto {
             tracing::warn!("--draft-model is used only with --speculation auto, and stays unloaded");
-            return None;
+            return Ok(None);
         }
-        let default = if source.is_some() { DraftQuantization::Q8_0 } else { DraftQuantization::Q4_0 };
+        let source = (name != "self").then(|| name.clone());
+        let default = match (&source, device) {
+            (None, _) => DraftQuantization::Q4_0,
+            (_, Device::Cpu) => DraftQuantization::Q8_0,
+            (_, Device::Cuda) => DraftQuantization::None,
+        };
         let quantization = match self.draft_quantization.unwrap_or(default) {
             DraftQuantization::Q8_0 => Some(Quantization::Q8_0),
             DraftQuantization::Q4_0 => Some(Quantization::Q4_0),
             DraftQuantization::None => None,
         };
-        Some(DraftSpec { source, quantization })
+        if device == Device::Cuda && quantization.is_some() {
+            let flags = "--draft-model self and --draft-quantization";
+            return Err(format!("--device cuda has no kernels for quantized weights, which {flags} need").into());
+        }
+        Ok(Some(DraftSpec { source, quantization }))
     }
 }

@@ -1,3 +1,4 @@
+mod gpu;
 mod joining;
 mod reference;
 mod replies;
@@ -5,6 +6,7 @@ mod server;
 mod tiny_model;
 mod tiny_tokenizer;
 
+pub use gpu::{SHIM_FOLDER, is_shim};
 pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, texts};
 pub use reference::log_softmax;
 pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::gpu::{SHIM_FOLDER, is_shim};
+
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const GENERATE: &str = "/inference/v1/generate";
@@ -20,6 +22,9 @@ pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
         command.env_remove(name);
     }
     command.args(["serve", "--port", "0", "--model"]).arg(model).args(flags.split_whitespace());
+    if flags.contains("--device cuda") && is_shim() {
+        command.env("LD_LIBRARY_PATH", &*SHIM_FOLDER);
+    }
     command.env("VERIROW_LOG", "off").stdout(Stdio::piped());
     command
 }

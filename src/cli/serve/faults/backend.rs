@@ -36,7 +36,6 @@ macro_rules! pass_on {
 }
 
 impl Backend for Faulty {
-    const DEVICE: &'static str = Cpu::DEVICE;
     type Matrix = <Cpu as Backend>::Matrix;
     type Vector = <Cpu as Backend>::Vector;
     type Rows = <Cpu as Backend>::Rows;
@@ -57,6 +56,10 @@ impl Backend for Faulty {
         fn load_states(cache: &mut Self::Cache, slots: &[usize], out: &mut Self::Rows);
         fn project_logits(input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
         fn score(logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<()>;
+    }
+
+    fn kind(&self) -> String {
+        self.inner.kind()
     }
 
     fn memory_limit(&self) -> usize {

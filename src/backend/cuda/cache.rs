@@ -1,0 +1,120 @@
+//! The paged KV cache, and the launches of `attention.cu`.
+
+use super::driver::{Allocation, DeviceAddress};
+use super::stream::{Arguments, Buffer, Stream};
+use crate::backend::staging::Staging;
+use crate::backend::{Attention, BackendError, Result};
+use crate::tensor::{Batch, KvDtype, KvShape, PAGE_TOKENS, PageId};
+
+/// As in the kernels.
+const SPLITS: usize = 16;
+const MAX_HEAD_DIM: usize = 256;
+const THREADS: usize = 128;
+const WARPS: usize = THREADS / 32;
+
+/// What all layers of a pass share.
+#[derive(Default)]
+pub struct Pass {
+    staging: Staging<Stream>,
+    words: Vec<u32>,
+    /// Of the rows' positions, slots and table starts, and then of the page tables.
+    lists: [DeviceAddress; 4],
+    frequencies: DeviceAddress,
+    partials: Buffer,
+}
+
+impl Pass {
+    pub fn begin(&mut self, stream: &mut Stream, batch: &Batch, frequencies: DeviceAddress) -> Result<()> {
+        let (words, rows, mut start) = (&mut self.words, batch.tokens().len(), 0);
+        words.clear();
+        words.extend(batch.positions().iter().chain(batch.cache_slots()).map(|&place| place as u32));
+        for segment in batch.segments() {
+            words.extend(segment.rows.clone().map(|_| start));
+            start += batch.pages(segment).len() as u32;
+        }
+        words.extend(batch.segments().iter().flat_map(|segment| batch.pages(segment)));
+        let first = self.staging.on_device(stream, words)?.address;
+        (self.lists, self.frequencies) = (std::array::from_fn(|list| first.after_words(list * rows)), frequencies);
+        Ok(())
+    }
+
+    pub fn slots(&self) -> DeviceAddress {
+        self.lists[1]
+    }
+}
+
+pub struct CudaCache {
+    pages: Allocation,
+    pub states: Allocation,
+    pub shape: KvShape,
+}
+
+impl CudaCache {
+    fn page_words(KvShape { layers, heads, dtype, .. }: KvShape) -> usize {
+        layers * 2 * heads.kv_width() * PAGE_TOKENS * dtype.bytes() / 4
+    }
+
+    pub fn bytes_per_token(shape: KvShape) -> usize {
+        4 * (Self::page_words(shape) / PAGE_TOKENS + shape.hidden)
+    }
+
+    pub fn new(stream: &Stream, shape: KvShape) -> Result<Self> {
+        let size = shape.heads.head_dim;
+        if !size.is_multiple_of(4) || size > MAX_HEAD_DIM {
+            let wanted = format!("only for multiples of 4 up to {MAX_HEAD_DIM}");
+            return Err(BackendError::Device(format!(
+                "--device cuda has no kernels for a head_dim of {size}, {wanted}"
+            )));
+        }
+        let allocate = |words: usize| {
+            stream.gpu.allocate(words.saturating_mul(shape.pages), "the KV cache (lower --kv-cache-tokens)")
+        };
+        Ok(Self { pages: allocate(Self::page_words(shape))?, states: allocate(PAGE_TOKENS * shape.hidden)?, shape })
+    }
+
+    pub fn copy_page(&self, from: PageId, to: PageId) -> Result<()> {
+        let words = Self::page_words(self.shape);
+        self.pages.copy_within(from as usize * words, to as usize * words, words)
+    }
+
+    pub fn attend(
+        &self,
+        stream: &mut Stream,
+        pass: &mut Pass,
+        spec: Attention<Allocation>,
+        rows: usize,
+        [qkv, output]: [DeviceAddress; 2],
+    ) -> Result<()> {
+        let KvShape { heads, layers, dtype, .. } = self.shape;
+        let partials = stream.reserve(&mut pass.partials, rows * heads.query_heads * SPLITS * (heads.head_dim + 4))?;
+        let frequencies = if spec.rotates { pass.frequencies } else { DeviceAddress::NULL };
+        let [query_norm, key_norm] =
+            spec.head_norms.map_or([DeviceAddress::NULL; 2], |norms| norms.each_ref().map(|norm| norm.address));
+        let [positions, slots, starts, tables] = pass.lists;
+        let arguments = Arguments::new(
+            &[
+                qkv,
+                self.pages.address,
+                positions,
+                slots,
+                starts,
+                tables,
+                frequencies,
+                query_norm,
+                key_norm,
+                partials,
+                output,
+            ],
+            &[spec.layer, layers, heads.query_heads, heads.kv_heads, heads.head_dim, spec.window],
+        )
+        .float(spec.epsilon);
+        let [file, attend] = match dtype {
+            KvDtype::F16 => ["file_heads_f16", "attend_split_f16"],
+            KvDtype::F32 => ["file_heads_f32", "attend_split_f32"],
+        };
+        stream.launch(file, [rows, (heads.query_heads + 2 * heads.kv_heads).div_ceil(WARPS), 1], THREADS, &arguments);
+        stream.launch(attend, [rows, heads.query_heads.div_ceil(WARPS), SPLITS], THREADS, &arguments);
+        stream.launch("join_splits", [rows, heads.query_width().div_ceil(THREADS), 1], THREADS, &arguments);
+        Ok(())
+    }
+}

@@ -1,0 +1,236 @@
+//! The CUDA driver, loaded when it is first called. Only this file can make a [`DeviceAddress`].
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+
+use crate::backend::{BackendError, Result};
+
+/// A kernel's arguments take at most this many words.
+pub const ARGUMENT_WORDS: usize = 32;
+
+#[derive(Clone, Copy, Default)]
+pub struct DeviceAddress(sys::CUdeviceptr);
+
+impl DeviceAddress {
+    pub const NULL: Self = Self(0);
+
+    pub fn after_words(self, words: usize) -> Self {
+        Self(self.0 + 4 * words as u64)
+    }
+
+    pub fn words(self) -> [u32; 2] {
+        bytemuck::cast(self.0)
+    }
+}
+
+/// The first visible GPU, with one stream.
+pub struct Gpu {
+    context: sys::CUcontext,
+    stream: sys::CUstream,
+    pub name: String,
+    /// Such as 90.
+    pub capability: i32,
+}
+
+// SAFETY: the driver's handles may be used from any thread that has made their context current, as `call` does.
+unsafe impl Send for Gpu {}
+// SAFETY: as above; the driver locks for itself.
+unsafe impl Sync for Gpu {}
+
+fn check(doing: &str, result: CUresult) -> Result<()> {
+    match result {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        error => Err(BackendError::Device(format!("CUDA could not {doing}: {error:?}"))),
+    }
+}
+
+impl Gpu {
+    pub fn has_driver() -> bool {
+        // SAFETY: it only tries to load the driver's library.
+        unsafe { sys::is_culib_present() }
+    }
+
+    /// The driver must be there.
+    pub fn open() -> Result<Arc<Self>> {
+        let (mut device, mut name, mut version, mut context) = (0, [0_u8; 256], [0; 2], null_mut());
+        let parts = [
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        ];
+        // SAFETY: each pointer is to a local of the type and size that the call writes.
+        unsafe {
+            check("find a GPU", sys::cuInit(0))?;
+            check("find a GPU", sys::cuDeviceGet(&mut device, 0))?;
+            check("name the GPU", sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+            for (number, part) in version.iter_mut().zip(parts) {
+                check("describe the GPU", sys::cuDeviceGetAttribute(number, part, device))?;
+            }
+            check("open the GPU", sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let gpu = Self { context, stream: null_mut(), name, capability: 10 * version[0] + version[1] };
+        let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the pointer is to a local.
+        gpu.call("make a stream", || unsafe { sys::cuStreamCreate(&mut stream, flags) })?;
+        Ok(Arc::new(Self { stream, ..gpu }))
+    }
+
+    /// A model is loaded on one thread and run on another.
+    fn call(&self, doing: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
+        // SAFETY: the context is retained for as long as the process lives.
+        check("use the GPU", unsafe { sys::cuCtxSetCurrent(self.context) })?;
+        check(doing, call())
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        self.call("measure its memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }).map(|()| free)
+    }
+
+    /// `what` says what it is for, and which flag would make it smaller.
+    pub fn allocate(self: &Arc<Self>, words: usize, what: &'static str) -> Result<Allocation> {
+        let (mut address, mut result) = (0, CUresult::CUDA_SUCCESS);
+        let allocated = self.call("allocate memory", || {
+            // SAFETY: the pointer is to a local.
+            result = unsafe { sys::cuMemAlloc_v2(&mut address, words.max(1).saturating_mul(4)) };
+            result
+        });
+        if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            let cause = format!("the GPU has no {} MiB left", words.div_ceil(1 << 18));
+            return Err(BackendError::Allocation { what, source: std::io::Error::other(cause) });
+        }
+        allocated.map(|()| Allocation { gpu: Arc::clone(self), address: DeviceAddress(address), words })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is never destroyed.
+        self.call("finish its work", || unsafe { sys::cuStreamSynchronize(self.stream) })
+    }
+
+    /// The module stays loaded for as long as the process lives.
+    pub fn load_kernels(&self, cubin: &[u8], names: &[&str]) -> Result<Vec<Function>> {
+        let (mut module, doing) = (null_mut(), "load the kernels (is NVRTC newer than the driver?)");
+        // SAFETY: the image is whole, as NVRTC gave it.
+        self.call(doing, || unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) })?;
+        let find = |name: &&str| {
+            let (mut function, name) = (null_mut(), CString::new(*name).expect("a name has no NUL"));
+            // SAFETY: the module is loaded, and the name ends in NUL.
+            self.call("find a kernel", || unsafe { sys::cuModuleGetFunction(&mut function, module, name.as_ptr()) })?;
+            Ok(Function(function))
+        };
+        names.iter().map(find).collect()
+    }
+
+    /// Kernels trust their arguments. A wrong one can spoil or fault the device's memory, but not the host's.
+    pub fn launch(
+        &self,
+        function: Function,
+        [x, y, z]: [u32; 3],
+        threads: u32,
+        arguments: &[u32; ARGUMENT_WORDS],
+    ) -> Result<()> {
+        let mut aligned: [u64; ARGUMENT_WORDS / 2] = bytemuck::cast(*arguments);
+        let mut parameters = [aligned.as_mut_ptr().cast::<c_void>()];
+        // SAFETY: each kernel takes one struct no larger than `aligned`, which the driver copies before it returns.
+        self.call("launch a kernel", || unsafe {
+            sys::cuLaunchKernel(function.0, x, y, z, threads, 1, 1, 0, self.stream, parameters.as_mut_ptr(), null_mut())
+        })
+    }
+
+    /// Records the launches of `launch_all` without running them.
+    pub fn capture(self: &Arc<Self>, launch_all: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let (mut graph, mut runnable) = (null_mut(), null_mut());
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is never destroyed.
+        self.call("record a graph", || unsafe { sys::cuStreamBeginCapture_v2(self.stream, mode) })?;
+        let launched = launch_all();
+        // SAFETY: the pointer is to a local.
+        self.call("record a graph", || unsafe { sys::cuStreamEndCapture(self.stream, &mut graph) })?;
+        // SAFETY: the graph was just made, and its runnable copy doesn't refer to it.
+        self.call("prepare a graph", || unsafe {
+            let result = sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0);
+            _ = sys::cuGraphDestroy(graph);
+            result
+        })?;
+        let graph = Graph { gpu: Arc::clone(self), runnable };
+        launched.map(|()| graph)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Function(sys::CUfunction);
+
+// SAFETY: it is only used through `Gpu::call`.
+unsafe impl Send for Function {}
+
+pub struct Graph {
+    gpu: Arc<Gpu>,
+    runnable: sys::CUgraphExec,
+}
+
+// SAFETY: a graph may move between threads, but not be used by two at once; it isn't `Sync`.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    pub fn launch(&self) -> Result<()> {
+        // SAFETY: the graph lives until it is dropped.
+        self.gpu.call("replay a graph", || unsafe { sys::cuGraphLaunch(self.runnable, self.gpu.stream) })
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner, and the driver lets a run that is under way finish.
+        self.gpu.call("drop a graph", || unsafe { sys::cuGraphExecDestroy(self.runnable) }).ok();
+    }
+}
+
+/// Device memory, in words. Copies take their turn among the stream's kernels.
+pub struct Allocation {
+    gpu: Arc<Gpu>,
+    pub address: DeviceAddress,
+    pub words: usize,
+}
+
+impl Allocation {
+    fn part(&self, first: usize, words: usize) -> sys::CUdeviceptr {
+        assert!(first + words <= self.words);
+        self.address.after_words(first).0
+    }
+
+    pub fn write(&self, first: usize, host: &[u32]) -> Result<()> {
+        let (to, bytes, stream) = (self.part(first, host.len()), size_of_val(host), self.gpu.stream);
+        // SAFETY: both ranges are in bounds, and the driver has read pageable memory by the time that it returns.
+        self.gpu
+            .call("copy to the GPU", || unsafe { sys::cuMemcpyHtoDAsync_v2(to, host.as_ptr().cast(), bytes, stream) })
+    }
+
+    pub fn read(&self, host: &mut [u32]) -> Result<()> {
+        let (from, bytes, stream) = (self.part(0, host.len()), size_of_val(host), self.gpu.stream);
+        // SAFETY: both ranges are in bounds, and `host` stays borrowed until the stream is idle.
+        self.gpu.call("copy from the GPU", || unsafe {
+            sys::cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), from, bytes, stream)
+        })?;
+        self.gpu.wait()
+    }
+
+    /// The two ranges must not overlap.
+    pub fn copy_within(&self, from: usize, to: usize, words: usize) -> Result<()> {
+        let (from, to, stream) = (self.part(from, words), self.part(to, words), self.gpu.stream);
+        // SAFETY: both ranges are in bounds.
+        self.gpu.call("copy on the GPU", || unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, 4 * words, stream) })
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.gpu.wait().ok();
+        // SAFETY: this is its only owner, and no kernel is running.
+        self.gpu.call("free memory", || unsafe { sys::cuMemFree_v2(self.address.0) }).ok();
+    }
+}

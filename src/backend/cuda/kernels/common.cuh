@@ -1,0 +1,60 @@
+// Arithmetic and reductions that all kernels share. Nothing is fused unless it says `fmaf`.
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+#define INFINITE __uint_as_float(0x7f800000u)
+
+template <bool BF16> DEVICE float widen(u32 low_half) {
+    return BF16 ? __uint_as_float(low_half << 16) : widen_f16((u16)low_half);
+}
+
+// An outlier saturates, and NaN stays NaN.
+DEVICE float within_f16(float value) {
+    return value > 65504.0f ? 65504.0f : value < -65504.0f ? -65504.0f : value;
+}
+
+// The CPU kernels' exp, operation for operation.
+DEVICE float exponential(float x) {
+    if (x < -87.0f) return 0.0f;
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+    const float rounder = 12582912.0f + 127.0f, ln_2 = 0.693147182f, ln_2_low = -1.90465421e-9f;
+    const float clamped = x > 88.0f ? 88.0f : x;
+    const float rounded = fmaf(clamped, 1.44269502f, rounder), twos = rounded - rounder;
+    const float rest = fmaf(twos, -ln_2_low, fmaf(twos, -ln_2, clamped));
+    float series = fmaf(fmaf(1.0f / 5040.0f, rest, 1.0f / 720.0f), rest, 1.0f / 120.0f);
+    series = fmaf(fmaf(fmaf(series, rest, 1.0f / 24.0f), rest, 1.0f / 6.0f), rest, 0.5f);
+    return fmaf(fmaf(series, rest, 1.0f), rest, 1.0f) * __uint_as_float(__float_as_uint(rounded) << 23);
+}
+
+struct Sum {
+    template <typename T> __device__ T operator()(T a, T b) const { return a + b; }
+};
+struct Least {
+    template <typename T> __device__ T operator()(T a, T b) const { return b < a ? b : a; }
+};
+// A NaN wins.
+struct Most {
+    template <typename T> __device__ T operator()(T a, T b) const { return b > a || b != b ? b : a; }
+};
+
+// Every lane gets the result for its group of `lanes`, a power of two.
+template <typename T, typename Join> DEVICE T across_lanes(T value, Join join, int lanes = WARP) {
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        value = join(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+// Every thread gets the result. The order depends on the block's size alone.
+template <typename T, typename Join> DEVICE T across_block(T value, Join join) {
+    __shared__ T of_warps[WARP];
+    value = across_lanes(value, join);
+    if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = of_warps[0];
+    for (u32 warp = 1; warp < blockDim.x / WARP; warp++) value = join(value, of_warps[warp]);
+    __syncthreads();
+    return value;
+}
+
+#define FOR_EACH_IN_BLOCK(index, count) for (u32 index = threadIdx.x; index < (count); index += blockDim.x)

@@ -1,0 +1,247 @@
+//! The back end's ops as launches.
+
+use super::cache::{CudaCache, Pass};
+use super::driver::{Allocation, DeviceAddress};
+use super::matrix::CudaMatrix;
+use super::sampler::{DeviceRows, SamplerBuffers};
+use super::stream::{Arguments, Buffer, Stream};
+use crate::backend::staging::Staging;
+use crate::backend::{Attention, Backend, BackendError, DeviceTraffic, Result};
+use crate::kernels::Isa;
+use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowError, RowLayout, Verification, decide_on, score_on};
+use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
+
+/// Left for a step's buffers and for graphs.
+const RESERVED_BYTES: usize = 1 << 30;
+
+#[derive(Default)]
+pub struct CudaRows {
+    buffer: Buffer,
+    rows: usize,
+    width: usize,
+}
+
+impl CudaRows {
+    /// The contents are left over from earlier use.
+    fn reshape(&mut self, stream: &mut Stream, rows: usize, width: usize) -> Result<DeviceAddress> {
+        (self.rows, self.width) = (0, 0);
+        let address = stream.reserve(&mut self.buffer, rows * width)?;
+        (self.rows, self.width) = (rows, width);
+        Ok(address)
+    }
+
+    /// A block for each row, whose size depends only on the width.
+    fn launch_each(&self, stream: &mut Stream, kernel: &str, arguments: &Arguments) {
+        stream.launch(kernel, [self.rows, 1, 1], (self.width / 8).next_power_of_two().clamp(64, 512), arguments);
+    }
+}
+
+#[derive(Default)]
+pub struct CudaLogits(CudaRows);
+
+pub struct CudaBackend {
+    stream: Stream,
+    kind: String,
+    /// For rows that are staged to the host.
+    isa: Isa,
+    /// The first failure of a pass, which its result reports.
+    fault: Option<BackendError>,
+    pass: Pass,
+    tokens: Staging<Stream>,
+    head_slots: Staging<Stream>,
+    staged_rows: Staging<Stream>,
+    sampler: SamplerBuffers,
+}
+
+impl CudaBackend {
+    pub(super) fn new(stream: Stream, kind: String, isa: Isa) -> Self {
+        let (pass, tokens, head_slots, staged_rows, sampler) = Default::default();
+        Self { stream, kind, isa, fault: None, pass, tokens, head_slots, staged_rows, sampler }
+    }
+
+    fn op(&mut self, op: impl FnOnce(&mut Self) -> Result<()>) {
+        if self.fault.is_none() {
+            self.fault = op(self).err();
+        }
+    }
+
+    /// Fails if the pass that was to make `logits` did.
+    fn check(&mut self, CudaLogits(logits): &CudaLogits, layout: RowLayout) -> Result<()> {
+        if let Some(fault) = self.fault.take() {
+            self.stream.discard();
+            return Err(fault);
+        }
+        let (rows, stride) = (logits.rows, layout.stride());
+        if logits.width == stride {
+            Ok(())
+        } else {
+            Err(RowError::ShortBatch { rows, stride, values: rows * logits.width }.into())
+        }
+    }
+
+    fn rows<'a>(&'a mut self, logits: &CudaLogits, layout: RowLayout) -> Result<DeviceRows<'a>> {
+        self.check(logits, layout)?;
+        let (logits, rows) = (logits.0.buffer.address(), logits.0.rows);
+        Ok(DeviceRows { stream: &mut self.stream, buffers: &mut self.sampler, logits, rows, layout })
+    }
+}
+
+impl Backend for CudaBackend {
+    type Matrix = CudaMatrix;
+    type Vector = Allocation;
+    type Rows = CudaRows;
+    type Logits = CudaLogits;
+    type Cache = CudaCache;
+
+    fn kind(&self) -> String {
+        self.kind.clone()
+    }
+
+    fn take_traffic(&mut self) -> DeviceTraffic {
+        std::mem::take(&mut self.stream.traffic)
+    }
+
+    fn memory_limit(&self) -> usize {
+        self.stream.gpu.free_bytes().unwrap_or(0).saturating_sub(RESERVED_BYTES)
+    }
+
+    fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<CudaMatrix> {
+        CudaMatrix::stacked(&self.stream, parts, quantization)
+    }
+
+    fn load_gated_matrix(
+        &mut self,
+        gate: StoredTensor,
+        up: StoredTensor,
+        quantization: Option<Quantization>,
+    ) -> Result<CudaMatrix> {
+        CudaMatrix::gated(&self.stream, [gate, up], quantization)
+    }
+
+    fn load_vector(&mut self, values: Vec<f32>) -> Result<Allocation> {
+        let vector = self.stream.gpu.allocate(values.len(), "the weights (use a smaller --model)")?;
+        vector.write(0, bytemuck::cast_slice(&values)).map(|()| vector)
+    }
+
+    fn cache_bytes_per_token(shape: KvShape) -> usize {
+        CudaCache::bytes_per_token(shape)
+    }
+
+    fn new_cache(&mut self, shape: KvShape) -> Result<CudaCache> {
+        CudaCache::new(&self.stream, shape)
+    }
+
+    fn copy_page(&mut self, cache: &mut CudaCache, from: PageId, to: PageId) {
+        self.op(|_| cache.copy_page(from, to));
+    }
+
+    fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Allocation) {
+        self.stream.discard();
+        self.op(|this| this.pass.begin(&mut this.stream, batch, rope_frequencies.address));
+    }
+
+    fn embed(&mut self, table: &CudaMatrix, tokens: &[u32], out: &mut CudaRows) {
+        self.op(|Self { stream, tokens: staging, .. }| {
+            let output = out.reshape(stream, tokens.len(), table.inputs)?;
+            let arguments = table.lookup(staging.on_device(stream, tokens)?.address, output);
+            out.launch_each(stream, "embed", &arguments);
+            Ok(())
+        });
+    }
+
+    fn rms_norm(&mut self, input: &CudaRows, weight: &Allocation, epsilon: f32, out: &mut CudaRows) {
+        self.op(|Self { stream, .. }| {
+            let pointers = [input.buffer.address(), weight.address, out.reshape(stream, input.rows, input.width)?];
+            out.launch_each(stream, "rms_norm", &Arguments::new(&pointers, &[input.width]).float(epsilon));
+            Ok(())
+        });
+    }
+
+    fn project(&mut self, input: &CudaRows, weights: &CudaMatrix, out: &mut CudaRows) {
+        self.op(|Self { stream, .. }| {
+            assert_eq!(input.width, weights.inputs);
+            let output = out.reshape(stream, input.rows, weights.outputs)?;
+            weights.multiply(stream, input.buffer.address(), input.rows, output, false);
+            Ok(())
+        });
+    }
+
+    fn project_onto(&mut self, input: &CudaRows, weights: &CudaMatrix, residual: &mut CudaRows) {
+        self.op(|Self { stream, .. }| {
+            assert_eq!([input.rows, input.width, weights.outputs], [residual.rows, weights.inputs, residual.width]);
+            weights.multiply(stream, input.buffer.address(), input.rows, residual.buffer.address(), true);
+            Ok(())
+        });
+    }
+
+    fn add_bias(&mut self, rows: &mut CudaRows, bias: &Allocation) {
+        self.op(|Self { stream, .. }| {
+            rows.launch_each(
+                stream,
+                "add_bias",
+                &Arguments::new(&[rows.buffer.address(), bias.address], &[bias.words]),
+            );
+            Ok(())
+        });
+    }
+
+    fn attend(
+        &mut self,
+        spec: Attention<Allocation>,
+        _: &Batch,
+        qkv: &mut CudaRows,
+        cache: &mut CudaCache,
+        out: &mut CudaRows,
+    ) {
+        self.op(|Self { stream, pass, .. }| {
+            let output = out.reshape(stream, qkv.rows, cache.shape.heads.query_width())?;
+            cache.attend(stream, pass, spec, qkv.rows, [qkv.buffer.address(), output])
+        });
+    }
+
+    fn store_states(&mut self, states: &CudaRows, _: &Batch, cache: &mut CudaCache) {
+        self.op(|Self { stream, pass, .. }| {
+            let pointers = [states.buffer.address(), cache.states.address, pass.slots()];
+            states.launch_each(stream, "move_states", &Arguments::new(&pointers, &[states.width, 1]));
+            Ok(())
+        });
+    }
+
+    fn load_states(&mut self, cache: &mut CudaCache, slots: &[usize], out: &mut CudaRows) {
+        self.op(|Self { stream, head_slots, .. }| {
+            let (output, slots) = (
+                out.reshape(stream, slots.len(), cache.shape.hidden)?,
+                Vec::from_iter(slots.iter().map(|&slot| slot as u32)),
+            );
+            let pointers = [output, cache.states.address, head_slots.on_device(stream, &slots)?.address];
+            out.launch_each(stream, "move_states", &Arguments::new(&pointers, &[out.width, 0]));
+            Ok(())
+        });
+    }
+
+    /// This ends every pass. Waiting here keeps its time apart from the sampler's, and frees its lists for the next.
+    fn project_logits(&mut self, input: &CudaRows, head: &CudaMatrix, out: &mut CudaLogits) {
+        self.project(input, head, &mut out.0);
+        self.op(|Self { stream, .. }| stream.flush().and_then(|()| stream.gpu.wait()));
+    }
+
+    fn decide(
+        &mut self,
+        logits: &CudaLogits,
+        layout: RowLayout,
+        sequences: &mut [Verification],
+    ) -> Result<DecideTimes> {
+        decide_on(&mut self.rows(logits, layout)?, sequences)
+    }
+
+    fn score(&mut self, logits: &CudaLogits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<()> {
+        score_on(&mut self.rows(logits, layout)?, rows)
+    }
+
+    fn stage<'a>(&'a mut self, logits: &'a CudaLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
+        self.check(logits, layout)?;
+        let CudaRows { buffer, rows, width } = &logits.0;
+        let words = self.staged_rows.on_host(&mut self.stream, buffer, rows * width)?;
+        Ok(HostLogits::new(self.isa, bytemuck::cast_slice(words), *rows, layout)?)
+    }
+}

@@ -1,0 +1,70 @@
+//! How long a Lark grammar's definitions are once its terminals are written out.
+//!
+//! llguidance checks its limits only between the items of a definition, and joins them unchecked. A few levels of terminals
+//! that each repeat the last would take all memory, and a failed allocation can't be caught.
+
+use std::collections::HashMap;
+
+#[derive(Default)]
+struct Definition<'a> {
+    bytes: usize,
+    names: Vec<&'a str>,
+}
+
+fn is_name_character(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || letter == '_' || letter == '-'
+}
+
+/// The length of the name, string, regex, comment or other character that `text` begins with.
+fn item_length(text: &str, first: char) -> usize {
+    if first == '#' || text.starts_with("//") {
+        return text.find('\n').unwrap_or(text.len());
+    }
+    if first == '"' || first == '/' {
+        let mut is_escaped = true;
+        let closes = |letter: char| {
+            !std::mem::replace(&mut is_escaped, false) && {
+                is_escaped = letter == '\\';
+                letter == first
+            }
+        };
+        return text.find(closes).map_or(text.len(), |end| end + 1);
+    }
+    (text.len() - text.trim_start_matches(is_name_character).len()).max(first.len_utf8())
+}
+
+/// Definitions of one name in nested grammars count as one, which can only make it longer.
+fn definitions(mut text: &str) -> HashMap<&str, Definition<'_>> {
+    let (mut definitions, mut current) = (HashMap::<_, Definition>::new(), "");
+    while let Some(first) = text.chars().next() {
+        let item;
+        (item, text) = text.split_at(item_length(text, first));
+        let is_name = first.is_ascii_alphabetic() || first == '_';
+        // A priority may stand between a name and its colon.
+        if is_name && text.trim_start_matches(|c: char| " \t.-+".contains(c) || c.is_ascii_digit()).starts_with(':') {
+            current = item;
+            continue;
+        }
+        let definition = definitions.entry(current).or_default();
+        definition.bytes += item.len();
+        definition.names.extend(Some(item).filter(|name| is_name && !name.contains(|c: char| c.is_ascii_lowercase())));
+    }
+    definitions
+}
+
+/// It recurses as deep as terminals nest.
+pub fn longest_definition(lark: &str) -> usize {
+    fn length<'a>(name: &'a str, all: &HashMap<&'a str, Definition<'a>>, known: &mut HashMap<&'a str, usize>) -> usize {
+        let Some(definition) = all.get(name).filter(|_| !known.contains_key(name)) else {
+            return known.get(name).copied().unwrap_or(0);
+        };
+        // A cycle counts as nothing here; the compiler refuses it.
+        known.insert(name, 0);
+        let bytes =
+            definition.names.iter().fold(definition.bytes, |sum, name| sum.saturating_add(length(name, all, known)));
+        known.insert(name, bytes);
+        bytes
+    }
+    let (all, mut known) = (definitions(lark), HashMap::new());
+    all.keys().map(|name| length(name, &all, &mut known)).max().unwrap_or(0)
+}

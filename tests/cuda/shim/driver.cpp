@@ -1,0 +1,163 @@
+// A stand-in for the CUDA driver, as strict as a discrete GPU and a sanitizer would be where that is cheap: a copy must
+// have device memory on one side and host memory on the other, fresh memory is all NaN, an access just past a buffer
+// faults, and a launch must fit its kernel.
+//
+// SHIM_CAPABILITY (90) and SHIM_MEMORY_MIB (8192) describe the GPU, and SHIM_LARGEST_ALLOCATION, in bytes, makes it run
+// out. SHIM_CUBIN names a file for a real cubin, which can't run here.
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernel.h"
+
+enum Result { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, INVALID_CONTEXT, NOT_FOUND = 500, NOT_IN_CAPTURE = 900 };
+
+struct Launch {
+    const ShimKernel *kernel;
+    unsigned grid[3], threads;
+    std::vector<char> arguments;
+};
+using Graph = std::vector<Launch>;
+
+static std::mutex lock;
+static std::map<size_t, size_t> allocations;
+static thread_local bool has_context;
+static thread_local Graph *capture;
+
+static size_t setting(const char *name, size_t otherwise) { return getenv(name) ? atoll(getenv(name)) : otherwise; }
+static size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+static bool is_on_device(size_t address, size_t bytes) {
+    auto next = allocations.upper_bound(address);
+    return next != allocations.begin() && (--next, address + bytes <= next->first + next->second);
+}
+
+static Result copy(size_t to, bool to_device, size_t from, bool from_device, size_t bytes) {
+    if (is_on_device(to, bytes) != to_device || is_on_device(from, bytes) != from_device) return INVALID_VALUE;
+    return memcpy((void *)to, (const void *)from, bytes), OK;
+}
+
+static void run(const Launch &launch) { launch.kernel->run(launch.arguments.data(), launch.grid, launch.threads); }
+
+// Most calls need a context on the calling thread, and may not come while a graph is being captured.
+#define ENTER                                 \
+    std::lock_guard<std::mutex> guard(lock); \
+    if (!has_context) return INVALID_CONTEXT; \
+    if (capture) return NOT_IN_CAPTURE
+
+extern "C" {
+
+Result cuInit(unsigned) { return OK; }
+Result cuDeviceGet(int *device, int) { return *device = 0, OK; }
+Result cuDeviceGetName(char *name, int size, int) { return snprintf(name, size, "host shim"), OK; }
+Result cuDevicePrimaryCtxRetain(void **context, int) { return *context = &lock, OK; }
+Result cuCtxSetCurrent(void *context) { return has_context = context == &lock, OK; }
+
+Result cuDeviceGetAttribute(int *value, int attribute, int) {
+    const int capability = setting("SHIM_CAPABILITY", 90);
+    return *value = attribute == 75 ? capability / 10 : capability % 10, attribute == 75 || attribute == 76 ? OK : INVALID_VALUE;
+}
+
+Result cuStreamCreate(void **stream, unsigned) {
+    ENTER;
+    return *stream = &allocations, OK;
+}
+
+Result cuStreamSynchronize(void *) {
+    ENTER;
+    return OK;
+}
+
+Result cuMemGetInfo_v2(size_t *free, size_t *total) {
+    ENTER;
+    *free = *total = setting("SHIM_MEMORY_MIB", 8192) << 20;
+    for (auto [address, bytes] : allocations) *free -= bytes;
+    return OK;
+}
+
+Result cuMemAlloc_v2(size_t *address, size_t bytes) {
+    ENTER;
+    if (bytes == 0) return INVALID_VALUE;
+    if (bytes > setting("SHIM_LARGEST_ALLOCATION", -1)) return OUT_OF_MEMORY;
+    const size_t page = getpagesize(), mapped = round_up(bytes, page);
+    char *start = (char *)mmap(nullptr, mapped + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return OUT_OF_MEMORY;
+    memset(start, 0xff, mapped), mprotect(start + mapped, page, PROT_NONE);
+    return allocations[*address = (size_t)start + mapped - round_up(bytes, 16)] = bytes, OK;
+}
+
+Result cuMemFree_v2(size_t address) {
+    ENTER;
+    const auto found = allocations.find(address);
+    if (found == allocations.end()) return INVALID_VALUE;
+    // The addresses stay reserved, so that a later use faults.
+    const size_t page = getpagesize();
+    mmap((void *)(address / page * page), round_up(found->second, page), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    return allocations.erase(found), OK;
+}
+
+Result cuMemcpyHtoDAsync_v2(size_t to, size_t from, size_t bytes, void *) {
+    ENTER;
+    return copy(to, true, from, false, bytes);
+}
+
+Result cuMemcpyDtoHAsync_v2(size_t to, size_t from, size_t bytes, void *) {
+    ENTER;
+    return copy(to, false, from, true, bytes);
+}
+
+Result cuMemcpyDtoDAsync_v2(size_t to, size_t from, size_t bytes, void *) {
+    ENTER;
+    return copy(to, true, from, true, bytes);
+}
+
+Result cuModuleLoadData(void **module, const char *image) {
+    ENTER;
+    if (strncmp(image, "\177ELF", 4) != 0) return (*module = dlopen(image, RTLD_NOW)) ? OK : INVALID_IMAGE;
+    // The names of its kernels come before its section headers, whose offset is at 0x28.
+    if (FILE *file = getenv("SHIM_CUBIN") ? fopen(getenv("SHIM_CUBIN"), "wb") : nullptr) {
+        fwrite(image, 1, *(const size_t *)(image + 0x28), file), fclose(file);
+    }
+    return INVALID_IMAGE;
+}
+
+Result cuModuleGetFunction(void **kernel, void *module, const char *name) {
+    ENTER;
+    return (*kernel = dlsym(module, ("shim_" + std::string(name)).c_str())) ? OK : NOT_FOUND;
+}
+
+Result cuLaunchKernel(const ShimKernel *kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                      unsigned threads_z, unsigned, void *, const char **arguments, void **) {
+    std::lock_guard<std::mutex> guard(lock);
+    if (!has_context) return INVALID_CONTEXT;
+    const bool fits = threads && threads % 32 == 0 && threads <= kernel->most_threads && threads_y * threads_z == 1;
+    if (!fits || !x || !y || !z || y > 65535 || z > 65535) return INVALID_VALUE;
+    const Launch launch = {kernel, {x, y, z}, threads, {arguments[0], arguments[0] + kernel->argument_bytes}};
+    return capture ? capture->push_back(launch) : run(launch), OK;
+}
+
+Result cuStreamBeginCapture_v2(void *, int) {
+    ENTER;
+    return capture = new Graph, OK;
+}
+
+Result cuStreamEndCapture(void *, Graph **graph) { return *graph = capture, capture = nullptr, *graph ? OK : INVALID_VALUE; }
+Result cuGraphInstantiateWithFlags(Graph **runnable, Graph *graph, unsigned long long) { return *runnable = new Graph(*graph), OK; }
+Result cuGraphDestroy(Graph *graph) { return delete graph, OK; }
+Result cuGraphExecDestroy(Graph *runnable) { return delete runnable, OK; }
+
+Result cuGraphLaunch(Graph *runnable, void *) {
+    ENTER;
+    for (const Launch &launch : *runnable) run(launch);
+    return OK;
+}
+}

@@ -1,0 +1,9 @@
+// What the compiled kernels export to the driver's stand-in, under each kernel's name.
+
+#include <cstddef>
+
+struct ShimKernel {
+    size_t argument_bytes;
+    unsigned most_threads;
+    void (*run)(const void *arguments, const unsigned *grid, unsigned threads);
+};

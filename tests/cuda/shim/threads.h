@@ -1,0 +1,103 @@
+// A block's threads as fibers. Each runs until it must wait for others, so threads are as far out of step as the hardware
+// may ever leave them, and launches take turns running them in rising and in falling order. A missing barrier then shows.
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+struct Dimensions {
+    unsigned x, y, z;
+};
+static Dimensions threadIdx, blockIdx, blockDim;
+
+namespace shim {
+
+constexpr unsigned MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
+
+struct Meeting {
+    unsigned arrived, round;
+};
+
+struct Fiber {
+    jmp_buf place;
+    bool is_made, is_done;
+    // It waits while this meeting is in that round.
+    const Meeting *meeting;
+    unsigned round;
+};
+
+static Fiber fibers[MAX_THREADS];
+static Meeting of_block, of_warps[MAX_THREADS / 32];
+static jmp_buf scheduler;
+static void (*body)(const void *);
+static const void *arguments;
+
+static void pause() {
+    if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
+// The last to arrive calls `then` before anyone goes on.
+template <typename Then> static void meet(Meeting &meeting, unsigned count, Then then) {
+    if (++meeting.arrived == count) {
+        then();
+        meeting.arrived = 0, meeting.round++;
+        return;
+    }
+    fibers[threadIdx.x].meeting = &meeting, fibers[threadIdx.x].round = meeting.round;
+    pause();
+}
+
+static void fiber_main() {
+    for (;;) {
+        body(arguments);
+        fibers[threadIdx.x].is_done = true;
+        pause();
+    }
+}
+
+// A fiber is made once. Switching with setjmp needs no system call.
+static __attribute__((noinline)) void resume(Fiber &fiber) {
+    if (_setjmp(scheduler)) return;
+    if (fiber.is_made) _longjmp(fiber.place, 1);
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = malloc(STACK_BYTES), context.uc_stack.ss_size = STACK_BYTES;
+    makecontext(&context, fiber_main, 0);
+    fiber.is_made = true;
+    setcontext(&context);
+}
+
+static void run_block(bool backwards) {
+    for (unsigned thread = 0; thread < blockDim.x; thread++) fibers[thread].is_done = false, fibers[thread].meeting = nullptr;
+    for (unsigned left = blockDim.x; left > 0;) {
+        bool has_moved = false;
+        for (unsigned turn = 0; turn < blockDim.x;) {
+            // One warp goes as far as it can before the next begins.
+            bool warp_has_moved = false;
+            for (unsigned end = turn + 32; turn < end; turn++) {
+                Fiber &fiber = fibers[threadIdx.x = backwards ? blockDim.x - 1 - turn : turn];
+                if (fiber.is_done || (fiber.meeting && fiber.meeting->round == fiber.round)) continue;
+                resume(fiber);
+                left -= fiber.is_done, has_moved = warp_has_moved = true;
+            }
+            if (warp_has_moved) turn -= 32;
+        }
+        if (!has_moved) fputs("shim: some threads wait for others that will never come\n", stderr), abort();
+    }
+}
+
+static void run_grid(void (*kernel)(const void *), const void *given, const unsigned *grid, unsigned threads) {
+    static unsigned launches;
+    // Not every other one, since a step may have an even number.
+    const bool backwards = (launches++ * 2654435761u) >> 31;
+    body = kernel, arguments = given, blockDim = {threads, 1, 1};
+    for (unsigned z = 0; z < grid[2]; z++) {
+        for (unsigned y = 0; y < grid[1]; y++) {
+            for (unsigned x = 0; x < grid[0]; x++) blockIdx = {x, y, z}, run_block(backwards);
+        }
+    }
+}
+
+}  // namespace shim

@@ -1,0 +1,17 @@
+//! What `--device cuda` runs on in tests: the host shim, or with `VERIROW_TEST_GPU=1` the machine's own GPU.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+pub fn is_shim() -> bool {
+    std::env::var_os("VERIROW_TEST_GPU").is_none()
+}
+
+/// Holds the stand-ins for the driver and NVRTC.
+pub static SHIM_FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cuda-shim");
+    let build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/shim/build")).arg(&folder).status();
+    assert!(build.unwrap().success(), "the CUDA shim needs a C++ compiler");
+    folder
+});
