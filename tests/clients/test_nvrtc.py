@@ -11,6 +11,8 @@ from conftest import BINARY
 
 ROOT = Path(__file__).resolve().parents[2]
 EM_CUDA = 190
+# In this version, the ELF flags begin with the architecture.
+FLAGS_OFFSET = 48
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -26,7 +28,7 @@ def test_the_cubin_has_every_kernel(capability: int, tmp_path: Path) -> None:
     assert "could not load the kernels" in done.stderr, done.stderr
 
     cubin = (tmp_path / "kernels.cubin").read_bytes()
-    assert int.from_bytes(cubin[18:20], "little") == EM_CUDA and f"-arch sm_{capability}".encode() in cubin
+    assert int.from_bytes(cubin[18:20], "little") == EM_CUDA and cubin[FLAGS_OFFSET] == capability
     listed = (ROOT / "src/backend/cuda/stream.rs").read_text("utf-8").split("KERNELS")[1].split("= [")[1].split("]")[0]
     names = re.findall(r'"(\w+)"', listed)
     assert len(names) > 10 and all(f".text.{name}\0".encode() in cubin for name in names)

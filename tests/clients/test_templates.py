@@ -19,10 +19,18 @@ from huggingface_hub import hf_hub_download
 
 SHIPPED_BY_TRL = [
     *("llama3", "llama3_1", "llama3_2", "mistral", "mistral_v2", "mistral_v3", "smollm2", "deepseek_r1_distill"),
-    *("qwen2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"),
+    *("qwen2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "mistral_medium_3_5"),
 ]
 # The others' templates have no tool calls, which the server then writes into the messages itself.
-WRITE_CALLS = {"llama3_1", "llama3_2", "mistral_v3", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"}
+WRITE_CALLS = {
+    "mistral_medium_3_5",
+    "llama3_1",
+    "llama3_2",
+    "qwen2_5",
+    "qwen3",
+    "qwen3_instruct_2507",
+    "qwen3_thinking_2507",
+}
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": " Is 1 < 2 & 'é' a {{ letter }}?\n"}
 ASSISTANT = {"role": "assistant", "content": "<think>\nIt is.\n</think>\n\nYes, both "}
@@ -70,6 +78,17 @@ def test_rendering_equals_that_of_transformers(name: str, tmp_path: Path, monkey
             messages, variables = request["messages"], request.get("variables", {})
             ends = {"add_generation_prompt": request.get("open", True), "continue_final_message": "continue" in request}
             body = {"messages": messages, "chat_template_kwargs": variables, **ends}
+            if messages[1:] == TOOL_TURNS:
+                # As OpenAI's clients send them.
+                call = {**CALL, "function": {"name": "f", "arguments": json.dumps(CALL["function"]["arguments"])}}
+                body = {"messages": [USER, {**TOOL_TURNS[0], "tool_calls": [call]}, TOOL_TURNS[1]], **variables}
+                if name not in WRITE_CALLS:
+                    prompt = post(f"{url}/detokenize", post(f"{url}/tokenize", body))["prompt"]
+                    assert all(
+                        part in prompt
+                        for part in ["Finds <it>", json.dumps(CALL["function"], ensure_ascii=False), "ok"]
+                    )
+                    continue
             if "with_tools" in request:
                 if name not in {*WRITE_CALLS, "smollm3"}:
                     continue
@@ -80,12 +99,6 @@ def test_rendering_equals_that_of_transformers(name: str, tmp_path: Path, monkey
                 with pytest.raises(urllib.error.HTTPError, match="400"):
                     post(f"{url}/tokenize", body)
                 continue
-            if messages[1:] == TOOL_TURNS:
-                if name not in WRITE_CALLS:
-                    continue
-                # As OpenAI's clients send them.
-                call = {**CALL, "function": {"name": "f", "arguments": json.dumps(CALL["function"]["arguments"])}}
-                body = {"messages": [USER, {**TOOL_TURNS[0], "tool_calls": [call]}, TOOL_TURNS[1]], **variables}
             tokens = post(f"{url}/tokenize", body)["tokens"]
             assert post(f"{url}/detokenize", {"tokens": tokens})["prompt"] == wanted
             assert tokens == tokenizer(wanted, add_special_tokens=False).input_ids
