@@ -117,7 +117,12 @@ impl World<'_> {
         self.audit();
         let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
         let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
-        assert!(known + plan.draft_allowances.iter().sum::<usize>() <= self.scheduler.config.token_budget);
+        let SchedulerConfig { token_budget, shared_token_budget, max_draft_tokens, .. } = self.scheduler.config;
+        let dealt = known + plan.draft_allowances.iter().sum::<usize>();
+        let deciding = plan.work.iter().filter(|work| work.decides).count();
+        let budgets = [token_budget, shared_token_budget.min(token_budget)];
+        assert!(dealt <= token_budget);
+        assert!(budgets.contains(&dealt) || dealt - known == deciding * max_draft_tokens, "rows were left undealt");
         self.tally.preempted += plan.preempted;
         for &(id, cached_tokens) in &plan.started {
             assert!(self.started.insert(id));
