@@ -5,14 +5,12 @@
 
 use std::collections::HashMap;
 
+use super::gbnf::is_name_character;
+
 #[derive(Default)]
 struct Definition<'a> {
     bytes: usize,
     names: Vec<&'a str>,
-}
-
-fn is_name_character(letter: char) -> bool {
-    letter.is_ascii_alphanumeric() || letter == '_' || letter == '-'
 }
 
 /// The length of the name, string, regex, comment or other character that `text` begins with.

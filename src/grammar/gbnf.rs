@@ -9,7 +9,8 @@ enum Item<'a> {
     Other(String),
 }
 
-fn is_name_character(letter: char) -> bool {
+/// The same in GBNF and in Lark.
+pub(super) fn is_name_character(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || letter == '-' || letter == '_'
 }
 

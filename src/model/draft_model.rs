@@ -12,7 +12,7 @@ use crate::text::Tokenizer;
 
 /// A copy of the target writes a step's drafts here: enough for more sequences than it pays to draft for.
 const SPARE_PAGES: usize = 48;
-/// Rounding costs a drafter nothing that can be measured.
+/// Rounding halves the cache, and can cost a drafter only guesses.
 const OWN_CACHE_DTYPE: KvDtype = KvDtype::F16;
 
 #[derive(Clone)]

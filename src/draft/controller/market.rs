@@ -25,6 +25,8 @@ pub struct Market<'a> {
 #[derive(Default)]
 pub struct Deal {
     pub lengths: Vec<usize>,
+    /// What remains of each allowance.
+    pub left: Vec<usize>,
     pub rows: usize,
     pub tokens: f64,
     /// The tokens, less the price of their rows.
@@ -63,7 +65,7 @@ impl<'a> Market<'a> {
 
     /// Likeliest tokens first, within the allowances. With `at_any_price`, all that fit.
     pub fn deal<'b>(&self, bids: impl Iterator<Item = Bid<'b>>, at_any_price: bool) -> Deal {
-        let (mut deal, mut tokens) = (Deal::default(), Vec::new());
+        let (mut deal, mut tokens) = (Deal { left: self.allowances.to_vec(), ..Deal::default() }, Vec::new());
         let floor = if at_any_price { 0.0 } else { self.price_of_row(0) };
         for (index, (allowance, chances)) in bids.enumerate() {
             let bid = chances.iter().map(|&chance| (f64::from(chance), index, allowance));
@@ -71,14 +73,13 @@ impl<'a> Market<'a> {
             deal.lengths.push(0);
         }
         tokens.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let mut left = self.allowances.to_vec();
         for (chance, index, allowance) in tokens {
             let surplus = chance - self.price_of_row(deal.rows);
             if surplus <= 0.0 && !at_any_price {
                 break;
             }
-            if left[allowance] > 0 {
-                left[allowance] -= 1;
+            if deal.left[allowance] > 0 {
+                deal.left[allowance] -= 1;
                 deal.lengths[index] += 1;
                 (deal.rows, deal.tokens, deal.surplus) = (deal.rows + 1, deal.tokens + chance, deal.surplus + surplus);
             }

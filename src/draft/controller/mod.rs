@@ -158,6 +158,9 @@ impl Controller {
         let (mut offers, mut drafting_seconds) = (vec![Offer::default(); step.entrants.len()], 0.0);
         for (drafter, drafts) in drafts.iter_mut().enumerate() {
             let mut turns = self.first_turns(&market, step, drafter, &offers);
+            if turns.is_empty() {
+                continue;
+            }
             let (mut trying, mut is_first) = (offers.clone(), true);
             while !turns.is_empty() {
                 let Pass { rows, seconds } = run(drafter, &turns, drafts);
@@ -255,9 +258,8 @@ impl Controller {
         };
         let mut open: Vec<_> = turns.iter().filter_map(next_chance).collect();
         if !open.is_empty() {
-            let (deal, mut left) = (market.deal(bids(step, offers), self.is_fixed()), step.allowances.to_vec());
-            step.entrants.iter().zip(&deal.lengths).for_each(|(entrant, length)| left[entrant.allowance] -= length);
-            open.retain(|&(index, _)| left[step.entrants[index].allowance] > 0);
+            let deal = market.deal(bids(step, offers), self.is_fixed());
+            open.retain(|&(index, _)| deal.left[step.entrants[index].allowance] > 0);
             if !self.is_fixed() {
                 self.engagement(market, drafter).carry_on(&mut open, deal.rows);
             }

@@ -82,10 +82,10 @@ impl Automaton {
         id
     }
 
-    fn count(&mut self, from: u32, edge: u32, times: u32) {
+    fn count(&mut self, from: u32, edge: u32) {
         let state = &mut self.states[from as usize];
-        state.followers += times;
-        self.edges[edge as usize].count += times;
+        state.followers += 1;
+        self.edges[edge as usize].count += 1;
         if self.edges.get(state.best_edge as usize).is_none_or(|best| best.count <= self.edges[edge as usize].count) {
             state.best_edge = edge;
         }
@@ -100,14 +100,14 @@ impl Automaton {
         let mut state = std::mem::replace(&mut self.last, new);
         while state != NONE && self.edge(state, symbol).is_none() {
             let edge = self.add_edge(state, symbol, new);
-            self.count(state, edge, 1);
+            self.count(state, edge);
             state = self.states[state as usize].link;
         }
         let Some(edge) = self.edge(state, symbol) else { return };
         let mut context = state;
         for _ in 0..COUNTED_CONTEXTS {
             let Some(edge) = self.edge(context, symbol) else { break };
-            self.count(context, edge, 1);
+            self.count(context, edge);
             context = self.states[context as usize].link;
         }
         let (old, length) = (self.edges[edge as usize].to, self.states[state as usize].length + 1);
