@@ -86,19 +86,28 @@ fn of_samples(rounds: &[Round], tenant: Option<usize>) -> Vec<(String, Option<f6
     figures
 }
 
+/// Of a counter, within the rounds.
+fn increase(rounds: &[Round], read: impl Fn(&Scrape) -> Option<f64>) -> Option<f64> {
+    rounds.iter().map(|round| Some(read(round.scrapes.last()?)? - read(&round.scrapes[0])?)).sum()
+}
+
+fn ratio(part: Option<f64>, whole: Option<f64>) -> Option<f64> {
+    Some(part? / whole?)
+}
+
+/// A share of the server's own time, which the machine's changing speed doesn't move as it does a ratio of two runs.
+fn draft_overhead(rounds: &[Round]) -> Option<f64> {
+    let seconds = |labels| increase(rounds, |scrape| scrape.sum("verirow_step_phase_seconds_sum", labels));
+    ratio(seconds(&[("phase", "draft")]), seconds(&[]))
+}
+
 /// Without a `tenant`, of the whole server.
 fn of_metrics(side: &Side, rounds: &[Round], tenant: Option<&str>) -> Vec<(String, Option<f64>)> {
     let read = |scrape: &Scrape, name: &str, label: Option<(&str, &str)>| {
         let labels: Vec<_> = tenant.map(|tenant| ("tenant", tenant)).into_iter().chain(label).collect();
         scrape.sum(&format!("verirow_tenant_{name}"), &labels)
     };
-    let increase = |name, label| -> Option<f64> {
-        rounds
-            .iter()
-            .map(|round| Some(read(round.scrapes.last()?, name, label)? - read(&round.scrapes[0], name, label)?))
-            .sum()
-    };
-    let ratio = |part: Option<f64>, whole: Option<f64>| Some(part? / whole?);
+    let increase = |name, label| increase(rounds, |scrape| read(scrape, name, label));
     // Over the last two thirds of the sending time, when every tenant's queue has filled.
     let per_weight = |round: &Round| {
         let end = side.scenario.seconds.filter(|_| tenant.is_some())?;
@@ -125,6 +134,7 @@ fn of_server(side: &Side, rounds: &[Round]) -> Vec<(String, Option<f64>)> {
     named([
         ("replayed", Some(rounds.iter().map(|round| round.replayed as f64).sum())),
         ("full_step", side.full_step),
+        ("draft_overhead", draft_overhead(rounds)),
         ("scrape_max", scrapes.iter().map(|scrape| scrape.took).reduce(f64::max)),
         ("memory_growth", memory_in(9).zip(memory_in(4)).map(|(last, middle)| last / middle)),
         ("cache_usage_at_end", scrapes.last().and_then(|scrape| scrape.sum(CACHE_USAGE, &[]))),
@@ -139,6 +149,17 @@ mod tests {
     use crate::figure_names::check_name;
     use crate::job::Jobs;
     use crate::scenario::Scenario;
+
+    #[test]
+    fn draft_overhead_counts_only_what_the_rounds_added() {
+        let scrape = |[draft, forward]: [u32; 2]| {
+            let line = |phase, seconds| format!("verirow_step_phase_seconds_sum{{phase=\"{phase}\"}} {seconds}\n");
+            Scrape::parse(&(line("draft", draft) + &line("forward", forward)), 0.0, 0.0)
+        };
+        let rounds = [[[50, 10], [51, 14]], [[60, 14], [61, 16]]]
+            .map(|readings| Round { scrapes: readings.map(scrape).into(), ..Round::default() });
+        assert_eq!([draft_overhead(&rounds), draft_overhead(&[Round::default()])], [Some(0.25), None]);
+    }
 
     #[test]
     fn figures_of_a_small_round_worked_by_hand() {
