@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::sampling::RowLayout;
+use super::events::Failure;
+use super::slot::Slot;
+use super::step::Progress;
+use crate::sampling::{HostLogits, RowLayout};
 
 const FORMAT_VERSION: u32 = 1;
 /// Fixed, so that the row count can be rewritten in place.
@@ -19,9 +22,31 @@ pub struct DumpSettings {
 }
 
 impl DumpSettings {
+    /// A sequence whose dump can't be written fails, and no other does.
+    pub fn write_step(&self, logits: HostLogits, slots: &[Slot], outcomes: &mut [Result<Progress, Failure>]) {
+        for (slot, outcome) in slots.iter().zip(outcomes) {
+            let emitted = outcome.as_ref().map_or(0, |progress| progress.emitted.len());
+            if emitted > 0
+                && let Err(failure) = self.write_emitted(logits, slot, emitted)
+            {
+                *outcome = Err(failure);
+            }
+        }
+    }
+
+    fn write_emitted(&self, logits: HostLogits, slot: &Slot, emitted: usize) -> Result<(), Failure> {
+        let mut rows = Vec::new();
+        for row in slot.logit_rows.clone().take(emitted) {
+            logits.export_row(row, &mut rows).map_err(Failure::new)?;
+        }
+        let (prompt, reply) = slot.prompt_and_reply();
+        let written = self.append(&slot.dump_name(), prompt, reply, &rows);
+        written.map_err(|error| Failure::new(format!("could not write the logit dump: {error}")))
+    }
+
     /// Appends `rows`, the rows of the last tokens of `generated`. Both files are valid after each call, so a reply
     /// that is cancelled leaves a readable dump.
-    pub fn append(&self, name: &str, prompt: &[u32], generated: &[u32], rows: &[u8]) -> io::Result<()> {
+    fn append(&self, name: &str, prompt: &[u32], generated: &[u32], rows: &[u8]) -> io::Result<()> {
         let stem = self.folder.join(name);
         self.append_rows(&stem.with_extension("npy"), generated.len(), rows)?;
         let description = json!({

@@ -131,8 +131,11 @@ impl<B: Backend> Executor<B> {
 
         self.scorer.score(&mut self.decoder, &plan.work, &mut slots, &mut report).map_err(Failure::new)?;
 
-        let outcomes: Vec<_> =
+        let mut outcomes: Vec<_> =
             plan.work.iter().zip(&mut slots).map(|(work, slot)| self.commit(work, slot, &mut report)).collect();
+        if let Some(dump) = &self.dump {
+            dump.write_step(self.decoder.host_logits().map_err(Failure::new)?, &slots, &mut outcomes);
+        }
         for (entrant, &index) in drafting.iter().enumerate() {
             let (work, tokens) = (&plan.work[index], &slots[index].tokens);
             self.speculator.judge(entrant, work.id, &tokens[work.positions.end..]);
@@ -158,7 +161,7 @@ impl<B: Backend> Executor<B> {
         drafting
     }
 
-    fn commit(&mut self, work: &Work, slot: &mut Slot, report: &mut StepReport) -> Result<Progress, Failure> {
+    fn commit(&self, work: &Work, slot: &mut Slot, report: &mut StepReport) -> Result<Progress, Failure> {
         let (progress, accepted) = slot.commit(work.decides)?;
         report.logprob_rows += progress.logprob_rows();
         let drafted = slot.draft.tokens.len();
@@ -175,15 +178,6 @@ impl<B: Backend> Executor<B> {
             slot.tenant.metrics.drafted(drafted, accepted);
         } else if !progress.emitted.is_empty() {
             self.metrics.drafts.undrafted();
-        }
-        if let Some(dump) = self.dump.as_ref().filter(|_| !progress.emitted.is_empty()) {
-            let (logits, mut rows) = (self.decoder.host_logits().map_err(Failure::new)?, Vec::new());
-            for row in slot.logit_rows.clone().take(progress.emitted.len()) {
-                logits.export_row(row, &mut rows).map_err(Failure::new)?;
-            }
-            let (prompt, reply) = slot.prompt_and_reply();
-            let written = dump.append(&slot.dump_name(), prompt, reply, &rows);
-            written.map_err(|error| Failure::new(format!("could not write the logit dump: {error}")))?;
         }
         Ok(progress)
     }
