@@ -175,6 +175,8 @@ fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>, ApiEr
             biases.entry(key).map(|bias| bias.number(-100.0..=100.0)).transpose()?.map(|bias| (id, bias as f32)),
         );
     }
+    // The sampler merges them by id with each row's other edits, which is quick for a sorted run.
+    pairs.sort_unstable_by_key(|&(id, _)| id);
     Ok(pairs)
 }
 
