@@ -58,7 +58,8 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let template = ChatTemplate::load(&checkpoint, &tokenizer, options.template_date)?;
     let defaults = GenerationDefaults::load(&checkpoint, tokenizer.end_id(), layout.vocabulary())?;
 
-    let other = options.draft.as_ref().and_then(|spec| spec.source.as_deref()).map(Checkpoint::open).transpose()?;
+    let other = options.draft.as_ref().and_then(|spec| spec.source.as_deref()).map(Checkpoint::open).transpose();
+    let other = other.map_err(|error| LoadError::new(format!("--draft-model takes a model or `self`: {error}")))?;
     let open_draft = |spec| DraftFiles::open(spec, other.as_ref().unwrap_or(&checkpoint), &tokenizer);
     let draft = options.draft.as_ref().map(open_draft).transpose()?;
 

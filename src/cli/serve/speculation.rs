@@ -52,6 +52,9 @@ impl SpeculationArguments {
     }
 
     pub fn draft_spec(&self, device: Device) -> Result<Option<DraftSpec>, Error> {
+        if self.speculation == Speculation::Off && self.draft_tokens.is_some() {
+            tracing::warn!("--draft-tokens does nothing with --speculation off");
+        }
         let Some(name) = &self.draft_model else { return Ok(None) };
         if self.speculation != Speculation::Auto {
             tracing::warn!("--draft-model is used only with --speculation auto, and stays unloaded");
