@@ -69,6 +69,10 @@ impl ApiError {
         Self { param: Some(param.to_owned()), ..self }
     }
 
+    pub fn with_advice(self, sentence: &str) -> Self {
+        Self { message: format!("{} {sentence}", self.message), ..self }
+    }
+
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }

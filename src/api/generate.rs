@@ -69,6 +69,8 @@ impl Format for GenerateFormat {
     fn parse(service: &Service, body: &Object, arrival: Arrival) -> Result<(GenerationRequest, Self), ApiError> {
         body.refuse(&["features", "content_parts", "kv_transfer_params", "ec_transfer_params"])?;
         body.refuse_unless("output_mode", |mode| *mode == "tokens" || *mode == "text")?;
+        let misplaced = body.refuse(&["response_format", "structured_outputs"]);
+        misplaced.map_err(|error| error.with_advice("On this route it goes in `sampling_params`."))?;
         let prompts = vec![body.require("token_ids")?];
         let params = body.require("sampling_params")?.object()?;
         params.refuse(&[

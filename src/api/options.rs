@@ -28,10 +28,6 @@ const RANDOM_SEED_LIMIT: u64 = 1 << 53;
 /// Other servers' features that would change a reply, and so mustn't be ignored.
 const UNSUPPORTED: &[&str] = &[
     "bad_words",
-    "guided_choice",
-    "guided_grammar",
-    "guided_json",
-    "guided_regex",
     "logits_processors",
     "prompt_embeds",
     "thinking_token_budget",

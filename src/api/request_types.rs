@@ -121,7 +121,7 @@ enum LogprobsMode {
 #[serde(tag = "type", rename_all = "snake_case")]
 enum ResponseFormat {
     Text,
-    JsonObject,
+    JsonObject { schema: Option<Object> },
     JsonSchema { json_schema: NamedSchema },
 }
 

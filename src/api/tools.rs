@@ -83,15 +83,17 @@ impl ToolOptions {
     pub fn structure(&self, style: &ToolStyle, answer: Option<Structure>) -> Result<Option<Structure>, ApiError> {
         let (field, answer) = match answer {
             _ if self.must_call => ("tools".to_owned(), None),
-            Some(Structure { field, source: Source::Json(schema, spacing) }) if !self.callable.is_empty() => {
-                (field, Some(spacing.rule_for(&schema)))
-            }
+            Some(Structure { field, source: Source::Json(json) }) if !self.callable.is_empty() => (field, Some(json)),
             Some(Structure { field, .. }) if !self.callable.is_empty() => {
                 return Err(ApiError::invalid(&field, "can't be used beside `tools`; a JSON schema can"));
             }
             other => return Ok(other),
         };
-        Ok(Some(Structure { field, source: Source::Grammar(style.grammar(&self.callable, self.is_parallel, answer)) }))
+        if let Some(tool) = self.callable.iter().find(|tool| !tool.takes_object()) {
+            let problem = format!("can't be enforced: the `parameters` of `{}` must be of the type object", tool.name);
+            return Err(ApiError::invalid("tools", problem).with_code("invalid_grammar"));
+        }
+        Ok(Some(Structure { field, source: style.grammar(&self.callable, self.is_parallel, answer) }))
     }
 }
 

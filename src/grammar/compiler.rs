@@ -16,11 +16,13 @@ use super::vocabulary::Vocabulary;
 use crate::scheduler::TenantId;
 use crate::text::Tokenizer;
 
-const MAX_SOURCE_BYTES: usize = 256 << 10;
 const MAX_EXPANDED_BYTES: usize = 4 << 20;
 const MAX_SYMBOLS: usize = 100_000;
 /// Each takes a kilobyte or two, for each sequence.
 const MAX_LEXER_STATES: usize = 100_000;
+/// Recursive GBNF is parsed character by character. These take about as long as the lexer may, 15 ms.
+const MAX_ITEMS_PER_MASK: usize = 300_000;
+const MAX_ITEMS_PER_POSITION: usize = 12_000;
 /// The compiler recurses along references, and a source of the largest size can chain tens of thousands.
 const STACK_BYTES: usize = 512 << 20;
 const CACHED_PER_TENANT: usize = 32;
@@ -51,13 +53,13 @@ impl Grammars {
     /// It may take long, so it belongs neither on an async thread nor on the engine's.
     pub fn get(&self, tenant: TenantId, salt: &str, source: &Source) -> Result<Grammar, String> {
         let lark = source.lark()?;
-        if lark.len() > MAX_SOURCE_BYTES {
-            return Err(format!("it takes {} bytes, and the limit is {MAX_SOURCE_BYTES}", lark.len()));
-        }
         let key: [u8; 32] = Sha256::new_with_prefix(Sha256::digest(salt)).chain_update(&lark).finalize().into();
         let cached = self.cache.lock().get(&tenant).into_iter().flatten().find(|(known, _)| *known == key).cloned();
         let was_cached = cached.is_some();
-        let fresh = cached.map_or_else(|| self.compile_on_a_deep_stack(lark).map(Arc::new), |(_, fresh)| Ok(fresh))?;
+        let fresh = match cached {
+            Some((_, fresh)) => fresh,
+            None => Arc::new(self.compile_on_a_deep_stack(lark).map_err(|error| source.explain(&error))?),
+        };
 
         let mut cache = self.cache.lock();
         let latest = cache.entry(tenant).or_default();
@@ -80,8 +82,8 @@ impl Grammars {
             return Err(format!("with its terminals written out, a rule takes more than {MAX_EXPANDED_BYTES} bytes"));
         }
         let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
-        let mut matcher =
-            Matcher::new(Ok(factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(short_cause)?));
+        let parser = factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(|error| error.to_string())?;
+        let mut matcher = Matcher::new(Ok(parser));
         check_forced_text(&mut matcher)?;
         // Some faults show only in the first mask.
         matcher.compute_mask_or_eos().map_err(short_cause)?;
@@ -98,6 +100,7 @@ impl Grammars {
         let limits = factory.quiet().limits_mut();
         (limits.max_grammar_size, limits.max_lexer_states, limits.verbose_errors) =
             (MAX_SYMBOLS, MAX_LEXER_STATES, false);
+        (limits.step_max_items, limits.max_items_in_row) = (MAX_ITEMS_PER_MASK, MAX_ITEMS_PER_POSITION);
         Ok(factory)
     }
 }

@@ -51,9 +51,9 @@ pub struct Constraint {
     forced: Result<Vec<u32>, String>,
 }
 
-/// llguidance's errors may go on with a backtrace.
+/// llguidance's errors may go on with a backtrace, or with a mark where it left out the parser's state.
 pub(super) fn short_cause(error: impl ToString) -> String {
-    let text = error.to_string();
+    let text = error.to_string().replace("<non-verbose/>", "");
     let words: Vec<_> = text.split("Stack backtrace").next().unwrap_or_default().split_whitespace().collect();
     words.join(" ").chars().take(400).collect()
 }

@@ -1,10 +1,14 @@
 //! Translates GBNF, the grammar notation of llama.cpp and vLLM, into Lark.
 
 use std::collections::HashMap;
+use std::str::Chars;
+
+use super::literal::literal;
 
 enum Item<'a> {
     Name(&'a str),
     Defines,
+    Text(String),
     /// Already in Lark's spelling.
     Other(String),
 }
@@ -19,61 +23,62 @@ pub fn is_gbnf(text: &str) -> bool {
     lines.next().is_some_and(|line| line.trim_start_matches(is_name_character).trim_start().starts_with("::="))
 }
 
-/// A quoted string or a class of characters, as a regex, and the text after it.
-fn characters(text: &str) -> Result<(String, &str), String> {
+/// A quoted string or a class of characters, and the text after it.
+fn characters(text: &str) -> Result<(Item<'_>, &str), String> {
     let is_class = text.starts_with('[');
-    let (mut letters, mut regex) = (text[1..].chars(), String::new());
+    let (mut letters, mut found) = (text[1..].chars(), String::new());
     let unclosed =
         || format!("{} is never closed", text.lines().next().unwrap_or_default().chars().take(40).collect::<String>());
     loop {
         let letter = match letters.next().ok_or_else(unclosed)? {
-            ']' if is_class => return Ok((format!("/[{regex}]/"), letters.as_str())),
-            '"' if !is_class && regex.is_empty() => return Ok(("\"\"".to_owned(), letters.as_str())),
-            '"' if !is_class => return Ok((format!("/{regex}/"), letters.as_str())),
+            ']' if is_class => return Ok((Item::Other(format!("/[{found}]/")), letters.as_str())),
+            '"' if !is_class => return Ok((Item::Text(found), letters.as_str())),
             operator @ ('^' | '-') if is_class => {
-                regex.push(operator);
+                found.push(operator);
                 continue;
             }
-            '\\' => match letters.next().ok_or_else(unclosed)? {
-                'n' => '\n',
-                'r' => '\r',
-                't' => '\t',
-                kind @ ('x' | 'u' | 'U') => {
-                    let digits: String = letters
-                        .by_ref()
-                        .take(if kind == 'x' {
-                            2
-                        } else if kind == 'u' {
-                            4
-                        } else {
-                            8
-                        })
-                        .collect();
-                    let code = u32::from_str_radix(&digits, 16).ok().and_then(char::from_u32);
-                    code.ok_or_else(|| format!("\\{kind}{digits} is no character"))?
-                }
-                other => other,
-            },
+            '\\' => escaped(letters.next().ok_or_else(unclosed)?, &mut letters)?,
             other => other,
         };
-        regex +=
-            &if letter.is_ascii_alphanumeric() { letter.into() } else { format!("\\x{{{:x}}}", u32::from(letter)) };
+        if is_class && !letter.is_ascii_alphanumeric() {
+            found += &format!("\\x{{{:x}}}", u32::from(letter));
+        } else {
+            found.push(letter);
+        }
     }
 }
 
-fn items(mut text: &str) -> Result<Vec<Item<'_>>, String> {
-    let mut items = Vec::new();
+/// What a backslash and `kind` stand for.
+fn escaped(kind: char, letters: &mut Chars) -> Result<char, String> {
+    let count = match kind {
+        'n' => return Ok('\n'),
+        'r' => return Ok('\r'),
+        't' => return Ok('\t'),
+        'x' => 2,
+        'u' => 4,
+        'U' => 8,
+        other => return Ok(other),
+    };
+    let digits: String = letters.take(count).collect();
+    let code = u32::from_str_radix(&digits, 16).ok().and_then(char::from_u32);
+    code.ok_or_else(|| format!("\\{kind}{digits} is no character"))
+}
+
+fn items(whole: &str) -> Result<Vec<Item<'_>>, String> {
+    let (mut items, mut text) = (Vec::new(), whole);
     loop {
         text = text.trim_start();
         let Some(first) = text.chars().next() else { return Ok(items) };
+        let start = whole.len() - text.len();
+        let fault = |cause: String| format!("line {}: {cause}", whole[..start].matches('\n').count() + 1);
         let (item, rest) = match first {
             '#' => {
                 text = text.split_once('\n').map_or("", |(_, rest)| rest);
                 continue;
             }
-            '"' | '[' => characters(text).map(|(regex, rest)| (Item::Other(regex), rest))?,
+            '"' | '[' => characters(text).map_err(fault)?,
             '{' => {
-                let (count, rest) = text.split_once('}').ok_or("a { is never closed")?;
+                let (count, rest) = text.split_once('}').ok_or_else(|| fault("a { is never closed".to_owned()))?;
                 (Item::Other(format!("{}}}", count.replace(char::is_whitespace, ""))), rest)
             }
             '.' => (Item::Other("/(?s:.)/".to_owned()), &text[1..]),
@@ -83,14 +88,14 @@ fn items(mut text: &str) -> Result<Vec<Item<'_>>, String> {
                 let rest = text.trim_start_matches(is_name_character);
                 (Item::Name(&text[..text.len() - rest.len()]), rest)
             }
-            _ => return Err(format!("GBNF has no use for {first:?} here")),
+            _ => return Err(fault(format!("GBNF has no use for {first:?} here"))),
         };
         items.push(item);
         text = rest;
     }
 }
 
-/// Which rules reach no cycle. They become terminals, which are faster, and can't be split the wrong way by the lexer.
+/// Which rules reach no cycle.
 fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
     let mut users = vec![Vec::new(); uses.len()];
     uses.iter().enumerate().for_each(|(user, used)| used.iter().for_each(|&used| users[used].push(user)));
@@ -105,6 +110,8 @@ fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
     open.into_iter().map(|open| open == 0).collect()
 }
 
+/// llguidance's lexer takes the longest terminal and never goes back, which GBNF doesn't. The two agree if the whole text is one
+/// terminal, which is fast, or if each character is one, which recursion needs.
 pub fn to_lark(text: &str) -> Result<String, String> {
     let items = items(text)?;
     let (mut numbers, mut starts) = (HashMap::new(), Vec::new());
@@ -123,14 +130,21 @@ pub fn to_lark(text: &str) -> Result<String, String> {
         body.iter().filter_map(|item| if let Item::Name(name) = item { Some(number(name)) } else { None }).collect()
     };
     let is_regular = regular_rules(&bodies.iter().map(used).collect::<Result<Vec<_>, _>>()?);
-    let symbol = |rule: usize| format!("{}{rule}", if is_regular[rule] { "R" } else { "r" });
+    let root = number("root")?;
+    let is_terminal = |rule: usize| is_regular[root] && is_regular[rule];
+    let symbol = |rule: usize| format!("{}{rule}", if is_terminal(rule) { "R" } else { "r" });
 
-    let mut lark = format!("start: {}", symbol(number("root")?));
+    let mut lark = format!("start: {}", symbol(root));
     for (rule, body) in bodies.iter().enumerate() {
         lark += &format!("\n{}:", symbol(rule));
         for item in *body {
             match item {
                 Item::Name(name) => lark += &format!(" {}", symbol(number(name)?)),
+                Item::Text(text) if is_terminal(rule) || text.is_empty() => lark += &format!(" {}", literal(text)),
+                Item::Text(text) => {
+                    let letters: Vec<_> = text.split_inclusive(|_| true).map(literal).collect();
+                    lark += &format!(" ({})", letters.join(" "));
+                }
                 Item::Other(text) => lark += &format!(" {text}"),
                 Item::Defines => return Err("a ::= has no name before it".to_owned()),
             }

@@ -4,9 +4,15 @@ mod compiler;
 mod constraint;
 mod expansion;
 mod gbnf;
+mod literal;
+mod schema;
 mod source;
+mod subschemas;
+#[cfg(test)]
+mod tests;
 mod vocabulary;
 
 pub use compiler::Grammars;
 pub use constraint::{Constraint, Grammar};
-pub use source::{JsonSpacing, Source, literal};
+pub use literal::literal;
+pub use source::{Json, JsonRule, JsonSpacing, Source};

@@ -2,8 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::gbnf;
+use super::constraint::short_cause;
+use super::literal::literal;
+use super::{gbnf, schema};
 
+const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// A space, or a line break and its indentation. Without a bound, a model can emit white space until it is cut off.
 const BOUNDED_SPACE: &str = r"[ ]|\n[ \t]{0,24}";
 
@@ -17,36 +20,53 @@ pub enum JsonSpacing {
     Pattern(String),
 }
 
-impl JsonSpacing {
-    /// A rule's body. `schema` is an object.
-    pub fn rule_for(&self, schema: &Value) -> String {
-        let mut schema = schema.clone();
-        schema["x-guidance"] = match self {
-            Self::Bounded => json!({"whitespace_pattern": BOUNDED_SPACE}),
-            Self::Fixed => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
-            Self::Pattern(pattern) => json!({"whitespace_pattern": pattern}),
+pub struct Json {
+    /// An object.
+    pub schema: Value,
+    pub spacing: JsonSpacing,
+}
+
+impl Json {
+    fn rule_body(&self) -> Result<String, String> {
+        check_size(&self.schema.to_string())?;
+        let mut schema = schema::enforceable(&self.schema)?;
+        schema["x-guidance"] = match &self.spacing {
+            JsonSpacing::Bounded => json!({"whitespace_pattern": BOUNDED_SPACE}),
+            JsonSpacing::Fixed => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
+            JsonSpacing::Pattern(pattern) => json!({"whitespace_pattern": pattern}),
         };
-        format!("%json {schema}")
+        Ok(format!("%json {schema}"))
     }
 }
 
+pub struct JsonRule {
+    pub name: String,
+    /// What an error calls it.
+    pub title: String,
+    pub json: Json,
+}
+
 pub enum Source {
-    Json(Value, JsonSpacing),
+    Json(Json),
     Regex(String),
     Choice(Vec<String>),
     /// Lark or GBNF.
     Grammar(String),
+    /// Schemas, and rules in Lark that use them.
+    Framed(Vec<JsonRule>, String),
 }
 
-/// Matches exactly `text`.
-pub fn literal(text: &str) -> String {
-    Value::from(text).to_string().replace('\x7f', "\\u007f")
+fn check_size(text: &str) -> Result<(), String> {
+    match text.len() {
+        0..=MAX_SOURCE_BYTES => Ok(()),
+        bytes => Err(format!("it takes {bytes} bytes, and the limit is {MAX_SOURCE_BYTES}")),
+    }
 }
 
 impl Source {
     pub(super) fn lark(&self) -> Result<String, String> {
-        Ok(match self {
-            Self::Json(schema, spacing) => format!("start: {}", spacing.rule_for(schema)),
+        let lark = match self {
+            Self::Json(json) => format!("start: {}", json.rule_body()?),
             // Whoever writes `\d` wants the ten digits that a program can parse.
             Self::Regex(pattern) => format!("start: /{}/", llguidance::regex_to_lark(pattern, "d")),
             // One terminal, so that a choice may begin with another.
@@ -57,9 +77,45 @@ impl Source {
                 )
             }
             Self::Grammar(text) => {
+                check_size(text)?;
                 let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
                 if gbnf::is_gbnf(&text) { gbnf::to_lark(&text)? } else { text }
             }
-        })
+            Self::Framed(rules, frame) => {
+                let mut lark = String::new();
+                for JsonRule { name, title, json } in rules {
+                    lark += &format!("{name}: {}\n", json.rule_body().map_err(|cause| format!("{title}: {cause}"))?);
+                    check_size(&lark)?;
+                }
+                lark + frame
+            }
+        };
+        check_size(&lark).map(|()| lark)
+    }
+
+    /// llguidance's error about [`Self::lark`], in terms of what the user wrote.
+    pub(super) fn explain(&self, error: &str) -> String {
+        let located = error.strip_prefix("at ").and_then(|rest| {
+            let (line, rest) = rest.split_once('(')?;
+            Some((line.parse::<usize>().ok()?, rest.split_once("): ")?.1))
+        });
+        let place = located.and_then(|(line, _)| match self {
+            Self::Grammar(text) if !gbnf::is_gbnf(text.trim_start_matches('\u{feff}')) => {
+                Some(format!("line {line}: "))
+            }
+            Self::Framed(rules, _) => Some(format!("{}: ", rules.get(line.checked_sub(1)?)?.title)),
+            _ => None,
+        });
+        // It quotes numbered lines of the Lark, and points at things with carets.
+        let is_quote =
+            |line: &str| line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok());
+        let lines = located.map_or(error, |(_, rest)| rest).lines().take_while(|line| !is_quote(line));
+        let cause = lines.filter(|line| line.contains(|letter| !" ^".contains(letter))).collect::<Vec<_>>().join(" ");
+        let cause = if cause.contains("coerce_one_of") {
+            "the branches of a `oneOf` may overlap; use `anyOf`"
+        } else {
+            cause.trim_start_matches("failed to compile JSON schema: ")
+        };
+        short_cause(place.unwrap_or_default() + cause)
     }
 }

@@ -12,7 +12,7 @@ pub enum RowError {
     NoSuchRow { row: usize, rows: usize },
     #[error("the model produced logits that are not finite")]
     NotFinite,
-    #[error("the request's options leave no token to choose")]
+    #[error("the grammar, `allowed_token_ids` and `min_tokens` together leave no token to choose")]
     NothingAllowed,
     #[error("the grammar can't go on: {0}")]
     Grammar(String),

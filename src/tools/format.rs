@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::grammar::{JsonSpacing, literal};
+use crate::grammar::{Json, JsonRule, JsonSpacing, Source, literal};
 use crate::text::{ChatTemplate, Tokenizer};
 
 pub(super) const TAG_OPEN: &str = "<tool_call>";
@@ -73,8 +73,8 @@ impl ToolStyle {
             .map_or_else(|| literal(text), |(_, id)| format!("<[{id}]>"))
     }
 
-    /// In Lark: calls of `tools`, or else JSON that fits `answer`.
-    pub fn grammar(&self, tools: &[Tool], is_parallel: bool, answer: Option<String>) -> String {
+    /// Calls of `tools`, or else JSON that fits `answer`.
+    pub fn grammar(&self, tools: &[Tool], is_parallel: bool, answer: Option<Json>) -> Source {
         let further =
             |rule: &str| if is_parallel { format!("({rule}){{0,{}}}", MAX_ENFORCED_CALLS - 1) } else { String::new() };
         let calls = match self.format {
@@ -99,29 +99,38 @@ impl ToolStyle {
                 format!("{} arguments{index} \"}}\"", literal(&format!("{{\"name\": {}, \"{key}\": ", json!(name))))
             }
         };
-        let mut rules = vec![
-            format!("start: {calls}{}", if answer.is_some() { " | answer" } else { "" }),
-            format!("call: {}", tools.iter().enumerate().map(call).collect::<Vec<_>>().join(" | ")),
-        ];
-        let arguments = |(index, tool): (usize, &Tool)| {
-            format!("arguments{index}: {}", JsonSpacing::Bounded.rule_for(&tool.schema()))
+        let frame = format!(
+            "start: {calls}{}\ncall: {}",
+            if answer.is_some() { " | answer" } else { "" },
+            tools.iter().enumerate().map(call).collect::<Vec<_>>().join(" | ")
+        );
+        let arguments = |(index, tool): (usize, &Tool)| JsonRule {
+            name: format!("arguments{index}"),
+            title: format!("the tool `{}`", tool.name),
+            json: Json { schema: tool.schema(), spacing: JsonSpacing::Bounded },
         };
-        rules.extend(tools.iter().enumerate().map(arguments).chain(answer.map(|rule| format!("answer: {rule}"))));
-        rules.join("\n")
+        let answer = answer.map(|json| JsonRule { name: "answer".to_owned(), title: "the answer".to_owned(), json });
+        Source::Framed(tools.iter().enumerate().map(arguments).chain(answer).collect(), frame)
     }
 }
 
 impl Tool {
-    /// A function takes an object, and no arguments that it doesn't name unless it says so.
+    pub fn takes_object(&self) -> bool {
+        match &self.parameters["type"] {
+            Value::Null => true,
+            Value::Array(types) => types.contains(&json!("object")),
+            other => *other == "object",
+        }
+    }
+
+    /// A function that names no arguments takes none, unless it says so.
     fn schema(&self) -> Value {
         let mut schema = self.parameters.as_object().cloned().unwrap_or_default();
-        schema.entry("type").or_insert("object".into());
-        if ["$ref", "allOf", "anyOf", "oneOf"].iter().all(|key| !schema.contains_key(*key)) {
-            let names_all = |names: &Vec<Value>| {
-                names.iter().all(|name| self.parameters["properties"].get(name.as_str().unwrap_or_default()).is_some())
-            };
-            let is_closed = self.parameters["required"].as_array().is_none_or(names_all);
-            schema.entry("additionalProperties").or_insert((!is_closed).into());
+        schema.insert("type".to_owned(), "object".into());
+        let sources_of_names = ["$ref", "allOf", "anyOf", "oneOf"];
+        let requires_none = self.parameters["required"].as_array().is_none_or(Vec::is_empty);
+        if requires_none && sources_of_names.iter().all(|keyword| !schema.contains_key(*keyword)) {
+            schema.entry("additionalProperties").or_insert(false.into());
         }
         schema.into()
     }

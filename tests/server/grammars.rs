@@ -150,6 +150,18 @@ fn a_bad_or_costly_grammar_is_a_400_that_says_why() {
         (json!({"regex": "(a"}), "unclosed group"),
         (json!({"regex": "((a{1,1000}b?){1,1000}c?){1,1000}x(?=y)"}), "look-around"),
         (json!({"json": {"type": "array", "uniqueItems": true}}), "uniqueItems"),
+        (
+            json!({"json": {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"b": {"not": {}}}}}}}),
+            "at #/$defs/a/properties/b, `not`",
+        ),
+        (json!({"json": {"enum": [1, [9_007_199_254_740_993_u64]]}}), "9007199254740993 is beyond 2^53"),
+        (json!({"json": {"type": "integer", "minimum": 1e19}}), "`minimum` leaves only numbers beyond"),
+        (
+            json!({"json": {"oneOf": [{"minimum": 1}, {"minimum": 2}]}}),
+            "enforced: the branches of a `oneOf` may overlap; use `anyOf`.",
+        ),
+        (json!({"grammar": "start: a\na: b"}), "enforced: line 2: "),
+        (json!({"grammar": "root ::= a\na ::= 'b'"}), "enforced: line 2: GBNF has no use for"),
         (json!({"json": {"type": "integer", "minimum": 2, "maximum": 1}}), "nsatisfiable"),
         (json!({"json": {"$ref": "other.json"}}), "other.json"),
         (json!({"grammar": "start: missing"}), "missing"),
@@ -180,6 +192,29 @@ fn a_bad_or_costly_grammar_is_a_400_that_says_why() {
     let (status, reply) = server.try_post(COMPLETIONS, &contradiction);
     assert!(status == 400 && reply["error"]["code"] == "impossible_reply", "{reply}");
     assert_eq!(text(&server.post(COMPLETIONS, &constrained(json!({"regex": "ab"})))), "ab");
+}
+
+#[test]
+fn a_grammar_under_another_name_or_in_another_place_is_never_ignored() {
+    let folder = TinyModel::random().save();
+    let server = Server::start(folder.path(), "");
+    let cases = [
+        (COMPLETIONS, json!({"grammar": "root ::= \"a\""}), "grammar"),
+        (COMPLETIONS, json!({"json_schema": {"const": 1}}), "json_schema"),
+        (COMPLETIONS, json!({"structured_outputs": {"choices": ["a"]}}), "structured_outputs.choices"),
+        (
+            GENERATE,
+            json!({"token_ids": [97], "sampling_params": {}, "structured_outputs": {"regex": "a"}}),
+            "structured_outputs",
+        ),
+    ];
+    for (route, fields, field) in cases {
+        let (status, reply) = server.try_post(route, &merged(&json!({"prompt": "a"}), fields));
+        assert_eq!((status, reply["error"]["param"].as_str()), (400, Some(field)), "{reply}");
+    }
+    let format = json!({"response_format": {"type": "json_object", "schema": {"const": {"a": [1, 2]}}}});
+    let request = merged(&constrained(json!({"disable_any_whitespace": true})), format);
+    assert_eq!(text(&server.post(COMPLETIONS, &request)), r#"{"a": [1, 2]}"#);
 }
 
 #[test]

@@ -71,6 +71,23 @@ fn a_named_or_required_call_is_enforced_in_each_familys_format() {
     }
 }
 
+#[test]
+fn a_tool_that_cannot_be_enforced_is_named() {
+    let folder = TinyModel::random().save();
+    let server = Server::start(folder.path(), "");
+    let cases = [
+        (json!({"type": "string"}), "the `parameters` of `fg` must be of the type object"),
+        (json!({"properties": {"a": {"uniqueItems": true}}}), "the tool `fg`: at #/properties/a, `uniqueItems`"),
+        (json!({"properties": {"a": {"type": "text"}}}), "the tool `fg`: Invalid type: text."),
+    ];
+    for (parameters, cause) in cases {
+        let mut request = merged(&request(), json!({"tool_choice": "required"}));
+        request["tools"][1]["function"]["parameters"] = parameters;
+        let (status, reply) = server.try_post(CHAT, &request);
+        assert!(status == 400 && reply["error"]["message"].as_str().unwrap().contains(cause), "{reply}");
+    }
+}
+
 /// A model that says these tokens after a line break.
 fn saying(tokens: &[&[u8]]) -> TempDir {
     let script: Vec<u32> = [10].into_iter().chain((240..).take(tokens.len())).collect();
