@@ -35,14 +35,19 @@ impl Mirrored {
         }
         let has = |position: usize| self.marks.get(cache_slot(request.pages, position)) == Some(&trail[position]);
         let last = request.tokens.len() - 1;
-        let has_page = |page: &usize| has(page * PAGE_TOKENS) && has((page + 1) * PAGE_TOKENS - 1);
+        let has_page = |page: &usize| has((page + 1) * PAGE_TOKENS - 1);
         let whole_pages = (0..last / PAGE_TOKENS).take_while(has_page).count();
         (whole_pages * PAGE_TOKENS..last).find(|&position| !has(position)).unwrap_or(last)
     }
 
+    /// A page's last mark vouches for the whole page, so it goes when any other changes.
     fn mark(&mut self, slot: usize, hash: u64) {
-        if self.marks.len() <= slot {
-            self.marks.resize(slot + 1, 0);
+        let page_end = (slot + 1).next_multiple_of(PAGE_TOKENS);
+        if self.marks.len() < page_end {
+            self.marks.resize(page_end, 0);
+        }
+        if self.marks[slot] != hash {
+            self.marks[page_end - 1] = 0;
         }
         self.marks[slot] = hash;
     }
@@ -76,5 +81,39 @@ impl Pages for Mirrored {
 
     fn forget(&mut self, id: SequenceId) {
         self.trails.remove(&id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::draft::seam::Owner;
+    use crate::sampling::RowSampler;
+    use crate::scheduler::TenantId;
+
+    #[test]
+    fn a_page_that_was_overwritten_only_in_the_middle_is_missed_from_there() {
+        let (tokens, mut cache) = (Vec::from_iter(0..40), Mirrored::default());
+        let request = DraftRequest {
+            id: SequenceId(0),
+            owner: Owner { tenant: TenantId(0), scope: 0 },
+            tokens: &tokens,
+            generated: 0,
+            remaining: 9,
+            computed: 0,
+            pages: &[0, 1, 2],
+            sampler: &RowSampler::new(Arc::default(), 0, &tokens),
+            room: 3,
+            allowance: 0,
+        };
+        assert_eq!(cache.first_missing(&request), 0);
+        let trail = cache.trails[&request.id].clone();
+        trail.iter().enumerate().for_each(|(slot, &hash)| cache.mark(slot, hash));
+        assert_eq!(cache.first_missing(&request), 39);
+        // As by a shorter sequence that had the page meanwhile, and began alike.
+        cache.mark(20, 1);
+        assert_eq!(cache.first_missing(&request), 20);
     }
 }
