@@ -3,27 +3,26 @@
 //! The product is the `verirow` command and its HTTP API; see the README. For clients, [`rollout`] decodes and checks
 //! the logprobs of the token-in, token-out route.
 
-mod api;
 mod backend;
 mod checkpoint;
 mod cli;
 mod compare;
-mod draft;
 mod engine;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod grammar;
-mod kernels;
 mod model;
 mod progress;
 pub mod rollout;
 mod sampling;
-mod scheduler;
-mod telemetry;
-mod tenant;
+mod server;
 mod tensor;
 mod text;
-mod tools;
+mod tool_calls;
+#[cfg(test)]
+#[allow(dead_code)]
+#[path = "../tests/server/support/waiting.rs"]
+mod waiting;
 
 #[doc(hidden)]
 pub use cli::run;

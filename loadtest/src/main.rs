@@ -5,7 +5,6 @@ mod answers;
 mod built_in;
 mod checks;
 mod client;
-mod contest;
 mod figure_names;
 mod figures;
 mod job;
@@ -14,6 +13,7 @@ mod plots;
 mod prompts;
 mod report;
 mod round;
+mod round_runner;
 mod scenario;
 mod scrape;
 mod sweep_plot;
@@ -25,9 +25,9 @@ use std::process::ExitCode;
 use accounts::Accounts;
 use clap::{Args, Parser, Subcommand};
 use client::Client;
-use contest::Contest;
 use page::Page;
 use report::Report;
+use round_runner::RoundRunner;
 use scenario::Scenario;
 
 #[derive(Parser)]
@@ -173,14 +173,14 @@ fn run(arguments: &RunArguments) -> Result<(), String> {
     rlimit::increase_nofile_limit(1 << 16).ok();
 
     let seed = arguments.seed.unwrap_or_else(rand::random);
-    let (mut contest, mut page, mut failed) = (Contest::new(seed), Page::default(), Vec::new());
+    let (mut runner, mut page, mut failed) = (RoundRunner::new(seed), Page::default(), Vec::new());
     for first @ (name, scenario) in &scenarios {
-        let mut sides = vec![contest.prepare(name, scenario, &client)?];
+        let mut sides = vec![runner.prepare(name, scenario, &client)?];
         if peer.is_some() || against.is_some() {
             let (name, scenario) = against.as_ref().unwrap_or(first);
-            sides.push(contest.prepare(name, scenario, peer.as_ref().unwrap_or(&client))?);
+            sides.push(runner.prepare(name, scenario, peer.as_ref().unwrap_or(&client))?);
         }
-        let rounds = contest.alternate(&sides, arguments.rounds.or(scenario.rounds).map_or(1, usize::from));
+        let rounds = runner.alternate(&sides, arguments.rounds.or(scenario.rounds).map_or(1, usize::from));
         let report = Report::new(&sides, seed, &rounds);
         println!("{}", if arguments.json { report.json() } else { report.table() });
         page.add(&report, &sides, &rounds);

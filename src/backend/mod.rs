@@ -4,11 +4,16 @@ mod cpu;
 mod cuda;
 mod staging;
 
-pub use cpu::CpuBackend;
+use std::time::Duration;
+
+pub use cpu::{CpuBackend, Divergence, DivergenceScratch, HostLogits, InstructionSet, Isa, agrees_with_portable};
 pub use cuda::CudaBackend;
 
-use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowError, RowLayout, Verification};
+use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification};
 use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
+
+/// Names the cache in an allocation error.
+const CACHE_MEMORY: &str = "the KV cache (lower --kv-cache-tokens)";
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackendError {
@@ -22,7 +27,7 @@ pub enum BackendError {
 
 pub type Result<T> = std::result::Result<T, BackendError>;
 
-/// Between the host and a device that has its own memory.
+/// Counts what passed between the host and a device that has its own memory.
 #[derive(Clone, Copy, Default)]
 pub struct DeviceTraffic {
     pub bytes_to_device: usize,
@@ -30,8 +35,9 @@ pub struct DeviceTraffic {
     pub graph_replays: usize,
 }
 
-/// One layer's attention.
-pub struct Attention<'a, Vector> {
+/// The settings of one layer's attention.
+pub struct AttentionOp<'a, Vector> {
+    /// The layer's index within its group of keys and values.
     pub layer: usize,
     /// The most positions that a row sees, its own included.
     pub window: usize,
@@ -42,6 +48,9 @@ pub struct Attention<'a, Vector> {
 }
 
 /// No row's result may depend on the other rows of its batch. Outputs are reused buffers that only ever grow.
+///
+/// The ops of a pass may only be queued, so they return nothing. [`Self::decide`], [`Self::score`] and [`Self::stage`]
+/// wait for the pass, and fail if any of its ops did.
 pub trait Backend: Send + 'static {
     type Matrix: Send;
     type Vector: Send;
@@ -49,19 +58,22 @@ pub trait Backend: Send + 'static {
     type Rows: Default + Send;
     /// Rows of logits, wherever the device keeps them.
     type Logits: Default + Send;
-    type Cache: Send;
+    /// The paged keys and values of a group of attention layers.
+    type KvPages: Send;
+    /// One row of f32 activations for each slot of the cache.
+    type States: Send;
 
-    /// Part of the fingerprint: bits agree only within one kind of device.
+    /// Names the kind of device in the fingerprint, since bits agree only within one kind.
     fn kind(&self) -> String;
-    /// Since the last call.
+    /// Returns the traffic since the last call.
     fn take_traffic(&mut self) -> DeviceTraffic {
         DeviceTraffic::default()
     }
-    /// The bytes that weights and cache together may take.
+    /// Returns the bytes that weights and cache together may take.
     fn memory_limit(&self) -> usize;
-    /// A matrix whose outputs are the rows of `parts`, one after another.
+    /// Loads a matrix whose outputs are the rows of `parts`, one after another.
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
-    /// A matrix that projects to `silu(gate) * up`.
+    /// Loads a matrix that projects to `silu(gate) * up`.
     fn load_gated_matrix(
         &mut self,
         gate: StoredTensor,
@@ -69,13 +81,13 @@ pub trait Backend: Send + 'static {
         quantization: Option<Quantization>,
     ) -> Result<Self::Matrix>;
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
-    fn cache_bytes_per_token(shape: KvShape) -> usize;
-    fn new_cache(&mut self, shape: KvShape) -> Result<Self::Cache>;
-    /// Keys and values only.
-    fn copy_page(&mut self, cache: &mut Self::Cache, from: PageId, to: PageId);
+    fn kv_bytes_per_token(shape: KvShape) -> usize;
+    fn new_kv_pages(&mut self, shape: KvShape) -> Result<Self::KvPages>;
+    fn new_states(&mut self, width: usize, slots: usize) -> Result<Self::States>;
+    fn copy_page(&mut self, pages: &mut Self::KvPages, from: PageId, to: PageId);
 
-    /// Prepares what all layers of a step share.
-    fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Self::Vector);
+    /// Prepares what all layers of a pass share.
+    fn begin_pass(&mut self, batch: &Batch, rope_frequencies: &Self::Vector);
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
@@ -85,26 +97,27 @@ pub trait Backend: Send + 'static {
     /// Rotates `qkv`, stores its keys and values, and attends each row to its sequence so far.
     fn attend(
         &mut self,
-        spec: Attention<Self::Vector>,
+        op: AttentionOp<Self::Vector>,
         batch: &Batch,
         qkv: &mut Self::Rows,
-        cache: &mut Self::Cache,
+        pages: &mut Self::KvPages,
         out: &mut Self::Rows,
     );
-    /// Keeps each row of the batch beside its keys and values.
-    fn store_states(&mut self, states: &Self::Rows, batch: &Batch, cache: &mut Self::Cache);
-    fn load_states(&mut self, cache: &mut Self::Cache, slots: &[usize], out: &mut Self::Rows);
+    /// Keeps each row of the batch in that row's slot.
+    fn store_states(&mut self, rows: &Self::Rows, batch: &Batch, states: &mut Self::States);
+    fn load_states(&mut self, states: &Self::States, slots: &[usize], out: &mut Self::Rows);
+    /// Ends a pass, and sends it to the device without waiting for it.
     fn project_logits(&mut self, input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
 
-    /// Turns rows into tokens and logprobs where the rows are, and says how the wall time divided.
+    /// Turns rows into tokens and logprobs where the rows are. The times leave out the wait for the pass.
     fn decide(
         &mut self,
         logits: &Self::Logits,
         layout: RowLayout,
         sequences: &mut [Verification],
     ) -> Result<DecideTimes>;
-    /// Gives prompt rows their logprobs where the rows are.
-    fn score(&mut self, logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<()>;
-    /// The only way for whole rows to reach the host: in place if the device shares its memory, else by a copy.
+    /// Gives prompt rows their logprobs where the rows are. The time leaves out the wait for the pass.
+    fn score(&mut self, logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration>;
+    /// This is the only way for whole rows to reach the host: in place if the device shares its memory, else by a copy.
     fn stage<'a>(&'a mut self, logits: &'a Self::Logits, layout: RowLayout) -> Result<HostLogits<'a>>;
 }

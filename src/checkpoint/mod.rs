@@ -8,9 +8,9 @@ mod weights;
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
-pub use gguf::Gguf;
+use gguf::Gguf;
+pub use gguf::{GgufArchitecture, GgufTensors};
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 pub use weights::Weights;
@@ -33,7 +33,7 @@ impl LoadError {
 enum Source {
     Folder(PathBuf),
     Hub(hub::Repository),
-    Gguf(Rc<Mmap>, Gguf),
+    Gguf(Gguf<Mmap>),
 }
 
 pub struct Checkpoint {
@@ -47,7 +47,7 @@ impl Checkpoint {
         let (path, fail) = (Path::new(name), |cause: String| LoadError::new(format!("{name}: {cause}")));
         let gguf = |path: &Path| {
             let file = entry::map_file(path).map_err(|error| fail(error.to_string()))?;
-            Gguf::parse(&file).map(|gguf| Source::Gguf(Rc::new(file), gguf)).map_err(fail)
+            Gguf::parse(file).map(Source::Gguf).map_err(fail)
         };
         let on_hub = name.rsplit_once('/').filter(|(id, file)| hub::is_id(id) && file.ends_with(".gguf"));
         let source = if path.is_dir() {
@@ -65,6 +65,11 @@ impl Checkpoint {
             return Err(LoadError::new(format!("{name} is neither a folder nor a Hub id of the form owner/name")));
         };
         Ok(Self { name: name.to_owned(), source })
+    }
+
+    /// Returns `None` unless the checkpoint is a GGUF file.
+    pub fn gguf_architecture(&self) -> Option<GgufArchitecture<'_>> {
+        if let Source::Gguf(gguf) = &self.source { Some(gguf.architecture()) } else { None }
     }
 
     pub fn error(&self, file: &str, cause: impl Display) -> LoadError {
@@ -93,8 +98,8 @@ impl Checkpoint {
 
     /// A file's text, without a byte-order mark and with Unix line ends.
     pub fn text(&self, file: &str) -> Result<Option<String>, LoadError> {
-        if let Source::Gguf(_, gguf) = &self.source {
-            return Ok(gguf.texts.get(file).cloned());
+        if let Source::Gguf(gguf) = &self.source {
+            return gguf.text(file).map_err(|cause| self.error(file, cause));
         }
         let Some(path) = self.find(file)? else { return Ok(None) };
         let text = std::fs::read_to_string(path).map_err(|error| self.error(file, error))?;
@@ -105,4 +110,14 @@ impl Checkpoint {
         let parse = |text: String| serde_json::from_str(&text).map_err(|error| self.error(file, error));
         self.text(file)?.map(parse).transpose()
     }
+}
+
+/// Reads `bytes` as a GGUF file would be read, up to its tensors' values.
+#[cfg(fuzzing)]
+pub fn read_gguf_header(bytes: &[u8], family: &GgufTensors) {
+    let Ok(gguf) = Gguf::parse(bytes) else { return };
+    for name in ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
+        gguf.text(name).ok();
+    }
+    gguf.entries(family).ok();
 }

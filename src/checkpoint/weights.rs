@@ -3,15 +3,13 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
-use std::rc::Rc;
 
 use memmap2::Mmap;
 use safetensors::SafeTensors;
 use serde::Deserialize;
-use xxhash_rust::xxh3::Xxh3;
 
 use super::entry::{Entry, map_file};
-use super::{Checkpoint, LoadError, Source};
+use super::{Checkpoint, GgufTensors, LoadError, Source};
 use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -24,19 +22,19 @@ struct Index {
 
 pub struct Weights<'a> {
     checkpoint: &'a Checkpoint,
-    shards: Vec<Rc<Mmap>>,
+    /// The safetensors files. A GGUF file is mapped by its checkpoint.
+    shards: Vec<Mmap>,
     entries: HashMap<String, Entry>,
     unread: RefCell<BTreeSet<String>>,
-    digest: RefCell<Xxh3>,
 }
 
 impl<'a> Weights<'a> {
-    pub fn open(checkpoint: &'a Checkpoint) -> Result<Self, LoadError> {
-        let (unread, digest) = Default::default();
-        let mut weights = Self { checkpoint, shards: Vec::new(), entries: HashMap::new(), unread, digest };
-        if let Source::Gguf(file, gguf) = &checkpoint.source {
-            let unread = RefCell::new(gguf.tensors.keys().cloned().collect());
-            return Ok(Self { shards: vec![Rc::clone(file)], entries: gguf.tensors.clone(), unread, ..weights });
+    /// Tensors have transformers' names. Those of a GGUF file get them from `gguf_tensors`.
+    pub fn open(checkpoint: &'a Checkpoint, gguf_tensors: &GgufTensors) -> Result<Self, LoadError> {
+        let mut weights = Self { checkpoint, shards: Vec::new(), entries: HashMap::new(), unread: RefCell::default() };
+        if let Source::Gguf(gguf) = &checkpoint.source {
+            let entries = gguf.entries(gguf_tensors).map_err(|cause| checkpoint.error("tensors", cause))?;
+            return Ok(Self { unread: RefCell::new(entries.keys().cloned().collect()), entries, ..weights });
         }
         let files = if checkpoint.find(SINGLE_FILE)?.is_some() {
             BTreeSet::from([SINGLE_FILE.to_owned()])
@@ -71,7 +69,7 @@ impl<'a> Weights<'a> {
             let (shard, shape) = (self.shards.len(), info.shape.clone());
             self.entries.insert(name, Entry { shard, encoding, shape, bytes, interleaved_head: None });
         }
-        self.shards.push(Rc::new(map));
+        self.shards.push(map);
         Ok(())
     }
 
@@ -107,19 +105,14 @@ impl<'a> Weights<'a> {
             return Err(fail(format!("its shape is {:?}, but the model's settings imply {shape:?}", entry.shape)));
         }
         let unsupported = |kind| fail(format!("its type is {kind}; supported are BF16, F16 and F32"));
-        let (encoding, bytes) =
-            (entry.encoding.clone().map_err(unsupported)?, &self.shards[entry.shard][entry.bytes.clone()]);
-        let columns = shape.get(1).copied().unwrap_or(1);
-        let tag = match encoding {
-            Encoding::Float(dtype) => dtype as u8,
-            Encoding::Blocks(_) if columns == 1 => return Err(fail("a vector can't be quantized".to_owned())),
-            Encoding::Blocks(quant) => 16 + quant as u8,
-        };
-        let mut digest = self.digest.borrow_mut();
-        digest.update(&[tag]);
-        digest.update(bytes);
+        let (encoding, columns) = (entry.encoding.clone().map_err(unsupported)?, shape.get(1).copied().unwrap_or(1));
+        if matches!(encoding, Encoding::Blocks(_)) && columns == 1 {
+            return Err(fail("a vector can't be quantized".to_owned()));
+        }
         self.unread.borrow_mut().remove(name);
-        let tensor = StoredTensor::new(encoding, shape[0], columns, bytes);
+        let file =
+            if let Source::Gguf(gguf) = &self.checkpoint.source { &gguf.file } else { &self.shards[entry.shard] };
+        let tensor = StoredTensor::new(encoding, shape[0], columns, &file[entry.bytes.clone()]);
         Ok(entry.interleaved_head.map_or(tensor, |rows| tensor.deinterleaved(rows)))
     }
 
@@ -127,10 +120,5 @@ impl<'a> Weights<'a> {
     pub fn check_all_read(&self) -> Result<(), LoadError> {
         let unused = |name: &String| self.checkpoint.error(name, "this architecture has no use for such a tensor");
         self.unread.borrow().first().map(unused).map_or(Ok(()), Err)
-    }
-
-    /// Of every tensor read so far, in that order, however the files divide them.
-    pub fn digest(&self) -> u128 {
-        self.digest.borrow().digest128()
     }
 }

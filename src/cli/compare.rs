@@ -8,8 +8,9 @@ use clap::Args;
 use super::compute::{ComputeArguments, Device, PrecisionArguments};
 use super::{Error, count};
 use crate::backend::Backend;
-use crate::compare::{self, Candidate, Corpus, InputFormat, LocalModel, RemoteModel};
-use crate::model::{self, LoadOptions, Loaded, Precision};
+use crate::compare::{self, Candidate, Corpus, InputFormat, RemoteModel};
+use crate::engine::{self, LoadOptions};
+use crate::model::Precision;
 
 #[derive(Args)]
 pub struct CompareArguments {
@@ -81,13 +82,12 @@ fn run_on<B: Backend>(
     }
     let load = |name: &str, precision| -> Result<_, Error> {
         let options = LoadOptions { precision, template_date: arguments.template_date, ..LoadOptions::default() };
-        let Loaded { card, decoder, .. } = model::load(name, backend(&arguments.compute)?, options)?;
-        Ok(LocalModel::new(card, decoder))
+        Ok(engine::load(name, backend(&arguments.compute)?, options)?)
     };
     let reference = load(&arguments.reference, Precision::default())?;
     let candidate = if is_remote {
         let (key, model) = (arguments.candidate_api_key.clone(), arguments.candidate_model.clone());
-        Candidate::Remote(RemoteModel::connect(&arguments.candidate, key, model, arguments.top_k, &reference.card)?)
+        Candidate::Remote(RemoteModel::connect(&arguments.candidate, key, model, arguments.top_k, &reference.info)?)
     } else {
         Candidate::Local(Box::new(load(&arguments.candidate, precision)?))
     };

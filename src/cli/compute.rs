@@ -5,8 +5,7 @@ use std::sync::OnceLock;
 use clap::{Args, ValueEnum};
 
 use super::{Error, count};
-use crate::backend::{CpuBackend, CudaBackend};
-use crate::kernels::{InstructionSet, Isa, agrees_with_portable};
+use crate::backend::{CpuBackend, CudaBackend, InstructionSet, Isa, agrees_with_portable};
 use crate::model::Precision;
 use crate::tensor::{KvDtype, Quantization};
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::Error;
-use crate::model::ModelCard;
+use crate::engine::ModelInfo;
 use crate::text::Chat;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -89,16 +89,18 @@ impl Corpus {
         }))
     }
 
-    pub(super) fn tokenize(&self, text: &Text, card: &ModelCard) -> Result<Vec<u32>, Error> {
-        let tokens = match (&text.content, &card.template) {
-            (Content::Plain(plain), _) => card.tokenizer.encode(plain, true),
-            (Content::Messages(_), None) => Err(format!("{} has no chat template", card.source)),
+    pub(super) fn tokenize(&self, text: &Text, info: &ModelInfo) -> Result<Vec<u32>, Error> {
+        let (rendered, add_special_tokens) = match (&text.content, &info.template) {
+            (Content::Plain(plain), _) => (plain.clone(), true),
+            (Content::Messages(_), None) => {
+                return Err(self.line_error(text.line, format!("{} has no chat template", info.source)));
+            }
             (Content::Messages(messages), Some(template)) => {
                 let chat = Chat { messages: messages.clone(), ..Chat::default() };
-                template.render(chat).and_then(|rendered| card.tokenizer.encode(&rendered, false))
+                (template.render(chat).map_err(|cause| self.line_error(text.line, cause))?, false)
             }
         };
-        tokens.map_err(|cause| self.line_error(text.line, cause))
+        info.tokenizer.encode(&rendered, add_special_tokens).map_err(|cause| self.line_error(text.line, cause))
     }
 }
 

@@ -1,39 +1,35 @@
-//! A model in this process, fed one text at a time.
+//! A model in this process, whose engine is fed one text at a time.
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use super::Error;
-use crate::backend::Backend;
-use crate::model::{Decoder, ModelCard, Precision};
-use crate::sampling::HostLogits;
-use crate::tensor::{Batch, PAGE_TOKENS, PageId};
+use crate::backend::{Backend, HostLogits};
+use crate::engine::{Engine, EngineOptions, GenerationRequest, Loaded, ValidRequest};
 
-pub struct LocalModel<B: Backend> {
-    pub card: ModelCard,
-    decoder: Decoder<B>,
-    batch: Batch,
-}
+pub struct LocalModel<B: Backend>(pub Engine<B>);
 
 impl<B: Backend> LocalModel<B> {
-    pub fn new(card: ModelCard, decoder: Decoder<B>) -> Self {
-        Self { card, decoder, batch: Batch::default() }
+    /// Each step but a text's last feeds `step_rows` positions, so that two models can go through a text together.
+    pub fn new(loaded: Loaded<B>, step_rows: usize) -> Self {
+        // A position that came from the prefix cache would have no row.
+        let options = EngineOptions {
+            token_budget: step_rows,
+            shared_token_budget: step_rows,
+            prefix_cache: false,
+            draft_sizing: None,
+        };
+        Self(Engine::new(loaded, options))
     }
 
-    pub(super) fn name(&self) -> String {
-        let ModelCard { source, precision, .. } = &self.card;
-        if *precision == Precision::default() { source.clone() } else { format!("{source} ({})", precision.label()) }
+    pub fn submit(&mut self, tokens: &[u32]) -> Result<(), Error> {
+        let request = GenerationRequest { exposes_prompt_logits: true, ..GenerationRequest::new(tokens.to_vec(), 0) };
+        self.0.submit(Arc::new(ValidRequest::new(request, &self.0.info)?));
+        Ok(())
     }
 
-    pub(super) fn tile_rows(&self) -> usize {
-        self.decoder.prompt_tile_rows()
-    }
-
-    /// The rows of `positions`. The last calls must have fed the positions before them.
-    pub(super) fn feed(&mut self, tokens: &[u32], positions: Range<usize>) -> Result<HostLogits<'_>, Error> {
-        let pages: Vec<PageId> = (0..positions.end.div_ceil(PAGE_TOKENS) as PageId).collect();
-        self.batch.clear();
-        self.batch.push(tokens[positions.clone()].iter().copied(), positions.start, &pages, positions.len());
-        self.decoder.forward(&self.batch);
-        Ok(self.decoder.host_logits()?)
+    /// Returns the count of the text's next positions and their rows, or `None` at its end.
+    pub fn next_rows(&mut self) -> Result<Option<(usize, HostLogits<'_>)>, Error> {
+        let Some(output) = self.0.step()? else { return Ok(None) };
+        Ok(Some((output.rows(), self.0.executor.host_logits()?)))
     }
 }

@@ -10,69 +10,92 @@ mod remote;
 mod summary;
 
 use std::path::Path;
+use std::sync::Arc;
 
 pub use corpus::{Corpus, InputFormat};
-pub use local::LocalModel;
+use local::LocalModel;
 use output::Output;
 pub use remote::RemoteModel;
 use summary::{Setup, Summary};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Divergence, DivergenceScratch};
+use crate::engine::{Loaded, ModelInfo};
+use crate::model::Precision;
 use crate::progress::Progress;
-use crate::sampling::{Divergence, DivergenceScratch};
 
 pub type Error = Box<dyn std::error::Error>;
 
-pub enum Candidate<B: Backend> {
-    Local(Box<LocalModel<B>>),
+pub enum Candidate<Local> {
+    Local(Box<Local>),
     Remote(RemoteModel),
 }
 
-impl<B: Backend> Candidate<B> {
+impl<B: Backend> Candidate<Loaded<B>> {
     fn context(&self) -> usize {
         match self {
-            Self::Local(model) => model.card.capacity.max_model_len,
+            Self::Local(model) => model.info.capacity.max_model_len,
             Self::Remote(model) => model.context,
         }
     }
 }
 
+fn local_name(ModelInfo { source, precision, .. }: &ModelInfo) -> String {
+    if *precision == Precision::default() { source.clone() } else { format!("{source} ({})", precision.label()) }
+}
+
+/// Starts the local models' engines, with steps that both have room for.
+fn start<B: Backend>(
+    reference: Loaded<B>,
+    candidate: Candidate<Loaded<B>>,
+) -> (LocalModel<B>, Candidate<LocalModel<B>>) {
+    let rows = reference.runner.prompt_tile_rows();
+    match candidate {
+        Candidate::Local(model) => {
+            let rows = rows.min(model.runner.prompt_tile_rows());
+            (LocalModel::new(reference, rows), Candidate::Local(Box::new(LocalModel::new(*model, rows))))
+        }
+        Candidate::Remote(model) => (LocalModel::new(reference, rows), Candidate::Remote(model)),
+    }
+}
+
 /// Writes its three files into `folder`. Memory depends on the longest line, not on the number of lines.
 pub fn run<B: Backend>(
-    mut reference: LocalModel<B>,
-    mut candidate: Candidate<B>,
+    reference: Loaded<B>,
+    candidate: Candidate<Loaded<B>>,
     corpus: &Corpus,
     window: Option<usize>,
     folder: &Path,
 ) -> Result<Summary, Error> {
-    let context = reference.card.capacity.max_model_len.min(candidate.context());
+    let context = reference.info.capacity.max_model_len.min(candidate.context());
     let window = window.unwrap_or(context);
     if window > context {
         return Err(format!("--window {window} is more than the {context} tokens that both models take").into());
     }
     let (candidate_name, kl_top_k) = match &candidate {
-        Candidate::Local(model) => (model.name(), None),
+        Candidate::Local(model) => (local_name(&model.info), None),
         Candidate::Remote(model) => (model.name(), Some(model.top_k)),
     };
     if let Candidate::Local(model) = &candidate
-        && !model.card.tokenizer.bytes().agrees_with(reference.card.tokenizer.bytes())
+        && !model.info.tokenizer.bytes().agrees_with(reference.info.tokenizer.bytes())
     {
-        return Err(format!("{} and {candidate_name} have different tokenizers", reference.card.source).into());
+        return Err(format!("{} and {candidate_name} have different tokenizers", reference.info.source).into());
     }
 
     let mut total = 0;
     for text in corpus.texts()? {
-        total += corpus.tokenize(&text?, &reference.card)?.len().saturating_sub(1);
+        total += corpus.tokenize(&text?, &reference.info)?.len().saturating_sub(1);
     }
     if total == 0 {
         return Err(corpus.error("no text has the two tokens that it takes to score one"));
     }
-    let setup = Setup { reference: reference.card.source.clone(), candidate: candidate_name, window, kl_top_k };
-    let mut output = Output::create(folder, setup, reference.card.tokenizer.bytes().clone())?;
+    let setup = Setup { reference: reference.info.source.clone(), candidate: candidate_name, window, kl_top_k };
+    let mut output = Output::create(folder, setup, reference.info.tokenizer.bytes().clone())?;
+    let (mut reference, mut candidate) = start(reference, candidate);
+    let info = Arc::clone(&reference.0.info);
     let (progress, mut done) = (Progress::of_tokens("comparing", total as u64), 0);
     for text in corpus.texts()? {
         let text = text?;
-        let tokens = corpus.tokenize(&text, &reference.card)?;
+        let tokens = corpus.tokenize(&text, &info)?;
         // Windows overlap by one token, so that each token but the text's first is scored once.
         for start in (0..tokens.len().saturating_sub(1)).step_by(window - 1) {
             let part = &tokens[start..tokens.len().min(start + window)];
@@ -91,23 +114,28 @@ pub fn run<B: Backend>(
 /// Calls `each` with the index of every token but the first.
 fn compare_window<B: Backend>(
     reference: &mut LocalModel<B>,
-    candidate: &mut Candidate<B>,
+    candidate: &mut Candidate<LocalModel<B>>,
     tokens: &[u32],
     mut each: impl FnMut(usize, Divergence) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let (listed, tile) = match candidate {
-        Candidate::Local(model) => (Vec::new(), reference.tile_rows().min(model.tile_rows())),
-        Candidate::Remote(model) => (model.score(tokens)?, reference.tile_rows()),
+    // The last token is only predicted, and so needs no row.
+    let fed = &tokens[..tokens.len() - 1];
+    reference.submit(fed)?;
+    let listed = match candidate {
+        Candidate::Local(model) => model.submit(fed).map(|()| Vec::new())?,
+        Candidate::Remote(model) => model.score(tokens)?,
     };
-    let scratch = &mut DivergenceScratch::default();
-    for start in (0..tokens.len() - 1).step_by(tile) {
-        let positions = start..(tokens.len() - 1).min(start + tile);
-        let ours = reference.feed(tokens, positions.clone())?;
+    let (scratch, mut positions) = (&mut DivergenceScratch::default(), 0..0);
+    while let Some((rows, ours)) = reference.next_rows()? {
+        positions = positions.end..positions.end + rows;
         let theirs = match candidate {
-            Candidate::Local(model) => Some(model.feed(tokens, positions.clone())?),
+            Candidate::Local(model) => {
+                let step = model.next_rows()?.filter(|&(their_rows, _)| their_rows == rows);
+                Some(step.expect("both engines take steps of one size").1)
+            }
             Candidate::Remote(_) => None,
         };
-        for (row, position) in positions.enumerate() {
+        for (row, position) in positions.clone().enumerate() {
             let (reference, next) = (ours.row(row)?, tokens[position + 1]);
             let divergence = match theirs {
                 Some(theirs) => Divergence::exact(reference, theirs.row(row)?, next, scratch),

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::passages::{Passages, ShownToken};
 use super::summary::{Setup, Summary, Tally};
 use super::{Error, page};
-use crate::sampling::Divergence;
+use crate::backend::Divergence;
 use crate::text::{TokenBytes, Utf8Stream};
 
 const FILES: [&str; 3] = ["tokens.jsonl", "summary.json", "report.html"];

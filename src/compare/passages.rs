@@ -1,6 +1,6 @@
 //! The stretches of text that the page shows: all of a small corpus, and the most divergent of a large one.
 
-use crate::sampling::Divergence;
+use crate::backend::Divergence;
 
 /// A passage ends at the first boundary between characters after this many tokens.
 const PASSAGE_TOKENS: usize = 200;

@@ -8,7 +8,7 @@ use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::Error;
-use crate::model::ModelCard;
+use crate::engine::ModelInfo;
 
 const TIMEOUT: Duration = Duration::from_secs(1800);
 /// A server with another tokenizer reads other text out of these tokens.
@@ -33,7 +33,7 @@ impl RemoteModel {
         api_key: Option<String>,
         model: Option<String>,
         top_k: usize,
-        reference: &ModelCard,
+        reference: &ModelInfo,
     ) -> Result<Self, Error> {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
         let config = Agent::config_builder().http_status_as_error(false).timeout_global(Some(TIMEOUT)).tls_config(tls);

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::sampling::Divergence;
+use crate::backend::Divergence;
 
 const FORMAT_VERSION: u32 = 1;
 /// Percentiles are within about 1% of the exact ones.

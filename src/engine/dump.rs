@@ -3,45 +3,43 @@
 use std::fs::{self, OpenOptions};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::json;
 
-use super::events::Failure;
-use super::slot::Slot;
-use super::step::Progress;
-use crate::sampling::{HostLogits, RowLayout};
+use super::output::Failure;
+use super::step::{Executor, StepOutput};
+use crate::backend::{self, Backend};
+use crate::sampling::RowLayout;
 
 const FORMAT_VERSION: u32 = 1;
 /// Fixed, so that the row count can be rewritten in place.
 const HEADER_BYTES: usize = 128;
 
-pub struct DumpSettings {
+pub struct LogitDump {
     pub folder: PathBuf,
     pub layout: RowLayout,
     pub fingerprint: String,
 }
 
-impl DumpSettings {
-    /// A sequence whose dump can't be written fails, and no other does.
-    pub fn write_step(&self, logits: HostLogits, slots: &[Slot], outcomes: &mut [Result<Progress, Failure>]) {
-        for (slot, outcome) in slots.iter().zip(outcomes) {
-            let emitted = outcome.as_ref().map_or(0, |progress| progress.emitted.len());
-            if emitted > 0
-                && let Err(failure) = self.write_emitted(logits, slot, emitted)
-            {
-                *outcome = Err(failure);
+impl LogitDump {
+    /// Writes the rows of the step that the executor just ran. A sequence whose dump can't be written fails, and no other.
+    pub fn write_step<B: Backend>(&self, executor: &mut Executor<B>, output: &mut StepOutput) -> backend::Result<()> {
+        let (logits, states) = executor.host_logits_and_sequences()?;
+        for sequence in &mut output.sequences {
+            let Ok(progress) = &sequence.result else { continue };
+            if progress.emitted.is_empty() {
+                continue;
+            }
+            let first_row = sequence.logit_rows.end - 1 - progress.draft.map_or(0, |draft| draft.tokens);
+            let (state, mut rows) = (&states[&sequence.id], Vec::new());
+            (first_row..).take(progress.emitted.len()).try_for_each(|row| logits.export_row(row, &mut rows))?;
+            let name = format!("{}-{}", state.request.id, state.choice);
+            if let Err(error) = self.append(&name, state.request.prompt_of(state.choice), state.reply(), &rows) {
+                sequence.result = Err(Failure::Dump(Arc::new(error)));
             }
         }
-    }
-
-    fn write_emitted(&self, logits: HostLogits, slot: &Slot, emitted: usize) -> Result<(), Failure> {
-        let mut rows = Vec::new();
-        for row in slot.logit_rows.clone().take(emitted) {
-            logits.export_row(row, &mut rows).map_err(Failure::new)?;
-        }
-        let (prompt, reply) = slot.prompt_and_reply();
-        let written = self.append(&slot.dump_name(), prompt, reply, &rows);
-        written.map_err(|error| Failure::new(format!("could not write the logit dump: {error}")))
+        Ok(())
     }
 
     /// Appends `rows`, the rows of the last tokens of `generated`. Both files are valid after each call, so a reply

@@ -1,19 +1,19 @@
 //! Compiles grammars within limits, and keeps each tenant's latest.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::hash::Hash;
 use std::sync::{Arc, OnceLock};
 
+use dashmap::DashMap;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
-use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::constraint::{Alphabet, Grammar, check_forced_text, short_cause};
 use super::expansion::longest_definition;
 use super::source::Source;
 use super::vocabulary::Vocabulary;
-use crate::scheduler::TenantId;
 use crate::text::Tokenizer;
 
 const MAX_EXPANDED_BYTES: usize = 4 << 20;
@@ -29,17 +29,28 @@ const CACHED_PER_TENANT: usize = 32;
 
 type Cached = VecDeque<([u8; 32], Arc<Matcher>)>;
 
-pub struct Grammars {
+/// Says why a grammar can't be enforced, in terms of what the user wrote.
+#[derive(Debug, thiserror::Error)]
+pub enum CompileError {
+    /// The source is malformed, too large, or uses something that has no translation into Lark.
+    #[error("{0}")]
+    Source(String),
+    #[error("{0}")]
+    Compiler(String),
+}
+
+/// `Tenant` tells apart those who must not learn of each other's grammars.
+pub struct Grammars<Tenant> {
     tokenizer: Arc<Tokenizer>,
     markers: Vec<u32>,
     alphabet: Arc<Alphabet>,
     /// Made for the first grammar, since it takes a moment and some memory.
     factory: OnceLock<Result<ParserFactory, String>>,
-    /// The latest last.
-    cache: Mutex<HashMap<TenantId, Cached>>,
+    /// Each tenant's most recently used grammar comes last.
+    cache: DashMap<Tenant, Cached>,
 }
 
-impl Grammars {
+impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
     /// `markers` are tokens that text must not spell, beside the special ones.
     pub fn new(tokenizer: Arc<Tokenizer>, end_ids: Vec<u32>, mut markers: Vec<u32>) -> Self {
         let tokens = Arc::clone(tokenizer.bytes());
@@ -47,25 +58,28 @@ impl Grammars {
         let blank_ids = (0..tokens.vocabulary() as u32).filter(is_space).collect();
         markers.extend(tokenizer.thinking_markers().into_iter().flatten());
         let alphabet = Arc::new(Alphabet { tokens, end_ids, blank_ids });
-        Self { tokenizer, markers, alphabet, factory: OnceLock::new(), cache: Mutex::default() }
+        Self { tokenizer, markers, alphabet, factory: OnceLock::new(), cache: DashMap::new() }
     }
 
     /// It may take long, so it belongs neither on an async thread nor on the engine's.
-    pub fn get(&self, tenant: TenantId, salt: &str, source: &Source) -> Result<Grammar, String> {
-        let lark = source.lark()?;
+    pub fn get(&self, tenant: Tenant, salt: &str, source: &Source) -> Result<Grammar, CompileError> {
+        let lark = source.lark().map_err(CompileError::Source)?;
         let key: [u8; 32] = Sha256::new_with_prefix(Sha256::digest(salt)).chain_update(&lark).finalize().into();
-        let cached = self.cache.lock().get(&tenant).into_iter().flatten().find(|(known, _)| *known == key).cloned();
+        let cached = self.cache.get(&tenant).and_then(|latest| latest.iter().find(|(known, _)| *known == key).cloned());
         let was_cached = cached.is_some();
         let fresh = match cached {
             Some((_, fresh)) => fresh,
-            None => Arc::new(self.compile_on_a_deep_stack(lark).map_err(|error| source.explain(&error))?),
+            None => Arc::new(
+                self.compile_on_a_deep_stack(lark).map_err(|error| CompileError::Compiler(source.explain(&error)))?,
+            ),
         };
 
-        let mut cache = self.cache.lock();
-        let latest = cache.entry(tenant).or_default();
+        let mut latest = self.cache.entry(tenant).or_default();
         latest.retain(|(known, _)| *known != key);
         latest.push_back((key, Arc::clone(&fresh)));
-        latest.drain(..latest.len().saturating_sub(CACHED_PER_TENANT));
+        if latest.len() > CACHED_PER_TENANT {
+            latest.pop_front();
+        }
         Ok(Grammar { fresh, alphabet: Arc::clone(&self.alphabet), was_cached })
     }
 
@@ -84,7 +98,7 @@ impl Grammars {
         let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
         let parser = factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(|error| error.to_string())?;
         let mut matcher = Matcher::new(Ok(parser));
-        check_forced_text(&mut matcher)?;
+        check_forced_text(&mut matcher).map_err(|error| error.to_string())?;
         // Some faults show only in the first mask.
         matcher.compute_mask_or_eos().map_err(short_cause)?;
         Ok(matcher)

@@ -9,6 +9,16 @@ use crate::text::{Part, Stage, Thinking, TokenBytes};
 /// Text that a grammar forces is tokenized anew for each token, within the step.
 const MAX_FORCED_BYTES: usize = 4096;
 
+/// Says why a sequence can't go on through its grammar.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum GrammarError {
+    #[error("it leaves no choice for more than {MAX_FORCED_BYTES} bytes in a row")]
+    ForcedTextTooLong,
+    /// The matcher gave up, usually at one of its limits.
+    #[error("{0}")]
+    Matcher(String),
+}
+
 /// What all grammars of one model share.
 pub(super) struct Alphabet {
     pub tokens: Arc<TokenBytes>,
@@ -48,7 +58,7 @@ pub struct Constraint {
     matcher: OwnMatcher,
     thinking: Thinking,
     alphabet: Arc<Alphabet>,
-    forced: Result<Vec<u32>, String>,
+    forced: Result<Vec<u32>, GrammarError>,
 }
 
 /// llguidance's errors may go on with a backtrace, or with a mark where it left out the parser's state.
@@ -58,9 +68,9 @@ pub(super) fn short_cause(error: impl ToString) -> String {
     words.join(" ").chars().take(400).collect()
 }
 
-pub(super) fn check_forced_text(matcher: &mut Matcher) -> Result<(), String> {
+pub(super) fn check_forced_text(matcher: &mut Matcher) -> Result<(), GrammarError> {
     let is_short = matcher.is_stopped() || matcher.compute_ff_bytes().len() <= MAX_FORCED_BYTES;
-    if is_short { Ok(()) } else { Err(format!("it leaves no choice for more than {MAX_FORCED_BYTES} bytes in a row")) }
+    if is_short { Ok(()) } else { Err(GrammarError::ForcedTextTooLong) }
 }
 
 impl Constraint {
@@ -78,8 +88,8 @@ impl Constraint {
     }
 
     /// Sets a bit for each token that may come next.
-    pub fn write_mask(&mut self, mask: &mut Vec<u32>) -> Result<(), String> {
-        self.forced.as_ref().map_err(String::clone)?;
+    pub fn write_mask(&mut self, mask: &mut Vec<u32>) -> Result<(), GrammarError> {
+        self.forced.as_ref().map_err(GrammarError::clone)?;
         let Alphabet { tokens, end_ids, blank_ids } = &*self.alphabet;
         let words = tokens.vocabulary().div_ceil(32);
         if self.thinking.stage == Stage::Reasoning {
@@ -88,7 +98,9 @@ impl Constraint {
             end_ids.iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
             return Ok(());
         }
-        mask.extend(&self.matcher.0.compute_mask_or_eos().map_err(short_cause)?.as_slice()[..words]);
+        let allowed =
+            self.matcher.0.compute_mask_or_eos().map_err(|error| GrammarError::Matcher(short_cause(error)))?;
+        mask.extend(&allowed.as_slice()[..words]);
         let besides = match self.thinking.stage {
             Stage::Opening => &self.thinking.markers[..1],
             Stage::Closed => blank_ids,

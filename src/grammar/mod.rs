@@ -13,6 +13,6 @@ mod tests;
 mod vocabulary;
 
 pub use compiler::Grammars;
-pub use constraint::{Constraint, Grammar};
+pub use constraint::{Constraint, Grammar, GrammarError};
 pub use literal::literal;
 pub use source::{Json, JsonRule, JsonSpacing, Source};

@@ -62,17 +62,8 @@ impl GenerationDefaults {
             repetition_penalty: file.repetition_penalty.unwrap_or(neutral.repetition_penalty),
             ..neutral
         };
-        let checks = [
-            ("`temperature` must be at least 0", (0.0..=f32::MAX).contains(&sampling.temperature)),
-            ("`top_p` must be above 0 and at most 1", sampling.top_p > 0.0 && sampling.top_p <= 1.0),
-            ("`min_p` must be from 0 to 1", (0.0..=1.0).contains(&sampling.min_p)),
-            (
-                "`repetition_penalty` must be above 0",
-                (f32::MIN_POSITIVE..=f32::MAX).contains(&sampling.repetition_penalty),
-            ),
-        ];
-        match checks.into_iter().find(|(_, holds)| !holds) {
-            Some((rule, _)) => Err(checkpoint.error(FILE, rule)),
+        match sampling.broken_rule() {
+            Some((name, wanted)) => Err(checkpoint.error(FILE, format!("`{name}` must be {wanted}"))),
             None => Ok(Self { sampling, end_ids }),
         }
     }

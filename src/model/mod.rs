@@ -1,20 +1,22 @@
-//! The decoder, written once against the back end's ops, and the files that configure it.
+//! A model as a list of blocks, written once against the back end's ops, and the families that choose the blocks.
 
-mod capacity;
-mod card;
+mod blocks;
+mod cache;
 mod config;
-mod decoder;
-mod draft_model;
+mod digest;
+mod families;
 mod generation;
-mod layer;
 mod network;
 mod precision;
 mod rope;
+mod spec;
 
-pub use capacity::CapacityRequest;
-pub use card::{LoadOptions, Loaded, ModelCard, load};
+pub use blocks::Activations;
+pub use cache::ModelCache;
+pub use families::Architecture;
 #[cfg(fuzzing)]
-pub use config::ModelConfig;
-pub use decoder::Decoder;
-pub use draft_model::{DraftModel, DraftSpec};
+pub use families::read_as_every_family;
+pub use generation::GenerationDefaults;
+pub use network::Network;
 pub use precision::Precision;
+pub use spec::ModelSpec;

@@ -1,20 +1,26 @@
-//! A pre-norm transformer decoder with rotary positions, grouped-query attention and a gated MLP.
+//! A model's weights on a back end, and the forward pass through them.
 
-use super::config::ModelConfig;
-use super::layer::{Activations, Layer};
+#[cfg(test)]
+mod tests;
+
+use super::blocks::{Activations, Layer, Loader, Norm, Pass};
+use super::cache::ModelCache;
+use super::digest::TensorRole;
+use super::spec::ModelSpec;
 use crate::backend::Backend;
 use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::RowLayout;
 use crate::tensor::{Batch, Quantization};
 
-/// Weights only, so that several networks can share a back end, its buffers and even a cache.
+/// It holds only weights, so that several networks can share a back end, its buffers and even a cache.
 pub struct Network<B: Backend> {
     pub layout: RowLayout,
-    epsilon: f32,
+    /// The hash of the weights as they were stored.
+    pub digest: u128,
     embedding: B::Matrix,
     layers: Vec<Layer<B>>,
-    final_norm: B::Vector,
-    /// None when the head is the embedding.
+    final_norm: Norm<B>,
+    /// It is `None` when the head is the embedding.
     head: Option<B::Matrix>,
     rope_frequencies: B::Vector,
 }
@@ -23,63 +29,63 @@ impl<B: Backend> Network<B> {
     pub fn load(
         backend: &mut B,
         weights: &Weights,
-        config: &ModelConfig,
+        spec: &ModelSpec,
         layout: RowLayout,
         quantization: Option<Quantization>,
     ) -> Result<Self, LoadError> {
-        // The error of the embedding and the head goes straight into every logit.
-        let of_tables = quantization.and(Some(Quantization::Q8_0));
+        let mut loader = Loader::new(backend, weights, spec.hidden, quantization);
         let mut table = |name: &str| -> Result<_, LoadError> {
-            Ok(backend.load_matrix(&[weights.tensor(name, &[config.stride, config.hidden])?], of_tables)?)
+            let tensor = loader.tensor(TensorRole::Matrix, name, &[spec.stride, spec.hidden])?;
+            // The error of the embedding and the head goes straight into every logit, so they keep 8 bits.
+            Ok(loader.backend.load_matrix(&[tensor], quantization.and(Some(Quantization::Q8_0)))?)
         };
-        // A tied checkpoint may keep the shared table under either name.
-        let names = ["model.embed_tokens.weight", "lm_head.weight"];
-        let embedding = table(if config.tied_head && !weights.has(names[0]) { names[1] } else { names[0] })?;
-        let head = if config.tied_head { None } else { Some(table(names[1])?) };
-        let layers = (0..config.layers.len()).map(|index| Layer::load(backend, weights, config, quantization, index));
-        let network = Self {
-            layers: layers.collect::<Result<_, _>>()?,
-            final_norm: backend.load_vector(weights.tensor("model.norm.weight", &[config.hidden])?.values())?,
-            rope_frequencies: backend.load_vector(config.rope.frequencies(config.heads.head_dim))?,
-            epsilon: config.norm_epsilon,
-            layout,
-            embedding,
-            head,
-        };
+        let embedding =
+            table(if spec.ties_head && !weights.has(&spec.embedding) { &spec.head } else { &spec.embedding })?;
+        let head = if spec.ties_head { None } else { Some(table(&spec.head)?) };
+        loader.digest.end_section();
+        let mut layers = Vec::new();
+        for layer in &spec.layers {
+            layers.push(layer.load(&mut loader)?);
+            loader.digest.end_section();
+        }
+        let final_norm = spec.final_norm.load(&mut loader)?;
+        let rope_frequencies = loader.backend.load_vector(spec.rope_frequencies.clone())?;
         weights.check_all_read()?;
-        Ok(network)
+        Ok(Self { layout, digest: loader.digest.finish(), embedding, layers, final_norm, head, rope_frequencies })
     }
 
-    /// One pass over all rows, which leaves the logits of those that decide a token.
+    /// Runs all rows through the layers, and leaves each row's final state in the cache.
+    ///
+    /// `tap` is shown the residual stream as it enters each layer, with that layer's index.
     pub fn forward(
         &self,
         backend: &mut B,
         batch: &Batch,
-        cache: &mut B::Cache,
+        cache: &mut ModelCache<B>,
+        activations: &mut Activations<B::Rows>,
+        mut tap: impl FnMut(&mut B, usize, &B::Rows),
+    ) {
+        backend.begin_pass(batch, &self.rope_frequencies);
+        backend.embed(&self.embedding, batch.tokens(), &mut activations.residual);
+        let mut pass = Pass { backend, batch, kv_pages: &mut cache.kv_pages };
+        for (index, layer) in self.layers.iter().enumerate() {
+            tap(pass.backend, index, &activations.residual);
+            layer.forward(&mut pass, activations);
+        }
+        self.final_norm.forward(backend, &activations.residual, &mut activations.normed);
+        backend.store_states(&activations.normed, batch, &mut cache.final_states);
+    }
+
+    /// Makes the logits of the positions in `slots`, which this pass or any earlier one computed.
+    pub fn project_logits(
+        &self,
+        backend: &mut B,
+        cache: &ModelCache<B>,
+        slots: &[usize],
         activations: &mut Activations<B::Rows>,
         logits: &mut B::Logits,
     ) {
-        backend.begin_step(batch, &self.rope_frequencies);
-        backend.embed(&self.embedding, batch.tokens(), &mut activations.residual);
-        for layer in &self.layers {
-            layer.forward(backend, batch, cache, activations);
-        }
-        let Activations { residual, normed, .. } = activations;
-        backend.rms_norm(residual, &self.final_norm, self.epsilon, normed);
-        backend.store_states(normed, batch, cache);
-        self.project(backend, cache, batch.head_slots(), normed, logits);
-    }
-
-    /// Makes the logits of positions that any earlier pass computed.
-    pub fn project(
-        &self,
-        backend: &mut B,
-        cache: &mut B::Cache,
-        slots: &[usize],
-        states: &mut B::Rows,
-        logits: &mut B::Logits,
-    ) {
-        backend.load_states(cache, slots, states);
-        backend.project_logits(states, self.head.as_ref().unwrap_or(&self.embedding), logits);
+        backend.load_states(&cache.final_states, slots, &mut activations.normed);
+        backend.project_logits(&activations.normed, self.head.as_ref().unwrap_or(&self.embedding), logits);
     }
 }

@@ -5,6 +5,8 @@ use std::f32::consts::TAU;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::config::{ConfigError, Result};
+
 #[derive(Clone, Debug)]
 pub struct Rope {
     theta: f64,
@@ -24,44 +26,45 @@ enum Scaling {
         high: f32,
         original_context: f32,
     },
-    /// One for each pair of dimensions: how GGUF stores the above.
+    /// GGUF stores Llama 3's scaling as one divisor for each pair of dimensions.
     Divisors(Vec<f32>),
 }
 
 impl Rope {
     /// `parameters` is a config's `rope_parameters` or `rope_scaling`, and may override `theta`.
-    pub fn parse(theta: f64, parameters: &Value) -> Result<Self, String> {
-        let positive = |key: &str| {
+    pub fn parse(theta: f64, parameters: &Value) -> Result<Self> {
+        let positive = |key: &'static str| {
             let value = parameters[key].as_f64().filter(|value| *value > 0.0);
-            value.map(|value| value as f32).ok_or_else(|| format!("rope scaling needs a positive `{key}`"))
+            value.map(|value| value as f32).ok_or(ConfigError::RopeParameter(key))
         };
         if let Some(factor) = parameters["partial_rotary_factor"].as_f64().filter(|factor| *factor != 1.0) {
-            return Err(format!("`partial_rotary_factor` {factor} is not supported"));
+            return Err(ConfigError::Unsupported { key: "partial_rotary_factor", value: factor.into() });
         }
-        let scaling = match parameters["rope_type"].as_str().or(parameters["type"].as_str()) {
-            None if parameters.is_null() || parameters["rope_theta"].is_number() => Scaling::None,
-            Some("default") => Scaling::None,
-            Some("linear") => Scaling::Linear { factor: positive("factor")? },
-            Some("llama3") => Scaling::Llama3 {
-                factor: positive("factor")?,
-                low: positive("low_freq_factor")?,
-                high: positive("high_freq_factor")?,
-                original_context: positive("original_max_position_embeddings")?,
-            },
-            Some("divisors") => Scaling::Divisors(
-                Vec::deserialize(&parameters["divisors"]).map_err(|error| format!("rope divisors: {error}"))?,
-            ),
-            _ => return Err(format!("rope scaling {parameters} is not supported (only default, linear and llama3)")),
-        };
+        let scaling =
+            match parameters["rope_type"].as_str().or(parameters["type"].as_str()) {
+                None if parameters.is_null() || parameters["rope_theta"].is_number() => Scaling::None,
+                Some("default") => Scaling::None,
+                Some("linear") => Scaling::Linear { factor: positive("factor")? },
+                Some("llama3") => Scaling::Llama3 {
+                    factor: positive("factor")?,
+                    low: positive("low_freq_factor")?,
+                    high: positive("high_freq_factor")?,
+                    original_context: positive("original_max_position_embeddings")?,
+                },
+                Some("divisors") => Scaling::Divisors(Vec::deserialize(&parameters["divisors"]).map_err(|_| {
+                    ConfigError::invalid("divisors", "a list of numbers", parameters["divisors"].clone())
+                })?),
+                _ => return Err(ConfigError::RopeType(parameters.clone())),
+            };
         let theta = parameters["rope_theta"].as_f64().unwrap_or(theta);
         if theta > 0.0 {
             Ok(Self { theta, scaling })
         } else {
-            Err(format!("`rope_theta` must be positive; got {theta}"))
+            Err(ConfigError::invalid("rope_theta", "positive", theta))
         }
     }
 
-    /// Radians for each position, for each pair of a head's dimensions. Rounded to f32 where transformers rounds.
+    /// Returns the radians per position of each pair of a head's dimensions, rounded to f32 where transformers rounds.
     pub fn frequencies(&self, head_dim: usize) -> Vec<f32> {
         let base = |pair: usize| 1.0 / libm::pow(self.theta, f64::from((2 * pair) as f32 / head_dim as f32)) as f32;
         (0..head_dim / 2).map(|pair| self.scaled(pair, base(pair))).collect()

@@ -42,7 +42,7 @@ impl RowEdits {
         self.mask.get(id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 0)
     }
 
-    pub(super) fn apply(&self, logits: &mut [f32]) {
+    pub fn apply(&self, logits: &mut [f32]) {
         for (logits, &word) in logits.chunks_mut(32).zip(&self.mask).filter(|(_, word)| **word != u32::MAX) {
             for (bit, logit) in logits.iter_mut().enumerate() {
                 *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };

@@ -1,24 +1,27 @@
-//! From rows of logits to tokens and their logprobs.
+//! The rules by which rows of logits become tokens and logprobs. Each is stated once here, and every back end follows it.
+//!
+//! A back end supplies two operations on a row: it picks a token, and it reports the numbers that logprobs are made of.
 
+mod batched;
 mod collector;
-mod cutoffs;
-mod divergence;
 mod edits;
+mod layout;
+mod logprobs;
 mod noise;
-mod normalized;
-mod on_device;
 mod params;
-mod race;
-mod rows;
+mod report;
 mod sampler;
-#[cfg(test)]
-mod tests;
 mod verify;
 
-pub use collector::{Alternative, LogprobCollector, LogprobMode, LogprobSpec, PromptRow, TokenLogprobs};
-pub use divergence::{Divergence, DivergenceScratch};
-pub use on_device::{PickJob, Picked, Report, ReportJob, RowDevice, Source, decide_on, score_on};
+pub use batched::{BatchedRows, DevicePick, DeviceReportJob, PickJob, decide_batched};
+pub use collector::{LogprobCollector, PromptRow, RecordMismatch};
+pub use edits::RowEdits;
+pub use layout::{RowError, RowLayout};
+pub use logprobs::{Alternative, LogprobMode, LogprobSpec, TokenLogprobs};
+#[cfg(test)]
+pub use noise::NoiseKey;
+pub use noise::{BLOCK_TOKENS, Noise};
 pub use params::SamplingParams;
-pub use rows::{HostLogits, RowError, RowLayout};
-pub use sampler::RowSampler;
-pub use verify::{DecideTimes, Verdict, Verification, VerifyScratch};
+pub use report::{Distribution, RankedLogit, Report, ReportJob, Softmax};
+pub use sampler::{Pick, RowSampler};
+pub use verify::{DecideTimes, Verdict, Verification};

@@ -43,6 +43,21 @@ impl SamplingParams {
         self.temperature == 0.0
     }
 
+    /// Returns the first parameter that a sampler couldn't work with, and what it must be.
+    pub fn broken_rule(&self) -> Option<(&'static str, &'static str)> {
+        let rules = [
+            ("temperature", "at least 0", (0.0..=f32::MAX).contains(&self.temperature)),
+            ("top_k", "at least 1", self.top_k != Some(0)),
+            ("top_p", "above 0 and at most 1", self.top_p > 0.0 && self.top_p <= 1.0),
+            ("min_p", "from 0 to 1", (0.0..=1.0).contains(&self.min_p)),
+            ("repetition_penalty", "above 0", (f32::MIN_POSITIVE..=f32::MAX).contains(&self.repetition_penalty)),
+            ("frequency_penalty", "finite", self.frequency_penalty.is_finite()),
+            ("presence_penalty", "finite", self.presence_penalty.is_finite()),
+            ("logit_bias", "finite", self.logit_bias.iter().all(|(_, bias)| bias.is_finite())),
+        ];
+        rules.into_iter().find(|(.., holds)| !holds).map(|(name, wanted, _)| (name, wanted))
+    }
+
     pub(super) fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0 || self.frequency_penalty != 0.0 || self.presence_penalty != 0.0
     }

@@ -1,65 +1,34 @@
-//! Chooses one sequence's tokens, a row at a time.
+//! One sequence's sampling state: all that a back end needs, beside a row, to pick its next token.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::cutoffs;
 use super::edits::{Edit, RowEdits};
+use super::layout::RowError;
 use super::noise::NoiseKey;
 use super::params::SamplingParams;
-use super::race::{lead, race};
-use super::rows::{Row, RowError};
 use crate::grammar::Constraint;
-use crate::kernels::{self, Ranked};
 
 /// A lead of this many logits is as safe as any.
-pub(super) const MAX_LEAD: f32 = 8.0;
+const MAX_LEAD: f32 = 8.0;
 
-#[derive(Default)]
-pub struct SamplerScratch {
-    edits: RowEdits,
-    processed: Vec<f32>,
-    weights: Vec<f32>,
-    ranked: Vec<Ranked>,
-    ids: Vec<u32>,
-}
-
-/// A chosen token, with the row that decided it and the distribution that it was drawn from.
-pub struct Pick<'a> {
+#[derive(Clone, Copy)]
+pub struct Pick {
     pub token: u32,
-    /// How far another token's logit would have to rise for it to be picked. Zero unless the sampler is a fork.
+    /// Says how far another token's logit would have to rise for it to be picked. It is zero unless the sampler is a fork.
     pub lead: f32,
-    pub(super) raw: Row<'a>,
-    /// After bias and penalties.
-    pub(super) processed: Row<'a>,
-    /// None for a greedy pick.
-    pub(super) draw: Option<Draw<'a>>,
-}
-
-pub(super) struct Draw<'a> {
-    pub temperature: f32,
-    pub weights: &'a [f32],
-    /// Of all `weights`, cut or not.
-    pub total: f64,
-    /// The ids that passed the cutoffs, rising; none if no cutoff is on.
-    pub survivors: Option<&'a [u32]>,
-}
-
-pub enum Check<'a> {
-    Kept(Pick<'a>),
-    Replaced(Pick<'a>),
 }
 
 #[derive(Clone)]
 pub struct RowSampler {
-    pub(super) params: Arc<SamplingParams>,
-    pub(super) key: NoiseKey,
+    params: Arc<SamplingParams>,
+    key: NoiseKey,
     generated: usize,
     /// How often each token was generated; zero for one that is only in the prompt. Empty without penalties.
     counts: HashMap<u32, u32>,
     /// It sees only tokens that were picked, so a refused draft leaves nothing in it to roll back.
     constraint: Option<Constraint>,
-    pub(super) measures_lead: bool,
+    measures_lead: bool,
 }
 
 impl RowSampler {
@@ -72,7 +41,7 @@ impl RowSampler {
         Self { key, generated: 0, counts, params, constraint: None, measures_lead: false }
     }
 
-    pub fn under(self, constraint: Option<Constraint>) -> Self {
+    pub fn with_constraint(self, constraint: Option<Constraint>) -> Self {
         Self { constraint, ..self }
     }
 
@@ -95,30 +64,18 @@ impl RowSampler {
         self.params.ending_ids.contains(&token)
     }
 
-    /// Chooses the next token and moves past it.
-    pub fn pick<'a>(&mut self, raw: Row<'a>, scratch: &'a mut SamplerScratch) -> Result<Pick<'a>, RowError> {
-        let SamplerScratch { edits, processed, weights, ranked, ids } = scratch;
-        self.next_edits(raw.logits().len(), edits)?;
-        let processed = if edits.is_empty() { raw } else { raw.edited(processed, |logits| edits.apply(logits))? };
-        let mut pick = Pick { token: processed.argmax(ids), lead: 0.0, raw, processed, draw: None };
-        if !self.is_greedy() {
-            let temperature = self.params.temperature;
-            let total = processed.weigh(temperature, weights);
-            let cut = cutoffs::apply(&self.params, processed, (weights, total), ranked, ids);
-            let survivors = cut.then_some(&ids[..]);
-            pick.token = race(self.key.noise(), weights, survivors, pick.token);
-            if self.measures_lead {
-                // Past this, a weight is zero in f32.
-                let most = f64::from(MAX_LEAD / temperature).min(100.0);
-                pick.lead = lead(self.key.noise(), weights, survivors, pick.token, most) as f32 * temperature;
-            }
-            pick.draw = Some(Draw { temperature, weights, total, survivors });
-        } else if self.measures_lead {
-            kernels::top_k(processed.isa(), processed.logits(), 2, ranked);
-            pick.lead = ranked.get(1).map_or(MAX_LEAD, |second| (processed.peak() - second.value).min(MAX_LEAD));
-        }
-        self.advance(pick.token);
-        Ok(pick)
+    pub fn params(&self) -> &Arc<SamplingParams> {
+        &self.params
+    }
+
+    /// Names the noise of the next row.
+    pub fn noise_key(&self) -> NoiseKey {
+        self.key
+    }
+
+    /// Returns how far a pick's lead is to be measured, or `None` if it isn't wanted.
+    pub fn max_lead(&self) -> Option<f32> {
+        self.measures_lead.then_some(MAX_LEAD)
     }
 
     /// Moves past a token that its edits allow.
@@ -131,23 +88,12 @@ impl RowSampler {
         self.constraint.iter_mut().for_each(|constraint| constraint.advance(token));
     }
 
-    /// Picks as if there were no draft, so that the output can't depend on the drafter.
-    pub fn check<'a>(
-        &mut self,
-        row: Row<'a>,
-        draft: u32,
-        scratch: &'a mut SamplerScratch,
-    ) -> Result<Check<'a>, RowError> {
-        let pick = self.pick(row, scratch)?;
-        Ok(if pick.token == draft { Check::Kept(pick) } else { Check::Replaced(pick) })
-    }
-
-    /// For the next row.
-    pub(super) fn next_edits(&mut self, vocabulary: usize, out: &mut RowEdits) -> Result<(), RowError> {
+    /// Writes the mask, bias and penalties of the next row.
+    pub fn next_edits(&mut self, vocabulary: usize, out: &mut RowEdits) -> Result<(), RowError> {
         let (params, RowEdits { mask, edits }) = (&*self.params, out);
         mask.clear();
         if let Some(constraint) = &mut self.constraint {
-            constraint.write_mask(mask).map_err(RowError::Grammar)?;
+            constraint.write_mask(mask)?;
         }
         if let Some(allowed) = &params.allowed_ids {
             let mut bits = vec![0; vocabulary.div_ceil(32)];

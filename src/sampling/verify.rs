@@ -1,26 +1,13 @@
-//! One sequence's share of a verify batch: k drafts, k + 1 rows, and row i decides emitted token i.
+//! How drafts are kept. A sequence with k drafts has k + 1 rows, and row i decides emitted token i.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::collector::{CollectorScratch, LogprobCollector, PromptRow};
-use super::rows::{HostLogits, RowError};
-use super::sampler::{Check, RowSampler, SamplerScratch};
+use super::collector::LogprobCollector;
+use super::layout::RowError;
+use super::sampler::{Pick, RowSampler};
 
-/// A thread's buffers, and the time that it has spent.
-#[derive(Default)]
-pub struct VerifyScratch {
-    sampler: SamplerScratch,
-    collector: CollectorScratch,
-    pub times: DecideTimes,
-}
-
-impl VerifyScratch {
-    pub fn score(&mut self, logits: HostLogits, row: &mut PromptRow) {
-        row.score(logits, &mut self.collector);
-    }
-}
-
+/// How a back end's time on a batch of rows was divided.
 #[derive(Clone, Copy, Default)]
 pub struct DecideTimes {
     pub sample: Duration,
@@ -32,12 +19,13 @@ pub struct Verdict {
     /// The kept drafts, then the replacement of the first refused one or the token after the last.
     pub tokens: Vec<u32>,
     pub kept_drafts: usize,
-    /// Of the last pick.
+    /// The last pick's [`Pick::lead`].
     pub lead: f32,
-    /// Why the row after `tokens` decided nothing. It doesn't count if the reply ends before it.
+    /// Says why the row after `tokens` decided nothing. It doesn't count if the reply ends before that row.
     pub fault: Option<RowError>,
 }
 
+/// One sequence's share of a batch of logits.
 pub struct Verification<'a> {
     pub rows: Range<usize>,
     pub drafts: &'a [u32],
@@ -47,36 +35,32 @@ pub struct Verification<'a> {
 }
 
 impl Verification<'_> {
-    pub fn run(&mut self, logits: HostLogits, scratch: &mut VerifyScratch) {
+    /// Takes a pick from each row in turn, and keeps a draft only if it is that pick.
+    ///
+    /// `pick` is the back end's, and never sees a draft, so the output can't depend on the drafter. It is given the
+    /// collector too, to record the row's logprobs at once if that suits it.
+    pub fn run(
+        &mut self,
+        mut pick: impl FnMut(usize, &mut RowSampler, Option<&mut LogprobCollector>) -> Result<Pick, RowError>,
+    ) {
         assert_eq!(self.rows.len(), self.drafts.len() + 1);
-        *self.verdict = Verdict::default();
-        self.verdict.fault = self.decide_rows(logits, scratch).err();
-    }
-
-    fn decide_rows(&mut self, logits: HostLogits, scratch: &mut VerifyScratch) -> Result<(), RowError> {
-        for (index, row) in self.rows.clone().enumerate() {
-            let start = Instant::now();
-            let row = logits.row(row)?;
-            let (pick, kept) = match self.drafts.get(index) {
-                Some(&draft) => match self.sampler.check(row, draft, &mut scratch.sampler)? {
-                    Check::Kept(pick) => (pick, true),
-                    Check::Replaced(pick) => (pick, false),
-                },
-                None => (self.sampler.pick(row, &mut scratch.sampler)?, false),
+        let verdict = &mut *self.verdict;
+        *verdict = Verdict::default();
+        for row in self.rows.clone() {
+            let Pick { token, lead } = match pick(row, self.sampler, self.collector.as_deref_mut()) {
+                Ok(picked) => picked,
+                Err(fault) => {
+                    verdict.fault = Some(fault);
+                    break;
+                }
             };
-            self.verdict.tokens.push(pick.token);
-            self.verdict.lead = pick.lead;
-            let picked = Instant::now();
-            scratch.times.sample += picked - start;
-            if let Some(collector) = &mut self.collector {
-                collector.record(&pick, &mut scratch.collector);
-                scratch.times.logprobs += picked.elapsed();
-            }
-            if !kept {
+            self.sampler.advance(token);
+            verdict.tokens.push(token);
+            verdict.lead = lead;
+            if self.drafts.get(verdict.kept_drafts) != Some(&token) {
                 break;
             }
-            self.verdict.kept_drafts += 1;
+            verdict.kept_drafts += 1;
         }
-        Ok(())
     }
 }

@@ -12,7 +12,7 @@ pub fn cache_slot(pages: &[PageId], position: usize) -> usize {
     pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HeadShape {
     pub query_heads: usize,
     pub kv_heads: usize,
@@ -55,13 +55,12 @@ impl KvDtype {
     }
 }
 
+/// The shape of the keys and values of a group of attention layers.
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
     pub dtype: KvDtype,
     pub layers: usize,
     pub heads: HeadShape,
-    /// The width of the final state that each position keeps, so that it can be scored without recomputing it.
-    pub hidden: usize,
     pub pages: usize,
 }
 

@@ -71,6 +71,11 @@ impl<'a> StoredTensor<'a> {
         Self { interleaved_head: Some(head_rows), ..self }
     }
 
+    /// Returns the bytes in the order in which they are stored.
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
     pub fn row_bytes(&self, row: usize) -> &'a [u8] {
         let interleaved = |head: usize| row / head * head + row % (head / 2) * 2 + row % head / (head / 2);
         let size = self.encoding.bytes_for(self.columns);

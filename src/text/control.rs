@@ -5,11 +5,11 @@
 
 use std::collections::HashSet;
 
-use aho_corasick::{AhoCorasick, Match, MatchKind};
+use aho_corasick::{AhoCorasick, BuildError, Match, MatchKind};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Map, Value};
 
-use super::template::Chat;
+use super::chat::{Chat, ChatError};
 
 /// Bounds the memory that marks take.
 const MAX_MARKS: usize = 1 << 20;
@@ -36,7 +36,7 @@ pub struct ControlTokens {
 }
 
 impl ControlTokens {
-    pub(super) fn new(tokenizer: &tokenizers::Tokenizer) -> Result<Self, String> {
+    pub(super) fn new(tokenizer: &tokenizers::Tokenizer) -> Result<Self, BuildError> {
         let added: Vec<_> =
             tokenizer.get_added_tokens_decoder().into_iter().filter(|(_, token)| !token.content.is_empty()).collect();
         // Some fine-tunes don't declare their turn markers special. Reasoning markers belong in a replayed reply.
@@ -51,7 +51,7 @@ impl ControlTokens {
             .match_kind(MatchKind::LeftmostLongest)
             .build(added.iter().map(|(_, token)| &token.content));
         Ok(Self {
-            added: matcher.map_err(|error| error.to_string())?,
+            added: matcher?,
             is_control: added.iter().map(|(_, token)| controls(token)).collect(),
             ids: control_tokens().map(|(id, _)| *id).collect(),
             openers: openers.into_iter().collect(),
@@ -67,7 +67,11 @@ impl ControlTokens {
     }
 
     /// Exactly what `render` gives, unless a control token in that came from a message or a variable.
-    pub fn guard(&self, chat: Chat, render: impl Fn(Chat) -> Result<String, String>) -> Result<PromptText, String> {
+    pub fn guard(
+        &self,
+        chat: Chat,
+        render: impl Fn(Chat) -> Result<String, ChatError>,
+    ) -> Result<PromptText, ChatError> {
         // Letters and digits pass through a template's filters, and a client can't guess these.
         let mark = Alphanumeric.sample_string(&mut rand::rng(), MARK_BYTES);
         let mut marker = Marker { tokens: self, mark: &mark, count: 0 };
@@ -77,7 +81,7 @@ impl ControlTokens {
             ..chat
         };
         if marker.count > MAX_MARKS {
-            return Err(format!("more than {MAX_MARKS} of their characters could begin a control token"));
+            return Err(ChatError::TooManyMarks(MAX_MARKS));
         }
         let plain = render(chat)?;
         if marker.count == 0 {

@@ -1,5 +1,6 @@
 //! Between text and tokens.
 
+mod chat;
 mod control;
 mod python_json;
 mod stop_strings;
@@ -9,10 +10,11 @@ mod token_bytes;
 mod tokenizer;
 mod utf8;
 
+pub use chat::Chat;
 pub use control::PromptText;
 pub use python_json::python_style_json;
 pub use stop_strings::{StopMatcher, StopStrings};
-pub use template::{Chat, ChatTemplate};
+pub use template::ChatTemplate;
 pub use thinking::{Part, Stage, Thinking};
 pub use token_bytes::TokenBytes;
 pub use tokenizer::Tokenizer;

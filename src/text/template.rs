@@ -8,6 +8,7 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
+use super::chat::{Chat, ChatError};
 use super::python_json::tojson;
 use super::tokenizer::Tokenizer;
 use crate::checkpoint::{Checkpoint, LoadError};
@@ -15,16 +16,6 @@ use crate::checkpoint::{Checkpoint, LoadError};
 const NAME: &str = "chat template";
 /// Instructions for one rendering: ample for thousands of messages, and an end to a loop that has none.
 const FUEL: u64 = 50_000_000;
-
-#[derive(Clone, Default)]
-pub struct Chat {
-    pub messages: Vec<Value>,
-    pub add_generation_prompt: bool,
-    /// Leaves the last message open, for the model to go on with.
-    pub continue_final_message: bool,
-    /// Further variables for the template.
-    pub variables: Map<String, Value>,
-}
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
@@ -82,14 +73,14 @@ impl ChatTemplate {
         &self.identity
     }
 
-    pub fn render(&self, chat: Chat) -> Result<String, String> {
+    pub fn render(&self, chat: Chat) -> Result<String, ChatError> {
         // Private-use characters, which no template treats specially.
         const CUT_HERE: &str = "\u{f8f0}\u{f8f1}\u{f8f2}";
         let Chat { mut messages, add_generation_prompt, continue_final_message, variables } = chat;
         if continue_final_message {
             match messages.last_mut().map(|message| &mut message["content"]) {
                 Some(Value::String(content)) => content.extend([CUT_HERE, " "]),
-                _ => return Err("the final message has no text to continue".to_owned()),
+                _ => return Err(ChatError::NothingToContinue),
             }
         }
         let mut context = self.named_tokens.clone();
@@ -97,12 +88,11 @@ impl ChatTemplate {
         context.extend(variables);
         context.insert("messages".to_owned(), messages.into());
         context.insert("add_generation_prompt".to_owned(), add_generation_prompt.into());
-        let rendered = self.environment.get_template(NAME).and_then(|template| template.render(Serde(&context)));
-        let rendered = rendered.map_err(|error| error.detail().map_or_else(|| error.to_string(), str::to_owned))?;
+        let rendered = self.environment.get_template(NAME)?.render(Serde(&context))?;
         if !continue_final_message {
             return Ok(rendered);
         }
-        let (open, after) = rendered.rsplit_once(CUT_HERE).ok_or("the template drops the final message")?;
+        let (open, after) = rendered.rsplit_once(CUT_HERE).ok_or(ChatError::FinalMessageDropped)?;
         // A template that trims the marker's space would have trimmed the message's own.
         Ok(if after.starts_with(' ') { open } else { open.trim_end() }.to_owned())
     }

@@ -13,6 +13,10 @@ use crate::checkpoint::{Checkpoint, LoadError};
 
 const FILE: &str = "tokenizer.json";
 
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct TokenizerError(tokenizers::Error);
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     bytes: Arc<TokenBytes>,
@@ -37,16 +41,16 @@ impl Tokenizer {
         Ok(Self { inner, bytes: Arc::new(bytes), controls, settings, digest: xxh3_128(json.as_bytes()) })
     }
 
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(|error| error.to_string())?;
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TokenizerError> {
+        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(TokenizerError)?;
         Ok(encoding.get_ids().to_vec())
     }
 
-    pub fn encode_prompt(&self, prompt: &PromptText, add_special_tokens: bool) -> Result<Vec<u32>, String> {
+    pub fn encode_prompt(&self, prompt: &PromptText, add_special_tokens: bool) -> Result<Vec<u32>, TokenizerError> {
         if prompt.typed.is_empty() {
             return self.encode(&prompt.text, add_special_tokens);
         }
-        self.encode_guarded(prompt, add_special_tokens).map_err(|error| error.to_string())
+        self.encode_guarded(prompt, add_special_tokens).map_err(TokenizerError)
     }
 
     /// The library's own pipeline, less the control tokens that were typed.
@@ -103,8 +107,8 @@ impl Tokenizer {
     }
 
     /// As transformers decodes, special tokens included.
-    pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
-        self.inner.decode(ids, false).map_err(|error| error.to_string())
+    pub fn decode(&self, ids: &[u32]) -> Result<String, TokenizerError> {
+        self.inner.decode(ids, false).map_err(TokenizerError)
     }
 
     pub fn bytes(&self) -> &Arc<TokenBytes> {

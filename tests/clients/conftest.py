@@ -1,6 +1,7 @@
 """Servers on free loopback ports, which end with the tests."""
 
 import os
+import select
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,16 @@ import pytest
 BINARY = os.environ["VERIROW_BINARY"]
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A start may include a download.
+START_SECONDS = 300
+
+
+def first_line(process: subprocess.Popen[str]) -> str:
+    """Returns an empty string if the process ends without a line."""
+    if not select.select([process.stdout], [], [], START_SECONDS)[0]:
+        process.kill()
+        pytest.fail(f"gave up waiting for the first line of {process.args}")
+    return process.stdout.readline()
 
 
 @contextmanager
@@ -18,7 +29,7 @@ def serving(model: str, *flags: str) -> Iterator[str]:
     command = [BINARY, "serve", "--port", "0", "--model", model, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            yield server.stdout.readline().split()[-1]
+            yield first_line(server).split()[-1]
         finally:
             server.kill()
 

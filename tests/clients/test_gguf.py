@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import pytest
 import tokenizers
-from conftest import BINARY, FIXTURES, MODEL, serving
+from conftest import BINARY, FIXTURES, MODEL, first_line, serving
 from gguf import GGMLQuantizationType as Type
 from gguf_writer import Encoder, all_as, read_tensors, write
 from huggingface_hub import hf_hub_download
@@ -168,11 +168,11 @@ def test_a_cut_file_is_refused_and_a_damaged_one_never_panics(tmp_path: Path) ->
         path.write_bytes(damaged)
         command = [BINARY, "serve", "--port", "0", "--model", path]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
-            line = server.stdout.readline()
+            line = first_line(server)
             if " INFO " in line:
                 server.kill()
                 continue
             assert line.startswith("error: ") and len(line) < 1100 and "panic" not in line, line
-            assert not server.stdout.read() and server.wait() == 1
+            assert not server.stdout.read() and server.wait(timeout=60) == 1
             refused += 1
     assert refused > 75

@@ -34,7 +34,7 @@ impl Run {
 
     fn new(file: &str, content: &str, reference: &TempDir, candidate: impl AsRef<OsStr>, flags: &str) -> Self {
         let (run, mut command) = Self::command(file, content.as_bytes(), reference, candidate, flags);
-        let output = command.output().unwrap();
+        let output = output_of(&mut command);
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         run
     }

@@ -242,12 +242,12 @@ fn a_missing_library_an_old_gpu_a_wrong_result_and_no_memory_each_say_so() {
     for (present, missing, name) in
         [("libcuda.so", "libnvrtc", "NVRTC (lib"), ("libnvrtc.so", "libcuda.", "the NVIDIA driver (lib")]
     {
-        let installed = std::process::Command::new("/sbin/ldconfig").arg("-p").output().map(|found| found.stdout);
-        if !String::from_utf8_lossy(&installed.unwrap_or_default()).contains(missing) {
+        let installed = output_of(std::process::Command::new("sh").args(["-c", "/sbin/ldconfig -p"])).stdout;
+        if !String::from_utf8_lossy(&installed).contains(missing) {
             let half = tempfile::tempdir().unwrap();
             std::fs::copy(SHIM_FOLDER.join(present), half.path().join(present)).unwrap();
             let mut start = command("acme/never-downloaded", "--device cuda");
-            let message = start.env("LD_LIBRARY_PATH", half.path()).output().unwrap();
+            let message = output_of(start.env("LD_LIBRARY_PATH", half.path()));
             let (code, message) = (message.status.code(), String::from_utf8(message.stderr).unwrap());
             assert!(
                 code == Some(1) && message.lines().count() == 1 && message.contains(&format!("could not find {name}")),

@@ -50,7 +50,7 @@ fn a_client_that_trickles_or_stops_reading_times_out_and_delays_nobody() {
     let server = Server::start(folder.path(), "--client-timeout 2 --max-logprob-cells 1000000000");
     let silent = server.send_raw("");
     let mut second_head = server.send_raw("GET /health HTTP/1.1\r\n\r\n");
-    second_head.peek(&mut [0]).unwrap();
+    second_head.peek(&mut [0]).expect("the first reply comes");
     std::io::Write::write_all(&mut second_head, b"GET /hea").unwrap();
     let half_body = server.send_raw("POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{");
     let params = json!({"max_tokens": 199_000, "ignore_eos": true, "logprobs": 265, "n": 4});
@@ -77,9 +77,9 @@ fn a_stop_signal_turns_readiness_off_and_finishes_what_was_accepted() {
             format!("POST {COMPLETIONS} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
         // Its body is held back, so that it can't finish before the signal.
         let mut accepted = server.send_raw(&format!("GET /v1/models HTTP/1.1\r\n\r\n{head}"));
-        accepted.peek(&mut [0]).unwrap();
+        accepted.peek(&mut [0]).expect("the first reply comes");
         server.signal(name);
-        while server.get("/health").0 == 200 {}
+        wait_until("/health to turn unready", || server.get("/health").0 != 200);
         let (status, reply) = server.try_post(COMPLETIONS, &json!({"prompt": "abc"}));
         assert_eq!((status, &reply["error"]["code"]), (503, &json!("shutting_down")));
         std::io::Write::write_all(&mut accepted, body.as_bytes()).unwrap();

@@ -65,7 +65,7 @@ fn one_key_and_a_port_for_metrics() {
     server.key = Some("sk-1");
     assert_eq!(server.get("/metrics").0, 404);
     server.post(COMPLETIONS, &short());
-    let line = server.greeting.find_map(|line| Some(line.unwrap().strip_prefix("Metrics are at http://")?.to_owned()));
+    let line = server.greeting.find_map(|line| Some(line.strip_prefix("Metrics are at http://")?.to_owned()));
     server.address = line.unwrap().replace("/metrics", "");
     server.wait_for_metric("verirow_tenant_requests_total", &["\"default\"", "\"ok\""], 1.0);
     assert_eq!([server.get("/v1/models").0, server.get("/health").0], [404, 200]);
@@ -182,12 +182,10 @@ fn a_tenants_memory_is_bounded_and_comes_back() {
     server.key = TWO;
     let head = "POST /tokenize HTTP/1.1\r\nAuthorization: Bearer abc\r\nContent-Length: 9000000\r\n\r\n";
     // It is refused itself if it passes the limit while a short request is in flight, and then tries again.
-    let hoarder = loop {
+    let hoarder = wait_for("a hoarded body to shut its tenant out", || {
         let hoarder = server.send_raw(&format!("{head}{}", " ".repeat(2 << 20)));
-        if (0..100).any(|_| server.try_post(COMPLETIONS, &short()).0 != 200) {
-            break hoarder;
-        }
-    };
+        (0..100).any(|_| server.try_post(COMPLETIONS, &short()).0 != 200).then_some(hoarder)
+    });
     assert!(
         server.try_post(COMPLETIONS, &short()).1["error"]["message"].as_str().unwrap().contains("--tenant-memory-mib")
     );
@@ -195,7 +193,7 @@ fn a_tenants_memory_is_bounded_and_comes_back() {
     server.post(COMPLETIONS, &short());
     drop(hoarder);
     server.key = TWO;
-    while server.try_post(COMPLETIONS, &short()).0 == 429 {}
+    wait_until("the hoarded memory to come back", || server.try_post(COMPLETIONS, &short()).0 != 429);
     // Alone, a request may take more.
     server.post(GENERATE, &json!({"token_ids": [97], "sampling_params": {"max_tokens": 400, "logprobs": 265}}));
 }
@@ -205,7 +203,7 @@ fn listening_beyond_loopback_without_keys_is_warned_of() {
     let empty = tempfile::tempdir().unwrap();
     for (flags, warns) in [("--host 0.0.0.0", true), ("--host 0.0.0.0 --api-key k", false), ("", false)] {
         // It has no model, and so never serves.
-        let output = command(empty.path(), flags).env("VERIROW_LOG", "warn").output().unwrap();
+        let output = output_of(command(empty.path(), flags).env("VERIROW_LOG", "warn"));
         assert_eq!(String::from_utf8_lossy(&output.stderr).contains("without keys"), warns);
     }
 }

@@ -3,7 +3,7 @@
 use super::driver::{Allocation, DeviceAddress};
 use super::stream::{Arguments, Buffer, Stream};
 use crate::backend::staging::Staging;
-use crate::backend::{Attention, BackendError, Result};
+use crate::backend::{AttentionOp, BackendError, CACHE_MEMORY, Result};
 use crate::tensor::{Batch, KvDtype, KvShape, PAGE_TOKENS, PageId};
 
 /// As in the kernels.
@@ -43,19 +43,23 @@ impl Pass {
     }
 }
 
-pub struct CudaCache {
+pub struct CudaStates {
+    pub values: Allocation,
+    pub width: usize,
+}
+
+pub struct CudaKvPages {
     pages: Allocation,
-    pub states: Allocation,
     pub shape: KvShape,
 }
 
-impl CudaCache {
+impl CudaKvPages {
     fn page_words(KvShape { layers, heads, dtype, .. }: KvShape) -> usize {
         layers * 2 * heads.kv_width() * PAGE_TOKENS * dtype.bytes() / 4
     }
 
     pub fn bytes_per_token(shape: KvShape) -> usize {
-        4 * (Self::page_words(shape) / PAGE_TOKENS + shape.hidden)
+        4 * Self::page_words(shape) / PAGE_TOKENS
     }
 
     pub fn new(stream: &Stream, shape: KvShape) -> Result<Self> {
@@ -66,10 +70,10 @@ impl CudaCache {
                 "--device cuda has no kernels for a head_dim of {size}, {wanted}"
             )));
         }
-        let allocate = |words: usize| {
-            stream.gpu.allocate(words.saturating_mul(shape.pages), "the KV cache (lower --kv-cache-tokens)")
-        };
-        Ok(Self { pages: allocate(Self::page_words(shape))?, states: allocate(PAGE_TOKENS * shape.hidden)?, shape })
+        Ok(Self {
+            pages: stream.gpu.allocate(Self::page_words(shape).saturating_mul(shape.pages), CACHE_MEMORY)?,
+            shape,
+        })
     }
 
     pub fn copy_page(&self, from: PageId, to: PageId) -> Result<()> {
@@ -81,7 +85,7 @@ impl CudaCache {
         &self,
         stream: &mut Stream,
         pass: &mut Pass,
-        spec: Attention<Allocation>,
+        spec: AttentionOp<Allocation>,
         rows: usize,
         [qkv, output]: [DeviceAddress; 2],
     ) -> Result<()> {

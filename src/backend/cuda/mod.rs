@@ -13,8 +13,8 @@ use driver::Gpu;
 pub use ops::CudaBackend;
 use stream::Stream;
 
+use super::cpu::Isa;
 use super::{BackendError, Result};
-use crate::kernels::Isa;
 
 /// The first with bf16 on its tensor cores.
 const LEAST_CAPABILITY: i32 = 80;

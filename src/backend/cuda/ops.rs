@@ -1,14 +1,16 @@
 //! The back end's ops as launches.
 
-use super::cache::{CudaCache, Pass};
+use std::time::{Duration, Instant};
+
+use super::cache::{CudaKvPages, CudaStates, Pass};
 use super::driver::{Allocation, DeviceAddress};
 use super::matrix::CudaMatrix;
 use super::sampler::{DeviceRows, SamplerBuffers};
 use super::stream::{Arguments, Buffer, Stream};
+use crate::backend::cpu::{HostLogits, Isa};
 use crate::backend::staging::Staging;
-use crate::backend::{Attention, Backend, BackendError, DeviceTraffic, Result};
-use crate::kernels::Isa;
-use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowError, RowLayout, Verification, decide_on, score_on};
+use crate::backend::{AttentionOp, Backend, BackendError, CACHE_MEMORY, DeviceTraffic, Result};
+use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification, decide_batched};
 use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
 
 /// Left for a step's buffers and for graphs.
@@ -65,12 +67,13 @@ impl CudaBackend {
         }
     }
 
-    /// Fails if the pass that was to make `logits` did.
-    fn check(&mut self, CudaLogits(logits): &CudaLogits, layout: RowLayout) -> Result<()> {
+    /// Waits for the pass that makes `logits`, and fails if that pass did.
+    fn finish_pass(&mut self, CudaLogits(logits): &CudaLogits, layout: RowLayout) -> Result<()> {
         if let Some(fault) = self.fault.take() {
             self.stream.discard();
             return Err(fault);
         }
+        self.stream.gpu.wait()?;
         let (rows, stride) = (logits.rows, layout.stride());
         if logits.width == stride {
             Ok(())
@@ -80,7 +83,7 @@ impl CudaBackend {
     }
 
     fn rows<'a>(&'a mut self, logits: &CudaLogits, layout: RowLayout) -> Result<DeviceRows<'a>> {
-        self.check(logits, layout)?;
+        self.finish_pass(logits, layout)?;
         let (logits, rows) = (logits.0.buffer.address(), logits.0.rows);
         Ok(DeviceRows { stream: &mut self.stream, buffers: &mut self.sampler, logits, rows, layout })
     }
@@ -91,7 +94,8 @@ impl Backend for CudaBackend {
     type Vector = Allocation;
     type Rows = CudaRows;
     type Logits = CudaLogits;
-    type Cache = CudaCache;
+    type KvPages = CudaKvPages;
+    type States = CudaStates;
 
     fn kind(&self) -> String {
         self.kind.clone()
@@ -123,19 +127,23 @@ impl Backend for CudaBackend {
         vector.write(0, bytemuck::cast_slice(&values)).map(|()| vector)
     }
 
-    fn cache_bytes_per_token(shape: KvShape) -> usize {
-        CudaCache::bytes_per_token(shape)
+    fn kv_bytes_per_token(shape: KvShape) -> usize {
+        CudaKvPages::bytes_per_token(shape)
     }
 
-    fn new_cache(&mut self, shape: KvShape) -> Result<CudaCache> {
-        CudaCache::new(&self.stream, shape)
+    fn new_kv_pages(&mut self, shape: KvShape) -> Result<CudaKvPages> {
+        CudaKvPages::new(&self.stream, shape)
     }
 
-    fn copy_page(&mut self, cache: &mut CudaCache, from: PageId, to: PageId) {
+    fn new_states(&mut self, width: usize, slots: usize) -> Result<CudaStates> {
+        Ok(CudaStates { values: self.stream.gpu.allocate(width.saturating_mul(slots), CACHE_MEMORY)?, width })
+    }
+
+    fn copy_page(&mut self, cache: &mut CudaKvPages, from: PageId, to: PageId) {
         self.op(|_| cache.copy_page(from, to));
     }
 
-    fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Allocation) {
+    fn begin_pass(&mut self, batch: &Batch, rope_frequencies: &Allocation) {
         self.stream.discard();
         self.op(|this| this.pass.begin(&mut this.stream, batch, rope_frequencies.address));
     }
@@ -187,10 +195,10 @@ impl Backend for CudaBackend {
 
     fn attend(
         &mut self,
-        spec: Attention<Allocation>,
+        spec: AttentionOp<Allocation>,
         _: &Batch,
         qkv: &mut CudaRows,
-        cache: &mut CudaCache,
+        cache: &mut CudaKvPages,
         out: &mut CudaRows,
     ) {
         self.op(|Self { stream, pass, .. }| {
@@ -199,30 +207,27 @@ impl Backend for CudaBackend {
         });
     }
 
-    fn store_states(&mut self, states: &CudaRows, _: &Batch, cache: &mut CudaCache) {
+    fn store_states(&mut self, rows: &CudaRows, _: &Batch, states: &mut CudaStates) {
         self.op(|Self { stream, pass, .. }| {
-            let pointers = [states.buffer.address(), cache.states.address, pass.slots()];
-            states.launch_each(stream, "move_states", &Arguments::new(&pointers, &[states.width, 1]));
+            let pointers = [rows.buffer.address(), states.values.address, pass.slots()];
+            rows.launch_each(stream, "move_states", &Arguments::new(&pointers, &[rows.width, 1]));
             Ok(())
         });
     }
 
-    fn load_states(&mut self, cache: &mut CudaCache, slots: &[usize], out: &mut CudaRows) {
+    fn load_states(&mut self, states: &CudaStates, slots: &[usize], out: &mut CudaRows) {
         self.op(|Self { stream, head_slots, .. }| {
-            let (output, slots) = (
-                out.reshape(stream, slots.len(), cache.shape.hidden)?,
-                Vec::from_iter(slots.iter().map(|&slot| slot as u32)),
-            );
-            let pointers = [output, cache.states.address, head_slots.on_device(stream, &slots)?.address];
+            let output = out.reshape(stream, slots.len(), states.width)?;
+            let slots = Vec::from_iter(slots.iter().map(|&slot| slot as u32));
+            let pointers = [output, states.values.address, head_slots.on_device(stream, &slots)?.address];
             out.launch_each(stream, "move_states", &Arguments::new(&pointers, &[out.width, 0]));
             Ok(())
         });
     }
 
-    /// This ends every pass. Waiting here keeps its time apart from the sampler's, and frees its lists for the next.
     fn project_logits(&mut self, input: &CudaRows, head: &CudaMatrix, out: &mut CudaLogits) {
         self.project(input, head, &mut out.0);
-        self.op(|Self { stream, .. }| stream.flush().and_then(|()| stream.gpu.wait()));
+        self.op(|Self { stream, .. }| stream.flush());
     }
 
     fn decide(
@@ -231,15 +236,17 @@ impl Backend for CudaBackend {
         layout: RowLayout,
         sequences: &mut [Verification],
     ) -> Result<DecideTimes> {
-        decide_on(&mut self.rows(logits, layout)?, sequences)
+        decide_batched(&mut self.rows(logits, layout)?, sequences)
     }
 
-    fn score(&mut self, logits: &CudaLogits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<()> {
-        score_on(&mut self.rows(logits, layout)?, rows)
+    fn score(&mut self, logits: &CudaLogits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration> {
+        let (mut device_rows, start) = (self.rows(logits, layout)?, Instant::now());
+        device_rows.score(rows)?;
+        Ok(start.elapsed())
     }
 
     fn stage<'a>(&'a mut self, logits: &'a CudaLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
-        self.check(logits, layout)?;
+        self.finish_pass(logits, layout)?;
         let CudaRows { buffer, rows, width } = &logits.0;
         let words = self.staged_rows.on_host(&mut self.stream, buffer, rows * width)?;
         Ok(HostLogits::new(self.isa, bytemuck::cast_slice(words), *rows, layout)?)

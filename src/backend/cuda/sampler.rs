@@ -2,10 +2,13 @@
 
 use super::driver::DeviceAddress;
 use super::stream::{Arguments, Buffer, Stream};
+use crate::backend::cpu::Ranked;
 use crate::backend::staging::Staging;
 use crate::backend::{BackendError, Result};
-use crate::kernels::Ranked;
-use crate::sampling::{PickJob, Picked, Report, ReportJob, RowDevice, RowError, RowLayout, Source};
+use crate::sampling::{
+    BatchedRows, DevicePick, DeviceReportJob, Distribution, Pick, PickJob, PromptRow, RankedLogit, Report, RowError,
+    RowLayout,
+};
 
 /// The sizes of the kernels' structs, in words.
 const PICK_JOB: usize = 20;
@@ -38,7 +41,17 @@ impl DeviceRows<'_> {
         if row < self.rows { Ok(row as u32) } else { Err(RowError::NoSuchRow { row, rows: self.rows }.into()) }
     }
 
-    /// A block for each of `count` jobs.
+    pub fn score(&mut self, rows: &mut [PromptRow]) -> Result<()> {
+        let jobs: Vec<_> =
+            rows.iter().map(|row| DeviceReportJob { job: row.job(), row: row.row, picked: None }).collect();
+        let reports = self.report(&jobs)?;
+        for (row, report) in rows.iter_mut().zip(reports) {
+            row.record(if report.peak.is_finite() { Ok(report) } else { Err(RowError::NotFinite) });
+        }
+        Ok(())
+    }
+
+    /// Launches `kernel` with a block for each of `count` jobs, and returns their results.
     fn run(&mut self, kernel: &str, count: usize, jobs: &[u32], result_words: usize) -> Result<&[u32]> {
         if count == 0 {
             return Ok(&[]);
@@ -59,17 +72,17 @@ impl DeviceRows<'_> {
     }
 }
 
-impl RowDevice for DeviceRows<'_> {
+impl BatchedRows for DeviceRows<'_> {
     type Error = BackendError;
 
     fn vocabulary(&self) -> usize {
         self.layout.vocabulary()
     }
 
-    fn pick(&mut self, jobs: &[PickJob]) -> Result<Vec<std::result::Result<Picked, RowError>>> {
+    fn pick(&mut self, jobs: &[PickJob]) -> Result<Vec<std::result::Result<DevicePick, RowError>>> {
         let (mut words, mut edited) = (vec![0; jobs.len() * PICK_JOB], 0);
         self.buffers.edited_rows.clear();
-        for (index, PickJob { row, params, edits, noise_key, most_lead }) in jobs.iter().enumerate() {
+        for (index, PickJob { row, params, edits, noise_key, max_lead }) in jobs.iter().enumerate() {
             let edited_row = if edits.is_empty() { NONE } else { edited };
             edited += u32::from(!edits.is_empty());
             self.buffers.edited_rows.push(edited_row);
@@ -86,19 +99,18 @@ impl RowDevice for DeviceRows<'_> {
             let top_k = params.top_k.filter(|&k| k < self.vocabulary()).unwrap_or(0) as u32;
             let job = [
                 &bytemuck::cast::<f64, [u32; 2]>(params.top_p)[..],
-                &bytemuck::cast::<[u8; 32], [u32; 8]>(*noise_key),
+                &bytemuck::cast::<[u8; 32], [u32; 8]>(noise_key.bytes()),
                 &[self.checked(*row)?, edited_row, mask_at, edits_at, edits.edits.len() as u32, top_k],
-                &[params.temperature, params.min_p, most_lead.unwrap_or(0.0), 0.0].map(f32::to_bits),
+                &[params.temperature, params.min_p, max_lead.unwrap_or(0.0), 0.0].map(f32::to_bits),
             ];
             words[index * PICK_JOB..][..PICK_JOB].copy_from_slice(&job.concat());
         }
         self.stream.reserve(&mut self.buffers.edited, edited as usize * self.layout.vocabulary())?;
         let read = |&[status, token, survivors, floor, lead]: &[u32; PICKED]| match status {
-            0 => Ok(Picked {
-                token,
+            0 => Ok(DevicePick {
+                pick: Pick { token, lead: f32::from_bits(lead) },
                 survivors: survivors as usize,
                 floor: f32::from_bits(floor),
-                lead: f32::from_bits(lead),
             }),
             1 => Err(RowError::NotFinite),
             _ => Err(RowError::NothingAllowed),
@@ -106,38 +118,45 @@ impl RowDevice for DeviceRows<'_> {
         Ok(self.run("pick", jobs.len(), &words, jobs.len() * PICKED)?.as_chunks().0.iter().map(read).collect())
     }
 
-    fn report(&mut self, jobs: &[ReportJob]) -> Result<Vec<Report>> {
-        let (mut words, mut starts, mut result_words) = (vec![0; jobs.len() * REPORT_JOB], Vec::new(), 0);
-        for (index, &ReportJob { source, token, temperature, floor, top, named_ids }) in jobs.iter().enumerate() {
-            let (row, is_edited) = match source {
-                Source::Row(row) => (self.checked(row)?, 0),
-                Source::Edited(pick) => (self.buffers.edited_rows[pick], 1),
+    fn report(&mut self, jobs: &[DeviceReportJob]) -> Result<Vec<Report>> {
+        let (mut words, mut planned, mut result_words) = (vec![0; jobs.len() * REPORT_JOB], Vec::new(), 0);
+        for (index, DeviceReportJob { job, row, picked }) in jobs.iter().enumerate() {
+            let picked = picked.filter(|_| job.distribution != Distribution::Raw);
+            let edited_row = picked.map(|(pick, _)| self.buffers.edited_rows[pick]).filter(|&row| row != NONE);
+            let (floor, possible) = match (job.distribution, picked) {
+                (Distribution::Drawn { .. }, Some((_, picked))) => (picked.floor, picked.survivors),
+                _ => (f32::MIN, self.vocabulary()),
             };
-            let top = top.min(self.vocabulary());
-            let [named_at, named, report_at] = [words.len(), named_ids.len(), result_words].map(|count| count as u32);
-            let job =
-                [row, is_edited, token, top as u32, named_at, named, report_at, temperature.to_bits(), floor.to_bits()];
-            words[index * REPORT_JOB..][..REPORT_JOB].copy_from_slice(&job);
-            words.extend(named_ids);
-            starts.push(result_words);
-            result_words += REPORT + 2 * (named_ids.len() + top);
+            let (row, top) = (edited_row.map_or_else(|| self.checked(*row), Ok)?, job.top.min(possible));
+            let counts = [top, words.len(), job.named_ids.len(), result_words].map(|count| count as u32);
+            let floats = [job.distribution.temperature(), floor].map(f32::to_bits);
+            let fields = [&[row, edited_row.is_some().into(), job.token][..], &counts, &floats].concat();
+            words[index * REPORT_JOB..][..REPORT_JOB].copy_from_slice(&fields);
+            words.extend(job.named_ids);
+            planned.push((result_words, job.named_ids.len(), floor));
+            result_words += REPORT + 2 * (job.named_ids.len() + top);
         }
         let results = self.run("report", jobs.len(), &words, result_words)?;
-        let read = |(job, start): (&ReportJob, usize)| {
-            let (&[low, high, peak, listed, logit, rank], rest) =
-                results[start..].split_first_chunk().expect("a whole report");
-            let (named, top) = rest.as_chunks::<2>().0.split_at(job.named_ids.len());
-            Report {
-                total: bytemuck::cast([low, high]),
-                peak: f32::from_bits(peak),
-                chosen: (f32::from_bits(logit), rank),
-                named: named.iter().map(|&[logit, rank]| (f32::from_bits(logit), rank)).collect(),
-                top: top[..listed as usize]
-                    .iter()
-                    .map(|&[id, logit]| Ranked { id, value: f32::from_bits(logit) })
-                    .collect(),
-            }
-        };
-        Ok(jobs.iter().zip(starts).map(read).collect())
+        Ok(planned.into_iter().map(|(start, named, floor)| read_report(&results[start..], named, floor)).collect())
+    }
+}
+
+/// Reads the report at the start of `words`. It names `named` tokens, and those below `floor` are impossible.
+fn read_report(words: &[u32], named: usize, floor: f32) -> Report {
+    let (&[low, high, peak, listed, logit, rank], rest) = words.split_first_chunk().expect("a whole report");
+    let (named, top) = rest.as_chunks::<2>().0.split_at(named);
+    let ranked_logit = |&[logit, rank]: &[u32; 2]| {
+        let logit = f32::from_bits(logit);
+        RankedLogit { logit: if logit >= floor { logit } else { f32::NEG_INFINITY }, rank }
+    };
+    let mut top: Vec<_> =
+        top[..listed as usize].iter().map(|&[id, logit]| Ranked { id, value: f32::from_bits(logit) }).collect();
+    top.sort_unstable_by_key(Ranked::order);
+    Report {
+        peak: f32::from_bits(peak),
+        total: bytemuck::cast([low, high]),
+        chosen: ranked_logit(&[logit, rank]),
+        named: named.iter().map(ranked_logit).collect(),
+        top: top.into_iter().map(|Ranked { id, value }| (id, value)).collect(),
     }
 }

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Attention, Backend, BackendError, CpuBackend, Result};
-use crate::kernels::Isa;
+use crate::backend::cpu::{CpuBackend, Isa, SamplerWorker};
+use crate::backend::{AttentionOp, Backend, BackendError, Result};
 use crate::sampling::{
     LogprobCollector, LogprobMode, LogprobSpec, RowLayout, RowSampler, SamplingParams, Verdict, Verification,
-    VerifyScratch,
 };
 use crate::tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, PAGE_TOKENS, PageId, StoredTensor};
 
@@ -33,7 +32,8 @@ struct Sample<B: Backend> {
     norm: B::Vector,
     head_norms: [B::Vector; 2],
     frequencies: B::Vector,
-    cache: B::Cache,
+    cache: B::KvPages,
+    states: B::States,
     rows: [B::Rows; 3],
     logits: B::Logits,
 }
@@ -75,7 +75,8 @@ impl<B: Backend> Sample<B> {
                 backend.load_gated_matrix(gate, up, None)?,
                 backend.load_matrix(&[down], None)?,
             ],
-            cache: backend.new_cache(KvShape { dtype: kv_dtype, layers: 1, heads: HEADS, hidden: HIDDEN, pages: 8 })?,
+            cache: backend.new_kv_pages(KvShape { dtype: kv_dtype, layers: 1, heads: HEADS, pages: 8 })?,
+            states: backend.new_states(HIDDEN, 8 * PAGE_TOKENS)?,
             rows: Default::default(),
             logits: Default::default(),
         })
@@ -83,8 +84,16 @@ impl<B: Backend> Sample<B> {
 
     /// Returns the last rows of logits, which also stay in `self.logits`.
     fn feed(&mut self, backend: &mut B, chunks: &[usize], layout: RowLayout) -> Result<Vec<f32>> {
-        let Self { matrices: [table, qkv, out, gated, down], norm, head_norms, frequencies, cache, rows, logits } =
-            self;
+        let Self {
+            matrices: [table, qkv, out, gated, down],
+            norm,
+            head_norms,
+            frequencies,
+            cache,
+            states,
+            rows,
+            logits,
+        } = self;
         let ([residual, first, second], mut batch, mut start) = (rows, Batch::default(), 0);
         let pages: Vec<_> = (0..TOKENS.div_ceil(PAGE_TOKENS) as PageId).rev().collect();
         for &chunk in chunks {
@@ -95,20 +104,20 @@ impl<B: Backend> Sample<B> {
                 &pages,
                 if start + chunk > 96 { HEAD_ROWS } else { 0 },
             );
-            backend.begin_step(&batch, frequencies);
+            backend.begin_pass(&batch, frequencies);
             backend.embed(table, batch.tokens(), residual);
             backend.rms_norm(residual, norm, 1e-5, first);
             backend.project(first, qkv, second);
             let attention =
-                Attention { layer: 0, window: 70, rotates: true, head_norms: Some(head_norms), epsilon: 1e-5 };
+                AttentionOp { layer: 0, window: 70, rotates: true, head_norms: Some(head_norms), epsilon: 1e-5 };
             backend.attend(attention, &batch, second, cache, first);
             backend.project_onto(first, out, residual);
             backend.add_bias(residual, norm);
             backend.project(residual, gated, first);
             backend.project_onto(first, down, residual);
             backend.rms_norm(residual, norm, 1e-5, first);
-            backend.store_states(first, &batch, cache);
-            backend.load_states(cache, batch.head_slots(), first);
+            backend.store_states(first, &batch, states);
+            backend.load_states(states, batch.head_slots(), first);
             backend.project_logits(first, table, logits);
             start += chunk;
         }
@@ -147,7 +156,7 @@ fn check_sampler<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLay
             if on_device {
                 backend.decide(logits, layout, &mut sequence)?;
             } else {
-                sequence[0].run(backend.stage(logits, layout)?, &mut VerifyScratch::default());
+                SamplerWorker::default().decide(backend.stage(logits, layout)?, &mut sequence[0]);
             }
             let taken = collector.take(&verdict.tokens).unwrap_or_default().into_iter();
             records.push(

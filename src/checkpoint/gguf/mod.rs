@@ -6,47 +6,62 @@ mod settings;
 mod tokenizer;
 
 use std::collections::HashMap;
+use std::ops::Deref;
 
 use header::Header;
+pub use names::GgufTensors;
+pub use settings::GgufArchitecture;
 use settings::ROPE_DIVISORS;
 use tokenizer::Vocabulary;
 
 use super::entry::Entry;
 
-pub struct Gguf {
-    /// Settings files by name.
-    pub texts: HashMap<&'static str, String>,
-    pub tensors: HashMap<String, Entry>,
+pub(super) struct Gguf<File> {
+    pub file: File,
+    header: Header,
 }
 
-impl Gguf {
-    pub fn parse(file: &[u8]) -> Result<Self, String> {
-        let header = Header::parse(file)?;
-        let config = header.model_config(file)?;
-        let vocabulary = Vocabulary::new(&header.metadata)?;
-        let texts = [
-            ("config.json", config),
-            ("tokenizer.json", vocabulary.to_json()?),
-            ("tokenizer_config.json", header.tokenizer_config(&vocabulary)),
-            ("generation_config.json", header.generation_config(&vocabulary)),
-        ];
-        let mut tensors = HashMap::new();
-        for tensor in header.tensors.iter().filter(|tensor| tensor.name != ROPE_DIVISORS) {
-            let name = names::translate(&tensor.name)
+impl<File: Deref<Target = [u8]>> Gguf<File> {
+    pub fn parse(file: File) -> Result<Self, String> {
+        Ok(Self { header: Header::parse(&file)?, file })
+    }
+
+    pub fn architecture(&self) -> GgufArchitecture<'_> {
+        self.header.architecture()
+    }
+
+    /// Returns the text of the settings file `name`, if the metadata stands for such a file.
+    pub fn text(&self, name: &str) -> Result<Option<String>, String> {
+        let (header, vocabulary) = (&self.header, || Vocabulary::new(&self.header.metadata));
+        let json = match name {
+            "config.json" => header.model_config(&self.file)?,
+            "tokenizer.json" => vocabulary()?.to_json()?,
+            "tokenizer_config.json" => header.tokenizer_config(&vocabulary()?),
+            "generation_config.json" => header.generation_config(&vocabulary()?),
+            _ => return Ok(None),
+        };
+        Ok(Some(json.to_string()))
+    }
+
+    /// Returns the tensors under the names that transformers gives them.
+    pub fn entries(&self, family: &GgufTensors) -> Result<HashMap<String, Entry>, String> {
+        let (mut entries, head_dim) = (HashMap::new(), self.header.head_dim()? as usize);
+        for tensor in self.header.tensors.iter().filter(|tensor| tensor.name != ROPE_DIVISORS) {
+            let name = family
+                .translate(&tensor.name)
                 .ok_or_else(|| format!("the tensor {:?} is not supported", tensor.name))?;
+            let is_rotated = [".attn_q.", ".attn_k."].iter().any(|stem| tensor.name.contains(stem));
             let entry = Entry {
                 shard: 0,
                 encoding: Ok(tensor.encoding),
                 shape: tensor.shape.clone(),
                 bytes: tensor.bytes.clone(),
-                interleaved_head: header
-                    .interleaved_head()
-                    .filter(|_| name.contains("q_proj") || name.contains("k_proj")),
+                interleaved_head: (family.interleaves_heads && is_rotated).then_some(head_dim),
             };
-            if tensors.insert(name, entry).is_some() {
+            if entries.insert(name, entry).is_some() {
                 return Err(format!("the header is damaged: it has the tensor {:?} twice", tensor.name));
             }
         }
-        Ok(Self { texts: texts.map(|(name, json)| (name, json.to_string())).into(), tensors })
+        Ok(entries)
     }
 }

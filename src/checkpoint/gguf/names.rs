@@ -3,26 +3,25 @@
 const WHOLE_MODEL: [(&str, &str); 3] =
     [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
 
-const LAYER: [(&str, &str); 11] = [
-    ("attn_norm", "input_layernorm"),
-    ("attn_q", "self_attn.q_proj"),
-    ("attn_k", "self_attn.k_proj"),
-    ("attn_v", "self_attn.v_proj"),
-    ("attn_output", "self_attn.o_proj"),
-    ("attn_q_norm", "self_attn.q_norm"),
-    ("attn_k_norm", "self_attn.k_norm"),
-    ("ffn_norm", "post_attention_layernorm"),
-    ("ffn_gate", "mlp.gate_proj"),
-    ("ffn_up", "mlp.up_proj"),
-    ("ffn_down", "mlp.down_proj"),
-];
+/// Says how a family's tensors are stored in a GGUF file.
+pub struct GgufTensors {
+    /// Lists that pair a layer's names in GGUF with those in transformers, without `.weight` or `.bias`.
+    pub layer_names: &'static [&'static [(&'static str, &'static str)]],
+    /// The converter interleaves the two halves of each query head and each key head.
+    pub interleaves_heads: bool,
+}
 
-/// None for a tensor that no supported model has.
-pub fn translate(name: &str) -> Option<String> {
-    let find = |table: &[(&str, &'static str)], stem| Some(table.iter().find(|(known, _)| *known == stem)?.1);
-    match name.split('.').collect::<Vec<_>>()[..] {
-        [stem, kind] => Some(format!("{}.{kind}", find(&WHOLE_MODEL, stem)?)),
-        ["blk", layer, stem, kind] => Some(format!("model.layers.{layer}.{}.{kind}", find(&LAYER, stem)?)),
-        _ => None,
+impl GgufTensors {
+    /// Returns `None` for a tensor that the family doesn't have.
+    pub(super) fn translate(&self, name: &str) -> Option<String> {
+        let find = |table: &[(&str, &'static str)], stem| Some(table.iter().find(|(known, _)| *known == stem)?.1);
+        match name.split('.').collect::<Vec<_>>()[..] {
+            [stem, kind] => Some(format!("{}.{kind}", find(&WHOLE_MODEL, stem)?)),
+            ["blk", layer, stem, kind] => {
+                let module = self.layer_names.iter().find_map(|table| find(table, stem))?;
+                Some(format!("model.layers.{layer}.{module}.{kind}"))
+            }
+            _ => None,
+        }
     }
 }

@@ -11,51 +11,48 @@ pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 /// A file names only one of its model's end tokens. These are ends wherever they are control tokens.
 const USUAL_ENDS: [&str; 5] = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"];
 
+/// Tells one family's GGUF files from another's. Families that differ only by a window share a name.
+#[derive(Clone, Copy, PartialEq)]
+pub struct GgufArchitecture<'a> {
+    pub name: &'a str,
+    pub has_sliding_window: bool,
+}
+
 impl Header {
     fn get(&self, key: &str) -> &Value {
         self.metadata.get(key).unwrap_or(&Value::Null)
     }
 
-    fn architecture(&self) -> &str {
+    pub fn architecture(&self) -> GgufArchitecture<'_> {
+        GgufArchitecture { name: self.architecture_name(), has_sliding_window: !self.sliding_window().is_null() }
+    }
+
+    fn architecture_name(&self) -> &str {
         self.get("general.architecture").as_str().unwrap_or_default()
     }
 
     fn of_model(&self, key: &str) -> &Value {
-        self.get(&format!("{}.{key}", self.architecture()))
+        self.get(&format!("{}.{key}", self.architecture_name()))
     }
 
     fn size(&self, key: &str) -> Result<u64, String> {
         let size = self.of_model(key).as_u64().filter(|&size| size > 0);
         size.ok_or_else(|| {
-            format!("`{}.{key}` must be a positive integer; got {}", self.architecture(), self.of_model(key))
+            format!("`{}.{key}` must be a positive integer; got {}", self.architecture_name(), self.of_model(key))
         })
     }
 
-    fn head_dim(&self) -> Result<u64, String> {
+    pub fn head_dim(&self) -> Result<u64, String> {
         let even_share = self.size("embedding_length")? / self.size("attention.head_count")?;
         Ok(self.of_model("attention.key_length").as_u64().unwrap_or(even_share))
     }
 
-    /// The rows of a query or key head, if the converter interleaved their halves.
-    pub fn interleaved_head(&self) -> Option<usize> {
-        self.head_dim().ok().filter(|_| ["llama", "smollm3"].contains(&self.architecture())).map(|rows| rows as usize)
+    fn sliding_window(&self) -> &Value {
+        Some(self.of_model("attention.sliding_window")).filter(|size| **size != 0).unwrap_or(&Value::Null)
     }
 
-    /// `file` is the whole GGUF file.
+    /// Translates the keys that all architectures share. `file` is the whole GGUF file.
     pub fn model_config(&self, file: &[u8]) -> Result<Value, String> {
-        let window = Some(self.of_model("attention.sliding_window")).filter(|size| **size != 0).unwrap_or(&Value::Null);
-        let family = match self.architecture() {
-            "llama" if !window.is_null() => "mistral",
-            known @ ("llama" | "qwen2" | "qwen3" | "smollm3") if window.is_null() => known,
-            "qwen2" | "qwen3" | "smollm3" => {
-                return Err("a sliding window is not supported for this architecture".to_owned());
-            }
-            other => {
-                return Err(format!(
-                    "the architecture {other:?} is not supported (only llama, qwen2, qwen3 and smollm3)"
-                ));
-            }
-        };
         if self.get("split.count").as_u64() > Some(1) {
             return Err("it is one part of a split file; merge the parts with `llama-gguf-split --merge`".to_owned());
         }
@@ -80,7 +77,6 @@ impl Header {
             (None, kind) => json!({"rope_type": kind.unwrap_or("linear"), "factor": factor}),
         };
         Ok(json!({
-            "model_type": family,
             "hidden_size": self.size("embedding_length")?,
             "intermediate_size": self.size("feed_forward_length")?,
             "num_hidden_layers": self.size("block_count")?,
@@ -91,7 +87,7 @@ impl Header {
             "rms_norm_eps": self.of_model("attention.layer_norm_rms_epsilon"),
             "rope_theta": self.of_model("rope.freq_base").as_f64().unwrap_or(1e4),
             "rope_scaling": scaling,
-            "sliding_window": window,
+            "sliding_window": self.sliding_window(),
             "is_causal": self.of_model("attention.causal"),
             "vocab_size": tensor("token_embd.weight").ok_or("it has no tensor token_embd.weight")?.shape[0],
             "tie_word_embeddings": tensor("output.weight").is_none(),

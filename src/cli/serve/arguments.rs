@@ -8,12 +8,10 @@ use clap::Args;
 use clap::builder::{BoolishValueParser, TypedValueParser};
 
 use super::speculation::SpeculationArguments;
-use crate::api::{Limits, Origins};
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::{Error, count};
-use crate::engine::EngineOptions;
-use crate::model::{CapacityRequest, LoadOptions};
-use crate::tenant::TenantSpec;
+use crate::engine::{CapacityRequest, EngineOptions, LoadOptions};
+use crate::server::{ActorOptions, Limits, Origin, TenantSpec, TenantsError};
 
 #[derive(Args)]
 pub struct ServeArguments {
@@ -61,8 +59,8 @@ pub struct ServeArguments {
     pub allow_control_tokens: bool,
 
     /// Let pages from this origin, such as https://app.example.com, call the API; `*` allows any [default: none]
-    #[arg(long, env = "VERIROW_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = Origins::parse_one)]
-    pub allow_origin: Vec<String>,
+    #[arg(long, env = "VERIROW_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
+    pub allow_origin: Vec<Origin>,
 
     /// How long a client may take to send a head or a body, or go without reading its reply
     #[arg(long, env = "VERIROW_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "60", value_parser = seconds(1))]
@@ -131,10 +129,10 @@ fn seconds(least: u64) -> impl TypedValueParser<Value = Duration> {
 }
 
 impl ServeArguments {
-    pub fn tenant_specs(&self) -> Result<Vec<TenantSpec>, String> {
+    pub fn tenant_specs(&self) -> Result<Vec<TenantSpec>, TenantsError> {
         match &self.tenants {
             Some(path) => TenantSpec::read_file(path),
-            None => Ok(vec![TenantSpec::sole(self.api_key.as_deref()).map_err(|cause| format!("--api-key: {cause}"))?]),
+            None => Ok(vec![TenantSpec::sole(self.api_key.as_deref())?]),
         }
     }
 
@@ -164,10 +162,12 @@ impl ServeArguments {
         EngineOptions {
             token_budget: self.max_batch_tokens,
             shared_token_budget: self.shared_batch_tokens,
-            step_timeout: self.step_timeout,
             prefix_cache: !self.no_prefix_cache,
             draft_sizing: self.speculation.sizing(),
-            dump_folder: self.dump_logits.clone(),
         }
+    }
+
+    pub fn actor_options(&self) -> ActorOptions {
+        ActorOptions { step_timeout: self.step_timeout, dump_folder: self.dump_logits.clone() }
     }
 }

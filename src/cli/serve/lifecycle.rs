@@ -8,8 +8,8 @@ use tokio::sync::mpsc;
 use tokio::time::{interval, sleep};
 
 use super::ServeArguments;
-use crate::api::Runtime;
 use crate::cli::Error;
+use crate::server::Runtime;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);

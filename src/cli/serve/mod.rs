@@ -16,12 +16,11 @@ use lifecycle::{Signal, Signals};
 
 use super::Error;
 use super::compute::Device;
-use crate::api::{self, Listeners, Origins, Runtime, Service, Traffic};
 use crate::backend::Backend;
-use crate::engine::Engine;
-use crate::model::{self, LoadOptions, Loaded};
-use crate::telemetry::{Metrics, MetricsSetup};
-use crate::tenant::{TenantSpec, Tenants};
+use crate::engine::{self, Engine, LoadOptions, Loaded};
+use crate::server::{
+    self, EngineHandle, Listeners, Metrics, MetricsSetup, Runtime, Service, TenantSpec, Tenants, Traffic,
+};
 use crate::tensor::PAGE_TOKENS;
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
@@ -62,7 +61,7 @@ async fn serve<B: Backend>(
 ) -> Result<(), Error> {
     let mut loading = std::pin::pin!(load(arguments, backend, options));
     let mut reload = false;
-    let Loaded { card, decoder, draft } = loop {
+    let loaded = loop {
         tokio::select! {
             loaded = &mut loading => break loaded?,
             signal = signals.next() => match signal {
@@ -73,34 +72,36 @@ async fn serve<B: Backend>(
     };
 
     let options = arguments.engine_options();
-    let drafters = options.drafters(draft);
+    let engine = Engine::new(loaded, options);
+    let info = Arc::clone(&engine.info);
     let model_name = arguments.served_model_name.as_ref().unwrap_or(&arguments.model).clone();
     let metrics = Arc::new(Metrics::new(&MetricsSetup {
         model_name: &model_name,
-        pages: card.capacity.pages,
-        cache_dtype: card.precision.kv_dtype,
+        pages: info.capacity.pages,
+        cache_dtype: info.precision.kv_dtype,
         token_budget: options.token_budget,
         prefix_cache: options.prefix_cache,
-        drafters: &drafters.iter().map(|drafter| drafter.name()).collect::<Vec<_>>(),
+        drafters: &engine.executor.drafter_names(),
         max_draft_tokens: options.max_draft_tokens(),
     }));
+    let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), arguments.tenant_memory_mib << 20));
     let runtime = Arc::new(Runtime {
-        engine: Engine::start(decoder, drafters, &card, options, Arc::clone(&metrics)),
-        tenants: Tenants::new(tenants, Arc::clone(&metrics), arguments.tenant_memory_mib << 20),
+        engine: EngineHandle::start(engine, arguments.actor_options(), Arc::clone(&tenants), Arc::clone(&metrics)),
+        tenants,
         traffic: Traffic::default(),
         metrics,
         client_timeout: arguments.client_timeout,
-        origins: Origins(arguments.allow_origin.clone()),
+        origins: arguments.allow_origin.clone(),
     });
     if reload {
         lifecycle::reload_tenants(arguments, &runtime);
     }
-    let mut greeting = greeting(listeners.main.local_addr()?, card.template.is_some(), arguments.has_keys());
+    let mut greeting = greeting(listeners.main.local_addr()?, info.template.is_some(), arguments.has_keys());
     if let Some(listener) = &listeners.metrics {
         greeting += &format!("\nMetrics are at http://{}/metrics", listener.local_addr()?);
     }
-    let service = Service::new(card, model_name, arguments.limits());
-    let server = api::serve(listeners, service, Arc::clone(&runtime))?;
+    let service = Service::new(info, model_name, arguments.limits());
+    let server = server::serve(listeners, service, Arc::clone(&runtime))?;
     // A closed standard output is no reason not to serve.
     writeln!(std::io::stdout(), "{greeting}").ok();
     lifecycle::supervise(server, &runtime, arguments, signals).await
@@ -112,17 +113,17 @@ async fn load<B: Backend>(arguments: &ServeArguments, backend: B, options: LoadO
     let (sender, loaded) = tokio::sync::oneshot::channel();
     std::thread::Builder::new()
         .name("loader".to_owned())
-        .spawn(move || drop(sender.send(model::load(&name, backend, options))))?;
+        .spawn(move || drop(sender.send(engine::load(&name, backend, options))))?;
     let loaded = loaded.await.map_err(|_| "loading the model panicked")??;
-    let card = &loaded.card;
+    let info = &loaded.info;
     tracing::info!(
         kernels = arguments.compute.isa()?.set().name(),
         threads = arguments.compute.threads(),
-        max_model_len = card.capacity.max_model_len,
-        kv_cache_tokens = card.capacity.pages * PAGE_TOKENS,
-        fingerprint = card.fingerprint,
+        max_model_len = info.capacity.max_model_len,
+        kv_cache_tokens = info.capacity.pages * PAGE_TOKENS,
+        fingerprint = info.fingerprint,
         "loaded {} in {:.1} s",
-        card.source,
+        info.source,
         start.elapsed().as_secs_f64(),
     );
     Ok(loaded)

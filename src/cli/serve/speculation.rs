@@ -4,8 +4,7 @@ use clap::{Args, ValueEnum};
 
 use crate::cli::compute::Device;
 use crate::cli::{Error, count};
-use crate::draft::DraftSizing;
-use crate::model::DraftSpec;
+use crate::engine::{DraftSizing, DraftSpec};
 use crate::tensor::Quantization;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+use super::waiting::output_of;
+
 pub fn is_shim() -> bool {
     std::env::var_os("VERIROW_TEST_GPU").is_none()
 }
@@ -11,7 +13,7 @@ pub fn is_shim() -> bool {
 /// Holds the stand-ins for the driver and NVRTC.
 pub static SHIM_FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cuda-shim");
-    let build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/shim/build")).arg(&folder).status();
-    assert!(build.unwrap().success(), "the CUDA shim needs a C++ compiler");
+    let build = output_of(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/shim/build")).arg(&folder));
+    assert!(build.status.success(), "the CUDA shim needs a C++ compiler: {}", String::from_utf8_lossy(&build.stderr));
     folder
 });

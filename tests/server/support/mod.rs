@@ -5,6 +5,7 @@ mod replies;
 mod server;
 mod tiny_model;
 mod tiny_tokenizer;
+mod waiting;
 
 pub use gpu::{SHIM_FOLDER, is_shim};
 pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, texts};
@@ -13,3 +14,4 @@ pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
 pub use server::{CHAT, COMPLETIONS, GENERATE, Server, command, read_to_end, refusal, signal};
 pub use tiny_model::{Precision, STRIDE, TinyModel};
 pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, respelled_tokenizer, token_id, tokenizer_json};
+pub use waiting::{exit_status, finish, output_of, wait_for, wait_until};

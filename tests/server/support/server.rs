@@ -1,20 +1,22 @@
 //! A server process on a free loopback port, which ends with the test.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Lines, Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use serde_json::Value;
 
 use super::gpu::{SHIM_FOLDER, is_shim};
+use super::waiting::{PATIENCE, exit_status, give_up, output_of, wait_until};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const GENERATE: &str = "/inference/v1/generate";
-/// Not a measurement: only an end to a test that would hang.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// A start may include a download, or compiling the CUDA kernels.
+const START_PATIENCE: Duration = Duration::from_secs(600);
 
 pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_verirow"));
@@ -29,30 +31,54 @@ pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
     command
 }
 
-/// The one line with which a command refuses to start.
+/// What a process prints on its standard output.
+pub struct Printed(Receiver<String>);
+
+impl Printed {
+    fn of(child: &mut Child) -> Self {
+        let ((sender, lines), stdout) = (crossbeam_channel::unbounded(), BufReader::new(child.stdout.take().unwrap()));
+        std::thread::spawn(move || stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        Self(lines)
+    }
+}
+
+impl Iterator for Printed {
+    type Item = String;
+
+    fn next(&mut self) -> Option<String> {
+        match self.0.recv_timeout(START_PATIENCE) {
+            Err(RecvTimeoutError::Timeout) => give_up("the server to print a line or exit"),
+            line => line.ok(),
+        }
+    }
+}
+
+/// Returns the one line with which a command refuses to start.
 pub fn refusal(mut command: Command) -> String {
-    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
-    if let Some(greeting) = BufReader::new(child.stdout.take().unwrap()).lines().next() {
-        child.kill().unwrap();
-        child.wait().unwrap();
+    let stderr = tempfile::NamedTempFile::new().unwrap();
+    command.stderr(stderr.reopen().unwrap());
+    let mut server = Server::launch(command);
+    if let Some(greeting) = server.greeting.next() {
         panic!("it started: {greeting:?}");
     }
-    let output = child.wait_with_output().unwrap();
-    let message = String::from_utf8(output.stderr).unwrap();
-    assert!(!output.status.success() && message.lines().count() == 1 && message.starts_with("error: "), "{message}");
+    let status = exit_status("a server that refused to start", &mut server.child);
+    let message = std::fs::read_to_string(stderr).unwrap();
+    assert!(!status.success() && message.lines().count() == 1 && message.starts_with("error: "), "{message}");
     message
 }
 
 pub fn signal(child: &Child, name: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]).status().unwrap().success());
+    assert!(output_of(Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())])).status.success());
 }
 
 /// All that arrives until the connection ends, however it ends.
 pub fn read_to_end(mut client: TcpStream) -> String {
     let mut bytes = Vec::new();
-    client.set_read_timeout(Some(PATIENCE)).unwrap();
     let ending = client.read_to_end(&mut bytes).map_err(|error| error.kind());
-    assert!(matches!(ending, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{ending:?}");
+    assert!(
+        matches!(ending, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)),
+        "waiting for the connection to end: {ending:?}"
+    );
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
@@ -63,7 +89,7 @@ pub struct Server {
     /// Sent with every request that follows.
     pub key: Option<&'static str>,
     /// The rest of what it prints at the start.
-    pub greeting: Lines<BufReader<ChildStdout>>,
+    pub greeting: Printed,
 }
 
 impl Server {
@@ -71,14 +97,18 @@ impl Server {
         Self::spawn(command(model, flags))
     }
 
-    pub fn spawn(mut command: Command) -> Self {
+    fn launch(mut command: Command) -> Self {
         let config =
             ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(PATIENCE)).proxy(None);
         let mut child = command.spawn().unwrap();
-        let greeting = BufReader::new(child.stdout.take().unwrap()).lines();
-        let mut server = Self { child, agent: config.build().into(), address: String::new(), key: None, greeting };
+        let greeting = Printed::of(&mut child);
+        Self { child, agent: config.build().into(), address: String::new(), key: None, greeting }
+    }
+
+    pub fn spawn(command: Command) -> Self {
+        let mut server = Self::launch(command);
         server.address =
-            server.greeting.next().expect("the server starts").unwrap().rsplit_once("http://").unwrap().1.to_owned();
+            server.greeting.next().expect("the server starts").rsplit_once("http://").unwrap().1.to_owned();
         server
     }
 
@@ -87,7 +117,7 @@ impl Server {
     }
 
     pub fn exit_code(&mut self) -> Option<i32> {
-        self.child.wait().unwrap().code()
+        exit_status("the server", &mut self.child).code()
     }
 
     /// In bytes, from Linux's account of the process.
@@ -97,9 +127,10 @@ impl Server {
         line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() * 1024
     }
 
-    fn read(response: Result<ureq::http::Response<ureq::Body>, ureq::Error>) -> (u16, String) {
-        let (head, body) = response.unwrap().into_parts();
-        (head.status.as_u16(), std::io::read_to_string(body.into_reader()).unwrap())
+    fn read(path: &str, response: Result<ureq::http::Response<ureq::Body>, ureq::Error>) -> (u16, String) {
+        let (head, body) = response.unwrap_or_else(|error| panic!("no reply from {path}: {error}")).into_parts();
+        let text = std::io::read_to_string(body.into_reader());
+        (head.status.as_u16(), text.unwrap_or_else(|error| panic!("no whole reply from {path}: {error}")))
     }
 
     fn bearer(&self) -> String {
@@ -108,12 +139,14 @@ impl Server {
 
     pub fn get(&self, path: &str) -> (u16, String) {
         Self::read(
+            path,
             self.agent.get(format!("http://{}{path}", self.address)).header("Authorization", self.bearer()).call(),
         )
     }
 
     pub fn post_text(&self, path: &str, body: &str) -> (u16, String) {
         Self::read(
+            path,
             self.agent.post(format!("http://{}{path}", self.address)).header("Authorization", self.bearer()).send(body),
         )
     }
@@ -137,8 +170,11 @@ impl Server {
     }
 
     pub fn send_raw(&self, text: &str) -> TcpStream {
-        let mut client = TcpStream::connect(&self.address).unwrap();
-        client.write_all(text.replace(" HTTP/1.1\r\n", " HTTP/1.1\r\nHost: x\r\n").as_bytes()).unwrap();
+        let mut client = TcpStream::connect_timeout(&self.address.parse().unwrap(), PATIENCE).unwrap();
+        client.set_read_timeout(Some(PATIENCE)).and_then(|()| client.set_write_timeout(Some(PATIENCE))).unwrap();
+        client
+            .write_all(text.replace(" HTTP/1.1\r\n", " HTTP/1.1\r\nHost: x\r\n").as_bytes())
+            .expect("the server takes the request");
         client
     }
 
@@ -176,11 +212,8 @@ impl Server {
     }
 
     pub fn wait_until(&self, name: &str, labels: &[&str], holds: impl Fn(f64) -> bool) {
-        let start = Instant::now();
-        while !holds(self.metric(name, labels)) {
-            assert!(start.elapsed() < PATIENCE, "{name} stays at {}", self.metric(name, labels));
-            std::thread::sleep(Duration::from_millis(5));
-        }
+        let what = format!("the metric {name} {labels:?}, which was {}", self.metric(name, labels));
+        wait_until(&what, || holds(self.metric(name, labels)));
     }
 }
 

@@ -1,7 +1,9 @@
 //! A back end that fails on cue, when a step holds one of a few tokens.
 
-use crate::backend::{Attention, Backend, BackendError, CpuBackend, Result};
-use crate::sampling::{DecideTimes, HostLogits, PromptRow, RowLayout, Verification};
+use std::time::Duration;
+
+use crate::backend::{AttentionOp, Backend, BackendError, CpuBackend, HostLogits, Result};
+use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
 
 /// Panics between two layers, when some keys and values are written and others aren't.
@@ -40,22 +42,24 @@ impl Backend for Faulty {
     type Vector = <Cpu as Backend>::Vector;
     type Rows = <Cpu as Backend>::Rows;
     type Logits = <Cpu as Backend>::Logits;
-    type Cache = <Cpu as Backend>::Cache;
+    type KvPages = <Cpu as Backend>::KvPages;
+    type States = <Cpu as Backend>::States;
 
     pass_on! {
         fn load_matrix(parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
         fn load_gated_matrix(gate: StoredTensor, up: StoredTensor, quantization: Option<Quantization>) -> Result<Self::Matrix>;
         fn load_vector(values: Vec<f32>) -> Result<Self::Vector>;
-        fn new_cache(shape: KvShape) -> Result<Self::Cache>;
-        fn copy_page(cache: &mut Self::Cache, from: PageId, to: PageId);
+        fn new_kv_pages(shape: KvShape) -> Result<Self::KvPages>;
+        fn new_states(width: usize, slots: usize) -> Result<Self::States>;
+        fn copy_page(cache: &mut Self::KvPages, from: PageId, to: PageId);
         fn embed(table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
         fn project(input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
         fn project_onto(input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
         fn add_bias(rows: &mut Self::Rows, bias: &Self::Vector);
-        fn store_states(states: &Self::Rows, batch: &Batch, cache: &mut Self::Cache);
-        fn load_states(cache: &mut Self::Cache, slots: &[usize], out: &mut Self::Rows);
+        fn store_states(rows: &Self::Rows, batch: &Batch, states: &mut Self::States);
+        fn load_states(states: &Self::States, slots: &[usize], out: &mut Self::Rows);
         fn project_logits(input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
-        fn score(logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<()>;
+        fn score(logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration>;
     }
 
     fn kind(&self) -> String {
@@ -66,15 +70,15 @@ impl Backend for Faulty {
         self.inner.memory_limit()
     }
 
-    fn cache_bytes_per_token(shape: KvShape) -> usize {
-        Cpu::cache_bytes_per_token(shape)
+    fn kv_bytes_per_token(shape: KvShape) -> usize {
+        Cpu::kv_bytes_per_token(shape)
     }
 
     fn stage<'a>(&'a mut self, logits: &'a Self::Logits, layout: RowLayout) -> Result<HostLogits<'a>> {
         self.inner.stage(logits, layout)
     }
 
-    fn begin_step(&mut self, batch: &Batch, rope_frequencies: &Self::Vector) {
+    fn begin_pass(&mut self, batch: &Batch, rope_frequencies: &Self::Vector) {
         self.tokens = batch.tokens().to_vec();
         self.corrupted |= self.has(CORRUPT);
         if self.has(HANG) {
@@ -82,7 +86,7 @@ impl Backend for Faulty {
                 std::thread::park();
             }
         }
-        self.inner.begin_step(batch, rope_frequencies);
+        self.inner.begin_pass(batch, rope_frequencies);
     }
 
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows) {
@@ -91,10 +95,10 @@ impl Backend for Faulty {
 
     fn attend(
         &mut self,
-        spec: Attention<Self::Vector>,
+        spec: AttentionOp<Self::Vector>,
         batch: &Batch,
         qkv: &mut Self::Rows,
-        cache: &mut Self::Cache,
+        cache: &mut Self::KvPages,
         out: &mut Self::Rows,
     ) {
         assert!(spec.layer == 0 || !(self.has(PANIC) || self.has(CORRUPT)), "an injected fault");

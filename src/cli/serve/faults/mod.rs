@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::*;
+use crate::waiting::{PATIENCE, finish};
 
 #[derive(Parser)]
 struct Flags {
@@ -42,7 +43,7 @@ impl Server {
                 ["serve", "--model", folder.path().to_str().unwrap()].into_iter().chain(flags.split_whitespace());
             let arguments = Flags::parse_from(words).serve;
             let (backend, tenants) =
-                (Faulty::new(arguments.compute.cpu_backend().unwrap()), vec![TenantSpec::sole(None)?]);
+                (Faulty::new(arguments.compute.cpu_backend().unwrap()), vec![TenantSpec::sole(None).unwrap()]);
             let served =
                 serve(&arguments, (backend, arguments.load_options().unwrap()), tenants, listeners, Signals(receiver));
             actix::System::new().block_on(served).map_err(|error| error.to_string())
@@ -51,10 +52,16 @@ impl Server {
     }
 
     fn call(&self, path: &str, body: Option<Value>) -> (u16, String) {
-        let agent = ureq::Agent::from(ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build());
+        let agent = ureq::Agent::from(
+            ureq::Agent::config_builder()
+                .http_status_as_error(false)
+                .timeout_global(Some(PATIENCE))
+                .proxy(None)
+                .build(),
+        );
         let url = format!("http://{}{path}", self.address);
         let response = body.map_or_else(|| agent.get(&url).call(), |body| agent.post(&url).send(body.to_string()));
-        let (head, mut body) = response.unwrap().into_parts();
+        let (head, mut body) = response.unwrap_or_else(|error| panic!("no reply from {path}: {error}")).into_parts();
         (head.status.as_u16(), body.read_to_string().unwrap())
     }
 
@@ -85,7 +92,7 @@ fn a_failed_step_fails_its_requests_and_leaves_the_cache_sound() {
         assert_eq!([value("verirow_failed_steps_total"), value("vllm:kv_cache_usage_perc")], ["3", "0"]);
         assert_eq!(server.call("/health", None).0, 200);
         server.signals.send(Signal::Stop).unwrap();
-        assert_eq!(server.ending.join().unwrap(), Ok(()));
+        assert_eq!(finish("the server to end", || server.ending.join().unwrap()), Ok(()));
     }
 }
 
@@ -106,6 +113,9 @@ fn an_engine_that_cannot_go_on_answers_everyone_and_ends_the_server_with_an_erro
         let (status, health) = server.call("/health", None);
         assert!(status == 503 && health.contains("engine_stopped"), "{health}");
         drop(lingerer);
-        assert_eq!(server.ending.join().unwrap(), Err("the engine has stopped".to_owned()));
+        assert_eq!(
+            finish("the server to end", || server.ending.join().unwrap()),
+            Err("the engine has stopped".to_owned())
+        );
     }
 }

@@ -1,0 +1,115 @@
+//! Quantizes rows for the integer tiles. Each group of a row has its own scale, so no row depends on another.
+
+use super::super::simd::{Kernel, Simd};
+use crate::tensor::QuantShape;
+
+/// 8-bit weights meet 12-bit activations, which cost AVX2 nothing more. [`Simd::load_pairs`] scales the weights by 256,
+/// and a group's sum then just fits 32 bits.
+const WIDE_LIMIT: f32 = 2047.0;
+const NARROW_LIMIT: f32 = 127.0;
+/// Below this, a group counts as zero: its inverse scale would overflow.
+const SMALLEST_PEAK: f32 = 1e-30;
+
+pub const fn group_of(bits: usize) -> usize {
+    if bits == 6 { 16 } else { 32 }
+}
+
+/// A row's group is its integers, and then these words.
+pub mod word {
+    /// What makes the sum with unsigned codes that with centred ones.
+    pub const START: usize = 0;
+    pub const SCALE: usize = 1;
+    /// The scale times the sum of the integers, for a minimum to multiply.
+    pub const TOTAL: usize = 2;
+    pub const COUNT: usize = 3;
+}
+
+/// Words of a group's integers, which is also the number of its lines of weights.
+pub const fn steps(bits: usize) -> usize {
+    group_of(bits) / if bits == 8 { 2 } else { 4 }
+}
+
+pub fn words_per_row(shape: QuantShape, width: usize) -> usize {
+    width.next_multiple_of(shape.block) / shape.group * (steps(shape.bits) + word::COUNT)
+}
+
+/// Lays out a tile's `rows` of `width` as `[group][row][word]`.
+pub struct QuantizeRows<'a> {
+    pub rows: &'a [f32],
+    pub width: usize,
+    pub bits: usize,
+    pub tile: &'a mut [u32],
+}
+
+impl Kernel for QuantizeRows<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        match self.bits {
+            8 => self.groups::<S, 32, true>(),
+            6 => self.groups::<S, 16, false>(),
+            _ => self.groups::<S, 32, false>(),
+        }
+    }
+}
+
+impl QuantizeRows<'_> {
+    #[inline(always)]
+    fn groups<S: Simd, const GROUP: usize, const WIDE: bool>(self) {
+        let (count, size) = (self.rows.len() / self.width, steps(self.bits) + word::COUNT);
+        for (index, row) in self.rows.chunks_exact(self.width).enumerate() {
+            let ((whole, tail), mut padded) = (row.as_chunks::<GROUP>(), [0.0; GROUP]);
+            padded[..tail.len()].copy_from_slice(tail);
+            for group in 0..self.width.div_ceil(GROUP) {
+                let words = &mut self.tile[(group * count + index) * size..][..size];
+                quantize::<S, GROUP, WIDE>(whole.get(group).unwrap_or(&padded), 1 << (self.bits - 1), words);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn quantize<S: Simd, const GROUP: usize, const WIDE: bool>(values: &[f32; GROUP], centre: i32, words: &mut [u32]) {
+    // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    // Compared as integers, a NaN is the peak, and so reaches every output through the scale.
+    let mut peak = 0;
+    for value in values {
+        peak = u32::max(peak, value.to_bits() & !(1 << 31));
+    }
+    let (peak, limit) = (f32::from_bits(peak), if WIDE { WIDE_LIMIT } else { NARROW_LIMIT });
+    let (scale, inverse) = if peak < SMALLEST_PEAK { (0.0, 0.0) } else { (peak / limit, limit / peak) };
+    let mut integers = [0_i32; GROUP];
+    for index in 0..GROUP {
+        integers[index] = i32::from((values[index] * inverse + ROUNDER).to_bits() as i16);
+    }
+    let (packed, rest) = words.split_at_mut(GROUP / if WIDE { 2 } else { 4 });
+    if WIDE {
+        for (word, pair) in packed.iter_mut().zip(integers.as_chunks::<2>().0) {
+            *word = two_halves(pair[0], pair[1]);
+        }
+        rest[word::SCALE] = (scale / 256.0).to_bits();
+        return;
+    }
+    let mut sums = [0; 4];
+    for (word, quad) in packed.iter_mut().zip(integers.as_chunks::<4>().0) {
+        *word = u32::from_le_bytes([quad[0] as u8, quad[1] as u8, quad[2] as u8, quad[3] as u8]);
+        for index in 0..4 {
+            sums[index] += quad[index];
+        }
+    }
+    let (first, second) = (sums[0] + sums[1], sums[2] + sums[3]);
+    rest[word::START] = if S::HALVED_DOTS {
+        two_halves(-centre * first, -centre * second)
+    } else {
+        (-centre * (first + second)) as u32
+    };
+    rest[word::SCALE] = scale.to_bits();
+    rest[word::TOTAL] = (scale * (first + second) as f32).to_bits();
+}
+
+#[inline(always)]
+fn two_halves(low: i32, high: i32) -> u32 {
+    u32::from(low as u16) | (high as u32) << 16
+}

@@ -1,0 +1,215 @@
+//! Rows times quantized weights: an exact integer sum for each group, and one chain of fused multiply-adds over the
+//! groups, in order.
+
+use super::super::memory::CACHE_LINE;
+use super::super::simd::{Kernel, Simd};
+use super::activations::{steps, word};
+use super::quant_panel::QuantPanel;
+use super::tile::Tile;
+use crate::tensor::Quant;
+
+/// Unpacking narrow codes takes more registers. The float chains of a full tile live in memory.
+pub const fn tile_rows(registers: usize, bits: usize) -> usize {
+    if bits == 8 { registers * 5 / 16 } else { registers / 4 }
+}
+
+impl Tile<'_, u32> {
+    #[inline(always)]
+    pub fn multiply<S: Simd>(self, simd: S, quant: Quant, rows: usize) {
+        macro_rules! types {
+            ($($index:literal)*) => {
+                match quant {
+                    $(_ if quant == Quant::ALL[$index] => self.of_type::<S, $index>(simd, rows),)*
+                    _ => unreachable!("no tile for {quant:?}"),
+                }
+            };
+        }
+        types!(0 1 2 3 4 5 6 7);
+    }
+
+    #[inline(always)]
+    fn of_type<S: Simd, const QUANT: usize>(self, simd: S, rows: usize) {
+        macro_rules! shapes {
+            ($($rows:literal)*) => {
+                match rows {
+                    $($rows if const { $rows <= tile_rows(S::REGISTERS, Quant::ALL[QUANT].shape().bits) } => {
+                        simd.run(Shaped::<$rows, QUANT>(self))
+                    })*
+                    _ => unreachable!("no tile of {rows} rows"),
+                }
+            };
+        }
+        shapes!(1 2 3 4 5 6 7 8 9 10);
+    }
+}
+
+/// `QUANT` is an index into [`Quant::ALL`].
+struct Shaped<'a, const ROWS: usize, const QUANT: usize>(Tile<'a, u32>);
+
+type Factors<S> = [[<S as Simd>::Vector; 2]; 2];
+
+/// The next weights, and the next address to prefetch.
+struct Cursor {
+    weights: *const u8,
+    ahead: *const u8,
+    ahead_step: usize,
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn take(&mut self, bytes: usize) -> *const u8 {
+        let taken = self.weights;
+        self.weights = taken.wrapping_add(bytes);
+        taken
+    }
+
+    /// Each side's scale, and each side's minimum: of a block, or given those, of one of its groups.
+    ///
+    /// # Safety
+    /// The header of such a block or group must come next.
+    #[inline(always)]
+    unsafe fn factors<S: Simd>(&mut self, simd: S, has_min: bool, of_block: Option<Factors<S>>) -> Factors<S> {
+        let mut factors = [[simd.splat(0.0); 2]; 2];
+        for kind in 0..1 + usize::from(has_min) {
+            for side in 0..2 {
+                // SAFETY: the caller vouches for the header, which has a vector of each.
+                factors[kind][side] = unsafe {
+                    match of_block {
+                        None => simd.load_f16(self.take(2 * S::LANES).cast()),
+                        Some(of_block) => simd.mul(of_block[kind][side], simd.load_i8(self.take(S::LANES))),
+                    }
+                };
+            }
+        }
+        factors
+    }
+
+    /// Each row's dot product with one group of codes, less their centre.
+    ///
+    /// # Safety
+    /// The lines of a group must come next.
+    #[inline(always)]
+    unsafe fn dots<S: Simd, const ROWS: usize, const QUANT: usize>(
+        &mut self,
+        simd: S,
+        rows: &[u32],
+    ) -> [[S::Ints; 2]; ROWS] {
+        let bits = const { Quant::ALL[QUANT].shape().bits };
+        let (steps, line_bytes) = (steps(bits), 4 * S::LANES);
+        let size = steps + word::COUNT;
+        let mut dots = [[simd.splat_word(0); 2]; ROWS];
+        let mut low_bits = dots[0];
+        for row in 0..if bits == 8 { 0 } else { ROWS } {
+            dots[row] = [simd.splat_word(rows[row * size + steps + word::START]); 2];
+        }
+        for side in 0..if bits == 5 || bits == 6 { 2 } else { 0 } {
+            // SAFETY: these two lines begin the group.
+            low_bits[side] = unsafe { simd.load_words(self.take(line_bytes)) };
+        }
+        // Unrolled by hand: the optimizer finds the body too large.
+        for first in (0..steps).step_by(4) {
+            for line in (0..4 * line_bytes).step_by(CACHE_LINE) {
+                simd.prefetch(self.ahead.wrapping_add(line));
+            }
+            self.ahead = self.ahead.wrapping_add(self.ahead_step);
+            // SAFETY: the group has a line for each step.
+            unsafe {
+                self.step::<S, ROWS, QUANT>(simd, &rows[first..], &mut low_bits, &mut dots);
+                self.step::<S, ROWS, QUANT>(simd, &rows[first + 1..], &mut low_bits, &mut dots);
+                self.step::<S, ROWS, QUANT>(simd, &rows[first + 2..], &mut low_bits, &mut dots);
+                self.step::<S, ROWS, QUANT>(simd, &rows[first + 3..], &mut low_bits, &mut dots);
+            }
+        }
+        dots
+    }
+
+    /// # Safety
+    /// A line of codes must come next.
+    #[inline(always)]
+    unsafe fn step<S: Simd, const ROWS: usize, const QUANT: usize>(
+        &mut self,
+        simd: S,
+        rows: &[u32],
+        low_bits: &mut [S::Ints; 2],
+        dots: &mut [[S::Ints; 2]; ROWS],
+    ) {
+        let bits = const { Quant::ALL[QUANT].shape().bits };
+        let (extra, size) = ((bits - 4) as u32, steps(bits) + word::COUNT);
+        let line = self.take(4 * S::LANES);
+        let codes = if bits == 8 {
+            // SAFETY: the caller vouches for the line.
+            unsafe { simd.load_pairs(line) }
+        } else {
+            // SAFETY: as above.
+            let nibbles = unsafe { simd.load_words(line) };
+            let mut codes = [simd.shift_left(nibbles, extra), simd.shift_right(nibbles, 4 - extra)];
+            for side in 0..2 {
+                codes[side] = simd.and(codes[side], simd.splat_word(0x0f0f_0f0f << extra));
+                if bits > 4 {
+                    let low = simd.and(low_bits[side], simd.splat_word(0x0101_0101 * ((1 << extra) - 1)));
+                    codes[side] = simd.or(codes[side], low);
+                    low_bits[side] = simd.shift_right(low_bits[side], extra);
+                }
+            }
+            codes
+        };
+        for row in 0..ROWS {
+            let values = simd.splat_word(rows[row * size]);
+            for side in 0..2 {
+                dots[row][side] = if bits == 8 {
+                    simd.dot_pairs(dots[row][side], codes[side], values)
+                } else {
+                    simd.dot_quads(dots[row][side], codes[side], values)
+                };
+            }
+        }
+    }
+}
+
+impl<const ROWS: usize, const QUANT: usize> Kernel for Shaped<'_, ROWS, QUANT> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Tile { input, panels, panel_bytes, ahead, ahead_bytes, sums } = self.0;
+        let shape = const { Quant::ALL[QUANT].shape() };
+        let (steps, size) = (steps(shape.bits), steps(shape.bits) + word::COUNT);
+        let layout = const { QuantPanel::new(Quant::ALL[QUANT], S::LANES) };
+        let groups = panel_bytes / layout.block_bytes() * shape.groups();
+        assert!(input.len() == groups * ROWS * size && panels.len() >= panel_bytes);
+        let mut cursor =
+            Cursor { weights: panels.as_ptr(), ahead, ahead_step: ahead_bytes.div_ceil(groups * steps / 4) };
+        sums[..ROWS * 2 * S::LANES].fill(0.0);
+        for block in input.chunks_exact(shape.groups() * ROWS * size) {
+            // SAFETY: by the assertion, the panel has this block; its parts are read in the order of `QuantPanel`.
+            let of_block = unsafe { cursor.factors(simd, shape.has_min, None) };
+            for rows in block.chunks_exact(ROWS * size) {
+                // Factors are read after the dot products, which need all the registers.
+                let mut header = Cursor { weights: cursor.take(layout.group_header_bytes()), ..cursor };
+                // SAFETY: as above.
+                let (dots, [scales, mins]) = unsafe {
+                    let dots = cursor.dots::<S, ROWS, QUANT>(simd, rows);
+                    (
+                        dots,
+                        if shape.groups() > 1 { header.factors(simd, shape.has_min, Some(of_block)) } else { of_block },
+                    )
+                };
+                // Otherwise the optimizer keeps a second copy of the chains, and spills it.
+                let chains = &mut std::hint::black_box(&mut *sums)[..];
+                for side in 0..2 {
+                    let at_centre = simd.sub(simd.mul(scales[side], simd.splat(shape.centre() as f32)), mins[side]);
+                    for row in 0..ROWS {
+                        let (words, chain) = (&rows[row * size + steps..], &mut chains[(row * 2 + side) * S::LANES..]);
+                        let dot = if shape.bits == 8 { dots[row][side] } else { simd.quad_totals(dots[row][side]) };
+                        let scale = simd.mul(scales[side], simd.splat(f32::from_bits(words[word::SCALE])));
+                        let mut sum = simd.mul_add(simd.to_floats(dot), scale, simd.read(chain));
+                        if shape.has_min {
+                            sum = simd.mul_add(simd.splat(f32::from_bits(words[word::TOTAL])), at_centre, sum);
+                        }
+                        simd.write(sum, chain);
+                    }
+                }
+            }
+        }
+    }
+}

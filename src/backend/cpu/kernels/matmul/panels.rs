@@ -1,0 +1,129 @@
+//! Weights repacked for the matmul.
+//!
+//! A panel holds two vectors' worth of outputs, called its sides, and is read straight through. Weights keep their
+//! stored width, and are widened in registers.
+
+use std::io;
+
+use super::super::memory::{Arena, Block};
+use super::super::pool::Pool;
+use super::super::simd::Isa;
+use super::float_panel::{self, DEPTH_STEP};
+use super::quant_panel::QuantPanel;
+use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
+
+/// Neighbouring outputs that have one encoding.
+pub(super) struct Section {
+    pub data: Block,
+    pub encoding: Encoding,
+    pub panels: usize,
+    pub outputs: std::ops::Range<usize>,
+}
+
+impl Section {
+    pub fn panel_bytes(&self) -> usize {
+        self.data.len() / self.panels
+    }
+}
+
+pub struct PackedMatrix {
+    pub(super) sections: Vec<Section>,
+    pub(super) isa: Isa,
+    /// Each panel's first side is of the gate, and its second of the same outputs' up projection.
+    pub(super) gated: bool,
+    inputs: usize,
+}
+
+/// Repacks weights, and quantizes them on the way if asked.
+pub struct Packer<'a> {
+    pub isa: Isa,
+    pub pool: &'a mut Pool,
+    pub arena: &'a mut Arena,
+    pub quantization: Option<Quantization>,
+}
+
+impl Packer<'_> {
+    /// The rows of `parts`, one after another, as outputs.
+    pub fn stacked(mut self, parts: &[StoredTensor]) -> io::Result<PackedMatrix> {
+        let (lanes, mut sections, mut first) = (self.isa.lanes(), Vec::new(), 0);
+        for parts in parts.chunk_by(|a, b| a.encoding == b.encoding) {
+            let outputs = first..first + parts.iter().map(|part| part.rows).sum::<usize>();
+            first = outputs.end;
+            sections.push(self.section(parts, outputs.len().div_ceil(2 * lanes), outputs, |panel, column| {
+                let mut row = 2 * panel * lanes + column;
+                parts.iter().find_map(|part| match row.checked_sub(part.rows) {
+                    None => Some((*part, row)),
+                    Some(further) => {
+                        row = further;
+                        None
+                    }
+                })
+            })?);
+        }
+        Ok(PackedMatrix { sections, isa: self.isa, gated: false, inputs: parts[0].columns })
+    }
+
+    /// The two input projections of a gated MLP, so that one pass yields `silu(gate) * up`.
+    pub fn gated(mut self, gate_and_up: [StoredTensor; 2]) -> io::Result<PackedMatrix> {
+        let (lanes, outputs) = (self.isa.lanes(), gate_and_up[0].rows);
+        let section = self.section(&gate_and_up, outputs.div_ceil(lanes), 0..outputs, |panel, column| {
+            let row = panel * lanes + column % lanes;
+            (row < outputs).then_some((gate_and_up[column / lanes], row))
+        })?;
+        Ok(PackedMatrix { sections: vec![section], isa: self.isa, gated: true, inputs: gate_and_up[0].columns })
+    }
+
+    /// `source` gives the stored row of a panel's column; none leaves zeros.
+    fn section<'t>(
+        &mut self,
+        parts: &[StoredTensor],
+        panels: usize,
+        outputs: std::ops::Range<usize>,
+        source: impl Fn(usize, usize) -> Option<(StoredTensor<'t>, usize)> + Sync,
+    ) -> io::Result<Section> {
+        let (lanes, inputs, quantization) = (self.isa.lanes(), parts[0].columns, self.quantization);
+        assert!(parts.iter().all(|part| part.columns == inputs));
+        let encoding = match quantization {
+            Some(quantization) => Encoding::Blocks(quantization.quant()),
+            None if parts.iter().all(|part| part.encoding == parts[0].encoding) => parts[0].encoding,
+            None => Encoding::Float(Dtype::F32),
+        };
+        let panel_bytes = match encoding {
+            Encoding::Float(dtype) => inputs.next_multiple_of(DEPTH_STEP) * 2 * lanes * dtype.bytes(),
+            Encoding::Blocks(quant) => {
+                inputs.div_ceil(quant.shape().block) * QuantPanel::new(quant, lanes).block_bytes()
+            }
+        };
+        let mut data = self.arena.allocate(panels * panel_bytes)?;
+        self.pool.for_chunks(&mut data, panel_bytes, |panel, bytes| {
+            let rows: Vec<_> = (0..2 * lanes).map(|column| source(panel, column)).collect();
+            match encoding {
+                Encoding::Float(dtype) => float_panel::fill(dtype, &rows, bytes),
+                Encoding::Blocks(quant) => QuantPanel::new(quant, lanes).fill(&rows, quantization, bytes),
+            }
+        });
+        Ok(Section { data, encoding, panels, outputs })
+    }
+}
+
+impl PackedMatrix {
+    pub fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.sections.last().map_or(0, |section| section.outputs.end)
+    }
+
+    /// One output's weights: an embedding lookup, which lets a tied head and embedding share their memory.
+    pub fn read_row(&self, output: usize, out: &mut [f32]) {
+        assert!(!self.gated && out.len() == self.inputs);
+        let section = self.sections.iter().find(|section| section.outputs.contains(&output)).expect("a known output");
+        let (lanes, row) = (self.isa.lanes(), output - section.outputs.start);
+        let (panel, column) = (&section.data[row / (2 * lanes) * section.panel_bytes()..], row % (2 * lanes));
+        match section.encoding {
+            Encoding::Float(dtype) => float_panel::read_column(dtype, lanes, panel, column, out),
+            Encoding::Blocks(quant) => QuantPanel::new(quant, lanes).read_column(panel, column, out),
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! What the float and the integer tiles share.
+
+use std::ops::Range;
+
+use super::super::simd::VIRTUAL_LANES;
+
+const MAX_TILE_ROWS: usize = 12;
+
+/// Splits rows into tiles that fit the registers, as evenly as can be.
+#[derive(Clone, Copy)]
+pub struct Tiling {
+    pub rows: usize,
+    pub count: usize,
+}
+
+impl Tiling {
+    pub fn rows_of(self, tile: usize) -> Range<usize> {
+        self.rows * tile / self.count..self.rows * (tile + 1) / self.count
+    }
+}
+
+/// A tile's sums, as `[row][panel][side][lane]` with no gaps.
+pub type TileSums = [f32; MAX_TILE_ROWS * 2 * VIRTUAL_LANES];
+
+/// As many rows as fit the registers, times one panel or two.
+pub struct Tile<'a, Input> {
+    pub input: &'a [Input],
+    /// From the start of the first panel to the end of the last.
+    pub panels: &'a [u8],
+    pub panel_bytes: usize,
+    /// The bytes to prefetch while the first panel is read.
+    pub ahead: *const u8,
+    pub ahead_bytes: usize,
+    pub sums: &'a mut TileSums,
+}

@@ -1,0 +1,155 @@
+//! The quantized types against candle's bytes and values, and their matmul against f64.
+
+use super::tests::{bits, random, row_of};
+use super::*;
+use crate::tensor::{Dtype, Encoding, Quant, Quantization, StoredTensor};
+
+const FIXTURE: &[u8] = include_bytes!("../../../../tests/fixtures/candle_quants.bin");
+const VALUES: usize = 1024;
+const F32: Encoding = Encoding::Float(Dtype::F32);
+
+/// Each type, with candle's bytes for the fixture's first floats and the values that it reads from them.
+fn candle() -> impl Iterator<Item = (Quant, &'static [u8], Vec<f32>)> {
+    let mut rest = &FIXTURE[4 * VALUES..];
+    Quant::ALL.into_iter().map(move |quant| {
+        let [bytes, values] =
+            [Encoding::Blocks(quant), F32].map(|kind| rest.split_off(..kind.bytes_for(VALUES)).unwrap());
+        (quant, bytes, StoredTensor::new(F32, 1, VALUES, values).values())
+    })
+}
+
+fn pack(isa: Isa, parts: &[StoredTensor], quantization: Option<Quantization>) -> PackedMatrix {
+    Packer { isa, pool: &mut Pool::new(2).unwrap(), arena: &mut Arena::default(), quantization }.stacked(parts).unwrap()
+}
+
+fn unpacked(matrix: &PackedMatrix) -> Vec<f32> {
+    let mut values = vec![f32::NAN; matrix.inputs() * matrix.outputs()];
+    values.chunks_mut(matrix.inputs()).enumerate().for_each(|(row, out)| matrix.read_row(row, out));
+    values
+}
+
+fn product(matrix: &PackedMatrix, input: &[f32], threads: usize) -> Vec<f32> {
+    let mut output = vec![f32::NAN; input.len() / matrix.inputs() * matrix.outputs()];
+    matmul(
+        &mut Pool::new(threads).unwrap(),
+        &mut MatmulScratch::default(),
+        input,
+        matrix,
+        Epilogue::Store,
+        &mut output,
+    );
+    output
+}
+
+#[test]
+fn each_type_has_candles_values_as_stored_and_as_packed() {
+    for (quant, bytes, wanted) in candle() {
+        let bytes = bytes.repeat(19);
+        let stored = StoredTensor::new(Encoding::Blocks(quant), 38, VALUES / 2, &bytes);
+        assert_eq!(stored.values(), wanted.repeat(19), "{quant:?}");
+        for isa in Isa::available() {
+            assert_eq!(unpacked(&pack(isa, &[stored], None)), wanted.repeat(19), "{quant:?} on {isa:?}");
+        }
+    }
+}
+
+#[test]
+fn quantizing_at_load_gives_candles_values() {
+    let floats = StoredTensor::new(F32, 4, VALUES / 4, &FIXTURE[..4 * VALUES]);
+    for (quantization, (_, _, wanted)) in [Quantization::Q8_0, Quantization::Q4_0].into_iter().zip(candle()) {
+        assert_eq!(unpacked(&pack(Isa::best(), &[floats], Some(quantization))), wanted);
+    }
+}
+
+/// What the kernels should make of a row: each group rounded to so many steps of its largest value.
+fn rounded(row: &[f32], quant: Quant) -> Vec<f64> {
+    let limit = if quant == Quant::Q8_0 { 2047.0 } else { 127.0 };
+    let round = |group: &[f32]| {
+        let peak = group.iter().fold(f32::MIN_POSITIVE, |peak, value| value.abs().max(peak));
+        let steps = |value: &f32| if *value == 0.0 { 0.0 } else { (value * (limit / peak)).round_ties_even() };
+        group.iter().map(|value| f64::from(steps(value)) * f64::from(peak / limit)).collect::<Vec<_>>()
+    };
+    row.chunks(quant.shape().group).flat_map(round).collect()
+}
+
+/// The largest error of `output`, relative to the size of its terms.
+fn error(output: &[f32], rows: &[Vec<f64>], weights: StoredTensor) -> f64 {
+    let one = |(index, &got): (usize, &f32)| {
+        let terms = rows[index / weights.rows].iter().zip(row_of(weights, index % weights.rows));
+        let (sum, size) =
+            terms.map(|(x, w)| x * f64::from(w)).fold((0.0, 1e-30), |(sum, size), x| (sum + x, size + x.abs()));
+        (f64::from(got) - sum).abs() / size
+    };
+    output.iter().enumerate().map(one).max_by(f64::total_cmp).unwrap()
+}
+
+#[test]
+fn products_match_f64_and_have_the_same_bits_in_any_batch() {
+    const INPUTS: usize = 768;
+    let mut input = random(8, 23 * INPUTS, 2.0);
+    input[32..64].fill(0.0);
+    input[INPUTS + 5] = 300.0;
+    for (quant, bytes, _) in candle() {
+        let bytes = bytes.repeat(33);
+        let stored = StoredTensor::new(Encoding::Blocks(quant), 44, INPUTS, &bytes);
+        let whole = product(&pack(Isa::best(), &[stored], None), &input, 1);
+        let seen: Vec<_> = input.chunks(INPUTS).map(|row| rounded(row, quant)).collect();
+        let unrounded: Vec<_> = input.chunks(INPUTS).map(|row| row.iter().map(|&x| x.into()).collect()).collect();
+        assert!(error(&whole, &seen, stored) < 1e-6 && error(&whole, &unrounded, stored) > 1e-5, "{quant:?}");
+        for isa in Isa::available() {
+            let matrix = pack(isa, &[stored], None);
+            for rows in 1..=12 {
+                let parts: Vec<_> =
+                    input.chunks(rows * INPUTS).flat_map(|part| product(&matrix, part, 1 + rows % 3)).collect();
+                assert_eq!(bits(&parts), bits(&whole), "{quant:?} on {isa:?}, {rows} rows at a time");
+            }
+        }
+    }
+}
+
+#[test]
+fn extreme_codes_overflow_no_sum() {
+    for (quant, byte, value) in Quant::ALL.into_iter().flat_map(|quant| {
+        [0x00, 0x7f, 0x80, 0xff].into_iter().flat_map(move |byte| [(quant, byte, 1.0), (quant, byte, -1.0)])
+    }) {
+        let mut bytes = vec![byte; Encoding::Blocks(quant).bytes_for(256)];
+        for block in bytes.chunks_mut(quant.shape().stored_bytes) {
+            let scales = if quant == Quant::Q6K { 192..210 } else { 0..if quant.shape().has_min { 4 } else { 2 } };
+            block[scales].fill(0x3c);
+            block[0] = if quant == Quant::Q6K { byte } else { 0 };
+        }
+        let stored = StoredTensor::new(Encoding::Blocks(quant), 1, 256, &bytes);
+        for isa in Isa::available() {
+            let output = product(&pack(isa, &[stored], None), &[value; 256], 1);
+            assert!(
+                error(&output, &[vec![value.into(); 256]], stored) < 1e-4,
+                "{quant:?} {byte:#x} {value} on {isa:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn parts_of_different_types_each_keep_their_own() {
+    let types: Vec<_> = candle().collect();
+    let parts: Vec<_> =
+        types.iter().map(|(quant, bytes, _)| StoredTensor::new(Encoding::Blocks(*quant), 4, 256, bytes)).collect();
+    let input = random(9, 256, 1.0);
+    let apart: Vec<f32> =
+        parts.iter().flat_map(|part| product(&pack(Isa::best(), &[*part], None), &input, 1)).collect();
+    assert_eq!(bits(&product(&pack(Isa::best(), &parts, None), &input, 2)), bits(&apart));
+}
+
+#[test]
+fn a_row_of_any_width_is_padded_and_its_nan_stays_its_own() {
+    let floats = StoredTensor::new(F32, 20, 50, &FIXTURE[..4000]);
+    for (isa, quantization) in Isa::available().flat_map(|isa| [(isa, Quantization::Q8_0), (isa, Quantization::Q4_0)]) {
+        let (matrix, mut input) = (pack(isa, &[floats], Some(quantization)), random(10, 100, 1.0));
+        let weights: Vec<u8> = unpacked(&matrix).into_iter().flat_map(f32::to_le_bytes).collect();
+        input[99] = f32::NAN;
+        let output = product(&matrix, &input, 1);
+        let seen = [rounded(&input[..50], quantization.quant())];
+        assert!(error(&output[..20], &seen, StoredTensor::new(F32, 20, 50, &weights)) < 1e-6);
+        assert!(output[20..].iter().all(|value| value.is_nan()));
+    }
+}

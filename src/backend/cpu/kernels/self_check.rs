@@ -1,0 +1,93 @@
+//! A few milliseconds of every vector operation, compared with the portable kernels. It guards against an instruction
+//! set that no test machine had, and against an emulator's mistakes.
+
+use std::io;
+
+use half::f16;
+
+use super::attention::{AttentionScratch, attend};
+use super::kv_store::KvStore;
+use super::matmul::{Epilogue, MatmulScratch, Packer, matmul};
+use super::memory::Arena;
+use super::norm::rms_norm;
+use super::pool::Pool;
+use super::row_stats::{count_at_least, exp_sum, peak, top_k};
+use super::simd::{InstructionSet, Isa};
+use crate::tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, Quant, StoredTensor};
+
+pub fn agrees_with_portable(isa: Isa) -> io::Result<bool> {
+    let portable = Isa::detect(InstructionSet::Portable).expect("the portable kernels run everywhere");
+    Ok(agrees(&sample(isa)?, &sample(portable)?))
+}
+
+/// A NaN would hide a difference, and so counts as one.
+fn agrees(ours: &[f32], portable: &[f32]) -> bool {
+    ours.len() == portable.len() && ours.iter().zip(portable).all(|(a, b)| a.to_bits() == b.to_bits() && !a.is_nan())
+}
+
+fn noise(count: usize) -> impl Iterator<Item = u8> {
+    (0..count as u32).map(|index| (index.wrapping_mul(index + 7).wrapping_mul(0x9e37_79b9) >> 24) as u8)
+}
+
+fn floats(count: usize) -> Vec<f32> {
+    noise(count).map(|byte| (f32::from(byte) - 127.5) / 97.0).collect()
+}
+
+fn sample(isa: Isa) -> io::Result<Vec<f32>> {
+    const INPUTS: usize = 256;
+    const OUTPUTS: usize = 17;
+    let (pool, arena, mut results) = (&mut Pool::new(1)?, &mut Arena::default(), Vec::new());
+    let encodings = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Encoding::Float).into_iter();
+    for encoding in encodings.chain(Quant::ALL.map(Encoding::Blocks)) {
+        let mut bytes: Vec<u8> = noise(OUTPUTS * encoding.bytes_for(INPUTS)).collect();
+        // Whatever float these bytes are part of is then below two.
+        let top_exponent_bit = (f16::from_f32(2.0).to_bits() >> 8) as u8;
+        bytes.iter_mut().skip(1).step_by(2).for_each(|byte| *byte &= !top_exponent_bit);
+        let stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
+        let matrix = Packer { isa, pool, arena, quantization: None }.gated([stored; 2])?;
+        for rows in [1, 3, 8, 10, 12] {
+            let mut output = vec![0.0; rows * OUTPUTS];
+            matmul(pool, &mut MatmulScratch::default(), &floats(rows * INPUTS), &matrix, Epilogue::Store, &mut output);
+            results.extend(output);
+        }
+    }
+
+    const ROWS: usize = 19;
+    let heads = HeadShape { query_heads: 2, kv_heads: 1, head_dim: 24 };
+    let mut batch = Batch::default();
+    batch.push([0; ROWS], 0, &[1, 0], 0);
+    for dtype in [KvDtype::F32, KvDtype::F16] {
+        let mut store = KvStore::new(KvShape { dtype, layers: 1, heads, pages: 2 })?;
+        let (mut qkv, mut output) = (floats(ROWS * heads.qkv_width()), vec![0.0; ROWS * heads.query_width()]);
+        store.write(pool, 0, &mut qkv, batch.cache_slots(), None);
+        attend(isa, pool, &mut AttentionScratch::default(), &store, 0, usize::MAX, &batch, &qkv, &mut output);
+        results.extend(output);
+    }
+
+    let (mut row, mut best) = (floats(101), Vec::new());
+    rms_norm(isa, &mut row, &floats(101), 1e-5);
+    top_k(isa, &row, 5, &mut best);
+    results.extend(best.iter().map(|ranked| ranked.id as f32));
+    let total = exp_sum(isa, &row, peak(isa, &row), 0.01, &mut Vec::new());
+    results.extend([total as f32, count_at_least(isa, &row, 0.5) as f32]);
+    row[40] = f32::NAN;
+    results.push(f32::from(peak(isa, &row).is_nan()));
+    Ok(results)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_set_here_passes_and_one_bit_would_fail() {
+        assert!(Isa::available().all(|isa| agrees_with_portable(isa).unwrap()));
+        // A run that is meant for one set must not pass without it.
+        assert!(option_env!("KERNELS_UNDER_TEST").is_none_or(|name| Isa::best().set().name() == name));
+        let sound = sample(Isa::best()).unwrap();
+        assert!(sound.iter().filter(|value| value.is_normal()).count() > sound.len() * 3 / 4);
+        let mut faulty = sound.clone();
+        faulty[2000] = faulty[2000].next_up();
+        assert!(!agrees(&faulty, &sound));
+    }
+}

@@ -1,0 +1,208 @@
+//! Every kernel on every instruction set that this CPU has, against scalar code that shares nothing with it.
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+use crate::tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, StoredTensor};
+
+pub(super) fn random(seed: u64, count: usize, scale: f32) -> Vec<f32> {
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    (0..count).map(|_| random.random_range(-scale..scale)).collect()
+}
+
+pub(super) fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+fn encode(values: &[f32], dtype: Dtype) -> Vec<u8> {
+    let one = |&value: &f32| match dtype {
+        Dtype::Bf16 => half::bf16::from_f32(value).to_le_bytes().to_vec(),
+        Dtype::F16 => half::f16::from_f32(value).to_le_bytes().to_vec(),
+        Dtype::F32 => value.to_le_bytes().to_vec(),
+    };
+    values.iter().flat_map(one).collect()
+}
+
+pub(super) fn row_of(weights: StoredTensor, row: usize) -> Vec<f32> {
+    let mut values = vec![0.0; weights.columns];
+    weights.read_row(row, &mut values);
+    values
+}
+
+fn chain(input: &[f32], weights: Vec<f32>) -> f32 {
+    input.iter().zip(weights).fold(0.0, |sum, (value, weight)| value.mul_add(weight, sum))
+}
+
+#[test]
+fn each_matmul_output_is_one_scalar_chain_at_any_shape() {
+    let (inputs, outputs) = (139, 101);
+    for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
+        let bytes = encode(&random(1, inputs * outputs, 1.0), dtype);
+        let stored = StoredTensor::new(Encoding::Float(dtype), outputs, inputs, &bytes);
+        for (isa, threads) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 3)]) {
+            let (pool, scratch) = (&mut Pool::new(threads).unwrap(), &mut MatmulScratch::default());
+            let matrix =
+                Packer { isa, pool, arena: &mut Arena::default(), quantization: None }.stacked(&[stored]).unwrap();
+            for rows in (1..=14).chain([37]) {
+                let input = random(rows as u64, rows * inputs, 1.0);
+                let sums = input.chunks(inputs).flat_map(|row| (0..outputs).map(|out| chain(row, row_of(stored, out))));
+                let sums: Vec<f32> = sums.collect();
+                let mut output = vec![f32::NAN; rows * outputs];
+                matmul(pool, scratch, &input, &matrix, Epilogue::Store, &mut output);
+                assert_eq!(bits(&output), bits(&sums), "{isa:?} {dtype:?} {rows} rows");
+                matmul(pool, scratch, &input, &matrix, Epilogue::Accumulate, &mut output);
+                assert!(output.iter().zip(&sums).all(|(twice, once)| *twice == 2.0 * once));
+            }
+            let mut row = vec![0.0; inputs];
+            matrix.read_row(outputs - 1, &mut row);
+            assert_eq!(row_of(stored, outputs - 1), row);
+        }
+        // The comparison can tell orders apart: the same products, summed backwards, give other bits.
+        let input = random(1, inputs, 1.0);
+        let backwards = |out: usize| {
+            let weights: Vec<f32> = row_of(stored, out);
+            input.iter().zip(weights).rev().fold(0.0, |sum, (value, weight)| value.mul_add(weight, sum))
+        };
+        assert!((0..outputs).any(|out| backwards(out) != chain(&input, row_of(stored, out))));
+    }
+}
+
+#[test]
+fn a_gated_matrix_of_mixed_types_gives_silu_times_up() {
+    let (inputs, outputs) = (20, 43);
+    let bytes = [(2, Dtype::Bf16), (3, Dtype::F16)]
+        .map(|(seed, dtype)| (dtype, encode(&random(seed, inputs * outputs, 9.0), dtype)));
+    let [gate, up] =
+        bytes.each_ref().map(|(dtype, bytes)| StoredTensor::new(Encoding::Float(*dtype), outputs, inputs, bytes));
+    let input = random(4, inputs, 4.0);
+    for isa in Isa::available() {
+        let pool = &mut Pool::new(1).unwrap();
+        let matrix = Packer { isa, pool, arena: &mut Arena::default(), quantization: None }.gated([gate, up]).unwrap();
+        let mut output = vec![0.0; outputs];
+        matmul(pool, &mut MatmulScratch::default(), &input, &matrix, Epilogue::Store, &mut output);
+        for (out, &got) in output.iter().enumerate() {
+            let [gate, up] = [gate, up].map(|side| f64::from(chain(&input, row_of(side, out))));
+            let wanted = gate / (1.0 + (-gate).exp()) * up;
+            assert!((f64::from(got) - wanted).abs() <= 4e-7 * wanted.abs() + 1e-30, "{isa:?}: {got} for {wanted}");
+        }
+    }
+}
+
+#[test]
+fn exp_is_accurate_and_the_same_everywhere() {
+    let mut values: Vec<f32> = (0..100_003).map(|step| step as f32 * -0.000_869).collect();
+    values.extend([-87.5, -1e30, f32::NEG_INFINITY]);
+    let results = Isa::available().map(|isa| {
+        let mut weights = Vec::new();
+        let total = exp_sum(isa, &values, 0.0, 1.0, &mut weights);
+        for (&value, &weight) in values.iter().zip(&weights) {
+            let wanted = if value < -87.0 { 0.0 } else { f64::from(value).exp() };
+            assert!((f64::from(weight) - wanted).abs() <= 1.2e-7 * wanted, "{isa:?}: exp({value}) = {weight}");
+        }
+        (total.to_bits(), bits(&weights))
+    });
+    let results: Vec<_> = results.collect();
+    assert!(results.iter().all(|result| *result == results[0]));
+}
+
+#[test]
+fn top_k_is_a_full_sort_with_ties_toward_low_ids() {
+    let mut values: Vec<f32> = random(5, 1003, 6.0).iter().map(|value| value.round().min(0.0)).collect();
+    values[7] = f32::NEG_INFINITY;
+    let mut sorted: Vec<u32> = (0..1003).filter(|&id| id != 7).collect();
+    sorted.sort_by(|&a, &b| values[b as usize].partial_cmp(&values[a as usize]).unwrap());
+    for (isa, k) in Isa::available().flat_map(|isa| [0, 1, 20, 600, 5000].map(|k| (isa, k))) {
+        let mut best = Vec::new();
+        assert_eq!(count_at_least(isa, &values, -2.0), values.iter().filter(|&&value| value >= -2.0).count());
+        top_k(isa, &values, k, &mut best);
+        assert_eq!(best.iter().map(|ranked| ranked.id).collect::<Vec<_>>(), sorted[..k.min(1002)]);
+    }
+}
+
+#[test]
+fn a_nan_anywhere_shows_in_the_peak() {
+    for (isa, place) in Isa::available().flat_map(|isa| [0, 9, 31, 36].map(|place| (isa, place))) {
+        let mut values = vec![-3.0; 37];
+        values[place] = -2.0;
+        assert_eq!(peak(isa, &values), -2.0);
+        values[place] = f32::NAN;
+        assert!(peak(isa, &values).is_nan());
+    }
+}
+
+const HEADS: HeadShape = HeadShape { query_heads: 4, kv_heads: 2, head_dim: 24 };
+const PAGES: [u32; 6] = [4, 0, 6, 2, 1, 5];
+
+fn attention_in_chunks(isa: Isa, dtype: KvDtype, qkv: &[f32], window: usize, chunk: usize) -> Vec<f32> {
+    let (pool, scratch) = (&mut Pool::new(2).unwrap(), &mut AttentionScratch::default());
+    let mut store = KvStore::new(KvShape { dtype, layers: 2, heads: HEADS, pages: 7 }).unwrap();
+    // What a page held before must not matter, even if it was NaN.
+    let slots: Vec<usize> = (0..7 * 16).collect();
+    store.write(pool, 1, &mut vec![f32::NAN; slots.len() * HEADS.qkv_width()], &slots, None);
+    let mut outputs = Vec::new();
+    for (index, rows) in qkv.chunks(chunk * HEADS.qkv_width()).enumerate() {
+        let (mut batch, count) = (Batch::default(), rows.len() / HEADS.qkv_width());
+        batch.push(vec![0; count], index * chunk, &PAGES, 0);
+        store.write(pool, 1, &mut rows.to_vec(), batch.cache_slots(), None);
+        let mut output = vec![0.0; count * HEADS.query_width()];
+        attend(isa, pool, scratch, &store, 1, window, &batch, rows, &mut output);
+        outputs.extend(output);
+    }
+    outputs
+}
+
+fn attention_in_f64(qkv: &[f32], window: usize) -> Vec<f64> {
+    let head = |row: usize, head: usize| qkv[row * HEADS.qkv_width() + head * 24..][..24].iter().map(|&x| f64::from(x));
+    let mut outputs = Vec::new();
+    for (row, query) in (0..qkv.len() / HEADS.qkv_width()).flat_map(|row| (0..4).map(move |query| (row, query))) {
+        let seen = (row + 1).saturating_sub(window)..row + 1;
+        let score = |other| head(row, query).zip(head(other, 4 + query / 2)).map(|(q, k)| q * k).sum::<f64>();
+        let weights: Vec<f64> = seen.clone().map(|other| (score(other) / 24_f64.sqrt()).exp()).collect();
+        for dimension in 0..24 {
+            let values = seen.clone().map(|other| head(other, 6 + query / 2).nth(dimension).unwrap());
+            outputs.push(values.zip(&weights).map(|(v, w)| v * w).sum::<f64>() / weights.iter().sum::<f64>());
+        }
+    }
+    outputs
+}
+
+#[test]
+fn attention_matches_f64_and_has_the_same_bits_in_any_chunks() {
+    let qkv = random(6, 83 * HEADS.qkv_width(), 1.5);
+    let is_cached = |index: usize| index % HEADS.qkv_width() >= HEADS.query_width();
+    let rounded =
+        qkv.iter().enumerate().map(|(index, &x)| if is_cached(index) { half::f16::from_f32(x).into() } else { x });
+    let rounded: Vec<f32> = rounded.collect();
+    for (dtype, seen, other) in [(KvDtype::F32, &qkv, &rounded), (KvDtype::F16, &rounded, &qkv)] {
+        for window in [usize::MAX, 21, 2] {
+            let first = attention_in_chunks(Isa::best(), dtype, &qkv, window, 1);
+            let distance = |qkv| {
+                let pairs = first.iter().zip(attention_in_f64(qkv, window));
+                pairs.map(|(got, wanted)| (f64::from(*got) - wanted).abs()).max_by(f64::total_cmp).unwrap()
+            };
+            assert!(distance(seen) < 2e-6 && distance(other) > 1e-4, "{dtype:?}, window {window}");
+            for (isa, chunk) in Isa::available().flat_map(|isa| [1, 2, 7, 83].map(|chunk| (isa, chunk))) {
+                let chunked = attention_in_chunks(isa, dtype, &qkv, window, chunk);
+                assert_eq!(bits(&chunked), bits(&first), "{isa:?}, {dtype:?}, chunks of {chunk}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_value_beyond_f16_saturates() {
+    let mut qkv = vec![0.0; HEADS.qkv_width()];
+    qkv[HEADS.qkv_width() - 1] = -1e6;
+    assert_eq!(attention_in_chunks(Isa::best(), KvDtype::F16, &qkv, 9, 1).last(), Some(&-65504.0));
+}
+
+#[test]
+fn a_nan_in_a_later_row_of_the_tile_leaves_earlier_rows_alone() {
+    let clean = random(7, 3 * HEADS.qkv_width(), 1.0);
+    let mut poisoned = clean.clone();
+    poisoned[2 * HEADS.qkv_width()..].fill(f32::NAN);
+    let [clean, poisoned] =
+        [clean, poisoned].map(|qkv| attention_in_chunks(Isa::best(), KvDtype::F32, &qkv, usize::MAX, 3));
+    assert_eq!(clean[..2 * HEADS.query_width()], poisoned[..2 * HEADS.query_width()]);
+}

@@ -1,0 +1,95 @@
+//! How far a candidate's distribution is from a reference's, at one position.
+
+use super::rows::Row;
+use crate::backend::cpu::kernels::{self, Ranked};
+use crate::sampling::Softmax;
+
+/// Stands for an infinite divergence or logprob, which JSON can't hold.
+const LARGEST: f64 = 9999.0;
+/// Listed logprobs are rounded, so the mass that they leave may be this much more than it seems.
+const LISTED_MASS_SLACK: f64 = 1e-6;
+
+#[derive(Default)]
+pub struct DivergenceScratch {
+    weights: Vec<f32>,
+    ranked: Vec<Ranked>,
+}
+
+/// Pairs are of the reference, then the candidate.
+#[derive(Clone, Copy, Debug)]
+pub struct Divergence {
+    /// KL(reference, candidate) in nats.
+    pub kl: f64,
+    /// Of the token that really follows.
+    pub logprobs: [f64; 2],
+    pub best_ids: [u32; 2],
+    /// Between the reference's best and second-best logprob.
+    pub margin: f64,
+}
+
+/// A row's own distribution.
+struct Normalized<'a> {
+    row: Row<'a>,
+    softmax: Softmax,
+}
+
+impl<'a> Normalized<'a> {
+    fn new(row: Row<'a>, weights: &mut Vec<f32>) -> Self {
+        Self { row, softmax: row.softmax(weights) }
+    }
+
+    fn logprob(&self, id: u32) -> f64 {
+        self.softmax.logprob(self.row.logits()[id as usize])
+    }
+}
+
+/// Returns the best id, and its lead over the second best.
+fn leader(row: Row, ranked: &mut Vec<Ranked>) -> (u32, f64) {
+    kernels::top_k(row.isa(), row.logits(), 2, ranked);
+    (ranked[0].id, ranked.get(1).map_or(LARGEST, |second| f64::from(ranked[0].value) - f64::from(second.value)))
+}
+
+impl Divergence {
+    /// Over the whole vocabulary, which both rows must share.
+    pub fn exact(reference: Row, candidate: Row, token: u32, scratch: &mut DivergenceScratch) -> Self {
+        assert_eq!(reference.logits().len(), candidate.logits().len());
+        let q = Normalized::new(candidate, &mut scratch.weights);
+        let p = Normalized::new(reference, &mut scratch.weights);
+        let (mut sum, mut total) = (0.0, 0.0);
+        for (id, &weight) in (0..).zip(&scratch.weights).filter(|(_, weight)| **weight > 0.0) {
+            sum += f64::from(weight) * (p.logprob(id) - q.logprob(id));
+            total += f64::from(weight);
+        }
+        let candidate_best = leader(candidate, &mut scratch.ranked).0;
+        Self::new(sum / total, &p, (q.logprob(token), candidate_best), token, scratch)
+    }
+
+    /// A lower bound, from the candidate's logprobs of some distinct ids, `token` among them: lumping all other tokens
+    /// into one can only shrink the divergence.
+    pub fn bounded(reference: Row, listed: &[(u32, f64)], token: u32, scratch: &mut DivergenceScratch) -> Self {
+        let p = Normalized::new(reference, &mut scratch.weights);
+        let term = |p: f64, log_q: f64| if p > 0.0 { p * (libm::log(p) - log_q) } else { 0.0 };
+        let (mut kl, mut p_rest, mut q_rest) = (0.0, 1.0, 1.0);
+        for &(id, log_q) in listed {
+            let mass = libm::exp(p.logprob(id));
+            (kl, p_rest, q_rest) = (kl + term(mass, log_q), p_rest - mass, q_rest - libm::exp(log_q));
+        }
+        kl += term(p_rest, libm::log(f64::max(q_rest, 0.0) + LISTED_MASS_SLACK));
+        let logprob = listed.iter().find(|(id, _)| *id == token).expect("the token is listed").1;
+        let best = listed.iter().max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0))).expect("the token is listed").0;
+        Self::new(kl, &p, (logprob, best), token, scratch)
+    }
+
+    fn new(
+        kl: f64,
+        reference: &Normalized,
+        candidate: (f64, u32),
+        token: u32,
+        scratch: &mut DivergenceScratch,
+    ) -> Self {
+        let (best, margin) = leader(reference.row, &mut scratch.ranked);
+        // Rounded as a server reports them, so that the same model behind a URL differs by nothing.
+        let logprobs = [reference.logprob(token), candidate.0].map(|logprob| f64::from(logprob as f32).max(-LARGEST));
+        Self { kl: kl.clamp(0.0, LARGEST), logprobs, best_ids: [best, candidate.1], margin }
+    }
+}

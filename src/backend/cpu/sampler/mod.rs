@@ -1,0 +1,15 @@
+//! Picks tokens from rows in host memory, and reports on them.
+
+mod cutoffs;
+mod divergence;
+mod pick;
+mod race;
+mod report;
+mod rows;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+pub use divergence::{Divergence, DivergenceScratch};
+pub use rows::HostLogits;
+pub use worker::SamplerWorker;

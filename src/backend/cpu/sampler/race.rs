@@ -1,0 +1,72 @@
+//! The exponential race: each token arrives at `-ln(1 - uniform) / weight`, and the first to arrive is drawn with
+//! probability proportional to its weight.
+
+use crate::sampling::{BLOCK_TOKENS, Noise};
+
+/// The winner among `survivors` (rising ids), or among all tokens. `favourite` runs first to set a time to beat; it
+/// must be one of them, and doesn't change who wins.
+pub fn race(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, favourite: u32) -> u32 {
+    let leader = Leader::alone(&mut noise, weights, favourite);
+    run(noise, weights, survivors, leader).token
+}
+
+/// By how much the log of another token's weight would have to rise for it to beat `winner`, up to `most`.
+pub fn lead(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, winner: u32, most: f64) -> f64 {
+    let time = Leader::alone(&mut noise, weights, winner).time;
+    let second = run(noise, weights, survivors, Leader { token: winner, time: time * libm::exp(most) });
+    libm::log(second.time / time)
+}
+
+/// Every other token challenges `leader`.
+fn run(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, mut leader: Leader) -> Leader {
+    let first = leader.token;
+    if let Some(survivors) = survivors {
+        for &token in survivors.iter().filter(|&&token| token != first) {
+            let high = noise.high_bits(token);
+            leader.challenge(&mut noise, token, high, weights[token as usize]);
+        }
+        return leader;
+    }
+    for (block, weights) in weights.chunks(BLOCK_TOKENS).enumerate() {
+        let highs = *noise.high_block(block);
+        for (token, (&weight, high)) in ((block * BLOCK_TOKENS) as u32..).zip(weights.iter().zip(highs)) {
+            if could_beat(leader.time, high, weight) && token != first {
+                leader.challenge(&mut noise, token, high, weight);
+            }
+        }
+    }
+    leader
+}
+
+/// `-ln(1 - u)` is at least `u`, which is above `high / 256`.
+#[inline]
+fn could_beat(time: f64, high: u8, weight: f32) -> bool {
+    f64::from(high) < 256.0 * time * f64::from(weight)
+}
+
+struct Leader {
+    token: u32,
+    time: f64,
+}
+
+impl Leader {
+    fn alone(noise: &mut Noise, weights: &[f32], token: u32) -> Self {
+        let (mut leader, high) = (Self { token, time: f64::INFINITY }, noise.high_bits(token));
+        leader.challenge(noise, token, high, weights[token as usize]);
+        leader
+    }
+
+    fn challenge(&mut self, noise: &mut Noise, token: u32, high: u8, weight: f32) {
+        if !could_beat(self.time, high, weight) {
+            return;
+        }
+        let (uniform, weight) = (noise.uniform(token, high), f64::from(weight));
+        if uniform / weight > self.time {
+            return;
+        }
+        let time = -libm::log1p(-uniform) / weight;
+        if (time, token) < (self.time, self.token) {
+            *self = Self { token, time };
+        }
+    }
+}

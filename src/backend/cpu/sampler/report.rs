@@ -1,0 +1,50 @@
+//! Finds the sums, ranks and best tokens of one row, from which its logprobs are formed.
+
+use super::pick::{Draw, PickedRow};
+use super::rows::Row;
+use crate::backend::cpu::kernels::{self, Ranked};
+use crate::sampling::{Distribution, RankedLogit, Report, ReportJob};
+
+#[derive(Default)]
+pub struct ReportScratch {
+    weights: Vec<f32>,
+    ranked: Vec<Ranked>,
+}
+
+impl ReportScratch {
+    pub fn report_pick(&mut self, picked: &PickedRow, job: &ReportJob) -> Report {
+        match job.distribution {
+            Distribution::Raw => self.report_row(picked.raw, job),
+            Distribution::Edited => self.report_row(picked.edited, job),
+            Distribution::Drawn { .. } => {
+                let &Draw { weights, total, survivors } = picked.draw.as_ref().expect("a sampled token has a draw");
+                let sum = |ids: &[u32]| ids.iter().map(|&id| f64::from(weights[id as usize])).sum();
+                self.report(picked.edited, survivors.map_or(total, sum), survivors, job)
+            }
+        }
+    }
+
+    /// Reports on the row's own distribution, with no temperature or cutoff.
+    pub fn report_row(&mut self, row: Row, job: &ReportJob) -> Report {
+        let total = row.weigh(1.0, &mut self.weights);
+        self.report(row, total, None, job)
+    }
+
+    fn report(&mut self, row: Row, total: f64, survivors: Option<&[u32]>, job: &ReportJob) -> Report {
+        let (isa, logits) = (row.isa(), row.logits());
+        let ranked_logit = |id: u32| {
+            let (logit, survives) = (logits[id as usize], survivors.is_none_or(|ids| ids.binary_search(&id).is_ok()));
+            let rank = kernels::count_at_least(isa, logits, logit) as u32;
+            RankedLogit { logit: if survives { logit } else { f32::NEG_INFINITY }, rank }
+        };
+        // Survivors are the best of the row, so they are a prefix of its ranking.
+        kernels::top_k(isa, logits, survivors.map_or(job.top, |ids| ids.len().min(job.top)), &mut self.ranked);
+        Report {
+            peak: row.peak(),
+            total,
+            chosen: ranked_logit(job.token),
+            named: job.named_ids.iter().map(|&id| ranked_logit(id)).collect(),
+            top: self.ranked.iter().map(|&Ranked { id, value }| (id, value)).collect(),
+        }
+    }
+}

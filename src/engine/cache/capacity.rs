@@ -1,0 +1,71 @@
+//! How long a context and how large a KV cache to serve.
+
+use crate::tensor::PAGE_TOKENS;
+
+/// By default the cache may take this share of the memory that the weights leave...
+const DEFAULT_MEMORY_SHARE: usize = 4;
+/// ...or up to this share, if one full context needs it...
+const LONG_CONTEXT_MEMORY_SHARE: usize = 2;
+/// ...and never more than this many full contexts.
+const DEFAULT_CONTEXTS: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CapacityRequest {
+    pub max_model_len: Option<usize>,
+    pub kv_cache_tokens: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Capacity {
+    pub max_model_len: usize,
+    pub pages: usize,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum CapacityError {
+    #[error("--max-model-len {context} is more than the model's {model_positions} positions")]
+    ContextTooLong { context: usize, model_positions: usize },
+    #[error(
+        "a KV cache of {tokens} tokens doesn't fit: beside the weights, the memory limit has room for \
+         {affordable_tokens}; lower --kv-cache-tokens or --max-model-len"
+    )]
+    CacheTooLarge { tokens: usize, affordable_tokens: usize },
+    #[error("--kv-cache-tokens {tokens} can't hold one context of --max-model-len {context}")]
+    CacheTooSmall { tokens: usize, context: usize },
+}
+
+impl CapacityRequest {
+    /// `affordable_tokens` would fill all the memory that the weights leave.
+    pub fn resolve(self, model_positions: usize, affordable_tokens: usize) -> Result<Capacity, CapacityError> {
+        let context = self.max_model_len.unwrap_or(model_positions);
+        if context > model_positions {
+            return Err(CapacityError::ContextTooLong { context, model_positions });
+        }
+        let default = || {
+            let share = (affordable_tokens / DEFAULT_MEMORY_SHARE).min(DEFAULT_CONTEXTS * context);
+            share.max(self.max_model_len.unwrap_or(context.min(affordable_tokens / LONG_CONTEXT_MEMORY_SHARE)))
+        };
+        let tokens = self.kv_cache_tokens.unwrap_or_else(default).max(PAGE_TOKENS);
+        if tokens > affordable_tokens {
+            return Err(CapacityError::CacheTooLarge { tokens, affordable_tokens });
+        }
+        if self.max_model_len.is_some_and(|context| context > tokens) {
+            return Err(CapacityError::CacheTooSmall { tokens, context });
+        }
+        Ok(Capacity { max_model_len: context.min(tokens), pages: tokens.div_ceil(PAGE_TOKENS) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_context_shrinks_to_the_memory_and_an_explicit_one_is_refused() {
+        let default = CapacityRequest::default();
+        assert_eq!(default.resolve(8192, 160_000), Ok(Capacity { max_model_len: 8192, pages: 2500 }));
+        assert_eq!(default.resolve(8192, 3200), Ok(Capacity { max_model_len: 1600, pages: 100 }));
+        let explicit = CapacityRequest { max_model_len: Some(8192), ..default };
+        assert!(explicit.resolve(8192, 3200).unwrap_err().to_string().contains("room for 3200"));
+    }
+}

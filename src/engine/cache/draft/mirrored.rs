@@ -1,0 +1,100 @@
+//! A draft model's own cache, with the page numbers of the target's.
+//!
+//! So it needs no allocator: sequences share its pages when they share the target's, and lose them when preempted.
+//! Each slot is marked with a hash of the tokens that it was computed for, which tells whether it is still of use.
+
+use std::collections::HashMap;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::CachedSequence;
+use crate::engine::ids::SequenceId;
+use crate::tensor::{Batch, PAGE_TOKENS, cache_slot};
+
+#[derive(Default)]
+pub struct MirroredPages {
+    /// By slot of the cache.
+    marks: Vec<u64>,
+    /// For each position of a sequence, the hash of its owner and its tokens up to there.
+    prefix_hashes: HashMap<SequenceId, Vec<u64>>,
+}
+
+fn followed_by(hash: u64, token: &u32) -> u64 {
+    xxh3_64_with_seed(&token.to_le_bytes(), hash)
+}
+
+impl MirroredPages {
+    /// The first position that it lacks, or else the last, whose logits are needed.
+    fn first_missing(&mut self, sequence: CachedSequence) -> usize {
+        let hashes = self.prefix_hashes.entry(sequence.id).or_default();
+        for token in &sequence.tokens[hashes.len()..] {
+            hashes.push(followed_by(hashes.last().copied().unwrap_or(sequence.scope), token));
+        }
+        let has = |position: usize| {
+            self.marks.get(cache_slot(&sequence.placement.pages, position)) == Some(&hashes[position])
+        };
+        let last = sequence.tokens.len() - 1;
+        let has_page = |page: &usize| has((page + 1) * PAGE_TOKENS - 1);
+        let whole_pages = (0..last / PAGE_TOKENS).take_while(has_page).count();
+        (whole_pages * PAGE_TOKENS..last).find(|&position| !has(position)).unwrap_or(last)
+    }
+
+    /// A page's last mark vouches for the whole page, so it goes when any other changes.
+    fn mark(&mut self, slot: usize, hash: u64) {
+        let page_end = (slot + 1).next_multiple_of(PAGE_TOKENS);
+        if self.marks.len() < page_end {
+            self.marks.resize(page_end, 0);
+        }
+        if self.marks[slot] != hash {
+            self.marks[page_end - 1] = 0;
+        }
+        self.marks[slot] = hash;
+    }
+
+    pub fn backlog(&mut self, sequence: CachedSequence) -> usize {
+        sequence.tokens.len() - self.first_missing(sequence)
+    }
+
+    /// Slots are marked at once, so that a prefix is fed once for all the sequences of a pass that share it.
+    pub fn push_rows(&mut self, sequence: CachedSequence, drafted: &[u32], max_rows: usize, batch: &mut Batch) -> bool {
+        let (id, tokens, pages) = (sequence.id, sequence.tokens, &sequence.placement.pages[..]);
+        if let Some(&token) = drafted.last() {
+            let position = tokens.len() + drafted.len() - 1;
+            self.mark(
+                cache_slot(pages, position),
+                drafted.iter().fold(self.prefix_hashes[&id][tokens.len() - 1], followed_by),
+            );
+            batch.push([token], position, pages, 1);
+            return true;
+        }
+        let start = self.first_missing(sequence);
+        let end = tokens.len().min(start + max_rows);
+        (start..end).for_each(|position| self.mark(cache_slot(pages, position), self.prefix_hashes[&id][position]));
+        batch.push(tokens[start..end].iter().copied(), start, pages, usize::from(end == tokens.len()));
+        end == tokens.len()
+    }
+
+    pub fn forget(&mut self, id: SequenceId) {
+        self.prefix_hashes.remove(&id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::cache::Placement;
+
+    #[test]
+    fn a_page_that_was_overwritten_only_in_the_middle_is_missed_from_there() {
+        let (tokens, mut cache) = (Vec::from_iter(0..40), MirroredPages::default());
+        let placement = &Placement { pages: vec![0, 1, 2] };
+        let sequence = CachedSequence { id: SequenceId(0), scope: 0, tokens: &tokens, computed: 0, placement };
+        assert_eq!(cache.first_missing(sequence), 0);
+        let hashes = cache.prefix_hashes[&sequence.id].clone();
+        hashes.iter().enumerate().for_each(|(slot, &hash)| cache.mark(slot, hash));
+        assert_eq!(cache.first_missing(sequence), 39);
+        // As by a shorter sequence that had the page meanwhile, and began alike.
+        cache.mark(20, 1);
+        assert_eq!(cache.first_missing(sequence), 20);
+    }
+}

@@ -1,0 +1,24 @@
+//! The two places in which a draft model's keys and values can be.
+
+mod borrowed;
+mod mirrored;
+
+pub use borrowed::BorrowedPages;
+pub use mirrored::MirroredPages;
+
+use super::group::Placement;
+use crate::engine::ids::SequenceId;
+
+/// A running sequence, as the store sees it.
+#[derive(Clone, Copy)]
+pub struct CachedSequence<'a> {
+    pub id: SequenceId,
+    /// See [`super::CacheScope::short_key`].
+    pub scope: u64,
+    /// The prompt and the reply so far. From one step to the next, it only grows.
+    pub tokens: &'a [u32],
+    /// The target has the keys, values and final states of the positions before this one.
+    pub computed: usize,
+    /// It covers `tokens`, and the drafts that there is room for.
+    pub placement: &'a Placement,
+}

@@ -1,0 +1,23 @@
+//! Owns all that outlives a step: pages, prefix hashes, final states, remembered scores and a draft model's context.
+//!
+//! It has two halves, since the scheduler holds no tensors. [`Cache`] says which pages a sequence has: the scheduler asks it
+//! how much of a prefix can be resumed, and tells it how many tokens to keep. [`CacheStore`] holds what is in those pages,
+//! on the executor's thread. A [`Placement`] passes from the first to the second in each step's plan.
+
+mod capacity;
+mod draft;
+mod group;
+mod manager;
+mod paged;
+mod pool;
+mod prefix;
+mod scores;
+mod store;
+
+pub use capacity::{Capacity, CapacityRequest};
+pub use draft::CachedSequence;
+pub use group::Placement;
+pub use manager::{Cache, Resumable};
+pub use prefix::CacheScope;
+pub use scores::REMEMBERED_TOP;
+pub use store::{CacheStore, DraftContextSpec, StoreSpec};

@@ -1,0 +1,116 @@
+//! Who holds each page of the KV cache, and which prefixes the unheld ones still remember.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::prefix::PageDigest;
+use crate::engine::ids::TenantId;
+use crate::tensor::PageId;
+
+#[derive(Default)]
+struct Page {
+    holders: usize,
+    /// Of all its holders.
+    tenant: TenantId,
+    digest: Option<PageDigest>,
+    /// Its key among the evictable pages.
+    released_at: u64,
+}
+
+pub struct PagePool {
+    capacity: usize,
+    /// Grows on demand, as the memory behind the pages does.
+    pages: Vec<Page>,
+    free: Vec<PageId>,
+    cached: HashMap<PageDigest, PageId>,
+    /// Cached pages that nobody holds, least recently used first.
+    evictable: BTreeMap<u64, PageId>,
+    releases: u64,
+    held: HashMap<TenantId, usize>,
+}
+
+impl PagePool {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            pages: Vec::new(),
+            free: Vec::new(),
+            cached: HashMap::new(),
+            evictable: BTreeMap::new(),
+            releases: 0,
+            held: HashMap::new(),
+        }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.pages.len() - self.free.len() - self.evictable.len()
+    }
+
+    pub fn available(&self) -> usize {
+        self.capacity - self.in_use()
+    }
+
+    pub fn held_by(&self, tenant: TenantId) -> usize {
+        self.held.get(&tenant).copied().unwrap_or(0)
+    }
+
+    pub fn holders(&self, page: PageId) -> usize {
+        self.pages[page as usize].holders
+    }
+
+    pub fn find(&self, digest: &PageDigest) -> Option<PageId> {
+        self.cached.get(digest).copied()
+    }
+
+    /// A page to write to. Cached pages are given up last.
+    pub fn allocate(&mut self, tenant: TenantId) -> Option<PageId> {
+        if self.free.is_empty() && self.pages.len() < self.capacity {
+            self.free.push(self.pages.len() as PageId);
+            self.pages.push(Page::default());
+        }
+        let id = self.free.pop().or_else(|| Some(self.evictable.pop_first()?.1))?;
+        let page = &mut self.pages[id as usize];
+        if let Some(digest) = page.digest.take() {
+            self.cached.remove(&digest);
+        }
+        (page.holders, page.tenant) = (1, tenant);
+        *self.held.entry(tenant).or_default() += 1;
+        Some(id)
+    }
+
+    /// Holds a cached page, to read from.
+    pub fn share(&mut self, id: PageId) {
+        let page = &mut self.pages[id as usize];
+        if page.holders == 0 {
+            self.evictable.remove(&page.released_at).expect("an unheld cached page is evictable");
+            *self.held.entry(page.tenant).or_default() += 1;
+        }
+        page.holders += 1;
+    }
+
+    /// Offers a full page to later sequences, unless another page already has its content.
+    pub fn publish(&mut self, id: PageId, digest: PageDigest) {
+        if *self.cached.entry(digest).or_insert(id) == id {
+            self.pages[id as usize].digest = Some(digest);
+        }
+    }
+
+    pub fn release(&mut self, id: PageId) {
+        let page = &mut self.pages[id as usize];
+        page.holders = page.holders.checked_sub(1).expect("a page is released once by each holder");
+        if page.holders > 0 {
+            return;
+        }
+        *self.held.entry(page.tenant).or_default() -= 1;
+        if page.digest.is_some() {
+            self.releases += 1;
+            page.released_at = self.releases;
+            self.evictable.insert(self.releases, id);
+        } else {
+            self.free.push(id);
+        }
+    }
+}

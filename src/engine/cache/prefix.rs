@@ -1,0 +1,66 @@
+//! The hashes by which a prefix is found again.
+
+use sha2::{Digest, Sha256};
+
+use crate::engine::ids::TenantId;
+use crate::tensor::PAGE_TOKENS;
+
+/// Names a full page by its tokens, all tokens before them and their scope. It is cryptographic, so that nobody can
+/// construct a prompt that is handed another's pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PageDigest([u8; 32]);
+
+impl PageDigest {
+    fn followed_by(self, tokens: &[u32]) -> Self {
+        let mut hasher = Sha256::new_with_prefix(b"page");
+        hasher.update(self.0);
+        tokens.iter().for_each(|token| hasher.update(token.to_le_bytes()));
+        Self(hasher.finalize().into())
+    }
+}
+
+/// Sequences share cached pages only within one scope of one tenant.
+#[derive(Clone, Copy, Debug)]
+pub struct CacheScope(PageDigest);
+
+impl CacheScope {
+    pub fn new(salt: &str) -> Self {
+        Self(PageDigest(Sha256::new_with_prefix(b"salt").chain_update(salt).finalize().into()))
+    }
+
+    /// Tells scopes apart where a collision would only cost a guess.
+    pub fn short_key(self, tenant: TenantId) -> u64 {
+        u64::from_le_bytes(self.root(tenant).0.as_chunks().0[0])
+    }
+
+    /// Returns the digest that precedes the first page.
+    fn root(self, tenant: TenantId) -> PageDigest {
+        self.0.followed_by(&[tenant.0])
+    }
+}
+
+/// One sequence's digests, with one for each full page of its tokens.
+pub struct PrefixDigests {
+    /// Without a root the sequence has no digests, and so shares nothing.
+    root: Option<PageDigest>,
+    digests: Vec<PageDigest>,
+}
+
+impl PrefixDigests {
+    pub fn new(scope: Option<CacheScope>, tenant: TenantId) -> Self {
+        Self { root: scope.map(|scope| scope.root(tenant)), digests: Vec::new() }
+    }
+
+    /// `tokens` must begin with those of every earlier call.
+    pub fn update(&mut self, tokens: &[u32]) {
+        let Some(root) = self.root else { return };
+        for page in tokens[self.digests.len() * PAGE_TOKENS..].chunks_exact(PAGE_TOKENS) {
+            self.digests.push(self.digests.last().unwrap_or(&root).followed_by(page));
+        }
+    }
+
+    /// Returns the digests of the pages that lie wholly within the first `positions`.
+    pub fn within(&self, positions: usize) -> &[PageDigest] {
+        &self.digests[..self.digests.len().min(positions / PAGE_TOKENS)]
+    }
+}

@@ -1,0 +1,32 @@
+//! The scores that cached positions remember, so that a prefix that is scored again needs no pass through the head.
+
+use crate::sampling::{LogprobSpec, TokenLogprobs};
+
+/// A position remembers this many alternatives, whatever its first request asked for.
+pub const REMEMBERED_TOP: usize = 20;
+
+/// Holds, for each slot of the cache, the record of the token that last followed it.
+#[derive(Default)]
+pub struct RememberedScores(Vec<Option<TokenLogprobs>>);
+
+impl RememberedScores {
+    pub fn forget(&mut self, slots: &[usize]) {
+        for &slot in slots {
+            self.0.get_mut(slot).map(Option::take);
+        }
+    }
+
+    pub fn recall(&self, slot: usize, token: u32, spec: &LogprobSpec) -> Option<TokenLogprobs> {
+        let known = self.0.get(slot)?.as_ref()?;
+        let answers = known.chosen.id == token && spec.top <= REMEMBERED_TOP && spec.named_ids.is_empty();
+        answers.then(|| known.only_best(spec.top))
+    }
+
+    /// `record` must have been asked for at least [`REMEMBERED_TOP`] alternatives.
+    pub fn remember(&mut self, slot: usize, record: &TokenLogprobs) {
+        if self.0.len() <= slot {
+            self.0.resize(slot + 1, None);
+        }
+        self.0[slot] = Some(record.only_best(REMEMBERED_TOP));
+    }
+}

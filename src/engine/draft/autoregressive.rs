@@ -1,0 +1,90 @@
+//! Drafts with a second language model, one token a pass, for all sequences in one batch.
+
+use std::collections::HashMap;
+
+use super::drafter::{DraftJob, DraftRequest, Drafter, Owner};
+use crate::backend::{self, Backend};
+use crate::engine::ids::SequenceId;
+use crate::engine::runner::ModelRunner;
+use crate::model::Network;
+use crate::sampling::{RowSampler, Verdict, Verification};
+use crate::tensor::Batch;
+
+pub struct DraftModel<B: Backend> {
+    /// See [`Drafter::name`].
+    pub name: &'static str,
+    pub network: Network<B>,
+    pub max_positions: usize,
+}
+
+pub struct AutoregressiveDrafter<B: Backend> {
+    model: DraftModel<B>,
+    batch: Batch,
+    /// Each of this step's samplers has moved past its draft so far.
+    samplers: HashMap<SequenceId, RowSampler>,
+}
+
+impl<B: Backend> AutoregressiveDrafter<B> {
+    pub fn new(model: DraftModel<B>) -> Self {
+        Self { model, batch: Batch::default(), samplers: HashMap::new() }
+    }
+}
+
+/// Both models race on the same noise, so the target picks another token only where its logits differ from the
+/// drafter's by more than the winner's lead. That tells much more than the winner's probability does.
+fn confidence(lead: f32) -> f32 {
+    1.0 / (1.0 + (0.4 - 1.2 * lead).exp())
+}
+
+impl<B: Backend> Drafter<ModelRunner<B>> for AutoregressiveDrafter<B> {
+    fn name(&self) -> &'static str {
+        self.model.name
+    }
+
+    fn backlog(&mut self, target: &mut ModelRunner<B>, request: &DraftRequest) -> Option<usize> {
+        let fits = request.tokens.len() + request.room <= self.model.max_positions;
+        target.cache.draft_backlog(request.cached()).filter(|_| fits)
+    }
+
+    fn extend(&mut self, target: &mut ModelRunner<B>, jobs: &mut [DraftJob]) -> backend::Result<usize> {
+        if jobs.iter().all(|job| job.draft.tokens.is_empty()) {
+            self.samplers.clear();
+            target.cache.begin_drafts();
+        }
+        self.batch.clear();
+        let mut picking = Vec::new();
+        for job in jobs {
+            job.draft.is_closed = true;
+            if target.push_draft_rows(job.request.cached(), &job.draft.tokens, job.rows, &mut self.batch) {
+                let sampler = self.samplers.remove(&job.request.id).unwrap_or_else(|| job.request.sampler.fork());
+                picking.push((job, sampler, Verdict::default()));
+            }
+        }
+        if self.batch.tokens().is_empty() {
+            return Ok(0);
+        }
+        let mut picks: Vec<_> = (picking.iter_mut().enumerate())
+            .map(|(row, (_, sampler, verdict))| Verification {
+                rows: row..row + 1,
+                drafts: &[],
+                sampler,
+                collector: None,
+                verdict,
+            })
+            .collect();
+        target.draft(&self.model.network, &self.batch, &mut picks)?;
+        for (job, sampler, verdict) in picking {
+            // A row that isn't finite picks nothing.
+            if let Some(&token) = verdict.tokens.first() {
+                job.draft.push(token, confidence(verdict.lead));
+                job.draft.is_closed = sampler.ends_with(token);
+                self.samplers.insert(job.request.id, sampler);
+            }
+        }
+        Ok(self.batch.tokens().len())
+    }
+
+    fn forget(&mut self, id: SequenceId, _: Option<(Owner, &[u32])>) {
+        self.samplers.remove(&id);
+    }
+}

@@ -1,0 +1,91 @@
+//! How likely a drafter's tokens are to be kept: over all sequences, and for one.
+
+/// Confidences are calibrated in classes of equal width in log-odds.
+const CLASSES: usize = 14;
+const LOWEST_ODDS: f32 = -3.5;
+const CLASS_WIDTH: f32 = 0.75;
+/// What a drafter is taken to reach before it has been tried.
+const FIRST_RATE: f32 = 0.75;
+/// How far one token moves a sequence's log-odds, and how much of the shift so far is left after it.
+const SHIFT_STEP: f32 = 0.3;
+const SHIFT_DECAY: f32 = 0.97;
+
+fn log_odds(chance: f32) -> f32 {
+    let chance = if chance.is_nan() { 0.0 } else { chance }.clamp(0.001, 0.999);
+    (chance / (1.0 - chance)).ln()
+}
+
+fn class(confidence: f32) -> usize {
+    (((log_odds(confidence) - LOWEST_ODDS) / CLASS_WIDTH) as usize).min(CLASSES - 1)
+}
+
+/// Of about the last `WINDOW` tokens.
+#[derive(Clone, Copy, Default)]
+struct Tally<const WINDOW: u16> {
+    kept: f32,
+    seen: f32,
+}
+
+impl<const WINDOW: u16> Tally<WINDOW> {
+    fn fade(&mut self, share: f32) {
+        (self.kept, self.seen) = (self.kept * share, self.seen * share);
+    }
+
+    fn add(&mut self, kept: bool) {
+        self.fade(1.0 - 1.0 / f32::from(WINDOW));
+        (self.kept, self.seen) = (self.kept + f32::from(kept), self.seen + 1.0);
+    }
+
+    /// `prior` counts as `weight` tokens.
+    fn rate(self, prior: f32, weight: f32) -> f32 {
+        (self.kept + prior * weight) / (self.seen + weight)
+    }
+}
+
+/// One drafter on one sequence.
+#[derive(Clone, Copy, Default)]
+pub struct SequenceAcceptance {
+    tally: Tally<48>,
+    shift: f32,
+}
+
+#[derive(Clone, Default)]
+pub struct Acceptance {
+    all: Tally<200>,
+    classes: [Tally<400>; CLASSES],
+}
+
+impl Acceptance {
+    /// Of a token that hasn't been drafted yet.
+    pub fn rate(&self, of_sequence: SequenceAcceptance) -> f32 {
+        of_sequence.tally.rate(self.all.rate(FIRST_RATE, 8.0), 16.0)
+    }
+
+    fn chance(&self, of_sequence: SequenceAcceptance, confidence: f32) -> f32 {
+        let calibrated = self.classes[class(confidence)].rate(confidence, 8.0);
+        1.0 / (1.0 + (-log_odds(calibrated) - of_sequence.shift).exp())
+    }
+
+    /// Each token's chance of being reached and kept.
+    pub fn chances(&self, of_sequence: SequenceAcceptance, confidences: &[f32]) -> Vec<f32> {
+        let running = |whole: &mut f32, &confidence: &f32| {
+            *whole *= self.chance(of_sequence, confidence);
+            Some(*whole)
+        };
+        confidences.iter().scan(1.0, running).collect()
+    }
+
+    pub fn record(&mut self, of_sequence: &mut SequenceAcceptance, confidence: f32, kept: bool) {
+        of_sequence.shift =
+            SHIFT_DECAY * of_sequence.shift + SHIFT_STEP * (f32::from(kept) - self.chance(*of_sequence, confidence));
+        of_sequence.tally.add(kept);
+        self.all.add(kept);
+        self.classes[class(confidence)].add(kept);
+    }
+
+    /// Forgets nearly all that speaks against the drafter.
+    pub fn start_over(&mut self, of_sequence: &mut SequenceAcceptance) {
+        self.all.fade(2.0 / self.all.seen.max(2.0));
+        *of_sequence = SequenceAcceptance::default();
+    }
+}

@@ -1,0 +1,302 @@
+//! Chooses in each step which drafter serves which sequence and how many rows it gets, for the most tokens a second.
+//!
+//! It has no clock and no model: it is told what things took and which drafts were right. A choice is good if its
+//! expected tokens exceed those that the server would make in the same time.
+
+mod acceptance;
+mod cost;
+mod passes;
+mod pricing;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+
+use acceptance::{Acceptance, SequenceAcceptance};
+use cost::CostCurve;
+pub use passes::PassWork;
+use passes::{DraftCandidate, PassPlanner};
+use pricing::{DraftChances, RowPricing};
+
+use super::drafter::Draft;
+use crate::engine::ids::SequenceId;
+
+const MAX_ADAPTIVE_TOKENS: usize = 32;
+/// A drafter that seems not to pay gets this share of the time for new trials, each of about so many passes.
+const TRIAL_SHARE: f64 = 0.01;
+const TRIAL_PASSES: f64 = 16.0;
+/// There is no trial while a row costs more tokens than this.
+const TRIAL_PRICE: f64 = 0.5;
+/// The first passes of a model are slow, so it isn't judged before this many.
+const FIRST_TIMINGS: u64 = 6;
+/// The share of a load's running speed-up that is left after each step.
+const SPEEDUP_DECAY: f64 = 0.92;
+/// A reply is expected to go on for as long as it has, and for at least this many tokens.
+const LEAST_EXPECTED_TOKENS: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DraftSizing {
+    Adaptive,
+    /// Every draft has this length, as far as there is room.
+    Fixed(usize),
+}
+
+impl DraftSizing {
+    pub fn max_tokens(self) -> usize {
+        match self {
+            Self::Adaptive => MAX_ADAPTIVE_TOKENS,
+            Self::Fixed(tokens) => tokens,
+        }
+    }
+}
+
+/// A sequence that may get a draft.
+pub struct DraftableSequence {
+    pub id: SequenceId,
+    pub allowance: usize,
+    pub room: usize,
+    pub generated: usize,
+    pub remaining: usize,
+    /// By drafter.
+    pub backlogs: Vec<Option<usize>>,
+}
+
+pub struct Step<'a> {
+    /// The rows of real work.
+    pub known_rows: usize,
+    pub allowances: &'a [usize],
+    pub sequences: &'a [DraftableSequence],
+}
+
+/// What a drafter's pass ran, and how long it took.
+pub struct TimedPass {
+    pub rows: usize,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DraftChoice {
+    pub drafter: usize,
+    pub length: usize,
+}
+
+#[derive(Clone, Default)]
+struct DrafterStats {
+    acceptance: Acceptance,
+    curve: CostCurve,
+    /// The longest draft that its last first pass gave.
+    block: usize,
+    /// Of steps since its last pass.
+    idle_seconds: f64,
+}
+
+/// Running sums of expected tokens, and of those that the same time would have given without drafts.
+#[derive(Clone, Copy, Default)]
+struct Speedup(f64, f64);
+
+impl Speedup {
+    fn factor(self) -> f64 {
+        ((self.0 + 1.0) / (self.1 + 1.0)).max(1.0)
+    }
+}
+
+/// The best draft so far for one sequence.
+#[derive(Clone, Default)]
+struct Proposal {
+    drafter: usize,
+    chances: Vec<f32>,
+}
+
+/// Call [`Self::choose`], run the step, then [`Self::record_step`], and [`Self::record_outcome`] every draft.
+pub struct Controller {
+    sizing: DraftSizing,
+    curve: CostCurve,
+    /// Cheapest drafter first.
+    drafter_stats: Vec<DrafterStats>,
+    sequence_acceptance: HashMap<(SequenceId, usize), SequenceAcceptance>,
+    /// By the log of the known rows.
+    speedups: [Speedup; usize::BITS as usize],
+}
+
+fn draft_chances<'a>(step: &'a Step, proposals: &'a [Proposal]) -> impl Iterator<Item = DraftChances<'a>> {
+    step.sequences.iter().zip(proposals).map(|(sequence, proposal)| (sequence.allowance, &proposal.chances[..]))
+}
+
+impl Controller {
+    pub fn new(sizing: DraftSizing, drafters: usize) -> Self {
+        let (curve, drafter_stats, sequence_acceptance) =
+            (CostCurve::default(), vec![DrafterStats::default(); drafters], HashMap::new());
+        Self { sizing, curve, drafter_stats, sequence_acceptance, speedups: [Speedup::default(); _] }
+    }
+
+    pub fn step_seconds(&self, rows: usize) -> f64 {
+        self.curve.seconds(rows as f64)
+    }
+
+    fn is_fixed(&self) -> bool {
+        self.sizing != DraftSizing::Adaptive
+    }
+
+    fn load_class(known_rows: usize) -> usize {
+        known_rows.max(1).ilog2() as usize
+    }
+
+    /// False if the step is so full that not even a certain token would pay for its row.
+    pub fn could_pay(&self, known_rows: usize) -> bool {
+        self.is_fixed() || RowPricing::new(&self.curve, known_rows, &[], 1.0).price_of_row(0) < 1.0
+    }
+
+    /// `run` makes one pass of a drafter over its drafts, which are by sequence. `drafts` are by drafter.
+    pub fn choose(
+        &mut self,
+        step: &Step,
+        drafts: &mut [Vec<Draft>],
+        mut run: impl FnMut(usize, &[PassWork], &mut [Draft]) -> TimedPass,
+    ) -> Vec<DraftChoice> {
+        let curve = self.curve.clone();
+        let speedup = self.speedups[Self::load_class(step.known_rows)].factor();
+        let pricing = RowPricing::new(&curve, step.known_rows, step.allowances, speedup);
+        let (mut proposals, mut drafting_seconds) = (vec![Proposal::default(); step.sequences.len()], 0.0);
+        for (drafter, drafts) in drafts.iter_mut().enumerate() {
+            let mut pass_work = self.first_pass(&pricing, step, drafter, &proposals);
+            if pass_work.is_empty() {
+                continue;
+            }
+            let (mut trying, mut is_first) = (proposals.clone(), true);
+            while !pass_work.is_empty() {
+                let TimedPass { rows, seconds } = run(drafter, &pass_work, drafts);
+                let stats = &mut self.drafter_stats[drafter];
+                if rows > 0 {
+                    stats.curve.record(rows, seconds);
+                    stats.idle_seconds = 0.0;
+                    drafting_seconds += stats.curve.seconds(pass_work.len() as f64);
+                }
+                if std::mem::take(&mut is_first) {
+                    stats.block = drafts.iter().map(|draft| draft.tokens.len()).max().unwrap_or(0);
+                }
+                for &PassWork { index, .. } in &pass_work {
+                    let of_sequence = self.acceptance_of(step.sequences[index].id, drafter);
+                    let chances =
+                        self.drafter_stats[drafter].acceptance.chances(of_sequence, &drafts[index].confidences);
+                    trying[index] = Proposal { drafter, chances };
+                }
+                pass_work = self.next_pass(&pricing, step, drafter, &pass_work, drafts, &trying);
+            }
+            for (proposal, new) in proposals.iter_mut().zip(trying) {
+                if self.worth(&pricing, step, &new.chances) > self.worth(&pricing, step, &proposal.chances) {
+                    *proposal = new;
+                }
+            }
+        }
+
+        let allocation = pricing.allocate(draft_chances(step, &proposals), self.is_fixed());
+        let (known, seconds) = (step.known_rows as f64, pricing.step_seconds(allocation.rows) + drafting_seconds);
+        let Speedup(made, plain) = &mut self.speedups[Self::load_class(step.known_rows)];
+        *made = SPEEDUP_DECAY * *made + known + allocation.tokens;
+        *plain = SPEEDUP_DECAY * *plain + known * seconds / pricing.step_seconds(0);
+        proposals
+            .iter()
+            .zip(allocation.lengths)
+            .map(|(proposal, length)| DraftChoice { drafter: proposal.drafter, length })
+            .collect()
+    }
+
+    fn acceptance_of(&self, id: SequenceId, drafter: usize) -> SequenceAcceptance {
+        self.sequence_acceptance.get(&(id, drafter)).copied().unwrap_or_default()
+    }
+
+    fn worth(&self, pricing: &RowPricing, step: &Step, chances: &[f32]) -> f64 {
+        if self.is_fixed() { chances.iter().sum::<f32>().into() } else { pricing.worth(chances, step.sequences.len()) }
+    }
+
+    fn pass_planner<'a>(&'a self, pricing: &'a RowPricing, drafter: usize) -> PassPlanner<'a> {
+        let stats = &self.drafter_stats[drafter];
+        PassPlanner { pricing, curve: &stats.curve, block: stats.block.max(1) }
+    }
+
+    fn first_pass(
+        &mut self,
+        pricing: &RowPricing,
+        step: &Step,
+        drafter: usize,
+        proposals: &[Proposal],
+    ) -> Vec<PassWork> {
+        let candidate = |(index, sequence): (usize, &DraftableSequence)| {
+            let rate = self.drafter_stats[drafter].acceptance.rate(self.acceptance_of(sequence.id, drafter));
+            let expected = sequence.remaining.min(sequence.generated.max(LEAST_EXPECTED_TOKENS));
+            let steps_left = (expected as f64 * f64::from(1.0 - rate).max(0.2)).max(1.0);
+            Some(DraftCandidate { index, backlog: sequence.backlogs[drafter]?, room: sequence.room, rate, steps_left })
+        };
+        let mut candidates: Vec<_> = step.sequences.iter().enumerate().filter_map(candidate).collect();
+        let Some(nearest) = candidates.iter().min_by_key(|candidate| candidate.backlog) else { return Vec::new() };
+        if nearest.backlog == 0 {
+            return candidates.iter().map(|candidate| PassWork { index: candidate.index, rows: 0 }).collect();
+        }
+        let (stats, pass_planner) = (&self.drafter_stats[drafter], self.pass_planner(pricing, drafter));
+        let trial = pass_planner.first_pass(std::slice::from_ref(nearest));
+        let trial_seconds = stats.curve.seconds(nearest.backlog as f64) + TRIAL_PASSES * stats.curve.seconds(1.0);
+        let is_due = stats.curve.timings < FIRST_TIMINGS || trial_seconds < TRIAL_SHARE * stats.idle_seconds;
+        if self.is_fixed() {
+            let expected = |chances: &[f32]| chances.iter().sum::<f32>();
+            candidates.retain(|one| expected(&one.chances(one.room)) > expected(&proposals[one.index].chances));
+        } else if stats.curve.timings == 0 {
+            candidates.clear();
+        } else {
+            pass_planner.select(&mut candidates, &draft_chances(step, proposals).collect::<Vec<_>>());
+        }
+        if !candidates.is_empty() || !is_due || pricing.price_of_row(0) > TRIAL_PRICE {
+            return pass_planner.first_pass(&candidates);
+        }
+        let of_sequence = self.sequence_acceptance.entry((step.sequences[trial[0].index].id, drafter)).or_default();
+        self.drafter_stats[drafter].acceptance.start_over(of_sequence);
+        trial
+    }
+
+    /// A draft stops early once it is unsure of the tokens that it has.
+    fn next_pass(
+        &self,
+        pricing: &RowPricing,
+        step: &Step,
+        drafter: usize,
+        pass_work: &[PassWork],
+        drafts: &[Draft],
+        proposals: &[Proposal],
+    ) -> Vec<PassWork> {
+        let next_chance = |&PassWork { index, .. }: &PassWork| {
+            let (sequence, draft) = (&step.sequences[index], &drafts[index]);
+            let whole =
+                proposals[index].chances.last().filter(|_| !draft.is_closed && draft.tokens.len() < sequence.room)?;
+            Some((index, whole * self.drafter_stats[drafter].acceptance.rate(self.acceptance_of(sequence.id, drafter))))
+        };
+        let mut open: Vec<_> = pass_work.iter().filter_map(next_chance).collect();
+        if !open.is_empty() {
+            let allocation = pricing.allocate(draft_chances(step, proposals), self.is_fixed());
+            open.retain(|&(index, _)| allocation.left[step.sequences[index].allowance] > 0);
+            if !self.is_fixed() {
+                self.pass_planner(pricing, drafter).retain_worth_extending(&mut open, allocation.rows);
+            }
+        }
+        open.into_iter().map(|(index, _)| PassWork { index, rows: 1 }).collect()
+    }
+
+    /// The target's part of a step.
+    pub fn record_step(&mut self, rows: usize, seconds: f64) {
+        self.curve.record(rows, seconds);
+        self.drafter_stats.iter_mut().for_each(|stats| stats.idle_seconds += seconds);
+    }
+
+    /// Any draft can be held against the tokens that came, whether or not it got rows.
+    pub fn record_outcome(&mut self, id: SequenceId, drafter: usize, draft: &Draft, emitted: &[u32]) {
+        for ((guess, &confidence), token) in draft.tokens.iter().zip(&draft.confidences).zip(emitted) {
+            let of_sequence = self.sequence_acceptance.entry((id, drafter)).or_default();
+            self.drafter_stats[drafter].acceptance.record(of_sequence, confidence, guess == token);
+            if guess != token {
+                break;
+            }
+        }
+    }
+
+    pub fn forget(&mut self, id: SequenceId) {
+        (0..self.drafter_stats.len()).for_each(|drafter| _ = self.sequence_acceptance.remove(&(id, drafter)));
+    }
+}

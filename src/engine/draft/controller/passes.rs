@@ -1,0 +1,122 @@
+//! Which sequences a drafter with a model should run for, in a step's first pass and in each further one.
+
+use super::cost::CostCurve;
+use super::pricing::{DraftChances, RowPricing};
+
+/// How far ahead the first pass looks. Later ones decide for themselves.
+const PLANNED_PASSES: usize = 8;
+/// Catching up may take as long as the step itself, or this many rows.
+const LEAST_CATCH_UP_ROWS: usize = 32;
+
+/// A sequence that the drafter could serve.
+pub struct DraftCandidate {
+    pub index: usize,
+    pub backlog: usize,
+    pub room: usize,
+    /// The chance that a token of this drafter is kept.
+    pub rate: f32,
+    /// Over how many steps catching up can pay off.
+    pub steps_left: f64,
+}
+
+impl DraftCandidate {
+    pub fn chances(&self, tokens: usize) -> Vec<f32> {
+        (1..=tokens.min(self.room)).map(|length| self.rate.powi(length as i32)).collect()
+    }
+}
+
+/// One sequence's part in a pass.
+#[derive(Clone, Copy, Debug)]
+pub struct PassWork {
+    pub index: usize,
+    pub rows: usize,
+}
+
+pub struct PassPlanner<'a> {
+    pub pricing: &'a RowPricing<'a>,
+    pub curve: &'a CostCurve,
+    /// The tokens that a pass adds to a draft.
+    pub block: usize,
+}
+
+/// The last of a rising run, by the first of each pair.
+fn peak(values: impl Iterator<Item = (f64, usize)>) -> (f64, usize) {
+    let mut best = (f64::MIN, 0);
+    for value in values {
+        if value.0 <= best.0 {
+            break;
+        }
+        best = value;
+    }
+    best
+}
+
+impl PassPlanner<'_> {
+    /// Cuts `candidates` down to those for which drafting beats the `baseline` draft_chances of cheaper drafters.
+    pub fn select(&self, candidates: &mut Vec<DraftCandidate>, baseline: &[DraftChances]) {
+        let worth = |chances: &[f32]| self.pricing.worth(chances, baseline.len());
+        let gain = |candidate: &DraftCandidate| {
+            worth(&candidate.chances(PLANNED_PASSES * self.block))
+                - worth(baseline[candidate.index].1)
+                - self.pricing.price_of_time(self.catching_up(candidate))
+        };
+        let mut ranked: Vec<_> = candidates.drain(..).map(|candidate| (gain(&candidate), candidate)).collect();
+        ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+        candidates.extend(ranked.into_iter().filter(|(gain, _)| *gain > 0.0).map(|(_, candidate)| candidate));
+
+        // The surplus rises and then falls, both with the passes and with the sequences served.
+        let with_best_passes = |count: usize| {
+            peak((1..=PLANNED_PASSES).map(|passes| (self.surplus(&candidates[..count], passes, baseline), count)))
+        };
+        let halvings =
+            std::iter::successors(Some(candidates.len()), |count| Some(count / 2)).take_while(|&count| count > 0);
+        let (surplus, count) = peak(halvings.map(with_best_passes));
+        let pays = surplus > self.pricing.allocate(baseline.iter().copied(), false).surplus;
+        candidates.truncate(if pays { count } else { 0 });
+    }
+
+    /// In seconds for each step that it serves.
+    fn catching_up(&self, candidate: &DraftCandidate) -> f64 {
+        if candidate.backlog == 1 {
+            return 0.0;
+        }
+        (self.curve.seconds(candidate.backlog as f64) - self.curve.seconds(1.0)) / candidate.steps_left
+    }
+
+    fn surplus(&self, served: &[DraftCandidate], passes: usize, baseline: &[DraftChances]) -> f64 {
+        let drafts: Vec<_> = served.iter().map(|candidate| candidate.chances(passes * self.block)).collect();
+        let mut draft_chances = baseline.to_vec();
+        served.iter().zip(&drafts).for_each(|(candidate, chances)| draft_chances[candidate.index].1 = chances);
+        let catching_up: f64 = served.iter().map(|candidate| self.catching_up(candidate)).sum();
+        let seconds = passes as f64 * self.curve.seconds(served.len() as f64) + catching_up;
+        self.pricing.allocate(draft_chances.into_iter(), false).surplus - self.pricing.price_of_time(seconds)
+    }
+
+    /// A long backlog is spread over several steps, so that no stream waits long for it.
+    pub fn first_pass(&self, served: &[DraftCandidate]) -> Vec<PassWork> {
+        let affordable = if self.curve.timings == 0 { 0 } else { self.curve.rows_within(self.pricing.step_seconds(0)) };
+        let mut spare = affordable.max(LEAST_CATCH_UP_ROWS);
+        let mut pass_work: Vec<_> =
+            served.iter().map(|candidate| PassWork { index: candidate.index, rows: candidate.backlog }).collect();
+        pass_work.sort_by_key(|work| work.rows);
+        for work in &mut pass_work {
+            work.rows = work.rows.min(1 + spare);
+            spare -= work.rows - 1;
+        }
+        pass_work
+    }
+
+    /// Cuts `open` down to the drafts that are worth another pass. Each comes with the chance of its next token.
+    pub fn retain_worth_extending(&self, open: &mut Vec<(usize, f32)>, allocated_rows: usize) {
+        open.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let (mut gain, mut best) = (0.0, (0.0, 0));
+        for (count, &(_, chance)) in (1..).zip(&*open) {
+            gain += f64::from(chance) - self.pricing.price_of_row(allocated_rows + count - 1);
+            let surplus = gain - self.pricing.price_of_time(self.curve.seconds(count as f64));
+            if surplus > best.0 {
+                best = (surplus, count);
+            }
+        }
+        open.truncate(best.1);
+    }
+}

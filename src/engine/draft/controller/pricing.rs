@@ -1,0 +1,95 @@
+//! Prices one step's time in tokens, and allocates its draft rows to the tokens that are worth their price.
+
+use std::cell::RefCell;
+
+use super::cost::CostCurve;
+
+/// The curve is smooth and the kernels aren't, so a row must pay by a margin: this much more than its time is worth,
+/// and this many tokens besides.
+const PRICE_MARGIN: f64 = 1.05;
+const ROW_FEE: f64 = 0.04;
+
+/// A draft: the allowance that pays for it, and each token's chance of being reached and kept.
+pub type DraftChances<'a> = (usize, &'a [f32]);
+
+pub struct RowPricing<'a> {
+    curve: &'a CostCurve,
+    known_rows: usize,
+    allowances: &'a [usize],
+    /// The tokens a second that the server makes at this load. Time spent on a draft is taken from those.
+    rate: f64,
+    /// Of the draft rows that were asked about so far.
+    prices: RefCell<Vec<f64>>,
+}
+
+#[derive(Default)]
+pub struct RowAllocation {
+    pub lengths: Vec<usize>,
+    /// What remains of each allowance.
+    pub left: Vec<usize>,
+    pub rows: usize,
+    pub tokens: f64,
+    /// The tokens, less the price of their rows.
+    pub surplus: f64,
+}
+
+impl<'a> RowPricing<'a> {
+    /// `speedup` is what drafts have lately gained at this load.
+    pub fn new(curve: &'a CostCurve, known_rows: usize, allowances: &'a [usize], speedup: f64) -> Self {
+        let rate = speedup * known_rows as f64 / curve.seconds(known_rows as f64);
+        Self { curve, known_rows, allowances, rate, prices: RefCell::default() }
+    }
+
+    pub fn step_seconds(&self, draft_rows: usize) -> f64 {
+        self.curve.seconds((self.known_rows + draft_rows) as f64)
+    }
+
+    pub fn price_of_time(&self, seconds: f64) -> f64 {
+        PRICE_MARGIN * self.rate * seconds
+    }
+
+    /// Of one more row, after `draft_rows`. It never falls.
+    pub fn price_of_row(&self, draft_rows: usize) -> f64 {
+        let mut prices = self.prices.borrow_mut();
+        for rows in prices.len()..=draft_rows {
+            prices.push(self.price_of_time(self.step_seconds(rows + 1) - self.step_seconds(rows)) + ROW_FEE);
+        }
+        prices[draft_rows]
+    }
+
+    /// A draft's surplus, if each of `sequences` had one like it.
+    pub fn worth(&self, chances: &[f32], sequences: usize) -> f64 {
+        let surplus = |(index, &chance)| f64::from(chance) - self.price_of_row(index * sequences + sequences / 2);
+        chances.iter().enumerate().map(surplus).take_while(|&surplus| surplus > 0.0).sum()
+    }
+
+    /// Likeliest tokens first, within the allowances. With `at_any_price`, all that fit.
+    pub fn allocate<'b>(
+        &self,
+        draft_chances: impl Iterator<Item = DraftChances<'b>>,
+        at_any_price: bool,
+    ) -> RowAllocation {
+        let (mut allocation, mut tokens) =
+            (RowAllocation { left: self.allowances.to_vec(), ..RowAllocation::default() }, Vec::new());
+        let floor = if at_any_price { 0.0 } else { self.price_of_row(0) };
+        for (index, (allowance, chances)) in draft_chances.enumerate() {
+            let chances_of_draft = chances.iter().map(|&chance| (f64::from(chance), index, allowance));
+            tokens.extend(chances_of_draft.take_while(|&(chance, ..)| chance >= floor));
+            allocation.lengths.push(0);
+        }
+        tokens.sort_by(|a, b| b.0.total_cmp(&a.0));
+        for (chance, index, allowance) in tokens {
+            let surplus = chance - self.price_of_row(allocation.rows);
+            if surplus <= 0.0 && !at_any_price {
+                break;
+            }
+            if allocation.left[allowance] > 0 {
+                allocation.left[allowance] -= 1;
+                allocation.lengths[index] += 1;
+                (allocation.rows, allocation.tokens, allocation.surplus) =
+                    (allocation.rows + 1, allocation.tokens + chance, allocation.surplus + surplus);
+            }
+        }
+        allocation
+    }
+}

@@ -1,0 +1,27 @@
+//! Tokens that a grammar forces are known before the model runs. They still get their rows, and their logprobs.
+
+use super::drafter::{DraftJob, DraftRequest, Drafter, Owner};
+use crate::backend;
+use crate::engine::ids::SequenceId;
+
+pub struct ForcedDrafter;
+
+impl<Target> Drafter<Target> for ForcedDrafter {
+    fn name(&self) -> &'static str {
+        "grammar"
+    }
+
+    fn backlog(&mut self, _: &mut Target, request: &DraftRequest) -> Option<usize> {
+        (!request.sampler.forced_tokens().is_empty()).then_some(0)
+    }
+
+    fn extend(&mut self, _: &mut Target, jobs: &mut [DraftJob]) -> backend::Result<usize> {
+        for DraftJob { request, draft, .. } in jobs {
+            request.sampler.forced_tokens().iter().take(request.room).for_each(|&token| draft.push(token, 1.0));
+            draft.is_closed = true;
+        }
+        Ok(0)
+    }
+
+    fn forget(&mut self, _: SequenceId, _: Option<(Owner, &[u32])>) {}
+}

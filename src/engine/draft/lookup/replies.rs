@@ -1,0 +1,71 @@
+//! The recent replies of the tenants that were last active, in bounded memory.
+
+use std::collections::HashMap;
+
+use super::automaton::Automaton;
+use crate::engine::draft::drafter::Owner;
+use crate::engine::ids::TenantId;
+
+/// A tenant has two generations of this many tokens. An automaton can't forget, so the older is dropped whole.
+const GENERATION_TOKENS: usize = 16_384;
+const MAX_TENANTS: usize = 64;
+/// Stands between two replies, and is no token.
+const BOUNDARY: u32 = u32::MAX;
+
+/// A tenant's scopes share its automata, but no symbols.
+pub fn symbol(owner: Owner, token: u32) -> u64 {
+    owner.scope ^ u64::from(token)
+}
+
+pub fn token(owner: Owner, symbol: u64) -> Option<u32> {
+    u32::try_from(owner.scope ^ symbol).ok().filter(|&token| token != BOUNDARY)
+}
+
+#[derive(Default)]
+struct Store {
+    /// The newer first.
+    generations: [Automaton; 2],
+    last_reply: u64,
+}
+
+#[derive(Default)]
+pub struct Replies {
+    stores: HashMap<TenantId, Store>,
+    count: u64,
+}
+
+impl Replies {
+    pub fn of(&self, owner: Owner) -> impl Iterator<Item = &Automaton> {
+        self.stores.get(&owner.tenant).into_iter().flat_map(|store| &store.generations)
+    }
+
+    pub fn add(&mut self, owner: Owner, reply: &[u32]) {
+        let (store, reply) =
+            (self.stores.entry(owner.tenant).or_default(), &reply[..reply.len().min(GENERATION_TOKENS)]);
+        if store.generations[0].end().length as usize + reply.len() > GENERATION_TOKENS {
+            store.generations[1] = std::mem::take(&mut store.generations[0]);
+        }
+        reply.iter().chain([&BOUNDARY]).for_each(|&token| store.generations[0].push(symbol(owner, token)));
+        self.count += 1;
+        store.last_reply = self.count;
+        if self.stores.len() > MAX_TENANTS {
+            let oldest = self.stores.values().map(|store| store.last_reply).min();
+            self.stores.retain(|_, store| Some(store.last_reply) != oldest);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_and_tenants_are_bounded() {
+        let (mut replies, owner) = (Replies::default(), |tenant| Owner { tenant: TenantId(tenant), scope: 0 });
+        (0..50).for_each(|_| replies.add(owner(0), &[1; 1000]));
+        let held: u32 = replies.of(owner(0)).map(|text| text.end().length).sum();
+        assert!((GENERATION_TOKENS..=2 * GENERATION_TOKENS).contains(&(held as usize)));
+        (1..=MAX_TENANTS as u32).for_each(|tenant| replies.add(owner(tenant), &[1, 2]));
+        assert_eq!((replies.of(owner(0)).count(), replies.of(owner(1)).count()), (0, 2));
+    }
+}

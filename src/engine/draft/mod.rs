@@ -1,0 +1,16 @@
+//! Guesses at a sequence's next tokens. A guess can only change the speed: the sampler keeps it only if it is the
+//! token that would have been chosen anyway.
+
+mod autoregressive;
+mod controller;
+mod drafter;
+mod forced;
+mod lookup;
+mod speculator;
+
+pub use autoregressive::{AutoregressiveDrafter, DraftModel};
+pub use controller::DraftSizing;
+pub use drafter::{DraftRequest, Drafter, Owner};
+pub use forced::ForcedDrafter;
+pub use lookup::LookupDrafter;
+pub use speculator::{ChosenDraft, DrafterPass, Speculator};

@@ -1,0 +1,242 @@
+//! Runs the drafters for a step as the controller asks, and keeps their faults away from the step.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use super::controller::{Controller, DraftChoice, DraftSizing, DraftableSequence, PassWork, Step, TimedPass};
+use super::drafter::{Draft, DraftJob, DraftRequest, Drafter, Owner};
+use crate::backend;
+use crate::engine::ids::SequenceId;
+
+/// A drafter that fails this often in a row is left alone until the server restarts.
+const MAX_FAILURES: usize = 3;
+
+struct GuardedDrafter<Target> {
+    drafter: Box<dyn Drafter<Target>>,
+    failures: usize,
+}
+
+impl<Target> GuardedDrafter<Target> {
+    /// None if the drafter failed, or has failed too often.
+    fn call<T>(&mut self, call: impl FnOnce(&mut dyn Drafter<Target>) -> backend::Result<T>) -> Option<T> {
+        if self.failures >= MAX_FAILURES {
+            return None;
+        }
+        let outcome = catch_unwind(AssertUnwindSafe(|| call(&mut *self.drafter)));
+        let cause = match outcome {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "it panicked".to_owned(),
+        };
+        self.failures += 1;
+        let sequel = if self.failures == MAX_FAILURES { ", and is now off" } else { "" };
+        tracing::warn!("the drafter `{}` failed{sequel}: {cause}", self.drafter.name());
+        None
+    }
+}
+
+/// The draft that gets rows.
+#[derive(Default)]
+pub struct ChosenDraft {
+    pub drafter: usize,
+    pub tokens: Vec<u32>,
+}
+
+/// One pass of the drafter at this index, for any number of sequences.
+pub struct DrafterPass {
+    pub drafter: usize,
+    /// Counts the rows that its model ran, or is `None` if the pass failed.
+    pub rows: Option<usize>,
+}
+
+pub struct Speculator<Target> {
+    drafters: Vec<GuardedDrafter<Target>>,
+    controller: Controller,
+    vocabulary: usize,
+    passes: Vec<DrafterPass>,
+    /// Of the step in progress: by drafter, and then by request.
+    drafts: Vec<Vec<Draft>>,
+}
+
+impl<Target> Speculator<Target> {
+    /// `drafters` are in the order of their cost.
+    pub fn new(drafters: Vec<Box<dyn Drafter<Target>>>, sizing: DraftSizing, vocabulary: usize) -> Self {
+        let drafters: Vec<_> = drafters.into_iter().map(|drafter| GuardedDrafter { drafter, failures: 0 }).collect();
+        Self {
+            controller: Controller::new(sizing, drafters.len()),
+            drafters,
+            vocabulary,
+            passes: Vec::new(),
+            drafts: Vec::new(),
+        }
+    }
+
+    pub fn drafter_names(&self) -> Vec<&'static str> {
+        self.drafters.iter().map(|guarded| guarded.drafter.name()).collect()
+    }
+
+    /// Returns the passes that the drafters have made since the last call.
+    pub fn take_passes(&mut self) -> Vec<DrafterPass> {
+        std::mem::take(&mut self.passes)
+    }
+
+    /// Returns what the controller expects a step of `rows` to take.
+    pub fn step_seconds(&self, rows: usize) -> f64 {
+        self.controller.step_seconds(rows)
+    }
+
+    /// A draft for each request, or none at all.
+    pub fn propose(
+        &mut self,
+        target: &mut Target,
+        requests: &[DraftRequest],
+        known_rows: usize,
+        allowances: &[usize],
+    ) -> Vec<ChosenDraft> {
+        let Self { drafters, controller, vocabulary, passes, drafts } = self;
+        drafts.clear();
+        if requests.is_empty() || !controller.could_pay(known_rows) {
+            return Vec::new();
+        }
+        let sequence = |request: &DraftRequest| {
+            let &DraftRequest { id, allowance, room, generated, remaining, .. } = request;
+            let backlogs = drafters
+                .iter_mut()
+                .map(|guarded| guarded.call(|drafter| Ok(drafter.backlog(target, request))).flatten());
+            DraftableSequence { id, allowance, room, generated, remaining, backlogs: backlogs.collect() }
+        };
+        let sequences: Vec<_> = requests.iter().map(sequence).collect();
+        drafts.resize(drafters.len(), vec![Draft::default(); requests.len()]);
+
+        let run = |drafter: usize, pass_work: &[PassWork], drafts: &mut [Draft]| {
+            let mut unclaimed: Vec<_> = drafts.iter_mut().map(Some).collect();
+            let job = |&PassWork { index, rows }: &PassWork| {
+                Some(DraftJob { request: &requests[index], rows, draft: unclaimed[index].take()? })
+            };
+            let mut jobs: Vec<_> = pass_work.iter().filter_map(job).collect();
+            let lengths: Vec<_> = jobs.iter().map(|job| job.draft.tokens.len()).collect();
+            let (start, guarded) = (Instant::now(), &mut drafters[drafter]);
+            let rows = guarded.call(|drafter| drafter.extend(target, &mut jobs));
+            if rows.is_some() {
+                guarded.failures = 0;
+            }
+            passes.push(DrafterPass { drafter, rows });
+            for (job, before) in jobs.iter_mut().zip(lengths) {
+                make_safe(job.draft, if rows.is_some() { job.request.room } else { 0 }, *vocabulary);
+                job.draft.is_closed |= job.draft.tokens.len() <= before;
+            }
+            TimedPass { rows: rows.unwrap_or(0), seconds: start.elapsed().as_secs_f64() }
+        };
+        let choices = controller.choose(&Step { known_rows, allowances, sequences: &sequences }, drafts, run);
+        let chosen = |(index, DraftChoice { drafter, length })| {
+            let draft: &Draft = &drafts[drafter][index];
+            ChosenDraft { drafter, tokens: draft.tokens[..length].to_vec() }
+        };
+        choices.into_iter().enumerate().map(chosen).collect()
+    }
+
+    /// What came of the request at `index` of this step.
+    pub fn record_outcome(&mut self, index: usize, id: SequenceId, emitted: &[u32]) {
+        for (drafter, drafts) in self.drafts.iter().enumerate() {
+            self.controller.record_outcome(id, drafter, &drafts[index], emitted);
+        }
+    }
+
+    /// The target's part of a step.
+    pub fn record_step(&mut self, rows: usize, time: Duration) {
+        self.controller.record_step(rows, time.as_secs_f64());
+    }
+
+    pub fn forget(&mut self, id: SequenceId, reply: Option<(Owner, &[u32])>) {
+        self.controller.forget(id);
+        for guarded in &mut self.drafters {
+            guarded.call(|drafter| {
+                drafter.forget(id, reply);
+                Ok(())
+            });
+        }
+    }
+}
+
+/// Cuts a draft at the first token that the target couldn't take.
+fn make_safe(draft: &mut Draft, room: usize, vocabulary: usize) {
+    let pairs = draft.tokens.iter().zip(&draft.confidences).take(room);
+    let usable = pairs.take_while(|&(&token, _)| (token as usize) < vocabulary).count();
+    draft.is_closed |= usable < draft.tokens.len();
+    draft.tokens.truncate(usable);
+    draft.confidences.truncate(usable);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::backend::BackendError;
+    use crate::engine::cache::Placement;
+    use crate::engine::ids::TenantId;
+    use crate::sampling::RowSampler;
+
+    type Script = fn(&mut Draft) -> backend::Result<usize>;
+
+    struct Scripted(Script);
+
+    /// Its target counts the passes.
+    impl Drafter<usize> for Scripted {
+        fn name(&self) -> &'static str {
+            "scripted"
+        }
+
+        fn backlog(&mut self, _: &mut usize, _: &DraftRequest) -> Option<usize> {
+            Some(1)
+        }
+
+        fn extend(&mut self, passes: &mut usize, jobs: &mut [DraftJob]) -> backend::Result<usize> {
+            *passes += 1;
+            self.0(jobs[0].draft)
+        }
+
+        fn forget(&mut self, _: SequenceId, _: Option<(Owner, &[u32])>) {}
+    }
+
+    /// The last of ten steps' drafts, and the passes made in all.
+    fn drafts_of(script: Script) -> (Vec<u32>, usize) {
+        let mut speculator = Speculator::new(vec![Box::new(Scripted(script))], DraftSizing::Fixed(3), 10);
+        let request = [DraftRequest {
+            id: SequenceId(0),
+            owner: Owner { tenant: TenantId(0), scope: 0 },
+            tokens: &[1],
+            generated: 0,
+            remaining: 9,
+            computed: 0,
+            placement: &Placement { pages: vec![0] },
+            sampler: &RowSampler::new(Arc::default(), 0, &[1]),
+            room: 3,
+            allowance: 0,
+        }];
+        let (mut passes, mut last) = (0, Vec::new());
+        (0..10).for_each(|_| last = speculator.propose(&mut passes, &request, 1, &[7]).remove(0).tokens);
+        (last, passes)
+    }
+
+    #[test]
+    fn a_failing_drafter_gives_no_drafts_and_is_switched_off() {
+        let panics: Script = |draft| {
+            draft.push(1, 0.9);
+            panic!("an injected fault")
+        };
+        let errs: Script = |_| Err(BackendError::Rows(crate::sampling::RowError::NotFinite));
+        assert_eq!([drafts_of(panics), drafts_of(errs)], [(vec![], MAX_FAILURES), (vec![], MAX_FAILURES)]);
+    }
+
+    #[test]
+    fn nonsense_is_cut_to_what_the_target_can_take() {
+        fn pushing(draft: &mut Draft, tokens: &[u32]) -> backend::Result<usize> {
+            tokens.iter().for_each(|&token| draft.push(token, f32::NAN));
+            Ok(1)
+        }
+        assert_eq!(drafts_of(|draft| pushing(draft, &[4, 10, 5])), (vec![4], 10));
+        assert_eq!(drafts_of(|draft| pushing(draft, &[4; 50])), (vec![4; 3], 10));
+        assert_eq!(drafts_of(|draft| pushing(draft, &[])), (vec![], 10));
+    }
+}

@@ -1,0 +1,21 @@
+//! What is known of a loaded model outside the thread that runs it.
+
+use std::sync::Arc;
+
+use super::cache::Capacity;
+use crate::model::{GenerationDefaults, Precision};
+use crate::text::{ChatTemplate, Tokenizer};
+
+pub struct ModelInfo {
+    /// The Hub id or path.
+    pub source: String,
+    pub tokenizer: Arc<Tokenizer>,
+    pub template: Option<ChatTemplate>,
+    pub defaults: GenerationDefaults,
+    pub capacity: Capacity,
+    pub precision: Precision,
+    /// At this position a row costs twice as much as the first.
+    pub doubling_position: usize,
+    /// Names everything that the bits of a reply depend on.
+    pub fingerprint: String,
+}

@@ -1,0 +1,64 @@
+//! Loads a second network beside the served one, to draft for it.
+
+use crate::backend::Backend;
+use crate::checkpoint::{Checkpoint, LoadError, Weights};
+use crate::engine::cache::DraftContextSpec;
+use crate::engine::draft::DraftModel;
+use crate::model::{Architecture, ModelSpec, Network};
+use crate::sampling::RowLayout;
+use crate::tensor::Quantization;
+use crate::text::Tokenizer;
+
+#[derive(Clone)]
+pub struct DraftSpec {
+    /// This is a Hub id or a path, or `None` for a copy of the target.
+    pub source: Option<String>,
+    /// A file that is quantized already stays as it is, unless it is the target's.
+    pub quantization: Option<Quantization>,
+}
+
+/// A draft model that has been checked against the target, but takes no memory yet.
+pub(super) struct DraftFiles<'a> {
+    weights: Weights<'a>,
+    spec: ModelSpec,
+    layout: RowLayout,
+    is_copy: bool,
+    quantization: Option<Quantization>,
+}
+
+impl<'a> DraftFiles<'a> {
+    pub fn open(draft: &DraftSpec, checkpoint: &'a Checkpoint, target: &Tokenizer) -> Result<Self, LoadError> {
+        let (architecture, vocabulary) = (Architecture::read(checkpoint)?, target.bytes().vocabulary());
+        if let Some(name) = &draft.source {
+            let tokenizer = Tokenizer::load(checkpoint)?;
+            if !tokenizer.bytes().agrees_with(target.bytes()) {
+                return Err(LoadError::new(format!(
+                    "--draft-model {name} has another tokenizer than the model ({} ids against {vocabulary}, which \
+                     must all stand for the same bytes); use a model of the same family, or `self`",
+                    tokenizer.bytes().vocabulary()
+                )));
+            }
+        }
+        let name = draft.source.as_deref().unwrap_or("the model");
+        let layout = RowLayout::new(name, vocabulary, architecture.spec.stride).map_err(LoadError::new)?;
+        let (weights, is_copy) = (architecture.open_weights(checkpoint)?, draft.source.is_none());
+        let quantization = draft.quantization.filter(|_| is_copy || !weights.is_quantized());
+        Ok(Self { weights, spec: architecture.spec, layout, is_copy, quantization })
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.loaded_bytes(self.quantization)
+    }
+
+    pub fn context(&self) -> DraftContextSpec<'_> {
+        if self.is_copy { DraftContextSpec::Borrowed } else { DraftContextSpec::Mirrored(&self.spec) }
+    }
+
+    pub fn load<B: Backend>(&self, backend: &mut B) -> Result<DraftModel<B>, LoadError> {
+        Ok(DraftModel {
+            name: if self.is_copy { "self" } else { "model" },
+            network: Network::load(backend, &self.weights, &self.spec, self.layout, self.quantization)?,
+            max_positions: self.spec.max_positions,
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! Loads a checkpoint onto a back end, with its cache and everything else that serving it takes.
+
+mod draft_files;
+
+use std::sync::Arc;
+
+use chrono::NaiveDate;
+use draft_files::DraftFiles;
+pub use draft_files::DraftSpec;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::cache::{CacheStore, CapacityRequest, StoreSpec};
+use super::draft::DraftModel;
+use super::info::ModelInfo;
+use super::runner::ModelRunner;
+use crate::backend::Backend;
+use crate::checkpoint::{Checkpoint, LoadError};
+use crate::model::{Architecture, GenerationDefaults, Network, Precision};
+use crate::sampling::RowLayout;
+use crate::text::{ChatTemplate, Tokenizer};
+
+/// Any change that alters a token or a bit of a logprob must raise this.
+const NUMERICS_VERSION: u32 = 1;
+
+#[derive(Clone, Default)]
+pub struct LoadOptions {
+    pub capacity: CapacityRequest,
+    pub precision: Precision,
+    pub template_date: Option<NaiveDate>,
+    pub draft: Option<DraftSpec>,
+}
+
+pub struct Loaded<B: Backend> {
+    pub info: ModelInfo,
+    pub runner: ModelRunner<B>,
+    pub(super) draft_model: Option<DraftModel<B>>,
+}
+
+pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Result<Loaded<B>, LoadError> {
+    let checkpoint = Checkpoint::open(name)?;
+    let architecture = Architecture::read(&checkpoint)?;
+    let (spec, precision) = (&architecture.spec, options.precision);
+    let tokenizer = Arc::new(Tokenizer::load(&checkpoint)?);
+    let layout = RowLayout::new(name, tokenizer.bytes().vocabulary(), spec.stride).map_err(LoadError::new)?;
+    let template = ChatTemplate::load(&checkpoint, &tokenizer, options.template_date)?;
+    let defaults = GenerationDefaults::load(&checkpoint, tokenizer.end_id(), layout.vocabulary())?;
+
+    let other = options.draft.as_ref().and_then(|draft| draft.source.as_deref()).map(Checkpoint::open).transpose();
+    let other = other.map_err(|error| LoadError::new(format!("--draft-model takes a model or `self`: {error}")))?;
+    let open_draft = |draft| DraftFiles::open(draft, other.as_ref().unwrap_or(&checkpoint), &tokenizer);
+    let draft = options.draft.as_ref().map(open_draft).transpose()?;
+
+    let weights = architecture.open_weights(&checkpoint)?;
+    if precision.quantization.is_some() && weights.is_quantized() {
+        return Err(LoadError::new(format!("{name} is already quantized; leave out --quantization")));
+    }
+    let own_bytes = weights.loaded_bytes(precision.quantization);
+    let draft_bytes = draft.as_ref().map_or(0, DraftFiles::weight_bytes);
+    if draft_bytes > own_bytes / 2 {
+        tracing::warn!("the draft model is over half the model's size, and is unlikely to pay for its memory");
+    }
+    let store = StoreSpec { target: spec, dtype: precision.kv_dtype, draft: draft.as_ref().map(DraftFiles::context) };
+    let affordable_tokens = store.tokens_within::<B>(backend.memory_limit().saturating_sub(own_bytes + draft_bytes));
+    let capacity = options.capacity.resolve(spec.max_positions, affordable_tokens).map_err(LoadError::new)?;
+
+    let network = Network::load(&mut backend, &weights, spec, layout, precision.quantization)?;
+    let draft_model = draft.as_ref().map(|draft| draft.load(&mut backend)).transpose()?;
+    let cache = CacheStore::new(&mut backend, &store, capacity.pages)?;
+
+    let parts = [
+        format!("{:x} {:x}", network.digest, tokenizer.digest()),
+        spec.identity(),
+        defaults.identity(),
+        template.as_ref().map_or("", ChatTemplate::identity).to_owned(),
+    ];
+    let digest = xxh3_64(parts.join("\n").as_bytes());
+    let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-{}-{digest:016x}", backend.kind(), precision.label());
+    let (source, doubling_position) = (name.to_owned(), spec.doubling_position());
+    let info = ModelInfo { source, tokenizer, template, defaults, capacity, precision, doubling_position, fingerprint };
+    Ok(Loaded { info, runner: ModelRunner::new(backend, network, cache), draft_model })
+}

@@ -1,0 +1,81 @@
+//! What a request gets back, for a wire format to translate.
+
+use crate::sampling::TokenLogprobs;
+use crate::tool_calls::ToolCall;
+
+/// Which text a generated token belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    Content,
+    Reasoning,
+    /// In no text: the end of the sequence, a marker, a tool call, the stop string.
+    Other,
+}
+
+/// One generated token, or one of an echoed prompt.
+#[derive(Debug)]
+pub struct Piece {
+    pub id: u32,
+    /// Among the generated tokens; none in the prompt.
+    pub position: Option<usize>,
+    pub channel: Channel,
+    pub was_draft: bool,
+    /// Its raw bytes, less any that are cut from its channel's text.
+    pub bytes: Vec<u8>,
+    /// The text that it completes, which may be empty. In [`Channel::Other`], its label.
+    pub text: String,
+    pub logprobs: Option<TokenLogprobs>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finish {
+    Length,
+    EndOfSequence,
+    StopId(u32),
+    StopString(String),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ChoiceUsage {
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    pub accepted_drafts: usize,
+    pub rejected_drafts: usize,
+}
+
+/// A stretch of one choice that ends between characters, and that no stop string can still take back.
+#[derive(Debug, Default)]
+pub struct Delta {
+    pub choice: usize,
+    pub is_first: bool,
+    /// In the first delta: one for each prompt token but the first, if they were asked for.
+    pub prompt_logprobs: Vec<TokenLogprobs>,
+    pub pieces: Vec<Piece>,
+    /// Those that end in it.
+    pub calls: Vec<ToolCall>,
+    /// Of the choice so far.
+    pub call_count: usize,
+    pub finish: Option<Finish>,
+    /// Of the choice so far.
+    pub usage: ChoiceUsage,
+}
+
+impl Delta {
+    pub fn text(&self, channel: Channel) -> String {
+        self.pieces.iter().filter(|piece| piece.channel == channel).map(|piece| piece.text.as_str()).collect()
+    }
+
+    pub fn generated_ids(&self) -> Vec<u32> {
+        self.pieces.iter().filter(|piece| piece.position.is_some()).map(|piece| piece.id).collect()
+    }
+
+    pub fn append(&mut self, later: Self) {
+        if later.is_first {
+            *self = later;
+        } else {
+            self.pieces.extend(later.pieces);
+            self.calls.extend(later.calls);
+            (self.finish, self.usage, self.call_count) = (later.finish, later.usage, later.call_count);
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! From a sequence's tokens to its reply. Where it ends is settled within the step; its text can be made on another thread.
+
+mod call_splitter;
+mod events;
+mod failure;
+mod progress;
+mod reply;
+mod tracker;
+mod transcript;
+
+pub use events::{Channel, ChoiceUsage, Delta, Finish, Piece};
+pub use failure::Failure;
+pub use progress::{Progress, VerifiedDraft};
+pub use reply::ReplyBuilder;
+pub use tracker::OutputTracker;

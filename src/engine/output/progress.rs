@@ -1,0 +1,52 @@
+//! What one step did for one sequence.
+
+use super::events::{Channel, ChoiceUsage, Finish};
+use crate::sampling::TokenLogprobs;
+
+#[derive(Clone, Copy)]
+pub struct VerifiedDraft {
+    /// The drafter's index.
+    pub drafter: usize,
+    pub is_greedy: bool,
+    pub tokens: usize,
+    pub kept: usize,
+}
+
+pub struct Emitted {
+    pub id: u32,
+    pub channel: Channel,
+    pub was_draft: bool,
+    /// Leading bytes that aren't shown.
+    pub hidden_bytes: usize,
+    pub logprobs: Option<TokenLogprobs>,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    /// Of the next prompt tokens. All come before any token is emitted.
+    pub prompt_logprobs: Vec<TokenLogprobs>,
+    pub emitted: Vec<Emitted>,
+    /// The last bytes of the content that may begin a stop string; once finished, those that are cut off.
+    pub withheld_bytes: usize,
+    pub finish: Option<Finish>,
+    pub draft: Option<VerifiedDraft>,
+    pub usage: ChoiceUsage,
+}
+
+impl Progress {
+    fn records(&self) -> impl Iterator<Item = &TokenLogprobs> {
+        self.prompt_logprobs.iter().chain(self.emitted.iter().filter_map(|token| token.logprobs.as_ref()))
+    }
+
+    pub(super) fn cells(&self) -> usize {
+        self.records().map(TokenLogprobs::cells).sum()
+    }
+
+    pub(super) fn is_past_prompt(&self) -> bool {
+        !self.emitted.is_empty() || self.finish.is_some()
+    }
+
+    pub fn logprob_rows(&self) -> usize {
+        self.records().count()
+    }
+}

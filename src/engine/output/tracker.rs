@@ -1,0 +1,73 @@
+//! Settles within the step, on token bytes, where each token belongs and whether the reply ends with it.
+
+use std::sync::Arc;
+
+use super::events::{Channel, Finish};
+use super::progress::{Emitted, Progress};
+use crate::engine::request::ValidRequest;
+use crate::sampling::TokenLogprobs;
+use crate::text::{Part, StopMatcher, Thinking, TokenBytes};
+
+pub struct OutputTracker {
+    request: Arc<ValidRequest>,
+    token_bytes: Arc<TokenBytes>,
+    stops: StopMatcher,
+    max_tokens: usize,
+    generated: usize,
+    thinking: Thinking,
+    at_text_start: bool,
+}
+
+impl OutputTracker {
+    pub fn new(request: Arc<ValidRequest>, choice: usize, token_bytes: Arc<TokenBytes>) -> Self {
+        Self {
+            stops: StopMatcher::new(request.output.stop_strings.clone()),
+            max_tokens: request.max_tokens_of(choice),
+            generated: 0,
+            thinking: request.thinking_of(choice, &token_bytes),
+            at_text_start: request.output.starts_text,
+            request,
+            token_bytes,
+        }
+    }
+
+    /// Adds the next token to `progress`, which must not be finished.
+    pub fn push(&mut self, id: u32, was_draft: bool, logprobs: Option<TokenLogprobs>, progress: &mut Progress) {
+        let rules = &self.request.output;
+        self.generated += 1;
+        if rules.end_ids.contains(&id) {
+            progress.finish = Some(Finish::EndOfSequence);
+        } else if rules.stop_ids.contains(&id) {
+            progress.finish = Some(Finish::StopId(id));
+        }
+        let hidden = (progress.finish.is_some() && !rules.show_stop)
+            || (self.token_bytes.is_special(id) && !rules.show_special_tokens);
+        let channel = match self.thinking.part_of(id, hidden, &self.token_bytes) {
+            Part::Answer if !hidden => Channel::Content,
+            Part::Reasoning if !hidden => Channel::Reasoning,
+            _ => Channel::Other,
+        };
+        let mut emitted = Emitted { id, channel, was_draft, hidden_bytes: 0, logprobs };
+
+        let (mut cut_bytes, mut bytes) = (0, self.token_bytes.bytes(id));
+        if channel != Channel::Other {
+            let shown = self.token_bytes.shown_bytes(id, &mut self.at_text_start);
+            (emitted.hidden_bytes, bytes) = (bytes.len() - shown.len(), shown);
+        }
+        if channel == Channel::Reasoning {
+            // Stop strings are for the answer: none matches in the reasoning, or across it.
+            self.stops.reset();
+        } else if channel == Channel::Content {
+            let found = self.stops.push(bytes);
+            if let Some(found) = found.filter(|_| self.generated > self.request.sampling.min_tokens) {
+                cut_bytes = found.bytes_after + if rules.show_stop { 0 } else { found.text.len() };
+                progress.finish = Some(Finish::StopString(found.text));
+            }
+        }
+        if self.generated == self.max_tokens {
+            progress.finish.get_or_insert(Finish::Length);
+        }
+        progress.withheld_bytes = if progress.finish.is_some() { cut_bytes } else { self.stops.undecided_bytes() };
+        progress.emitted.push(emitted);
+    }
+}

@@ -1,0 +1,105 @@
+//! Turns one choice's tokens into pieces of text. A token's text and its logprobs are held back together, so the two
+//! can't drift apart.
+
+use super::events::{Channel, Piece};
+use super::progress::Progress;
+use crate::engine::request::Prompt;
+use crate::sampling::TokenLogprobs;
+use crate::text::{TokenBytes, Utf8Stream};
+
+#[derive(Default)]
+pub struct Transcript {
+    held: Vec<Piece>,
+    generated: usize,
+}
+
+impl Transcript {
+    /// Puts the prompt before the reply, so that a character may begin in one and end in the other.
+    pub fn echo(&mut self, prompt: &Prompt, logprobs: &[TokenLogprobs], tokens: &TokenBytes) {
+        let mut at_start = true;
+        for (index, &id) in prompt.tokens.iter().enumerate() {
+            self.held.push(Piece {
+                id,
+                position: None,
+                was_draft: false,
+                channel: if index < prompt.added_prefix { Channel::Other } else { Channel::Content },
+                bytes: tokens.shown_bytes(id, &mut at_start).to_vec(),
+                text: String::new(),
+                logprobs: index.checked_sub(1).and_then(|row| logprobs.get(row)).cloned(),
+            });
+        }
+    }
+
+    /// Takes the tokens out of `progress`, and returns the pieces that are final.
+    pub fn push(&mut self, progress: &mut Progress, tokens: &TokenBytes) -> Vec<Piece> {
+        for emitted in progress.emitted.drain(..) {
+            self.held.push(Piece {
+                id: emitted.id,
+                position: Some(self.generated),
+                channel: emitted.channel,
+                was_draft: emitted.was_draft,
+                bytes: tokens.bytes(emitted.id)[emitted.hidden_bytes..].to_vec(),
+                text: String::new(),
+                logprobs: emitted.logprobs,
+            });
+            self.generated += 1;
+        }
+        let ready = if progress.finish.is_some() {
+            self.cut(progress.withheld_bytes, tokens);
+            self.decode(self.held.len(), tokens);
+            self.held.len()
+        } else {
+            self.decode(self.pieces_before(progress.withheld_bytes), tokens)
+        };
+        self.held.drain(..ready).collect()
+    }
+
+    /// How many pieces have no part in the content's last `bytes`.
+    fn pieces_before(&self, mut bytes: usize) -> usize {
+        let mut count = self.held.len();
+        while bytes > 0 && count > 0 {
+            count -= 1;
+            if self.held[count].channel == Channel::Content {
+                bytes = bytes.saturating_sub(self.held[count].bytes.len());
+            }
+        }
+        count
+    }
+
+    /// Takes the last `bytes` out of the content. A token with nothing left goes to the other channel.
+    fn cut(&mut self, mut bytes: usize, tokens: &TokenBytes) {
+        let first = self.pieces_before(bytes);
+        for piece in self.held[first..].iter_mut().rev().filter(|piece| piece.channel == Channel::Content) {
+            if piece.bytes.len() > bytes {
+                piece.bytes.truncate(piece.bytes.len() - bytes);
+            } else {
+                bytes -= piece.bytes.len();
+                (piece.channel, piece.bytes) = (Channel::Other, tokens.bytes(piece.id).to_vec());
+            }
+        }
+    }
+
+    /// Gives the first `count` pieces their text as if nothing followed, and returns how many of them end between
+    /// characters, and so keep that text whatever follows.
+    fn decode(&mut self, count: usize, tokens: &TokenBytes) -> usize {
+        let (mut stream, mut settled, mut last_shown) = (Utf8Stream::default(), 0, None::<usize>);
+        for index in 0..count {
+            let channel = self.held[index].channel;
+            if channel == Channel::Other {
+                self.held[index].text = tokens.label(self.held[index].id);
+            } else {
+                if let Some(last) = last_shown.replace(index).filter(|&last| self.held[last].channel != channel) {
+                    self.held[last].text.push_str(stream.finish());
+                }
+                self.held[index].text = stream.push(&self.held[index].bytes);
+            }
+            if stream.is_between_characters() {
+                settled = index + 1;
+            }
+        }
+        if let Some(index) = last_shown {
+            self.held[index].text.push_str(stream.finish());
+        }
+        settled
+    }
+}

@@ -1,0 +1,112 @@
+//! The one request type, into which every wire format is translated.
+
+mod valid;
+
+use std::sync::Arc;
+
+pub use valid::{InvalidRequest, ValidRequest};
+
+use super::cache::CacheScope;
+use super::ids::TenantId;
+use crate::grammar::Grammar;
+use crate::sampling::{LogprobSpec, SamplingParams};
+use crate::text::{StopStrings, Thinking, TokenBytes};
+use crate::tool_calls::CallReader;
+
+/// When a reply ends, and which of its bytes are shown.
+#[derive(Clone, Default)]
+pub struct OutputRules {
+    /// The model's own; empty if the request ignores them.
+    pub end_ids: Vec<u32>,
+    pub stop_ids: Vec<u32>,
+    pub stop_strings: StopStrings,
+    pub show_stop: bool,
+    pub show_special_tokens: bool,
+    /// The reply starts a text of its own rather than continuing the prompt's.
+    pub starts_text: bool,
+    /// The tokens that open and close reasoning, if it is to be set apart from the content.
+    pub thinking_markers: Option<[u32; 2]>,
+    /// Finds tool calls in the content.
+    pub calls: Option<CallReader>,
+    /// Each choice begins with the pieces of its prompt.
+    pub echo: bool,
+}
+
+pub struct Prompt {
+    pub tokens: Arc<[u32]>,
+    /// Leading tokens that the tokenizer added, and that an echo doesn't show.
+    pub added_prefix: usize,
+}
+
+impl From<Vec<u32>> for Prompt {
+    fn from(tokens: Vec<u32>) -> Self {
+        Self { tokens: tokens.into(), added_prefix: 0 }
+    }
+}
+
+/// The engine takes one only as a [`ValidRequest`].
+pub struct GenerationRequest {
+    /// Made by the server, and safe in a file name.
+    pub id: String,
+    pub tenant: TenantId,
+    pub prompts: Vec<Prompt>,
+    pub choices_per_prompt: usize,
+    /// [`Self::REST_OF_CONTEXT`] sets no limit of its own.
+    pub max_tokens: usize,
+    pub sampling: Arc<SamplingParams>,
+    pub grammar: Option<Grammar>,
+    pub logprobs: Option<LogprobSpec>,
+    /// Always raw.
+    pub prompt_logprobs: Option<Arc<LogprobSpec>>,
+    /// Each prompt position that a step feeds gets a row of logits, which the caller can read after that step.
+    pub exposes_prompt_logits: bool,
+    /// The request fails rather than report more logprobs than this.
+    pub max_logprob_cells: usize,
+    pub output: OutputRules,
+    pub cache_scope: CacheScope,
+    /// Lower goes first, within the tenant.
+    pub priority: i64,
+}
+
+impl GenerationRequest {
+    pub const REST_OF_CONTEXT: usize = i64::MAX as usize;
+
+    /// Makes a request for one choice that draws from the model's own distribution, and ends only at `max_tokens`.
+    pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
+        Self {
+            id: String::new(),
+            tenant: TenantId::default(),
+            prompts: vec![prompt.into()],
+            choices_per_prompt: 1,
+            max_tokens,
+            sampling: Arc::default(),
+            grammar: None,
+            logprobs: None,
+            prompt_logprobs: None,
+            exposes_prompt_logits: false,
+            max_logprob_cells: usize::MAX,
+            output: OutputRules::default(),
+            cache_scope: CacheScope::new(""),
+            priority: 0,
+        }
+    }
+
+    /// Numbered prompt by prompt.
+    pub fn choices(&self) -> usize {
+        self.prompts.len() * self.choices_per_prompt
+    }
+
+    pub fn prompt_of(&self, choice: usize) -> &Arc<[u32]> {
+        &self.prompts[choice / self.choices_per_prompt].tokens
+    }
+
+    pub fn thinking_of(&self, choice: usize, tokens: &TokenBytes) -> Thinking {
+        let OutputRules { thinking_markers, starts_text, .. } = self.output;
+        Thinking::after(self.prompt_of(choice), thinking_markers, starts_text, tokens).strict(self.grammar.is_some())
+    }
+
+    /// A prompt counts once, however many choices it has.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
+    }
+}

@@ -1,0 +1,168 @@
+//! Decides which rows go into each step. Events in, a plan out: no tensors, clock, channels or metrics.
+//!
+//! There is no prefill or decode phase. Under one token budget, each sequence's count of computed positions chases its
+//! known tokens, which covers chunked prompts, cache hits, drafts and recomputation after preemption.
+
+mod planner;
+mod preemption;
+mod sequence;
+mod share;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use planner::Planner;
+use sequence::Sequence;
+use share::Share;
+pub use share::TenantLimits;
+
+use super::cache::{Cache, CacheScope, Placement};
+use super::ids::{SequenceId, TenantId};
+use crate::tensor::PAGE_TOKENS;
+
+#[derive(Clone, Copy, Debug)]
+pub struct SchedulerConfig {
+    /// Rows in one step, drafts included.
+    pub token_budget: usize,
+    /// The budget while several tenants have sequences and one of them is decoding.
+    pub shared_token_budget: usize,
+    /// The position at which attention makes a row cost twice as much as the first.
+    pub doubling_position: usize,
+    pub max_draft_tokens: usize,
+}
+
+impl SchedulerConfig {
+    /// How many prompt rows at `position` take as long as a full step of early ones.
+    fn budget_at(&self, position: usize) -> usize {
+        let budget = self.token_budget as f64 / (1.0 + position as f64 / self.doubling_position as f64);
+        (budget.ceil() as usize).max(self.shared_token_budget)
+    }
+}
+
+pub struct NewSequence {
+    /// Ids rise with arrival.
+    pub id: SequenceId,
+    pub tenant: TenantId,
+    /// Lower goes first, within the tenant.
+    pub priority: i64,
+    /// Not empty.
+    pub prompt: Arc<[u32]>,
+    /// The prompt and all that may follow it must fit the cache.
+    pub max_tokens: usize,
+    pub scope: CacheScope,
+    /// Each prompt token after the first is to get its logprobs.
+    pub scores_prompt: bool,
+}
+
+/// One sequence's part in a step.
+#[derive(Debug)]
+pub struct Work {
+    pub id: SequenceId,
+    /// The known tokens to feed.
+    pub positions: Range<usize>,
+    /// Prompt positions whose rows score the token after them, whether they are fed now or were cached.
+    pub scoring: Range<usize>,
+    /// `positions` reach the end of the sequence, so the last one's row decides a token.
+    pub decides: bool,
+    /// How many drafts may follow: `placement` has room for them, and so has the reply.
+    pub draft_room: usize,
+    /// Which of the plan's allowances pays for its drafts.
+    pub allowance: usize,
+    pub placement: Placement,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub work: Vec<Work>,
+    /// What the known tokens leave of the budget, divided among the tenants for all their drafts.
+    pub draft_allowances: Vec<usize>,
+    /// Sequences that run for the first time, with the number of prompt tokens found in the cache.
+    pub started: Vec<(SequenceId, usize)>,
+    pub preempted: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Load {
+    pub running: usize,
+    pub waiting: usize,
+    pub pages_in_use: usize,
+}
+
+/// Call [`Self::plan`], run the step, [`Self::advance`] each sequence in it that didn't fail, and [`Self::remove`]
+/// those that ended. Sequences may be added and removed while a step runs; the next plan must wait for it.
+pub struct Scheduler {
+    config: SchedulerConfig,
+    cache: Cache,
+    sequences: HashMap<SequenceId, Sequence>,
+    shares: BTreeMap<TenantId, Share>,
+    steps: u64,
+}
+
+impl Scheduler {
+    pub fn new(config: SchedulerConfig, cache: Cache) -> Self {
+        Self { config, cache, sequences: HashMap::new(), shares: BTreeMap::new(), steps: 0 }
+    }
+
+    pub fn add(&mut self, new: NewSequence) {
+        assert!(
+            !new.prompt.is_empty() && new.prompt.len() + new.max_tokens <= self.cache.pool().capacity() * PAGE_TOKENS
+        );
+        self.cache.add(new.id, new.tenant, new.scope);
+        let sequence = Sequence::new(new);
+        self.shares.entry(sequence.tenant).or_default().waiting.insert(sequence.rank);
+        self.sequences.insert(sequence.rank.id, sequence);
+    }
+
+    /// They last as long as the tenant has sequences.
+    pub fn set_limits(&mut self, tenant: TenantId, limits: TenantLimits) {
+        self.shares.entry(tenant).and_modify(|share| share.limits = limits);
+    }
+
+    /// Ends a sequence, finished or not. Its full pages stay in the prefix cache. Returns false if it had ended before.
+    pub fn remove(&mut self, id: SequenceId) -> bool {
+        let Some(sequence) = self.sequences.remove(&id) else { return false };
+        self.cache.remove(id);
+        let share = self.shares.get_mut(&sequence.tenant).expect("a sequence's tenant has a share");
+        share.running.remove(&sequence.rank);
+        share.waiting.remove(&sequence.rank);
+        if share.is_empty() {
+            self.shares.remove(&sequence.tenant);
+        }
+        true
+    }
+
+    /// The sequence's planned work is done and gave `emitted`: kept drafts, then one token that has no row yet.
+    pub fn advance(&mut self, id: SequenceId, emitted: &[u32]) {
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            sequence.advance(emitted, &mut self.cache);
+        }
+    }
+
+    /// Rows that verified the sequence's drafts count against its tenant like any others.
+    pub fn charge_drafts(&mut self, id: SequenceId, rows: usize) {
+        if let Some(share) = self.sequences.get(&id).and_then(|sequence| self.shares.get_mut(&sequence.tenant)) {
+            share.service += rows as f64 / share.limits.weight;
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        let running = self.shares.values().map(|share| share.running.len()).sum();
+        Load { running, waiting: self.sequences.len() - running, pages_in_use: self.cache.pool().in_use() }
+    }
+
+    pub fn load_of(&self, tenant: TenantId) -> Load {
+        let (running, waiting) =
+            self.shares.get(&tenant).map_or((0, 0), |share| (share.running.len(), share.waiting.len()));
+        Load { running, waiting, pages_in_use: self.cache.pool().held_by(tenant) }
+    }
+
+    /// None if there is nothing to do.
+    pub fn plan(&mut self) -> Option<Plan> {
+        Some(Planner::new(self).plan()).filter(|plan| !plan.work.is_empty())
+    }
+}

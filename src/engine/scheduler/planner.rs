@@ -1,0 +1,226 @@
+//! Deals out one step's rows: always to the tenant with the least service so far, and there to its first sequence.
+
+use std::ops::Bound;
+
+use super::share::{Rank, Share};
+use super::{Plan, Scheduler, Work};
+use crate::engine::ids::{SequenceId, TenantId};
+
+/// The most rows in one turn of a tenant that isn't alone.
+const QUANTUM_ROWS: usize = 4;
+/// Bounds the cost of a plan when thousands of choices wait for one prompt's pages.
+const MAX_PASSED_SEQUENCES: usize = 64;
+
+struct Grant {
+    id: SequenceId,
+    rows: usize,
+    wanted: usize,
+}
+
+/// A tenant's part in the plan.
+#[derive(Default)]
+struct TenantPlan {
+    tenant: TenantId,
+    /// Running sequences that have no grant yet, the next one last.
+    unserved: Vec<Rank>,
+    grants: Vec<Grant>,
+    /// Waiting sequences that were passed because their next page is being computed.
+    passed: Vec<Rank>,
+    admits: bool,
+    lacks_pages: bool,
+    /// It can use no more rows.
+    is_full: bool,
+}
+
+pub struct Planner<'a> {
+    scheduler: &'a mut Scheduler,
+    tenants: Vec<TenantPlan>,
+    budget: usize,
+    plan: Plan,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(scheduler: &'a mut Scheduler) -> Self {
+        let preempted_tenants = scheduler.secure_pages();
+        scheduler.cache.begin_plan();
+        let Scheduler { shares, sequences, config, .. } = &*scheduler;
+        // Once others have had as many rows as a shut-out tenant asks for, they start nothing until it fits.
+        let is_overdue = |share: &Share| {
+            share.waiting.first().is_some_and(|first| share.passed_over >= sequences[&first.id].known_tokens())
+        };
+        let overdue = shares.iter().filter(|(_, share)| is_overdue(share)).max_by_key(|(_, share)| share.passed_over);
+        let tenant_plan = |(&tenant, share): (&TenantId, &Share)| {
+            let mut unserved: Vec<_> = share.running.iter().copied().collect();
+            unserved.sort_by_cached_key(|rank| std::cmp::Reverse(sequences[&rank.id].service_order()));
+            let admits = !preempted_tenants.contains(&tenant) && overdue.is_none_or(|(&first, _)| first == tenant);
+            TenantPlan { tenant, unserved, admits, ..TenantPlan::default() }
+        };
+        let tenants: Vec<_> = shares.iter().map(tenant_plan).collect();
+        let decodes =
+            tenants.iter().flat_map(|tenant| &tenant.unserved).any(|rank| sequences[&rank.id].wanted_rows() == 1);
+        let short = config.shared_token_budget.min(config.token_budget);
+        let budget = if tenants.len() > 1 && decodes { short } else { config.token_budget };
+        Self { scheduler, tenants, budget, plan: Plan { preempted: preempted_tenants.len(), ..Plan::default() } }
+    }
+
+    pub fn plan(mut self) -> Plan {
+        let quantum = if self.tenants.len() > 1 { QUANTUM_ROWS } else { self.budget };
+        while let Some(index) = self.least_served().filter(|_| self.budget > 0) {
+            if self.tenants[index].grants.last().is_none_or(|grant| grant.rows == grant.wanted)
+                && !self.grant_next(index)
+            {
+                self.tenants[index].is_full = true;
+                continue;
+            }
+            let grant = self.tenants[index].grants.last_mut().expect("there is an open grant");
+            let rows = quantum.min(grant.wanted - grant.rows).min(self.budget);
+            grant.rows += rows;
+            self.budget -= rows;
+            let share = self.share(index);
+            share.service += rows as f64 / share.limits.weight;
+        }
+        self.plan.draft_allowances = self.allot_draft_rows();
+        self.level_service_counters();
+        self.into_work()
+    }
+
+    fn share(&mut self, index: usize) -> &mut Share {
+        self.scheduler.shares.get_mut(&self.tenants[index].tenant).expect("a planned tenant has a share")
+    }
+
+    fn service(&self, index: usize) -> f64 {
+        self.scheduler.shares[&self.tenants[index].tenant].service
+    }
+
+    /// Among equals, the one with less to do, so that a light tenant never waits behind a flood.
+    fn least_served(&self) -> Option<usize> {
+        let unfilled = self.tenants.iter().zip(self.scheduler.shares.values()).enumerate();
+        let keys = unfilled
+            .filter(|(_, (tenant, _))| !tenant.is_full)
+            .map(|(index, (_, share))| (share.service, share.running.len() + share.waiting.len(), index));
+        keys.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map(|(.., index)| index)
+    }
+
+    /// Opens a grant for the tenant's next sequence, if it has one that can run.
+    fn grant_next(&mut self, index: usize) -> bool {
+        let sequences = &self.scheduler.sequences;
+        let unserved = &mut self.tenants[index].unserved;
+        while unserved.pop_if(|rank| !sequences[&rank.id].is_running()).is_some() {}
+        let to_beat = unserved.last().map(|rank| rank.priority);
+        let Some(Rank { id, .. }) = self.admit(index, to_beat).or_else(|| self.tenants[index].unserved.pop()) else {
+            return false;
+        };
+        let sequence = &self.scheduler.sequences[&id];
+        if sequence.wanted_rows() > 1 {
+            self.budget = self.budget.min(self.scheduler.config.budget_at(sequence.computed()));
+        }
+        self.scheduler.cache.expect(id);
+        self.tenants[index].grants.push(Grant { id, rows: 0, wanted: sequence.wanted_rows() });
+        true
+    }
+
+    /// Starts the tenant's first waiting sequence, if its priority comes before `to_beat` and there are pages for it.
+    fn admit(&mut self, index: usize, to_beat: Option<i64>) -> Option<Rank> {
+        while self.tenants[index].admits && self.tenants[index].passed.len() < MAX_PASSED_SEQUENCES {
+            let after = self.tenants[index].passed.last().copied().map_or(Bound::Unbounded, Bound::Excluded);
+            let share = self.share(index);
+            let rank = *share.waiting.range((after, Bound::Unbounded)).next()?;
+            if share.running.len() >= share.limits.max_running || to_beat.is_some_and(|other| other <= rank.priority) {
+                return None;
+            }
+            let Scheduler { sequences, cache, .. } = &mut *self.scheduler;
+            let resumable = sequences.get_mut(&rank.id).expect("waiting sequences exist").resumable(cache);
+            // If it waits one step, more of its prefix is a cache hit.
+            if resumable.grows_this_step {
+                self.tenants[index].passed.push(rank);
+                continue;
+            }
+            if !self.make_room(index, resumable.pages_needed) {
+                (self.tenants[index].admits, self.tenants[index].lacks_pages) = (false, true);
+                return None;
+            }
+            let sequence = self.scheduler.sequences.get_mut(&rank.id).expect("waiting sequences exist");
+            if !sequence.has_run() {
+                self.plan.started.push((rank.id, resumable.tokens));
+            }
+            sequence.start(&resumable, &mut self.scheduler.cache);
+            let share = self.share(index);
+            share.waiting.remove(&rank);
+            share.running.insert(rank);
+            share.passed_over = 0;
+            return Some(rank);
+        }
+        None
+    }
+
+    fn make_room(&mut self, index: usize, needed: usize) -> bool {
+        if needed <= self.scheduler.cache.pool().available() {
+            return true;
+        }
+        let Some(victims) = self.scheduler.victims_for(self.tenants[index].tenant, needed) else { return false };
+        self.plan.preempted += victims.len();
+        for id in victims {
+            let tenant = self.scheduler.preempt(id);
+            let preempted =
+                self.tenants.iter().position(|plan| plan.tenant == tenant).expect("every tenant has a plan");
+            let returned: usize =
+                self.tenants[preempted].grants.extract_if(.., |grant| grant.id == id).map(|grant| grant.rows).sum();
+            self.tenants[preempted].admits = false;
+            self.budget += returned;
+            let share = self.share(preempted);
+            share.service -= returned as f64 / share.limits.weight;
+        }
+        true
+    }
+
+    /// Goes on dealing in the same order, to those that decide a token. Only rows that get used are charged, later.
+    fn allot_draft_rows(&self) -> Vec<usize> {
+        let deciding = |tenant: &TenantPlan| tenant.grants.iter().filter(|grant| grant.rows == grant.wanted).count();
+        let most: Vec<_> =
+            self.tenants.iter().map(|tenant| deciding(tenant) * self.scheduler.config.max_draft_tokens).collect();
+        if let [most] = most[..] {
+            return vec![most.min(self.budget)];
+        }
+        let shares: Vec<_> = self.scheduler.shares.values().collect();
+        let mut allotted = vec![0; shares.len()];
+        for _ in 0..self.budget {
+            let service = |index: usize| shares[index].service + allotted[index] as f64 / shares[index].limits.weight;
+            let unfilled = (0..shares.len()).filter(|&index| allotted[index] < most[index]);
+            let Some(index) = unfilled.min_by(|&a, &b| service(a).total_cmp(&service(b))) else { break };
+            allotted[index] += 1;
+        }
+        allotted
+    }
+
+    /// Rows that a tenant couldn't use aren't owed to it later: its counter is raised to that of those still unfilled.
+    fn level_service_counters(&mut self) {
+        let highest = || (0..self.tenants.len()).map(|index| self.service(index)).fold(0.0, f64::max);
+        let level = self.least_served().map_or_else(highest, |index| self.service(index));
+        let allotted: usize = self.tenants.iter().flat_map(|tenant| &tenant.grants).map(|grant| grant.rows).sum();
+        for (tenant, share) in self.tenants.iter().zip(self.scheduler.shares.values_mut()) {
+            // Counters are kept relative to the level, which is where a newcomer starts.
+            share.service = (share.service - level).max(0.0);
+            if tenant.lacks_pages && share.running.is_empty() {
+                share.passed_over += allotted;
+            }
+        }
+    }
+
+    fn into_work(self) -> Plan {
+        let Self { scheduler: Scheduler { sequences, cache, config, steps, .. }, tenants, mut plan, .. } = self;
+        *steps += 1;
+        for (allowance, tenant) in tenants.into_iter().enumerate() {
+            for Grant { id, rows, .. } in tenant.grants {
+                let sequence = sequences.get_mut(&id).expect("planned sequences exist");
+                let mut work = Work { allowance, ..sequence.take_work(rows, *steps) };
+                if work.decides {
+                    let wanted = config.max_draft_tokens.min(plan.draft_allowances[allowance]);
+                    work.draft_room = sequence.reserve_drafts(wanted, cache);
+                }
+                work.placement = cache.placement(id).clone();
+                plan.work.push(work);
+            }
+        }
+        plan
+    }
+}

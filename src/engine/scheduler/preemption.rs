@@ -1,0 +1,71 @@
+//! Who gives up pages when there are too few: the last sequence of the tenant that holds the most for its weight.
+
+use std::collections::BTreeMap;
+
+use super::Scheduler;
+use super::share::Rank;
+use crate::engine::ids::{SequenceId, TenantId};
+
+impl Scheduler {
+    pub(super) fn preempt(&mut self, id: SequenceId) -> TenantId {
+        let sequence = self.sequences.get_mut(&id).expect("running sequences exist");
+        sequence.preempt(&mut self.cache);
+        let share = self.shares.get_mut(&sequence.tenant).expect("a sequence's tenant has a share");
+        share.running.remove(&sequence.rank);
+        share.waiting.insert(sequence.rank);
+        sequence.tenant
+    }
+
+    /// Gives each running sequence pages for its known tokens. Returns the tenant of each sequence that had to stop.
+    pub(super) fn secure_pages(&mut self) -> Vec<TenantId> {
+        let running: Vec<Rank> = self.shares.values().flat_map(|share| &share.running).copied().collect();
+        let mut preempted_tenants = Vec::new();
+        for Rank { id, .. } in running {
+            loop {
+                let sequence = self.sequences.get_mut(&id).expect("running sequences exist");
+                if !sequence.is_running() || sequence.reserve_known_tokens(&mut self.cache) {
+                    break;
+                }
+                preempted_tenants.push(self.preempt(self.first_to_yield()));
+            }
+        }
+        preempted_tenants
+    }
+
+    /// A tenant's only sequence yields last, and then by age, so that the oldest always finishes.
+    fn first_to_yield(&self) -> SequenceId {
+        let candidates = self.shares.iter().filter_map(|(&tenant, share)| {
+            let weighted_pages =
+                if share.running.len() > 1 { share.weighted_pages(self.cache.pool().held_by(tenant)) } else { 0.0 };
+            Some((weighted_pages, share.running.last()?.id))
+        });
+        candidates.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).expect("a sequence is running").1
+    }
+
+    /// Other tenants' sequences whose pages would let `tenant` take `needed` more; none if they can't be spared. Each
+    /// preempted must be left with at least the winner's weighted_pages, or it would take the pages straight back.
+    pub(super) fn victims_for(&self, tenant: TenantId, needed: usize) -> Option<Vec<SequenceId>> {
+        let claim = self.shares[&tenant].weighted_pages(self.cache.pool().held_by(tenant) + needed);
+        let others = self.shares.iter().filter(|(other, _)| **other != tenant);
+        let mut holders: BTreeMap<_, _> = others
+            .map(|(&other, share)| {
+                (other, (share, self.cache.pool().held_by(other), share.running.iter().skip(1).rev()))
+            })
+            .collect();
+        let (mut victims, mut available) = (Vec::new(), self.cache.pool().available());
+        while available < needed {
+            let weighted = holders.iter().map(|(&other, (share, held, _))| (share.weighted_pages(*held), other));
+            let (_, largest_holder) = weighted.max_by(|a, b| a.0.total_cmp(&b.0))?;
+            let (share, held, spare) = holders.get_mut(&largest_holder)?;
+            let next = spare.next().map(|rank| (rank.id, self.cache.unshared_pages(rank.id)));
+            match next.filter(|(_, freed)| share.weighted_pages(*held - freed) >= claim) {
+                Some((id, freed)) => {
+                    (*held, available) = (*held - freed, available + freed);
+                    victims.push(id);
+                }
+                None => drop(holders.remove(&largest_holder)),
+            }
+        }
+        Some(victims)
+    }
+}

@@ -1,0 +1,139 @@
+//! One sequence's tokens, and how far it has got.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::share::Rank;
+use super::{NewSequence, Work};
+use crate::engine::cache::{Cache, Resumable};
+use crate::engine::ids::TenantId;
+
+/// Scoring a cached position takes at most the head, which is about this much cheaper than a whole row.
+const CACHED_SCORES_PER_TOKEN: usize = 8;
+
+/// `computed <= planned <= tokens.len()`, and between steps `computed < tokens.len()`.
+pub struct Sequence {
+    pub tenant: TenantId,
+    pub rank: Rank,
+    prompt: Arc<[u32]>,
+    /// Empty until its turn comes, so that choices in the queue share one prompt.
+    tokens: Vec<u32>,
+    max_len: usize,
+    /// The cache holds what the model made of this many positions.
+    computed: usize,
+    /// What `computed` will be after the step in progress, drafts aside.
+    planned: usize,
+    /// The prompt positions that are still to be scored. Preemption doesn't undo scoring.
+    unscored: Range<usize>,
+    is_running: bool,
+    has_run: bool,
+    last_step: u64,
+}
+
+impl Sequence {
+    pub fn new(new: NewSequence) -> Self {
+        Self {
+            max_len: new.prompt.len() + new.max_tokens,
+            unscored: 0..if new.scores_prompt { new.prompt.len() - 1 } else { 0 },
+            tenant: new.tenant,
+            rank: Rank { priority: new.priority, id: new.id },
+            prompt: new.prompt,
+            tokens: Vec::new(),
+            computed: 0,
+            planned: 0,
+            is_running: false,
+            has_run: false,
+            last_step: 0,
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.is_running
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.has_run
+    }
+
+    pub fn known_tokens(&self) -> usize {
+        self.tokens.len().max(self.prompt.len())
+    }
+
+    /// Within a priority, decodes come first and take turns, so that no stream stands still; then prompts, by age.
+    pub fn service_order(&self) -> impl Ord + use<> {
+        (self.rank.priority, if self.wanted_rows() == 1 { self.last_step } else { u64::MAX }, self.rank.id)
+    }
+
+    pub fn resumable(&mut self, cache: &mut Cache) -> Resumable {
+        if self.tokens.is_empty() {
+            self.tokens = self.prompt.to_vec();
+        }
+        cache.resumable(self.rank.id, &self.tokens)
+    }
+
+    /// The cache must have the pages that `resumable` needs.
+    pub fn start(&mut self, resumable: &Resumable, cache: &mut Cache) {
+        cache.resume(self.rank.id, resumable);
+        (self.computed, self.is_running, self.has_run) = (resumable.tokens, true, true);
+        assert!(self.reserve_known_tokens(cache), "the pages were counted");
+    }
+
+    pub fn reserve_known_tokens(&self, cache: &mut Cache) -> bool {
+        cache.reserve(self.rank.id, self.tokens.len()) == self.tokens.len()
+    }
+
+    /// Cached positions that are still to be scored.
+    fn backlog(&self) -> usize {
+        self.computed.min(self.unscored.end).saturating_sub(self.unscored.start)
+    }
+
+    /// The budget that would bring it to its next token.
+    pub fn wanted_rows(&self) -> usize {
+        self.backlog().div_ceil(CACHED_SCORES_PER_TOKEN) + self.tokens.len() - self.computed
+    }
+
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions.
+    pub fn take_work(&mut self, rows: usize, step: u64) -> Work {
+        let (id, backlog) = (self.rank.id, self.backlog());
+        let caught_up = backlog.min(rows * CACHED_SCORES_PER_TOKEN);
+        self.planned = self.computed + rows - caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
+        self.last_step = step;
+
+        let reach = if caught_up < backlog { self.unscored.start + caught_up } else { self.planned };
+        let scoring = self.unscored.start..reach.clamp(self.unscored.start, self.unscored.end);
+        self.unscored.start = scoring.end;
+        let decides = self.planned == self.tokens.len();
+        Work {
+            id,
+            positions: self.computed..self.planned,
+            scoring,
+            decides,
+            draft_room: 0,
+            allowance: 0,
+            placement: Default::default(),
+        }
+    }
+
+    /// Makes room for up to `wanted` drafts, and returns how many there is room for.
+    pub fn reserve_drafts(&self, wanted: usize, cache: &mut Cache) -> usize {
+        let wanted = wanted.min(self.max_len.saturating_sub(self.tokens.len() + 1));
+        cache.reserve(self.rank.id, self.tokens.len() + wanted) - self.tokens.len()
+    }
+
+    pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {
+        // Every emitted token but the last was a kept draft, and so has had its row.
+        self.computed = self.planned + emitted.len().saturating_sub(1);
+        self.tokens.extend(emitted);
+        assert!(self.tokens.len() <= self.max_len);
+        cache.keep(self.rank.id, &self.tokens, self.computed);
+    }
+
+    pub fn preempt(&mut self, cache: &mut Cache) {
+        cache.release(self.rank.id);
+        (self.computed, self.is_running) = (0, false);
+    }
+}

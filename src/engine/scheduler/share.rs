@@ -1,0 +1,48 @@
+//! One tenant's sequences, and its claim on rows and pages.
+
+use std::collections::BTreeSet;
+
+use crate::engine::ids::SequenceId;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TenantLimits {
+    pub weight: f64,
+    /// The most sequences that hold pages at once.
+    pub max_running: usize,
+}
+
+impl Default for TenantLimits {
+    fn default() -> Self {
+        Self { weight: 1.0, max_running: usize::MAX }
+    }
+}
+
+/// A sequence's place within its tenant: the lower priority goes first, and then the older.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    pub priority: i64,
+    pub id: SequenceId,
+}
+
+/// It exists only while the tenant has sequences, so that idleness earns no credit.
+#[derive(Default)]
+pub struct Share {
+    pub limits: TenantLimits,
+    /// The virtual token counter: rows received, over the weight. The lowest is served next.
+    pub service: f64,
+    pub running: BTreeSet<Rank>,
+    pub waiting: BTreeSet<Rank>,
+    /// Rows that others got while this tenant had nothing running, for lack of pages.
+    pub passed_over: usize,
+}
+
+impl Share {
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// What holding `pages` weighs against other tenants.
+    pub fn weighted_pages(&self, pages: usize) -> f64 {
+        pages as f64 / self.limits.weight
+    }
+}

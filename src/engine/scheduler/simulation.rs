@@ -1,0 +1,228 @@
+//! The scheduler under seeded arrivals of three tenants, cancels, preemption and refused drafts.
+//!
+//! The fake model keeps a real paged cache: each position stores a hash of its token and of all that it read. A page
+//! that is lost, shared wrongly or left holding a refused draft changes the tokens that follow.
+
+use std::collections::HashSet;
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+use crate::tensor::PageId;
+
+fn mix(state: u64, value: u64) -> u64 {
+    (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+}
+
+/// What a position stores, given all the earlier ones.
+fn entry(salt: u64, earlier: impl Iterator<Item = u64>, token: u32) -> u64 {
+    mix(earlier.fold(salt, mix), token.into())
+}
+
+/// Two tokens only, so that sequences often share prefixes.
+fn token_after(entry: u64) -> u32 {
+    u32::from(entry.is_multiple_of(5))
+}
+
+struct Request {
+    tokens: Vec<u32>,
+    /// The prompt and the reply that it would get alone.
+    alone: Vec<u32>,
+    salt: u64,
+    /// What each position stores when it runs alone.
+    entries: Vec<u64>,
+    unscored: Range<usize>,
+}
+
+impl Request {
+    fn new(prompt: Vec<u32>, max_tokens: usize, salt: u64, scores_prompt: bool) -> Self {
+        let (mut alone, mut entries) = (prompt.clone(), Vec::new());
+        while alone.len() < prompt.len() + max_tokens {
+            entries.push(entry(salt, entries.iter().copied(), alone[entries.len()]));
+            if entries.len() == alone.len() {
+                alone.push(token_after(entries[entries.len() - 1]));
+            }
+        }
+        Self { unscored: 0..if scores_prompt { prompt.len() - 1 } else { 0 }, tokens: prompt, alone, salt, entries }
+    }
+
+    /// Feeds the planned tokens and `drafts` through `cache`, and returns the emitted tokens.
+    fn run(&mut self, work: &Work, drafts: &[u32], cache: &mut [u64]) -> Vec<u32> {
+        let slot = |position: usize| {
+            work.placement.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+        };
+        for (position, &token) in (work.positions.start..).zip(self.tokens[work.positions.clone()].iter().chain(drafts))
+        {
+            cache[slot(position)] = entry(self.salt, (0..position).map(|earlier| cache[slot(earlier)]), token);
+        }
+        for position in work.scoring.clone() {
+            assert_eq!((self.unscored.next(), cache[slot(position)]), (Some(position), self.entries[position]));
+        }
+        assert!(!work.decides || self.unscored.is_empty());
+        let pick = |row: usize| token_after(cache[slot(work.positions.end - 1 + row)]);
+        let kept = (0..drafts.len()).take_while(|&row| pick(row) == drafts[row]).count();
+        (0..if work.decides { kept + 1 } else { 0 }).map(pick).collect()
+    }
+}
+
+#[derive(Debug, Default)]
+struct Tally {
+    finished: usize,
+    cancelled: usize,
+    preempted: usize,
+    cached_tokens: usize,
+    kept_drafts: usize,
+    refused_drafts: usize,
+}
+
+struct World<'a> {
+    random: ChaCha8Rng,
+    scheduler: Scheduler,
+    limits: Vec<TenantLimits>,
+    cache: Vec<u64>,
+    live: BTreeMap<SequenceId, Request>,
+    started: HashSet<SequenceId>,
+    tally: &'a mut Tally,
+}
+
+impl World<'_> {
+    fn arrive(&mut self, id: SequenceId) {
+        let random = &mut self.random;
+        let prompt: Vec<u32> = (0..random.random_range(1..70)).map(|_| u32::from(random.random_ratio(1, 30))).collect();
+        let (max_tokens, salt) = (random.random_range(1..50), random.random_range(0..2));
+        let scores_prompt = random.random_ratio(1, 3);
+        let (tenant, priority) = (random.random_range(0..self.limits.len()), random.random_range(0..3));
+        // A page that crossed tenants would change the tokens too.
+        self.live.insert(id, Request::new(prompt.clone(), max_tokens, salt + 2 * tenant as u64, scores_prompt));
+        let (limits, tenant, scope) =
+            (self.limits[tenant], TenantId(tenant as u32), CacheScope::new(&salt.to_string()));
+        self.scheduler.add(NewSequence {
+            id,
+            tenant,
+            priority,
+            prompt: prompt.into(),
+            max_tokens,
+            scope,
+            scores_prompt,
+        });
+        self.scheduler.set_limits(tenant, limits);
+    }
+
+    fn end(&mut self, id: SequenceId) -> Request {
+        self.scheduler.remove(id);
+        self.live.remove(&id).expect("a request ends once")
+    }
+
+    fn step(&mut self) {
+        let Some(plan) = self.scheduler.plan() else {
+            return assert!(self.live.is_empty(), "idle while requests wait");
+        };
+        self.audit();
+        let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
+        let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
+        let SchedulerConfig { token_budget, shared_token_budget, max_draft_tokens, .. } = self.scheduler.config;
+        let dealt = known + plan.draft_allowances.iter().sum::<usize>();
+        let deciding = plan.work.iter().filter(|work| work.decides).count();
+        let budgets = [token_budget, shared_token_budget.min(token_budget)];
+        assert!(dealt <= token_budget);
+        assert!(budgets.contains(&dealt) || dealt - known == deciding * max_draft_tokens, "rows were left undealt");
+        self.tally.preempted += plan.preempted;
+        for &(id, cached_tokens) in &plan.started {
+            assert!(self.started.insert(id));
+            self.tally.cached_tokens += cached_tokens;
+        }
+
+        let (mut outcomes, mut allowances) = (Vec::new(), plan.draft_allowances.clone());
+        for work in &plan.work {
+            let length = self.random.random_range(0..=work.draft_room.min(allowances[work.allowance]));
+            allowances[work.allowance] -= length;
+            self.scheduler.charge_drafts(work.id, length);
+            let drafts: Vec<u32> = (0..length).map(|_| u32::from(self.random.random_ratio(1, 8))).collect();
+            let emitted = self.live.get_mut(&work.id).unwrap().run(work, &drafts, &mut self.cache);
+            self.tally.kept_drafts += emitted.len().saturating_sub(1);
+            self.tally.refused_drafts += length - emitted.len().saturating_sub(1);
+            outcomes.push((work.id, emitted));
+        }
+        // A client leaves while the step runs.
+        if self.random.random_ratio(1, 40) {
+            let id = *self.live.keys().nth(self.random.random_range(0..self.live.len())).unwrap();
+            self.end(id);
+            self.tally.cancelled += 1;
+        }
+        for (id, emitted) in outcomes {
+            self.scheduler.advance(id, &emitted);
+            let Some(request) = self.live.get_mut(&id) else { continue };
+            request.tokens.extend(emitted);
+            assert!(request.alone.starts_with(&request.tokens));
+            if request.tokens.len() == request.alone.len() {
+                self.end(id);
+                self.tally.finished += 1;
+            }
+        }
+        self.audit();
+    }
+
+    fn audit(&self) {
+        let Scheduler { cache, sequences, shares, .. } = &self.scheduler;
+        let (pool, pages_of) = (cache.pool(), |&id| &cache.placement(id).pages);
+        let mut holders: HashMap<PageId, usize> = HashMap::new();
+        sequences.keys().flat_map(pages_of).for_each(|&page| *holders.entry(page).or_default() += 1);
+        assert!(holders.iter().all(|(&page, &count)| pool.holders(page) == count && (page as usize) < pool.capacity()));
+        assert_eq!(pool.in_use(), holders.len());
+        assert_eq!(
+            shares.values().map(|share| share.running.len() + share.waiting.len()).sum::<usize>(),
+            self.live.len()
+        );
+        for (&tenant, share) in shares {
+            let held: HashSet<_> = share.running.iter().flat_map(|rank| pages_of(&rank.id)).collect();
+            assert!(pool.held_by(tenant) == held.len() && share.running.len() <= share.limits.max_running);
+        }
+    }
+}
+
+#[test]
+fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
+    const SEEDS: u64 = 150;
+    const REQUESTS: u64 = 40;
+    let mut tally = Tally::default();
+    for seed in 0..SEEDS {
+        println!("seed {seed}");
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let pages = random.random_range(8..30);
+        let config = SchedulerConfig {
+            token_budget: [1, 5, 16, 64][random.random_range(0..4)],
+            shared_token_budget: random.random_range(1..32),
+            doubling_position: usize::MAX,
+            max_draft_tokens: random.random_range(0..20),
+        };
+        let (scheduler, cache) =
+            (Scheduler::new(config, Cache::new(pages, random.random_ratio(4, 5))), vec![0; pages * PAGE_TOKENS]);
+        let mut limits = vec![
+            TenantLimits::default(),
+            TenantLimits { weight: 3.0, max_running: 2 },
+            TenantLimits { weight: 0.5, max_running: 9 },
+        ];
+        limits.truncate(random.random_range(1..=3));
+        let mut world = World {
+            random,
+            scheduler,
+            limits,
+            cache,
+            live: BTreeMap::new(),
+            started: HashSet::new(),
+            tally: &mut tally,
+        };
+        for id in 0..REQUESTS {
+            world.arrive(SequenceId(id));
+            (0..world.random.random_range(0..6)).for_each(|_| world.step());
+        }
+        (0..20_000).for_each(|_| world.step());
+        assert_eq!(world.scheduler.load(), Load { running: 0, waiting: 0, pages_in_use: 0 });
+    }
+    assert_eq!((tally.finished + tally.cancelled) as u64, SEEDS * REQUESTS);
+    let Tally { finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts } = tally;
+    assert!(
+        [finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts].iter().all(|&count| count > 200)
+    );
+}

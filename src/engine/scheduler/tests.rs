@@ -1,0 +1,199 @@
+//! Who gets rows and pages, counted in steps.
+
+use super::*;
+
+const BUDGET: usize = 256;
+const SHORT: usize = 32;
+/// No test needs nearly as many.
+const MAX_STEPS: u64 = 20_000;
+const FLOOD: TenantId = TenantId(0);
+const OTHER: TenantId = TenantId(1);
+
+struct Bench {
+    scheduler: Scheduler,
+    /// Each live sequence's tenant, and the tokens that it has yet to get.
+    live: HashMap<SequenceId, (TenantId, usize)>,
+    limits: [TenantLimits; 2],
+    generated: [usize; 2],
+    added: u64,
+}
+
+impl Bench {
+    fn new(pages: usize) -> Self {
+        let config = SchedulerConfig {
+            token_budget: BUDGET,
+            shared_token_budget: SHORT,
+            doubling_position: usize::MAX,
+            max_draft_tokens: 0,
+        };
+        let scheduler = Scheduler::new(config, Cache::new(pages, true));
+        Self { scheduler, live: HashMap::new(), limits: [TenantLimits::default(); 2], generated: [0; 2], added: 0 }
+    }
+
+    fn add_prompt(&mut self, tenant: TenantId, priority: i64, prompt: Vec<u32>, max_tokens: usize) -> SequenceId {
+        self.added += 1;
+        let (id, prompt, scope) = (SequenceId(self.added), prompt.into(), CacheScope::new(""));
+        self.scheduler.add(NewSequence { id, tenant, priority, prompt, max_tokens, scope, scores_prompt: false });
+        self.scheduler.set_limits(tenant, self.limits[tenant.0 as usize]);
+        self.live.insert(id, (tenant, max_tokens));
+        id
+    }
+
+    /// With a prompt like no other.
+    fn add(&mut self, tenant: TenantId, prompt_tokens: usize, max_tokens: usize) -> SequenceId {
+        self.add_prompt(tenant, 0, vec![self.added as u32; prompt_tokens], max_tokens)
+    }
+
+    fn top_up(&mut self, tenant: TenantId, count: usize, prompt_tokens: usize, max_tokens: usize) {
+        for _ in self.live.values().filter(|(owner, _)| *owner == tenant).count()..count {
+            self.add(tenant, prompt_tokens, max_tokens + self.added as usize % 7);
+        }
+    }
+
+    fn step(&mut self) -> Plan {
+        assert!(self.scheduler.steps < MAX_STEPS, "gave up waiting for the sequences to get their rows");
+        let plan = self.scheduler.plan().expect("work is waiting");
+        for work in &plan.work {
+            self.scheduler.advance(work.id, if work.decides { &[7] } else { &[] });
+            let (tenant, left) = self.live.get_mut(&work.id).unwrap();
+            self.generated[tenant.0 as usize] += usize::from(work.decides);
+            *left -= usize::from(work.decides);
+            if *left == 0 {
+                self.live.remove(&work.id);
+                self.scheduler.remove(work.id);
+            }
+        }
+        plan
+    }
+}
+
+fn rows(plan: &Plan) -> usize {
+    plan.work.iter().map(|work| work.positions.len()).sum()
+}
+
+fn decides(plan: &Plan, id: SequenceId) -> bool {
+    plan.work.iter().any(|work| work.id == id && work.decides)
+}
+
+#[test]
+fn common_pages_are_computed_once_for_each_tenant() {
+    let mut bench = Bench::new(40);
+    for tenant in [FLOOD, FLOOD, FLOOD, OTHER] {
+        bench.add_prompt(tenant, 0, vec![7; 70], 4);
+    }
+    let positions = |plan: Plan| plan.work.into_iter().map(|work| work.positions).collect::<Vec<_>>();
+    assert_eq!(positions(bench.step()), [0..70, 0..70]);
+    assert_eq!(positions(bench.step()), [70..71, 64..70, 64..70, 70..71]);
+}
+
+#[test]
+fn tokens_follow_the_weights_whether_rows_or_pages_are_scarce() {
+    for (pages, weight) in [(10_000, 2.0), (60, 2.0), (10_000, 1.0), (10_000, 0.2)] {
+        let mut bench = Bench::new(pages);
+        bench.limits[1].weight = weight;
+        for _ in 0..3000 {
+            // Asking for more gets no more.
+            bench.top_up(FLOOD, 300, 20, 40);
+            bench.top_up(OTHER, 50, 20, 40);
+            let plan = bench.step();
+            assert!(pages == 60 || rows(&plan) >= SHORT, "rows were left idle");
+        }
+        let ratio = bench.generated[1] as f64 / bench.generated[0] as f64;
+        assert!((ratio / weight - 1.0).abs() < 0.05, "{pages} pages, weight {weight}: {ratio}");
+    }
+}
+
+#[test]
+fn a_light_tenant_starts_at_once_and_decodes_in_every_short_step() {
+    // Many requests, one full context, and a flood that holds every page.
+    for (pages, count, prompt_tokens) in [(10_000, 100, 60), (10_000, 1, 8000), (100, 100, 60)] {
+        let mut bench = Bench::new(pages);
+        bench.top_up(FLOOD, count, prompt_tokens, 200);
+        assert_eq!(rows(&bench.step()), BUDGET, "a tenant that is alone gets the whole budget");
+        (0..10).for_each(|_| drop(bench.step()));
+        let (light, mut spent) = (bench.add(OTHER, 40, 16), 0);
+        while let Some(plan) = Some(bench.step()).filter(|plan| !decides(plan, light)) {
+            spent += rows(&plan);
+        }
+        assert!(spent <= 2 * SHORT);
+        while bench.live.contains_key(&light) {
+            let plan = bench.step();
+            assert!(decides(&plan, light) && rows(&plan) <= SHORT);
+        }
+    }
+}
+
+#[test]
+fn steps_shrink_as_a_prompt_deepens_so_that_each_costs_about_the_same() {
+    let mut bench = Bench::new(1000);
+    bench.scheduler.config.doubling_position = 1000;
+    bench.add(FLOOD, 9000, 1);
+    while let Some(work) = bench.step().work.pop().filter(|work| !work.decides) {
+        let cost = work.positions.len() * (1000 + work.positions.start) / 1000;
+        assert!((BUDGET..BUDGET + 9).contains(&cost) || (cost > BUDGET && work.positions.len() == SHORT), "{work:?}");
+    }
+}
+
+#[test]
+fn a_long_quiet_spell_earns_no_credit() {
+    let mut bench = Bench::new(10_000);
+    bench.add(OTHER, 4, 5000);
+    for _ in 0..1000 {
+        bench.top_up(FLOOD, 100, 20, 40);
+        bench.step();
+    }
+    bench.add(OTHER, 4000, 1);
+    let plan = bench.step();
+    let of_flood = plan.work.iter().filter(|work| bench.live.get(&work.id).is_none_or(|(owner, _)| *owner == FLOOD));
+    assert!(of_flood.map(|work| work.positions.len()).sum::<usize>() >= SHORT / 2 - 4);
+}
+
+#[test]
+fn a_prompt_that_needs_the_whole_cache_is_not_starved() {
+    let mut bench = Bench::new(64);
+    bench.top_up(FLOOD, 20, 20, 40);
+    bench.step();
+    let large = bench.add(OTHER, 1000, 20);
+    for _ in 0..1000 {
+        bench.top_up(FLOOD, 20, 20, 40);
+        bench.step();
+    }
+    assert!(!bench.live.contains_key(&large) && bench.generated[0] > 5000);
+}
+
+#[test]
+fn priority_orders_a_tenants_own_sequences_and_no_others() {
+    let mut bench = Bench::new(1000);
+    bench.limits[0].max_running = 1;
+    let [late, early] = [5, -5].map(|priority| bench.add_prompt(FLOOD, priority, vec![1; 200], 1));
+    let other = bench.add_prompt(OTHER, i64::MAX, vec![1; 50], 1);
+    let plan = bench.step();
+    assert!(decides(&plan, early) && decides(&plan, other) && plan.work.len() == 2);
+    assert!(decides(&bench.step(), late));
+}
+
+#[test]
+fn more_decodes_than_rows_take_turns() {
+    let mut bench = Bench::new(10_000);
+    let streams: Vec<_> = (0..90).map(|_| bench.add(FLOOD, 2, 100)).collect();
+    bench.step();
+    bench.add(OTHER, 2, 100);
+    let plans: Vec<_> = (0..3).map(|_| bench.step()).collect();
+    assert!(streams.iter().all(|&id| plans.iter().any(|plan| decides(plan, id))));
+}
+
+#[test]
+fn drafts_get_only_what_real_work_leaves_and_count_against_their_tenant() {
+    let mut bench = Bench::new(1000);
+    bench.scheduler.config.max_draft_tokens = SHORT;
+    bench.top_up(FLOOD, 10, 1, 100);
+    let light = bench.add(OTHER, 1, 100);
+    bench.step();
+    // With its 10 real rows and the other's 1, each has half the step.
+    assert_eq!(bench.step().draft_allowances, [6, 15]);
+    bench.scheduler.charge_drafts(light, 8);
+    assert_eq!(bench.step().draft_allowances, [10, 11]);
+    bench.add(FLOOD, 100, 1);
+    let plan = bench.step();
+    assert!(rows(&plan) == SHORT && plan.draft_allowances == [0, 0] && decides(&plan, light));
+}

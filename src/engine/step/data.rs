@@ -1,0 +1,69 @@
+//! What goes into a step, and what comes out.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::backend::DeviceTraffic;
+use crate::engine::draft::DrafterPass;
+use crate::engine::ids::{SequenceId, TenantId};
+use crate::engine::output::{Failure, Progress};
+use crate::engine::request::ValidRequest;
+use crate::engine::scheduler::Plan;
+use crate::sampling::DecideTimes;
+
+/// A sequence that runs for the first time.
+pub struct StartedSequence {
+    pub id: SequenceId,
+    pub request: Arc<ValidRequest>,
+    pub choice: usize,
+    pub cached_tokens: usize,
+}
+
+pub struct StepInput {
+    pub started: Vec<StartedSequence>,
+    pub plan: Plan,
+}
+
+impl StepInput {
+    pub fn sequence_ids(&self) -> Vec<SequenceId> {
+        self.plan.work.iter().map(|work| work.id).collect()
+    }
+}
+
+pub struct SequenceOutput {
+    pub id: SequenceId,
+    pub tenant: TenantId,
+    /// Counts the rows that it had in the pass, drafts included.
+    pub rows: usize,
+    /// Says where its rows are among the step's logits.
+    pub logit_rows: Range<usize>,
+    pub result: Result<Progress, Failure>,
+}
+
+/// All that a step did.
+pub struct StepOutput {
+    /// They are in the order of the plan's work.
+    pub sequences: Vec<SequenceOutput>,
+    pub drafter_passes: Vec<DrafterPass>,
+    /// It is true if any prompt position got a score, whether or not that was remembered.
+    pub scored_prompts: bool,
+    /// Counts the prompt positions that went through the head to be scored.
+    pub projected_prompt_rows: usize,
+    pub decide_times: DecideTimes,
+    pub traffic: DeviceTraffic,
+}
+
+impl StepOutput {
+    pub fn rows(&self) -> usize {
+        self.sequences.iter().map(|sequence| sequence.rows).sum()
+    }
+
+    pub fn logprob_rows(&self) -> usize {
+        self.progress().map(Progress::logprob_rows).sum()
+    }
+
+    /// Yields the progress of the sequences that didn't fail.
+    pub fn progress(&self) -> impl Iterator<Item = &Progress> {
+        self.sequences.iter().filter_map(|sequence| sequence.result.as_ref().ok())
+    }
+}

@@ -1,0 +1,141 @@
+//! Runs a plan: drafts, makes one forward pass over every sequence's rows, decides tokens, and commits them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::data::{StartedSequence, StepOutput};
+use super::prompt_scoring::score_prompts;
+use super::sequence::{PlannedSequence, SequenceState};
+use crate::backend::{self, Backend, HostLogits};
+use crate::engine::draft::Speculator;
+use crate::engine::ids::SequenceId;
+use crate::engine::runner::ModelRunner;
+use crate::engine::scheduler::Plan;
+use crate::sampling::RowLayout;
+use crate::tensor::Batch;
+use crate::text::TokenBytes;
+
+/// A step owns its sequences until it is collected, so one that fails leaves none of them half advanced.
+pub struct PreparedStep {
+    sequences: Vec<PlannedSequence>,
+}
+
+pub struct LaunchedStep {
+    sequences: Vec<PlannedSequence>,
+}
+
+pub struct Executor<B: Backend> {
+    runner: ModelRunner<B>,
+    speculator: Speculator<ModelRunner<B>>,
+    token_bytes: Arc<TokenBytes>,
+    sequences: HashMap<SequenceId, SequenceState>,
+    batch: Batch,
+}
+
+impl<B: Backend> Executor<B> {
+    /// Gets drafts, and lays out every sequence's rows in one batch.
+    pub fn prepare(&mut self, Plan { work, draft_allowances, .. }: Plan) -> PreparedStep {
+        let mut take = |id| self.sequences.remove(&id).expect("a planned sequence was added");
+        let mut sequences: Vec<_> = work.into_iter().map(|work| PlannedSequence::new(take(work.id), work)).collect();
+
+        let known_rows = sequences.iter().map(|sequence| sequence.work.positions.len()).sum();
+        let requests: Vec<_> = sequences.iter().filter_map(PlannedSequence::draft_request).collect();
+        let drafts = self.speculator.propose(&mut self.runner, &requests, known_rows, &draft_allowances);
+        let drafting = sequences.iter_mut().filter(|sequence| sequence.may_draft());
+        drafting.zip(drafts).for_each(|(sequence, draft)| sequence.draft = draft);
+
+        self.batch.clear();
+        sequences.iter_mut().for_each(|sequence| sequence.push_rows(&mut self.batch));
+        PreparedStep { sequences }
+    }
+
+    /// Starts the forward pass. On a device that runs by itself, this returns at once.
+    pub fn launch(&mut self, PreparedStep { sequences }: PreparedStep) -> LaunchedStep {
+        self.runner.launch(&self.batch);
+        LaunchedStep { sequences }
+    }
+
+    /// Waits for the pass, turns its rows into tokens and logprobs, and commits them.
+    pub fn collect(&mut self, LaunchedStep { mut sequences }: LaunchedStep) -> backend::Result<StepOutput> {
+        let mut verifications: Vec<_> = sequences.iter_mut().filter_map(PlannedSequence::verification).collect();
+        let mut decide_times = self.runner.decide(&mut verifications)?;
+        let scoring = score_prompts(&mut self.runner, &mut sequences)?;
+        decide_times.logprobs += scoring.time;
+
+        let outputs = sequences.iter_mut().map(PlannedSequence::commit).collect();
+        for (index, sequence) in sequences.iter().filter(|sequence| sequence.may_draft()).enumerate() {
+            self.speculator.record_outcome(index, sequence.work.id, sequence.emitted());
+        }
+        let scored_prompts = sequences.iter().any(|sequence| !sequence.work.scoring.is_empty());
+        self.sequences.extend(sequences.into_iter().map(|sequence| (sequence.work.id, sequence.state)));
+        Ok(StepOutput {
+            sequences: outputs,
+            drafter_passes: self.speculator.take_passes(),
+            scored_prompts,
+            projected_prompt_rows: scoring.projected_rows,
+            decide_times,
+            traffic: self.runner.take_traffic(),
+        })
+    }
+}
+
+/// These are for the time between steps.
+impl<B: Backend> Executor<B> {
+    pub(in crate::engine) fn new(
+        runner: ModelRunner<B>,
+        speculator: Speculator<ModelRunner<B>>,
+        token_bytes: Arc<TokenBytes>,
+    ) -> Self {
+        Self { runner, speculator, token_bytes, sequences: HashMap::new(), batch: Batch::default() }
+    }
+
+    pub fn add_sequences(&mut self, started: Vec<StartedSequence>) {
+        let state = |started: StartedSequence| (started.id, SequenceState::new(started, Arc::clone(&self.token_bytes)));
+        self.sequences.extend(started.into_iter().map(state));
+    }
+
+    pub fn forget(&mut self, id: SequenceId) {
+        // A step that failed took its sequences with it.
+        let state = self.sequences.remove(&id);
+        self.speculator.forget(id, state.as_ref().map(|state| (state.owner, state.reply())));
+        self.runner.cache.forget(id);
+    }
+
+    /// Speculation needs to know what the launch and the collection of a step took.
+    pub fn record_step_time(&mut self, rows: usize, time: Duration) {
+        self.speculator.record_step(rows, time);
+    }
+
+    /// Returns what a step of `rows` is expected to take, from the times that were recorded.
+    pub fn expected_step_seconds(&self, rows: usize) -> f64 {
+        self.speculator.step_seconds(rows)
+    }
+
+    pub fn drafter_names(&self) -> Vec<&'static str> {
+        self.speculator.drafter_names()
+    }
+
+    pub fn layout(&self) -> RowLayout {
+        self.runner.layout()
+    }
+
+    /// Brings the last step's logits to the host.
+    pub fn host_logits(&mut self) -> backend::Result<HostLogits<'_>> {
+        self.runner.host_logits()
+    }
+
+    pub(in crate::engine) fn host_logits_and_sequences(
+        &mut self,
+    ) -> backend::Result<(HostLogits<'_>, &HashMap<SequenceId, SequenceState>)> {
+        Ok((self.runner.host_logits()?, &self.sequences))
+    }
+
+    /// Returns the logits of a fixed input. If they ever change, the back end can't be trusted any more.
+    pub fn probe(&mut self) -> backend::Result<Vec<u8>> {
+        let row = self.runner.probe();
+        // Neither the probe nor what came before it is part of the next step.
+        self.runner.take_traffic();
+        row
+    }
+}

@@ -1,0 +1,79 @@
+//! Gives prompt tokens their logprobs: from what a cached position remembers, or else from its final state through
+//! the head, a bounded tile at a time.
+
+use std::time::Duration;
+
+use super::sequence::PlannedSequence;
+use crate::backend::{self, Backend};
+use crate::engine::cache::REMEMBERED_TOP;
+use crate::engine::runner::ModelRunner;
+use crate::sampling::{LogprobSpec, PromptRow, RowError, TokenLogprobs};
+use crate::tensor::cache_slot;
+
+pub struct PromptScoring {
+    pub projected_rows: usize,
+    /// The back end took this long to make logprobs of those rows.
+    pub time: Duration,
+}
+
+/// A position that has to go through the head.
+struct Miss {
+    slot: usize,
+    /// The token that follows the position.
+    token: u32,
+    sequence: usize,
+    /// The index among the sequence's records of this step.
+    record: usize,
+}
+
+/// Fills each sequence's `prompt_logprobs` for the positions that its work names.
+pub fn score_prompts<B: Backend>(
+    runner: &mut ModelRunner<B>,
+    sequences: &mut [PlannedSequence],
+) -> backend::Result<PromptScoring> {
+    let mut misses = Vec::new();
+    for (sequence, PlannedSequence { state, work, prompt_logprobs, .. }) in sequences.iter_mut().enumerate() {
+        let Some(spec) = &state.request.prompt_logprobs else { continue };
+        for (record, position) in work.scoring.clone().enumerate() {
+            let (slot, token) = (cache_slot(&work.placement.pages, position), state.tokens[position + 1]);
+            let known = runner.cache.recall_score(slot, token, spec);
+            if known.is_none() {
+                misses.push(Miss { slot, token, sequence, record });
+            }
+            // A miss keeps its place with an error, until its tile is done.
+            prompt_logprobs.push(known.ok_or(RowError::NoSuchRow { row: position, rows: 0 }));
+        }
+    }
+    let time = misses
+        .chunks(runner.prompt_tile_rows())
+        .map(|tile| score_tile(runner, tile, sequences))
+        .sum::<Result<_, _>>()?;
+    Ok(PromptScoring { projected_rows: misses.len(), time })
+}
+
+fn score_tile<B: Backend>(
+    runner: &mut ModelRunner<B>,
+    tile: &[Miss],
+    sequences: &mut [PlannedSequence],
+) -> backend::Result<Duration> {
+    let row_of = |(row, miss): (usize, &Miss)| {
+        let mut spec = spec_of(&sequences[miss.sequence]).clone();
+        spec.top = spec.top.max(REMEMBERED_TOP);
+        PromptRow { row, token: miss.token, spec, logprobs: None }
+    };
+    let mut rows: Vec<_> = tile.iter().enumerate().map(row_of).collect();
+    let time = runner.score_prompt(&tile.iter().map(|miss| miss.slot).collect::<Vec<_>>(), &mut rows)?;
+    for (miss, row) in tile.iter().zip(rows) {
+        let sequence = &mut sequences[miss.sequence];
+        sequence.prompt_logprobs[miss.record] = row.logprobs.expect("the back end scores every row").map(|record| {
+            runner.cache.remember_score(miss.slot, &record);
+            let asked = record.only_best(spec_of(sequence).top);
+            TokenLogprobs { named: record.named, ..asked }
+        });
+    }
+    Ok(time)
+}
+
+fn spec_of(sequence: &PlannedSequence) -> &LogprobSpec {
+    sequence.state.request.prompt_logprobs.as_ref().expect("only a scoring sequence misses")
+}

@@ -1,0 +1,165 @@
+//! What the executor keeps for one sequence, and what it adds for the length of a step.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::data::{SequenceOutput, StartedSequence};
+use crate::engine::draft::{ChosenDraft, DraftRequest, Owner};
+use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, VerifiedDraft};
+use crate::engine::request::ValidRequest;
+use crate::engine::scheduler::Work;
+use crate::sampling::{LogprobCollector, RowError, RowSampler, TokenLogprobs, Verdict, Verification};
+use crate::tensor::Batch;
+use crate::text::TokenBytes;
+
+pub struct SequenceState {
+    pub request: Arc<ValidRequest>,
+    pub choice: usize,
+    pub owner: Owner,
+    /// The prompt, then the reply.
+    pub tokens: Vec<u32>,
+    sampler: RowSampler,
+    collector: Option<LogprobCollector>,
+    output: OutputTracker,
+    usage: ChoiceUsage,
+}
+
+impl SequenceState {
+    pub fn new(
+        StartedSequence { request, choice, cached_tokens, .. }: StartedSequence,
+        token_bytes: Arc<TokenBytes>,
+    ) -> Self {
+        let prompt = request.prompt_of(choice);
+        let constraint =
+            request.grammar.as_ref().map(|grammar| grammar.start(request.thinking_of(choice, &token_bytes)));
+        let sampler = RowSampler::new(Arc::clone(&request.sampling), choice % request.choices_per_prompt, prompt);
+        Self {
+            owner: Owner { tenant: request.tenant, scope: request.cache_scope.short_key(request.tenant) },
+            tokens: prompt.to_vec(),
+            sampler: sampler.with_constraint(constraint),
+            collector: request.logprobs.clone().map(LogprobCollector::new),
+            output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
+            usage: ChoiceUsage { cached_tokens, ..ChoiceUsage::default() },
+            request,
+            choice,
+        }
+    }
+
+    pub fn reply(&self) -> &[u32] {
+        &self.tokens[self.request.prompt_of(self.choice).len()..]
+    }
+
+    fn max_tokens(&self) -> usize {
+        self.request.max_tokens_of(self.choice)
+    }
+}
+
+/// A sequence in the step that is in progress.
+pub struct PlannedSequence {
+    pub state: SequenceState,
+    pub work: Work,
+    pub draft: ChosenDraft,
+    pub prompt_logprobs: Vec<Result<TokenLogprobs, RowError>>,
+    logit_rows: Range<usize>,
+    verdict: Verdict,
+}
+
+impl PlannedSequence {
+    pub fn new(state: SequenceState, work: Work) -> Self {
+        let (draft, prompt_logprobs, verdict) = Default::default();
+        Self { state, work, draft, prompt_logprobs, logit_rows: 0..0, verdict }
+    }
+
+    pub fn may_draft(&self) -> bool {
+        self.work.draft_room > 0
+    }
+
+    pub fn draft_request(&self) -> Option<DraftRequest<'_>> {
+        let Self { state, work, .. } = self;
+        self.may_draft().then(|| DraftRequest {
+            id: work.id,
+            owner: state.owner,
+            tokens: &state.tokens,
+            generated: state.usage.generated_tokens,
+            remaining: state.max_tokens() - state.usage.generated_tokens,
+            computed: work.positions.start,
+            placement: &work.placement,
+            sampler: &state.sampler,
+            room: work.draft_room,
+            allowance: work.allowance,
+        })
+    }
+
+    fn rows(&self) -> usize {
+        self.work.positions.len() + self.draft.tokens.len()
+    }
+
+    /// Counts the rows, at the end of the sequence's, that may decide a token.
+    fn deciding_rows(&self) -> usize {
+        if self.work.decides && self.state.max_tokens() > 0 { self.draft.tokens.len() + 1 } else { 0 }
+    }
+
+    pub fn push_rows(&mut self, batch: &mut Batch) {
+        let Work { positions, placement, .. } = &self.work;
+        let tokens = self.state.tokens[positions.clone()].iter().chain(&self.draft.tokens).copied();
+        let head_rows = if self.state.request.exposes_prompt_logits { self.rows() } else { self.deciding_rows() };
+        self.logit_rows = batch.push(tokens, positions.start, &placement.pages, head_rows);
+    }
+
+    /// Returns `None` if the step decides no token for this sequence.
+    pub fn verification(&mut self) -> Option<Verification<'_>> {
+        let rows = self.logit_rows.end - self.deciding_rows()..self.logit_rows.end;
+        (!rows.is_empty()).then(|| Verification {
+            rows,
+            drafts: &self.draft.tokens,
+            sampler: &mut self.state.sampler,
+            collector: self.state.collector.as_mut(),
+            verdict: &mut self.verdict,
+        })
+    }
+
+    /// Returns the tokens that were committed in this step, if it decided any.
+    pub fn emitted(&self) -> &[u32] {
+        &self.state.tokens[self.work.positions.end..]
+    }
+
+    pub fn commit(&mut self) -> SequenceOutput {
+        let (id, tenant) = (self.work.id, self.state.request.tenant);
+        SequenceOutput {
+            id,
+            tenant,
+            rows: self.rows(),
+            logit_rows: self.logit_rows.clone(),
+            result: self.commit_tokens(),
+        }
+    }
+
+    /// Commits the step's tokens up to the one that ends the reply.
+    fn commit_tokens(&mut self) -> Result<Progress, Failure> {
+        let (Verdict { tokens, kept_drafts, fault, .. }, state) = (std::mem::take(&mut self.verdict), &mut self.state);
+        let records = state.collector.as_mut().map(|collector| collector.take(&tokens));
+        let mut records = records.transpose()?.into_iter().flatten();
+        let mut progress = Progress {
+            prompt_logprobs: self.prompt_logprobs.drain(..).collect::<Result<_, _>>()?,
+            finish: (self.work.decides && state.max_tokens() == 0).then_some(Finish::Length),
+            ..Progress::default()
+        };
+        for (index, token) in tokens.into_iter().enumerate() {
+            state.output.push(token, index < kept_drafts, records.next(), &mut progress);
+            state.tokens.push(token);
+            if progress.finish.is_some() {
+                break;
+            }
+        }
+        if let (Some(fault), None) = (fault, &progress.finish) {
+            return Err(fault.into());
+        }
+        let (drafted, kept) = (self.draft.tokens.len(), kept_drafts.min(progress.emitted.len()));
+        state.usage.generated_tokens += progress.emitted.len();
+        state.usage.accepted_drafts += kept;
+        state.usage.rejected_drafts += drafted - kept;
+        let draft =
+            VerifiedDraft { drafter: self.draft.drafter, is_greedy: state.sampler.is_greedy(), tokens: drafted, kept };
+        Ok(Progress { draft: (drafted > 0).then_some(draft), usage: state.usage, ..progress })
+    }
+}

@@ -1,0 +1,124 @@
+//! The engine alone, on the calling thread and with no runtime, against what transformers computed.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::*;
+use crate::backend::{CpuBackend, Isa};
+use crate::sampling::{LogprobMode, LogprobSpec, SamplingParams};
+use crate::tensor::Quantization;
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/families");
+const FAMILY: &str = "mistral";
+/// Every request here ends in far fewer steps.
+const MAX_STEPS: usize = 500;
+
+fn engine(draft_sizing: Option<DraftSizing>) -> Engine<CpuBackend> {
+    let draft = draft_sizing.map(|_| DraftSpec { source: None, quantization: Some(Quantization::Q4_0) });
+    let (backend, options) =
+        (CpuBackend::new(Isa::best(), 2).unwrap(), LoadOptions { draft, ..LoadOptions::default() });
+    let loaded = load(&format!("{FIXTURES}/{FAMILY}"), backend, options).unwrap();
+    Engine::new(loaded, EngineOptions { token_budget: 24, shared_token_budget: 24, prefix_cache: true, draft_sizing })
+}
+
+/// Returns each choice's deltas, joined.
+fn generate(engine: &mut Engine<CpuBackend>, request: GenerationRequest) -> Vec<Delta> {
+    let request = Arc::new(ValidRequest::new(request, &engine.info).unwrap());
+    let mut builder = ReplyBuilder::new(Arc::clone(&request), Arc::clone(engine.info.tokenizer.bytes()));
+    let mut choices: Vec<_> = (0..request.choices()).map(|_| Delta::default()).collect();
+    let first = engine.submit(request);
+    for _ in 0..MAX_STEPS {
+        let Some(output) = engine.step().unwrap() else {
+            assert!(builder.is_finished() && engine.dispatcher.scheduler.load() == Load::default());
+            return choices;
+        };
+        for sequence in output.sequences {
+            let choice = (sequence.id.0 - first.0) as usize;
+            let delta = builder.push(choice, sequence.result.unwrap()).unwrap();
+            delta.into_iter().for_each(|delta| choices[choice].append(delta));
+        }
+    }
+    panic!("the request has not ended after {MAX_STEPS} steps");
+}
+
+fn with_logprobs(prompt: &[u32], max_tokens: usize, sampling: SamplingParams) -> GenerationRequest {
+    let spec = LogprobSpec { mode: LogprobMode::Raw, top: 3, named_ids: Vec::new() };
+    GenerationRequest {
+        sampling: Arc::new(sampling),
+        prompt_logprobs: Some(Arc::new(spec.clone())),
+        logprobs: Some(spec),
+        ..GenerationRequest::new(prompt.to_vec(), max_tokens)
+    }
+}
+
+fn records(choice: &Delta) -> Vec<&crate::sampling::TokenLogprobs> {
+    choice.prompt_logprobs.iter().chain(choice.pieces.iter().flat_map(|piece| &piece.logprobs)).collect()
+}
+
+#[test]
+fn it_generates_with_drafts_what_transformers_generates() {
+    let expected: Value = serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/expected.json")).unwrap()).unwrap();
+    let (case, new_tokens) = (&expected["cases"][FAMILY], usize::deserialize(&expected["new_tokens"]).unwrap());
+    let (ids, logprobs) =
+        (Vec::<u32>::deserialize(&case["token_ids"]).unwrap(), Vec::<f32>::deserialize(&case["logprobs"]).unwrap());
+    let (prompt, reply) = ids.split_at(ids.len() - new_tokens);
+    let greedy = SamplingParams { temperature: 0.0, ..SamplingParams::default() };
+
+    let choice =
+        generate(&mut engine(Some(DraftSizing::Fixed(3))), with_logprobs(prompt, new_tokens, greedy)).remove(0);
+    assert_eq!((choice.generated_ids(), &choice.finish), (reply.to_vec(), &Some(Finish::Length)));
+    assert!(choice.usage.accepted_drafts > 0 && choice.usage.rejected_drafts > 0, "{:?}", choice.usage);
+    let served: Vec<_> = records(&choice).iter().map(|record| record.chosen.logprob).collect();
+    let distance =
+        |wanted: &[f32]| served.iter().rev().zip(wanted.iter().rev()).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+    assert!(served.len() == logprobs.len() && distance(&logprobs) < 1e-4, "{}", distance(&logprobs));
+    // Logprobs that came from the neighbouring rows would be far off.
+    assert!(distance(&logprobs[..logprobs.len() - 1]) > 0.1);
+}
+
+#[test]
+fn sampled_choices_have_the_same_bits_with_drafts_and_a_warm_cache() {
+    let request = || {
+        let sampling = SamplingParams { seed: 7, top_p: 0.9, ..SamplingParams::default() };
+        GenerationRequest { choices_per_prompt: 3, ..with_logprobs(&Vec::from_iter(10..50), 20, sampling) }
+    };
+    let (plain, mut drafting) = (generate(&mut engine(None), request()), engine(Some(DraftSizing::Fixed(3))));
+    for cached_tokens in [0, 32] {
+        let choices = generate(&mut drafting, request());
+        assert_eq!(choices[0].usage.cached_tokens, cached_tokens);
+        assert!(choices.iter().any(|choice| choice.usage.accepted_drafts > 0 && choice.usage.rejected_drafts > 0));
+        assert!(choices.iter().map(records).eq(plain.iter().map(records)));
+    }
+    assert_ne!(plain[0].generated_ids(), plain[1].generated_ids());
+}
+
+#[test]
+fn a_request_that_would_break_a_step_is_refused() {
+    let info = engine(None).info;
+    let (unknown, max_model_len) = (info.tokenizer.bytes().vocabulary() as u32, info.capacity.max_model_len);
+    let (new, plain) = (GenerationRequest::new, SamplingParams::default);
+    let cases = [
+        (GenerationRequest { choices_per_prompt: 0, ..new(vec![1], 1) }, InvalidRequest::NoChoices),
+        (new(Vec::new(), 1), InvalidRequest::EmptyPrompt),
+        (new(vec![1; max_model_len], 1), InvalidRequest::PromptTooLong { tokens: max_model_len, max_model_len }),
+        (new(vec![1, unknown], 1), InvalidRequest::UnknownToken(unknown)),
+        (
+            with_logprobs(&[1], 1, SamplingParams { logit_bias: vec![(unknown, 1.0)], ..plain() }),
+            InvalidRequest::UnknownToken(unknown),
+        ),
+        (
+            with_logprobs(&[1], 1, SamplingParams { temperature: f32::NAN, ..plain() }),
+            InvalidRequest::SamplingParameter("temperature"),
+        ),
+        (
+            GenerationRequest { max_logprob_cells: 7, ..with_logprobs(&[1], 2, plain()) },
+            InvalidRequest::TooManyCells(7),
+        ),
+    ];
+    for (request, wanted) in cases {
+        assert_eq!(ValidRequest::new(request, &info).err(), Some(wanted));
+    }
+    assert!(ValidRequest::new(new(vec![1; max_model_len], 0), &info).is_ok(), "a full context can still be scored");
+}

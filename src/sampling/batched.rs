@@ -1,0 +1,103 @@
+//! Drives a back end that works on all of a step's rows in one call, as a GPU does.
+//!
+//! It picks from every row at once, each as if the drafts before it were kept. [`Verification::run`] then takes the picks
+//! that count, and only their rows are reported on.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::edits::RowEdits;
+use super::layout::RowError;
+use super::noise::NoiseKey;
+use super::params::SamplingParams;
+use super::report::{Report, ReportJob};
+use super::sampler::{Pick, RowSampler};
+use super::verify::{DecideTimes, Verification};
+
+pub struct PickJob {
+    pub row: usize,
+    pub params: Arc<SamplingParams>,
+    pub edits: RowEdits,
+    pub noise_key: NoiseKey,
+    /// See [`RowSampler::max_lead`].
+    pub max_lead: Option<f32>,
+}
+
+pub struct DevicePick {
+    pub pick: Pick,
+    /// The lowest logit that passed the cutoffs.
+    pub floor: f32,
+    /// Counts the logits that reach `floor`.
+    pub survivors: usize,
+}
+
+pub struct DeviceReportJob<'a> {
+    pub job: ReportJob<'a>,
+    pub row: usize,
+    /// The index of the row's job in the last call of [`BatchedRows::pick`], and its result. A prompt's row has none.
+    pub picked: Option<(usize, &'a DevicePick)>,
+}
+
+/// One batch of rows, wherever a device keeps them.
+pub trait BatchedRows {
+    type Error;
+
+    fn vocabulary(&self) -> usize;
+    fn pick(&mut self, jobs: &[PickJob]) -> Result<Vec<Result<DevicePick, RowError>>, Self::Error>;
+    fn report(&mut self, jobs: &[DeviceReportJob]) -> Result<Vec<Report>, Self::Error>;
+}
+
+/// Adds a job for each row that the sequence could reach. An error says why the row after those has none.
+fn add_pick_jobs(sequence: &mut Verification, vocabulary: usize, jobs: &mut Vec<PickJob>) -> Result<(), RowError> {
+    // A copy goes ahead through the drafts. Dropping it rolls the grammar and the penalties back.
+    let mut ahead: Option<RowSampler> = None;
+    for (index, row) in sequence.rows.clone().enumerate() {
+        let sampler = ahead.as_mut().unwrap_or(sequence.sampler);
+        let mut edits = RowEdits::default();
+        sampler.next_edits(vocabulary, &mut edits)?;
+        let draft = sequence.drafts.get(index).filter(|&&draft| !edits.masks(draft));
+        let (params, noise_key, max_lead) = (Arc::clone(sampler.params()), sampler.noise_key(), sampler.max_lead());
+        jobs.push(PickJob { row, params, edits, noise_key, max_lead });
+        let Some(&draft) = draft else { break };
+        ahead.get_or_insert_with(|| sequence.sampler.clone()).advance(draft);
+    }
+    Ok(())
+}
+
+pub fn decide_batched<R: BatchedRows>(rows: &mut R, sequences: &mut [Verification]) -> Result<DecideTimes, R::Error> {
+    let (start, mut jobs, mut planned) = (Instant::now(), Vec::new(), Vec::new());
+    for sequence in &mut *sequences {
+        let (first, fault) = (jobs.len(), add_pick_jobs(sequence, rows.vocabulary(), &mut jobs).err());
+        planned.push((first..jobs.len(), fault));
+    }
+    let picks = rows.pick(&jobs)?;
+    for (sequence, (own_jobs, fault)) in sequences.iter_mut().zip(&planned) {
+        let mut own_picks = picks[own_jobs.clone()].iter();
+        sequence.run(|_, _, _| match own_picks.next() {
+            Some(picked) => picked.as_ref().map(|picked| picked.pick).map_err(RowError::clone),
+            None => Err(fault.clone().expect("without a fault, jobs end only at a draft that can't be picked")),
+        });
+    }
+    let sample = start.elapsed();
+
+    let mut report_jobs = Vec::new();
+    for (sequence, (own_jobs, _)) in sequences.iter().zip(&planned) {
+        let Some(collector) = &sequence.collector else { continue };
+        for (index, &token) in own_jobs.clone().zip(&sequence.verdict.tokens) {
+            let (job, picked) = (collector.job(token, sequence.sampler.params()), picks[index].as_ref().ok());
+            report_jobs.push(DeviceReportJob {
+                job,
+                row: jobs[index].row,
+                picked: picked.map(|picked| (index, picked)),
+            });
+        }
+    }
+    let mut reports = rows.report(&report_jobs)?.into_iter();
+    for Verification { collector, verdict, sampler, .. } in sequences {
+        let Some(collector) = collector else { continue };
+        for (&token, report) in verdict.tokens.iter().zip(&mut reports) {
+            collector.record(token, sampler.params(), report);
+        }
+    }
+    Ok(DecideTimes { sample, logprobs: start.elapsed() - sample })
+}

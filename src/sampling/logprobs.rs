@@ -1,0 +1,64 @@
+//! What a request asks to know about a token's probabilities, and the record that answers it.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogprobMode {
+    /// The model's own distribution, before any processor.
+    Raw,
+    /// The distribution that the token was drawn from; for a greedy request, before temperature and cutoffs.
+    Processed,
+    /// Processed, with every token that could have been drawn. A greedy request could draw only one.
+    Support,
+}
+
+#[derive(Clone, Debug)]
+pub struct LogprobSpec {
+    pub mode: LogprobMode,
+    pub top: usize,
+    /// Tokens to report whatever their rank.
+    pub named_ids: Vec<u32>,
+}
+
+impl LogprobSpec {
+    /// Returns the most logprobs that one record can hold, not counting a support.
+    pub fn cells(&self) -> usize {
+        1 + self.top + self.named_ids.len()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Alternative {
+    pub id: u32,
+    pub logprob: f32,
+    /// Ranks start at 1. In a ranked list it is the token's place; elsewhere, tied tokens count as ranked above it.
+    pub rank: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenLogprobs {
+    pub chosen: Alternative,
+    /// The best tokens come first, ties go by rising id, and impossible tokens are left out.
+    pub top: Vec<Alternative>,
+    pub named: Vec<Alternative>,
+}
+
+impl TokenLogprobs {
+    pub fn cells(&self) -> usize {
+        1 + self.top.len() + self.named.len()
+    }
+
+    /// Returns a copy with at most `top` alternatives, and without the named tokens.
+    pub fn only_best(&self, top: usize) -> Self {
+        Self { chosen: self.chosen, top: self.top.iter().take(top).copied().collect(), named: Vec::new() }
+    }
+
+    /// Returns the named tokens if there are any, and otherwise the best `top`.
+    pub fn alternatives(&self, top: usize) -> &[Alternative] {
+        if self.named.is_empty() { &self.top[..top.min(self.top.len())] } else { &self.named }
+    }
+
+    /// Yields the chosen token, and then the others of `alternatives`.
+    pub fn chosen_first<'a>(&self, alternatives: &'a [Alternative]) -> impl Iterator<Item = Alternative> + use<'a> {
+        let chosen = self.chosen;
+        std::iter::once(chosen).chain(alternatives.iter().copied().filter(move |other| other.id != chosen.id))
+    }
+}

@@ -1,0 +1,114 @@
+//! How logprobs are formed: which distribution a mode means, and the arithmetic from a back end's sums to a record.
+
+use super::logprobs::{Alternative, LogprobMode, LogprobSpec, TokenLogprobs};
+use super::params::SamplingParams;
+
+/// Turns a row's logits into logprobs.
+#[derive(Clone, Copy)]
+pub struct Softmax {
+    peak: f64,
+    temperature: f64,
+    log_total: f64,
+}
+
+impl Softmax {
+    /// `total` is the sum of `exp((logit - peak) / temperature)` over the possible tokens.
+    pub fn new(peak: f32, temperature: f32, total: f64) -> Self {
+        Self { peak: peak.into(), temperature: temperature.into(), log_total: libm::log(total) }
+    }
+
+    pub fn logprob(self, logit: f32) -> f64 {
+        (f64::from(logit) - self.peak) / self.temperature - self.log_total
+    }
+}
+
+/// The softmax that a back end is asked about.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Distribution {
+    /// The row as the model gave it.
+    Raw,
+    /// The row after masks, bias and penalties.
+    Edited,
+    /// The edited row at this temperature, among the tokens that passed the cutoffs.
+    Drawn { temperature: f32 },
+}
+
+impl Distribution {
+    pub fn temperature(self) -> f32 {
+        match self {
+            Self::Raw | Self::Edited => 1.0,
+            Self::Drawn { temperature } => temperature,
+        }
+    }
+}
+
+pub struct ReportJob<'a> {
+    pub distribution: Distribution,
+    pub token: u32,
+    /// The back end lists this many of the best tokens, or as many as are possible.
+    pub top: usize,
+    pub named_ids: &'a [u32],
+    /// The record puts all the mass on `token`, whatever the distribution says.
+    is_certain: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct RankedLogit {
+    /// It is minus infinity for a token that the distribution rules out.
+    pub logit: f32,
+    /// Counts the row's logits that are at least as large as this token's.
+    pub rank: u32,
+}
+
+/// A back end's answer to a [`ReportJob`].
+pub struct Report {
+    pub peak: f32,
+    /// The sum of the softmax's numerators.
+    pub total: f64,
+    pub chosen: RankedLogit,
+    pub named: Vec<RankedLogit>,
+    /// Ids with their logits. The best come first, and ties go by rising id.
+    pub top: Vec<(u32, f32)>,
+}
+
+impl<'a> ReportJob<'a> {
+    pub(super) fn for_prompt(spec: &'a LogprobSpec, token: u32) -> Self {
+        Self { distribution: Distribution::Raw, token, top: spec.top, named_ids: &spec.named_ids, is_certain: false }
+    }
+
+    pub(super) fn for_pick(spec: &'a LogprobSpec, token: u32, params: &SamplingParams) -> Self {
+        let (raw, drawn) = (Self::for_prompt(spec, token), Distribution::Drawn { temperature: params.temperature });
+        match (spec.mode, params.is_greedy()) {
+            (LogprobMode::Raw, _) => raw,
+            (LogprobMode::Processed, true) => Self { distribution: Distribution::Edited, ..raw },
+            (LogprobMode::Processed, false) => Self { distribution: drawn, ..raw },
+            (LogprobMode::Support, true) => {
+                Self { distribution: Distribution::Edited, top: 1, is_certain: true, ..raw }
+            }
+            (LogprobMode::Support, false) => Self { distribution: drawn, top: usize::MAX, ..raw },
+        }
+    }
+
+    pub(super) fn logprobs(&self, report: Report) -> TokenLogprobs {
+        let total = if self.is_certain { 1.0 } else { report.total };
+        let softmax = Softmax::new(report.peak, self.distribution.temperature(), total);
+        let entry = |id: u32, RankedLogit { logit, rank }| {
+            let is_possible = !self.is_certain || id == self.token;
+            Alternative {
+                id,
+                logprob: if is_possible { softmax.logprob(logit) as f32 } else { f32::NEG_INFINITY },
+                rank,
+            }
+        };
+        TokenLogprobs {
+            chosen: entry(self.token, report.chosen),
+            top: report
+                .top
+                .into_iter()
+                .zip(1..)
+                .map(|((id, logit), rank)| entry(id, RankedLogit { logit, rank }))
+                .collect(),
+            named: self.named_ids.iter().zip(report.named).map(|(&id, ranked)| entry(id, ranked)).collect(),
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Why a request that was valid gets no whole reply.
+
+use crate::engine::Failure;
+use crate::server::tenant::Refusal;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum RequestError {
+    #[error(transparent)]
+    Failed(#[from] Failure),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("the server is shutting down")]
+    ShuttingDown,
+    #[error("the engine has stopped")]
+    EngineStopped,
+    #[error("the request ended before its reply was whole")]
+    Unfinished,
+}
+
+impl RequestError {
+    pub fn is_server_fault(&self) -> bool {
+        !matches!(
+            self,
+            Self::Failed(Failure::Impossible(_) | Failure::TooManyCells(_)) | Self::Refused(_) | Self::ShuttingDown
+        )
+    }
+}

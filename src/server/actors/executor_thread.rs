@@ -1,0 +1,108 @@
+//! The thread that runs the executor, and keeps a step's faults from spreading.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use actix::{Message, Recipient};
+use crossbeam_channel::{Receiver, Sender};
+
+use super::accounting::StepAccounts;
+use crate::backend::{self, Backend};
+use crate::engine::{Executor, Failure, LogitDump, Progress, SequenceId, StepInput, run_step};
+
+pub enum ExecutorCommand {
+    Step(StepInput),
+    Forget(SequenceId),
+}
+
+/// There is one for each piece of a plan's work.
+pub type SequenceResults = Vec<(SequenceId, Result<Progress, Failure>)>;
+
+#[derive(Message)]
+#[rtype(result = "()")]
+pub enum ExecutorEvent {
+    StepDone(SequenceResults),
+    /// The thread takes no more commands.
+    Stopped(StopCause),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StopCause {
+    #[error("the model failed its first pass")]
+    FirstPassFailed,
+    #[error("a step failed, and the model no longer computes what it did at start-up")]
+    Corrupted,
+    #[error("the executor panicked outside a step")]
+    Panicked,
+    #[error("a step took longer than --step-timeout")]
+    Hung,
+}
+
+pub struct ExecutorThread<B: Backend> {
+    pub executor: Executor<B>,
+    pub dump: Option<LogitDump>,
+    pub accounts: StepAccounts,
+}
+
+impl<B: Backend> ExecutorThread<B> {
+    /// The thread ends when the sender is dropped, or when the model can't be trusted any more.
+    pub fn spawn(mut self, events: Recipient<ExecutorEvent>) -> Sender<ExecutorCommand> {
+        let (sender, commands) = crossbeam_channel::unbounded();
+        let serve = move || {
+            let served = catch_unwind(AssertUnwindSafe(|| self.serve(&commands, &events)));
+            if let Err(cause) = served.unwrap_or(Err(StopCause::Panicked)) {
+                events.do_send(ExecutorEvent::Stopped(cause));
+            }
+        };
+        std::thread::Builder::new().name("executor".to_owned()).spawn(serve).expect("a thread for the executor");
+        sender
+    }
+
+    fn serve(
+        &mut self,
+        commands: &Receiver<ExecutorCommand>,
+        events: &Recipient<ExecutorEvent>,
+    ) -> Result<(), StopCause> {
+        let healthy = self.probe().ok_or(StopCause::FirstPassFailed)?;
+        for command in commands {
+            match command {
+                ExecutorCommand::Forget(id) => self.executor.forget(id),
+                ExecutorCommand::Step(input) => {
+                    events.do_send(ExecutorEvent::StepDone(self.guarded_step(input, &healthy)?))
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn probe(&mut self) -> Option<Vec<u8>> {
+        catch_unwind(AssertUnwindSafe(|| self.executor.probe())).ok()?.ok()
+    }
+
+    /// The cache publishes pages only for work that succeeded, so a failed step leaves it sound.
+    fn guarded_step(&mut self, input: StepInput, healthy: &[u8]) -> Result<SequenceResults, StopCause> {
+        let ids = input.sequence_ids();
+        let failure = match catch_unwind(AssertUnwindSafe(|| self.step(input))) {
+            Ok(Ok(results)) => return Ok(results),
+            Ok(Err(error)) => Failure::Backend(Arc::new(error)),
+            Err(_) => Failure::Panic,
+        };
+        self.accounts.metrics.server.failed_steps.increment(1);
+        if self.probe().as_deref() != Some(healthy) {
+            return Err(StopCause::Corrupted);
+        }
+        Ok(ids.into_iter().map(|id| (id, Err(failure.clone()))).collect())
+    }
+
+    fn step(&mut self, input: StepInput) -> backend::Result<SequenceResults> {
+        let (mut output, times) = run_step(&mut self.executor, input)?;
+        if let Some(dump) = &self.dump {
+            dump.write_step(&mut self.executor, &mut output)?;
+        }
+        self.accounts.record(&output, &times);
+        if !output.scored_prompts {
+            self.accounts.metrics.drafts.set_step_costs(|rows| self.executor.expected_step_seconds(rows));
+        }
+        Ok(output.sequences.into_iter().map(|sequence| (sequence.id, sequence.result)).collect())
+    }
+}

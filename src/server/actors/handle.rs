@@ -1,0 +1,76 @@
+//! Starts the actors around an engine, and is the handlers' way to reach them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use actix::{Actor, Addr, AsyncContext};
+
+use super::accounting::StepAccounts;
+use super::error::RequestError;
+use super::executor_thread::ExecutorThread;
+use super::request_actor::Reply;
+use super::scheduler_actor::{AcceptedRequest, SchedulerActor, ShutDown};
+use crate::backend::Backend;
+use crate::engine::{Engine, LogitDump, SequenceId, ValidRequest};
+use crate::server::telemetry::Metrics;
+use crate::server::tenant::{Tenants, Ticket};
+use crate::text::TokenBytes;
+
+/// A waiting sequence takes about this much memory.
+const SEQUENCE_BYTES: usize = 1024;
+
+pub struct ActorOptions {
+    /// A step that takes longer stops the engine.
+    pub step_timeout: Duration,
+    pub dump_folder: Option<PathBuf>,
+}
+
+pub struct EngineHandle {
+    scheduler: Addr<SchedulerActor>,
+    token_bytes: Arc<TokenBytes>,
+    next_sequence: AtomicU64,
+}
+
+impl EngineHandle {
+    /// Call it inside an actix system: the scheduler's actor runs on the calling thread.
+    pub fn start<B: Backend>(
+        engine: Engine<B>,
+        options: ActorOptions,
+        tenants: Arc<Tenants>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let Engine { info, dispatcher, executor, .. } = engine;
+        let dump = |folder| LogitDump { folder, layout: executor.layout(), fingerprint: info.fingerprint.clone() };
+        let (dump, accounts) = (options.dump_folder.map(dump), StepAccounts { metrics: Arc::clone(&metrics), tenants });
+        let scheduler = SchedulerActor::create(|context| {
+            let commands = ExecutorThread { executor, dump, accounts }.spawn(context.address().recipient());
+            SchedulerActor::new(dispatcher, commands, options.step_timeout, metrics)
+        });
+        Self { scheduler, token_bytes: Arc::clone(info.tokenizer.bytes()), next_sequence: AtomicU64::new(0) }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.scheduler.connected()
+    }
+
+    /// Fails the requests that are left, and any later one.
+    pub fn shut_down(&self) {
+        self.scheduler.do_send(ShutDown);
+    }
+
+    /// Dropping the reply cancels the request.
+    pub fn submit(
+        &self,
+        request: Arc<ValidRequest>,
+        ticket: Arc<Ticket>,
+        arrived: Instant,
+    ) -> Result<Reply, RequestError> {
+        ticket.hold(request.choices() * SEQUENCE_BYTES + request.prompt_tokens() * size_of::<u32>())?;
+        ticket.pay_for_prompt(request.prompt_tokens())?;
+        let first_sequence = SequenceId(self.next_sequence.fetch_add(request.choices() as u64, Ordering::Relaxed));
+        let accepted = AcceptedRequest { request, ticket, arrived, first_sequence };
+        Ok(Reply::start(accepted, self.scheduler.clone(), Arc::clone(&self.token_bytes)))
+    }
+}

@@ -1,0 +1,12 @@
+//! Drives the engine for a server: an actor for each request, one for the scheduler, and the executor on its own thread.
+
+mod accounting;
+mod error;
+mod executor_thread;
+mod handle;
+mod request_actor;
+mod scheduler_actor;
+
+pub use error::RequestError;
+pub use handle::{ActorOptions, EngineHandle};
+pub use request_actor::{HeldDelta, Reply};

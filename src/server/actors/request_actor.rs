@@ -1,0 +1,124 @@
+//! One actor for each request: it turns the steps' tokens into deltas, and withdraws the request when the client leaves.
+
+use std::sync::Arc;
+
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message};
+use tokio::sync::mpsc;
+
+use super::error::RequestError;
+use super::scheduler_actor::{Abandon, AcceptedRequest, SchedulerActor, Submission, Update};
+use crate::engine::{Delta, Progress, ReplyBuilder};
+use crate::text::TokenBytes;
+
+pub struct HeldDelta {
+    pub delta: Delta,
+    /// The request's ticket holds this much for the delta, to be released once it is written.
+    pub bytes: usize,
+}
+
+/// The deltas of all of a request's choices. Dropping it cancels the request.
+pub struct Reply {
+    events: mpsc::UnboundedReceiver<Result<HeldDelta, RequestError>>,
+    actor: Addr<RequestActor>,
+}
+
+impl Reply {
+    pub(super) fn start(
+        accepted: AcceptedRequest,
+        scheduler: Addr<SchedulerActor>,
+        token_bytes: Arc<TokenBytes>,
+    ) -> Self {
+        // The channel is unbounded, so that a slow reader never stalls a step. The ticket bounds what piles up.
+        let (sender, events) = mpsc::unbounded_channel();
+        let actor = RequestActor {
+            builder: ReplyBuilder::new(Arc::clone(&accepted.request), token_bytes),
+            held_bytes: vec![0; accepted.request.choices()],
+            accepted,
+            scheduler,
+            events: sender,
+        };
+        Self { events, actor: actor.start() }
+    }
+
+    /// Returns `None` once every choice has finished. An error ends the whole request.
+    pub async fn next(&mut self) -> Option<Result<HeldDelta, RequestError>> {
+        self.events.recv().await
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.actor.do_send(ClientLeft);
+    }
+}
+
+#[derive(Message)]
+#[rtype(result = "()")]
+struct ClientLeft;
+
+struct RequestActor {
+    accepted: AcceptedRequest,
+    scheduler: Addr<SchedulerActor>,
+    builder: ReplyBuilder,
+    /// For each choice, the ticket holds this much for what has yet to go into a delta.
+    held_bytes: Vec<usize>,
+    events: mpsc::UnboundedSender<Result<HeldDelta, RequestError>>,
+}
+
+impl RequestActor {
+    /// Returns `None` while there is nothing final to send.
+    fn absorb(&mut self, choice: usize, progress: Progress) -> Result<Option<HeldDelta>, RequestError> {
+        let bytes = self.builder.bytes_for(choice, &progress);
+        self.accepted.ticket.hold(bytes)?;
+        self.held_bytes[choice] += bytes;
+        let delta = self.builder.push(choice, progress)?;
+        Ok(delta.map(|delta| HeldDelta { delta, bytes: std::mem::take(&mut self.held_bytes[choice]) }))
+    }
+}
+
+impl Actor for RequestActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        self.scheduler.do_send(Submission { accepted: self.accepted.clone(), updates: context.address().recipient() });
+    }
+}
+
+/// However the actor ends, a panic included, its sequences stop and an unfinished reply doesn't pass for a whole one.
+impl Drop for RequestActor {
+    fn drop(&mut self) {
+        if !self.builder.is_finished() {
+            self.scheduler.do_send(Abandon(self.accepted.sequences().collect()));
+            self.events.send(Err(RequestError::Unfinished)).ok();
+        }
+    }
+}
+
+impl Handler<Update> for RequestActor {
+    type Result = ();
+
+    fn handle(&mut self, Update { choice, result }: Update, context: &mut Context<Self>) {
+        if context.state().stopping() {
+            return;
+        }
+        let Some(event) = result.and_then(|progress| self.absorb(choice, progress)).transpose() else { return };
+        let ticket = &self.accepted.ticket;
+        if event.is_err() || self.builder.is_finished() {
+            // The place is given up before the client hears, so that its next request finds it free.
+            ticket.leave();
+            context.stop();
+        }
+        if let Some(error) = event.as_ref().err().filter(|error| error.is_server_fault()) {
+            tracing::error!(request_id = ticket.request_id, tenant = ticket.tenant.name, "{error}");
+        }
+        self.events.send(event).ok();
+    }
+}
+
+impl Handler<ClientLeft> for RequestActor {
+    type Result = ();
+
+    fn handle(&mut self, _: ClientLeft, context: &mut Context<Self>) {
+        context.stop();
+    }
+}

@@ -1,0 +1,231 @@
+//! Drives the dispatcher: sends one step at a time to the executor's thread, and each result on to its request.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, Recipient};
+use crossbeam_channel::Sender;
+
+use super::error::RequestError;
+use super::executor_thread::{ExecutorCommand, ExecutorEvent, SequenceResults, StopCause};
+use crate::engine::{Dispatcher, Finish, Load, Progress, SequenceId, StepInput, TenantId, ValidRequest};
+use crate::server::telemetry::{EndReason, Metrics, Timeline};
+use crate::server::tenant::{Tenant, Ticket};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+
+/// A request that its tenant has paid for.
+#[derive(Clone)]
+pub struct AcceptedRequest {
+    pub request: Arc<ValidRequest>,
+    pub ticket: Arc<Ticket>,
+    pub arrived: Instant,
+    pub first_sequence: SequenceId,
+}
+
+impl AcceptedRequest {
+    pub fn sequences(&self) -> impl Iterator<Item = SequenceId> {
+        (0..self.request.choices()).map(|choice| self.first_sequence.of_choice(choice))
+    }
+}
+
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Submission {
+    pub accepted: AcceptedRequest,
+    pub updates: Recipient<Update>,
+}
+
+impl Submission {
+    fn fail(&self, error: RequestError) {
+        self.updates.do_send(Update { choice: 0, result: Err(error) });
+    }
+}
+
+/// However the scheduler lets go of a request, a panic or an unread mailbox included, the request hears of it.
+impl Drop for Submission {
+    fn drop(&mut self) {
+        self.fail(RequestError::EngineStopped);
+    }
+}
+
+/// Ends those of these sequences that still run or wait.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Abandon(pub Vec<SequenceId>);
+
+/// Fails every request, now and later, because the server is going down.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct ShutDown;
+
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Update {
+    pub choice: usize,
+    pub result: Result<Progress, RequestError>,
+}
+
+struct Tracked {
+    submission: Arc<Submission>,
+    choice: usize,
+    timeline: Timeline,
+}
+
+pub struct SchedulerActor {
+    dispatcher: Dispatcher,
+    executor: Sender<ExecutorCommand>,
+    step_began: Option<Instant>,
+    step_timeout: Duration,
+    shut_down: bool,
+    sequences: HashMap<SequenceId, Tracked>,
+    /// Only tenants that have sequences are here.
+    tenants: HashMap<TenantId, Arc<Tenant>>,
+    metrics: Arc<Metrics>,
+}
+
+impl SchedulerActor {
+    pub fn new(
+        dispatcher: Dispatcher,
+        executor: Sender<ExecutorCommand>,
+        step_timeout: Duration,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let (sequences, tenants) = Default::default();
+        Self { dispatcher, executor, step_began: None, step_timeout, shut_down: false, sequences, tenants, metrics }
+    }
+
+    fn step_if_idle(&mut self) {
+        // A send fails only if the executor has stopped, and it says so itself.
+        self.dispatcher.take_ended().for_each(|id| _ = self.executor.send(ExecutorCommand::Forget(id)));
+        if self.step_began.is_none() {
+            self.tenants.values().for_each(|tenant| self.dispatcher.scheduler.set_limits(tenant.id, tenant.limits()));
+            if let Some(input) = self.dispatcher.next_step() {
+                self.begin_step(input);
+            }
+        }
+        let scheduler = &self.dispatcher.scheduler;
+        self.metrics.queue.set(scheduler.load());
+        self.tenants.retain(|&id, tenant| {
+            let load = scheduler.load_of(id);
+            tenant.metrics.set_load(load);
+            load != Load::default()
+        });
+    }
+
+    fn begin_step(&mut self, input: StepInput) {
+        let now = Instant::now();
+        for started in &input.started {
+            let Tracked { submission, timeline, .. } =
+                self.sequences.get_mut(&started.id).expect("planned sequences are tracked");
+            let ticket = &submission.accepted.ticket;
+            ticket.start(now);
+            self.metrics.requests.started(&ticket.tenant.metrics, timeline, now, started.cached_tokens);
+        }
+        self.metrics.queue.preempted(input.plan.preempted);
+        self.step_began = Some(now);
+        self.executor.send(ExecutorCommand::Step(input)).ok();
+    }
+
+    fn finish_step(&mut self, results: SequenceResults) {
+        let now = Instant::now();
+        let mut updates = Vec::new();
+        for (id, result) in results {
+            // It may have been abandoned while the step ran.
+            let Some(tracked) = self.sequences.get_mut(&id) else { continue };
+            let (submission, choice) = (Arc::clone(&tracked.submission), tracked.choice);
+            self.dispatcher.advance(id, &result);
+            let (ticket, tokens) =
+                (&submission.accepted.ticket, result.as_ref().map_or(0, |progress| progress.emitted.len()));
+            ticket.pay_for_generated(tokens, now);
+            self.metrics.requests.emitted(&ticket.tenant.metrics, &mut tracked.timeline, now, tokens);
+            match result.as_ref().map(|progress| &progress.finish) {
+                Ok(None) => {}
+                Ok(Some(Finish::Length)) => self.untrack(id, EndReason::Length),
+                Ok(Some(_)) => self.untrack(id, EndReason::Stop),
+                Err(_) => self.untrack(id, EndReason::Error),
+            }
+            updates.push((submission, Update { choice, result: result.map_err(RequestError::Failed) }));
+        }
+        // The model starts its next step before any text is made.
+        self.step_began = None;
+        self.step_if_idle();
+        self.metrics.steps.scheduling.record(now.elapsed());
+        updates.into_iter().for_each(|(submission, update)| submission.updates.do_send(update));
+    }
+
+    fn untrack(&mut self, id: SequenceId, reason: EndReason) {
+        if let Some(tracked) = self.sequences.remove(&id) {
+            self.metrics.requests.ended(&tracked.timeline, Instant::now(), reason);
+        }
+    }
+
+    fn give_up(cause: StopCause, context: &mut Context<Self>) {
+        tracing::error!("the engine has stopped: {cause}");
+        context.terminate();
+    }
+}
+
+impl Actor for SchedulerActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.run_interval(WATCH_INTERVAL, |actor, context| {
+            if actor.step_began.is_some_and(|began| began.elapsed() > actor.step_timeout) {
+                Self::give_up(StopCause::Hung, context);
+            }
+        });
+    }
+}
+
+impl Handler<Submission> for SchedulerActor {
+    type Result = ();
+
+    fn handle(&mut self, submission: Submission, _: &mut Context<Self>) {
+        if self.shut_down {
+            return submission.fail(RequestError::ShuttingDown);
+        }
+        let submission = Arc::new(submission);
+        let AcceptedRequest { request, ticket, arrived, first_sequence } = &submission.accepted;
+        self.tenants.entry(ticket.tenant.id).or_insert_with(|| Arc::clone(&ticket.tenant));
+        for (choice, id) in submission.accepted.sequences().enumerate() {
+            let timeline = Timeline::new(*arrived, request.prompt_of(choice).len(), request.max_tokens_of(choice));
+            self.sequences.insert(id, Tracked { submission: Arc::clone(&submission), choice, timeline });
+        }
+        self.dispatcher.submit(*first_sequence, request);
+        self.step_if_idle();
+    }
+}
+
+impl Handler<Abandon> for SchedulerActor {
+    type Result = ();
+
+    fn handle(&mut self, Abandon(sequences): Abandon, _: &mut Context<Self>) {
+        for id in sequences {
+            self.dispatcher.end(id);
+            self.untrack(id, EndReason::Abort);
+        }
+        self.step_if_idle();
+    }
+}
+
+impl Handler<ShutDown> for SchedulerActor {
+    type Result = ();
+
+    fn handle(&mut self, _: ShutDown, _: &mut Context<Self>) {
+        self.shut_down = true;
+        self.sequences.values().for_each(|tracked| tracked.submission.fail(RequestError::ShuttingDown));
+    }
+}
+
+impl Handler<ExecutorEvent> for SchedulerActor {
+    type Result = ();
+
+    fn handle(&mut self, event: ExecutorEvent, context: &mut Context<Self>) {
+        match event {
+            ExecutorEvent::StepDone(results) => self.finish_step(results),
+            ExecutorEvent::Stopped(cause) => Self::give_up(cause, context),
+        }
+    }
+}

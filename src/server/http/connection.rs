@@ -1,0 +1,104 @@
+//! A socket that gives up on a client that is too slow to send a request's head, or that stops reading. actix times
+//! only a connection's first head, and no write.
+
+use std::cell::Cell;
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Sleep, sleep};
+
+use crate::server::telemetry::Metrics;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Stage {
+    #[default]
+    Idle,
+    ReadingHead,
+    Answering,
+}
+
+/// How the handler of a request tells its connection that the head has come.
+#[derive(Clone, Default)]
+pub struct ConnectionState(Rc<Cell<Stage>>);
+
+impl ConnectionState {
+    pub fn set_answering(&self, answering: bool) {
+        self.0.set(if answering { Stage::Answering } else { Stage::Idle });
+    }
+}
+
+pub struct Connection {
+    stream: TcpStream,
+    pub state: ConnectionState,
+    timeout: Duration,
+    head_deadline: Pin<Box<Sleep>>,
+    /// Set while the client's buffers are full.
+    write_deadline: Option<Pin<Box<Sleep>>>,
+    metrics: Arc<Metrics>,
+}
+
+impl Connection {
+    pub fn new(stream: TcpStream, timeout: Duration, metrics: Arc<Metrics>) -> Self {
+        stream.set_nodelay(true).ok();
+        // Otherwise a write waits for megabytes to drain, and a slow reader looks like one that has stopped.
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&stream).set_tcp_notsent_lowat(64 << 10).ok();
+        metrics.server.connections.increment(1);
+        let state = ConnectionState(Rc::new(Cell::new(Stage::ReadingHead)));
+        Self { stream, state, timeout, head_deadline: Box::pin(sleep(timeout)), write_deadline: None, metrics }
+    }
+
+    fn timed_out<T>(&self) -> Poll<io::Result<T>> {
+        self.metrics.server.client_timeouts.increment(1);
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.metrics.server.connections.decrement(1);
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
+        if read.is_ready() && self.state.0.get() == Stage::Idle {
+            self.state.0.set(Stage::ReadingHead);
+            self.head_deadline = Box::pin(sleep(self.timeout));
+        }
+        if self.state.0.get() == Stage::ReadingHead && self.head_deadline.as_mut().poll(context).is_ready() {
+            return self.timed_out();
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let (written, timeout) = (Pin::new(&mut self.stream).poll_write(context, bytes), self.timeout);
+        if written.is_ready() {
+            self.write_deadline = None;
+        } else if self.write_deadline.get_or_insert_with(|| Box::pin(sleep(timeout))).as_mut().poll(context).is_ready()
+        {
+            // A reset, so that the kernel drops what is unsent.
+            socket2::SockRef::from(&self.stream).set_linger(Some(Duration::ZERO)).ok();
+            return self.timed_out();
+        }
+        written
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

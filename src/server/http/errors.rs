@@ -1,0 +1,56 @@
+//! The errors that HTTP and the actors add to those of the wire formats, and how any error is sent.
+
+use actix_web::error::BlockingError;
+use actix_web::http::{StatusCode, header};
+use actix_web::{HttpResponse, ResponseError};
+
+use crate::server::actors::RequestError;
+use crate::server::tenant::Refusal;
+use crate::server::wire::ApiError;
+
+impl ResponseError for ApiError {
+    fn status_code(&self) -> StatusCode {
+        self.status
+    }
+
+    fn error_response(&self) -> HttpResponse {
+        let mut response = HttpResponse::build(self.status);
+        if let Some(seconds) = self.retry_seconds {
+            response.insert_header((header::RETRY_AFTER, seconds));
+        }
+        match self.status {
+            StatusCode::UNAUTHORIZED => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+            // The rest of the body won't be read, or the retry should reach another server.
+            StatusCode::REQUEST_TIMEOUT | StatusCode::SERVICE_UNAVAILABLE => response.force_close(),
+            _ => &mut response,
+        }
+        .json(self.body())
+    }
+}
+
+impl From<RequestError> for ApiError {
+    fn from(error: RequestError) -> Self {
+        match error {
+            RequestError::Failed(failure) => failure.into(),
+            RequestError::Refused(refusal) => refusal.into(),
+            RequestError::ShuttingDown => Self::new(StatusCode::SERVICE_UNAVAILABLE, "The server is shutting down.")
+                .with_code("shutting_down")
+                .with_retry(1),
+            RequestError::EngineStopped | RequestError::Unfinished => Self::internal(error),
+        }
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let seconds = refusal.retry_seconds();
+        let message = format!("This tenant is at a limit: {refusal}. Try again in {seconds} s.");
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded").with_retry(seconds)
+    }
+}
+
+impl From<BlockingError> for ApiError {
+    fn from(_: BlockingError) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "The server failed while handling the request.")
+    }
+}

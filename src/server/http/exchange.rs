@@ -1,0 +1,176 @@
+//! What surrounds every request: its id, its key, and one line in the log when it ends.
+
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use actix_web::body::{BodySize, BoxBody, MessageBody};
+use actix_web::dev::{ServiceRequest, ServiceResponse};
+use actix_web::http::StatusCode;
+use actix_web::http::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use actix_web::middleware::Next;
+use actix_web::{HttpMessage, ResponseError, web};
+use parking_lot::Mutex;
+
+use super::connection::ConnectionState;
+use super::cors;
+use super::runtime::Runtime;
+use super::traffic::InFlight;
+use crate::server::actors::RequestError;
+use crate::server::telemetry::Outcome;
+use crate::server::tenant::Ticket;
+use crate::server::wire::ApiError;
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const MAX_ID_BYTES: usize = 200;
+/// Any other path needs a key, whether or not a route seems to match it.
+const OPEN_ROUTES: [&str; 5] = ["/health", "/metrics", "/openapi.json", "/", "/page/{file}"];
+
+fn runtime(request: &ServiceRequest) -> &web::Data<Runtime> {
+    request.app_data::<web::Data<Runtime>>().expect("every app has the runtime")
+}
+
+/// What a handler knows of its request's exchange.
+#[derive(Clone)]
+pub struct Caller {
+    pub ticket: Arc<Ticket>,
+    /// Of a failure after the head was sent.
+    late_status: Arc<Mutex<Option<StatusCode>>>,
+}
+
+impl Caller {
+    pub fn failed_midway(&self, error: &ApiError) {
+        *self.late_status.lock() = Some(error.status_code());
+    }
+}
+
+/// Lives until the reply is written or the client has left.
+struct Exchange {
+    id: String,
+    /// The pattern, since a path is the client's text. None if no route matches.
+    route: Option<String>,
+    began: Instant,
+    connection: ConnectionState,
+    caller: Option<(Caller, InFlight)>,
+    status: Option<StatusCode>,
+    is_whole: bool,
+}
+
+impl Exchange {
+    fn begin(request: &ServiceRequest) -> Self {
+        let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
+        let given = given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()));
+        let connection = request.conn_data::<ConnectionState>().cloned().unwrap_or_default();
+        connection.set_answering(true);
+        Self {
+            id: given.map_or_else(|| format!("{:032x}", rand::random::<u128>()), str::to_owned),
+            // The path as the router sees it, percent-decoded.
+            route: request.resource_map().match_pattern(request.match_info().as_str()),
+            began: Instant::now(),
+            connection,
+            caller: None,
+            status: None,
+            is_whole: false,
+        }
+    }
+
+    fn needs_key(&self) -> bool {
+        self.route.as_deref().is_none_or(|route| !OPEN_ROUTES.contains(&route))
+    }
+
+    fn admit(&mut self, request: &ServiceRequest) -> Result<(), ApiError> {
+        if !self.needs_key() {
+            return Ok(());
+        }
+        let runtime = runtime(request);
+        let credentials = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let key = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+        let Some(tenant) = runtime.tenants.authenticate(key.map(str::as_bytes)) else {
+            runtime.metrics.server.unauthorized.increment(1);
+            return Err(ApiError::unauthorized(key.is_some()));
+        };
+        let in_flight = runtime.traffic.enter().ok_or(RequestError::ShuttingDown)?;
+        let caller = Caller { ticket: Arc::new(Ticket::new(tenant, self.id.clone())), late_status: Arc::default() };
+        request.extensions_mut().insert(caller.clone());
+        self.caller = Some((caller, in_flight));
+        Ok(())
+    }
+
+    fn outcome(&self) -> Outcome {
+        let late_status = self.caller.as_ref().and_then(|(caller, _)| *caller.late_status.lock());
+        match late_status.or(self.status) {
+            Some(StatusCode::TOO_MANY_REQUESTS) => Outcome::Refused,
+            Some(status) if status.is_server_error() => Outcome::Error,
+            Some(status) if status.is_client_error() => Outcome::Invalid,
+            _ if self.is_whole => Outcome::Ok,
+            _ => Outcome::Abandoned,
+        }
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.connection.set_answering(false);
+        if !self.needs_key() {
+            return;
+        }
+        let (ticket, outcome) = (self.caller.as_ref().map(|(caller, _)| &caller.ticket), self.outcome());
+        ticket.inspect(|ticket| ticket.tenant.metrics.ended(outcome));
+        let (prompt_tokens, generated_tokens) = ticket.map(|ticket| ticket.tokens()).unwrap_or_default();
+        tracing::info!(
+            request_id = self.id,
+            tenant = ticket.map(|ticket| ticket.tenant.name.as_str()),
+            route = self.route,
+            status = self.status.map(|status| status.as_u16()),
+            outcome = outcome.name(),
+            prompt_tokens,
+            generated_tokens,
+            milliseconds = self.began.elapsed().as_millis() as u64,
+            "request"
+        );
+    }
+}
+
+pub struct ExchangeBody(BoxBody, Exchange);
+
+impl MessageBody for ExchangeBody {
+    type Error = <BoxBody as MessageBody>::Error;
+
+    fn size(&self) -> BodySize {
+        self.0.size()
+    }
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<web::Bytes, Self::Error>>> {
+        let next = Pin::new(&mut self.0).poll_next(context);
+        self.1.is_whole |= matches!(next, Poll::Ready(None));
+        next
+    }
+}
+
+/// This is the outermost middleware, so that every reply has an id and every request its line in the log.
+pub async fn record(
+    request: ServiceRequest,
+    next: Next<impl MessageBody + 'static>,
+) -> actix_web::Result<ServiceResponse<ExchangeBody>> {
+    let exchange = Rc::new(RefCell::new(Exchange::begin(&request)));
+    request.extensions_mut().insert(Rc::downgrade(&exchange));
+    let runtime = runtime(&request).clone();
+    let mut response = cors::keep_answers(&runtime.origins, request, next).await?;
+    let mut exchange = Rc::into_inner(exchange).expect("others hold it only weakly").into_inner();
+    exchange.status = Some(response.status());
+    response.headers_mut().insert(REQUEST_ID, HeaderValue::from_str(&exchange.id)?);
+    Ok(response.map_body(|_, body| ExchangeBody(body.boxed(), exchange)))
+}
+
+/// This is the innermost middleware, since a browser's preflight has no key and must be answered before it.
+pub async fn authenticate(request: ServiceRequest, next: Next<BoxBody>) -> actix_web::Result<ServiceResponse> {
+    let exchange = request.extensions().get::<Weak<RefCell<Exchange>>>().and_then(Weak::upgrade);
+    let admitted = exchange.expect("every request is recorded").borrow_mut().admit(&request);
+    match admitted {
+        Ok(()) => next.call(request).await,
+        Err(error) => Ok(request.into_response(error.error_response())),
+    }
+}

@@ -1,0 +1,19 @@
+//! The HTTP plumbing: connections, keys, routes, and sending replies. It knows the wire formats only by their traits.
+
+mod call;
+mod connection;
+mod cors;
+mod errors;
+mod exchange;
+mod listeners;
+mod openapi;
+mod reply;
+mod routes;
+mod runtime;
+mod status;
+mod traffic;
+
+pub use cors::Origin;
+pub use listeners::{Listeners, serve};
+pub use runtime::Runtime;
+pub use traffic::Traffic;

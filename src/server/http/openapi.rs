@@ -1,0 +1,94 @@
+//! `GET /openapi.json`, made from the request and reply types.
+
+use std::sync::LazyLock;
+
+use actix_web::HttpResponse;
+use actix_web::http::header::ContentType;
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, SchemaGenerator};
+use serde_json::{Map, Value, json};
+
+use super::status::{Health, ModelEntry, ModelList};
+use crate::server::wire::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
+use crate::server::wire::{ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat};
+
+/// A field that a reply always has may be optional in a request, so each side has its own generator.
+struct Schemas {
+    requests: SchemaGenerator,
+    replies: SchemaGenerator,
+}
+
+fn json_content(schema: impl Into<Value>) -> Value {
+    json!({"application/json": {"schema": schema.into()}})
+}
+
+impl Schemas {
+    fn operation<Reply: JsonSchema>(&mut self, id: &str, summary: &str) -> Value {
+        let (reply, error) = (self.replies.subschema_for::<Reply>(), self.replies.subschema_for::<ErrorBody>());
+        let failure = |description| json!({"description": description, "content": json_content(error.clone())});
+        json!({"operationId": id, "summary": summary, "responses": {
+            "200": {"description": "Success", "content": json_content(reply)},
+            "4XX": failure("A bad request, key or model name, or a tenant's limit"),
+            "5XX": failure("The server failed, or is shutting down"),
+        }})
+    }
+
+    fn post<Request: JsonSchema, Reply: JsonSchema>(&mut self, id: &str, summary: &str) -> Value {
+        let mut operation = self.operation::<Reply>(id, summary);
+        operation["requestBody"] =
+            json!({"required": true, "content": json_content(self.requests.subschema_for::<Request>())});
+        json!({"post": operation})
+    }
+
+    fn generating<F: Format>(&mut self, id: &str, summary: &str) -> Value {
+        let mut path = self.post::<F::Request<'static>, Envelope<F::Header, F::Choice>>(id, summary);
+        path["post"]["responses"]["200"]["content"]["text/event-stream"] = json!({});
+        path
+    }
+}
+
+fn document() -> Value {
+    let settings =
+        SchemaSettings::draft2020_12().with(|settings| settings.definitions_path = "/components/schemas".into());
+    let mut schemas =
+        Schemas { requests: settings.clone().into_generator(), replies: settings.for_serialize().into_generator() };
+    let mut model = schemas.operation::<ModelEntry>("getModel", "The served model");
+    model["parameters"] = json!([{"name": "name", "in": "path", "required": true, "schema": {"type": "string"}}]);
+    let mut health = schemas.operation::<Health>("health", "200 while the server takes requests");
+    let mut metrics = schemas.operation::<String>("metrics", "Prometheus metrics, unless they have their own port");
+    metrics["responses"]["200"]["content"] = json!({"text/plain": {"schema": {"type": "string"}}});
+    (health["security"], metrics["security"]) = (json!([]), json!([]));
+    let paths = json!({
+        "/v1/chat/completions": schemas.generating::<ChatFormat>("chat", "Answer a conversation"),
+        "/v1/completions": schemas.generating::<CompletionFormat>("complete", "Continue or score texts"),
+        "/inference/v1/generate": schemas.generating::<GenerateFormat>("generate", "Token ids in and out"),
+        "/tokenize": schemas.post::<TokenizeRequest, Tokenized>("tokenize", "From a text or a conversation to token ids"),
+        "/detokenize": schemas.post::<DetokenizeRequest, Detokenized>("detokenize", "From token ids to text"),
+        "/tokenizer_info": {"get": schemas.operation::<Map<String, Value>>("tokenizerInfo", "The tokenizer's settings")},
+        "/v1/models": {"get": schemas.operation::<ModelList>("listModels", "The served model, in a list")},
+        "/v1/models/{name}": {"get": model},
+        "/health": {"get": health},
+        "/metrics": {"get": metrics},
+    });
+    let mut components = schemas.requests.take_definitions(true);
+    for (name, schema) in schemas.replies.take_definitions(true) {
+        assert!(components.insert(name, schema).is_none(), "a request type and a reply type share a name");
+    }
+    json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "verirow",
+            "version": env!("CARGO_PKG_VERSION"),
+            "description": "A null field counts as left out, and unknown fields are ignored.",
+        },
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        // A server without keys needs none.
+        "security": [{"key": []}, {}],
+    })
+}
+
+pub async fn serve() -> HttpResponse {
+    static TEXT: LazyLock<String> = LazyLock::new(|| document().to_string());
+    HttpResponse::Ok().content_type(ContentType::json()).body(TEXT.as_str())
+}

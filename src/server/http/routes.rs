@@ -1,0 +1,71 @@
+//! Which handler has which path.
+
+use actix_web::http::{Method, StatusCode, header};
+use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};
+
+use super::call::Call;
+use super::{openapi, reply, status};
+use crate::server::page;
+use crate::server::wire::{ApiError, ChatFormat, CompletionFormat, GenerateFormat, parse_body, tokenize};
+
+/// What a listener serves, beside `/health`.
+#[derive(Clone, Copy)]
+pub struct RouteSet {
+    pub api: bool,
+    pub metrics: bool,
+}
+
+impl RouteSet {
+    fn routes(self) -> Vec<(Method, &'static str, Route)> {
+        let converting = |conversion| web::to(move |call, payload| convert(call, payload, conversion));
+        let api = [
+            (Method::POST, "/v1/chat/completions", web::to(reply::generate::<ChatFormat>)),
+            (Method::POST, "/v1/completions", web::to(reply::generate::<CompletionFormat>)),
+            (Method::POST, "/inference/v1/generate", web::to(reply::generate::<GenerateFormat>)),
+            (Method::POST, "/tokenize", converting(tokenize::tokenize)),
+            (Method::POST, "/detokenize", converting(tokenize::detokenize)),
+            (Method::GET, "/tokenizer_info", web::to(status::tokenizer_info)),
+            (Method::GET, "/v1/models", web::to(status::models)),
+            (Method::GET, "/v1/models/{name:.+}", web::to(status::model)),
+            (Method::GET, "/openapi.json", web::to(openapi::serve)),
+            (Method::GET, "/", web::to(page::index)),
+            (Method::GET, "/page/{file}", web::to(page::file)),
+        ];
+        let mut routes = if self.api { Vec::from(api) } else { Vec::new() };
+        routes.push((Method::GET, "/health", web::to(status::health)));
+        routes.extend(self.metrics.then(|| (Method::GET, "/metrics", web::to(status::metrics))));
+        routes
+    }
+
+    pub fn configure(self, app: &mut web::ServiceConfig) {
+        for (method, path, route) in self.routes() {
+            let resource = web::resource(path).route(route.method(method.clone()));
+            app.service(resource.default_service(web::to(move |request| wrong_method(request, method.clone()))));
+        }
+        app.default_service(web::to(move |request| self.no_such_route(request)));
+    }
+
+    async fn no_such_route(self, request: HttpRequest) -> HttpResponse {
+        let known: Vec<_> =
+            self.routes().iter().map(|(method, path, _)| format!("{method} {}", path.replace(":.+", ""))).collect();
+        let message = format!("There is no route {}. The routes are: {}.", request.path(), known.join(", "));
+        ApiError::new(StatusCode::NOT_FOUND, message).error_response()
+    }
+}
+
+async fn convert(
+    call: Call,
+    payload: web::Payload,
+    conversion: tokenize::Conversion,
+) -> Result<HttpResponse, ApiError> {
+    let bytes = call.read_body(payload).await?;
+    call.respond(call.off_thread(bytes.len(), move |service| parse_body(service, &bytes, conversion)).await?)
+}
+
+async fn wrong_method(request: HttpRequest, allowed: Method) -> HttpResponse {
+    let message = format!("{} takes {allowed}, not {}.", request.path(), request.method());
+    let mut response = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message).error_response();
+    let allowed = header::HeaderValue::from_str(allowed.as_str()).expect("a method's name is a header value");
+    response.headers_mut().insert(header::ALLOW, allowed);
+    response
+}

@@ -1,0 +1,21 @@
+//! The parts of a server that change as it runs, and that every handler shares.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cors::Origin;
+use super::traffic::Traffic;
+use crate::server::actors::EngineHandle;
+use crate::server::telemetry::Metrics;
+use crate::server::tenant::Tenants;
+
+pub struct Runtime {
+    pub engine: EngineHandle,
+    pub tenants: Arc<Tenants>,
+    pub traffic: Traffic,
+    pub metrics: Arc<Metrics>,
+    /// A client has this long to send a request, and to go on reading its reply.
+    pub client_timeout: Duration,
+    /// Pages from these other sites may call the API.
+    pub origins: Vec<Origin>,
+}

@@ -1,0 +1,68 @@
+//! Prometheus metrics. A quantity that vLLM exports has vLLM's name and labels; ours are `verirow_*`. No label value
+//! comes from a request.
+
+mod drafts;
+mod queue;
+mod registry;
+mod requests;
+mod server;
+mod steps;
+mod tenants;
+
+use drafts::DraftMetrics;
+use queue::QueueMetrics;
+use registry::Registry;
+use requests::RequestMetrics;
+pub use requests::{EndReason, Timeline};
+use server::ServerMetrics;
+use steps::StepMetrics;
+pub use tenants::{Limit, Outcome, TenantMetrics};
+
+/// The settings that show in labels, or that decide which series exist.
+pub struct MetricsSetup<'a> {
+    pub model_name: &'a str,
+    pub pages: usize,
+    pub cache_dtype: crate::tensor::KvDtype,
+    pub token_budget: usize,
+    pub prefix_cache: bool,
+    pub drafters: &'a [&'static str],
+    pub max_draft_tokens: usize,
+}
+
+/// Every series exists from the start, so that a rate over it is defined at once.
+pub struct Metrics {
+    pub queue: QueueMetrics,
+    pub requests: RequestMetrics,
+    pub steps: StepMetrics,
+    pub drafts: DraftMetrics,
+    pub server: ServerMetrics,
+    registry: Registry,
+}
+
+impl Metrics {
+    pub fn new(setup: &MetricsSetup) -> Self {
+        let registry = Registry::new(setup.model_name);
+        Self {
+            queue: QueueMetrics::new(&registry, setup),
+            requests: RequestMetrics::new(&registry, setup.prefix_cache),
+            steps: StepMetrics::new(&registry),
+            drafts: DraftMetrics::new(&registry, setup),
+            server: ServerMetrics::new(&registry),
+            registry,
+        }
+    }
+
+    pub fn tenant(&self, name: &str) -> TenantMetrics {
+        TenantMetrics::new(&self.registry, name)
+    }
+
+    pub fn render(&self) -> String {
+        server::resident_bytes().into_iter().for_each(|bytes| self.server.resident_bytes.set(bytes as f64));
+        self.registry.handle().render()
+    }
+
+    /// Folds histogram samples into their buckets. Without it they pile up while nobody scrapes.
+    pub fn upkeep(&self) {
+        self.registry.handle().run_upkeep();
+    }
+}

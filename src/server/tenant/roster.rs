@@ -1,0 +1,83 @@
+//! The tenants in force, and whose each key is.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use parking_lot::RwLock;
+use subtle::{ConditionallySelectable, ConstantTimeEq};
+
+use super::file::{KeyDigest, TenantSpec, digest};
+use super::ticket::{LargeJobs, Tenant};
+use crate::engine::TenantId;
+use crate::server::telemetry::Metrics;
+
+#[derive(Default)]
+struct Roster {
+    /// A name keeps its id across reloads, and with it its account and its cache.
+    ids: HashMap<String, TenantId>,
+    keys: Vec<(KeyDigest, Arc<Tenant>)>,
+    /// The tenant of every caller, on a server without keys.
+    open: Option<Arc<Tenant>>,
+}
+
+pub struct Tenants {
+    /// Holds every tenant since start-up.
+    by_id: DashMap<TenantId, Arc<Tenant>>,
+    /// A reload swaps all the keys at once, so they are under one lock.
+    roster: RwLock<Roster>,
+    metrics: Arc<Metrics>,
+    /// In bytes, for each tenant.
+    memory_limit: usize,
+    large_jobs: LargeJobs,
+}
+
+impl Tenants {
+    pub fn new(specs: Vec<TenantSpec>, metrics: Arc<Metrics>, memory_limit: usize) -> Self {
+        let tenants = Self {
+            by_id: DashMap::new(),
+            roster: RwLock::default(),
+            metrics,
+            memory_limit,
+            large_jobs: LargeJobs::default(),
+        };
+        tenants.replace(specs);
+        tenants
+    }
+
+    /// Requests that were already accepted go on, even if their key or tenant is gone.
+    pub fn replace(&self, specs: Vec<TenantSpec>) {
+        let Roster { ids, keys, open } = &mut *self.roster.write();
+        (*keys, *open) = (Vec::new(), None);
+        for spec in specs {
+            let next_id = TenantId(ids.len() as u32);
+            let (id, name) = (*ids.entry(spec.name.clone()).or_insert(next_id), &spec.name);
+            let create = || {
+                Arc::new(Tenant::new(id, name, self.metrics.tenant(name), self.memory_limit, self.large_jobs.clone()))
+            };
+            let tenant = self.by_id.entry(id).or_insert_with(create);
+            tenant.set_policy(spec.policy);
+            keys.extend(spec.keys.iter().map(|&key| (key, Arc::clone(&tenant))));
+            if spec.keys.is_empty() {
+                *open = Some(Arc::clone(&tenant));
+            }
+        }
+    }
+
+    pub fn get(&self, id: TenantId) -> Arc<Tenant> {
+        Arc::clone(&self.by_id.get(&id).expect("ids come from here, and no tenant is ever removed"))
+    }
+
+    /// Takes as long whichever key matches, and however much of one.
+    pub fn authenticate(&self, key: Option<&[u8]>) -> Option<Arc<Tenant>> {
+        let roster = self.roster.read();
+        if roster.open.is_some() {
+            return roster.open.clone();
+        }
+        let (given, mut found) = (digest(key?), u64::MAX);
+        for ((known, _), index) in roster.keys.iter().zip(0..) {
+            found.conditional_assign(&index, known.ct_eq(&given));
+        }
+        roster.keys.get(usize::try_from(found).ok()?).map(|(_, tenant)| Arc::clone(tenant))
+    }
+}

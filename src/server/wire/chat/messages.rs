@@ -1,0 +1,107 @@
+//! A request's `messages`, and the form in which a chat template takes each.
+
+use schemars::JsonSchema;
+use serde_json::{Value, json};
+
+use super::tool_choice::ToolType;
+use crate::server::wire::reading::{Field, FromField, Lazy, List, Result, keywords, request_type};
+
+/// Bounds the messages, and each one's parts and calls.
+const MAX_ITEMS: usize = 65_536;
+
+pub type Messages<'a> = List<Lazy<'a, Message<'a>>, 1, MAX_ITEMS>;
+
+request_type! {
+    /// Further fields, such as `tool_call_id`, go to the template.
+    pub struct Message<'a> {
+        role: Role,
+        /// Only an assistant's may be left out.
+        content: Option<Content<'a>>,
+        tool_calls: Option<List<EarlierCall<'a>, 0, MAX_ITEMS>>,
+    }
+}
+
+keywords! {
+    enum Role { System = "system", Developer = "developer", User = "user", Assistant = "assistant", Tool = "tool" }
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum Content<'a> {
+    Text(&'a str),
+    Parts(List<TextPart<'a>, 0, MAX_ITEMS>),
+}
+
+impl<'a> FromField<'a> for Content<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        match field.value {
+            Value::String(text) => Ok(Self::Text(text)),
+            Value::Array(_) => field.read().map(Self::Parts),
+            _ => Err(field.must_be("a string or a list of text parts")),
+        }
+    }
+}
+
+request_type! {
+    struct TextPart<'a> {
+        text: &'a str,
+    }
+    checks { r#type: Option<PartType> }
+}
+
+keywords! {
+    enum PartType { Text = "text" } else unsupported
+}
+
+request_type! {
+    struct EarlierCall<'a> {
+        id: Option<&'a str>,
+        function: CalledFunction<'a>,
+    }
+    checks { r#type: Option<ToolType> }
+}
+
+request_type! {
+    struct CalledFunction<'a> {
+        name: &'a str,
+        /// A JSON object, or its text.
+        arguments: Option<Field<'a>>,
+    }
+}
+
+/// Returns a message as templates expect it: `content` is a string, and nothing is null.
+pub fn for_template<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<Value> {
+    let Message { role, content, tool_calls } = lazy.get()?;
+    let text = match content {
+        Some(Content::Text(text)) => text.to_owned(),
+        Some(Content::Parts(List(parts))) => parts.iter().map(|part| part.text).collect::<Vec<_>>().join("\n"),
+        None if role == Role::Assistant => String::new(),
+        None => return Err(lazy.field.missing("content")),
+    };
+    let mut message = lazy.field.object()?.clone();
+    message.retain(|_, value| !value.is_null());
+    if role == Role::Developer {
+        message.insert("role".to_owned(), "system".into());
+    }
+    message.insert("content".to_owned(), text.into());
+    message.shift_remove("tool_calls");
+    if let Some(List(calls)) = tool_calls.filter(|calls| !calls.0.is_empty()) {
+        message.insert("tool_calls".to_owned(), calls.iter().map(EarlierCall::for_template).collect());
+    }
+    Ok(message.into())
+}
+
+impl EarlierCall<'_> {
+    /// Templates expect the arguments to be parsed.
+    fn for_template(&self) -> Value {
+        let arguments = match self.function.arguments.as_ref().map(|arguments| arguments.value) {
+            None => json!({}),
+            Some(Value::String(text)) if text.trim().is_empty() => json!({}),
+            // A client may hand back what another model garbled.
+            Some(Value::String(text)) => serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into()),
+            Some(parsed) => parsed.clone(),
+        };
+        let function = json!({"name": self.function.name, "arguments": arguments});
+        json!({"id": self.id.unwrap_or_default(), "type": "function", "function": function})
+    }
+}

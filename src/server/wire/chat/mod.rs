@@ -1,0 +1,95 @@
+//! `POST /v1/chat/completions`.
+
+mod messages;
+mod prompt;
+mod reply;
+mod tool_choice;
+
+use std::sync::Arc;
+
+pub(super) use messages::Messages;
+pub(super) use prompt::TemplateFields;
+use reply::Choice;
+
+use super::error::ApiError;
+use super::format::{Context, Format, Parsed};
+use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
+use super::options::{Delivery, MAX_TOP_LOGPROBS, MaxTokens};
+use super::reading::{Count, Lazy, Result, ServedModel, request_type};
+use super::service::Service;
+use super::token_view::{PromptFields, TokenView};
+use crate::engine::{Delta, GenerationRequest, OutputRules, TenantId};
+use crate::sampling::LogprobMode;
+
+request_type! {
+    #[schemars(example = serde_json::json!({
+        "messages": [{"role": "user", "content": "Name a city."}], "max_tokens": 8, "logprobs": true, "top_logprobs": 2,
+    }))]
+    pub struct ChatRequest<'a> {
+        messages: Lazy<'a, Messages<'a>>,
+        /// It is cut to what the context has room for. 0 only scores the prompt.
+        max_completion_tokens: Option<Lazy<'a, MaxTokens>>,
+        /// This stands in for `max_completion_tokens`.
+        max_tokens: Option<Lazy<'a, MaxTokens>>,
+        logprobs: Option<bool>,
+        /// It needs `logprobs`.
+        top_logprobs: Option<Count<0, MAX_TOP_LOGPROBS>>,
+        add_special_tokens: Option<bool>,
+    }
+    includes { template: TemplateFields<'a>, generation: GenerationFields<'a>, delivery: Delivery<'a> }
+    checks { model: Option<ServedModel> }
+    refuses ["audio", "echo"]
+}
+
+pub struct ChatFormat {
+    view: TokenView,
+}
+
+impl Format for ChatFormat {
+    const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const OPENS_CHOICES: bool = true;
+    type Request<'a> = ChatRequest<'a>;
+    type Choice = Choice;
+    type Header = PromptFields;
+
+    fn parse(service: &Service, tenant: TenantId, body: ChatRequest) -> Result<Parsed<Self>> {
+        let ChatRequest { messages, template, generation, delivery, .. } = body;
+        let (tools, style) = (template.tools.options()?, &service.tool_style);
+        let limit = Lazy::get_optional(&body.max_completion_tokens.or(body.max_tokens))?;
+        let top = body.top_logprobs.map_or(0, |top| top.0);
+        let logprobs = generation.logprobs.counts((body.logprobs == Some(true)).then_some(top));
+        if top > 0 && logprobs.top.is_none() {
+            return Err(ApiError::invalid("top_logprobs", format!("of {top} needs `logprobs` to be true")));
+        }
+        let read = Box::new(|| {
+            let text = template.render(service, &messages, &tools.listed)?;
+            let limit = service.info.capacity.max_model_len;
+            Ok(service.encode(messages.field.path(), &text, body.add_special_tokens == Some(true), limit)?.into())
+        });
+        let route = RouteOptions {
+            id_prefix: "chatcmpl",
+            prompts: vec![PendingPrompt { field: messages.field.path(), read }],
+            max_tokens: limit.map_or(GenerationRequest::REST_OF_CONTEXT, |limit| limit.0),
+            defaults: &service.info.defaults.sampling,
+            logprobs,
+            mode: generation.logprobs.logprobs_mode.map_or(LogprobMode::Raw, Into::into),
+            output: OutputRules {
+                starts_text: !template.continues_message(),
+                thinking_markers: service.info.tokenizer.thinking_markers(),
+                calls: tools.reader(style),
+                ..OutputRules::default()
+            },
+            structure: tools.structure(style, generation.structure.structure()?)?,
+        };
+        let request = Arc::new(generation.into_request(service, tenant, &delivery, route)?);
+        Ok(Parsed { request, stream: delivery.stream(), format: Self { view: TokenView::new(&delivery, logprobs) } })
+    }
+
+    fn header(&self, context: &Context, first: Option<&Delta>) -> PromptFields {
+        first.map(|delta| self.view.prompt_fields(context, delta)).unwrap_or_default()
+    }
+
+    fn choice(&mut self, context: &Context, delta: Delta) -> Choice {
+        Choice::of(context, self.view, delta)
+    }
+}

@@ -1,0 +1,123 @@
+//! Errors in OpenAI's shape.
+
+use std::fmt::Display;
+
+use actix_web::http::StatusCode;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::engine::Failure;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub status: StatusCode,
+    message: String,
+    param: Option<String>,
+    code: Option<&'static str>,
+    pub retry_seconds: Option<u64>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+pub struct ErrorBody<'a> {
+    error: ErrorDetail<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ErrorDetail<'a> {
+    message: &'a str,
+    r#type: &'static str,
+    /// The field at fault.
+    param: Option<&'a str>,
+    code: Option<&'static str>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), param: None, code: None, retry_seconds: None }
+    }
+
+    pub fn unauthorized(has_key: bool) -> Self {
+        let message = if has_key {
+            "The API key is not valid."
+        } else {
+            "This server needs an API key: send `Authorization: Bearer KEY`."
+        };
+        Self::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key")
+    }
+
+    /// `problem` goes on from the field's name.
+    pub fn invalid(field: &str, problem: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, format!("`{field}` {problem}.")).with_param(field)
+    }
+
+    /// Clients recognize an overflow by this code or by one of the two phrases.
+    pub fn context_overflow(field: &str, tokens: impl Display, limit: usize) -> Self {
+        let message = format!(
+            "The prompt is too long: `{field}` has {tokens} tokens, and this model's maximum context length is {limit} \
+             tokens, the reply included."
+        );
+        Self::new(StatusCode::BAD_REQUEST, message).with_param(field).with_code("context_length_exceeded")
+    }
+
+    pub fn too_many_logprobs(cause: impl Display) -> Self {
+        let message = format!(
+            "Too many logprobs: {cause} (the server's --max-logprob-cells). Ask for fewer tokens, choices or \
+             alternatives, or narrow a sampling mask with top_k or top_p."
+        );
+        Self::new(StatusCode::BAD_REQUEST, message).with_param("logprobs").with_code("too_many_logprobs")
+    }
+
+    pub fn internal(cause: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("The request failed: {cause}."))
+    }
+
+    pub fn with_retry(self, seconds: u64) -> Self {
+        Self { retry_seconds: Some(seconds), ..self }
+    }
+
+    pub fn with_param(self, param: &str) -> Self {
+        Self { param: Some(param.to_owned()), ..self }
+    }
+
+    pub fn with_advice(self, sentence: &str) -> Self {
+        Self { message: format!("{} {sentence}", self.message), ..self }
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn body(&self) -> ErrorBody<'_> {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        ErrorBody {
+            error: ErrorDetail { message: &self.message, r#type: kind, param: self.param.as_deref(), code: self.code },
+        }
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Impossible(_) => {
+                Self::new(StatusCode::BAD_REQUEST, format!("The reply can't be finished: {failure}."))
+                    .with_code("impossible_reply")
+            }
+            Failure::TooManyCells(_) => Self::too_many_logprobs(failure),
+            _ => Self::internal(failure),
+        }
+    }
+}
+
+/// A client's value, short enough to quote back.
+pub fn shown(value: &Value) -> String {
+    const LIMIT: usize = 80;
+    let text = value.to_string();
+    if text.len() <= LIMIT { text } else { format!("{}...", &text[..text.floor_char_boundary(LIMIT)]) }
+}

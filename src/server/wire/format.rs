@@ -1,0 +1,156 @@
+//! What a generating route's wire format must provide, and the envelope that its choices are sent in.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::body::to_json;
+use super::error::ApiError;
+use super::options::UsageReporting;
+use super::reading::{FromField, Result};
+use super::service::Service;
+use super::usage::Usage;
+use crate::engine::{ChoiceUsage, Delta, Finish, TenantId, ValidRequest};
+
+pub trait Format: Sized + Send + 'static {
+    /// The `object` of a whole reply, and of a chunk.
+    const OBJECTS: [&'static str; 2];
+    /// A stream begins with an empty delta for each choice, in order. OpenAI's SDK needs that for chat: it indexes
+    /// choices by arrival, and counts the logprobs of a later choice's first chunk twice.
+    const OPENS_CHOICES: bool = false;
+    type Request<'a>: FromField<'a>;
+    type Choice: Serialize + JsonSchema;
+    /// Holds further fields at the top of a reply or chunk.
+    type Header: Serialize + JsonSchema;
+
+    fn parse(service: &Service, tenant: TenantId, request: Self::Request<'_>) -> Result<Parsed<Self>>;
+    /// `first` is a delta of the first choice, if this reply or chunk has one.
+    fn header(&self, context: &Context, first: Option<&Delta>) -> Self::Header;
+    /// It is called with each choice's deltas in order.
+    fn choice(&mut self, context: &Context, delta: Delta) -> Self::Choice;
+}
+
+pub struct Parsed<F> {
+    pub request: Arc<ValidRequest>,
+    /// It is `None` for a reply that is sent whole.
+    pub stream: Option<UsageReporting>,
+    pub format: F,
+}
+
+pub struct Context {
+    pub service: Arc<Service>,
+    pub request: Arc<ValidRequest>,
+    pub streamed: bool,
+}
+
+/// How every format reports the end of a choice.
+#[derive(Serialize, JsonSchema)]
+pub struct Ending {
+    /// `stop`, `length` or `tool_calls`; null until the last chunk.
+    finish_reason: Option<&'static str>,
+    /// The stop string or id that matched.
+    #[schemars(extend("type" = ["string", "integer", "null"]))]
+    stop_reason: Value,
+}
+
+impl Ending {
+    pub fn of(delta: &Delta) -> Self {
+        let reason = |finish: &Finish| match finish {
+            Finish::Length => "length",
+            _ if delta.call_count > 0 => "tool_calls",
+            _ => "stop",
+        };
+        let stop_reason = match &delta.finish {
+            Some(Finish::StopId(id)) => (*id).into(),
+            Some(Finish::StopString(text)) => text.as_str().into(),
+            _ => Value::Null,
+        };
+        Self { finish_reason: delta.finish.as_ref().map(reason), stop_reason }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub struct Envelope<'a, H, C> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    model: &'a str,
+    /// Names all that the bits of a reply depend on.
+    system_fingerprint: &'a str,
+    /// Send it again to get the same reply.
+    seed: u64,
+    #[serde(flatten)]
+    header: H,
+    choices: Vec<C>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+}
+
+/// Writes one reply's JSON. A whole reply is its deltas joined, so it can't differ from a stream.
+pub struct ReplyWriter<F> {
+    format: F,
+    context: Context,
+    created: i64,
+    usage: Vec<ChoiceUsage>,
+    /// Counts the choices of a stream that still need their opening chunk.
+    unopened: usize,
+}
+
+impl<F: Format> ReplyWriter<F> {
+    pub fn new(service: Arc<Service>, Parsed { request, stream, format }: Parsed<F>) -> Self {
+        Self {
+            format,
+            created: chrono::Utc::now().timestamp(),
+            usage: vec![ChoiceUsage::default(); request.choices()],
+            unopened: if F::OPENS_CHOICES { request.choices() } else { 0 },
+            context: Context { service, request, streamed: stream.is_some() },
+        }
+    }
+
+    /// `choices` has all of each choice's deltas, joined.
+    pub fn whole(mut self, choices: Vec<Delta>) -> String {
+        self.write(choices, true)
+    }
+
+    /// Returns the server-sent events for `delta`.
+    pub fn events(&mut self, delta: Delta, usage: UsageReporting) -> String {
+        // The openings wait for the first token, because clients time their first chunk.
+        let openings = (0..std::mem::take(&mut self.unopened)).map(|choice| Delta { choice, ..Delta::default() });
+        openings.chain([delta]).map(|delta| event(&self.write(vec![delta], usage.in_every_chunk))).collect()
+    }
+
+    /// Returns the events that end a stream whose choices have all finished.
+    pub fn closing_events(mut self, usage: UsageReporting) -> String {
+        let last = if usage.at_end { event(&self.write(Vec::new(), true)) } else { String::new() };
+        last + &event("[DONE]")
+    }
+
+    /// Returns the events that end a stream which failed.
+    pub fn error_events(error: &ApiError) -> String {
+        event(&to_json(&error.body())) + &event("[DONE]")
+    }
+
+    fn write(&mut self, deltas: Vec<Delta>, with_usage: bool) -> String {
+        deltas.iter().for_each(|delta| self.usage[delta.choice] = delta.usage);
+        let Context { service, request, streamed } = &self.context;
+        let envelope = Envelope {
+            id: &request.id,
+            object: F::OBJECTS[usize::from(*streamed)],
+            created: self.created,
+            model: &service.model_name,
+            system_fingerprint: &service.info.fingerprint,
+            seed: request.sampling.seed,
+            header: self.format.header(&self.context, deltas.first().filter(|delta| delta.choice == 0)),
+            choices: deltas.into_iter().map(|delta| self.format.choice(&self.context, delta)).collect(),
+            usage: with_usage.then(|| Usage::of(request, &self.usage)),
+        };
+        to_json(&envelope)
+    }
+}
+
+fn event(data: &str) -> String {
+    format!("data: {data}\n\n")
+}

@@ -1,0 +1,157 @@
+//! `POST /inference/v1/generate`: token ids in, token ids out.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::error::ApiError;
+use super::format::{Context, Ending, Format, Parsed};
+use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
+use super::options::{Delivery, LogprobsMode, MaxTokens, WideAlternatives};
+use super::reading::{Lazy, Result, ServedModel, TokenIds, UNLIMITED, keywords, request_type};
+use super::service::Service;
+use super::token_view::{PromptFields, TokenView};
+use crate::engine::{Channel, Delta, GenerationRequest, TenantId};
+use crate::rollout::encode::{Fields, Layout, MaskForm};
+use crate::sampling::{LogprobMode, SamplingParams};
+
+request_type! {
+    #[schemars(example = serde_json::json!({"token_ids": [5, 6], "sampling_params": {"max_tokens": 4, "logprobs": 2}}))]
+    pub struct GenerateRequest<'a> {
+        token_ids: Lazy<'a, TokenIds<1, UNLIMITED>>,
+        sampling_params: GenerateParams<'a>,
+        request_id: Option<&'a str>,
+        output_mode: Option<OutputMode>,
+        /// This stands in for the one in `sampling_params`.
+        logprobs_mode: Option<LogprobsMode>,
+    }
+    includes { delivery: Delivery<'a> }
+    checks { model: Option<ServedModel> }
+    refuses ["features", "content_parts", "kv_transfer_params", "ec_transfer_params"]
+    refuses ["response_format", "structured_outputs"] with "On this route it goes in `sampling_params`."
+}
+
+keywords! {
+    enum OutputMode { Tokens = "tokens", Text = "text" } else unsupported
+}
+
+request_type! {
+    #[schemars(rename = "SamplingParams")]
+    struct GenerateParams<'a> {
+        /// It is cut to what the context has room for. 0 only scores the prompt.
+        max_tokens: Option<MaxTokens>,
+        /// Counts the alternatives, up to the server's `--max-logprobs`. -1 is all.
+        logprobs: Option<WideAlternatives>,
+        extra_args: Option<ExtraArgs>,
+    }
+    includes { generation: GenerationFields<'a> }
+    refuses ["prompt_logprob_token_ids", "repetition_detection", "trace_decode_token_ids", "watermarking"]
+}
+
+request_type! {
+    #[derive(Default)]
+    struct ExtraArgs {
+        /// Returns each token's sampling support, packed.
+        prl_replay: Option<bool>,
+        /// Returns the logprobs as one base64 block.
+        prl_compact_logprobs: Option<bool>,
+        /// Packs the sampling support, if there is one.
+        prl_packed_logprobs: Option<bool>,
+    }
+    refuses ["prl_sampler_draws"]
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "GenerateChoice")]
+pub struct Choice {
+    index: usize,
+    token_ids: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
+    #[serde(flatten)]
+    logprobs: Fields,
+    #[serde(flatten)]
+    ending: Ending,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Header {
+    request_id: String,
+    output_mode: &'static str,
+    #[serde(flatten)]
+    prompt: PromptFields,
+}
+
+pub struct GenerateFormat {
+    request_id: String,
+    with_text: bool,
+    view: TokenView,
+    layout: Layout,
+}
+
+impl Format for GenerateFormat {
+    const OBJECTS: [&'static str; 2] = ["generate", "generate.chunk"];
+    type Request<'a> = GenerateRequest<'a>;
+    type Choice = Choice;
+    type Header = Header;
+
+    fn parse(service: &Service, tenant: TenantId, body: GenerateRequest) -> Result<Parsed<Self>> {
+        let GenerateRequest { token_ids, sampling_params: params, delivery, .. } = body;
+        let (generation, streamed) = (params.generation, delivery.stream().is_some());
+        let ExtraArgs { prl_replay, prl_compact_logprobs, prl_packed_logprobs } = params.extra_args.unwrap_or_default();
+        let [replay, compact, packed] =
+            [prl_replay, prl_compact_logprobs, prl_packed_logprobs].map(|flag| flag == Some(true));
+        let named = Some(generation.logprobs.named_ids()?.len()).filter(|&count| count > 0);
+        let top = params.logprobs.and_then(|top| top.0).or(named).or(replay.then_some(1));
+        let mode = generation.logprobs.logprobs_mode.or(body.logprobs_mode).map_or(LogprobMode::Processed, Into::into);
+
+        let refusal = |name: &str, problem| ApiError::invalid(&format!("sampling_params.extra_args.{name}"), problem);
+        if compact && (streamed || top.is_none()) {
+            return Err(refusal("prl_compact_logprobs", "needs `logprobs`, and can't be streamed"));
+        }
+        let can_mask = mode == LogprobMode::Processed && named.is_none();
+        if replay && !can_mask {
+            return Err(refusal("prl_replay", "needs processed logprobs, and no `logprob_token_ids`"));
+        }
+        // The server's flag never changes a value, as the one-token support of a greedy request would.
+        let masked = replay || (service.limits.return_sampling_mask && can_mask && !generation.sampling.is_greedy());
+        let form = if (replay || packed) && !streamed { MaskForm::Packed } else { MaskForm::Lists };
+
+        let logprobs = generation.logprobs.counts(if masked { top.or(Some(0)) } else { top });
+        let prompt = PendingPrompt { field: token_ids.field.path(), read: Box::new(|| Ok(token_ids.get()?.0.into())) };
+        let route = RouteOptions {
+            id_prefix: "generate-tokens",
+            prompts: vec![prompt],
+            max_tokens: params.max_tokens.map_or(GenerationRequest::REST_OF_CONTEXT, |limit| limit.0),
+            defaults: &SamplingParams::default(),
+            logprobs,
+            mode: if masked { LogprobMode::Support } else { mode },
+            output: Default::default(),
+            structure: generation.structure.structure()?,
+        };
+        let request = Arc::new(generation.into_request(service, tenant, &delivery, route)?);
+        let format = Self {
+            request_id: body.request_id.unwrap_or(&request.id).to_owned(),
+            with_text: body.output_mode == Some(OutputMode::Text),
+            view: TokenView::new(&delivery, logprobs),
+            layout: Layout { top, compact, mask: masked.then_some(form) },
+        };
+        Ok(Parsed { request, stream: delivery.stream(), format })
+    }
+
+    fn header(&self, context: &Context, first: Option<&Delta>) -> Header {
+        Header {
+            request_id: self.request_id.clone(),
+            output_mode: if self.with_text { "text" } else { "tokens" },
+            prompt: first.map(|delta| self.view.prompt_fields(context, delta)).unwrap_or_default(),
+        }
+    }
+
+    fn choice(&mut self, _: &Context, delta: Delta) -> Choice {
+        let (token_ids, text) = (delta.generated_ids(), self.with_text.then(|| delta.text(Channel::Content)));
+        let ending = Ending::of(&delta);
+        let records: Vec<_> = delta.pieces.into_iter().filter_map(|piece| piece.logprobs).collect();
+        Choice { index: delta.choice, token_ids, text, logprobs: self.layout.encode(&records), ending }
+    }
+}

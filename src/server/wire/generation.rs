@@ -1,0 +1,103 @@
+//! Joins the fields that all generating routes share with a route's own, into a request for the engine.
+
+use std::sync::Arc;
+
+use super::error::ApiError;
+use super::options::{Delivery, LogprobCounts, LogprobFields, SamplingFields, StopFields, Structure, StructureFields};
+use super::reading::{Result, request_type};
+use super::service::Service;
+use crate::engine::{CacheScope, GenerationRequest, InvalidRequest, OutputRules, Prompt, TenantId, ValidRequest};
+use crate::sampling::{LogprobMode, SamplingParams};
+
+request_type! {
+    /// These are in the body itself on the OpenAI routes, and in `sampling_params` on the generate route.
+    pub struct GenerationFields<'a> {}
+    includes {
+        pub sampling: SamplingFields<'a>,
+        stopping: StopFields<'a>,
+        pub logprobs: LogprobFields<'a>,
+        pub structure: StructureFields<'a>
+    }
+}
+
+/// A prompt that hasn't been tokenized yet. That is the costly part, so it comes after every other check.
+pub struct PendingPrompt<'a> {
+    pub field: &'a str,
+    pub read: Box<dyn FnOnce() -> Result<Prompt> + 'a>,
+}
+
+/// What a route reads for itself.
+pub struct RouteOptions<'a> {
+    pub id_prefix: &'static str,
+    pub prompts: Vec<PendingPrompt<'a>>,
+    pub max_tokens: usize,
+    pub defaults: &'a SamplingParams,
+    pub logprobs: LogprobCounts,
+    pub mode: LogprobMode,
+    /// Its rules for stopping are filled in from the shared fields.
+    pub output: OutputRules,
+    pub structure: Option<Structure>,
+}
+
+impl GenerationFields<'_> {
+    pub fn into_request(
+        self,
+        service: &Service,
+        tenant: TenantId,
+        delivery: &Delivery,
+        route: RouteOptions,
+    ) -> Result<ValidRequest> {
+        let (end_ids, max_tokens) = (&service.info.defaults.end_ids, route.max_tokens);
+        let choices_per_prompt = self.sampling.choices_per_prompt(route.prompts.len())?;
+        let output = self.stopping.into_rules(end_ids, route.output);
+        let sampling =
+            self.sampling.into_params(route.defaults, max_tokens, [&end_ids[..], &output.stop_ids].concat())?;
+        let specs = self.logprobs.specs(route.logprobs, route.mode, output.echo)?;
+        let salt = delivery.cache_salt.unwrap_or_default();
+
+        // Each prompt is checked as it is read, so that none is tokenized in vain.
+        let read_prompt = |PendingPrompt { field, read }| {
+            let prompt = read()?;
+            prompt
+                .check_length(max_tokens, service.info.capacity.max_model_len)
+                .map_err(|error| refusal(error, field))?;
+            Ok(prompt)
+        };
+        let compile = |Structure { field, source }| {
+            service.grammars.get(tenant, salt, &source).map_err(|cause| {
+                let problem = format!("can't be enforced: {}", cause.to_string().trim_end_matches('.'));
+                ApiError::invalid(&field, problem).with_code("invalid_grammar")
+            })
+        };
+        let request = GenerationRequest {
+            id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
+            tenant,
+            prompts: route.prompts.into_iter().map(read_prompt).collect::<Result<_>>()?,
+            choices_per_prompt,
+            max_tokens,
+            sampling: Arc::new(sampling),
+            grammar: route.structure.map(compile).transpose()?,
+            logprobs: specs.generated,
+            prompt_logprobs: specs.prompt,
+            exposes_prompt_logits: false,
+            max_logprob_cells: service.limits.max_logprob_cells,
+            output,
+            cache_scope: CacheScope::new(salt),
+            priority: delivery.priority.as_ref().map_or(0, |priority| priority.0 as i64),
+        };
+        ValidRequest::new(request, &service.info).map_err(|error| refusal(error, "body"))
+    }
+}
+
+/// `field` is where the prompt came from.
+fn refusal(error: InvalidRequest, field: &str) -> ApiError {
+    match error {
+        InvalidRequest::EmptyPrompt => ApiError::invalid(field, "must have at least 1 token; got 0"),
+        InvalidRequest::PromptTooLong { tokens, max_model_len } => {
+            ApiError::context_overflow(field, tokens, max_model_len)
+        }
+        InvalidRequest::TooManyCells(_) => ApiError::too_many_logprobs(error),
+        // The fields' types rule out the rest, so these would be the server's own mistakes.
+        _ => ApiError::internal(error),
+    }
+}

@@ -1,0 +1,45 @@
+//! The fields that say how a request is queued and its reply is sent. They never change a token.
+
+use crate::server::wire::reading::{Integer, request_type};
+
+request_type! {
+    pub struct Delivery<'a> {
+        /// The reply is server-sent events, each shaped like a whole reply, that end in `data: [DONE]`.
+        stream: Option<bool>,
+        stream_options: Option<StreamOptions>,
+        /// Requests share cached prefixes, grammars and drafts only if their tenants and salts are equal.
+        pub cache_salt: Option<&'a str>,
+        /// A lower priority goes first, among one tenant's requests.
+        pub priority: Option<Integer<{ i64::MIN as i128 }, { i64::MAX as i128 }>>,
+        pub return_token_ids: Option<bool>,
+        /// Spells every token `token_id:N`.
+        pub return_tokens_as_token_ids: Option<bool>,
+        /// Adds `kept_drafts` to each choice, on the OpenAI routes.
+        pub return_kept_drafts: Option<bool>,
+    }
+}
+
+request_type! {
+    struct StreamOptions {
+        include_usage: Option<bool>,
+        continuous_usage_stats: Option<bool>,
+    }
+}
+
+/// Says which chunks of a stream have `usage`.
+#[derive(Clone, Copy, Default)]
+pub struct UsageReporting {
+    pub at_end: bool,
+    pub in_every_chunk: bool,
+}
+
+impl Delivery<'_> {
+    /// Returns `None` if the reply is to be sent whole.
+    pub fn stream(&self) -> Option<UsageReporting> {
+        let reporting = self.stream_options.as_ref().map(|options| UsageReporting {
+            at_end: options.include_usage == Some(true),
+            in_every_chunk: options.continuous_usage_stats == Some(true),
+        });
+        (self.stream == Some(true)).then(|| reporting.unwrap_or_default())
+    }
+}

@@ -1,0 +1,117 @@
+//! What a request asks to know about probabilities.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use schemars::json_schema;
+use serde_json::Value;
+
+use crate::sampling::{LogprobMode, LogprobSpec};
+use crate::server::wire::reading::{Field, FromField, Lazy, Result, TokenIds, inline_schema, keywords, request_type};
+
+/// Bounds the alternatives of a generated token on the OpenAI routes.
+pub const MAX_TOP_LOGPROBS: usize = 20;
+
+request_type! {
+    pub struct LogprobFields<'a> {
+        pub logprobs_mode: Option<LogprobsMode>,
+        /// Scores the prompt, with this many alternatives.
+        prompt_logprobs: Option<WideAlternatives>,
+        /// These are reported at each token in place of the top k. It needs `logprobs`.
+        logprob_token_ids: Option<Lazy<'a, TokenIds<0, 1024>>>,
+    }
+}
+
+keywords! {
+    /// Raw logprobs are the model's own; processed ones are of the distribution that the token was drawn from.
+    pub enum LogprobsMode {
+        Raw = "raw",
+        Processed = "processed",
+        RawLogprobs = "raw_logprobs",
+        ProcessedLogprobs = "processed_logprobs",
+    }
+}
+
+impl From<LogprobsMode> for LogprobMode {
+    fn from(mode: LogprobsMode) -> Self {
+        match mode {
+            LogprobsMode::Raw | LogprobsMode::RawLogprobs => Self::Raw,
+            LogprobsMode::Processed | LogprobsMode::ProcessedLogprobs => Self::Processed,
+        }
+    }
+}
+
+/// True means one alternative, and false means no logprobs at all.
+fn count_or_flag(field: &Field, most: usize) -> Result<Option<usize>> {
+    match field.value {
+        Value::Bool(wanted) => Ok(wanted.then_some(1)),
+        _ => field.count(0..=most).map(Some),
+    }
+}
+
+/// Counts the alternatives for each token, on an OpenAI route.
+pub struct Alternatives(pub Option<usize>);
+
+impl FromField<'_> for Alternatives {
+    fn read(field: Field) -> Result<Self> {
+        count_or_flag(&field, MAX_TOP_LOGPROBS).map(Self)
+    }
+}
+
+inline_schema!(impl [] Alternatives, |_| {
+    json_schema!({"type": ["integer", "boolean"], "minimum": 0, "maximum": MAX_TOP_LOGPROBS})
+});
+
+/// Counts alternatives up to `--max-logprobs`, where -1 is the whole vocabulary. More than that is cut to it.
+pub struct WideAlternatives(pub Option<usize>);
+
+impl FromField<'_> for WideAlternatives {
+    fn read(field: Field) -> Result<Self> {
+        let (vocabulary, limit) = (field.service.tokens().vocabulary(), field.service.limits.max_logprobs);
+        if *field.value == -1 && vocabulary <= limit {
+            return Ok(Self(Some(vocabulary)));
+        }
+        let too_wide = |_| field.must_be(format!("an integer from 0 to {limit} (the server's --max-logprobs)"));
+        Ok(Self(count_or_flag(&field, limit).map_err(too_wide)?.map(|top| top.min(vocabulary))))
+    }
+}
+
+inline_schema!(impl [] WideAlternatives, |_| json_schema!({"type": ["integer", "boolean"], "minimum": -1}));
+
+/// How many alternatives a reply shows, where `None` means no logprobs at all.
+#[derive(Clone, Copy)]
+pub struct LogprobCounts {
+    pub top: Option<usize>,
+    pub prompt_top: Option<usize>,
+}
+
+pub struct Specs {
+    pub generated: Option<LogprobSpec>,
+    pub prompt: Option<Arc<LogprobSpec>>,
+}
+
+impl LogprobFields<'_> {
+    /// `top` is the route's own count of alternatives for generated tokens.
+    pub fn counts(&self, top: Option<usize>) -> LogprobCounts {
+        LogprobCounts { top, prompt_top: self.prompt_logprobs.as_ref().and_then(|top| top.0) }
+    }
+
+    pub fn named_ids(&self) -> Result<Vec<u32>> {
+        Ok(Lazy::get_optional(&self.logprob_token_ids)?.map_or_else(Vec::new, |ids| ids.0))
+    }
+
+    /// An `echo` scores the prompt as the reply is scored.
+    pub fn specs(&self, counts: LogprobCounts, mode: LogprobMode, echo: bool) -> Result<Specs> {
+        let (mut named_ids, mut seen) = (self.named_ids()?, HashSet::new());
+        named_ids.retain(|&id| seen.insert(id));
+        if let Some(named) = self.logprob_token_ids.as_ref().filter(|_| !named_ids.is_empty() && counts.top.is_none()) {
+            return Err(named.field.invalid("needs `logprobs`"));
+        }
+        let top = counts.top.map(|top| if named_ids.is_empty() { top } else { 0 });
+        let prompt = top.filter(|_| echo).max(counts.prompt_top).map(|top| {
+            let named_ids = if echo { named_ids.clone() } else { Vec::new() };
+            Arc::new(LogprobSpec { mode: LogprobMode::Raw, top, named_ids })
+        });
+        Ok(Specs { generated: top.map(|top| LogprobSpec { mode, top, named_ids }), prompt })
+    }
+}

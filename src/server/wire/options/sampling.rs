@@ -1,0 +1,119 @@
+//! The fields that say how tokens are chosen.
+
+use schemars::json_schema;
+
+use crate::engine::GenerationRequest;
+use crate::sampling::SamplingParams;
+use crate::server::wire::error::shown;
+use crate::server::wire::reading::{
+    Count, Field, FromField, Integer, Lazy, Number, Positive, Result, TokenIds, UNLIMITED, inline_schema, request_type,
+};
+
+/// Bounds a request's prompts times its `n`.
+pub const MAX_CHOICES: usize = 4096;
+/// A seed that the server picks survives any JSON parser.
+const RANDOM_SEED_LIMIT: u64 = 1 << 53;
+
+pub type MaxTokens = Count<0, { GenerationRequest::REST_OF_CONTEXT }>;
+
+request_type! {
+    pub struct SamplingFields<'a> {
+        n: Option<Lazy<'a, Count<1, MAX_CHOICES>>>,
+        #[schemars(skip)]
+        best_of: Option<Field<'a>>,
+        min_tokens: Option<Lazy<'a, MaxTokens>>,
+        /// 0 is greedy.
+        temperature: Option<Number<0, 2>>,
+        top_p: Option<Positive<1>>,
+        /// 0 or -1 turns it off.
+        top_k: Option<Integer<-1, { i64::MAX as i128 }>>,
+        min_p: Option<Number<0, 1>>,
+        /// -1 is random. The same seed gives the same bits.
+        seed: Option<Integer<{ i64::MIN as i128 }, { u64::MAX as i128 }>>,
+        repetition_penalty: Option<Positive<100>>,
+        frequency_penalty: Option<Number<-2, 2>>,
+        presence_penalty: Option<Number<-2, 2>>,
+        /// Maps token ids to their biases.
+        logit_bias: Option<LogitBias>,
+        allowed_token_ids: Option<Lazy<'a, TokenIds<1, UNLIMITED>>>,
+    }
+    refuses [
+        "bad_words", "logits_processors", "prompt_embeds", "thinking_token_budget", "truncate_prompt_tokens",
+        "use_beam_search",
+    ]
+}
+
+type Bias = Number<-100, 100>;
+
+struct LogitBias(Vec<(u32, f32)>);
+
+impl FromField<'_> for LogitBias {
+    fn read(field: Field) -> Result<Self> {
+        let (biases, vocabulary, mut pairs) = (field.object()?, field.service.tokens().vocabulary(), Vec::new());
+        field.check_count(biases.len(), 0..=vocabulary)?;
+        for key in biases.keys() {
+            // Each id has one spelling, so that none is biased twice.
+            let Some(id) = key.parse::<u32>().ok().filter(|&id| (id as usize) < vocabulary && id.to_string() == *key)
+            else {
+                let got = shown(&key.as_str().into());
+                return Err(field.invalid(format!("keys must be token ids from 0 to {}; got {got}", vocabulary - 1)));
+            };
+            pairs.extend(field.member::<Option<Bias>>(key)?.map(|bias| (id, bias.0)));
+        }
+        // The sampler merges them by id with each row's other edits, which is quick for a sorted run.
+        pairs.sort_unstable_by_key(|&(id, _)| id);
+        Ok(Self(pairs))
+    }
+}
+
+inline_schema!(impl [] LogitBias, |generator| json_schema!({
+    "type": "object",
+    "patternProperties": {"^(0|[1-9][0-9]*)$": generator.subschema_for::<Bias>()},
+    "additionalProperties": false,
+}));
+
+impl SamplingFields<'_> {
+    pub fn is_greedy(&self) -> bool {
+        self.temperature.as_ref().is_some_and(|temperature| temperature.0 == 0.0)
+    }
+
+    pub fn choices_per_prompt(&self, prompts: usize) -> Result<usize> {
+        let choices = self.n.as_ref().map_or(Ok(1), |n| n.at_most(MAX_CHOICES / prompts))?;
+        self.best_of
+            .as_ref()
+            .filter(|best_of| *best_of.value != choices)
+            .map_or(Ok(choices), |best_of| Err(best_of.unsupported()))
+    }
+
+    /// `min_tokens` holds back the `ending_ids`.
+    pub fn into_params(
+        self,
+        defaults: &SamplingParams,
+        max_tokens: usize,
+        ending_ids: Vec<u32>,
+    ) -> Result<SamplingParams> {
+        let min_tokens = self.min_tokens.map_or(Ok(0), |least| least.at_most(max_tokens))?;
+        let read_allowed = |allowed: Lazy<TokenIds<_, _>>| {
+            let (TokenIds(ids), field) = (allowed.get()?, allowed.field);
+            field.check_count(ids.len(), 0..=field.service.tokens().vocabulary())?;
+            let only_ends = min_tokens > 0 && ids.iter().all(|id| ending_ids.contains(id));
+            if only_ends { Err(field.invalid("has only ids that `min_tokens` forbids")) } else { Ok(ids) }
+        };
+        let seed = self.seed.filter(|seed| seed.0 != -1);
+        Ok(SamplingParams {
+            allowed_ids: self.allowed_token_ids.map(read_allowed).transpose()?,
+            logit_bias: self.logit_bias.map_or_else(Vec::new, |bias| bias.0),
+            min_tokens,
+            ending_ids,
+            repetition_penalty: (self.repetition_penalty)
+                .map_or(defaults.repetition_penalty, |penalty| (penalty.0 as f32).max(f32::MIN_POSITIVE)),
+            frequency_penalty: self.frequency_penalty.map_or(0.0, |penalty| penalty.0),
+            presence_penalty: self.presence_penalty.map_or(0.0, |penalty| penalty.0),
+            temperature: self.temperature.map_or(defaults.temperature, |temperature| temperature.0),
+            min_p: self.min_p.map_or(defaults.min_p, |p| p.0),
+            top_k: self.top_k.map_or(defaults.top_k, |Integer(k)| (k > 0).then_some(k as usize)),
+            top_p: self.top_p.map_or(defaults.top_p, |p| p.0),
+            seed: seed.map_or_else(|| rand::random_range(0..RANDOM_SEED_LIMIT), |seed| seed.0 as u64),
+        })
+    }
+}

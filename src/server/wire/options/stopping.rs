@@ -1,0 +1,56 @@
+//! The fields that say where a reply ends, and which of its tokens are shown.
+
+use schemars::JsonSchema;
+use serde_json::Value;
+
+use crate::engine::OutputRules;
+use crate::server::wire::reading::{Field, FromField, List, Result, Text, TokenIds, request_type};
+use crate::text::StopStrings;
+
+request_type! {
+    pub struct StopFields<'a> {
+        stop: Option<Stop<'a>>,
+        stop_token_ids: Option<TokenIds<0, 1024>>,
+        include_stop_str_in_output: Option<bool>,
+        ignore_eos: Option<bool>,
+        skip_special_tokens: Option<bool>,
+    }
+}
+
+type StopString<'a> = Text<'a, 4096>;
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum Stop<'a> {
+    One(StopString<'a>),
+    Many(List<StopString<'a>, 0, 256>),
+}
+
+impl<'a> FromField<'a> for Stop<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        match field.value {
+            Value::String(_) => field.read().map(Self::One),
+            Value::Array(_) => field.read().map(Self::Many),
+            _ => Err(field.must_be("a string or a list of strings")),
+        }
+    }
+}
+
+impl StopFields<'_> {
+    /// Fills in the rules for stopping, beside those that the route has set. `end_ids` are the model's own.
+    pub fn into_rules(self, end_ids: &[u32], route: OutputRules) -> OutputRules {
+        let stop_strings = match self.stop {
+            None => Vec::new(),
+            Some(Stop::One(text)) => vec![text],
+            Some(Stop::Many(List(texts))) => texts,
+        };
+        OutputRules {
+            end_ids: if self.ignore_eos == Some(true) { Vec::new() } else { end_ids.to_vec() },
+            stop_ids: self.stop_token_ids.map_or_else(Vec::new, |ids| ids.0),
+            stop_strings: StopStrings::new(stop_strings.into_iter().map(|text| text.0.to_owned()).collect()),
+            show_stop: self.include_stop_str_in_output == Some(true),
+            show_special_tokens: self.skip_special_tokens == Some(false),
+            ..route
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! All that it takes to read a request and to write its reply.
+
+use std::sync::Arc;
+
+use actix_web::http::StatusCode;
+use serde_json::json;
+
+use super::error::{ApiError, shown};
+use crate::engine::{ModelInfo, TenantId};
+use crate::grammar::Grammars;
+use crate::text::{Chat, PromptText, TokenBytes};
+use crate::tool_calls::ToolStyle;
+
+/// Tokenizing takes a few hundred times a text's size in memory.
+const MAX_TEXT_BYTES: usize = 2 << 20;
+/// A model with a longer context gets a higher limit.
+const TEXT_BYTES_PER_TOKEN: usize = 8;
+
+/// What the operator decides about requests.
+pub struct Limits {
+    /// The most alternatives for one token, on the generate route and for prompts.
+    pub max_logprobs: usize,
+    /// The most logprobs in one reply.
+    pub max_logprob_cells: usize,
+    pub return_sampling_mask: bool,
+    /// Control tokens that are typed into a message become those tokens.
+    pub allow_control_tokens: bool,
+}
+
+pub struct Service {
+    pub limits: Limits,
+    pub model_name: String,
+    pub info: Arc<ModelInfo>,
+    /// Unix seconds.
+    pub started: i64,
+    pub(super) tool_style: ToolStyle,
+    /// Some templates refuse a system message.
+    pub(super) takes_system: bool,
+    pub(super) grammars: Grammars<TenantId>,
+}
+
+impl Service {
+    pub fn new(info: Arc<ModelInfo>, model_name: String, limits: Limits) -> Self {
+        let tool_style = ToolStyle::new(info.template.as_ref(), &info.tokenizer);
+        let grammars =
+            Grammars::new(Arc::clone(&info.tokenizer), info.defaults.end_ids.clone(), tool_style.marker_ids());
+        let messages = ["system", "user"].map(|role| json!({"role": role, "content": "."})).into();
+        let takes_system = info
+            .template
+            .as_ref()
+            .is_some_and(|template| template.render(Chat { messages, ..Chat::default() }).is_ok());
+        Self { limits, model_name, info, started: chrono::Utc::now().timestamp(), tool_style, takes_system, grammars }
+    }
+
+    pub(super) fn tokens(&self) -> &TokenBytes {
+        self.info.tokenizer.bytes()
+    }
+
+    pub fn check_model(&self, name: &str) -> Result<(), ApiError> {
+        if name == self.model_name {
+            return Ok(());
+        }
+        let message =
+            format!("The model {} is not served here; this server has `{}`.", shown(&name.into()), self.model_name);
+        Err(ApiError::new(StatusCode::NOT_FOUND, message).with_param("model").with_code("model_not_found"))
+    }
+
+    /// `field` names where the text came from. A text far past `limit` tokens is refused unread.
+    pub(super) fn encode(
+        &self,
+        field: &str,
+        prompt: &PromptText,
+        add_special_tokens: bool,
+        limit: usize,
+    ) -> Result<Vec<u32>, ApiError> {
+        if self.info.tokenizer.surely_exceeds(&prompt.text, limit) {
+            return Err(ApiError::context_overflow(
+                field,
+                format!("more than {limit}"),
+                self.info.capacity.max_model_len,
+            ));
+        }
+        let (bytes, most) =
+            (prompt.text.len(), MAX_TEXT_BYTES.max(TEXT_BYTES_PER_TOKEN * self.info.capacity.max_model_len));
+        if bytes > most {
+            return Err(ApiError::invalid(field, format!("must be at most {most} bytes of text; got {bytes}")));
+        }
+        let encoded = self.info.tokenizer.encode_prompt(prompt, add_special_tokens);
+        encoded.map_err(|cause| ApiError::invalid(field, format!("could not be tokenized: {cause}")))
+    }
+}

@@ -1,0 +1,89 @@
+//! How a reply spells tokens, and what it says about its prompt.
+
+use schemars::JsonSchema;
+use serde::{Serialize, Serializer};
+
+use super::format::Context;
+use super::options::{Delivery, LogprobCounts};
+use crate::engine::Delta;
+use crate::rollout::encode::wire_logprob;
+
+#[derive(Clone, Copy)]
+pub struct TokenView {
+    pub logprobs: LogprobCounts,
+    with_ids: bool,
+    ids_as_names: bool,
+    with_drafts: bool,
+}
+
+/// Only a choice's first delta has these.
+#[derive(Default, Serialize, JsonSchema)]
+pub struct PromptFields {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<Vec<Option<Ordered<u32, PromptEntry>>>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct PromptEntry {
+    logprob: f64,
+    rank: u32,
+    decoded_token: String,
+}
+
+/// A JSON object whose keys keep their order: clients take the first for the real token.
+#[derive(JsonSchema)]
+#[schemars(inline, bound = "V: JsonSchema")]
+pub struct Ordered<K, V>(#[schemars(with = "std::collections::BTreeMap<String, V>")] pub Vec<(K, V)>);
+
+impl<K: Serialize, V: Serialize> Serialize for Ordered<K, V> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
+    }
+}
+
+impl TokenView {
+    pub fn new(delivery: &Delivery, logprobs: LogprobCounts) -> Self {
+        Self {
+            logprobs,
+            with_ids: delivery.return_token_ids == Some(true),
+            ids_as_names: delivery.return_tokens_as_token_ids == Some(true),
+            with_drafts: delivery.return_kept_drafts == Some(true),
+        }
+    }
+
+    pub fn name(&self, id: u32, text: impl FnOnce() -> String) -> String {
+        if self.ids_as_names { format!("token_id:{id}") } else { text() }
+    }
+
+    pub fn token_ids(&self, delta: &Delta) -> Option<Vec<u32>> {
+        self.with_ids.then(|| delta.generated_ids())
+    }
+
+    pub fn kept_drafts(&self, delta: &Delta) -> Option<Vec<usize>> {
+        self.with_drafts
+            .then(|| delta.pieces.iter().filter(|piece| piece.was_draft).filter_map(|piece| piece.position).collect())
+    }
+
+    pub fn prompt_fields(&self, context: &Context, delta: &Delta) -> PromptFields {
+        if !delta.is_first {
+            return PromptFields::default();
+        }
+        let rows = |top: usize| {
+            let maps = delta.prompt_logprobs.iter().map(|record| {
+                let entries = record.chosen_first(&record.top[..top.min(record.top.len())]).map(|token| {
+                    let decoded_token = self.name(token.id, || context.service.tokens().label(token.id));
+                    (token.id, PromptEntry { logprob: wire_logprob(token.logprob), rank: token.rank, decoded_token })
+                });
+                Some(Ordered(entries.collect()))
+            });
+            // Nothing predicts the first token.
+            std::iter::once(None).chain(maps).collect()
+        };
+        PromptFields {
+            prompt_token_ids: self.with_ids.then(|| context.request.prompt_of(delta.choice).to_vec()),
+            prompt_logprobs: self.logprobs.prompt_top.map(rows),
+        }
+    }
+}

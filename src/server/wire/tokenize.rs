@@ -1,0 +1,83 @@
+//! `POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::body::to_json;
+use super::chat::{Messages, TemplateFields};
+use super::error::ApiError;
+use super::reading::{Field, Lazy, Result, ServedModel, TokenIds, request_type};
+use super::service::Service;
+
+/// Clients tokenize documents that are longer than the context, to cut them up.
+const MAX_TOKENS: usize = 1 << 20;
+
+request_type! {
+    /// It takes one of `prompt` and `messages`.
+    #[schemars(example = serde_json::json!({"prompt": "The sky is"}))]
+    pub struct TokenizeRequest<'a> {
+        prompt: Option<Lazy<'a, &'a str>>,
+        messages: Option<Lazy<'a, Messages<'a>>>,
+        add_special_tokens: Option<bool>,
+        return_token_strs: Option<bool>,
+    }
+    includes { template: Lazy<'a, TemplateFields<'a>> }
+    checks { model: Option<ServedModel> }
+}
+
+request_type! {
+    pub struct DetokenizeRequest {
+        tokens: TokenIds<0, MAX_TOKENS>,
+    }
+    checks { model: Option<ServedModel> }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Tokenized {
+    count: usize,
+    max_model_len: usize,
+    tokens: Vec<u32>,
+    token_strs: Option<Vec<String>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Detokenized {
+    prompt: String,
+}
+
+/// Turns a request's body into its reply's JSON.
+pub type Conversion = fn(Field) -> Result<String>;
+
+pub fn tokenize(body: Field) -> Result<String> {
+    let (service, request) = (body.service, body.clone().read::<TokenizeRequest>()?);
+    let (field, text) = match (&request.messages, &request.prompt) {
+        (Some(messages), _) => {
+            let template = request.template.get()?;
+            (&messages.field, template.render(service, messages, &template.tools.options()?.listed)?)
+        }
+        (None, Some(prompt)) => (&prompt.field, prompt.get()?.to_owned().into()),
+        (None, None) => return Err(body.missing("prompt")),
+    };
+    // A chat's template writes its own special tokens.
+    let add_special_tokens = request.add_special_tokens.unwrap_or(request.messages.is_none());
+    let tokens = service.encode(field.path(), &text, add_special_tokens, MAX_TOKENS)?;
+    let labels = || tokens.iter().map(|&id| service.tokens().label(id)).collect::<Vec<_>>();
+    let (token_strs, max_model_len) =
+        ((request.return_token_strs == Some(true)).then(labels), service.info.capacity.max_model_len);
+    Ok(to_json(&Tokenized { count: tokens.len(), max_model_len, tokens, token_strs }))
+}
+
+pub fn detokenize(body: Field) -> Result<String> {
+    let (service, DetokenizeRequest { tokens, .. }) = (body.service, body.read()?);
+    let prompt = service.info.tokenizer.decode(&tokens.0).map_err(|cause| ApiError::invalid("tokens", cause))?;
+    Ok(to_json(&Detokenized { prompt }))
+}
+
+pub fn tokenizer_info(Service { info, .. }: &Service) -> Map<String, Value> {
+    let mut settings = info.tokenizer.settings().clone();
+    settings.extend(info.tokenizer.named_tokens().map(|(name, text)| (name.to_owned(), text.into())));
+    settings.entry("tokenizer_class").or_insert("PreTrainedTokenizerFast".into());
+    settings.insert("chat_template".to_owned(), info.template.as_ref().map(|template| template.source()).into());
+    settings
+}

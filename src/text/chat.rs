@@ -1,0 +1,26 @@
+//! A conversation as a chat template takes it.
+
+use serde_json::{Map, Value};
+
+#[derive(Clone, Default)]
+pub struct Chat {
+    pub messages: Vec<Value>,
+    pub add_generation_prompt: bool,
+    /// Leaves the last message open, for the model to go on with.
+    pub continue_final_message: bool,
+    /// Further variables for the template.
+    pub variables: Map<String, Value>,
+}
+
+/// Says why a chat has no prompt.
+#[derive(Debug, thiserror::Error)]
+pub enum ChatError {
+    #[error("{}", .0.detail().map_or_else(|| .0.to_string(), str::to_owned))]
+    Template(#[from] minijinja::Error),
+    #[error("the final message has no text to continue")]
+    NothingToContinue,
+    #[error("the template drops the final message")]
+    FinalMessageDropped,
+    #[error("more than {0} of their characters could begin a control token")]
+    TooManyMarks(usize),
+}

@@ -1,0 +1,145 @@
+//! Prints the kernels' GB/s and GFLOP/s beside the machine's limits, on the shapes of SmolLM2-360M.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../../src/backend/cpu/kernels/mod.rs"]
+mod kernels;
+mod limits;
+// Once more, since the kernels keep it to themselves.
+#[allow(dead_code, clippy::duplicate_mod, clippy::needless_range_loop)]
+#[path = "../../../src/backend/cpu/kernels/simd/mod.rs"]
+mod simd;
+#[allow(dead_code, unused_imports)]
+#[path = "../../../src/tensor/mod.rs"]
+mod tensor;
+mod timing;
+#[cfg(test)]
+#[allow(dead_code)]
+#[path = "../../server/support/waiting.rs"]
+mod waiting;
+
+use std::io;
+
+use clap::{Parser, ValueEnum};
+use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, KvStore, MatmulScratch, Packer, Pool};
+use tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, PAGE_TOKENS, PageId, Quant, StoredTensor};
+use timing::best_seconds;
+
+const LAYERS: usize = 32;
+/// Inputs and outputs, with the hidden size rounded up so that every type fits.
+const MATRICES: [(usize, usize); 4] = [(1024, 1600), (1024, 960), (1024, 5120), (2560, 960)];
+const HEADS: HeadShape = HeadShape { query_heads: 15, kv_heads: 5, head_dim: 64 };
+
+#[derive(Parser)]
+struct Arguments {
+    /// Such as bf16, q4k or kv-f16 [default: all]
+    only: Vec<String>,
+    #[arg(long, value_delimiter = ',', default_value = "1,2,4,8,16,256")]
+    rows: Vec<usize>,
+    #[arg(long)]
+    threads: Option<usize>,
+    #[arg(long)]
+    kernels: Option<InstructionSet>,
+}
+
+struct Lab {
+    isa: Isa,
+    pool: Pool,
+    rows: Vec<usize>,
+    limits: (f64, f64),
+}
+
+impl Lab {
+    fn report(&self, name: &str, rows: usize, seconds: f64, bytes: usize, products: usize) {
+        let (speed, rate) = (bytes as f64 / seconds / 1e9, 2.0 * products as f64 / seconds / 1e9);
+        let (time, of_speed, of_rate) = (1e3 * seconds, 100.0 * speed / self.limits.0, 100.0 * rate / self.limits.1);
+        println!(
+            "{name:7}{rows:4} rows {time:8.1} ms {speed:6.1} GB/s {of_speed:4.0}% {rate:6.0} GFLOP/s {of_rate:4.0}%"
+        );
+    }
+
+    fn matmul(&mut self, name: &str, encoding: Encoding) -> io::Result<()> {
+        let (mut arena, mut matrices, mut scratch) = (Arena::default(), Vec::new(), MatmulScratch::default());
+        for (inputs, outputs) in MATRICES.repeat(LAYERS) {
+            // These bytes are ordinary numbers in every type.
+            let bytes = vec![0x3a; outputs * encoding.bytes_for(inputs)];
+            let packer = Packer { isa: self.isa, pool: &mut self.pool, arena: &mut arena, quantization: None };
+            matrices.push(packer.stacked(&[StoredTensor::new(encoding, outputs, inputs, &bytes)])?);
+        }
+        for rows in self.rows.clone() {
+            // Many rows take long, and don't depend on the weights outgrowing the caches.
+            let matrices = &matrices[..matrices.len() / if rows > 32 { 8 } else { 1 }];
+            let (input, mut output) = (vec![0.5; rows * 2560], vec![0.0; rows * 5120]);
+            let seconds = best_seconds(|| {
+                for matrix in matrices {
+                    let (input, output) = (&input[..rows * matrix.inputs()], &mut output[..rows * matrix.outputs()]);
+                    kernels::matmul(&mut self.pool, &mut scratch, input, matrix, Epilogue::Store, output);
+                }
+            });
+            let weights: usize = matrices.iter().map(|matrix| matrix.inputs() * matrix.outputs()).sum();
+            self.report(name, rows, seconds, encoding.bytes_for(weights), rows * weights);
+        }
+        Ok(())
+    }
+
+    /// The last rows of one sequence of 4,000 tokens.
+    fn attention(&mut self, name: &str, dtype: KvDtype) -> io::Result<()> {
+        const CONTEXT: usize = 4000;
+        let pages: Vec<PageId> = (0..(CONTEXT / PAGE_TOKENS) as PageId).collect();
+        let mut store = KvStore::new(KvShape { dtype, layers: LAYERS, heads: HEADS, pages: pages.len() })?;
+        let (mut qkv, slots) = (vec![0.1; CONTEXT * HEADS.qkv_width()], Vec::from_iter(0..CONTEXT));
+        (0..LAYERS).for_each(|layer| store.write(&mut self.pool, layer, &mut qkv, &slots, None));
+        for rows in self.rows.clone().into_iter().filter(|&rows| rows <= CONTEXT) {
+            let (mut batch, mut scratch) = (Batch::default(), AttentionScratch::default());
+            batch.push(vec![0; rows], CONTEXT - rows, &pages, 0);
+            let (layers, mut output) =
+                (if rows > 32 { LAYERS / 8 } else { LAYERS }, vec![0.0; rows * HEADS.query_width()]);
+            let seconds = best_seconds(|| {
+                for layer in 0..layers {
+                    kernels::attend(
+                        self.isa,
+                        &mut self.pool,
+                        &mut scratch,
+                        &store,
+                        layer,
+                        usize::MAX,
+                        &batch,
+                        &qkv,
+                        &mut output,
+                    );
+                }
+            });
+            let products = 2 * layers * rows * (CONTEXT - rows / 2) * HEADS.query_width();
+            self.report(name, rows, seconds, 2 * layers * CONTEXT * HEADS.kv_width() * dtype.bytes(), products);
+        }
+        Ok(())
+    }
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let Arguments { only, rows, threads, kernels } = Arguments::parse();
+    let isa =
+        kernels.map_or_else(|| Isa::available().next(), Isa::detect).ok_or("this CPU lacks those instructions")?;
+    let mut pool = Pool::new(threads.unwrap_or(std::thread::available_parallelism()?.get()))?;
+    let same_isa = simd::Isa::detect(simd::InstructionSet::from_str(isa.set().name(), false)?);
+    let limits = limits::measure(same_isa.ok_or("this CPU lacks those instructions")?, &mut pool)?;
+    println!(
+        "{}, {} threads: limits of {:.1} GB/s and {:.0} GFLOP/s in f32",
+        isa.set().name(),
+        pool.threads(),
+        limits.0,
+        limits.1
+    );
+
+    let mut lab = Lab { isa, pool, rows, limits };
+    let wanted = |name: &String| only.is_empty() || only.contains(name);
+    let floats = [Dtype::Bf16, Dtype::F16].map(|dtype| (format!("{dtype:?}").to_lowercase(), Encoding::Float(dtype)));
+    let blocks = Quant::ALL.map(|quant| (format!("{quant:?}").to_lowercase(), Encoding::Blocks(quant)));
+    for (name, encoding) in floats.iter().chain(&blocks).filter(|(name, _)| wanted(name)) {
+        lab.matmul(name, *encoding)?;
+    }
+    let caches = [KvDtype::F32, KvDtype::F16].map(|dtype| (format!("kv-f{}", dtype.bits()), dtype));
+    for (name, dtype) in caches.iter().filter(|(name, _)| wanted(name)) {
+        lab.attention(name, *dtype)?;
+    }
+    Ok(())
+}
