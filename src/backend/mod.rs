@@ -4,6 +4,7 @@ mod cpu;
 mod cuda;
 mod staging;
 
+use std::ops::Range;
 use std::time::Duration;
 
 pub use cpu::{CpuBackend, Divergence, DivergenceScratch, HostLogits, InstructionSet, Isa, agrees_with_portable};
@@ -90,10 +91,13 @@ pub trait Backend: Send + 'static {
     fn begin_pass(&mut self, batch: &Batch, rope_frequencies: &Self::Vector);
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
+    /// Normalizes a range of each row's columns in place. `weight` has one value for each of them.
+    fn rms_norm_columns(&mut self, rows: &mut Self::Rows, columns: Range<usize>, weight: &Self::Vector, epsilon: f32);
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
     /// Adds the projection to `residual`.
     fn project_onto(&mut self, input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
+    fn add_rows(&mut self, rows: &mut Self::Rows, addend: &Self::Rows);
     /// Rotates `qkv`, stores its keys and values, and attends each row to its sequence so far.
     fn attend(
         &mut self,

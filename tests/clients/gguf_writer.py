@@ -72,13 +72,14 @@ def write(
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_key_length(head)
-    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-5 if architecture == "olmo2" else 1e-6))
     if config["model_type"] == "mistral":
         writer.add_sliding_window(config["sliding_window"])
     add_rope(writer, config, head)
     add_vocabulary(writer, folder, config["vocab_size"], pre)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
+    tensor_set = gguf.MODEL_ARCH.OLMO2 if architecture == "olmo2" else gguf.MODEL_ARCH.QWEN3
+    names = gguf.get_tensor_name_map(tensor_set, config["num_hidden_layers"])
     for name, values in (tensors or read_tensors(folder)).items():
         if architecture in ("llama", "smollm3") and ("q_proj" in name or "k_proj" in name):
             order = np.arange(len(values)).reshape(-1, 2, head // 2).transpose(0, 2, 1)

@@ -43,7 +43,9 @@ def refusal(model: str, *flags: str) -> str:
     return result.stderr
 
 
-@pytest.mark.parametrize(("family", "pre"), [("llama3", "gpt-2"), ("mistral", None), ("qwen3", "gpt-2")])
+@pytest.mark.parametrize(
+    ("family", "pre"), [("llama3", "gpt-2"), ("mistral", None), ("olmo2", "gpt-2"), ("qwen3", "gpt-2")]
+)
 def test_a_family_matches_transformers(tmp_path: Path, family: str, pre: str | None) -> None:
     ids, logprobs = scored(write(tmp_path / "m.gguf", FAMILIES / family, pre, F32))
     case = EXPECTED["cases"][family]

@@ -1,6 +1,7 @@
 //! The back end's ops on the CPU kernels.
 
 use std::io;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::kernels::{
@@ -13,7 +14,7 @@ use crate::backend::{AttentionOp, Backend, BackendError, CACHE_MEMORY, Result};
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
 
-/// Rows of a cheap op that are worth handing to another thread.
+/// A cheap op hands another thread this many rows at a time.
 const ROWS_PER_TASK: usize = 4;
 
 #[derive(Default)]
@@ -24,7 +25,7 @@ pub struct CpuRows {
 }
 
 impl CpuRows {
-    /// The contents are left over from earlier use.
+    /// Returns the rows, which still hold whatever an earlier use left in them.
     fn reshape(&mut self, rows: usize, width: usize) -> &mut [f32] {
         (self.rows, self.width) = (rows, width);
         if self.buffer.len() < rows * width {
@@ -153,6 +154,14 @@ impl Backend for CpuBackend {
         });
     }
 
+    fn rms_norm_columns(&mut self, rows: &mut CpuRows, columns: Range<usize>, weight: &Vec<f32>, epsilon: f32) {
+        let (isa, width) = (self.isa, rows.width);
+        self.pool.for_chunks(rows.values_mut(), ROWS_PER_TASK * width, |_, rows| {
+            rows.chunks_exact_mut(width)
+                .for_each(|row| kernels::rms_norm(isa, &mut row[columns.clone()], weight, epsilon));
+        });
+    }
+
     fn project(&mut self, input: &CpuRows, weights: &PackedMatrix, out: &mut CpuRows) {
         let out = out.reshape(input.rows, weights.outputs());
         kernels::matmul(&mut self.pool, &mut self.matmul, input.values(), weights, Epilogue::Store, out);
@@ -167,6 +176,10 @@ impl Backend for CpuBackend {
         for row in rows.values_mut().chunks_exact_mut(bias.len()) {
             row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
         }
+    }
+
+    fn add_rows(&mut self, rows: &mut CpuRows, addend: &CpuRows) {
+        rows.values_mut().iter_mut().zip(addend.values()).for_each(|(value, addend)| *value += addend);
     }
 
     fn attend(

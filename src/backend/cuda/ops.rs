@@ -1,5 +1,6 @@
 //! The back end's ops as launches.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::cache::{CudaKvPages, CudaStates, Pass};
@@ -13,7 +14,7 @@ use crate::backend::{AttentionOp, Backend, BackendError, CACHE_MEMORY, DeviceTra
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification, decide_batched};
 use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
 
-/// Left for a step's buffers and for graphs.
+/// This much of the GPU's memory is left for a step's buffers and for graphs.
 const RESERVED_BYTES: usize = 1 << 30;
 
 #[derive(Default)]
@@ -24,7 +25,7 @@ pub struct CudaRows {
 }
 
 impl CudaRows {
-    /// The contents are left over from earlier use.
+    /// Returns the rows' address. They still hold whatever an earlier use left in them.
     fn reshape(&mut self, stream: &mut Stream, rows: usize, width: usize) -> Result<DeviceAddress> {
         (self.rows, self.width) = (0, 0);
         let address = stream.reserve(&mut self.buffer, rows * width)?;
@@ -32,7 +33,7 @@ impl CudaRows {
         Ok(address)
     }
 
-    /// A block for each row, whose size depends only on the width.
+    /// Launches a block for each row. A block's size depends only on the width.
     fn launch_each(&self, stream: &mut Stream, kernel: &str, arguments: &Arguments) {
         stream.launch(kernel, [self.rows, 1, 1], (self.width / 8).next_power_of_two().clamp(64, 512), arguments);
     }
@@ -44,9 +45,9 @@ pub struct CudaLogits(CudaRows);
 pub struct CudaBackend {
     stream: Stream,
     kind: String,
-    /// For rows that are staged to the host.
+    /// Rows that are staged to the host are read with these kernels.
     isa: Isa,
-    /// The first failure of a pass, which its result reports.
+    /// A pass's first failure waits here until its result is asked for.
     fault: Option<BackendError>,
     pass: Pass,
     tokens: Staging<Stream>,
@@ -160,7 +161,16 @@ impl Backend for CudaBackend {
     fn rms_norm(&mut self, input: &CudaRows, weight: &Allocation, epsilon: f32, out: &mut CudaRows) {
         self.op(|Self { stream, .. }| {
             let pointers = [input.buffer.address(), weight.address, out.reshape(stream, input.rows, input.width)?];
-            out.launch_each(stream, "rms_norm", &Arguments::new(&pointers, &[input.width]).float(epsilon));
+            out.launch_each(stream, "rms_norm", &Arguments::new(&pointers, &[input.width, input.width]).float(epsilon));
+            Ok(())
+        });
+    }
+
+    fn rms_norm_columns(&mut self, rows: &mut CudaRows, columns: Range<usize>, weight: &Allocation, epsilon: f32) {
+        self.op(|Self { stream, .. }| {
+            let start = rows.buffer.address().after_words(columns.start);
+            let arguments = Arguments::new(&[start, weight.address, start], &[columns.len(), rows.width]);
+            rows.launch_each(stream, "rms_norm", &arguments.float(epsilon));
             Ok(())
         });
     }
@@ -186,9 +196,17 @@ impl Backend for CudaBackend {
         self.op(|Self { stream, .. }| {
             rows.launch_each(
                 stream,
-                "add_bias",
-                &Arguments::new(&[rows.buffer.address(), bias.address], &[bias.words]),
+                "add_rows",
+                &Arguments::new(&[rows.buffer.address(), bias.address], &[bias.words, 0]),
             );
+            Ok(())
+        });
+    }
+
+    fn add_rows(&mut self, rows: &mut CudaRows, addend: &CudaRows) {
+        self.op(|Self { stream, .. }| {
+            let pointers = [rows.buffer.address(), addend.buffer.address()];
+            rows.launch_each(stream, "add_rows", &Arguments::new(&pointers, &[rows.width, addend.width]));
             Ok(())
         });
     }

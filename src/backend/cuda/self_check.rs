@@ -11,15 +11,15 @@ use crate::tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, PAGE_TO
 
 const HIDDEN: usize = 20;
 const HEADS: HeadShape = HeadShape { query_heads: 2, kv_heads: 1, head_dim: 8 };
-/// The second feeds the tokens of the first in other chunks, and with it uses every variant of the matmul and a graph.
+/// The second chunking feeds the same tokens as the first. Together they use every variant of the matmul and a graph.
 const CHUNKINGS: [&[usize]; 2] = [&[100], &[70, 12, 12, 2, 2, 2]];
 const TOKENS: usize = 100;
-/// Of the last rows.
+/// This many of the last rows go through the head.
 const HEAD_ROWS: usize = 2;
 /// Among the same values of a 16-bit cache, a few are rounded the other way.
 const TOLERANCE: f32 = 5e-3;
 
-/// From -1 to 1, and exact in 16 bits.
+/// Yields values from -1 to 1 that are exact in 16 bits.
 fn values(seed: u64, count: usize) -> impl Iterator<Item = f32> {
     (0..count as u64)
         .map(move |index| f32::from(xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), seed) as i8) / 128.0)
@@ -113,9 +113,11 @@ impl<B: Backend> Sample<B> {
             backend.attend(attention, &batch, second, cache, first);
             backend.project_onto(first, out, residual);
             backend.add_bias(residual, norm);
+            backend.rms_norm_columns(residual, 4..4 + HEADS.head_dim, &head_norms[0], 1e-5);
             backend.project(residual, gated, first);
             backend.project_onto(first, down, residual);
             backend.rms_norm(residual, norm, 1e-5, first);
+            backend.add_rows(first, residual);
             backend.store_states(first, &batch, states);
             backend.load_states(states, batch.head_slots(), first);
             backend.project_logits(first, table, logits);
@@ -132,7 +134,7 @@ fn require(holds: bool, what: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(BackendError::Device(message())) }
 }
 
-/// The device's sampler and the CPU's, on the very same rows.
+/// Holds the device's sampler to the CPU's, on the very same rows.
 fn check_sampler<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout) -> Result<()> {
     let plain = SamplingParams::default;
     let cases = [

@@ -15,7 +15,7 @@ use crate::backend::{DeviceTraffic, Result};
 pub const KERNELS: [&str; 19] = [
     "embed",
     "rms_norm",
-    "add_bias",
+    "add_rows",
     "move_states",
     "join_splits",
     "pick",

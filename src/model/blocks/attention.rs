@@ -12,6 +12,13 @@ use crate::checkpoint::LoadError;
 use crate::model::digest::TensorRole;
 use crate::tensor::HeadShape;
 
+/// The norms of the queries and of the keys, which come before the rotation and share an epsilon.
+pub enum QkNorms<N> {
+    None,
+    EachHead([N; 2]),
+    AllHeads([N; 2]),
+}
+
 pub struct AttentionSpec {
     pub heads: HeadShape,
     /// A row sees this many positions, its own included. Without a window it sees all.
@@ -19,8 +26,7 @@ pub struct AttentionSpec {
     pub rotates: bool,
     /// The modules of the queries, the keys and the values, in that order.
     pub qkv: LinearSpec,
-    /// Norms over each head of the queries and of the keys, before the rotation. They share an epsilon.
-    pub head_norms: Option<[NormSpec; 2]>,
+    pub qk_norms: QkNorms<NormSpec>,
     pub output: LinearSpec,
 }
 
@@ -35,16 +41,23 @@ impl AttentionSpec {
     }
 
     pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<impl Block<B> + use<B>, LoadError> {
-        let mut head_norm = |norm: &NormSpec| norm.load_weight(loader, TensorRole::InnerNorm, self.heads.head_dim);
-        let (head_norms, epsilon) = match &self.head_norms {
-            Some([query, key]) => (Some([head_norm(query)?, head_norm(key)?]), query.epsilon),
-            None => (None, 0.0),
+        let mut load = |norm: &NormSpec, width| norm.load_weight(loader, TensorRole::InnerNorm, width);
+        let (qk_norms, epsilon) = match &self.qk_norms {
+            QkNorms::None => (QkNorms::None, 0.0),
+            QkNorms::EachHead([query, key]) => {
+                (QkNorms::EachHead([load(query, self.heads.head_dim)?, load(key, self.heads.head_dim)?]), query.epsilon)
+            }
+            QkNorms::AllHeads([query, key]) => {
+                let weights = [load(query, self.heads.query_width())?, load(key, self.heads.kv_width())?];
+                (QkNorms::AllHeads(weights), query.epsilon)
+            }
         };
         Ok(Attention {
             place: loader.kv_groups.add_layer(self.heads),
             window: self.window.unwrap_or(usize::MAX),
             rotates: self.rotates,
-            head_norms,
+            heads: self.heads,
+            qk_norms,
             epsilon,
             qkv: self.qkv.load(loader, loader.hidden)?,
             output: self.output.load(loader, self.heads.query_width())?,
@@ -56,7 +69,8 @@ struct Attention<B: Backend> {
     place: KvPlace,
     window: usize,
     rotates: bool,
-    head_norms: Option<[B::Vector; 2]>,
+    heads: HeadShape,
+    qk_norms: QkNorms<B::Vector>,
     epsilon: f32,
     qkv: Linear<B>,
     output: Linear<B>,
@@ -71,8 +85,18 @@ impl<B: Backend> Block<B> for Attention<B> {
         output: Output<B::Rows>,
     ) {
         let &Self { place: KvPlace { group, layer }, window, rotates, epsilon, .. } = self;
-        let op = AttentionOp { layer, window, rotates, head_norms: self.head_norms.as_ref(), epsilon };
         self.qkv.forward(pass.backend, input, Output::Store(qkv));
+        let head_norms = match &self.qk_norms {
+            QkNorms::None => None,
+            QkNorms::EachHead(weights) => Some(weights),
+            QkNorms::AllHeads([query, key]) => {
+                let keys_start = self.heads.query_width();
+                pass.backend.rms_norm_columns(qkv, 0..keys_start, query, epsilon);
+                pass.backend.rms_norm_columns(qkv, keys_start..keys_start + self.heads.kv_width(), key, epsilon);
+                None
+            }
+        };
+        let op = AttentionOp { layer, window, rotates, head_norms, epsilon };
         pass.backend.attend(op, pass.batch, qkv, &mut pass.kv_pages[group], attended);
         self.output.forward(pass.backend, attended, output);
     }

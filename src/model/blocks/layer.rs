@@ -31,8 +31,10 @@ impl MixerSpec {
 
 /// Says where a block's norm sits.
 pub enum NormPlacement<N> {
-    /// It normalizes the block's input.
+    /// The norm treats the block's input.
     Before(N),
+    /// The norm treats the block's output, before that joins the residual stream.
+    After(N),
 }
 
 pub struct SublayerSpec<BlockSpec> {
@@ -48,9 +50,15 @@ pub struct LayerSpec {
 impl LayerSpec {
     /// States the layer's settings that its tensors don't show.
     pub fn identity(&self) -> Value {
-        match &self.mixer.block {
+        let mut identity = match &self.mixer.block {
             MixerSpec::Attention(attention) => attention.identity(),
+        };
+        for (key, norm) in [("mixer_norm", &self.mixer.norm), ("feed_forward_norm", &self.feed_forward.norm)] {
+            if let NormPlacement::After(_) = norm {
+                identity[key] = "after".into();
+            }
         }
+        identity
     }
 
     pub fn cost(&self, hidden: usize) -> RowCost {
@@ -84,6 +92,7 @@ impl NormPlacement<NormSpec> {
     fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<NormPlacement<Norm<B>>, LoadError> {
         Ok(match self {
             Self::Before(norm) => NormPlacement::Before(norm.load(loader)?),
+            Self::After(norm) => NormPlacement::After(norm.load(loader)?),
         })
     }
 }
@@ -107,6 +116,11 @@ impl<B: Backend> Sublayer<B> {
             NormPlacement::Before(norm) => {
                 norm.forward(pass.backend, residual, normed);
                 self.block.forward(pass, normed, scratch, Output::AddTo(residual));
+            }
+            NormPlacement::After(norm) => {
+                self.block.forward(pass, residual, scratch, Output::Store(normed));
+                norm.forward(pass.backend, normed, &mut scratch[0]);
+                pass.backend.add_rows(residual, &scratch[0]);
             }
         }
     }

@@ -9,7 +9,7 @@ mod loader;
 mod mlp;
 mod norm;
 
-pub use attention::AttentionSpec;
+pub use attention::{AttentionSpec, QkNorms};
 pub use block::Pass;
 pub use kv_groups::KvGroups;
 pub use layer::{Activations, FeedForwardSpec, Layer, LayerSpec, MixerSpec, NormPlacement, SublayerSpec};

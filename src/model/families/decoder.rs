@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::model::blocks::{
-    AttentionSpec, FeedForwardSpec, GatedMlpSpec, LayerSpec, LinearSpec, MixerSpec, NormPlacement, NormSpec,
+    AttentionSpec, FeedForwardSpec, GatedMlpSpec, LayerSpec, LinearSpec, MixerSpec, NormPlacement, NormSpec, QkNorms,
     SublayerSpec,
 };
 use crate::model::config::{Config, ConfigError, Result};
@@ -91,7 +91,7 @@ impl LayerParts {
             window,
             rotates: true,
             qkv: self.linear(&qkv, biases != Biases::None),
-            head_norms: None,
+            qk_norms: QkNorms::None,
             output: self.linear(&[("self_attn.o_proj", self.hidden)], biases == Biases::All),
         }
     }

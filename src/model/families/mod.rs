@@ -4,6 +4,7 @@ mod decoder;
 mod family;
 mod llama;
 mod mistral;
+mod olmo2;
 mod qwen2;
 mod qwen3;
 mod smollm3;
@@ -17,7 +18,8 @@ use super::config::{Config, ConfigError};
 use super::spec::ModelSpec;
 use crate::checkpoint::{Checkpoint, GgufArchitecture, LoadError, Weights};
 
-const FAMILIES: &[Family] = &[llama::FAMILY, mistral::FAMILY, qwen2::FAMILY, qwen3::FAMILY, smollm3::FAMILY];
+const FAMILIES: &[Family] =
+    &[llama::FAMILY, mistral::FAMILY, olmo2::FAMILY, qwen2::FAMILY, qwen3::FAMILY, smollm3::FAMILY];
 
 const CONFIG_FILE: &str = "config.json";
 

@@ -4,7 +4,7 @@ use super::decoder::{self, Biases, Defaults, PRE_NORM_NAMES, PROJECTION_NAMES, Q
 use super::family::Family;
 use super::qwen2;
 use crate::checkpoint::{GgufArchitecture, GgufTensors};
-use crate::model::blocks::AttentionSpec;
+use crate::model::blocks::{AttentionSpec, QkNorms};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
@@ -23,6 +23,6 @@ fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;
     decoder::describe(config, Defaults { head_dim: Some(128), ..Defaults::default() }, |layer| {
         let attention = layer.attention(biases, qwen2::window(config, layer.index)?);
-        Ok(layer.pre_norm_layer(AttentionSpec { head_norms: Some(layer.qk_norms()), ..attention }))
+        Ok(layer.pre_norm_layer(AttentionSpec { qk_norms: QkNorms::EachHead(layer.qk_norms()), ..attention }))
     })
 }

@@ -1,9 +1,10 @@
 // Ops that take one row at a time, each in a block.
 
+// The input and the output may be the same memory. Their rows are `stride` apart.
 struct NormArguments {
     const float *input, *weight;
     float *output;
-    u32 width;
+    u32 width, stride;
     float epsilon;
 };
 
@@ -12,21 +13,23 @@ DEVICE float inverse_root_mean(double squares, u32 count, float epsilon) {
 }
 
 KERNEL(rms_norm, NormArguments, 512) {
-    const float *input = a.input + (u64)blockIdx.x * a.width;
+    const float *input = a.input + (u64)blockIdx.x * a.stride;
     double squares = 0;
     FOR_EACH_IN_BLOCK(index, a.width) squares += (double)(input[index] * input[index]);
     const float scale = inverse_root_mean(across_block(squares, Sum()), a.width, a.epsilon);
-    FOR_EACH_IN_BLOCK(index, a.width) a.output[(u64)blockIdx.x * a.width + index] = input[index] * scale * a.weight[index];
+    FOR_EACH_IN_BLOCK(index, a.width) a.output[(u64)blockIdx.x * a.stride + index] = input[index] * scale * a.weight[index];
 }
 
-struct BiasArguments {
+// With an `addend_stride` of zero, every row gets the same addend, which is a bias.
+struct AddArguments {
     float *rows;
-    const float *bias;
-    u32 width;
+    const float *addend;
+    u32 width, addend_stride;
 };
 
-KERNEL(add_bias, BiasArguments, 512) {
-    FOR_EACH_IN_BLOCK(index, a.width) a.rows[(u64)blockIdx.x * a.width + index] += a.bias[index];
+KERNEL(add_rows, AddArguments, 512) {
+    const float *addend = a.addend + (u64)blockIdx.x * a.addend_stride;
+    FOR_EACH_IN_BLOCK(index, a.width) a.rows[(u64)blockIdx.x * a.width + index] += addend[index];
 }
 
 struct StateArguments {
@@ -35,7 +38,7 @@ struct StateArguments {
     u32 width, stores;
 };
 
-// Between a batch's rows and the final states that the cache keeps.
+// Copies between a batch's rows and the final states that the cache keeps.
 KERNEL(move_states, StateArguments, 512) {
     float *row = a.rows + (u64)blockIdx.x * a.width, *state = a.states + (u64)a.slots[blockIdx.x] * a.width;
     FOR_EACH_IN_BLOCK(index, a.width) {

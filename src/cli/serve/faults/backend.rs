@@ -1,5 +1,6 @@
 //! A back end that fails on cue, when a step holds one of a few tokens.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::backend::{AttentionOp, Backend, BackendError, CpuBackend, HostLogits, Result};
@@ -56,6 +57,8 @@ impl Backend for Faulty {
         fn project(input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
         fn project_onto(input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
         fn add_bias(rows: &mut Self::Rows, bias: &Self::Vector);
+        fn add_rows(rows: &mut Self::Rows, addend: &Self::Rows);
+        fn rms_norm_columns(rows: &mut Self::Rows, columns: Range<usize>, weight: &Self::Vector, epsilon: f32);
         fn store_states(rows: &Self::Rows, batch: &Batch, states: &mut Self::States);
         fn load_states(states: &Self::States, slots: &[usize], out: &mut Self::Rows);
         fn project_logits(input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
