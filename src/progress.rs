@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// The bar disappears when this is dropped.
+/// A progress display, whose bar disappears when it is dropped.
 pub struct Progress {
     bar: ProgressBar,
     tenths_logged: AtomicU64,

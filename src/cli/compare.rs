@@ -72,7 +72,7 @@ fn run_on<B: Backend>(
     arguments: &CompareArguments,
     backend: fn(&ComputeArguments) -> Result<B, Error>,
 ) -> Result<(), Error> {
-    // A mistake in the file shows before any download.
+    // The corpus is opened first, so that a mistake in it is reported before any model is downloaded.
     let corpus = Corpus::open(&arguments.input, arguments.input_format)?;
     let is_remote = ["http://", "https://"].iter().any(|scheme| arguments.candidate.starts_with(scheme));
     // Both sides have an f32 cache unless the candidate is given another, on any device.

@@ -39,7 +39,7 @@ impl ComputeArguments {
         self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
-    /// The fastest set of those allowed that gives the portable kernels' bits here.
+    /// Returns the fastest allowed instruction set whose kernels give the same bits as the portable ones on this CPU.
     pub fn isa(&self) -> Result<Isa, Error> {
         if let Some(&isa) = self.checked_isa.get() {
             return Ok(isa);

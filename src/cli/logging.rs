@@ -1,4 +1,4 @@
-//! Logs, on standard error.
+//! Sets up logging to standard error.
 
 use std::io::IsTerminal;
 
@@ -20,14 +20,14 @@ pub fn init(format: LogFormat) {
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     // Reporting a closed standard error to standard error would panic.
     let logs = logs.log_internal_errors(false);
-    // Below their warnings, libraries log what passes through them, which includes prompts.
+    // Libraries are capped at warnings, because their lower levels log the data that they handle, prompts included.
     let ceiling = Targets::new().with_default(Level::WARN).with_target("verirow", Level::TRACE);
     match format {
         LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).finish().with(ceiling).init(),
         LogFormat::Json => logs.json().flatten_event(true).finish().with(ceiling).init(),
     }
     std::panic::set_hook(Box::new(|panic| {
-        // A formatted message may quote a prompt.
+        // Only a panic's literal message is logged, because a formatted one may quote a prompt.
         let cause = panic.payload().downcast_ref::<&str>();
         tracing::error!(location = panic.location().map(ToString::to_string), cause, "panic");
     }));

@@ -67,13 +67,13 @@ pub fn run() -> ExitCode {
     )
 }
 
-/// A usage error with its tips, but without the usage.
+/// Returns a usage error and its tips on one line, without the usage text.
 fn one_line(message: &str) -> String {
     let cause = message.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
     cause.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ")
 }
 
-/// A parser of counts whose error states the range.
+/// Returns a parser of counts whose error states the range.
 fn count(least: u64, most: u64) -> clap::builder::RangedU64ValueParser<usize> {
     clap::builder::RangedU64ValueParser::new().range(least..=most)
 }

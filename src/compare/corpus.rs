@@ -23,7 +23,7 @@ enum Content {
 }
 
 pub struct Text {
-    /// From 1.
+    /// The text's line number in the file, counted from 1.
     pub line: usize,
     content: Content,
 }
@@ -34,7 +34,7 @@ pub struct Corpus {
 }
 
 impl Corpus {
-    /// Reads the whole file once, to find its mistakes.
+    /// Opens a corpus, and reads the whole file once to find any mistakes in it.
     pub fn open(path: &Path, format: Option<InputFormat>) -> Result<Self, Error> {
         let mut corpus = Self { path: path.to_owned(), format: InputFormat::Text };
         if !path.metadata().map_err(|error| corpus.error(error))?.is_file() {
@@ -58,7 +58,7 @@ impl Corpus {
         self.error(format!("line {line}: {cause}"))
     }
 
-    /// Those that aren't blank, with their numbers. They end in LF, CRLF or CR.
+    /// Yields the lines that aren't blank, with their numbers. A line may end in LF, CRLF or CR.
     fn lines(&self) -> Result<impl Iterator<Item = Result<(usize, String), Error>>, Error> {
         let reader = BufReader::new(File::open(&self.path).map_err(|error| self.error(error))?);
         let lines = reader.split(b'\n').flat_map(|bytes| match bytes {
@@ -72,7 +72,7 @@ impl Corpus {
             let text =
                 String::from_utf8(bytes.map_err(|error| self.error(error))?).ok().filter(|text| !text.contains('\0'));
             let text = text.ok_or_else(|| self.line_error(number, "it is not UTF-8 text; save the file as UTF-8"))?;
-            // Files that were joined have a mark at the start of each part.
+            // Concatenated files may have a byte order mark at the start of each part.
             Ok((number, text.trim_start_matches('\u{feff}').to_owned()))
         };
         Ok((1..).zip(lines).map(decode).filter(|line| !line.as_ref().is_ok_and(|(_, text)| text.trim().is_empty())))

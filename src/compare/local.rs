@@ -9,9 +9,10 @@ use crate::engine::{Engine, EngineOptions, GenerationRequest, Loaded, ValidReque
 pub struct LocalModel<B: Backend>(pub Engine<B>);
 
 impl<B: Backend> LocalModel<B> {
-    /// Each step but a text's last feeds `step_rows` positions, so that two models can go through a text together.
+    /// Starts an engine in which each step but a text's last feeds `step_rows` positions, so that two models can go
+    /// through a text together.
     pub fn new(loaded: Loaded<B>, step_rows: usize) -> Self {
-        // A position that came from the prefix cache would have no row.
+        // The prefix cache is off, because a cached position would get no row of logits.
         let options = EngineOptions {
             token_budget: step_rows,
             shared_token_budget: step_rows,
@@ -27,7 +28,7 @@ impl<B: Backend> LocalModel<B> {
         Ok(())
     }
 
-    /// Returns the count of the text's next positions and their rows, or `None` at its end.
+    /// Runs a step, and returns how many positions it fed and their logits, or `None` at the end of the text.
     pub fn next_rows(&mut self) -> Result<Option<(usize, HostLogits<'_>)>, Error> {
         let Some(output) = self.0.step()? else { return Ok(None) };
         Ok(Some((output.rows(), self.0.executor.host_logits()?)))

@@ -43,7 +43,7 @@ fn local_name(ModelInfo { source, precision, .. }: &ModelInfo) -> String {
     if *precision == Precision::default() { source.clone() } else { format!("{source} ({})", precision.label()) }
 }
 
-/// Starts the local models' engines, with steps that both have room for.
+/// Starts the local models' engines, with a step size that both have room for.
 fn start<B: Backend>(
     reference: Loaded<B>,
     candidate: Candidate<Loaded<B>>,
@@ -58,7 +58,8 @@ fn start<B: Backend>(
     }
 }
 
-/// Writes its three files into `folder`. Memory depends on the longest line, not on the number of lines.
+/// Runs the comparison, and writes its three files into `folder`. Memory use depends on the longest line, not on the
+/// number of lines.
 pub fn run<B: Backend>(
     reference: Loaded<B>,
     candidate: Candidate<Loaded<B>>,
@@ -111,7 +112,7 @@ pub fn run<B: Backend>(
     output.finish()
 }
 
-/// Calls `each` with the index of every token but the first.
+/// Scores `tokens` with both models, and calls `each` with the index and divergence of every token but the first.
 fn compare_window<B: Backend>(
     reference: &mut LocalModel<B>,
     candidate: &mut Candidate<LocalModel<B>>,

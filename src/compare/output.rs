@@ -25,7 +25,8 @@ pub struct Output {
     text: Utf8Stream,
 }
 
-/// Files take their names only once all are whole, so a run that fails leaves an earlier one's results as they were.
+/// Returns the temporary path of an output file. Files take their real names only once all are whole, so a run that
+/// fails leaves an earlier run's results as they were.
 fn unfinished(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}.partial"))
 }
@@ -48,7 +49,7 @@ impl Output {
         })
     }
 
-    /// The result for `tokens[position]`, of the text on `line`. A text's positions come in order from 1.
+    /// Records the result for `tokens[position]` of the text on `line`. A text's positions must come in order from 1.
     pub fn push(&mut self, line: usize, tokens: &[u32], position: usize, divergence: Divergence) -> Result<(), Error> {
         if position == 1 {
             self.text.finish();

@@ -9,7 +9,7 @@ use super::plots;
 use super::summary::{Histogram, Summary, figure};
 use crate::text::TokenBytes;
 
-/// The KL from which each shade but the first applies.
+/// A token is shaded one step darker for each of these thresholds that its KL divergence reaches.
 const SHADES: [f64; 5] = [0.0001, 0.001, 0.01, 0.1, 1.0];
 
 pub fn render(

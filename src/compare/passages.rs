@@ -8,7 +8,7 @@ const SHOWN_TOKENS: usize = 20_000;
 
 pub struct ShownToken {
     pub text: String,
-    /// None for a text's first token.
+    /// A text's first token has no divergence, because nothing predicts it.
     pub divergence: Option<Divergence>,
 }
 
@@ -27,7 +27,7 @@ impl Passage {
 
 #[derive(Default)]
 pub struct Passages {
-    /// In the corpus's order; the last one is still open.
+    /// The passages are in the corpus's order, and the last one is still being filled.
     pub kept: Vec<Passage>,
     pub some_dropped: bool,
     shown_tokens: usize,
@@ -52,7 +52,7 @@ impl Passages {
 
     /// Drops the least divergent passages until the rest fit.
     pub fn trim(&mut self) {
-        // The bits of a float that isn't negative sort as it does.
+        // The bits of a non-negative float sort in the same order as its value.
         self.kept.sort_by_cached_key(|passage| std::cmp::Reverse(passage.mean_kl().to_bits()));
         while self.shown_tokens > SHOWN_TOKENS {
             self.shown_tokens -= self.kept.pop().expect("the tokens are in passages").tokens.len();

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::summary::{Flips, Histogram};
 
-/// KL is shown by decade, from below this power of ten.
+/// The KL plot has a bar for each decade, and its first bar holds all values below this power of ten.
 const LOWEST_DECADE: i32 = -7;
 const DECADES: usize = 9;
 
@@ -12,7 +12,7 @@ const DECADES: usize = 9;
 pub struct Bar {
     label: String,
     value: String,
-    /// Of the plot's height, 0 to 100.
+    /// The bar's height as a percentage of the plot's.
     percent: f64,
 }
 
@@ -24,7 +24,7 @@ fn bars(values: Vec<(String, String, f64)>) -> Vec<Bar> {
         .collect()
 }
 
-/// How many tokens fall in each decade of KL.
+/// Returns bars that count the tokens in each decade of KL.
 pub fn kl_by_decade(kl: &Histogram) -> Vec<Bar> {
     let mut counts = [0; DECADES];
     for (value, count) in kl.values() {
@@ -38,7 +38,7 @@ pub fn kl_by_decade(kl: &Histogram) -> Vec<Bar> {
     bars(counts.iter().enumerate().map(|(index, &count)| (label(index), count.to_string(), count as f64)).collect())
 }
 
-/// The share of tokens whose top choice flips, in each band of margin.
+/// Returns bars for the share of tokens whose top-1 choice flips, in each band of the reference's margin.
 pub fn flip_rates(bands: &[Flips]) -> Vec<Bar> {
     let rate = |band: &Flips| band.flips as f64 / band.tokens.max(1) as f64;
     bars(bands.iter().map(|band| (band.label(), format!("{}/{}", band.flips, band.tokens), rate(band))).collect())

@@ -11,16 +11,16 @@ use super::Error;
 use crate::engine::ModelInfo;
 
 const TIMEOUT: Duration = Duration::from_secs(1800);
-/// A server with another tokenizer reads other text out of these tokens.
+/// The remote server is asked to echo this text's token ids. With another tokenizer, it would give other text.
 const PROBE: &str = "The quick brown fox, aged 1,234, jumps over the lazy dog's kennel:\n  naïve_code(λ) == \"日本語\"";
 
 pub struct RemoteModel {
     agent: Agent,
-    /// Without `/v1`.
+    /// The server's base URL, without `/v1`.
     url: String,
     api_key: Option<String>,
     model: String,
-    /// For servers that name tokens by their text.
+    /// Maps a token's text to its id, for servers that name tokens by their text.
     ids_by_label: HashMap<String, u32>,
     vocabulary: usize,
     pub(super) top_k: usize,
@@ -55,7 +55,7 @@ impl RemoteModel {
         remote.model =
             model.or(entry["id"].as_str().map(str::to_owned)).ok_or_else(|| remote.error("it lists no model"))?;
         if let Some(length) = entry["max_model_len"].as_u64() {
-            // One place goes to the token that has to be generated.
+            // One position of the context is left for the token that each request has to generate.
             remote.context = (length as usize).saturating_sub(1).max(2);
         }
 
@@ -99,7 +99,8 @@ impl RemoteModel {
         }
     }
 
-    /// For each token but the first: the ids that the server lists at its place, itself included, with their logprobs.
+    /// Returns, for each token but the first, the ids and logprobs that the server lists at its position, the token's
+    /// own included.
     pub(super) fn score(&self, tokens: &[u32]) -> Result<Vec<Vec<(u32, f64)>>, Error> {
         let request = json!({
             "model": self.model, "prompt": tokens, "echo": true, "max_tokens": 1, "temperature": 0,
@@ -116,7 +117,7 @@ impl RemoteModel {
                 .as_f64()
                 .ok_or_else(|| self.error(format!("token {index} has no logprob")))?;
             let top = logprobs["top_logprobs"][index].as_object().into_iter().flatten();
-            // A name that isn't known is left out, which only loosens the bound.
+            // A token whose name isn't known is left out, which only loosens the lower bound on KL.
             let others = top.filter_map(|(name, logprob)| Some((self.id_of(name)?, logprob.as_f64()?)));
             let mut row: Vec<_> = std::iter::once((tokens[index], own)).chain(others).collect();
             row.sort_by_key(|(id, _)| *id);

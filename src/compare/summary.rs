@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::backend::Divergence;
 
 const FORMAT_VERSION: u32 = 1;
-/// Percentiles are within about 1% of the exact ones.
+/// With this many histogram buckets in a decade, percentiles are within about 1% of the exact ones.
 const BUCKETS_PER_DECADE: f64 = 128.0;
 const MARGIN_EDGES: [f64; 7] = [0.0, 0.01, 0.1, 0.5, 1.0, 2.0, 5.0];
 
@@ -17,11 +17,11 @@ pub struct Setup {
     pub reference: String,
     pub candidate: String,
     pub window: usize,
-    /// Set if KL is a lower bound from this many alternatives.
+    /// If this is set, KL is only a lower bound, computed from this many alternatives for each token.
     pub kl_top_k: Option<usize>,
 }
 
-/// Of values that aren't negative, in buckets of equal ratio.
+/// A histogram of non-negative values, with logarithmically spaced buckets.
 #[derive(Default)]
 pub struct Histogram {
     zeros: u64,
@@ -38,7 +38,7 @@ impl Histogram {
         (self.count, self.sum, self.max) = (self.count + 1, self.sum + value, self.max.max(value));
     }
 
-    /// Each bucket's middle and count, rising.
+    /// Yields each bucket's middle value and count, in ascending order.
     pub fn values(&self) -> impl Iterator<Item = (f64, u64)> {
         let middle = |bucket: i32| 10_f64.powf((f64::from(bucket) + 0.5) / BUCKETS_PER_DECADE).min(self.max);
         std::iter::once((0.0, self.zeros))
@@ -108,7 +108,7 @@ impl Tally {
         *flips += u64::from(best_ids[0] != best_ids[1]);
     }
 
-    /// After at least one token.
+    /// Returns the statistics of the tokens so far, of which there must be at least one.
     pub fn summary(&self, setup: Setup) -> Summary {
         let tokens = self.kl.count;
         let [reference_perplexity, candidate_perplexity] =
@@ -149,7 +149,7 @@ pub struct Summary {
     pub flips_by_margin: Vec<Flips>,
 }
 
-/// Three significant digits, and a plain zero only for zero.
+/// Formats `value` with three significant digits. Only an exact zero is written as a plain `0`.
 pub fn figure(value: f64) -> String {
     match value.abs() {
         0.0 => "0".to_owned(),
@@ -159,7 +159,7 @@ pub fn figure(value: f64) -> String {
 }
 
 impl Summary {
-    /// Labels and values, for a terminal or a page.
+    /// Returns the summary as pairs of a label and a value, for the terminal or the report.
     pub fn facts(&self) -> Vec<(String, String)> {
         let spread = |Spread { mean, p50, p90, p99, p999, max }: &Spread| {
             let named = [("mean", mean), ("median", p50), ("p90", p90), ("p99", p99), ("p99.9", p999), ("max", max)];

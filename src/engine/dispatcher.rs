@@ -23,7 +23,7 @@ impl Dispatcher {
         Self { scheduler, unstarted: HashMap::new(), ended: Vec::new() }
     }
 
-    /// The request's choices take the ids from `first` on.
+    /// Queues one sequence for each of the request's choices, with consecutive ids from `first` on.
     pub fn submit(&mut self, first: SequenceId, request: &Arc<ValidRequest>) {
         for choice in 0..request.choices() {
             let id = first.of_choice(choice);
@@ -40,7 +40,7 @@ impl Dispatcher {
         }
     }
 
-    /// Returns `None` if there is nothing to do.
+    /// Plans the next step, or returns `None` if there is nothing to do.
     pub fn next_step(&mut self) -> Option<StepInput> {
         let plan = self.scheduler.plan()?;
         let start = |&(id, cached_tokens): &(SequenceId, usize)| {

@@ -21,7 +21,7 @@ pub struct EngineOptions {
     /// The most rows while several tenants have sequences and one of them is decoding.
     pub shared_token_budget: usize,
     pub prefix_cache: bool,
-    /// `None` turns speculation off.
+    /// Says how long drafts are. `None` turns speculation off.
     pub draft_sizing: Option<DraftSizing>,
 }
 

@@ -13,7 +13,7 @@ use crate::backend::{self, Backend};
 use crate::sampling::RowLayout;
 
 const FORMAT_VERSION: u32 = 1;
-/// Fixed, so that the row count can be rewritten in place.
+/// The header has a fixed size, so that its row count can be rewritten in place.
 const HEADER_BYTES: usize = 128;
 
 pub struct LogitDump {
@@ -23,7 +23,8 @@ pub struct LogitDump {
 }
 
 impl LogitDump {
-    /// Writes the rows of the step that the executor just ran. A sequence whose dump can't be written fails, and no other.
+    /// Writes the rows of the step that the executor just ran. If a sequence's dump can't be written, only that
+    /// sequence fails.
     pub fn write_step<B: Backend>(&self, executor: &mut Executor<B>, output: &mut StepOutput) -> backend::Result<()> {
         let (logits, states) = executor.host_logits_and_sequences()?;
         for sequence in &mut output.sequences {

@@ -5,12 +5,12 @@
 pub struct SequenceId(pub u64);
 
 impl SequenceId {
-    /// A request's choices have consecutive ids, of which this is the first.
+    /// Returns the id of a request's choice, given that of its first. A request's choices have consecutive ids.
     pub fn of_choice(self, choice: usize) -> Self {
         Self(self.0 + choice as u64)
     }
 }
 
-/// Tenants get fair shares of each step, and never share what is cached.
+/// Names a tenant. Tenants get fair shares of each step, and never share what is cached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TenantId(pub u32);

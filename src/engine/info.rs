@@ -7,7 +7,7 @@ use crate::model::{GenerationDefaults, Precision};
 use crate::text::{ChatTemplate, Tokenizer};
 
 pub struct ModelInfo {
-    /// The Hub id or path.
+    /// The Hub id or path that the model was loaded from.
     pub source: String,
     pub tokenizer: Arc<Tokenizer>,
     pub template: Option<ChatTemplate>,
@@ -16,6 +16,6 @@ pub struct ModelInfo {
     pub precision: Precision,
     /// At this position a row costs twice as much as the first.
     pub doubling_position: usize,
-    /// Names everything that the bits of a reply depend on.
+    /// The fingerprint identifies everything that the bits of a reply depend on.
     pub fingerprint: String,
 }

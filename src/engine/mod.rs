@@ -1,7 +1,7 @@
 //! The synchronous core: requests in, tokens and logprobs out. It knows no sockets, actors, accounts or metrics.
 //!
-//! An [`Engine`] is a [`Dispatcher`], which plans steps, and an [`Executor`], which runs them. Offline commands and tests
-//! call [`Engine::step`]; the server takes the two apart and drives each from a thread of its own.
+//! An [`Engine`] is a [`Dispatcher`], which plans steps, and an [`Executor`], which runs them. Offline commands and
+//! tests call [`Engine::step`]; the server takes the two apart and drives each from a thread of its own.
 
 mod cache;
 mod dispatcher;

@@ -8,7 +8,7 @@ use crate::model::{Activations, ModelCache, Network};
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::Batch;
 
-/// Prompt rows go through the head in tiles of at most so many bytes of logits, and so many rows.
+/// Prompt rows go through the output head in tiles, which these limits bound in bytes of logits and in rows.
 const PROMPT_TILE_BYTES: usize = 16 << 20;
 const PROMPT_TILE_ROWS: usize = 48;
 
@@ -67,7 +67,7 @@ impl<B: Backend> ModelRunner<B> {
         self.device.backend.stage(&self.device.logits, self.network.layout)
     }
 
-    /// Scores the positions in `slots`, which this step or an earlier one computed. Row i belongs to slot i.
+    /// Scores the positions in `slots`, which this step or an earlier one computed. `rows[i]` belongs to `slots[i]`.
     pub(super) fn score_prompt(&mut self, slots: &[usize], rows: &mut [PromptRow]) -> backend::Result<Duration> {
         assert!(slots.len() <= self.prompt_tile_rows());
         let Device { backend, activations, .. } = &mut self.device;
@@ -75,7 +75,7 @@ impl<B: Backend> ModelRunner<B> {
         backend.score(&self.prompt_logits, self.network.layout, rows)
     }
 
-    /// See [`CacheStore::push_draft_rows`].
+    /// Adds the draft model's next rows to `batch`; see [`CacheStore::push_draft_rows`].
     pub(super) fn push_draft_rows(
         &mut self,
         sequence: CachedSequence,

@@ -1,4 +1,4 @@
-//! The engine alone, on the calling thread and with no runtime, against what transformers computed.
+//! Tests the engine alone, on the calling thread and with no runtime, against what transformers computed.
 
 use std::sync::Arc;
 

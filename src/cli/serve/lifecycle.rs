@@ -14,7 +14,7 @@ use crate::server::Runtime;
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
-/// For requests that were failed to hear of it.
+/// Requests that a shutdown fails get this long to send their errors to their clients.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,7 +61,8 @@ pub fn reload_tenants(arguments: &ServeArguments, runtime: &Runtime) {
     runtime.metrics.server.tenants_file_ok.set(u8::from(is_ok));
 }
 
-/// Serves until a signal or the engine's end. Only the first is a success.
+/// Serves until a stop signal comes, which is a success, or until the engine or the HTTP server stops, which is an
+/// error.
 pub async fn supervise(
     server: Server,
     runtime: &Runtime,

@@ -24,7 +24,7 @@ use crate::server::{
 use crate::tensor::PAGE_TOKENS;
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
-    // What can fail at once does so before any download.
+    // The flags and the tenants file are checked first, so that a mistake is reported before any download.
     let (options, tenants) = (arguments.load_options()?, arguments.tenant_specs()?);
     match arguments.compute.device {
         Device::Cpu => run_on(&arguments, (arguments.compute.cpu_backend()?, options), tenants),
@@ -107,7 +107,7 @@ async fn serve<B: Backend>(
     lifecycle::supervise(server, &runtime, arguments, signals).await
 }
 
-/// On a thread of its own, so that a signal is heard during a download.
+/// Loads the model on a thread of its own, so that a signal can still be handled during a download.
 async fn load<B: Backend>(arguments: &ServeArguments, backend: B, options: LoadOptions) -> Result<Loaded<B>, Error> {
     let (start, name) = (Instant::now(), arguments.model.clone());
     let (sender, loaded) = tokio::sync::oneshot::channel();

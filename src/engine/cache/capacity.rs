@@ -1,12 +1,12 @@
-//! How long a context and how large a KV cache to serve.
+//! Chooses the context length and the size of the KV cache.
 
 use crate::tensor::PAGE_TOKENS;
 
-/// By default the cache may take this share of the memory that the weights leave...
+/// By default the cache may take the memory that the weights leave, divided by this number.
 const DEFAULT_MEMORY_SHARE: usize = 4;
-/// ...or up to this share, if one full context needs it...
+/// If one full context needs more than the default share of memory, the divisor may fall to this number.
 const LONG_CONTEXT_MEMORY_SHARE: usize = 2;
-/// ...and never more than this many full contexts.
+/// By default the cache never holds more than this many full contexts.
 const DEFAULT_CONTEXTS: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,7 +35,8 @@ pub enum CapacityError {
 }
 
 impl CapacityRequest {
-    /// `affordable_tokens` would fill all the memory that the weights leave.
+    /// Fills in the defaults and checks the sizes. A cache of `affordable_tokens` would fill all the memory that the
+    /// weights leave.
     pub fn resolve(self, model_positions: usize, affordable_tokens: usize) -> Result<Capacity, CapacityError> {
         let context = self.max_model_len.unwrap_or(model_positions);
         if context > model_positions {

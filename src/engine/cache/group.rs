@@ -1,4 +1,4 @@
-//! The seam between the cache and each kind of layer.
+//! The interface between the cache and each kind of layer.
 
 use super::pool::PagePool;
 use super::prefix::PageDigest;
@@ -20,14 +20,14 @@ pub trait Group: Send {
     fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize;
     /// Counts the unheld pages that it takes to resume after `prefix` and have room for `positions`.
     fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], positions: usize) -> usize;
-    /// Takes hold of what is cached for `prefix`, which must be resumable.
+    /// Makes the sequence a holder of what is cached for `prefix`, which must be resumable.
     fn resume(&self, pool: &mut PagePool, placement: &mut Placement, prefix: &[PageDigest]);
     /// Makes room for up to `positions`, and returns how many there is room for.
     fn reserve(&self, pool: &mut PagePool, placement: &mut Placement, tenant: TenantId, positions: usize) -> usize;
     /// Offers the pages of `prefix` from `first_new` on to later sequences. They won't be written again.
     fn publish(&self, pool: &mut PagePool, placement: &Placement, prefix: &[PageDigest], first_new: usize);
-    /// Gives up all that the first `positions` don't need.
+    /// Releases all the memory that the first `positions` don't need.
     fn truncate(&self, pool: &mut PagePool, placement: &mut Placement, positions: usize);
-    /// Counts the pages that nobody would hold any more if the sequence let go.
+    /// Counts the pages that no other sequence holds.
     fn unshared_pages(&self, pool: &PagePool, placement: &Placement) -> usize;
 }

@@ -9,13 +9,13 @@ use super::prefix::{CacheScope, PageDigest, PrefixDigests};
 use crate::engine::ids::{SequenceId, TenantId};
 use crate::tensor::PAGE_TOKENS;
 
-/// Answers how much of a sequence's tokens need not be computed.
+/// Describes how much of a sequence is in the prefix cache, and so need not be computed.
 #[derive(Debug, PartialEq)]
 pub struct Resumable {
     pub tokens: usize,
     /// Resuming takes this many pages that nobody holds, with room for the rest of the tokens.
     pub pages_needed: usize,
-    /// The step that is being planned computes the next page for another sequence.
+    /// True if the step being planned computes this prefix's next page for another sequence.
     pub grows_this_step: bool,
 }
 
@@ -23,7 +23,7 @@ struct Entry {
     tenant: TenantId,
     digests: PrefixDigests,
     placement: Placement,
-    /// The placement holds what the layers made of this many positions.
+    /// The placement holds the layers' results for this many positions.
     computed: usize,
     /// The placement has room for this many positions.
     reserved: usize,
@@ -92,7 +92,7 @@ impl Cache {
         room
     }
 
-    /// Keeps what was computed for the first `computed` of `tokens`, and drops the rows of refused drafts after them.
+    /// Keeps what was computed for the first `computed` of `tokens`, and drops the rows of rejected drafts after them.
     pub fn keep(&mut self, id: SequenceId, tokens: &[u32], computed: usize) {
         let entry = entry_mut(&mut self.entries, id);
         assert!(computed <= entry.reserved);
@@ -109,7 +109,7 @@ impl Cache {
         (entry.computed, entry.reserved) = (computed, entry.reserved.min(tokens.len()));
     }
 
-    /// Lets go of all that a sequence holds. It may be resumed later.
+    /// Releases all the pages that a sequence holds. The sequence may be resumed later.
     pub fn release(&mut self, id: SequenceId) {
         let entry = entry_mut(&mut self.entries, id);
         self.groups.iter().for_each(|group| group.truncate(&mut self.pool, &mut entry.placement, 0));
@@ -135,7 +135,7 @@ impl Cache {
         self.groups.iter().map(|group| group.unshared_pages(&self.pool, self.placement(id))).sum()
     }
 
-    /// The pool answers for the counts of pages, and can't be changed from outside.
+    /// Lends the pool read-only, for its counts of pages.
     pub fn pool(&self) -> &PagePool {
         &self.pool
     }

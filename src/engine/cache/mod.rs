@@ -1,8 +1,9 @@
 //! Owns all that outlives a step: pages, prefix hashes, final states, remembered scores and a draft model's context.
 //!
-//! It has two halves, since the scheduler holds no tensors. [`Cache`] says which pages a sequence has: the scheduler asks it
-//! how much of a prefix can be resumed, and tells it how many tokens to keep. [`CacheStore`] holds what is in those pages,
-//! on the executor's thread. A [`Placement`] passes from the first to the second in each step's plan.
+//! The cache has two halves, since the scheduler holds no tensors. [`Cache`] says which pages a sequence has: the
+//! scheduler asks it how much of a prefix can be resumed, and tells it how many tokens to keep. [`CacheStore`] holds
+//! what is in those pages, on the executor's thread. A [`Placement`] passes from the first to the second in each step's
+//! plan.
 
 mod capacity;
 mod draft;

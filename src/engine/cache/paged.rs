@@ -39,7 +39,7 @@ impl Group for PagedGroup {
         placement.pages.iter().zip(prefix).skip(first_new).for_each(|(&page, &digest)| pool.publish(page, digest));
     }
 
-    /// The last page goes first, so that a prefix is evicted from its end.
+    /// Releases the last page first, so that a prefix is evicted from its end.
     fn truncate(&self, pool: &mut PagePool, placement: &mut Placement, positions: usize) {
         let kept = positions.div_ceil(PAGE_TOKENS).min(placement.pages.len());
         placement.pages.drain(kept..).rev().for_each(|page| pool.release(page));

@@ -1,4 +1,4 @@
-//! Who holds each page of the KV cache, and which prefixes the unheld ones still remember.
+//! Tracks who holds each page of the KV cache, and which prefixes are still cached in pages that nobody holds.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,16 +9,16 @@ use crate::tensor::PageId;
 #[derive(Default)]
 struct Page {
     holders: usize,
-    /// Of all its holders.
+    /// All the sequences that hold the page belong to this tenant.
     tenant: TenantId,
     digest: Option<PageDigest>,
-    /// Its key among the evictable pages.
+    /// The page's key in `PagePool::evictable`, while nobody holds it.
     released_at: u64,
 }
 
 pub struct PagePool {
     capacity: usize,
-    /// Grows on demand, as the memory behind the pages does.
+    /// The list grows on demand, as the memory behind the pages does.
     pages: Vec<Page>,
     free: Vec<PageId>,
     cached: HashMap<PageDigest, PageId>,
@@ -65,7 +65,7 @@ impl PagePool {
         self.cached.get(digest).copied()
     }
 
-    /// A page to write to. Cached pages are given up last.
+    /// Returns a page to write to, or `None` if all are held. A cached page is evicted only if no other is free.
     pub fn allocate(&mut self, tenant: TenantId) -> Option<PageId> {
         if self.free.is_empty() && self.pages.len() < self.capacity {
             self.free.push(self.pages.len() as PageId);
@@ -81,7 +81,7 @@ impl PagePool {
         Some(id)
     }
 
-    /// Holds a cached page, to read from.
+    /// Adds a holder to a cached page, which the holder may only read.
     pub fn share(&mut self, id: PageId) {
         let page = &mut self.pages[id as usize];
         if page.holders == 0 {

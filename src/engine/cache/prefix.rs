@@ -5,8 +5,8 @@ use sha2::{Digest, Sha256};
 use crate::engine::ids::TenantId;
 use crate::tensor::PAGE_TOKENS;
 
-/// Names a full page by its tokens, all tokens before them and their scope. It is cryptographic, so that nobody can
-/// construct a prompt that is handed another's pages.
+/// Identifies a full page by its tokens, all tokens before them and their scope. The hash is cryptographic, so that
+/// nobody can construct a prompt that is given another prompt's pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PageDigest([u8; 32]);
 
@@ -28,7 +28,7 @@ impl CacheScope {
         Self(PageDigest(Sha256::new_with_prefix(b"salt").chain_update(salt).finalize().into()))
     }
 
-    /// Tells scopes apart where a collision would only cost a guess.
+    /// Returns a 64-bit key of the tenant and this scope, for uses where a collision would only cost a wrong draft.
     pub fn short_key(self, tenant: TenantId) -> u64 {
         u64::from_le_bytes(self.root(tenant).0.as_chunks().0[0])
     }
@@ -51,7 +51,7 @@ impl PrefixDigests {
         Self { root: scope.map(|scope| scope.root(tenant)), digests: Vec::new() }
     }
 
-    /// `tokens` must begin with those of every earlier call.
+    /// Adds the digests of any new full pages. `tokens` must begin with those of every earlier call.
     pub fn update(&mut self, tokens: &[u32]) {
         let Some(root) = self.root else { return };
         for page in tokens[self.digests.len() * PAGE_TOKENS..].chunks_exact(PAGE_TOKENS) {

@@ -22,7 +22,7 @@ impl RememberedScores {
         answers.then(|| known.only_best(spec.top))
     }
 
-    /// `record` must have been asked for at least [`REMEMBERED_TOP`] alternatives.
+    /// Stores a slot's score. `record` must have been computed for at least [`REMEMBERED_TOP`] alternatives.
     pub fn remember(&mut self, slot: usize, record: &TokenLogprobs) {
         if self.0.len() <= slot {
             self.0.resize(slot + 1, None);

@@ -8,17 +8,18 @@ use crate::model::{ModelCache, ModelSpec};
 use crate::sampling::{LogprobSpec, TokenLogprobs};
 use crate::tensor::{Batch, KvDtype, PAGE_TOKENS, PageId};
 
-/// A copy of the target writes a step's drafts to so many pages: enough for more sequences than it pays to draft for.
+/// A drafting copy of the target has this many pages for a step's drafts, which is enough for more sequences than it
+/// pays to draft for.
 const SPARE_PAGES: usize = 48;
-/// Rounding halves a draft model's cache, and can cost it only guesses.
+/// A draft model's cache is 16-bit, which halves its size. The rounding can only cost accepted drafts.
 const DRAFT_DTYPE: KvDtype = KvDtype::F16;
 
 /// Says where a draft model keeps its keys and values.
 #[derive(Clone, Copy)]
 pub enum DraftContextSpec<'a> {
-    /// It has memory of its own, under the target's page numbers.
+    /// The draft model has memory of its own, under the target's page numbers.
     Mirrored(&'a ModelSpec),
-    /// It is a copy of the target, and reads the target's pages.
+    /// The draft model is a copy of the target, and reads the target's pages.
     Borrowed,
 }
 
@@ -48,7 +49,8 @@ enum DraftContext<B: Backend> {
     Borrowed(BorrowedPages),
 }
 
-/// The target's pages are those that sequences get, then the probe's, and then any spare ones.
+/// Holds the KV cache's contents. In the target's memory, the pages for sequences come first, then the health probe's
+/// page, and then any spare pages for drafting.
 pub struct CacheStore<B: Backend> {
     target: ModelCache<B>,
     scores: RememberedScores,
@@ -73,7 +75,7 @@ impl<B: Backend> CacheStore<B> {
         Ok(Self { target, scores: RememberedScores::default(), draft, probe_page: pages as PageId })
     }
 
-    /// No sequence is ever given this page.
+    /// Returns the page that is reserved for the health probe. No sequence is ever given it.
     pub fn probe_page(&self) -> PageId {
         self.probe_page
     }
@@ -104,7 +106,7 @@ impl<B: Backend> CacheStore<B> {
         }
     }
 
-    /// Call it before a step's first pass of the draft model.
+    /// Frees the spare pages of the last step's drafts. Call it before a step's first pass of the draft model.
     pub fn begin_drafts(&mut self) {
         if let Some(DraftContext::Borrowed(pages)) = &mut self.draft {
             pages.clear();

@@ -11,7 +11,7 @@ use crate::sampling::{RowSampler, Verdict, Verification};
 use crate::tensor::Batch;
 
 pub struct DraftModel<B: Backend> {
-    /// See [`Drafter::name`].
+    /// The drafter's label in the metrics; see [`Drafter::name`].
     pub name: &'static str,
     pub network: Network<B>,
     pub max_positions: usize,
@@ -20,7 +20,7 @@ pub struct DraftModel<B: Backend> {
 pub struct AutoregressiveDrafter<B: Backend> {
     model: DraftModel<B>,
     batch: Batch,
-    /// Each of this step's samplers has moved past its draft so far.
+    /// For each sequence in this step, a fork of its sampler that has moved past the draft tokens so far.
     samplers: HashMap<SequenceId, RowSampler>,
 }
 
@@ -30,8 +30,9 @@ impl<B: Backend> AutoregressiveDrafter<B> {
     }
 }
 
-/// Both models race on the same noise, so the target picks another token only where its logits differ from the
-/// drafter's by more than the winner's lead. That tells much more than the winner's probability does.
+/// Estimates the chance that a draft token is accepted, from its `lead` over the runner-up. Both models sample with the
+/// same noise, so the target picks another token only where its logits differ from the drafter's by more than that
+/// lead. The lead therefore tells much more than the token's probability does.
 fn confidence(lead: f32) -> f32 {
     1.0 / (1.0 + (0.4 - 1.2 * lead).exp())
 }
@@ -74,7 +75,7 @@ impl<B: Backend> Drafter<ModelRunner<B>> for AutoregressiveDrafter<B> {
             .collect();
         target.draft(&self.model.network, &self.batch, &mut picks)?;
         for (job, sampler, verdict) in picking {
-            // A row that isn't finite picks nothing.
+            // The sampler picks no token from a row of logits that isn't finite.
             if let Some(&token) = verdict.tokens.first() {
                 job.draft.push(token, confidence(verdict.lead));
                 job.draft.is_closed = sampler.ends_with(token);

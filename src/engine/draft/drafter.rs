@@ -11,7 +11,7 @@ pub struct Draft {
     /// For each token, the drafter's guess at the chance that it is kept if those before it are. The controller
     /// corrects these by what it sees, so their order matters more than their values.
     pub confidences: Vec<f32>,
-    /// Another pass would add nothing.
+    /// True if another pass of the drafter would add nothing to this draft.
     pub is_closed: bool,
 }
 
@@ -22,31 +22,32 @@ impl Draft {
     }
 }
 
-/// Nothing that a drafter learns from a sequence's tokens may help a sequence of another owner.
+/// The tenant and cache scope that a sequence belongs to. Nothing that a drafter learns from a sequence's tokens may
+/// help a sequence of another owner.
 #[derive(Clone, Copy)]
 pub struct Owner {
     pub tenant: TenantId,
-    /// Of the tenant and the `cache_salt`.
+    /// A hash of the tenant and the request's `cache_salt`.
     pub scope: u64,
 }
 
-/// A sequence that decides a token in this step.
+/// Asks for a draft for a sequence that decides a token in this step.
 pub struct DraftRequest<'a> {
     pub id: SequenceId,
     pub owner: Owner,
-    /// The prompt and the reply so far. From one step to the next, it only grows.
+    /// The prompt and the reply so far. From one step to the next, this list only grows.
     pub tokens: &'a [u32],
     pub generated: usize,
     /// The most tokens that may still follow.
     pub remaining: usize,
     /// The target has the keys, values and final states of the positions before this one.
     pub computed: usize,
-    /// It covers `tokens` and `room`.
+    /// The placement has space for `tokens` and for `room` draft tokens.
     pub placement: &'a Placement,
-    /// As it will be when it picks the next token.
+    /// The sequence's sampler, in the state in which it will pick the next token.
     pub sampler: &'a RowSampler,
     pub room: usize,
-    /// Which of the step's allowances pays for its rows.
+    /// The index of the allowance, a tenant's budget of draft rows in this step, that pays for this draft.
     pub allowance: usize,
 }
 
@@ -60,20 +61,21 @@ impl<'a> DraftRequest<'a> {
 /// One sequence's part in a drafter's pass.
 pub struct DraftJob<'a> {
     pub request: &'a DraftRequest<'a>,
-    /// The most rows of its backlog to run. With fewer than all, the drafter only catches up.
+    /// The most rows of the sequence's backlog to run. With fewer than all, the drafter only catches up.
     pub rows: usize,
-    /// Empty in a step's first pass.
+    /// The draft to extend, which is empty in a step's first pass.
     pub draft: &'a mut Draft,
 }
 
-/// `Target` is the served model: its back end runs the drafter's, and its cache can be read.
+/// A source of draft tokens. `Target` is the served model, which lends a drafter its back end and its cache.
 pub trait Drafter<Target>: Send {
-    /// Its label in the metrics.
+    /// Returns the drafter's label in the metrics.
     fn name(&self) -> &'static str;
-    /// The rows that it must run for a first token: 0 if it has no model, none if it can't serve this sequence now.
+    /// Counts the rows that the drafter must run for a first token, which is 0 if it has no model. Returns `None` if it
+    /// can't draft for this sequence now.
     fn backlog(&mut self, target: &mut Target, request: &DraftRequest) -> Option<usize>;
-    /// One pass for all jobs together, which adds a token or a block to each draft. Returns the rows that it ran.
+    /// Makes one pass for all jobs together, which adds a token or a block to each draft. Returns the rows that it ran.
     fn extend(&mut self, target: &mut Target, jobs: &mut [DraftJob]) -> backend::Result<usize>;
-    /// The sequence has ended, with this reply unless its step failed.
+    /// Drops what the drafter keeps for a sequence that has ended. `reply` is `None` if the sequence's step failed.
     fn forget(&mut self, id: SequenceId, reply: Option<(Owner, &[u32])>);
 }

@@ -1,4 +1,5 @@
-//! Tokens that a grammar forces are known before the model runs. They still get their rows, and their logprobs.
+//! Drafts the tokens that a grammar forces, which are known before the model runs. They still get their rows, and their
+//! logprobs.
 
 use super::drafter::{DraftJob, DraftRequest, Drafter, Owner};
 use crate::backend;

@@ -17,7 +17,7 @@ struct GuardedDrafter<Target> {
 }
 
 impl<Target> GuardedDrafter<Target> {
-    /// None if the drafter failed, or has failed too often.
+    /// Calls the drafter, and returns `None` if it fails now or has failed too often.
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Drafter<Target>) -> backend::Result<T>) -> Option<T> {
         if self.failures >= MAX_FAILURES {
             return None;
@@ -35,17 +35,17 @@ impl<Target> GuardedDrafter<Target> {
     }
 }
 
-/// The draft that gets rows.
+/// The draft that the target model will verify for one sequence.
 #[derive(Default)]
 pub struct ChosenDraft {
     pub drafter: usize,
     pub tokens: Vec<u32>,
 }
 
-/// One pass of the drafter at this index, for any number of sequences.
+/// A record of one pass of a drafter, for any number of sequences.
 pub struct DrafterPass {
     pub drafter: usize,
-    /// Counts the rows that its model ran, or is `None` if the pass failed.
+    /// The rows that the drafter's model ran, or `None` if the pass failed.
     pub rows: Option<usize>,
 }
 
@@ -54,12 +54,12 @@ pub struct Speculator<Target> {
     controller: Controller,
     vocabulary: usize,
     passes: Vec<DrafterPass>,
-    /// Of the step in progress: by drafter, and then by request.
+    /// The current step's drafts, indexed by drafter and then by request.
     drafts: Vec<Vec<Draft>>,
 }
 
 impl<Target> Speculator<Target> {
-    /// `drafters` are in the order of their cost.
+    /// Makes a speculator for `drafters`, which must be ordered from the cheapest to the costliest.
     pub fn new(drafters: Vec<Box<dyn Drafter<Target>>>, sizing: DraftSizing, vocabulary: usize) -> Self {
         let drafters: Vec<_> = drafters.into_iter().map(|drafter| GuardedDrafter { drafter, failures: 0 }).collect();
         Self {
@@ -85,7 +85,7 @@ impl<Target> Speculator<Target> {
         self.controller.step_seconds(rows)
     }
 
-    /// A draft for each request, or none at all.
+    /// Returns a draft for each request, or an empty list if drafting can't pay in this step.
     pub fn propose(
         &mut self,
         target: &mut Target,
@@ -135,14 +135,14 @@ impl<Target> Speculator<Target> {
         choices.into_iter().enumerate().map(chosen).collect()
     }
 
-    /// What came of the request at `index` of this step.
+    /// Tells the controller which tokens were emitted for the request at `index` of this step.
     pub fn record_outcome(&mut self, index: usize, id: SequenceId, emitted: &[u32]) {
         for (drafter, drafts) in self.drafts.iter().enumerate() {
             self.controller.record_outcome(id, drafter, &drafts[index], emitted);
         }
     }
 
-    /// The target's part of a step.
+    /// Records how long the target model took for a step of `rows`.
     pub fn record_step(&mut self, rows: usize, time: Duration) {
         self.controller.record_step(rows, time.as_secs_f64());
     }
@@ -181,7 +181,7 @@ mod tests {
 
     struct Scripted(Script);
 
-    /// Its target counts the passes.
+    /// This drafter's target is only a counter of its passes.
     impl Drafter<usize> for Scripted {
         fn name(&self) -> &'static str {
             "scripted"
@@ -199,7 +199,7 @@ mod tests {
         fn forget(&mut self, _: SequenceId, _: Option<(Owner, &[u32])>) {}
     }
 
-    /// The last of ten steps' drafts, and the passes made in all.
+    /// Runs ten steps, and returns the last step's draft and the number of passes made in all.
     fn drafts_of(script: Script) -> (Vec<u32>, usize) {
         let mut speculator = Speculator::new(vec![Box::new(Scripted(script))], DraftSizing::Fixed(3), 10);
         let request = [DraftRequest {

@@ -11,9 +11,9 @@ use crate::text::Tokenizer;
 
 #[derive(Clone)]
 pub struct DraftSpec {
-    /// This is a Hub id or a path, or `None` for a copy of the target.
+    /// The draft model's Hub id or path, or `None` for a copy of the target.
     pub source: Option<String>,
-    /// A file that is quantized already stays as it is, unless it is the target's.
+    /// The type to quantize the weights to. A file that is quantized already stays as it is, unless it is the target's.
     pub quantization: Option<Quantization>,
 }
 

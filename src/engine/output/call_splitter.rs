@@ -1,4 +1,4 @@
-//! Takes tool calls out of one choice's content. Their tokens stay, in the other channel.
+//! Takes tool calls out of one choice's content. Their tokens stay in the reply, in [`Channel::Other`].
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,9 +11,9 @@ use crate::tool_calls::{CallReader, Place, Reading, ToolCall};
 pub struct CallSplitter {
     /// The content so far, with the call format's markers even if they are hidden tokens.
     text: String,
-    /// Each with its place in `text`.
+    /// The pieces that aren't final yet, each with its byte range in `text`.
     held: VecDeque<(Range<usize>, Piece)>,
-    /// `text` is read up to here.
+    /// The call reader has consumed `text` up to this byte.
     read: usize,
     place: Place,
     pub call_count: usize,
@@ -60,7 +60,7 @@ impl CallSplitter {
         (self.held.drain(..ready).map(|(_, piece)| piece).collect(), found)
     }
 
-    /// A token that is only partly in `span` is trimmed to the rest, as for a stop string.
+    /// Takes `span` out of the content. A token that is only partly in it is trimmed to the rest, as for a stop string.
     fn hide(&mut self, span: Range<usize>, tokens: &TokenBytes) {
         for (place, piece) in self.held.iter_mut().filter(|(_, piece)| piece.channel == Channel::Content) {
             if place.end <= span.start || place.start >= span.end {

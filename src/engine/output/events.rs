@@ -8,7 +8,7 @@ use crate::tool_calls::ToolCall;
 pub enum Channel {
     Content,
     Reasoning,
-    /// In no text: the end of the sequence, a marker, a tool call, the stop string.
+    /// The token is in neither text: it ends the sequence, or is part of a marker, a tool call or the stop string.
     Other,
 }
 
@@ -16,13 +16,13 @@ pub enum Channel {
 #[derive(Debug)]
 pub struct Piece {
     pub id: u32,
-    /// Among the generated tokens; none in the prompt.
+    /// The token's index among the generated tokens, or `None` for a token of the prompt.
     pub position: Option<usize>,
     pub channel: Channel,
     pub was_draft: bool,
-    /// Its raw bytes, less any that are cut from its channel's text.
+    /// The token's raw bytes, less any that are cut from its channel's text.
     pub bytes: Vec<u8>,
-    /// The text that it completes, which may be empty. In [`Channel::Other`], its label.
+    /// The text that the token completes, which may be empty. In [`Channel::Other`], this is the token's label.
     pub text: String,
     pub logprobs: Option<TokenLogprobs>,
 }
@@ -48,15 +48,15 @@ pub struct ChoiceUsage {
 pub struct Delta {
     pub choice: usize,
     pub is_first: bool,
-    /// In the first delta: one for each prompt token but the first, if they were asked for.
+    /// If prompt logprobs were asked for, the first delta has one for each prompt token but the first.
     pub prompt_logprobs: Vec<TokenLogprobs>,
     pub pieces: Vec<Piece>,
-    /// Those that end in it.
+    /// The tool calls that end in this delta.
     pub calls: Vec<ToolCall>,
-    /// Of the choice so far.
+    /// The number of tool calls in the choice so far.
     pub call_count: usize,
     pub finish: Option<Finish>,
-    /// Of the choice so far.
+    /// The choice's token counts so far, including those of earlier deltas.
     pub usage: ChoiceUsage,
 }
 

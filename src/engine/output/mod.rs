@@ -1,4 +1,5 @@
-//! From a sequence's tokens to its reply. Where it ends is settled within the step; its text can be made on another thread.
+//! Turns a sequence's tokens into its reply. Where the reply ends is settled within the step; its text can be made on
+//! another thread.
 
 mod call_splitter;
 mod events;

@@ -16,17 +16,18 @@ pub struct Emitted {
     pub id: u32,
     pub channel: Channel,
     pub was_draft: bool,
-    /// Leading bytes that aren't shown.
+    /// This many of the token's leading bytes are left out of the text.
     pub hidden_bytes: usize,
     pub logprobs: Option<TokenLogprobs>,
 }
 
 #[derive(Default)]
 pub struct Progress {
-    /// Of the next prompt tokens. All come before any token is emitted.
+    /// The logprobs of the prompt tokens that this step scored. The whole prompt is scored before any token is emitted.
     pub prompt_logprobs: Vec<TokenLogprobs>,
     pub emitted: Vec<Emitted>,
-    /// The last bytes of the content that may begin a stop string; once finished, those that are cut off.
+    /// This many bytes at the end of the content may begin a stop string. Once the reply has finished, this many are
+    /// cut off.
     pub withheld_bytes: usize,
     pub finish: Option<Finish>,
     pub draft: Option<VerifiedDraft>,

@@ -11,7 +11,7 @@ use crate::engine::request::ValidRequest;
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
 
-/// A token and a logprob take about this much memory until they are written.
+/// A token takes about `TOKEN_BYTES` of memory until it is written, and a logprob about `CELL_BYTES`.
 const TOKEN_BYTES: usize = 200;
 const CELL_BYTES: usize = 12;
 
@@ -19,7 +19,7 @@ const CELL_BYTES: usize = 12;
 struct Choice {
     transcript: Transcript,
     splitter: CallSplitter,
-    /// These are held for the first delta.
+    /// The prompt's logprobs are held here until the first delta is sent.
     prompt_logprobs: Vec<TokenLogprobs>,
     has_begun: bool,
     has_sent: bool,

@@ -54,7 +54,7 @@ impl Transcript {
         self.held.drain(..ready).collect()
     }
 
-    /// How many pieces have no part in the content's last `bytes`.
+    /// Counts the held pieces that have no part in the content's last `bytes`.
     fn pieces_before(&self, mut bytes: usize) -> usize {
         let mut count = self.held.len();
         while bytes > 0 && count > 0 {
@@ -66,7 +66,7 @@ impl Transcript {
         count
     }
 
-    /// Takes the last `bytes` out of the content. A token with nothing left goes to the other channel.
+    /// Takes the last `bytes` out of the content. A token with nothing left goes to [`Channel::Other`].
     fn cut(&mut self, mut bytes: usize, tokens: &TokenBytes) {
         let first = self.pieces_before(bytes);
         for piece in self.held[first..].iter_mut().rev().filter(|piece| piece.channel == Channel::Content) {

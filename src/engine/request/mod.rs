@@ -16,7 +16,7 @@ use crate::tool_calls::CallReader;
 /// When a reply ends, and which of its bytes are shown.
 #[derive(Clone, Default)]
 pub struct OutputRules {
-    /// The model's own; empty if the request ignores them.
+    /// The model's own end-of-sequence ids. The list is empty if the request ignores them.
     pub end_ids: Vec<u32>,
     pub stop_ids: Vec<u32>,
     pub stop_strings: StopStrings,
@@ -34,7 +34,7 @@ pub struct OutputRules {
 
 pub struct Prompt {
     pub tokens: Arc<[u32]>,
-    /// Leading tokens that the tokenizer added, and that an echo doesn't show.
+    /// The tokenizer added this many tokens at the start, which an echo doesn't show.
     pub added_prefix: usize,
 }
 
@@ -44,19 +44,19 @@ impl From<Vec<u32>> for Prompt {
     }
 }
 
-/// The engine takes one only as a [`ValidRequest`].
+/// A request to generate or score tokens. The engine takes one only as a [`ValidRequest`].
 pub struct GenerationRequest {
-    /// Made by the server, and safe in a file name.
+    /// The server makes the id, so it is safe in a file name.
     pub id: String,
     pub tenant: TenantId,
     pub prompts: Vec<Prompt>,
     pub choices_per_prompt: usize,
-    /// [`Self::REST_OF_CONTEXT`] sets no limit of its own.
+    /// The most tokens to generate for each choice. With [`Self::REST_OF_CONTEXT`], only the context limits them.
     pub max_tokens: usize,
     pub sampling: Arc<SamplingParams>,
     pub grammar: Option<Grammar>,
     pub logprobs: Option<LogprobSpec>,
-    /// Always raw.
+    /// Says which logprobs to report for the prompt. They are always raw, since no prompt token is sampled.
     pub prompt_logprobs: Option<Arc<LogprobSpec>>,
     /// Each prompt position that a step feeds gets a row of logits, which the caller can read after that step.
     pub exposes_prompt_logits: bool,
@@ -64,7 +64,7 @@ pub struct GenerationRequest {
     pub max_logprob_cells: usize,
     pub output: OutputRules,
     pub cache_scope: CacheScope,
-    /// Lower goes first, within the tenant.
+    /// Among a tenant's requests, the one with the lower priority value goes first.
     pub priority: i64,
 }
 
@@ -91,7 +91,7 @@ impl GenerationRequest {
         }
     }
 
-    /// Numbered prompt by prompt.
+    /// Counts the choices of all prompts. They are numbered prompt by prompt.
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.choices_per_prompt
     }
@@ -105,7 +105,7 @@ impl GenerationRequest {
         Thinking::after(self.prompt_of(choice), thinking_markers, starts_text, tokens).strict(self.grammar.is_some())
     }
 
-    /// A prompt counts once, however many choices it has.
+    /// Counts the tokens of all prompts. A prompt counts once, however many choices it has.
     pub fn prompt_tokens(&self) -> usize {
         self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
     }

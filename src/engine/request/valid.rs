@@ -23,7 +23,7 @@ pub enum InvalidRequest {
 }
 
 impl Prompt {
-    /// Checks that it leaves room for a reply, if there is to be one.
+    /// Checks that the prompt isn't empty, and that it leaves room for a reply if there is to be one.
     pub fn check_length(&self, max_tokens: usize, max_model_len: usize) -> Result<(), InvalidRequest> {
         match self.tokens.len() {
             0 => Err(InvalidRequest::EmptyPrompt),
@@ -66,8 +66,9 @@ impl ValidRequest {
         self.max_tokens.min(self.max_model_len - self.prompt_of(choice).len())
     }
 
-    /// Counts the logprobs that the request's own numbers allow. Refusing on these, and not midway, spares the work and
-    /// keeps failures from depending on what was sampled. An open-ended reply or a support is counted as it comes.
+    /// Counts the logprobs that the request's own numbers allow. Refusing on this count, and not midway, spares the
+    /// work and keeps failures from depending on what was sampled. The logprobs of an open-ended reply or of a sampling
+    /// support are counted later, as they come.
     fn declared_cells(&self) -> usize {
         let width = |spec: Option<&LogprobSpec>| spec.map_or(0, LogprobSpec::cells);
         let is_open_ended = self.max_tokens == GenerationRequest::REST_OF_CONTEXT;

@@ -1,4 +1,5 @@
-//! Decides which rows go into each step. Events in, a plan out: no tensors, clock, channels or metrics.
+//! Decides which rows go into each step. A row is one token position that the model runs. The scheduler takes events
+//! and returns plans, and uses no tensors, clock, channels or metrics.
 //!
 //! There is no prefill or decode phase. Under one token budget, each sequence's count of computed positions chases its
 //! known tokens, which covers chunked prompts, cache hits, drafts and recomputation after preemption.
@@ -27,9 +28,9 @@ use crate::tensor::PAGE_TOKENS;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SchedulerConfig {
-    /// Rows in one step, drafts included.
+    /// The most rows in one step, drafts included.
     pub token_budget: usize,
-    /// The budget while several tenants have sequences and one of them is decoding.
+    /// This smaller budget applies while several tenants have sequences and one of them is decoding.
     pub shared_token_budget: usize,
     /// The position at which attention makes a row cost twice as much as the first.
     pub doubling_position: usize,
@@ -37,7 +38,8 @@ pub struct SchedulerConfig {
 }
 
 impl SchedulerConfig {
-    /// How many prompt rows at `position` take as long as a full step of early ones.
+    /// Returns how many prompt rows at `position` take as long as a full step of early ones, but no fewer than the
+    /// shared budget.
     fn budget_at(&self, position: usize) -> usize {
         let budget = self.token_budget as f64 / (1.0 + position as f64 / self.doubling_position as f64);
         (budget.ceil() as usize).max(self.shared_token_budget)
@@ -45,12 +47,12 @@ impl SchedulerConfig {
 }
 
 pub struct NewSequence {
-    /// Ids rise with arrival.
+    /// A sequence that arrives later must have a higher id.
     pub id: SequenceId,
     pub tenant: TenantId,
-    /// Lower goes first, within the tenant.
+    /// Among a tenant's sequences, the one with the lower priority value goes first.
     pub priority: i64,
-    /// Not empty.
+    /// The prompt must not be empty.
     pub prompt: Arc<[u32]>,
     /// The prompt and all that may follow it must fit the cache.
     pub max_tokens: usize,
@@ -63,15 +65,15 @@ pub struct NewSequence {
 #[derive(Debug)]
 pub struct Work {
     pub id: SequenceId,
-    /// The known tokens to feed.
+    /// The positions of the known tokens that this step feeds to the model.
     pub positions: Range<usize>,
     /// Prompt positions whose rows score the token after them, whether they are fed now or were cached.
     pub scoring: Range<usize>,
-    /// `positions` reach the end of the sequence, so the last one's row decides a token.
+    /// True if `positions` reach the end of the sequence, so that the last one's row decides a token.
     pub decides: bool,
-    /// How many drafts may follow: `placement` has room for them, and so has the reply.
+    /// This many draft tokens may follow: `placement` has room for them, and so has the reply.
     pub draft_room: usize,
-    /// Which of the plan's allowances pays for its drafts.
+    /// The index in [`Plan::draft_allowances`] of the allowance that pays for this sequence's drafts.
     pub allowance: usize,
     pub placement: Placement,
 }
@@ -79,7 +81,7 @@ pub struct Work {
 #[derive(Debug, Default)]
 pub struct Plan {
     pub work: Vec<Work>,
-    /// What the known tokens leave of the budget, divided among the tenants for all their drafts.
+    /// Each tenant's allowance of rows for all its drafts, out of what the known tokens leave of the budget.
     pub draft_allowances: Vec<usize>,
     /// Sequences that run for the first time, with the number of prompt tokens found in the cache.
     pub started: Vec<(SequenceId, usize)>,
@@ -118,7 +120,7 @@ impl Scheduler {
         self.sequences.insert(sequence.rank.id, sequence);
     }
 
-    /// They last as long as the tenant has sequences.
+    /// Sets the limits of a tenant that has sequences. The limits are dropped with its last sequence.
     pub fn set_limits(&mut self, tenant: TenantId, limits: TenantLimits) {
         self.shares.entry(tenant).and_modify(|share| share.limits = limits);
     }
@@ -136,14 +138,15 @@ impl Scheduler {
         true
     }
 
-    /// The sequence's planned work is done and gave `emitted`: kept drafts, then one token that has no row yet.
+    /// Records that the sequence's planned work is done. `emitted` has its accepted draft tokens, and then one token
+    /// that has no row yet.
     pub fn advance(&mut self, id: SequenceId, emitted: &[u32]) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.advance(emitted, &mut self.cache);
         }
     }
 
-    /// Rows that verified the sequence's drafts count against its tenant like any others.
+    /// Counts the rows that verified the sequence's drafts against its tenant, like any other rows.
     pub fn charge_drafts(&mut self, id: SequenceId, rows: usize) {
         if let Some(share) = self.sequences.get(&id).and_then(|sequence| self.shares.get_mut(&sequence.tenant)) {
             share.service += rows as f64 / share.limits.weight;
@@ -161,7 +164,7 @@ impl Scheduler {
         Load { running, waiting, pages_in_use: self.cache.pool().held_by(tenant) }
     }
 
-    /// None if there is nothing to do.
+    /// Plans the next step, or returns `None` if there is nothing to do.
     pub fn plan(&mut self) -> Option<Plan> {
         Some(Planner::new(self).plan()).filter(|plan| !plan.work.is_empty())
     }

@@ -1,4 +1,5 @@
-//! Deals out one step's rows: always to the tenant with the least service so far, and there to its first sequence.
+//! Allocates one step's rows. The next rows always go to the tenant with the least service so far, and within that
+//! tenant to its first sequence.
 
 use std::ops::Bound;
 
@@ -6,11 +7,12 @@ use super::share::{Rank, Share};
 use super::{Plan, Scheduler, Work};
 use crate::engine::ids::{SequenceId, TenantId};
 
-/// The most rows in one turn of a tenant that isn't alone.
+/// While several tenants have sequences, each gets at most this many rows at a time.
 const QUANTUM_ROWS: usize = 4;
 /// Bounds the cost of a plan when thousands of choices wait for one prompt's pages.
 const MAX_PASSED_SEQUENCES: usize = 64;
 
+/// The rows that one sequence has been given in this plan, and the rows that it wants.
 struct Grant {
     id: SequenceId,
     rows: usize,
@@ -21,14 +23,14 @@ struct Grant {
 #[derive(Default)]
 struct TenantPlan {
     tenant: TenantId,
-    /// Running sequences that have no grant yet, the next one last.
+    /// The running sequences that have no grant yet. The next to be served is at the end.
     unserved: Vec<Rank>,
     grants: Vec<Grant>,
-    /// Waiting sequences that were passed because their next page is being computed.
+    /// The waiting sequences that were skipped because another sequence is computing their next page.
     passed: Vec<Rank>,
     admits: bool,
     lacks_pages: bool,
-    /// It can use no more rows.
+    /// True once the tenant can use no more rows in this step.
     is_full: bool,
 }
 
@@ -44,7 +46,8 @@ impl<'a> Planner<'a> {
         let preempted_tenants = scheduler.secure_pages();
         scheduler.cache.begin_plan();
         let Scheduler { shares, sequences, config, .. } = &*scheduler;
-        // Once others have had as many rows as a shut-out tenant asks for, they start nothing until it fits.
+        // A tenant that lacks pages is overdue once others have had as many rows as its first sequence needs. The
+        // others then start no new sequence until that one fits.
         let is_overdue = |share: &Share| {
             share.waiting.first().is_some_and(|first| share.passed_over >= sequences[&first.id].known_tokens())
         };
@@ -92,7 +95,8 @@ impl<'a> Planner<'a> {
         self.scheduler.shares[&self.tenants[index].tenant].service
     }
 
-    /// Among equals, the one with less to do, so that a light tenant never waits behind a flood.
+    /// Returns the least served tenant that can still use rows. A tie goes to the one with fewer sequences, so that a
+    /// light tenant never waits behind a flood.
     fn least_served(&self) -> Option<usize> {
         let unfilled = self.tenants.iter().zip(self.scheduler.shares.values()).enumerate();
         let keys = unfilled
@@ -130,7 +134,7 @@ impl<'a> Planner<'a> {
             }
             let Scheduler { sequences, cache, .. } = &mut *self.scheduler;
             let resumable = sequences.get_mut(&rank.id).expect("waiting sequences exist").resumable(cache);
-            // If it waits one step, more of its prefix is a cache hit.
+            // If the sequence waits one step, more of its prefix is a cache hit.
             if resumable.grows_this_step {
                 self.tenants[index].passed.push(rank);
                 continue;
@@ -173,7 +177,8 @@ impl<'a> Planner<'a> {
         true
     }
 
-    /// Goes on dealing in the same order, to those that decide a token. Only rows that get used are charged, later.
+    /// Divides the rest of the budget, least served first, into draft allowances for the tenants whose sequences decide
+    /// a token. Only the rows that get used are charged, after the step.
     fn allot_draft_rows(&self) -> Vec<usize> {
         let deciding = |tenant: &TenantPlan| tenant.grants.iter().filter(|grant| grant.rows == grant.wanted).count();
         let most: Vec<_> =
@@ -192,7 +197,8 @@ impl<'a> Planner<'a> {
         allotted
     }
 
-    /// Rows that a tenant couldn't use aren't owed to it later: its counter is raised to that of those still unfilled.
+    /// Raises the service counter of a tenant that couldn't use more rows to that of the tenants that could, so that
+    /// the rows that it left aren't owed to it later.
     fn level_service_counters(&mut self) {
         let highest = || (0..self.tenants.len()).map(|index| self.service(index)).fold(0.0, f64::max);
         let level = self.least_served().map_or_else(highest, |index| self.service(index));

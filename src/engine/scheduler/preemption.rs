@@ -1,4 +1,5 @@
-//! Who gives up pages when there are too few: the last sequence of the tenant that holds the most for its weight.
+//! Chooses who gives up pages when there are too few: the last sequence of the tenant that holds the most for its
+//! weight.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +33,8 @@ impl Scheduler {
         preempted_tenants
     }
 
-    /// A tenant's only sequence yields last, and then by age, so that the oldest always finishes.
+    /// Returns the sequence to preempt next. Tenants with only one running sequence yield last, the newest sequence
+    /// first, so that the oldest always finishes.
     fn first_to_yield(&self) -> SequenceId {
         let candidates = self.shares.iter().filter_map(|(&tenant, share)| {
             let weighted_pages =
@@ -42,8 +44,9 @@ impl Scheduler {
         candidates.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).expect("a sequence is running").1
     }
 
-    /// Other tenants' sequences whose pages would let `tenant` take `needed` more; none if they can't be spared. Each
-    /// preempted must be left with at least the winner's weighted_pages, or it would take the pages straight back.
+    /// Returns other tenants' sequences whose preemption would let `tenant` take `needed` more pages, or `None` if they
+    /// can't be spared. A preempted tenant must keep at least as many pages for its weight as `tenant` will have, or it
+    /// would take the pages straight back.
     pub(super) fn victims_for(&self, tenant: TenantId, needed: usize) -> Option<Vec<SequenceId>> {
         let claim = self.shares[&tenant].weighted_pages(self.cache.pool().held_by(tenant) + needed);
         let others = self.shares.iter().filter(|(other, _)| **other != tenant);

@@ -8,18 +8,20 @@ use super::{NewSequence, Work};
 use crate::engine::cache::{Cache, Resumable};
 use crate::engine::ids::TenantId;
 
-/// Scoring a cached position takes at most the head, which is about this much cheaper than a whole row.
+/// Scoring a cached position runs at most the output head, which is about this many times cheaper than a whole row.
 const CACHED_SCORES_PER_TOKEN: usize = 8;
 
-/// `computed <= planned <= tokens.len()`, and between steps `computed < tokens.len()`.
+/// The scheduler's record of one sequence. It keeps `computed <= planned <= tokens.len()`, and between steps
+/// `computed < tokens.len()`.
 pub struct Sequence {
     pub tenant: TenantId,
     pub rank: Rank,
     prompt: Arc<[u32]>,
-    /// Empty until its turn comes, so that choices in the queue share one prompt.
+    /// The prompt and the reply so far. The list is empty until the sequence is first considered for a step, so that
+    /// choices in the queue share one prompt.
     tokens: Vec<u32>,
     max_len: usize,
-    /// The cache holds what the model made of this many positions.
+    /// The cache holds the model's results for this many positions.
     computed: usize,
     /// What `computed` will be after the step in progress, drafts aside.
     planned: usize,
@@ -59,7 +61,8 @@ impl Sequence {
         self.tokens.len().max(self.prompt.len())
     }
 
-    /// Within a priority, decodes come first and take turns, so that no stream stands still; then prompts, by age.
+    /// Returns the key that orders a tenant's running sequences. Within a priority, decodes come first, round-robin, so
+    /// that no stream stands still. Prompts follow, oldest first.
     pub fn service_order(&self) -> impl Ord + use<> {
         (self.rank.priority, if self.wanted_rows() == 1 { self.last_step } else { u64::MAX }, self.rank.id)
     }
@@ -71,7 +74,7 @@ impl Sequence {
         cache.resumable(self.rank.id, &self.tokens)
     }
 
-    /// The cache must have the pages that `resumable` needs.
+    /// Starts the sequence after its cached prefix. The cache must have the pages that `resumable` needs.
     pub fn start(&mut self, resumable: &Resumable, cache: &mut Cache) {
         cache.resume(self.rank.id, resumable);
         (self.computed, self.is_running, self.has_run) = (resumable.tokens, true, true);
@@ -82,12 +85,12 @@ impl Sequence {
         cache.reserve(self.rank.id, self.tokens.len()) == self.tokens.len()
     }
 
-    /// Cached positions that are still to be scored.
+    /// Counts the cached positions that are still to be scored.
     fn backlog(&self) -> usize {
         self.computed.min(self.unscored.end).saturating_sub(self.unscored.start)
     }
 
-    /// The budget that would bring it to its next token.
+    /// Counts the rows of budget that the sequence needs to reach its next token.
     pub fn wanted_rows(&self) -> usize {
         self.backlog().div_ceil(CACHED_SCORES_PER_TOKEN) + self.tokens.len() - self.computed
     }

@@ -24,15 +24,17 @@ pub struct Rank {
     pub id: SequenceId,
 }
 
-/// It exists only while the tenant has sequences, so that idleness earns no credit.
+/// One tenant's state in the scheduler. It exists only while the tenant has sequences, so that idleness earns no
+/// credit.
 #[derive(Default)]
 pub struct Share {
     pub limits: TenantLimits,
-    /// The virtual token counter: rows received, over the weight. The lowest is served next.
+    /// The virtual token counter is the rows that the tenant received, divided by its weight. The tenant with the
+    /// lowest is served next.
     pub service: f64,
     pub running: BTreeSet<Rank>,
     pub waiting: BTreeSet<Rank>,
-    /// Rows that others got while this tenant had nothing running, for lack of pages.
+    /// Counts the rows that others got while this tenant had nothing running, for lack of pages.
     pub passed_over: usize,
 }
 
@@ -41,7 +43,7 @@ impl Share {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    /// What holding `pages` weighs against other tenants.
+    /// Returns `pages` divided by the tenant's weight, which is how tenants' use of the cache is compared.
     pub fn weighted_pages(&self, pages: usize) -> f64 {
         pages as f64 / self.limits.weight
     }

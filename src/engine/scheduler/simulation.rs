@@ -1,7 +1,7 @@
-//! The scheduler under seeded arrivals of three tenants, cancels, preemption and refused drafts.
+//! Simulates the scheduler under seeded arrivals from three tenants, cancellations, preemption and rejected drafts.
 //!
 //! The fake model keeps a real paged cache: each position stores a hash of its token and of all that it read. A page
-//! that is lost, shared wrongly or left holding a refused draft changes the tokens that follow.
+//! that is lost, shared wrongly or left holding a rejected draft changes the tokens that follow.
 
 use std::collections::HashSet;
 
@@ -15,22 +15,22 @@ fn mix(state: u64, value: u64) -> u64 {
     (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
 }
 
-/// What a position stores, given all the earlier ones.
+/// Returns what a position stores, given all the earlier ones.
 fn entry(salt: u64, earlier: impl Iterator<Item = u64>, token: u32) -> u64 {
     mix(earlier.fold(salt, mix), token.into())
 }
 
-/// Two tokens only, so that sequences often share prefixes.
+/// Returns the fake model's next token. There are only two tokens, so that sequences often share prefixes.
 fn token_after(entry: u64) -> u32 {
     u32::from(entry.is_multiple_of(5))
 }
 
 struct Request {
     tokens: Vec<u32>,
-    /// The prompt and the reply that it would get alone.
+    /// The prompt, followed by the reply that the request would get if it ran alone.
     alone: Vec<u32>,
     salt: u64,
-    /// What each position stores when it runs alone.
+    /// The value that each position stores when the request runs alone.
     entries: Vec<u64>,
     unscored: Range<usize>,
 }

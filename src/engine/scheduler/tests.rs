@@ -1,10 +1,10 @@
-//! Who gets rows and pages, counted in steps.
+//! Tests which tenants and sequences get rows and pages, with time counted in steps.
 
 use super::*;
 
 const BUDGET: usize = 256;
 const SHORT: usize = 32;
-/// No test needs nearly as many.
+/// A test fails after this many steps, which is far more than any needs.
 const MAX_STEPS: u64 = 20_000;
 const FLOOD: TenantId = TenantId(0);
 const OTHER: TenantId = TenantId(1);
@@ -39,7 +39,7 @@ impl Bench {
         id
     }
 
-    /// With a prompt like no other.
+    /// Adds a sequence whose prompt shares no prefix with any other.
     fn add(&mut self, tenant: TenantId, prompt_tokens: usize, max_tokens: usize) -> SequenceId {
         self.add_prompt(tenant, 0, vec![self.added as u32; prompt_tokens], max_tokens)
     }
@@ -105,7 +105,7 @@ fn tokens_follow_the_weights_whether_rows_or_pages_are_scarce() {
 
 #[test]
 fn a_light_tenant_starts_at_once_and_decodes_in_every_short_step() {
-    // Many requests, one full context, and a flood that holds every page.
+    // The floods are many requests, one full context, and requests that hold every page.
     for (pages, count, prompt_tokens) in [(10_000, 100, 60), (10_000, 1, 8000), (100, 100, 60)] {
         let mut bench = Bench::new(pages);
         bench.top_up(FLOOD, count, prompt_tokens, 200);
@@ -189,7 +189,7 @@ fn drafts_get_only_what_real_work_leaves_and_count_against_their_tenant() {
     bench.top_up(FLOOD, 10, 1, 100);
     let light = bench.add(OTHER, 1, 100);
     bench.step();
-    // With its 10 real rows and the other's 1, each has half the step.
+    // The flood has 10 known rows and the other tenant has 1, so these allowances give each half the step.
     assert_eq!(bench.step().draft_allowances, [6, 15]);
     bench.scheduler.charge_drafts(light, 8);
     assert_eq!(bench.step().draft_allowances, [10, 11]);

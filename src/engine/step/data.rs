@@ -33,19 +33,19 @@ impl StepInput {
 pub struct SequenceOutput {
     pub id: SequenceId,
     pub tenant: TenantId,
-    /// Counts the rows that it had in the pass, drafts included.
+    /// Counts the rows that the sequence had in the pass, drafts included.
     pub rows: usize,
-    /// Says where its rows are among the step's logits.
+    /// The range of the sequence's rows among the step's logits.
     pub logit_rows: Range<usize>,
     pub result: Result<Progress, Failure>,
 }
 
 /// All that a step did.
 pub struct StepOutput {
-    /// They are in the order of the plan's work.
+    /// The outputs are in the order of the plan's work.
     pub sequences: Vec<SequenceOutput>,
     pub drafter_passes: Vec<DrafterPass>,
-    /// It is true if any prompt position got a score, whether or not that was remembered.
+    /// True if any prompt position got a score in this step, whether computed or remembered.
     pub scored_prompts: bool,
     /// Counts the prompt positions that went through the head to be scored.
     pub projected_prompt_rows: usize,

@@ -16,7 +16,8 @@ use crate::sampling::RowLayout;
 use crate::tensor::Batch;
 use crate::text::TokenBytes;
 
-/// A step owns its sequences until it is collected, so one that fails leaves none of them half advanced.
+/// A step that is ready to launch. It owns its sequences until it is collected, so a step that fails leaves none of
+/// them half advanced.
 pub struct PreparedStep {
     sequences: Vec<PlannedSequence>,
 }
@@ -80,7 +81,7 @@ impl<B: Backend> Executor<B> {
     }
 }
 
-/// These are for the time between steps.
+/// These methods are called between steps.
 impl<B: Backend> Executor<B> {
     pub(in crate::engine) fn new(
         runner: ModelRunner<B>,
@@ -102,7 +103,7 @@ impl<B: Backend> Executor<B> {
         self.runner.cache.forget(id);
     }
 
-    /// Speculation needs to know what the launch and the collection of a step took.
+    /// Tells the speculator how long the launch and the collection of a step took, for its cost model.
     pub fn record_step_time(&mut self, rows: usize, time: Duration) {
         self.speculator.record_step(rows, time);
     }

@@ -22,7 +22,7 @@ struct Miss {
     /// The token that follows the position.
     token: u32,
     sequence: usize,
-    /// The index among the sequence's records of this step.
+    /// The position's index among the sequence's prompt logprobs of this step.
     record: usize,
 }
 
@@ -40,7 +40,7 @@ pub fn score_prompts<B: Backend>(
             if known.is_none() {
                 misses.push(Miss { slot, token, sequence, record });
             }
-            // A miss keeps its place with an error, until its tile is done.
+            // An error stands in for a missing score until its tile has been computed.
             prompt_logprobs.push(known.ok_or(RowError::NoSuchRow { row: position, rows: 0 }));
         }
     }

@@ -16,7 +16,7 @@ pub struct SequenceState {
     pub request: Arc<ValidRequest>,
     pub choice: usize,
     pub owner: Owner,
-    /// The prompt, then the reply.
+    /// The prompt, followed by the reply so far.
     pub tokens: Vec<u32>,
     sampler: RowSampler,
     collector: Option<LogprobCollector>,
@@ -94,7 +94,7 @@ impl PlannedSequence {
         self.work.positions.len() + self.draft.tokens.len()
     }
 
-    /// Counts the rows, at the end of the sequence's, that may decide a token.
+    /// Counts the sequence's last rows in this step that may each decide a token.
     fn deciding_rows(&self) -> usize {
         if self.work.decides && self.state.max_tokens() > 0 { self.draft.tokens.len() + 1 } else { 0 }
     }
@@ -106,7 +106,7 @@ impl PlannedSequence {
         self.logit_rows = batch.push(tokens, positions.start, &placement.pages, head_rows);
     }
 
-    /// Returns `None` if the step decides no token for this sequence.
+    /// Returns what the sampler needs to verify the draft, or `None` if the step decides no token for this sequence.
     pub fn verification(&mut self) -> Option<Verification<'_>> {
         let rows = self.logit_rows.end - self.deciding_rows()..self.logit_rows.end;
         (!rows.is_empty()).then(|| Verification {

@@ -21,7 +21,8 @@ struct TenantUsage {
 }
 
 impl StepAccounts {
-    /// The logprobs' time is divided by the rows that have logprobs, and the rest by all rows.
+    /// Records a step. The time spent on logprobs is divided among the tenants by their rows that have logprobs, and
+    /// the rest of the time by all their rows.
     pub fn record(&self, output: &StepOutput, times: &StepTimes) {
         self.metrics.steps.record(output, times);
         self.metrics.drafts.record(output);

@@ -15,9 +15,10 @@ pub enum ExecutorCommand {
     Forget(SequenceId),
 }
 
-/// There is one for each piece of a plan's work.
+/// A step's results, with one entry for each sequence in its plan.
 pub type SequenceResults = Vec<(SequenceId, Result<Progress, Failure>)>;
 
+/// What the executor's thread reports to the scheduler's actor.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub enum ExecutorEvent {
@@ -45,7 +46,7 @@ pub struct ExecutorThread<B: Backend> {
 }
 
 impl<B: Backend> ExecutorThread<B> {
-    /// The thread ends when the sender is dropped, or when the model can't be trusted any more.
+    /// Starts the thread. It ends when the returned sender is dropped, or when the model can't be trusted any more.
     pub fn spawn(mut self, events: Recipient<ExecutorEvent>) -> Sender<ExecutorCommand> {
         let (sender, commands) = crossbeam_channel::unbounded();
         let serve = move || {
@@ -79,7 +80,8 @@ impl<B: Backend> ExecutorThread<B> {
         catch_unwind(AssertUnwindSafe(|| self.executor.probe())).ok()?.ok()
     }
 
-    /// The cache publishes pages only for work that succeeded, so a failed step leaves it sound.
+    /// Runs a step. If it fails, so do its sequences, and the model must still give the `healthy` logits. The cache
+    /// publishes pages only for work that succeeded, so a failed step leaves it sound.
     fn guarded_step(&mut self, input: StepInput, healthy: &[u8]) -> Result<SequenceResults, StopCause> {
         let ids = input.sequence_ids();
         let failure = match catch_unwind(AssertUnwindSafe(|| self.step(input))) {

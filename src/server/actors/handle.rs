@@ -34,7 +34,7 @@ pub struct EngineHandle {
 }
 
 impl EngineHandle {
-    /// Call it inside an actix system: the scheduler's actor runs on the calling thread.
+    /// Starts the actors. Call it inside an actix system, since the scheduler's actor runs on the calling thread.
     pub fn start<B: Backend>(
         engine: Engine<B>,
         options: ActorOptions,
@@ -60,7 +60,7 @@ impl EngineHandle {
         self.scheduler.do_send(ShutDown);
     }
 
-    /// Dropping the reply cancels the request.
+    /// Charges a request to its tenant and queues it. Dropping the returned reply cancels the request.
     pub fn submit(
         &self,
         request: Arc<ValidRequest>,

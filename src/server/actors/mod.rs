@@ -1,4 +1,5 @@
-//! Drives the engine for a server: an actor for each request, one for the scheduler, and the executor on its own thread.
+//! Drives the engine for a server, with an actor for each request, one for the scheduler, and the executor on its own
+//! thread.
 
 mod accounting;
 mod error;

@@ -1,4 +1,4 @@
-//! One actor for each request: it turns the steps' tokens into deltas, and withdraws the request when the client leaves.
+//! Each request has an actor, which turns the steps' tokens into deltas and withdraws the request if the client leaves.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::text::TokenBytes;
 
 pub struct HeldDelta {
     pub delta: Delta,
-    /// The request's ticket holds this much for the delta, to be released once it is written.
+    /// The request's ticket holds this many bytes for the delta, to be released once the delta is written.
     pub bytes: usize,
 }
 
@@ -40,7 +40,7 @@ impl Reply {
         Self { events, actor: actor.start() }
     }
 
-    /// Returns `None` once every choice has finished. An error ends the whole request.
+    /// Returns the next delta, or `None` once every choice has finished. An error ends the whole request.
     pub async fn next(&mut self) -> Option<Result<HeldDelta, RequestError>> {
         self.events.recv().await
     }
@@ -60,13 +60,13 @@ struct RequestActor {
     accepted: AcceptedRequest,
     scheduler: Addr<SchedulerActor>,
     builder: ReplyBuilder,
-    /// For each choice, the ticket holds this much for what has yet to go into a delta.
+    /// For each choice, the ticket holds this many bytes for what has yet to go into a delta.
     held_bytes: Vec<usize>,
     events: mpsc::UnboundedSender<Result<HeldDelta, RequestError>>,
 }
 
 impl RequestActor {
-    /// Returns `None` while there is nothing final to send.
+    /// Takes in a step's progress, and returns a delta, or `None` while there is nothing final to send.
     fn absorb(&mut self, choice: usize, progress: Progress) -> Result<Option<HeldDelta>, RequestError> {
         let bytes = self.builder.bytes_for(choice, &progress);
         self.accepted.ticket.hold(bytes)?;
@@ -104,7 +104,8 @@ impl Handler<Update> for RequestActor {
         let Some(event) = result.and_then(|progress| self.absorb(choice, progress)).transpose() else { return };
         let ticket = &self.accepted.ticket;
         if event.is_err() || self.builder.is_finished() {
-            // The place is given up before the client hears, so that its next request finds it free.
+            // The request leaves its tenant's count before the client hears, so that the client's next request finds
+            // room.
             ticket.leave();
             context.stop();
         }

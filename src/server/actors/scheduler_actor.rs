@@ -15,7 +15,7 @@ use crate::server::tenant::{Tenant, Ticket};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A request that its tenant has paid for.
+/// A request that has been charged to its tenant's account.
 #[derive(Clone)]
 pub struct AcceptedRequest {
     pub request: Arc<ValidRequest>,
@@ -50,7 +50,7 @@ impl Drop for Submission {
     }
 }
 
-/// Ends those of these sequences that still run or wait.
+/// Ends any of these sequences that are still running or waiting.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Abandon(pub Vec<SequenceId>);
@@ -80,7 +80,7 @@ pub struct SchedulerActor {
     step_timeout: Duration,
     shut_down: bool,
     sequences: HashMap<SequenceId, Tracked>,
-    /// Only tenants that have sequences are here.
+    /// This map holds only the tenants that have sequences.
     tenants: HashMap<TenantId, Arc<Tenant>>,
     metrics: Arc<Metrics>,
 }
@@ -132,7 +132,7 @@ impl SchedulerActor {
         let now = Instant::now();
         let mut updates = Vec::new();
         for (id, result) in results {
-            // It may have been abandoned while the step ran.
+            // The sequence may have been abandoned while the step ran.
             let Some(tracked) = self.sequences.get_mut(&id) else { continue };
             let (submission, choice) = (Arc::clone(&tracked.submission), tracked.choice);
             self.dispatcher.advance(id, &result);

@@ -45,7 +45,8 @@ impl FromRequest for Call {
 }
 
 impl Call {
-    /// Whatever its content type says. Its size stays charged to the tenant, for what is parsed out of it.
+    /// Reads the whole body, whatever its content type says. Its size stays charged to the tenant, to stand for what is
+    /// parsed out of it.
     pub async fn read_body(&self, mut payload: web::Payload) -> Result<Vec<u8>, ApiError> {
         if self.declared_bytes.is_some_and(|bytes| bytes > MAX_BODY_BYTES) {
             return Err(too_large());
@@ -72,7 +73,8 @@ impl Call {
         })
     }
 
-    /// Parsing, tokenizing and writing JSON can take long. `bytes` is about how much there is to do.
+    /// Runs `work` on the blocking pool, since parsing, tokenizing and writing JSON can take long. `bytes` is about how
+    /// much there is to do.
     pub async fn off_thread<T: Send + 'static>(
         &self,
         bytes: usize,

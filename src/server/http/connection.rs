@@ -23,7 +23,7 @@ enum Stage {
     Answering,
 }
 
-/// How the handler of a request tells its connection that the head has come.
+/// Lets a request's handler tell its connection that the head has arrived.
 #[derive(Clone, Default)]
 pub struct ConnectionState(Rc<Cell<Stage>>);
 
@@ -38,7 +38,7 @@ pub struct Connection {
     pub state: ConnectionState,
     timeout: Duration,
     head_deadline: Pin<Box<Sleep>>,
-    /// Set while the client's buffers are full.
+    /// This deadline is set only while a write is blocked because the client's buffers are full.
     write_deadline: Option<Pin<Box<Sleep>>>,
     metrics: Arc<Metrics>,
 }
@@ -46,7 +46,8 @@ pub struct Connection {
 impl Connection {
     pub fn new(stream: TcpStream, timeout: Duration, metrics: Arc<Metrics>) -> Self {
         stream.set_nodelay(true).ok();
-        // Otherwise a write waits for megabytes to drain, and a slow reader looks like one that has stopped.
+        // Without a limit on unsent bytes, a write waits for megabytes to drain, and a slow reader looks like one that
+        // has stopped.
         #[cfg(target_os = "linux")]
         socket2::SockRef::from(&stream).set_tcp_notsent_lowat(64 << 10).ok();
         metrics.server.connections.increment(1);
@@ -87,7 +88,7 @@ impl AsyncWrite for Connection {
             self.write_deadline = None;
         } else if self.write_deadline.get_or_insert_with(|| Box::pin(sleep(timeout))).as_mut().poll(context).is_ready()
         {
-            // A reset, so that the kernel drops what is unsent.
+            // A zero linger resets the connection, so that the kernel drops what is unsent.
             socket2::SockRef::from(&self.stream).set_linger(Some(Duration::ZERO)).ok();
             return self.timed_out();
         }

@@ -12,7 +12,7 @@ use actix_web::middleware::{Condition, Next};
 const EXPOSED_HEADERS: [&str; 2] = ["Retry-After", "X-Request-Id"];
 const PREFLIGHT_SECONDS: usize = 600;
 
-/// It is kept in the form in which a browser sends it, or is `*` for any.
+/// An allowed origin, in the form in which a browser sends it, or `*` for any.
 #[derive(Clone)]
 pub struct Origin(String);
 
@@ -42,13 +42,13 @@ fn allows(origins: &[Origin], origin: &HeaderValue) -> bool {
 pub fn middleware(origins: &[Origin]) -> Condition<Cors> {
     let allowed = origins.to_vec();
     let cors = Cors::default().allowed_origin_fn(move |origin, _| allows(&allowed, origin));
-    // SDKs send headers of their own.
+    // Any header is allowed, because SDKs send headers of their own.
     let cors = cors.allowed_methods([Method::GET, Method::POST]).allow_any_header();
     Condition::new(!origins.is_empty(), cors.expose_headers(EXPOSED_HEADERS).max_age(PREFLIGHT_SECONDS))
 }
 
-/// Holds [`middleware`] to this API's answers. A granted preflight is a 204. Any other site's is an ordinary request, and
-/// that site learns nothing of the policy.
+/// Calls `next`, and adjusts the responses of [`middleware`]. An allowed origin's preflight gets a 204. Any other
+/// origin's preflight is treated as an ordinary request, so that site learns nothing of the policy.
 pub async fn keep_answers<B: MessageBody>(
     origins: &[Origin],
     mut request: ServiceRequest,

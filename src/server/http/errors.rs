@@ -20,7 +20,7 @@ impl ResponseError for ApiError {
         }
         match self.status {
             StatusCode::UNAUTHORIZED => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
-            // The rest of the body won't be read, or the retry should reach another server.
+            // The connection closes, because the rest of the body won't be read or a retry should reach another server.
             StatusCode::REQUEST_TIMEOUT | StatusCode::SERVICE_UNAVAILABLE => response.force_close(),
             _ => &mut response,
         }

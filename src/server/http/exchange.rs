@@ -26,7 +26,7 @@ use crate::server::wire::ApiError;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 200;
-/// Any other path needs a key, whether or not a route seems to match it.
+/// These routes need no key. Any other path needs one, whether or not a route seems to match it.
 const OPEN_ROUTES: [&str; 5] = ["/health", "/metrics", "/openapi.json", "/", "/page/{file}"];
 
 fn runtime(request: &ServiceRequest) -> &web::Data<Runtime> {
@@ -37,7 +37,7 @@ fn runtime(request: &ServiceRequest) -> &web::Data<Runtime> {
 #[derive(Clone)]
 pub struct Caller {
     pub ticket: Arc<Ticket>,
-    /// Of a failure after the head was sent.
+    /// The status of a failure that came after the response's head was sent.
     late_status: Arc<Mutex<Option<StatusCode>>>,
 }
 
@@ -47,10 +47,11 @@ impl Caller {
     }
 }
 
-/// Lives until the reply is written or the client has left.
+/// The record of one request and its response. It lives until the reply is written or the client has left.
 struct Exchange {
     id: String,
-    /// The pattern, since a path is the client's text. None if no route matches.
+    /// The matched route's pattern, or `None` if no route matches. The path itself is the client's text, and so isn't
+    /// logged.
     route: Option<String>,
     began: Instant,
     connection: ConnectionState,
@@ -67,7 +68,7 @@ impl Exchange {
         connection.set_answering(true);
         Self {
             id: given.map_or_else(|| format!("{:032x}", rand::random::<u128>()), str::to_owned),
-            // The path as the router sees it, percent-decoded.
+            // The path is matched as the router sees it, percent-decoded.
             route: request.resource_map().match_pattern(request.match_info().as_str()),
             began: Instant::now(),
             connection,
@@ -150,7 +151,7 @@ impl MessageBody for ExchangeBody {
     }
 }
 
-/// This is the outermost middleware, so that every reply has an id and every request its line in the log.
+/// Gives every reply an id, and every request a line in the log. It is the outermost middleware, so it misses none.
 pub async fn record(
     request: ServiceRequest,
     next: Next<impl MessageBody + 'static>,
@@ -165,7 +166,8 @@ pub async fn record(
     Ok(response.map_body(|_, body| ExchangeBody(body.boxed(), exchange)))
 }
 
-/// This is the innermost middleware, since a browser's preflight has no key and must be answered before it.
+/// Checks the request's key. It is the innermost middleware, since a browser's preflight has no key and must be
+/// answered before it.
 pub async fn authenticate(request: ServiceRequest, next: Next<BoxBody>) -> actix_web::Result<ServiceResponse> {
     let exchange = request.extensions().get::<Weak<RefCell<Exchange>>>().and_then(Weak::upgrade);
     let admitted = exchange.expect("every request is recorded").borrow_mut().admit(&request);

@@ -19,19 +19,19 @@ use super::runtime::Runtime;
 use super::{cors, exchange};
 use crate::server::wire::Service;
 
-/// Handlers only move bytes; tokenizing and large replies go to the blocking pool.
+/// Few workers are needed, since handlers only move bytes. Tokenizing and large replies go to the blocking pool.
 const HTTP_WORKERS: usize = 2;
-/// Longer than clients keep an idle connection, so that they never send on one that is being closed.
+/// An idle connection stays open for longer than clients keep it, so that they never send on one that is being closed.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
-/// For a client that is still sending a refused body to read why.
+/// A client that is still sending a refused body has this long to read why it was refused.
 const LINGER: Duration = Duration::from_secs(2);
-/// Once no request is in flight, for the last bytes to leave.
+/// At shutdown, once no request is in flight, the last bytes have this long to leave.
 const FLUSH_SECONDS: u64 = 2;
 const BACKLOG: i32 = 4096;
 
 pub struct Listeners {
     pub main: TcpListener,
-    /// If there is one, only it serves `/metrics`.
+    /// If this listener exists, it alone serves `/metrics`.
     pub metrics: Option<TcpListener>,
 }
 
@@ -86,7 +86,7 @@ fn listen(
             .keep_alive(KEEP_ALIVE)
             .client_request_timeout(Duration::ZERO)
             .client_disconnect_timeout(LINGER)
-            // Otherwise a handler that isn't streaming would outlive its client.
+            // If half-closed connections were allowed, a handler that isn't streaming would outlive its client.
             .h1_allow_half_closed(false)
             .on_connect_ext(|connection: &Connection, data| drop(data.insert(connection.state.clone())))
             .h1(map_config(app.map_err(|error| error.error_response()), |()| AppConfig::default()));

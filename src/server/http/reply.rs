@@ -73,7 +73,8 @@ fn send_stream<F: Format>(call: Call, writer: ReplyWriter<F>, reply: Reply, usag
     response.streaming(events.map(|text| Ok::<_, Infallible>(web::Bytes::from(text))))
 }
 
-/// The writer may have to visit another thread, so it is taken and given back.
+/// Returns the server-sent events for a delta. The writer may have to move to another thread, so it is taken and given
+/// back.
 async fn write_events<F: Format>(
     call: &Call,
     mut writer: ReplyWriter<F>,

@@ -16,7 +16,7 @@ pub struct ModelEntry<'a> {
     object: &'static str,
     created: i64,
     owned_by: &'static str,
-    /// The Hub id or path.
+    /// The Hub id or path that the model was loaded from.
     root: &'a str,
     max_model_len: usize,
 }

@@ -19,7 +19,8 @@ impl Drop for InFlight {
 }
 
 impl Traffic {
-    /// None while draining. It counts before it looks, so that a drain can't miss a request that got in.
+    /// Counts a request as in flight, or returns `None` while the server is draining. The count rises before the check,
+    /// so that a drain can't miss a request that got in.
     pub(super) fn enter(&self) -> Option<InFlight> {
         self.in_flight.fetch_add(1, SeqCst);
         Some(InFlight(Arc::clone(&self.in_flight))).filter(|_| !self.is_draining())

@@ -1,4 +1,4 @@
-// Connects the controls to the threads, with one request at a time.
+// Connects the controls to the conversation threads, and runs one request at a time.
 
 import { call } from "./client.js";
 import { announce, byId, element } from "./dom.js";
@@ -44,7 +44,7 @@ function showError(error) {
   if (needsKey) askForKey();
 }
 
-/** Once a frame at most: reading the height lays out the whole reply. */
+/** Scrolls to the end of the reply, at most once a frame, because reading the height lays out the whole reply. */
 function followEnd() {
   cancelAnimationFrame(scrollFrame);
   scrollFrame = requestAnimationFrame(() => {
@@ -144,7 +144,7 @@ byId("modes").addEventListener("change", ({ target }) => {
   showControls();
 });
 scroller.addEventListener("scroll", () => {
-  // Only scrolling up lets go of the end: a growing reply also moves the end away.
+  // The view stops following the end only when the user scrolls up, since a growing reply also moves the end away.
   if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8) followsEnd = true;
   else if (scroller.scrollTop < lastScrollTop) followsEnd = false;
   lastScrollTop = scroller.scrollTop;

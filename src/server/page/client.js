@@ -18,7 +18,7 @@ function parse(json) {
   return JSON.parse(withExactSeed.replace(/([{,])"(\d+)":/g, '$1"\\u0000$2":'));
 }
 
-/** The entries of a map in a reply, in the server's order. */
+/** Returns the entries of a map in a reply, in the server's order. */
 export const entriesOf = (map) => Object.entries(map).map(([key, value]) => [key.replace(/^\0(?=\d+$)/, ""), value]);
 
 async function send({ path, body }, signal) {

@@ -15,7 +15,7 @@ export function button(attributes, onClick, ...children) {
   return made;
 }
 
-/** Tells a screen reader. */
+/** Has a screen reader announce `text`. */
 export function announce(text) {
   byId("announcement").textContent = text;
 }

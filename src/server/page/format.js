@@ -1,6 +1,6 @@
 // How probabilities and tokens are written.
 
-/** Each band's lowest probability. */
+/** The bands of probability by which tokens are shaded. `from` is a band's lowest probability. */
 export const BANDS = [
   { from: 0.9, name: "≥ 90%" },
   { from: 0.6, name: "60–90%" },
@@ -18,7 +18,7 @@ export function percent(logprob) {
 
 const MARKS = { " ": "␣", "\n": "↵", "\t": "⇥" };
 
-/** A label with its white space and invisible characters spelled out. */
+/** Returns a label with its white space and invisible characters spelled out. */
 export function visible(label) {
   return label.replace(/[\p{Z}\p{C}]/gu, (mark) => MARKS[mark] ?? `\\u{${mark.codePointAt(0).toString(16)}}`);
 }

@@ -55,7 +55,7 @@ async function nextToken(prompt, fields, signal) {
   return (await call({ path: COMPLETIONS, body }, signal)).choices[0];
 }
 
-/** The same row has the same bits, so asking for it again with ids for names gives the same order. */
+/** Finds an alternative's id by asking for its row again with ids as names. The same bits give the same order. */
 async function idOf(alternative, token, prompt, signal) {
   const logprobs = Math.min(token.alternatives.length, 20);
   const fields = { allowed_token_ids: [token.id], logprobs, return_tokens_as_token_ids: true };
@@ -63,7 +63,10 @@ async function idOf(alternative, token, prompt, signal) {
   return Number(others[alternative.rankAmongOthers][0].replace("token_id:", ""));
 }
 
-/** A completion knows neither of a character that its prompt left unfinished, nor of reasoning. This mends both. */
+/**
+ * Returns a function that mends a completion's tokens to follow `before`. A completion knows neither of a character
+ * that its prompt left unfinished, nor of reasoning.
+ */
 function joiner(before, replaced) {
   const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
   const decode = (token) => decoder.decode(bytesOf(token), { stream: true });

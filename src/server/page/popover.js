@@ -4,7 +4,7 @@ import { button, byId, element } from "./dom.js";
 import { percent, visible } from "./format.js";
 import { placeOf } from "./reply.js";
 
-// Long enough for the pointer to cross a neighbouring token on its way to the list.
+// The delay is long enough for the pointer to cross a neighbouring token on its way to the list.
 const HOVER_DELAY_MS = 120;
 const MARGIN_PX = 8;
 
@@ -133,7 +133,7 @@ function onClick({ target }) {
   else if (!popover.contains(target)) closePopover();
 }
 
-/** `listener` gets a token's `{reply, index}` and the alternative that was picked for it. */
+/** Starts watching tokens. `listener` gets a token's `{reply, index}` and the alternative that was picked for it. */
 export function watchTokens(listener) {
   onPick = listener;
   document.addEventListener("pointermove", onPointerMove);

@@ -8,7 +8,7 @@ import { setSeed } from "./settings.js";
 const COPY_LABEL = "Copy as curl";
 const places = new WeakMap();
 
-/** The `{reply, index}` of a token's element. */
+/** Returns the `{reply, index}` of a token's element. */
 export const placeOf = (node) => places.get(node);
 
 function tokenElement({ text, label, lane, logprob, kept, picked }) {
@@ -77,7 +77,7 @@ export class Reply {
     this.#showFooter();
   }
 
-  /** Tab stops at one token of a reply; the arrow keys reach the rest. */
+  /** Makes `node` the one token of this reply that Tab stops at. The arrow keys reach the rest. */
   setTabStop(node) {
     if (this.#tabStop) this.#tabStop.tabIndex = -1;
     this.#tabStop = node;

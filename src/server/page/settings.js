@@ -28,7 +28,7 @@ export function setSeed(seed) {
   fields.seed.value = seed;
 }
 
-/** Points at the first bad field, if there is one. */
+/** Returns whether the settings are valid, and points the user at the first bad field if there is one. */
 export function settingsAreValid() {
   if (!form.checkValidity()) showPanel(true);
   return form.reportValidity();

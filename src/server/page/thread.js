@@ -1,12 +1,13 @@
-// A list of turns. Continuing from an alternative gives a turn another version of its reply, and loses nothing.
+// A conversation as a list of turns. Continuing from an alternative gives a turn another version of its reply, and
+// loses nothing.
 
 import { button, element } from "./dom.js";
 import { contentOf } from "./tokens.js";
 
 export class Thread {
-  /** Each is `{message, versions, shown, node}`. A scored text has no message. */
+  /** Each turn is `{message, versions, shown, node}`. A scored text has no message. */
   #turns = [];
-  /** The chat turns that followed a version which isn't shown. */
+  /** Maps each version that isn't shown to the chat turns that followed it. */
   #setAside = new WeakMap();
   #list;
   #onSwitch;

@@ -59,7 +59,7 @@ export function completionTokens({ logprobs, text: chunkText }) {
   });
 }
 
-/** What a later request sends as the assistant's message. */
+/** Returns the text that a later request sends as the assistant's message. */
 export function contentOf(tokens) {
   const text = tokens.map((token) => (token.lane === "content" ? token.text : "")).join("");
   return tokens.some((token) => token.lane === "reasoning") ? text.trimStart() : text;

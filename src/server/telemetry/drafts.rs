@@ -1,4 +1,4 @@
-//! What the controller chose, and how drafts fared.
+//! Metrics of speculative decoding: what the controller chose, and how drafts fared.
 
 use metrics::{Counter, Gauge};
 
@@ -6,11 +6,11 @@ use super::MetricsSetup;
 use super::registry::Registry;
 use crate::engine::{DrafterPass, StepOutput, VerifiedDraft};
 
-/// Where the fitted cost of a step is shown.
+/// The fitted cost of a step is exported for each of these row counts.
 const COSTED_ROWS: [usize; 5] = [1, 4, 8, 16, 64];
 
 struct DrafterMetrics {
-    /// Sampled, then greedy; for each, accepted and rejected.
+    /// The counts of draft tokens, indexed first by sampled or greedy, and then by accepted or rejected.
     outcomes: [[Counter; 2]; 2],
     choices: Counter,
     passes: Counter,

@@ -29,7 +29,7 @@ pub struct MetricsSetup<'a> {
     pub max_draft_tokens: usize,
 }
 
-/// Every series exists from the start, so that a rate over it is defined at once.
+/// All the server's metrics. Every series exists from the start, so that a rate over it is defined at once.
 pub struct Metrics {
     pub queue: QueueMetrics,
     pub requests: RequestMetrics,
@@ -61,7 +61,7 @@ impl Metrics {
         self.registry.handle().render()
     }
 
-    /// Folds histogram samples into their buckets. Without it they pile up while nobody scrapes.
+    /// Folds histogram samples into their buckets. Without this call, the samples pile up while nobody scrapes.
     pub fn upkeep(&self) {
         self.registry.handle().run_upkeep();
     }

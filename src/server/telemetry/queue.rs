@@ -1,4 +1,4 @@
-//! The scheduler's queues and the KV cache.
+//! Metrics of the scheduler's queues and the KV cache.
 
 use metrics::{Counter, Gauge};
 

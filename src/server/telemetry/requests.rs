@@ -1,4 +1,4 @@
-//! Tokens and latencies over each sequence's life.
+//! Metrics of tokens and latencies over each sequence's life.
 
 use std::time::Instant;
 
@@ -9,7 +9,7 @@ use super::tenants::TenantMetrics;
 
 const END_REASONS: [&str; 4] = ["stop", "length", "abort", "error"];
 
-/// The variants are in the order of their labels above.
+/// Says why a sequence ended. The variants are in the order of their labels in `END_REASONS`.
 #[derive(Clone, Copy)]
 pub enum EndReason {
     Stop,

@@ -1,4 +1,4 @@
-//! What happens to the server as a whole.
+//! Metrics of the server as a whole.
 
 use metrics::{Counter, Gauge};
 
@@ -8,10 +8,10 @@ pub struct ServerMetrics {
     pub unauthorized: Counter,
     pub client_timeouts: Counter,
     pub failed_steps: Counter,
-    /// Compiled, and from the cache.
+    /// The first counter is for grammars that were compiled, and the second for those found in the cache.
     pub grammars: [Counter; 2],
     pub connections: Gauge,
-    /// 0 after a reload that failed.
+    /// This gauge is 0 if the last reload of the tenants file failed, and otherwise 1.
     pub tenants_file_ok: Gauge,
     pub(super) resident_bytes: Gauge,
 }

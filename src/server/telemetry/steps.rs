@@ -1,4 +1,4 @@
-//! What goes into each step, and where its time goes.
+//! Metrics of what goes into each step, and where its time goes.
 
 use metrics::{Counter, Histogram};
 
@@ -13,7 +13,7 @@ pub struct StepMetrics {
     logprob_rows: Counter,
     projected_prompt_rows: Counter,
     phases: [Histogram; 4],
-    /// To the device, and to the host.
+    /// The first counter is for bytes copied to the device, and the second for bytes copied to the host.
     device_bytes: [Counter; 2],
     graph_replays: Counter,
     pub scheduling: Histogram,

@@ -1,4 +1,4 @@
-//! One tenant's series. The label is the name that the operator gave it.
+//! One tenant's metrics. Their `tenant` label is the name that the operator gave the tenant.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::engine::Load;
 const REFUSALS: [&str; 3] = ["queue", "rate", "memory"];
 const OUTCOMES: [&str; 5] = ["ok", "invalid", "refused", "error", "abandoned"];
 
-/// Says which of a tenant's limits refused a request. The variants are in the order of their labels above.
+/// Says which of a tenant's limits refused a request. The variants are in the order of their labels in `REFUSALS`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
     Queue,

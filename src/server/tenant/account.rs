@@ -1,4 +1,4 @@
-//! What a tenant is using, against its limits. Time is an argument.
+//! Tracks what a tenant is using, against its limits. Callers pass in the time, so this module reads no clock.
 
 use std::time::{Duration, Instant};
 
@@ -9,9 +9,9 @@ const MAX_QUEUE_RETRY: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Policy {
     pub weight: f64,
-    /// Sequences that run at once; the rest wait.
+    /// The most sequences that may run at once. The rest wait.
     pub max_concurrent: Option<usize>,
-    /// Requests that wait for their first step.
+    /// The most requests that may wait for their first step.
     pub max_queued: usize,
     pub tokens_per_minute: Option<usize>,
 }
@@ -54,8 +54,8 @@ pub struct Account {
     pub held_bytes: usize,
     /// How long the latest request to start had waited.
     pub last_wait: Duration,
-    /// Tokens that the rate hasn't paid back yet. A reply's length isn't known when it is admitted, so this may pass
-    /// the limit, and is then paid back before the next request.
+    /// The tokens that the tenant has used and the rate hasn't paid back yet. A reply's length isn't known when it is
+    /// admitted, so the debt may pass the limit, and the excess is then paid back before the next request.
     debt: f64,
     paid_at: Instant,
 }
@@ -65,7 +65,7 @@ impl Account {
         Self { policy, queued: 0, running: 0, held_bytes: 0, last_wait: Duration::ZERO, debt: 0.0, paid_at: now }
     }
 
-    /// A guess at when there will be room: by then, a good part of the queue has moved on.
+    /// Guesses how long a refused client should wait: by then, a good part of the queue has moved on.
     pub fn retry(&self) -> Duration {
         (self.last_wait / 4).min(MAX_QUEUE_RETRY)
     }

@@ -10,7 +10,7 @@ use super::account::Policy;
 
 const FORMAT_VERSION: i64 = 1;
 const FIELDS: [&str; 7] = ["name", "keys", "key_sha256", "weight", "max_concurrent", "max_queued", "tokens_per_minute"];
-/// Longer names of unknown fields aren't quoted.
+/// An error doesn't quote an unknown field's name if it is longer than this, since it may be a key.
 const MAX_QUOTED_BYTES: usize = 20;
 const DEFAULT_NAME: &str = "default";
 
@@ -33,7 +33,7 @@ pub fn digest(key: &[u8]) -> KeyDigest {
 #[derive(Debug, PartialEq)]
 pub struct TenantSpec {
     pub name: String,
-    /// None at all lets every caller in.
+    /// The digests of the tenant's API keys. An empty list lets every caller in.
     pub keys: Vec<KeyDigest>,
     pub policy: Policy,
 }
@@ -133,7 +133,7 @@ fn hashed_key(hex: &str) -> Result<KeyDigest, String> {
     let digits: Option<Vec<u8>> = hex.chars().map(|digit| Some(digit.to_digit(16)? as u8)).collect();
     let digits = digits.filter(|digits| digits.len() == 64).ok_or("it must be 64 hexadecimal digits")?;
     let hashed = std::array::from_fn(|index| digits[2 * index] << 4 | digits[2 * index + 1]);
-    // What a script gives when its variable is unset.
+    // A script produces the hash of an empty key when its variable is unset.
     if hashed == digest(b"") { Err("it is the hash of an empty key".to_owned()) } else { Ok(hashed) }
 }
 
@@ -153,7 +153,7 @@ fn policy(table: &Table) -> Result<Policy, String> {
             .filter(|weight| (0.001..=1e6).contains(weight))
             .ok_or("`weight` must be a number from 0.001 to 1000000")?,
         max_concurrent,
-        // Without places to run, every request passes through the queue.
+        // Without `max_concurrent`, every request passes through the queue, which must then hold at least one.
         max_queued: count("max_queued", i64::from(max_concurrent.is_none()))?.unwrap_or(default.max_queued),
         tokens_per_minute: count("tokens_per_minute", 1)?,
     })
@@ -163,7 +163,7 @@ fn policy(table: &Table) -> Result<Policy, String> {
 mod tests {
     use super::*;
 
-    /// As version 1 wrote it; every later release must read it the same.
+    /// A file in version 1 of the format, which every later release must read the same.
     const FILE: &str = r#"
 [[tenant]]
 name = "research"

@@ -1,4 +1,4 @@
-//! The tenants in force, and whose each key is.
+//! The current tenants, and which tenant each key belongs to.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::server::telemetry::Metrics;
 
 #[derive(Default)]
 struct Roster {
-    /// A name keeps its id across reloads, and with it its account and its cache.
+    /// A tenant's name keeps its id across reloads, and with the id its account and its cache.
     ids: HashMap<String, TenantId>,
     keys: Vec<(KeyDigest, Arc<Tenant>)>,
     /// The tenant of every caller, on a server without keys.
@@ -27,7 +27,7 @@ pub struct Tenants {
     /// A reload swaps all the keys at once, so they are under one lock.
     roster: RwLock<Roster>,
     metrics: Arc<Metrics>,
-    /// In bytes, for each tenant.
+    /// The most bytes that each tenant's requests and unread replies may take.
     memory_limit: usize,
     large_jobs: LargeJobs,
 }
@@ -45,7 +45,8 @@ impl Tenants {
         tenants
     }
 
-    /// Requests that were already accepted go on, even if their key or tenant is gone.
+    /// Replaces the tenants' keys and limits. Requests that were already accepted go on, even if their key or tenant is
+    /// gone.
     pub fn replace(&self, specs: Vec<TenantSpec>) {
         let Roster { ids, keys, open } = &mut *self.roster.write();
         (*keys, *open) = (Vec::new(), None);
@@ -68,7 +69,8 @@ impl Tenants {
         Arc::clone(&self.by_id.get(&id).expect("ids come from here, and no tenant is ever removed"))
     }
 
-    /// Takes as long whichever key matches, and however much of one.
+    /// Returns the tenant that `key` belongs to. The time taken doesn't depend on which key matches, or on how much of
+    /// one.
     pub fn authenticate(&self, key: Option<&[u8]>) -> Option<Arc<Tenant>> {
         let roster = self.roster.read();
         if roster.open.is_some() {

@@ -10,9 +10,9 @@ use super::account::{Account, Policy, Refusal};
 use crate::engine::{TenantId, TenantLimits};
 use crate::server::telemetry::TenantMetrics;
 
-/// Parsing or writing more than this takes long, and so has threads of its own.
+/// Parsing or writing more bytes than this takes long, so such jobs have threads of their own.
 const LARGE_JOB_BYTES: usize = 64 << 10;
-/// A tenant's parsing and writing may take about this share of the cores.
+/// A tenant gets about one thread for parsing and writing for every so many cores.
 const CORES_PER_THREAD: usize = 4;
 
 pub struct Tenant {
@@ -21,7 +21,7 @@ pub struct Tenant {
     pub metrics: TenantMetrics,
     account: Mutex<Account>,
     memory_limit: usize,
-    /// For small jobs, and for large ones.
+    /// The first semaphore limits the tenant's small jobs, and the second its large ones.
     threads: [Arc<Semaphore>; 2],
     large_jobs: LargeJobs,
 }
@@ -30,7 +30,7 @@ fn threads_per_tenant() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).div_ceil(CORES_PER_THREAD)
 }
 
-/// Shared by all tenants, since a large job takes many times the memory that its tenant is charged for.
+/// Limits the large jobs of all tenants together, since one takes many times the memory that its tenant is charged for.
 #[derive(Clone)]
 pub(super) struct LargeJobs(Arc<Semaphore>);
 
@@ -91,10 +91,10 @@ struct Claim {
     generated_tokens: usize,
 }
 
-/// Dropping it gives back whatever it still holds.
+/// One request's claim on its tenant's memory, queue and token rate. Dropping it gives back whatever it still holds.
 pub struct Ticket {
     pub tenant: Arc<Tenant>,
-    /// The exchange's id in the logs.
+    /// The request's id in the logs.
     pub request_id: String,
     claim: Mutex<Claim>,
 }
@@ -112,7 +112,8 @@ impl Ticket {
         self.settle(ask).inspect_err(|refusal| self.tenant.metrics.refused(refusal.reason()))
     }
 
-    /// A request that is alone always passes: the limits on a body and on a reply bound it.
+    /// Charges `bytes` of memory to the tenant, or refuses them. A request that is alone always passes, since the
+    /// limits on a body and on a reply bound it.
     pub fn hold(&self, bytes: usize) -> Result<(), Refusal> {
         let limit = self.tenant.memory_limit;
         self.ask(|claim, account| {
@@ -138,7 +139,8 @@ impl Ticket {
         self.ask(|claim, account| account.enqueue(now).map(|()| claim.place = Place::Queued(now)))
     }
 
-    /// The rate is checked again, since a whole burst may have been queued before any of it was counted.
+    /// Charges the prompt's tokens to the tenant. The rate is checked again, since a whole burst may have been queued
+    /// before any of it was counted.
     pub fn pay_for_prompt(&self, tokens: usize) -> Result<(), Refusal> {
         let now = Instant::now();
         self.ask(|claim, account| {
@@ -156,12 +158,12 @@ impl Ticket {
         });
     }
 
-    /// Of the prompts, and generated.
+    /// Returns the request's counts of prompt tokens and of generated tokens.
     pub fn tokens(&self) -> (usize, usize) {
         self.settle(|claim, _| (claim.prompt_tokens, claim.generated_tokens))
     }
 
-    /// One of its sequences is in a step.
+    /// Moves the request from queued to running, when the first of its sequences enters a step.
     pub fn start(&self, now: Instant) {
         self.settle(|claim, account| {
             if let Place::Queued(since) = claim.place {
@@ -171,7 +173,7 @@ impl Ticket {
         });
     }
 
-    /// Gives up its place, in the queue or among the running.
+    /// Takes the request out of its tenant's count of queued or running requests.
     pub fn leave(&self) {
         self.settle(|claim, account| match std::mem::take(&mut claim.place) {
             Place::Outside => {}

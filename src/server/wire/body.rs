@@ -1,4 +1,4 @@
-//! From a body's bytes to its fields, within limits.
+//! Parses a request's body into JSON fields, within limits.
 
 use actix_web::http::StatusCode;
 use serde_json::Value;
@@ -9,7 +9,7 @@ use super::service::Service;
 
 pub const MAX_BODY_BYTES: usize = 32 << 20;
 const MAX_DEPTH: usize = 64;
-/// A parsed value takes 72 bytes, however short its text.
+/// The number of JSON values is limited because a parsed value takes 72 bytes, however short its text.
 const MAX_VALUES: usize = 4_000_000;
 
 pub fn too_large() -> ApiError {
@@ -20,7 +20,7 @@ pub fn to_json(reply: &impl serde::Serialize) -> String {
     serde_json::to_string(reply).expect("a reply's keys are strings or numbers")
 }
 
-/// Lends the body, as a field, to `read`.
+/// Parses `bytes` as JSON, and lends the result to `read` as a field.
 pub fn parse_body<T>(
     service: &Service,
     bytes: &[u8],
@@ -32,7 +32,7 @@ pub fn parse_body<T>(
     read(Field::body(&json, service))
 }
 
-/// Measures JSON without building it.
+/// Checks the JSON's depth and number of values without building it.
 fn check_shape(bytes: &[u8]) -> Result<(), ApiError> {
     let (mut depth, mut values, mut in_string, mut escaped) = (0_usize, 0, false, false);
     for &byte in bytes {

@@ -23,13 +23,14 @@ request_type! {
     #[schemars(example = serde_json::json!({"prompt": "The sky is", "max_tokens": 4, "logprobs": 2, "echo": true}))]
     pub struct CompletionRequest<'a> {
         prompt: Prompts<'a>,
-        /// It is cut to what the context has room for. 0 only scores the prompt.
+        /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
+        /// prompt.
         max_tokens: Option<Lazy<'a, MaxTokens>>,
-        /// This stands in for `max_tokens`.
+        /// The most tokens to generate, if `max_tokens` is left out.
         max_completion_tokens: Option<Lazy<'a, MaxTokens>>,
-        /// Counts the alternatives for each token, where true is 1.
+        /// The number of alternatives to report for each token, where true means 1.
         logprobs: Option<Alternatives>,
-        /// The text and the logprobs begin with the prompt's.
+        /// If true, the reply's text and logprobs begin with the prompt's.
         echo: Option<bool>,
         add_special_tokens: Option<bool>,
     }
@@ -90,7 +91,7 @@ pub struct Choice {
     logprobs: Option<Logprobs>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
-    /// With `return_kept_drafts`: the positions of the generated tokens that were drafts.
+    /// The positions of the generated tokens that were accepted drafts, if `return_kept_drafts` is set.
     #[serde(skip_serializing_if = "Option::is_none")]
     kept_drafts: Option<Vec<usize>>,
     #[serde(flatten)]
@@ -99,7 +100,7 @@ pub struct Choice {
     ending: Ending,
 }
 
-/// The nulls are those of an echoed prompt's first token.
+/// A choice's logprobs, as parallel lists. Only an echoed prompt's first token has nulls, since nothing predicts it.
 #[derive(Default, Serialize, JsonSchema)]
 #[schemars(rename = "CompletionLogprobs")]
 struct Logprobs {
@@ -111,7 +112,7 @@ struct Logprobs {
 }
 
 impl Logprobs {
-    /// `offset` counts the characters of the choice's text so far.
+    /// Makes the lists for `pieces`, and advances `offset`, which counts the characters of the choice's text so far.
     fn of(pieces: Vec<Piece>, offset: &mut usize, top: usize, view: TokenView, tokens: &TokenBytes) -> Self {
         let pair =
             |token: Alternative| (view.name(token.id, || tokens.unique_label(token.id)), wire_logprob(token.logprob));
@@ -136,7 +137,7 @@ pub struct NoFields {}
 
 pub struct CompletionFormat {
     view: TokenView,
-    /// For each choice, the characters sent.
+    /// For each choice, the number of characters sent so far.
     offsets: Vec<usize>,
 }
 

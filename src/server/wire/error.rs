@@ -29,7 +29,7 @@ pub struct ErrorBody<'a> {
 struct ErrorDetail<'a> {
     message: &'a str,
     r#type: &'static str,
-    /// The field at fault.
+    /// The request field that caused the error.
     param: Option<&'a str>,
     code: Option<&'static str>,
 }
@@ -48,12 +48,13 @@ impl ApiError {
         Self::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key")
     }
 
-    /// `problem` goes on from the field's name.
+    /// Makes a 400 error whose message is the field's name followed by `problem`.
     pub fn invalid(field: &str, problem: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("`{field}` {problem}.")).with_param(field)
     }
 
-    /// Clients recognize an overflow by this code or by one of the two phrases.
+    /// Makes the error for a prompt that is too long. Clients recognize it by its code, or by the phrase "prompt is too
+    /// long" or "maximum context length".
     pub fn context_overflow(field: &str, tokens: impl Display, limit: usize) -> Self {
         let message = format!(
             "The prompt is too long: `{field}` has {tokens} tokens, and this model's maximum context length is {limit} \
@@ -115,7 +116,7 @@ impl From<Failure> for ApiError {
     }
 }
 
-/// A client's value, short enough to quote back.
+/// Returns a client's value as text that is short enough to quote in an error.
 pub fn shown(value: &Value) -> String {
     const LIMIT: usize = 80;
     let text = value.to_string();

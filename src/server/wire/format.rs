@@ -15,10 +15,10 @@ use super::usage::Usage;
 use crate::engine::{ChoiceUsage, Delta, Finish, TenantId, ValidRequest};
 
 pub trait Format: Sized + Send + 'static {
-    /// The `object` of a whole reply, and of a chunk.
+    /// The values of the `object` field, in a whole reply and in a chunk.
     const OBJECTS: [&'static str; 2];
-    /// A stream begins with an empty delta for each choice, in order. OpenAI's SDK needs that for chat: it indexes
-    /// choices by arrival, and counts the logprobs of a later choice's first chunk twice.
+    /// If true, a stream begins with an empty delta for each choice, in order. OpenAI's SDK needs that for chat: it
+    /// indexes choices by arrival, and counts the logprobs of a later choice's first chunk twice.
     const OPENS_CHOICES: bool = false;
     type Request<'a>: FromField<'a>;
     type Choice: Serialize + JsonSchema;
@@ -26,15 +26,16 @@ pub trait Format: Sized + Send + 'static {
     type Header: Serialize + JsonSchema;
 
     fn parse(service: &Service, tenant: TenantId, request: Self::Request<'_>) -> Result<Parsed<Self>>;
-    /// `first` is a delta of the first choice, if this reply or chunk has one.
+    /// Returns the format's own top-level fields. `first` is a delta of the first choice, if this reply or chunk has
+    /// one.
     fn header(&self, context: &Context, first: Option<&Delta>) -> Self::Header;
-    /// It is called with each choice's deltas in order.
+    /// Translates a delta into a choice. Each choice's deltas must be passed in order.
     fn choice(&mut self, context: &Context, delta: Delta) -> Self::Choice;
 }
 
 pub struct Parsed<F> {
     pub request: Arc<ValidRequest>,
-    /// It is `None` for a reply that is sent whole.
+    /// Says how a stream reports usage, or is `None` for a reply that is sent whole.
     pub stream: Option<UsageReporting>,
     pub format: F,
 }
@@ -48,7 +49,7 @@ pub struct Context {
 /// How every format reports the end of a choice.
 #[derive(Serialize, JsonSchema)]
 pub struct Ending {
-    /// `stop`, `length` or `tool_calls`; null until the last chunk.
+    /// Why the choice ended: `stop`, `length` or `tool_calls`. It is null until the choice's last chunk.
     finish_reason: Option<&'static str>,
     /// The stop string or id that matched.
     #[schemars(extend("type" = ["string", "integer", "null"]))]
@@ -78,9 +79,9 @@ pub struct Envelope<'a, H, C> {
     object: &'static str,
     created: i64,
     model: &'a str,
-    /// Names all that the bits of a reply depend on.
+    /// The fingerprint identifies everything that the bits of a reply depend on.
     system_fingerprint: &'a str,
-    /// Send it again to get the same reply.
+    /// The seed that the reply was sampled with. Send it again to get the same reply.
     seed: u64,
     #[serde(flatten)]
     header: H,
@@ -110,7 +111,7 @@ impl<F: Format> ReplyWriter<F> {
         }
     }
 
-    /// `choices` has all of each choice's deltas, joined.
+    /// Returns the JSON of a whole reply. `choices` has all of each choice's deltas, joined.
     pub fn whole(mut self, choices: Vec<Delta>) -> String {
         self.write(choices, true)
     }

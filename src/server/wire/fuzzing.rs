@@ -3,7 +3,8 @@
 use super::{ChatFormat, CompletionFormat, Format, GenerateFormat, Service, parse_body, tokenize};
 use crate::engine::TenantId;
 
-/// Whatever the engine's own validation has to refuse gets a 500, so this also finds gaps in the fields' types.
+/// Parses a generating request, and asserts that any error is a 4xx. Whatever the engine's own validation has to refuse
+/// gets a 500, so this also finds gaps in the fields' types.
 fn generating<F: Format>(service: &Service, bytes: &[u8]) {
     let parsed = parse_body(service, bytes, |body| F::parse(service, TenantId::default(), body.read()?));
     assert!(parsed.err().is_none_or(|error| error.status.is_client_error()));

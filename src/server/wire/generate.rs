@@ -23,7 +23,7 @@ request_type! {
         sampling_params: GenerateParams<'a>,
         request_id: Option<&'a str>,
         output_mode: Option<OutputMode>,
-        /// This stands in for the one in `sampling_params`.
+        /// The kind of logprobs to report, if `sampling_params` has no `logprobs_mode`.
         logprobs_mode: Option<LogprobsMode>,
     }
     includes { delivery: Delivery<'a> }
@@ -39,9 +39,10 @@ keywords! {
 request_type! {
     #[schemars(rename = "SamplingParams")]
     struct GenerateParams<'a> {
-        /// It is cut to what the context has room for. 0 only scores the prompt.
+        /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
+        /// prompt.
         max_tokens: Option<MaxTokens>,
-        /// Counts the alternatives, up to the server's `--max-logprobs`. -1 is all.
+        /// The number of alternatives for each token, up to the server's `--max-logprobs`. -1 is the whole vocabulary.
         logprobs: Option<WideAlternatives>,
         extra_args: Option<ExtraArgs>,
     }
@@ -114,7 +115,7 @@ impl Format for GenerateFormat {
         if replay && !can_mask {
             return Err(refusal("prl_replay", "needs processed logprobs, and no `logprob_token_ids`"));
         }
-        // The server's flag never changes a value, as the one-token support of a greedy request would.
+        // `--return-sampling-mask` must never change a logprob, as the one-token support of a greedy request would.
         let masked = replay || (service.limits.return_sampling_mask && can_mask && !generation.sampling.is_greedy());
         let form = if (replay || packed) && !streamed { MaskForm::Packed } else { MaskForm::Lists };
 

@@ -10,7 +10,8 @@ use crate::engine::{CacheScope, GenerationRequest, InvalidRequest, OutputRules, 
 use crate::sampling::{LogprobMode, SamplingParams};
 
 request_type! {
-    /// These are in the body itself on the OpenAI routes, and in `sampling_params` on the generate route.
+    /// The fields that all generating routes share. They are in the body itself on the OpenAI routes, and in
+    /// `sampling_params` on the generate route.
     pub struct GenerationFields<'a> {}
     includes {
         pub sampling: SamplingFields<'a>,
@@ -20,7 +21,7 @@ request_type! {
     }
 }
 
-/// A prompt that hasn't been tokenized yet. That is the costly part, so it comes after every other check.
+/// A prompt that hasn't been tokenized yet. Tokenizing is the costly part, so it comes after the other checks.
 pub struct PendingPrompt<'a> {
     pub field: &'a str,
     pub read: Box<dyn FnOnce() -> Result<Prompt> + 'a>,
@@ -34,7 +35,7 @@ pub struct RouteOptions<'a> {
     pub defaults: &'a SamplingParams,
     pub logprobs: LogprobCounts,
     pub mode: LogprobMode,
-    /// Its rules for stopping are filled in from the shared fields.
+    /// The route's own output rules. The rules for stopping are filled in later, from the shared fields.
     pub output: OutputRules,
     pub structure: Option<Structure>,
 }
@@ -89,7 +90,7 @@ impl GenerationFields<'_> {
     }
 }
 
-/// `field` is where the prompt came from.
+/// Turns the engine's reason for refusing a request into an API error. `field` is where the prompt came from.
 fn refusal(error: InvalidRequest, field: &str) -> ApiError {
     match error {
         InvalidRequest::EmptyPrompt => ApiError::invalid(field, "must have at least 1 token; got 0"),

@@ -11,9 +11,9 @@ use crate::grammar::Grammars;
 use crate::text::{Chat, PromptText, TokenBytes};
 use crate::tool_calls::ToolStyle;
 
-/// Tokenizing takes a few hundred times a text's size in memory.
+/// A text's size is limited, because tokenizing takes a few hundred times that size in memory.
 const MAX_TEXT_BYTES: usize = 2 << 20;
-/// A model with a longer context gets a higher limit.
+/// For a model with a long context, the limit on a text rises to this many bytes for each token of context.
 const TEXT_BYTES_PER_TOKEN: usize = 8;
 
 /// What the operator decides about requests.
@@ -31,10 +31,10 @@ pub struct Service {
     pub limits: Limits,
     pub model_name: String,
     pub info: Arc<ModelInfo>,
-    /// Unix seconds.
+    /// The time at which the server started, in Unix seconds.
     pub started: i64,
     pub(super) tool_style: ToolStyle,
-    /// Some templates refuse a system message.
+    /// True if the chat template accepts a system message, which some refuse.
     pub(super) takes_system: bool,
     pub(super) grammars: Grammars<TenantId>,
 }
@@ -65,7 +65,7 @@ impl Service {
         Err(ApiError::new(StatusCode::NOT_FOUND, message).with_param("model").with_code("model_not_found"))
     }
 
-    /// `field` names where the text came from. A text far past `limit` tokens is refused unread.
+    /// Tokenizes a prompt from the request field `field`. A text far past `limit` tokens is refused untokenized.
     pub(super) fn encode(
         &self,
         field: &str,

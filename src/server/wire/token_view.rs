@@ -16,7 +16,7 @@ pub struct TokenView {
     with_drafts: bool,
 }
 
-/// Only a choice's first delta has these.
+/// What a reply reports about its prompt. Only a choice's first delta has these fields.
 #[derive(Default, Serialize, JsonSchema)]
 pub struct PromptFields {
     #[serde(skip_serializing_if = "Option::is_none")]

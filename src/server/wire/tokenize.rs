@@ -10,11 +10,11 @@ use super::error::ApiError;
 use super::reading::{Field, Lazy, Result, ServedModel, TokenIds, request_type};
 use super::service::Service;
 
-/// Clients tokenize documents that are longer than the context, to cut them up.
+/// The limit is far above most contexts, because clients tokenize long documents to cut them up.
 const MAX_TOKENS: usize = 1 << 20;
 
 request_type! {
-    /// It takes one of `prompt` and `messages`.
+    /// A request to tokenize either a `prompt` or `messages`.
     #[schemars(example = serde_json::json!({"prompt": "The sky is"}))]
     pub struct TokenizeRequest<'a> {
         prompt: Option<Lazy<'a, &'a str>>,

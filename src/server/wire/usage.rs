@@ -26,7 +26,7 @@ struct CompletionDetails {
 }
 
 impl Usage {
-    /// A prompt counts once, however many choices it has.
+    /// Sums the usage of a request's choices. A prompt counts once, however many choices it has.
     pub fn of(request: &GenerationRequest, choices: &[ChoiceUsage]) -> Self {
         let mut usage = Self { prompt_tokens: request.prompt_tokens(), ..Self::default() };
         for (index, choice) in choices.iter().enumerate() {

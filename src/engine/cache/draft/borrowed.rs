@@ -1,5 +1,5 @@
-//! A copy of the target reads the target's keys and values. It has no prompt to run and never falls behind, and the
-//! error of its quantization doesn't build up over the context.
+//! Lets a draft model that is a quantized copy of the target read the target's keys and values. Such a drafter has no
+//! prompt to run and never falls behind, and its quantization error doesn't build up over the context.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,9 +10,9 @@ use crate::tensor::{Batch, PAGE_TOKENS, PageId};
 
 pub struct BorrowedPages {
     spare: Range<PageId>,
-    /// This step hasn't used these spare pages yet.
+    /// The spare pages that the current step hasn't used yet.
     unused: Range<PageId>,
-    /// Each table has the target's full pages, and then spare ones.
+    /// A sequence's page table lists the target's full pages, and then spare pages for its draft.
     tables: HashMap<SequenceId, Vec<PageId>>,
 }
 
@@ -21,7 +21,7 @@ impl BorrowedPages {
         Self { unused: spare.clone(), spare, tables: HashMap::new() }
     }
 
-    /// It can draft only once the target has computed all but the last token.
+    /// Returns a backlog of one row, or `None` until the target has computed all but the last token.
     pub fn backlog(sequence: CachedSequence) -> Option<usize> {
         (sequence.computed + 1 == sequence.tokens.len()).then_some(1)
     }
@@ -31,7 +31,8 @@ impl BorrowedPages {
         self.tables.clear();
     }
 
-    /// Returns false if the spare pages have run out. `copy_page` fills a spare page from one of the target's.
+    /// Adds the draft's next row to `batch`, or returns false if the spare pages have run out. `copy_page` fills a
+    /// spare page from one of the target's.
     pub fn push_row(
         &mut self,
         CachedSequence { id, tokens, computed, placement, .. }: CachedSequence,

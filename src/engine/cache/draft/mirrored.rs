@@ -1,7 +1,7 @@
-//! A draft model's own cache, with the page numbers of the target's.
+//! A draft model's own KV cache, which uses the same page numbers as the target's.
 //!
-//! So it needs no allocator: sequences share its pages when they share the target's, and lose them when preempted.
-//! Each slot is marked with a hash of the tokens that it was computed for, which tells whether it is still of use.
+//! The cache needs no allocator: sequences share its pages when they share the target's, and lose them when preempted.
+//! Each slot is marked with a hash of the tokens that it was computed for, which tells whether it is still valid.
 
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ use crate::tensor::{Batch, PAGE_TOKENS, cache_slot};
 
 #[derive(Default)]
 pub struct MirroredPages {
-    /// By slot of the cache.
+    /// For each slot of the cache, the hash of the prefix that the slot was computed for.
     marks: Vec<u64>,
     /// For each position of a sequence, the hash of its owner and its tokens up to there.
     prefix_hashes: HashMap<SequenceId, Vec<u64>>,
@@ -24,7 +24,7 @@ fn followed_by(hash: u64, token: &u32) -> u64 {
 }
 
 impl MirroredPages {
-    /// The first position that it lacks, or else the last, whose logits are needed.
+    /// Returns the first position that this cache lacks, or else the last position, whose logits are needed.
     fn first_missing(&mut self, sequence: CachedSequence) -> usize {
         let hashes = self.prefix_hashes.entry(sequence.id).or_default();
         for token in &sequence.tokens[hashes.len()..] {
@@ -39,7 +39,7 @@ impl MirroredPages {
         (whole_pages * PAGE_TOKENS..last).find(|&position| !has(position)).unwrap_or(last)
     }
 
-    /// A page's last mark vouches for the whole page, so it goes when any other changes.
+    /// Marks a slot. A page's last mark vouches for the whole page, so it is cleared when any other mark changes.
     fn mark(&mut self, slot: usize, hash: u64) {
         let page_end = (slot + 1).next_multiple_of(PAGE_TOKENS);
         if self.marks.len() < page_end {
@@ -55,7 +55,8 @@ impl MirroredPages {
         sequence.tokens.len() - self.first_missing(sequence)
     }
 
-    /// Slots are marked at once, so that a prefix is fed once for all the sequences of a pass that share it.
+    /// Adds the draft model's next rows to `batch`, and returns true if the last of them has logits. Slots are marked
+    /// before the pass runs, so that a prefix is fed only once for all the sequences that share it.
     pub fn push_rows(&mut self, sequence: CachedSequence, drafted: &[u32], max_rows: usize, batch: &mut Batch) -> bool {
         let (id, tokens, pages) = (sequence.id, sequence.tokens, &sequence.placement.pages[..]);
         if let Some(&token) = drafted.last() {
@@ -93,7 +94,7 @@ mod tests {
         let hashes = cache.prefix_hashes[&sequence.id].clone();
         hashes.iter().enumerate().for_each(|(slot, &hash)| cache.mark(slot, hash));
         assert_eq!(cache.first_missing(sequence), 39);
-        // As by a shorter sequence that had the page meanwhile, and began alike.
+        // This mark stands for a shorter sequence that began alike and had the page meanwhile.
         cache.mark(20, 1);
         assert_eq!(cache.first_missing(sequence), 20);
     }

@@ -13,12 +13,12 @@ use crate::engine::ids::SequenceId;
 #[derive(Clone, Copy)]
 pub struct CachedSequence<'a> {
     pub id: SequenceId,
-    /// See [`super::CacheScope::short_key`].
+    /// Identifies the sequence's tenant and cache salt; see [`super::CacheScope::short_key`].
     pub scope: u64,
-    /// The prompt and the reply so far. From one step to the next, it only grows.
+    /// The prompt and the reply so far. From one step to the next, this list only grows.
     pub tokens: &'a [u32],
     /// The target has the keys, values and final states of the positions before this one.
     pub computed: usize,
-    /// It covers `tokens`, and the drafts that there is room for.
+    /// The placement has room for `tokens` and for the draft tokens that the scheduler allowed.
     pub placement: &'a Placement,
 }

@@ -1,12 +1,12 @@
-//! How likely a drafter's tokens are to be kept: over all sequences, and for one.
+//! Estimates how likely a drafter's tokens are to be accepted, both over all sequences and for each one.
 
 /// Confidences are calibrated in classes of equal width in log-odds.
 const CLASSES: usize = 14;
 const LOWEST_ODDS: f32 = -3.5;
 const CLASS_WIDTH: f32 = 0.75;
-/// What a drafter is taken to reach before it has been tried.
+/// A drafter is assumed to have this acceptance rate until it has been tried.
 const FIRST_RATE: f32 = 0.75;
-/// How far one token moves a sequence's log-odds, and how much of the shift so far is left after it.
+/// One token moves a sequence's log-odds by up to `SHIFT_STEP`, and multiplies the shift so far by `SHIFT_DECAY`.
 const SHIFT_STEP: f32 = 0.3;
 const SHIFT_DECAY: f32 = 0.97;
 
@@ -19,7 +19,7 @@ fn class(confidence: f32) -> usize {
     (((log_odds(confidence) - LOWEST_ODDS) / CLASS_WIDTH) as usize).min(CLASSES - 1)
 }
 
-/// Of about the last `WINDOW` tokens.
+/// Decaying counts of accepted and seen draft tokens, which reflect about the last `WINDOW` tokens.
 #[derive(Clone, Copy, Default)]
 struct Tally<const WINDOW: u16> {
     kept: f32,
@@ -36,19 +36,20 @@ impl<const WINDOW: u16> Tally<WINDOW> {
         (self.kept, self.seen) = (self.kept + f32::from(kept), self.seen + 1.0);
     }
 
-    /// `prior` counts as `weight` tokens.
+    /// Returns the acceptance rate, smoothed by a `prior` that counts as `weight` tokens.
     fn rate(self, prior: f32, weight: f32) -> f32 {
         (self.kept + prior * weight) / (self.seen + weight)
     }
 }
 
-/// One drafter on one sequence.
+/// How well one drafter's tokens have been accepted on one sequence.
 #[derive(Clone, Copy, Default)]
 pub struct SequenceAcceptance {
     tally: Tally<48>,
     shift: f32,
 }
 
+/// How well one drafter's tokens have been accepted over all sequences.
 #[derive(Clone, Default)]
 pub struct Acceptance {
     all: Tally<200>,
@@ -56,7 +57,7 @@ pub struct Acceptance {
 }
 
 impl Acceptance {
-    /// Of a token that hasn't been drafted yet.
+    /// Returns the chance of acceptance for a token that hasn't been drafted yet, and so has no confidence.
     pub fn rate(&self, of_sequence: SequenceAcceptance) -> f32 {
         of_sequence.tally.rate(self.all.rate(FIRST_RATE, 8.0), 16.0)
     }
@@ -66,7 +67,7 @@ impl Acceptance {
         1.0 / (1.0 + (-log_odds(calibrated) - of_sequence.shift).exp())
     }
 
-    /// Each token's chance of being reached and kept.
+    /// Returns, for each draft token, the chance that it and all before it are accepted.
     pub fn chances(&self, of_sequence: SequenceAcceptance, confidences: &[f32]) -> Vec<f32> {
         let running = |whole: &mut f32, &confidence: &f32| {
             *whole *= self.chance(of_sequence, confidence);
@@ -83,7 +84,7 @@ impl Acceptance {
         self.classes[class(confidence)].add(kept);
     }
 
-    /// Forgets nearly all that speaks against the drafter.
+    /// Forgets the sequence's record and nearly all of the overall acceptance rate, so that a new trial is fair.
     pub fn start_over(&mut self, of_sequence: &mut SequenceAcceptance) {
         self.all.fade(2.0 / self.all.seen.max(2.0));
         *of_sequence = SequenceAcceptance::default();

@@ -1,21 +1,21 @@
-//! What a pass of a model costs against its rows, fitted to the passes that were record_step.
+//! Predicts how long a model's pass takes from its number of rows, by fitting a curve to the passes that were timed.
 //!
 //! Up to some number of rows, the knee, a pass takes as long as reading the weights; past it, time grows with the rows.
 //! Each of many possible knees follows the timings with a floor of its own, and the one that has lately predicted them
 //! best is believed. So a change in the machine's speed scales the whole curve, where a table of times by row count
 //! would go stale in parts and show false slopes.
 
-/// How sharp the bend is.
+/// The exponent that sets how sharply the curve bends at the knee.
 const SHARPNESS: f64 = 2.5;
-/// From 2 rows to about 1,000.
+/// The candidate knees are evenly spaced in log rows, from 2 rows to about 1,000.
 const KNEES: usize = 64;
 const KNEE_STEP: f64 = 0.1;
-/// Believed until timings say otherwise: about 5 rows.
+/// The knee with this index, at about 5 rows, is assumed until timings say otherwise.
 const FIRST_KNEE: usize = 9;
-/// How far a floor moves toward each timing, and the share of a knee's errors that is left after it.
+/// Each timing moves a floor toward it by the share `FLOOR_RATE`, and multiplies a knee's past errors by `ERROR_DECAY`.
 const FLOOR_RATE: f64 = 0.25;
 const ERROR_DECAY: f64 = 0.995;
-/// In the log of a time. Larger errors count for little more, since a process can be paused.
+/// The usual error in the logarithm of a time. Larger errors count for little more, since a process can be paused.
 const USUAL_ERROR: f64 = 0.3;
 
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ impl CostCurve {
         self.best.log_seconds(rows).exp()
     }
 
-    /// The most rows that take no longer than `seconds`.
+    /// Returns the most rows that a pass can run within `seconds`.
     pub fn rows_within(&self, seconds: f64) -> usize {
         let bend = (SHARPNESS * (seconds.ln() - self.best.log_floor)).exp_m1().max(0.0);
         (bend.powf(1.0 / SHARPNESS) * self.best.log_knee.exp()) as usize

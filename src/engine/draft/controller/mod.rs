@@ -1,7 +1,7 @@
 //! Chooses in each step which drafter serves which sequence and how many rows it gets, for the most tokens a second.
 //!
-//! It has no clock and no model: it is told what things took and which drafts were right. A choice is good if its
-//! expected tokens exceed those that the server would make in the same time.
+//! The controller has no clock and no model: it is told how long passes took and which drafts were right. A choice is
+//! good if its expected tokens exceed those that the server would otherwise make in the same time.
 
 mod acceptance;
 mod cost;
@@ -22,14 +22,14 @@ use super::drafter::Draft;
 use crate::engine::ids::SequenceId;
 
 const MAX_ADAPTIVE_TOKENS: usize = 32;
-/// A drafter that seems not to pay gets this share of the time for new trials, each of about so many passes.
+/// A drafter that seems not to pay gets `TRIAL_SHARE` of the time for new trials, each of about `TRIAL_PASSES` passes.
 const TRIAL_SHARE: f64 = 0.01;
 const TRIAL_PASSES: f64 = 16.0;
 /// There is no trial while a row costs more tokens than this.
 const TRIAL_PRICE: f64 = 0.5;
-/// The first passes of a model are slow, so it isn't judged before this many.
+/// The first passes of a draft model are slow, so it isn't judged until this many have been timed.
 const FIRST_TIMINGS: u64 = 6;
-/// The share of a load's running speed-up that is left after each step.
+/// Each step multiplies the running sums of its load's [`Speedup`] by this factor.
 const SPEEDUP_DECAY: f64 = 0.92;
 /// A reply is expected to go on for as long as it has, and for at least this many tokens.
 const LEAST_EXPECTED_TOKENS: usize = 128;
@@ -57,12 +57,12 @@ pub struct DraftableSequence {
     pub room: usize,
     pub generated: usize,
     pub remaining: usize,
-    /// By drafter.
+    /// For each drafter, the rows that it must run for a first token, or `None` if it can't draft for this sequence.
     pub backlogs: Vec<Option<usize>>,
 }
 
 pub struct Step<'a> {
-    /// The rows of real work.
+    /// The step has this many rows for known tokens, before any drafts are added.
     pub known_rows: usize,
     pub allowances: &'a [usize],
     pub sequences: &'a [DraftableSequence],
@@ -84,13 +84,13 @@ pub struct DraftChoice {
 struct DrafterStats {
     acceptance: Acceptance,
     curve: CostCurve,
-    /// The longest draft that its last first pass gave.
+    /// The longest draft that the drafter's first pass gave, in the last step in which it ran.
     block: usize,
-    /// Of steps since its last pass.
+    /// The time that the target's steps have taken since the drafter's last pass.
     idle_seconds: f64,
 }
 
-/// Running sums of expected tokens, and of those that the same time would have given without drafts.
+/// Running sums of the tokens expected with drafts, and of those that the same time would have given without drafts.
 #[derive(Clone, Copy, Default)]
 struct Speedup(f64, f64);
 
@@ -107,14 +107,15 @@ struct Proposal {
     chances: Vec<f32>,
 }
 
-/// Call [`Self::choose`], run the step, then [`Self::record_step`], and [`Self::record_outcome`] every draft.
+/// Decides each step's drafts. Call [`Self::choose`], run the step, call [`Self::record_step`], and then call
+/// [`Self::record_outcome`] for every draft.
 pub struct Controller {
     sizing: DraftSizing,
     curve: CostCurve,
-    /// Cheapest drafter first.
+    /// Each drafter's statistics, with the cheapest drafter first.
     drafter_stats: Vec<DrafterStats>,
     sequence_acceptance: HashMap<(SequenceId, usize), SequenceAcceptance>,
-    /// By the log of the known rows.
+    /// The recent speed-up from drafts at each load, indexed by the base-2 logarithm of a step's known rows.
     speedups: [Speedup; usize::BITS as usize],
 }
 
@@ -141,12 +142,13 @@ impl Controller {
         known_rows.max(1).ilog2() as usize
     }
 
-    /// False if the step is so full that not even a certain token would pay for its row.
+    /// Returns false if the step is so full that not even a token that is sure to be accepted would pay for its row.
     pub fn could_pay(&self, known_rows: usize) -> bool {
         self.is_fixed() || RowPricing::new(&self.curve, known_rows, &[], 1.0).price_of_row(0) < 1.0
     }
 
-    /// `run` makes one pass of a drafter over its drafts, which are by sequence. `drafts` are by drafter.
+    /// Runs the drafters as far as they pay, and returns a drafter and a draft length for each sequence. `drafts` is
+    /// indexed by drafter and then by sequence. `run` makes one pass of a drafter, and extends that drafter's drafts.
     pub fn choose(
         &mut self,
         step: &Step,
@@ -252,7 +254,7 @@ impl Controller {
         trial
     }
 
-    /// A draft stops early once it is unsure of the tokens that it has.
+    /// Returns the work for the drafter's next pass. A draft stops early once its tokens are unlikely to be accepted.
     fn next_pass(
         &self,
         pricing: &RowPricing,
@@ -279,13 +281,14 @@ impl Controller {
         open.into_iter().map(|(index, _)| PassWork { index, rows: 1 }).collect()
     }
 
-    /// The target's part of a step.
+    /// Records how long the target model took for a step of `rows`.
     pub fn record_step(&mut self, rows: usize, seconds: f64) {
         self.curve.record(rows, seconds);
         self.drafter_stats.iter_mut().for_each(|stats| stats.idle_seconds += seconds);
     }
 
-    /// Any draft can be held against the tokens that came, whether or not it got rows.
+    /// Updates the acceptance estimates by comparing a draft with the tokens that were emitted. Any draft can be
+    /// compared, whether or not it was given rows.
     pub fn record_outcome(&mut self, id: SequenceId, drafter: usize, draft: &Draft, emitted: &[u32]) {
         for ((guess, &confidence), token) in draft.tokens.iter().zip(&draft.confidences).zip(emitted) {
             let of_sequence = self.sequence_acceptance.entry((id, drafter)).or_default();

@@ -1,11 +1,11 @@
-//! Which sequences a drafter with a model should run for, in a step's first pass and in each further one.
+//! Decides which sequences a draft model should run for, in a step's first pass and in each further one.
 
 use super::cost::CostCurve;
 use super::pricing::{DraftChances, RowPricing};
 
-/// How far ahead the first pass looks. Later ones decide for themselves.
+/// The first pass is planned with up to this many passes in mind. Each later pass is decided anew.
 const PLANNED_PASSES: usize = 8;
-/// Catching up may take as long as the step itself, or this many rows.
+/// A drafter may catch up on its backlog for as long as the step itself takes, or for this many rows if that is more.
 const LEAST_CATCH_UP_ROWS: usize = 32;
 
 /// A sequence that the drafter could serve.
@@ -13,9 +13,9 @@ pub struct DraftCandidate {
     pub index: usize,
     pub backlog: usize,
     pub room: usize,
-    /// The chance that a token of this drafter is kept.
+    /// The chance that a token of this drafter is accepted.
     pub rate: f32,
-    /// Over how many steps catching up can pay off.
+    /// The number of steps that the sequence is expected to last, over which the cost of catching up is spread.
     pub steps_left: f64,
 }
 
@@ -25,21 +25,22 @@ impl DraftCandidate {
     }
 }
 
-/// One sequence's part in a pass.
+/// The rows that a drafter may run for one sequence in one pass. `index` is the sequence's place in the step.
 #[derive(Clone, Copy, Debug)]
 pub struct PassWork {
     pub index: usize,
     pub rows: usize,
 }
 
+/// Weighs what a draft model's passes cost against the tokens that they are expected to gain.
 pub struct PassPlanner<'a> {
     pub pricing: &'a RowPricing<'a>,
     pub curve: &'a CostCurve,
-    /// The tokens that a pass adds to a draft.
+    /// The number of tokens that one pass adds to a draft.
     pub block: usize,
 }
 
-/// The last of a rising run, by the first of each pair.
+/// Returns the last pair before the first elements of the pairs stop rising.
 fn peak(values: impl Iterator<Item = (f64, usize)>) -> (f64, usize) {
     let mut best = (f64::MIN, 0);
     for value in values {
@@ -52,7 +53,7 @@ fn peak(values: impl Iterator<Item = (f64, usize)>) -> (f64, usize) {
 }
 
 impl PassPlanner<'_> {
-    /// Cuts `candidates` down to those for which drafting beats the `baseline` draft_chances of cheaper drafters.
+    /// Cuts `candidates` down to those for which drafting beats the `baseline` drafts of cheaper drafters.
     pub fn select(&self, candidates: &mut Vec<DraftCandidate>, baseline: &[DraftChances]) {
         let worth = |chances: &[f32]| self.pricing.worth(chances, baseline.len());
         let gain = |candidate: &DraftCandidate| {
@@ -75,7 +76,7 @@ impl PassPlanner<'_> {
         candidates.truncate(if pays { count } else { 0 });
     }
 
-    /// In seconds for each step that it serves.
+    /// Returns the seconds that catching up on the candidate's backlog costs, spread over the steps that it has left.
     fn catching_up(&self, candidate: &DraftCandidate) -> f64 {
         if candidate.backlog == 1 {
             return 0.0;
@@ -92,7 +93,7 @@ impl PassPlanner<'_> {
         self.pricing.allocate(draft_chances.into_iter(), false).surplus - self.pricing.price_of_time(seconds)
     }
 
-    /// A long backlog is spread over several steps, so that no stream waits long for it.
+    /// Returns the work for a first pass. A long backlog is spread over several steps, so that no stream waits long.
     pub fn first_pass(&self, served: &[DraftCandidate]) -> Vec<PassWork> {
         let affordable = if self.curve.timings == 0 { 0 } else { self.curve.rows_within(self.pricing.step_seconds(0)) };
         let mut spare = affordable.max(LEAST_CATCH_UP_ROWS);

@@ -4,37 +4,40 @@ use std::cell::RefCell;
 
 use super::cost::CostCurve;
 
-/// The curve is smooth and the kernels aren't, so a row must pay by a margin: this much more than its time is worth,
-/// and this many tokens besides.
+/// The cost curve is smooth and the kernels' real cost isn't, so a row must pay by a margin. Its price is the worth of
+/// its time multiplied by `PRICE_MARGIN`, plus `ROW_FEE` tokens.
 const PRICE_MARGIN: f64 = 1.05;
 const ROW_FEE: f64 = 0.04;
 
-/// A draft: the allowance that pays for it, and each token's chance of being reached and kept.
+/// Describes one draft by the index of the allowance that pays for its rows, and by each token's chance of being
+/// reached and accepted.
 pub type DraftChances<'a> = (usize, &'a [f32]);
 
+/// Prices one step's draft rows, in the tokens that the server could otherwise make in the same time.
 pub struct RowPricing<'a> {
     curve: &'a CostCurve,
     known_rows: usize,
     allowances: &'a [usize],
     /// The tokens a second that the server makes at this load. Time spent on a draft is taken from those.
     rate: f64,
-    /// Of the draft rows that were asked about so far.
+    /// Caches the price of each draft row, up to the furthest one that was asked about.
     prices: RefCell<Vec<f64>>,
 }
 
+/// Says how many rows each draft gets in a step, and how many tokens they are expected to gain.
 #[derive(Default)]
 pub struct RowAllocation {
     pub lengths: Vec<usize>,
-    /// What remains of each allowance.
+    /// The rows that remain of each allowance.
     pub left: Vec<usize>,
     pub rows: usize,
     pub tokens: f64,
-    /// The tokens, less the price of their rows.
+    /// The expected tokens, less the price of their rows.
     pub surplus: f64,
 }
 
 impl<'a> RowPricing<'a> {
-    /// `speedup` is what drafts have lately gained at this load.
+    /// Makes the prices for one step. `speedup` is the factor that drafts have lately gained at this load.
     pub fn new(curve: &'a CostCurve, known_rows: usize, allowances: &'a [usize], speedup: f64) -> Self {
         let rate = speedup * known_rows as f64 / curve.seconds(known_rows as f64);
         Self { curve, known_rows, allowances, rate, prices: RefCell::default() }
@@ -48,7 +51,7 @@ impl<'a> RowPricing<'a> {
         PRICE_MARGIN * self.rate * seconds
     }
 
-    /// Of one more row, after `draft_rows`. It never falls.
+    /// Returns the price, in tokens, of one more row after `draft_rows`. The price never falls as rows are added.
     pub fn price_of_row(&self, draft_rows: usize) -> f64 {
         let mut prices = self.prices.borrow_mut();
         for rows in prices.len()..=draft_rows {
@@ -57,13 +60,14 @@ impl<'a> RowPricing<'a> {
         prices[draft_rows]
     }
 
-    /// A draft's surplus, if each of `sequences` had one like it.
+    /// Returns a draft's expected tokens less the price of its rows, if each of `sequences` had a draft like it.
     pub fn worth(&self, chances: &[f32], sequences: usize) -> f64 {
         let surplus = |(index, &chance)| f64::from(chance) - self.price_of_row(index * sequences + sequences / 2);
         chances.iter().enumerate().map(surplus).take_while(|&surplus| surplus > 0.0).sum()
     }
 
-    /// Likeliest tokens first, within the allowances. With `at_any_price`, all that fit.
+    /// Gives rows to the likeliest tokens first, within the allowances, while they are worth their price. With
+    /// `at_any_price`, every token that fits gets a row.
     pub fn allocate<'b>(
         &self,
         draft_chances: impl Iterator<Item = DraftChances<'b>>,

@@ -1,5 +1,5 @@
-//! The controller on simulated machines. Their costs have another shape than the curve that it fits: a hard knee, steps
-//! at whole tiles, noise and a drifting speed.
+//! Tests the controller on simulated machines. Their costs have another shape than the curve that it fits: a hard knee,
+//! steps at whole tiles, noise and a drifting speed.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -9,7 +9,7 @@ use super::*;
 #[derive(Clone, Copy)]
 struct Machine {
     knee_rows: f64,
-    /// A pass of the draft model, as a share of the target's.
+    /// The time of a draft model's pass, as a share of the target's.
     draft_share: f64,
 }
 
@@ -31,9 +31,9 @@ struct World {
     machine: Machine,
     controller: Controller,
     random: ChaCha8Rng,
-    /// The chance that each drafter's token is right; none if it is absent.
+    /// The chance that each drafter's token is right, or `None` if the simulation lacks that drafter.
     rates: [Option<f64>; 2],
-    /// The model's tokens in one pass.
+    /// The number of tokens that the draft model proposes in one pass.
     block: usize,
     allowances: Vec<usize>,
     backlogs: Vec<usize>,
@@ -43,7 +43,7 @@ struct World {
 #[derive(Debug, Default)]
 struct Outcome {
     speedup: f64,
-    /// Rows by drafter, and by allowance.
+    /// Draft rows are counted by drafter in `rows`, and by allowance in `by_allowance`.
     rows: [usize; 2],
     by_allowance: [usize; 2],
     longest: usize,
@@ -66,7 +66,7 @@ impl World {
         for step in 0..steps {
             self.speed = (self.speed * self.random.random_range(0.98..1.02)).clamp(0.7, 1.4);
             if step % 100 == 0 {
-                // Someone's prompt.
+                // Now and then a step runs another request's prompt.
                 self.controller.record_step(200, self.machine.seconds(200) * self.speed);
             }
             if step % 300 == 299 {
@@ -133,7 +133,7 @@ impl World {
     }
 }
 
-/// The speed-up of the best fixed length, in closed of_sequence.
+/// Returns the speed-up of the best fixed draft length, in closed form.
 fn best_fixed(machine: Machine, streams: usize, rate: f64, draft_share: f64) -> f64 {
     let speedup = |length: usize| {
         let tokens: f64 = (0..=length).map(|kept| rate.powi(kept as i32)).sum();

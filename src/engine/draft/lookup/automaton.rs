@@ -12,12 +12,12 @@ const COUNTED_CONTEXTS: usize = 8;
 
 #[derive(Clone, Copy)]
 struct State {
-    /// Of its longest substring.
+    /// The length of the state's longest substring.
     length: u32,
     /// The state of the longest suffix that also ends elsewhere.
     link: u32,
     first_edge: u32,
-    /// The most frequent, and among those the latest.
+    /// The edge of the symbol that followed most often, or of the latest among equally frequent ones.
     best_edge: u32,
     followers: u32,
 }
@@ -42,9 +42,9 @@ pub struct Match {
 pub struct Follower {
     pub symbol: u64,
     pub count: u32,
-    /// Of all symbols.
+    /// How many times any symbol followed the match.
     pub total: u32,
-    /// Of the match.
+    /// The length of the match.
     pub length: u32,
 }
 
@@ -64,7 +64,7 @@ impl Default for Automaton {
 }
 
 impl Automaton {
-    /// The whole text.
+    /// Returns the match that spans the whole text.
     pub fn end(&self) -> Match {
         Match { state: self.last, length: self.states[self.last as usize].length }
     }
@@ -141,7 +141,7 @@ impl Automaton {
         Match { state, length: self.states[state as usize].length }
     }
 
-    /// The longest suffix of `found` and `symbol` that is in the text.
+    /// Appends `symbol` to `found`, and returns the longest suffix of the result that occurs in the text.
     pub fn extended(&self, mut found: Match, symbol: u64) -> Match {
         loop {
             match self.edge(found.state, symbol) {
@@ -152,7 +152,7 @@ impl Automaton {
         }
     }
 
-    /// Of the longest suffix of `found` that anything followed.
+    /// Returns the most frequent follower of the longest suffix of `found` that anything followed.
     pub fn follower(&self, mut found: Match) -> Option<Follower> {
         while found.state != ROOT {
             let state = self.states[found.state as usize];
@@ -171,7 +171,7 @@ mod tests {
 
     use super::*;
 
-    /// The length of the longest suffix of `query` that `text` goes on from, and all that it goes on with.
+    /// Returns the length of the longest suffix of `query` that has a follower in `text`, and all of its followers.
     fn by_search(text: &[u64], query: &[u64]) -> Option<(usize, Vec<u64>)> {
         (1..=query.len()).rev().find_map(|length| {
             let places = text.windows(length + 1).filter(|window| query.ends_with(&window[..length]));

@@ -1,5 +1,5 @@
-//! If the sequence's last tokens occurred before, in it or in a recent reply, guess that what followed most often
-//! follows again.
+//! Drafts by lookup. If a sequence's last tokens occurred before, in it or in a recent reply, the draft is what most
+//! often followed them.
 
 mod automaton;
 mod replies;
@@ -13,7 +13,7 @@ use super::drafter::{Draft, DraftJob, DraftRequest, Drafter, Owner};
 use crate::backend;
 use crate::engine::ids::SequenceId;
 
-/// A match this long is as convincing as any.
+/// A match longer than this earns no more confidence.
 const LONGEST_MATCH: usize = 48;
 /// A draft ends once it is less likely than this to be kept whole.
 const HOPELESS: f32 = 0.005;
@@ -23,7 +23,7 @@ pub struct LookupDrafter {
     replies: Option<Replies>,
 }
 
-/// The longer the match, the less is left for a follower that hasn't been seen yet.
+/// Estimates a follower's chance. The longer the match, the less is left for a follower that hasn't been seen yet.
 fn confidence(Follower { count, total, length, .. }: Follower) -> f32 {
     let unseen = 4.0 / (length.min(LONGEST_MATCH as u32) as f32).powf(1.4);
     count as f32 / (total as f32 + unseen)
@@ -37,7 +37,7 @@ impl LookupDrafter {
     fn propose(&mut self, id: SequenceId, owner: Owner, tokens: &[u32], room: usize, draft: &mut Draft) {
         let own = self.sequences.entry(id).or_default();
         tokens[own.end().length as usize..].iter().for_each(|&token| own.push(symbol(owner, token)));
-        // A store changes between steps, so its match is found anew.
+        // The stored replies change between steps, so the match in them is found anew each time.
         let tail = &tokens[tokens.len().saturating_sub(LONGEST_MATCH)..];
         let find = |text: &Automaton| {
             tail.iter().fold(Match::default(), |found, &token| text.extended(found, symbol(owner, token)))

@@ -9,10 +9,11 @@ use crate::engine::ids::TenantId;
 /// A tenant has two generations of this many tokens. An automaton can't forget, so the older is dropped whole.
 const GENERATION_TOKENS: usize = 16_384;
 const MAX_TENANTS: usize = 64;
-/// Stands between two replies, and is no token.
+/// This id separates two replies, and is no real token.
 const BOUNDARY: u32 = u32::MAX;
 
-/// A tenant's scopes share its automata, but no symbols.
+/// Returns the automaton's symbol for a token. A tenant's cache scopes share its automata, but have no symbols in
+/// common, so that one scope's text never matches another's.
 pub fn symbol(owner: Owner, token: u32) -> u64 {
     owner.scope ^ u64::from(token)
 }
@@ -23,7 +24,7 @@ pub fn token(owner: Owner, symbol: u64) -> Option<u32> {
 
 #[derive(Default)]
 struct Store {
-    /// The newer first.
+    /// The newer generation comes first.
     generations: [Automaton; 2],
     last_reply: u64,
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::tool_choice::ToolType;
 use crate::server::wire::reading::{Field, FromField, Lazy, List, Result, keywords, request_type};
 
-/// Bounds the messages, and each one's parts and calls.
+/// The most messages in a request, and the most parts or tool calls in a message.
 const MAX_ITEMS: usize = 65_536;
 
 pub type Messages<'a> = List<Lazy<'a, Message<'a>>, 1, MAX_ITEMS>;
@@ -15,7 +15,7 @@ request_type! {
     /// Further fields, such as `tool_call_id`, go to the template.
     pub struct Message<'a> {
         role: Role,
-        /// Only an assistant's may be left out.
+        /// The message's text. Only an assistant's message may leave it out.
         content: Option<Content<'a>>,
         tool_calls: Option<List<EarlierCall<'a>, 0, MAX_ITEMS>>,
     }
@@ -64,7 +64,7 @@ request_type! {
 request_type! {
     struct CalledFunction<'a> {
         name: &'a str,
-        /// A JSON object, or its text.
+        /// The call's arguments, as a JSON object or as its text.
         arguments: Option<Field<'a>>,
     }
 }
@@ -92,12 +92,12 @@ pub fn for_template<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<Value> {
 }
 
 impl EarlierCall<'_> {
-    /// Templates expect the arguments to be parsed.
+    /// Returns the call as templates expect it, with its arguments parsed.
     fn for_template(&self) -> Value {
         let arguments = match self.function.arguments.as_ref().map(|arguments| arguments.value) {
             None => json!({}),
             Some(Value::String(text)) if text.trim().is_empty() => json!({}),
-            // A client may hand back what another model garbled.
+            // Arguments that aren't JSON stay text, since a client may send back what another model garbled.
             Some(Value::String(text)) => serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into()),
             Some(parsed) => parsed.clone(),
         };

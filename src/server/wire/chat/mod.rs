@@ -27,12 +27,13 @@ request_type! {
     }))]
     pub struct ChatRequest<'a> {
         messages: Lazy<'a, Messages<'a>>,
-        /// It is cut to what the context has room for. 0 only scores the prompt.
+        /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
+        /// prompt.
         max_completion_tokens: Option<Lazy<'a, MaxTokens>>,
-        /// This stands in for `max_completion_tokens`.
+        /// The most tokens to generate, if `max_completion_tokens` is left out.
         max_tokens: Option<Lazy<'a, MaxTokens>>,
         logprobs: Option<bool>,
-        /// It needs `logprobs`.
+        /// The number of alternatives to report for each token. Any number above 0 needs `logprobs`.
         top_logprobs: Option<Count<0, MAX_TOP_LOGPROBS>>,
         add_special_tokens: Option<bool>,
     }

@@ -9,15 +9,15 @@ use crate::server::wire::reading::{Lazy, Result, request_type};
 use crate::server::wire::service::Service;
 use crate::text::{Chat, PromptText};
 
-/// Rendering makes several copies of each value.
+/// The values that a template is given are limited, because rendering makes several copies of each.
 const MAX_TEMPLATE_VALUES: usize = 250_000;
 
 request_type! {
     pub struct TemplateFields<'a> {
         add_generation_prompt: Option<bool>,
-        /// The model goes on with the last message.
+        /// If true, the model continues the last message instead of starting a new one.
         continue_final_message: Option<bool>,
-        /// Gives the template further variables.
+        /// Further variables for the chat template.
         chat_template_kwargs: Option<Lazy<'a, &'a Map<String, Value>>>,
     }
     includes { pub tools: ToolFields<'a> }
@@ -29,7 +29,7 @@ impl<'a> TemplateFields<'a> {
         self.continue_final_message == Some(true)
     }
 
-    /// `tools` are those that the prompt lists.
+    /// Renders the conversation as a prompt that lists `tools`.
     pub fn render(&self, service: &Service, messages: &Lazy<'a, Messages<'a>>, tools: &[Value]) -> Result<PromptText> {
         let variables_field = self.chat_template_kwargs.as_ref().map(|variables| &variables.field);
         for field in [Some(&messages.field), variables_field, self.tools.list_field()].into_iter().flatten() {

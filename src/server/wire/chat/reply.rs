@@ -20,7 +20,7 @@ pub struct Choice {
     logprobs: Option<Logprobs>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
-    /// With `return_kept_drafts`: the positions of the generated tokens that were drafts.
+    /// The positions of the generated tokens that were accepted drafts, if `return_kept_drafts` is set.
     #[serde(skip_serializing_if = "Option::is_none")]
     kept_drafts: Option<Vec<usize>>,
     #[serde(flatten)]
@@ -39,7 +39,7 @@ enum Text {
 struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    /// Null in a whole reply that has only tool calls.
+    /// The reply's text. It is null in a whole reply that has only tool calls.
     content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
@@ -47,7 +47,7 @@ struct Message {
     tool_calls: Vec<Call>,
 }
 
-/// In a stream, each comes whole in one delta.
+/// A tool call. In a stream, each call comes whole in one delta.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ChatCall")]
 struct Call {
@@ -62,7 +62,7 @@ struct Call {
 #[schemars(rename = "ChatFunction")]
 struct Function {
     name: String,
-    /// A JSON object.
+    /// The call's arguments, as the text of a JSON object.
     arguments: String,
 }
 
@@ -88,7 +88,7 @@ impl Call {
 struct Logprobs {
     content: Vec<Entry>,
     reasoning_content: Vec<Entry>,
-    /// Tokens in neither text: the end, markers, tool calls, the stop string.
+    /// The tokens that are in neither text: the end of the sequence, markers, tool calls and the stop string.
     other: Vec<Entry>,
 }
 

@@ -15,7 +15,7 @@ const NAME_PUNCTUATION: &str = "_.:/-";
 request_type! {
     pub struct ToolFields<'a> {
         tools: Option<Lazy<'a, List<Lazy<'a, DeclaredTool<'a>>, 0, 512>>>,
-        /// `required` and a named tool are enforced by a grammar.
+        /// Says whether the reply may or must call a tool. `required` and a named tool are enforced by a grammar.
         tool_choice: Option<ToolChoice<'a>>,
         parallel_tool_calls: Option<bool>,
         #[schemars(skip)]
@@ -39,7 +39,7 @@ request_type! {
     /// Further fields, such as `description`, go to the template.
     struct Function<'a> {
         name: Lazy<'a, FunctionName<'a>>,
-        /// A JSON schema.
+        /// The JSON schema of the function's arguments.
         parameters: Option<Lazy<'a, &'a Map<String, Value>>>,
     }
 }
@@ -86,7 +86,7 @@ impl<'a> FromField<'a> for ToolChoice<'a> {
 pub struct ToolOptions {
     /// The prompt lists these tools as they were given. With `tool_choice: "none"` it lists none.
     pub listed: Vec<Value>,
-    /// The reply may call these.
+    /// The tools that the reply may call.
     callable: Vec<Tool>,
     must_call: bool,
     is_parallel: bool,
@@ -136,7 +136,7 @@ impl ToolOptions {
         (!self.callable.is_empty()).then(|| CallReader::new(style, &self.callable, self.is_parallel))
     }
 
-    /// The grammar of the reply, given that of its answer.
+    /// Returns the grammar of the whole reply, tool calls included, given the grammar that was asked for its `answer`.
     pub fn structure(&self, style: &ToolStyle, answer: Option<Structure>) -> Result<Option<Structure>> {
         let (field, answer) = match answer {
             _ if self.must_call => ("tools".to_owned(), None),

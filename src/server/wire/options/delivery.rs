@@ -4,7 +4,7 @@ use crate::server::wire::reading::{Integer, request_type};
 
 request_type! {
     pub struct Delivery<'a> {
-        /// The reply is server-sent events, each shaped like a whole reply, that end in `data: [DONE]`.
+        /// If true, the reply is server-sent events, each shaped like a whole reply, that end in `data: [DONE]`.
         stream: Option<bool>,
         stream_options: Option<StreamOptions>,
         /// Requests share cached prefixes, grammars and drafts only if their tenants and salts are equal.
@@ -34,7 +34,7 @@ pub struct UsageReporting {
 }
 
 impl Delivery<'_> {
-    /// Returns `None` if the reply is to be sent whole.
+    /// Returns how a stream is to report usage, or `None` if the reply is to be sent whole.
     pub fn stream(&self) -> Option<UsageReporting> {
         let reporting = self.stream_options.as_ref().map(|options| UsageReporting {
             at_end: options.include_usage == Some(true),

@@ -17,7 +17,7 @@ request_type! {
         pub logprobs_mode: Option<LogprobsMode>,
         /// Scores the prompt, with this many alternatives.
         prompt_logprobs: Option<WideAlternatives>,
-        /// These are reported at each token in place of the top k. It needs `logprobs`.
+        /// The token ids whose logprobs are reported at each position, in place of the top k. They need `logprobs`.
         logprob_token_ids: Option<Lazy<'a, TokenIds<0, 1024>>>,
     }
 }
@@ -41,7 +41,7 @@ impl From<LogprobsMode> for LogprobMode {
     }
 }
 
-/// True means one alternative, and false means no logprobs at all.
+/// Reads a number of alternatives, where true means one and false means no logprobs at all.
 fn count_or_flag(field: &Field, most: usize) -> Result<Option<usize>> {
     match field.value {
         Value::Bool(wanted) => Ok(wanted.then_some(1)),
@@ -62,7 +62,8 @@ inline_schema!(impl [] Alternatives, |_| {
     json_schema!({"type": ["integer", "boolean"], "minimum": 0, "maximum": MAX_TOP_LOGPROBS})
 });
 
-/// Counts alternatives up to `--max-logprobs`, where -1 is the whole vocabulary. More than that is cut to it.
+/// A number of alternatives up to `--max-logprobs`, where -1 is the whole vocabulary. A number above the vocabulary's
+/// size is cut to that size.
 pub struct WideAlternatives(pub Option<usize>);
 
 impl FromField<'_> for WideAlternatives {
@@ -91,7 +92,7 @@ pub struct Specs {
 }
 
 impl LogprobFields<'_> {
-    /// `top` is the route's own count of alternatives for generated tokens.
+    /// Returns the numbers of alternatives to show. `top` is the route's own number for generated tokens.
     pub fn counts(&self, top: Option<usize>) -> LogprobCounts {
         LogprobCounts { top, prompt_top: self.prompt_logprobs.as_ref().and_then(|top| top.0) }
     }
@@ -100,7 +101,7 @@ impl LogprobFields<'_> {
         Ok(Lazy::get_optional(&self.logprob_token_ids)?.map_or_else(Vec::new, |ids| ids.0))
     }
 
-    /// An `echo` scores the prompt as the reply is scored.
+    /// Returns which logprobs the engine must compute. With `echo`, the prompt gets the same alternatives as the reply.
     pub fn specs(&self, counts: LogprobCounts, mode: LogprobMode, echo: bool) -> Result<Specs> {
         let (mut named_ids, mut seen) = (self.named_ids()?, HashSet::new());
         named_ids.retain(|&id| seen.insert(id));

@@ -11,7 +11,7 @@ use crate::server::wire::reading::{
 
 /// Bounds a request's prompts times its `n`.
 pub const MAX_CHOICES: usize = 4096;
-/// A seed that the server picks survives any JSON parser.
+/// A seed that the server picks is below this limit, so that any JSON parser reads it exactly.
 const RANDOM_SEED_LIMIT: u64 = 1 << 53;
 
 pub type MaxTokens = Count<0, { GenerationRequest::REST_OF_CONTEXT }>;
@@ -22,13 +22,13 @@ request_type! {
         #[schemars(skip)]
         best_of: Option<Field<'a>>,
         min_tokens: Option<Lazy<'a, MaxTokens>>,
-        /// 0 is greedy.
+        /// The sampling temperature, where 0 is greedy.
         temperature: Option<Number<0, 2>>,
         top_p: Option<Positive<1>>,
-        /// 0 or -1 turns it off.
+        /// Only this many of the likeliest tokens may be sampled. 0 or -1 sets no limit.
         top_k: Option<Integer<-1, { i64::MAX as i128 }>>,
         min_p: Option<Number<0, 1>>,
-        /// -1 is random. The same seed gives the same bits.
+        /// The seed for sampling, where -1 picks a random one. The same seed gives the same bits.
         seed: Option<Integer<{ i64::MIN as i128 }, { u64::MAX as i128 }>>,
         repetition_penalty: Option<Positive<100>>,
         frequency_penalty: Option<Number<-2, 2>>,
@@ -60,7 +60,7 @@ impl FromField<'_> for LogitBias {
             };
             pairs.extend(field.member::<Option<Bias>>(key)?.map(|bias| (id, bias.0)));
         }
-        // The sampler merges them by id with each row's other edits, which is quick for a sorted run.
+        // The sampler merges the biases by id with each row's other edits, which is quick if they are sorted.
         pairs.sort_unstable_by_key(|&(id, _)| id);
         Ok(Self(pairs))
     }
@@ -85,7 +85,7 @@ impl SamplingFields<'_> {
             .map_or(Ok(choices), |best_of| Err(best_of.unsupported()))
     }
 
-    /// `min_tokens` holds back the `ending_ids`.
+    /// Returns the sampler's parameters. The `ending_ids` are forbidden until `min_tokens` have been generated.
     pub fn into_params(
         self,
         defaults: &SamplingParams,

@@ -22,7 +22,7 @@ request_type! {
         r#type: Lazy<'a, ResponseType>,
         /// With `json_object`, the reply is held to this schema.
         schema: Option<Lazy<'a, SchemaValue>>,
-        /// The type `json_schema` requires it.
+        /// The schema that the reply is held to, which the type `json_schema` requires.
         json_schema: Option<Lazy<'a, NamedSchema<'a>>>,
     }
 }
@@ -38,7 +38,7 @@ request_type! {
 }
 
 request_type! {
-    /// It takes at most one of `json`, `json_object`, `regex`, `choice` and `grammar`.
+    /// A constraint on the reply, given by at most one of `json`, `json_object`, `regex`, `choice` and `grammar`.
     struct StructuredOutputs<'a> {
         /// A JSON schema, or its text.
         json: Option<SchemaValue>,
@@ -47,7 +47,7 @@ request_type! {
         choice: Option<List<&'a str, 1, 10_000>>,
         /// A grammar in Lark or GBNF.
         grammar: Option<&'a str>,
-        /// JSON gets one space after each comma and colon, and no other.
+        /// If true, JSON gets one space after each comma and colon, and no other white space.
         disable_any_whitespace: Option<bool>,
         /// A regex for the white space in JSON.
         whitespace_pattern: Option<&'a str>,
@@ -128,7 +128,7 @@ impl StructuredOutputs<'_> {
         }
     }
 
-    /// `field` is the one that this was read from.
+    /// Returns the grammar that these options ask for, if any. `field` is the field that they were read from.
     fn into_structure(self, field: &Field) -> Result<Option<Structure>> {
         let spacing = self.spacing();
         let sources = [

@@ -5,7 +5,7 @@
 /// Three optional sections may follow the struct:
 /// - `includes { name: Type }` reads further declared types from the same object.
 /// - `checks { name: Type }` declares fields that are only checked, and before any other.
-/// - `refuses ["name"] with "advice"` lists other servers' features, which would change a reply and so can't be ignored.
+/// - `refuses ["name"] with "advice"` lists other servers' features, which can't be ignored as they change a reply.
 macro_rules! request_type {
     (
         $(#[$meta:meta])*

@@ -23,10 +23,10 @@ pub trait FromField<'a>: JsonSchema + Sized {
 
 #[derive(Clone)]
 pub struct Field<'a> {
-    /// It looks like `messages[2].content`, and is empty for the body itself.
+    /// The path looks like `messages[2].content`, and is empty for the body itself.
     path: String,
     pub value: &'a Value,
-    /// Some limits depend on the model or on the server's flags.
+    /// A field carries the service because some limits depend on the model or on the server's flags.
     pub service: &'a Service,
 }
 
@@ -47,7 +47,7 @@ impl<'a> Field<'a> {
         if self.path.is_empty() { member.to_owned() } else { format!("{}.{member}", self.path) }
     }
 
-    /// `problem` goes on from the field's name.
+    /// Makes a 400 error whose message is this field's path followed by `problem`.
     pub fn invalid(&self, problem: impl Display) -> ApiError {
         ApiError::invalid(self.path(), problem)
     }

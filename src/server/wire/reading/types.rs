@@ -72,7 +72,7 @@ impl<'a, T: FromField<'a>> FromField<'a> for Lazy<'a, T> {
     }
 }
 
-/// It stands for `T` in every way, so that it can also be included in another object.
+/// A lazy field has exactly the schema of `T`, so that it can also be included in another object.
 impl<T: JsonSchema> JsonSchema for Lazy<'_, T> {
     fn inline_schema() -> bool {
         T::inline_schema()
@@ -116,7 +116,7 @@ inline_schema!(impl [const MIN: usize, const MAX: usize] Count<MIN, MAX>, |_| {
 });
 
 impl<const MIN: usize, const MAX: usize> Lazy<'_, Count<MIN, MAX>> {
-    /// Reads it under a limit that other fields have lowered.
+    /// Reads the count under a limit that other fields have lowered.
     pub fn at_most(&self, limit: usize) -> Result<usize> {
         self.field.count(MIN..=limit.min(MAX))
     }
