@@ -1,4 +1,4 @@
-//! Which of the server's tenants plays each of a scenario's.
+//! Assigns one of the server's tenants to each tenant of a scenario.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use crate::scenario::{Tenant, parse_toml};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Account {
-    /// Its label in the server's metrics, if that is known.
+    /// The tenant's label in the server's metrics, if that is known.
     pub name: Option<String>,
     pub key: Option<String>,
 }
@@ -20,7 +20,8 @@ impl Accounts {
         Self(vec![Account { name: None, key }])
     }
 
-    /// From `NAME=KEY` pairs, then the first key of each tenant in a server's file. None if there are neither.
+    /// Collects accounts from `NAME=KEY` pairs, and then from the first key of each tenant in a server's tenants file.
+    /// Returns `None` if neither is given.
     pub fn named(pairs: &[String], file: Option<&Path>) -> Result<Option<Self>, String> {
         let account = |(name, key): (&str, &str)| Account { name: Some(name.to_owned()), key: Some(key.to_owned()) };
         let pairs: Option<Vec<_>> = pairs.iter().map(|pair| pair.split_once('=').map(account)).collect();
@@ -45,7 +46,7 @@ impl Accounts {
         self.0[0].key.as_deref()
     }
 
-    /// By name where one matches, and otherwise in order.
+    /// Returns an account for each tenant: the one with the same name, or else the next spare one.
     pub fn assign(&self, tenants: &[Tenant]) -> Result<Vec<&Account>, String> {
         let is_named = |account: &Account, tenant: &Tenant| account.name.as_ref() == Some(&tenant.name);
         let mut spare = self.0.iter().filter(|account| !tenants.iter().any(|tenant| is_named(account, tenant)));

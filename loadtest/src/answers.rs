@@ -13,9 +13,9 @@ use crate::scenario::{Kind, Route};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Failure {
-    /// A 429 that says when to come back.
+    /// The server answered with a 429 that says when to retry.
     Refused,
-    /// The client hung up, as its kind does.
+    /// The client hung up on purpose, because its kind of request has `leave_within`.
     Left,
     /// No whole answer came.
     Broken(String),
@@ -44,11 +44,11 @@ fn wrong(fault: impl ToString) -> Failure {
 
 #[derive(Debug, Default)]
 pub struct Answer {
-    /// Seconds from sending to each chunk that had tokens.
+    /// The seconds from sending the request to each chunk that had tokens.
     pub arrivals: Vec<f64>,
     pub computed_prompt_tokens: u64,
     pub generated_tokens: u64,
-    /// Of all that must not vary for a seeded request, however it was cut into chunks.
+    /// A hash of all that must not vary for a seeded request. It doesn't depend on how the answer was cut into chunks.
     pub digest: u64,
 }
 
@@ -69,7 +69,7 @@ pub struct Reader<'a> {
     choices: BTreeMap<u64, Choice>,
     arrivals: Vec<f64>,
     usage: Value,
-    /// Only verirow promises the rules for entries.
+    /// This is true if the server is verirow, since only verirow promises the rules for logprob entries.
     is_strict: bool,
 }
 

@@ -1,4 +1,4 @@
-//! What must hold of an answer's logprobs.
+//! Checks the rules that an answer's logprobs must follow.
 
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ fn check_mass<'a>(logprobs: impl Iterator<Item = &'a Value>) -> Result<(), &'sta
 #[derive(Clone, Copy)]
 pub struct Head {
     pub size: usize,
-    /// Cutoffs may leave a processed row fewer tokens than that.
+    /// A raw row has exactly `size` alternatives. Cutoffs may leave a processed row with fewer.
     pub is_raw: bool,
 }
 
@@ -54,17 +54,18 @@ pub fn chat(message: &Value, logprobs: &Value, top: Head) -> Result<Vec<u64>, &'
     entries.map(check).collect()
 }
 
-/// `sent` counts the characters of the choice before `text`. Returns the number of entries.
+/// Checks a completion's logprobs, and returns the number of entries. `sent` counts the characters of the choice before
+/// `text`.
 pub fn completion(text: &str, sent: usize, logprobs: &Value, top: Head) -> Result<usize, &'static str> {
     let lists = ["tokens", "token_logprobs", "top_logprobs", "text_offset"].map(|name| items(&logprobs[name]));
     let [tokens, chosen, heads, offsets] = lists;
     ensure(lists.iter().all(|list| list.len() == tokens.len()), "the lists of logprobs differ in length")?;
-    // An echoed prompt's first token follows nothing.
+    // An echoed prompt's first token has no logprob, because nothing comes before it.
     let unscored = usize::from(sent == 0 && chosen.first().is_some_and(Value::is_null));
     for (logprob, head) in chosen.iter().zip(heads).skip(unscored) {
         check_mass([logprob].into_iter())?;
         let head: Vec<_> = head.as_object().into_iter().flat_map(|head| head.values()).collect();
-        // The map has the token too, if it isn't among the best.
+        // The map also lists the chosen token if that isn't among the best.
         ensure(top.allows(head.len()) || head.len() == top.size + 1, "a head has the wrong size")?;
         ensure(head.contains(&logprob), "a token disagrees with its head")?;
         check_mass(head.into_iter())?;

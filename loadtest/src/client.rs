@@ -13,12 +13,12 @@ use crate::job::Job;
 use crate::scenario::Route;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
-/// Of a server that doesn't say.
+/// The context length that is assumed for a server that doesn't report one.
 const DEFAULT_CONTEXT: u64 = 2048;
 
 pub struct Client {
     agent: Agent,
-    /// Without `/v1`.
+    /// The server's base URL, without `/v1`.
     pub url: String,
     metrics_url: String,
     pub accounts: Accounts,

@@ -7,10 +7,10 @@ use crate::figure_names::{ALL, SERVER};
 use crate::round::{Round, Sample, Side};
 use crate::scrape::{CACHE_USAGE, MEMORY, Scrape};
 
-/// A figure that couldn't be measured is absent.
+/// Figures by name. One that couldn't be measured is absent.
 pub type Figures = BTreeMap<String, f64>;
 
-/// Interpolated between neighbours.
+/// Returns the percentile at `share`, from 0 to 1, interpolated between the two nearest values.
 pub fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
     let mut sorted: Vec<f64> = values.into_iter().collect();
     sorted.sort_by(f64::total_cmp);
@@ -19,7 +19,7 @@ pub fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f
     Some(if low == high { low } else { low + (high - low) * place.fract() })
 }
 
-/// From the first request's sending to the last one's end.
+/// Returns the seconds from sending the first request to the end of the last one.
 pub fn span<'a>(samples: impl Iterator<Item = &'a Sample<'a>>) -> f64 {
     let ends = samples.map(|sample| (sample.sent, sample.ended)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
     ends.map_or(0.0, |(first, last)| last - first)
@@ -86,7 +86,7 @@ fn of_samples(rounds: &[Round], tenant: Option<usize>) -> Vec<(String, Option<f6
     figures
 }
 
-/// Of a counter, within the rounds.
+/// Returns how much a counter rose during the rounds.
 fn increase(rounds: &[Round], read: impl Fn(&Scrape) -> Option<f64>) -> Option<f64> {
     rounds.iter().map(|round| Some(read(round.scrapes.last()?)? - read(&round.scrapes[0])?)).sum()
 }
@@ -95,20 +95,21 @@ fn ratio(part: Option<f64>, whole: Option<f64>) -> Option<f64> {
     Some(part? / whole?)
 }
 
-/// A share of the server's own time, which the machine's changing speed doesn't move as it does a ratio of two runs.
+/// Returns the share of the server's step time that went to drafting. Unlike a ratio of two runs, a share doesn't move
+/// with the machine's changing speed.
 fn draft_overhead(rounds: &[Round]) -> Option<f64> {
     let seconds = |labels| increase(rounds, |scrape| scrape.sum("verirow_step_phase_seconds_sum", labels));
     ratio(seconds(&[("phase", "draft")]), seconds(&[]))
 }
 
-/// Without a `tenant`, of the whole server.
+/// Returns the figures that come from a tenant's metrics, or from those of all tenants if `tenant` is `None`.
 fn of_metrics(side: &Side, rounds: &[Round], tenant: Option<&str>) -> Vec<(String, Option<f64>)> {
     let read = |scrape: &Scrape, name: &str, label: Option<(&str, &str)>| {
         let labels: Vec<_> = tenant.map(|tenant| ("tenant", tenant)).into_iter().chain(label).collect();
         scrape.sum(&format!("verirow_tenant_{name}"), &labels)
     };
     let increase = |name, label| increase(rounds, |scrape| read(scrape, name, label));
-    // Over the last two thirds of the sending time, when every tenant's queue has filled.
+    // Tokens are counted over the last two thirds of the sending time, when every tenant's queue has filled.
     let per_weight = |round: &Round| {
         let end = side.scenario.seconds.filter(|_| tenant.is_some())?;
         let [from, to] = [end / 3.0, end].map(|time| round.scrapes.iter().rfind(|scrape| scrape.at <= time));

@@ -1,4 +1,4 @@
-//! The requests of a tenant, as a function of a seed.
+//! Generates a tenant's requests from a seed.
 
 use std::time::Duration;
 
@@ -14,10 +14,10 @@ pub struct Job<'a> {
     pub kind: &'a Kind,
     pub prompt: String,
     pub seed: u32,
-    /// From the round's start.
+    /// The time at which the request is to be sent, counted from the round's start.
     pub due: Duration,
     pub leave_after: Option<Duration>,
-    /// Makes the server compute a prompt that it has seen before.
+    /// A new salt makes the server compute a prompt that it has seen before.
     pub cache_salt: Option<String>,
 }
 
@@ -30,7 +30,7 @@ pub struct Jobs<'a> {
 }
 
 impl<'a> Jobs<'a> {
-    /// Endless. `context` is the server's, in tokens.
+    /// Returns an endless iterator of jobs. `context` is the server's context length, in tokens.
     pub fn new(scenario: &'a Scenario, tenant: &Tenant, rate: Option<f64>, context: usize, seed: u64) -> Self {
         let kinds = scenario.kinds.iter().filter(|kind| tenant.sends(kind)).collect();
         Self { kinds, context, rate, due_seconds: tenant.start_after, random: ChaCha8Rng::seed_from_u64(seed) }

@@ -166,7 +166,7 @@ fn run(arguments: &RunArguments) -> Result<(), String> {
         |url| Client::connect(url, None, Accounts::sole(arguments.peer_api_key.clone()), arguments.model.clone());
     let peer = arguments.peer.as_deref().map(connect).transpose()?;
     if let Some(path) = &arguments.html {
-        // A path that can't be written shows now, and not after a long run.
+        // Opening the file now reports a path that can't be written before a long run, and not after it.
         let opened = std::fs::OpenOptions::new().append(true).create(true).open(path);
         opened.map_err(|error| format!("--html {}: {error}", path.display()))?;
     }

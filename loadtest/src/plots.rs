@@ -1,4 +1,4 @@
-//! What happened over a scenario's time, as coordinates for the page.
+//! Turns what happened during a round into coordinates for the page's plots.
 
 use serde::Serialize;
 
@@ -6,11 +6,11 @@ use crate::report::shown;
 use crate::round::{Round, Sample, Side};
 use crate::scrape::{CACHE_USAGE, MEMORY, RUNNING, Scrape, WAITING};
 
-/// The drawing area, as in `report.html`.
+/// The size of the drawing area, which must match `report.html`.
 const WIDTH: f64 = 400.0;
 const HEIGHT: f64 = 150.0;
 const MAX_POINTS: usize = 2000;
-/// Rates are averaged over this share of the time.
+/// The time is divided into this many windows, and rates are averaged within each.
 const WINDOWS: f64 = 30.0;
 
 type Points = Vec<(f64, f64)>;
@@ -22,11 +22,11 @@ pub struct Plot {
     /// Labels at the start, middle and end of each axis.
     x_ticks: [String; 3],
     y_ticks: [String; 3],
-    /// Each with its name and SVG path.
+    /// Each series has a name and an SVG path.
     series: Vec<(String, String)>,
 }
 
-/// The next of 1, 2, 4, 6 and 8 times a power of ten.
+/// Rounds up to 1, 2, 4, 6 or 8 times a power of ten.
 fn round_up(value: f64) -> f64 {
     let power = 10_f64.powf(value.log10().floor());
     [1.0, 2.0, 4.0, 6.0, 8.0, 10.0]
@@ -54,7 +54,7 @@ impl Plot {
     }
 }
 
-/// Of one round.
+/// Returns the plots of one round.
 pub fn plots(side: &Side, Round { samples, scrapes, .. }: &Round) -> Vec<Plot> {
     let ends = samples.iter().map(|sample| sample.ended).chain(scrapes.iter().map(|scrape| scrape.at));
     let seconds = ends.fold(0.001, f64::max);

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-/// Common enough to be one token each in most vocabularies.
+/// These words are common enough to be one token each in most vocabularies.
 const WORDS: &str = "air apple autumn baby bank bear bed bell bird boat book box bread bridge brother camp car castle \
     cat chair child city clock cloud coat coffee corn cow desert doctor dog door dream earth egg engine farm father \
     field fire fish flower forest fox friend game garden gift glass gold grass harbor hat hill horse house ice island \

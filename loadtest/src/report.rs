@@ -18,13 +18,13 @@ pub struct Report {
     scenario: String,
     description: String,
     seed: u32,
-    /// Of all tenants together.
+    /// The number of streams of all tenants together.
     streams: usize,
     measure: Measure,
     sides: Vec<Measured>,
     /// The median over the rounds of the first side's throughput over the second's.
     ratio: Option<f64>,
-    /// Of the first side.
+    /// The thresholds are judged on the first side only.
     thresholds: Vec<Verdict>,
     pub passed: bool,
 }
@@ -37,7 +37,7 @@ struct Measured {
     per_second: f64,
     per_second_by_round: Vec<f64>,
     figures: Figures,
-    /// By tenant and cause.
+    /// The number of failed requests, by tenant and cause.
     errors: BTreeMap<String, usize>,
 }
 
@@ -49,7 +49,7 @@ struct Verdict {
     text: String,
 }
 
-/// Three significant digits.
+/// Formats a value with at least three significant digits, or with one if it is huge. Whole numbers get no decimals.
 pub fn shown(value: f64) -> String {
     match value.abs() {
         size if size >= 1e15 => format!("{value:.0e}"),
@@ -59,7 +59,7 @@ pub fn shown(value: f64) -> String {
 }
 
 impl Verdict {
-    /// A figure that wasn't measured fails.
+    /// Judges a threshold, which fails if its figure wasn't measured.
     fn of(Threshold { figure, at_least, at_most, times }: &Threshold, figures: &Figures) -> Self {
         let (value, unit) =
             (figures.get(figure).copied(), times.as_ref().map_or(Some(&1.0), |other| figures.get(other)));
@@ -131,7 +131,7 @@ impl Report {
             streams: scenario.streams(),
             seed,
             measure: scenario.measure,
-            // After a failure, the sides' work would differ.
+            // There is no ratio after a failure, because the two sides then did different work.
             ratio: sides
                 .get(1)
                 .filter(|_| is_clean)
@@ -150,7 +150,7 @@ impl Report {
         format!("{}: {} (seed {})", self.scenario, self.description, self.seed)
     }
 
-    /// A heading, then a row for each figure, with a column for each side's tenants.
+    /// Returns the table's cells: a heading, then a row for each figure, with a column for each side's tenants.
     pub fn cells(&self) -> Vec<Vec<String>> {
         let mut columns = Vec::new();
         for side in &self.sides {
@@ -181,7 +181,7 @@ impl Report {
             .collect()
     }
 
-    /// Throughput, errors and thresholds, each with whether it is good news.
+    /// Returns a line for each throughput, error and threshold, each with whether it is good news.
     pub fn findings(&self) -> Vec<(bool, String)> {
         let unit = match self.measure {
             Measure::Generated => "generated tokens",

@@ -1,4 +1,4 @@
-//! One round of a scenario: bounded in count and time, and watched while it runs.
+//! Runs one round of a scenario within its limits of count and time, and watches the server meanwhile.
 
 use std::io::IsTerminal;
 use std::sync::Mutex;
@@ -20,23 +20,23 @@ use crate::scrape::{CACHE_USAGE, Scrape};
 
 const TICK: Duration = Duration::from_millis(500);
 const TICKS_PER_LOG_LINE: usize = 20;
-/// How long the server gets to notice the last clients that left.
+/// The server gets this many ticks to notice the last clients that left.
 const SETTLING_TICKS: usize = 60;
 
-/// A scenario on a server.
+/// One side of a comparison, which is a scenario on a server.
 pub struct Side<'a> {
     pub name: &'a str,
     pub scenario: &'a Scenario,
     pub client: &'a Client,
-    /// For each of the scenario's tenants.
+    /// The account of each of the scenario's tenants.
     pub accounts: Vec<&'a Account>,
     /// Requests per second, for each tenant that has Poisson arrivals.
     pub rates: Vec<Option<f64>>,
-    /// Seconds for one step of the full budget, if it was measured.
+    /// The seconds that one step takes when it fills the row budget, if that was measured.
     pub full_step: Option<f64>,
 }
 
-/// Times are in seconds from the round's start.
+/// One request and its outcome. Times are in seconds from the round's start.
 pub struct Sample<'a> {
     pub tenant: usize,
     pub job: Job<'a>,
@@ -48,7 +48,8 @@ pub struct Sample<'a> {
 #[derive(Default)]
 pub struct Round<'a> {
     pub samples: Vec<Sample<'a>>,
-    /// From before the first request to after the last. None if the server has no metrics.
+    /// Readings of the metrics, from before the first request to after the last. A server without metrics leaves the
+    /// list empty.
     pub scrapes: Vec<Scrape>,
     pub replayed: usize,
 }
@@ -58,7 +59,7 @@ struct Running<'a, 's> {
     start: Instant,
     samples: Mutex<Vec<Sample<'a>>>,
     in_flight: AtomicUsize,
-    /// Streams that still have work, of bystanders and of others.
+    /// The number of streams that still have work: first those of bystanders, and then those of the other tenants.
     streams: [AtomicUsize; 2],
 }
 

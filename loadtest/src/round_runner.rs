@@ -81,7 +81,8 @@ impl RoundRunner {
         Ok(answer.arrivals.first().map(|seconds| seconds * rows / answer.computed_prompt_tokens as f64))
     }
 
-    /// Each side's rounds. Sides take turns going first, so that a drift in the machine's speed favours none.
+    /// Runs `count` rounds, and returns those of each side. Sides take turns going first, so that a drift in the
+    /// machine's speed favours none.
     pub fn alternate<'a>(&mut self, sides: &[Side<'a>], count: usize) -> Vec<Vec<Round<'a>>> {
         let mut rounds: Vec<Vec<Round>> = sides.iter().map(|_| Vec::new()).collect();
         for round in 0..count {

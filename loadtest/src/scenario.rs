@@ -20,7 +20,7 @@ pub enum Route {
     #[default]
     Chat,
     Completions,
-    /// `/inference/v1/generate`, not streamed.
+    /// Requests go to `/inference/v1/generate`, and are not streamed.
     Generate,
 }
 
@@ -30,7 +30,7 @@ pub enum Route {
 pub enum Measure {
     #[default]
     Generated,
-    /// Prompt tokens that weren't cached.
+    /// Only prompt tokens that weren't cached count.
     Prompt,
     Requests,
 }
@@ -46,19 +46,19 @@ pub struct Kind {
     #[serde(default)]
     pub route: Route,
     pub prompt: String,
-    /// How many random words replace [`WORDS_MARK`].
+    /// The number of random words that replace [`WORDS_MARK`].
     #[serde(default)]
     pub words: usize,
-    /// Instead of `words`: their number as a share of the server's context.
+    /// An alternative to `words`, which gives their number as a share of the server's context.
     pub fill: Option<f64>,
-    /// If any, the request has a prompt for each: the text and that ending.
+    /// If there are endings, the request has one prompt for each, made of the text and that ending.
     #[serde(default)]
     pub endings: Vec<String>,
-    /// The size of the head that each row of a rollout must yield.
+    /// The number of best tokens that each row of a rollout must be able to yield.
     pub head: Option<usize>,
-    /// The client hangs up at a random moment within so many seconds.
+    /// The client hangs up at a random moment within this many seconds.
     pub leave_within: Option<f64>,
-    /// Each request has its own `cache_salt`, so that nothing that the server remembers helps it.
+    /// If this is true, each request has its own `cache_salt`, so that nothing that the server has cached helps it.
     #[serde(default)]
     pub cold: bool,
     /// Further fields of the body, or of its `sampling_params`.
@@ -74,18 +74,18 @@ pub struct Tenant {
     pub name: String,
     /// The most requests in flight. Without a rate, that many always are.
     pub streams: NonZeroUsize,
-    /// The most in a round.
+    /// The most requests in a round.
     pub requests: NonZeroUsize,
-    /// Of Poisson arrivals, per second.
+    /// The rate of Poisson arrivals, in requests per second.
     pub rate: Option<f64>,
-    /// Instead of `rate`: a multiple of what the server was measured to complete.
+    /// An alternative to `rate`, which gives it as a multiple of the rate at which the server was measured to answer.
     pub times_capacity: Option<f64>,
     #[serde(default)]
     pub start_after: f64,
-    /// It stops sending once the other tenants are done.
+    /// A bystander stops sending once the other tenants are done.
     #[serde(default)]
     pub bystander: bool,
-    /// None for all.
+    /// The names of the kinds of request that the tenant sends. `None` means all kinds.
     pub kinds: Option<Vec<String>>,
 }
 
@@ -95,7 +95,7 @@ pub struct Threshold {
     pub figure: String,
     pub at_least: Option<f64>,
     pub at_most: Option<f64>,
-    /// The bounds are multiples of this figure.
+    /// If this names another figure, the bounds are multiples of that figure.
     pub times: Option<String>,
 }
 
@@ -106,20 +106,20 @@ pub struct Scenario {
     #[serde(default)]
     pub description: String,
     pub rounds: Option<NonZeroUsize>,
-    /// No request of a round is sent later than this.
+    /// No request is sent later than this many seconds into a round.
     pub seconds: Option<f64>,
-    /// A round that takes longer fails its remaining requests.
+    /// A round that takes longer than this fails its remaining requests.
     #[serde(default = "default_max_seconds")]
     pub max_seconds: f64,
     #[serde(default)]
     pub measure: Measure,
-    /// How many of a round's requests are sent again alone, and must give the same bits.
+    /// This many of a round's requests are sent again alone, and must give the same bits.
     #[serde(default)]
     pub replay: usize,
-    /// It runs once for each of these, with every tenant's streams and requests multiplied by it.
+    /// The scenario runs once for each of these factors, which multiplies every tenant's streams and requests.
     #[serde(default)]
     pub sweep: Vec<NonZeroUsize>,
-    /// A 429 is no failure.
+    /// If this is true, a 429 doesn't count as a failure.
     #[serde(default)]
     pub allow_refusals: bool,
     #[serde(rename = "tenant")]
@@ -190,7 +190,7 @@ impl Tenant {
 }
 
 impl Scenario {
-    /// `name` is a built-in scenario, or else a file.
+    /// Loads the built-in scenario `name`, or else the file at that path.
     pub fn load(name: &str) -> Result<Self, String> {
         let text = match built_in::text(name) {
             Ok(text) => text.to_owned(),
@@ -222,7 +222,7 @@ impl Scenario {
         Ok(scenario)
     }
 
-    /// One scenario for each point of the sweep.
+    /// Returns one scenario for each point of the sweep.
     pub fn points(&self) -> Result<Vec<Self>, String> {
         let point = |&factor: &NonZeroUsize| {
             let mut point = Self { sweep: vec![factor], ..self.clone() };

@@ -11,11 +11,11 @@ pub const CACHE_USAGE: &str = "vllm:kv_cache_usage_perc";
 pub const MEMORY: &str = "process_resident_memory_bytes";
 
 pub struct Scrape {
-    /// Seconds from the round's start.
+    /// The time of the reading, in seconds from the round's start.
     pub at: f64,
-    /// Infinite if there was no answer.
+    /// The seconds that the reading took, or infinity if there was no answer.
     pub took: f64,
-    /// By name: each series' labels and value, without buckets.
+    /// The labels and value of each series, by metric name. Histogram buckets are left out.
     series: HashMap<String, Vec<(String, f64)>>,
 }
 
@@ -38,7 +38,7 @@ impl Scrape {
         Self { at, took, series }
     }
 
-    /// Over the series that have all of `labels`; none if there are none.
+    /// Sums the series of `name` that have all of `labels`, or returns `None` if there are none.
     pub fn sum(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
         let wanted: Vec<_> = labels.iter().map(|(label, value)| format!("{label}=\"{value}\"")).collect();
         let matching =

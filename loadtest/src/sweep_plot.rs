@@ -7,7 +7,7 @@ use minijinja::{AutoEscape, Environment};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// The drawing area, as in `sweep.svg`.
+/// The size of the drawing area, which must match `sweep.svg`.
 const WIDTH: f64 = 480.0;
 const HEIGHT: f64 = 260.0;
 

@@ -1,4 +1,4 @@
-//! The one seam between the host's memory and a device's.
+//! The only way for data to pass between the host's memory and a device's.
 //!
 //! Device code takes only a [`Memory::Address`], which only its memory can make. A host slice gets one either in place,
 //! where memory is unified, or by being copied. Passing a host address off as a device's would work on the former and
@@ -6,22 +6,23 @@
 
 use super::Result;
 
-/// All sizes are in 32-bit words.
+/// A device's memory. All sizes are in 32-bit words.
 pub trait Memory {
     type Address: Copy;
-    /// Empty by default, and only ever grows.
+    /// A buffer on the device, which starts empty and only ever grows.
     type Buffer: Default;
 
-    /// None if the device can't read the host's memory.
+    /// Returns the address at which the device reads `host` in place, or `None` if it can't read the host's memory.
     fn lend(host: &[u32]) -> Option<Self::Address>;
-    /// None if the host can't read the device's.
+    /// Returns the contents of `buffer` in place, or `None` if the host can't read the device's memory.
     fn view(buffer: &Self::Buffer) -> Option<&[u32]>;
-    /// To the start of `buffer`, which grows if it must.
+    /// Copies `host` to the start of `buffer`, which grows if it must.
     fn upload(&mut self, host: &[u32], buffer: &mut Self::Buffer) -> Result<Self::Address>;
     fn download(&mut self, buffer: &Self::Buffer, host: &mut [u32]) -> Result<()>;
 }
 
-/// What it gives out borrows it, so two things that are live together need one each.
+/// Reusable buffers for copies to and from a device. A result borrows its `Staging`, so two results that are live
+/// together need one each.
 pub struct Staging<M: Memory> {
     on_device: M::Buffer,
     on_host: Vec<u32>,
@@ -45,7 +46,7 @@ impl<M: Memory> Staging<M> {
         Ok(Staged { address, _source: host })
     }
 
-    /// The first `words` of `buffer`.
+    /// Returns the first `words` words of `buffer`, which are copied only if the host can't read them in place.
     pub fn on_host<'a>(&'a mut self, memory: &mut M, buffer: &'a M::Buffer, words: usize) -> Result<&'a [u32]> {
         if let Some(shared) = M::view(buffer) {
             return Ok(&shared[..words]);
@@ -58,7 +59,7 @@ impl<M: Memory> Staging<M> {
     }
 }
 
-/// The CPU's, which is the host's.
+/// The memory of the CPU back end, which is the host's own.
 pub struct HostMemory;
 
 impl Memory for HostMemory {
@@ -86,10 +87,10 @@ impl Memory for HostMemory {
 mod tests {
     use super::*;
 
-    /// A device with addresses of its own, or one that shares the host's.
+    /// A fake device that shares the host's memory if `UNIFIED` is true, and otherwise has its own.
     #[derive(Default)]
     struct Fake<const UNIFIED: bool> {
-        /// A discrete one's, by address.
+        /// A discrete device's allocations, indexed by address.
         allocations: Vec<Vec<u32>>,
         copies: usize,
     }
@@ -139,7 +140,7 @@ mod tests {
     type Discrete = Fake<false>;
 
     impl Discrete {
-        /// As a kernel would.
+        /// Reads device memory as a kernel would, and so returns `None` for a host address.
         fn read(&self, address: Address, words: usize) -> Option<&[u32]> {
             let Address::Device(place) = address else { return None };
             Some(&self.allocations[place][..words])
@@ -176,10 +177,10 @@ mod tests {
     fn staging_prompt_rows_leaves_live_sampling_rows_intact() {
         let (memory, [mut sampling, mut prompt]) = (&mut Discrete::default(), [Staging::default(), Staging::default()]);
         let live = sampling.on_device(memory, &[1, 2]).unwrap();
-        // Through `sampling`, this line would not compile.
+        // This line would not compile with `sampling`, which `live` still borrows.
         let scored = prompt.on_device(memory, &[7, 8]).unwrap();
         assert_eq!([live.address, scored.address].map(|rows| memory.read(rows, 2).unwrap()), [[1, 2], [7, 8]]);
-        // Which is as well: once nothing is live, it is the same buffer again.
+        // The borrow matters, because the next call overwrites the same buffer once nothing is live.
         let stale = live.address;
         sampling.on_device(memory, &[7, 8]).unwrap();
         assert_eq!(memory.read(stale, 2).unwrap(), [7, 8]);

@@ -11,11 +11,11 @@ use crate::tensor::Encoding;
 #[derive(Clone)]
 pub struct Entry {
     pub shard: usize,
-    /// Or the name of a type that can't be used, which matters only if the tensor is.
+    /// The tensor's encoding, or the name of an unsupported type. Such a type is an error only if the tensor is used.
     pub encoding: Result<Encoding, String>,
     pub shape: Vec<usize>,
     pub bytes: Range<usize>,
-    /// See [`crate::tensor::StoredTensor::deinterleaved`].
+    /// The rows in each head, if its halves are stored interleaved. See [`crate::tensor::StoredTensor::deinterleaved`].
     pub interleaved_head: Option<usize>,
 }
 

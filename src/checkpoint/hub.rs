@@ -1,4 +1,4 @@
-//! Files from the Hugging Face Hub, through the cache that Python's client uses too.
+//! Fetches files from the Hugging Face Hub, through the cache that Python's client uses too.
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
@@ -23,9 +23,10 @@ pub fn is_id(name: &str) -> bool {
 
 pub struct Repository {
     client: HFRepositorySync<RepoTypeModel>,
-    /// Why only the cache is used. Weights are fetched last, so a cache that has them has the other files too.
+    /// The reason why only the cache is used, if there is one. Weights are fetched last, so a cache that has them has
+    /// the other files too.
     offline: RefCell<Option<String>>,
-    /// The commit of the first file, so that all the others match it.
+    /// The commit of the first file that was fetched. All other files come from the same commit.
     commit: RefCell<Option<String>>,
 }
 
@@ -77,7 +78,7 @@ impl Repository {
     }
 }
 
-/// The cache keeps a file at `snapshots/<commit>/<file>`.
+/// Returns the commit of a cached file, which the cache keeps at `snapshots/<commit>/<file>`.
 fn commit_of(path: &Path) -> Option<String> {
     Some(path.parent()?.file_name()?.to_str()?.to_owned())
 }

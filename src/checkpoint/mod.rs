@@ -1,4 +1,4 @@
-//! A model's files: finding or downloading them, and reading them.
+//! Finds or downloads a model's files, and reads them.
 
 mod entry;
 mod gguf;
@@ -17,7 +17,7 @@ pub use weights::Weights;
 
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
-/// Why a model can't be served, in one line.
+/// Says in one line why a model can't be served.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct LoadError(String);
@@ -25,7 +25,7 @@ pub struct LoadError(String);
 impl LoadError {
     pub fn new(message: impl Display) -> Self {
         let words = message.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
-        // It may quote a damaged file.
+        // The message may quote a damaged file, so it loses its control characters and is cut to a limit.
         Self(words.chars().filter(|letter| !letter.is_control()).take(MAX_MESSAGE_CHARACTERS).collect())
     }
 }
@@ -96,7 +96,7 @@ impl Checkpoint {
         }
     }
 
-    /// A file's text, without a byte-order mark and with Unix line ends.
+    /// Returns a file's text without a byte-order mark and with Unix line ends, or `None` if there is no such file.
     pub fn text(&self, file: &str) -> Result<Option<String>, LoadError> {
         if let Source::Gguf(gguf) = &self.source {
             return gguf.text(file).map_err(|cause| self.error(file, cause));

@@ -1,4 +1,4 @@
-//! Tensors from a GGUF file, one safetensors file, or the shards that an index names.
+//! Reads tensors from a GGUF file, one safetensors file, or the shards that an index names.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -73,13 +73,13 @@ impl<'a> Weights<'a> {
         Ok(())
     }
 
-    /// About what they take in memory.
+    /// Estimates the bytes that the weights take in memory once they are loaded.
     pub fn loaded_bytes(&self, quantization: Option<Quantization>) -> usize {
         let quantized =
             |entry: &Entry| Some(Encoding::Blocks(quantization?.quant()).bytes_for(entry.shape.iter().product()));
         let size = |(name, entry): (&String, &Entry)| {
             let twins = [name.replace("up_proj", "gate_proj"), name.replace("gate_proj", "up_proj")];
-            // The two share their panels, and so need one type.
+            // The gate and up projections share their panels, so both are widened to f32 if their types differ.
             let is_widened =
                 twins.iter().filter_map(|twin| self.entries.get(twin)).any(|twin| twin.encoding != entry.encoding);
             let stored =
@@ -97,7 +97,7 @@ impl<'a> Weights<'a> {
         self.entries.contains_key(name)
     }
 
-    /// The tensor `name`, which must have `shape`.
+    /// Returns the tensor `name`, or an error if it doesn't have `shape`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, LoadError> {
         let fail = |cause: String| self.checkpoint.error(name, cause);
         let entry = self.entries.get(name).ok_or_else(|| fail("the weights have no such tensor".to_owned()))?;
@@ -116,7 +116,8 @@ impl<'a> Weights<'a> {
         Ok(entry.interleaved_head.map_or(tensor, |rows| tensor.deinterleaved(rows)))
     }
 
-    /// A GGUF file's tensors are also its settings, so one that went unused is a feature that was missed.
+    /// Fails if a tensor of a GGUF file was never read. Such a file's tensors are also its settings, so an unused one
+    /// means that a feature was missed.
     pub fn check_all_read(&self) -> Result<(), LoadError> {
         let unused = |name: &String| self.checkpoint.error(name, "this architecture has no use for such a tensor");
         self.unread.borrow().first().map(unused).map_or(Ok(()), Err)

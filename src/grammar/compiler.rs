@@ -1,4 +1,4 @@
-//! Compiles grammars within limits, and keeps each tenant's latest.
+//! Compiles grammars within limits, and caches each tenant's most recent ones.
 
 use std::collections::VecDeque;
 use std::hash::Hash;
@@ -18,12 +18,12 @@ use crate::text::Tokenizer;
 
 const MAX_EXPANDED_BYTES: usize = 4 << 20;
 const MAX_SYMBOLS: usize = 100_000;
-/// Each takes a kilobyte or two, for each sequence.
+/// Each lexer state takes a kilobyte or two in every sequence.
 const MAX_LEXER_STATES: usize = 100_000;
-/// Recursive GBNF is parsed character by character. These take about as long as the lexer may, 15 ms.
+/// Recursive GBNF is parsed character by character. This many parser items take about 15 ms, as long as the lexer may.
 const MAX_ITEMS_PER_MASK: usize = 300_000;
 const MAX_ITEMS_PER_POSITION: usize = 12_000;
-/// The compiler recurses along references, and a source of the largest size can chain tens of thousands.
+/// The compiler needs a deep stack: it recurses along references, and the largest source can chain tens of thousands.
 const STACK_BYTES: usize = 512 << 20;
 const CACHED_PER_TENANT: usize = 32;
 
@@ -39,19 +39,19 @@ pub enum CompileError {
     Compiler(String),
 }
 
-/// `Tenant` tells apart those who must not learn of each other's grammars.
+/// A model's grammar compiler and its cache. `Tenant` separates the users who must not learn of each other's grammars.
 pub struct Grammars<Tenant> {
     tokenizer: Arc<Tokenizer>,
     markers: Vec<u32>,
     alphabet: Arc<Alphabet>,
-    /// Made for the first grammar, since it takes a moment and some memory.
+    /// The factory is built only when the first grammar comes, since that takes a moment and some memory.
     factory: OnceLock<Result<ParserFactory, String>>,
     /// Each tenant's most recently used grammar comes last.
     cache: DashMap<Tenant, Cached>,
 }
 
 impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
-    /// `markers` are tokens that text must not spell, beside the special ones.
+    /// `markers` are tokens that a grammar's plain text must never match, in addition to the special tokens.
     pub fn new(tokenizer: Arc<Tokenizer>, end_ids: Vec<u32>, mut markers: Vec<u32>) -> Self {
         let tokens = Arc::clone(tokenizer.bytes());
         let is_space = |&id: &u32| tokens.is_blank(id) && !tokens.bytes(id).is_empty();
@@ -61,7 +61,8 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
         Self { tokenizer, markers, alphabet, factory: OnceLock::new(), cache: DashMap::new() }
     }
 
-    /// It may take long, so it belongs neither on an async thread nor on the engine's.
+    /// Returns the grammar from the cache, or compiles it. Compiling may take long, so call this neither on an async
+    /// thread nor on the engine's thread.
     pub fn get(&self, tenant: Tenant, salt: &str, source: &Source) -> Result<Grammar, CompileError> {
         let lark = source.lark().map_err(CompileError::Source)?;
         let key: [u8; 32] = Sha256::new_with_prefix(Sha256::digest(salt)).chain_update(&lark).finalize().into();

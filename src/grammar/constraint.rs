@@ -1,4 +1,4 @@
-//! A compiled grammar, and one sequence's way through it.
+//! A compiled grammar, and one sequence's progress through it.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use llguidance::Matcher;
 
 use crate::text::{Part, Stage, Thinking, TokenBytes};
 
-/// Text that a grammar forces is tokenized anew for each token, within the step.
+/// Text that a grammar forces is limited in length, because it is tokenized anew for each token, within the step.
 const MAX_FORCED_BYTES: usize = 4096;
 
 /// Says why a sequence can't go on through its grammar.
@@ -19,7 +19,7 @@ pub enum GrammarError {
     Matcher(String),
 }
 
-/// What all grammars of one model share.
+/// The token tables that all grammars of one model share.
 pub(super) struct Alphabet {
     pub tokens: Arc<TokenBytes>,
     pub end_ids: Vec<u32>,
@@ -42,8 +42,8 @@ impl Grammar {
     }
 }
 
-/// With a lexer of its own. A shared one would be locked between threads, and a draft that used up its budget would fail the
-/// sequence.
+/// A matcher whose clones each have their own lexer. A shared lexer would be locked between threads, and a draft that
+/// used up its budget would fail the sequence.
 struct OwnMatcher(Matcher);
 
 impl Clone for OwnMatcher {
@@ -52,7 +52,7 @@ impl Clone for OwnMatcher {
     }
 }
 
-/// The grammar applies to the answer: a thinking model may reason freely first.
+/// One sequence's state in a grammar. The grammar applies to the answer, so a thinking model may reason freely first.
 #[derive(Clone)]
 pub struct Constraint {
     matcher: OwnMatcher,
@@ -61,7 +61,7 @@ pub struct Constraint {
     forced: Result<Vec<u32>, GrammarError>,
 }
 
-/// llguidance's errors may go on with a backtrace, or with a mark where it left out the parser's state.
+/// Shortens an llguidance error to one line, without its backtrace or the mark for the parser state that it left out.
 pub(super) fn short_cause(error: impl ToString) -> String {
     let text = error.to_string().replace("<non-verbose/>", "");
     let words: Vec<_> = text.split("Stack backtrace").next().unwrap_or_default().split_whitespace().collect();
@@ -93,7 +93,7 @@ impl Constraint {
         let Alphabet { tokens, end_ids, blank_ids } = &*self.alphabet;
         let words = tokens.vocabulary().div_ceil(32);
         if self.thinking.stage == Stage::Reasoning {
-            // A reply that ends by itself must have its answer.
+            // End tokens are masked during the reasoning, so that a reply can't end by itself without an answer.
             mask.resize(words, u32::MAX);
             end_ids.iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
             return Ok(());
@@ -110,7 +110,7 @@ impl Constraint {
         Ok(())
     }
 
-    /// An error stays in the matcher, and comes out of the next mask.
+    /// Moves past `token`. An error stays in the matcher, and is returned when the next mask is written.
     pub fn advance(&mut self, token: u32) {
         if self.thinking.part_of(token, false, &self.alphabet.tokens) == Part::Answer && !self.matcher.0.is_stopped() {
             self.matcher.0.consume_token(token).ok();

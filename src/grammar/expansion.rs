@@ -1,7 +1,7 @@
-//! How long a Lark grammar's definitions are once its terminals are written out.
+//! Measures how long a Lark grammar's definitions are once its terminals are written out.
 //!
-//! llguidance checks its limits only between the items of a definition, and joins them unchecked. A few levels of terminals
-//! that each repeat the last would take all memory, and a failed allocation can't be caught.
+//! llguidance checks its limits only between the items of a definition, and joins them unchecked. A few levels of
+//! terminals that each repeat the last would take all memory, and a failed allocation can't be caught.
 
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ struct Definition<'a> {
     names: Vec<&'a str>,
 }
 
-/// The length of the name, string, regex, comment or other character that `text` begins with.
+/// Returns the length of the name, string, regex, comment or other character that `text` begins with.
 fn item_length(text: &str, first: char) -> usize {
     if first == '#' || text.starts_with("//") {
         return text.find('\n').unwrap_or(text.len());
@@ -31,7 +31,8 @@ fn item_length(text: &str, first: char) -> usize {
     (text.len() - text.trim_start_matches(is_name_character).len()).max(first.len_utf8())
 }
 
-/// Definitions of one name in nested grammars count as one, which can only make it longer.
+/// Collects the definitions by name. Those that share a name in nested grammars count as one, which can only
+/// overestimate the length.
 fn definitions(mut text: &str) -> HashMap<&str, Definition<'_>> {
     let (mut definitions, mut current) = (HashMap::<_, Definition>::new(), "");
     while let Some(first) = text.chars().next() {
@@ -50,7 +51,7 @@ fn definitions(mut text: &str) -> HashMap<&str, Definition<'_>> {
     definitions
 }
 
-/// It recurses as deep as terminals nest.
+/// Returns the expanded length of the longest definition. The function recurses as deep as the terminals nest.
 pub fn longest_definition(lark: &str) -> usize {
     fn length<'a>(name: &'a str, all: &HashMap<&'a str, Definition<'a>>, known: &mut HashMap<&'a str, usize>) -> usize {
         let Some(definition) = all.get(name).filter(|_| !known.contains_key(name)) else {

@@ -9,11 +9,11 @@ enum Item<'a> {
     Name(&'a str),
     Defines,
     Text(String),
-    /// Already in Lark's spelling.
+    /// Any other item, already written in Lark's syntax.
     Other(String),
 }
 
-/// The same in GBNF and in Lark.
+/// Returns whether `letter` may be part of a name. GBNF and Lark allow the same characters.
 pub(super) fn is_name_character(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || letter == '-' || letter == '_'
 }
@@ -23,7 +23,7 @@ pub fn is_gbnf(text: &str) -> bool {
     lines.next().is_some_and(|line| line.trim_start_matches(is_name_character).trim_start().starts_with("::="))
 }
 
-/// A quoted string or a class of characters, and the text after it.
+/// Parses the quoted string or character class at the start of `text`, and returns it with the text after it.
 fn characters(text: &str) -> Result<(Item<'_>, &str), String> {
     let is_class = text.starts_with('[');
     let (mut letters, mut found) = (text[1..].chars(), String::new());
@@ -48,7 +48,7 @@ fn characters(text: &str) -> Result<(Item<'_>, &str), String> {
     }
 }
 
-/// What a backslash and `kind` stand for.
+/// Returns the character that a backslash and `kind` stand for. Any hex digits are taken from `letters`.
 fn escaped(kind: char, letters: &mut Chars) -> Result<char, String> {
     let count = match kind {
         'n' => return Ok('\n'),
@@ -95,7 +95,7 @@ fn items(whole: &str) -> Result<Vec<Item<'_>>, String> {
     }
 }
 
-/// Which rules reach no cycle.
+/// Returns, for each rule, whether it reaches no cycle and so is regular.
 fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
     let mut users = vec![Vec::new(); uses.len()];
     uses.iter().enumerate().for_each(|(user, used)| used.iter().for_each(|&used| users[used].push(user)));
@@ -110,8 +110,9 @@ fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
     open.into_iter().map(|open| open == 0).collect()
 }
 
-/// llguidance's lexer takes the longest terminal and never goes back, which GBNF doesn't. The two agree if the whole text is one
-/// terminal, which is fast, or if each character is one, which recursion needs.
+/// Translates a GBNF grammar into Lark. Unlike GBNF, llguidance's lexer takes the longest terminal and never
+/// backtracks. The two agree if the whole text is one terminal, which is fast, or if each character is one, which
+/// recursion needs.
 pub fn to_lark(text: &str) -> Result<String, String> {
     let items = items(text)?;
     let (mut numbers, mut starts) = (HashMap::new(), Vec::new());

@@ -1,4 +1,5 @@
-//! Restates a JSON schema where llguidance would refuse it needlessly or get it wrong. What fits the result fits the original.
+//! Rewrites a JSON schema where llguidance would refuse it needlessly or get it wrong. Any value that fits the result
+//! fits the original.
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::{Value, json};
@@ -17,18 +18,18 @@ const UNENFORCEABLE: [&str; 10] = [
     "unevaluatedProperties",
     "uniqueItems",
 ];
-/// llguidance holds numbers as f64, and whole bounds as i64.
+/// llguidance holds numbers as f64, and integer bounds as i64.
 const EXACT_INTEGERS: u64 = 1 << 53;
 const WIDEST_BOUND: f64 = 9.22e18;
-/// Several steps of an f64, which covers both rounding and an exclusive bound.
+/// A large bound is tightened by this share. Several steps of an f64 cover both rounding and an exclusive bound.
 const BOUND_MARGIN: f64 = 1e-15;
 const NOT_IN_FRAGMENT: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'[').add(b']').add(b'{').add(b'}').add(b'|').add(b'^');
-/// llguidance's own also has a year 0, and February 29 in every year.
+/// Matches only real dates. llguidance's own date format also allows a year 0, and February 29 in every year.
 const REAL_DATE: &str = "(([1-9]...|.[1-9]..|..[1-9].|...[1-9])-(0[13-9]-..|1.-..|02-([01].|2[0-8]))\
                          |(..(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)";
 
-/// `schema` is an object.
+/// Rewrites `schema`, which must be an object, into one that llguidance enforces correctly.
 pub fn enforceable(schema: &Value) -> Result<Value, String> {
     let (mut schema, mut tags, mut has_merged_objects) = (schema.clone(), Vec::new(), false);
     visit(&mut schema, &mut |node| {
@@ -109,13 +110,13 @@ fn restate_numbers(node: &mut Node) -> Result<(), String> {
     Ok(())
 }
 
-/// In JSON Schema, a format that a validator doesn't know is only a note.
+/// Tightens or drops a node's `format`. JSON Schema treats a format that a validator doesn't know as an annotation.
 fn restate_format(node: &mut Node) {
     let Some(format) = node.get("format").and_then(Value::as_str) else { return };
     let pattern = match format {
         "duration" | "email" | "hostname" | "ipv4" | "ipv6" | "uri" | "uuid" => return,
         "date" => format!("^{REAL_DATE}"),
-        // Few programs read a leap second.
+        // The pattern rules out a leap second, because few programs can parse one.
         "date-time" => format!("^{REAL_DATE}.{{7}}[0-5]"),
         "time" => "^.{6}[0-5]".to_owned(),
         "uuid1" | "uuid3" | "uuid4" | "uuid5" | "uuid6" | "uuid7" | "uuid8" => {
@@ -130,7 +131,8 @@ fn restate_format(node: &mut Node) {
     }
 }
 
-/// A `discriminator` says that the branches exclude each other once their tag is there, even if it has a default.
+/// Turns a `oneOf` with a `discriminator` into an `anyOf`, and notes the tag that each branch must require. The
+/// branches exclude each other once their tag is present, so it is required even if it has a default.
 fn restate_tagged_union(node: &mut Node, tags: &mut Vec<(String, Value)>) {
     let tag = node.get("discriminator").map(|union| union["propertyName"].clone()).filter(Value::is_string);
     let branches = node.get("oneOf").and_then(Value::as_array).filter(|_| !node.contains_key("anyOf"));
@@ -150,7 +152,7 @@ fn merges_objects(node: &Node) -> bool {
     own + listed + has(&["$ref", "anyOf", "oneOf", "const", "enum"]) > 1
 }
 
-/// Left open, an object lets a model make up properties until it is cut off.
+/// Forbids properties that the node doesn't name. Otherwise a model can make up properties until it is cut off.
 fn close_object(node: &mut Node) {
     let Some(named) = node.get("properties").and_then(Value::as_object).filter(|named| !named.is_empty()) else {
         return;

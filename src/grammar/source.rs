@@ -7,21 +7,22 @@ use super::literal::literal;
 use super::{gbnf, schema};
 
 const MAX_SOURCE_BYTES: usize = 256 << 10;
-/// A space, or a line break and its indentation. Without a bound, a model can emit white space until it is cut off.
+/// Matches a space, or a line break and its indentation. Without a bound, a model can emit white space until it is cut
+/// off.
 const BOUNDED_SPACE: &str = r"[ ]|\n[ \t]{0,24}";
 
-/// What may stand between the tokens of JSON.
+/// The white space that may stand between the tokens of JSON.
 #[derive(Clone, Default)]
 pub enum JsonSpacing {
     #[default]
     Bounded,
-    /// One space after each comma and colon.
+    /// Each comma and colon is followed by one space.
     Fixed,
     Pattern(String),
 }
 
 pub struct Json {
-    /// An object.
+    /// The schema must be a JSON object.
     pub schema: Value,
     pub spacing: JsonSpacing,
 }
@@ -41,7 +42,7 @@ impl Json {
 
 pub struct JsonRule {
     pub name: String,
-    /// What an error calls it.
+    /// The name that an error message uses for this rule.
     pub title: String,
     pub json: Json,
 }
@@ -50,9 +51,9 @@ pub enum Source {
     Json(Json),
     Regex(String),
     Choice(Vec<String>),
-    /// Lark or GBNF.
+    /// A grammar in Lark or GBNF.
     Grammar(String),
-    /// Schemas, and rules in Lark that use them.
+    /// Named JSON schemas, and the Lark rules that use them.
     Framed(Vec<JsonRule>, String),
 }
 
@@ -67,9 +68,9 @@ impl Source {
     pub(super) fn lark(&self) -> Result<String, String> {
         let lark = match self {
             Self::Json(json) => format!("start: {}", json.rule_body()?),
-            // Whoever writes `\d` wants the ten digits that a program can parse.
+            // `\d` is limited to the ten ASCII digits, since users want digits that a program can parse.
             Self::Regex(pattern) => format!("start: /{}/", llguidance::regex_to_lark(pattern, "d")),
-            // One terminal, so that a choice may begin with another.
+            // The choices form one terminal, so that one choice may be a prefix of another.
             Self::Choice(texts) => {
                 format!(
                     "start: CHOICE\nCHOICE: {}",
@@ -93,7 +94,7 @@ impl Source {
         check_size(&lark).map(|()| lark)
     }
 
-    /// llguidance's error about [`Self::lark`], in terms of what the user wrote.
+    /// Restates llguidance's error about [`Self::lark`] in terms of what the user wrote.
     pub(super) fn explain(&self, error: &str) -> String {
         let located = error.strip_prefix("at ").and_then(|rest| {
             let (line, rest) = rest.split_once('(')?;
@@ -106,7 +107,7 @@ impl Source {
             Self::Framed(rules, _) => Some(format!("{}: ", rules.get(line.checked_sub(1)?)?.title)),
             _ => None,
         });
-        // It quotes numbered lines of the Lark, and points at things with carets.
+        // llguidance quotes numbered lines of the Lark and points into them with carets. Both are dropped.
         let is_quote =
             |line: &str| line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok());
         let lines = located.map_or(error, |(_, rest)| rest).lines().take_while(|line| !is_quote(line));

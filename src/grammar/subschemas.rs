@@ -6,15 +6,15 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
 pub type Node = Map<String, Value>;
-/// It may change the node. Its error says what is wrong there.
+/// A visitor may change the node. Its error says what is wrong with that node.
 type Visitor<'a> = &'a mut dyn FnMut(&mut Node) -> Result<(), String>;
 
-/// Keywords that hold a schema or a list of them, and those that hold them by name.
+/// `HOLDERS` are the keywords that hold a schema or a list of schemas. `NAMED_HOLDERS` hold schemas by name.
 const HOLDERS: [&str; 7] =
     ["allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties"];
 const NAMED_HOLDERS: [&str; 2] = ["properties", "patternProperties"];
 
-/// The JSON pointer of a node's `$ref`, if it has that form.
+/// Returns the JSON pointer in a node's `$ref`, or `None` if the reference has another form.
 pub fn target(node: &Node) -> Option<String> {
     let fragment = node.get("$ref")?.as_str()?.strip_prefix('#')?;
     (fragment.is_empty() || fragment.starts_with('/')).then(|| percent_decode_str(fragment).decode_utf8_lossy().into())
@@ -31,7 +31,7 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// The error is a pointer from `value`, and a cause.
+    /// Visits `value` and the schemas nested in it. An error has a JSON pointer relative to `value`, and the cause.
     fn descend(&mut self, value: &mut Value) -> Result<(), (String, String)> {
         let under = |steps: String, (rest, cause): (String, String)| (steps + &rest, cause);
         if let Value::Array(items) = value {
@@ -57,7 +57,8 @@ impl Walk<'_> {
     }
 }
 
-/// A part that is both nested and referred to is visited more than once.
+/// Calls `visitor` on every part that is reachable from `root`. A part that is both nested and referred to is visited
+/// more than once.
 pub fn visit(root: &mut Value, visitor: Visitor) -> Result<(), String> {
     let mut walk = Walk { visitor, pointers: vec![String::new()], has_other_references: false };
     let (mut seen, mut takes_all_definitions) = (HashSet::new(), false);
@@ -65,7 +66,7 @@ pub fn visit(root: &mut Value, visitor: Visitor) -> Result<(), String> {
         if let Some(part) = root.pointer_mut(&pointer).filter(|_| seen.insert(pointer.clone())) {
             walk.descend(part).map_err(|(rest, cause)| format!("at #{pointer}{rest}, {cause}"))?;
         }
-        // Any of them may be what an anchor or an id stands for.
+        // A reference by anchor or id may mean any definition, so all definitions are visited.
         if walk.has_other_references && !std::mem::replace(&mut takes_all_definitions, true) {
             for keyword in ["$defs", "definitions"] {
                 let names = root[keyword].as_object().into_iter().flat_map(Map::keys);

@@ -1,4 +1,4 @@
-//! Which texts a source's grammar takes, against languages that are worked out here.
+//! Tests which texts a source's grammar accepts, against languages that are worked out here.
 
 use chrono::NaiveDate;
 use llguidance::api::TopLevelGrammar;
@@ -25,7 +25,7 @@ fn of_schema(schema: Value) -> impl Fn(&str) -> bool {
     recognizer(&Source::Json(Json { schema, spacing: JsonSpacing::Bounded }))
 }
 
-/// Every text of these letters, up to a length.
+/// Returns every text of at most `longest` characters that can be made from `letters`.
 fn texts(letters: &str, longest: usize) -> Vec<String> {
     let longer = |texts: &Vec<String>| {
         Some(texts.iter().flat_map(|text| letters.chars().map(move |letter| format!("{text}{letter}"))).collect())
@@ -35,7 +35,7 @@ fn texts(letters: &str, longest: usize) -> Vec<String> {
 
 #[test]
 fn gbnf_takes_exactly_its_sentences_where_a_rule_could_also_go_on() {
-    // Each `0` could be one more of `num`.
+    // Each `0` could either continue `num` or begin the literal after it.
     let rules = "root ::= num \"0é\" end\nnum ::= [01]+\nend ::= \"\"";
     let is_sentence = |text: &str, most_pairs: usize| {
         let Some((number, end)) = text.split_once("0é") else { return false };

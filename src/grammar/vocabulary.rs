@@ -12,7 +12,8 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// No text of a grammar is ever matched by a special token, an end or one of `markers`. `end_ids` isn't empty.
+    /// Builds a vocabulary in which a grammar's plain text never matches a special token, an end token or one of
+    /// `markers`. `end_ids` must not be empty.
     pub fn new(tokenizer: Arc<Tokenizer>, end_ids: &[u32], markers: &[u32]) -> Self {
         let tokens = tokenizer.bytes();
         let word = |id: u32| match tokens.bytes(id) {
@@ -27,7 +28,7 @@ impl Vocabulary {
         Self { trie, tokenizer }
     }
 
-    /// The last tokens of `lead` and `text`, if they spell exactly `text`.
+    /// Tokenizes `lead` followed by `text`, and returns the last tokens if they spell exactly `text`.
     fn spelled_after(&self, lead: &str, text: &str) -> Option<Vec<u32>> {
         let mut ids = self.tokenizer.encode(&[lead, text].concat(), false).ok()?;
         let (mut rest, mut first) = (text.as_bytes(), ids.len());
@@ -44,7 +45,8 @@ impl TokenizerEnv for Vocabulary {
         &self.trie
     }
 
-    /// Text that a grammar forces is split as the model is used to. A lead keeps a tokenizer from adding a space.
+    /// Splits text that a grammar forces as the model's tokenizer would. If the tokenizer adds a leading space, a line
+    /// break before the text prevents that.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
         let usual = str::from_utf8(bytes)
             .ok()

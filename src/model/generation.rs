@@ -40,8 +40,8 @@ impl GenerationDefaults {
         serde_json::json!([self.end_ids, temperature, top_k, top_p, min_p, repetition_penalty]).to_string()
     }
 
-    /// The end ids are those of this file (or else of `config.json`) and the tokenizer's own, as far
-    /// as they are in the vocabulary.
+    /// Loads the defaults. The end ids come from `generation_config.json`, or else from `config.json`, and include the
+    /// tokenizer's own. Ids outside the vocabulary are dropped.
     pub fn load(checkpoint: &Checkpoint, tokenizer_end: Option<u32>, vocabulary: usize) -> Result<Self, LoadError> {
         let file: File = checkpoint.json(FILE)?.unwrap_or_default();
         let model_ends = checkpoint.json::<ModelFile>("config.json")?.and_then(|model| model.eos_token_id);

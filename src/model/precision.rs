@@ -9,7 +9,7 @@ pub struct Precision {
 }
 
 impl Precision {
-    /// Such as `q8_0-kvf16`.
+    /// Returns a short name for these choices, such as `q8_0-kvf16`.
     pub fn label(self) -> String {
         let weights = self.quantization.map(|quantization| format!("{}-", quantization.name()));
         format!("{}kvf{}", weights.unwrap_or_default(), self.kv_dtype.bits())

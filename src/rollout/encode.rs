@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use super::{COMPACT_FORMAT, IMPOSSIBLE};
 use crate::sampling::{Alternative, TokenLogprobs};
 
-/// Widened, the number reads back as exactly the f32 in a client that parses doubles.
+/// Returns a logprob as it is written to JSON. Widening lets a client that parses doubles read exactly the f32.
 pub fn wire_logprob(logprob: f32) -> f64 {
     f64::from(logprob.max(IMPOSSIBLE))
 }
@@ -22,7 +22,7 @@ pub enum MaskForm {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
-    /// How many alternatives were asked for, at most the vocabulary; none for no logprobs at all.
+    /// The number of alternatives that were asked for, at most the vocabulary. `None` asks for no logprobs at all.
     pub top: Option<usize>,
     pub compact: bool,
     /// With a mask, each record's `top` is its whole support.
@@ -103,7 +103,8 @@ impl FromIterator<u32> for Int32Array {
     }
 }
 
-/// By rising id. A token at the floor can't be told from an impossible one, and couldn't have been drawn.
+/// Returns the tokens that could have been drawn, by ascending id. A token at [`IMPOSSIBLE`] or below is left out: it
+/// can't be told from an impossible one, and couldn't have been drawn.
 fn support(record: &TokenLogprobs) -> Vec<Alternative> {
     let mut support: Vec<_> = record.top.iter().copied().filter(|token| token.logprob > IMPOSSIBLE).collect();
     support.sort_unstable_by_key(|token| token.id);
@@ -137,7 +138,7 @@ impl Layout {
         }
     }
 
-    /// The sampled token, then the others by rank.
+    /// Returns the sampled token, and then the others by rank.
     fn ranked_row(self, record: &TokenLogprobs, top: usize) -> Vec<Alternative> {
         if self.mask.is_some() && top > 0 {
             return record.chosen_first(&record.top).filter(|token| token.logprob > IMPOSSIBLE).collect();

@@ -23,7 +23,7 @@ mod tests;
 
 use serde_json::Value;
 
-/// Stands for an impossible token, on every route: JSON has no infinity.
+/// The logprob that every route reports for an impossible token, because JSON has no infinity.
 pub(crate) const IMPOSSIBLE: f32 = -9999.0;
 const COMPACT_FORMAT: &str = "u32-f32-le-v1";
 
@@ -31,14 +31,14 @@ const COMPACT_FORMAT: &str = "u32-f32-le-v1";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
-    /// JSON entries in `logprobs.content`.
+    /// The logprobs are JSON entries in `logprobs.content`.
     Native,
-    /// `u32-f32-le-v1` in `compact_logprobs`.
+    /// The logprobs are packed as `u32-f32-le-v1` in `compact_logprobs`.
     Compact,
 }
 
 impl Format {
-    /// Fails if the choice has no logprobs, or has them in an unknown format.
+    /// Returns a choice's format. It fails if the choice has no logprobs, or has them in an unknown format.
     pub fn detect(choice: &Value) -> Result<Self, DecodeError> {
         match &choice["compact_logprobs"] {
             Value::Null if choice["logprobs"]["content"].is_array() => Ok(Self::Native),
@@ -53,12 +53,12 @@ impl Format {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Selection {
-    /// None but the sampled one.
+    /// Keeps only the sampled token.
     Sampled,
-    /// The best k, less any that tie with the next. Ask the server for k + 2, or for the sampling mask. The result
-    /// doesn't depend on which token was sampled.
+    /// Keeps the best k tokens, except any that tie with the next one. Ask the server for k + 2, or for the sampling
+    /// mask. The result doesn't depend on which token was sampled.
     Head(usize),
-    /// Every token that could have been sampled. Needs the sampling mask.
+    /// Keeps every token that could have been sampled. The choice must have the sampling mask.
     Support,
 }
 
@@ -67,7 +67,7 @@ pub enum Selection {
 pub struct Candidate {
     /// The token's id.
     pub id: u32,
-    /// In nats.
+    /// The log-probability, in nats.
     pub logprob: f32,
 }
 
@@ -77,7 +77,7 @@ pub struct Candidate {
 pub struct Row {
     /// The token that was generated.
     pub sampled: Candidate,
-    /// The selection: best first, ties by rising id.
+    /// The selected tokens. The best come first, and ties go by ascending id.
     pub candidates: Vec<Candidate>,
 }
 
@@ -95,7 +95,7 @@ pub enum Problem {
     Missing,
     /// The sampled token disagrees with its entry or its mask.
     SampledToken,
-    /// An id is repeated with different values, or in a mask.
+    /// An id is listed twice with different values, or twice in a mask.
     Repeated,
 }
 
@@ -112,13 +112,13 @@ impl DecodeError {
         Self { problem, message: message.into() }
     }
 
-    /// What kind of thing is wrong.
+    /// Returns the kind of the error.
     pub fn problem(&self) -> Problem {
         self.problem
     }
 }
 
-/// One row for each of the choice's `token_ids`, in whichever format it has.
+/// Returns one row for each of the choice's `token_ids`. The choice may have either format.
 pub fn decode(choice: &Value, selection: Selection) -> Result<Vec<Row>, DecodeError> {
     let in_row = |index: usize, error: DecodeError| DecodeError::new(error.problem, format!("token {index}: {error}"));
     let rows = parse::rows(choice)?.into_iter().enumerate();

@@ -1,4 +1,4 @@
-//! From a choice's JSON to rows of entries, whose values are not yet checked.
+//! Parses a choice's JSON into rows of entries, whose values are not yet checked.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
@@ -9,7 +9,7 @@ type Result<T> = std::result::Result<T, DecodeError>;
 
 pub struct RawRow {
     pub sampled_id: u32,
-    /// As listed: in any order, with repeats and fillers.
+    /// The entries as the server listed them, in any order and with any repeats and fillers.
     pub entries: Vec<Candidate>,
     pub mask: Option<Vec<u32>>,
 }
@@ -74,7 +74,7 @@ pub fn rows(choice: &Value) -> Result<Vec<RawRow>> {
         .collect())
 }
 
-/// Its id is `token_id`, or `token` as `token_id:N`, or both alike.
+/// Parses one entry. Its id comes from `token_id` or from a `token` of the form `token_id:N`, which must agree.
 fn entry(entry: &Value) -> Result<Candidate> {
     let spelled = entry["token"].as_str().and_then(|token| token.strip_prefix("token_id:")?.parse().ok());
     let id = match (as_u32(&entry["token_id"]), spelled) {

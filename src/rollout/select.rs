@@ -43,7 +43,7 @@ pub fn select(RawRow { sampled_id, mut entries, mask }: RawRow, selection: Selec
     }
 
     entries.sort_by(|a, b| b.logprob.partial_cmp(&a.logprob).expect("NaN was refused"));
-    // Which of several tied tokens a server lists may depend on the sampled one, so all that tie with the next go.
+    // Which tied tokens a server lists may depend on the sampled one, so all that tie with the next are dropped.
     if let Selection::Head(k) = selection
         && let Some(&next) = entries.get(k)
     {
@@ -63,7 +63,7 @@ fn sorted_mask(mut mask: Vec<u32>, sampled_id: u32) -> Result<Vec<u32>, DecodeEr
     Ok(mask)
 }
 
-/// Both lists are by rising id.
+/// Checks that `entries` are exactly the tokens of `mask`, with a total mass of one. Both must be sorted by id.
 fn check_support(entries: &[Candidate], mask: &[u32], mass: f64) -> Result<(), DecodeError> {
     if let Some(id) = mask.iter().find(|id| entries.binary_search_by_key(*id, |entry| entry.id).is_err()) {
         return fail(Problem::Missing, format!("id {id} of the mask has no probability"));

@@ -1,4 +1,4 @@
-//! The decoder against the encoder, and on damaged payloads.
+//! Tests the decoder against the encoder, and on damaged payloads.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use proptest::prelude::*;
@@ -32,7 +32,7 @@ fn masks() -> impl Strategy<Value = Option<MaskForm>> {
     prop::sample::select(vec![None, Some(MaskForm::Lists), Some(MaskForm::Packed)])
 }
 
-/// Through text, as a client gets it.
+/// Encodes a choice and parses it back from text, as a client would get it.
 fn encoded(positions: &[Position], layout: Layout) -> Value {
     let record = |position: &Position| {
         let all =
@@ -98,7 +98,7 @@ proptest! {
     fn a_changed_word_of_a_support_is_noticed(positions in positions(), place: prop::sample::Index, buffer in 0..3_usize) {
         let mut choice = encoded(&positions, Layout { top: Some(1), compact: true, mask: Some(MaskForm::Packed) });
         let container = choice.pointer_mut(["/compact_logprobs", "/sampling_mask/ids", "/sampling_mask/counts"][buffer]).unwrap();
-        // The top bit of an f32's exponent; in an id or a count, 2^30.
+        // The flipped bit is the top bit of an f32's exponent, or 2^30 in an id or a count.
         edit_words(container, |words| place.get_mut(words)[3] ^= 0x40);
         prop_assert!(decode(&choice, Selection::Support).is_err());
     }

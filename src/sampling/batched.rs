@@ -1,7 +1,7 @@
 //! Drives a back end that works on all of a step's rows in one call, as a GPU does.
 //!
-//! It picks from every row at once, each as if the drafts before it were kept. [`Verification::run`] then takes the picks
-//! that count, and only their rows are reported on.
+//! It picks from every row at once, each as if the drafts before it were kept. [`Verification::run`] then takes the
+//! picks that count, and only their rows are reported on.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -19,7 +19,7 @@ pub struct PickJob {
     pub params: Arc<SamplingParams>,
     pub edits: RowEdits,
     pub noise_key: NoiseKey,
-    /// See [`RowSampler::max_lead`].
+    /// The limit to which the pick's lead is measured. See [`RowSampler::max_lead`].
     pub max_lead: Option<f32>,
 }
 
@@ -27,7 +27,7 @@ pub struct DevicePick {
     pub pick: Pick,
     /// The lowest logit that passed the cutoffs.
     pub floor: f32,
-    /// Counts the logits that reach `floor`.
+    /// The number of logits that are at least `floor`.
     pub survivors: usize,
 }
 
@@ -49,7 +49,7 @@ pub trait BatchedRows {
 
 /// Adds a job for each row that the sequence could reach. An error says why the row after those has none.
 fn add_pick_jobs(sequence: &mut Verification, vocabulary: usize, jobs: &mut Vec<PickJob>) -> Result<(), RowError> {
-    // A copy goes ahead through the drafts. Dropping it rolls the grammar and the penalties back.
+    // A copy of the sampler advances through the drafts. Dropping it rolls the grammar and the penalties back.
     let mut ahead: Option<RowSampler> = None;
     for (index, row) in sequence.rows.clone().enumerate() {
         let sampler = ahead.as_mut().unwrap_or(sequence.sampler);

@@ -28,7 +28,7 @@ impl LogprobCollector {
         ReportJob::for_pick(&self.spec, token, params)
     }
 
-    /// `report` answers [`Self::job`] for the same token.
+    /// Records the logprobs of `token`. `report` must answer [`Self::job`] for the same token.
     pub fn record(&mut self, token: u32, params: &SamplingParams, report: Report) {
         let record = self.job(token, params).logprobs(report);
         self.records.push(record);
@@ -59,7 +59,7 @@ impl PromptRow {
         ReportJob::for_prompt(&self.spec, self.token)
     }
 
-    /// `report` answers [`Self::job`].
+    /// Stores the row's logprobs or its error. `report` must answer [`Self::job`].
     pub fn record(&mut self, report: Result<Report, RowError>) {
         self.logprobs = Some(report.map(|report| self.job().logprobs(report)));
     }

@@ -1,14 +1,15 @@
 //! The processors that come before temperature, as plain data for one row, so that any device can apply them.
 
-/// What happens to one token's logit, in the order of the fields.
+/// The changes to one token's logit, which apply in the order of the fields.
 #[derive(Clone, Copy, Debug)]
 pub struct Edit {
     pub id: u32,
-    /// Minus infinity bans it.
+    /// A bias of minus infinity bans the token.
     pub bias: f32,
-    /// Divides a positive logit and multiplies any other. None for a token that hasn't occurred.
+    /// The repetition penalty divides a positive logit and multiplies any other. It is `None` for a token that hasn't
+    /// occurred.
     pub repetition: Option<f32>,
-    /// For frequency and for presence.
+    /// The amounts that the frequency penalty and the presence penalty subtract.
     pub subtracted: [f32; 2],
 }
 
@@ -27,9 +28,10 @@ impl Edit {
 
 #[derive(Default)]
 pub struct RowEdits {
-    /// A bit for each id, set if it is allowed, from the lowest bit of the first word. Empty if all are.
+    /// The mask has a bit for each id, from the lowest bit of the first word on, which is set if the id is allowed. The
+    /// mask is empty if every id is allowed.
     pub mask: Vec<u32>,
-    /// At most one for each id.
+    /// Each id has at most one edit.
     pub edits: Vec<Edit>,
 }
 

@@ -6,7 +6,8 @@ pub enum LogprobMode {
     Raw,
     /// The distribution that the token was drawn from; for a greedy request, before temperature and cutoffs.
     Processed,
-    /// Processed, with every token that could have been drawn. A greedy request could draw only one.
+    /// The processed distribution, listing every token that could have been drawn. A greedy request could draw only
+    /// one.
     Support,
 }
 
@@ -29,7 +30,7 @@ impl LogprobSpec {
 pub struct Alternative {
     pub id: u32,
     pub logprob: f32,
-    /// Ranks start at 1. In a ranked list it is the token's place; elsewhere, tied tokens count as ranked above it.
+    /// Ranks start at 1. In a ranked list the rank is the token's place; elsewhere, tied tokens count as above it.
     pub rank: u32,
 }
 

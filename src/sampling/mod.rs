@@ -1,4 +1,5 @@
-//! The rules by which rows of logits become tokens and logprobs. Each is stated once here, and every back end follows it.
+//! The rules by which rows of logits become tokens and logprobs. Each is stated once here, and every back end follows
+//! it.
 //!
 //! A back end supplies two operations on a row: it picks a token, and it reports the numbers that logprobs are made of.
 

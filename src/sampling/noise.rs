@@ -4,13 +4,13 @@ use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use xxhash_rust::xxh3::xxh3_128;
 
-/// Tokens whose high bits come from one refill of the generator.
+/// One refill of the generator gives the high bits for this many tokens.
 pub const BLOCK_TOKENS: usize = 256;
 const HIGH_BITS_STREAM: u64 = 0;
 const LOW_BITS_STREAM: u64 = 1;
 const LOW_BITS: u32 = 44;
 
-/// Names the noise of one row.
+/// The key that determines the noise of one row.
 #[derive(Clone, Copy)]
 pub struct NoiseKey {
     seed: u64,
@@ -31,7 +31,7 @@ impl NoiseKey {
         self.context = xxh3_128(&bytes);
     }
 
-    /// ChaCha8's.
+    /// Returns the 32-byte key that seeds ChaCha8.
     pub fn bytes(&self) -> [u8; 32] {
         let mut key = [0; 32];
         key[..8].copy_from_slice(&self.seed.to_le_bytes());
@@ -50,7 +50,7 @@ impl NoiseKey {
     }
 }
 
-/// A 52-bit uniform for each token of a row. The 8 high bits are cheap in bulk, and rule out most tokens.
+/// A 52-bit uniform random number for each token of a row. The 8 high bits are cheap in bulk, and rule out most tokens.
 pub struct Noise {
     high: ChaCha8Rng,
     low: ChaCha8Rng,
@@ -59,7 +59,7 @@ pub struct Noise {
 }
 
 impl Noise {
-    /// The high bits of the tokens from `block * BLOCK_TOKENS` on.
+    /// Returns the high bits of the tokens from `block * BLOCK_TOKENS` on.
     pub fn high_block(&mut self, block: usize) -> &[u8; BLOCK_TOKENS] {
         if self.block != Some(block) {
             self.high.set_word_pos((block * BLOCK_TOKENS / 4) as u128);
@@ -73,7 +73,7 @@ impl Noise {
         self.high_block(token as usize / BLOCK_TOKENS)[token as usize % BLOCK_TOKENS]
     }
 
-    /// In the open interval from 0 to 1, and above `high / 256`.
+    /// Returns the token's uniform number, given its `high` bits. The number is above `high / 256` and below 1.
     pub fn uniform(&mut self, token: u32, high: u8) -> f64 {
         self.low.set_word_pos(2 * u128::from(token));
         let bits = u64::from(high) << LOW_BITS | self.low.next_u64() >> (64 - LOW_BITS);

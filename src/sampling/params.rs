@@ -11,7 +11,7 @@ pub struct SamplingParams {
     pub repetition_penalty: f32,
     pub frequency_penalty: f32,
     pub presence_penalty: f32,
-    /// Zero is greedy.
+    /// A temperature of zero means greedy decoding.
     pub temperature: f32,
     pub min_p: f32,
     pub top_k: Option<usize>,

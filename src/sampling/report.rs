@@ -48,15 +48,15 @@ pub struct ReportJob<'a> {
     /// The back end lists this many of the best tokens, or as many as are possible.
     pub top: usize,
     pub named_ids: &'a [u32],
-    /// The record puts all the mass on `token`, whatever the distribution says.
+    /// If this is true, the record puts all the mass on `token`, whatever the distribution says.
     is_certain: bool,
 }
 
 #[derive(Clone, Copy)]
 pub struct RankedLogit {
-    /// It is minus infinity for a token that the distribution rules out.
+    /// The logit is minus infinity for a token that the distribution rules out.
     pub logit: f32,
-    /// Counts the row's logits that are at least as large as this token's.
+    /// The number of logits in the row that are at least as large as this token's.
     pub rank: u32,
 }
 
@@ -67,7 +67,7 @@ pub struct Report {
     pub total: f64,
     pub chosen: RankedLogit,
     pub named: Vec<RankedLogit>,
-    /// Ids with their logits. The best come first, and ties go by rising id.
+    /// The best tokens' ids and logits. The best come first, and ties go by ascending id.
     pub top: Vec<(u32, f32)>,
 }
 

@@ -9,13 +9,14 @@ use super::noise::NoiseKey;
 use super::params::SamplingParams;
 use crate::grammar::Constraint;
 
-/// A lead of this many logits is as safe as any.
+/// A pick's lead is measured up to this many logits, since a larger lead makes a draft no safer.
 const MAX_LEAD: f32 = 8.0;
 
 #[derive(Clone, Copy)]
 pub struct Pick {
     pub token: u32,
-    /// Says how far another token's logit would have to rise for it to be picked. It is zero unless the sampler is a fork.
+    /// The lead is how far another token's logit would have to rise for that token to be picked. It is zero unless the
+    /// sampler is a fork.
     pub lead: f32,
 }
 
@@ -24,9 +25,10 @@ pub struct RowSampler {
     params: Arc<SamplingParams>,
     key: NoiseKey,
     generated: usize,
-    /// How often each token was generated; zero for one that is only in the prompt. Empty without penalties.
+    /// Counts how often each token was generated, with zero for one that is only in the prompt. The map is empty if no
+    /// penalty is on.
     counts: HashMap<u32, u32>,
-    /// It sees only tokens that were picked, so a refused draft leaves nothing in it to roll back.
+    /// The constraint sees only tokens that were picked, so a rejected draft leaves nothing in it to roll back.
     constraint: Option<Constraint>,
     measures_lead: bool,
 }
@@ -45,12 +47,13 @@ impl RowSampler {
         Self { constraint, ..self }
     }
 
-    /// The next tokens, as far as a grammar leaves no choice.
+    /// Returns the next tokens for as long as a grammar leaves no choice.
     pub fn forced_tokens(&self) -> &[u32] {
         self.constraint.as_ref().map_or(&[], Constraint::forced_tokens)
     }
 
-    /// For a draft model: it meets the same noise and options on its own rows, and so tends to the same picks.
+    /// Returns a copy for a draft model. It applies the same noise and options to the draft model's rows, and so tends
+    /// to pick the same tokens.
     pub fn fork(&self) -> Self {
         Self { measures_lead: true, ..self.clone() }
     }
@@ -59,7 +62,7 @@ impl RowSampler {
         self.params.is_greedy()
     }
 
-    /// Whether a reply usually ends at `token`.
+    /// Returns whether a reply usually ends at `token`.
     pub fn ends_with(&self, token: u32) -> bool {
         self.params.ending_ids.contains(&token)
     }
@@ -68,7 +71,7 @@ impl RowSampler {
         &self.params
     }
 
-    /// Names the noise of the next row.
+    /// Returns the key for the noise of the next row.
     pub fn noise_key(&self) -> NoiseKey {
         self.key
     }
@@ -78,7 +81,7 @@ impl RowSampler {
         self.measures_lead.then_some(MAX_LEAD)
     }
 
-    /// Moves past a token that its edits allow.
+    /// Moves past `token`, which the current row's edits must allow.
     pub(super) fn advance(&mut self, token: u32) {
         self.key.absorb(token);
         self.generated += 1;

@@ -1,4 +1,4 @@
-//! How drafts are kept. A sequence with k drafts has k + 1 rows, and row i decides emitted token i.
+//! Verifies draft tokens. A sequence with k drafts has k + 1 rows, and row i decides emitted token i.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -16,12 +16,12 @@ pub struct DecideTimes {
 
 #[derive(Default)]
 pub struct Verdict {
-    /// The kept drafts, then the replacement of the first refused one or the token after the last.
+    /// The accepted drafts, then the replacement of the first rejected draft or the token after the last draft.
     pub tokens: Vec<u32>,
     pub kept_drafts: usize,
     /// The last pick's [`Pick::lead`].
     pub lead: f32,
-    /// Says why the row after `tokens` decided nothing. It doesn't count if the reply ends before that row.
+    /// The reason why the row after `tokens` decided nothing. It doesn't count if the reply ends before that row.
     pub fault: Option<RowError>,
 }
 
@@ -37,8 +37,8 @@ pub struct Verification<'a> {
 impl Verification<'_> {
     /// Takes a pick from each row in turn, and keeps a draft only if it is that pick.
     ///
-    /// `pick` is the back end's, and never sees a draft, so the output can't depend on the drafter. It is given the
-    /// collector too, to record the row's logprobs at once if that suits it.
+    /// The back end supplies `pick`, which never sees a draft, so the output can't depend on the drafter. `pick` is
+    /// given the collector too, so that it may record the row's logprobs at once.
     pub fn run(
         &mut self,
         mut pick: impl FnMut(usize, &mut RowSampler, Option<&mut LogprobCollector>) -> Result<Pick, RowError>,

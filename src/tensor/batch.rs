@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-/// Positions in one page of the KV cache.
+/// The number of positions in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 16;
 
 pub type PageId = u32;
 
-/// Where a sequence's `position` lies in the cache: its page times [`PAGE_TOKENS`], plus its place in the page.
+/// Returns the cache slot of a sequence's `position`: its page times [`PAGE_TOKENS`], plus its place in the page.
 pub fn cache_slot(pages: &[PageId], position: usize) -> usize {
     pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
 }
@@ -28,7 +28,7 @@ impl HeadShape {
         self.kv_heads * self.head_dim
     }
 
-    /// A row of queries, then keys, then values.
+    /// Returns the width of a row that has the queries, then the keys, then the values.
     pub fn qkv_width(&self) -> usize {
         self.query_width() + 2 * self.kv_width()
     }
@@ -71,7 +71,7 @@ pub struct Segment {
     page_table: Range<usize>,
 }
 
-/// Every sequence's rows for one pass, flat. It keeps its allocations from step to step.
+/// The rows of every sequence in one forward pass, as flat lists. The lists keep their allocations from step to step.
 #[derive(Default)]
 pub struct Batch {
     tokens: Vec<u32>,
@@ -124,7 +124,7 @@ impl Batch {
         &self.positions
     }
 
-    /// Each row's [`cache_slot`].
+    /// Returns each row's [`cache_slot`].
     pub fn cache_slots(&self) -> &[usize] {
         &self.cache_slots
     }
@@ -137,7 +137,7 @@ impl Batch {
         &self.page_tables[segment.page_table.clone()]
     }
 
-    /// The slots of the rows that decide a token.
+    /// Returns the cache slots of the rows that decide a token.
     pub fn head_slots(&self) -> &[usize] {
         &self.head_slots
     }

@@ -17,11 +17,11 @@ pub enum Quant {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QuantShape {
     pub bits: usize,
-    /// Values that share a 16-bit scale.
+    /// The number of values that share a 16-bit scale.
     pub block: usize,
-    /// Values that share an integer multiple of it.
+    /// The number of values that share an integer multiple of the block's scale.
     pub group: usize,
-    /// If not, codes are centred on zero.
+    /// A type without a minimum has codes that are centred on zero.
     pub has_min: bool,
     pub stored_bytes: usize,
 }
@@ -72,7 +72,7 @@ impl Default for QuantBlock {
 }
 
 impl QuantBlock {
-    /// One value serves for the blocks of one type only.
+    /// Reads one stored block. Reuse a `QuantBlock` for one type only, since a type sets only the fields that it has.
     pub fn read(&mut self, quant: Quant, bytes: &[u8]) {
         let half_at = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
         let shape = quant.shape();
@@ -80,7 +80,7 @@ impl QuantBlock {
         match quant {
             Quant::Q8_0 => self.codes[..32].iter_mut().zip(&bytes[2..34]).for_each(|(code, byte)| *code = byte ^ 0x80),
             Quant::Q4_0 | Quant::Q4_1 | Quant::Q5_0 | Quant::Q5_1 => {
-                // These types add their minimum.
+                // These types add their minimum where the others subtract it, so it is negated.
                 self.min = if shape.has_min { -half_at(2) } else { f16::ZERO };
                 let (header, nibbles) = bytes.split_at(bytes.len() - 16);
                 split_nibbles(nibbles, &mut self.codes[..32]);
@@ -115,7 +115,8 @@ impl QuantBlock {
         }
     }
 
-    /// The first four scales and minimums have a byte each, whose spare bits top off the nibbles of the last four.
+    /// Unpacks the 6-bit group factors. The first four scales and minimums have a byte each, whose two spare bits are
+    /// the high bits of the last four.
     fn read_six_bit_factors(&mut self, bytes: &[u8]) {
         for group in 0..4 {
             let (scale, min, nibbles) = (bytes[group], bytes[4 + group], bytes[8 + group]);
@@ -125,7 +126,7 @@ impl QuantBlock {
         }
     }
 
-    /// `out` may be shorter than the block.
+    /// Writes the block's values to `out`, which may be shorter than the block.
     pub fn dequantize(&self, shape: QuantShape, out: &mut [f32]) {
         for (group, (out, codes)) in out.chunks_mut(shape.group).zip(self.codes.chunks(shape.group)).enumerate() {
             let scale = self.scale.to_f32() * f32::from(self.group_scales[group]);
@@ -138,7 +139,7 @@ impl QuantBlock {
     }
 }
 
-/// The low nibbles, and then the high ones.
+/// Writes the low nibbles of all `bytes` to `codes`, and then the high nibbles.
 #[inline]
 fn split_nibbles(bytes: &[u8], codes: &mut [u8]) {
     let (low, high) = codes.split_at_mut(bytes.len());

@@ -1,4 +1,4 @@
-//! Quantizing weights at load, to the codes that GGUF's converters give.
+//! Quantizes weights at load, to the same codes that GGUF's converters give.
 
 use half::f16;
 
@@ -27,20 +27,20 @@ impl Quantization {
         }
     }
 
-    /// A NaN among the values makes the scale NaN.
+    /// Quantizes one block. A NaN among the values makes the scale NaN.
     pub fn quantize(self, values: &[f32; 32], block: &mut QuantBlock) {
         let magnitude = |value: &f32| value.to_bits() & !(1 << 31);
         let largest = values.iter().map(magnitude).fold(0, u32::max);
         let scale = match self {
             Self::Q8_0 => f32::from_bits(largest) / 127.0,
-            // The extreme value gets the code -8, which has no positive twin.
+            // The value of the largest magnitude gets the code -8, because there is no code for +8.
             Self::Q4_0 => values.iter().find(|value| magnitude(value) == largest).map_or(0.0, |value| value / -8.0),
         };
         let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
         block.scale = f16::from_f32(scale);
         let pairs = block.codes.iter_mut().zip(values.map(|value| value * inverse));
         match self {
-            // Rounds half away from zero, with no call into the platform's library.
+            // This rounds half away from zero, with no call into the platform's math library.
             Self::Q8_0 => {
                 pairs.for_each(|(code, steps)| *code = (steps + 0.5_f32.next_down().copysign(steps)) as i8 as u8 ^ 0x80)
             }

@@ -17,7 +17,7 @@ impl Dtype {
         }
     }
 
-    /// The little-endian value at the start of `bytes`.
+    /// Returns the little-endian value at the start of `bytes` as an f32.
     #[inline]
     pub fn widen(self, bytes: &[u8]) -> f32 {
         match self {
@@ -35,7 +35,7 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// The values in its smallest unit, and that unit's bytes.
+    /// Returns the number of values in the encoding's smallest unit, and that unit's size in bytes.
     pub const fn unit(self) -> (usize, usize) {
         match self {
             Self::Float(dtype) => (1, dtype.bytes()),
@@ -55,7 +55,7 @@ pub struct StoredTensor<'a> {
     pub rows: usize,
     pub columns: usize,
     bytes: &'a [u8],
-    /// Within each head of so many rows, the two halves are stored interleaved.
+    /// If this is set, each head has this many rows, and its two halves are stored interleaved.
     interleaved_head: Option<usize>,
 }
 
@@ -65,7 +65,7 @@ impl<'a> StoredTensor<'a> {
         Self { encoding, rows, columns, bytes, interleaved_head: None }
     }
 
-    /// For queries and keys that were stored to be rotated in neighbouring pairs.
+    /// Undoes the interleaving of query and key rows that were stored for rotation in neighbouring pairs.
     pub fn deinterleaved(self, head_rows: usize) -> Self {
         assert!(head_rows.is_multiple_of(2) && self.rows.is_multiple_of(head_rows));
         Self { interleaved_head: Some(head_rows), ..self }
@@ -82,11 +82,11 @@ impl<'a> StoredTensor<'a> {
         &self.bytes[self.interleaved_head.map_or(row, interleaved) * size..][..size]
     }
 
-    /// Fills the first `columns` of `out`.
+    /// Decodes one row into the first `columns` values of `out`.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         let (bytes, out) = (self.row_bytes(row), &mut out[..self.columns]);
         match self.encoding {
-            // One loop for each type, so that each is vectorized.
+            // Each type has its own loop, so that each is vectorized.
             Encoding::Float(Dtype::Bf16) => widen::<2>(bytes, out, |bytes| Dtype::Bf16.widen(bytes)),
             Encoding::Float(Dtype::F16) => widen::<2>(bytes, out, |bytes| Dtype::F16.widen(bytes)),
             Encoding::Float(Dtype::F32) => widen::<4>(bytes, out, |bytes| Dtype::F32.widen(bytes)),

@@ -6,13 +6,13 @@ use serde_json::{Map, Value};
 pub struct Chat {
     pub messages: Vec<Value>,
     pub add_generation_prompt: bool,
-    /// Leaves the last message open, for the model to go on with.
+    /// If this is true, the last message is left open for the model to continue.
     pub continue_final_message: bool,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
 }
 
-/// Says why a chat has no prompt.
+/// Says why a chat could not be rendered into a prompt.
 #[derive(Debug, thiserror::Error)]
 pub enum ChatError {
     #[error("{}", .0.detail().map_or_else(|| .0.to_string(), str::to_owned))]

@@ -11,13 +11,13 @@ use serde_json::{Map, Value};
 
 use super::chat::{Chat, ChatError};
 
-/// Bounds the memory that marks take.
+/// A chat may take at most this many marks, which bounds their memory.
 const MAX_MARKS: usize = 1 << 20;
 const MARK_BYTES: usize = 12;
 
 pub struct PromptText {
     pub text: String,
-    /// Rising offsets at which no control token may begin.
+    /// The byte offsets at which no control token may begin, in ascending order.
     pub typed: Vec<usize>,
 }
 
@@ -28,7 +28,7 @@ impl From<String> for PromptText {
 }
 
 pub struct ControlTokens {
-    /// Finds every added token.
+    /// This matcher finds every added token, whether or not it is a control token.
     added: AhoCorasick,
     is_control: Vec<bool>,
     ids: HashSet<u32>,
@@ -66,13 +66,13 @@ impl ControlTokens {
         self.added.find_iter(text).filter(move |found| self.is_control[found.pattern()] == control)
     }
 
-    /// Exactly what `render` gives, unless a control token in that came from a message or a variable.
+    /// Returns exactly what `render` gives, unless a control token in it came from a message or a variable.
     pub fn guard(
         &self,
         chat: Chat,
         render: impl Fn(Chat) -> Result<String, ChatError>,
     ) -> Result<PromptText, ChatError> {
-        // Letters and digits pass through a template's filters, and a client can't guess these.
+        // The mark is random letters and digits, so it passes a template's filters and a client can't guess it.
         let mark = Alphanumeric.sample_string(&mut rand::rng(), MARK_BYTES);
         let mut marker = Marker { tokens: self, mark: &mark, count: 0 };
         let marked = Chat {
@@ -108,7 +108,8 @@ struct Marker<'a> {
 }
 
 impl Marker<'_> {
-    /// Other added tokens stay as they are, because templates look for them.
+    /// Puts a mark before each character that could open a control token. Other added tokens stay unmarked, because
+    /// templates look for them.
     fn text(&mut self, text: &str) -> String {
         let mut harmless = self.tokens.find(text, false).map(|found| found.start()).peekable();
         let (mut marked, mut copied) = (String::new(), 0);

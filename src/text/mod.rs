@@ -1,4 +1,4 @@
-//! Between text and tokens.
+//! Converts between text and tokens.
 
 mod chat;
 mod control;

@@ -31,7 +31,7 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(out)
 }
 
-/// As `json.dumps(value, ensure_ascii=False)` prints it.
+/// Returns `value` as Python's `json.dumps(value, ensure_ascii=False)` prints it.
 pub fn python_style_json(value: &Value) -> String {
     let (between_items, after_key, mut out) = (", ".to_owned(), ": ".to_owned(), String::new());
     Style { indent: None, between_items, after_key, ensure_ascii: false, sort_keys: false }.value(value, 0, &mut out);
@@ -91,7 +91,8 @@ impl Style {
     }
 }
 
-/// Rust switches to an exponent where Python does, but Python signs it and gives it two digits.
+/// Formats a float as Python does. Rust switches to an exponent at the same point, but Python signs the exponent and
+/// gives it two digits.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 struct Pattern {
     text: String,
-    /// For each prefix, its longest proper suffix that is a prefix too.
+    /// The Knuth-Morris-Pratt table: for each prefix, the length of its longest proper suffix that is a prefix too.
     fallback: Vec<u16>,
 }
 
@@ -31,7 +31,7 @@ impl Pattern {
 pub struct StopStrings(Arc<[Pattern]>);
 
 impl StopStrings {
-    /// Each has less than 64 KiB. Empty ones are ignored.
+    /// Each string must be shorter than 64 KiB. Empty strings are ignored.
     pub fn new(strings: Vec<String>) -> Self {
         Self(strings.into_iter().filter(|text| !text.is_empty()).map(Pattern::new).collect())
     }
@@ -40,7 +40,7 @@ impl StopStrings {
 #[derive(Debug, PartialEq)]
 pub struct StopMatch {
     pub text: String,
-    /// Bytes of the last piece that follow the match.
+    /// The number of bytes in the last piece that follow the match.
     pub bytes_after: usize,
 }
 
@@ -54,7 +54,7 @@ impl StopMatcher {
         Self { matched: vec![0; strings.0.len()], strings }
     }
 
-    /// Reads all of `bytes`, and returns the match that ends first in them; of those, the longest.
+    /// Reads all of `bytes`, and returns the match that ends first in them. If several end together, the longest wins.
     pub fn push(&mut self, bytes: &[u8]) -> Option<StopMatch> {
         let mut first = None;
         for (index, &byte) in bytes.iter().enumerate() {
@@ -72,7 +72,7 @@ impl StopMatcher {
         self.matched.fill(0);
     }
 
-    /// How many of the last bytes may yet turn out to begin a stop string.
+    /// Returns how many of the last bytes may yet turn out to begin a stop string.
     pub fn undecided_bytes(&self) -> usize {
         self.matched.iter().copied().max().unwrap_or(0)
     }

@@ -14,7 +14,7 @@ use super::tokenizer::Tokenizer;
 use crate::checkpoint::{Checkpoint, LoadError};
 
 const NAME: &str = "chat template";
-/// Instructions for one rendering: ample for thousands of messages, and an end to a loop that has none.
+/// One rendering may run this many instructions. That is ample for thousands of messages, and stops an endless loop.
 const FUEL: u64 = 50_000_000;
 
 pub struct ChatTemplate {
@@ -25,7 +25,7 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// None if the checkpoint has no template. `date` pins what the template takes for today.
+    /// Loads the checkpoint's template, if it has one. `date` pins what the template takes for today.
     pub fn load(
         checkpoint: &Checkpoint,
         tokenizer: &Tokenizer,
@@ -68,13 +68,13 @@ impl ChatTemplate {
         &self.source
     }
 
-    /// Everything here that a rendering depends on.
+    /// Returns all that a rendering depends on besides the chat: the source, the named tokens and the pinned date.
     pub fn identity(&self) -> &str {
         &self.identity
     }
 
     pub fn render(&self, chat: Chat) -> Result<String, ChatError> {
-        // Private-use characters, which no template treats specially.
+        // The marker is made of private-use characters, which no template treats specially.
         const CUT_HERE: &str = "\u{f8f0}\u{f8f1}\u{f8f2}";
         let Chat { mut messages, add_generation_prompt, continue_final_message, variables } = chat;
         if continue_final_message {
@@ -98,7 +98,8 @@ impl ChatTemplate {
     }
 }
 
-/// `{% generation %}` only marks text for training. A block that always renders keeps its effect on white space.
+/// Replaces `{% generation %}` blocks, which only mark text for training, with `{% if true %}`. That keeps their effect
+/// on white space.
 fn without_generation_tags(source: &str) -> String {
     let mut pieces = source.split("{%");
     let mut out = pieces.next().unwrap_or_default().to_owned();

@@ -4,10 +4,10 @@ use super::token_bytes::TokenBytes;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
-    /// Only white space so far, so the model may still begin to think.
+    /// The reply has only white space so far, so the model may still begin to think.
     Opening,
     Reasoning,
-    /// In the white space that separates the reasoning from the answer.
+    /// The reply is in the white space that separates the reasoning from the answer.
     Closed,
     /// From here on, markers are ordinary tokens.
     Answer,
@@ -25,12 +25,13 @@ pub enum Part {
 pub struct Thinking {
     pub stage: Stage,
     pub markers: [u32; 2],
-    /// Under a grammar, white space can't run on: none comes before the reasoning, and one token of it after.
+    /// A grammar makes this true, so that white space can't run on: none may come before the reasoning, and only one
+    /// token of it after.
     is_strict: bool,
 }
 
 impl Thinking {
-    /// The template, or a continued message, may have opened or closed the block already.
+    /// Returns the state after `prompt`. The template or a continued message may have opened or closed the reasoning.
     pub fn after(prompt: &[u32], markers: Option<[u32; 2]>, starts_text: bool, tokens: &TokenBytes) -> Self {
         let Some(markers) = markers else { return Self { stage: Stage::Answer, markers: [0; 2], is_strict: false } };
         // Any other special token ends an earlier turn, whose markers don't count.
@@ -47,7 +48,8 @@ impl Thinking {
         Self { is_strict, ..self }
     }
 
-    /// A `hidden` token is in no text, but may still be a marker.
+    /// Advances past a token, and returns the part that it belongs to. A `hidden` token is in no text, but may still be
+    /// a marker.
     pub fn part_of(&mut self, id: u32, hidden: bool, tokens: &TokenBytes) -> Part {
         let blank = tokens.is_blank(id) || (hidden && !self.is_strict);
         let part;

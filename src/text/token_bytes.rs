@@ -14,7 +14,7 @@ enum Spelling {
 }
 
 impl Spelling {
-    /// Reads the `decoder` of a `tokenizer.json`, and whether it drops a text's first space.
+    /// Reads the `decoder` of a `tokenizer.json`. Returns its spelling, and whether it drops a text's first space.
     fn of(decoder: &Value) -> Result<(Self, bool), String> {
         let steps = decoder["decoders"].as_array().map_or(std::slice::from_ref(decoder), Vec::as_slice);
         let (mut space_marker, mut byte_fallback, mut strips_space) = (None, false, false);
@@ -63,13 +63,13 @@ fn byte_level_alphabet() -> HashMap<char, u8> {
 struct Token {
     bytes: Box<[u8]>,
     special: bool,
-    /// Another token has the same label, and a better claim to it.
+    /// This is true if the token's label is reserved or belongs to another token, so that `unique_label` can't use it.
     shadowed: bool,
 }
 
 pub struct TokenBytes {
     tokens: Vec<Token>,
-    /// The tokenizer puts a space before a text that isn't part of it.
+    /// This is true if the tokenizer adds a space before each text, which decoding must remove.
     strips_leading_space: bool,
 }
 
@@ -106,7 +106,7 @@ impl TokenBytes {
         Ok(table)
     }
 
-    /// The highest id plus one, added tokens included.
+    /// Returns the highest id plus one, added tokens included.
     pub fn vocabulary(&self) -> usize {
         self.tokens.len()
     }
@@ -123,18 +123,18 @@ impl TokenBytes {
         self.bytes(id).iter().all(u8::is_ascii_whitespace)
     }
 
-    /// The bytes that a token adds to a text. `at_start` is cleared by the text's first token.
+    /// Returns the bytes that a token adds to a text. The text's first token that isn't special clears `at_start`.
     pub fn shown_bytes(&self, id: u32, at_start: &mut bool) -> &[u8] {
         let strips = !self.is_special(id) && std::mem::take(at_start) && self.strips_leading_space;
         self.bytes(id).strip_prefix(b" ").filter(|_| strips).unwrap_or(self.bytes(id))
     }
 
-    /// Whether both give each id the same bytes.
+    /// Returns whether both vocabularies give each id the same bytes.
     pub fn agrees_with(&self, other: &Self) -> bool {
         self.tokens.iter().map(|token| &token.bytes).eq(other.tokens.iter().map(|token| &token.bytes))
     }
 
-    /// A token on its own: its text, or `bytes:\xe2\x80` if it has none.
+    /// Returns a token's text, or a form such as `bytes:\xe2\x80` if its bytes alone aren't valid UTF-8.
     pub fn label(&self, id: u32) -> String {
         match str::from_utf8(self.bytes(id)) {
             Ok(text) => text.to_owned(),
@@ -145,7 +145,7 @@ impl TokenBytes {
         }
     }
 
-    /// A name that no other token has: its label, or `token_id:N` if that is taken.
+    /// Returns a name that no other token has: the token's label, or `token_id:N` if that is taken.
     pub fn unique_label(&self, id: u32) -> String {
         if self.tokens[id as usize].shadowed { format!("token_id:{id}") } else { self.label(id) }
     }

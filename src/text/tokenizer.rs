@@ -21,7 +21,7 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     bytes: Arc<TokenBytes>,
     controls: ControlTokens,
-    /// `tokenizer_config.json`.
+    /// The contents of `tokenizer_config.json`, with missing entries filled in from `special_tokens_map.json`.
     settings: Map<String, Value>,
     digest: u128,
 }
@@ -53,7 +53,7 @@ impl Tokenizer {
         self.encode_guarded(prompt, add_special_tokens).map_err(TokenizerError)
     }
 
-    /// The library's own pipeline, less the control tokens that were typed.
+    /// Runs the tokenizers library's own pipeline, except that control tokens that were typed into a message stay text.
     fn encode_guarded(&self, prompt: &PromptText, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
         let (inner, PromptText { text, typed }) = (&self.inner, prompt);
         let extracted = inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
@@ -91,11 +91,11 @@ impl Tokenizer {
         &self.controls
     }
 
-    /// Whether `text` surely has more than `limit` tokens. Encoding takes a few hundred times a text's size in memory,
-    /// so this goes piece by piece and stops early.
+    /// Returns true if `text` surely has more than `limit` tokens. Encoding takes a few hundred times a text's size in
+    /// memory, so this goes piece by piece and stops early.
     pub fn surely_exceeds(&self, mut text: &str, limit: usize) -> bool {
         const PIECE_BYTES: usize = 64 << 10;
-        /// More than a cut between two pieces can add.
+        /// Cutting the text between two pieces adds fewer tokens than this.
         const TOKENS_PER_CUT: usize = 64;
         let mut tokens = 0;
         while text.len() > PIECE_BYTES && tokens + text.len() > limit && tokens <= limit {
@@ -106,7 +106,7 @@ impl Tokenizer {
         tokens > limit
     }
 
-    /// As transformers decodes, special tokens included.
+    /// Decodes `ids` as transformers does, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String, TokenizerError> {
         self.inner.decode(ids, false).map_err(TokenizerError)
     }
@@ -123,24 +123,24 @@ impl Tokenizer {
         &self.settings
     }
 
-    /// `bos_token`, `eos_token` and the like, with their texts.
+    /// Yields the names and texts of `bos_token`, `eos_token` and the like.
     pub fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
         let named = self.settings.iter().filter(|(name, _)| name.ends_with("_token"));
         named.filter_map(|(name, token)| Some((name.as_str(), token.as_str().or(token["content"].as_str())?)))
     }
 
-    /// How many tokens `add_special_tokens` puts before a text.
+    /// Returns how many tokens `add_special_tokens` puts before a text.
     pub fn added_prefix_len(&self) -> usize {
         let mask = self.inner.encode_fast("a", true).map(|encoding| encoding.get_special_tokens_mask().to_vec());
         mask.unwrap_or_default().iter().take_while(|&&added| added == 1).count()
     }
 
-    /// The tokens that open and close a model's reasoning, if it has them.
+    /// Returns the tokens that open and close a model's reasoning, if it has them.
     pub fn thinking_markers(&self) -> Option<[u32; 2]> {
         Some([self.inner.token_to_id("<think>")?, self.inner.token_to_id("</think>")?])
     }
 
-    /// Of a text that is one added token.
+    /// Returns the id of the added token whose text is exactly `text`, if there is one.
     pub fn marker_id(&self, text: &str) -> Option<u32> {
         self.inner.get_added_vocabulary().get_vocab().get(text).copied()
     }

@@ -6,7 +6,7 @@ pub struct Utf8Stream {
 }
 
 impl Utf8Stream {
-    /// The text that `bytes` complete.
+    /// Appends `bytes`, and returns the text that they complete.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.unfinished.extend_from_slice(bytes);
         let tail = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
@@ -21,7 +21,7 @@ impl Utf8Stream {
         self.unfinished.is_empty()
     }
 
-    /// U+FFFD if a character was left unfinished.
+    /// Ends the stream. Returns U+FFFD if a character was left unfinished, or else nothing.
     pub fn finish(&mut self) -> &'static str {
         if std::mem::take(&mut self.unfinished).is_empty() { "" } else { "\u{fffd}" }
     }

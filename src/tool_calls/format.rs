@@ -11,34 +11,36 @@ pub(super) const PYTHON_TAG: &str = "<|python_tag|>";
 pub(super) const TOOL_CALLS: &str = "[TOOL_CALLS]";
 pub(super) const CALL_ID: &str = "[CALL_ID]";
 pub(super) const ARGS: &str = "[ARGS]";
-/// Under a grammar, a model can't go on calling for ever.
+/// A grammar allows at most this many calls, so that a model can't go on calling for ever.
 const MAX_ENFORCED_CALLS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum CallFormat {
-    /// Qwen, SmolLM3, and any model that has none: `<tool_call>{"name": …, "arguments": …}</tool_call>`.
+    /// Qwen, SmolLM3 and any model without a format of its own write
+    /// `<tool_call>{"name": …, "arguments": …}</tool_call>`.
     Tagged,
-    /// Llama 3: the reply is `{"name": …, "parameters": …}`.
+    /// Llama 3 writes `{"name": …, "parameters": …}` as its whole reply.
     Bare,
-    /// Mistral: `[TOOL_CALLS][{"name": …, "arguments": …}, …]`.
+    /// Mistral writes `[TOOL_CALLS][{"name": …, "arguments": …}, …]`.
     Listed,
-    /// Later Mistral: `[TOOL_CALLS]name[ARGS]{…}`, in some with `[CALL_ID]id` between.
+    /// Later Mistral models write `[TOOL_CALLS]name[ARGS]{…}`. Some put `[CALL_ID]id` after the name.
     Named { has_id: bool },
 }
 
 pub struct Tool {
     pub name: String,
-    /// A JSON schema, or null.
+    /// The JSON schema of the arguments, or null.
     pub parameters: Value,
 }
 
 #[derive(Clone)]
 pub struct ToolStyle {
     pub(super) format: CallFormat,
-    /// What the template does by itself. The rest is written into the messages.
+    /// These two flags say what the template renders by itself. Whatever it doesn't is written into the messages as
+    /// text.
     pub(super) lists_tools: bool,
     pub(super) writes_calls: bool,
-    /// Those of the format's markers that are one token.
+    /// The format's markers that are a single token, with their ids.
     markers: Vec<(&'static str, u32)>,
 }
 
@@ -73,7 +75,7 @@ impl ToolStyle {
             .map_or_else(|| literal(text), |(_, id)| format!("<[{id}]>"))
     }
 
-    /// Calls of `tools`, or else JSON that fits `answer`.
+    /// Returns a grammar that accepts calls of `tools` or, if `answer` is given, JSON that fits it instead.
     pub fn grammar(&self, tools: &[Tool], is_parallel: bool, answer: Option<Json>) -> Source {
         let further =
             |rule: &str| if is_parallel { format!("({rule}){{0,{}}}", MAX_ENFORCED_CALLS - 1) } else { String::new() };
@@ -123,7 +125,8 @@ impl Tool {
         }
     }
 
-    /// A function that names no arguments takes none, unless it says so.
+    /// Returns the schema of the arguments. A function takes only the arguments that it names, unless it says
+    /// otherwise.
     fn schema(&self) -> Value {
         let mut schema = self.parameters.as_object().cloned().unwrap_or_default();
         schema.insert("type".to_owned(), "object".into());

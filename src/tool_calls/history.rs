@@ -17,7 +17,7 @@ fn instructions(tools: &[Value]) -> String {
     )
 }
 
-/// In place, since thousands of results may go into one message.
+/// Appends to a message's content in place, since thousands of results may go into one message.
 fn append(message: &mut Value, gap: &str, text: &str) {
     if let Value::String(content) = &mut message["content"] {
         content.extend([if content.is_empty() { "" } else { gap }, text]);
@@ -28,7 +28,7 @@ fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-/// Mistral's templates refuse any id but nine letters and digits.
+/// Replaces an id with a hash unless it is nine letters and digits, because Mistral's templates refuse any other.
 fn shorten_id(holder: &mut Value, key: &str) {
     let id = holder[key].as_str().unwrap_or_default();
     if id.len() != 9 || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
@@ -37,7 +37,8 @@ fn shorten_id(holder: &mut Value, key: &str) {
 }
 
 impl ToolStyle {
-    /// The messages' calls have their arguments parsed. `takes_system` is false for a template without that role.
+    /// Rewrites `chat` for the model's template. The arguments of its calls must already be parsed. `takes_system` is
+    /// false for a template without a system role.
     pub fn prepare(&self, chat: &mut Chat, tools: &[Value], takes_system: bool) {
         if tools.is_empty() && chat.messages.iter().all(|message| message.get("tool_calls").is_none()) {
             return;

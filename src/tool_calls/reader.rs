@@ -6,21 +6,22 @@ use super::format::{ARGS, CALL_ID, CallFormat, PYTHON_TAG, TAG_CLOSE, TAG_OPEN, 
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolCall {
-    /// Among its choice's calls.
+    /// The call's index among the calls of its choice.
     pub index: usize,
     pub name: String,
-    /// A JSON object, as the model wrote it.
+    /// The arguments as a JSON object, exactly as the model wrote it.
     pub arguments: String,
 }
 
 impl ToolCall {
-    /// A function of `reply`, a hash of what makes the reply, so that a seeded request repeats its ids too.
+    /// Derives the call's id from `reply`, a hash of what determines the reply, so that a seeded request repeats its
+    /// ids too.
     pub fn id(&self, reply: u64) -> String {
         short_id(xxhash_rust::xxh3::xxh3_64_with_seed(&(self.index as u64).to_le_bytes(), reply))
     }
 }
 
-/// Nine letters and digits, which every family's template accepts back.
+/// Turns a hash into nine letters and digits, an id that every family's template accepts back.
 pub(super) fn short_id(hash: u64) -> String {
     const LETTERS: &[u8; 62] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
     (0..9).map(|place| char::from(LETTERS[(hash / 62_u64.pow(place) % 62) as usize])).collect()
@@ -34,18 +35,18 @@ pub enum Place {
     AfterCall,
 }
 
-/// The next stretch of a text.
+/// The next stretch of a reply's text, and the calls that it holds.
 #[derive(Debug, PartialEq)]
 pub struct Reading {
     pub bytes: usize,
-    /// None in content, and in the white space after the last call.
+    /// The list is empty for content, and for the white space after the last call.
     pub calls: Vec<ToolCall>,
-    /// At its end.
+    /// The reader's place at the end of this stretch.
     pub place: Place,
 }
 
 enum Stuck {
-    /// More text may make it a call.
+    /// The text may become a call once more of it arrives.
     Unfinished,
     Malformed,
 }
@@ -53,7 +54,7 @@ enum Stuck {
 struct Cursor<'a>(&'a str);
 
 impl<'a> Cursor<'a> {
-    /// Passes white space and `text`, if that comes next.
+    /// Skips white space and then `text`, or fails if `text` doesn't come next.
     fn take(&mut self, text: &str) -> Result<(), Stuck> {
         let next = self.0.trim_ascii_start();
         self.0 =
@@ -83,7 +84,7 @@ impl<'a> Cursor<'a> {
         Ok((value, text.trim_ascii_start()))
     }
 
-    /// Some models write the object as a string.
+    /// Reads a call's arguments, which are a JSON object. Some models write the object as a string.
     fn arguments(&mut self) -> Result<String, Stuck> {
         match self.json()? {
             (Value::Object(_), text) => Ok(text.to_owned()),
@@ -112,7 +113,8 @@ impl CallReader {
         self.marker_ids.contains(&id)
     }
 
-    /// None if it takes more text to tell what `text` begins with. `is_last` says that no more will come.
+    /// Reads the stretch that `text` begins with, or returns `None` if it takes more text to tell. `is_last` says that
+    /// no more will come.
     pub fn read(&self, text: &str, place: Place, is_last: bool) -> Option<Reading> {
         let content = |bytes| (bytes > 0).then_some(Reading { bytes, calls: Vec::new(), place: Place::AfterContent });
         let (mut cursor, trimmed) = (Cursor(text), text.trim_ascii_start());
@@ -124,7 +126,7 @@ impl CallReader {
             Err(Stuck::Unfinished) if !is_last => None,
             Err(_) if self.format == CallFormat::Bare => content(text.len()),
             Err(_) => {
-                // Up to the white space before the next character that could open a call.
+                // The content runs up to the white space before the next character that could open a call.
                 let from = text.ceil_char_boundary(text.len() - trimmed.len() + 1);
                 let next = text[from..].find(['<', '[']).map_or(text.len(), |next| from + next);
                 content(text[..next].trim_ascii_end().len().max(from))
@@ -179,7 +181,7 @@ impl CallReader {
                 Some("name") => name = cursor.json()?.0,
                 Some("arguments" | "parameters") => arguments = cursor.arguments()?,
                 Some("id" | "type") => drop(cursor.json()?),
-                // It would be lost. And in Llama's format, any JSON answer begins as a call does.
+                // Any other key would be lost in a call. Also, in Llama's format any JSON answer begins as a call does.
                 _ => return Err(Stuck::Malformed),
             }
             if !cursor.takes(",")? {
@@ -199,7 +201,7 @@ impl CallReader {
 mod tests {
     use super::*;
 
-    /// The content and the calls, when the text comes `step` characters at a time.
+    /// Returns the content and the calls that are read when the text comes `step` characters at a time.
     fn read(format: CallFormat, text: &str, step: usize) -> (String, String) {
         let reader = CallReader { format, marker_ids: Vec::new(), names: vec!["f".into(), "g".into()], most_calls: 9 };
         let (mut content, mut calls, mut read, mut place) = (String::new(), String::new(), 0, Place::Start);

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// Each field, with values that docs/api.md allows and values that it doesn't.
+/// Returns each field, with values that docs/api.md allows and values that it doesn't.
 fn fields() -> Vec<(&'static str, Value, Value)> {
     let flag = |name| (name, json!([true, false]), json!([0, "true"]));
     vec![

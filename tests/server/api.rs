@@ -1,4 +1,4 @@
-//! The shapes that clients rely on.
+//! Tests the shapes of the replies that clients rely on.
 
 use serde_json::{Value, json};
 
@@ -120,7 +120,7 @@ fn metrics_count_what_the_replies_report() {
     let replies = [server.post(CHAT, &request), server.post(CHAT, &merged(&request, json!({"logprobs": false})))];
     let (accepted, rejected) = replies.iter().map(drafts).fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
     assert!(accepted > 0 && rejected > 0);
-    // Two prefill steps; every later step feeds one known token and emits one token that is no draft.
+    // Two steps are prefills. Every later step feeds one known token and emits one token that isn't a draft.
     let steps = 100 - accepted;
     let wanted: [(&str, &[&str], u64); 14] = [
         ("vllm:prompt_tokens_total", &[], 84),

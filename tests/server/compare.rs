@@ -1,4 +1,4 @@
-//! `verirow compare`.
+//! Tests `verirow compare`.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -59,7 +59,7 @@ fn two_models() -> [TinyModel; 2] {
     [TinyModel::random(), tuned]
 }
 
-/// The logprobs for each token of [`LONG`] but the first.
+/// Returns the rows of logprobs that predict each token of [`LONG`] but the first.
 fn predictions(model: &TinyModel) -> Vec<Vec<f64>> {
     model.logits(&byte_ids(LONG)[..LONG.len() - 1]).iter().map(|row| log_softmax(&row[..VOCABULARY])).collect()
 }

@@ -1,4 +1,4 @@
-//! Draft models: any of them gives the bits of no speculation, and a bad one costs only speed.
+//! Every draft model gives the same bits as no speculation, and a bad one costs only speed.
 
 use serde_json::{Value, json};
 
@@ -7,7 +7,7 @@ use crate::support::*;
 
 const DRAFTER_ROWS: &str = "verirow_drafter_rows_total";
 
-/// The random model with its weights a little off, and a head of another width.
+/// Returns the random model with slightly changed weights, and a head of another width.
 fn relative() -> TinyModel {
     let mut model = TinyModel::random();
     for (name, rows) in &mut model.tensors {

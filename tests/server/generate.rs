@@ -1,4 +1,4 @@
-//! Token in, token out.
+//! Tests the generate route, which takes and returns token ids.
 
 use serde_json::{Value, json};
 use verirow::rollout::{Row, Selection, decode};
@@ -69,7 +69,7 @@ fn compact_equals_native_for_each_choice_and_a_head_ignores_the_sampled_token() 
 
 #[test]
 fn ties_are_ranked_by_id_and_a_cutoff_keeps_them_all() {
-    // After `a` it says `b`; every other token has the same logit.
+    // After `a` the model says `b`, and every other token has the same logit.
     let folder = TinyModel::scripted(&[97, 98]).save();
     let server = Server::start(folder.path(), "");
     let ask =
@@ -93,7 +93,7 @@ fn small_requests_streams_and_the_servers_mask_flag() {
     assert_eq!(choice(&plain, json!({"logprobs": true})), choice(&plain, json!({"logprobs": 1})));
     let sampled_only = choice(&plain, json!({"logprobs": 0}));
     assert!(sampled_only["sampling_mask"].is_null());
-    // The checkpoint's default of one token doesn't apply here.
+    // The checkpoint's default `top_k` of 1 doesn't apply on this route.
     assert!(decode(&sampled_only, Selection::Sampled).unwrap().iter().all(|row| row.sampled.logprob < 0.0));
 
     let masking = Server::start(folder.path(), "--return-sampling-mask");

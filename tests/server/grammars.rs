@@ -1,4 +1,4 @@
-//! Structured output keeps the promise: own rows, the same bits, and nothing switched off.
+//! Under a grammar, each token still gets its own row's logprobs and the same bits, and no feature is switched off.
 
 use serde_json::{Value, json};
 
@@ -27,7 +27,7 @@ fn raw_logprobs_ignore_the_mask_and_processed_ones_reflect_it_at_every_verify_ro
     let model = TinyModel::random();
     let folder = model.save();
     let server = Server::start(folder.path(), "--draft-tokens 4");
-    // What the regex allows, worked out here: any other letter than the last, 24 times, and then the end.
+    // `allowed` restates the regex by hand: 12 pairs of two different letters, and then the end token.
     let regex = "(ab|ac|ba|bc|ca|cb){12}";
     let allowed = |position: usize, last: u32| -> Vec<u32> {
         if position == 24 {
@@ -130,7 +130,7 @@ fn white_space_cannot_run_on() {
 #[test]
 fn a_thinking_model_is_constrained_after_its_reasoning() {
     let [open, close] = THINKING_IDS;
-    // Left alone, it would go on with tabs for ever.
+    // Without a grammar, this model would go on with tabs for ever.
     let folder = TinyModel::scripted(&[10, open, 104, 109, close, 9, 9]).save();
     let servers = ["--draft-tokens 9", "--speculation off"].map(|flags| Server::start(folder.path(), flags));
     let request = json!({
@@ -182,7 +182,7 @@ fn a_bad_or_costly_grammar_is_a_400_that_says_why() {
                 && reply["error"]["param"].as_str().unwrap().starts_with("structured_outputs.")
         );
     }
-    // These may be served or refused, but may not take the server down.
+    // These deep grammars may be served or refused, but must not take the server down.
     let chain =
         |name: &str| (0..9000).map(|link| format!("{name}{link}: \"a\" {name}{}?\n", link + 1)).collect::<String>();
     for grammar in ["r", "R"].map(|name| format!("start: {name}0\n{}{name}9000: \"a\"", chain(name))) {

@@ -1,4 +1,4 @@
-//! Downloads, from a mock of the Hub on loopback.
+//! Tests downloads from a mock of the Hub on loopback.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -17,7 +17,7 @@ struct Hub {
     requests: AtomicUsize,
     cuts_weights: AtomicBool,
     is_down: AtomicBool,
-    /// A cut download stays open, and says that it has begun.
+    /// If this is set, a cut download stays open, and its connection is sent here to show that it has begun.
     stalls: Mutex<Option<mpsc::Sender<TcpStream>>>,
 }
 

@@ -1,4 +1,4 @@
-//! Clients that leave or stall, requests that fail, and signals.
+//! Tests clients that leave or stall, requests that fail, and signals.
 
 use serde_json::json;
 
@@ -9,7 +9,7 @@ fn a_client_that_leaves_is_cancelled_streamed_or_not() {
     let folder = TinyModel::endless().save();
     let server = Server::start(folder.path(), "--kv-cache-tokens 200000");
     for (round, stream) in [false, true].into_iter().enumerate() {
-        // Far more than the test waits for.
+        // The request asks for far more tokens than the test waits for.
         let body = json!({"prompt": "abc", "max_tokens": 199_000, "n": 2, "ignore_eos": true, "stream": stream});
         let client = server.send_without_reading(COMPLETIONS, &body);
         server.wait_for_metric("vllm:num_requests_running", &[], 2.0);
@@ -40,7 +40,7 @@ fn a_row_with_nan_fails_its_own_request_only() {
         assert_eq!(bits(&neighbour.join().unwrap()), bits(&alone));
     });
     assert_eq!(server.stream(COMPLETIONS, &poisoned)[0]["error"]["type"], "server_error");
-    // These reuse the pages that held NaN.
+    // This request reuses the pages that held NaN.
     assert_eq!(bits(&server.post(COMPLETIONS, &healthy)), bits(&alone));
 }
 
@@ -75,7 +75,7 @@ fn a_stop_signal_turns_readiness_off_and_finishes_what_was_accepted() {
         let body = json!({"prompt": "abc", "max_tokens": 400, "ignore_eos": true}).to_string();
         let head =
             format!("POST {COMPLETIONS} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
-        // Its body is held back, so that it can't finish before the signal.
+        // The request's body is held back, so that the request can't finish before the signal.
         let mut accepted = server.send_raw(&format!("GET /v1/models HTTP/1.1\r\n\r\n{head}"));
         accepted.peek(&mut [0]).expect("the first reply comes");
         server.signal(name);

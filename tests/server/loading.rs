@@ -1,4 +1,4 @@
-//! Model folders and flags, good and bad.
+//! Tests good and bad model folders and flags.
 
 use std::fs;
 use std::path::Path;

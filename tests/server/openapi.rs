@@ -1,4 +1,4 @@
-//! The OpenAPI document and the page.
+//! Tests the OpenAPI document and the web page.
 
 use serde_json::{Value, json};
 
@@ -20,7 +20,7 @@ fn every_declared_field_is_read_and_every_route_is_declared() {
         {
             let mut body = example.clone();
             body.as_object_mut().unwrap().remove("max_tokens");
-            // No field takes this.
+            // No field accepts -2.5, so every field that is read refuses it.
             body.pointer_mut(inside).unwrap()[field] = json!(-2.5);
             let (status, reply) = server.try_post(route, &body);
             assert!(status == 400 && reply["error"]["param"].as_str().unwrap().ends_with(field), "{name}.{field}");

@@ -9,7 +9,8 @@ const PROMPTS: [&str; 4] = ["abcabcabbaccab", "ccabacbbcaabacca", "bbbaaacccabcb
 #[derive(Default)]
 struct Seen {
     tokens: usize,
-    /// Tokens whose value would be out of tolerance with the next row, or with the next sequence's.
+    /// These fields count the tokens whose logprob would be out of tolerance if it came from the next row, or from the
+    /// next sequence's row.
     moved_by_neighbour: usize,
     moved_by_other_slot: usize,
 }

@@ -1,4 +1,4 @@
-//! A head that is wider than its tokenizer, with the largest logits in the padding.
+//! Tests a head that is wider than its tokenizer, and has its largest logits in the padding.
 
 use serde_json::json;
 
@@ -9,7 +9,7 @@ fn padding_is_never_chosen_listed_or_normalized_over() {
     check_padding("", 2e-4);
 }
 
-/// The dumped logits are within `tolerance` of the reference's.
+/// Checks that the padding is ignored. The dumped logits must be within `tolerance` of the reference's.
 pub fn check_padding(flags: &str, tolerance: f64) {
     let model = TinyModel::random();
     let (folder, dumps) = (model.save(), tempfile::tempdir().unwrap());

@@ -1,10 +1,10 @@
-//! `--quantization` and `--kv-cache-dtype`, against the f64 forward pass.
+//! Tests `--quantization` and `--kv-cache-dtype` against the f64 forward pass.
 
 use serde_json::json;
 
 use crate::support::*;
 
-/// The mean distance of a server's logprobs from the model's, and its fingerprint.
+/// Returns the mean distance of a server's logprobs from the model's, and the server's fingerprint.
 fn distance(server: &Server, model: &TinyModel) -> (f64, String) {
     let tokens = byte_ids(&"abcbbacab cab".repeat(6));
     let reply = server.post(COMPLETIONS, &json!({"prompt": tokens, "echo": true, "logprobs": 0, "max_tokens": 0}));

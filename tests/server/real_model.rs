@@ -1,4 +1,4 @@
-//! SmolLM2-135M-Instruct against transformers. The first run downloads it (270 MB).
+//! Tests SmolLM2-135M-Instruct against transformers. The first run downloads the model (270 MB).
 
 use serde_json::{Value, json};
 

@@ -58,7 +58,7 @@ fn check_every_setup(precision: &str) {
     check_setups(precision, &setups, |_, _| ());
 }
 
-/// Each setup has its flags, and a metric that shows that they took effect.
+/// Checks that every setup gives the same bits. A setup is its flags, and a metric that shows that they took effect.
 pub fn check_setups(precision: &str, setups: &[(String, &str)], then: impl Fn(&Server, &str)) {
     let folder = TinyModel::random().save();
     let requests = requests();
@@ -66,7 +66,7 @@ pub fn check_setups(precision: &str, setups: &[(String, &str)], then: impl Fn(&S
     let wanted: Vec<String> = requests.iter().map(|request| bits(&alone.post(COMPLETIONS, request))).collect();
     assert_ne!(bits(&alone.post(COMPLETIONS, &merged(&requests[1], json!({"seed": 9})))), wanted[1]);
 
-    // Its choices are certain to share steps, and to outgrow the small cache.
+    // This request's choices are certain to share steps, and to outgrow the small cache.
     let crowd = json!({"prompt": "abcab", "n": 6, "max_tokens": 150, "ignore_eos": true});
     for (flags, evidence) in setups {
         let flags = format!("{precision} {flags}");

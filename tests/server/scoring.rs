@@ -1,4 +1,4 @@
-//! Logprobs of prompts.
+//! Tests the logprobs of prompts.
 
 use serde_json::{Value, json};
 
@@ -61,7 +61,7 @@ fn scoring_a_speculated_sampled_reply_returns_its_logprobs_bit_for_bit() {
     let generated = &reply["choices"][0]["logprobs"];
     let whole = [prompt.clone(), ids(&generated["token_ids"])].concat();
 
-    // Cold, then from the states that generating left, then from the remembered scores.
+    // The text is scored with a cold cache, then from the states that generating left, then from the cached scores.
     for (salt, cached, head_rows) in [("cold", 0, 209), ("", 208, 209), ("", 208, 1)] {
         let before = server.metric(HEAD_ROWS, &[]);
         let scored = server.post(COMPLETIONS, &merged(&scoring(whole.clone()), json!({"cache_salt": salt})));
@@ -112,7 +112,7 @@ fn preempted_and_cancelled_neighbours_shift_nothing() {
 #[test]
 fn an_echo_streams_with_the_same_offsets_and_keeps_the_ending_token() {
     let folder = TinyModel::scripted(&[0xc3, 0xa9, 120, 121]).save();
-    // One token a step, so that the stream has several chunks.
+    // Without speculation each step gives one token, so the stream has several chunks.
     let server = Server::start(folder.path(), "--speculation off");
     // The prompt ends inside a character that the reply completes.
     let request =

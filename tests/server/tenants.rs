@@ -1,4 +1,4 @@
-//! Keys, limits and privacy.
+//! Tests the tenants' keys, limits and privacy.
 
 use std::fs::{self, File};
 
@@ -19,7 +19,8 @@ key_sha256 = ["ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
 const ONE: Option<&str> = Some("sk-SECRET-one");
 const TWO: Option<&str> = Some("abc");
 
-/// `more` is added to the second tenant. The folder has `tenants.toml` and `log`.
+/// Starts a server with two tenants, and adds the settings in `more` to the second. The returned folder has
+/// `tenants.toml` and `log`.
 fn start(more: &str, flags: &str) -> (Server, TempDir) {
     let folder = TinyModel::endless().save();
     fs::write(folder.path().join("tenants.toml"), format!("{TENANTS}{more}")).unwrap();
@@ -161,7 +162,7 @@ fn a_full_queue_refuses_only_its_own_tenant() {
     drop(late);
     server.wait_for_metric("verirow_tenant_requests_total", &["two", "abandoned"], 2.0);
     server.key = TWO;
-    // Every place came back.
+    // All the tenant's places in the queue are free again.
     server.wait_for_metric("verirow_tenant_kv_pages", &[], 0.0);
     server.post_together(COMPLETIONS, &[short(), short(), short()]);
 }
@@ -181,7 +182,7 @@ fn a_tenants_memory_is_bounded_and_comes_back() {
     let (mut server, _folder) = start("", "--tenant-memory-mib 1");
     server.key = TWO;
     let head = "POST /tokenize HTTP/1.1\r\nAuthorization: Bearer abc\r\nContent-Length: 9000000\r\n\r\n";
-    // It is refused itself if it passes the limit while a short request is in flight, and then tries again.
+    // The large request is itself refused if it passes the limit while a short one is in flight, so the test retries.
     let hoarder = wait_for("a hoarded body to shut its tenant out", || {
         let hoarder = server.send_raw(&format!("{head}{}", " ".repeat(2 << 20)));
         (0..100).any(|_| server.try_post(COMPLETIONS, &short()).0 != 200).then_some(hoarder)
@@ -194,7 +195,7 @@ fn a_tenants_memory_is_bounded_and_comes_back() {
     drop(hoarder);
     server.key = TWO;
     wait_until("the hoarded memory to come back", || server.try_post(COMPLETIONS, &short()).0 != 429);
-    // Alone, a request may take more.
+    // A tenant's only request may exceed the memory limit.
     server.post(GENERATE, &json!({"token_ids": [97], "sampling_params": {"max_tokens": 400, "logprobs": 265}}));
 }
 
@@ -202,7 +203,7 @@ fn a_tenants_memory_is_bounded_and_comes_back() {
 fn listening_beyond_loopback_without_keys_is_warned_of() {
     let empty = tempfile::tempdir().unwrap();
     for (flags, warns) in [("--host 0.0.0.0", true), ("--host 0.0.0.0 --api-key k", false), ("", false)] {
-        // It has no model, and so never serves.
+        // The folder has no model, so the server never begins to serve.
         let output = output_of(command(empty.path(), flags).env("VERIROW_LOG", "warn"));
         assert_eq!(String::from_utf8_lossy(&output.stderr).contains("without keys"), warns);
     }

@@ -50,7 +50,7 @@ fn a_stop_string_inside_kept_drafts_ends_the_reply_where_it_would_without_them()
     assert_eq!(texts(&choice["logprobs"]["content"]), ["A", "", "é", " w", "", "€k", "x"]);
     assert_eq!(texts(&choice["logprobs"]["other"]), ["T", "O"]);
     assert_eq!((&choice["stop_reason"], &reply["usage"]["completion_tokens"]), (&json!("STO"), &json!(9)));
-    // All tokens were drafts, and right drafts followed the stop.
+    // All tokens were drafts, and two correct drafts followed the stop string.
     assert_eq!(drafts(&reply), (9, 2));
 
     let cases = [

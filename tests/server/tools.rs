@@ -1,4 +1,4 @@
-//! Tool calls in each format: enforced, read back, and with all their tokens reported.
+//! In each format, tool calls are enforced and read back, and all their tokens are reported.
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -88,7 +88,7 @@ fn a_tool_that_cannot_be_enforced_is_named() {
     }
 }
 
-/// A model that says these tokens after a line break.
+/// Saves a model that says these tokens after a line break.
 fn saying(tokens: &[&[u8]]) -> TempDir {
     let script: Vec<u32> = [10].into_iter().chain((240..).take(tokens.len())).collect();
     let mut model = TinyModel::scripted(&script);

@@ -6,18 +6,18 @@ use crate::backend::staging::Staging;
 use crate::backend::{AttentionOp, BackendError, CACHE_MEMORY, Result};
 use crate::tensor::{Batch, KvDtype, KvShape, PAGE_TOKENS, PageId};
 
-/// As in the kernels.
+/// `SPLITS` and `MAX_HEAD_DIM` must match the constants in `attention.cu`.
 const SPLITS: usize = 16;
 const MAX_HEAD_DIM: usize = 256;
 const THREADS: usize = 128;
 const WARPS: usize = THREADS / 32;
 
-/// What all layers of a pass share.
+/// The device buffers that all layers of a forward pass share.
 #[derive(Default)]
 pub struct Pass {
     staging: Staging<Stream>,
     words: Vec<u32>,
-    /// Of the rows' positions, slots and table starts, and then of the page tables.
+    /// The device addresses of four lists: the rows' positions, their slots, their table starts, and the page tables.
     lists: [DeviceAddress; 4],
     frequencies: DeviceAddress,
     partials: Buffer,

@@ -1,4 +1,4 @@
-//! Compiles the kernels with NVRTC, for the GPU that is there.
+//! Compiles the kernels with NVRTC, for the GPU that is installed.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
@@ -11,7 +11,7 @@ macro_rules! joined {
     ($($file:literal),*) => { concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("kernels/", $file))),*) };
 }
 
-/// It includes no header, so that NVRTC's library is all that it takes of a toolkit.
+/// The kernels' source includes no header, so NVRTC's library is the only part of the CUDA toolkit that is needed.
 const SOURCE: &str = joined!(
     "primitives.cuh",
     "common.cuh",
@@ -24,11 +24,11 @@ const SOURCE: &str = joined!(
 );
 
 pub fn is_present() -> bool {
-    // SAFETY: it only tries to load NVRTC's library.
+    // SAFETY: the call only tries to load NVRTC's library.
     unsafe { sys::is_culib_present() }
 }
 
-/// NVRTC must be present.
+/// Returns NVRTC's version. Call it only if [`is_present`] is true.
 pub fn version() -> String {
     let (mut major, mut minor) = (0, 0);
     // SAFETY: the pointers are to locals.
@@ -36,7 +36,7 @@ pub fn version() -> String {
     format!("{major}.{minor}")
 }
 
-/// Machine code, so that the driver's own compiler has no part in the bits.
+/// Compiles the kernels to machine code and not to PTX, so that the driver's own compiler can't affect the results.
 pub fn cubin(capability: i32) -> Result<Vec<u8>> {
     let failure = |cause: String| {
         BackendError::Device(format!("NVRTC {} could not compile for sm_{capability}: {cause}", version()))

@@ -32,13 +32,13 @@ pub struct Gpu {
     context: sys::CUcontext,
     stream: sys::CUstream,
     pub name: String,
-    /// Such as 90.
+    /// The compute capability, such as 90 for sm_90.
     pub capability: i32,
 }
 
 // SAFETY: the driver's handles may be used from any thread that has made their context current, as `call` does.
 unsafe impl Send for Gpu {}
-// SAFETY: as above; the driver locks for itself.
+// SAFETY: `call` makes the context current on each thread, and the driver does its own locking.
 unsafe impl Sync for Gpu {}
 
 fn check(doing: &str, result: CUresult) -> Result<()> {
@@ -50,11 +50,11 @@ fn check(doing: &str, result: CUresult) -> Result<()> {
 
 impl Gpu {
     pub fn has_driver() -> bool {
-        // SAFETY: it only tries to load the driver's library.
+        // SAFETY: the call only tries to load the driver's library.
         unsafe { sys::is_culib_present() }
     }
 
-    /// The driver must be there.
+    /// Opens the first visible GPU. Call it only if [`Self::has_driver`] is true.
     pub fn open() -> Result<Arc<Self>> {
         let (mut device, mut name, mut version, mut context) = (0, [0_u8; 256], [0; 2], null_mut());
         let parts = [
@@ -79,7 +79,7 @@ impl Gpu {
         Ok(Arc::new(Self { stream, ..gpu }))
     }
 
-    /// A model is loaded on one thread and run on another.
+    /// Makes the context current before each driver call, because a model is loaded on one thread and run on another.
     fn call(&self, doing: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
         // SAFETY: the context is retained for as long as the process lives.
         check("use the GPU", unsafe { sys::cuCtxSetCurrent(self.context) })?;
@@ -92,7 +92,8 @@ impl Gpu {
         self.call("measure its memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }).map(|()| free)
     }
 
-    /// `what` says what it is for, and which flag would make it smaller.
+    /// Allocates device memory. If there is too little, the error quotes `what`, which names the memory's purpose and
+    /// the flag that would shrink it.
     pub fn allocate(self: &Arc<Self>, words: usize, what: &'static str) -> Result<Allocation> {
         let (mut address, mut result) = (0, CUresult::CUDA_SUCCESS);
         let allocated = self.call("allocate memory", || {
@@ -112,7 +113,7 @@ impl Gpu {
         self.call("finish its work", || unsafe { sys::cuStreamSynchronize(self.stream) })
     }
 
-    /// The module stays loaded for as long as the process lives.
+    /// Loads `cubin` and returns the named kernels. The module stays loaded for as long as the process lives.
     pub fn load_kernels(&self, cubin: &[u8], names: &[&str]) -> Result<Vec<Function>> {
         let (mut module, doing) = (null_mut(), "load the kernels (is NVRTC newer than the driver?)");
         // SAFETY: the image is whole, as NVRTC gave it.
@@ -126,7 +127,8 @@ impl Gpu {
         names.iter().map(find).collect()
     }
 
-    /// Kernels trust their arguments. A wrong one can spoil or fault the device's memory, but not the host's.
+    /// Launches a kernel. Kernels trust their arguments, so a wrong one can corrupt or fault the device's memory, but
+    /// not the host's.
     pub fn launch(
         &self,
         function: Function,
@@ -165,7 +167,7 @@ impl Gpu {
 #[derive(Clone, Copy)]
 pub struct Function(sys::CUfunction);
 
-// SAFETY: it is only used through `Gpu::call`.
+// SAFETY: a function handle is only used through `Gpu::call`.
 unsafe impl Send for Function {}
 
 pub struct Graph {
@@ -173,7 +175,7 @@ pub struct Graph {
     runnable: sys::CUgraphExec,
 }
 
-// SAFETY: a graph may move between threads, but not be used by two at once; it isn't `Sync`.
+// SAFETY: a graph may move between threads, but not be used by two at once, so `Graph` isn't `Sync`.
 unsafe impl Send for Graph {}
 
 impl Graph {
@@ -185,12 +187,12 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // SAFETY: this is its only owner, and the driver lets a run that is under way finish.
+        // SAFETY: `self` is the graph's only owner, and the driver lets a run that is under way finish.
         self.gpu.call("drop a graph", || unsafe { sys::cuGraphExecDestroy(self.runnable) }).ok();
     }
 }
 
-/// Device memory, in words. Copies take their turn among the stream's kernels.
+/// A block of device memory, measured in 32-bit words. Copies run in stream order with the kernels.
 pub struct Allocation {
     gpu: Arc<Gpu>,
     pub address: DeviceAddress,
@@ -219,7 +221,7 @@ impl Allocation {
         self.gpu.wait()
     }
 
-    /// The two ranges must not overlap.
+    /// Copies `words` words within the allocation. The two ranges must not overlap.
     pub fn copy_within(&self, from: usize, to: usize, words: usize) -> Result<()> {
         let (from, to, stream) = (self.part(from, words), self.part(to, words), self.gpu.stream);
         // SAFETY: both ranges are in bounds.
@@ -230,7 +232,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         self.gpu.wait().ok();
-        // SAFETY: this is its only owner, and no kernel is running.
+        // SAFETY: `self` is the memory's only owner, and no kernel is running.
         self.gpu.call("free memory", || unsafe { sys::cuMemFree_v2(self.address.0) }).ok();
     }
 }

@@ -1,4 +1,4 @@
-//! Weights in the tiles of `matmul.cu`, and which of its variants a row count gets.
+//! Packs weights into the tiles of `matmul.cu`, and chooses the kernel variant for a row count.
 
 use super::driver::{Allocation, DeviceAddress};
 use super::stream::{Arguments, Stream};
@@ -12,7 +12,8 @@ const TILE_ROWS: usize = 4;
 const THREADS: usize = 256;
 /// Weights go to the device in pieces of about this many words.
 const PIECE_WORDS: usize = 4 << 20;
-/// Up to so many rows: the tiles and the groups of rows in a block, and the kernels for bf16 and f16.
+/// Each variant lists the most rows that it is used for, the tiles and the groups of rows in a block, and its kernels
+/// for bf16 and f16.
 const VARIANTS: [(usize, usize, usize, [&str; 2]); 4] = [
     (4, 1, 1, ["matmul_bf16_1x1", "matmul_f16_1x1"]),
     (16, 2, 4, ["matmul_bf16_2x4", "matmul_f16_2x4"]),
@@ -20,7 +21,7 @@ const VARIANTS: [(usize, usize, usize, [&str; 2]); 4] = [
     (usize::MAX, 4, 8, ["matmul_bf16_4x8", "matmul_f16_4x8"]),
 ];
 
-/// As in the kernel.
+/// Says how each sum is written to the output. The order must match `Ending` in `matmul.cu`.
 #[derive(Clone, Copy)]
 enum Ending {
     Store,
@@ -59,7 +60,8 @@ impl CudaMatrix {
         Self::pack(stream, parts[0].columns, &rows, is_bf16(parts, quantization)?)
     }
 
-    /// A tile's first half is of the gate, and its second of the same outputs' up projection.
+    /// Packs a gated MLP's matrix. A tile's first half holds the gate, and its second half the up projection of the
+    /// same outputs.
     pub fn gated(stream: &Stream, parts: [StoredTensor; 2], quantization: Option<Quantization>) -> Result<Self> {
         let outputs = parts[0].rows;
         let row = |index: usize| {
@@ -111,7 +113,7 @@ impl CudaMatrix {
         stream.launch(kernels[usize::from(!self.is_bf16)], grid, THREADS, &arguments);
     }
 
-    /// For the kernel `embed`.
+    /// Returns the arguments with which the `embed` kernel looks up `tokens` in this matrix.
     pub fn lookup(&self, tokens: DeviceAddress, output: DeviceAddress) -> Arguments {
         Arguments::new(&[self.tiles.address, tokens, output], &[self.inputs, self.is_bf16.into()])
     }

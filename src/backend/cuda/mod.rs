@@ -1,4 +1,5 @@
-//! NVIDIA GPUs, through the driver and NVRTC alone. Both are loaded at run time, so one binary serves with or without.
+//! The back end for NVIDIA GPUs. It needs only the driver and NVRTC, and loads both at run time, so the same binary
+//! also runs on a machine without them.
 
 mod cache;
 mod compiler;
@@ -16,11 +17,11 @@ use stream::Stream;
 use super::cpu::Isa;
 use super::{BackendError, Result};
 
-/// The first with bf16 on its tensor cores.
+/// Compute capability 8.0 is the first whose tensor cores support bf16.
 const LEAST_CAPABILITY: i32 = 80;
 
 impl CudaBackend {
-    /// Compiles the kernels, and checks them against the CPU's of `isa`.
+    /// Compiles the kernels, and checks them against the CPU kernels for `isa`.
     pub fn open(isa: Isa) -> Result<Self> {
         let libraries = [
             (Gpu::has_driver(), "the NVIDIA driver (libcuda.so.1)"),

@@ -23,7 +23,7 @@ pub struct SamplerBuffers {
     results: Buffer,
     results_on_host: Staging<Stream>,
     edited: Buffer,
-    /// Each pick job's row among the edited ones.
+    /// For each pick job, this list has its row's index in `edited`, or `NONE` if the job has no edits.
     edited_rows: Vec<u32>,
 }
 
@@ -60,7 +60,7 @@ impl DeviceRows<'_> {
         let results = stream.reserve(&mut buffers.results, result_words)?;
         let jobs = buffers.jobs.on_device(stream, jobs)?;
         let pointers = [*logits, buffers.edited.address(), jobs.address, results];
-        // The order of a sum depends on the threads, so they depend only on the model.
+        // The order of a sum depends on the thread count, so that count depends only on the model.
         let threads = (layout.vocabulary() / 32).next_power_of_two().clamp(64, 1024);
         stream.launch(
             kernel,

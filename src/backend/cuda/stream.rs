@@ -1,7 +1,7 @@
 //! Queues a pass's launches, and replays them as one graph when the same pass comes again.
 //!
-//! What changes from step to step (tokens, positions, page tables) is in buffers, so that two steps with as many rows have
-//! the same launches. A graph is found by all its launches' bytes, and so can't be replayed for any others.
+//! What changes from step to step (tokens, positions, page tables) is in buffers, so that two steps with as many rows
+//! have the same launches. A graph is found by all its launches' bytes, and so can't be replayed for any others.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -33,13 +33,13 @@ pub const KERNELS: [&str; 19] = [
     "matmul_f16_2x8",
     "matmul_f16_4x8",
 ];
-/// Fewer launches gain nothing from a graph.
+/// A queue with fewer launches than this gains nothing from a graph.
 const LEAST_GRAPH_LAUNCHES: usize = 8;
 const MAX_GRAPHS: usize = 512;
-/// The kernel's number, the grid and the threads.
+/// A queued launch begins with this many words: the kernel's number, the three grid sizes and the thread count.
 const HEAD_WORDS: usize = 5;
 
-/// A kernel's struct, field by field. Its pointers come first, so that none needs padding.
+/// A kernel's argument struct, written field by field. Its pointers come first, so that none needs padding.
 #[derive(Default)]
 pub struct Arguments {
     words: [u32; ARGUMENT_WORDS],
@@ -63,7 +63,7 @@ impl Arguments {
     }
 }
 
-/// Reused from step to step.
+/// Device memory that is reused from step to step.
 #[derive(Default)]
 pub struct Buffer(Option<Allocation>);
 
@@ -77,7 +77,7 @@ pub struct Stream {
     pub gpu: Arc<Gpu>,
     functions: Vec<Function>,
     queue: Vec<[u32; HEAD_WORDS + ARGUMENT_WORDS]>,
-    /// None for a pass that has come once.
+    /// The graphs by the hash of their launches. A pass seen only once has `None`, and is captured the next time.
     graphs: HashMap<u128, Option<Graph>>,
     pub traffic: DeviceTraffic,
 }
@@ -88,7 +88,7 @@ impl Stream {
         Ok(Self { gpu, functions, queue: Vec::new(), graphs: HashMap::new(), traffic: DeviceTraffic::default() })
     }
 
-    /// An empty grid does nothing.
+    /// Queues a launch, unless its grid is empty.
     pub fn launch(&mut self, kernel: &str, grid: [usize; 3], threads: usize, arguments: &Arguments) {
         let number = KERNELS.iter().position(|known| *known == kernel).expect("a known kernel");
         let mut launch = [0; _];
@@ -97,7 +97,7 @@ impl Stream {
         self.queue.extend(Some(launch).filter(|_| !grid.contains(&0)));
     }
 
-    /// Of a pass that failed midway.
+    /// Drops the queued launches of a pass that failed midway.
     pub fn discard(&mut self) {
         self.queue.clear();
     }
@@ -129,7 +129,7 @@ impl Stream {
         }
     }
 
-    /// Its contents are lost if it has to grow.
+    /// Makes `buffer` hold at least `words` words, and returns its address. Its contents are lost if it has to grow.
     pub fn reserve(&mut self, buffer: &mut Buffer, words: usize) -> Result<DeviceAddress> {
         if buffer.0.as_ref().is_none_or(|allocation| allocation.words < words) {
             // Queued launches may use the old memory.
@@ -142,7 +142,7 @@ impl Stream {
     }
 }
 
-/// A copy goes ahead of the launches that are still queued, so none of those may read the buffer's earlier contents.
+/// An upload runs before the launches that are still queued, so none of those may need the buffer's earlier contents.
 impl Memory for Stream {
     type Address = DeviceAddress;
     type Buffer = Buffer;

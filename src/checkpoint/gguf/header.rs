@@ -1,11 +1,12 @@
-//! The head of a GGUF file: its metadata, and where its tensors lie.
+//! Parses a GGUF file's header, which has its metadata and the places of its tensors.
 
 use serde_json::{Map, Value};
 
 use crate::tensor::{Dtype, Encoding, Quant};
 
 const DEFAULT_ALIGNMENT: u64 = 32;
-/// Several times what the largest tokenizers have. Each takes 72 bytes, however small it is in the file.
+/// A header may hold this many values, several times what the largest tokenizers need. The limit bounds memory, since
+/// each value takes 72 bytes however small it is in the file.
 const MAX_VALUES: u64 = 8_000_000;
 const MAX_NAME_BYTES: u64 = 256;
 const MAX_NESTING: usize = 4;
@@ -15,9 +16,9 @@ const SUPPORTED_TYPES: &str = "F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_
 pub struct TensorInfo {
     pub name: String,
     pub encoding: Encoding,
-    /// Rows first.
+    /// The dimensions, starting with the number of rows. GGUF stores them in the reverse order.
     pub shape: Vec<usize>,
-    /// Within the file.
+    /// The tensor's byte range, counted from the start of the file.
     pub bytes: std::ops::Range<usize>,
 }
 
@@ -138,7 +139,7 @@ impl<'a> Reader<'a> {
             3 => i16::from_le_bytes(self.array()?).into(),
             4 => self.u32()?.into(),
             5 => i32::from_le_bytes(self.array()?).into(),
-            // By its digits, so that 0.95 is 0.95.
+            // An f32 is widened through its decimal digits, so that 0.95 stays 0.95.
             6 => f32::from_le_bytes(self.array()?).to_string().parse::<f64>().ok().into(),
             7 => (self.array()? != [0]).into(),
             8 => self.string()?.into(),
@@ -153,7 +154,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Its bytes are counted from the start of the data.
+    /// Reads one tensor's description. Its byte range is still counted from the start of the data section.
     fn tensor(&mut self) -> Result<TensorInfo, String> {
         let (name, dimensions) = (self.name()?, self.u32()?);
         let damaged = || format!("the header is damaged: the tensor {name:?} has an impossible shape or place");

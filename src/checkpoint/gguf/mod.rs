@@ -1,4 +1,4 @@
-//! A GGUF file, translated into the folder that it was made from, so that one loader reads both.
+//! Presents a GGUF file as the model folder that it was made from, so that one loader reads both.
 
 mod header;
 mod names;

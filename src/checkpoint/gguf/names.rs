@@ -1,4 +1,4 @@
-//! GGUF's tensor names, as transformers has them.
+//! Translates GGUF's tensor names into those of transformers.
 
 const WHOLE_MODEL: [(&str, &str); 3] =
     [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
@@ -7,12 +7,12 @@ const WHOLE_MODEL: [(&str, &str); 3] =
 pub struct GgufTensors {
     /// Lists that pair a layer's names in GGUF with those in transformers, without `.weight` or `.bias`.
     pub layer_names: &'static [&'static [(&'static str, &'static str)]],
-    /// The converter interleaves the two halves of each query head and each key head.
+    /// This is true if the GGUF converter interleaves the two halves of each query head and each key head.
     pub interleaves_heads: bool,
 }
 
 impl GgufTensors {
-    /// Returns `None` for a tensor that the family doesn't have.
+    /// Returns a tensor's name in transformers, or `None` if the family has no such tensor.
     pub(super) fn translate(&self, name: &str) -> Option<String> {
         let find = |table: &[(&str, &'static str)], stem| Some(table.iter().find(|(known, _)| *known == stem)?.1);
         match name.split('.').collect::<Vec<_>>()[..] {

@@ -1,4 +1,4 @@
-//! A GGUF file's metadata, as the settings files that it was made from.
+//! Translates a GGUF file's metadata into the settings files that it was made from.
 
 use serde_json::{Value, json};
 
@@ -6,9 +6,9 @@ use super::header::Header;
 use super::tokenizer::Vocabulary;
 use crate::tensor::StoredTensor;
 
-/// What Llama 3's rope scaling divides each frequency by.
+/// The tensor that holds the divisor of each frequency in Llama 3's RoPE scaling.
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
-/// A file names only one of its model's end tokens. These are ends wherever they are control tokens.
+/// A GGUF file names only one of its model's end tokens, so these count as end tokens too if they are control tokens.
 const USUAL_ENDS: [&str; 5] = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"];
 
 /// Tells one family's GGUF files from another's. Families that differ only by a window share a name.

@@ -1,4 +1,4 @@
-//! A GGUF file's vocabulary, as the `tokenizer.json` that it was made from.
+//! Translates a GGUF file's vocabulary into the `tokenizer.json` that it was made from.
 
 use std::collections::HashSet;
 
@@ -8,7 +8,7 @@ const NORMAL: u64 = 1;
 const UNKNOWN: u64 = 2;
 const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
-/// Finding a piece's merges takes the square of its length.
+/// Pieces are limited in length, because finding a piece's merges takes quadratic time.
 const MAX_PIECE_BYTES: usize = 256;
 
 /// How a byte-level tokenizer cuts text into words.
@@ -20,7 +20,7 @@ enum Splitter {
     Qwen2,
 }
 
-/// By `tokenizer.ggml.pre`.
+/// The splitter for each supported value of `tokenizer.ggml.pre`.
 const SPLITTERS: [(&str, Splitter); 8] = [
     ("gpt-2", Splitter::Gpt2),
     ("smollm", Splitter::SmolLm),
@@ -78,13 +78,13 @@ impl<'a> Vocabulary<'a> {
         self.metadata.get(&format!("tokenizer.ggml.{key}")).unwrap_or(&Value::Null)
     }
 
-    /// The id and the text of the token with a `role` such as `bos`.
+    /// Returns the id and the text of the token that has a `role` such as `bos`.
     pub fn named(&self, role: &str) -> Option<(usize, &'a str)> {
         let id = self.get(&format!("{role}_token_id")).as_u64()? as usize;
         Some((id, self.tokens.get(id)?))
     }
 
-    /// The token with the role `bos` or `eos`, if it is added to every text.
+    /// Returns the token with the role `bos` or `eos`, if the tokenizer adds it to every text.
     pub fn added(&self, role: &str) -> Option<(usize, &'a str)> {
         let is_llama =
             ["model", "pre"].iter().any(|key| self.get(key).as_str().is_some_and(|name| name.starts_with("llama")));

@@ -1,4 +1,4 @@
-//! What the machine can do at best, measured with the kernels' own vectors and threads.
+//! Measures the machine's peak bandwidth and arithmetic, with the kernels' own vectors and threads.
 
 use std::hint::black_box;
 
@@ -51,13 +51,13 @@ impl Kernel for Read<'_> {
     }
 }
 
-/// GB/s from memory, and GFLOP/s in f32.
+/// Returns the memory bandwidth in GB/s, and the f32 arithmetic rate in GFLOP/s.
 pub fn measure(isa: Isa, pool: &mut Pool) -> std::io::Result<(f64, f64)> {
     let threads = pool.threads();
     let mut map = memmap2::MmapMut::map_anon(STREAM_BYTES)?;
     #[cfg(target_os = "linux")]
     map.advise(memmap2::Advice::HugePage).ok();
-    // SAFETY: a mapping is aligned to a page, and any bits are an f32.
+    // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid f32.
     let floats = unsafe { map.align_to_mut::<f32>().1 };
     floats.fill(1.0);
     let share = floats.len().div_ceil(threads);

@@ -4,7 +4,7 @@
 #[path = "../../../src/backend/cpu/kernels/mod.rs"]
 mod kernels;
 mod limits;
-// Once more, since the kernels keep it to themselves.
+// The `simd` module is included a second time, because it is private to the kernels.
 #[allow(dead_code, clippy::duplicate_mod, clippy::needless_range_loop)]
 #[path = "../../../src/backend/cpu/kernels/simd/mod.rs"]
 mod simd;
@@ -25,7 +25,7 @@ use tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, PAGE_TOKENS, P
 use timing::best_seconds;
 
 const LAYERS: usize = 32;
-/// Inputs and outputs, with the hidden size rounded up so that every type fits.
+/// The inputs and outputs of a layer's matrices, with the hidden size rounded up so that every type's blocks fit.
 const MATRICES: [(usize, usize); 4] = [(1024, 1600), (1024, 960), (1024, 5120), (2560, 960)];
 const HEADS: HeadShape = HeadShape { query_heads: 15, kv_heads: 5, head_dim: 64 };
 
@@ -66,7 +66,7 @@ impl Lab {
             matrices.push(packer.stacked(&[StoredTensor::new(encoding, outputs, inputs, &bytes)])?);
         }
         for rows in self.rows.clone() {
-            // Many rows take long, and don't depend on the weights outgrowing the caches.
+            // A batch of many rows takes long and isn't limited by memory, so it runs on an eighth of the matrices.
             let matrices = &matrices[..matrices.len() / if rows > 32 { 8 } else { 1 }];
             let (input, mut output) = (vec![0.5; rows * 2560], vec![0.0; rows * 5120]);
             let seconds = best_seconds(|| {
@@ -81,7 +81,7 @@ impl Lab {
         Ok(())
     }
 
-    /// The last rows of one sequence of 4,000 tokens.
+    /// Times attention for the last rows of one sequence of 4,000 tokens.
     fn attention(&mut self, name: &str, dtype: KvDtype) -> io::Result<()> {
         const CONTEXT: usize = 4000;
         let pages: Vec<PageId> = (0..(CONTEXT / PAGE_TOKENS) as PageId).collect();

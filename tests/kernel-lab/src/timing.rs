@@ -1,4 +1,4 @@
-//! The least disturbed of a few runs.
+//! Times a few runs and keeps the fastest, which was the least disturbed.
 
 use std::time::{Duration, Instant};
 

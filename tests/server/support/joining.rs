@@ -9,7 +9,7 @@ pub fn texts(entries: &Value) -> Vec<&str> {
     list(entries).iter().map(|entry| entry["token"].as_str().unwrap()).collect()
 }
 
-/// For a chat's message, or a chunk's delta.
+/// Asserts that the entries' tokens and bytes join to the text of a chat's message or a chunk's delta.
 pub fn assert_joins(message: &Value, logprobs: &Value) {
     for lane in ["content", "reasoning_content"] {
         let text = message[lane].as_str().unwrap_or_default();
@@ -19,7 +19,7 @@ pub fn assert_joins(message: &Value, logprobs: &Value) {
     }
 }
 
-/// A completion's chunks add up to its whole `choice`.
+/// Asserts that a completion's chunks add up to its whole `choice`.
 pub fn assert_chunks_join(chunks: &[Value], choice: &Value) {
     let parts = || chunks.iter().map(|chunk| &chunk["choices"][0]);
     assert_eq!(choice["text"], parts().map(|part| part["text"].as_str().unwrap()).collect::<String>());
@@ -28,7 +28,8 @@ pub fn assert_chunks_join(chunks: &[Value], choice: &Value) {
     }
 }
 
-/// The whole reply, once each of its forms has been held to the joining rules and to the others.
+/// Returns the whole reply, after checking that both servers give it alike, streamed or not, and that each form follows
+/// the joining rules.
 pub fn reply_in_every_form(servers: &[Server; 2], body: &Value) -> Value {
     let reply = servers[0].post(CHAT, body);
     let choice = &reply["choices"][0];

@@ -45,7 +45,7 @@ impl TinyModel {
         input.iter().zip(&self.tensors[&format!("{name}.weight")][0]).map(|(x, &w)| x / scale * f64::from(w)).collect()
     }
 
-    /// The full-width row after each token.
+    /// Returns the row of logits after each token, with the head's padding included.
     pub fn logits(&self, tokens: &[u32]) -> Vec<Vec<f64>> {
         let mut histories = vec![Vec::new(); LAYERS];
         let mut rows = Vec::new();
@@ -70,7 +70,7 @@ impl TinyModel {
         rows
     }
 
-    /// The full-width row that decides each token of `reply`.
+    /// Returns the row of logits that decides each token of `reply`, with the head's padding included.
     pub fn deciding_rows(&self, prompt: &[u32], reply: &[u32]) -> Vec<Vec<f64>> {
         self.logits(&[prompt, &reply[..reply.len() - 1]].concat()).split_off(prompt.len() - 1)
     }

@@ -1,4 +1,4 @@
-//! Reading replies and logit dumps.
+//! Reads replies and logit dumps.
 
 use std::path::Path;
 
@@ -16,26 +16,27 @@ pub fn floats(value: &Value) -> Vec<f64> {
     list(value).iter().map(|number| number.as_f64().unwrap()).collect()
 }
 
-/// `base` with the fields of `changes`.
+/// Returns `base` with the fields of `changes` added or replaced.
 pub fn merged(base: &Value, changes: Value) -> Value {
     let mut fields = base.as_object().unwrap().clone();
     fields.extend(changes.as_object().unwrap().clone());
     fields.into()
 }
 
-/// A chat choice's entries from all its lists, in the order generated.
+/// Returns a chat choice's entries from all its lists, in the order in which they were generated.
 pub fn entries(choice: &Value) -> Vec<&Value> {
     let mut entries: Vec<_> = choice["logprobs"].as_object().unwrap().values().flat_map(list).collect();
     entries.sort_by_key(|entry| entry["position"].as_u64());
     entries
 }
 
-/// What must never vary for one seeded request. Floats print so as to round-trip, so equal text is equal bits.
+/// Returns the parts of a reply that must never vary for one seeded request. Floats print so as to round-trip, so equal
+/// text means equal bits.
 pub fn bits(reply: &Value) -> String {
     format!("{} {} {}", reply["choices"], reply["usage"]["completion_tokens"], reply["system_fingerprint"])
 }
 
-/// Accepted and rejected.
+/// Returns the numbers of accepted and rejected draft tokens.
 pub fn drafts(reply: &Value) -> (u64, u64) {
     let count = |name: &str| reply["usage"]["completion_tokens_details"][name].as_u64().unwrap();
     (count("accepted_prediction_tokens"), count("rejected_prediction_tokens"))

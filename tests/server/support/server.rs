@@ -15,7 +15,7 @@ use super::waiting::{PATIENCE, exit_status, give_up, output_of, wait_until};
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const GENERATE: &str = "/inference/v1/generate";
-/// A start may include a download, or compiling the CUDA kernels.
+/// A server gets this long to start, because that may include a download or compiling the CUDA kernels.
 const START_PATIENCE: Duration = Duration::from_secs(600);
 
 pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
@@ -71,7 +71,7 @@ pub fn signal(child: &Child, name: &str) {
     assert!(output_of(Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())])).status.success());
 }
 
-/// All that arrives until the connection ends, however it ends.
+/// Returns all that arrives until the connection is closed or reset.
 pub fn read_to_end(mut client: TcpStream) -> String {
     let mut bytes = Vec::new();
     let ending = client.read_to_end(&mut bytes).map_err(|error| error.kind());
@@ -86,9 +86,9 @@ pub struct Server {
     child: Child,
     agent: ureq::Agent,
     pub address: String,
-    /// Sent with every request that follows.
+    /// The API key that is sent with every request that follows.
     pub key: Option<&'static str>,
-    /// The rest of what it prints at the start.
+    /// The remaining lines that the server prints at its start.
     pub greeting: Printed,
 }
 
@@ -120,7 +120,7 @@ impl Server {
         exit_status("the server", &mut self.child).code()
     }
 
-    /// In bytes, from Linux's account of the process.
+    /// Returns a memory field of the process's `/proc` status, such as `VmRSS`, in bytes.
     pub fn memory(&self, field: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         let line = status.lines().find(|line| line.starts_with(field)).unwrap();
@@ -162,7 +162,7 @@ impl Server {
         reply
     }
 
-    /// Dropping the connection is a client that leaves.
+    /// Sends a request and returns its connection. Dropping the connection simulates a client that leaves.
     pub fn send_without_reading(&self, path: &str, body: &Value) -> TcpStream {
         let (body, bearer) = (body.to_string(), self.bearer());
         let headers = format!("Connection: close\r\nAuthorization: {bearer}\r\nContent-Length: {}", body.len());
@@ -178,7 +178,7 @@ impl Server {
         client
     }
 
-    /// All at once, with the replies in order.
+    /// Sends all requests at once, and returns their replies in order.
     pub fn post_together(&self, path: &str, bodies: &[Value]) -> Vec<Value> {
         std::thread::scope(|scope| {
             let requests: Vec<_> = bodies.iter().map(|body| scope.spawn(move || self.post(path, body))).collect();
@@ -186,7 +186,7 @@ impl Server {
         })
     }
 
-    /// The chunks of a streamed reply, whose framing must be exact.
+    /// Returns the chunks of a streamed reply, whose framing must be exact.
     pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
         let mut body = body.clone();
         body["stream"] = true.into();
@@ -196,7 +196,7 @@ impl Server {
         events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
     }
 
-    /// The sum of the series of `name` that have all of `labels`.
+    /// Returns the sum of the series of `name` that have all of `labels`.
     pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
         let page = self.get("/metrics").1;
         let named = page.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{')?.rsplit_once(' '));

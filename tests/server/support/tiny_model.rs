@@ -31,7 +31,7 @@ pub enum Precision {
 }
 
 pub struct TinyModel {
-    /// Rows of each tensor; a vector has one.
+    /// The rows of each tensor, by name. A vector has one row.
     pub tensors: BTreeMap<String, Vec<Vec<f32>>>,
     pub config: Value,
 }
@@ -71,8 +71,8 @@ impl TinyModel {
         Self { tensors, config }
     }
 
-    /// Mostly says `a`, `b` and `c`, in an order that depends on the context, so that looked-up drafts are often
-    /// right and often wrong. It hardly ever ends by itself. Its weights are exact in every precision.
+    /// Returns a model that mostly says `a`, `b` and `c`, in an order that depends on the context, so that looked-up
+    /// drafts are often right and often wrong. It hardly ever ends by itself. Its weights are exact in every precision.
     pub fn random() -> Self {
         let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(7);
         let mut model = Self::new(56, || random.random_range(-32..=32) as f32 / 128.0);
@@ -96,14 +96,14 @@ impl TinyModel {
         model
     }
 
-    /// The random model, with room for a reply that outlasts any test.
+    /// Returns the random model, with room for a reply that outlasts any test.
     pub fn endless() -> Self {
         let mut model = Self::random();
         model.config["max_position_embeddings"] = 200_000.into();
         model
     }
 
-    /// After each token of `script` it says the next one, and after any other token it ends.
+    /// Returns a model that follows each token of `script` with the next one, and ends after any other token.
     pub fn scripted(script: &[u32]) -> Self {
         let mut model = Self::new(STRIDE, || 0.0);
         for id in 0..VOCABULARY {

@@ -4,7 +4,7 @@ use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-/// This measures nothing. It only ends a test that would hang.
+/// This deadline is no measure of speed. It only ends a test that would hang.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -43,7 +43,7 @@ pub fn finish<T: Send + 'static>(what: &str, work: impl FnOnce() -> T + Send + '
     }
 }
 
-/// A process that outlasts the deadline is killed.
+/// Waits for a process to exit, and kills it if it outlasts the deadline.
 pub fn exit_status(what: &str, child: &mut Child) -> ExitStatus {
     poll(|| child.try_wait().unwrap()).unwrap_or_else(|| {
         child.kill().ok();

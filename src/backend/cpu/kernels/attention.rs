@@ -11,11 +11,11 @@ use super::row_stats::{ExpSum, Peak};
 use super::simd::{Isa, Kernel, Simd, VIRTUAL_LANES};
 use crate::tensor::{Batch, PAGE_TOKENS, PageId};
 
-/// Queries of one sequence and KV head that share each read of a page.
+/// The most queries in a tile. They belong to one sequence and one KV head, and so share each read of a page.
 const TILE_QUERIES: usize = 6;
-/// Room for the vectors that the last round of a tile computes past the end.
+/// Scratch rows have this much padding, because a tile's last iteration may write vectors past the end.
 const OVERRUN: usize = 4 * VIRTUAL_LANES;
-/// Values are mixed in runs of so many pages, which stay in the nearest cache. Prefetches are as far ahead.
+/// Values are summed in runs of this many pages, which stay in the L1 cache. Prefetches reach the same distance ahead.
 const RUN_PAGES: usize = 2;
 const _: () = assert!(PAGE_TOKENS == VIRTUAL_LANES, "a page's scores are one block of the softmax");
 
@@ -34,7 +34,7 @@ struct TileScratch {
 struct Task {
     segment: usize,
     kv_head: usize,
-    /// Counted through the segment's rows, and within a row through the KV head's query heads.
+    /// The task's queries, numbered by the segment's rows first and then by the query heads of the KV head.
     queries: Range<usize>,
 }
 
@@ -107,7 +107,7 @@ struct Context<'a, T> {
     pages: &'a [PageId],
 }
 
-/// Queries in order of position.
+/// The queries that are computed together, in order of position.
 struct Tile<'a, 'q, T> {
     context: Context<'a, T>,
     queries: &'a mut [Query<'q>],
@@ -191,7 +191,8 @@ impl<T: Cached, const Q: usize, const V: usize> Kernel for Shaped<'_, '_, T, Q, 
 }
 
 impl<T: Cached> Context<'_, T> {
-    /// Counts through the pages' keys and then through their values, as they are read.
+    /// Returns the offset of a page's keys or values. `index` counts all the key pages and then all the value pages,
+    /// which is the order in which they are read.
     #[inline(always)]
     fn start_of(self, index: usize) -> usize {
         match index.checked_sub(self.pages.len()) {
@@ -200,7 +201,7 @@ impl<T: Cached> Context<'_, T> {
         }
     }
 
-    /// Each query times the keys of every page.
+    /// Writes the dot product of each query with every key of the pages into `scores`.
     #[inline(always)]
     fn score<S: Simd, const Q: usize, const V: usize>(
         self,
@@ -229,7 +230,7 @@ impl<T: Cached> Context<'_, T> {
         }
     }
 
-    /// Carries on each query's weighted sum of values through `positions`.
+    /// Adds the weighted values of `positions` to each query's output.
     #[inline(always)]
     fn mix<S: Simd, const Q: usize, const V: usize>(
         self,
@@ -305,11 +306,11 @@ fn extend_chains<S: Simd, T: Cached, const Q: usize, const V: usize>(
             if offset.is_multiple_of(S::PARTS) {
                 simd.prefetch(ahead[offset].wrapping_add(step * stride).cast());
             }
-            // SAFETY: by the second assertion.
+            // SAFETY: the second assertion keeps a whole vector at this address within its slice.
             loaded[offset] = unsafe { T::load(simd, address) };
         }
         for query in 0..Q {
-            // SAFETY: by the first assertion.
+            // SAFETY: the first assertion keeps `step` within the slice.
             let scalar = simd.splat(unsafe { *scalars[query].get_unchecked(step) });
             for offset in 0..V {
                 chains[query][offset] = simd.mul_add(scalar, loaded[offset], chains[query][offset]);

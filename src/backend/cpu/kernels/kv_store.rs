@@ -14,7 +14,7 @@ use crate::tensor::{HeadShape, KvDtype, KvShape, PAGE_TOKENS, PageId};
 #[derive(Default)]
 pub struct Rotation {
     pairs: usize,
-    /// For each row, `pairs` cosines and then `pairs` sines.
+    /// Each row of the table has `pairs` cosines and then `pairs` sines.
     table: Vec<f32>,
 }
 
@@ -30,7 +30,7 @@ impl Rotation {
         }
     }
 
-    /// Turns the two halves of each head against each other.
+    /// Applies the rotary embedding, which pairs each dimension of a head's first half with one of its second half.
     fn apply(&self, row: usize, heads: &mut [f32]) {
         let (cosines, sines) = self.table[row * 2 * self.pairs..][..2 * self.pairs].split_at(self.pairs);
         for head in heads.chunks_exact_mut(2 * self.pairs) {
@@ -42,14 +42,14 @@ impl Rotation {
     }
 }
 
-/// Where things lie within one layer's head: page after page, each its keys and then its values.
+/// The memory layout of one KV head of one layer. Pages follow each other, and each has its keys and then its values.
 ///
 /// Keys are `[dimension][position]` and values `[position][dimension]`, so that in both products of attention the
 /// lanes of a vector are different outputs.
 #[derive(Clone, Copy)]
 pub(super) struct PageLayout {
     pub head_dim: usize,
-    /// `head_dim`, padded to whole vectors.
+    /// The width of a row of values, which is `head_dim` padded to whole vectors.
     pub value_width: usize,
 }
 
@@ -92,7 +92,7 @@ impl Cached for f32 {
 }
 
 impl Cached for f16 {
-    /// An outlier saturates: as infinity, it would fail its request.
+    /// Saturates an outlier, because an infinity in the cache would fail its request.
     fn round(value: f32) -> Self {
         Self::from_f32(value.clamp(Self::MIN.to_f32_const(), Self::MAX.to_f32_const()))
     }
@@ -109,7 +109,7 @@ pub(super) enum Pages {
     F16(SparseFloats<f16>),
 }
 
-/// `[layer][head][page]`. Memory becomes resident as pages are first written.
+/// The KV cache, laid out as `[layer][head][page]`. Memory becomes resident as pages are first written.
 pub struct KvStore {
     pub(super) pages: Pages,
     shape: KvShape,
@@ -136,7 +136,7 @@ impl KvStore {
         self.shape.heads
     }
 
-    /// Where one layer's `heads` lie in the pages.
+    /// Returns the range of floats that holds the given `heads` of one layer.
     pub(super) fn place_of(&self, layer: usize, heads: Range<usize>) -> Range<usize> {
         let start = |head| (layer * self.shape.heads.kv_heads + head) * self.shape.pages * self.layout.page_floats();
         start(heads.start)..start(heads.end)
@@ -151,7 +151,7 @@ impl KvStore {
         }
     }
 
-    /// Rotates the queries and keys of `qkv` in place, and files each row's keys and values in its slot.
+    /// Rotates the queries and keys of `qkv` in place, and stores each row's keys and values in its slot.
     pub fn write(&mut self, pool: &mut Pool, layer: usize, qkv: &mut [f32], slots: &[usize], turn: Option<&Rotation>) {
         const ROWS_PER_TASK: usize = 4;
         let heads = self.shape.heads;

@@ -23,7 +23,7 @@ impl Arena {
             Some(region) if self.used + len <= region.len() => region,
             _ => {
                 let map = MmapMut::map_anon(len.max(REGION_BYTES))?;
-                // Only a hint: without huge pages the weights stream a little slower.
+                // The advice may fail: without huge pages, the weights only stream a little slower.
                 #[cfg(target_os = "linux")]
                 map.advise(memmap2::Advice::HugePage).ok();
                 self.used = 0;
@@ -54,24 +54,24 @@ impl Deref for Block {
 
 impl DerefMut for Block {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`; a block is never cloned, so this borrow is the only one.
+        // SAFETY: the range is mapped and is this block's alone. A block is never cloned, so this is the only borrow.
         unsafe { std::slice::from_raw_parts_mut(self.region.as_mut_ptr().add(self.offset), self.len) }
     }
 }
 
-/// A type of which any bits are a value.
+/// A float type for which every bit pattern is a valid value.
 pub(super) trait Float: Copy {}
 impl Float for f32 {}
 impl Float for half::f16 {}
 
-/// Floats of which most may never be written.
+/// A buffer of floats, most of which may never be written.
 pub(super) struct SparseFloats<T>(MmapMut, PhantomData<T>);
 
 impl<T: Float> SparseFloats<T> {
     pub fn new(len: usize) -> io::Result<Self> {
         let bytes = len.checked_mul(size_of::<T>()).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapOptions::new().len(bytes).map_anon()?;
-        // Huge pages would make far more resident than was written.
+        // Huge pages would make far more memory resident than was written.
         #[cfg(target_os = "linux")]
         map.advise(memmap2::Advice::NoHugePage).ok();
         Ok(Self(map, PhantomData))
@@ -81,14 +81,14 @@ impl<T: Float> SparseFloats<T> {
 impl<T: Float> Deref for SparseFloats<T> {
     type Target = [T];
     fn deref(&self) -> &[T] {
-        // SAFETY: a mapping is aligned to a page, and any bits are a `Float`.
+        // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid `Float`.
         unsafe { self.0.align_to().1 }
     }
 }
 
 impl<T: Float> DerefMut for SparseFloats<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`.
+        // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid `Float`.
         unsafe { self.0.align_to_mut().1 }
     }
 }

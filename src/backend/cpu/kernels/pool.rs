@@ -16,14 +16,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// Polls before a waiting thread starts to offer its core to others.
+/// A waiting thread polls this many times before it starts to yield its core.
 const SPINS: u32 = 400;
-/// Longer than the gap between two steps, so that workers sleep only when the server is idle.
+/// Workers park after this wait. It outlasts the gap between two steps, so they sleep only when the server is idle.
 const PARK_AFTER: Duration = Duration::from_millis(1);
 
 struct Job<'a> {
     tasks: usize,
-    /// Takes the thread's index and the task's.
+    /// The closure takes the thread's index and then the task's index.
     work: &'a (dyn Fn(usize, usize) + Sync),
 }
 
@@ -37,7 +37,7 @@ struct Shared {
     jobs_posted: AtomicUsize,
     workers_inside: AtomicUsize,
     closing: AtomicBool,
-    /// Tasks taken from each thread's share.
+    /// Each cursor counts the tasks that were taken from one thread's share.
     cursors: Vec<Cursor>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -81,7 +81,7 @@ impl Shared {
     }
 }
 
-/// Whether `ready` came true within `patience`.
+/// Returns whether `ready` became true within `patience`.
 fn poll_for(patience: Duration, ready: impl Fn() -> bool) -> bool {
     for _ in 0..SPINS {
         if ready() {
@@ -105,7 +105,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// `threads` counts the calling thread.
+    /// Starts a pool of `threads` threads, of which the calling thread is one.
     pub fn new(threads: usize) -> std::io::Result<Self> {
         let cursors = (0..threads.max(1)).map(|_| Cursor::default()).collect();
         let mut pool = Self { shared: Arc::new(Shared { cursors, ..Shared::default() }), workers: Vec::new() };
@@ -190,7 +190,7 @@ pub(super) struct Disjoint<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: sharing it only hands `&mut T` to other threads, under the contract of `slice`.
+// SAFETY: sharing a `Disjoint` only hands `&mut T` to other threads, under the contract of `slice`.
 unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
@@ -199,7 +199,7 @@ impl<'a, T> Disjoint<'a, T> {
     }
 
     /// # Safety
-    /// No two live results may overlap.
+    /// No two slices that are live at the same time may overlap.
     #[inline(always)]
     pub unsafe fn slice(&self, range: Range<usize>) -> &'a mut [T] {
         assert!(range.start <= range.end && range.end <= self.len);

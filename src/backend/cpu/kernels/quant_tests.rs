@@ -1,4 +1,4 @@
-//! The quantized types against candle's bytes and values, and their matmul against f64.
+//! Tests the quantized types against candle's bytes and values, and their matmul against f64.
 
 use super::tests::{bits, random, row_of};
 use super::*;
@@ -8,7 +8,7 @@ const FIXTURE: &[u8] = include_bytes!("../../../../tests/fixtures/candle_quants.
 const VALUES: usize = 1024;
 const F32: Encoding = Encoding::Float(Dtype::F32);
 
-/// Each type, with candle's bytes for the fixture's first floats and the values that it reads from them.
+/// Yields each type, with candle's bytes for the fixture's first floats and the values that candle reads from them.
 fn candle() -> impl Iterator<Item = (Quant, &'static [u8], Vec<f32>)> {
     let mut rest = &FIXTURE[4 * VALUES..];
     Quant::ALL.into_iter().map(move |quant| {
@@ -61,7 +61,7 @@ fn quantizing_at_load_gives_candles_values() {
     }
 }
 
-/// What the kernels should make of a row: each group rounded to so many steps of its largest value.
+/// Returns `row` as the kernels should quantize it: each group is rounded to steps that its largest magnitude sets.
 fn rounded(row: &[f32], quant: Quant) -> Vec<f64> {
     let limit = if quant == Quant::Q8_0 { 2047.0 } else { 127.0 };
     let round = |group: &[f32]| {
@@ -72,7 +72,7 @@ fn rounded(row: &[f32], quant: Quant) -> Vec<f64> {
     row.chunks(quant.shape().group).flat_map(round).collect()
 }
 
-/// The largest error of `output`, relative to the size of its terms.
+/// Returns the largest error in `output`, relative to the summed magnitudes of that output's terms.
 fn error(output: &[f32], rows: &[Vec<f64>], weights: StoredTensor) -> f64 {
     let one = |(index, &got): (usize, &f32)| {
         let terms = rows[index / weights.rows].iter().zip(row_of(weights, index % weights.rows));

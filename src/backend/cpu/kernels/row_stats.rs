@@ -1,10 +1,10 @@
-//! Passes over one long row: its peak, its softmax weights, its largest values.
+//! Kernels that scan one long row for its maximum, its softmax weights or its largest values.
 
 use std::cmp::Reverse;
 
 use super::simd::{Isa, Kernel, MAX_PARTS, Simd, VIRTUAL_LANES, padded_block, total};
 
-/// The largest value, or NaN if the row holds one.
+/// Returns the largest value, or NaN if the row holds one.
 pub fn peak(isa: Isa, values: &[f32]) -> f32 {
     isa.run(Peak(values))
 }
@@ -70,8 +70,8 @@ impl Kernel for ExpSum<'_> {
     }
 }
 
-/// Visits, by rising index, the values that reach a floor. The visitor returns the floor from there on, and may still
-/// be shown the rest of a block that reached the old one.
+/// Visits the values that are at least `floor`, in order of index. The visitor returns the new floor, but may still be
+/// shown values of the current block that reached only the old one.
 struct Scan<'a, F> {
     values: &'a [f32],
     floor: f32,
@@ -102,7 +102,7 @@ impl<F: FnMut(u32, f32) -> f32> Kernel for Scan<'_, F> {
     }
 }
 
-/// Sets `ids` to the indices of the values that reach `floor`, rising.
+/// Sets `ids` to the indices of the values that are at least `floor`, in ascending order.
 pub fn ids_at_least(isa: Isa, values: &[f32], floor: f32, ids: &mut Vec<u32>) {
     ids.clear();
     let visit = |id, _| {
@@ -112,7 +112,7 @@ pub fn ids_at_least(isa: Isa, values: &[f32], floor: f32, ids: &mut Vec<u32>) {
     isa.run(Scan { values, floor, visit });
 }
 
-/// `floor` must not be NaN, nor any value.
+/// Counts the values that are at least `floor`. Neither `floor` nor any value may be NaN.
 pub fn count_at_least(isa: Isa, values: &[f32], floor: f32) -> usize {
     values.len() - isa.run(CountBelow { values, floor })
 }
@@ -143,7 +143,7 @@ pub struct Ranked {
 }
 
 impl Ranked {
-    /// Sorts larger values first, and equal ones by rising id. The two zeros are equal.
+    /// Returns a key that sorts larger values first, and equal ones by ascending id. It treats -0 and 0 as equal.
     pub fn order(&self) -> (Reverse<i32>, u32) {
         let bits = (self.value + 0.0).to_bits() as i32;
         (Reverse(bits ^ ((bits >> 31) & i32::MAX)), self.id)

@@ -1,5 +1,5 @@
-//! A few milliseconds of every vector operation, compared with the portable kernels. It guards against an instruction
-//! set that no test machine had, and against an emulator's mistakes.
+//! Runs every vector operation for a few milliseconds, and compares the results with the portable kernels. This guards
+//! against an instruction set that no test machine had, and against an emulator's mistakes.
 
 use std::io;
 
@@ -20,7 +20,7 @@ pub fn agrees_with_portable(isa: Isa) -> io::Result<bool> {
     Ok(agrees(&sample(isa)?, &sample(portable)?))
 }
 
-/// A NaN would hide a difference, and so counts as one.
+/// Returns whether both results have the same bits. A NaN could hide a difference, and so counts as one.
 fn agrees(ours: &[f32], portable: &[f32]) -> bool {
     ours.len() == portable.len() && ours.iter().zip(portable).all(|(a, b)| a.to_bits() == b.to_bits() && !a.is_nan())
 }
@@ -40,7 +40,7 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
     let encodings = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Encoding::Float).into_iter();
     for encoding in encodings.chain(Quant::ALL.map(Encoding::Blocks)) {
         let mut bytes: Vec<u8> = noise(OUTPUTS * encoding.bytes_for(INPUTS)).collect();
-        // Whatever float these bytes are part of is then below two.
+        // Clearing the top exponent bit keeps every float below two, whatever its type.
         let top_exponent_bit = (f16::from_f32(2.0).to_bits() >> 8) as u8;
         bytes.iter_mut().skip(1).step_by(2).for_each(|byte| *byte &= !top_exponent_bit);
         let stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);

@@ -1,4 +1,4 @@
-//! One row of floats for each slot of the cache.
+//! Stores one row of floats for each slot of the cache.
 
 use std::io;
 

@@ -1,4 +1,4 @@
-//! Every kernel on every instruction set that this CPU has, against scalar code that shares nothing with it.
+//! Tests every kernel on every instruction set that this CPU has, against scalar code that shares nothing with it.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;

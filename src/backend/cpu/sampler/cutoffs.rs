@@ -1,4 +1,4 @@
-//! `min_p`, `top_k` and `top_p`, in that order, without sorting the row. Each keeps all ties at its boundary.
+//! Applies `min_p`, `top_k` and `top_p`, in that order, without sorting the row. Each keeps all ties at its boundary.
 
 use super::rows::Row;
 use crate::backend::cpu::kernels::{self, Ranked};
@@ -11,7 +11,8 @@ fn mass(weight: f32) -> u64 {
     (f64::from(weight) * MASS_UNIT) as u64
 }
 
-/// Sets `survivors` to the ids that pass, rising. Returns false, and leaves it alone, if no cutoff is on.
+/// Sets `survivors` to the ids that pass the cutoffs, in ascending order. If no cutoff is on, it returns false and
+/// leaves `survivors` unchanged.
 pub fn apply(
     params: &SamplingParams,
     row: Row,
@@ -48,7 +49,8 @@ pub fn apply(
     true
 }
 
-/// The logit of the token at which the running mass, best first, reaches `wanted`: a weighted quickselect.
+/// Returns the logit at which the cumulative mass, from the best token down, reaches `wanted`. The search is a weighted
+/// quickselect.
 fn crossing_logit(mut candidates: &mut [Ranked], weights: &[f32], mut wanted: u64) -> f32 {
     while candidates.len() > 1 {
         let half = candidates.len() / 2;

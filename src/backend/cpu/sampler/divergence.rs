@@ -1,12 +1,12 @@
-//! How far a candidate's distribution is from a reference's, at one position.
+//! Measures how far a candidate model's distribution is from a reference model's, at one position.
 
 use super::rows::Row;
 use crate::backend::cpu::kernels::{self, Ranked};
 use crate::sampling::Softmax;
 
-/// Stands for an infinite divergence or logprob, which JSON can't hold.
+/// This value stands for an infinite divergence or logprob, which JSON can't hold.
 const LARGEST: f64 = 9999.0;
-/// Listed logprobs are rounded, so the mass that they leave may be this much more than it seems.
+/// Listed logprobs are rounded, so the mass of the unlisted tokens may be this much more than it seems.
 const LISTED_MASS_SLACK: f64 = 1e-6;
 
 #[derive(Default)]
@@ -15,19 +15,19 @@ pub struct DivergenceScratch {
     ranked: Vec<Ranked>,
 }
 
-/// Pairs are of the reference, then the candidate.
+/// The comparison at one position. Each pair has the reference's value and then the candidate's.
 #[derive(Clone, Copy, Debug)]
 pub struct Divergence {
-    /// KL(reference, candidate) in nats.
+    /// The divergence KL(reference, candidate), in nats.
     pub kl: f64,
-    /// Of the token that really follows.
+    /// The logprobs of the token that actually comes next in the text.
     pub logprobs: [f64; 2],
     pub best_ids: [u32; 2],
-    /// Between the reference's best and second-best logprob.
+    /// The gap between the reference's best and second-best logprob.
     pub margin: f64,
 }
 
-/// A row's own distribution.
+/// A row of logits together with its softmax.
 struct Normalized<'a> {
     row: Row<'a>,
     softmax: Softmax,
@@ -50,7 +50,7 @@ fn leader(row: Row, ranked: &mut Vec<Ranked>) -> (u32, f64) {
 }
 
 impl Divergence {
-    /// Over the whole vocabulary, which both rows must share.
+    /// Computes the divergence over the whole vocabulary, which both rows must share.
     pub fn exact(reference: Row, candidate: Row, token: u32, scratch: &mut DivergenceScratch) -> Self {
         assert_eq!(reference.logits().len(), candidate.logits().len());
         let q = Normalized::new(candidate, &mut scratch.weights);
@@ -64,8 +64,8 @@ impl Divergence {
         Self::new(sum / total, &p, (q.logprob(token), candidate_best), token, scratch)
     }
 
-    /// A lower bound, from the candidate's logprobs of some distinct ids, `token` among them: lumping all other tokens
-    /// into one can only shrink the divergence.
+    /// Computes a lower bound from the candidate's logprobs of some distinct ids, which must include `token`. All other
+    /// tokens are lumped into one, which can only shrink the divergence.
     pub fn bounded(reference: Row, listed: &[(u32, f64)], token: u32, scratch: &mut DivergenceScratch) -> Self {
         let p = Normalized::new(reference, &mut scratch.weights);
         let term = |p: f64, log_q: f64| if p > 0.0 { p * (libm::log(p) - log_q) } else { 0.0 };
@@ -88,7 +88,7 @@ impl Divergence {
         scratch: &mut DivergenceScratch,
     ) -> Self {
         let (best, margin) = leader(reference.row, &mut scratch.ranked);
-        // Rounded as a server reports them, so that the same model behind a URL differs by nothing.
+        // Logprobs are rounded to f32 as a server reports them, so the same model behind a URL shows no difference.
         let logprobs = [reference.logprob(token), candidate.0].map(|logprob| f64::from(logprob as f32).max(-LARGEST));
         Self { kl: kl.clamp(0.0, LARGEST), logprobs, best_ids: [best, candidate.1], margin }
     }

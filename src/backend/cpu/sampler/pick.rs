@@ -54,7 +54,7 @@ pub fn pick<'a>(
     let survivors = is_cut.then_some(&ids[..]);
     let token = race(sampler.noise_key().noise(), weights, survivors, best);
     let lead = sampler.max_lead().map_or(0.0, |max_lead| {
-        // Past 100, a weight is zero in f32.
+        // The lead is capped at 100, because a weight that is further behind is zero in f32.
         let most = f64::from(max_lead / params.temperature).min(100.0);
         lead(sampler.noise_key().noise(), weights, survivors, token, most) as f32 * params.temperature
     });

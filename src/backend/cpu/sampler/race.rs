@@ -3,21 +3,21 @@
 
 use crate::sampling::{BLOCK_TOKENS, Noise};
 
-/// The winner among `survivors` (rising ids), or among all tokens. `favourite` runs first to set a time to beat; it
-/// must be one of them, and doesn't change who wins.
+/// Returns the winner among `survivors`, whose ids ascend, or among all tokens if that is `None`. `favourite` must be
+/// one of these tokens. It is timed first to set a time to beat, which doesn't change who wins.
 pub fn race(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, favourite: u32) -> u32 {
     let leader = Leader::alone(&mut noise, weights, favourite);
     run(noise, weights, survivors, leader).token
 }
 
-/// By how much the log of another token's weight would have to rise for it to beat `winner`, up to `most`.
+/// Returns how far the log of another token's weight would have to rise for it to beat `winner`, up to `most`.
 pub fn lead(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, winner: u32, most: f64) -> f64 {
     let time = Leader::alone(&mut noise, weights, winner).time;
     let second = run(noise, weights, survivors, Leader { token: winner, time: time * libm::exp(most) });
     libm::log(second.time / time)
 }
 
-/// Every other token challenges `leader`.
+/// Compares every other token with `leader`, and returns the one that arrives first.
 fn run(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, mut leader: Leader) -> Leader {
     let first = leader.token;
     if let Some(survivors) = survivors {
@@ -38,6 +38,7 @@ fn run(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, mut leader:
     leader
 }
 
+/// Returns false if the noise's high bits alone show that a token can't beat `time`. The bound holds because
 /// `-ln(1 - u)` is at least `u`, which is above `high / 256`.
 #[inline]
 fn could_beat(time: f64, high: u8, weight: f32) -> bool {

@@ -37,7 +37,7 @@ impl ReportScratch {
             let rank = kernels::count_at_least(isa, logits, logit) as u32;
             RankedLogit { logit: if survives { logit } else { f32::NEG_INFINITY }, rank }
         };
-        // Survivors are the best of the row, so they are a prefix of its ranking.
+        // The tokens that pass the cutoffs are the row's best, so they are a prefix of its ranking.
         kernels::top_k(isa, logits, survivors.map_or(job.top, |ids| ids.len().min(job.top)), &mut self.ranked);
         Report {
             peak: row.peak(),

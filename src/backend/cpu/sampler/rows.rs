@@ -70,7 +70,7 @@ impl<'a> Row<'a> {
         if peak.is_finite() { Ok(Row { isa: self.isa, logits: buffer, peak }) } else { Err(RowError::NothingAllowed) }
     }
 
-    /// Returns the lowest id that has the peak.
+    /// Returns the lowest id that has the largest logit.
     pub(super) fn argmax(&self, ids: &mut Vec<u32>) -> u32 {
         kernels::ids_at_least(self.isa, self.logits, self.peak, ids);
         ids[0]

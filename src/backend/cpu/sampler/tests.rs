@@ -1,4 +1,4 @@
-//! The sampler and the collector against distributions worked out in f64 with a full sort.
+//! Tests the sampler and the collector against distributions that are worked out in f64 with a full sort.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::sampling::*;
 
 const DRAWS: u64 = 200_000;
 const PROMPT: [u32; 2] = [3, 5];
-/// With ties at 2.0 and 0.5, for cutoffs to land on.
+/// These logits have ties at 2.0 and 0.5, for cutoffs to land on.
 const LOGITS: [f32; 19] =
     [0.5, 2.0, -1.0, 3.0, 0.5, -0.4, 2.0, 1.2, -3.0, 0.0, 2.6, -2.0, 0.9, -6.0, 1.6, 0.5, -0.7, 0.2, -1.5];
 
@@ -102,7 +102,7 @@ fn draws_follow_the_analytic_distribution() {
         let wanted = analytic(&LOGITS, params, &[]);
         assert!(total_variation(&counts, &wanted) < 0.01, "{params:?}");
         assert!(counts.iter().zip(&wanted).all(|(&count, &wanted)| wanted > 0.0 || count == 0), "{params:?}");
-        // Ignoring the parameters would fail.
+        // The test is sensitive enough that a sampler which ignored the parameters would fail it.
         assert!(index == 0 || total_variation(&counts, &analytic(&LOGITS, &SamplingParams::default(), &[])) > 0.05);
     }
 }
@@ -110,7 +110,7 @@ fn draws_follow_the_analytic_distribution() {
 #[test]
 fn processed_logprobs_are_the_distribution_drawn_from() {
     let mut random = ChaCha8Rng::seed_from_u64(1);
-    // Rounded, so that every cutoff lands on a tie.
+    // The logits are rounded, so that every cutoff lands on a tie.
     let wide: Vec<f32> = (0..3001).map(|_| (random.random_range(-40.0_f32..24.0)).round() / 8.0).collect();
     for (logits, params) in
         [&LOGITS[..], &wide].into_iter().flat_map(|row| parameter_sets().into_iter().map(move |set| (row, set)))
@@ -128,10 +128,10 @@ fn processed_logprobs_are_the_distribution_drawn_from() {
     }
 }
 
-/// The row after each of three tokens.
+/// A three-token model: `CHAIN[token]` is the row of logits after that token.
 const CHAIN: [[f32; 3]; 3] = [[0.9, 0.0, -0.6], [-0.3, 0.4, 1.1], [0.7, 1.0, -0.2]];
 
-/// The frequencies of three-token replies to [`PROMPT`], when each step drafts token 0 as often as fits.
+/// Counts how often each three-token reply to [`PROMPT`] comes, when each step drafts token 0 as often as fits.
 fn speculated_replies(params: &SamplingParams, keep_every_draft: bool) -> Vec<u64> {
     let (mut counts, mut worker) = (vec![0; 27], SamplerWorker::default());
     for seed in 0..DRAWS {
@@ -204,7 +204,7 @@ fn the_shortcuts_of_the_race_never_change_its_winner() {
         assert_eq!(race(key.noise(), &weights, None, 14), first(&all));
         assert_eq!(race(key.noise(), &weights, Some(&some), 14), first(&some));
 
-        // A rival whose weight rises by just over the lead wins, and by just under it doesn't.
+        // A rival wins if its log weight rises by just over the lead, and loses if it rises by just under it.
         let winner = first(&all);
         let rivals: Vec<_> = all.iter().copied().filter(|&id| id != winner).collect();
         let (second, lead) = (first(&rivals), super::race::lead(key.noise(), &weights, None, winner, 100.0));
@@ -243,7 +243,7 @@ fn a_narrow_stride_a_short_batch_and_a_row_past_the_end_are_refused() {
     let narrow = RowLayout::new("acme/tiny", 10, 8).unwrap_err().to_string();
     assert_eq!(narrow, "the head of acme/tiny has 8 rows, fewer than the 10 ids of its tokenizer");
     let (layout, values) = (RowLayout::new("test", 6, 8).unwrap(), [0.0; 16]);
-    // Enough for two rows of the vocabulary, but not of the stride.
+    // Fifteen values are enough for two rows of the vocabulary, but not for two rows of the stride.
     let short = HostLogits::new(Isa::best(), &values[..15], 2, layout).err();
     assert_eq!(short, Some(RowError::ShortBatch { rows: 2, stride: 8, values: 15 }));
     let one_row = HostLogits::new(Isa::best(), &values, 1, layout).unwrap();

@@ -16,7 +16,7 @@ pub struct SamplerWorker {
 }
 
 impl SamplerWorker {
-    /// Each row is reported on right after its pick, while it is still in the processor's cache.
+    /// Picks a sequence's tokens. A row's logprobs are computed right after its pick, while it is still cached.
     pub fn decide(&mut self, logits: HostLogits, sequence: &mut Verification) {
         sequence.run(|row, sampler, collector| {
             let start = Instant::now();

@@ -3,20 +3,20 @@
 // A page is [layer][head][keys, values]. Keys are [dimension / 4][position][4], so that lanes which score neighbouring
 // positions read neighbouring memory; values are [position][dimension].
 //
-// Positions form chunks of 32 from the sequence's start, and chunk c belongs to split c % 16. A warp takes one split of one
-// head of one row, and the splits are then joined in order. So the order of a row's sums follows from its position alone,
-// and the grid from the row count alone, which lets a step be replayed as a graph.
+// Positions form chunks of 32 from the sequence's start, and chunk c belongs to split c % 16. A warp takes one split of
+// one head of one row, and the splits are then joined in order. So the order of a row's sums follows from its position
+// alone, and the grid from the row count alone, which lets a step be replayed as a graph.
 
 constexpr int PAGE_TOKENS = 16, SPLITS = 16, MAX_HEAD_DIM = 256;
 
 struct AttentionArguments {
     float *qkv;
     void *pages;
-    // For each row: its position, its slot, and where its page table begins in this same list.
+    // Each row has a position, a slot, and the index in `tables` at which its page table begins.
     const u32 *positions, *slots, *table_starts, *tables;
-    // Null where the layer has none.
+    // Each of these pointers is null if the layer has no such rotation or norm.
     const float *frequencies, *query_norm, *key_norm;
-    // For each row, head and split: the weighted values, then the peak and the total.
+    // For each row, head and split, `partials` has the weighted values, the maximum score and the sum of the weights.
     float *partials, *output;
     u32 layer, layers, query_heads, kv_heads, head_dim, window;
     float epsilon;
@@ -34,7 +34,7 @@ template <typename T> DEVICE T *keys_of(const AttentionArguments &a, u32 page, u
     return (T *)a.pages + (((u64)page * a.layers + a.layer) * a.kv_heads + head) * (2 * PAGE_TOKENS * a.head_dim);
 }
 
-// A warp normalizes and rotates one head of a row's queries, keys or values, and files keys and values in their slot.
+// A warp normalizes and rotates one head of a row's queries, keys or values, and stores keys and values in their slot.
 template <typename T> DEVICE void file_heads(const AttentionArguments &a) {
     const u32 lane = threadIdx.x % WARP, row = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
     const u32 heads = a.query_heads + 2 * a.kv_heads, half = a.head_dim / 2;
@@ -74,7 +74,7 @@ template <typename T> DEVICE void file_heads(const AttentionArguments &a) {
     }
 }
 
-// The positions that a row sees, and the first chunk of a split that holds any.
+// The range of positions that a row attends to. `first_chunk` returns a split's first chunk from the range's start on.
 struct Span {
     u32 first, last;
     __device__ Span(const AttentionArguments &a, u32 row) : last(a.positions[row]) {
@@ -117,7 +117,7 @@ template <typename T> DEVICE void attend_split(const AttentionArguments &a) {
         const float kept = exponential(peak - higher), weight = exponential(score - higher);
         peak = higher, total = fmaf(total, kept, across_lanes(weight, Sum()));
 
-        // Each lane mixes four dimensions.
+        // Each lane sums the weighted values of four dimensions.
         const u32 from = max(span.first, chunk * WARP), to = min(span.last, chunk * WARP + WARP - 1);
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++) {
@@ -148,7 +148,7 @@ KERNEL(file_heads_f32, AttentionArguments, 128) { file_heads<float>(a); }
 KERNEL(attend_split_f16, AttentionArguments, 128) { attend_split<u16>(a); }
 KERNEL(attend_split_f32, AttentionArguments, 128) { attend_split<float>(a); }
 
-// A thread for each output.
+// Combines the splits' partial results, with one thread for each output.
 KERNEL(join_splits, AttentionArguments, 128) {
     const u32 row = blockIdx.x, output = blockIdx.y * blockDim.x + threadIdx.x, head = output / a.head_dim;
     if (head >= a.query_heads) return;

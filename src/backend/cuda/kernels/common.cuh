@@ -8,12 +8,12 @@ template <bool BF16> DEVICE float widen(u32 low_half) {
     return BF16 ? __uint_as_float(low_half << 16) : widen_f16((u16)low_half);
 }
 
-// An outlier saturates, and NaN stays NaN.
+// Clamps a value to the range of f16. NaN stays NaN.
 DEVICE float within_f16(float value) {
     return value > 65504.0f ? 65504.0f : value < -65504.0f ? -65504.0f : value;
 }
 
-// The CPU kernels' exp, operation for operation.
+// Computes exp with exactly the operations of the CPU kernels.
 DEVICE float exponential(float x) {
     if (x < -87.0f) return 0.0f;
     // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
@@ -32,12 +32,12 @@ struct Sum {
 struct Least {
     template <typename T> __device__ T operator()(T a, T b) const { return b < a ? b : a; }
 };
-// A NaN wins.
+// Returns the larger of two values, or NaN if either is NaN.
 struct Most {
     template <typename T> __device__ T operator()(T a, T b) const { return b > a || b != b ? b : a; }
 };
 
-// Every lane gets the result for its group of `lanes`, a power of two.
+// Reduces a value over each group of `lanes` lanes, a power of two. Every lane gets its group's result.
 template <typename T, typename Join> DEVICE T across_lanes(T value, Join join, int lanes = WARP) {
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
         value = join(value, __shfl_xor_sync(ALL_LANES, value, distance));
@@ -45,7 +45,7 @@ template <typename T, typename Join> DEVICE T across_lanes(T value, Join join, i
     return value;
 }
 
-// Every thread gets the result. The order depends on the block's size alone.
+// Reduces a value over the block, in an order that depends on the block's size alone. Every thread gets the result.
 template <typename T, typename Join> DEVICE T across_block(T value, Join join) {
     __shared__ T of_warps[WARP];
     value = across_lanes(value, join);

@@ -1,11 +1,11 @@
-// Rows times 16-bit weights, on tensor cores.
+// Multiplies rows by 16-bit weights, on tensor cores.
 //
-// Weights are the left operand, in tiles of 16 outputs by 16 inputs, stored as each lane's four registers in turn. A row
-// takes two columns of the right operand: its values rounded to 16 bits, and what the rounding lost. So activations keep
-// about 16 bits of mantissa, and one row costs no more than it would anyway.
+// Weights are the left operand, in tiles of 16 outputs by 16 inputs, stored as each lane's four registers in turn. A
+// row takes two columns of the right operand: its values rounded to 16 bits, and what the rounding lost. So activations
+// keep about 16 bits of mantissa, and one row costs no more than it would anyway.
 //
-// Warp w of a block sums the w-th eighth of the inputs in order, and the eighths are added in order. That is the same in
-// every variant, and a column's sums don't depend on the other columns, so the row count can't change a bit.
+// Warp w of a block sums the w-th eighth of the inputs in order, and the eighths are added in order. That is the same
+// in every variant, and a column's sums don't depend on the other columns, so the row count can't change a bit.
 
 constexpr int TILE = 16, TILE_ROWS = 4, SLICES = 8;
 enum Ending : u32 { STORE, ACCUMULATE, GATE };
@@ -17,7 +17,7 @@ struct MatmulArguments {
     u32 rows, inputs, outputs, tiles, ending;
 };
 
-// A lane's four neighbouring inputs: their rounded values, or with `is_rest`, what that lost.
+// Returns a lane's four neighbouring inputs rounded to 16 bits or, with `is_rest`, what that rounding lost.
 template <bool BF16> DEVICE uint2 right_operand(float4 values, bool is_rest) {
     const float all[4] = {values.x, values.y, values.z, values.w};
     u32 pairs[2];

@@ -9,7 +9,7 @@ struct PickJob {
     u32 key[8];
     u32 row, edited_row, mask_at, edits_at, edits, top_k;
     float temperature, min_p;
-    // Zero if the lead isn't wanted.
+    // The lead is measured up to this limit. Zero means that it isn't wanted.
     float most_lead;
     u32 unused;
 };
@@ -41,7 +41,7 @@ DEVICE void chacha8(const u32 (&key)[8], u32 stream, u32 block, u32 (&out)[16]) 
     for (int word = 0; word < 16; word++) x[word] = start[word];
 #pragma unroll
     for (int quarter = 0; quarter < 32; quarter++) {
-        // Four columns, then four diagonals.
+        // The quarter rounds alternate between four columns and four diagonals.
         const int first = quarter % 4, slant = quarter / 4 % 2;
         u32 &a = x[first], &b = x[4 + (first + slant) % 4], &c = x[8 + (first + 2 * slant) % 4];
         u32 &d = x[12 + (first + 3 * slant) % 4];
@@ -54,7 +54,7 @@ DEVICE void chacha8(const u32 (&key)[8], u32 stream, u32 block, u32 (&out)[16]) 
     for (int word = 0; word < 16; word++) out[word] = x[word] + start[word];
 }
 
-// A block of the first stream has the high bits of this many tokens.
+// One ChaCha block of the first stream holds the noise's high bits for this many tokens.
 constexpr u32 BLOCK_TOKENS = 64;
 
 DEVICE u32 high_bits(const u32 (&block)[16], u32 token) { return block[token % BLOCK_TOKENS / 4] >> (token % 4 * 8) & 255; }
@@ -71,7 +71,7 @@ struct Leader {
     u32 token;
 };
 
-// Every other token that reaches `floor` challenges `leader`.
+// Compares `leader` with every other token whose logit is at least `floor`, and returns the one that arrives first.
 DEVICE Leader race(const Row &row, const PickJob &job, float floor, Leader leader) {
     const u32 first = leader.token;
     FOR_EACH_IN_BLOCK(index, (row.count + BLOCK_TOKENS - 1) / BLOCK_TOKENS) {
@@ -82,7 +82,7 @@ DEVICE Leader race(const Row &row, const PickJob &job, float floor, Leader leade
             if (!has_noise) chacha8(job.key, 0, index, highs), has_noise = true;
             const u32 high = high_bits(highs, token);
             const float weight = row.weight(row.logits[token], job.temperature);
-            // The time is at least the uniform over the weight.
+            // An arrival time is at least the uniform divided by the weight, so the high bits rule out most tokens.
             if (!((double)high < 256.0 * leader.time * (double)weight)) continue;
             const double time = arrival(job.key, token, high, weight);
             if (time < leader.time || (time == leader.time && token < leader.token)) leader = Leader{time, token};
@@ -92,7 +92,7 @@ DEVICE Leader race(const Row &row, const PickJob &job, float floor, Leader leade
     return Leader{time, across_block(leader.time == time ? leader.token : NONE, Least())};
 }
 
-// The lowest logit that passes min_p, top_k and top_p. Each keeps all ties at its boundary.
+// Returns the lowest logit that passes min_p, top_k and top_p. Each keeps all ties at its boundary.
 DEVICE float cutoff(const Row &row, const PickJob &job) {
     float floor = LOWEST;
     if (job.top_k) {
@@ -149,7 +149,7 @@ DEVICE Picked pick_from(const Row &row, const PickJob &job) {
     }
     picked.floor = cutoff(row, job);
     picked.survivors = row.count_at_least(picked.floor);
-    // The favourite sets a time to beat, and doesn't change who wins.
+    // The best token is timed first to set a time to beat, which doesn't change who wins.
     u32 highs[16];
     chacha8(job.key, 0, picked.token / BLOCK_TOKENS, highs);
     const Leader favourite = {arrival(job.key, picked.token, high_bits(highs, picked.token), 1.0f), picked.token};

@@ -1,4 +1,4 @@
-// What the kernels need of the hardware. The tests' host shim has its own version of this file's instructions.
+// The hardware instructions that the kernels need. The tests' host shim has its own version of them.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -11,7 +11,7 @@ typedef unsigned long long u64;
 #define KERNEL(name, Arguments, most_threads) \
     extern "C" __global__ void __launch_bounds__(most_threads) name(const Arguments a)
 
-// Two floats rounded to 16 bits each, the first in the low half.
+// Rounds two floats to 16 bits each, and packs the first into the low half.
 template <bool BF16> DEVICE u32 narrow_pair(float first, float second) {
     u32 pair;
     if (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));

@@ -1,4 +1,5 @@
-// What a row's logprobs are made from: its peak and total, and the logits of the chosen, the named and the best tokens.
+// Finds what a row's logprobs are made from: its maximum, its softmax total, and the logits of the chosen, the named
+// and the best tokens.
 
 // Offsets are in words, from the start of the jobs and of the reports.
 struct ReportJob {
@@ -16,7 +17,7 @@ struct Ranked {
     u32 rank;
 };
 
-// The named tokens follow it, and then the best ones in no order.
+// The header of a report. The named tokens follow it, and then the best tokens in no particular order.
 struct Report {
     double total;
     float peak;
@@ -31,7 +32,7 @@ struct ReportArguments {
     u32 vocabulary, stride;
 };
 
-// Returns how many it listed. Among ties at the boundary, the lower ids are the better.
+// Lists the `top` best tokens, and returns how many it listed. Among ties at the boundary, the lower ids win.
 DEVICE u32 list_best(const Row &row, u32 top, float floor, Listed *list) {
     __shared__ u32 listed;
     u64 ties = top;

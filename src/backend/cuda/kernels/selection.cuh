@@ -1,6 +1,7 @@
-// Passes of a block over one row of logits, cut to the vocabulary: its peak, its weights, and thresholds without a sort.
+// A block of threads scans one row of logits, cut to the vocabulary, for its maximum, its weights, and thresholds that
+// need no sort.
 
-// Rises with the value. The two zeros are equal.
+// Maps a float to an integer key that sorts in the same order. -0 and 0 get the same key.
 DEVICE u32 key_of(float value) {
     const u32 bits = __float_as_uint(value + 0.0f);
     return bits ^ (bits >> 31 ? 0xffffffffu : 0x80000000u);
@@ -12,12 +13,13 @@ DEVICE float value_of(u32 key) { return __uint_as_float(key ^ (key >> 31 ? 0x800
 
 struct Item {
     u32 key;
-    // Zero leaves it out.
+    // An item whose amount is zero is left out.
     u64 amount;
 };
 
-// The key at which the amounts, from the highest key down, reach `wanted` or run out. Amounts are integers, so the order in
-// which threads add them can't matter. `wanted` is left with what the items of that key must still supply.
+// Returns the key at which the amounts, summed from the highest key down, reach `wanted` or run out. Amounts are
+// integers, so the order in which threads add them can't matter. `wanted` is left with what the items of that key must
+// still supply.
 template <typename Read> DEVICE u32 crossing_key(u32 count, u64 &wanted, Read read) {
     __shared__ u64 amounts[256], still_wanted;
     __shared__ u32 found;
@@ -50,9 +52,9 @@ template <typename Read> DEVICE u32 crossing_key(u32 count, u64 &wanted, Read re
 struct Row {
     const float *logits;
     u32 count;
-    // Not finite if the row holds NaN or infinity, or allows nothing.
+    // The largest logit. It is not finite if the row holds NaN or infinity, or allows no token.
     float peak;
-    // Of the logits that this thread reads.
+    // The largest of the logits that this thread reads.
     float own_peak;
 
     __device__ Row(const float *logits, u32 count) : logits(logits), count(count), own_peak(-INFINITE) {
@@ -65,7 +67,7 @@ struct Row {
 
     __device__ float weight(float logit, float temperature) const { return exponential((logit - peak) / temperature); }
 
-    // Of the weights of the logits that reach `floor`.
+    // Returns the sum of the weights of the logits that are at least `floor`.
     __device__ double total(float temperature, float floor) const {
         double sum = 0;
 #pragma unroll 8
@@ -80,9 +82,10 @@ struct Row {
         return across_block(found, Sum());
     }
 
-    // The k-th largest logit that reaches `floor`, or else the smallest. `k` is left with how many of its ties are wanted.
+    // Returns the k-th largest logit that is at least `floor`, or the smallest such logit if there are fewer. `k` is
+    // left with how many of its ties are wanted.
     __device__ float kth_largest(u64 &k, float floor) const {
-        // Each of k groups of threads has a logit as high as the lowest of their peaks, which rules out nearly all.
+        // Each of k groups of threads has a logit as high as the lowest group maximum, which rules out most logits.
         if (k <= blockDim.x) {
             int lanes = WARP;
             while (blockDim.x / lanes < k) lanes /= 2;

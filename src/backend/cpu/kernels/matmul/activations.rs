@@ -3,28 +3,28 @@
 use super::super::simd::{Kernel, Simd};
 use crate::tensor::QuantShape;
 
-/// 8-bit weights meet 12-bit activations, which cost AVX2 nothing more. [`Simd::load_pairs`] scales the weights by 256,
-/// and a group's sum then just fits 32 bits.
+/// 8-bit weights are multiplied by 12-bit activations, which cost no more on AVX2. [`Simd::load_pairs`] scales the
+/// weights by 256, and a group's sum then just fits 32 bits.
 const WIDE_LIMIT: f32 = 2047.0;
 const NARROW_LIMIT: f32 = 127.0;
-/// Below this, a group counts as zero: its inverse scale would overflow.
+/// A group whose largest magnitude is below this counts as zero, because its inverse scale would overflow.
 const SMALLEST_PEAK: f32 = 1e-30;
 
 pub const fn group_of(bits: usize) -> usize {
     if bits == 6 { 16 } else { 32 }
 }
 
-/// A row's group is its integers, and then these words.
+/// Indices of the words that follow the integers in each group of a row.
 pub mod word {
-    /// What makes the sum with unsigned codes that with centred ones.
+    /// The initial value of the dot product. It corrects a sum over unsigned codes to the sum over centred codes.
     pub const START: usize = 0;
     pub const SCALE: usize = 1;
-    /// The scale times the sum of the integers, for a minimum to multiply.
+    /// The scale times the sum of the group's integers. Weight types that have a minimum multiply it by this word.
     pub const TOTAL: usize = 2;
     pub const COUNT: usize = 3;
 }
 
-/// Words of a group's integers, which is also the number of its lines of weights.
+/// Returns the number of words that a group's integers take, which is also the number of its lines of weights.
 pub const fn steps(bits: usize) -> usize {
     group_of(bits) / if bits == 8 { 2 } else { 4 }
 }
@@ -73,7 +73,7 @@ impl QuantizeRows<'_> {
 fn quantize<S: Simd, const GROUP: usize, const WIDE: bool>(values: &[f32; GROUP], centre: i32, words: &mut [u32]) {
     // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
-    // Compared as integers, a NaN is the peak, and so reaches every output through the scale.
+    // Magnitudes are compared as integers, so a NaN becomes the peak and reaches every output through the scale.
     let mut peak = 0;
     for value in values {
         peak = u32::max(peak, value.to_bits() & !(1 << 31));

@@ -4,15 +4,16 @@ use crate::tensor::{Dtype, StoredTensor};
 
 /// Inputs are padded with zeros to a multiple of this.
 pub const DEPTH_STEP: usize = 16;
-/// Lines that are filled together, few enough to stay in the nearest cache.
+/// This many lines are filled together, which is few enough to stay in the L1 cache.
 const FILL_LINES: usize = 128;
 
-/// bf16 sides are interleaved, because a shift and a mask then widen both from one load.
+/// Returns a column's index in a line. The two sides of a bf16 panel are interleaved, because a shift and a mask then
+/// widen both from one load.
 fn place_in_line(dtype: Dtype, lanes: usize, column: usize) -> usize {
     if dtype == Dtype::Bf16 { 2 * (column % lanes) + column / lanes } else { column }
 }
 
-/// `rows` has the stored row of each column. Unless `dtype` is f32, they are of that type.
+/// Fills a panel. `rows` gives the stored row of each column, which must have the type `dtype` unless that is f32.
 pub fn fill(dtype: Dtype, rows: &[Option<(StoredTensor, usize)>], panel: &mut [u8]) {
     let (width, lanes) = (rows.len(), rows.len() / 2);
     let columns =

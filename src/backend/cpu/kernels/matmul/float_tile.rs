@@ -1,11 +1,12 @@
-//! Rows times float weights: each output is one chain of fused multiply-adds over the inputs, in order.
+//! Multiplies rows by float weights. Each output is one chain of fused multiply-adds over the inputs, in order.
 
 use super::super::simd::{Kernel, Simd, padded_block};
 use super::float_panel::DEPTH_STEP;
 use super::tile::Tile;
 use crate::tensor::Dtype;
 
-/// Two accumulators for each row leave a quarter of the registers for weights and inputs.
+/// Returns the most rows in a tile. Each row takes two accumulators, and a quarter of the registers is left for weights
+/// and inputs.
 pub const fn tile_rows(registers: usize) -> usize {
     registers * 3 / 8
 }

@@ -1,5 +1,5 @@
-//! Rows times quantized weights: an exact integer sum for each group, and one chain of fused multiply-adds over the
-//! groups, in order.
+//! Multiplies rows by quantized weights. Each group gives an exact integer sum, and one chain of fused multiply-adds
+//! combines the groups, in order.
 
 use super::super::memory::CACHE_LINE;
 use super::super::simd::{Kernel, Simd};
@@ -8,7 +8,8 @@ use super::quant_panel::QuantPanel;
 use super::tile::Tile;
 use crate::tensor::Quant;
 
-/// Unpacking narrow codes takes more registers. The float chains of a full tile live in memory.
+/// Returns the most rows in a tile, which is lower for narrow codes because unpacking them takes more registers. The
+/// float accumulators of a full tile live in memory.
 pub const fn tile_rows(registers: usize, bits: usize) -> usize {
     if bits == 8 { registers * 5 / 16 } else { registers / 4 }
 }
@@ -43,7 +44,7 @@ impl Tile<'_, u32> {
     }
 }
 
-/// `QUANT` is an index into [`Quant::ALL`].
+/// A tile whose row count and weight type are known at compile time. `QUANT` is an index into [`Quant::ALL`].
 struct Shaped<'a, const ROWS: usize, const QUANT: usize>(Tile<'a, u32>);
 
 type Factors<S> = [[<S as Simd>::Vector; 2]; 2];
@@ -63,16 +64,17 @@ impl Cursor {
         taken
     }
 
-    /// Each side's scale, and each side's minimum: of a block, or given those, of one of its groups.
+    /// Reads the scale of each side and then the minimum of each side. These are a block's factors or, if `of_block`
+    /// holds those, the factors of one of its groups.
     ///
     /// # Safety
-    /// The header of such a block or group must come next.
+    /// The cursor must be at the header of such a block or group.
     #[inline(always)]
     unsafe fn factors<S: Simd>(&mut self, simd: S, has_min: bool, of_block: Option<Factors<S>>) -> Factors<S> {
         let mut factors = [[simd.splat(0.0); 2]; 2];
         for kind in 0..1 + usize::from(has_min) {
             for side in 0..2 {
-                // SAFETY: the caller vouches for the header, which has a vector of each.
+                // SAFETY: the caller vouches for the header, which has a vector for each factor and side.
                 factors[kind][side] = unsafe {
                     match of_block {
                         None => simd.load_f16(self.take(2 * S::LANES).cast()),
@@ -84,10 +86,10 @@ impl Cursor {
         factors
     }
 
-    /// Each row's dot product with one group of codes, less their centre.
+    /// Returns each row's dot product with one group of codes, after their centre is subtracted.
     ///
     /// # Safety
-    /// The lines of a group must come next.
+    /// The cursor must be at the lines of a group.
     #[inline(always)]
     unsafe fn dots<S: Simd, const ROWS: usize, const QUANT: usize>(
         &mut self,
@@ -106,7 +108,7 @@ impl Cursor {
             // SAFETY: these two lines begin the group.
             low_bits[side] = unsafe { simd.load_words(self.take(line_bytes)) };
         }
-        // Unrolled by hand: the optimizer finds the body too large.
+        // The loop is unrolled by hand, because the optimizer finds its body too large.
         for first in (0..steps).step_by(4) {
             for line in (0..4 * line_bytes).step_by(CACHE_LINE) {
                 simd.prefetch(self.ahead.wrapping_add(line));
@@ -124,7 +126,7 @@ impl Cursor {
     }
 
     /// # Safety
-    /// A line of codes must come next.
+    /// The cursor must be at a line of codes.
     #[inline(always)]
     unsafe fn step<S: Simd, const ROWS: usize, const QUANT: usize>(
         &mut self,
@@ -140,7 +142,7 @@ impl Cursor {
             // SAFETY: the caller vouches for the line.
             unsafe { simd.load_pairs(line) }
         } else {
-            // SAFETY: as above.
+            // SAFETY: the caller vouches for the line.
             let nibbles = unsafe { simd.load_words(line) };
             let mut codes = [simd.shift_left(nibbles, extra), simd.shift_right(nibbles, 4 - extra)];
             for side in 0..2 {
@@ -186,7 +188,7 @@ impl<const ROWS: usize, const QUANT: usize> Kernel for Shaped<'_, ROWS, QUANT> {
             for rows in block.chunks_exact(ROWS * size) {
                 // Factors are read after the dot products, which need all the registers.
                 let mut header = Cursor { weights: cursor.take(layout.group_header_bytes()), ..cursor };
-                // SAFETY: as above.
+                // SAFETY: by the assertion, the panel has this group; the cursors are at its lines and its header.
                 let (dots, [scales, mins]) = unsafe {
                     let dots = cursor.dots::<S, ROWS, QUANT>(simd, rows);
                     (
@@ -194,7 +196,7 @@ impl<const ROWS: usize, const QUANT: usize> Kernel for Shaped<'_, ROWS, QUANT> {
                         if shape.groups() > 1 { header.factors(simd, shape.has_min, Some(of_block)) } else { of_block },
                     )
                 };
-                // Otherwise the optimizer keeps a second copy of the chains, and spills it.
+                // Without `black_box`, the optimizer keeps a second copy of the accumulators and spills it.
                 let chains = &mut std::hint::black_box(&mut *sums)[..];
                 for side in 0..2 {
                     let at_centre = simd.sub(simd.mul(scales[side], simd.splat(shape.centre() as f32)), mins[side]);

@@ -1,4 +1,4 @@
-//! Rows times packed weights. Lanes, tiles and threads split the outputs, never a sum.
+//! Multiplies rows by packed weights. Lanes, tiles and threads split the outputs, never a sum.
 
 mod activations;
 mod float_panel;
@@ -18,20 +18,21 @@ use super::pool::{Disjoint, Pool};
 use super::simd::{Kernel, Simd, VIRTUAL_LANES};
 use crate::tensor::Encoding;
 
-/// With so few rows, one panel of narrow vectors has too few independent chains to keep up with memory.
+/// Panels are read in pairs for up to this many rows, because one panel of narrow vectors then has too few independent
+/// accumulators to keep up with memory.
 const PAIRED_PANEL_ROWS: usize = 2;
-/// How far ahead of a single pass over a panel its weights are requested.
+/// The prefetch distance when a panel is read only once.
 const STREAM_AHEAD_BYTES: usize = 2048;
 
-/// What becomes of each sum.
+/// Says how each sum is written to the output.
 #[derive(Clone, Copy)]
 pub enum Epilogue {
     Store,
-    /// Added to what the output holds: a residual connection.
+    /// The sum is added to what the output holds, as a residual connection needs.
     Accumulate,
 }
 
-/// The input, as tiles of rows.
+/// Holds the input after it is packed into tiles of rows.
 #[derive(Default)]
 pub struct MatmulScratch {
     floats: Vec<f32>,
@@ -103,10 +104,10 @@ fn pack_tiles<T: Copy + Default + Send>(
     });
 }
 
-/// Every row times one panel or two.
+/// A task that multiplies every row by one or two panels.
 struct PanelPass<'a> {
     scratch: &'a MatmulScratch,
-    /// Elements of the scratch for each row.
+    /// The number of scratch elements that each row takes.
     row_size: usize,
     tiling: Tiling,
     weights: &'a PackedMatrix,
@@ -125,7 +126,7 @@ impl Kernel for PanelPass<'_> {
         let (first, last) = (self.panels[0], self.panels[self.panels.len() - 1]);
         let panels = &self.section.data[first * panel_bytes..(last + 1) * panel_bytes];
         let sums: &mut TileSums = &mut [0.0; _];
-        // Several passes over a panel each request their share of the next one, so that memory is busy throughout.
+        // When a panel is read several times, each pass prefetches its share of the next one, so memory stays busy.
         let ahead_bytes = panel_bytes.div_ceil(self.tiling.count);
         let lead = if self.tiling.count == 1 { STREAM_AHEAD_BYTES } else { panel_bytes };
         for index in 0..self.tiling.count {

@@ -12,7 +12,7 @@ use super::float_panel::{self, DEPTH_STEP};
 use super::quant_panel::QuantPanel;
 use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 
-/// Neighbouring outputs that have one encoding.
+/// A run of neighbouring outputs whose weights have the same encoding.
 pub(super) struct Section {
     pub data: Block,
     pub encoding: Encoding,
@@ -29,7 +29,8 @@ impl Section {
 pub struct PackedMatrix {
     pub(super) sections: Vec<Section>,
     pub(super) isa: Isa,
-    /// Each panel's first side is of the gate, and its second of the same outputs' up projection.
+    /// In a gated matrix, each panel's first side holds the gate and its second side the up projection of the same
+    /// outputs.
     pub(super) gated: bool,
     inputs: usize,
 }
@@ -43,7 +44,7 @@ pub struct Packer<'a> {
 }
 
 impl Packer<'_> {
-    /// The rows of `parts`, one after another, as outputs.
+    /// Packs a matrix whose outputs are the rows of `parts`, one after another.
     pub fn stacked(mut self, parts: &[StoredTensor]) -> io::Result<PackedMatrix> {
         let (lanes, mut sections, mut first) = (self.isa.lanes(), Vec::new(), 0);
         for parts in parts.chunk_by(|a, b| a.encoding == b.encoding) {
@@ -63,7 +64,7 @@ impl Packer<'_> {
         Ok(PackedMatrix { sections, isa: self.isa, gated: false, inputs: parts[0].columns })
     }
 
-    /// The two input projections of a gated MLP, so that one pass yields `silu(gate) * up`.
+    /// Packs the two input projections of a gated MLP together, so that one pass yields `silu(gate) * up`.
     pub fn gated(mut self, gate_and_up: [StoredTensor; 2]) -> io::Result<PackedMatrix> {
         let (lanes, outputs) = (self.isa.lanes(), gate_and_up[0].rows);
         let section = self.section(&gate_and_up, outputs.div_ceil(lanes), 0..outputs, |panel, column| {
@@ -73,7 +74,7 @@ impl Packer<'_> {
         Ok(PackedMatrix { sections: vec![section], isa: self.isa, gated: true, inputs: gate_and_up[0].columns })
     }
 
-    /// `source` gives the stored row of a panel's column; none leaves zeros.
+    /// Packs one section. `source` gives the stored row for a panel and a column, or `None` to leave that column zero.
     fn section<'t>(
         &mut self,
         parts: &[StoredTensor],
@@ -115,7 +116,7 @@ impl PackedMatrix {
         self.sections.last().map_or(0, |section| section.outputs.end)
     }
 
-    /// One output's weights: an embedding lookup, which lets a tied head and embedding share their memory.
+    /// Reads one output's weights. This is the embedding lookup, so a tied head and embedding can share their memory.
     pub fn read_row(&self, output: usize, out: &mut [f32]) {
         assert!(!self.gated && out.len() == self.inputs);
         let section = self.sections.iter().find(|section| section.outputs.contains(&output)).expect("a known output");

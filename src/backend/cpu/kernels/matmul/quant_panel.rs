@@ -1,6 +1,6 @@
 //! A panel of quantized weights.
 //!
-//! Block after block: each column's 16-bit scale, and its minimum if the type has one, and then the groups. A group has
+//! Each block in turn has each column's 16-bit scale, its minimum if the type has one, and then the groups. A group has
 //! each column's factors, if the block has several groups, and then lines with four bytes for each lane:
 //!
 //! - With 8 bits, a line has two inputs: the first one's signed codes on either side, and then the second one's.
@@ -23,7 +23,7 @@ impl QuantPanel {
         Self { quant, shape: quant.shape(), lanes }
     }
 
-    /// Of one byte for each column and each of scale and minimum.
+    /// Returns the size of a set of 8-bit factors: a scale for each column, and a minimum if the type has one.
     fn factors_bytes(self) -> usize {
         2 * self.lanes * (1 + usize::from(self.shape.has_min))
     }
@@ -43,7 +43,8 @@ impl QuantPanel {
         self.group_at(self.shape.groups())
     }
 
-    /// `rows` has the stored row of each column. Without `quantization`, they are of this type.
+    /// Fills a panel. `rows` gives the stored row of each column, which must already have the panel's type unless
+    /// `quantization` is given.
     pub fn fill(self, rows: &[Option<(StoredTensor, usize)>], quantization: Option<Quantization>, panel: &mut [u8]) {
         let (mut block, mut values) = (QuantBlock::default(), Vec::new());
         for (column, row) in rows.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! What the float and the integer tiles share.
+//! The types that the float and the integer tiles share.
 
 use std::ops::Range;
 
@@ -22,10 +22,10 @@ impl Tiling {
 /// A tile's sums, as `[row][panel][side][lane]` with no gaps.
 pub type TileSums = [f32; MAX_TILE_ROWS * 2 * VIRTUAL_LANES];
 
-/// As many rows as fit the registers, times one panel or two.
+/// The operands of one tile, which multiplies as many rows as fit the registers by one or two panels.
 pub struct Tile<'a, Input> {
     pub input: &'a [Input],
-    /// From the start of the first panel to the end of the last.
+    /// The weights, from the start of the first panel to the end of the last.
     pub panels: &'a [u8],
     pub panel_bytes: usize,
     /// The bytes to prefetch while the first panel is read.

@@ -1,6 +1,6 @@
 //! The vector abstraction under every kernel, and the choice of its implementation at run time.
 
-/// Methods whose whole body is intrinsics of the implementing instruction set.
+/// Defines methods whose whole body is intrinsics of the implementing instruction set.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($($word:ident)+ ($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
@@ -31,14 +31,15 @@ pub const MAX_PARTS: usize = 2;
 pub trait Simd: Copy + Send + Sync {
     const LANES: usize;
     const REGISTERS: usize;
-    /// Vectors in [`VIRTUAL_LANES`].
+    /// The number of vectors that make up [`VIRTUAL_LANES`].
     const PARTS: usize = VIRTUAL_LANES / Self::LANES;
     type Vector: Copy;
-    /// One f64 for each lane.
+    /// A vector with one f64 for each lane.
     type Sums: Copy;
-    /// 32 bits for each lane.
+    /// A vector with a 32-bit integer for each lane.
     type Ints: Copy;
-    /// [`Self::dot_quads`] keeps two wrapping 16-bit sums in a lane: of its first two products, and of its last two.
+    /// If this is true, [`Self::dot_quads`] keeps two wrapping 16-bit sums in each lane: one of its first two products,
+    /// and one of its last two.
     const HALVED_DOTS: bool = false;
 
     /// Runs `kernel` as a function of its own, with this instruction set enabled.
@@ -49,17 +50,17 @@ pub trait Simd: Copy + Send + Sync {
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `a * b + c`, rounded once.
+    /// Returns `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// `a` where `a > b`, else `b`.
+    /// Returns `a` in the lanes where `a > b`, and `b` in the others.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `a` where `a < b`, else `b`.
+    /// Returns `a` in the lanes where `a < b`, and `b` in the others.
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Shifts each lane's low bits into its exponent field.
     fn low_bits_as_exponent(self, a: Self::Vector) -> Self::Vector;
-    /// `value`, but zero where `a < b`.
+    /// Returns `value`, with zero in the lanes where `a < b`.
     fn zero_where_less(self, value: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// A bit for each lane where `a < b`.
+    /// Returns a mask with a bit set for each lane where `a < b`.
     fn less_mask(self, a: Self::Vector, b: Self::Vector) -> u32;
     fn nan_mask(self, a: Self::Vector) -> u32;
 
@@ -74,7 +75,8 @@ pub trait Simd: Copy + Send + Sync {
     fn shift_right(self, a: Self::Ints, bits: u32) -> Self::Ints;
     /// Adds to each lane the products of its four `codes`, which are below 64, and its four signed `values`.
     fn dot_quads(self, sums: Self::Ints, codes: Self::Ints, values: Self::Ints) -> Self::Ints;
-    /// Each lane's sum from [`Self::dot_quads`]. If it is halved, each half must have come back into range.
+    /// Returns each lane's total from [`Self::dot_quads`]. With [`Self::HALVED_DOTS`], the true value of each half must
+    /// fit 16 bits by now.
     #[inline(always)]
     fn quad_totals(self, sums: Self::Ints) -> Self::Ints {
         sums
@@ -84,7 +86,7 @@ pub trait Simd: Copy + Send + Sync {
     fn dot_pairs(self, sums: Self::Ints, weights: Self::Ints, values: Self::Ints) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Vector;
 
-    /// Hints that the line at `address`, which need not be valid, will be read soon.
+    /// Hints that the cache line at `address` will be read soon. The address need not be valid.
     fn prefetch(self, address: *const u8);
 
     /// # Safety
@@ -107,7 +109,7 @@ pub trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `4 * LANES` bytes must be readable at `from`.
     unsafe fn load_words(self, from: *const u8) -> Self::Ints;
-    /// The even and the odd bytes of each lane, as signed weights times 256.
+    /// Loads the even and the odd bytes of each lane, as signed weights times 256.
     ///
     /// # Safety
     /// `4 * LANES` bytes must be readable at `from`.
@@ -125,7 +127,7 @@ pub trait Simd: Copy + Send + Sync {
         unsafe { self.store(value, to[..Self::LANES].as_mut_ptr()) }
     }
 
-    /// e^x within 2 units in the last place; 0 below -87, and capped at e^88. NaN stays NaN.
+    /// Returns e^x to within 2 units in the last place. It gives 0 for x below -87, and at most e^88. NaN stays NaN.
     #[inline(always)]
     fn exp(self, x: Self::Vector) -> Self::Vector {
         // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
@@ -198,7 +200,7 @@ impl Isa {
         }
     }
 
-    /// Every set that this CPU can run, fastest first.
+    /// Yields every instruction set that this CPU can run, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
         [InstructionSet::Avx512, InstructionSet::Avx2, InstructionSet::Neon, InstructionSet::Portable]
             .into_iter()
@@ -238,7 +240,7 @@ impl Isa {
         self.lanes_and_registers().0
     }
 
-    /// The lanes of a vector, and the number of vector registers.
+    /// Returns the number of lanes in a vector, and the number of vector registers.
     pub(super) fn lanes_and_registers(self) -> (usize, usize) {
         struct Shape;
         impl Kernel for Shape {
@@ -251,7 +253,7 @@ impl Isa {
     }
 }
 
-/// The last few values of a row as a whole block.
+/// Pads the last few values of a row with `fill` to make a whole block.
 #[inline(always)]
 pub fn padded_block(tail: &[f32], fill: f32) -> [f32; VIRTUAL_LANES] {
     let mut block = [fill; VIRTUAL_LANES];

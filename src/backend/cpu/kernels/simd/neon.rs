@@ -8,7 +8,7 @@ use super::{Kernel, Simd};
 type Floats = [float32x4_t; 2];
 type Ints = [int32x4_t; 2];
 
-/// The expression for each register of the named pairs.
+/// Evaluates the expression once for each of the two registers in the named pairs.
 macro_rules! both {
     ($($name:ident),* => $value:expr) => {
         [{ $(let $name = $name[0];)* $value }, { $(let $name = $name[1];)* $value }]
@@ -24,7 +24,7 @@ impl Neon {
     }
 }
 
-/// Its intrinsic isn't in stable Rust.
+/// Runs `sdot` through inline assembly, because its intrinsic isn't in stable Rust.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn dot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
@@ -39,7 +39,7 @@ fn dot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
 #[target_feature(enable = "neon")]
 fn widen_halves(bits: uint16x8_t) -> Floats {
     let (low, high);
-    // SAFETY: every AArch64 CPU has these, and they touch only these registers.
+    // SAFETY: every AArch64 CPU has these instructions, and they touch only these registers.
     unsafe {
         asm!("fcvtl {0:v}.4s, {1:v}.4h", lateout(vreg) low, in(vreg) bits, options(pure, nomem, nostack));
         asm!("fcvtl2 {0:v}.4s, {1:v}.8h", lateout(vreg) high, in(vreg) bits, options(pure, nomem, nostack));
@@ -79,7 +79,7 @@ impl Simd for Neon {
         fn mul(a: Floats, b: Floats) -> Floats { both!(a, b => vmulq_f32(a, b)) }
         fn div(a: Floats, b: Floats) -> Floats { both!(a, b => vdivq_f32(a, b)) }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(a, b, c => vfmaq_f32(c, a, b)) }
-        // NEON's own maximum and minimum treat NaN and signed zeros differently.
+        // NEON's own maximum and minimum treat NaN and signed zeros differently from the other instruction sets.
         fn max(a: Floats, b: Floats) -> Floats { both!(a, b => vbslq_f32(vcgtq_f32(a, b), a, b)) }
         fn min(a: Floats, b: Floats) -> Floats { both!(a, b => vbslq_f32(vcltq_f32(a, b), a, b)) }
         fn low_bits_as_exponent(a: Floats) -> Floats {

@@ -1,10 +1,10 @@
-//! Vectors as plain arrays: the path for any CPU, and the definition that the others must equal.
+//! Vectors as plain arrays. This implementation runs on any CPU, and defines the results that the others must equal.
 
 use std::array::from_fn;
 
 use super::{Kernel, Simd};
 
-/// As many as AVX-512 has, so that a machine without it tests that layout too.
+/// The lane count matches AVX-512, so that a machine without AVX-512 tests that layout too.
 const LANES: usize = 16;
 type Lanes = [f32; LANES];
 type Words = [u32; LANES];

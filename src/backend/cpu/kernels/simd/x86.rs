@@ -22,7 +22,7 @@ impl Avx2 {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn in_order(mut sum: __m256i) -> __m256i {
-    // SAFETY: it has no instruction.
+    // SAFETY: the assembly is only a comment, so it runs no instruction.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
 }
