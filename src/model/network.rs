@@ -49,7 +49,7 @@ impl<B: Backend> Network<B> {
             loader.digest.end_section();
         }
         let final_norm = spec.final_norm.load(&mut loader)?;
-        let rope_frequencies = loader.backend.load_vector(spec.rope_frequencies.clone())?;
+        let rope_frequencies = loader.backend.load_vector(spec.rope_frequencies())?;
         weights.check_all_read()?;
         Ok(Self { layout, digest: loader.digest.finish(), embedding, layers, final_norm, head, rope_frequencies })
     }

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{KvGroups, LayerSpec, NormSpec};
+use super::rope::Rope;
 use crate::tensor::HeadShape;
 
 pub struct ModelSpec {
@@ -11,7 +12,7 @@ pub struct ModelSpec {
     pub stride: usize,
     pub max_positions: usize,
     pub(super) heads: HeadShape,
-    pub(super) rope_frequencies: Vec<f32>,
+    pub(super) rope: Rope,
     /// The names of the embedding's and the head's tensors.
     pub(super) embedding: String,
     pub(super) head: String,
@@ -28,7 +29,7 @@ impl ModelSpec {
     pub fn identity(&self) -> String {
         let (HeadShape { query_heads, kv_heads, .. }, epsilon) = (self.heads, self.final_norm.epsilon);
         let layers: Vec<_> = self.layers.iter().map(LayerSpec::identity).collect();
-        json!([query_heads, kv_heads, epsilon, self.rope_frequencies, layers]).to_string()
+        json!([query_heads, kv_heads, epsilon, self.rope_frequencies(), layers]).to_string()
     }
 
     /// Returns the position at which a row's attention costs as much as its weights.
@@ -37,6 +38,10 @@ impl ModelSpec {
         let weights = costs().map(|cost| cost.weights).fold(0, usize::saturating_add);
         // Attention's products run at about half the speed of the weights'.
         weights.div_ceil(2 * costs().map(|cost| cost.per_position).sum::<usize>())
+    }
+
+    pub(super) fn rope_frequencies(&self) -> Vec<f32> {
+        self.rope.frequencies(self.heads.head_dim)
     }
 
     pub(super) fn kv_groups(&self) -> KvGroups {

@@ -63,7 +63,7 @@ impl RowSampler {
     }
 
     /// Returns whether a reply usually ends at `token`.
-    pub fn ends_with(&self, token: u32) -> bool {
+    pub fn is_end_token(&self, token: u32) -> bool {
         self.params.ending_ids.contains(&token)
     }
 

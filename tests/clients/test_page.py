@@ -109,8 +109,8 @@ def post(url: str, path: str, **body: object) -> Any:
 
 
 def entries_of(chunks: list[Any]) -> list[Any]:
-    lanes = [lane for chunk in chunks for choice in chunk["choices"] for lane in (choice["logprobs"] or {}).values()]
-    return sorted((entry for lane in lanes for entry in lane), key=lambda entry: entry["position"])
+    channels = [channel for chunk in chunks for choice in chunk["choices"] for channel in (choice["logprobs"] or {}).values()]
+    return sorted((entry for channel in channels for entry in channel), key=lambda entry: entry["position"])
 
 
 def ask(url: str) -> tuple[list[int], list[Any]]:
@@ -138,9 +138,9 @@ def answer_with(page: Page, path: str, *events: object) -> None:
 
 def chat_chunk(*tokens: tuple[str, str]) -> dict[str, Any]:
     lists: dict[str, list[Any]] = {"content": [], "reasoning_content": [], "other": []}
-    for position, (lane, text) in enumerate(tokens):
+    for position, (channel, text) in enumerate(tokens):
         own = {"token": text, "token_id": 100 + position, "logprob": -1.0, "bytes": list(text.encode())}
-        lists[lane].append(own | {"position": position, "top_logprobs": [own]})
+        lists[channel].append(own | {"position": position, "top_logprobs": [own]})
     return {"choices": [{"logprobs": lists}]}
 
 

@@ -22,6 +22,10 @@ fn only_a_named_origin_is_allowed_and_it_still_needs_a_key() {
     {
         assert!(granted.contains(wanted), "{granted}");
     }
+    for asks in ["", "Access-Control-Request-Method: HEAD\r\n"] {
+        let request = format!("{preflight} HTTP/1.1\r\nConnection: close\r\nOrigin: {app}\r\n{asks}\r\n");
+        assert!(read_to_end(server.send_raw(&request)).starts_with("HTTP/1.1 204"), "{asks}");
+    }
     let keyless = head(&server, "GET /v1/models", app);
     assert!(keyless.starts_with("http/1.1 401") && keyless.contains("allow-origin: https://app.example"));
     assert!(!head(&server, preflight, "https://app.example.org").contains("access-control"));

@@ -69,7 +69,7 @@ fn the_endpoint_the_token_the_cache_and_offline_mode_work() {
     let (sender, stalled) = mpsc::channel();
     *hub.stalls.lock().unwrap() = Some(sender);
     let mut interrupted = start("secret", "0").spawn().unwrap();
-    let _download = finish("the download to begin", move || stalled.recv().unwrap());
+    let _download = with_timeout("the download to begin", move || stalled.recv().unwrap());
     signal(&interrupted, "TERM");
     assert_eq!(exit_status("the interrupted download", &mut interrupted).code(), Some(0));
     assert!(refusal(start("secret", "1")).contains("not in the Hugging Face cache"));

@@ -112,11 +112,11 @@ impl CudaKvPages {
             &[spec.layer, layers, heads.query_heads, heads.kv_heads, heads.head_dim, spec.window],
         )
         .float(spec.epsilon);
-        let [file, attend] = match dtype {
-            KvDtype::F16 => ["file_heads_f16", "attend_split_f16"],
-            KvDtype::F32 => ["file_heads_f32", "attend_split_f32"],
+        let [store, attend] = match dtype {
+            KvDtype::F16 => ["store_heads_f16", "attend_split_f16"],
+            KvDtype::F32 => ["store_heads_f32", "attend_split_f32"],
         };
-        stream.launch(file, [rows, (heads.query_heads + 2 * heads.kv_heads).div_ceil(WARPS), 1], THREADS, &arguments);
+        stream.launch(store, [rows, (heads.query_heads + 2 * heads.kv_heads).div_ceil(WARPS), 1], THREADS, &arguments);
         stream.launch(attend, [rows, heads.query_heads.div_ceil(WARPS), SPLITS], THREADS, &arguments);
         stream.launch("join_splits", [rows, heads.query_width().div_ceil(THREADS), 1], THREADS, &arguments);
         Ok(())

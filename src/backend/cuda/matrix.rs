@@ -21,9 +21,9 @@ const VARIANTS: [(usize, usize, usize, [&str; 2]); 4] = [
     (usize::MAX, 4, 8, ["matmul_bf16_4x8", "matmul_f16_4x8"]),
 ];
 
-/// Says how each sum is written to the output. The order must match `Ending` in `matmul.cu`.
+/// Says how each sum is written to the output. The order must match `Epilogue` in `matmul.cu`.
 #[derive(Clone, Copy)]
-enum Ending {
+enum Epilogue {
     Store,
     Accumulate,
     Gate,
@@ -98,11 +98,11 @@ impl CudaMatrix {
 
     pub fn multiply(&self, stream: &mut Stream, input: DeviceAddress, rows: usize, output: DeviceAddress, adds: bool) {
         let ending = if self.is_gated {
-            Ending::Gate
+            Epilogue::Gate
         } else if adds {
-            Ending::Accumulate
+            Epilogue::Accumulate
         } else {
-            Ending::Store
+            Epilogue::Store
         };
         let (_, tiles, groups, kernels) =
             VARIANTS.into_iter().find(|variant| rows <= variant.0).expect("the last takes any");

@@ -15,7 +15,7 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
 /// Requests that a shutdown fails get this long to send their errors to their clients.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const ERROR_DELIVERY_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Signal {
@@ -87,17 +87,17 @@ pub async fn supervise(
     let grace = if runtime.engine.is_alive() { arguments.shutdown_grace } else { Duration::ZERO };
     tracing::info!(in_flight = runtime.traffic.in_flight(), grace_seconds = grace.as_secs(), "draining");
     tokio::select! {
-        () = quiet(runtime, grace) => {}
+        () = wait_until_idle(runtime, grace) => {}
         () = async { while signals.next().await != Signal::Stop {} } => {}
     }
     runtime.engine.shut_down();
-    quiet(runtime, LAST_WORDS).await;
+    wait_until_idle(runtime, ERROR_DELIVERY_TIMEOUT).await;
     handle.stop(true).await;
     if runtime.engine.is_alive() { Ok(()) } else { Err("the engine has stopped".into()) }
 }
 
 /// Waits until no request is in flight, for `patience` at most.
-async fn quiet(runtime: &Runtime, patience: Duration) {
+async fn wait_until_idle(runtime: &Runtime, patience: Duration) {
     let start = Instant::now();
     while runtime.traffic.in_flight() > 0 && start.elapsed() < patience {
         sleep(DRAIN_INTERVAL).await;

@@ -3,9 +3,9 @@
 use crate::tensor::PAGE_TOKENS;
 
 /// By default the cache may take the memory that the weights leave, divided by this number.
-const DEFAULT_MEMORY_SHARE: usize = 4;
+const DEFAULT_MEMORY_DIVISOR: usize = 4;
 /// If one full context needs more than the default share of memory, the divisor may fall to this number.
-const LONG_CONTEXT_MEMORY_SHARE: usize = 2;
+const LONG_CONTEXT_MEMORY_DIVISOR: usize = 2;
 /// By default the cache never holds more than this many full contexts.
 const DEFAULT_CONTEXTS: usize = 64;
 
@@ -43,8 +43,8 @@ impl CapacityRequest {
             return Err(CapacityError::ContextTooLong { context, model_positions });
         }
         let default = || {
-            let share = (affordable_tokens / DEFAULT_MEMORY_SHARE).min(DEFAULT_CONTEXTS * context);
-            share.max(self.max_model_len.unwrap_or(context.min(affordable_tokens / LONG_CONTEXT_MEMORY_SHARE)))
+            let share = (affordable_tokens / DEFAULT_MEMORY_DIVISOR).min(DEFAULT_CONTEXTS * context);
+            share.max(self.max_model_len.unwrap_or(context.min(affordable_tokens / LONG_CONTEXT_MEMORY_DIVISOR)))
         };
         let tokens = self.kv_cache_tokens.unwrap_or_else(default).max(PAGE_TOKENS);
         if tokens > affordable_tokens {

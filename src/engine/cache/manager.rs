@@ -13,8 +13,6 @@ use crate::tensor::PAGE_TOKENS;
 #[derive(Debug, PartialEq)]
 pub struct Resumable {
     pub tokens: usize,
-    /// Resuming takes this many pages that nobody holds, with room for the rest of the tokens.
-    pub pages_needed: usize,
     /// True if the step being planned computes this prefix's next page for another sequence.
     pub grows_this_step: bool,
 }
@@ -62,16 +60,24 @@ impl Cache {
         let reusable = entry.digests.within(tokens.len() - 1);
         let mut prefix = reusable;
         // One group's answer may be a length that another can't resume from, so they are asked until all agree.
-        while let Some(pages) =
-            self.groups.iter().map(|group| group.resumable(&self.pool, prefix)).find(|&pages| pages < prefix.len())
-        {
-            prefix = &prefix[..pages];
+        let mut agreeing = 0;
+        for group in self.groups.iter().cycle() {
+            let pages = group.resumable(&self.pool, prefix);
+            (agreeing, prefix) = (if pages < prefix.len() { 1 } else { agreeing + 1 }, &prefix[..pages]);
+            if agreeing == self.groups.len() {
+                break;
+            }
         }
         Resumable {
             tokens: prefix.len() * PAGE_TOKENS,
-            pages_needed: self.groups.iter().map(|group| group.pages_to_resume(&self.pool, prefix, tokens.len())).sum(),
             grows_this_step: reusable.get(prefix.len()).is_some_and(|next| self.expected.contains(next)),
         }
+    }
+
+    /// Counts the unheld pages that it takes to resume a sequence, with room for all of its `known_tokens`.
+    pub fn pages_to_resume(&self, id: SequenceId, resumable: &Resumable, known_tokens: usize) -> usize {
+        let prefix = self.entries[&id].digests.within(resumable.tokens);
+        self.groups.iter().map(|group| group.pages_to_resume(&self.pool, prefix, known_tokens)).sum()
     }
 
     /// Starts a sequence that holds nothing, after as many tokens as [`Self::resumable`] gave.
@@ -178,25 +184,27 @@ mod tests {
         }
     }
 
-    /// Computes `tokens` as the sequence `id`, keeps the first `kept`, and ends it. Returns what it could resume.
-    fn run(cache: &mut Cache, id: u64, tokens: &[u32], kept: usize) -> Resumable {
+    /// Computes `tokens` as the sequence `id`, keeps the first `kept`, and ends it. Returns the tokens that it could
+    /// resume, and the pages that this took.
+    fn run(cache: &mut Cache, id: u64, tokens: &[u32], kept: usize) -> (usize, usize) {
         let id = SequenceId(id);
         cache.add(id, TenantId(0), CacheScope::new(""));
         let resumable = cache.resumable(id, tokens);
+        let pages = cache.pages_to_resume(id, &resumable, tokens.len());
         cache.resume(id, &resumable);
         assert_eq!(cache.reserve(id, tokens.len()), tokens.len());
         cache.keep(id, tokens, kept);
         cache.remove(id);
-        resumable
+        (resumable.tokens, pages)
     }
 
     #[test]
     fn only_pages_that_were_kept_whole_can_be_resumed() {
         let (cache, tokens) = (&mut Cache::new(20, true), Vec::from_iter(0..100));
-        assert_eq!(run(cache, 0, &tokens, 47).tokens, 0);
-        assert_eq!(run(cache, 1, &tokens, 99).tokens, 32);
-        assert_eq!(run(cache, 2, &tokens, 99).tokens, 96);
-        assert_eq!(run(cache, 3, &tokens[..96], 95).tokens, 80, "the last token's row is needed");
+        assert_eq!(run(cache, 0, &tokens, 47).0, 0);
+        assert_eq!(run(cache, 1, &tokens, 99).0, 32);
+        assert_eq!(run(cache, 2, &tokens, 99).0, 96);
+        assert_eq!(run(cache, 3, &tokens[..96], 95).0, 80, "the last token's row is needed");
     }
 
     #[test]
@@ -205,7 +213,7 @@ mod tests {
         run(cache, 0, &tokens, 6 * PAGE_TOKENS);
         // The pages allow 6. From there the second group falls back to 5, the third to 4, and the second to 2.
         cache.groups.extend([Snapshots(&[2, 5, 9]), Snapshots(&[2, 4, 6])].map(|group| Box::new(group) as _));
-        let wanted = Resumable { tokens: 2 * PAGE_TOKENS, pages_needed: 13 + 1 + 1, grows_this_step: false };
+        let wanted = (2 * PAGE_TOKENS, 13 + 1 + 1);
         assert_eq!(run(cache, 1, &tokens, 199), wanted);
     }
 }

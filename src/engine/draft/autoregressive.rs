@@ -78,7 +78,7 @@ impl<B: Backend> Drafter<ModelRunner<B>> for AutoregressiveDrafter<B> {
             // The sampler picks no token from a row of logits that isn't finite.
             if let Some(&token) = verdict.tokens.first() {
                 job.draft.push(token, confidence(verdict.lead));
-                job.draft.is_closed = sampler.ends_with(token);
+                job.draft.is_closed = sampler.is_end_token(token);
                 self.samplers.insert(job.request.id, sampler);
             }
         }

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use super::controller::{Controller, DraftChoice, DraftSizing, DraftableSequence, PassWork, Step, TimedPass};
+use super::controller::{Controller, DraftChoice, DraftSizing, DraftableSequence, DraftingStep, PassWork, TimedPass};
 use super::drafter::{Draft, DraftJob, DraftRequest, Drafter, Owner};
 use crate::backend;
 use crate::engine::ids::SequenceId;
@@ -98,14 +98,14 @@ impl<Target> Speculator<Target> {
         if requests.is_empty() || !controller.could_pay(known_rows) {
             return Vec::new();
         }
-        let sequence = |request: &DraftRequest| {
+        let draftable = |request: &DraftRequest| {
             let &DraftRequest { id, allowance, room, generated, remaining, .. } = request;
             let backlogs = drafters
                 .iter_mut()
                 .map(|guarded| guarded.call(|drafter| Ok(drafter.backlog(target, request))).flatten());
             DraftableSequence { id, allowance, room, generated, remaining, backlogs: backlogs.collect() }
         };
-        let sequences: Vec<_> = requests.iter().map(sequence).collect();
+        let sequences: Vec<_> = requests.iter().map(draftable).collect();
         drafts.resize(drafters.len(), vec![Draft::default(); requests.len()]);
 
         let run = |drafter: usize, pass_work: &[PassWork], drafts: &mut [Draft]| {
@@ -127,7 +127,7 @@ impl<Target> Speculator<Target> {
             }
             TimedPass { rows: rows.unwrap_or(0), seconds: start.elapsed().as_secs_f64() }
         };
-        let choices = controller.choose(&Step { known_rows, allowances, sequences: &sequences }, drafts, run);
+        let choices = controller.choose(&DraftingStep { known_rows, allowances, sequences: &sequences }, drafts, run);
         let chosen = |(index, DraftChoice { drafter, length })| {
             let draft: &Draft = &drafts[drafter][index];
             ChosenDraft { drafter, tokens: draft.tokens[..length].to_vec() }

@@ -45,19 +45,23 @@ impl ReplyBuilder {
     }
 
     /// Returns about how much memory [`Self::push`] would add for `progress`.
-    pub fn bytes_for(&self, index: usize, progress: &Progress) -> usize {
+    pub fn bytes_for(&self, index: usize, progress: &Progress) -> Result<usize, Failure> {
+        let cells = self.checked_cells(progress)?;
         let echoes = self.request.output.echo && !self.choices[index].has_begun && progress.is_past_prompt();
         let echoed = if echoes { self.request.prompt_of(index).len() } else { 0 };
-        (progress.emitted.len() + progress.prompt_logprobs.len() + echoed) * TOKEN_BYTES + progress.cells() * CELL_BYTES
+        Ok((progress.emitted.len() + progress.prompt_logprobs.len() + echoed) * TOKEN_BYTES + cells * CELL_BYTES)
+    }
+
+    /// Counts the logprobs in `progress`, and fails if they would take the reply past its limit.
+    fn checked_cells(&self, progress: &Progress) -> Result<usize, Failure> {
+        let (cells, limit) = (progress.cells(), self.request.max_logprob_cells);
+        if self.cells + cells <= limit { Ok(cells) } else { Err(Failure::TooManyCells(limit)) }
     }
 
     /// Returns the next delta of the choice at `index`, or `None` while it has nothing final to send.
     pub fn push(&mut self, index: usize, mut progress: Progress) -> Result<Option<Delta>, Failure> {
+        self.cells += self.checked_cells(&progress)?;
         let (request, choice) = (&self.request, &mut self.choices[index]);
-        self.cells += progress.cells();
-        if self.cells > request.max_logprob_cells {
-            return Err(Failure::TooManyCells(request.max_logprob_cells));
-        }
         choice.prompt_logprobs.append(&mut progress.prompt_logprobs);
         if !progress.is_past_prompt() {
             return Ok(None);

@@ -6,8 +6,8 @@
 
 mod planner;
 mod preemption;
+mod queue;
 mod sequence;
-mod share;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -18,9 +18,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use planner::Planner;
+pub use queue::TenantLimits;
+use queue::TenantQueue;
 use sequence::Sequence;
-use share::Share;
-pub use share::TenantLimits;
 
 use super::cache::{Cache, CacheScope, Placement};
 use super::ids::{SequenceId, TenantId};
@@ -101,13 +101,13 @@ pub struct Scheduler {
     config: SchedulerConfig,
     cache: Cache,
     sequences: HashMap<SequenceId, Sequence>,
-    shares: BTreeMap<TenantId, Share>,
+    queues: BTreeMap<TenantId, TenantQueue>,
     steps: u64,
 }
 
 impl Scheduler {
     pub fn new(config: SchedulerConfig, cache: Cache) -> Self {
-        Self { config, cache, sequences: HashMap::new(), shares: BTreeMap::new(), steps: 0 }
+        Self { config, cache, sequences: HashMap::new(), queues: BTreeMap::new(), steps: 0 }
     }
 
     pub fn add(&mut self, new: NewSequence) {
@@ -116,24 +116,24 @@ impl Scheduler {
         );
         self.cache.add(new.id, new.tenant, new.scope);
         let sequence = Sequence::new(new);
-        self.shares.entry(sequence.tenant).or_default().waiting.insert(sequence.rank);
-        self.sequences.insert(sequence.rank.id, sequence);
+        self.queues.entry(sequence.tenant).or_default().waiting.insert(sequence.key);
+        self.sequences.insert(sequence.key.id, sequence);
     }
 
     /// Sets the limits of a tenant that has sequences. The limits are dropped with its last sequence.
     pub fn set_limits(&mut self, tenant: TenantId, limits: TenantLimits) {
-        self.shares.entry(tenant).and_modify(|share| share.limits = limits);
+        self.queues.entry(tenant).and_modify(|queue| queue.limits = limits);
     }
 
     /// Ends a sequence, finished or not. Its full pages stay in the prefix cache. Returns false if it had ended before.
     pub fn remove(&mut self, id: SequenceId) -> bool {
         let Some(sequence) = self.sequences.remove(&id) else { return false };
         self.cache.remove(id);
-        let share = self.shares.get_mut(&sequence.tenant).expect("a sequence's tenant has a share");
-        share.running.remove(&sequence.rank);
-        share.waiting.remove(&sequence.rank);
-        if share.is_empty() {
-            self.shares.remove(&sequence.tenant);
+        let queue = self.queues.get_mut(&sequence.tenant).expect("a sequence's tenant has a queue");
+        queue.running.remove(&sequence.key);
+        queue.waiting.remove(&sequence.key);
+        if queue.is_empty() {
+            self.queues.remove(&sequence.tenant);
         }
         true
     }
@@ -148,19 +148,19 @@ impl Scheduler {
 
     /// Counts the rows that verified the sequence's drafts against its tenant, like any other rows.
     pub fn charge_drafts(&mut self, id: SequenceId, rows: usize) {
-        if let Some(share) = self.sequences.get(&id).and_then(|sequence| self.shares.get_mut(&sequence.tenant)) {
-            share.service += rows as f64 / share.limits.weight;
+        if let Some(queue) = self.sequences.get(&id).and_then(|sequence| self.queues.get_mut(&sequence.tenant)) {
+            queue.service += rows as f64 / queue.limits.weight;
         }
     }
 
     pub fn load(&self) -> Load {
-        let running = self.shares.values().map(|share| share.running.len()).sum();
+        let running = self.queues.values().map(|queue| queue.running.len()).sum();
         Load { running, waiting: self.sequences.len() - running, pages_in_use: self.cache.pool().in_use() }
     }
 
     pub fn load_of(&self, tenant: TenantId) -> Load {
         let (running, waiting) =
-            self.shares.get(&tenant).map_or((0, 0), |share| (share.running.len(), share.waiting.len()));
+            self.queues.get(&tenant).map_or((0, 0), |queue| (queue.running.len(), queue.waiting.len()));
         Load { running, waiting, pages_in_use: self.cache.pool().held_by(tenant) }
     }
 

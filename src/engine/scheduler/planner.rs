@@ -3,14 +3,14 @@
 
 use std::ops::Bound;
 
-use super::share::{Rank, Share};
+use super::queue::{QueueKey, TenantQueue};
 use super::{Plan, Scheduler, Work};
 use crate::engine::ids::{SequenceId, TenantId};
 
 /// While several tenants have sequences, each gets at most this many rows at a time.
 const QUANTUM_ROWS: usize = 4;
 /// Bounds the cost of a plan when thousands of choices wait for one prompt's pages.
-const MAX_PASSED_SEQUENCES: usize = 64;
+const MAX_SKIPPED_SEQUENCES: usize = 64;
 
 /// The rows that one sequence has been given in this plan, and the rows that it wants.
 struct Grant {
@@ -24,10 +24,10 @@ struct Grant {
 struct TenantPlan {
     tenant: TenantId,
     /// The running sequences that have no grant yet. The next to be served is at the end.
-    unserved: Vec<Rank>,
+    unserved: Vec<QueueKey>,
     grants: Vec<Grant>,
     /// The waiting sequences that were skipped because another sequence is computing their next page.
-    passed: Vec<Rank>,
+    skipped: Vec<QueueKey>,
     admits: bool,
     lacks_pages: bool,
     /// True once the tenant can use no more rows in this step.
@@ -45,22 +45,22 @@ impl<'a> Planner<'a> {
     pub fn new(scheduler: &'a mut Scheduler) -> Self {
         let preempted_tenants = scheduler.secure_pages();
         scheduler.cache.begin_plan();
-        let Scheduler { shares, sequences, config, .. } = &*scheduler;
+        let Scheduler { queues, sequences, config, .. } = &*scheduler;
         // A tenant that lacks pages is overdue once others have had as many rows as its first sequence needs. The
         // others then start no new sequence until that one fits.
-        let is_overdue = |share: &Share| {
-            share.waiting.first().is_some_and(|first| share.passed_over >= sequences[&first.id].known_tokens())
+        let is_overdue = |queue: &TenantQueue| {
+            queue.waiting.first().is_some_and(|first| queue.passed_over >= sequences[&first.id].known_tokens())
         };
-        let overdue = shares.iter().filter(|(_, share)| is_overdue(share)).max_by_key(|(_, share)| share.passed_over);
-        let tenant_plan = |(&tenant, share): (&TenantId, &Share)| {
-            let mut unserved: Vec<_> = share.running.iter().copied().collect();
-            unserved.sort_by_cached_key(|rank| std::cmp::Reverse(sequences[&rank.id].service_order()));
+        let overdue = queues.iter().filter(|(_, queue)| is_overdue(queue)).max_by_key(|(_, queue)| queue.passed_over);
+        let tenant_plan = |(&tenant, queue): (&TenantId, &TenantQueue)| {
+            let mut unserved: Vec<_> = queue.running.iter().copied().collect();
+            unserved.sort_by_cached_key(|key| std::cmp::Reverse(sequences[&key.id].service_order()));
             let admits = !preempted_tenants.contains(&tenant) && overdue.is_none_or(|(&first, _)| first == tenant);
             TenantPlan { tenant, unserved, admits, ..TenantPlan::default() }
         };
-        let tenants: Vec<_> = shares.iter().map(tenant_plan).collect();
+        let tenants: Vec<_> = queues.iter().map(tenant_plan).collect();
         let decodes =
-            tenants.iter().flat_map(|tenant| &tenant.unserved).any(|rank| sequences[&rank.id].wanted_rows() == 1);
+            tenants.iter().flat_map(|tenant| &tenant.unserved).any(|key| sequences[&key.id].wanted_rows() == 1);
         let short = config.shared_token_budget.min(config.token_budget);
         let budget = if tenants.len() > 1 && decodes { short } else { config.token_budget };
         Self { scheduler, tenants, budget, plan: Plan { preempted: preempted_tenants.len(), ..Plan::default() } }
@@ -79,29 +79,29 @@ impl<'a> Planner<'a> {
             let rows = quantum.min(grant.wanted - grant.rows).min(self.budget);
             grant.rows += rows;
             self.budget -= rows;
-            let share = self.share(index);
-            share.service += rows as f64 / share.limits.weight;
+            let queue = self.queue(index);
+            queue.service += rows as f64 / queue.limits.weight;
         }
         self.plan.draft_allowances = self.allot_draft_rows();
         self.level_service_counters();
         self.into_work()
     }
 
-    fn share(&mut self, index: usize) -> &mut Share {
-        self.scheduler.shares.get_mut(&self.tenants[index].tenant).expect("a planned tenant has a share")
+    fn queue(&mut self, index: usize) -> &mut TenantQueue {
+        self.scheduler.queues.get_mut(&self.tenants[index].tenant).expect("a planned tenant has a queue")
     }
 
     fn service(&self, index: usize) -> f64 {
-        self.scheduler.shares[&self.tenants[index].tenant].service
+        self.scheduler.queues[&self.tenants[index].tenant].service
     }
 
     /// Returns the least served tenant that can still use rows. A tie goes to the one with fewer sequences, so that a
     /// light tenant never waits behind a flood.
     fn least_served(&self) -> Option<usize> {
-        let unfilled = self.tenants.iter().zip(self.scheduler.shares.values()).enumerate();
+        let unfilled = self.tenants.iter().zip(self.scheduler.queues.values()).enumerate();
         let keys = unfilled
             .filter(|(_, (tenant, _))| !tenant.is_full)
-            .map(|(index, (_, share))| (share.service, share.running.len() + share.waiting.len(), index));
+            .map(|(index, (_, queue))| (queue.service, queue.running.len() + queue.waiting.len(), index));
         keys.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map(|(.., index)| index)
     }
 
@@ -109,9 +109,10 @@ impl<'a> Planner<'a> {
     fn grant_next(&mut self, index: usize) -> bool {
         let sequences = &self.scheduler.sequences;
         let unserved = &mut self.tenants[index].unserved;
-        while unserved.pop_if(|rank| !sequences[&rank.id].is_running()).is_some() {}
-        let to_beat = unserved.last().map(|rank| rank.priority);
-        let Some(Rank { id, .. }) = self.admit(index, to_beat).or_else(|| self.tenants[index].unserved.pop()) else {
+        while unserved.pop_if(|key| !sequences[&key.id].is_running()).is_some() {}
+        let to_beat = unserved.last().map(|key| key.priority);
+        let Some(QueueKey { id, .. }) = self.admit(index, to_beat).or_else(|| self.tenants[index].unserved.pop())
+        else {
             return false;
         };
         let sequence = &self.scheduler.sequences[&id];
@@ -124,35 +125,36 @@ impl<'a> Planner<'a> {
     }
 
     /// Starts the tenant's first waiting sequence, if its priority comes before `to_beat` and there are pages for it.
-    fn admit(&mut self, index: usize, to_beat: Option<i64>) -> Option<Rank> {
-        while self.tenants[index].admits && self.tenants[index].passed.len() < MAX_PASSED_SEQUENCES {
-            let after = self.tenants[index].passed.last().copied().map_or(Bound::Unbounded, Bound::Excluded);
-            let share = self.share(index);
-            let rank = *share.waiting.range((after, Bound::Unbounded)).next()?;
-            if share.running.len() >= share.limits.max_running || to_beat.is_some_and(|other| other <= rank.priority) {
+    fn admit(&mut self, index: usize, to_beat: Option<i64>) -> Option<QueueKey> {
+        while self.tenants[index].admits && self.tenants[index].skipped.len() < MAX_SKIPPED_SEQUENCES {
+            let after = self.tenants[index].skipped.last().copied().map_or(Bound::Unbounded, Bound::Excluded);
+            let queue = self.queue(index);
+            let key = *queue.waiting.range((after, Bound::Unbounded)).next()?;
+            if queue.running.len() >= queue.limits.max_running || to_beat.is_some_and(|other| other <= key.priority) {
                 return None;
             }
             let Scheduler { sequences, cache, .. } = &mut *self.scheduler;
-            let resumable = sequences.get_mut(&rank.id).expect("waiting sequences exist").resumable(cache);
+            let resumable = sequences.get_mut(&key.id).expect("waiting sequences exist").resumable(cache);
             // If the sequence waits one step, more of its prefix is a cache hit.
             if resumable.grows_this_step {
-                self.tenants[index].passed.push(rank);
+                self.tenants[index].skipped.push(key);
                 continue;
             }
-            if !self.make_room(index, resumable.pages_needed) {
+            let needed = cache.pages_to_resume(key.id, &resumable, sequences[&key.id].known_tokens());
+            if !self.make_room(index, needed) {
                 (self.tenants[index].admits, self.tenants[index].lacks_pages) = (false, true);
                 return None;
             }
-            let sequence = self.scheduler.sequences.get_mut(&rank.id).expect("waiting sequences exist");
+            let sequence = self.scheduler.sequences.get_mut(&key.id).expect("waiting sequences exist");
             if !sequence.has_run() {
-                self.plan.started.push((rank.id, resumable.tokens));
+                self.plan.started.push((key.id, resumable.tokens));
             }
             sequence.start(&resumable, &mut self.scheduler.cache);
-            let share = self.share(index);
-            share.waiting.remove(&rank);
-            share.running.insert(rank);
-            share.passed_over = 0;
-            return Some(rank);
+            let queue = self.queue(index);
+            queue.waiting.remove(&key);
+            queue.running.insert(key);
+            queue.passed_over = 0;
+            return Some(key);
         }
         None
     }
@@ -165,14 +167,13 @@ impl<'a> Planner<'a> {
         self.plan.preempted += victims.len();
         for id in victims {
             let tenant = self.scheduler.preempt(id);
-            let preempted =
-                self.tenants.iter().position(|plan| plan.tenant == tenant).expect("every tenant has a plan");
+            let victim = self.tenants.iter().position(|plan| plan.tenant == tenant).expect("every tenant has a plan");
             let returned: usize =
-                self.tenants[preempted].grants.extract_if(.., |grant| grant.id == id).map(|grant| grant.rows).sum();
-            self.tenants[preempted].admits = false;
+                self.tenants[victim].grants.extract_if(.., |grant| grant.id == id).map(|grant| grant.rows).sum();
+            self.tenants[victim].admits = false;
             self.budget += returned;
-            let share = self.share(preempted);
-            share.service -= returned as f64 / share.limits.weight;
+            let queue = self.queue(victim);
+            queue.service -= returned as f64 / queue.limits.weight;
         }
         true
     }
@@ -186,11 +187,11 @@ impl<'a> Planner<'a> {
         if let [most] = most[..] {
             return vec![most.min(self.budget)];
         }
-        let shares: Vec<_> = self.scheduler.shares.values().collect();
-        let mut allotted = vec![0; shares.len()];
+        let queues: Vec<_> = self.scheduler.queues.values().collect();
+        let mut allotted = vec![0; queues.len()];
         for _ in 0..self.budget {
-            let service = |index: usize| shares[index].service + allotted[index] as f64 / shares[index].limits.weight;
-            let unfilled = (0..shares.len()).filter(|&index| allotted[index] < most[index]);
+            let service = |index: usize| queues[index].service + allotted[index] as f64 / queues[index].limits.weight;
+            let unfilled = (0..queues.len()).filter(|&index| allotted[index] < most[index]);
             let Some(index) = unfilled.min_by(|&a, &b| service(a).total_cmp(&service(b))) else { break };
             allotted[index] += 1;
         }
@@ -203,11 +204,11 @@ impl<'a> Planner<'a> {
         let highest = || (0..self.tenants.len()).map(|index| self.service(index)).fold(0.0, f64::max);
         let level = self.least_served().map_or_else(highest, |index| self.service(index));
         let allotted: usize = self.tenants.iter().flat_map(|tenant| &tenant.grants).map(|grant| grant.rows).sum();
-        for (tenant, share) in self.tenants.iter().zip(self.scheduler.shares.values_mut()) {
+        for (tenant, queue) in self.tenants.iter().zip(self.scheduler.queues.values_mut()) {
             // Counters are kept relative to the level, which is where a newcomer starts.
-            share.service = (share.service - level).max(0.0);
-            if tenant.lacks_pages && share.running.is_empty() {
-                share.passed_over += allotted;
+            queue.service = (queue.service - level).max(0.0);
+            if tenant.lacks_pages && queue.running.is_empty() {
+                queue.passed_over += allotted;
             }
         }
     }

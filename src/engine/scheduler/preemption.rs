@@ -4,24 +4,24 @@
 use std::collections::BTreeMap;
 
 use super::Scheduler;
-use super::share::Rank;
+use super::queue::QueueKey;
 use crate::engine::ids::{SequenceId, TenantId};
 
 impl Scheduler {
     pub(super) fn preempt(&mut self, id: SequenceId) -> TenantId {
         let sequence = self.sequences.get_mut(&id).expect("running sequences exist");
         sequence.preempt(&mut self.cache);
-        let share = self.shares.get_mut(&sequence.tenant).expect("a sequence's tenant has a share");
-        share.running.remove(&sequence.rank);
-        share.waiting.insert(sequence.rank);
+        let queue = self.queues.get_mut(&sequence.tenant).expect("a sequence's tenant has a queue");
+        queue.running.remove(&sequence.key);
+        queue.waiting.insert(sequence.key);
         sequence.tenant
     }
 
     /// Gives each running sequence pages for its known tokens. Returns the tenant of each sequence that had to stop.
     pub(super) fn secure_pages(&mut self) -> Vec<TenantId> {
-        let running: Vec<Rank> = self.shares.values().flat_map(|share| &share.running).copied().collect();
+        let running: Vec<QueueKey> = self.queues.values().flat_map(|queue| &queue.running).copied().collect();
         let mut preempted_tenants = Vec::new();
-        for Rank { id, .. } in running {
+        for QueueKey { id, .. } in running {
             loop {
                 let sequence = self.sequences.get_mut(&id).expect("running sequences exist");
                 if !sequence.is_running() || sequence.reserve_known_tokens(&mut self.cache) {
@@ -36,10 +36,10 @@ impl Scheduler {
     /// Returns the sequence to preempt next. Tenants with only one running sequence yield last, the newest sequence
     /// first, so that the oldest always finishes.
     fn first_to_yield(&self) -> SequenceId {
-        let candidates = self.shares.iter().filter_map(|(&tenant, share)| {
+        let candidates = self.queues.iter().filter_map(|(&tenant, queue)| {
             let weighted_pages =
-                if share.running.len() > 1 { share.weighted_pages(self.cache.pool().held_by(tenant)) } else { 0.0 };
-            Some((weighted_pages, share.running.last()?.id))
+                if queue.running.len() > 1 { queue.weighted_pages(self.cache.pool().held_by(tenant)) } else { 0.0 };
+            Some((weighted_pages, queue.running.last()?.id))
         });
         candidates.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).expect("a sequence is running").1
     }
@@ -48,20 +48,20 @@ impl Scheduler {
     /// can't be spared. A preempted tenant must keep at least as many pages for its weight as `tenant` will have, or it
     /// would take the pages straight back.
     pub(super) fn victims_for(&self, tenant: TenantId, needed: usize) -> Option<Vec<SequenceId>> {
-        let claim = self.shares[&tenant].weighted_pages(self.cache.pool().held_by(tenant) + needed);
-        let others = self.shares.iter().filter(|(other, _)| **other != tenant);
+        let claim = self.queues[&tenant].weighted_pages(self.cache.pool().held_by(tenant) + needed);
+        let others = self.queues.iter().filter(|(other, _)| **other != tenant);
         let mut holders: BTreeMap<_, _> = others
-            .map(|(&other, share)| {
-                (other, (share, self.cache.pool().held_by(other), share.running.iter().skip(1).rev()))
+            .map(|(&other, queue)| {
+                (other, (queue, self.cache.pool().held_by(other), queue.running.iter().skip(1).rev()))
             })
             .collect();
         let (mut victims, mut available) = (Vec::new(), self.cache.pool().available());
         while available < needed {
-            let weighted = holders.iter().map(|(&other, (share, held, _))| (share.weighted_pages(*held), other));
+            let weighted = holders.iter().map(|(&other, (queue, held, _))| (queue.weighted_pages(*held), other));
             let (_, largest_holder) = weighted.max_by(|a, b| a.0.total_cmp(&b.0))?;
-            let (share, held, spare) = holders.get_mut(&largest_holder)?;
-            let next = spare.next().map(|rank| (rank.id, self.cache.unshared_pages(rank.id)));
-            match next.filter(|(_, freed)| share.weighted_pages(*held - freed) >= claim) {
+            let (queue, held, spare) = holders.get_mut(&largest_holder)?;
+            let next = spare.next().map(|key| (key.id, self.cache.unshared_pages(key.id)));
+            match next.filter(|(_, freed)| queue.weighted_pages(*held - freed) >= claim) {
                 Some((id, freed)) => {
                     (*held, available) = (*held - freed, available + freed);
                     victims.push(id);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::share::Rank;
+use super::queue::QueueKey;
 use super::{NewSequence, Work};
 use crate::engine::cache::{Cache, Resumable};
 use crate::engine::ids::TenantId;
@@ -15,7 +15,7 @@ const CACHED_SCORES_PER_TOKEN: usize = 8;
 /// `computed < tokens.len()`.
 pub struct Sequence {
     pub tenant: TenantId,
-    pub rank: Rank,
+    pub key: QueueKey,
     prompt: Arc<[u32]>,
     /// The prompt and the reply so far. The list is empty until the sequence is first considered for a step, so that
     /// choices in the queue share one prompt.
@@ -38,7 +38,7 @@ impl Sequence {
             max_len: new.prompt.len() + new.max_tokens,
             unscored: 0..if new.scores_prompt { new.prompt.len() - 1 } else { 0 },
             tenant: new.tenant,
-            rank: Rank { priority: new.priority, id: new.id },
+            key: QueueKey { priority: new.priority, id: new.id },
             prompt: new.prompt,
             tokens: Vec::new(),
             computed: 0,
@@ -64,35 +64,35 @@ impl Sequence {
     /// Returns the key that orders a tenant's running sequences. Within a priority, decodes come first, round-robin, so
     /// that no stream stands still. Prompts follow, oldest first.
     pub fn service_order(&self) -> impl Ord + use<> {
-        (self.rank.priority, if self.wanted_rows() == 1 { self.last_step } else { u64::MAX }, self.rank.id)
+        (self.key.priority, if self.wanted_rows() == 1 { self.last_step } else { u64::MAX }, self.key.id)
     }
 
     pub fn resumable(&mut self, cache: &mut Cache) -> Resumable {
         if self.tokens.is_empty() {
             self.tokens = self.prompt.to_vec();
         }
-        cache.resumable(self.rank.id, &self.tokens)
+        cache.resumable(self.key.id, &self.tokens)
     }
 
     /// Starts the sequence after its cached prefix. The cache must have the pages that `resumable` needs.
     pub fn start(&mut self, resumable: &Resumable, cache: &mut Cache) {
-        cache.resume(self.rank.id, resumable);
+        cache.resume(self.key.id, resumable);
         (self.computed, self.is_running, self.has_run) = (resumable.tokens, true, true);
         assert!(self.reserve_known_tokens(cache), "the pages were counted");
     }
 
     pub fn reserve_known_tokens(&self, cache: &mut Cache) -> bool {
-        cache.reserve(self.rank.id, self.tokens.len()) == self.tokens.len()
+        cache.reserve(self.key.id, self.tokens.len()) == self.tokens.len()
     }
 
     /// Counts the cached positions that are still to be scored.
-    fn backlog(&self) -> usize {
+    fn unscored_cached(&self) -> usize {
         self.computed.min(self.unscored.end).saturating_sub(self.unscored.start)
     }
 
     /// Counts the rows of budget that the sequence needs to reach its next token.
     pub fn wanted_rows(&self) -> usize {
-        self.backlog().div_ceil(CACHED_SCORES_PER_TOKEN) + self.tokens.len() - self.computed
+        self.unscored_cached().div_ceil(CACHED_SCORES_PER_TOKEN) + self.tokens.len() - self.computed
     }
 
     pub fn computed(&self) -> usize {
@@ -101,12 +101,12 @@ impl Sequence {
 
     /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions.
     pub fn take_work(&mut self, rows: usize, step: u64) -> Work {
-        let (id, backlog) = (self.rank.id, self.backlog());
-        let caught_up = backlog.min(rows * CACHED_SCORES_PER_TOKEN);
+        let (id, unscored_cached) = (self.key.id, self.unscored_cached());
+        let caught_up = unscored_cached.min(rows * CACHED_SCORES_PER_TOKEN);
         self.planned = self.computed + rows - caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
         self.last_step = step;
 
-        let reach = if caught_up < backlog { self.unscored.start + caught_up } else { self.planned };
+        let reach = if caught_up < unscored_cached { self.unscored.start + caught_up } else { self.planned };
         let scoring = self.unscored.start..reach.clamp(self.unscored.start, self.unscored.end);
         self.unscored.start = scoring.end;
         let decides = self.planned == self.tokens.len();
@@ -124,7 +124,7 @@ impl Sequence {
     /// Makes room for up to `wanted` drafts, and returns how many there is room for.
     pub fn reserve_drafts(&self, wanted: usize, cache: &mut Cache) -> usize {
         let wanted = wanted.min(self.max_len.saturating_sub(self.tokens.len() + 1));
-        cache.reserve(self.rank.id, self.tokens.len() + wanted) - self.tokens.len()
+        cache.reserve(self.key.id, self.tokens.len() + wanted) - self.tokens.len()
     }
 
     pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {
@@ -132,11 +132,11 @@ impl Sequence {
         self.computed = self.planned + emitted.len().saturating_sub(1);
         self.tokens.extend(emitted);
         assert!(self.tokens.len() <= self.max_len);
-        cache.keep(self.rank.id, &self.tokens, self.computed);
+        cache.keep(self.key.id, &self.tokens, self.computed);
     }
 
     pub fn preempt(&mut self, cache: &mut Cache) {
-        cache.release(self.rank.id);
+        cache.release(self.key.id);
         (self.computed, self.is_running) = (0, false);
     }
 }

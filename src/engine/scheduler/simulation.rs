@@ -122,11 +122,14 @@ impl World<'_> {
         let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
         let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
         let SchedulerConfig { token_budget, shared_token_budget, max_draft_tokens, .. } = self.scheduler.config;
-        let dealt = known + plan.draft_allowances.iter().sum::<usize>();
+        let allotted = known + plan.draft_allowances.iter().sum::<usize>();
         let deciding = plan.work.iter().filter(|work| work.decides).count();
         let budgets = [token_budget, shared_token_budget.min(token_budget)];
-        assert!(dealt <= token_budget);
-        assert!(budgets.contains(&dealt) || dealt - known == deciding * max_draft_tokens, "rows were left undealt");
+        assert!(allotted <= token_budget);
+        assert!(
+            budgets.contains(&allotted) || allotted - known == deciding * max_draft_tokens,
+            "rows were left unused"
+        );
         self.tally.preempted += plan.preempted;
         for &(id, cached_tokens) in &plan.started {
             assert!(self.started.insert(id));
@@ -164,19 +167,19 @@ impl World<'_> {
     }
 
     fn audit(&self) {
-        let Scheduler { cache, sequences, shares, .. } = &self.scheduler;
+        let Scheduler { cache, sequences, queues, .. } = &self.scheduler;
         let (pool, pages_of) = (cache.pool(), |&id| &cache.placement(id).pages);
         let mut holders: HashMap<PageId, usize> = HashMap::new();
         sequences.keys().flat_map(pages_of).for_each(|&page| *holders.entry(page).or_default() += 1);
         assert!(holders.iter().all(|(&page, &count)| pool.holders(page) == count && (page as usize) < pool.capacity()));
         assert_eq!(pool.in_use(), holders.len());
         assert_eq!(
-            shares.values().map(|share| share.running.len() + share.waiting.len()).sum::<usize>(),
+            queues.values().map(|queue| queue.running.len() + queue.waiting.len()).sum::<usize>(),
             self.live.len()
         );
-        for (&tenant, share) in shares {
-            let held: HashSet<_> = share.running.iter().flat_map(|rank| pages_of(&rank.id)).collect();
-            assert!(pool.held_by(tenant) == held.len() && share.running.len() <= share.limits.max_running);
+        for (&tenant, queue) in queues {
+            let held: HashSet<_> = queue.running.iter().flat_map(|key| pages_of(&key.id)).collect();
+            assert!(pool.held_by(tenant) == held.len() && queue.running.len() <= queue.limits.max_running);
         }
     }
 }

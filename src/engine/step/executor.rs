@@ -62,19 +62,18 @@ impl<B: Backend> Executor<B> {
         let mut verifications: Vec<_> = sequences.iter_mut().filter_map(PlannedSequence::verification).collect();
         let mut decide_times = self.runner.decide(&mut verifications)?;
         let scoring = score_prompts(&mut self.runner, &mut sequences)?;
-        decide_times.logprobs += scoring.time;
+        decide_times.logprobs += scoring.as_ref().map_or(Duration::ZERO, |scoring| scoring.time);
 
         let outputs = sequences.iter_mut().map(PlannedSequence::commit).collect();
         for (index, sequence) in sequences.iter().filter(|sequence| sequence.may_draft()).enumerate() {
             self.speculator.record_outcome(index, sequence.work.id, sequence.emitted());
         }
-        let scored_prompts = sequences.iter().any(|sequence| !sequence.work.scoring.is_empty());
         self.sequences.extend(sequences.into_iter().map(|sequence| (sequence.work.id, sequence.state)));
         Ok(StepOutput {
             sequences: outputs,
             drafter_passes: self.speculator.take_passes(),
-            scored_prompts,
-            projected_prompt_rows: scoring.projected_rows,
+            scored_prompts: scoring.is_some(),
+            projected_prompt_rows: scoring.map_or(0, |scoring| scoring.projected_rows),
             decide_times,
             traffic: self.runner.take_traffic(),
         })

@@ -1,7 +1,7 @@
 //! Gives prompt tokens their logprobs: from what a cached position remembers, or else from its final state through
 //! the head, a bounded tile at a time.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::sequence::PlannedSequence;
 use crate::backend::{self, Backend};
@@ -12,7 +12,7 @@ use crate::tensor::cache_slot;
 
 pub struct PromptScoring {
     pub projected_rows: usize,
-    /// The back end took this long to make logprobs of those rows.
+    /// The time that went into logprobs, remembered or new. The head's projection is not part of it.
     pub time: Duration,
 }
 
@@ -26,12 +26,15 @@ struct Miss {
     record: usize,
 }
 
-/// Fills each sequence's `prompt_logprobs` for the positions that its work names.
+/// Fills each sequence's `prompt_logprobs` for the positions that its work names. Returns `None` if there are none.
 pub fn score_prompts<B: Backend>(
     runner: &mut ModelRunner<B>,
     sequences: &mut [PlannedSequence],
-) -> backend::Result<PromptScoring> {
-    let mut misses = Vec::new();
+) -> backend::Result<Option<PromptScoring>> {
+    if sequences.iter().all(|sequence| sequence.work.scoring.is_empty()) {
+        return Ok(None);
+    }
+    let (start, mut misses) = (Instant::now(), Vec::new());
     for (sequence, PlannedSequence { state, work, prompt_logprobs, .. }) in sequences.iter_mut().enumerate() {
         let Some(spec) = &state.request.prompt_logprobs else { continue };
         for (record, position) in work.scoring.clone().enumerate() {
@@ -44,11 +47,11 @@ pub fn score_prompts<B: Backend>(
             prompt_logprobs.push(known.ok_or(RowError::NoSuchRow { row: position, rows: 0 }));
         }
     }
-    let time = misses
-        .chunks(runner.prompt_tile_rows())
-        .map(|tile| score_tile(runner, tile, sequences))
-        .sum::<Result<_, _>>()?;
-    Ok(PromptScoring { projected_rows: misses.len(), time })
+    let mut time = start.elapsed();
+    for tile in misses.chunks(runner.prompt_tile_rows()) {
+        time += score_tile(runner, tile, sequences)?;
+    }
+    Ok(Some(PromptScoring { projected_rows: misses.len(), time }))
 }
 
 fn score_tile<B: Backend>(

@@ -144,7 +144,7 @@ pub fn describe(
         stride: config.size("vocab_size", None)?,
         max_positions: config.size("max_position_embeddings", None)?,
         heads,
-        rope_frequencies: rope.frequencies(heads.head_dim),
+        rope,
         embedding: "model.embed_tokens.weight".to_owned(),
         head: "lm_head.weight".to_owned(),
         ties_head: config.flag("tie_word_embeddings", defaults.ties_head)?,

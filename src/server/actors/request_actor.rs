@@ -68,7 +68,7 @@ struct RequestActor {
 impl RequestActor {
     /// Takes in a step's progress, and returns a delta, or `None` while there is nothing final to send.
     fn absorb(&mut self, choice: usize, progress: Progress) -> Result<Option<HeldDelta>, RequestError> {
-        let bytes = self.builder.bytes_for(choice, &progress);
+        let bytes = self.builder.bytes_for(choice, &progress)?;
         self.accepted.ticket.hold(bytes)?;
         self.held_bytes[choice] += bytes;
         let delta = self.builder.push(choice, progress)?;

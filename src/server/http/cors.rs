@@ -49,13 +49,16 @@ pub fn middleware(origins: &[Origin]) -> Condition<Cors> {
 
 /// Calls `next`, and adjusts the responses of [`middleware`]. An allowed origin's preflight gets a 204. Any other
 /// origin's preflight is treated as an ordinary request, so that site learns nothing of the policy.
-pub async fn keep_answers<B: MessageBody>(
+pub async fn adjust_responses<B: MessageBody>(
     origins: &[Origin],
     mut request: ServiceRequest,
     next: Next<B>,
 ) -> actix_web::Result<ServiceResponse<B>> {
     let is_allowed = request.headers().get(header::ORIGIN).is_some_and(|origin| allows(origins, origin));
-    if !is_allowed {
+    if is_allowed {
+        // Every preflight gets the same grant, and the browser judges its own method by it.
+        request.headers_mut().insert(header::ACCESS_CONTROL_REQUEST_METHOD, HeaderValue::from_static("POST"));
+    } else {
         request.headers_mut().remove(header::ACCESS_CONTROL_REQUEST_METHOD);
     }
     let mut response = next.call(request).await?;

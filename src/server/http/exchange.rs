@@ -159,7 +159,7 @@ pub async fn record(
     let exchange = Rc::new(RefCell::new(Exchange::begin(&request)));
     request.extensions_mut().insert(Rc::downgrade(&exchange));
     let runtime = runtime(&request).clone();
-    let mut response = cors::keep_answers(&runtime.origins, request, next).await?;
+    let mut response = cors::adjust_responses(&runtime.origins, request, next).await?;
     let mut exchange = Rc::into_inner(exchange).expect("others hold it only weakly").into_inner();
     exchange.status = Some(response.status());
     response.headers_mut().insert(REQUEST_ID, HeaderValue::from_str(&exchange.id)?);

@@ -70,15 +70,15 @@ async function idOf(alternative, token, prompt, signal) {
 function joiner(before, replaced) {
   const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
   const decode = (token) => decoder.decode(bytesOf(token), { stream: true });
-  before.filter((token) => token.lane !== "other").forEach(decode);
-  let reasoning = replaced.lane === "reasoning" || (replaced.lane === "other" && replaced.label === "</think>");
+  before.filter((token) => token.channel !== "other").forEach(decode);
+  let reasoning = replaced.channel === "reasoning" || (replaced.channel === "other" && replaced.label === "</think>");
   let atStart = before.length === 0;
   return (token) => {
     const isMarker = reasoning ? token.label === "</think>" : atStart && token.label === "<think>";
     atStart = false;
     if (isMarker) reasoning = !reasoning;
-    if (isMarker || token.lane === "other") return { ...token, lane: "other" };
-    return { ...token, text: decode(token), lane: reasoning ? "reasoning" : "content" };
+    if (isMarker || token.channel === "other") return { ...token, channel: "other" };
+    return { ...token, text: decode(token), channel: reasoning ? "reasoning" : "content" };
   };
 }
 

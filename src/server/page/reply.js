@@ -11,14 +11,14 @@ const places = new WeakMap();
 /** Returns the `{reply, index}` of a token's element. */
 export const placeOf = (node) => places.get(node);
 
-function tokenElement({ text, label, lane, logprob, kept, picked }) {
+function tokenElement({ text, label, channel, logprob, kept, picked }) {
   const name = `${label.trim() || visible(label)}, ${logprob === null ? "not scored" : percent(logprob)}`;
   const attributes = { class: "token", role: "button", tabindex: -1, "aria-haspopup": "dialog", "aria-label": name };
   const node = element("span", attributes);
   if (logprob !== null) node.dataset.band = bandOf(logprob);
   node.classList.toggle("kept", Boolean(kept));
   node.classList.toggle("picked", Boolean(picked));
-  if (lane === "other") {
+  if (channel === "other") {
     node.dataset.label = visible(text);
   } else {
     const parts = text.split(/(\n)/).filter(Boolean);
@@ -59,8 +59,8 @@ export class Reply {
   add(tokens) {
     for (const token of tokens) {
       const node = tokenElement(token);
-      const isMarker = token.lane === "other" && /^<\/?think>$/.test(token.label) && !this.#content.firstChild;
-      (token.lane === "reasoning" || isMarker ? this.#reasoning : this.#content).append(node);
+      const isMarker = token.channel === "other" && /^<\/?think>$/.test(token.label) && !this.#content.firstChild;
+      (token.channel === "reasoning" || isMarker ? this.#reasoning : this.#content).append(node);
       places.set(node, { reply: this, index: this.tokens.length });
       this.tokens.push(token);
       this.nodes.push(node);

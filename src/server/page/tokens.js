@@ -1,10 +1,10 @@
-// Turns both routes' logprobs into one kind of token: {id, text, label, lane, logprob, alternatives, kept, picked}.
-// `text` is what it adds to the reply, and `label` is the token on its own. `lane` is content, reasoning or other.
+// Turns both routes' logprobs into one kind of token: {id, text, label, channel, logprob, alternatives, kept, picked}.
+// `text` is what it adds to the reply, and `label` is the token on its own. `channel` is content, reasoning or other.
 // An alternative is {id, label, logprob, chosen}; completions don't give its id.
 
 import { entriesOf } from "./client.js";
 
-const CHAT_LANES = { content: "content", reasoning_content: "reasoning", other: "other" };
+const CHAT_CHANNELS = { content: "content", reasoning_content: "reasoning", other: "other" };
 
 export const bytesOf = ({ label, text = "" }) => {
   const hex = label.match(/^bytes:((?:\\x[0-9a-f]{2})+)$/)?.[1];
@@ -20,7 +20,7 @@ function labelOf(bytes) {
   }
 }
 
-function chatToken({ token: text, token_id: id, bytes, logprob, top_logprobs: top }, lane) {
+function chatToken({ token: text, token_id: id, bytes, logprob, top_logprobs: top }, channel) {
   const alternatives = top.map((other) => ({
     id: other.token_id,
     label: other.token,
@@ -28,16 +28,16 @@ function chatToken({ token: text, token_id: id, bytes, logprob, top_logprobs: to
     chosen: other.token_id === id,
   }));
   const listed = alternatives.find((other) => other.chosen);
-  const label = listed?.label ?? (lane === "other" ? text : labelOf(bytes));
+  const label = listed?.label ?? (channel === "other" ? text : labelOf(bytes));
   if (!listed) alternatives.push({ id, label, logprob, chosen: true });
-  return { id, text, label, lane, logprob, alternatives };
+  return { id, text, label, channel, logprob, alternatives };
 }
 
 export function chatTokens({ logprobs }) {
-  return Object.entries(CHAT_LANES)
-    .flatMap(([list, lane]) => (logprobs?.[list] ?? []).map((entry) => ({ entry, lane })))
+  return Object.entries(CHAT_CHANNELS)
+    .flatMap(([list, channel]) => (logprobs?.[list] ?? []).map((entry) => ({ entry, channel })))
     .sort((a, b) => a.entry.position - b.entry.position)
-    .map(({ entry, lane }) => chatToken(entry, lane));
+    .map(({ entry, channel }) => chatToken(entry, channel));
 }
 
 export function completionTokens({ logprobs, text: chunkText }) {
@@ -52,7 +52,7 @@ export function completionTokens({ logprobs, text: chunkText }) {
       id,
       text,
       label: own?.[0] ?? text,
-      lane: text && offsets[index] === offsets[index + 1] ? "other" : "content",
+      channel: text && offsets[index] === offsets[index + 1] ? "other" : "content",
       logprob: logprobs.token_logprobs[index],
       alternatives: alternatives.sort((a, b) => b.logprob - a.logprob),
     };
@@ -61,6 +61,6 @@ export function completionTokens({ logprobs, text: chunkText }) {
 
 /** Returns the text that a later request sends as the assistant's message. */
 export function contentOf(tokens) {
-  const text = tokens.map((token) => (token.lane === "content" ? token.text : "")).join("");
-  return tokens.some((token) => token.lane === "reasoning") ? text.trimStart() : text;
+  const text = tokens.map((token) => (token.channel === "content" ? token.text : "")).join("");
+  return tokens.some((token) => token.channel === "reasoning") ? text.trimStart() : text;
 }

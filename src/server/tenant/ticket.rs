@@ -76,7 +76,7 @@ impl Tenant {
 }
 
 #[derive(Clone, Copy, Default)]
-enum Place {
+enum RequestStage {
     #[default]
     Outside,
     Queued(Instant),
@@ -85,7 +85,7 @@ enum Place {
 
 #[derive(Default)]
 struct Claim {
-    place: Place,
+    place: RequestStage,
     held_bytes: usize,
     prompt_tokens: usize,
     generated_tokens: usize,
@@ -136,7 +136,7 @@ impl Ticket {
 
     pub fn enqueue(&self) -> Result<(), Refusal> {
         let now = Instant::now();
-        self.ask(|claim, account| account.enqueue(now).map(|()| claim.place = Place::Queued(now)))
+        self.ask(|claim, account| account.enqueue(now).map(|()| claim.place = RequestStage::Queued(now)))
     }
 
     /// Charges the prompt's tokens to the tenant. The rate is checked again, since a whole burst may have been queued
@@ -166,9 +166,9 @@ impl Ticket {
     /// Moves the request from queued to running, when the first of its sequences enters a step.
     pub fn start(&self, now: Instant) {
         self.settle(|claim, account| {
-            if let Place::Queued(since) = claim.place {
+            if let RequestStage::Queued(since) = claim.place {
                 (account.queued, account.running) = (account.queued - 1, account.running + 1);
-                (account.last_wait, claim.place) = (now.saturating_duration_since(since), Place::Running);
+                (account.last_wait, claim.place) = (now.saturating_duration_since(since), RequestStage::Running);
             }
         });
     }
@@ -176,9 +176,9 @@ impl Ticket {
     /// Takes the request out of its tenant's count of queued or running requests.
     pub fn leave(&self) {
         self.settle(|claim, account| match std::mem::take(&mut claim.place) {
-            Place::Outside => {}
-            Place::Queued(_) => account.queued -= 1,
-            Place::Running => account.running -= 1,
+            RequestStage::Outside => {}
+            RequestStage::Queued(_) => account.queued -= 1,
+            RequestStage::Running => account.running -= 1,
         });
     }
 }

@@ -11,10 +11,10 @@ pub fn texts(entries: &Value) -> Vec<&str> {
 
 /// Asserts that the entries' tokens and bytes join to the text of a chat's message or a chunk's delta.
 pub fn assert_joins(message: &Value, logprobs: &Value) {
-    for lane in ["content", "reasoning_content"] {
-        let text = message[lane].as_str().unwrap_or_default();
-        let bytes = list(&logprobs[lane]).iter().flat_map(|entry| ids(&entry["bytes"])).map(|byte| byte as u8);
-        assert_eq!(text, texts(&logprobs[lane]).concat());
+    for channel in ["content", "reasoning_content"] {
+        let text = message[channel].as_str().unwrap_or_default();
+        let bytes = list(&logprobs[channel]).iter().flat_map(|entry| ids(&entry["bytes"])).map(|byte| byte as u8);
+        assert_eq!(text, texts(&logprobs[channel]).concat());
         assert_eq!(text, String::from_utf8_lossy(&bytes.collect::<Vec<_>>()));
     }
 }

@@ -14,4 +14,4 @@ pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
 pub use server::{CHAT, COMPLETIONS, GENERATE, Server, command, read_to_end, refusal, signal};
 pub use tiny_model::{Precision, STRIDE, TinyModel};
 pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, respelled_tokenizer, token_id, tokenizer_json};
-pub use waiting::{exit_status, finish, output_of, wait_for, wait_until};
+pub use waiting::{exit_status, output_of, wait_for, wait_until, with_timeout};

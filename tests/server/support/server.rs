@@ -10,13 +10,13 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use serde_json::Value;
 
 use super::gpu::{SHIM_FOLDER, is_shim};
-use super::waiting::{PATIENCE, exit_status, give_up, output_of, wait_until};
+use super::waiting::{TIMEOUT, exit_status, give_up, output_of, wait_until};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const GENERATE: &str = "/inference/v1/generate";
 /// A server gets this long to start, because that may include a download or compiling the CUDA kernels.
-const START_PATIENCE: Duration = Duration::from_secs(600);
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_verirow"));
@@ -46,7 +46,7 @@ impl Iterator for Printed {
     type Item = String;
 
     fn next(&mut self) -> Option<String> {
-        match self.0.recv_timeout(START_PATIENCE) {
+        match self.0.recv_timeout(START_TIMEOUT) {
             Err(RecvTimeoutError::Timeout) => give_up("the server to print a line or exit"),
             line => line.ok(),
         }
@@ -99,7 +99,7 @@ impl Server {
 
     fn launch(mut command: Command) -> Self {
         let config =
-            ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(PATIENCE)).proxy(None);
+            ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(TIMEOUT)).proxy(None);
         let mut child = command.spawn().unwrap();
         let greeting = Printed::of(&mut child);
         Self { child, agent: config.build().into(), address: String::new(), key: None, greeting }
@@ -170,8 +170,8 @@ impl Server {
     }
 
     pub fn send_raw(&self, text: &str) -> TcpStream {
-        let mut client = TcpStream::connect_timeout(&self.address.parse().unwrap(), PATIENCE).unwrap();
-        client.set_read_timeout(Some(PATIENCE)).and_then(|()| client.set_write_timeout(Some(PATIENCE))).unwrap();
+        let mut client = TcpStream::connect_timeout(&self.address.parse().unwrap(), TIMEOUT).unwrap();
+        client.set_read_timeout(Some(TIMEOUT)).and_then(|()| client.set_write_timeout(Some(TIMEOUT))).unwrap();
         client
             .write_all(text.replace(" HTTP/1.1\r\n", " HTTP/1.1\r\nHost: x\r\n").as_bytes())
             .expect("the server takes the request");

@@ -152,11 +152,18 @@ impl KvStore {
     }
 
     /// Rotates the queries and keys of `qkv` in place, and stores each row's keys and values in its slot.
-    pub fn write(&mut self, pool: &mut Pool, layer: usize, qkv: &mut [f32], slots: &[usize], turn: Option<&Rotation>) {
+    pub fn write(
+        &mut self,
+        pool: &mut Pool,
+        layer: usize,
+        qkv: &mut [f32],
+        slots: &[usize],
+        rotation: Option<&Rotation>,
+    ) {
         const ROWS_PER_TASK: usize = 4;
         let heads = self.shape.heads;
         let width = heads.qkv_width();
-        if let Some(rotation) = turn {
+        if let Some(rotation) = rotation {
             pool.for_chunks(qkv, ROWS_PER_TASK * width, |task, rows| {
                 for (index, row) in rows.chunks_exact_mut(width).enumerate() {
                     rotation.apply(task * ROWS_PER_TASK + index, &mut row[..heads.query_width() + heads.kv_width()]);
@@ -165,13 +172,13 @@ impl KvStore {
         }
         let place = self.place_of(layer, 0..heads.kv_heads);
         match &mut self.pages {
-            Pages::F32(pages) => file_rows(pool, heads, qkv, slots, &mut pages[place]),
-            Pages::F16(pages) => file_rows(pool, heads, qkv, slots, &mut pages[place]),
+            Pages::F32(pages) => store_rows(pool, heads, qkv, slots, &mut pages[place]),
+            Pages::F16(pages) => store_rows(pool, heads, qkv, slots, &mut pages[place]),
         }
     }
 }
 
-fn file_rows<T: Cached>(pool: &mut Pool, heads: HeadShape, qkv: &[f32], slots: &[usize], layer: &mut [T]) {
+fn store_rows<T: Cached>(pool: &mut Pool, heads: HeadShape, qkv: &[f32], slots: &[usize], layer: &mut [T]) {
     let layout = PageLayout::new(heads);
     pool.for_chunks(layer, layer.len() / heads.kv_heads, |head, store| {
         for (row, slot) in qkv.chunks_exact(heads.qkv_width()).zip(slots) {

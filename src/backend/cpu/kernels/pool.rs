@@ -211,11 +211,11 @@ impl<'a, T> Disjoint<'a, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::waiting::finish;
+    use crate::waiting::with_timeout;
 
     #[test]
     fn every_task_runs_once_in_each_of_many_jobs() {
-        finish("the pool's jobs", || {
+        with_timeout("the pool's jobs", || {
             let mut pool = Pool::new(3).unwrap();
             for tasks in (0..2000).map(|round| round % 23) {
                 let mut counts = vec![0; tasks];
@@ -227,7 +227,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
-        finish("the pool's jobs", || {
+        with_timeout("the pool's jobs", || {
             let mut pool = Pool::new(2).unwrap();
             assert!(catch_unwind(AssertUnwindSafe(|| pool.for_each(8, |task| assert_ne!(task, 7)))).is_err());
             let done = AtomicUsize::new(0);

@@ -35,7 +35,7 @@ template <typename T> DEVICE T *keys_of(const AttentionArguments &a, u32 page, u
 }
 
 // A warp normalizes and rotates one head of a row's queries, keys or values, and stores keys and values in their slot.
-template <typename T> DEVICE void file_heads(const AttentionArguments &a) {
+template <typename T> DEVICE void store_heads(const AttentionArguments &a) {
     const u32 lane = threadIdx.x % WARP, row = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
     const u32 heads = a.query_heads + 2 * a.kv_heads, half = a.head_dim / 2;
     if (head >= heads) return;
@@ -143,8 +143,8 @@ template <typename T> DEVICE void attend_split(const AttentionArguments &a) {
     if (lane == 0) partial[a.head_dim] = peak, partial[a.head_dim + 1] = total;
 }
 
-KERNEL(file_heads_f16, AttentionArguments, 128) { file_heads<u16>(a); }
-KERNEL(file_heads_f32, AttentionArguments, 128) { file_heads<float>(a); }
+KERNEL(store_heads_f16, AttentionArguments, 128) { store_heads<u16>(a); }
+KERNEL(store_heads_f32, AttentionArguments, 128) { store_heads<float>(a); }
 KERNEL(attend_split_f16, AttentionArguments, 128) { attend_split<u16>(a); }
 KERNEL(attend_split_f32, AttentionArguments, 128) { attend_split<float>(a); }
 

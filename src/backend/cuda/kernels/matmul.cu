@@ -8,7 +8,7 @@
 // in every variant, and a column's sums don't depend on the other columns, so the row count can't change a bit.
 
 constexpr int TILE = 16, TILE_ROWS = 4, SLICES = 8;
-enum Ending : u32 { STORE, ACCUMULATE, GATE };
+enum Epilogue : u32 { STORE, ACCUMULATE, GATE };
 
 struct MatmulArguments {
     const float *input;

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::*;
-use crate::waiting::{PATIENCE, finish};
+use crate::waiting::{TIMEOUT, with_timeout};
 
 #[derive(Parser)]
 struct Flags {
@@ -53,11 +53,7 @@ impl Server {
 
     fn call(&self, path: &str, body: Option<Value>) -> (u16, String) {
         let agent = ureq::Agent::from(
-            ureq::Agent::config_builder()
-                .http_status_as_error(false)
-                .timeout_global(Some(PATIENCE))
-                .proxy(None)
-                .build(),
+            ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(TIMEOUT)).proxy(None).build(),
         );
         let url = format!("http://{}{path}", self.address);
         let response = body.map_or_else(|| agent.get(&url).call(), |body| agent.post(&url).send(body.to_string()));
@@ -92,7 +88,7 @@ fn a_failed_step_fails_its_requests_and_leaves_the_cache_sound() {
         assert_eq!([value("verirow_failed_steps_total"), value("vllm:kv_cache_usage_perc")], ["3", "0"]);
         assert_eq!(server.call("/health", None).0, 200);
         server.signals.send(Signal::Stop).unwrap();
-        assert_eq!(finish("the server to end", || server.ending.join().unwrap()), Ok(()));
+        assert_eq!(with_timeout("the server to end", || server.ending.join().unwrap()), Ok(()));
     }
 }
 
@@ -114,7 +110,7 @@ fn an_engine_that_cannot_go_on_answers_everyone_and_ends_the_server_with_an_erro
         assert!(status == 503 && health.contains("engine_stopped"), "{health}");
         drop(lingerer);
         assert_eq!(
-            finish("the server to end", || server.ending.join().unwrap()),
+            with_timeout("the server to end", || server.ending.join().unwrap()),
             Err("the engine has stopped".to_owned())
         );
     }

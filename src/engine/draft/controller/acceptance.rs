@@ -58,35 +58,35 @@ pub struct Acceptance {
 
 impl Acceptance {
     /// Returns the chance of acceptance for a token that hasn't been drafted yet, and so has no confidence.
-    pub fn rate(&self, of_sequence: SequenceAcceptance) -> f32 {
-        of_sequence.tally.rate(self.all.rate(FIRST_RATE, 8.0), 16.0)
+    pub fn rate(&self, sequence_acceptance: SequenceAcceptance) -> f32 {
+        sequence_acceptance.tally.rate(self.all.rate(FIRST_RATE, 8.0), 16.0)
     }
 
-    fn chance(&self, of_sequence: SequenceAcceptance, confidence: f32) -> f32 {
+    fn chance(&self, sequence_acceptance: SequenceAcceptance, confidence: f32) -> f32 {
         let calibrated = self.classes[class(confidence)].rate(confidence, 8.0);
-        1.0 / (1.0 + (-log_odds(calibrated) - of_sequence.shift).exp())
+        1.0 / (1.0 + (-log_odds(calibrated) - sequence_acceptance.shift).exp())
     }
 
     /// Returns, for each draft token, the chance that it and all before it are accepted.
-    pub fn chances(&self, of_sequence: SequenceAcceptance, confidences: &[f32]) -> Vec<f32> {
+    pub fn chances(&self, sequence_acceptance: SequenceAcceptance, confidences: &[f32]) -> Vec<f32> {
         let running = |whole: &mut f32, &confidence: &f32| {
-            *whole *= self.chance(of_sequence, confidence);
+            *whole *= self.chance(sequence_acceptance, confidence);
             Some(*whole)
         };
         confidences.iter().scan(1.0, running).collect()
     }
 
-    pub fn record(&mut self, of_sequence: &mut SequenceAcceptance, confidence: f32, kept: bool) {
-        of_sequence.shift =
-            SHIFT_DECAY * of_sequence.shift + SHIFT_STEP * (f32::from(kept) - self.chance(*of_sequence, confidence));
-        of_sequence.tally.add(kept);
+    pub fn record(&mut self, sequence_acceptance: &mut SequenceAcceptance, confidence: f32, kept: bool) {
+        sequence_acceptance.shift = SHIFT_DECAY * sequence_acceptance.shift
+            + SHIFT_STEP * (f32::from(kept) - self.chance(*sequence_acceptance, confidence));
+        sequence_acceptance.tally.add(kept);
         self.all.add(kept);
         self.classes[class(confidence)].add(kept);
     }
 
     /// Forgets the sequence's record and nearly all of the overall acceptance rate, so that a new trial is fair.
-    pub fn start_over(&mut self, of_sequence: &mut SequenceAcceptance) {
+    pub fn start_over(&mut self, sequence_acceptance: &mut SequenceAcceptance) {
         self.all.fade(2.0 / self.all.seen.max(2.0));
-        *of_sequence = SequenceAcceptance::default();
+        *sequence_acceptance = SequenceAcceptance::default();
     }
 }

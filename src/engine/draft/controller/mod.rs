@@ -61,7 +61,7 @@ pub struct DraftableSequence {
     pub backlogs: Vec<Option<usize>>,
 }
 
-pub struct Step<'a> {
+pub struct DraftingStep<'a> {
     /// The step has this many rows for known tokens, before any drafts are added.
     pub known_rows: usize,
     pub allowances: &'a [usize],
@@ -119,7 +119,7 @@ pub struct Controller {
     speedups: [Speedup; usize::BITS as usize],
 }
 
-fn draft_chances<'a>(step: &'a Step, proposals: &'a [Proposal]) -> impl Iterator<Item = DraftChances<'a>> {
+fn draft_chances<'a>(step: &'a DraftingStep, proposals: &'a [Proposal]) -> impl Iterator<Item = DraftChances<'a>> {
     step.sequences.iter().zip(proposals).map(|(sequence, proposal)| (sequence.allowance, &proposal.chances[..]))
 }
 
@@ -151,7 +151,7 @@ impl Controller {
     /// indexed by drafter and then by sequence. `run` makes one pass of a drafter, and extends that drafter's drafts.
     pub fn choose(
         &mut self,
-        step: &Step,
+        step: &DraftingStep,
         drafts: &mut [Vec<Draft>],
         mut run: impl FnMut(usize, &[PassWork], &mut [Draft]) -> TimedPass,
     ) -> Vec<DraftChoice> {
@@ -177,15 +177,15 @@ impl Controller {
                     stats.block = drafts.iter().map(|draft| draft.tokens.len()).max().unwrap_or(0);
                 }
                 for &PassWork { index, .. } in &pass_work {
-                    let of_sequence = self.acceptance_of(step.sequences[index].id, drafter);
+                    let sequence_acceptance = self.acceptance_of(step.sequences[index].id, drafter);
                     let chances =
-                        self.drafter_stats[drafter].acceptance.chances(of_sequence, &drafts[index].confidences);
+                        self.drafter_stats[drafter].acceptance.chances(sequence_acceptance, &drafts[index].confidences);
                     trying[index] = Proposal { drafter, chances };
                 }
                 pass_work = self.next_pass(&pricing, step, drafter, &pass_work, drafts, &trying);
             }
             for (proposal, new) in proposals.iter_mut().zip(trying) {
-                if self.worth(&pricing, step, &new.chances) > self.worth(&pricing, step, &proposal.chances) {
+                if self.surplus_of(&pricing, step, &new.chances) > self.surplus_of(&pricing, step, &proposal.chances) {
                     *proposal = new;
                 }
             }
@@ -207,8 +207,12 @@ impl Controller {
         self.sequence_acceptance.get(&(id, drafter)).copied().unwrap_or_default()
     }
 
-    fn worth(&self, pricing: &RowPricing, step: &Step, chances: &[f32]) -> f64 {
-        if self.is_fixed() { chances.iter().sum::<f32>().into() } else { pricing.worth(chances, step.sequences.len()) }
+    fn surplus_of(&self, pricing: &RowPricing, step: &DraftingStep, chances: &[f32]) -> f64 {
+        if self.is_fixed() {
+            chances.iter().sum::<f32>().into()
+        } else {
+            pricing.expected_surplus(chances, step.sequences.len())
+        }
     }
 
     fn pass_planner<'a>(&'a self, pricing: &'a RowPricing, drafter: usize) -> PassPlanner<'a> {
@@ -219,7 +223,7 @@ impl Controller {
     fn first_pass(
         &mut self,
         pricing: &RowPricing,
-        step: &Step,
+        step: &DraftingStep,
         drafter: usize,
         proposals: &[Proposal],
     ) -> Vec<PassWork> {
@@ -249,8 +253,9 @@ impl Controller {
         if !candidates.is_empty() || !is_due || pricing.price_of_row(0) > TRIAL_PRICE {
             return pass_planner.first_pass(&candidates);
         }
-        let of_sequence = self.sequence_acceptance.entry((step.sequences[trial[0].index].id, drafter)).or_default();
-        self.drafter_stats[drafter].acceptance.start_over(of_sequence);
+        let sequence_acceptance =
+            self.sequence_acceptance.entry((step.sequences[trial[0].index].id, drafter)).or_default();
+        self.drafter_stats[drafter].acceptance.start_over(sequence_acceptance);
         trial
     }
 
@@ -258,7 +263,7 @@ impl Controller {
     fn next_pass(
         &self,
         pricing: &RowPricing,
-        step: &Step,
+        step: &DraftingStep,
         drafter: usize,
         pass_work: &[PassWork],
         drafts: &[Draft],
@@ -291,8 +296,8 @@ impl Controller {
     /// compared, whether or not it was given rows.
     pub fn record_outcome(&mut self, id: SequenceId, drafter: usize, draft: &Draft, emitted: &[u32]) {
         for ((guess, &confidence), token) in draft.tokens.iter().zip(&draft.confidences).zip(emitted) {
-            let of_sequence = self.sequence_acceptance.entry((id, drafter)).or_default();
-            self.drafter_stats[drafter].acceptance.record(of_sequence, confidence, guess == token);
+            let sequence_acceptance = self.sequence_acceptance.entry((id, drafter)).or_default();
+            self.drafter_stats[drafter].acceptance.record(sequence_acceptance, confidence, guess == token);
             if guess != token {
                 break;
             }

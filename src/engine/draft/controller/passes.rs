@@ -55,10 +55,10 @@ fn peak(values: impl Iterator<Item = (f64, usize)>) -> (f64, usize) {
 impl PassPlanner<'_> {
     /// Cuts `candidates` down to those for which drafting beats the `baseline` drafts of cheaper drafters.
     pub fn select(&self, candidates: &mut Vec<DraftCandidate>, baseline: &[DraftChances]) {
-        let worth = |chances: &[f32]| self.pricing.worth(chances, baseline.len());
+        let surplus_of = |chances: &[f32]| self.pricing.expected_surplus(chances, baseline.len());
         let gain = |candidate: &DraftCandidate| {
-            worth(&candidate.chances(PLANNED_PASSES * self.block))
-                - worth(baseline[candidate.index].1)
+            surplus_of(&candidate.chances(PLANNED_PASSES * self.block))
+                - surplus_of(baseline[candidate.index].1)
                 - self.pricing.price_of_time(self.catching_up(candidate))
         };
         let mut ranked: Vec<_> = candidates.drain(..).map(|candidate| (gain(&candidate), candidate)).collect();

@@ -61,7 +61,7 @@ impl<'a> RowPricing<'a> {
     }
 
     /// Returns a draft's expected tokens less the price of its rows, if each of `sequences` had a draft like it.
-    pub fn worth(&self, chances: &[f32], sequences: usize) -> f64 {
+    pub fn expected_surplus(&self, chances: &[f32], sequences: usize) -> f64 {
         let surplus = |(index, &chance)| f64::from(chance) - self.price_of_row(index * sequences + sequences / 2);
         chances.iter().enumerate().map(surplus).take_while(|&surplus| surplus > 0.0).sum()
     }

@@ -107,7 +107,7 @@ impl World {
             (seconds, outcome.longest_pass) = (seconds + took, outcome.longest_pass.max(rows));
             TimedPass { rows, seconds: took * *speed * random.random_range(0.85..1.15) }
         };
-        let step = Step { known_rows: streams, allowances, sequences: &sequences };
+        let step = DraftingStep { known_rows: streams, allowances, sequences: &sequences };
         let choices = if controller.could_pay(streams) {
             controller.choose(&step, &mut drafts, run)
         } else {

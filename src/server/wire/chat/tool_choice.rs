@@ -10,7 +10,7 @@ use crate::server::wire::reading::{Field, FromField, Lazy, List, Result, inline_
 use crate::tool_calls::{CallReader, Tool, ToolStyle};
 
 const MAX_NAME_BYTES: usize = 128;
-const NAME_PUNCTUATION: &str = "_.:/-";
+const NAME_PUNCTUATION: &str = "_-.:/";
 
 request_type! {
     pub struct ToolFields<'a> {
@@ -58,7 +58,8 @@ impl<'a> FromField<'a> for FunctionName<'a> {
 }
 
 inline_schema!(impl [] FunctionName<'_>, |_| {
-    json_schema!({"type": "string", "pattern": format!("^[A-Za-z0-9{NAME_PUNCTUATION}]{{1,{MAX_NAME_BYTES}}}$")})
+    let punctuation = NAME_PUNCTUATION.replace('-', r"\-");
+    json_schema!({"type": "string", "pattern": format!("^[A-Za-z0-9{punctuation}]{{1,{MAX_NAME_BYTES}}}$")})
 });
 
 keywords! {

@@ -94,8 +94,9 @@ impl SamplingFields<'_> {
     ) -> Result<SamplingParams> {
         let min_tokens = self.min_tokens.map_or(Ok(0), |least| least.at_most(max_tokens))?;
         let read_allowed = |allowed: Lazy<TokenIds<_, _>>| {
-            let (TokenIds(ids), field) = (allowed.get()?, allowed.field);
-            field.check_count(ids.len(), 0..=field.service.tokens().vocabulary())?;
+            let field = &allowed.field;
+            field.check_count(field.value.as_array().map_or(0, Vec::len), 0..=field.service.tokens().vocabulary())?;
+            let TokenIds(ids) = allowed.get()?;
             let only_ends = min_tokens > 0 && ids.iter().all(|id| ending_ids.contains(id));
             if only_ends { Err(field.invalid("has only ids that `min_tokens` forbids")) } else { Ok(ids) }
         };

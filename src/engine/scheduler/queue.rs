@@ -19,7 +19,7 @@ impl Default for TenantLimits {
 
 /// A sequence's place within its tenant: the lower priority goes first, and then the older.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank {
+pub struct QueueKey {
     pub priority: i64,
     pub id: SequenceId,
 }
@@ -27,18 +27,18 @@ pub struct Rank {
 /// One tenant's state in the scheduler. It exists only while the tenant has sequences, so that idleness earns no
 /// credit.
 #[derive(Default)]
-pub struct Share {
+pub struct TenantQueue {
     pub limits: TenantLimits,
     /// The virtual token counter is the rows that the tenant received, divided by its weight. The tenant with the
     /// lowest is served next.
     pub service: f64,
-    pub running: BTreeSet<Rank>,
-    pub waiting: BTreeSet<Rank>,
+    pub running: BTreeSet<QueueKey>,
+    pub waiting: BTreeSet<QueueKey>,
     /// Counts the rows that others got while this tenant had nothing running, for lack of pages.
     pub passed_over: usize,
 }
 
-impl Share {
+impl TenantQueue {
     pub fn is_empty(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
     }
