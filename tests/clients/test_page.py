@@ -109,7 +109,9 @@ def post(url: str, path: str, **body: object) -> Any:
 
 
 def entries_of(chunks: list[Any]) -> list[Any]:
-    channels = [channel for chunk in chunks for choice in chunk["choices"] for channel in (choice["logprobs"] or {}).values()]
+    channels = [
+        channel for chunk in chunks for choice in chunk["choices"] for channel in (choice["logprobs"] or {}).values()
+    ]
     return sorted((entry for channel in channels for entry in channel), key=lambda entry: entry["position"])
 
 
