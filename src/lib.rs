@@ -7,22 +7,24 @@ mod backend;
 mod checkpoint;
 mod cli;
 mod compare;
+#[cfg(test)]
+mod deadline;
 mod engine;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod grammar;
+mod host;
+mod log_queue;
 mod model;
 mod progress;
 pub mod rollout;
 mod sampling;
 mod server;
+mod streamed;
 mod tensor;
 mod text;
+mod tls;
 mod tool_calls;
-#[cfg(test)]
-#[allow(dead_code)]
-#[path = "../tests/server/support/waiting.rs"]
-mod waiting;
 
 #[doc(hidden)]
 pub use cli::run;

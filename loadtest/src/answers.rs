@@ -13,8 +13,10 @@ use crate::scenario::{Kind, Route};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Failure {
-    /// The server answered with a 429 that says when to retry.
+    /// The server answered with a 429 that says when to retry, or refused a request that is `oversized`.
     Refused,
+    /// The server answered with a 400 or a 413.
+    Invalid(String),
     /// The client hung up on purpose, because its kind of request has `leave_within`.
     Left,
     /// No whole answer came.
@@ -28,7 +30,7 @@ impl Failure {
         match self {
             Self::Refused => "refused: HTTP 429".to_owned(),
             Self::Left => "left".to_owned(),
-            Self::Broken(cause) => cause.clone(),
+            Self::Broken(cause) | Self::Invalid(cause) => cause.clone(),
             Self::Wrong(fault) => format!("wrong: {fault}"),
         }
     }

@@ -62,6 +62,7 @@ impl Client {
         self.exchange(job, key, leaving.unwrap_or(deadline)).map_err(|failure| match failure {
             Failure::Broken(_) if leaving.is_some_and(|leaving| Instant::now() >= leaving) => Failure::Left,
             Failure::Broken(_) if Instant::now() >= deadline => broken("no answer within max_seconds"),
+            Failure::Invalid(_) if job.kind.oversized => Failure::Refused,
             failure => failure,
         })
     }
@@ -128,5 +129,6 @@ fn body_of(response: Result<http::Response<Body>, ureq::Error>) -> Result<Body, 
     }
     let json: Value = serde_json::from_str(&text).unwrap_or_default();
     let message: String = json["error"]["message"].as_str().unwrap_or(&text).chars().take(200).collect();
-    Err(broken(format!("HTTP {}: {}", head.status.as_u16(), message.replace(char::is_control, " "))))
+    let cause = format!("HTTP {}: {}", head.status.as_u16(), message.replace(char::is_control, " "));
+    Err(if [400, 413].contains(&head.status.as_u16()) { Failure::Invalid(cause) } else { Failure::Broken(cause) })
 }

@@ -35,6 +35,8 @@ pub fn measure(side: &Side, rounds: &[Round]) -> Figures {
     };
     for (group, tenant) in names.chain([(ALL, None)]) {
         add(group, of_samples(rounds, tenant));
+        let slowdown = |tenant| ratio(token_seconds(rounds, tenant), side.token_seconds_alone[tenant]);
+        add(group, named([("slowdown", tenant.and_then(slowdown))]));
         add(group, of_metrics(side, rounds, tenant.and_then(|tenant| side.accounts[tenant].name.as_deref())));
     }
     add(SERVER, of_server(side, rounds));
@@ -84,6 +86,14 @@ fn of_samples(rounds: &[Round], tenant: Option<usize>) -> Vec<(String, Option<f6
         );
     }
     figures
+}
+
+/// Returns the seconds that a tenant's answered requests took for each generated token, their waits included.
+fn token_seconds(rounds: &[Round], tenant: usize) -> Option<f64> {
+    let own = rounds.iter().flat_map(|round| &round.samples).filter(|sample| sample.tenant == tenant);
+    let answered =
+        own.filter_map(|sample| Some((sample.ended - sample.sent, sample.outcome.as_ref().ok()?.generated_tokens)));
+    answered.reduce(|a, b| (a.0 + b.0, a.1 + b.1)).map(|(seconds, tokens)| seconds / tokens as f64)
 }
 
 /// Returns how much a counter rose during the rounds.
@@ -177,8 +187,9 @@ mod tests {
         ];
         let samples =
             samples.map(|(tenant, sent, ended, outcome)| Sample { tenant, job: job.clone(), sent, ended, outcome });
-        let figures: BTreeMap<_, _> =
-            of_samples(&[Round { samples: samples.into(), ..Round::default() }], Some(0)).into_iter().collect();
+        let rounds = [Round { samples: samples.into(), ..Round::default() }];
+        let figures: BTreeMap<_, _> = of_samples(&rounds, Some(0)).into_iter().collect();
+        assert_eq!([token_seconds(&rounds, 0), token_seconds(&rounds, 2)], [Some(5.0 / 12.0), None]);
         let names = "answered refused failed peak_in_flight seconds tokens_per_second first_token_p50 inter_token_p50 request_p95";
         let found: Vec<_> = names.split(' ').map(|name| figures[name].unwrap()).collect();
         assert_eq!(found, [2.0, 1.0, 1.0, 2.0, 4.0, 3.0, 1.5, 0.5, 2.95]);

@@ -34,6 +34,8 @@ pub struct Side<'a> {
     pub rates: Vec<Option<f64>>,
     /// The seconds that one step takes when it fills the row budget, if that was measured.
     pub full_step: Option<f64>,
+    /// Each tenant's seconds for a generated token on an idle server, if that was measured.
+    pub token_seconds_alone: Vec<Option<f64>>,
 }
 
 /// One request and its outcome. Times are in seconds from the round's start.

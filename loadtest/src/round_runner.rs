@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use crate::answers::Failure;
 use crate::client::Client;
 use crate::figure_names::FULL_STEP;
-use crate::job::Job;
+use crate::job::{Job, Jobs};
 use crate::prompts;
 use crate::round::{Round, Side};
 use crate::scenario::{Kind, Route, Scenario, parse_toml};
@@ -17,6 +17,8 @@ use crate::scrape::Scrape;
 
 /// Capacity is measured on this many requests at once.
 const CAPACITY_REQUESTS: usize = 64;
+/// A tenant's speed alone is measured on this many requests, one after another.
+const ALONE_REQUESTS: usize = 5;
 
 pub struct RoundRunner(ChaCha8Rng);
 
@@ -34,7 +36,8 @@ impl RoundRunner {
     ) -> Result<Side<'a>, String> {
         let accounts = client.accounts.assign(&scenario.tenants).map_err(|cause| format!("{name}: {cause}"))?;
         let rates = scenario.tenants.iter().map(|tenant| tenant.rate).collect();
-        let mut side = Side { name, scenario, client, accounts, rates, full_step: None };
+        let mut side =
+            Side { name, scenario, client, accounts, rates, full_step: None, token_seconds_alone: Vec::new() };
         self.calibrate(&mut side).map_err(|failure| format!("{name}: {}: {}", client.url, failure.label()))?;
         Ok(side)
     }
@@ -43,11 +46,14 @@ impl RoundRunner {
         for (index, tenant) in side.scenario.tenants.iter().enumerate() {
             let mut jobs = side.jobs(index, self.0.random());
             // A prompt that fills the context is too long a warm-up.
-            if let Some(job) = jobs.next().filter(|job| job.kind.fill.is_none()) {
+            if let Some(job) = jobs.next().filter(|job| job.kind.fill.is_none() && !job.kind.oversized) {
                 side.send(index, &job, Instant::now())
                     .map(drop)
                     .or_else(|failure| (failure == Failure::Left).then_some(()).ok_or(failure))?;
             }
+            let alone =
+                side.scenario.needs(&format!("{}.slowdown", tenant.name)).then(|| time_alone(side, index, &mut jobs));
+            side.token_seconds_alone.push(alone.transpose()?);
             if let Some(factor) = tenant.times_capacity {
                 let (start, shared) = (Instant::now(), &*side);
                 let answered = thread::scope(|scope| {
@@ -96,4 +102,13 @@ impl RoundRunner {
         }
         rounds
     }
+}
+
+/// Returns the seconds that a tenant's requests take for each generated token, their prompts included.
+fn time_alone(side: &Side, tenant: usize, jobs: &mut Jobs) -> Result<f64, Failure> {
+    let start = Instant::now();
+    let answers =
+        jobs.take(ALONE_REQUESTS).map(|job| side.send(tenant, &job, start).map(|answer| answer.generated_tokens));
+    let tokens = answers.sum::<Result<u64, _>>()?;
+    Ok(start.elapsed().as_secs_f64() / tokens as f64)
 }

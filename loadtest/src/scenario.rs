@@ -61,6 +61,9 @@ pub struct Kind {
     /// If this is true, each request has its own `cache_salt`, so that nothing that the server has cached helps it.
     #[serde(default)]
     pub cold: bool,
+    /// The request passes a limit on purpose, so a 400 or a 413 counts as a refusal.
+    #[serde(default)]
+    pub oversized: bool,
     /// Further fields of the body, or of its `sampling_params`.
     #[serde(default)]
     pub request: Map<String, Value>,
@@ -119,7 +122,7 @@ pub struct Scenario {
     /// The scenario runs once for each of these factors, which multiplies every tenant's streams and requests.
     #[serde(default)]
     pub sweep: Vec<NonZeroUsize>,
-    /// If this is true, a 429 doesn't count as a failure.
+    /// If this is true, a refusal doesn't count as a failure.
     #[serde(default)]
     pub allow_refusals: bool,
     #[serde(rename = "tenant")]

@@ -3,6 +3,7 @@
 mod entry;
 mod gguf;
 mod hub;
+mod unused;
 mod weights;
 
 use std::fmt::Display;
@@ -11,8 +12,10 @@ use std::path::{Path, PathBuf};
 
 use gguf::Gguf;
 pub use gguf::{GgufArchitecture, GgufTensors};
+use hub::{HubName, Repository};
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
+pub use unused::UnusedWeights;
 pub use weights::Weights;
 
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
@@ -32,7 +35,7 @@ impl LoadError {
 
 enum Source {
     Folder(PathBuf),
-    Hub(hub::Repository),
+    Hub(Repository),
     Gguf(Gguf<Mmap>),
 }
 
@@ -42,29 +45,44 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// `name` is a folder or a GGUF file, or else a Hub id, perhaps followed by `/` and a GGUF file of that repository.
+    /// `name` is a folder or a GGUF file, or else a name on the Hub.
     pub fn open(name: &str) -> Result<Self, LoadError> {
         let (path, fail) = (Path::new(name), |cause: String| LoadError::new(format!("{name}: {cause}")));
         let gguf = |path: &Path| {
             let file = entry::map_file(path).map_err(|error| fail(error.to_string()))?;
             Gguf::parse(file).map(Source::Gguf).map_err(fail)
         };
-        let on_hub = name.rsplit_once('/').filter(|(id, file)| hub::is_id(id) && file.ends_with(".gguf"));
         let source = if path.is_dir() {
             Source::Folder(path.to_owned())
         } else if path.exists() {
             gguf(path)?
-        } else if let Some((id, file)) = on_hub {
-            let repository = hub::Repository::open(id)?;
-            gguf(&repository.fetch(file).and_then(|path| path.ok_or_else(|| repository.why_missing())).map_err(fail)?)?
+        } else if let Some(on_hub) = HubName::parse(name) {
+            let repository = Repository::open(&on_hub).map_err(fail)?;
+            match on_hub.gguf_file {
+                None => Source::Hub(repository),
+                Some(file) => {
+                    let path = repository.fetch(file).and_then(|path| path.ok_or_else(|| repository.why_missing()));
+                    gguf(&path.map_err(fail)?).inspect(|_| repository.remember_commit())?
+                }
+            }
         } else if name.ends_with(".gguf") {
             return Err(fail("no such file; one on the Hub is given as owner/name/file.gguf".to_owned()));
-        } else if hub::is_id(name) {
-            Source::Hub(hub::Repository::open(name)?)
         } else {
             return Err(LoadError::new(format!("{name} is neither a folder nor a Hub id of the form owner/name")));
         };
         Ok(Self { name: name.to_owned(), source })
+    }
+
+    /// Returns the name of the same model at `revision`.
+    pub fn name_at_revision(name: &str, revision: &str) -> Result<String, LoadError> {
+        let refusal =
+            |cause: &str| LoadError::new(format!("--revision {revision} can't apply to {name}, which {cause}"));
+        match HubName::parse(name).filter(|_| !Path::new(name).exists()).map(|name| name.revision) {
+            None => Err(refusal("is not a Hub id")),
+            Some(None) => Ok(format!("{name}@{revision}")),
+            Some(Some(own)) if own == revision => Ok(name.to_owned()),
+            Some(Some(_)) => Err(refusal("names another")),
+        }
     }
 
     /// Returns `None` unless the checkpoint is a GGUF file.
@@ -81,12 +99,26 @@ impl Checkpoint {
         match &self.source {
             Source::Folder(folder) => match folder.join(file).metadata() {
                 Ok(_) => Ok(Some(folder.join(file))),
-                Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+                Err(error) if [ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) => Ok(None),
                 Err(error) => Err(self.error(file, error)),
             },
             Source::Hub(repository) => repository.fetch(file).map_err(|cause| self.error(file, cause)),
             Source::Gguf(..) => Ok(None),
         }
+    }
+
+    /// Lists the files at the top of the folder or repository.
+    fn files(&self) -> Result<Vec<String>, LoadError> {
+        let folder = match &self.source {
+            Source::Gguf(..) => return Ok(Vec::new()),
+            Source::Folder(folder) => folder.clone(),
+            Source::Hub(repository) => match repository.listed_files() {
+                Some(files) => return Ok(files.iter().filter(|file| !file.contains('/')).cloned().collect()),
+                None => repository.folder(),
+            },
+        };
+        let entries = folder.read_dir().map_err(|error| self.error("its list of files", error))?;
+        Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
     }
 
     pub fn missing(&self, file: &str) -> LoadError {
@@ -96,20 +128,24 @@ impl Checkpoint {
         }
     }
 
-    /// Returns a file's text without a byte-order mark and with Unix line ends, or `None` if there is no such file.
+    /// Returns a file's text as [`read_text`] does, or `None` if there is no such file.
     pub fn text(&self, file: &str) -> Result<Option<String>, LoadError> {
         if let Source::Gguf(gguf) = &self.source {
             return gguf.text(file).map_err(|cause| self.error(file, cause));
         }
         let Some(path) = self.find(file)? else { return Ok(None) };
-        let text = std::fs::read_to_string(path).map_err(|error| self.error(file, error))?;
-        Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
+        read_text(&path).map(Some).map_err(|error| self.error(file, error))
     }
 
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>, LoadError> {
         let parse = |text: String| serde_json::from_str(&text).map_err(|error| self.error(file, error));
         self.text(file)?.map(parse).transpose()
     }
+}
+
+/// Returns a file's text without a byte-order mark and with Unix line ends.
+pub fn read_text(path: &Path) -> std::io::Result<String> {
+    Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
 /// Reads `bytes` as a GGUF file would be read, up to its tensors' values.

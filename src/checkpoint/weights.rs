@@ -9,6 +9,7 @@ use safetensors::SafeTensors;
 use serde::Deserialize;
 
 use super::entry::{Entry, map_file};
+use super::unused::{UnusedWeights, is_skipped_tensor, is_weights_file};
 use super::{Checkpoint, GgufTensors, LoadError, Source};
 use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 
@@ -26,12 +27,20 @@ pub struct Weights<'a> {
     shards: Vec<Mmap>,
     entries: HashMap<String, Entry>,
     unread: RefCell<BTreeSet<String>>,
+    /// These tensors are in several shards, of which the last counts.
+    repeated: Vec<String>,
+    unused: UnusedWeights,
 }
 
 impl<'a> Weights<'a> {
     /// Tensors have transformers' names. Those of a GGUF file get them from `gguf_tensors`.
-    pub fn open(checkpoint: &'a Checkpoint, gguf_tensors: &GgufTensors) -> Result<Self, LoadError> {
-        let mut weights = Self { checkpoint, shards: Vec::new(), entries: HashMap::new(), unread: RefCell::default() };
+    pub fn open(
+        checkpoint: &'a Checkpoint,
+        gguf_tensors: &GgufTensors,
+        unused: UnusedWeights,
+    ) -> Result<Self, LoadError> {
+        let (shards, entries, unread, repeated) = Default::default();
+        let mut weights = Self { checkpoint, shards, entries, unread, repeated, unused };
         if let Source::Gguf(gguf) = &checkpoint.source {
             let entries = gguf.entries(gguf_tensors).map_err(|cause| checkpoint.error("tensors", cause))?;
             return Ok(Self { unread: RefCell::new(entries.keys().cloned().collect()), entries, ..weights });
@@ -42,11 +51,21 @@ impl<'a> Weights<'a> {
             let index: Index = checkpoint.json(INDEX_FILE)?.ok_or_else(|| checkpoint.missing(SINGLE_FILE))?;
             index.weight_map.into_values().collect()
         };
-        for file in files {
-            if Path::new(&file).file_name().is_none_or(|name| *name != *file) {
+        for file in &files {
+            if Path::new(file).file_name().is_none_or(|name| *name != **file) {
                 return Err(checkpoint.error(INDEX_FILE, format!("the shard {file:?} is not a plain file name")));
             }
-            weights.add_shard(&file)?;
+            weights.add_shard(file)?;
+        }
+        let mut others = checkpoint.files()?;
+        others.retain(|file| is_weights_file(file) && !files.contains(file));
+        others.sort();
+        unused.report(checkpoint, &others, "the model's weights don't include this file, so it would be ignored")?;
+        weights.repeated.sort();
+        unused.report(checkpoint, &weights.repeated, "two shards have this tensor, so one would be ignored")?;
+        // The weights are fetched last, so the model is now whole.
+        if let Source::Hub(repository) = &checkpoint.source {
+            repository.remember_commit();
         }
         Ok(weights)
     }
@@ -67,26 +86,39 @@ impl<'a> Weights<'a> {
                 other => Err(format!("{other:?}")),
             };
             let (shard, shape) = (self.shards.len(), info.shape.clone());
+            if is_skipped_tensor(&name) {
+                continue;
+            }
+            if !self.unread.get_mut().insert(name.clone()) {
+                self.repeated.push(name.clone());
+            }
             self.entries.insert(name, Entry { shard, encoding, shape, bytes, interleaved_head: None });
         }
         self.shards.push(map);
         Ok(())
     }
 
-    /// Estimates the bytes that the weights take in memory once they are loaded.
-    pub fn loaded_bytes(&self, quantization: Option<Quantization>) -> usize {
-        let quantized =
-            |entry: &Entry| Some(Encoding::Blocks(quantization?.quant()).bytes_for(entry.shape.iter().product()));
+    /// Estimates the memory that the weights take once they are loaded. `quantization_of` says what becomes of each
+    /// matrix, and `left_out` is a tensor that isn't loaded.
+    pub fn loaded_bytes(
+        &self,
+        quantization_of: impl Fn(&str) -> Option<Quantization>,
+        left_out: Option<&str>,
+    ) -> usize {
         let size = |(name, entry): (&String, &Entry)| {
+            let values = entry.shape.iter().product::<usize>();
             let twins = [name.replace("up_proj", "gate_proj"), name.replace("gate_proj", "up_proj")];
             // The gate and up projections share their panels, so both are widened to f32 if their types differ.
             let is_widened =
                 twins.iter().filter_map(|twin| self.entries.get(twin)).any(|twin| twin.encoding != entry.encoding);
-            let stored =
-                if is_widened { size_of::<f32>() * entry.shape.iter().product::<usize>() } else { entry.bytes.len() };
-            quantized(entry).unwrap_or(stored)
+            match quantization_of(name) {
+                _ if entry.shape.len() < 2 => size_of::<f32>() * values,
+                Some(quantization) => Encoding::Blocks(quantization.quant()).bytes_for(values),
+                None if is_widened => size_of::<f32>() * values,
+                None => entry.bytes.len(),
+            }
         };
-        self.entries.iter().map(size).sum()
+        self.entries.iter().filter(|(name, _)| left_out != Some(name)).map(size).sum()
     }
 
     pub fn is_quantized(&self) -> bool {
@@ -116,10 +148,9 @@ impl<'a> Weights<'a> {
         Ok(entry.interleaved_head.map_or(tensor, |rows| tensor.deinterleaved(rows)))
     }
 
-    /// Fails if a tensor of a GGUF file was never read. Such a file's tensors are also its settings, so an unused one
-    /// means that a feature was missed.
+    /// Reports the tensors that were never read.
     pub fn check_all_read(&self) -> Result<(), LoadError> {
-        let unused = |name: &String| self.checkpoint.error(name, "this architecture has no use for such a tensor");
-        self.unread.borrow().first().map(unused).map_or(Ok(()), Err)
+        let unread = Vec::from_iter(self.unread.borrow().iter().cloned());
+        self.unused.report(self.checkpoint, &unread, "this architecture has no use for such a tensor")
     }
 }

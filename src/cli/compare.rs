@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use chrono::NaiveDate;
 use clap::Args;
 
+use super::checkpoint::CheckpointArguments;
 use super::compute::{ComputeArguments, Device, PrecisionArguments};
 use super::{Error, count};
 use crate::backend::Backend;
@@ -50,9 +50,8 @@ pub struct CompareArguments {
     #[arg(long, value_name = "K", default_value_t = 20, value_parser = count(1, 1 << 24))]
     top_k: usize,
 
-    /// The date that a chat template takes for today [default: the date in UTC]
-    #[arg(long, env = "VERIROW_TEMPLATE_DATE", value_name = "YYYY-MM-DD")]
-    template_date: Option<NaiveDate>,
+    #[command(flatten)]
+    checkpoint: CheckpointArguments,
 
     #[command(flatten)]
     compute: ComputeArguments,
@@ -81,7 +80,7 @@ fn run_on<B: Backend>(
         return Err("--quantization and --kv-cache-dtype can't apply to a URL".into());
     }
     let load = |name: &str, precision| -> Result<_, Error> {
-        let options = LoadOptions { precision, template_date: arguments.template_date, ..LoadOptions::default() };
+        let options = LoadOptions { precision, ..arguments.checkpoint.load_options() };
         Ok(engine::load(name, backend(&arguments.compute)?, options)?)
     };
     let reference = load(&arguments.reference, Precision::default())?;

@@ -8,6 +8,8 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::log_queue::LogQueue;
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
     Text,
@@ -15,10 +17,9 @@ pub enum LogFormat {
 }
 
 pub fn init(format: LogFormat) {
-    let filter =
-        EnvFilter::try_from_env("VERIROW_LOG").unwrap_or_else(|_| EnvFilter::new("error,hf_hub=off,verirow=info"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
-    // Reporting a closed standard error to standard error would panic.
+    let filter = EnvFilter::try_from_env("VERIROW_LOG").unwrap_or_else(|_| EnvFilter::new("error,verirow=info"));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(|| LogQueue);
+    // The library would write its own errors straight to standard error, which may be full or closed.
     let logs = logs.log_internal_errors(false);
     // Libraries are capped at warnings, because their lower levels log the data that they handle, prompts included.
     let ceiling = Targets::new().with_default(Level::WARN).with_target("verirow", Level::TRACE);

@@ -1,15 +1,19 @@
 //! The `verirow` command.
 
+mod checkpoint;
 mod compare;
 mod compute;
 mod logging;
 mod serve;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 use logging::LogFormat;
+
+use crate::log_queue::LogQueue;
 
 type Error = Box<dyn std::error::Error>;
 
@@ -58,13 +62,11 @@ pub fn run() -> ExitCode {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),
     };
-    outcome.map_or_else(
-        |error| {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    if let Err(error) = &outcome {
+        LogQueue.write_all(format!("error: {error}\n").as_bytes()).ok();
+    }
+    LogQueue.flush().ok();
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// Returns a usage error and its tips on one line, without the usage text.

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use ureq::Agent;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use super::Error;
 use crate::engine::ModelInfo;
@@ -35,7 +34,7 @@ impl RemoteModel {
         top_k: usize,
         reference: &ModelInfo,
     ) -> Result<Self, Error> {
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+        let tls = crate::tls::client_config();
         let config = Agent::config_builder().http_status_as_error(false).timeout_global(Some(TIMEOUT)).tls_config(tls);
         let tokens = reference.tokenizer.bytes();
         let mut remote = Self {

@@ -58,7 +58,8 @@ impl<B: Backend> Engine<B> {
         let tokens = Arc::clone(info.tokenizer.bytes());
         let speculator =
             Speculator::new(drafters, options.draft_sizing.unwrap_or(DraftSizing::Adaptive), tokens.vocabulary());
-        let (dispatcher, executor) = (Dispatcher::new(scheduler), Executor::new(runner, speculator, tokens));
+        let (dispatcher, executor) =
+            (Dispatcher::new(scheduler), Executor::new(runner, speculator, tokens, info.doubling_position));
         Self { info: Arc::new(info), dispatcher, executor, next_sequence: SequenceId(0) }
     }
 
@@ -75,8 +76,9 @@ impl<B: Backend> Engine<B> {
         self.dispatcher.take_ended().for_each(|id| self.executor.forget(id));
         let Some(input) = self.dispatcher.next_step() else { return Ok(None) };
         let ids = input.sequence_ids();
-        let (output, _) =
+        let (output, times) =
             run_step(&mut self.executor, input).inspect_err(|_| ids.iter().for_each(|&id| self.dispatcher.end(id)))?;
+        self.dispatcher.scheduler.charge_step(&times.cost);
         output.sequences.iter().for_each(|sequence| self.dispatcher.advance(sequence.id, &sequence.result));
         Ok(Some(output))
     }

@@ -13,6 +13,10 @@ pub struct ModelInfo {
     pub template: Option<ChatTemplate>,
     pub defaults: GenerationDefaults,
     pub capacity: Capacity,
+    /// The back end's memory that the cache takes when it is full.
+    pub cache_bytes: usize,
+    /// The host memory of the scores that a full cache remembers.
+    pub score_bytes: usize,
     pub precision: Precision,
     /// At this position a row costs twice as much as the first.
     pub doubling_position: usize,

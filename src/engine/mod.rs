@@ -21,13 +21,15 @@ mod tests;
 
 pub use cache::{CacheScope, CapacityRequest};
 pub use dispatcher::Dispatcher;
-pub use draft::{DraftSizing, DrafterPass};
+pub use draft::{DraftSizing, DrafterPass, remembered_reply_bytes};
 pub use driver::{Engine, EngineOptions};
 pub use dump::LogitDump;
 pub use ids::{SequenceId, TenantId};
 pub use info::ModelInfo;
 pub use load::{DraftSpec, LoadOptions, Loaded, load};
-pub use output::{Channel, ChoiceUsage, Delta, Failure, Finish, Piece, Progress, ReplyBuilder, VerifiedDraft};
+pub use output::{
+    Channel, ChoiceUsage, Delta, Failure, Finish, Piece, Progress, ReplyBuilder, SizedDelta, VerifiedDraft,
+};
 pub use request::{GenerationRequest, InvalidRequest, OutputRules, Prompt, ValidRequest};
-pub use scheduler::{Load, TenantLimits};
+pub use scheduler::{Load, StepCost, TenantLimits};
 pub use step::{Executor, StepInput, StepOutput, StepTimes, run_step};

@@ -36,8 +36,8 @@ fn generate(engine: &mut Engine<CpuBackend>, request: GenerationRequest) -> Vec<
         };
         for sequence in output.sequences {
             let choice = (sequence.id.0 - first.0) as usize;
-            let delta = builder.push(choice, sequence.result.unwrap()).unwrap();
-            delta.into_iter().for_each(|delta| choices[choice].append(delta));
+            let sized = builder.push(choice, sequence.result.unwrap(), |_| Ok::<_, Failure>(())).unwrap();
+            sized.into_iter().for_each(|sized| choices[choice].append(sized.delta));
         }
     }
     panic!("the request has not ended after {MAX_STEPS} steps");
@@ -54,7 +54,12 @@ fn with_logprobs(prompt: &[u32], max_tokens: usize, sampling: SamplingParams) ->
 }
 
 fn records(choice: &Delta) -> Vec<&crate::sampling::TokenLogprobs> {
-    choice.prompt_logprobs.iter().chain(choice.pieces.iter().flat_map(|piece| &piece.logprobs)).collect()
+    choice
+        .prompt
+        .iter()
+        .flat_map(|prompt| &prompt.logprobs)
+        .chain(choice.pieces.iter().flat_map(|piece| &piece.logprobs))
+        .collect()
 }
 
 #[test]

@@ -3,17 +3,20 @@
 use std::collections::VecDeque;
 use std::hash::Hash;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use dashmap::DashMap;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::TokEnv;
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Matcher, ParserFactory, TokenParser};
 use sha2::{Digest, Sha256};
 
-use super::constraint::{Alphabet, Grammar, check_forced_text, short_cause};
+use super::constraint::{Alphabet, Charged, Compiled, Grammar, check_forced_text, short_cause};
 use super::expansion::longest_definition;
+use super::size::{compiled_bytes, compiling_bytes, copy_bytes};
 use super::source::Source;
 use super::vocabulary::Vocabulary;
+use crate::host;
 use crate::text::Tokenizer;
 
 const MAX_EXPANDED_BYTES: usize = 4 << 20;
@@ -27,16 +30,18 @@ const MAX_ITEMS_PER_POSITION: usize = 12_000;
 const STACK_BYTES: usize = 512 << 20;
 const CACHED_PER_TENANT: usize = 32;
 
-type Cached = VecDeque<([u8; 32], Arc<Matcher>)>;
+type Cached = VecDeque<([u8; 32], Arc<Compiled>)>;
 
 /// Says why a grammar can't be enforced, in terms of what the user wrote.
 #[derive(Debug, thiserror::Error)]
-pub enum CompileError {
+pub enum CompileError<Shortage> {
     /// The source is malformed, too large, or uses something that has no translation into Lark.
     #[error("{0}")]
     Source(String),
     #[error("{0}")]
     Compiler(String),
+    #[error(transparent)]
+    Memory(Shortage),
 }
 
 /// A model's grammar compiler and its cache. `Tenant` separates the users who must not learn of each other's grammars.
@@ -63,46 +68,57 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
 
     /// Returns the grammar from the cache, or compiles it. Compiling may take long, so call this neither on an async
     /// thread nor on the engine's thread.
-    pub fn get(&self, tenant: Tenant, salt: &str, source: &Source) -> Result<Grammar, CompileError> {
+    ///
+    /// `charge` is asked for the memory to compile, and then for that of the result, which stays charged while any
+    /// request or the cache holds it. The tenant's cache is cut down to `cache_bytes`.
+    pub fn get<Shortage>(
+        &self,
+        tenant: Tenant,
+        salt: &str,
+        source: &Source,
+        cache_bytes: usize,
+        charge: impl Fn(usize) -> Result<Charged, Shortage>,
+    ) -> Result<Grammar, CompileError<Shortage>> {
+        let charge = |bytes| charge(bytes).map_err(CompileError::Memory);
+        let translating = charge(source.translating_bytes())?;
         let lark = source.lark().map_err(CompileError::Source)?;
+        drop(translating);
         let key: [u8; 32] = Sha256::new_with_prefix(Sha256::digest(salt)).chain_update(&lark).finalize().into();
         let cached = self.cache.get(&tenant).and_then(|latest| latest.iter().find(|(known, _)| *known == key).cloned());
-        let was_cached = cached.is_some();
-        let fresh = match cached {
-            Some((_, fresh)) => fresh,
-            None => Arc::new(
-                self.compile_on_a_deep_stack(lark).map_err(|error| CompileError::Compiler(source.explain(&error)))?,
-            ),
+        let (compiled, compile_time) = match cached {
+            Some((_, compiled)) => (compiled, None),
+            None => {
+                let (source_bytes, explain) =
+                    (lark.len(), |error: String| CompileError::Compiler(source.explain(&error)));
+                let _scanning = charge(compiling_bytes(source_bytes, 0))?;
+                let (expanded_bytes, _) = on_a_deep_stack(|| check_expansion(&lark)).map_err(explain)?;
+                let _compiling = charge(compiling_bytes(0, expanded_bytes) - compiling_bytes(0, 0))?;
+                let (fresh, time) = on_a_deep_stack(|| self.compile(lark)).map_err(explain)?;
+                let (bytes, copy_bytes) =
+                    (compiled_bytes(&fresh.parser, source_bytes), copy_bytes(&fresh.parser, source_bytes));
+                (Arc::new(Compiled { _charge: charge(bytes)?, fresh: fresh.into(), bytes, copy_bytes }), Some(time))
+            }
         };
 
         let mut latest = self.cache.entry(tenant).or_default();
         latest.retain(|(known, _)| *known != key);
-        latest.push_back((key, Arc::clone(&fresh)));
-        if latest.len() > CACHED_PER_TENANT {
+        latest.extend((compiled.bytes <= cache_bytes).then(|| (key, Arc::clone(&compiled))));
+        while latest.len() > CACHED_PER_TENANT || latest.iter().map(|(_, kept)| kept.bytes).sum::<usize>() > cache_bytes
+        {
             latest.pop_front();
         }
-        Ok(Grammar { fresh, alphabet: Arc::clone(&self.alphabet), was_cached })
+        Ok(Grammar { compiled, alphabet: Arc::clone(&self.alphabet), compile_time })
     }
 
-    fn compile_on_a_deep_stack(&self, lark: String) -> Result<Matcher, String> {
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().name("grammar".to_owned()).stack_size(STACK_BYTES);
-            let compiling = thread.spawn_scoped(scope, || self.compile(lark)).map_err(short_cause)?;
-            compiling.join().unwrap_or_else(|_| Err("the compiler gave up on it".to_owned()))
-        })
-    }
-
-    fn compile(&self, lark: String) -> Result<Matcher, String> {
-        if longest_definition(&lark) > MAX_EXPANDED_BYTES {
-            return Err(format!("with its terminals written out, a rule takes more than {MAX_EXPANDED_BYTES} bytes"));
-        }
+    fn compile(&self, lark: String) -> Result<TokenParser, String> {
         let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
         let parser = factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(|error| error.to_string())?;
-        let mut matcher = Matcher::new(Ok(parser));
+        // A plain clone shares the lexer, so every sequence finds the states of the first mask made.
+        let mut matcher = Matcher::new(Ok(parser.clone()));
         check_forced_text(&mut matcher).map_err(|error| error.to_string())?;
         // Some faults show only in the first mask.
         matcher.compute_mask_or_eos().map_err(short_cause)?;
-        Ok(matcher)
+        Ok(parser)
     }
 
     fn new_factory(&self) -> Result<ParserFactory, String> {
@@ -117,5 +133,21 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
             (MAX_SYMBOLS, MAX_LEXER_STATES, false);
         (limits.step_max_items, limits.max_items_in_row) = (MAX_ITEMS_PER_MASK, MAX_ITEMS_PER_POSITION);
         Ok(factory)
+    }
+}
+
+/// Returns what `work` gives and the processor time that it took. Its thread has the caller's priority.
+fn on_a_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, String> + Send) -> Result<(T, Duration), String> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("grammar".to_owned()).stack_size(STACK_BYTES);
+        let working = thread.spawn_scoped(scope, || Ok((work()?, host::thread_time()))).map_err(short_cause)?;
+        working.join().unwrap_or_else(|_| Err("the compiler gave up on it".to_owned()))
+    })
+}
+
+fn check_expansion(lark: &str) -> Result<usize, String> {
+    match longest_definition(lark) {
+        bytes @ ..=MAX_EXPANDED_BYTES => Ok(bytes),
+        _ => Err(format!("with its terminals written out, a rule takes more than {MAX_EXPANDED_BYTES} bytes")),
     }
 }

@@ -1,9 +1,12 @@
 //! A compiled grammar, and one sequence's progress through it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use llguidance::Matcher;
+use llguidance::{Matcher, TokenParser};
+use parking_lot::Mutex;
 
+use super::size::GrowthMeter;
 use crate::text::{Part, Stage, Thinking, TokenBytes};
 
 /// Text that a grammar forces is limited in length, because it is tokenized anew for each token, within the step.
@@ -26,17 +29,36 @@ pub(super) struct Alphabet {
     pub blank_ids: Vec<u32>,
 }
 
+/// Whatever stands for memory that was charged. Dropping it ends the charge.
+pub type Charged = Box<dyn Send + Sync>;
+
+pub(super) struct Compiled {
+    /// This parser is at the grammar's start, and its lexer has the states of the first mask.
+    pub fresh: Mutex<TokenParser>,
+    pub bytes: usize,
+    pub copy_bytes: usize,
+    pub _charge: Charged,
+}
+
 #[derive(Clone)]
 pub struct Grammar {
-    pub(super) fresh: Arc<Matcher>,
+    pub(super) compiled: Arc<Compiled>,
     pub(super) alphabet: Arc<Alphabet>,
-    pub was_cached: bool,
+    /// The processor time that compiling took, or `None` if the grammar came from the cache.
+    pub compile_time: Option<Duration>,
 }
 
 impl Grammar {
+    /// Returns the memory that a sequence's own copy takes at its start, and one more for a draft.
+    pub fn sequence_bytes(&self) -> usize {
+        2 * self.compiled.copy_bytes
+    }
+
     pub fn start(&self, thinking: Thinking) -> Constraint {
-        let (matcher, alphabet) = (OwnMatcher(self.fresh.deep_clone()), Arc::clone(&self.alphabet));
-        let mut constraint = Constraint { matcher, thinking, alphabet, forced: Ok(Vec::new()) };
+        let parser = self.compiled.fresh.lock().deep_clone();
+        let growth = GrowthMeter::new(&parser.parser);
+        let (matcher, alphabet) = (OwnMatcher(Matcher::new(Ok(parser))), Arc::clone(&self.alphabet));
+        let mut constraint = Constraint { matcher, thinking, alphabet, forced: Ok(Vec::new()), growth };
         constraint.find_forced();
         constraint
     }
@@ -59,6 +81,7 @@ pub struct Constraint {
     thinking: Thinking,
     alphabet: Arc<Alphabet>,
     forced: Result<Vec<u32>, GrammarError>,
+    growth: GrowthMeter,
 }
 
 /// Shortens an llguidance error to one line, without its backtrace or the mark for the parser state that it left out.
@@ -76,6 +99,11 @@ pub(super) fn check_forced_text(matcher: &mut Matcher) -> Result<(), GrammarErro
 impl Constraint {
     pub fn forced_tokens(&self) -> &[u32] {
         self.forced.as_deref().unwrap_or_default()
+    }
+
+    /// Returns the memory that this state has gained since the last call.
+    pub fn take_growth(&mut self) -> usize {
+        self.growth.take()
     }
 
     fn find_forced(&mut self) {
@@ -113,6 +141,9 @@ impl Constraint {
     /// Moves past `token`. An error stays in the matcher, and is returned when the next mask is written.
     pub fn advance(&mut self, token: u32) {
         if self.thinking.part_of(token, false, &self.alphabet.tokens) == Part::Answer && !self.matcher.0.is_stopped() {
+            if let Ok(stats) = self.matcher.0.last_step_stats() {
+                self.growth.add_token(self.alphabet.tokens.bytes(token).len(), stats);
+            }
             self.matcher.0.consume_token(token).ok();
         }
         self.find_forced();

@@ -5,14 +5,16 @@ mod constraint;
 mod expansion;
 mod gbnf;
 mod literal;
+mod patterns;
 mod schema;
+mod size;
 mod source;
 mod subschemas;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
 
-pub use compiler::Grammars;
+pub use compiler::{CompileError, Grammars};
 pub use constraint::{Constraint, Grammar, GrammarError};
 pub use literal::literal;
 pub use source::{Json, JsonRule, JsonSpacing, Source};

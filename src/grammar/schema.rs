@@ -4,6 +4,7 @@
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::{Value, json};
 
+use super::patterns::PatternBudget;
 use super::subschemas::{Node, target, visit};
 
 const UNENFORCEABLE: [&str; 10] = [
@@ -30,11 +31,12 @@ const REAL_DATE: &str = "(([1-9]...|.[1-9]..|..[1-9].|...[1-9])-(0[13-9]-..|1.-.
                          |(..(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)";
 
 /// Rewrites `schema`, which must be an object, into one that llguidance enforces correctly.
-pub fn enforceable(schema: &Value) -> Result<Value, String> {
+pub fn enforceable(schema: &Value, patterns: &mut PatternBudget) -> Result<Value, String> {
     let (mut schema, mut tags, mut has_merged_objects) = (schema.clone(), Vec::new(), false);
     visit(&mut schema, &mut |node| {
         has_merged_objects |= merges_objects(node);
         check_keywords(node)?;
+        patterns.spend(node)?;
         restate_numbers(node)?;
         restate_format(node);
         restate_tagged_union(node, &mut tags);

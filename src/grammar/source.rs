@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::constraint::short_cause;
 use super::literal::literal;
+use super::patterns::PatternBudget;
 use super::{gbnf, schema};
 
 const MAX_SOURCE_BYTES: usize = 256 << 10;
@@ -28,9 +29,9 @@ pub struct Json {
 }
 
 impl Json {
-    fn rule_body(&self) -> Result<String, String> {
+    fn rule_body(&self, patterns: &mut PatternBudget) -> Result<String, String> {
         check_size(&self.schema.to_string())?;
-        let mut schema = schema::enforceable(&self.schema)?;
+        let mut schema = schema::enforceable(&self.schema, patterns)?;
         schema["x-guidance"] = match &self.spacing {
             JsonSpacing::Bounded => json!({"whitespace_pattern": BOUNDED_SPACE}),
             JsonSpacing::Fixed => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
@@ -65,9 +66,21 @@ fn check_size(text: &str) -> Result<(), String> {
 }
 
 impl Source {
+    /// Returns the most memory that [`Self::lark`] takes, apart from copies of the source's schemas.
+    pub(super) fn translating_bytes(&self) -> usize {
+        let text_bytes = match self {
+            Self::Regex(text) => text.len(),
+            Self::Grammar(text) => 16 * text.len().min(MAX_SOURCE_BYTES),
+            Self::Choice(texts) => texts.iter().map(|text| text.len() + 8).sum(),
+            Self::Json(_) | Self::Framed(..) => 0,
+        };
+        4 * MAX_SOURCE_BYTES + 24 * text_bytes
+    }
+
     pub(super) fn lark(&self) -> Result<String, String> {
+        let patterns = &mut PatternBudget::default();
         let lark = match self {
-            Self::Json(json) => format!("start: {}", json.rule_body()?),
+            Self::Json(json) => format!("start: {}", json.rule_body(patterns)?),
             // `\d` is limited to the ten ASCII digits, since users want digits that a program can parse.
             Self::Regex(pattern) => format!("start: /{}/", llguidance::regex_to_lark(pattern, "d")),
             // The choices form one terminal, so that one choice may be a prefix of another.
@@ -85,7 +98,10 @@ impl Source {
             Self::Framed(rules, frame) => {
                 let mut lark = String::new();
                 for JsonRule { name, title, json } in rules {
-                    lark += &format!("{name}: {}\n", json.rule_body().map_err(|cause| format!("{title}: {cause}"))?);
+                    lark += &format!(
+                        "{name}: {}\n",
+                        json.rule_body(patterns).map_err(|cause| format!("{title}: {cause}"))?
+                    );
                     check_size(&lark)?;
                 }
                 lark + frame

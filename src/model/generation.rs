@@ -1,11 +1,13 @@
 //! The sampling defaults and end-of-sequence ids that a checkpoint recommends.
 
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::sampling::SamplingParams;
 
 const FILE: &str = "generation_config.json";
+const MODEL_FILE: &str = "config.json";
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "`eos_token_id` must be a token id or a list of them")]
@@ -14,7 +16,7 @@ enum Ids {
     Many(Vec<u32>),
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 struct File {
     eos_token_id: Option<Ids>,
     temperature: Option<f32>,
@@ -43,8 +45,18 @@ impl GenerationDefaults {
     /// Loads the defaults. The end ids come from `generation_config.json`, or else from `config.json`, and include the
     /// tokenizer's own. Ids outside the vocabulary are dropped.
     pub fn load(checkpoint: &Checkpoint, tokenizer_end: Option<u32>, vocabulary: usize) -> Result<Self, LoadError> {
-        let file: File = checkpoint.json(FILE)?.unwrap_or_default();
-        let model_ends = checkpoint.json::<ModelFile>("config.json")?.and_then(|model| model.eos_token_id);
+        // Older checkpoints keep these settings in the model's config.
+        let (name, json) = match checkpoint.json::<Value>(FILE)? {
+            Some(json) => (FILE, json),
+            None => (MODEL_FILE, checkpoint.json(MODEL_FILE)?.unwrap_or_default()),
+        };
+        if let Some(key) = unsupported_rule(&json) {
+            return Err(
+                checkpoint.error(name, format!("`{key}` would change which tokens are chosen, and is not supported"))
+            );
+        }
+        let file = File::deserialize(&json).map_err(|error| checkpoint.error(name, error))?;
+        let model_ends = checkpoint.json::<ModelFile>(MODEL_FILE)?.and_then(|model| model.eos_token_id);
         let mut end_ids = match file.eos_token_id.or(model_ends) {
             Some(Ids::One(id)) => vec![id],
             Some(Ids::Many(ids)) => ids,
@@ -63,8 +75,22 @@ impl GenerationDefaults {
             ..neutral
         };
         match sampling.broken_rule() {
-            Some((name, wanted)) => Err(checkpoint.error(FILE, format!("`{name}` must be {wanted}"))),
+            Some((key, wanted)) => Err(checkpoint.error(name, format!("`{key}` must be {wanted}"))),
             None => Ok(Self { sampling, end_ids }),
         }
     }
+}
+
+/// Returns a setting with which transformers' `generate` would edit the distribution in a way that the sampler lacks.
+fn unsupported_rule(json: &Value) -> Option<&'static str> {
+    let lists =
+        ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"].map(|key| (key, json!([])));
+    let zeros = ["no_repeat_ngram_size", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"].map(|key| (key, json!(0)));
+    let ones = ["typical_p", "guidance_scale"].map(|key| (key, json!(1)));
+    let unset = ["forced_bos_token_id", "forced_eos_token_id", "watermarking_config"].map(|key| (key, Value::Null));
+    let is_neutral = |value: &Value, neutral: &Value| {
+        value.is_null() || value == neutral || (value.is_number() && value.as_f64() == neutral.as_f64())
+    };
+    let mut rules = lists.into_iter().chain(zeros).chain(ones).chain(unset);
+    rules.find(|(key, neutral)| !is_neutral(&json[key], neutral)).map(|(key, _)| key)
 }

@@ -10,6 +10,7 @@ mod network;
 mod precision;
 mod rope;
 mod spec;
+mod tables;
 
 pub use blocks::Activations;
 pub use cache::ModelCache;

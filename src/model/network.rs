@@ -7,6 +7,7 @@ use super::blocks::{Activations, Layer, Loader, Norm, Pass};
 use super::cache::ModelCache;
 use super::digest::TensorRole;
 use super::spec::ModelSpec;
+use super::tables::table_quantization;
 use crate::backend::Backend;
 use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::RowLayout;
@@ -36,12 +37,10 @@ impl<B: Backend> Network<B> {
         let mut loader = Loader::new(backend, weights, spec.hidden, quantization);
         let mut table = |name: &str| -> Result<_, LoadError> {
             let tensor = loader.tensor(TensorRole::Matrix, name, &[spec.stride, spec.hidden])?;
-            // The error of the embedding and the head goes straight into every logit, so they keep 8 bits.
-            Ok(loader.backend.load_matrix(&[tensor], quantization.and(Some(Quantization::Q8_0)))?)
+            Ok(loader.backend.load_matrix(&[tensor], table_quantization(quantization))?)
         };
-        let embedding =
-            table(if spec.ties_head && !weights.has(&spec.embedding) { &spec.head } else { &spec.embedding })?;
-        let head = if spec.ties_head { None } else { Some(table(&spec.head)?) };
+        let tables = spec.tables(weights)?;
+        let (embedding, head) = (table(tables.embedding)?, tables.head.map(table).transpose()?);
         loader.digest.end_section();
         let mut layers = Vec::new();
         for layer in &spec.layers {

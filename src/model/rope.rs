@@ -3,9 +3,9 @@
 use std::f32::consts::TAU;
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::config::{ConfigError, Result};
+use super::config::{Config, ConfigError, Result};
 
 #[derive(Clone, Debug)]
 pub struct Rope {
@@ -31,8 +31,33 @@ enum Scaling {
 }
 
 impl Rope {
-    /// `parameters` is a config's `rope_parameters` or `rope_scaling`, and may override `theta`.
-    pub fn parse(theta: f64, parameters: &Value) -> Result<Self> {
+    pub fn read(config: Config, default_theta: f64) -> Result<Self> {
+        let given = |key: &str| Some(&config.0[key]).filter(|value| !value.is_null() && **value != json!({}));
+        let (scaling, newer, theta) =
+            (given("rope_scaling"), given("rope_parameters"), config.number("rope_theta", default_theta)?);
+        // As in transformers, `rope_scaling` replaces all of `rope_parameters`.
+        let mut parameters = scaling.or(newer).cloned().unwrap_or_default();
+        if let Some(parameters) = parameters.as_object_mut() {
+            const CONTEXT: &str = "original_max_position_embeddings";
+            parameters.extend(given(CONTEXT).map(|outer| (CONTEXT.to_owned(), outer.clone())));
+            parameters.entry(CONTEXT).or_insert(config.0["max_position_embeddings"].clone());
+        }
+        let rope = Self::parse(theta, &parameters).map_err(|error| match error {
+            ConfigError::RopeType(_) => ConfigError::RopeType(scaling.or(newer).cloned().unwrap_or_default()),
+            other => other,
+        })?;
+        if let Some(lost) = newer.and_then(|newer| newer["rope_theta"].as_f64()).filter(|&lost| lost != rope.theta) {
+            tracing::warn!(
+                "`rope_scaling` replaces `rope_parameters`, as in transformers, so theta is {} and not {lost}; \
+                 to keep it, put `rope_theta` into `rope_scaling`",
+                rope.theta
+            );
+        }
+        Ok(rope)
+    }
+
+    /// `parameters` may override `theta`.
+    fn parse(theta: f64, parameters: &Value) -> Result<Self> {
         let positive = |key: &'static str| {
             let value = parameters[key].as_f64().filter(|value| *value > 0.0);
             value.map(|value| value as f32).ok_or(ConfigError::RopeParameter(key))

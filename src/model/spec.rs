@@ -16,7 +16,7 @@ pub struct ModelSpec {
     /// The names of the embedding's and the head's tensors.
     pub(super) embedding: String,
     pub(super) head: String,
-    /// The head is the embedding, stored under either name.
+    /// The config says that the head is the embedding, which may be stored under either name.
     pub(super) ties_head: bool,
     pub(super) layers: Vec<LayerSpec>,
     pub(super) final_norm: NormSpec,

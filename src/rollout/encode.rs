@@ -1,13 +1,14 @@
 //! Writes a choice's logprobs and sampling masks.
 
 use std::collections::HashSet;
+use std::rc::Rc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
 use super::{COMPACT_FORMAT, IMPOSSIBLE};
 use crate::sampling::{Alternative, TokenLogprobs};
+use crate::streamed::{Base64Words, StreamedList};
 
 /// Returns a logprob as it is written to JSON. Widening lets a client that parses doubles read exactly the f32.
 pub fn wire_logprob(logprob: f32) -> f64 {
@@ -40,7 +41,7 @@ pub struct Fields {
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "GenerateNative")]
 struct Native {
-    content: Vec<NativeRow>,
+    content: StreamedList<'static, NativeRow>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -48,7 +49,7 @@ struct Native {
 struct NativeRow {
     #[serde(flatten)]
     sampled: Entry,
-    top_logprobs: Vec<Entry>,
+    top_logprobs: StreamedList<'static, Entry>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -76,7 +77,8 @@ impl From<Alternative> for Entry {
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "GenerateCompact")]
 struct Compact {
-    data: String,
+    #[schemars(with = "String")]
+    data: Base64Words,
     format: &'static str,
     offsets: Vec<usize>,
     num_top_logprobs: usize,
@@ -85,50 +87,66 @@ struct Compact {
 #[derive(Serialize, JsonSchema)]
 #[serde(untagged)]
 enum Mask {
-    Lists(Vec<Vec<u32>>),
+    Lists(StreamedList<'static, Vec<u32>>),
     Packed { ids: Int32Array, counts: Int32Array },
 }
 
 #[derive(Serialize, JsonSchema)]
 struct Int32Array {
-    data: String,
+    #[schemars(with = "String")]
+    data: Base64Words,
     shape: [usize; 1],
     dtype: &'static str,
 }
 
-impl FromIterator<u32> for Int32Array {
-    fn from_iter<I: IntoIterator<Item = u32>>(values: I) -> Self {
-        let bytes: Vec<u8> = values.into_iter().flat_map(u32::to_le_bytes).collect();
-        Self { shape: [bytes.len() / 4], data: BASE64_STANDARD.encode(bytes), dtype: "int32" }
+impl Int32Array {
+    fn new(length: usize, values: impl Iterator<Item = u32> + 'static) -> Self {
+        Self { shape: [length], data: Base64Words::new(values), dtype: "int32" }
     }
 }
 
-/// Returns the tokens that could have been drawn, by ascending id. A token at [`IMPOSSIBLE`] or below is left out: it
-/// can't be told from an impossible one, and couldn't have been drawn.
+type Records = Rc<Vec<TokenLogprobs>>;
+
+/// Yields what `make` gives for each record. A row's wire form is many times its record, so only one is made at a time.
+fn each<T, F: Fn(&TokenLogprobs) -> T>(records: &Records, make: F) -> impl Iterator<Item = T> + use<T, F> {
+    let records = Rc::clone(records);
+    (0..records.len()).map(move |index| make(&records[index]))
+}
+
+/// Yields the tokens that could have been drawn. A token at [`IMPOSSIBLE`] or below is left out: it can't be told from
+/// an impossible one, and couldn't have been drawn.
+fn possible(record: &TokenLogprobs) -> impl Iterator<Item = Alternative> {
+    record.top.iter().copied().filter(|token| token.logprob > IMPOSSIBLE)
+}
+
+/// Returns the possible tokens by ascending id.
 fn support(record: &TokenLogprobs) -> Vec<Alternative> {
-    let mut support: Vec<_> = record.top.iter().copied().filter(|token| token.logprob > IMPOSSIBLE).collect();
+    let mut support: Vec<_> = possible(record).collect();
     support.sort_unstable_by_key(|token| token.id);
     support
 }
 
 impl Layout {
-    pub fn encode(self, records: &[TokenLogprobs]) -> Fields {
+    pub fn encode(self, records: Vec<TokenLogprobs>) -> Fields {
+        let records = &Rc::new(records);
         let native = |top| {
-            let row = |record: &TokenLogprobs| NativeRow {
+            let row = move |record: &TokenLogprobs| NativeRow {
                 sampled: record.chosen.into(),
-                top_logprobs: self.ranked_row(record, top).into_iter().map(Entry::from).collect(),
+                top_logprobs: StreamedList::new(self.ranked_row(record, top).into_iter().map(Entry::from)),
             };
-            Native { content: records.iter().map(row).collect() }
+            Native { content: StreamedList::new(each(records, row)) }
         };
         let mask = |form| {
-            let rows: Vec<Vec<u32>> =
-                records.iter().map(|record| support(record).iter().map(|token| token.id).collect()).collect();
+            let rows = each(records, |record| support(record).iter().map(|token| token.id).collect::<Vec<_>>());
             match form {
-                MaskForm::Lists => Mask::Lists(rows),
-                MaskForm::Packed => Mask::Packed {
-                    counts: rows.iter().map(|row| row.len() as u32).collect(),
-                    ids: rows.into_iter().flatten().collect(),
-                },
+                MaskForm::Lists => Mask::Lists(StreamedList::new(rows)),
+                MaskForm::Packed => {
+                    let counts: Vec<_> = records.iter().map(|record| possible(record).count()).collect();
+                    Mask::Packed {
+                        ids: Int32Array::new(counts.iter().sum(), rows.flatten()),
+                        counts: Int32Array::new(counts.len(), counts.into_iter().map(|count| count as u32)),
+                    }
+                }
             }
         };
         Fields {
@@ -153,17 +171,17 @@ impl Layout {
         row
     }
 
-    fn compact(self, records: &[TokenLogprobs], top: usize) -> Compact {
-        let (mut ids, mut values, mut offsets, mut widest) = (Vec::new(), Vec::new(), vec![0], 0);
-        for record in records {
-            let row = if self.mask.is_some() { support(record) } else { self.ranked_row(record, top) };
-            ids.extend(row.iter().flat_map(|token| token.id.to_le_bytes()));
-            values.extend(row.iter().flat_map(|token| token.logprob.max(IMPOSSIBLE).to_le_bytes()));
-            offsets.push(ids.len() / 4);
-            widest = row.len().max(widest);
+    fn compact(self, records: &Records, top: usize) -> Compact {
+        let row = move |record: &_| if self.mask.is_some() { support(record) } else { self.ranked_row(record, top) };
+        let (mut offsets, mut widest) = (vec![0], 0);
+        for record in records.iter() {
+            let width = if self.mask.is_some() { possible(record).count() } else { row(record).len() };
+            offsets.push(offsets[offsets.len() - 1] + width);
+            widest = widest.max(width);
         }
-        ids.append(&mut values);
+        let ids = each(records, row).flatten().map(|token| token.id);
+        let values = each(records, row).flatten().map(|token| token.logprob.max(IMPOSSIBLE).to_bits());
         let num_top_logprobs = if self.mask.is_some() { widest } else { top };
-        Compact { data: BASE64_STANDARD.encode(ids), format: COMPACT_FORMAT, offsets, num_top_logprobs }
+        Compact { data: Base64Words::new(ids.chain(values)), format: COMPACT_FORMAT, offsets, num_top_logprobs }
     }
 }

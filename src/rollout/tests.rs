@@ -43,7 +43,8 @@ fn encoded(positions: &[Position], layout: Layout) -> Value {
         TokenLogprobs { chosen, top, named: Vec::new() }
     };
     let records: Vec<_> = positions.iter().map(record).collect();
-    let mut choice: Value = serde_json::from_str(&serde_json::to_string(&layout.encode(&records)).unwrap()).unwrap();
+    let mut choice: Value =
+        serde_json::from_str(&serde_json::to_string(&layout.encode(records.clone())).unwrap()).unwrap();
     choice["token_ids"] = records.iter().map(|record| record.chosen.id).collect();
     choice
 }

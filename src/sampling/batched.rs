@@ -67,21 +67,23 @@ fn add_pick_jobs(sequence: &mut Verification, vocabulary: usize, jobs: &mut Vec<
 pub fn decide_batched<R: BatchedRows>(rows: &mut R, sequences: &mut [Verification]) -> Result<DecideTimes, R::Error> {
     let (start, mut jobs, mut planned) = (Instant::now(), Vec::new(), Vec::new());
     for sequence in &mut *sequences {
-        let (first, fault) = (jobs.len(), add_pick_jobs(sequence, rows.vocabulary(), &mut jobs).err());
-        planned.push((first..jobs.len(), fault));
+        let (first, began) = (jobs.len(), Instant::now());
+        let fault = add_pick_jobs(sequence, rows.vocabulary(), &mut jobs).err();
+        planned.push((first..jobs.len(), fault, began.elapsed()));
     }
     let picks = rows.pick(&jobs)?;
-    for (sequence, (own_jobs, fault)) in sequences.iter_mut().zip(&planned) {
+    for (sequence, (own_jobs, fault, planning_time)) in sequences.iter_mut().zip(&planned) {
         let mut own_picks = picks[own_jobs.clone()].iter();
         sequence.run(|_, _, _| match own_picks.next() {
             Some(picked) => picked.as_ref().map(|picked| picked.pick).map_err(RowError::clone),
             None => Err(fault.clone().expect("without a fault, jobs end only at a draft that can't be picked")),
         });
+        sequence.verdict.time += *planning_time;
     }
     let sample = start.elapsed();
 
     let mut report_jobs = Vec::new();
-    for (sequence, (own_jobs, _)) in sequences.iter().zip(&planned) {
+    for (sequence, (own_jobs, ..)) in sequences.iter().zip(&planned) {
         let Some(collector) = &sequence.collector else { continue };
         for (index, &token) in own_jobs.clone().zip(&sequence.verdict.tokens) {
             let (job, picked) = (collector.job(token, sequence.sampler.params()), picks[index].as_ref().ok());

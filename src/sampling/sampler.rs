@@ -58,6 +58,11 @@ impl RowSampler {
         Self { measures_lead: true, ..self.clone() }
     }
 
+    /// Returns the memory that the grammar's state has gained since the last call.
+    pub fn take_grammar_growth(&mut self) -> usize {
+        self.constraint.as_mut().map_or(0, Constraint::take_growth)
+    }
+
     pub fn is_greedy(&self) -> bool {
         self.params.is_greedy()
     }

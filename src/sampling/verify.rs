@@ -1,7 +1,7 @@
 //! Verifies draft tokens. A sequence with k drafts has k + 1 rows, and row i decides emitted token i.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::collector::LogprobCollector;
 use super::layout::RowError;
@@ -23,6 +23,8 @@ pub struct Verdict {
     pub lead: f32,
     /// The reason why the row after `tokens` decided nothing. It doesn't count if the reply ends before that row.
     pub fault: Option<RowError>,
+    /// The time that one thread spent on this sequence alone, its grammar included.
+    pub time: Duration,
 }
 
 /// One sequence's share of a batch of logits.
@@ -44,7 +46,7 @@ impl Verification<'_> {
         mut pick: impl FnMut(usize, &mut RowSampler, Option<&mut LogprobCollector>) -> Result<Pick, RowError>,
     ) {
         assert_eq!(self.rows.len(), self.drafts.len() + 1);
-        let verdict = &mut *self.verdict;
+        let (start, verdict) = (Instant::now(), &mut *self.verdict);
         *verdict = Verdict::default();
         for row in self.rows.clone() {
             let Pick { token, lead } = match pick(row, self.sampler, self.collector.as_deref_mut()) {
@@ -62,5 +64,6 @@ impl Verification<'_> {
             }
             verdict.kept_drafts += 1;
         }
+        verdict.time = start.elapsed();
     }
 }

@@ -4,6 +4,7 @@
 //! So the chat is rendered a second time, with a mark before each character of a message that could open a token.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, BuildError, Match, MatchKind};
 use rand::distr::{Alphanumeric, SampleString};
@@ -14,16 +15,20 @@ use super::chat::{Chat, ChatError};
 /// A chat may take at most this many marks, which bounds their memory.
 const MAX_MARKS: usize = 1 << 20;
 const MARK_BYTES: usize = 12;
+/// Templates write these too, but clients replay them within messages, where templates look for them.
+const MARKERS_WITHIN_TURNS: [&str; 6] =
+    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
 
 pub struct PromptText {
     pub text: String,
     /// The byte offsets at which no control token may begin, in ascending order.
     pub typed: Vec<usize>,
+    pub(super) controls: Option<Arc<ControlTokens>>,
 }
 
 impl From<String> for PromptText {
     fn from(text: String) -> Self {
-        Self { text, typed: Vec::new() }
+        Self { text, typed: Vec::new(), controls: None }
     }
 }
 
@@ -35,15 +40,27 @@ pub struct ControlTokens {
     openers: Vec<char>,
 }
 
+impl Default for ControlTokens {
+    fn default() -> Self {
+        let added = AhoCorasick::new::<_, &str>([]).expect("no pattern is too many");
+        Self { added, is_control: Vec::new(), ids: HashSet::new(), openers: Vec::new() }
+    }
+}
+
 impl ControlTokens {
-    pub(super) fn new(tokenizer: &tokenizers::Tokenizer) -> Result<Self, BuildError> {
+    /// `written` is text of the chat template's own: its source, and what it makes of chats that have no tokens in them.
+    pub(super) fn new(tokenizer: &tokenizers::Tokenizer, written: &str) -> Result<Self, BuildError> {
         let added: Vec<_> =
             tokenizer.get_added_tokens_decoder().into_iter().filter(|(_, token)| !token.content.is_empty()).collect();
-        // Some fine-tunes don't declare their turn markers special. Reasoning markers belong in a replayed reply.
         let controls = |token: &tokenizers::AddedToken| {
             let text = token.content.as_str();
-            (token.special || (text.starts_with("<|") && text.ends_with("|>")))
-                && !["<think>", "</think>"].contains(&text)
+            // A template's prose may have an added word or a run of spaces in it, which marks nothing.
+            let is_marker = text.contains(char::is_alphanumeric)
+                && text.contains(|letter: char| !letter.is_alphanumeric() && !letter.is_whitespace());
+            let marks_turns = is_marker && written.contains(text) && !MARKERS_WITHIN_TURNS.contains(&text);
+            // Some fine-tunes don't declare the rest of their family's markers special either.
+            let is_reserved = token.special || (text.starts_with("<|") && text.ends_with("|>"));
+            marks_turns || (is_reserved && !MARKERS_WITHIN_TURNS[..2].contains(&text))
         };
         let control_tokens = || added.iter().filter(|(_, token)| controls(token));
         let openers: HashSet<char> = control_tokens().filter_map(|(_, token)| token.content.chars().next()).collect();
@@ -62,13 +79,18 @@ impl ControlTokens {
         self.ids.contains(&id)
     }
 
+    /// Returns the most bytes that marking adds to `text`.
+    pub fn mark_bytes(&self, text: &str) -> usize {
+        text.matches(&self.openers[..]).count().min(MAX_MARKS) * MARK_BYTES
+    }
+
     fn find<'a>(&'a self, text: &'a str, control: bool) -> impl Iterator<Item = Match> + 'a {
         self.added.find_iter(text).filter(move |found| self.is_control[found.pattern()] == control)
     }
 
     /// Returns exactly what `render` gives, unless a control token in it came from a message or a variable.
     pub fn guard(
-        &self,
+        self: &Arc<Self>,
         chat: Chat,
         render: impl Fn(Chat) -> Result<String, ChatError>,
     ) -> Result<PromptText, ChatError> {
@@ -92,7 +114,7 @@ impl ControlTokens {
         if of_template.map(|found| found.pattern()).eq(self.find(&plain, true).map(|found| found.pattern())) {
             return Ok(plain.into());
         }
-        let mut prompt = PromptText::from(String::new());
+        let mut prompt = PromptText { controls: Some(Arc::clone(self)), ..String::new().into() };
         for piece in marked.split(&mark) {
             prompt.text.push_str(piece);
             prompt.typed.push(prompt.text.len());

@@ -2,7 +2,8 @@
 
 mod chat;
 mod control;
-mod python_json;
+mod declared;
+mod jinja;
 mod stop_strings;
 mod template;
 mod thinking;
@@ -11,10 +12,10 @@ mod tokenizer;
 mod utf8;
 
 pub use chat::Chat;
-pub use control::PromptText;
-pub use python_json::python_style_json;
+pub use control::{ControlTokens, PromptText};
+pub use jinja::python_style_json;
 pub use stop_strings::{StopMatcher, StopStrings};
-pub use template::ChatTemplate;
+pub use template::{ChatTemplate, TemplateOptions};
 pub use thinking::{Part, Stage, Thinking};
 pub use token_bytes::TokenBytes;
 pub use tokenizer::Tokenizer;

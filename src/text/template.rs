@@ -1,71 +1,98 @@
 //! Renders a conversation with the model's own Jinja template, as transformers does.
 
-use std::fmt::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use chrono::{NaiveDate, NaiveTime, Utc};
-use minijinja::syntax::SyntaxConfig;
+use chrono::NaiveDate;
+use minijinja::Environment;
 use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::chat::{Chat, ChatError};
-use super::python_json::tojson;
+use super::control::ControlTokens;
+use super::jinja;
 use super::tokenizer::Tokenizer;
-use crate::checkpoint::{Checkpoint, LoadError};
+use crate::checkpoint::{Checkpoint, LoadError, read_text};
 
-const NAME: &str = "chat template";
-/// One rendering may run this many instructions. That is ample for thousands of messages, and stops an endless loop.
-const FUEL: u64 = 50_000_000;
+const DEFAULT: &str = "chat template";
+/// Some models have a second template, for chats with tools.
+const TOOL_USE: &str = "tool_use chat template";
+
+#[derive(Clone, Default)]
+pub struct TemplateOptions {
+    /// This template takes the place of the checkpoint's.
+    pub file: Option<PathBuf>,
+    /// This pins what the template takes for today.
+    pub date: Option<NaiveDate>,
+}
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
     named_tokens: Map<String, Value>,
     source: String,
+    tool_source: Option<String>,
     identity: String,
+    controls: Arc<ControlTokens>,
+}
+
+/// Returns the checkpoint's default template and its template for tools. Files win over the tokenizer's settings.
+fn own_sources(checkpoint: &Checkpoint, tokenizer: &Tokenizer) -> Result<[Option<String>; 2], LoadError> {
+    let in_settings = |name: &str| match tokenizer.settings().get("chat_template")? {
+        Value::Array(named) => {
+            named.iter().find(|entry| entry["name"] == name)?["template"].as_str().map(str::to_owned)
+        }
+        template => template.as_str().filter(|_| name == "default").map(str::to_owned),
+    };
+    match [checkpoint.text("chat_template.jinja")?, checkpoint.text("additional_chat_templates/tool_use.jinja")?] {
+        [None, tool_use] => Ok([in_settings("default"), tool_use.or_else(|| in_settings("tool_use"))]),
+        files => Ok(files),
+    }
 }
 
 impl ChatTemplate {
-    /// Loads the checkpoint's template, if it has one. `date` pins what the template takes for today.
+    /// Returns `None` if neither the options nor the checkpoint have a template.
     pub fn load(
         checkpoint: &Checkpoint,
         tokenizer: &Tokenizer,
-        date: Option<NaiveDate>,
+        options: &TemplateOptions,
     ) -> Result<Option<Self>, LoadError> {
-        let in_settings = || match tokenizer.settings().get("chat_template")? {
-            Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-            template => template.as_str(),
+        let fail = |name: &str, cause: String| match &options.file {
+            Some(file) => LoadError::new(format!("--chat-template {}: {cause}", file.display())),
+            None => checkpoint.error(name, format!("{cause}; --chat-template can replace it")),
         };
-        let source = checkpoint.text("chat_template.jinja")?.or_else(|| in_settings().map(str::to_owned));
-        let named_tokens = tokenizer.named_tokens().map(|(name, text)| (name.to_owned(), text.into())).collect();
-        let compile =
-            |source: String| Self::new(&source, named_tokens, date).map_err(|error| checkpoint.error(NAME, error));
-        source.map(compile).transpose()
-    }
+        let [source, tool_source] = match &options.file {
+            Some(file) => [Some(read_text(file).map_err(|error| fail(DEFAULT, error.to_string()))?), None],
+            None => own_sources(checkpoint, tokenizer)?,
+        };
+        let Some(source) = source else { return Ok(None) };
+        let mut environment = jinja::environment(options.date);
+        let sources = [(DEFAULT, &source)].into_iter().chain(tool_source.as_ref().map(|source| (TOOL_USE, source)));
+        for (name, source) in sources.clone() {
+            jinja::add_template(&mut environment, name, source).map_err(|error| fail(name, error.to_string()))?;
+        }
 
-    fn new(source: &str, named_tokens: Map<String, Value>, date: Option<NaiveDate>) -> Result<Self, Error> {
-        let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", tojson);
-        environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
-            Err(Error::new(ErrorKind::InvalidOperation, message))
-        });
-        environment.add_function("strftime_now", move |format: String| {
-            let now = date.map_or_else(|| Utc::now().naive_utc(), |date| date.and_time(NaiveTime::MIN));
-            let mut text = String::new();
-            let written = write!(text, "{}", now.and_utc().format(&format));
-            written.map(|()| text).map_err(|_| Error::new(ErrorKind::InvalidOperation, "bad strftime format"))
-        });
-        environment.add_template_owned(NAME, without_generation_tags(source))?;
-        let date = date.filter(|_| source.contains("strftime_now")).map(|date| date.to_string());
-        let identity = serde_json::json!([source, named_tokens, date]).to_string();
-        Ok(Self { environment, named_tokens, source: source.to_owned(), identity })
+        let all_source: String = sources.map(|(_, source)| source.as_str()).collect();
+        let identity = identity(&source, tool_source.as_deref(), tokenizer, options.date);
+        let named_tokens = tokenizer.named_tokens().clone();
+        let mut template = Self { environment, named_tokens, source, tool_source, identity, controls: Arc::default() };
+        let written: String =
+            sample_chats().filter_map(|chat| template.render(chat).ok()).chain([all_source]).collect();
+        template.controls =
+            Arc::new(tokenizer.control_tokens(&written).map_err(|error| fail(DEFAULT, error.to_string()))?);
+        Ok(Some(template))
     }
 
     pub fn source(&self) -> &str {
         &self.source
+    }
+
+    /// Returns the source that renders a chat with tools.
+    pub fn tool_source(&self) -> &str {
+        self.tool_source.as_ref().unwrap_or(&self.source)
+    }
+
+    pub fn controls(&self) -> &Arc<ControlTokens> {
+        &self.controls
     }
 
     /// Returns all that a rendering depends on besides the chat: the source, the named tokens and the pinned date.
@@ -88,7 +115,8 @@ impl ChatTemplate {
         context.extend(variables);
         context.insert("messages".to_owned(), messages.into());
         context.insert("add_generation_prompt".to_owned(), add_generation_prompt.into());
-        let rendered = self.environment.get_template(NAME)?.render(Serde(&context))?;
+        let name = if self.tool_source.is_some() && !context["tools"].is_null() { TOOL_USE } else { DEFAULT };
+        let rendered = self.environment.get_template(name)?.render(Serde(&context))?;
         if !continue_final_message {
             return Ok(rendered);
         }
@@ -98,20 +126,30 @@ impl ChatTemplate {
     }
 }
 
-/// Replaces `{% generation %}` blocks, which only mark text for training, with `{% if true %}`. That keeps their effect
-/// on white space.
-fn without_generation_tags(source: &str) -> String {
-    let mut pieces = source.split("{%");
-    let mut out = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let tag =
-            piece.split_once("%}").map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || "+-".contains(c)));
-        out.push_str("{%");
-        match tag {
-            Some("generation") => out.push_str(&piece.replacen("generation", "if true", 1)),
-            Some("endgeneration") => out.push_str(&piece.replacen("endgeneration", "endif", 1)),
-            _ => out.push_str(piece),
-        }
-    }
-    out
+/// Users store fingerprints, so the parts after the first three are there only for a template that they change.
+fn identity(source: &str, tool_source: Option<&str>, tokenizer: &Tokenizer, date: Option<NaiveDate>) -> String {
+    let mentions = |name: &str| source.contains(name) || tool_source.is_some_and(|source| source.contains(name));
+    let (listed, named) = (tokenizer.listed_tokens(), tokenizer.named_tokens());
+    let differ = listed.keys().chain(named.keys()).any(|name| mentions(name) && listed.get(name) != named.get(name));
+    let date = date.filter(|_| mentions("strftime_now")).map(|date| date.to_string());
+    let mut parts = vec![json!(source), json!(listed), json!(date)];
+    parts.extend(tool_source.map(Value::from).into_iter().chain(differ.then(|| json!(named))));
+    Value::from(parts).to_string()
+}
+
+/// Yields chats with each kind of turn. They bring out the markers that a template puts together from pieces.
+fn sample_chats() -> impl Iterator<Item = Chat> {
+    let call = json!({"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}});
+    let message = move |role: &&str| match *role {
+        "call" => json!({"role": "assistant", "content": "", "tool_calls": [call]}),
+        "tool" => json!({"role": role, "content": ".", "tool_call_id": call["id"]}),
+        _ => json!({"role": role, "content": "."}),
+    };
+    let turns: [&[&str]; 3] = [&["system", "user"], &["user", "assistant", "user"], &["user", "call", "tool"]];
+    let chat = move |roles: &[&str]| Chat {
+        messages: roles.iter().map(&message).collect(),
+        add_generation_prompt: true,
+        ..Chat::default()
+    };
+    turns.into_iter().map(chat)
 }

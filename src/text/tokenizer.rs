@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 use tokenizers::normalizer::Range;
-use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+use tokenizers::{Model, ModelWrapper, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::control::{ControlTokens, PromptText};
+use super::declared::{Settings, named_in};
 use super::token_bytes::TokenBytes;
 use crate::checkpoint::{Checkpoint, LoadError};
 
 const FILE: &str = "tokenizer.json";
+const PIECE_BYTES: usize = 32 << 10;
+/// The worst case is a text whose every byte is a word of its own.
+const ENCODING_BYTES_PER_BYTE: usize = 640;
 
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
@@ -20,25 +24,23 @@ pub struct TokenizerError(tokenizers::Error);
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     bytes: Arc<TokenBytes>,
-    controls: ControlTokens,
-    /// The contents of `tokenizer_config.json`, with missing entries filled in from `special_tokens_map.json`.
-    settings: Map<String, Value>,
+    settings: Settings,
     digest: u128,
 }
 
 impl Tokenizer {
-    pub fn load(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
+    /// `rows` counts the ids that the model has an embedding for.
+    pub fn load(checkpoint: &Checkpoint, rows: usize) -> Result<Self, LoadError> {
         let json = checkpoint.text(FILE)?.ok_or_else(|| checkpoint.missing(FILE))?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| checkpoint.error(FILE, error))?;
         // Settings left over from training would silently cut or pad prompts.
         inner.with_padding(None).with_truncation(None).map_err(|error| checkpoint.error(FILE, error))?;
-        let bytes = TokenBytes::new(&inner).map_err(|cause| checkpoint.error(FILE, cause))?;
-        let controls = ControlTokens::new(&inner).map_err(|cause| checkpoint.error(FILE, cause))?;
-        let mut settings: Map<String, Value> = checkpoint.json("tokenizer_config.json")?.unwrap_or_default();
-        for (name, token) in checkpoint.json::<Map<String, Value>>("special_tokens_map.json")?.unwrap_or_default() {
-            settings.entry(name).or_insert(token);
+        if matches!(inner.get_model(), ModelWrapper::BPE(model) if model.dropout.is_some_and(|share| share > 0.0)) {
+            return Err(checkpoint.error(FILE, "`dropout` would tokenize at random, and is not supported"));
         }
-        Ok(Self { inner, bytes: Arc::new(bytes), controls, settings, digest: xxh3_128(json.as_bytes()) })
+        let (settings, changes) = Settings::apply(checkpoint, &mut inner, rows)?;
+        let bytes = TokenBytes::new(&inner).map_err(|cause| checkpoint.error(FILE, cause))?;
+        Ok(Self { inner, bytes: Arc::new(bytes), settings, digest: xxh3_128((json + &changes).as_bytes()) })
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TokenizerError> {
@@ -47,21 +49,26 @@ impl Tokenizer {
     }
 
     pub fn encode_prompt(&self, prompt: &PromptText, add_special_tokens: bool) -> Result<Vec<u32>, TokenizerError> {
-        if prompt.typed.is_empty() {
-            return self.encode(&prompt.text, add_special_tokens);
+        match &prompt.controls {
+            None => self.encode(&prompt.text, add_special_tokens),
+            Some(controls) => self.encode_guarded(prompt, controls, add_special_tokens).map_err(TokenizerError),
         }
-        self.encode_guarded(prompt, add_special_tokens).map_err(TokenizerError)
     }
 
     /// Runs the tokenizers library's own pipeline, except that control tokens that were typed into a message stay text.
-    fn encode_guarded(&self, prompt: &PromptText, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
-        let (inner, PromptText { text, typed }) = (&self.inner, prompt);
+    fn encode_guarded(
+        &self,
+        prompt: &PromptText,
+        controls: &ControlTokens,
+        add_special_tokens: bool,
+    ) -> tokenizers::Result<Vec<u32>> {
+        let (inner, PromptText { text, typed, .. }) = (&self.inner, prompt);
         let extracted = inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
         let (mut parts, mut plain_from) = (Vec::new(), 0);
         for (_, (start, end), tokens) in extracted.get_splits(OffsetReferential::Original, OffsetType::Byte) {
             let was_typed =
                 || typed.get(typed.partition_point(|&offset| offset < start)).is_some_and(|&offset| offset < end);
-            if tokens.iter().flatten().any(|token| !(self.controls.contains(token.id) && was_typed())) {
+            if tokens.iter().flatten().any(|token| !(controls.contains(token.id) && was_typed())) {
                 parts.extend([(plain_from..start, None), (start..end, tokens.clone())]);
                 plain_from = end;
             }
@@ -80,21 +87,30 @@ impl Tokenizer {
         inner.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
         pieces.tokenize(|piece| {
             let tokens = inner.get_model().tokenize(piece.get())?;
-            let forged = tokens.iter().any(|token| self.controls.contains(token.id));
+            let forged = tokens.iter().any(|token| controls.contains(token.id));
             if forged { Err("this tokenizer can't spell a typed control token as text".into()) } else { Ok(tokens) }
         })?;
         let encoding = pieces.into_encoding(None, 0, OffsetType::None)?;
         Ok(inner.post_process(encoding, None, add_special_tokens)?.get_ids().to_vec())
     }
 
-    pub fn controls(&self) -> &ControlTokens {
-        &self.controls
+    pub(super) fn control_tokens(&self, written: &str) -> Result<ControlTokens, aho_corasick::BuildError> {
+        ControlTokens::new(&self.inner, written)
+    }
+
+    /// Returns the most memory that encoding `text` takes.
+    pub fn encoding_bytes(&self, text: &str) -> usize {
+        text.len() * ENCODING_BYTES_PER_BYTE
+    }
+
+    /// Returns the most memory that [`Self::surely_exceeds`] takes for `text`.
+    pub fn counting_bytes(&self, text: &str) -> usize {
+        if text.len() > PIECE_BYTES { PIECE_BYTES * ENCODING_BYTES_PER_BYTE } else { 0 }
     }
 
     /// Returns true if `text` surely has more than `limit` tokens. Encoding takes a few hundred times a text's size in
     /// memory, so this goes piece by piece and stops early.
     pub fn surely_exceeds(&self, mut text: &str, limit: usize) -> bool {
-        const PIECE_BYTES: usize = 64 << 10;
         /// Cutting the text between two pieces adds fewer tokens than this.
         const TOKENS_PER_CUT: usize = 64;
         let mut tokens = 0;
@@ -120,13 +136,17 @@ impl Tokenizer {
     }
 
     pub fn settings(&self) -> &Map<String, Value> {
-        &self.settings
+        &self.settings.merged
     }
 
-    /// Yields the names and texts of `bos_token`, `eos_token` and the like.
-    pub fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
-        let named = self.settings.iter().filter(|(name, _)| name.ends_with("_token"));
-        named.filter_map(|(name, token)| Some((name.as_str(), token.as_str().or(token["content"].as_str())?)))
+    /// Returns the texts of `bos_token`, `eos_token` and the like, as transformers gives them to a template.
+    pub fn named_tokens(&self) -> &Map<String, Value> {
+        &self.settings.named
+    }
+
+    /// Returns the named tokens as [`Self::settings`] list them.
+    pub(super) fn listed_tokens(&self) -> Map<String, Value> {
+        named_in(&self.settings.merged)
     }
 
     /// Returns how many tokens `add_special_tokens` puts before a text.
@@ -146,6 +166,7 @@ impl Tokenizer {
     }
 
     pub fn end_id(&self) -> Option<u32> {
-        self.named_tokens().find(|(name, _)| *name == "eos_token").and_then(|(_, text)| self.inner.token_to_id(text))
+        let listed = self.listed_tokens();
+        self.inner.token_to_id(self.named_tokens().get("eos_token").or(listed.get("eos_token"))?.as_str()?)
     }
 }

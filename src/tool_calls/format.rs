@@ -46,7 +46,7 @@ pub struct ToolStyle {
 
 impl ToolStyle {
     pub fn new(template: Option<&ChatTemplate>, tokenizer: &Tokenizer) -> Self {
-        let has = |text: &str| template.is_some_and(|template| template.source().contains(text));
+        let has = |text: &str| template.is_some_and(|template| template.tool_source().contains(text));
         let (format, markers): (_, &[_]) = if has(TOOL_CALLS) && has(ARGS) {
             (Some(CallFormat::Named { has_id: has(CALL_ID) }), &[TOOL_CALLS, CALL_ID, ARGS])
         } else if has(TOOL_CALLS) {

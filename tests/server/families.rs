@@ -44,7 +44,7 @@ fn logprobs_match_transformers_and_each_setting_matters() {
             let config = merged(&read_json(fixture(name).join("config.json")), change.clone());
             fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
             let scoring = merged(&request, json!({"prompt": case["token_ids"], "max_tokens": 0}));
-            let changed = Server::start(folder.path(), "").post(COMPLETIONS, &scoring);
+            let changed = Server::start(folder.path(), "--allow-unused-weights").post(COMPLETIONS, &scoring);
             assert!(distance(&changed["choices"][0]["logprobs"]) > 0.01, "{name} with {change}");
         }
     }

@@ -3,6 +3,7 @@
 mod any_request;
 mod api;
 mod bad_input;
+mod budget;
 mod compare;
 mod control_tokens;
 mod cors;
@@ -11,7 +12,6 @@ mod drafters;
 mod families;
 mod generate;
 mod grammars;
-mod hub;
 mod lifecycle;
 mod loading;
 mod openapi;

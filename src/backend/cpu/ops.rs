@@ -98,10 +98,7 @@ impl Backend for CpuBackend {
     }
 
     fn memory_limit(&self) -> usize {
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        let limit = system.cgroup_limits().map_or(system.total_memory(), |container| container.total_memory);
-        usize::try_from(limit).unwrap_or(usize::MAX)
+        crate::host::memory_limit()
     }
 
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<PackedMatrix> {

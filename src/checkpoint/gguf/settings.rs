@@ -88,7 +88,7 @@ impl Header {
             "rope_theta": self.of_model("rope.freq_base").as_f64().unwrap_or(1e4),
             "rope_scaling": scaling,
             "sliding_window": self.sliding_window(),
-            "is_causal": self.of_model("attention.causal"),
+            "is_causal": *self.of_model("attention.causal") != false,
             "vocab_size": tensor("token_embd.weight").ok_or("it has no tensor token_embd.weight")?.shape[0],
             "tie_word_embeddings": tensor("output.weight").is_none(),
             "attention_bias": tensor("blk.0.attn_q.bias").is_some(),

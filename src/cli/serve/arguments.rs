@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use chrono::NaiveDate;
 use clap::Args;
 use clap::builder::{BoolishValueParser, TypedValueParser};
 
 use super::speculation::SpeculationArguments;
+use crate::checkpoint::{Checkpoint, LoadError};
+use crate::cli::checkpoint::CheckpointArguments;
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::{Error, count};
 use crate::engine::{CapacityRequest, EngineOptions, LoadOptions};
@@ -18,6 +19,10 @@ pub struct ServeArguments {
     /// A Hugging Face Hub id, a folder, or a GGUF file
     #[arg(long, env = "VERIROW_MODEL", value_name = "ID|PATH", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
     pub model: String,
+
+    /// The branch, tag or commit of a model on the Hub; ID@REV says the same [default: main]
+    #[arg(long, env = "VERIROW_REVISION", value_name = "REV")]
+    revision: Option<String>,
 
     /// The model's name in the API and the metrics [default: as given to --model]
     #[arg(long, env = "VERIROW_SERVED_MODEL_NAME", value_name = "NAME")]
@@ -115,9 +120,8 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_RETURN_SAMPLING_MASK", value_parser = BoolishValueParser::new())]
     pub return_sampling_mask: bool,
 
-    /// The date that a chat template takes for today [default: the date in UTC]
-    #[arg(long, env = "VERIROW_TEMPLATE_DATE", value_name = "YYYY-MM-DD")]
-    pub template_date: Option<NaiveDate>,
+    #[command(flatten)]
+    checkpoint: CheckpointArguments,
 
     /// Write each emitted token's full row of logits into this folder
     #[arg(long, env = "VERIROW_DUMP_LOGITS", value_name = "DIR")]
@@ -129,6 +133,12 @@ fn seconds(least: u64) -> impl TypedValueParser<Value = Duration> {
 }
 
 impl ServeArguments {
+    /// Returns the name to load the model by.
+    pub fn model_source(&self) -> Result<String, LoadError> {
+        let at_revision = |revision: &String| Checkpoint::name_at_revision(&self.model, revision);
+        self.revision.as_ref().map_or_else(|| Ok(self.model.clone()), at_revision)
+    }
+
     pub fn tenant_specs(&self) -> Result<Vec<TenantSpec>, TenantsError> {
         match &self.tenants {
             Some(path) => TenantSpec::read_file(path),
@@ -144,8 +154,8 @@ impl ServeArguments {
         Ok(LoadOptions {
             capacity: CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens },
             precision: self.precision.precision(self.compute.device)?,
-            template_date: self.template_date,
             draft: self.speculation.draft_spec(self.compute.device)?,
+            ..self.checkpoint.load_options()
         })
     }
 

@@ -4,6 +4,7 @@ mod arguments;
 #[cfg(test)]
 mod faults;
 mod lifecycle;
+mod memory;
 mod speculation;
 
 use std::io::Write;
@@ -18,8 +19,9 @@ use super::Error;
 use super::compute::Device;
 use crate::backend::Backend;
 use crate::engine::{self, Engine, LoadOptions, Loaded};
+use crate::log_queue::LogQueue;
 use crate::server::{
-    self, EngineHandle, Listeners, Metrics, MetricsSetup, Runtime, Service, TenantSpec, Tenants, Traffic,
+    self, EngineHandle, Listeners, MemoryPool, Metrics, MetricsSetup, Runtime, Service, TenantSpec, Tenants, Traffic,
 };
 use crate::tensor::PAGE_TOKENS;
 
@@ -84,7 +86,11 @@ async fn serve<B: Backend>(
         drafters: &engine.executor.drafter_names(),
         max_draft_tokens: options.max_draft_tokens(),
     }));
-    let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), arguments.tenant_memory_mib << 20));
+    let request_bytes = memory::bytes_for_requests(&info, arguments.compute.device, options.token_budget);
+    tracing::info!("requests may take {} MiB together", request_bytes >> 20);
+    metrics.server.request_memory_limit.set(request_bytes as f64);
+    let pool = MemoryPool::new(request_bytes, arguments.tenant_memory_mib << 20);
+    let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), pool));
     let runtime = Arc::new(Runtime {
         engine: EngineHandle::start(engine, arguments.actor_options(), Arc::clone(&tenants), Arc::clone(&metrics)),
         tenants,
@@ -102,6 +108,8 @@ async fn serve<B: Backend>(
     }
     let service = Service::new(info, model_name, arguments.limits());
     let server = server::serve(listeners, service, Arc::clone(&runtime))?;
+    // Whoever waits for the greeting finds the start-up's log lines written.
+    LogQueue.flush().ok();
     // A closed standard output is no reason not to serve.
     writeln!(std::io::stdout(), "{greeting}").ok();
     lifecycle::supervise(server, &runtime, arguments, signals).await
@@ -109,7 +117,7 @@ async fn serve<B: Backend>(
 
 /// Loads the model on a thread of its own, so that a signal can still be handled during a download.
 async fn load<B: Backend>(arguments: &ServeArguments, backend: B, options: LoadOptions) -> Result<Loaded<B>, Error> {
-    let (start, name) = (Instant::now(), arguments.model.clone());
+    let (start, name) = (Instant::now(), arguments.model_source()?);
     let (sender, loaded) = tokio::sync::oneshot::channel();
     std::thread::Builder::new()
         .name("loader".to_owned())

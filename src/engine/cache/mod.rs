@@ -20,5 +20,5 @@ pub use draft::CachedSequence;
 pub use group::Placement;
 pub use manager::{Cache, Resumable};
 pub use prefix::CacheScope;
-pub use scores::REMEMBERED_TOP;
+pub use scores::{REMEMBERED_BYTES, REMEMBERED_TOP};
 pub use store::{CacheStore, DraftContextSpec, StoreSpec};

@@ -1,15 +1,21 @@
 //! The scores that cached positions remember, so that a prefix that is scored again needs no pass through the head.
 
-use crate::sampling::{LogprobSpec, TokenLogprobs};
+use crate::sampling::{Alternative, LogprobSpec, TokenLogprobs};
 
 /// A position remembers this many alternatives, whatever its first request asked for.
 pub const REMEMBERED_TOP: usize = 20;
+/// The host memory of one position's scores.
+pub const REMEMBERED_BYTES: usize = size_of::<TokenLogprobs>() + REMEMBERED_TOP * size_of::<Alternative>();
 
 /// Holds, for each slot of the cache, the record of the token that last followed it.
-#[derive(Default)]
 pub struct RememberedScores(Vec<Option<TokenLogprobs>>);
 
 impl RememberedScores {
+    /// The room for `slots` takes memory only as it is used, and spares a copy whenever the list would double.
+    pub fn new(slots: usize) -> Self {
+        Self(Vec::with_capacity(slots))
+    }
+
     pub fn forget(&mut self, slots: &[usize]) {
         for &slot in slots {
             self.0.get_mut(slot).map(Option::take);

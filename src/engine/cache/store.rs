@@ -34,13 +34,21 @@ impl StoreSpec<'_> {
         if matches!(self.draft, Some(DraftContextSpec::Borrowed)) { SPARE_PAGES } else { 0 }
     }
 
+    fn token_bytes<B: Backend>(&self) -> usize {
+        let of_draft = match self.draft {
+            Some(DraftContextSpec::Mirrored(draft)) => ModelCache::<B>::bytes_per_token(draft, DRAFT_DTYPE),
+            _ => 0,
+        };
+        ModelCache::<B>::bytes_per_token(self.target, self.dtype) + of_draft
+    }
+
     /// Returns how many tokens a store could hold in `bytes` of the back end's memory.
     pub fn tokens_within<B: Backend>(&self, bytes: usize) -> usize {
-        let mut token_bytes = ModelCache::<B>::bytes_per_token(self.target, self.dtype);
-        if let Some(DraftContextSpec::Mirrored(draft)) = self.draft {
-            token_bytes += ModelCache::<B>::bytes_per_token(draft, DRAFT_DTYPE);
-        }
-        (bytes / token_bytes).saturating_sub(self.spare_pages() * PAGE_TOKENS)
+        (bytes / self.token_bytes::<B>()).saturating_sub(self.spare_pages() * PAGE_TOKENS)
+    }
+
+    pub fn bytes_for<B: Backend>(&self, pages: usize) -> usize {
+        (pages + self.spare_pages()) * PAGE_TOKENS * self.token_bytes::<B>()
     }
 }
 
@@ -72,7 +80,7 @@ impl<B: Backend> CacheStore<B> {
             }
         };
         let target = ModelCache::new(backend, spec.target, spec.dtype, spare.end)?;
-        Ok(Self { target, scores: RememberedScores::default(), draft, probe_page: pages as PageId })
+        Ok(Self { target, scores: RememberedScores::new(pages * PAGE_TOKENS), draft, probe_page: pages as PageId })
     }
 
     /// Returns the page that is reserved for the health probe. No sequence is ever given it.

@@ -1,5 +1,7 @@
 //! What a drafter is given, and what it gives back.
 
+use std::time::Duration;
+
 use crate::backend;
 use crate::engine::cache::{CachedSequence, Placement};
 use crate::engine::ids::{SequenceId, TenantId};
@@ -13,6 +15,8 @@ pub struct Draft {
     pub confidences: Vec<f32>,
     /// True if another pass of the drafter would add nothing to this draft.
     pub is_closed: bool,
+    /// The time that went into this draft alone, apart from passes that it shared with others.
+    pub search_time: Duration,
 }
 
 impl Draft {

@@ -12,5 +12,5 @@ pub use autoregressive::{AutoregressiveDrafter, DraftModel};
 pub use controller::DraftSizing;
 pub use drafter::{DraftRequest, Drafter, Owner};
 pub use forced::ForcedDrafter;
-pub use lookup::LookupDrafter;
+pub use lookup::{LookupDrafter, remembered_reply_bytes};
 pub use speculator::{ChosenDraft, DrafterPass, Speculator};

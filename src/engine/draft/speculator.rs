@@ -40,6 +40,8 @@ impl<Target> GuardedDrafter<Target> {
 pub struct ChosenDraft {
     pub drafter: usize,
     pub tokens: Vec<u32>,
+    /// The time that all drafters spent on this sequence alone.
+    pub search_time: Duration,
 }
 
 /// A record of one pass of a drafter, for any number of sequences.
@@ -128,9 +130,10 @@ impl<Target> Speculator<Target> {
             TimedPass { rows: rows.unwrap_or(0), seconds: start.elapsed().as_secs_f64() }
         };
         let choices = controller.choose(&DraftingStep { known_rows, allowances, sequences: &sequences }, drafts, run);
-        let chosen = |(index, DraftChoice { drafter, length })| {
+        let chosen = |(index, DraftChoice { drafter, length }): (usize, _)| {
             let draft: &Draft = &drafts[drafter][index];
-            ChosenDraft { drafter, tokens: draft.tokens[..length].to_vec() }
+            let search_time = drafts.iter().map(|of_drafter| of_drafter[index].search_time).sum();
+            ChosenDraft { drafter, tokens: draft.tokens[..length].to_vec(), search_time }
         };
         choices.into_iter().enumerate().map(chosen).collect()
     }

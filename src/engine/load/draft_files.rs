@@ -1,7 +1,7 @@
 //! Loads a second network beside the served one, to draft for it.
 
 use crate::backend::Backend;
-use crate::checkpoint::{Checkpoint, LoadError, Weights};
+use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, Weights};
 use crate::engine::cache::DraftContextSpec;
 use crate::engine::draft::DraftModel;
 use crate::model::{Architecture, ModelSpec, Network};
@@ -27,10 +27,15 @@ pub(super) struct DraftFiles<'a> {
 }
 
 impl<'a> DraftFiles<'a> {
-    pub fn open(draft: &DraftSpec, checkpoint: &'a Checkpoint, target: &Tokenizer) -> Result<Self, LoadError> {
+    pub fn open(
+        draft: &DraftSpec,
+        checkpoint: &'a Checkpoint,
+        target: &Tokenizer,
+        unused: UnusedWeights,
+    ) -> Result<Self, LoadError> {
         let (architecture, vocabulary) = (Architecture::read(checkpoint)?, target.bytes().vocabulary());
         if let Some(name) = &draft.source {
-            let tokenizer = Tokenizer::load(checkpoint)?;
+            let tokenizer = Tokenizer::load(checkpoint, architecture.spec.stride)?;
             if !tokenizer.bytes().agrees_with(target.bytes()) {
                 return Err(LoadError::new(format!(
                     "--draft-model {name} has another tokenizer than the model ({} ids against {vocabulary}, which \
@@ -41,13 +46,13 @@ impl<'a> DraftFiles<'a> {
         }
         let name = draft.source.as_deref().unwrap_or("the model");
         let layout = RowLayout::new(name, vocabulary, architecture.spec.stride).map_err(LoadError::new)?;
-        let (weights, is_copy) = (architecture.open_weights(checkpoint)?, draft.source.is_none());
+        let (weights, is_copy) = (architecture.open_weights(checkpoint, unused)?, draft.source.is_none());
         let quantization = draft.quantization.filter(|_| is_copy || !weights.is_quantized());
         Ok(Self { weights, spec: architecture.spec, layout, is_copy, quantization })
     }
 
-    pub fn weight_bytes(&self) -> usize {
-        self.weights.loaded_bytes(self.quantization)
+    pub fn weight_bytes(&self) -> Result<usize, LoadError> {
+        self.spec.loaded_bytes(&self.weights, self.quantization)
     }
 
     pub fn context(&self) -> DraftContextSpec<'_> {

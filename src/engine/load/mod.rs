@@ -4,20 +4,20 @@ mod draft_files;
 
 use std::sync::Arc;
 
-use chrono::NaiveDate;
 use draft_files::DraftFiles;
 pub use draft_files::DraftSpec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::cache::{CacheStore, CapacityRequest, StoreSpec};
+use super::cache::{CacheStore, CapacityRequest, REMEMBERED_BYTES, StoreSpec};
 use super::draft::DraftModel;
 use super::info::ModelInfo;
 use super::runner::ModelRunner;
 use crate::backend::Backend;
-use crate::checkpoint::{Checkpoint, LoadError};
+use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights};
 use crate::model::{Architecture, GenerationDefaults, Network, Precision};
 use crate::sampling::RowLayout;
-use crate::text::{ChatTemplate, Tokenizer};
+use crate::tensor::PAGE_TOKENS;
+use crate::text::{ChatTemplate, TemplateOptions, Tokenizer};
 
 /// Any change that alters a token or a bit of a logprob must raise this.
 const NUMERICS_VERSION: u32 = 1;
@@ -26,7 +26,8 @@ const NUMERICS_VERSION: u32 = 1;
 pub struct LoadOptions {
     pub capacity: CapacityRequest,
     pub precision: Precision,
-    pub template_date: Option<NaiveDate>,
+    pub template: TemplateOptions,
+    pub unused_weights: UnusedWeights,
     pub draft: Option<DraftSpec>,
 }
 
@@ -40,22 +41,23 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let checkpoint = Checkpoint::open(name)?;
     let architecture = Architecture::read(&checkpoint)?;
     let (spec, precision) = (&architecture.spec, options.precision);
-    let tokenizer = Arc::new(Tokenizer::load(&checkpoint)?);
+    let tokenizer = Arc::new(Tokenizer::load(&checkpoint, spec.stride)?);
     let layout = RowLayout::new(name, tokenizer.bytes().vocabulary(), spec.stride).map_err(LoadError::new)?;
-    let template = ChatTemplate::load(&checkpoint, &tokenizer, options.template_date)?;
+    let template = ChatTemplate::load(&checkpoint, &tokenizer, &options.template)?;
     let defaults = GenerationDefaults::load(&checkpoint, tokenizer.end_id(), layout.vocabulary())?;
 
     let other = options.draft.as_ref().and_then(|draft| draft.source.as_deref()).map(Checkpoint::open).transpose();
     let other = other.map_err(|error| LoadError::new(format!("--draft-model takes a model or `self`: {error}")))?;
-    let open_draft = |draft| DraftFiles::open(draft, other.as_ref().unwrap_or(&checkpoint), &tokenizer);
+    let open_draft =
+        |draft| DraftFiles::open(draft, other.as_ref().unwrap_or(&checkpoint), &tokenizer, options.unused_weights);
     let draft = options.draft.as_ref().map(open_draft).transpose()?;
 
-    let weights = architecture.open_weights(&checkpoint)?;
+    let weights = architecture.open_weights(&checkpoint, options.unused_weights)?;
     if precision.quantization.is_some() && weights.is_quantized() {
         return Err(LoadError::new(format!("{name} is already quantized; leave out --quantization")));
     }
-    let own_bytes = weights.loaded_bytes(precision.quantization);
-    let draft_bytes = draft.as_ref().map_or(0, DraftFiles::weight_bytes);
+    let own_bytes = spec.loaded_bytes(&weights, precision.quantization)?;
+    let draft_bytes = draft.as_ref().map_or(Ok(0), DraftFiles::weight_bytes)?;
     if draft_bytes > own_bytes / 2 {
         tracing::warn!("the draft model is over half the model's size, and is unlikely to pay for its memory");
     }
@@ -76,6 +78,18 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let digest = xxh3_64(parts.join("\n").as_bytes());
     let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-{}-{digest:016x}", backend.kind(), precision.label());
     let (source, doubling_position) = (name.to_owned(), spec.doubling_position());
-    let info = ModelInfo { source, tokenizer, template, defaults, capacity, precision, doubling_position, fingerprint };
+    let cache_bytes = store.bytes_for::<B>(capacity.pages);
+    let info = ModelInfo {
+        source,
+        tokenizer,
+        template,
+        defaults,
+        capacity,
+        cache_bytes,
+        score_bytes: capacity.pages * PAGE_TOKENS * REMEMBERED_BYTES,
+        precision,
+        doubling_position,
+        fingerprint,
+    };
     Ok(Loaded { info, runner: ModelRunner::new(backend, network, cache), draft_model })
 }

@@ -1,5 +1,7 @@
 //! What a request gets back, for a wire format to translate.
 
+use std::sync::Arc;
+
 use crate::sampling::TokenLogprobs;
 use crate::tool_calls::ToolCall;
 
@@ -24,7 +26,18 @@ pub struct Piece {
     pub bytes: Vec<u8>,
     /// The text that the token completes, which may be empty. In [`Channel::Other`], this is the token's label.
     pub text: String,
+    /// A prompt token's logprobs are in its [`PromptReport`] instead.
     pub logprobs: Option<TokenLogprobs>,
+}
+
+/// What a reply says about a prompt. All choices of the prompt share it.
+#[derive(Debug, Default)]
+pub struct PromptReport {
+    /// If prompt logprobs were asked for, there is one for each prompt token but the first.
+    pub logprobs: Vec<TokenLogprobs>,
+    /// With `echo`, these come before each choice's own pieces. Tokens that leave a character open at the prompt's end
+    /// are among a choice's own, since their text depends on what follows.
+    pub echoed: Vec<Piece>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,8 +61,8 @@ pub struct ChoiceUsage {
 pub struct Delta {
     pub choice: usize,
     pub is_first: bool,
-    /// If prompt logprobs were asked for, the first delta has one for each prompt token but the first.
-    pub prompt_logprobs: Vec<TokenLogprobs>,
+    /// The first delta has the report, if the request asks for an echo or for prompt logprobs.
+    pub prompt: Option<Arc<PromptReport>>,
     pub pieces: Vec<Piece>,
     /// The tool calls that end in this delta.
     pub calls: Vec<ToolCall>,
@@ -61,8 +74,22 @@ pub struct Delta {
 }
 
 impl Delta {
+    /// Yields the echoed pieces, and then the choice's own.
+    pub fn all_pieces(&self) -> impl Iterator<Item = &Piece> {
+        self.prompt.iter().flat_map(|prompt| &prompt.echoed).chain(&self.pieces)
+    }
+
+    /// Returns the logprobs of the piece at `index` of [`Self::all_pieces`].
+    pub fn logprobs_at(&self, index: usize) -> Option<&TokenLogprobs> {
+        let echoed = self.prompt.as_ref().map_or(0, |prompt| prompt.echoed.len());
+        match index.checked_sub(echoed).map(|own| &self.pieces[own]) {
+            Some(piece) if piece.position.is_some() => piece.logprobs.as_ref(),
+            _ => self.prompt.as_ref()?.logprobs.get(index.checked_sub(1)?),
+        }
+    }
+
     pub fn text(&self, channel: Channel) -> String {
-        self.pieces.iter().filter(|piece| piece.channel == channel).map(|piece| piece.text.as_str()).collect()
+        self.all_pieces().filter(|piece| piece.channel == channel).map(|piece| piece.text.as_str()).collect()
     }
 
     pub fn generated_ids(&self) -> Vec<u32> {

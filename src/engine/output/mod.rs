@@ -12,5 +12,5 @@ mod transcript;
 pub use events::{Channel, ChoiceUsage, Delta, Finish, Piece};
 pub use failure::Failure;
 pub use progress::{Progress, VerifiedDraft};
-pub use reply::ReplyBuilder;
+pub use reply::{ReplyBuilder, SizedDelta};
 pub use tracker::OutputTracker;

@@ -32,6 +32,8 @@ pub struct Progress {
     pub finish: Option<Finish>,
     pub draft: Option<VerifiedDraft>,
     pub usage: ChoiceUsage,
+    /// The memory that the step added to the sequence's state, which lasts until the sequence ends.
+    pub added_state_bytes: usize,
 }
 
 impl Progress {

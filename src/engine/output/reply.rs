@@ -1,34 +1,50 @@
-//! Turns the steps' progress for one request into deltas of text.
+//! Turns the steps' progress for one request into deltas of text, and counts the memory that they take.
 
 use std::sync::Arc;
 
 use super::call_splitter::CallSplitter;
-use super::events::Delta;
+use super::events::{Delta, PromptReport};
 use super::failure::Failure;
 use super::progress::Progress;
 use super::transcript::Transcript;
-use crate::engine::request::ValidRequest;
+use crate::engine::request::{ValidRequest, piece_bytes, record_bytes};
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
-
-/// A token takes about `TOKEN_BYTES` of memory until it is written, and a logprob about `CELL_BYTES`.
-const TOKEN_BYTES: usize = 200;
-const CELL_BYTES: usize = 12;
 
 #[derive(Default)]
 struct Choice {
     transcript: Transcript,
     splitter: CallSplitter,
-    /// The prompt's logprobs are held here until the first delta is sent.
-    prompt_logprobs: Vec<TokenLogprobs>,
+    scored_positions: usize,
     has_begun: bool,
     has_sent: bool,
+    /// The memory of what has yet to go into a delta.
+    held_bytes: usize,
+}
+
+/// What a prompt's choices share. Each choice scores the prompt to the same bits, so the first record of a position is
+/// the only one that is kept.
+#[derive(Default)]
+struct SharedPrompt {
+    logprobs: Vec<TokenLogprobs>,
+    /// The report takes the logprobs over once they are all there, and is let go when every choice has sent it.
+    report: Option<Arc<PromptReport>>,
+    scored_positions: usize,
+    choices_sent: usize,
+    held_bytes: usize,
+}
+
+pub struct SizedDelta {
+    pub delta: Delta,
+    /// The memory that is free once this delta and those before it are dropped.
+    pub bytes: usize,
 }
 
 pub struct ReplyBuilder {
     request: Arc<ValidRequest>,
     token_bytes: Arc<TokenBytes>,
     choices: Vec<Choice>,
+    prompts: Vec<SharedPrompt>,
     /// Counts the logprobs that have come so far.
     cells: usize,
     unfinished: usize,
@@ -37,58 +53,113 @@ pub struct ReplyBuilder {
 impl ReplyBuilder {
     pub fn new(request: Arc<ValidRequest>, token_bytes: Arc<TokenBytes>) -> Self {
         let choices = (0..request.choices()).map(|_| Choice::default()).collect();
-        Self { unfinished: request.choices(), request, token_bytes, choices, cells: 0 }
+        let prompts = request.prompts.iter().map(|_| SharedPrompt::default()).collect();
+        Self { unfinished: request.choices(), request, token_bytes, choices, prompts, cells: 0 }
     }
 
     pub fn is_finished(&self) -> bool {
         self.unfinished == 0
     }
 
-    /// Returns about how much memory [`Self::push`] would add for `progress`.
-    pub fn bytes_for(&self, index: usize, progress: &Progress) -> Result<usize, Failure> {
-        let cells = self.checked_cells(progress)?;
-        let echoes = self.request.output.echo && !self.choices[index].has_begun && progress.is_past_prompt();
-        let echoed = if echoes { self.request.prompt_of(index).len() } else { 0 };
-        Ok((progress.emitted.len() + progress.prompt_logprobs.len() + echoed) * TOKEN_BYTES + cells * CELL_BYTES)
-    }
-
-    /// Counts the logprobs in `progress`, and fails if they would take the reply past its limit.
-    fn checked_cells(&self, progress: &Progress) -> Result<usize, Failure> {
-        let (cells, limit) = (progress.cells(), self.request.max_logprob_cells);
-        if self.cells + cells <= limit { Ok(cells) } else { Err(Failure::TooManyCells(limit)) }
-    }
-
-    /// Returns the next delta of the choice at `index`, or `None` while it has nothing final to send.
-    pub fn push(&mut self, index: usize, mut progress: Progress) -> Result<Option<Delta>, Failure> {
-        self.cells += self.checked_cells(&progress)?;
-        let (request, choice) = (&self.request, &mut self.choices[index]);
-        choice.prompt_logprobs.append(&mut progress.prompt_logprobs);
+    /// Returns the next delta of the choice at `index`, or `None` while it has nothing final to send. `charge` is asked
+    /// for memory before the reply keeps it.
+    pub fn push<E: From<Failure>>(
+        &mut self,
+        index: usize,
+        mut progress: Progress,
+        mut charge: impl FnMut(usize) -> Result<(), E>,
+    ) -> Result<Option<SizedDelta>, E> {
+        self.cells += progress.cells();
+        if self.cells > self.request.max_logprob_cells {
+            return Err(Failure::TooManyCells(self.request.max_logprob_cells).into());
+        }
+        self.add_scores(index, std::mem::take(&mut progress.prompt_logprobs), &mut charge)?;
         if !progress.is_past_prompt() {
             return Ok(None);
         }
-        if !std::mem::replace(&mut choice.has_begun, true) {
-            let prompt = &request.prompts[index / request.choices_per_prompt];
-            if request.prompt_logprobs.is_some() && choice.prompt_logprobs.len() != prompt.tokens.len() - 1 {
-                return Err(Failure::PromptRecords);
-            }
-            if request.output.echo {
-                choice.transcript.echo(prompt, &choice.prompt_logprobs, &self.token_bytes);
-            }
+        if !std::mem::replace(&mut self.choices[index].has_begun, true) {
+            self.begin(index, &mut charge)?;
         }
-        let (mut pieces, mut calls) = (choice.transcript.push(&mut progress, &self.token_bytes), Vec::new());
+
+        let (request, tokens, choice) = (&self.request, &*self.token_bytes, &mut self.choices[index]);
+        let sizes = progress.emitted.iter().map(|token| {
+            piece_bytes(tokens.bytes(token.id).len())
+                + token.logprobs.as_ref().map_or(0, |record| record_bytes(record.cells()))
+        });
+        let bytes = sizes.sum();
+        charge(bytes)?;
+        choice.held_bytes += bytes;
+        let (mut pieces, mut calls) = (choice.transcript.push(&mut progress, tokens), Vec::new());
         if let Some(reader) = &request.output.calls {
-            (pieces, calls) = choice.splitter.push(reader, pieces, progress.finish.is_some(), &self.token_bytes);
+            (pieces, calls) = choice.splitter.push(reader, pieces, progress.finish.is_some(), tokens);
         }
         self.unfinished -= usize::from(progress.finish.is_some());
-        Ok((!pieces.is_empty() || !calls.is_empty() || progress.finish.is_some()).then(|| Delta {
-            choice: index,
-            is_first: !std::mem::replace(&mut choice.has_sent, true),
-            prompt_logprobs: std::mem::take(&mut choice.prompt_logprobs),
-            pieces,
-            calls,
-            call_count: choice.splitter.call_count,
-            finish: progress.finish,
-            usage: progress.usage,
-        }))
+
+        let shared = &mut self.prompts[index / request.choices_per_prompt];
+        let report = shared.report.clone().filter(|_| !choice.has_sent);
+        // An echo is sent whole, so it waits if it ends inside a character.
+        let prompt_tokens = request.prompt_of(index).len();
+        let echoes = report.as_ref().is_some_and(|report| report.echoed.len() == prompt_tokens);
+        if pieces.is_empty() && calls.is_empty() && progress.finish.is_none() && !echoes {
+            return Ok(None);
+        }
+        let (is_first, mut bytes) =
+            (!std::mem::replace(&mut choice.has_sent, true), std::mem::take(&mut choice.held_bytes));
+        shared.choices_sent += usize::from(is_first);
+        if is_first && shared.choices_sent == request.choices_per_prompt {
+            (shared.report, bytes) = (None, bytes + shared.held_bytes);
+        }
+        let (call_count, Progress { finish, usage, .. }) = (choice.splitter.call_count, progress);
+        let delta = Delta { choice: index, is_first, prompt: report, pieces, calls, call_count, finish, usage };
+        Ok(Some(SizedDelta { delta, bytes }))
+    }
+
+    fn add_scores<E>(
+        &mut self,
+        index: usize,
+        records: Vec<TokenLogprobs>,
+        charge: &mut impl FnMut(usize) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (choice, shared) = (&mut self.choices[index], &mut self.prompts[index / self.request.choices_per_prompt]);
+        let known = (shared.scored_positions - choice.scored_positions).min(records.len());
+        let bytes = records[known..].iter().map(|record| record_bytes(record.cells())).sum();
+        charge(bytes)?;
+        shared.held_bytes += bytes;
+        choice.scored_positions += records.len();
+        shared.scored_positions += records.len() - known;
+        shared.logprobs.extend(records.into_iter().skip(known));
+        Ok(())
+    }
+
+    /// Completes the prompt's report, if this choice is the first to get past the prompt, and starts the choice's text.
+    fn begin<E: From<Failure>>(
+        &mut self,
+        index: usize,
+        charge: &mut impl FnMut(usize) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (request, tokens, prompt_index) =
+            (&self.request, &*self.token_bytes, index / self.request.choices_per_prompt);
+        let (choice, shared, prompt) =
+            (&mut self.choices[index], &mut self.prompts[prompt_index], &request.prompts[prompt_index]);
+        if request.prompt_logprobs.is_some() && choice.scored_positions != prompt.tokens.len() - 1 {
+            return Err(Failure::PromptRecords.into());
+        }
+        let (echo, size) = (request.output.echo, |ids: &[u32]| -> usize {
+            ids.iter().map(|&id| piece_bytes(tokens.bytes(id).len())).sum()
+        });
+        if shared.report.is_none() && (echo || request.prompt_logprobs.is_some()) {
+            let bytes = if echo { size(&prompt.tokens) } else { 0 };
+            charge(bytes)?;
+            shared.held_bytes += bytes;
+            let echoed = if echo { Transcript::echo(prompt, tokens) } else { Vec::new() };
+            shared.report = Some(Arc::new(PromptReport { logprobs: std::mem::take(&mut shared.logprobs), echoed }));
+        }
+        let echoed = shared.report.as_ref().map_or(0, |report| report.echoed.len());
+        if echo && echoed < prompt.tokens.len() {
+            choice.held_bytes = size(&prompt.tokens[echoed..]);
+            charge(choice.held_bytes)?;
+            choice.transcript = Transcript::after_echo(prompt, echoed, tokens);
+        }
+        Ok(())
     }
 }

@@ -4,7 +4,6 @@
 use super::events::{Channel, Piece};
 use super::progress::Progress;
 use crate::engine::request::Prompt;
-use crate::sampling::TokenLogprobs;
 use crate::text::{TokenBytes, Utf8Stream};
 
 #[derive(Default)]
@@ -14,20 +13,30 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    /// Puts the prompt before the reply, so that a character may begin in one and end in the other.
-    pub fn echo(&mut self, prompt: &Prompt, logprobs: &[TokenLogprobs], tokens: &TokenBytes) {
-        let mut at_start = true;
+    /// Returns the pieces of a prompt, as far as no reply can change their text.
+    pub fn echo(prompt: &Prompt, tokens: &TokenBytes) -> Vec<Piece> {
+        let mut whole = Self::after_echo(prompt, 0, tokens);
+        let settled = whole.decode(whole.held.len(), tokens);
+        whole.held.truncate(settled);
+        whole.held
+    }
+
+    /// Starts with the prompt's tokens from `echoed` on, so that a character may begin there and end in the reply.
+    pub fn after_echo(prompt: &Prompt, echoed: usize, tokens: &TokenBytes) -> Self {
+        let (mut held, mut at_start) = (Vec::with_capacity(prompt.tokens.len() - echoed), true);
         for (index, &id) in prompt.tokens.iter().enumerate() {
-            self.held.push(Piece {
+            let shown = tokens.shown_bytes(id, &mut at_start);
+            held.extend((index >= echoed).then(|| Piece {
                 id,
                 position: None,
                 was_draft: false,
                 channel: if index < prompt.added_prefix { Channel::Other } else { Channel::Content },
-                bytes: tokens.shown_bytes(id, &mut at_start).to_vec(),
+                bytes: shown.to_vec(),
                 text: String::new(),
-                logprobs: index.checked_sub(1).and_then(|row| logprobs.get(row)).cloned(),
-            });
+                logprobs: None,
+            }));
         }
+        Self { held, generated: 0 }
     }
 
     /// Takes the tokens out of `progress`, and returns the pieces that are final.

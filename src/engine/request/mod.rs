@@ -1,9 +1,11 @@
 //! The one request type, into which every wire format is translated.
 
+mod cost;
 mod valid;
 
 use std::sync::Arc;
 
+pub(super) use cost::{STATE_BYTES_PER_TOKEN, piece_bytes, record_bytes};
 pub use valid::{InvalidRequest, ValidRequest};
 
 use super::cache::CacheScope;

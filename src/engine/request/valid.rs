@@ -39,6 +39,7 @@ impl Prompt {
 pub struct ValidRequest {
     request: GenerationRequest,
     max_model_len: usize,
+    vocabulary: usize,
 }
 
 impl ValidRequest {
@@ -54,11 +55,15 @@ impl ValidRequest {
         if let Some((name, _)) = request.sampling.broken_rule() {
             return Err(InvalidRequest::SamplingParameter(name));
         }
-        let valid = Self { request, max_model_len };
+        let valid = Self { request, max_model_len, vocabulary };
         if valid.declared_cells() > valid.max_logprob_cells {
             return Err(InvalidRequest::TooManyCells(valid.max_logprob_cells));
         }
         Ok(valid)
+    }
+
+    pub(super) fn vocabulary(&self) -> usize {
+        self.vocabulary
     }
 
     /// Returns `max_tokens`, as far as the context has room.

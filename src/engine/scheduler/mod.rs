@@ -12,15 +12,19 @@ mod sequence;
 mod simulation;
 #[cfg(test)]
 mod tests;
+mod time_share;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use planner::Planner;
 pub use queue::TenantLimits;
 use queue::TenantQueue;
 use sequence::Sequence;
+pub use time_share::StepCost;
+use time_share::TimeShares;
 
 use super::cache::{Cache, CacheScope, Placement};
 use super::ids::{SequenceId, TenantId};
@@ -59,6 +63,8 @@ pub struct NewSequence {
     pub scope: CacheScope,
     /// Each prompt token after the first is to get its logprobs.
     pub scores_prompt: bool,
+    /// The memory that the sequence takes outside the cache, from its first step to its end.
+    pub state_bytes: usize,
 }
 
 /// One sequence's part in a step.
@@ -93,21 +99,32 @@ pub struct Load {
     pub running: usize,
     pub waiting: usize,
     pub pages_in_use: usize,
+    /// The sum of [`NewSequence::state_bytes`] over the sequences that have started.
+    pub state_bytes: usize,
 }
 
-/// Call [`Self::plan`], run the step, [`Self::advance`] each sequence in it that didn't fail, and [`Self::remove`]
-/// those that ended. Sequences may be added and removed while a step runs; the next plan must wait for it.
+/// Call [`Self::plan`], run the step, [`Self::charge_step`], [`Self::advance`] each sequence in it that didn't fail,
+/// and [`Self::remove`] those that ended. Sequences may be added and removed while a step runs; the next plan must wait
+/// for it.
 pub struct Scheduler {
     config: SchedulerConfig,
     cache: Cache,
     sequences: HashMap<SequenceId, Sequence>,
     queues: BTreeMap<TenantId, TenantQueue>,
+    time_shares: TimeShares,
     steps: u64,
 }
 
 impl Scheduler {
     pub fn new(config: SchedulerConfig, cache: Cache) -> Self {
-        Self { config, cache, sequences: HashMap::new(), queues: BTreeMap::new(), steps: 0 }
+        Self {
+            config,
+            cache,
+            sequences: HashMap::new(),
+            queues: BTreeMap::new(),
+            time_shares: TimeShares::default(),
+            steps: 0,
+        }
     }
 
     pub fn add(&mut self, new: NewSequence) {
@@ -132,6 +149,9 @@ impl Scheduler {
         let queue = self.queues.get_mut(&sequence.tenant).expect("a sequence's tenant has a queue");
         queue.running.remove(&sequence.key);
         queue.waiting.remove(&sequence.key);
+        if sequence.has_run() {
+            queue.state_bytes -= sequence.state_bytes;
+        }
         if queue.is_empty() {
             self.queues.remove(&sequence.tenant);
         }
@@ -153,15 +173,27 @@ impl Scheduler {
         }
     }
 
+    pub fn charge_step(&mut self, cost: &StepCost) {
+        self.time_shares.charge_step(cost, &self.queues);
+    }
+
+    /// Counts time that was spent for a tenant outside the steps against its share of them.
+    pub fn charge_time(&mut self, tenant: TenantId, time: Duration) {
+        if let Some(queue) = self.queues.get(&tenant) {
+            self.time_shares.charge(tenant, queue.limits.weight, time);
+        }
+    }
+
     pub fn load(&self) -> Load {
         let running = self.queues.values().map(|queue| queue.running.len()).sum();
-        Load { running, waiting: self.sequences.len() - running, pages_in_use: self.cache.pool().in_use() }
+        let state_bytes = self.queues.values().map(|queue| queue.state_bytes).sum();
+        Load { running, waiting: self.sequences.len() - running, pages_in_use: self.cache.pool().in_use(), state_bytes }
     }
 
     pub fn load_of(&self, tenant: TenantId) -> Load {
-        let (running, waiting) =
-            self.queues.get(&tenant).map_or((0, 0), |queue| (queue.running.len(), queue.waiting.len()));
-        Load { running, waiting, pages_in_use: self.cache.pool().held_by(tenant) }
+        let counts = |queue: &TenantQueue| (queue.running.len(), queue.waiting.len(), queue.state_bytes);
+        let (running, waiting, state_bytes) = self.queues.get(&tenant).map(counts).unwrap_or_default();
+        Load { running, waiting, pages_in_use: self.cache.pool().held_by(tenant), state_bytes }
     }
 
     /// Plans the next step, or returns `None` if there is nothing to do.

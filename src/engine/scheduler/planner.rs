@@ -11,6 +11,8 @@ use crate::engine::ids::{SequenceId, TenantId};
 const QUANTUM_ROWS: usize = 4;
 /// Bounds the cost of a plan when thousands of choices wait for one prompt's pages.
 const MAX_SKIPPED_SEQUENCES: usize = 64;
+/// Where a wait is counted in rows, a step counts as this many besides its own, since even one row reads the weights.
+const STEP_ROWS: usize = 8;
 
 /// The rows that one sequence has been given in this plan, and the rows that it wants.
 struct Grant {
@@ -29,7 +31,11 @@ struct TenantPlan {
     /// The waiting sequences that were skipped because another sequence is computing their next page.
     skipped: Vec<QueueKey>,
     admits: bool,
+    is_overdue: bool,
     lacks_pages: bool,
+    /// The most rows that the tenant's share of time pays for in this step.
+    row_limit: usize,
+    granted_rows: usize,
     /// True once the tenant can use no more rows in this step.
     is_full: bool,
 }
@@ -45,20 +51,29 @@ impl<'a> Planner<'a> {
     pub fn new(scheduler: &'a mut Scheduler) -> Self {
         let preempted_tenants = scheduler.secure_pages();
         scheduler.cache.begin_plan();
-        let Scheduler { queues, sequences, config, .. } = &*scheduler;
+        let Scheduler { queues, sequences, config, time_shares, .. } = &*scheduler;
         // A tenant that lacks pages is overdue once others have had as many rows as its first sequence needs. The
         // others then start no new sequence until that one fits.
         let is_overdue = |queue: &TenantQueue| {
             queue.waiting.first().is_some_and(|first| queue.passed_over >= sequences[&first.id].known_tokens())
         };
         let overdue = queues.iter().filter(|(_, queue)| is_overdue(queue)).max_by_key(|(_, queue)| queue.passed_over);
-        let tenant_plan = |(&tenant, queue): (&TenantId, &TenantQueue)| {
+        let tenant_plan = |((&tenant, queue), row_limit): ((&TenantId, &TenantQueue), usize)| {
             let mut unserved: Vec<_> = queue.running.iter().copied().collect();
             unserved.sort_by_cached_key(|key| std::cmp::Reverse(sequences[&key.id].service_order()));
             let admits = !preempted_tenants.contains(&tenant) && overdue.is_none_or(|(&first, _)| first == tenant);
-            TenantPlan { tenant, unserved, admits, ..TenantPlan::default() }
+            let is_overdue = overdue.is_some_and(|(&first, _)| first == tenant);
+            TenantPlan {
+                tenant,
+                unserved,
+                admits,
+                is_overdue,
+                row_limit,
+                is_full: row_limit == 0,
+                ..TenantPlan::default()
+            }
         };
-        let tenants: Vec<_> = queues.iter().map(tenant_plan).collect();
+        let tenants: Vec<_> = queues.iter().zip(time_shares.row_limits(queues)).map(tenant_plan).collect();
         let decodes =
             tenants.iter().flat_map(|tenant| &tenant.unserved).any(|key| sequences[&key.id].wanted_rows() == 1);
         let short = config.shared_token_budget.min(config.token_budget);
@@ -75,9 +90,12 @@ impl<'a> Planner<'a> {
                 self.tenants[index].is_full = true;
                 continue;
             }
-            let grant = self.tenants[index].grants.last_mut().expect("there is an open grant");
-            let rows = quantum.min(grant.wanted - grant.rows).min(self.budget);
+            let TenantPlan { grants, row_limit, granted_rows, is_full, .. } = &mut self.tenants[index];
+            let grant = grants.last_mut().expect("there is an open grant");
+            let rows = quantum.min(grant.wanted - grant.rows).min(self.budget).min(*row_limit - *granted_rows);
             grant.rows += rows;
+            *granted_rows += rows;
+            *is_full = granted_rows == row_limit;
             self.budget -= rows;
             let queue = self.queue(index);
             queue.service += rows as f64 / queue.limits.weight;
@@ -133,7 +151,16 @@ impl<'a> Planner<'a> {
             if queue.running.len() >= queue.limits.max_running || to_beat.is_some_and(|other| other <= key.priority) {
                 return None;
             }
+            let room = if queue.running.is_empty() {
+                usize::MAX
+            } else {
+                queue.limits.max_state_bytes.saturating_sub(queue.state_bytes)
+            };
             let Scheduler { sequences, cache, .. } = &mut *self.scheduler;
+            let added_bytes = Some(&sequences[&key.id]).filter(|new| !new.has_run()).map_or(0, |new| new.state_bytes);
+            if added_bytes > room {
+                return None;
+            }
             let resumable = sequences.get_mut(&key.id).expect("waiting sequences exist").resumable(cache);
             // If the sequence waits one step, more of its prefix is a cache hit.
             if resumable.grows_this_step {
@@ -150,10 +177,14 @@ impl<'a> Planner<'a> {
                 self.plan.started.push((key.id, resumable.tokens));
             }
             sequence.start(&resumable, &mut self.scheduler.cache);
+            let uncached = sequence.known_tokens() - resumable.tokens;
             let queue = self.queue(index);
             queue.waiting.remove(&key);
             queue.running.insert(key);
-            queue.passed_over = 0;
+            queue.state_bytes += added_bytes;
+            if queue.passed_over > 0 {
+                queue.protected_rows = std::mem::take(&mut queue.passed_over) + uncached;
+            }
             return Some(key);
         }
         None
@@ -163,14 +194,20 @@ impl<'a> Planner<'a> {
         if needed <= self.scheduler.cache.pool().available() {
             return true;
         }
-        let Some(victims) = self.scheduler.victims_for(self.tenants[index].tenant, needed) else { return false };
-        self.plan.preempted += victims.len();
+        let TenantPlan { tenant, is_overdue, .. } = self.tenants[index];
+        let displaced = || self.scheduler.displaced_for(tenant, needed).filter(|_| is_overdue);
+        let Some(victims) = self.scheduler.victims_for(tenant, needed).or_else(displaced) else { return false };
         for id in victims {
+            if needed <= self.scheduler.cache.pool().available() {
+                break;
+            }
+            self.plan.preempted += 1;
             let tenant = self.scheduler.preempt(id);
             let victim = self.tenants.iter().position(|plan| plan.tenant == tenant).expect("every tenant has a plan");
             let returned: usize =
                 self.tenants[victim].grants.extract_if(.., |grant| grant.id == id).map(|grant| grant.rows).sum();
             self.tenants[victim].admits = false;
+            self.tenants[victim].granted_rows -= returned;
             self.budget += returned;
             let queue = self.queue(victim);
             queue.service -= returned as f64 / queue.limits.weight;
@@ -182,8 +219,10 @@ impl<'a> Planner<'a> {
     /// a token. Only the rows that get used are charged, after the step.
     fn allot_draft_rows(&self) -> Vec<usize> {
         let deciding = |tenant: &TenantPlan| tenant.grants.iter().filter(|grant| grant.rows == grant.wanted).count();
-        let most: Vec<_> =
-            self.tenants.iter().map(|tenant| deciding(tenant) * self.scheduler.config.max_draft_tokens).collect();
+        let most = |tenant: &TenantPlan| {
+            (deciding(tenant) * self.scheduler.config.max_draft_tokens).min(tenant.row_limit - tenant.granted_rows)
+        };
+        let most: Vec<_> = self.tenants.iter().map(most).collect();
         if let [most] = most[..] {
             return vec![most.min(self.budget)];
         }
@@ -203,20 +242,27 @@ impl<'a> Planner<'a> {
     fn level_service_counters(&mut self) {
         let highest = || (0..self.tenants.len()).map(|index| self.service(index)).fold(0.0, f64::max);
         let level = self.least_served().map_or_else(highest, |index| self.service(index));
-        let allotted: usize = self.tenants.iter().flat_map(|tenant| &tenant.grants).map(|grant| grant.rows).sum();
+        let allotted: usize = self.tenants.iter().map(|tenant| tenant.granted_rows).sum();
         for (tenant, queue) in self.tenants.iter().zip(self.scheduler.queues.values_mut()) {
             // Counters are kept relative to the level, which is where a newcomer starts.
             queue.service = (queue.service - level).max(0.0);
             if tenant.lacks_pages && queue.running.is_empty() {
-                queue.passed_over += allotted;
+                queue.passed_over += allotted + STEP_ROWS;
             }
+            // A prompt's rows count as they are, so that a protected turn surely gets through it.
+            let decodes = tenant.grants.iter().any(|grant| grant.wanted == 1);
+            queue.protected_rows =
+                queue.protected_rows.saturating_sub(tenant.granted_rows + if decodes { STEP_ROWS } else { 0 });
         }
     }
 
     fn into_work(self) -> Plan {
-        let Self { scheduler: Scheduler { sequences, cache, config, steps, .. }, tenants, mut plan, .. } = self;
+        let Self {
+            scheduler: Scheduler { sequences, cache, config, time_shares, steps, .. }, tenants, mut plan, ..
+        } = self;
         *steps += 1;
         for (allowance, tenant) in tenants.into_iter().enumerate() {
+            time_shares.plan_rows(tenant.tenant, tenant.granted_rows);
             for Grant { id, rows, .. } in tenant.grants {
                 let sequence = sequences.get_mut(&id).expect("planned sequences exist");
                 let mut work = Work { allowance, ..sequence.take_work(rows, *steps) };

@@ -7,6 +7,10 @@ use super::Scheduler;
 use super::queue::QueueKey;
 use crate::engine::ids::{SequenceId, TenantId};
 
+/// A tenant gives up its last sequence only if it holds this many times the pages that another needs. Sequences of like
+/// size would spend their turns recomputing.
+const DISPLACING_RATIO: f64 = 2.0;
+
 impl Scheduler {
     pub(super) fn preempt(&mut self, id: SequenceId) -> TenantId {
         let sequence = self.sequences.get_mut(&id).expect("running sequences exist");
@@ -70,5 +74,18 @@ impl Scheduler {
             }
         }
         Some(victims)
+    }
+
+    /// Returns all the sequences of a tenant that is to make way for `tenant`, which has waited long for `needed` pages
+    /// and has none. That is the largest holder, if it holds more than `tenant` will and has had its turn. Its full
+    /// pages stay cached, so it recomputes little more than what `tenant` overwrites.
+    pub(super) fn displaced_for(&self, tenant: TenantId, needed: usize) -> Option<Vec<SequenceId>> {
+        let (pool, claim) = (self.cache.pool(), self.queues[&tenant].weighted_pages(needed));
+        let holders =
+            self.queues.iter().map(|(&other, queue)| (queue.weighted_pages(pool.held_by(other)), other, queue));
+        let (weighted_pages, holder, queue) = holders.max_by(|a, b| a.0.total_cmp(&b.0))?;
+        let yields = weighted_pages > DISPLACING_RATIO * claim && queue.protected_rows == 0;
+        let is_enough = pool.held_by(tenant) == 0 && pool.available() + pool.held_by(holder) >= needed;
+        (yields && is_enough).then(|| queue.running.iter().rev().map(|key| key.id).collect())
     }
 }

@@ -105,6 +105,7 @@ impl World<'_> {
             max_tokens,
             scope,
             scores_prompt,
+            state_bytes: 1,
         });
         self.scheduler.set_limits(tenant, limits);
     }
@@ -203,8 +204,8 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             (Scheduler::new(config, Cache::new(pages, random.random_ratio(4, 5))), vec![0; pages * PAGE_TOKENS]);
         let mut limits = vec![
             TenantLimits::default(),
-            TenantLimits { weight: 3.0, max_running: 2 },
-            TenantLimits { weight: 0.5, max_running: 9 },
+            TenantLimits { weight: 3.0, max_running: 2, ..TenantLimits::default() },
+            TenantLimits { weight: 0.5, max_running: 9, max_state_bytes: 5 },
         ];
         limits.truncate(random.random_range(1..=3));
         let mut world = World {
@@ -221,7 +222,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             (0..world.random.random_range(0..6)).for_each(|_| world.step());
         }
         (0..20_000).for_each(|_| world.step());
-        assert_eq!(world.scheduler.load(), Load { running: 0, waiting: 0, pages_in_use: 0 });
+        assert_eq!(world.scheduler.load(), Load { running: 0, waiting: 0, pages_in_use: 0, state_bytes: 0 });
     }
     assert_eq!((tally.finished + tally.cancelled) as u64, SEEDS * REQUESTS);
     let Tally { finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts } = tally;

@@ -6,6 +6,7 @@ const BUDGET: usize = 256;
 const SHORT: usize = 32;
 /// A test fails after this many steps, which is far more than any needs.
 const MAX_STEPS: u64 = 20_000;
+const STATE_BYTES: usize = 1000;
 const FLOOD: TenantId = TenantId(0);
 const OTHER: TenantId = TenantId(1);
 
@@ -33,7 +34,16 @@ impl Bench {
     fn add_prompt(&mut self, tenant: TenantId, priority: i64, prompt: Vec<u32>, max_tokens: usize) -> SequenceId {
         self.added += 1;
         let (id, prompt, scope) = (SequenceId(self.added), prompt.into(), CacheScope::new(""));
-        self.scheduler.add(NewSequence { id, tenant, priority, prompt, max_tokens, scope, scores_prompt: false });
+        self.scheduler.add(NewSequence {
+            id,
+            tenant,
+            priority,
+            prompt,
+            max_tokens,
+            scope,
+            scores_prompt: false,
+            state_bytes: STATE_BYTES,
+        });
         self.scheduler.set_limits(tenant, self.limits[tenant.0 as usize]);
         self.live.insert(id, (tenant, max_tokens));
         id
@@ -53,6 +63,11 @@ impl Bench {
     fn step(&mut self) -> Plan {
         assert!(self.scheduler.steps < MAX_STEPS, "gave up waiting for the sequences to get their rows");
         let plan = self.scheduler.plan().expect("work is waiting");
+        self.apply(&plan);
+        plan
+    }
+
+    fn apply(&mut self, plan: &Plan) {
         for work in &plan.work {
             self.scheduler.advance(work.id, if work.decides { &[7] } else { &[] });
             let (tenant, left) = self.live.get_mut(&work.id).unwrap();
@@ -63,7 +78,6 @@ impl Bench {
                 self.scheduler.remove(work.id);
             }
         }
-        plan
     }
 }
 
@@ -196,4 +210,86 @@ fn drafts_get_only_what_real_work_leaves_and_count_against_their_tenant() {
     bench.add(FLOOD, 100, 1);
     let plan = bench.step();
     assert!(rows(&plan) == SHORT && plan.draft_allowances == [0, 0] && decides(&plan, light));
+}
+
+/// Runs a flood whose rows each take `row_cost` base times beside a light stream. Returns how many base times the light
+/// stream's tokens took, on average and at most, and the flood's share of the time.
+fn slowdown_beside(row_cost: f64, streams: usize, max_tokens: usize, is_charged: bool) -> (f64, f64, f64) {
+    let (mut bench, base) = (Bench::new(10_000), Duration::from_millis(10));
+    let (light, mut steps) = (bench.add(OTHER, 1, 5000), Vec::new());
+    for _ in 0..600 {
+        bench.top_up(FLOOD, streams, 2, max_tokens);
+        let plan = bench.scheduler.plan().expect("work is waiting");
+        assert!(decides(&plan, light));
+        let added = (rows(&plan) - 1) as f64 * row_cost;
+        let tenants = [(OTHER, Duration::ZERO)].into_iter().chain((added > 0.0).then(|| (FLOOD, base.mul_f64(added))));
+        if is_charged {
+            bench.scheduler.charge_step(&StepCost { base, tenants: tenants.collect() });
+        }
+        bench.apply(&plan);
+        steps.push(1.0 + added);
+    }
+    let (settled, whole) = (&steps[300..], steps.iter().sum::<f64>());
+    (whole / steps.len() as f64, settled.iter().copied().fold(0.0, f64::max), 1.0 - steps.len() as f64 / whole)
+}
+
+#[test]
+fn costly_rows_are_paid_for_by_their_own_tenant() {
+    assert!(slowdown_beside(1.5, 100, 40, false).0 > 30.0);
+    for (row_cost, streams, max_tokens) in [(0.1, 100, 40), (1.5, 100, 40), (5.0, 1, 40), (1.5, 30, 1)] {
+        let (mean, longest, share) = slowdown_beside(row_cost, streams, max_tokens, true);
+        assert!(
+            mean < 1.6 && longest <= 1.0 + row_cost.max(0.51) && share > 0.3,
+            "{row_cost}: {mean} {longest} {share}"
+        );
+    }
+}
+
+#[test]
+fn costly_rows_make_short_steps_once_another_tenant_has_come() {
+    let (mut bench, base) = (Bench::new(10_000), Duration::from_millis(10));
+    let flood_step = |bench: &mut Bench| {
+        bench.top_up(FLOOD, 100, 2, 40);
+        let plan = bench.scheduler.plan().expect("work is waiting");
+        let tenants = [(FLOOD, 10 * base * rows(&plan) as u32)].into();
+        bench.scheduler.charge_step(&StepCost { base, tenants });
+        bench.apply(&plan);
+        rows(&plan)
+    };
+    assert!((0..3).all(|_| flood_step(&mut bench) > SHORT));
+    let light = bench.add(OTHER, 1, 1);
+    while bench.live.contains_key(&light) {
+        bench.step();
+    }
+    flood_step(&mut bench);
+    assert!((0..3).all(|_| (3..=4).contains(&flood_step(&mut bench))));
+}
+
+#[test]
+fn a_short_request_displaces_a_full_context_which_still_finishes() {
+    for (prompt_tokens, steps_before) in [(1590, 2), (1500, 20)] {
+        let mut bench = Bench::new(100);
+        let long = bench.add(FLOOD, prompt_tokens, 1600 - prompt_tokens);
+        (0..steps_before).for_each(|_| drop(bench.step()));
+        let short = bench.add(OTHER, 100, 20);
+        assert!((0..20).any(|_| decides(&bench.step(), short)) && bench.live.contains_key(&long));
+        while bench.live.contains_key(&long) {
+            bench.top_up(OTHER, 2, 100, 20);
+            bench.step();
+        }
+        assert!(bench.scheduler.steps < 2000);
+    }
+}
+
+#[test]
+fn sequences_wait_for_memory_but_one_always_runs() {
+    for (max_state_bytes, running) in [(0, 1), (3 * STATE_BYTES + 1, 3)] {
+        let mut bench = Bench::new(1000);
+        bench.limits[0].max_state_bytes = max_state_bytes;
+        bench.top_up(FLOOD, 10, 4, 5);
+        assert_eq!((bench.step().work.len(), bench.scheduler.load().state_bytes), (running, running * STATE_BYTES));
+        while !bench.live.is_empty() {
+            assert!(bench.step().work.len() <= running);
+        }
+    }
 }

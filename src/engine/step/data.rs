@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::backend::DeviceTraffic;
 use crate::engine::draft::DrafterPass;
@@ -37,7 +38,19 @@ pub struct SequenceOutput {
     pub rows: usize,
     /// The range of the sequence's rows among the step's logits.
     pub logit_rows: Range<usize>,
+    pub work: SequenceWork,
     pub result: Result<Progress, Failure>,
+}
+
+/// What a sequence made a step do, by which the step's time is divided.
+#[derive(Clone, Copy, Default)]
+pub struct SequenceWork {
+    pub first_position: usize,
+    pub may_draft: bool,
+    pub search_time: Duration,
+    /// The time of one thread, of which several work at once.
+    pub decide_time: Duration,
+    pub scoring_time: Duration,
 }
 
 /// All that a step did.
@@ -47,6 +60,8 @@ pub struct StepOutput {
     pub drafter_passes: Vec<DrafterPass>,
     /// True if any prompt position got a score in this step, whether computed or remembered.
     pub scored_prompts: bool,
+    /// The part of [`Self::decide_times`] that went into the logprobs of prompts.
+    pub prompt_logprob_time: Duration,
     /// Counts the prompt positions that went through the head to be scored.
     pub projected_prompt_rows: usize,
     pub decide_times: DecideTimes,

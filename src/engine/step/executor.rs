@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::data::{StartedSequence, StepOutput};
+use super::division::TimeDivider;
 use super::prompt_scoring::score_prompts;
 use super::sequence::{PlannedSequence, SequenceState};
 use crate::backend::{self, Backend, HostLogits};
@@ -32,6 +33,7 @@ pub struct Executor<B: Backend> {
     token_bytes: Arc<TokenBytes>,
     sequences: HashMap<SequenceId, SequenceState>,
     batch: Batch,
+    pub(super) time_divider: TimeDivider,
 }
 
 impl<B: Backend> Executor<B> {
@@ -62,7 +64,8 @@ impl<B: Backend> Executor<B> {
         let mut verifications: Vec<_> = sequences.iter_mut().filter_map(PlannedSequence::verification).collect();
         let mut decide_times = self.runner.decide(&mut verifications)?;
         let scoring = score_prompts(&mut self.runner, &mut sequences)?;
-        decide_times.logprobs += scoring.as_ref().map_or(Duration::ZERO, |scoring| scoring.time);
+        let prompt_logprob_time = scoring.as_ref().map_or(Duration::ZERO, |scoring| scoring.time);
+        decide_times.logprobs += prompt_logprob_time;
 
         let outputs = sequences.iter_mut().map(PlannedSequence::commit).collect();
         for (index, sequence) in sequences.iter().filter(|sequence| sequence.may_draft()).enumerate() {
@@ -73,6 +76,7 @@ impl<B: Backend> Executor<B> {
             sequences: outputs,
             drafter_passes: self.speculator.take_passes(),
             scored_prompts: scoring.is_some(),
+            prompt_logprob_time,
             projected_prompt_rows: scoring.map_or(0, |scoring| scoring.projected_rows),
             decide_times,
             traffic: self.runner.take_traffic(),
@@ -86,13 +90,14 @@ impl<B: Backend> Executor<B> {
         runner: ModelRunner<B>,
         speculator: Speculator<ModelRunner<B>>,
         token_bytes: Arc<TokenBytes>,
+        doubling_position: usize,
     ) -> Self {
-        Self { runner, speculator, token_bytes, sequences: HashMap::new(), batch: Batch::default() }
+        let time_divider = TimeDivider::new(doubling_position);
+        Self { runner, speculator, token_bytes, sequences: HashMap::new(), batch: Batch::default(), time_divider }
     }
 
-    pub fn add_sequences(&mut self, started: Vec<StartedSequence>) {
-        let state = |started: StartedSequence| (started.id, SequenceState::new(started, Arc::clone(&self.token_bytes)));
-        self.sequences.extend(started.into_iter().map(state));
+    pub fn add_sequence(&mut self, started: StartedSequence) {
+        self.sequences.insert(started.id, SequenceState::new(started, Arc::clone(&self.token_bytes)));
     }
 
     pub fn forget(&mut self, id: SequenceId) {
@@ -133,7 +138,9 @@ impl<B: Backend> Executor<B> {
 
     /// Returns the logits of a fixed input. If they ever change, the back end can't be trusted any more.
     pub fn probe(&mut self) -> backend::Result<Vec<u8>> {
+        let start = Instant::now();
         let row = self.runner.probe();
+        self.time_divider.record_pass(1, start.elapsed());
         // Neither the probe nor what came before it is part of the next step.
         self.runner.take_traffic();
         row

@@ -1,6 +1,7 @@
 //! The half of the engine that runs the model. A step is three calls on the [`Executor`]: prepare, launch and collect.
 
 mod data;
+mod division;
 mod executor;
 mod prompt_scoring;
 mod sequence;

@@ -35,8 +35,11 @@ pub fn score_prompts<B: Backend>(
         return Ok(None);
     }
     let (start, mut misses) = (Instant::now(), Vec::new());
-    for (sequence, PlannedSequence { state, work, prompt_logprobs, .. }) in sequences.iter_mut().enumerate() {
+    for (sequence, PlannedSequence { state, work, prompt_logprobs, scoring_time, .. }) in
+        sequences.iter_mut().enumerate()
+    {
         let Some(spec) = &state.request.prompt_logprobs else { continue };
+        let began = Instant::now();
         for (record, position) in work.scoring.clone().enumerate() {
             let (slot, token) = (cache_slot(&work.placement.pages, position), state.tokens[position + 1]);
             let known = runner.cache.recall_score(slot, token, spec);
@@ -46,10 +49,14 @@ pub fn score_prompts<B: Backend>(
             // An error stands in for a missing score until its tile has been computed.
             prompt_logprobs.push(known.ok_or(RowError::NoSuchRow { row: position, rows: 0 }));
         }
+        *scoring_time = began.elapsed();
     }
     let mut time = start.elapsed();
     for tile in misses.chunks(runner.prompt_tile_rows()) {
+        let began = Instant::now();
         time += score_tile(runner, tile, sequences)?;
+        let per_row = began.elapsed() / tile.len() as u32;
+        tile.iter().for_each(|miss| sequences[miss.sequence].scoring_time += per_row);
     }
     Ok(Some(PromptScoring { projected_rows: misses.len(), time }))
 }

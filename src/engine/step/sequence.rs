@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::data::{SequenceOutput, StartedSequence};
+use super::data::{SequenceOutput, SequenceWork, StartedSequence};
 use crate::engine::draft::{ChosenDraft, DraftRequest, Owner};
 use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, VerifiedDraft};
-use crate::engine::request::ValidRequest;
+use crate::engine::request::{STATE_BYTES_PER_TOKEN, ValidRequest};
 use crate::engine::scheduler::Work;
 use crate::sampling::{LogprobCollector, RowError, RowSampler, TokenLogprobs, Verdict, Verification};
 use crate::tensor::Batch;
@@ -60,14 +61,15 @@ pub struct PlannedSequence {
     pub work: Work,
     pub draft: ChosenDraft,
     pub prompt_logprobs: Vec<Result<TokenLogprobs, RowError>>,
+    pub scoring_time: Duration,
     logit_rows: Range<usize>,
     verdict: Verdict,
 }
 
 impl PlannedSequence {
     pub fn new(state: SequenceState, work: Work) -> Self {
-        let (draft, prompt_logprobs, verdict) = Default::default();
-        Self { state, work, draft, prompt_logprobs, logit_rows: 0..0, verdict }
+        let (draft, prompt_logprobs, scoring_time, verdict) = Default::default();
+        Self { state, work, draft, prompt_logprobs, scoring_time, logit_rows: 0..0, verdict }
     }
 
     pub fn may_draft(&self) -> bool {
@@ -130,6 +132,13 @@ impl PlannedSequence {
             tenant,
             rows: self.rows(),
             logit_rows: self.logit_rows.clone(),
+            work: SequenceWork {
+                first_position: self.work.positions.start,
+                may_draft: self.may_draft(),
+                search_time: self.draft.search_time,
+                decide_time: self.verdict.time,
+                scoring_time: self.scoring_time,
+            },
             result: self.commit_tokens(),
         }
     }
@@ -160,6 +169,7 @@ impl PlannedSequence {
         state.usage.rejected_drafts += drafted - kept;
         let draft =
             VerifiedDraft { drafter: self.draft.drafter, is_greedy: state.sampler.is_greedy(), tokens: drafted, kept };
-        Ok(Progress { draft: (drafted > 0).then_some(draft), usage: state.usage, ..progress })
+        let added_state_bytes = progress.emitted.len() * STATE_BYTES_PER_TOKEN + state.sampler.take_grammar_growth();
+        Ok(Progress { draft: (drafted > 0).then_some(draft), usage: state.usage, added_state_bytes, ..progress })
     }
 }

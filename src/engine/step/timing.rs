@@ -1,34 +1,47 @@
 //! Calls a step's three parts with a clock around each.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::data::{StepInput, StepOutput};
 use super::executor::Executor;
 use crate::backend::{self, Backend};
+use crate::engine::scheduler::StepCost;
 use crate::sampling::DecideTimes;
 
 pub struct StepTimes {
     pub draft: Duration,
     pub forward: Duration,
+    /// This includes setting up the samplers and grammars of the sequences that start.
     pub sample: Duration,
     pub logprobs: Duration,
+    pub cost: StepCost,
 }
 
 /// Runs a whole step, and tells the executor what it cost.
 pub fn run_step<B: Backend>(executor: &mut Executor<B>, input: StepInput) -> backend::Result<(StepOutput, StepTimes)> {
-    executor.add_sequences(input.started);
-    let start = Instant::now();
+    let mut tenants: HashMap<_, Duration> = HashMap::new();
+    for started in input.started {
+        let (tenant, start) = (started.request.tenant, Instant::now());
+        executor.add_sequence(started);
+        *tenants.entry(tenant).or_default() += start.elapsed();
+    }
+    let (setup, start) = (tenants.values().sum::<Duration>(), Instant::now());
     let prepared = executor.prepare(input.plan);
     let launched_at = Instant::now();
     let launched = executor.launch(prepared);
     let output = executor.collect(launched)?;
-    let model_time = launched_at.elapsed();
+    let (draft, model_time) = (launched_at - start, launched_at.elapsed());
 
     // Scoring takes time that a step's count of rows doesn't explain.
     if !output.scored_prompts {
         executor.record_step_time(output.rows(), model_time);
     }
+    for (sequence, time) in output.sequences.iter().zip(executor.time_divider.divide(&output, draft, model_time)) {
+        *tenants.entry(sequence.tenant).or_default() += time;
+    }
     let DecideTimes { sample, logprobs } = output.decide_times;
-    let forward = model_time.saturating_sub(sample + logprobs);
-    Ok((output, StepTimes { draft: launched_at - start, forward, sample, logprobs }))
+    let (forward, cost) =
+        (model_time.saturating_sub(sample + logprobs), StepCost { base: executor.time_divider.base(), tenants });
+    Ok((output, StepTimes { draft, forward, sample: sample + setup, logprobs, cost }))
 }

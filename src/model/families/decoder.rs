@@ -12,6 +12,14 @@ use crate::model::spec::ModelSpec;
 use crate::tensor::HeadShape;
 
 const MAX_LAYERS: usize = 1024;
+/// Each of these makes transformers compute something else, or read other files.
+const UNSUPPORTED_KEYS: [&str; 5] = [
+    "quantization_config",
+    "dual_chunk_attention_config",
+    "per_layer_config",
+    "configuration_files",
+    "transformers_weights",
+];
 
 /// These lists pair names in GGUF with those in transformers.
 pub const PROJECTION_NAMES: &[(&str, &str)] = &[
@@ -125,9 +133,11 @@ pub fn describe(
     config.require("mlp_bias", false)?;
     config.require("rope_interleaved", false)?;
     config.require("partial_rotary_factor", 1.0)?;
-    config.require("quantization_config", Value::Null)?;
-    config.require("dual_chunk_attention_config", Value::Null)?;
-    config.require("is_causal", true)?;
+    UNSUPPORTED_KEYS.into_iter().try_for_each(|key| config.require(key, Value::Null))?;
+    // transformers takes null for false here.
+    if let Some(value) = config.0.get("is_causal").filter(|value| **value != true) {
+        return Err(ConfigError::Unsupported { key: "is_causal", value: value.clone() });
+    }
 
     let (hidden, intermediate) = (config.size("hidden_size", None)?, config.size("intermediate_size", None)?);
     let heads = read_heads(config, hidden, defaults.head_dim)?;
@@ -137,8 +147,7 @@ pub fn describe(
         return Err(ConfigError::invalid("num_hidden_layers", format!("at most {MAX_LAYERS}"), layer_count));
     }
     let layers = (0..layer_count).map(|index| layer(LayerParts { index, hidden, intermediate, heads, epsilon }));
-    let rope_key = if config.0["rope_parameters"].is_null() { "rope_scaling" } else { "rope_parameters" };
-    let rope = Rope::parse(config.number("rope_theta", defaults.rope_theta)?, &config.0[rope_key])?;
+    let rope = Rope::read(config, defaults.rope_theta)?;
     Ok(ModelSpec {
         hidden,
         stride: config.size("vocab_size", None)?,

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use super::config::{Config, ConfigError};
 use super::spec::ModelSpec;
-use crate::checkpoint::{Checkpoint, GgufArchitecture, LoadError, Weights};
+use crate::checkpoint::{Checkpoint, GgufArchitecture, LoadError, UnusedWeights, Weights};
 
 const FAMILIES: &[Family] =
     &[llama::FAMILY, mistral::FAMILY, olmo2::FAMILY, qwen2::FAMILY, qwen3::FAMILY, smollm3::FAMILY];
@@ -40,12 +40,22 @@ impl Architecture {
         Ok(Self { spec: (family.describe)(Config(&json)).map_err(refusal)?, family })
     }
 
-    pub fn open_weights<'a>(&self, checkpoint: &'a Checkpoint) -> Result<Weights<'a>, LoadError> {
-        Weights::open(checkpoint, &self.family.gguf_tensors)
+    pub fn open_weights<'a>(
+        &self,
+        checkpoint: &'a Checkpoint,
+        unused: UnusedWeights,
+    ) -> Result<Weights<'a>, LoadError> {
+        Weights::open(checkpoint, &self.family.gguf_tensors, unused)
     }
 }
 
 fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
+    // transformers has no such scaling. It stands for a tensor of GGUF files.
+    if let Some(rope) =
+        ["rope_scaling", "rope_parameters"].map(|key| &json[key]).into_iter().find(|rope| !rope["divisors"].is_null())
+    {
+        return Err(ConfigError::RopeType(rope.clone()));
+    }
     let (model_type, class) = (&json["model_type"], &json["architectures"][0]);
     let fits = |family: &&Family| model_type == family.model_type && (class.is_null() || class == family.class);
     FAMILIES.iter().find(fits).ok_or_else(|| ConfigError::UnknownArchitecture {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::backend::{CpuBackend, Isa};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, UnusedWeights};
 use crate::model::Architecture;
 use crate::tensor::{KvDtype, PAGE_TOKENS, PageId};
 
@@ -16,7 +16,7 @@ fn tapped_rows(family: &str, tokens: &[u32]) -> Vec<Vec<f32>> {
     let checkpoint = Checkpoint::open(&format!("{FIXTURES}/{family}")).unwrap();
     let (architecture, backend) =
         (Architecture::read(&checkpoint).unwrap(), &mut CpuBackend::new(Isa::best(), 1).unwrap());
-    let (spec, weights) = (&architecture.spec, architecture.open_weights(&checkpoint).unwrap());
+    let (spec, weights) = (&architecture.spec, architecture.open_weights(&checkpoint, UnusedWeights::Refuse).unwrap());
     let layout = RowLayout::new(family, spec.stride, spec.stride).unwrap();
     let network = Network::load(backend, &weights, spec, layout, None).unwrap();
     let pages = Vec::from_iter(0..tokens.len().div_ceil(PAGE_TOKENS) as PageId);
@@ -42,4 +42,22 @@ fn the_tap_shows_what_enters_each_layer() {
         // A tap that was off by one layer would be far from these.
         assert!(tapped[1..].iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) > 0.5), "{family}");
     }
+}
+
+#[test]
+fn the_estimate_of_4_bit_weights_counts_8_bits_for_the_embedding_and_the_head() {
+    let checkpoint = Checkpoint::open(&format!("{FIXTURES}/mistral")).unwrap();
+    let architecture = Architecture::read(&checkpoint).unwrap();
+    let weights = architecture.open_weights(&checkpoint, UnusedWeights::Refuse).unwrap();
+    let file = std::fs::read(format!("{FIXTURES}/mistral/model.safetensors")).unwrap();
+    // In GGUF's formats, 32 values take 18 bytes in Q4_0 and 34 in Q8_0.
+    let (mut wanted, mut all_at_4_bits) = (0, 0);
+    for (name, tensor) in safetensors::SafeTensors::deserialize(&file).unwrap().tensors() {
+        let values: usize = tensor.shape().iter().product();
+        let bytes = |block: usize| if tensor.shape().len() == 1 { 4 * values } else { values / 32 * block };
+        wanted += bytes(if name.contains("layers") { 18 } else { 34 });
+        all_at_4_bits += bytes(18);
+    }
+    assert_eq!(architecture.spec.loaded_bytes(&weights, Some(Quantization::Q4_0)).unwrap(), wanted);
+    assert!(wanted as f64 > 1.1 * all_at_4_bits as f64);
 }

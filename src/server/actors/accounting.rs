@@ -21,8 +21,8 @@ struct TenantUsage {
 }
 
 impl StepAccounts {
-    /// Records a step. The time spent on logprobs is divided among the tenants by their rows that have logprobs, and
-    /// the rest of the time by all their rows.
+    /// Records a step. Each tenant gets the time that its sequences added, and its part of the pass's base time by rows.
+    /// The time spent on logprobs is also divided on its own, by the rows that have them.
     pub fn record(&self, output: &StepOutput, times: &StepTimes) {
         self.metrics.steps.record(output, times);
         self.metrics.drafts.record(output);
@@ -39,11 +39,13 @@ impl StepAccounts {
         }
         let (rows, logprob_rows) = (output.rows(), output.logprob_rows());
         let share = |part: usize, whole: usize| part as f64 / whole.max(1) as f64;
+        let whole = times.draft + times.forward + times.sample + times.logprobs;
+        let (common, tenants) = (whole.saturating_sub(times.cost.tenants.values().sum()), by_tenant.len());
         for (id, usage) in by_tenant {
             let logprobs = times.logprobs.mul_f64(share(usage.logprob_rows, logprob_rows));
-            let rest = (times.draft + times.forward + times.sample).mul_f64(share(usage.rows, rows));
+            let of_common = common.mul_f64(if rows > 0 { share(usage.rows, rows) } else { share(1, tenants) });
             let tenant = self.tenants.get(id);
-            tenant.metrics.stepped(rest + logprobs, logprobs);
+            tenant.metrics.stepped(times.cost.tenants[&id] + of_common, logprobs);
             tenant.metrics.drafted(usage.draft_tokens, usage.kept_drafts);
         }
     }

@@ -1,6 +1,7 @@
 //! Why a request that was valid gets no whole reply.
 
 use crate::engine::Failure;
+use crate::server::budget::Shortage;
 use crate::server::tenant::Refusal;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -9,6 +10,8 @@ pub enum RequestError {
     Failed(#[from] Failure),
     #[error(transparent)]
     Refused(#[from] Refusal),
+    #[error(transparent)]
+    Shortage(#[from] Shortage),
     #[error("the server is shutting down")]
     ShuttingDown,
     #[error("the engine has stopped")]
@@ -21,7 +24,10 @@ impl RequestError {
     pub fn is_server_fault(&self) -> bool {
         !matches!(
             self,
-            Self::Failed(Failure::Impossible(_) | Failure::TooManyCells(_)) | Self::Refused(_) | Self::ShuttingDown
+            Self::Failed(Failure::Impossible(_) | Failure::TooManyCells(_))
+                | Self::Refused(_)
+                | Self::Shortage(_)
+                | Self::ShuttingDown
         )
     }
 }

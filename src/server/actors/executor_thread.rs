@@ -8,21 +8,24 @@ use crossbeam_channel::{Receiver, Sender};
 
 use super::accounting::StepAccounts;
 use crate::backend::{self, Backend};
-use crate::engine::{Executor, Failure, LogitDump, Progress, SequenceId, StepInput, run_step};
+use crate::engine::{Executor, Failure, LogitDump, Progress, SequenceId, StepCost, StepInput, run_step};
 
 pub enum ExecutorCommand {
     Step(StepInput),
     Forget(SequenceId),
 }
 
-/// A step's results, with one entry for each sequence in its plan.
-pub type SequenceResults = Vec<(SequenceId, Result<Progress, Failure>)>;
+pub struct StepResults {
+    /// There is one entry for each sequence in the step's plan.
+    pub results: Vec<(SequenceId, Result<Progress, Failure>)>,
+    pub cost: StepCost,
+}
 
 /// What the executor's thread reports to the scheduler's actor.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub enum ExecutorEvent {
-    StepDone(SequenceResults),
+    StepDone(StepResults),
     /// The thread takes no more commands.
     Stopped(StopCause),
 }
@@ -82,7 +85,7 @@ impl<B: Backend> ExecutorThread<B> {
 
     /// Runs a step. If it fails, so do its sequences, and the model must still give the `healthy` logits. The cache
     /// publishes pages only for work that succeeded, so a failed step leaves it sound.
-    fn guarded_step(&mut self, input: StepInput, healthy: &[u8]) -> Result<SequenceResults, StopCause> {
+    fn guarded_step(&mut self, input: StepInput, healthy: &[u8]) -> Result<StepResults, StopCause> {
         let ids = input.sequence_ids();
         let failure = match catch_unwind(AssertUnwindSafe(|| self.step(input))) {
             Ok(Ok(results)) => return Ok(results),
@@ -93,10 +96,13 @@ impl<B: Backend> ExecutorThread<B> {
         if self.probe().as_deref() != Some(healthy) {
             return Err(StopCause::Corrupted);
         }
-        Ok(ids.into_iter().map(|id| (id, Err(failure.clone()))).collect())
+        Ok(StepResults {
+            results: ids.into_iter().map(|id| (id, Err(failure.clone()))).collect(),
+            cost: StepCost::default(),
+        })
     }
 
-    fn step(&mut self, input: StepInput) -> backend::Result<SequenceResults> {
+    fn step(&mut self, input: StepInput) -> backend::Result<StepResults> {
         let (mut output, times) = run_step(&mut self.executor, input)?;
         if let Some(dump) = &self.dump {
             dump.write_step(&mut self.executor, &mut output)?;
@@ -105,6 +111,7 @@ impl<B: Backend> ExecutorThread<B> {
         if !output.scored_prompts {
             self.accounts.metrics.drafts.set_step_costs(|rows| self.executor.expected_step_seconds(rows));
         }
-        Ok(output.sequences.into_iter().map(|sequence| (sequence.id, sequence.result)).collect())
+        let results = output.sequences.into_iter().map(|sequence| (sequence.id, sequence.result)).collect();
+        Ok(StepResults { results, cost: times.cost })
     }
 }

@@ -14,12 +14,10 @@ use super::request_actor::Reply;
 use super::scheduler_actor::{AcceptedRequest, SchedulerActor, ShutDown};
 use crate::backend::Backend;
 use crate::engine::{Engine, LogitDump, SequenceId, ValidRequest};
+use crate::server::budget::Purpose;
 use crate::server::telemetry::Metrics;
 use crate::server::tenant::{Tenants, Ticket};
 use crate::text::TokenBytes;
-
-/// A waiting sequence takes about this much memory.
-const SEQUENCE_BYTES: usize = 1024;
 
 pub struct ActorOptions {
     /// A step that takes longer stops the engine.
@@ -60,17 +58,27 @@ impl EngineHandle {
         self.scheduler.do_send(ShutDown);
     }
 
-    /// Charges a request to its tenant and queues it. Dropping the returned reply cancels the request.
+    /// Charges a request to its tenant and queues it. Dropping the returned reply cancels the request. A reply that
+    /// `is_kept_whole` until its end needs more memory than one that is written as it comes.
     pub fn submit(
         &self,
         request: Arc<ValidRequest>,
         ticket: Arc<Ticket>,
         arrived: Instant,
+        is_kept_whole: bool,
     ) -> Result<Reply, RequestError> {
-        ticket.hold(request.choices() * SEQUENCE_BYTES + request.prompt_tokens() * size_of::<u32>())?;
+        let (budget, sizes) = (&ticket.budget, (0..request.choices()).map(|choice| request.sequence_bytes(choice)));
+        let (queued, sequence) = (request.queued_bytes(), sizes.max().unwrap_or(0));
+        budget
+            .check_fits(queued + request.prepared_bytes() + sequence + request.declared_reply_bytes(is_kept_whole))?;
+        let charges = [
+            budget.charge(Purpose::Queue, queued)?,
+            budget.charge(Purpose::Work, request.prepared_bytes())?,
+            budget.charge(Purpose::NextSequence, sequence)?,
+        ];
         ticket.pay_for_prompt(request.prompt_tokens())?;
         let first_sequence = SequenceId(self.next_sequence.fetch_add(request.choices() as u64, Ordering::Relaxed));
-        let accepted = AcceptedRequest { request, ticket, arrived, first_sequence };
+        let accepted = AcceptedRequest { request, ticket, arrived, first_sequence, _charges: Arc::new(charges) };
         Ok(Reply::start(accepted, self.scheduler.clone(), Arc::clone(&self.token_bytes)))
     }
 }

@@ -7,13 +7,14 @@ use tokio::sync::mpsc;
 
 use super::error::RequestError;
 use super::scheduler_actor::{Abandon, AcceptedRequest, SchedulerActor, Submission, Update};
-use crate::engine::{Delta, Progress, ReplyBuilder};
+use crate::engine::{Delta, Progress, ReplyBuilder, SizedDelta};
+use crate::server::budget::{Charge, Purpose};
 use crate::text::TokenBytes;
 
 pub struct HeldDelta {
     pub delta: Delta,
-    /// The request's ticket holds this many bytes for the delta, to be released once the delta is written.
-    pub bytes: usize,
+    /// Drop this once the delta is written.
+    pub charge: Charge,
 }
 
 /// The deltas of all of a request's choices. Dropping it cancels the request.
@@ -28,11 +29,16 @@ impl Reply {
         scheduler: Addr<SchedulerActor>,
         token_bytes: Arc<TokenBytes>,
     ) -> Self {
-        // The channel is unbounded, so that a slow reader never stalls a step. The ticket bounds what piles up.
+        // The channel is unbounded, so that a slow reader never stalls a step. The budget bounds what piles up.
         let (sender, events) = mpsc::unbounded_channel();
         let actor = RequestActor {
             builder: ReplyBuilder::new(Arc::clone(&accepted.request), token_bytes),
-            held_bytes: vec![0; accepted.request.choices()],
+            unsent: accepted.ticket.budget.empty_charge(Purpose::Queue),
+            states: accepted
+                .sequences()
+                .map(|_| accepted.ticket.budget.empty_charge(Purpose::Work))
+                .map(Some)
+                .collect(),
             accepted,
             scheduler,
             events: sender,
@@ -60,19 +66,20 @@ struct RequestActor {
     accepted: AcceptedRequest,
     scheduler: Addr<SchedulerActor>,
     builder: ReplyBuilder,
-    /// For each choice, the ticket holds this many bytes for what has yet to go into a delta.
-    held_bytes: Vec<usize>,
+    /// Pays for what the builder holds and has yet to put into a delta.
+    unsent: Charge,
+    /// Each pays for what a choice's state has gained in the engine, until that choice ends.
+    states: Vec<Option<Charge>>,
     events: mpsc::UnboundedSender<Result<HeldDelta, RequestError>>,
 }
 
 impl RequestActor {
     /// Takes in a step's progress, and returns a delta, or `None` while there is nothing final to send.
     fn absorb(&mut self, choice: usize, progress: Progress) -> Result<Option<HeldDelta>, RequestError> {
-        let bytes = self.builder.bytes_for(choice, &progress)?;
-        self.accepted.ticket.hold(bytes)?;
-        self.held_bytes[choice] += bytes;
-        let delta = self.builder.push(choice, progress)?;
-        Ok(delta.map(|delta| HeldDelta { delta, bytes: std::mem::take(&mut self.held_bytes[choice]) }))
+        self.states[choice].take_if(|_| progress.finish.is_some());
+        self.states[choice].iter_mut().try_for_each(|state| state.grow(progress.added_state_bytes))?;
+        let sized = self.builder.push(choice, progress, |bytes| self.unsent.grow(bytes).map_err(RequestError::from))?;
+        Ok(sized.map(|SizedDelta { delta, bytes }| HeldDelta { delta, charge: self.unsent.split(bytes) }))
     }
 }
 

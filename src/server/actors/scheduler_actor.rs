@@ -8,8 +8,9 @@ use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, Recipi
 use crossbeam_channel::Sender;
 
 use super::error::RequestError;
-use super::executor_thread::{ExecutorCommand, ExecutorEvent, SequenceResults, StopCause};
+use super::executor_thread::{ExecutorCommand, ExecutorEvent, StepResults, StopCause};
 use crate::engine::{Dispatcher, Finish, Load, Progress, SequenceId, StepInput, TenantId, ValidRequest};
+use crate::server::budget::Charge;
 use crate::server::telemetry::{EndReason, Metrics, Timeline};
 use crate::server::tenant::{Tenant, Ticket};
 
@@ -22,6 +23,7 @@ pub struct AcceptedRequest {
     pub ticket: Arc<Ticket>,
     pub arrived: Instant,
     pub first_sequence: SequenceId,
+    pub _charges: Arc<[Charge]>,
 }
 
 impl AcceptedRequest {
@@ -100,7 +102,10 @@ impl SchedulerActor {
         // A send fails only if the executor has stopped, and it says so itself.
         self.dispatcher.take_ended().for_each(|id| _ = self.executor.send(ExecutorCommand::Forget(id)));
         if self.step_began.is_none() {
-            self.tenants.values().for_each(|tenant| self.dispatcher.scheduler.set_limits(tenant.id, tenant.limits()));
+            for tenant in self.tenants.values() {
+                self.dispatcher.scheduler.set_limits(tenant.id, tenant.limits());
+                self.dispatcher.scheduler.charge_time(tenant.id, tenant.threads.take_machine_time());
+            }
             if let Some(input) = self.dispatcher.next_step() {
                 self.begin_step(input);
             }
@@ -110,6 +115,7 @@ impl SchedulerActor {
         self.tenants.retain(|&id, tenant| {
             let load = scheduler.load_of(id);
             tenant.metrics.set_load(load);
+            tenant.memory.set_running_sequences(load.state_bytes);
             load != Load::default()
         });
     }
@@ -128,8 +134,9 @@ impl SchedulerActor {
         self.executor.send(ExecutorCommand::Step(input)).ok();
     }
 
-    fn finish_step(&mut self, results: SequenceResults) {
+    fn finish_step(&mut self, StepResults { results, cost }: StepResults) {
         let now = Instant::now();
+        self.dispatcher.scheduler.charge_step(&cost);
         let mut updates = Vec::new();
         for (id, result) in results {
             // The sequence may have been abandoned while the step ran.
@@ -187,8 +194,11 @@ impl Handler<Submission> for SchedulerActor {
             return submission.fail(RequestError::ShuttingDown);
         }
         let submission = Arc::new(submission);
-        let AcceptedRequest { request, ticket, arrived, first_sequence } = &submission.accepted;
-        self.tenants.entry(ticket.tenant.id).or_insert_with(|| Arc::clone(&ticket.tenant));
+        let AcceptedRequest { request, ticket, arrived, first_sequence, .. } = &submission.accepted;
+        if self.tenants.insert(ticket.tenant.id, Arc::clone(&ticket.tenant)).is_none() {
+            // Work from a time when the tenant had no sequences may be long past, so only its last moments count.
+            ticket.tenant.threads.forget_time_beyond(arrived.elapsed());
+        }
         for (choice, id) in submission.accepted.sequences().enumerate() {
             let timeline = Timeline::new(*arrived, request.prompt_of(choice).len(), request.max_tokens_of(choice));
             self.sequences.insert(id, Tracked { submission: Arc::clone(&submission), choice, timeline });

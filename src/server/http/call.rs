@@ -1,20 +1,36 @@
 //! A request that has been admitted, and its work off the async threads.
 
-use std::convert::Infallible;
 use std::future::{Ready, ready};
+use std::sync::Arc;
 
-use actix_web::body::SizedStream;
 use actix_web::http::StatusCode;
-use actix_web::http::header::{CONTENT_LENGTH, ContentType};
-use actix_web::{FromRequest, HttpMessage, HttpRequest, HttpResponse, dev, web};
+use actix_web::http::header::CONTENT_LENGTH;
+use actix_web::{FromRequest, HttpMessage, HttpRequest, dev, web};
 use futures_util::StreamExt;
 
 use super::exchange::Caller;
 use super::runtime::Runtime;
-use crate::server::wire::{ApiError, MAX_BODY_BYTES, Service, too_large};
+use crate::server::budget::{Budget, Charge, Purpose};
+use crate::server::tenant::Job;
+use crate::server::wire::{ApiError, Field, MAX_BODY_BYTES, Service, parse_body, too_large};
 
-/// A reply goes to the connection in pieces, so that it counts against its tenant until it has been read.
-const PIECE_BYTES: usize = 64 << 10;
+/// Parsing a larger body takes long, so it has threads of its own.
+const LARGE_BODY_BYTES: usize = 64 << 10;
+/// This pays for a request's connection, its actor, and the buffers through which its reply is written.
+const EXCHANGE_BYTES: usize = 192 << 10;
+/// A request keeps ids, stop strings and names from its body, in at most this many times their bytes there.
+const KEPT_PER_BODY_BYTE: usize = 4;
+
+pub struct Body {
+    bytes: Vec<u8>,
+    charge: Charge,
+}
+
+/// Pays for a request until its reply has been read.
+pub struct RequestCharges {
+    _body: Charge,
+    _exchange: Charge,
+}
 
 #[derive(Clone)]
 pub struct Call {
@@ -45,24 +61,36 @@ impl FromRequest for Call {
 }
 
 impl Call {
-    /// Reads the whole body, whatever its content type says. Its size stays charged to the tenant, to stand for what is
-    /// parsed out of it.
-    pub async fn read_body(&self, mut payload: web::Payload) -> Result<Vec<u8>, ApiError> {
+    pub fn budget(&self) -> &Budget {
+        &self.caller.ticket.budget
+    }
+
+    /// Reads the whole body, whatever its content type says.
+    pub async fn read_body(&self, mut payload: web::Payload) -> Result<Body, ApiError> {
         if self.declared_bytes.is_some_and(|bytes| bytes > MAX_BODY_BYTES) {
             return Err(too_large());
         }
         let read = async {
-            let mut body = Vec::new();
+            let (mut body, mut charge) = (Vec::new(), self.budget().empty_charge(Purpose::Queue));
             while let Some(piece) = payload.next().await {
                 let piece = piece
                     .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("The body broke off: {error}.")))?;
                 if body.len() + piece.len() > MAX_BODY_BYTES {
                     return Err(too_large());
                 }
-                self.caller.ticket.hold(piece.len())?;
+                if body.len() + piece.len() > body.capacity() {
+                    // The declared length is only a ceiling, since it costs a client nothing to declare.
+                    let doubled = (2 * body.capacity()).min(self.declared_bytes.unwrap_or(MAX_BODY_BYTES));
+                    let capacity = doubled.max(body.len() + piece.len());
+                    // Both buffers exist during the copy.
+                    charge.grow(capacity)?;
+                    let freed = body.capacity();
+                    body.reserve_exact(capacity - body.len());
+                    charge.shrink(freed);
+                }
                 body.extend_from_slice(&piece);
             }
-            Ok(body)
+            Ok(Body { bytes: body, charge })
         };
         let timeout = self.runtime.client_timeout;
         tokio::time::timeout(timeout, read).await.unwrap_or_else(|_| {
@@ -73,26 +101,23 @@ impl Call {
         })
     }
 
-    /// Runs `work` on the blocking pool, since parsing, tokenizing and writing JSON can take long. `bytes` is about how
-    /// much there is to do.
-    pub async fn off_thread<T: Send + 'static>(
+    /// Parses a body and has `read` take what it needs. This runs on the blocking pool, since tokenizing and compiling
+    /// can take long.
+    pub async fn parse<T: Send + 'static>(
         &self,
-        bytes: usize,
-        work: impl FnOnce(&Service) -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let (permits, service) = (self.caller.ticket.tenant.thread_for(bytes).await, self.service.clone());
+        Body { bytes, charge }: Body,
+        read: impl FnOnce(Field) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<(T, RequestCharges), ApiError> {
+        let (ticket, service) = (Arc::clone(&self.caller.ticket), self.service.clone());
+        let job = if bytes.len() > LARGE_BODY_BYTES { Job::LargeBody } else { Job::SmallBody };
+        let permit = ticket.tenant.threads.permit(job).await;
         web::block(move || {
-            let _permits = permits;
-            work(&service)
+            let _permit = permit;
+            let exchange =
+                ticket.budget.charge(Purpose::Work, EXCHANGE_BYTES + (KEPT_PER_BODY_BYTE - 1) * bytes.len())?;
+            let read = ticket.tenant.threads.run(|| parse_body(&service, &ticket.budget, &bytes, read))?;
+            Ok((read, RequestCharges { _body: charge, _exchange: exchange }))
         })
         .await?
-    }
-
-    pub fn respond(&self, json: String) -> Result<HttpResponse, ApiError> {
-        self.caller.ticket.hold(json.len())?;
-        let (length, json) = (json.len(), web::Bytes::from(json));
-        let piece = move |start: usize| Ok::<_, Infallible>(json.slice(start..length.min(start + PIECE_BYTES)));
-        let pieces = futures_util::stream::iter((0..length).step_by(PIECE_BYTES).map(piece));
-        Ok(HttpResponse::Ok().content_type(ContentType::json()).body(SizedStream::new(length as u64, pieces)))
     }
 }

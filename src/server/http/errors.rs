@@ -33,6 +33,7 @@ impl From<RequestError> for ApiError {
         match error {
             RequestError::Failed(failure) => failure.into(),
             RequestError::Refused(refusal) => refusal.into(),
+            RequestError::Shortage(shortage) => shortage.into(),
             RequestError::ShuttingDown => Self::new(StatusCode::SERVICE_UNAVAILABLE, "The server is shutting down.")
                 .with_code("shutting_down")
                 .with_retry(1),
@@ -43,9 +44,7 @@ impl From<RequestError> for ApiError {
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        let seconds = refusal.retry_seconds();
-        let message = format!("This tenant is at a limit: {refusal}. Try again in {seconds} s.");
-        Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded").with_retry(seconds)
+        Self::at_limit(refusal, refusal.retry_seconds())
     }
 }
 

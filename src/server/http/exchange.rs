@@ -119,7 +119,10 @@ impl Drop for Exchange {
             return;
         }
         let (ticket, outcome) = (self.caller.as_ref().map(|(caller, _)| &caller.ticket), self.outcome());
-        ticket.inspect(|ticket| ticket.tenant.metrics.ended(outcome));
+        if let Some(ticket) = ticket {
+            ticket.tenant.metrics.ended(outcome);
+            ticket.budget.abandon();
+        }
         let (prompt_tokens, generated_tokens) = ticket.map(|ticket| ticket.tokens()).unwrap_or_default();
         tracing::info!(
             request_id = self.id,

@@ -12,6 +12,7 @@ mod routes;
 mod runtime;
 mod status;
 mod traffic;
+mod writing;
 
 pub use cors::Origin;
 pub use listeners::{Listeners, serve};

@@ -1,12 +1,15 @@
 //! Which handler has which path.
 
+use std::io::Write;
+
 use actix_web::http::{Method, StatusCode, header};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};
 
 use super::call::Call;
-use super::{openapi, reply, status};
+use super::{openapi, reply, status, writing};
+use crate::server::budget::Purpose;
 use crate::server::page;
-use crate::server::wire::{ApiError, ChatFormat, CompletionFormat, GenerateFormat, parse_body, tokenize};
+use crate::server::wire::{ApiError, ChatFormat, CompletionFormat, Field, GenerateFormat, tokenize};
 
 /// What a listener serves, beside `/health`.
 #[derive(Clone, Copy)]
@@ -58,8 +61,12 @@ async fn convert(
     payload: web::Payload,
     conversion: tokenize::Conversion,
 ) -> Result<HttpResponse, ApiError> {
-    let bytes = call.read_body(payload).await?;
-    call.respond(call.off_thread(bytes.len(), move |service| parse_body(service, &bytes, conversion)).await?)
+    let convert = move |body: Field| {
+        let (budget, json) = (body.parsing.budget, conversion(body)?);
+        Ok((budget.charge(Purpose::Queue, json.capacity())?, json))
+    };
+    let ((charge, json), charges) = call.parse(call.read_body(payload).await?, convert).await?;
+    writing::respond(call, charges, move |output| output.write_all(json.as_bytes()).map(|()| drop(charge))).await
 }
 
 async fn wrong_method(request: HttpRequest, allowed: Method) -> HttpResponse {

@@ -16,7 +16,9 @@ use requests::RequestMetrics;
 pub use requests::{EndReason, Timeline};
 use server::ServerMetrics;
 use steps::StepMetrics;
-pub use tenants::{Limit, Outcome, TenantMetrics};
+pub use tenants::{Limit, MemoryMetrics, Outcome, TenantMetrics};
+
+use crate::{host, log_queue};
 
 /// The settings that show in labels, or that decide which series exist.
 pub struct MetricsSetup<'a> {
@@ -57,7 +59,8 @@ impl Metrics {
     }
 
     pub fn render(&self) -> String {
-        server::resident_bytes().into_iter().for_each(|bytes| self.server.resident_bytes.set(bytes as f64));
+        host::resident_bytes().into_iter().for_each(|bytes| self.server.resident_bytes.set(bytes as f64));
+        self.server.dropped_log_lines.absolute(log_queue::dropped_lines());
         self.registry.handle().render()
     }
 

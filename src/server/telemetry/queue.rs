@@ -45,7 +45,7 @@ impl QueueMetrics {
         }
     }
 
-    pub fn set(&self, Load { running, waiting, pages_in_use }: Load) {
+    pub fn set(&self, Load { running, waiting, pages_in_use, .. }: Load) {
         self.running.set(running as f64);
         self.waiting.set(waiting as f64);
         self.waiting_for_capacity.set(waiting as f64);

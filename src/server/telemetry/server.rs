@@ -13,7 +13,10 @@ pub struct ServerMetrics {
     pub connections: Gauge,
     /// This gauge is 0 if the last reload of the tenants file failed, and otherwise 1.
     pub tenants_file_ok: Gauge,
+    /// The memory that all tenants' requests may take together.
+    pub request_memory_limit: Gauge,
     pub(super) resident_bytes: Gauge,
+    pub(super) dropped_log_lines: Counter,
 }
 
 impl ServerMetrics {
@@ -39,13 +42,16 @@ impl ServerMetrics {
             connections: registry.gauge("verirow_connections", &[], "Open HTTP connections."),
             tenants_file_ok,
             resident_bytes: registry.gauge("process_resident_memory_bytes", &[], "Resident memory."),
+            request_memory_limit: registry.gauge(
+                "verirow_request_memory_limit_bytes",
+                &[],
+                "The memory that all requests may take together.",
+            ),
+            dropped_log_lines: registry.counter(
+                "verirow_log_lines_dropped_total",
+                &[],
+                "Log lines that were dropped because standard error wasn't read.",
+            ),
         }
     }
-}
-
-pub(super) fn resident_bytes() -> Option<u64> {
-    let (mut system, own) = (sysinfo::System::new(), sysinfo::get_current_pid().ok()?);
-    let memory = sysinfo::ProcessRefreshKind::nothing().with_memory().without_tasks();
-    system.refresh_processes_specifics(sysinfo::ProcessesToUpdate::Some(&[own]), false, memory);
-    Some(system.process(own)?.memory())
 }

@@ -7,7 +7,7 @@ use metrics::{Counter, Gauge, Histogram};
 use super::registry::Registry;
 use crate::engine::Load;
 
-const REFUSALS: [&str; 3] = ["queue", "rate", "memory"];
+const REFUSALS: [&str; 2] = ["queue", "rate"];
 const OUTCOMES: [&str; 5] = ["ok", "invalid", "refused", "error", "abandoned"];
 
 /// Says which of a tenant's limits refused a request. The variants are in the order of their labels in `REFUSALS`.
@@ -15,7 +15,6 @@ const OUTCOMES: [&str; 5] = ["ok", "invalid", "refused", "error", "abandoned"];
 pub enum Limit {
     Queue,
     Rate,
-    Memory,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,7 +34,22 @@ impl Outcome {
 }
 
 #[derive(Clone)]
+pub struct MemoryMetrics {
+    pub bytes: Gauge,
+    pub peak_bytes: Gauge,
+    pub refusals: Counter,
+}
+
+#[cfg(any(test, fuzzing))]
+impl MemoryMetrics {
+    pub fn unrecorded() -> Self {
+        Self { bytes: Gauge::noop(), peak_bytes: Gauge::noop(), refusals: Counter::noop() }
+    }
+}
+
+#[derive(Clone)]
 pub struct TenantMetrics {
+    pub memory: MemoryMetrics,
     requests: [Counter; OUTCOMES.len()],
     refusals: [Counter; REFUSALS.len()],
     pub(super) prompt_tokens: Counter,
@@ -59,13 +73,23 @@ impl TenantMetrics {
         let tokens = |kind| counter("verirow_tenant_tokens_total", ("kind", kind), "A tenant's tokens.");
         let sequences =
             |state| registry.gauge("verirow_tenant_sequences", &[tenant, ("state", state)], "A tenant's sequences.");
+        let refusals = |reason| {
+            counter("verirow_tenant_refusals_total", ("reason", reason), "Refusals, by the limit that was reached.")
+        };
         Self {
             requests: OUTCOMES.map(|outcome| {
                 counter("verirow_tenant_requests_total", ("outcome", outcome), "HTTP requests that ended.")
             }),
-            refusals: REFUSALS.map(|reason| {
-                counter("verirow_tenant_refusals_total", ("reason", reason), "Refusals, by the limit that was reached.")
-            }),
+            refusals: REFUSALS.map(refusals),
+            memory: MemoryMetrics {
+                bytes: registry.gauge("verirow_tenant_memory_bytes", &[tenant], "The memory charged to a tenant."),
+                peak_bytes: registry.gauge(
+                    "verirow_tenant_memory_peak_bytes",
+                    &[tenant],
+                    "The most memory ever charged to a tenant.",
+                ),
+                refusals: refusals("memory"),
+            },
             prompt_tokens: tokens("prompt"),
             cached_tokens: tokens("cached"),
             generated_tokens: tokens("generated"),
@@ -74,7 +98,7 @@ impl TenantMetrics {
             drafts: ["accepted", "rejected"].map(|outcome| {
                 counter("verirow_tenant_draft_tokens_total", ("outcome", outcome), "A tenant's draft tokens.")
             }),
-            step_time: histogram("verirow_tenant_step_seconds", "A tenant's part of a step's time, by its rows."),
+            step_time: histogram("verirow_tenant_step_seconds", "A tenant's part of a step's time."),
             logprob_time: histogram("verirow_tenant_logprob_seconds", "A tenant's part of a step's logprob time."),
             sequences: ["running", "waiting"].map(sequences),
             weight: registry.gauge("verirow_tenant_weight", &[tenant], "A tenant's weight."),
@@ -100,7 +124,7 @@ impl TenantMetrics {
         self.logprob_time.record(logprobs);
     }
 
-    pub fn set_load(&self, Load { running, waiting, pages_in_use }: Load) {
+    pub fn set_load(&self, Load { running, waiting, pages_in_use, .. }: Load) {
         self.sequences[0].set(running as f64);
         self.sequences[1].set(waiting as f64);
         self.pages.set(pages_in_use as f64);

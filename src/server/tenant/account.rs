@@ -28,8 +28,6 @@ pub enum Refusal {
     Queue { limit: usize, retry: Duration },
     #[error("it has used up its tokens (tokens_per_minute is {limit})")]
     Rate { limit: usize, retry: Duration },
-    #[error("its requests and unread replies take more than {} MiB (the server's --tenant-memory-mib)", limit >> 20)]
-    Memory { limit: usize, retry: Duration },
 }
 
 impl Refusal {
@@ -37,12 +35,11 @@ impl Refusal {
         match self {
             Self::Queue { .. } => Limit::Queue,
             Self::Rate { .. } => Limit::Rate,
-            Self::Memory { .. } => Limit::Memory,
         }
     }
 
     pub fn retry_seconds(self) -> u64 {
-        let (Self::Queue { retry, .. } | Self::Rate { retry, .. } | Self::Memory { retry, .. }) = self;
+        let (Self::Queue { retry, .. } | Self::Rate { retry, .. }) = self;
         retry.as_secs() + 1
     }
 }
@@ -51,7 +48,6 @@ pub struct Account {
     pub policy: Policy,
     pub queued: usize,
     pub running: usize,
-    pub held_bytes: usize,
     /// How long the latest request to start had waited.
     pub last_wait: Duration,
     /// The tokens that the tenant has used and the rate hasn't paid back yet. A reply's length isn't known when it is
@@ -62,11 +58,11 @@ pub struct Account {
 
 impl Account {
     pub fn new(policy: Policy, now: Instant) -> Self {
-        Self { policy, queued: 0, running: 0, held_bytes: 0, last_wait: Duration::ZERO, debt: 0.0, paid_at: now }
+        Self { policy, queued: 0, running: 0, last_wait: Duration::ZERO, debt: 0.0, paid_at: now }
     }
 
     /// Guesses how long a refused client should wait: by then, a good part of the queue has moved on.
-    pub fn retry(&self) -> Duration {
+    fn retry(&self) -> Duration {
         (self.last_wait / 4).min(MAX_QUEUE_RETRY)
     }
 

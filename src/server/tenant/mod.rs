@@ -3,9 +3,11 @@
 mod account;
 mod file;
 mod roster;
+mod threads;
 mod ticket;
 
 pub use account::Refusal;
 pub use file::{TenantSpec, TenantsError};
 pub use roster::Tenants;
+pub use threads::Job;
 pub use ticket::{Tenant, Ticket};

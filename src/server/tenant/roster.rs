@@ -8,8 +8,9 @@ use parking_lot::RwLock;
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
 use super::file::{KeyDigest, TenantSpec, digest};
-use super::ticket::{LargeJobs, Tenant};
+use super::ticket::Tenant;
 use crate::engine::TenantId;
+use crate::server::budget::MemoryPool;
 use crate::server::telemetry::Metrics;
 
 #[derive(Default)]
@@ -27,20 +28,12 @@ pub struct Tenants {
     /// A reload swaps all the keys at once, so they are under one lock.
     roster: RwLock<Roster>,
     metrics: Arc<Metrics>,
-    /// The most bytes that each tenant's requests and unread replies may take.
-    memory_limit: usize,
-    large_jobs: LargeJobs,
+    memory: Arc<MemoryPool>,
 }
 
 impl Tenants {
-    pub fn new(specs: Vec<TenantSpec>, metrics: Arc<Metrics>, memory_limit: usize) -> Self {
-        let tenants = Self {
-            by_id: DashMap::new(),
-            roster: RwLock::default(),
-            metrics,
-            memory_limit,
-            large_jobs: LargeJobs::default(),
-        };
+    pub fn new(specs: Vec<TenantSpec>, metrics: Arc<Metrics>, memory: Arc<MemoryPool>) -> Self {
+        let tenants = Self { by_id: DashMap::new(), roster: RwLock::default(), metrics, memory };
         tenants.replace(specs);
         tenants
     }
@@ -50,12 +43,11 @@ impl Tenants {
     pub fn replace(&self, specs: Vec<TenantSpec>) {
         let Roster { ids, keys, open } = &mut *self.roster.write();
         (*keys, *open) = (Vec::new(), None);
+        self.memory.divide_among(specs.len());
         for spec in specs {
             let next_id = TenantId(ids.len() as u32);
             let (id, name) = (*ids.entry(spec.name.clone()).or_insert(next_id), &spec.name);
-            let create = || {
-                Arc::new(Tenant::new(id, name, self.metrics.tenant(name), self.memory_limit, self.large_jobs.clone()))
-            };
+            let create = || Arc::new(Tenant::new(id, name, self.metrics.tenant(name), Arc::clone(&self.memory)));
             let tenant = self.by_id.entry(id).or_insert_with(create);
             tenant.set_policy(spec.policy);
             keys.extend(spec.keys.iter().map(|&key| (key, Arc::clone(&tenant))));

@@ -4,53 +4,27 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::account::{Account, Policy, Refusal};
+use super::threads::TenantThreads;
 use crate::engine::{TenantId, TenantLimits};
+use crate::server::budget::{Budget, MemoryPool, TenantMemory};
 use crate::server::telemetry::TenantMetrics;
-
-/// Parsing or writing more bytes than this takes long, so such jobs have threads of their own.
-const LARGE_JOB_BYTES: usize = 64 << 10;
-/// A tenant gets about one thread for parsing and writing for every so many cores.
-const CORES_PER_THREAD: usize = 4;
 
 pub struct Tenant {
     pub id: TenantId,
     pub name: String,
     pub metrics: TenantMetrics,
+    pub memory: Arc<TenantMemory>,
+    pub threads: TenantThreads,
     account: Mutex<Account>,
-    memory_limit: usize,
-    /// The first semaphore limits the tenant's small jobs, and the second its large ones.
-    threads: [Arc<Semaphore>; 2],
-    large_jobs: LargeJobs,
-}
-
-fn threads_per_tenant() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).div_ceil(CORES_PER_THREAD)
-}
-
-/// Limits the large jobs of all tenants together, since one takes many times the memory that its tenant is charged for.
-#[derive(Clone)]
-pub(super) struct LargeJobs(Arc<Semaphore>);
-
-impl Default for LargeJobs {
-    fn default() -> Self {
-        Self(Arc::new(Semaphore::new(2 * threads_per_tenant())))
-    }
 }
 
 impl Tenant {
-    pub(super) fn new(
-        id: TenantId,
-        name: &str,
-        metrics: TenantMetrics,
-        memory_limit: usize,
-        large_jobs: LargeJobs,
-    ) -> Self {
+    pub(super) fn new(id: TenantId, name: &str, metrics: TenantMetrics, pool: Arc<MemoryPool>) -> Self {
         let account = Mutex::new(Account::new(Policy::default(), Instant::now()));
-        let threads = [1, 0].map(|extra| Arc::new(Semaphore::new(threads_per_tenant() + extra)));
-        Self { id, name: name.to_owned(), metrics, account, memory_limit, threads, large_jobs }
+        let memory = TenantMemory::new(pool, id, metrics.memory.clone());
+        Self { id, name: name.to_owned(), metrics, memory, threads: TenantThreads::default(), account }
     }
 
     pub(super) fn set_policy(&self, policy: Policy) {
@@ -60,18 +34,8 @@ impl Tenant {
 
     pub fn limits(&self) -> TenantLimits {
         let Policy { weight, max_concurrent, .. } = self.account.lock().policy;
-        TenantLimits { weight, max_running: max_concurrent.unwrap_or(usize::MAX) }
-    }
-
-    /// Waits for permits to do blocking work on so many bytes, so that one tenant's flood can't take every thread.
-    pub async fn thread_for(&self, bytes: usize) -> Vec<OwnedSemaphorePermit> {
-        let [small, large] = &self.threads;
-        let queues: &[_] = if bytes > LARGE_JOB_BYTES { &[large, &self.large_jobs.0] } else { &[small] };
-        let mut permits = Vec::new();
-        for queue in queues {
-            permits.push(Arc::clone(queue).acquire_owned().await.expect("the semaphore is never closed"));
-        }
-        permits
+        let max_state_bytes = self.memory.sequence_limit();
+        TenantLimits { weight, max_running: max_concurrent.unwrap_or(usize::MAX), max_state_bytes }
     }
 }
 
@@ -86,22 +50,22 @@ enum RequestStage {
 #[derive(Default)]
 struct Claim {
     place: RequestStage,
-    held_bytes: usize,
     prompt_tokens: usize,
     generated_tokens: usize,
 }
 
-/// One request's claim on its tenant's memory, queue and token rate. Dropping it gives back whatever it still holds.
+/// One request's claim on its tenant's queue and token rate. Dropping it gives up its place.
 pub struct Ticket {
     pub tenant: Arc<Tenant>,
     /// The request's id in the logs.
     pub request_id: String,
+    pub budget: Budget,
     claim: Mutex<Claim>,
 }
 
 impl Ticket {
     pub fn new(tenant: Arc<Tenant>, request_id: String) -> Self {
-        Self { tenant, request_id, claim: Mutex::default() }
+        Self { budget: Budget::new(Arc::clone(&tenant.memory)), tenant, request_id, claim: Mutex::default() }
     }
 
     fn settle<T>(&self, change: impl FnOnce(&mut Claim, &mut Account) -> T) -> T {
@@ -110,28 +74,6 @@ impl Ticket {
 
     fn ask(&self, ask: impl FnOnce(&mut Claim, &mut Account) -> Result<(), Refusal>) -> Result<(), Refusal> {
         self.settle(ask).inspect_err(|refusal| self.tenant.metrics.refused(refusal.reason()))
-    }
-
-    /// Charges `bytes` of memory to the tenant, or refuses them. A request that is alone always passes, since the
-    /// limits on a body and on a reply bound it.
-    pub fn hold(&self, bytes: usize) -> Result<(), Refusal> {
-        let limit = self.tenant.memory_limit;
-        self.ask(|claim, account| {
-            if account.held_bytes + bytes > limit && account.held_bytes > claim.held_bytes {
-                return Err(Refusal::Memory { limit, retry: account.retry() });
-            }
-            claim.held_bytes += bytes;
-            account.held_bytes += bytes;
-            Ok(())
-        })
-    }
-
-    pub fn release(&self, bytes: usize) {
-        self.settle(|claim, account| {
-            let bytes = bytes.min(claim.held_bytes);
-            claim.held_bytes -= bytes;
-            account.held_bytes -= bytes;
-        });
     }
 
     pub fn enqueue(&self) -> Result<(), Refusal> {
@@ -186,6 +128,5 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.leave();
-        self.release(usize::MAX);
     }
 }

@@ -9,13 +9,13 @@ use serde_json::Value;
 use super::format::{Context, Ending, Format, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Alternatives, Delivery, MAX_CHOICES, MaxTokens};
+use super::parsing::Parsing;
 use super::reading::{Field, FromField, Lazy, List, Result, ServedModel, TokenIds, UNLIMITED, request_type};
-use super::service::Service;
 use super::token_view::{Ordered, PromptFields, TokenView};
-use crate::engine::{Channel, Delta, OutputRules, Piece, Prompt, TenantId};
+use crate::engine::{Channel, Delta, OutputRules, Prompt};
 use crate::rollout::encode::wire_logprob;
 use crate::sampling::{Alternative, LogprobMode, TokenLogprobs};
-use crate::text::TokenBytes;
+use crate::streamed::StreamedList;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -77,8 +77,8 @@ fn read_prompt<'a>(prompt: &Lazy<'a, TextOrIds<'a>>, add_special_tokens: bool) -
         TextOrIds::Ids(TokenIds(ids)) => return Ok(ids.into()),
         TextOrIds::Text(text) => text.to_owned().into(),
     };
-    let service = prompt.field.service;
-    let tokens = service.encode(prompt.field.path(), &text, add_special_tokens, service.info.capacity.max_model_len)?;
+    let Field { service, parsing, .. } = prompt.field;
+    let tokens = parsing.encode(prompt.field.path(), &text, add_special_tokens, service.info.capacity.max_model_len)?;
     let added_prefix = if add_special_tokens { service.info.tokenizer.added_prefix_len() } else { 0 };
     Ok(Prompt { tokens: tokens.into(), added_prefix })
 }
@@ -101,34 +101,39 @@ pub struct Choice {
 }
 
 /// A choice's logprobs, as parallel lists. Only an echoed prompt's first token has nulls, since nothing predicts it.
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 #[schemars(rename = "CompletionLogprobs")]
 struct Logprobs {
     tokens: Vec<String>,
     token_ids: Vec<u32>,
     token_logprobs: Vec<Option<f64>>,
-    top_logprobs: Vec<Option<Ordered<String, f64>>>,
+    top_logprobs: StreamedList<'static, Option<Ordered<String, f64>>>,
     text_offset: Vec<usize>,
 }
 
 impl Logprobs {
-    /// Makes the lists for `pieces`, and advances `offset`, which counts the characters of the choice's text so far.
-    fn of(pieces: Vec<Piece>, offset: &mut usize, top: usize, view: TokenView, tokens: &TokenBytes) -> Self {
-        let pair =
-            |token: Alternative| (view.name(token.id, || tokens.unique_label(token.id)), wire_logprob(token.logprob));
-        let map = |record: &TokenLogprobs| Ordered(record.chosen_first(record.alternatives(top)).map(pair).collect());
-        let mut lists = Self::default();
-        for piece in pieces {
-            lists.text_offset.push(*offset);
+    /// Makes the lists for a delta, and advances `offset`, which counts the characters of the choice's text so far.
+    fn of(context: &Context, delta: Delta, offset: &mut usize, top: usize, view: TokenView) -> Self {
+        let mut text_offset = Vec::new();
+        for piece in delta.all_pieces() {
+            text_offset.push(*offset);
             if piece.channel != Channel::Other {
                 *offset += piece.text.chars().count();
             }
-            lists.tokens.push(view.name(piece.id, || piece.text));
-            lists.token_ids.push(piece.id);
-            lists.token_logprobs.push(piece.logprobs.as_ref().map(|record| wire_logprob(record.chosen.logprob)));
-            lists.top_logprobs.push(piece.logprobs.as_ref().map(map));
         }
-        lists
+        let (count, service) = (text_offset.len(), Arc::clone(&context.service));
+        let tokens = delta.all_pieces().map(|piece| view.name(piece.id, || piece.text.clone())).collect();
+        let token_ids = delta.all_pieces().map(|piece| piece.id).collect();
+        let chosen = |record: &TokenLogprobs| wire_logprob(record.chosen.logprob);
+        let token_logprobs = (0..count).map(|index| delta.logprobs_at(index).map(chosen)).collect();
+        let maps = (0..count).map(move |index| {
+            let label = |id| view.name(id, || service.tokens().unique_label(id));
+            let pair = |token: Alternative| (label(token.id), wire_logprob(token.logprob));
+            delta
+                .logprobs_at(index)
+                .map(|record| Ordered(record.chosen_first(record.alternatives(top)).map(pair).collect()))
+        });
+        Self { tokens, token_ids, token_logprobs, top_logprobs: StreamedList::new(maps), text_offset }
     }
 }
 
@@ -147,7 +152,8 @@ impl Format for CompletionFormat {
     type Choice = Choice;
     type Header = NoFields;
 
-    fn parse(service: &Service, tenant: TenantId, body: CompletionRequest) -> Result<Parsed<Self>> {
+    fn parse(parsing: &Parsing, body: CompletionRequest) -> Result<Parsed<Self>> {
+        let service = parsing.service;
         let CompletionRequest { generation, delivery, add_special_tokens, .. } = body;
         let limit = Lazy::get_optional(&body.max_tokens.or(body.max_completion_tokens))?;
         let logprobs = generation.logprobs.counts(body.logprobs.and_then(|top| top.0));
@@ -169,7 +175,7 @@ impl Format for CompletionFormat {
             output: OutputRules { echo: body.echo == Some(true), ..OutputRules::default() },
             structure: generation.structure.structure()?,
         };
-        let request = Arc::new(generation.into_request(service, tenant, &delivery, route)?);
+        let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
         let format = Self { view: TokenView::new(&delivery, logprobs), offsets: vec![0; request.choices()] };
         Ok(Parsed { request, stream: delivery.stream(), format })
     }
@@ -187,10 +193,7 @@ impl Format for CompletionFormat {
             text: delta.text(Channel::Content),
             token_ids: view.token_ids(&delta),
             prompt: view.prompt_fields(context, &delta),
-            logprobs: view
-                .logprobs
-                .top
-                .map(|top| Logprobs::of(delta.pieces, offset, top, view, context.service.tokens())),
+            logprobs: view.logprobs.top.map(|top| Logprobs::of(context, delta, offset, top, view)),
         }
     }
 }

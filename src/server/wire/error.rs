@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::engine::Failure;
+use crate::server::budget::Shortage;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -71,6 +72,11 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message).with_param("logprobs").with_code("too_many_logprobs")
     }
 
+    pub fn at_limit(cause: impl Display, retry_seconds: u64) -> Self {
+        let message = format!("This tenant is at a limit: {cause}. Try again in {retry_seconds} s.");
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded").with_retry(retry_seconds)
+    }
+
     pub fn internal(cause: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("The request failed: {cause}."))
     }
@@ -112,6 +118,19 @@ impl From<Failure> for ApiError {
             }
             Failure::TooManyCells(_) => Self::too_many_logprobs(failure),
             _ => Self::internal(failure),
+        }
+    }
+}
+
+impl From<Shortage> for ApiError {
+    fn from(shortage: Shortage) -> Self {
+        match shortage {
+            Shortage::TooLarge { .. } => {
+                let advice = "Send less text, ask for fewer choices, tokens or logprobs, or stream the reply.";
+                Self::new(StatusCode::PAYLOAD_TOO_LARGE, format!("The request is too large: {shortage}. {advice}"))
+                    .with_code("request_too_large")
+            }
+            _ => Self::at_limit(shortage, 1),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What a generating route's wire format must provide, and the envelope that its choices are sent in.
 
+use std::io::{self, Write};
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -9,10 +10,16 @@ use serde_json::Value;
 use super::body::to_json;
 use super::error::ApiError;
 use super::options::UsageReporting;
+use super::parsing::Parsing;
 use super::reading::{FromField, Result};
 use super::service::Service;
 use super::usage::Usage;
-use crate::engine::{ChoiceUsage, Delta, Finish, TenantId, ValidRequest};
+use crate::engine::{ChoiceUsage, Delta, Finish, Piece, ValidRequest};
+use crate::sampling::LogprobSpec;
+use crate::streamed::StreamedList;
+
+/// A delta with more tokens and logprobs than this is too much to write on an async thread, or into one buffer.
+const LARGE_DELTA_ITEMS: usize = 128;
 
 pub trait Format: Sized + Send + 'static {
     /// The values of the `object` field, in a whole reply and in a chunk.
@@ -25,7 +32,7 @@ pub trait Format: Sized + Send + 'static {
     /// Holds further fields at the top of a reply or chunk.
     type Header: Serialize + JsonSchema;
 
-    fn parse(service: &Service, tenant: TenantId, request: Self::Request<'_>) -> Result<Parsed<Self>>;
+    fn parse(parsing: &Parsing, request: Self::Request<'_>) -> Result<Parsed<Self>>;
     /// Returns the format's own top-level fields. `first` is a delta of the first choice, if this reply or chunk has
     /// one.
     fn header(&self, context: &Context, first: Option<&Delta>) -> Self::Header;
@@ -85,7 +92,7 @@ pub struct Envelope<'a, H, C> {
     seed: u64,
     #[serde(flatten)]
     header: H,
-    choices: Vec<C>,
+    choices: StreamedList<'a, C>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Usage>,
 }
@@ -111,22 +118,35 @@ impl<F: Format> ReplyWriter<F> {
         }
     }
 
-    /// Returns the JSON of a whole reply. `choices` has all of each choice's deltas, joined.
-    pub fn whole(mut self, choices: Vec<Delta>) -> String {
-        self.write(choices, true)
+    /// Writes the JSON of a whole reply. `choices` has all of each choice's deltas, joined.
+    pub fn whole(mut self, choices: Vec<Delta>, output: &mut impl Write) -> io::Result<()> {
+        self.write(choices, true, output)
     }
 
-    /// Returns the server-sent events for `delta`.
-    pub fn events(&mut self, delta: Delta, usage: UsageReporting) -> String {
+    pub fn is_large(&self, delta: &Delta) -> bool {
+        let request = &self.context.request;
+        // A row with few possible tokens may be filled up to the width that was asked for.
+        let asked = request.logprobs.as_ref().map_or(1, LogprobSpec::cells);
+        let width = |piece: &Piece| piece.logprobs.as_ref().map_or(0, |record| record.cells()).max(asked);
+        let of_prompt = if delta.is_first { request.prompt_of(delta.choice).len() } else { 0 };
+        delta.prompt.is_some()
+            || self.unopened + of_prompt / 16 + delta.pieces.iter().map(width).sum::<usize>() > LARGE_DELTA_ITEMS
+    }
+
+    /// Writes the server-sent events for `delta`.
+    pub fn events(&mut self, delta: Delta, usage: UsageReporting, output: &mut impl Write) -> io::Result<()> {
         // The openings wait for the first token, because clients time their first chunk.
         let openings = (0..std::mem::take(&mut self.unopened)).map(|choice| Delta { choice, ..Delta::default() });
-        openings.chain([delta]).map(|delta| event(&self.write(vec![delta], usage.in_every_chunk))).collect()
+        openings.chain([delta]).try_for_each(|delta| self.write_event(vec![delta], usage.in_every_chunk, output))
     }
 
     /// Returns the events that end a stream whose choices have all finished.
-    pub fn closing_events(mut self, usage: UsageReporting) -> String {
-        let last = if usage.at_end { event(&self.write(Vec::new(), true)) } else { String::new() };
-        last + &event("[DONE]")
+    pub fn closing_events(mut self, usage: UsageReporting) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        if usage.at_end {
+            self.write_event(Vec::new(), true, &mut bytes).expect("a reply's keys are strings or numbers");
+        }
+        [bytes, event("[DONE]").into_bytes()].concat()
     }
 
     /// Returns the events that end a stream which failed.
@@ -134,7 +154,13 @@ impl<F: Format> ReplyWriter<F> {
         event(&to_json(&error.body())) + &event("[DONE]")
     }
 
-    fn write(&mut self, deltas: Vec<Delta>, with_usage: bool) -> String {
+    fn write_event(&mut self, deltas: Vec<Delta>, with_usage: bool, output: &mut impl Write) -> io::Result<()> {
+        output.write_all(b"data: ")?;
+        self.write(deltas, with_usage, output)?;
+        output.write_all(b"\n\n")
+    }
+
+    fn write(&mut self, deltas: Vec<Delta>, with_usage: bool, output: &mut impl Write) -> io::Result<()> {
         deltas.iter().for_each(|delta| self.usage[delta.choice] = delta.usage);
         let Context { service, request, streamed } = &self.context;
         let envelope = Envelope {
@@ -145,10 +171,10 @@ impl<F: Format> ReplyWriter<F> {
             system_fingerprint: &service.info.fingerprint,
             seed: request.sampling.seed,
             header: self.format.header(&self.context, deltas.first().filter(|delta| delta.choice == 0)),
-            choices: deltas.into_iter().map(|delta| self.format.choice(&self.context, delta)).collect(),
+            choices: StreamedList::new(deltas.into_iter().map(|delta| self.format.choice(&self.context, delta))),
             usage: with_usage.then(|| Usage::of(request, &self.usage)),
         };
-        to_json(&envelope)
+        Ok(serde_json::to_writer(output, &envelope)?)
     }
 }
 

@@ -9,10 +9,10 @@ use super::error::ApiError;
 use super::format::{Context, Ending, Format, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Delivery, LogprobsMode, MaxTokens, WideAlternatives};
+use super::parsing::Parsing;
 use super::reading::{Lazy, Result, ServedModel, TokenIds, UNLIMITED, keywords, request_type};
-use super::service::Service;
 use super::token_view::{PromptFields, TokenView};
-use crate::engine::{Channel, Delta, GenerationRequest, TenantId};
+use crate::engine::{Channel, Delta, GenerationRequest};
 use crate::rollout::encode::{Fields, Layout, MaskForm};
 use crate::sampling::{LogprobMode, SamplingParams};
 
@@ -97,7 +97,8 @@ impl Format for GenerateFormat {
     type Choice = Choice;
     type Header = Header;
 
-    fn parse(service: &Service, tenant: TenantId, body: GenerateRequest) -> Result<Parsed<Self>> {
+    fn parse(parsing: &Parsing, body: GenerateRequest) -> Result<Parsed<Self>> {
+        let service = parsing.service;
         let GenerateRequest { token_ids, sampling_params: params, delivery, .. } = body;
         let (generation, streamed) = (params.generation, delivery.stream().is_some());
         let ExtraArgs { prl_replay, prl_compact_logprobs, prl_packed_logprobs } = params.extra_args.unwrap_or_default();
@@ -131,7 +132,7 @@ impl Format for GenerateFormat {
             output: Default::default(),
             structure: generation.structure.structure()?,
         };
-        let request = Arc::new(generation.into_request(service, tenant, &delivery, route)?);
+        let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
         let format = Self {
             request_id: body.request_id.unwrap_or(&request.id).to_owned(),
             with_text: body.output_mode == Some(OutputMode::Text),
@@ -153,6 +154,6 @@ impl Format for GenerateFormat {
         let (token_ids, text) = (delta.generated_ids(), self.with_text.then(|| delta.text(Channel::Content)));
         let ending = Ending::of(&delta);
         let records: Vec<_> = delta.pieces.into_iter().filter_map(|piece| piece.logprobs).collect();
-        Choice { index: delta.choice, token_ids, text, logprobs: self.layout.encode(&records), ending }
+        Choice { index: delta.choice, token_ids, text, logprobs: self.layout.encode(records), ending }
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::error::ApiError;
 use super::options::{Delivery, LogprobCounts, LogprobFields, SamplingFields, StopFields, Structure, StructureFields};
+use super::parsing::Parsing;
 use super::reading::{Result, request_type};
-use super::service::Service;
-use crate::engine::{CacheScope, GenerationRequest, InvalidRequest, OutputRules, Prompt, TenantId, ValidRequest};
+use crate::engine::{CacheScope, GenerationRequest, InvalidRequest, OutputRules, Prompt, ValidRequest};
 use crate::sampling::{LogprobMode, SamplingParams};
 
 request_type! {
@@ -41,13 +41,8 @@ pub struct RouteOptions<'a> {
 }
 
 impl GenerationFields<'_> {
-    pub fn into_request(
-        self,
-        service: &Service,
-        tenant: TenantId,
-        delivery: &Delivery,
-        route: RouteOptions,
-    ) -> Result<ValidRequest> {
+    pub fn into_request(self, parsing: &Parsing, delivery: &Delivery, route: RouteOptions) -> Result<ValidRequest> {
+        let service = parsing.service;
         let (end_ids, max_tokens) = (&service.info.defaults.end_ids, route.max_tokens);
         let choices_per_prompt = self.sampling.choices_per_prompt(route.prompts.len())?;
         let output = self.stopping.into_rules(end_ids, route.output);
@@ -64,15 +59,10 @@ impl GenerationFields<'_> {
                 .map_err(|error| refusal(error, field))?;
             Ok(prompt)
         };
-        let compile = |Structure { field, source }| {
-            service.grammars.get(tenant, salt, &source).map_err(|cause| {
-                let problem = format!("can't be enforced: {}", cause.to_string().trim_end_matches('.'));
-                ApiError::invalid(&field, problem).with_code("invalid_grammar")
-            })
-        };
+        let compile = |Structure { field, source }| parsing.grammar(&field, salt, &source);
         let request = GenerationRequest {
             id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
-            tenant,
+            tenant: parsing.budget.tenant(),
             prompts: route.prompts.into_iter().map(read_prompt).collect::<Result<_>>()?,
             choices_per_prompt,
             max_tokens,

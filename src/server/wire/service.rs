@@ -8,13 +8,8 @@ use serde_json::json;
 use super::error::{ApiError, shown};
 use crate::engine::{ModelInfo, TenantId};
 use crate::grammar::Grammars;
-use crate::text::{Chat, PromptText, TokenBytes};
+use crate::text::{Chat, TokenBytes};
 use crate::tool_calls::ToolStyle;
-
-/// A text's size is limited, because tokenizing takes a few hundred times that size in memory.
-const MAX_TEXT_BYTES: usize = 2 << 20;
-/// For a model with a long context, the limit on a text rises to this many bytes for each token of context.
-const TEXT_BYTES_PER_TOKEN: usize = 8;
 
 /// What the operator decides about requests.
 pub struct Limits {
@@ -63,29 +58,5 @@ impl Service {
         let message =
             format!("The model {} is not served here; this server has `{}`.", shown(&name.into()), self.model_name);
         Err(ApiError::new(StatusCode::NOT_FOUND, message).with_param("model").with_code("model_not_found"))
-    }
-
-    /// Tokenizes a prompt from the request field `field`. A text far past `limit` tokens is refused untokenized.
-    pub(super) fn encode(
-        &self,
-        field: &str,
-        prompt: &PromptText,
-        add_special_tokens: bool,
-        limit: usize,
-    ) -> Result<Vec<u32>, ApiError> {
-        if self.info.tokenizer.surely_exceeds(&prompt.text, limit) {
-            return Err(ApiError::context_overflow(
-                field,
-                format!("more than {limit}"),
-                self.info.capacity.max_model_len,
-            ));
-        }
-        let (bytes, most) =
-            (prompt.text.len(), MAX_TEXT_BYTES.max(TEXT_BYTES_PER_TOKEN * self.info.capacity.max_model_len));
-        if bytes > most {
-            return Err(ApiError::invalid(field, format!("must be at most {most} bytes of text; got {bytes}")));
-        }
-        let encoded = self.info.tokenizer.encode_prompt(prompt, add_special_tokens);
-        encoded.map_err(|cause| ApiError::invalid(field, format!("could not be tokenized: {cause}")))
     }
 }

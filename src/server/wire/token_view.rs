@@ -1,5 +1,7 @@
 //! How a reply spells tokens, and what it says about its prompt.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
@@ -7,6 +9,7 @@ use super::format::Context;
 use super::options::{Delivery, LogprobCounts};
 use crate::engine::Delta;
 use crate::rollout::encode::wire_logprob;
+use crate::streamed::StreamedList;
 
 #[derive(Clone, Copy)]
 pub struct TokenView {
@@ -22,7 +25,7 @@ pub struct PromptFields {
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_logprobs: Option<Vec<Option<Ordered<u32, PromptEntry>>>>,
+    prompt_logprobs: Option<StreamedList<'static, Option<Ordered<u32, PromptEntry>>>>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -71,15 +74,18 @@ impl TokenView {
             return PromptFields::default();
         }
         let rows = |top: usize| {
-            let maps = delta.prompt_logprobs.iter().map(|record| {
+            let (view, service, report) =
+                (*self, Arc::clone(&context.service), delta.prompt.clone().unwrap_or_default());
+            let maps = (0..report.logprobs.len()).map(move |position| {
+                let record = &report.logprobs[position];
                 let entries = record.chosen_first(&record.top[..top.min(record.top.len())]).map(|token| {
-                    let decoded_token = self.name(token.id, || context.service.tokens().label(token.id));
+                    let decoded_token = view.name(token.id, || service.tokens().label(token.id));
                     (token.id, PromptEntry { logprob: wire_logprob(token.logprob), rank: token.rank, decoded_token })
                 });
                 Some(Ordered(entries.collect()))
             });
             // Nothing predicts the first token.
-            std::iter::once(None).chain(maps).collect()
+            StreamedList::new(std::iter::once(None).chain(maps))
         };
         PromptFields {
             prompt_token_ids: self.with_ids.then(|| context.request.prompt_of(delta.choice).to_vec()),

@@ -50,18 +50,19 @@ pub struct Detokenized {
 pub type Conversion = fn(Field) -> Result<String>;
 
 pub fn tokenize(body: Field) -> Result<String> {
-    let (service, request) = (body.service, body.clone().read::<TokenizeRequest>()?);
+    let (service, parsing, request) = (body.service, body.parsing, body.clone().read::<TokenizeRequest>()?);
     let (field, text) = match (&request.messages, &request.prompt) {
         (Some(messages), _) => {
             let template = request.template.get()?;
-            (&messages.field, template.render(service, messages, &template.tools.options()?.listed)?)
+            (&messages.field, template.render(messages, &template.tools.options()?.listed)?)
         }
         (None, Some(prompt)) => (&prompt.field, prompt.get()?.to_owned().into()),
         (None, None) => return Err(body.missing("prompt")),
     };
     // A chat's template writes its own special tokens.
     let add_special_tokens = request.add_special_tokens.unwrap_or(request.messages.is_none());
-    let tokens = service.encode(field.path(), &text, add_special_tokens, MAX_TOKENS)?;
+    let tokens = parsing.encode(field.path(), &text, add_special_tokens, MAX_TOKENS)?;
+    parsing.hold(spelling_bytes(service, &tokens, request.return_token_strs == Some(true)))?;
     let labels = || tokens.iter().map(|&id| service.tokens().label(id)).collect::<Vec<_>>();
     let (token_strs, max_model_len) =
         ((request.return_token_strs == Some(true)).then(labels), service.info.capacity.max_model_len);
@@ -69,14 +70,23 @@ pub fn tokenize(body: Field) -> Result<String> {
 }
 
 pub fn detokenize(body: Field) -> Result<String> {
-    let (service, DetokenizeRequest { tokens, .. }) = (body.service, body.read()?);
+    let (service, parsing, DetokenizeRequest { tokens, .. }) = (body.service, body.parsing, body.read()?);
+    parsing.hold(spelling_bytes(service, &tokens.0, true))?;
     let prompt = service.info.tokenizer.decode(&tokens.0).map_err(|cause| ApiError::invalid("tokens", cause))?;
     Ok(to_json(&Detokenized { prompt }))
 }
 
+/// Returns the memory that it takes to write `ids` as JSON, and `with_text` to spell each of them too.
+fn spelling_bytes(service: &Service, ids: &[u32], with_text: bool) -> usize {
+    const ID_BYTES: usize = 16;
+    // A byte may be written as an escape, in a buffer that doubles as it grows.
+    let text_bytes = |&id: &u32| 128 + 16 * service.tokens().bytes(id).len();
+    ids.len() * ID_BYTES + if with_text { ids.iter().map(text_bytes).sum() } else { 0 }
+}
+
 pub fn tokenizer_info(Service { info, .. }: &Service) -> Map<String, Value> {
     let mut settings = info.tokenizer.settings().clone();
-    settings.extend(info.tokenizer.named_tokens().map(|(name, text)| (name.to_owned(), text.into())));
+    settings.extend(info.tokenizer.named_tokens().clone());
     settings.entry("tokenizer_class").or_insert("PreTrainedTokenizerFast".into());
     settings.insert("chat_template".to_owned(), info.template.as_ref().map(|template| template.source()).into());
     settings

@@ -1,5 +1,8 @@
 //! Prints the kernels' GB/s and GFLOP/s beside the machine's limits, on the shapes of SmolLM2-360M.
 
+#[cfg(test)]
+#[path = "../../../src/deadline.rs"]
+mod deadline;
 #[allow(dead_code, unused_imports)]
 #[path = "../../../src/backend/cpu/kernels/mod.rs"]
 mod kernels;
@@ -12,10 +15,6 @@ mod simd;
 #[path = "../../../src/tensor/mod.rs"]
 mod tensor;
 mod timing;
-#[cfg(test)]
-#[allow(dead_code)]
-#[path = "../../server/support/waiting.rs"]
-mod waiting;
 
 use std::io;
 

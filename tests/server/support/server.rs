@@ -67,10 +67,6 @@ pub fn refusal(mut command: Command) -> String {
     message
 }
 
-pub fn signal(child: &Child, name: &str) {
-    assert!(output_of(Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())])).status.success());
-}
-
 /// Returns all that arrives until the connection is closed or reset.
 pub fn read_to_end(mut client: TcpStream) -> String {
     let mut bytes = Vec::new();
@@ -113,7 +109,8 @@ impl Server {
     }
 
     pub fn signal(&self, name: &str) {
-        signal(&self.child, name);
+        let kill = format!("kill -{name} {}", self.child.id());
+        assert!(output_of(Command::new("sh").args(["-c", &kill])).status.success());
     }
 
     pub fn exit_code(&mut self) -> Option<i32> {

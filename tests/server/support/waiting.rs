@@ -1,7 +1,6 @@
 //! Waits that have a deadline, and say what they waited for, so that a test fails and never hangs.
 
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 /// This deadline is no measure of speed. It only ends a test that would hang.
@@ -30,17 +29,6 @@ pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
 
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
-}
-
-/// Runs `work`, which may block, on a thread of its own.
-pub fn with_timeout<T: Send + 'static>(what: &str, work: impl FnOnce() -> T + Send + 'static) -> T {
-    let (sender, result) = mpsc::channel();
-    std::thread::spawn(move || sender.send(work()).ok());
-    match result.recv_timeout(TIMEOUT) {
-        Ok(result) => result,
-        Err(RecvTimeoutError::Timeout) => give_up(what),
-        Err(RecvTimeoutError::Disconnected) => panic!("{what} panicked"),
-    }
 }
 
 /// Waits for a process to exit, and kills it if it outlasts the deadline.

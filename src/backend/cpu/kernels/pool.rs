@@ -211,7 +211,7 @@ impl<'a, T> Disjoint<'a, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::waiting::with_timeout;
+    use crate::deadline::with_timeout;
 
     #[test]
     fn every_task_runs_once_in_each_of_many_jobs() {

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::*;
-use crate::waiting::{TIMEOUT, with_timeout};
+use crate::deadline::{TIMEOUT, with_timeout};
 
 #[derive(Parser)]
 struct Flags {

@@ -7,6 +7,7 @@ mod acceptance;
 mod cost;
 mod passes;
 mod pricing;
+mod search;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,7 @@ use cost::CostCurve;
 pub use passes::PassWork;
 use passes::{DraftCandidate, PassPlanner};
 use pricing::{DraftChances, RowPricing};
+use search::SearchRecord;
 
 use super::drafter::Draft;
 use crate::engine::ids::SequenceId;
@@ -88,6 +90,7 @@ struct DrafterStats {
     block: usize,
     /// The time that the target's steps have taken since the drafter's last pass.
     idle_seconds: f64,
+    search: SearchRecord,
 }
 
 /// Running sums of the tokens expected with drafts, and of those that the same time would have given without drafts.
@@ -164,7 +167,7 @@ impl Controller {
             if pass_work.is_empty() {
                 continue;
             }
-            let (mut trying, mut is_first) = (proposals.clone(), true);
+            let (mut trying, mut is_first, mut search_seconds) = (proposals.clone(), true, None);
             while !pass_work.is_empty() {
                 let TimedPass { rows, seconds } = run(drafter, &pass_work, drafts);
                 let stats = &mut self.drafter_stats[drafter];
@@ -172,6 +175,9 @@ impl Controller {
                     stats.curve.record(rows, seconds);
                     stats.idle_seconds = 0.0;
                     drafting_seconds += stats.curve.seconds(pass_work.len() as f64);
+                } else if pass_work.iter().all(|work| work.rows == 0) {
+                    (stats.idle_seconds, search_seconds) = (0.0, Some(seconds));
+                    drafting_seconds += seconds;
                 }
                 if std::mem::take(&mut is_first) {
                     stats.block = drafts.iter().map(|draft| draft.tokens.len()).max().unwrap_or(0);
@@ -184,10 +190,16 @@ impl Controller {
                 }
                 pass_work = self.next_pass(&pricing, step, drafter, &pass_work, drafts, &trying);
             }
+            let mut gained = 0.0;
             for (proposal, new) in proposals.iter_mut().zip(trying) {
-                if self.surplus_of(&pricing, step, &new.chances) > self.surplus_of(&pricing, step, &proposal.chances) {
-                    *proposal = new;
+                let gain =
+                    self.surplus_of(&pricing, step, &new.chances) - self.surplus_of(&pricing, step, &proposal.chances);
+                if gain > 0.0 {
+                    (*proposal, gained) = (new, gained + gain);
                 }
+            }
+            if let Some(seconds) = search_seconds {
+                self.drafter_stats[drafter].search.record(seconds, gained - pricing.price_of_time(seconds));
             }
         }
 
@@ -236,6 +248,10 @@ impl Controller {
         let mut candidates: Vec<_> = step.sequences.iter().enumerate().filter_map(candidate).collect();
         let Some(nearest) = candidates.iter().min_by_key(|candidate| candidate.backlog) else { return Vec::new() };
         if nearest.backlog == 0 {
+            let DrafterStats { search, idle_seconds, .. } = &self.drafter_stats[drafter];
+            if !self.is_fixed() && !search.is_worth(TRIAL_SHARE * idle_seconds) {
+                return Vec::new();
+            }
             return candidates.iter().map(|candidate| PassWork { index: candidate.index, rows: 0 }).collect();
         }
         let (stats, pass_planner) = (&self.drafter_stats[drafter], self.pass_planner(pricing, drafter));

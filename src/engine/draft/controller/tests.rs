@@ -38,6 +38,8 @@ struct World {
     allowances: Vec<usize>,
     backlogs: Vec<usize>,
     speed: f64,
+    /// The time of a lookup, as a share of the target's pass.
+    search_share: f64,
 }
 
 #[derive(Debug, Default)]
@@ -58,7 +60,7 @@ impl World {
     fn sized(sizing: DraftSizing, machine: Machine, streams: usize, rates: [Option<f64>; 2]) -> Self {
         let (controller, random) = (Controller::new(sizing, 2), ChaCha8Rng::seed_from_u64(3));
         let (allowances, backlogs) = (vec![1024], vec![40; streams]);
-        Self { machine, controller, random, rates, block: 1, allowances, backlogs, speed: 1.0 }
+        Self { machine, controller, random, rates, block: 1, allowances, backlogs, speed: 1.0, search_share: 0.0 }
     }
 
     fn run(&mut self, steps: usize) -> Outcome {
@@ -81,7 +83,7 @@ impl World {
     }
 
     fn step(&mut self, outcome: &mut Outcome) -> (usize, f64) {
-        let Self { machine, controller, random, rates, block, allowances, backlogs, speed } = self;
+        let Self { machine, controller, random, rates, block, allowances, backlogs, speed, search_share } = self;
         let (streams, room) = (backlogs.len(), controller.sizing.max_tokens());
         let sequence = |(index, &backlog): (usize, &usize)| DraftableSequence {
             id: SequenceId(index as u64),
@@ -103,7 +105,11 @@ impl World {
                 drafts[index].is_closed = count != 1;
             }
             let rows = pass_work.iter().map(|work| work.rows).sum();
-            let took = if rows == 0 { 0.0 } else { machine.draft_share * machine.seconds(rows) };
+            let took = if rows == 0 {
+                *search_share * machine.seconds(streams)
+            } else {
+                machine.draft_share * machine.seconds(rows)
+            };
             (seconds, outcome.longest_pass) = (seconds + took, outcome.longest_pass.max(rows));
             TimedPass { rows, seconds: took * *speed * random.random_range(0.85..1.15) }
         };
@@ -204,4 +210,11 @@ fn a_long_backlog_is_spread_over_steps() {
     let outcome = world.run(100);
     assert!(CPU.draft_share * CPU.seconds(outcome.longest_pass) < 2.0 * CPU.seconds(1), "{outcome:?}");
     assert!(world.backlogs[0] < 10 && outcome.speedup > 1.5, "{outcome:?}");
+}
+
+#[test]
+fn a_costly_search_goes_on_only_while_it_pays() {
+    let speedup = |rate| World { search_share: 0.5, ..World::new(GPU, 4, [Some(rate), None]) }.run(2000).speedup;
+    // Searching in every step would leave two thirds of the speed.
+    assert!(speedup(0.02) > 0.95 && speedup(0.9) > 3.0, "{} and {}", speedup(0.02), speedup(0.9));
 }

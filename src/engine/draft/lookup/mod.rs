@@ -5,8 +5,10 @@ mod automaton;
 mod replies;
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use automaton::{Automaton, Follower, Match};
+pub use replies::remembered_reply_bytes;
 use replies::{Replies, symbol};
 
 use super::drafter::{Draft, DraftJob, DraftRequest, Drafter, Owner};
@@ -71,7 +73,9 @@ impl<Target> Drafter<Target> for LookupDrafter {
 
     fn extend(&mut self, _: &mut Target, jobs: &mut [DraftJob]) -> backend::Result<usize> {
         for DraftJob { request, draft, .. } in jobs {
+            let start = Instant::now();
             self.propose(request.id, request.owner, request.tokens, request.room, draft);
+            draft.search_time = start.elapsed();
         }
         Ok(0)
     }

@@ -12,6 +12,12 @@ const MAX_TENANTS: usize = 64;
 /// This id separates two replies, and is no real token.
 const BOUNDARY: u32 = u32::MAX;
 
+/// Returns the most memory that the remembered replies of so many tenants take.
+pub fn remembered_reply_bytes(tenants: usize) -> usize {
+    const BYTES_PER_TOKEN: usize = 256;
+    tenants.min(MAX_TENANTS) * 2 * GENERATION_TOKENS * BYTES_PER_TOKEN
+}
+
 /// Returns the automaton's symbol for a token. A tenant's cache scopes share its automata, but have no symbols in
 /// common, so that one scope's text never matches another's.
 pub fn symbol(owner: Owner, token: u32) -> u64 {

@@ -78,6 +78,7 @@ pub fn for_template<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<Value> {
         None if role == Role::Assistant => String::new(),
         None => return Err(lazy.field.missing("content")),
     };
+    lazy.field.hold_copies(lazy.field.value, 3)?;
     let mut message = lazy.field.object()?.clone();
     message.retain(|_, value| !value.is_null());
     if role == Role::Developer {
@@ -86,22 +87,31 @@ pub fn for_template<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<Value> {
     message.insert("content".to_owned(), text.into());
     message.shift_remove("tool_calls");
     if let Some(List(calls)) = tool_calls.filter(|calls| !calls.0.is_empty()) {
-        message.insert("tool_calls".to_owned(), calls.iter().map(EarlierCall::for_template).collect());
+        message.insert("tool_calls".to_owned(), calls.iter().map(EarlierCall::for_template).collect::<Result<_>>()?);
+    }
+    // Templates read earlier reasoning under one of two names, and transformers gives them both.
+    let reasoning = ["reasoning_content", "thinking", "reasoning"].iter().find_map(|name| message.get(*name)).cloned();
+    if let Some(reasoning) = reasoning {
+        if !message.contains_key("thinking") {
+            message.shift_insert(0, "thinking".to_owned(), reasoning.clone());
+        }
+        message.insert("reasoning_content".to_owned(), reasoning);
     }
     Ok(message.into())
 }
 
 impl EarlierCall<'_> {
     /// Returns the call as templates expect it, with its arguments parsed.
-    fn for_template(&self) -> Value {
-        let arguments = match self.function.arguments.as_ref().map(|arguments| arguments.value) {
+    fn for_template(&self) -> Result<Value> {
+        let is_blank = |field: &&Field| field.value.as_str().is_some_and(|text| text.trim().is_empty());
+        let arguments = match self.function.arguments.as_ref().filter(|field| !is_blank(field)) {
             None => json!({}),
-            Some(Value::String(text)) if text.trim().is_empty() => json!({}),
             // Arguments that aren't JSON stay text, since a client may send back what another model garbled.
-            Some(Value::String(text)) => serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into()),
-            Some(parsed) => parsed.clone(),
+            Some(field) => field.inner_json()?.unwrap_or_else(|| field.value.clone()),
         };
-        let function = json!({"name": self.function.name, "arguments": arguments});
-        json!({"id": self.id.unwrap_or_default(), "type": "function", "function": function})
+        let mut call =
+            json!({"id": self.id.unwrap_or_default(), "type": "function", "function": {"name": self.function.name}});
+        call["function"]["arguments"] = arguments;
+        Ok(call)
     }
 }

@@ -15,10 +15,10 @@ use super::error::ApiError;
 use super::format::{Context, Format, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Delivery, MAX_TOP_LOGPROBS, MaxTokens};
+use super::parsing::Parsing;
 use super::reading::{Count, Lazy, Result, ServedModel, request_type};
-use super::service::Service;
 use super::token_view::{PromptFields, TokenView};
-use crate::engine::{Delta, GenerationRequest, OutputRules, TenantId};
+use crate::engine::{Delta, GenerationRequest, OutputRules};
 use crate::sampling::LogprobMode;
 
 request_type! {
@@ -53,7 +53,8 @@ impl Format for ChatFormat {
     type Choice = Choice;
     type Header = PromptFields;
 
-    fn parse(service: &Service, tenant: TenantId, body: ChatRequest) -> Result<Parsed<Self>> {
+    fn parse(parsing: &Parsing, body: ChatRequest) -> Result<Parsed<Self>> {
+        let service = parsing.service;
         let ChatRequest { messages, template, generation, delivery, .. } = body;
         let (tools, style) = (template.tools.options()?, &service.tool_style);
         let limit = Lazy::get_optional(&body.max_completion_tokens.or(body.max_tokens))?;
@@ -63,9 +64,9 @@ impl Format for ChatFormat {
             return Err(ApiError::invalid("top_logprobs", format!("of {top} needs `logprobs` to be true")));
         }
         let read = Box::new(|| {
-            let text = template.render(service, &messages, &tools.listed)?;
+            let text = template.render(&messages, &tools.listed)?;
             let limit = service.info.capacity.max_model_len;
-            Ok(service.encode(messages.field.path(), &text, body.add_special_tokens == Some(true), limit)?.into())
+            Ok(parsing.encode(messages.field.path(), &text, body.add_special_tokens == Some(true), limit)?.into())
         });
         let route = RouteOptions {
             id_prefix: "chatcmpl",
@@ -82,7 +83,7 @@ impl Format for ChatFormat {
             },
             structure: tools.structure(style, generation.structure.structure()?)?,
         };
-        let request = Arc::new(generation.into_request(service, tenant, &delivery, route)?);
+        let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
         Ok(Parsed { request, stream: delivery.stream(), format: Self { view: TokenView::new(&delivery, logprobs) } })
     }
 

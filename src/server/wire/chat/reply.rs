@@ -1,5 +1,7 @@
 //! A chat's choices, as they are sent.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -8,6 +10,7 @@ use crate::engine::{Channel, Delta, Piece};
 use crate::rollout::encode::wire_logprob;
 use crate::server::wire::format::{Context, Ending};
 use crate::server::wire::token_view::TokenView;
+use crate::streamed::StreamedList;
 use crate::text::TokenBytes;
 use crate::tool_calls::ToolCall;
 
@@ -83,13 +86,13 @@ impl Call {
     }
 }
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ChatLogprobs")]
 struct Logprobs {
-    content: Vec<Entry>,
-    reasoning_content: Vec<Entry>,
+    content: StreamedList<'static, Entry>,
+    reasoning_content: StreamedList<'static, Entry>,
     /// The tokens that are in neither text: the end of the sequence, markers, tool calls and the stop string.
-    other: Vec<Entry>,
+    other: StreamedList<'static, Entry>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -110,32 +113,40 @@ struct Candidate {
     bytes: Vec<u8>,
 }
 
+impl Entry {
+    fn of(piece: &Piece, top: usize, view: TokenView, tokens: &TokenBytes) -> Self {
+        let logprobs = piece.logprobs.as_ref().expect("each token of a request for logprobs has them");
+        let alternatives = logprobs.alternatives(top).iter().map(|other| Candidate {
+            token: view.name(other.id, || tokens.label(other.id)),
+            token_id: other.id,
+            logprob: wire_logprob(other.logprob),
+            bytes: tokens.bytes(other.id).to_vec(),
+        });
+        let chosen = Candidate {
+            token: view.name(piece.id, || piece.text.clone()),
+            token_id: piece.id,
+            logprob: wire_logprob(logprobs.chosen.logprob),
+            bytes: piece.bytes.clone(),
+        };
+        Self { chosen, position: piece.position.expect("a chat has no echo"), top_logprobs: alternatives.collect() }
+    }
+}
+
 impl Logprobs {
-    fn of(pieces: Vec<Piece>, top: usize, view: TokenView, tokens: &TokenBytes) -> Self {
-        let mut lists = Self::default();
-        for Piece { id, position, channel, bytes, text, logprobs, .. } in pieces {
-            let logprobs = logprobs.expect("each token of a request for logprobs has them");
-            let alternatives = logprobs.alternatives(top).iter().map(|other| Candidate {
-                token: view.name(other.id, || tokens.label(other.id)),
-                token_id: other.id,
-                logprob: wire_logprob(other.logprob),
-                bytes: tokens.bytes(other.id).to_vec(),
-            });
-            let chosen = Candidate {
-                token: view.name(id, || text),
-                token_id: id,
-                logprob: wire_logprob(logprobs.chosen.logprob),
-                bytes,
-            };
-            let list = match channel {
-                Channel::Content => &mut lists.content,
-                Channel::Reasoning => &mut lists.reasoning_content,
-                Channel::Other => &mut lists.other,
-            };
-            let position = position.expect("a chat has no echo");
-            list.push(Entry { chosen, position, top_logprobs: alternatives.collect() });
+    fn of(context: &Context, pieces: Vec<Piece>, top: usize, view: TokenView) -> Self {
+        let pieces = Arc::new(pieces);
+        let list = |channel| {
+            let (pieces, service) = (Arc::clone(&pieces), Arc::clone(&context.service));
+            let indices: Vec<_> = (0..pieces.len()).filter(|&index| pieces[index].channel == channel).collect();
+            StreamedList::new(
+                indices.into_iter().map(move |index| Entry::of(&pieces[index], top, view, service.tokens())),
+            )
+        };
+        Self {
+            content: list(Channel::Content),
+            reasoning_content: list(Channel::Reasoning),
+            other: list(Channel::Other),
         }
-        lists
     }
 }
 
@@ -156,7 +167,7 @@ impl Choice {
             kept_drafts: view.kept_drafts(&delta),
             text: if context.streamed { Text::Delta(message) } else { Text::Message(message) },
             token_ids: view.token_ids(&delta),
-            logprobs: top.map(|top| Logprobs::of(delta.pieces, top, view, context.service.tokens())),
+            logprobs: top.map(|top| Logprobs::of(context, delta.pieces, top, view)),
         }
     }
 }

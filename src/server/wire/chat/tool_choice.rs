@@ -111,6 +111,8 @@ impl ToolFields<'_> {
             if options.callable.iter().any(|other| other.name == name) {
                 return Err(lazy.field.invalid(format!("has the name of an earlier tool, `{name}`")));
             }
+            // A tool is copied for the prompt, for reading its calls, and for their grammar, which rewrites it.
+            lazy.field.hold_copies(lazy.field.value, 6)?;
             options.callable.push(Tool { name: name.to_owned(), parameters: parameters.cloned().into() });
             options.listed.push(lazy.field.value.clone());
         }

@@ -60,7 +60,9 @@ struct SchemaValue(Value);
 
 impl FromField<'_> for SchemaValue {
     fn read(field: Field) -> Result<Self> {
-        let parsed = field.value.as_str().and_then(|text| serde_json::from_str(text).ok());
+        let parsed = field.inner_json()?;
+        // The schema is copied here, and again as it is rewritten.
+        field.hold_copies(parsed.as_ref().unwrap_or(field.value), 3)?;
         match parsed.unwrap_or_else(|| field.value.clone()) {
             Value::Bool(true) => Ok(Self(json!({}))),
             schema @ Value::Object(_) => Ok(Self(schema)),

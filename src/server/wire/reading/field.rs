@@ -4,9 +4,11 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use schemars::JsonSchema;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use crate::server::wire::error::{ApiError, shown};
+use crate::server::wire::parsing::Parsing;
 use crate::server::wire::service::Service;
 
 pub type Result<T> = std::result::Result<T, ApiError>;
@@ -21,6 +23,21 @@ pub trait FromField<'a>: JsonSchema + Sized {
     }
 }
 
+fn copy_bytes(value: &Value) -> usize {
+    const MEMBER_BYTES: usize = 96;
+    const OBJECT_BYTES: usize = 256;
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(copy_bytes).sum(),
+            Value::Object(members) => {
+                OBJECT_BYTES
+                    + members.iter().map(|(name, value)| MEMBER_BYTES + name.len() + copy_bytes(value)).sum::<usize>()
+            }
+            _ => 0,
+        }
+}
+
 #[derive(Clone)]
 pub struct Field<'a> {
     /// The path looks like `messages[2].content`, and is empty for the body itself.
@@ -28,11 +45,12 @@ pub struct Field<'a> {
     pub value: &'a Value,
     /// A field carries the service because some limits depend on the model or on the server's flags.
     pub service: &'a Service,
+    pub parsing: &'a Parsing<'a>,
 }
 
 impl<'a> Field<'a> {
-    pub fn body(value: &'a Value, service: &'a Service) -> Self {
-        Self { path: String::new(), value, service }
+    pub fn body(value: &'a Value, parsing: &'a Parsing<'a>) -> Self {
+        Self { path: String::new(), value, service: parsing.service, parsing }
     }
 
     pub fn read<T: FromField<'a>>(self) -> Result<T> {
@@ -100,6 +118,19 @@ impl<'a> Field<'a> {
         let problem =
             || format!("must have at {bound} {limit} item{}; got {found}", if *limit == 1 { "" } else { "s" });
         if count.contains(&found) { Ok(()) } else { Err(self.invalid(problem())) }
+    }
+
+    /// Parses the JSON that a string holds. Returns `None` if the value is no string, or its text is no JSON.
+    pub fn inner_json(&self) -> Result<Option<Value>> {
+        let is_json = |text: &&str| serde_json::from_str::<IgnoredAny>(text).is_ok();
+        let Some(text) = self.value.as_str().filter(is_json) else { return Ok(None) };
+        self.parsing.admit_json(self.path(), text.as_bytes())?;
+        Ok(serde_json::from_str(text).ok())
+    }
+
+    /// Charges `copies` of a value before they are made.
+    pub fn hold_copies(&self, value: &Value, copies: usize) -> Result<()> {
+        self.parsing.hold(copies * copy_bytes(value))
     }
 
     pub fn object(&self) -> Result<&'a Map<String, Value>> {

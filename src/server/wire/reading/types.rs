@@ -178,7 +178,11 @@ pub struct List<T, const MIN: usize, const MAX: usize>(pub Vec<T>);
 
 impl<'a, T: FromField<'a>, const MIN: usize, const MAX: usize> FromField<'a> for List<T, MIN, MAX> {
     fn read(field: Field<'a>) -> Result<Self> {
-        field.items(MIN..=MAX)?.map(T::read).collect::<Result<_>>().map(Self)
+        let items = field.items(MIN..=MAX)?;
+        // An item may keep its field, and with it a path.
+        let item_bytes = 2 * size_of::<T>() + 2 * (field.path().len() + 32);
+        field.parsing.hold(items.size_hint().0 * item_bytes)?;
+        items.map(T::read).collect::<Result<_>>().map(Self)
     }
 }
 

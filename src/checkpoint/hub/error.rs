@@ -1,0 +1,57 @@
+//! What can go wrong between the Hub and the cache, and which of it is worth another try.
+
+use std::time::Duration;
+
+const TRIES: u32 = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum HubError {
+    #[error("the Hub refused it; check the name, and set HF_TOKEN if the model is private or gated")]
+    Refused,
+    #[error("the Hub has no such revision")]
+    NoRevision,
+    #[error("the download failed: the Hub answered {status}")]
+    Status { status: u16, retry_after: Option<Duration> },
+    /// The connection failed or fell silent, or the bytes aren't the ones that were announced.
+    #[error("the download failed: {0}")]
+    Transfer(String),
+    #[error("the download failed: the Hub's answer has no valid {0}")]
+    Malformed(&'static str),
+    #[error("the Hugging Face cache can't be written: {0}")]
+    Cache(#[from] std::io::Error),
+}
+
+impl HubError {
+    pub fn transfer(cause: impl ToString) -> Self {
+        Self::Transfer(cause.to_string())
+    }
+
+    pub fn is_overload(&self) -> bool {
+        matches!(self, Self::Status { status: 408 | 429 | 500.., .. })
+    }
+
+    pub fn is_passing(&self) -> bool {
+        self.is_overload() || matches!(self, Self::Transfer(_))
+    }
+}
+
+/// Repeats `attempt` with growing pauses, as long as `is_worth_retrying` and a few times at most.
+pub fn retrying<T>(
+    subject: &str,
+    is_worth_retrying: fn(&HubError) -> bool,
+    mut attempt: impl FnMut() -> Result<T, HubError>,
+) -> Result<T, HubError> {
+    for failures in 0..TRIES - 1 {
+        let error = match attempt() {
+            Err(error) if is_worth_retrying(&error) => error,
+            outcome => return outcome,
+        };
+        let asked = if let HubError::Status { retry_after, .. } = error { retry_after } else { None };
+        let pause = asked.unwrap_or(FIRST_PAUSE * (1 << failures)).min(LONGEST_PAUSE);
+        tracing::warn!("{subject}: {error}; trying again in {:.2} s", pause.as_secs_f64());
+        std::thread::sleep(pause);
+    }
+    attempt()
+}

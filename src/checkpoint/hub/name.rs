@@ -1,0 +1,50 @@
+//! How a model on the Hub is named: `owner/name`, then perhaps `/file.gguf`, then perhaps `@revision`.
+
+#[derive(Debug, PartialEq)]
+pub struct HubName<'a> {
+    pub id: &'a str,
+    pub gguf_file: Option<&'a str>,
+    pub revision: Option<&'a str>,
+}
+
+impl<'a> HubName<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let (path, revision) = name.split_once('@').map_or((name, None), |(path, revision)| (path, Some(revision)));
+        let with_file = path.rsplit_once('/').filter(|(id, file)| is_id(id) && file.ends_with(".gguf"));
+        match with_file {
+            Some((id, file)) => Some(Self { id, gguf_file: Some(file), revision }),
+            None => (is_id(path) && !path.ends_with(".gguf")).then_some(Self { id: path, gguf_file: None, revision }),
+        }
+    }
+}
+
+fn is_id(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
+}
+
+/// Revisions, file names and ETags become paths in the cache, and must stay inside it.
+pub fn is_inner_path(path: &str) -> bool {
+    path.split('/').all(|part| !["", ".", ".."].contains(&part) && !part.contains(char::is_control))
+}
+
+pub fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_has_an_id_and_perhaps_a_file_and_a_revision() {
+        let parts = |name| HubName::parse(name).map(|name| (name.id, name.gguf_file, name.revision));
+        assert_eq!(parts("a/b"), Some(("a/b", None, None)));
+        assert_eq!(parts("a/b@refs/pr/1"), Some(("a/b", None, Some("refs/pr/1"))));
+        assert_eq!(parts("a/b/c.gguf@v1"), Some(("a/b", Some("c.gguf"), Some("v1"))));
+        assert_eq!(["a", "a/b.gguf", "../b", "a/b/c"].map(parts), [None; 4]);
+    }
+}

@@ -1,0 +1,41 @@
+//! What the operating system knows of this process: its memory, and its threads' time and priority.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
+
+fn of_own_process<T>(read: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
+    let (mut system, own) = (System::new(), sysinfo::get_current_pid().ok()?);
+    let memory = ProcessRefreshKind::nothing().with_memory().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
+    read(system.process(own)?)
+}
+
+/// Returns the lowest limit of the machine, the container, and the process's own control group and those above it.
+pub fn memory_limit() -> usize {
+    let mut system = System::new();
+    system.refresh_memory();
+    let groups = [system.cgroup_limits(), of_own_process(Process::cgroup_limits)];
+    let limit = groups.into_iter().flatten().map(|group| group.total_memory).fold(system.total_memory(), u64::min);
+    usize::try_from(limit).unwrap_or(usize::MAX)
+}
+
+pub fn resident_bytes() -> Option<usize> {
+    of_own_process(|process| process.memory().try_into().ok())
+}
+
+/// Returns the processor time that the calling thread has used.
+pub fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// Makes the calling thread give way to the model's threads, for good. They wait for one another in every layer, so a
+/// busy thread beside one of them slows them all.
+pub fn lower_thread_priority() {
+    const NICENESS: i32 = 10;
+    // Only Linux gives each thread a priority of its own.
+    if cfg!(target_os = "linux") {
+        rustix::process::setpriority_process(None, NICENESS).ok();
+    }
+}

@@ -1,0 +1,52 @@
+//! Which stored tensors are a model's embedding and its head.
+
+use super::spec::ModelSpec;
+use crate::checkpoint::{LoadError, Weights};
+use crate::tensor::{Quantization, StoredTensor};
+
+pub(super) struct Tables<'a> {
+    pub embedding: &'a str,
+    /// It is `None` when the head is the embedding.
+    pub head: Option<&'a str>,
+}
+
+/// The error of the embedding and the head goes straight into every logit, so they keep 8 bits.
+pub(super) fn table_quantization(quantization: Option<Quantization>) -> Option<Quantization> {
+    quantization.and(Some(Quantization::Q8_0))
+}
+
+impl ModelSpec {
+    /// Fine-tunes often train the head and leave the config saying that it is tied. transformers then uses the stored
+    /// head.
+    pub(super) fn tables(&self, weights: &Weights) -> Result<Tables<'_>, LoadError> {
+        let (embedding, head, shape) = (self.embedding.as_str(), self.head.as_str(), [self.stride, self.hidden]);
+        let is_tied = match (weights.has(embedding), weights.has(head)) {
+            _ if !self.ties_head => false,
+            (false, _) => return Ok(Tables { embedding: head, head: None }),
+            (true, false) => true,
+            (true, true) => have_equal_values(weights.tensor(embedding, &shape)?, weights.tensor(head, &shape)?),
+        };
+        Ok(Tables { embedding, head: (!is_tied).then_some(head) })
+    }
+
+    /// Estimates the memory that `weights` take once they are loaded.
+    pub fn loaded_bytes(&self, weights: &Weights, quantization: Option<Quantization>) -> Result<usize, LoadError> {
+        let Tables { embedding, head } = self.tables(weights)?;
+        let is_table = |name: &str| name == embedding || head == Some(name);
+        let copy = Some(self.head.as_str()).filter(|name| !is_table(name));
+        Ok(weights
+            .loaded_bytes(|name| if is_table(name) { table_quantization(quantization) } else { quantization }, copy))
+    }
+}
+
+fn have_equal_values(first: StoredTensor, second: StoredTensor) -> bool {
+    if first.encoding == second.encoding && first.bytes() == second.bytes() {
+        return true;
+    }
+    let (mut of_first, mut of_second) = (vec![0.0; first.columns], vec![0.0; first.columns]);
+    (0..first.rows).all(|row| {
+        first.read_row(row, &mut of_first);
+        second.read_row(row, &mut of_second);
+        of_first == of_second
+    })
+}

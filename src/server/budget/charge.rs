@@ -1,0 +1,167 @@
+//! One request's charges on its tenant's memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use super::pool::{Purpose, Shortage, TenantMemory};
+use crate::engine::TenantId;
+
+struct Account {
+    memory: Arc<TenantMemory>,
+    bytes: AtomicUsize,
+    queue_bytes: AtomicUsize,
+    is_abandoned: AtomicBool,
+}
+
+/// A handle to one request's account.
+#[derive(Clone)]
+pub struct Budget(Arc<Account>);
+
+impl Budget {
+    pub fn new(memory: Arc<TenantMemory>) -> Self {
+        let (bytes, queue_bytes, is_abandoned) = Default::default();
+        Self(Arc::new(Account { memory, bytes, queue_bytes, is_abandoned }))
+    }
+
+    pub fn tenant(&self) -> TenantId {
+        self.0.memory.id
+    }
+
+    pub fn grammar_cache_limit(&self) -> usize {
+        self.0.memory.grammar_cache_limit()
+    }
+
+    pub fn empty_charge(&self, purpose: Purpose) -> Charge {
+        Charge { budget: self.clone(), purpose, bytes: 0 }
+    }
+
+    pub fn charge(&self, purpose: Purpose, bytes: usize) -> Result<Charge, Shortage> {
+        let mut charge = self.empty_charge(purpose);
+        charge.grow(bytes).map(|()| charge)
+    }
+
+    /// Refuses a request that would need `bytes` more than it holds, if that could never fit.
+    pub fn check_fits(&self, bytes: usize) -> Result<(), Shortage> {
+        self.0.memory.check_fits(self.0.bytes.load(Relaxed).saturating_add(bytes))
+    }
+
+    /// Refuses all further charges. Work is charged before it is done, so this ends work that nobody waits for.
+    pub fn abandon(&self) {
+        self.0.is_abandoned.store(true, Relaxed);
+    }
+}
+
+/// Memory that is charged until this is dropped. Keep it beside what it pays for.
+pub struct Charge {
+    budget: Budget,
+    purpose: Purpose,
+    bytes: usize,
+}
+
+impl Charge {
+    pub fn grow(&mut self, bytes: usize) -> Result<(), Shortage> {
+        if self.budget.0.is_abandoned.load(Relaxed) {
+            return Err(Shortage::Abandoned);
+        }
+        if bytes > 0 {
+            self.budget.check_fits(bytes)?;
+            self.try_grow(bytes).inspect_err(|_| self.budget.0.memory.count_refusal())?;
+        }
+        Ok(())
+    }
+
+    /// Asks for memory that the request can do without, so a shortage counts as no refusal.
+    pub fn try_grow(&mut self, bytes: usize) -> Result<(), Shortage> {
+        let account = &self.budget.0;
+        account.memory.grow(self.purpose, self.bytes, self.bytes + bytes, account.queue_bytes.load(Relaxed))?;
+        self.counters().for_each(|counter| _ = counter.fetch_add(bytes, Relaxed));
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    pub fn shrink(&mut self, bytes: usize) {
+        if bytes > 0 {
+            self.budget.0.memory.shrink(self.purpose, self.bytes, self.bytes - bytes);
+            self.counters().for_each(|counter| _ = counter.fetch_sub(bytes, Relaxed));
+            self.bytes -= bytes;
+        }
+    }
+
+    /// Moves `bytes` of this charge into a new one.
+    pub fn split(&mut self, bytes: usize) -> Self {
+        assert!(self.purpose != Purpose::NextSequence, "such charges count by their size");
+        self.bytes -= bytes;
+        Self { budget: self.budget.clone(), purpose: self.purpose, bytes }
+    }
+
+    pub fn merge(&mut self, mut other: Self) {
+        assert!(self.purpose == other.purpose && self.purpose != Purpose::NextSequence);
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
+    fn counters(&self) -> impl Iterator<Item = &AtomicUsize> {
+        let account = &self.budget.0;
+        [&account.bytes].into_iter().chain((self.purpose == Purpose::Queue).then_some(&account.queue_bytes))
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.shrink(self.bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::remembered_reply_bytes;
+    use crate::server::budget::MemoryPool;
+    use crate::server::telemetry::MemoryMetrics;
+
+    const MIB: usize = 1 << 20;
+
+    /// Each of the two tenants has a reserve of 50 MiB, and 300 MiB are common.
+    fn tenants(queue_limit: usize) -> [Arc<TenantMemory>; 2] {
+        let pool = MemoryPool::new(400 * MIB + remembered_reply_bytes(2), queue_limit);
+        pool.divide_among(2);
+        [0, 1].map(|id| TenantMemory::new(Arc::clone(&pool), TenantId(id), MemoryMetrics::unrecorded()))
+    }
+
+    fn charge(tenant: &Arc<TenantMemory>, purpose: Purpose, mib: usize) -> Result<Charge, Shortage> {
+        Budget::new(Arc::clone(tenant)).charge(purpose, mib * MIB)
+    }
+
+    #[test]
+    fn tenants_together_fit_the_pool_and_none_can_take_anothers_reserve() {
+        let [flood, other] = tenants(usize::MAX);
+        assert!(matches!(charge(&flood, Purpose::Work, 351), Err(Shortage::TooLarge { .. })));
+        let held = [300, 50].map(|mib| charge(&flood, Purpose::Work, mib).unwrap());
+        assert!(matches!(charge(&flood, Purpose::Queue, 1), Err(Shortage::Share { .. })));
+        let _reserve = charge(&other, Purpose::Work, 50).unwrap();
+        assert!(charge(&other, Purpose::Work, 1).is_err());
+        drop(held);
+        assert!(charge(&other, Purpose::Work, 300).is_ok());
+    }
+
+    #[test]
+    fn only_a_lone_request_passes_the_queue_limit_and_work_is_outside_it() {
+        let [tenant, _] = tenants(10 * MIB);
+        let lone = charge(&tenant, Purpose::Queue, 20).unwrap();
+        assert!(matches!(charge(&tenant, Purpose::Queue, 1), Err(Shortage::Queue { .. })));
+        assert!(charge(&tenant, Purpose::Work, 100).is_ok());
+        drop(lone);
+        assert!(charge(&tenant, Purpose::Queue, 1).is_ok());
+    }
+
+    #[test]
+    fn waiting_requests_keep_room_for_their_largest_sequence_only() {
+        let [tenant, _] = tenants(usize::MAX);
+        let mut waiting: Vec<_> =
+            [100, 100, 200].map(|mib| charge(&tenant, Purpose::NextSequence, mib).unwrap()).into();
+        assert!(charge(&tenant, Purpose::Work, 151).is_err() && charge(&tenant, Purpose::Work, 150).is_ok());
+        waiting.truncate(1);
+        assert!(charge(&tenant, Purpose::Work, 251).is_err() && charge(&tenant, Purpose::Work, 250).is_ok());
+        tenant.set_running_sequences(120 * MIB);
+        assert!(charge(&tenant, Purpose::Work, 231).is_err() && tenant.sequence_limit() == 175 * MIB);
+    }
+}

@@ -1,0 +1,112 @@
+//! Writes a large reply on a thread of its own, no faster than the client reads it.
+//!
+//! A reply's JSON is many times the size of what it is made from. serde can't pause, so its thread waits instead.
+
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use actix_web::HttpResponse;
+use actix_web::body::SizedStream;
+use actix_web::http::StatusCode;
+use actix_web::http::header::ContentType;
+use actix_web::web::Bytes;
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc;
+
+use super::call::{Call, RequestCharges};
+use crate::server::budget::Purpose;
+use crate::server::tenant::{Job, Tenant};
+use crate::server::wire::ApiError;
+
+const PIECE_BYTES: usize = 16 << 10;
+/// A reply up to this size is sent with its length, if its tenant has the memory for that.
+const SIZED_REPLY_BYTES: usize = 1 << 20;
+
+pub enum Written<T> {
+    Piece(Bytes),
+    /// Everything is written, and this is what the work returned.
+    Done(T),
+}
+
+struct PieceSender<'a, T>(&'a mpsc::Sender<Written<T>>);
+
+impl<T> Write for PieceSender<'_, T> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
+        self.0.blocking_send(Written::Piece(Bytes::copy_from_slice(piece))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// serde writes a few bytes at a time, so only the buffer's far side is behind a trait object.
+pub type Output<'a> = BufWriter<&'a mut dyn Write>;
+
+/// Dropping it ends the thread.
+pub struct Writing<T> {
+    pieces: mpsc::Receiver<Written<T>>,
+    tenant: Arc<Tenant>,
+}
+
+impl<T: Send + 'static> Writing<T> {
+    pub fn start(
+        call: &Call,
+        work: impl FnOnce(&mut Output) -> io::Result<T> + Send + 'static,
+    ) -> Result<Self, ApiError> {
+        let ((sender, pieces), tenant) = (mpsc::channel(1), Arc::clone(&call.caller.ticket.tenant));
+        let writing = Self { pieces, tenant: Arc::clone(&tenant) };
+        let write = move || {
+            let mut pieces = PieceSender(&sender);
+            let mut output: Output = BufWriter::with_capacity(PIECE_BYTES, &mut pieces);
+            // Writing fails only when the client has left.
+            if let Ok(result) =
+                tenant.threads.run(|| work(&mut output).and_then(|result| output.flush().map(|()| result)))
+            {
+                sender.blocking_send(Written::Done(result)).ok();
+            }
+        };
+        std::thread::Builder::new().name("reply".to_owned()).spawn(write).map(|_| writing).map_err(|error| {
+            let message = format!("The server has no thread left to write the reply: {error}.");
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).with_retry(1)
+        })
+    }
+
+    pub async fn next(&mut self) -> Result<Written<T>, ApiError> {
+        // The thread makes a piece for each that is taken, so this limits how many of a tenant's threads are busy.
+        let _permit = self.tenant.threads.permit(Job::Reply).await;
+        self.pieces.recv().await.ok_or_else(|| ApiError::internal("writing the reply failed"))
+    }
+}
+
+/// Responds with the JSON that `work` writes.
+pub async fn respond(
+    call: Call,
+    charges: RequestCharges,
+    work: impl FnOnce(&mut Output) -> io::Result<()> + Send + 'static,
+) -> Result<HttpResponse, ApiError> {
+    let (mut writing, mut response) = (Writing::start(&call, work)?, HttpResponse::Ok());
+    response.content_type(ContentType::json());
+    let (mut head, mut length, mut charge) = (Vec::new(), 0, call.budget().empty_charge(Purpose::Work));
+    let mut is_whole = false;
+    while !is_whole && length <= SIZED_REPLY_BYTES && charge.try_grow(PIECE_BYTES).is_ok() {
+        match writing.next().await? {
+            Written::Piece(piece) => {
+                length += piece.len();
+                head.push(Ok::<_, ApiError>(piece));
+            }
+            Written::Done(()) => is_whole = true,
+        }
+    }
+    let rest = stream::try_unfold((writing, call, (charges, charge)), move |(mut writing, call, charges)| async move {
+        let next = if is_whole { Ok(Written::Done(())) } else { writing.next().await };
+        Ok(match next.inspect_err(|error| call.caller.failed_midway(error))? {
+            Written::Piece(piece) => Some((piece, (writing, call, charges))),
+            Written::Done(()) => None,
+        })
+    });
+    let body = stream::iter(head).chain(rest);
+    Ok(if is_whole { response.body(SizedStream::new(length as u64, body)) } else { response.streaming(body) })
+}

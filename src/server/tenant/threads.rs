@@ -1,0 +1,63 @@
+//! A tenant's threads for work outside the model: parsing, tokenizing, compiling grammars and writing replies.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::host;
+
+/// A tenant gets about one thread for each kind of job for every so many cores.
+const CORES_PER_THREAD: usize = 4;
+
+/// Each kind has its own threads, so that a quick job never waits behind a long one.
+#[derive(Clone, Copy)]
+pub enum Job {
+    SmallBody,
+    LargeBody,
+    Reply,
+}
+
+/// No limit is shared with other tenants, so a job that takes long holds up only its own.
+pub struct TenantThreads {
+    permits: [Arc<Semaphore>; 3],
+    cores: u32,
+    unbilled_nanoseconds: AtomicU64,
+}
+
+impl Default for TenantThreads {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let permits = [1, 0, 0].map(|extra| Arc::new(Semaphore::new(cores.div_ceil(CORES_PER_THREAD) + extra)));
+        Self { permits, cores: cores as u32, unbilled_nanoseconds: AtomicU64::new(0) }
+    }
+}
+
+impl TenantThreads {
+    pub async fn permit(&self, job: Job) -> OwnedSemaphorePermit {
+        Arc::clone(&self.permits[job as usize]).acquire_owned().await.expect("the semaphore is never closed")
+    }
+
+    /// Runs `work` on the calling thread, which from then on gives way to the model, and notes the time that it took.
+    pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
+        host::lower_thread_priority();
+        let (start, result) = (host::thread_time(), work());
+        self.add_time(host::thread_time().saturating_sub(start));
+        result
+    }
+
+    /// Notes the time of one thread.
+    pub fn add_time(&self, time: Duration) {
+        self.unbilled_nanoseconds.fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    pub fn forget_time_beyond(&self, most: Duration) {
+        self.unbilled_nanoseconds.fetch_min(most.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    /// Returns how long the whole machine would have taken for the work since the last call.
+    pub fn take_machine_time(&self) -> Duration {
+        Duration::from_nanos(self.unbilled_nanoseconds.swap(0, Ordering::Relaxed)) / self.cores
+    }
+}

@@ -1,0 +1,97 @@
+//! Holds the server to its charges: while it serves a request, its heap never grows by more than it charged for it.
+//!
+//! This program is also the server, so that a counting allocator sees every thread. Each request comes from a tenant
+//! of its own, whose highest charge is then that request's. `MEMORY_TEST_MODEL`, `MEMORY_TEST_SEED` and
+//! `MEMORY_TEST_CASES` choose others than the usual.
+
+mod requests;
+#[allow(dead_code, unused_imports)]
+#[path = "../server/support/mod.rs"]
+mod support;
+
+use std::io::{PipeWriter, Write};
+use std::process::{Command, ExitCode, Stdio};
+
+use peak_alloc::PeakAlloc;
+use requests::{Case, Requests};
+use support::{Server, TinyModel, tokenizer_json, wait_until};
+
+#[global_allocator]
+static HEAP: PeakAlloc = PeakAlloc;
+
+const CASES: u64 = 150;
+const FLAGS: &str = "--port 0 --threads 2 --max-model-len 4096 --kv-cache-tokens 16384";
+
+/// Runs the server. For each line on standard input, it prints the heap's peak since the last line and its size now.
+fn serve() -> ExitCode {
+    std::thread::spawn(|| {
+        for _ in std::io::stdin().lines() {
+            println!("heap {} {}", HEAP.peak_usage(), HEAP.current_usage());
+            HEAP.reset_peak_usage();
+        }
+    });
+    verirow::run()
+}
+
+struct Counted {
+    server: Server,
+    input: PipeWriter,
+}
+
+impl Counted {
+    fn heap(&mut self) -> (usize, usize) {
+        writeln!(self.input).unwrap();
+        let line = self.server.greeting.find_map(|line| Some(line.strip_prefix("heap ")?.to_owned())).unwrap();
+        let (peak, now) = line.split_once(' ').unwrap();
+        (peak.parse().unwrap(), now.parse().unwrap())
+    }
+
+    /// Returns how far the heap grew for a request, and the most that was charged for it.
+    fn measure(&mut self, tenant: u64, Case { path, body, .. }: &Case) -> (usize, usize) {
+        self.server.key = Some(format!("key-{tenant}").leak());
+        let (body, (_, before)) = (body.to_string(), self.heap());
+        let (status, reply) = self.server.post_text(path, &body);
+        let (peak, _) = self.heap();
+        assert!(status == 200 && !reply.contains("data: {\"error\""), "{status} {reply:.300} for {body:.300}");
+        let metric = |name: &str| self.server.metric(name, &[&format!("\"t{tenant}\"")]);
+        wait_until("the request to end", || self.server.metric("vllm:num_requests_running", &[]) == 0.0);
+        (peak.saturating_sub(before), metric("verirow_tenant_memory_peak_bytes") as usize)
+    }
+}
+
+fn main() -> ExitCode {
+    if std::env::args().nth(1).as_deref() == Some("serve") {
+        return serve();
+    }
+    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let (seed, cases) = (setting("MEMORY_TEST_SEED", 0), setting("MEMORY_TEST_CASES", CASES));
+    let (folder, mut tokenizer) = (TinyModel::endless().save(), tokenizer_json());
+    // Splitting into words is what makes tokenizing costly.
+    tokenizer["pre_tokenizer"]["use_regex"] = true.into();
+    let tenants: String = (0..=cases).map(|id| format!("[[tenant]]\nname = 't{id}'\nkeys = ['key-{id}']\n")).collect();
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    std::fs::write(folder.path().join("tenants.toml"), tenants).unwrap();
+
+    let ((commands, input), mut command) = (std::io::pipe().unwrap(), Command::new(std::env::current_exe().unwrap()));
+    let model = std::env::var_os("MEMORY_TEST_MODEL").unwrap_or(folder.path().into());
+    command.arg("serve").args(FLAGS.split(' ')).arg("--model").arg(model).arg("--tenants");
+    command.arg(folder.path().join("tenants.toml")).env("VERIROW_LOG", "off").stdin(commands).stdout(Stdio::piped());
+    let mut counted = Counted { server: Server::spawn(command), input };
+
+    // The engine's buffers and the grammar compiler's tables are made once, and are no request's.
+    requests::warm_up().iter().for_each(|case| _ = counted.measure(cases, case));
+    let (mut failures, mut closest) = (0, 0.0_f64);
+    for (tenant, case) in (0..cases).zip(Requests::new(seed)) {
+        let (used, charged) = counted.measure(tenant, &case);
+        let share = used as f64 / charged as f64;
+        println!("{:<16} {used:>10} bytes of {charged:>10} charged: {share:.2}", case.kind);
+        if used > charged {
+            println!("  too much, for {} {:.600}", case.path, case.body.to_string());
+        }
+        (failures, closest) = (failures + usize::from(used > charged), closest.max(share));
+    }
+    assert_eq!(failures, 0, "requests took more memory than was charged for them");
+    // Charges that were far too high would pass too, and refuse what fits.
+    assert!(closest > 0.5, "no request came near its charge: {closest}");
+    ExitCode::SUCCESS
+}
