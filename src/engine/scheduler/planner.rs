@@ -13,6 +13,9 @@ const QUANTUM_ROWS: usize = 4;
 const MAX_SKIPPED_SEQUENCES: usize = 64;
 /// Where a wait is counted in rows, a step counts as this many besides its own, since even one row reads the weights.
 const STEP_ROWS: usize = 8;
+/// A tenant that waited for pages keeps them for as many rows as it waited, up to this many, besides those that it must
+/// compute again. Others wait that long, and it still gains with every turn.
+const LONGEST_TURN_ROWS: usize = 256;
 
 /// The rows that one sequence has been given in this plan, and the rows that it wants.
 struct Grant {
@@ -177,13 +180,13 @@ impl<'a> Planner<'a> {
                 self.plan.started.push((key.id, resumable.tokens));
             }
             sequence.start(&resumable, &mut self.scheduler.cache);
-            let uncached = sequence.known_tokens() - resumable.tokens;
+            let lost_rows = sequence.lost_rows();
             let queue = self.queue(index);
             queue.waiting.remove(&key);
             queue.running.insert(key);
             queue.state_bytes += added_bytes;
             if queue.passed_over > 0 {
-                queue.protected_rows = std::mem::take(&mut queue.passed_over) + uncached;
+                queue.protected_rows = lost_rows + std::mem::take(&mut queue.passed_over).min(LONGEST_TURN_ROWS);
             }
             return Some(key);
         }
@@ -249,7 +252,7 @@ impl<'a> Planner<'a> {
             if tenant.lacks_pages && queue.running.is_empty() {
                 queue.passed_over += allotted + STEP_ROWS;
             }
-            // A prompt's rows count as they are, so that a protected turn surely gets through it.
+            // A prompt's rows count as they are, so that a protected turn surely makes up what was lost.
             let decodes = tenant.grants.iter().any(|grant| grant.wanted == 1);
             queue.protected_rows =
                 queue.protected_rows.saturating_sub(tenant.granted_rows + if decodes { STEP_ROWS } else { 0 });

@@ -26,6 +26,8 @@ pub struct Sequence {
     computed: usize,
     /// What `computed` will be after the step in progress, drafts aside.
     planned: usize,
+    /// The most that `computed` was at a preemption.
+    furthest: usize,
     /// The prompt positions that are still to be scored. Preemption doesn't undo scoring.
     unscored: Range<usize>,
     is_running: bool,
@@ -45,6 +47,7 @@ impl Sequence {
             tokens: Vec::new(),
             computed: 0,
             planned: 0,
+            furthest: 0,
             is_running: false,
             has_run: false,
             last_step: 0,
@@ -101,6 +104,11 @@ impl Sequence {
         self.computed
     }
 
+    /// Counts the positions that it had computed before a preemption, and must compute again.
+    pub fn lost_rows(&self) -> usize {
+        self.furthest.saturating_sub(self.computed)
+    }
+
     /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions.
     pub fn take_work(&mut self, rows: usize, step: u64) -> Work {
         let (id, unscored_cached) = (self.key.id, self.unscored_cached());
@@ -139,6 +147,6 @@ impl Sequence {
 
     pub fn preempt(&mut self, cache: &mut Cache) {
         cache.release(self.key.id);
-        (self.computed, self.is_running) = (0, false);
+        (self.furthest, self.computed, self.is_running) = (self.furthest.max(self.computed), 0, false);
     }
 }

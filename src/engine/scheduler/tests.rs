@@ -293,3 +293,24 @@ fn sequences_wait_for_memory_but_one_always_runs() {
         }
     }
 }
+
+#[test]
+fn a_full_context_that_had_to_wait_still_makes_way_for_each_short_request() {
+    let mut bench = Bench::new(500);
+    let first = bench.add(OTHER, 30, 10);
+    bench.step();
+    let long = bench.add(FLOOD, 7990, 10);
+    while bench.live.contains_key(&first) {
+        bench.step();
+    }
+    let mut waits = Vec::new();
+    while bench.live.contains_key(&long) {
+        bench.step();
+        let (short, mut waited) = (bench.add(OTHER, 30, 10), 0);
+        while bench.live.contains_key(&short) {
+            waited += rows(&bench.step());
+        }
+        waits.push(waited);
+    }
+    assert!(waits.len() > 5 && waits.iter().all(|&rows| rows < 800), "{waits:?}");
+}
