@@ -251,7 +251,7 @@ fn costly_rows_make_short_steps_once_another_tenant_has_come() {
     let flood_step = |bench: &mut Bench| {
         bench.top_up(FLOOD, 100, 2, 40);
         let plan = bench.scheduler.plan().expect("work is waiting");
-        let tenants = [(FLOOD, 10 * base * rows(&plan) as u32)].into();
+        let tenants = [(FLOOD, 4 * base * rows(&plan) as u32)].into();
         bench.scheduler.charge_step(&StepCost { base, tenants });
         bench.apply(&plan);
         rows(&plan)

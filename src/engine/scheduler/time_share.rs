@@ -14,9 +14,9 @@ use crate::engine::ids::TenantId;
 const USED_BASE: f64 = 0.5;
 
 /// Once a second tenant has come, one tenant's rows may fill a step for the longer of these two, since a request that
-/// arrives must wait for the step's end. A longer step would gain 3% at most.
-const LONGEST_SECONDS: f64 = 0.4;
-const LONGEST_BASES: f64 = 32.0;
+/// arrives must wait for the step's end. A longer step would gain 6% at most.
+const LONGEST_SECONDS: f64 = 0.15;
+const LONGEST_BASES: f64 = 16.0;
 
 /// What a step took.
 #[derive(Default)]
