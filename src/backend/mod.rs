@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod settings;
 mod staging;
 
 use std::ops::Range;
@@ -9,9 +10,10 @@ use std::time::Duration;
 
 pub use cpu::{CpuBackend, Divergence, DivergenceScratch, HostLogits, InstructionSet, Isa, agrees_with_portable};
 pub use cuda::CudaBackend;
+pub use settings::{AttentionOp, Expert, Experts, Recurrence, RopeTable};
 
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification};
-use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// Names the cache in an allocation error.
 const CACHE_MEMORY: &str = "the KV cache (lower --kv-cache-tokens)";
@@ -36,18 +38,6 @@ pub struct DeviceTraffic {
     pub graph_replays: usize,
 }
 
-/// The settings of one layer's attention.
-pub struct AttentionOp<'a, Vector> {
-    /// The layer's index within its group of keys and values.
-    pub layer: usize,
-    /// The most positions that a row sees, its own included.
-    pub window: usize,
-    pub rotates: bool,
-    /// The weights of a norm over each query head and each key head, before the rotation.
-    pub head_norms: Option<&'a [Vector; 2]>,
-    pub epsilon: f32,
-}
-
 /// No row's result may depend on the other rows of its batch. Outputs are reused buffers that only ever grow.
 ///
 /// The ops of a pass may only be queued, so they return nothing. [`Self::decide`], [`Self::score`] and [`Self::stage`]
@@ -59,10 +49,11 @@ pub trait Backend: Send + 'static {
     type Rows: Default + Send;
     /// Rows of logits, wherever the device keeps them.
     type Logits: Default + Send;
-    /// The paged keys and values of a group of attention layers.
-    type KvPages: Send;
-    /// One row of f32 activations for each slot of the cache.
-    type States: Send;
+    /// The memory of the cache's pages.
+    type Pages: Send;
+
+    /// False for a device that runs only Llama's blocks, and keeps every position of a windowed layer.
+    const RUNS_ALL_BLOCKS: bool;
 
     /// Names the kind of device in the fingerprint, since bits agree only within one kind.
     fn kind(&self) -> String;
@@ -74,44 +65,75 @@ pub trait Backend: Send + 'static {
     fn memory_limit(&self) -> usize;
     /// Loads a matrix whose outputs are the rows of `parts`, one after another.
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
-    /// Loads a matrix that projects to `silu(gate) * up`.
+    /// Loads a matrix that projects to the activation of `gate` and `up`.
     fn load_gated_matrix(
         &mut self,
-        gate: StoredTensor,
-        up: StoredTensor,
+        gate_and_up: [StoredTensor; 2],
+        gating: Gating,
         quantization: Option<Quantization>,
     ) -> Result<Self::Matrix>;
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
-    fn kv_bytes_per_token(shape: KvShape) -> usize;
-    fn new_kv_pages(&mut self, shape: KvShape) -> Result<Self::KvPages>;
-    fn new_states(&mut self, width: usize, slots: usize) -> Result<Self::States>;
-    fn copy_page(&mut self, pages: &mut Self::KvPages, from: PageId, to: PageId);
+    fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<Self::Pages>;
+    /// Copies the keys and values in a page of a window's table, or of the main one.
+    fn copy_page(&mut self, pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
 
     /// Prepares what all layers of a pass share.
-    fn begin_pass(&mut self, batch: &Batch, rope_frequencies: &Self::Vector);
+    fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Self::Vector>]);
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
-    /// Normalizes a range of each row's columns in place. `weight` has one value for each of them.
+    /// Normalizes a range of each row's columns in place, in runs as long as `weight`.
     fn rms_norm_columns(&mut self, rows: &mut Self::Rows, columns: Range<usize>, weight: &Self::Vector, epsilon: f32);
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
     /// Adds the projection to `residual`.
     fn project_onto(&mut self, input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
     fn add_rows(&mut self, rows: &mut Self::Rows, addend: &Self::Rows);
+    fn map_rows(&mut self, rows: &mut Self::Rows, function: Pointwise);
+    /// Multiplies each row by `function` of some `columns` of the same row of `factors`: as many as it has, or one.
+    fn multiply_rows(
+        &mut self,
+        rows: &mut Self::Rows,
+        factors: &Self::Rows,
+        columns: Range<usize>,
+        function: Pointwise,
+    );
+    /// Sends each row to the experts with its best `scores`, and adds up their weighted results.
+    fn mix_experts(
+        &mut self,
+        experts: &Experts<Self::Matrix, Self::Vector>,
+        scores: &Self::Rows,
+        input: &Self::Rows,
+        out: &mut Self::Rows,
+    );
+    /// Runs each sequence's rows through its recurrent state. A row of `projected` begins with the layer's input.
+    fn recur(
+        &mut self,
+        recurrence: &Recurrence<Self::Vector>,
+        batch: &Batch,
+        projected: &Self::Rows,
+        pages: &mut Self::Pages,
+        out: &mut Self::Rows,
+    );
     /// Rotates `qkv`, stores its keys and values, and attends each row to its sequence so far.
     fn attend(
         &mut self,
         op: AttentionOp<Self::Vector>,
         batch: &Batch,
         qkv: &mut Self::Rows,
-        pages: &mut Self::KvPages,
+        pages: &mut Self::Pages,
         out: &mut Self::Rows,
     );
     /// Keeps each row of the batch in that row's slot.
-    fn store_states(&mut self, rows: &Self::Rows, batch: &Batch, states: &mut Self::States);
-    fn load_states(&mut self, states: &Self::States, slots: &[usize], out: &mut Self::Rows);
+    fn store_states(&mut self, rows: &Self::Rows, batch: &Batch, pages: &mut Self::Pages);
+    fn load_states(&mut self, pages: &Self::Pages, slots: &[usize], out: &mut Self::Rows);
     /// Ends a pass, and sends it to the device without waiting for it.
-    fn project_logits(&mut self, input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
+    fn project_logits(
+        &mut self,
+        input: &Self::Rows,
+        head: &Self::Matrix,
+        last: Option<Pointwise>,
+        out: &mut Self::Logits,
+    );
 
     /// Turns rows into tokens and logprobs where the rows are. The times leave out the wait for the pass.
     fn decide(

@@ -16,7 +16,7 @@ use hub::{HubName, Repository};
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 pub use unused::UnusedWeights;
-pub use weights::Weights;
+pub use weights::{FP8, Weights};
 
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 

@@ -3,10 +3,21 @@
 
 use super::{Checkpoint, LoadError};
 
-/// These parts of a tensor's name show that it has no bearing on text: rope's tables, which are computed anew, and the
-/// encoders of images and sound.
-const SKIPPED_MODULES: [&str; 7] =
-    ["rotary_emb", "vision_tower", "vision_model", "visual", "audio_tower", "multi_modal_projector", "mm_projector"];
+/// These parts of a tensor's name show that it has no bearing on text: rope's tables, which are computed anew, a head
+/// that only drafts, and the encoders of images and sound.
+const SKIPPED_MODULES: [&str; 11] = [
+    "rotary_emb",
+    "mtp",
+    "vision_tower",
+    "vision_model",
+    "vision_embedder",
+    "visual",
+    "audio_tower",
+    "embed_vision",
+    "embed_audio",
+    "multi_modal_projector",
+    "mm_projector",
+];
 const ADAPTER_FILES: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 
 #[derive(Clone, Copy, Default, PartialEq)]

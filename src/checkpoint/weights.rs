@@ -15,6 +15,7 @@ use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
+pub const FP8: &str = "F8_E4M3";
 
 #[derive(Deserialize)]
 struct Index {
@@ -33,15 +34,17 @@ pub struct Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
-    /// Tensors have transformers' names. Those of a GGUF file get them from `gguf_tensors`.
+    /// Tensors have transformers' names. Those of a GGUF file get them from `gguf_tensors`, and the others from
+    /// replacing each first text of `renames` with the second.
     pub fn open(
         checkpoint: &'a Checkpoint,
-        gguf_tensors: &GgufTensors,
+        gguf_tensors: Option<&GgufTensors>,
+        renames: &[(&str, &str)],
         unused: UnusedWeights,
     ) -> Result<Self, LoadError> {
         let (shards, entries, unread, repeated) = Default::default();
         let mut weights = Self { checkpoint, shards, entries, unread, repeated, unused };
-        if let Source::Gguf(gguf) = &checkpoint.source {
+        if let (Source::Gguf(gguf), Some(gguf_tensors)) = (&checkpoint.source, gguf_tensors) {
             let entries = gguf.entries(gguf_tensors).map_err(|cause| checkpoint.error("tensors", cause))?;
             return Ok(Self { unread: RefCell::new(entries.keys().cloned().collect()), entries, ..weights });
         }
@@ -55,7 +58,7 @@ impl<'a> Weights<'a> {
             if Path::new(file).file_name().is_none_or(|name| *name != **file) {
                 return Err(checkpoint.error(INDEX_FILE, format!("the shard {file:?} is not a plain file name")));
             }
-            weights.add_shard(file)?;
+            weights.add_shard(file, renames)?;
         }
         let mut others = checkpoint.files()?;
         others.retain(|file| is_weights_file(file) && !files.contains(file));
@@ -70,7 +73,7 @@ impl<'a> Weights<'a> {
         Ok(weights)
     }
 
-    fn add_shard(&mut self, file: &str) -> Result<(), LoadError> {
+    fn add_shard(&mut self, file: &str, renames: &[(&str, &str)]) -> Result<(), LoadError> {
         let checkpoint = self.checkpoint;
         let path = checkpoint.find(file)?.ok_or_else(|| checkpoint.missing(file))?;
         let map = map_file(&path).map_err(|error| checkpoint.error(file, error))?;
@@ -89,6 +92,7 @@ impl<'a> Weights<'a> {
             if is_skipped_tensor(&name) {
                 continue;
             }
+            let name = renames.iter().fold(name, |name, (stored, ours)| name.replace(stored, ours));
             if !self.unread.get_mut().insert(name.clone()) {
                 self.repeated.push(name.clone());
             }
@@ -114,7 +118,9 @@ impl<'a> Weights<'a> {
             match quantization_of(name) {
                 _ if entry.shape.len() < 2 => size_of::<f32>() * values,
                 Some(quantization) => Encoding::Blocks(quantization.quant()).bytes_for(values),
-                None if is_widened => size_of::<f32>() * values,
+                None if is_widened || entry.encoding.as_ref().is_err_and(|kind| kind == FP8) => {
+                    size_of::<f32>() * values
+                }
                 None => entry.bytes.len(),
             }
         };
@@ -129,23 +135,50 @@ impl<'a> Weights<'a> {
         self.entries.contains_key(name)
     }
 
-    /// Returns the tensor `name`, or an error if it doesn't have `shape`.
+    pub fn is_gguf(&self) -> bool {
+        matches!(self.checkpoint.source, Source::Gguf(_))
+    }
+
+    /// Returns the tensor `name`, or an error if it doesn't have `shape`. All but its last dimension count as rows.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, LoadError> {
+        let ((entry, bytes), fail) = (self.read(name, shape)?, |cause: String| self.checkpoint.error(name, cause));
+        let unsupported = |kind| fail(format!("its type is {kind}; supported are BF16, F16 and F32"));
+        let columns = shape[1..].last().copied().unwrap_or(1);
+        let encoding = entry.encoding.clone().map_err(unsupported)?;
+        if matches!(encoding, Encoding::Blocks(_)) && columns == 1 {
+            return Err(fail("a vector can't be quantized".to_owned()));
+        }
+        let tensor = StoredTensor::new(encoding, shape.iter().product::<usize>() / columns, columns, bytes);
+        Ok(entry.interleaved_head.map_or(tensor, |rows| tensor.deinterleaved(rows)))
+    }
+
+    /// Returns the bytes of a tensor whose type, such as `U8`, means nothing without another tensor.
+    pub fn codes(&self, name: &str, kind: &str, shape: &[usize]) -> Result<&[u8], LoadError> {
+        match self.read(name, shape)? {
+            (Entry { encoding: Err(stored), .. }, bytes) if stored == kind => Ok(bytes),
+            _ => Err(self.checkpoint.error(name, format!("its type must be {kind}"))),
+        }
+    }
+
+    pub fn is_fp8(&self, name: &str) -> bool {
+        self.entries.get(name).is_some_and(|entry| entry.encoding.as_ref().is_err_and(|kind| kind == FP8))
+    }
+
+    fn read(&self, name: &str, shape: &[usize]) -> Result<(&Entry, &[u8]), LoadError> {
         let fail = |cause: String| self.checkpoint.error(name, cause);
         let entry = self.entries.get(name).ok_or_else(|| fail("the weights have no such tensor".to_owned()))?;
         if entry.shape != shape {
             return Err(fail(format!("its shape is {:?}, but the model's settings imply {shape:?}", entry.shape)));
         }
-        let unsupported = |kind| fail(format!("its type is {kind}; supported are BF16, F16 and F32"));
-        let (encoding, columns) = (entry.encoding.clone().map_err(unsupported)?, shape.get(1).copied().unwrap_or(1));
-        if matches!(encoding, Encoding::Blocks(_)) && columns == 1 {
-            return Err(fail("a vector can't be quantized".to_owned()));
-        }
-        self.unread.borrow_mut().remove(name);
+        self.skip(name);
         let file =
             if let Source::Gguf(gguf) = &self.checkpoint.source { &gguf.file } else { &self.shards[entry.shard] };
-        let tensor = StoredTensor::new(encoding, shape[0], columns, &file[entry.bytes.clone()]);
-        Ok(entry.interleaved_head.map_or(tensor, |rows| tensor.deinterleaved(rows)))
+        Ok((entry, &file[entry.bytes.clone()]))
+    }
+
+    /// Lets a tensor that transformers passes over lie unread.
+    pub fn skip(&self, name: &str) {
+        self.unread.borrow_mut().remove(name);
     }
 
     /// Reports the tensors that were never read.

@@ -39,14 +39,14 @@ pub struct Engine<B: Backend> {
 }
 
 impl<B: Backend> Engine<B> {
-    pub fn new(Loaded { info, runner, draft_model }: Loaded<B>, options: EngineOptions) -> Self {
+    pub fn new(Loaded { info, runner, draft_model, groups, has_experts }: Loaded<B>, options: EngineOptions) -> Self {
         let config = SchedulerConfig {
             token_budget: options.token_budget,
             shared_token_budget: options.shared_token_budget,
             doubling_position: info.doubling_position,
             max_draft_tokens: options.max_draft_tokens(),
         };
-        let scheduler = Scheduler::new(config, Cache::new(info.capacity.pages, options.prefix_cache));
+        let scheduler = Scheduler::new(config, Cache::new(info.capacity.pages, groups, options.prefix_cache));
 
         // The cheapest drafter comes first.
         let mut drafters: Vec<Box<dyn Drafter<ModelRunner<B>>>> = Vec::new();
@@ -56,8 +56,12 @@ impl<B: Backend> Engine<B> {
             drafters.extend(draft_model.map(|model| Box::new(AutoregressiveDrafter::new(model)) as _));
         }
         let tokens = Arc::clone(info.tokenizer.bytes());
-        let speculator =
-            Speculator::new(drafters, options.draft_sizing.unwrap_or(DraftSizing::Adaptive), tokens.vocabulary());
+        let speculator = Speculator::new(
+            drafters,
+            options.draft_sizing.unwrap_or(DraftSizing::Adaptive),
+            tokens.vocabulary(),
+            has_experts,
+        );
         let (dispatcher, executor) =
             (Dispatcher::new(scheduler), Executor::new(runner, speculator, tokens, info.doubling_position));
         Self { info: Arc::new(info), dispatcher, executor, next_sequence: SequenceId(0) }

@@ -99,8 +99,7 @@ impl<B: Backend> ModelRunner<B> {
 
     /// Returns the logits of a fixed input, which a sound back end always computes alike.
     pub(super) fn probe(&mut self) -> backend::Result<Vec<u8>> {
-        let (mut batch, mut row) = (Batch::default(), Vec::new());
-        batch.push([0, 0], 0, &[self.cache.probe_page()], 1);
+        let (batch, mut row) = (self.cache.probe_batch(), Vec::new());
         self.launch(&batch);
         self.host_logits()?.export_row(0, &mut row)?;
         Ok(row)

@@ -25,7 +25,7 @@ pub enum ConfigError {
     UnevenHeads { query_heads: usize, kv_heads: usize },
     #[error("rope scaling needs a positive `{0}`")]
     RopeParameter(&'static str),
-    #[error("rope scaling {0} is not supported (only default, linear and llama3)")]
+    #[error("rope scaling {0} is not supported (only default, linear, llama3, yarn and longrope)")]
     RopeType(Value),
 }
 
@@ -48,6 +48,18 @@ impl<'a> Config<'a> {
 
     pub fn number(self, key: &'static str, default: f64) -> Result<f64> {
         self.read(key, "a number", Some(default), Value::as_f64)
+    }
+
+    /// Reads a factor or a limit, which must be above zero.
+    pub fn positive(self, key: &'static str, default: f64) -> Result<f32> {
+        let positive = |value: &Value| value.as_f64().filter(|&number| number as f32 > 0.0);
+        self.read(key, "a positive number", Some(default), positive).map(|number| number as f32)
+    }
+
+    /// Returns a copy that also has those members of `defaults` that this leaves out.
+    pub fn with_defaults(self, mut defaults: Value) -> Value {
+        self.0.as_object().into_iter().flatten().for_each(|(key, value)| defaults[key] = value.clone());
+        defaults
     }
 
     /// Reads an integer that may be zero.

@@ -18,23 +18,29 @@ pub enum TensorRole {
 #[derive(Default)]
 pub struct WeightDigest<'a> {
     hasher: Xxh3,
-    pending: Vec<(TensorRole, StoredTensor<'a>)>,
+    pending: Vec<(TensorRole, u8, &'a [u8])>,
 }
 
 impl<'a> WeightDigest<'a> {
     pub fn add(&mut self, role: TensorRole, tensor: StoredTensor<'a>) {
-        self.pending.push((role, tensor));
+        let kind = match tensor.encoding {
+            Encoding::Float(dtype) => dtype as u8,
+            Encoding::Blocks(quant) => 16 + quant as u8,
+        };
+        self.pending.push((role, kind, tensor.bytes()));
+    }
+
+    /// Adds the bytes of a matrix that is stored as codes and scales.
+    pub fn add_codes(&mut self, bytes: &'a [u8]) {
+        self.pending.push((TensorRole::Matrix, u8::MAX, bytes));
     }
 
     /// Hashes the tensors that were added since the last call: by role, and within a role as they were added.
     pub fn end_section(&mut self) {
-        self.pending.sort_by_key(|&(role, _)| role);
-        for (_, tensor) in self.pending.drain(..) {
-            self.hasher.update(&[match tensor.encoding {
-                Encoding::Float(dtype) => dtype as u8,
-                Encoding::Blocks(quant) => 16 + quant as u8,
-            }]);
-            self.hasher.update(tensor.bytes());
+        self.pending.sort_by_key(|&(role, ..)| role);
+        for (_, kind, bytes) in self.pending.drain(..) {
+            self.hasher.update(&[kind]);
+            self.hasher.update(bytes);
         }
     }
 

@@ -29,6 +29,7 @@ struct File {
 #[derive(Deserialize)]
 struct ModelFile {
     eos_token_id: Option<Ids>,
+    text_config: Option<Box<ModelFile>>,
 }
 
 pub struct GenerationDefaults {
@@ -56,7 +57,9 @@ impl GenerationDefaults {
             );
         }
         let file = File::deserialize(&json).map_err(|error| checkpoint.error(name, error))?;
-        let model_ends = checkpoint.json::<ModelFile>(MODEL_FILE)?.and_then(|model| model.eos_token_id);
+        let model_ends = checkpoint
+            .json::<ModelFile>(MODEL_FILE)?
+            .and_then(|model| model.eos_token_id.or_else(|| model.text_config?.eos_token_id));
         let mut end_ids = match file.eos_token_id.or(model_ends) {
             Some(Ids::One(id)) => vec![id],
             Some(Ids::Many(ids)) => ids,

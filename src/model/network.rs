@@ -3,15 +3,13 @@
 #[cfg(test)]
 mod tests;
 
-use super::blocks::{Activations, Layer, Loader, Norm, Pass};
+use super::blocks::{Activations, Layer, LayerInputs, Loader, Norm, Pass};
 use super::cache::ModelCache;
-use super::digest::TensorRole;
 use super::spec::ModelSpec;
-use super::tables::table_quantization;
-use crate::backend::Backend;
+use crate::backend::{Backend, RopeTable};
 use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::RowLayout;
-use crate::tensor::{Batch, Quantization};
+use crate::tensor::{Batch, Pointwise, Quantization};
 
 /// It holds only weights, so that several networks can share a back end, its buffers and even a cache.
 pub struct Network<B: Backend> {
@@ -19,11 +17,14 @@ pub struct Network<B: Backend> {
     /// The hash of the weights as they were stored.
     pub digest: u128,
     embedding: B::Matrix,
+    embedding_scale: Option<f32>,
+    layer_inputs: Option<LayerInputs<B>>,
     layers: Vec<Layer<B>>,
     final_norm: Norm<B>,
     /// It is `None` when the head is the embedding.
     head: Option<B::Matrix>,
-    rope_frequencies: B::Vector,
+    logit_function: Option<Pointwise>,
+    ropes: Vec<RopeTable<B::Vector>>,
 }
 
 impl<B: Backend> Network<B> {
@@ -34,13 +35,12 @@ impl<B: Backend> Network<B> {
         layout: RowLayout,
         quantization: Option<Quantization>,
     ) -> Result<Self, LoadError> {
-        let mut loader = Loader::new(backend, weights, spec.hidden, quantization);
-        let mut table = |name: &str| -> Result<_, LoadError> {
-            let tensor = loader.tensor(TensorRole::Matrix, name, &[spec.stride, spec.hidden])?;
-            Ok(loader.backend.load_matrix(&[tensor], table_quantization(quantization))?)
-        };
+        let mut loader = Loader::new(backend, weights, spec.hidden, quantization, spec.fp8_block);
+        let mut table = |name: &str| loader.table(name, spec.stride, spec.hidden);
         let tables = spec.tables(weights)?;
         let (embedding, head) = (table(tables.embedding)?, tables.head.map(table).transpose()?);
+        let layer_inputs =
+            spec.layer_inputs.as_ref().map(|inputs| inputs.load(&mut loader, spec.stride)).transpose()?;
         loader.digest.end_section();
         let mut layers = Vec::new();
         for layer in &spec.layers {
@@ -48,9 +48,28 @@ impl<B: Backend> Network<B> {
             loader.digest.end_section();
         }
         let final_norm = spec.final_norm.load(&mut loader)?;
-        let rope_frequencies = loader.backend.load_vector(spec.rope_frequencies())?;
+        let mut ropes = Vec::new();
+        for rope in &spec.ropes {
+            ropes.push(RopeTable {
+                frequencies: loader.backend.load_vector(rope.frequencies())?,
+                magnitude: rope.magnitude,
+            });
+        }
+        spec.unread_tensors.iter().for_each(|name| weights.skip(name));
         weights.check_all_read()?;
-        Ok(Self { layout, digest: loader.digest.finish(), embedding, layers, final_norm, head, rope_frequencies })
+        let (digest, &ModelSpec { embedding_scale, logit_function, .. }) = (loader.digest.finish(), spec);
+        Ok(Self {
+            layout,
+            digest,
+            embedding,
+            embedding_scale,
+            layer_inputs,
+            layers,
+            final_norm,
+            head,
+            logit_function,
+            ropes,
+        })
     }
 
     /// Runs all rows through the layers, and leaves each row's final state in the cache.
@@ -64,15 +83,22 @@ impl<B: Backend> Network<B> {
         activations: &mut Activations<B::Rows>,
         mut tap: impl FnMut(&mut B, usize, &B::Rows),
     ) {
-        backend.begin_pass(batch, &self.rope_frequencies);
-        backend.embed(&self.embedding, batch.tokens(), &mut activations.residual);
-        let mut pass = Pass { backend, batch, kv_pages: &mut cache.kv_pages };
-        for (index, layer) in self.layers.iter().enumerate() {
-            tap(pass.backend, index, &activations.residual);
-            layer.forward(&mut pass, activations);
+        let Activations { stream, layer_inputs } = activations;
+        backend.begin_pass(batch, &self.ropes);
+        backend.embed(&self.embedding, batch.tokens(), &mut stream.residual);
+        if let Some(scale) = self.embedding_scale {
+            backend.map_rows(&mut stream.residual, Pointwise::Scale(scale));
         }
-        self.final_norm.forward(backend, &activations.residual, &mut activations.normed);
-        backend.store_states(&activations.normed, batch, &mut cache.final_states);
+        if let Some(inputs) = &self.layer_inputs {
+            inputs.forward(backend, batch.tokens(), &stream.residual, &mut stream.normed, layer_inputs);
+        }
+        let mut pass = Pass { backend, batch, pages: &mut cache.0, layer_inputs };
+        for (index, layer) in self.layers.iter().enumerate() {
+            tap(pass.backend, index, &stream.residual);
+            layer.forward(&mut pass, stream);
+        }
+        self.final_norm.forward(backend, &stream.residual, &mut stream.normed);
+        backend.store_states(&stream.normed, batch, &mut cache.0);
     }
 
     /// Makes the logits of the positions in `slots`, which this pass or any earlier one computed.
@@ -84,7 +110,8 @@ impl<B: Backend> Network<B> {
         activations: &mut Activations<B::Rows>,
         logits: &mut B::Logits,
     ) {
-        backend.load_states(&cache.final_states, slots, &mut activations.normed);
-        backend.project_logits(&activations.normed, self.head.as_ref().unwrap_or(&self.embedding), logits);
+        let (states, head) = (&mut activations.stream.normed, self.head.as_ref().unwrap_or(&self.embedding));
+        backend.load_states(&cache.0, slots, states);
+        backend.project_logits(states, head, self.logit_function, logits);
     }
 }

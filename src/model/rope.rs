@@ -7,13 +7,30 @@ use serde_json::{Value, json};
 
 use super::config::{Config, ConfigError, Result};
 
-#[derive(Clone, Debug)]
-pub struct Rope {
-    theta: f64,
-    scaling: Scaling,
+const CONTEXT: &str = "original_max_position_embeddings";
+const SHARE: &str = "partial_rotary_factor";
+
+/// What a family makes of `partial_rotary_factor`.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Turning {
+    /// Every dimension turns.
+    #[default]
+    Whole,
+    /// That share of a head's dimensions, from its start, turns as a smaller head would.
+    Leading,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    theta: f64,
+    /// This many of a head's dimensions are paired up.
+    pub width: usize,
+    scaling: Scaling,
+    /// Cosines and sines are multiplied by this.
+    pub magnitude: f32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 enum Scaling {
     None,
     Linear {
@@ -26,23 +43,44 @@ enum Scaling {
         high: f32,
         original_context: f32,
     },
-    /// GGUF stores Llama 3's scaling as one divisor for each pair of dimensions.
+    /// Keeps the pairs up to `low`, slows those from `high` on by `factor`, and blends between.
+    Yarn {
+        factor: f32,
+        low: f32,
+        high: f32,
+    },
+    /// LongRoPE has one divisor for each pair within the original context, and another beyond it.
+    Long {
+        short: Vec<f32>,
+        long: Vec<f32>,
+        original_context: f32,
+        is_long: bool,
+    },
+    /// Only the first pairs turn.
+    Proportional {
+        pairs: usize,
+        factor: f32,
+    },
+    /// GGUF stores some scalings as one divisor for each pair of dimensions.
     Divisors(Vec<f32>),
 }
 
+fn given<'a>(config: Config<'a>, key: &str) -> Option<&'a Value> {
+    Some(&config.0[key]).filter(|value| !value.is_null() && **value != json!({}))
+}
+
 impl Rope {
-    pub fn read(config: Config, default_theta: f64) -> Result<Self> {
-        let given = |key: &str| Some(&config.0[key]).filter(|value| !value.is_null() && **value != json!({}));
-        let (scaling, newer, theta) =
-            (given("rope_scaling"), given("rope_parameters"), config.number("rope_theta", default_theta)?);
+    /// Reads the rope that all layers share.
+    pub fn read(config: Config, default_theta: f64, head_dim: usize, turning: Turning) -> Result<Self> {
+        let (scaling, newer) = (given(config, "rope_scaling"), given(config, "rope_parameters"));
+        let theta = config.number("rope_theta", default_theta)?;
         // As in transformers, `rope_scaling` replaces all of `rope_parameters`.
-        let mut parameters = scaling.or(newer).cloned().unwrap_or_default();
+        let mut parameters = scaling.or(newer).cloned().unwrap_or_else(|| json!({"rope_type": "default"}));
         if let Some(parameters) = parameters.as_object_mut() {
-            const CONTEXT: &str = "original_max_position_embeddings";
-            parameters.extend(given(CONTEXT).map(|outer| (CONTEXT.to_owned(), outer.clone())));
-            parameters.entry(CONTEXT).or_insert(config.0["max_position_embeddings"].clone());
+            parameters.extend(given(config, CONTEXT).map(|outer| (CONTEXT.to_owned(), outer.clone())));
+            parameters.entry(SHARE).or_insert(config.0[SHARE].clone());
         }
-        let rope = Self::parse(theta, &parameters).map_err(|error| match error {
+        let rope = Self::parse(config, theta, &parameters, head_dim, turning).map_err(|error| match error {
             ConfigError::RopeType(_) => ConfigError::RopeType(scaling.or(newer).cloned().unwrap_or_default()),
             other => other,
         })?;
@@ -56,55 +94,170 @@ impl Rope {
         Ok(rope)
     }
 
-    /// `parameters` may override `theta`.
-    fn parse(theta: f64, parameters: &Value) -> Result<Self> {
-        let positive = |key: &'static str| {
-            let value = parameters[key].as_f64().filter(|value| *value > 0.0);
-            value.map(|value| value as f32).ok_or(ConfigError::RopeParameter(key))
+    /// Reads the ropes of full and of sliding layers, each with its default theta and its heads' size. `rope_scaling`
+    /// goes into the first.
+    pub fn read_by_layer_type(config: Config, thetas: [f64; 2], head_dims: [usize; 2]) -> Result<Vec<Self>> {
+        const KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
+        let nested = given(config, "rope_parameters").unwrap_or(&Value::Null);
+        if !nested.is_null()
+            && !nested.as_object().is_some_and(|kinds| kinds.keys().all(|kind| KINDS.contains(&&**kind)))
+        {
+            return Err(ConfigError::invalid("rope_parameters", "given for each layer type", nested.clone()));
+        }
+        let read = |index: usize| {
+            let own = Some(&nested[KINDS[index]]).filter(|own| own.is_object());
+            let mut parameters = own.cloned().unwrap_or_else(|| json!({"rope_type": "default"}));
+            if let Some(scaling) = given(config, "rope_scaling").filter(|_| index == 0) {
+                // transformers would keep the type that the parameters have, and so not scale.
+                if !scaling["rope_type"].is_string() {
+                    return Err(ConfigError::invalid("rope_scaling", "given a `rope_type`", scaling.clone()));
+                }
+                parameters = Config(scaling).with_defaults(parameters);
+            }
+            // transformers doesn't look for this key within a layer type.
+            Config(&parameters).require("truncate", true)?;
+            Self::parse(config, thetas[index], &parameters, head_dims[index], Turning::Whole)
         };
-        if let Some(factor) = parameters["partial_rotary_factor"].as_f64().filter(|factor| *factor != 1.0) {
-            return Err(ConfigError::Unsupported { key: "partial_rotary_factor", value: factor.into() });
-        }
-        let scaling =
-            match parameters["rope_type"].as_str().or(parameters["type"].as_str()) {
-                None if parameters.is_null() || parameters["rope_theta"].is_number() => Scaling::None,
-                Some("default") => Scaling::None,
-                Some("linear") => Scaling::Linear { factor: positive("factor")? },
-                Some("llama3") => Scaling::Llama3 {
-                    factor: positive("factor")?,
-                    low: positive("low_freq_factor")?,
-                    high: positive("high_freq_factor")?,
-                    original_context: positive("original_max_position_embeddings")?,
-                },
-                Some("divisors") => Scaling::Divisors(Vec::deserialize(&parameters["divisors"]).map_err(|_| {
-                    ConfigError::invalid("divisors", "a list of numbers", parameters["divisors"].clone())
-                })?),
-                _ => return Err(ConfigError::RopeType(parameters.clone())),
-            };
+        (0..KINDS.len()).map(read).collect()
+    }
+
+    /// `parameters` may override `theta`.
+    fn parse(config: Config, theta: f64, parameters: &Value, head_dim: usize, turning: Turning) -> Result<Self> {
         let theta = parameters["rope_theta"].as_f64().unwrap_or(theta);
-        if theta > 0.0 {
-            Ok(Self { theta, scaling })
-        } else {
-            Err(ConfigError::invalid("rope_theta", "positive", theta))
+        if theta <= 0.0 {
+            return Err(ConfigError::invalid("rope_theta", "positive", theta));
+        }
+        let kind = parameters["rope_type"].as_str().or(parameters["type"].as_str());
+        let share = parameters[SHARE].as_f64().unwrap_or(1.0);
+        let (turned, is_proportional) = ((head_dim as f64 * share) as usize, kind == Some("proportional"));
+        let is_whole = turning == Turning::Whole && !is_proportional;
+        if (is_whole && share != 1.0) || !(2..=head_dim).contains(&turned) || !turned.is_multiple_of(2) {
+            return Err(ConfigError::Unsupported { key: SHARE, value: share.into() });
+        }
+        let width = if is_proportional { head_dim } else { turned };
+        let reader = Parameters { json: parameters, max_positions: config.0["max_position_embeddings"].as_f64() };
+        let (scaling, magnitude) = match kind {
+            None if parameters["rope_theta"].is_number() => (Scaling::None, 1.0),
+            Some("default") => (Scaling::None, 1.0),
+            Some("linear") => (Scaling::Linear { factor: reader.positive("factor")? as f32 }, 1.0),
+            Some("llama3") => (reader.llama3()?, 1.0),
+            Some("yarn") => reader.yarn(theta, width)?,
+            Some("longrope") => reader.long(width)?,
+            Some("proportional") => {
+                (Scaling::Proportional { pairs: turned / 2, factor: Config(parameters).positive("factor", 1.0)? }, 1.0)
+            }
+            Some("divisors") => (Scaling::Divisors(reader.divisors("divisors", width)?), 1.0),
+            _ => return Err(ConfigError::RopeType(parameters.clone())),
+        };
+        Ok(Self { theta, width, scaling, magnitude })
+    }
+
+    /// transformers changes LongRoPE's divisors when a sequence passes the original context, so that a position's
+    /// result would depend on what follows it. Here they depend on the longest context that is served.
+    pub fn serve(&mut self, context: usize) {
+        if let Scaling::Long { original_context, is_long, .. } = &mut self.scaling {
+            *is_long = context as f32 > *original_context;
         }
     }
 
-    /// Returns the radians per position of each pair of a head's dimensions, rounded to f32 where transformers rounds.
-    pub fn frequencies(&self, head_dim: usize) -> Vec<f32> {
-        let base = |pair: usize| 1.0 / libm::pow(self.theta, f64::from((2 * pair) as f32 / head_dim as f32)) as f32;
-        (0..head_dim / 2).map(|pair| self.scaled(pair, base(pair))).collect()
+    /// Returns the radians per position of each pair of dimensions, rounded to f32 where transformers rounds.
+    pub fn frequencies(&self) -> Vec<f32> {
+        let period = |pair: usize| libm::pow(self.theta, f64::from((2 * pair) as f32 / self.width as f32)) as f32;
+        (0..self.width / 2).map(|pair| self.scaled(pair, period(pair))).collect()
     }
 
-    fn scaled(&self, pair: usize, frequency: f32) -> f32 {
+    /// `period` is the number of positions in which the pair would turn by one radian.
+    fn scaled(&self, pair: usize, period: f32) -> f32 {
+        let frequency = 1.0 / period;
         match self.scaling {
             Scaling::None => frequency,
-            Scaling::Divisors(ref divisors) => frequency / divisors.get(pair).unwrap_or(&1.0),
+            Scaling::Divisors(ref divisors) => frequency / divisors[pair],
             Scaling::Linear { factor } => frequency / factor,
+            Scaling::Proportional { pairs, factor } => f32::from(pair < pairs) * frequency / factor,
+            Scaling::Long { ref short, ref long, is_long, .. } => {
+                1.0 / (if is_long { long } else { short }[pair] * period)
+            }
             Scaling::Llama3 { factor, low, high, original_context } => {
                 let turns = original_context / (TAU / frequency);
                 let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
                 (1.0 - kept) * frequency / factor + kept * frequency
             }
+            Scaling::Yarn { factor, low, high } => {
+                let kept = 1.0 - ((pair as f32 - low) / (high - low)).clamp(0.0, 1.0);
+                1.0 / (factor * period) * (1.0 - kept) + frequency * kept
+            }
         }
+    }
+}
+
+/// Reads the settings of one kind of scaling.
+struct Parameters<'a> {
+    json: &'a Value,
+    max_positions: Option<f64>,
+}
+
+impl Parameters<'_> {
+    fn optional(&self, key: &str) -> Option<f64> {
+        self.json[key].as_f64().filter(|&value| value > 0.0)
+    }
+
+    fn positive(&self, key: &'static str) -> Result<f64> {
+        self.optional(key).ok_or(ConfigError::RopeParameter(key))
+    }
+
+    fn original_context(&self) -> Result<f64> {
+        self.max_positions.filter(|_| self.json.get(CONTEXT).is_none()).map_or_else(|| self.positive(CONTEXT), Ok)
+    }
+
+    /// Returns how many times the original context the scaling is for.
+    fn extension(&self) -> Result<f64> {
+        match self.max_positions {
+            Some(extended) if self.json["factor"].is_null() => Ok(extended / self.original_context()?),
+            _ => self.positive("factor"),
+        }
+    }
+
+    fn divisors(&self, key: &'static str, width: usize) -> Result<Vec<f32>> {
+        let divisors = Vec::<f32>::deserialize(&self.json[key]).ok();
+        let divisors = divisors.filter(|all| all.len() == width / 2 && all.iter().all(|&divisor| divisor > 0.0));
+        divisors
+            .ok_or_else(|| ConfigError::invalid(key, format!("{} positive numbers", width / 2), self.json[key].clone()))
+    }
+
+    fn llama3(&self) -> Result<Scaling> {
+        Ok(Scaling::Llama3 {
+            factor: self.positive("factor")? as f32,
+            low: self.positive("low_freq_factor")? as f32,
+            high: self.positive("high_freq_factor")? as f32,
+            original_context: self.original_context()? as f32,
+        })
+    }
+
+    fn yarn(&self, theta: f64, width: usize) -> Result<(Scaling, f32)> {
+        let (factor, context) = (self.extension()?, self.original_context()?);
+        let pair_with_turns = |key, default: f64| {
+            let turns = self.optional(key).unwrap_or(default);
+            width as f64 * libm::log(context / (turns * std::f64::consts::TAU)) / (2.0 * libm::log(theta))
+        };
+        let (mut low, mut high) = (pair_with_turns("beta_fast", 32.0), pair_with_turns("beta_slow", 1.0));
+        if Config(self.json).flag("truncate", true)? {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0) as f32, high.min(width as f64 - 1.0) as f32);
+        let grown = |weight: f64| 0.1 * weight * libm::log(factor.max(1.0)) + 1.0;
+        let magnitude = match (self.optional("mscale"), self.optional("mscale_all_dim")) {
+            (Some(own), Some(of_all)) => grown(own) / grown(of_all),
+            _ => grown(1.0),
+        };
+        let scaling = Scaling::Yarn { factor: factor as f32, low, high: if low == high { high + 0.001 } else { high } };
+        Ok((scaling, Config(self.json).positive("attention_factor", magnitude)?))
+    }
+
+    fn long(&self, width: usize) -> Result<(Scaling, f32)> {
+        let (factor, context) = (self.extension()?, self.original_context()?);
+        let (short, long) = (self.divisors("short_factor", width)?, self.divisors("long_factor", width)?);
+        let magnitude = (1.0 + libm::log(factor.max(1.0)) / libm::log(context)).sqrt();
+        let scaling = Scaling::Long { short, long, original_context: context as f32, is_long: false };
+        Ok((scaling, Config(self.json).positive("attention_factor", magnitude)?))
     }
 }

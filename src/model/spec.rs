@@ -1,10 +1,13 @@
 //! A whole model as plain data: what a family makes of a config, before any weight is read.
 
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
-use super::blocks::{KvGroups, LayerSpec, NormSpec};
+use super::blocks::{FeedForwardSpec, LayerInputsSpec, LayerSpec, NormSpec};
 use super::rope::Rope;
-use crate::tensor::HeadShape;
+use crate::tensor::{CacheNeeds, HeadShape, Pointwise};
+
+/// Every device runs a model whose layers have no settings but these.
+const BASIC_SETTINGS: [&str; 4] = ["window", "rotates", "mixer_norm", "feed_forward_norm"];
 
 pub struct ModelSpec {
     pub hidden: usize,
@@ -12,14 +15,23 @@ pub struct ModelSpec {
     pub stride: usize,
     pub max_positions: usize,
     pub(super) heads: HeadShape,
-    pub(super) rope: Rope,
+    /// Each attention layer names one of these.
+    pub(super) ropes: Vec<Rope>,
     /// The names of the embedding's and the head's tensors.
     pub(super) embedding: String,
     pub(super) head: String,
     /// The config says that the head is the embedding, which may be stored under either name.
     pub(super) ties_head: bool,
+    pub(super) embedding_scale: Option<f32>,
+    pub(super) layer_inputs: Option<LayerInputsSpec>,
     pub(super) layers: Vec<LayerSpec>,
     pub(super) final_norm: NormSpec,
+    /// This is applied to what the head gives.
+    pub(super) logit_function: Option<Pointwise>,
+    /// The rows and columns that share a scale in matrices that are stored as FP8.
+    pub(super) fp8_block: Option<[usize; 2]>,
+    /// Checkpoints may have these tensors, which transformers passes over.
+    pub(super) unread_tensors: Vec<String>,
 }
 
 impl ModelSpec {
@@ -29,7 +41,39 @@ impl ModelSpec {
     pub fn identity(&self) -> String {
         let (HeadShape { query_heads, kv_heads, .. }, epsilon) = (self.heads, self.final_norm.epsilon);
         let layers: Vec<_> = self.layers.iter().map(LayerSpec::identity).collect();
-        json!([query_heads, kv_heads, epsilon, self.rope_frequencies(), layers]).to_string()
+        let shared = json!([query_heads, kv_heads, epsilon, self.ropes[0].frequencies(), layers]);
+        let settings = self.settings();
+        if settings.is_empty() { shared } else { json!([shared, settings]) }.to_string()
+    }
+
+    /// Returns what the model has outside its layers that Llama lacks.
+    fn settings(&self) -> Map<String, Value> {
+        let is_basic =
+            |rope: &Rope| *rope == self.ropes[0] && rope.magnitude == 1.0 && rope.width == self.heads.head_dim;
+        let ropes = || self.ropes.iter().map(|rope| json!([rope.frequencies(), rope.magnitude])).collect();
+        let settings = [
+            ("rope", (!self.ropes.iter().all(is_basic)).then(ropes)),
+            ("embedding_scale", self.embedding_scale.map(Value::from)),
+            ("logit_function", self.logit_function.map(|function| format!("{function:?}").into())),
+            ("norm_offset", self.final_norm.adds_one.then_some(true.into())),
+            ("fp8_block", self.fp8_block.map(|block| json!(block))),
+        ];
+        settings.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
+    }
+
+    /// Names a setting that only a back end that runs all blocks can honour.
+    pub fn special_setting(&self) -> Option<String> {
+        let of_layers = self.layers.iter().flat_map(LayerSpec::identity);
+        of_layers.chain(self.settings()).map(|(name, _)| name).find(|name| !BASIC_SETTINGS.contains(&name.as_str()))
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.layers.iter().any(|layer| !matches!(layer.feed_forward.block, FeedForwardSpec::GatedMlp(_)))
+    }
+
+    /// Settles what depends on the longest context that will be served.
+    pub fn serve(&mut self, context: usize) {
+        self.ropes.iter_mut().for_each(|rope| rope.serve(context));
     }
 
     /// Returns the position at which a row's attention costs as much as its weights.
@@ -37,19 +81,12 @@ impl ModelSpec {
         let costs = || self.layers.iter().map(|layer| layer.cost(self.hidden));
         let weights = costs().map(|cost| cost.weights).fold(0, usize::saturating_add);
         // Attention's products run at about half the speed of the weights'.
-        weights.div_ceil(2 * costs().map(|cost| cost.per_position).sum::<usize>())
+        weights.div_ceil(2 * costs().map(|cost| cost.per_position).sum::<usize>().max(1))
     }
 
-    pub(super) fn rope_frequencies(&self) -> Vec<f32> {
-        self.rope.frequencies(self.heads.head_dim)
-    }
-
-    pub(super) fn kv_groups(&self) -> KvGroups {
-        let mut groups = KvGroups::default();
-        self.layers
-            .iter()
-            .filter_map(|layer| layer.mixer.block.kv_heads())
-            .for_each(|heads| _ = groups.add_layer(heads));
-        groups
+    pub fn cache_needs(&self) -> CacheNeeds {
+        let mut needs = CacheNeeds { hidden: self.hidden, ..CacheNeeds::default() };
+        self.layers.iter().for_each(|layer| layer.mixer.block.add_needs(&mut needs));
+        needs
     }
 }

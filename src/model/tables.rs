@@ -1,5 +1,6 @@
 //! Which stored tensors are a model's embedding and its head.
 
+use super::blocks::table_quantization;
 use super::spec::ModelSpec;
 use crate::checkpoint::{LoadError, Weights};
 use crate::tensor::{Quantization, StoredTensor};
@@ -8,11 +9,6 @@ pub(super) struct Tables<'a> {
     pub embedding: &'a str,
     /// It is `None` when the head is the embedding.
     pub head: Option<&'a str>,
-}
-
-/// The error of the embedding and the head goes straight into every logit, so they keep 8 bits.
-pub(super) fn table_quantization(quantization: Option<Quantization>) -> Option<Quantization> {
-    quantization.and(Some(Quantization::Q8_0))
 }
 
 impl ModelSpec {
@@ -32,7 +28,11 @@ impl ModelSpec {
     /// Estimates the memory that `weights` take once they are loaded.
     pub fn loaded_bytes(&self, weights: &Weights, quantization: Option<Quantization>) -> Result<usize, LoadError> {
         let Tables { embedding, head } = self.tables(weights)?;
-        let is_table = |name: &str| name == embedding || head == Some(name);
+        let is_table = |name: &str| {
+            name == embedding
+                || head == Some(name)
+                || self.layer_inputs.as_ref().is_some_and(|inputs| inputs.table == name)
+        };
         let copy = Some(self.head.as_str()).filter(|name| !is_table(name));
         Ok(weights
             .loaded_bytes(|name| if is_table(name) { table_quantization(quantization) } else { quantization }, copy))

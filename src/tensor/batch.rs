@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::placement::{Placement, StatePlacement};
+
 /// The number of positions in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 16;
 
@@ -55,20 +57,13 @@ impl KvDtype {
     }
 }
 
-/// The shape of the keys and values of a group of attention layers.
-#[derive(Clone, Copy, Debug)]
-pub struct KvShape {
-    pub dtype: KvDtype,
-    pub layers: usize,
-    pub heads: HeadShape,
-    pub pages: usize,
-}
-
 /// One sequence's consecutive rows.
 pub struct Segment {
     pub rows: Range<usize>,
     pub first_position: usize,
+    pub state: StatePlacement,
     page_table: Range<usize>,
+    windows: Vec<Vec<PageId>>,
 }
 
 /// The rows of every sequence in one forward pass, as flat lists. The lists keep their allocations from step to step.
@@ -112,8 +107,23 @@ impl Batch {
         self.head_slots.extend(&self.cache_slots[rows.end - head_rows..]);
         let page_table = self.page_tables.len()..self.page_tables.len() + pages.len();
         self.page_tables.extend(pages);
-        self.segments.push(Segment { rows, first_position, page_table });
+        let (state, windows) = Default::default();
+        self.segments.push(Segment { rows, first_position, state, page_table, windows });
         self.head_slots.len() - head_rows..self.head_slots.len()
+    }
+
+    /// Does what [`Self::push`] does, for a sequence that may have windows and a recurrent state.
+    pub fn push_placed(
+        &mut self,
+        tokens: impl IntoIterator<Item = u32>,
+        first_position: usize,
+        placement: &Placement,
+        head_rows: usize,
+    ) -> Range<usize> {
+        let logit_rows = self.push(tokens, first_position, &placement.pages, head_rows);
+        let segment = self.segments.last_mut().expect("it was just added");
+        (segment.windows, segment.state) = (placement.windows.clone(), placement.state.clone());
+        logit_rows
     }
 
     pub fn tokens(&self) -> &[u32] {
@@ -135,6 +145,11 @@ impl Batch {
 
     pub fn pages(&self, segment: &Segment) -> &[PageId] {
         &self.page_tables[segment.page_table.clone()]
+    }
+
+    /// Returns the pages of a window's table, or of the main one.
+    pub fn table<'a>(&'a self, segment: &'a Segment, window: Option<usize>) -> &'a [PageId] {
+        window.map_or(self.pages(segment), |window| &segment.windows[window])
     }
 
     /// Returns the cache slots of the rows that decide a token.

@@ -1,11 +1,19 @@
 //! Plain descriptions of data that the model hands to any back end: stored weights, a step's rows, the cache's shape.
 
 mod batch;
+mod page_format;
+mod placement;
+mod pointwise;
 mod quant;
 mod quantize;
 mod stored;
 
-pub use batch::{Batch, HeadShape, KvDtype, KvShape, PAGE_TOKENS, PageId, cache_slot};
+pub use batch::{Batch, HeadShape, KvDtype, PAGE_TOKENS, PageId, Segment, cache_slot};
+pub use page_format::{
+    CacheNeeds, DeltaShape, KvPlace, LOGGED_ROWS, PageFormat, PageGroups, RecurrentPlace, Spot, WINDOWED_STEP_ROWS,
+};
+pub use placement::{Placement, StatePlacement};
+pub use pointwise::{Activation, Gating, Pointwise};
 pub use quant::{Quant, QuantBlock, QuantShape};
 pub use quantize::Quantization;
-pub use stored::{Dtype, Encoding, StoredTensor};
+pub use stored::{Dtype, Encoding, HeldTensor, StoredTensor};

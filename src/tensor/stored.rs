@@ -1,5 +1,7 @@
 //! Weights as a checkpoint stores them.
 
+use std::ops::Range;
+
 use super::quant::{Quant, QuantBlock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +73,18 @@ impl<'a> StoredTensor<'a> {
         Self { interleaved_head: Some(head_rows), ..self }
     }
 
+    /// Returns a run of the rows, which must be whole heads if those are interleaved.
+    pub fn slice(self, rows: Range<usize>) -> Self {
+        assert!([rows.start, rows.end].iter().all(|row| row.is_multiple_of(self.interleaved_head.unwrap_or(1))));
+        let size = self.encoding.bytes_for(self.columns);
+        Self { rows: rows.len(), bytes: &self.bytes[rows.start * size..rows.end * size], ..self }
+    }
+
+    /// Returns the run with `index`, of `count` equal ones.
+    pub fn part(self, index: usize, count: usize) -> Self {
+        self.slice(index * self.rows / count..(index + 1) * self.rows / count)
+    }
+
     /// Returns the bytes in the order in which they are stored.
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
@@ -104,6 +118,23 @@ impl<'a> StoredTensor<'a> {
         let mut values = vec![0.0; self.rows * self.columns];
         values.chunks_exact_mut(self.columns).enumerate().for_each(|(row, out)| self.read_row(row, out));
         values
+    }
+}
+
+/// A matrix that is read where it is stored, or that had to be rewritten first.
+pub enum HeldTensor<'a> {
+    Stored(StoredTensor<'a>),
+    Rewritten { encoding: Encoding, columns: usize, bytes: Vec<u8> },
+}
+
+impl HeldTensor<'_> {
+    pub fn view(&self) -> StoredTensor<'_> {
+        match *self {
+            Self::Stored(tensor) => tensor,
+            Self::Rewritten { encoding, columns, ref bytes } => {
+                StoredTensor::new(encoding, bytes.len() / encoding.bytes_for(columns), columns, bytes)
+            }
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::families::{fixture, read_json};
+use crate::families::{changed_fixture, fixture, read_json};
 use crate::own_row::check_own_rows;
 use crate::padded_head::check_padding;
 use crate::same_bits::check_setups;
@@ -72,9 +72,17 @@ fn every_sampling_option_gives_the_tokens_and_logprobs_of_the_cpu() {
 }
 
 #[test]
-fn each_family_matches_transformers() {
+fn each_family_matches_transformers_or_is_refused_before_its_weights_are_read() {
+    const SERVED: [&str; 6] = ["llama3", "mistral", "qwen2", "qwen3", "smollm3", "olmo2"];
     let expected = read_json(fixture("expected.json"));
     for (name, case) in expected["cases"].as_object().unwrap() {
+        if !SERVED.contains(&name.as_str()) {
+            let folder = changed_fixture(name, json!({}));
+            std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+            let message = refusal(command(folder.path(), EXACT));
+            assert!(message.contains("no kernels for the") && message.contains("ForCausalLM"), "{message}");
+            continue;
+        }
         let request = json!({"prompt": case["token_ids"], "echo": true, "logprobs": 0, "max_tokens": 0});
         let reply = Server::start(fixture(name), EXACT).post(COMPLETIONS, &request);
         let served = json!(list(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..]);

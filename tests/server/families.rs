@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::support::*;
 
@@ -13,6 +14,17 @@ pub fn fixture(name: &str) -> PathBuf {
 
 pub fn read_json(path: PathBuf) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// Returns a copy of a checkpoint, with a change to its config.
+pub fn changed_fixture(name: &str, change: Value) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(fixture(name)).unwrap().flatten() {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let config = merged(&read_json(fixture(name).join("config.json")), change);
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
 }
 
 #[test]
@@ -31,18 +43,17 @@ fn logprobs_match_transformers_and_each_setting_matters() {
         let choice = &reply["choices"][0];
         assert_eq!(choice["logprobs"]["token_ids"], case["token_ids"], "{name}");
         assert!(distance(&choice["logprobs"]) < 1e-4, "{name}: {}", distance(&choice["logprobs"]));
+        println!("{name}: {:.1e} nats", distance(&choice["logprobs"]));
+        // In transformers, each of these slips in reading the weights moves the logprobs by this much.
+        let slips = case["moved_by"].as_object().unwrap();
+        assert!(slips.len() >= 3 && slips.values().all(|moved| moved.as_f64() > Some(0.1)), "{name}");
         // The echo hides what the tokenizer put before the text.
         assert!(choice["text"].as_str().unwrap().starts_with(expected["text"].as_str().unwrap()), "{name}");
         let chunked = Server::start(fixture(name), "--max-batch-tokens 5 --cpu-kernels portable");
         assert!((0..2).all(|_| bits(&chunked.post(COMPLETIONS, &request)) == bits(&reply)), "{name}");
 
         for change in list(&case["changes"]) {
-            let folder = tempfile::tempdir().unwrap();
-            for file in fs::read_dir(fixture(name)).unwrap().flatten() {
-                fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-            }
-            let config = merged(&read_json(fixture(name).join("config.json")), change.clone());
-            fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+            let folder = changed_fixture(name, change.clone());
             let scoring = merged(&request, json!({"prompt": case["token_ids"], "max_tokens": 0}));
             let changed = Server::start(folder.path(), "--allow-unused-weights").post(COMPLETIONS, &scoring);
             assert!(distance(&changed["choices"][0]["logprobs"]) > 0.01, "{name} with {change}");

@@ -21,7 +21,7 @@ pub fn requests() -> Vec<Value> {
     options.into_iter().enumerate().map(request).collect()
 }
 
-fn has_kernels(set: &str) -> bool {
+pub fn has_kernels(set: &str) -> bool {
     match set {
         #[cfg(target_arch = "x86_64")]
         "avx2" => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),

@@ -1,5 +1,6 @@
 //! The CPU back end.
 
+mod experts;
 mod kernels;
 mod ops;
 mod sampler;

@@ -4,18 +4,21 @@ use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::experts::ExpertMixer;
 use super::kernels::{
-    self, Arena, AttentionScratch, Epilogue, Isa, KvStore, MatmulScratch, PackedMatrix, Packer, Pool, Rotation,
-    StateStore,
+    self, Arena, AttentionScratch, DeltaWeights, Epilogue, Isa, MatmulScratch, PackedMatrix, Packer, PageStore, Pool,
+    RecurrenceScratch, Rotation, Sight,
 };
 use super::sampler::{HostLogits, SamplerWorker};
 use crate::backend::staging::{HostMemory, Staging};
-use crate::backend::{AttentionOp, Backend, BackendError, CACHE_MEMORY, Result};
+use crate::backend::{AttentionOp, Backend, BackendError, CACHE_MEMORY, Experts, Recurrence, Result, RopeTable};
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// A cheap op hands another thread this many rows at a time.
 const ROWS_PER_TASK: usize = 4;
+/// An op on single values hands over this many.
+const VALUES_PER_TASK: usize = 8192;
 
 #[derive(Default)]
 pub struct CpuRows {
@@ -50,7 +53,9 @@ pub struct CpuBackend {
     isa: Isa,
     pool: Pool,
     arena: Arena,
-    rotation: Rotation,
+    rotations: Vec<Rotation>,
+    experts: ExpertMixer,
+    recurrence: RecurrenceScratch,
     matmul: MatmulScratch,
     attention: AttentionScratch,
     samplers: Vec<SamplerWorker>,
@@ -66,7 +71,9 @@ impl CpuBackend {
             pool,
             staging: Staging::default(),
             arena: Arena::default(),
-            rotation: Rotation::default(),
+            rotations: Vec::new(),
+            experts: ExpertMixer::default(),
+            recurrence: RecurrenceScratch::default(),
             matmul: MatmulScratch::default(),
             attention: AttentionScratch::default(),
         })
@@ -90,8 +97,9 @@ impl Backend for CpuBackend {
     type Vector = Vec<f32>;
     type Rows = CpuRows;
     type Logits = CpuLogits;
-    type KvPages = KvStore;
-    type States = StateStore;
+    type Pages = PageStore;
+
+    const RUNS_ALL_BLOCKS: bool = true;
 
     fn kind(&self) -> String {
         "cpu".to_owned()
@@ -107,35 +115,30 @@ impl Backend for CpuBackend {
 
     fn load_gated_matrix(
         &mut self,
-        gate: StoredTensor,
-        up: StoredTensor,
+        gate_and_up: [StoredTensor; 2],
+        gating: Gating,
         quantization: Option<Quantization>,
     ) -> Result<PackedMatrix> {
-        self.packer(quantization).gated([gate, up]).map_err(allocating("the weights"))
+        self.packer(quantization).gated(gate_and_up, gating).map_err(allocating("the weights"))
     }
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
         Ok(values)
     }
 
-    fn kv_bytes_per_token(shape: KvShape) -> usize {
-        KvStore::bytes_per_token(shape)
+    fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<PageStore> {
+        PageStore::new(format, count).map_err(allocating(CACHE_MEMORY))
     }
 
-    fn new_kv_pages(&mut self, shape: KvShape) -> Result<KvStore> {
-        KvStore::new(shape).map_err(allocating(CACHE_MEMORY))
+    fn copy_page(&mut self, pages: &mut PageStore, table: Option<usize>, from: PageId, to: PageId) {
+        pages.copy_page(table, from, to);
     }
 
-    fn new_states(&mut self, width: usize, slots: usize) -> Result<StateStore> {
-        StateStore::new(width, slots).map_err(allocating(CACHE_MEMORY))
-    }
-
-    fn copy_page(&mut self, cache: &mut KvStore, from: PageId, to: PageId) {
-        cache.copy_page(&mut self.pool, from, to);
-    }
-
-    fn begin_pass(&mut self, batch: &Batch, rope_frequencies: &Vec<f32>) {
-        self.rotation.prepare(batch.positions(), rope_frequencies);
+    fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Vec<f32>>]) {
+        self.rotations.resize_with(ropes.len(), Rotation::default);
+        for (rotation, rope) in self.rotations.iter_mut().zip(ropes) {
+            rotation.prepare(batch.positions(), &rope.frequencies, rope.magnitude);
+        }
     }
 
     fn embed(&mut self, table: &PackedMatrix, tokens: &[u32], out: &mut CpuRows) {
@@ -179,41 +182,91 @@ impl Backend for CpuBackend {
         rows.values_mut().iter_mut().zip(addend.values()).for_each(|(value, addend)| *value += addend);
     }
 
+    fn map_rows(&mut self, rows: &mut CpuRows, function: Pointwise) {
+        let isa = self.isa;
+        self.pool.for_chunks(rows.values_mut(), VALUES_PER_TASK, |_, values| kernels::map(isa, function, values));
+    }
+
+    fn multiply_rows(&mut self, rows: &mut CpuRows, factors: &CpuRows, columns: Range<usize>, function: Pointwise) {
+        let (isa, width) = (self.isa, rows.width);
+        assert!([1, width].contains(&columns.len()));
+        self.pool.for_chunks(rows.values_mut(), width, |row, values| {
+            let mut factors = factors.values()[row * factors.width..][columns.clone()].to_vec();
+            kernels::map(isa, function, &mut factors);
+            factors.resize(width, factors[0]);
+            values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+        });
+    }
+
+    fn mix_experts(
+        &mut self,
+        experts: &Experts<PackedMatrix, Vec<f32>>,
+        scores: &CpuRows,
+        input: &CpuRows,
+        out: &mut CpuRows,
+    ) {
+        let out = out.reshape(input.rows, input.width);
+        self.experts.mix(&mut self.pool, &mut self.matmul, experts, [scores.values(), input.values()], out);
+    }
+
+    fn recur(
+        &mut self,
+        Recurrence { layer, convolution, decay_rates, decay_biases }: &Recurrence<Vec<f32>>,
+        batch: &Batch,
+        projected: &CpuRows,
+        pages: &mut PageStore,
+        out: &mut CpuRows,
+    ) {
+        let out = out.reshape(projected.rows, pages.format.recurrent[*layer].shape.value_width());
+        let (weights, scratch) = (DeltaWeights { convolution, decay_rates, decay_biases }, &mut self.recurrence);
+        kernels::recur(self.isa, &mut self.pool, scratch, pages, *layer, weights, batch, projected.values(), out);
+    }
+
     fn attend(
         &mut self,
         op: AttentionOp<Vec<f32>>,
         batch: &Batch,
         qkv: &mut CpuRows,
-        cache: &mut KvStore,
+        pages: &mut PageStore,
         out: &mut CpuRows,
     ) {
-        let (isa, heads, pool) = (self.isa, cache.heads(), &mut self.pool);
+        let AttentionOp { layer, window, score_divisor, .. } = op;
+        let (isa, heads, pool, width) = (self.isa, pages.format.kv[layer].heads, &mut self.pool, qkv.width);
         if let Some([query_norm, key_norm]) = op.head_norms {
-            pool.for_chunks(qkv.values_mut(), heads.qkv_width(), |_, row| {
+            pool.for_chunks(qkv.values_mut(), width, |_, row| {
                 let (queries, rest) = row.split_at_mut(heads.query_width());
                 kernels::rms_norm(isa, queries, query_norm, op.epsilon);
                 kernels::rms_norm(isa, &mut rest[..heads.kv_width()], key_norm, op.epsilon);
             });
         }
-        cache.write(pool, op.layer, qkv.values_mut(), batch.cache_slots(), op.rotates.then_some(&self.rotation));
+        if let Some(rope) = op.rope {
+            let rotated = heads.query_heads + if op.stores_keys { heads.kv_heads } else { 0 };
+            self.rotations[rope].apply(pool, qkv.values_mut(), width, rotated, heads.head_dim);
+        }
+        if op.stores_keys {
+            pages.write(pool, layer, batch, qkv.values());
+        }
+        let sight = Sight { layer, window, score_divisor, sinks: op.sinks.map(Vec::as_slice) };
         let out = out.reshape(qkv.rows, heads.query_width());
-        kernels::attend(isa, pool, &mut self.attention, cache, op.layer, op.window, batch, qkv.values(), out);
+        kernels::attend(isa, pool, &mut self.attention, pages, sight, batch, qkv.values(), out);
     }
 
-    fn store_states(&mut self, rows: &CpuRows, batch: &Batch, states: &mut StateStore) {
-        for (row, &slot) in rows.values().chunks_exact(states.width()).zip(batch.cache_slots()) {
-            states.row_mut(slot).copy_from_slice(row);
+    fn store_states(&mut self, rows: &CpuRows, batch: &Batch, pages: &mut PageStore) {
+        for (row, &slot) in rows.values().chunks_exact(rows.width).zip(batch.cache_slots()) {
+            pages.final_state_mut(slot).copy_from_slice(row);
         }
     }
 
-    fn load_states(&mut self, states: &StateStore, slots: &[usize], out: &mut CpuRows) {
-        for (out, &slot) in out.reshape(slots.len(), states.width()).chunks_exact_mut(states.width()).zip(slots) {
-            out.copy_from_slice(states.row(slot));
+    fn load_states(&mut self, pages: &PageStore, slots: &[usize], out: &mut CpuRows) {
+        let width = pages.format.hidden;
+        for (out, &slot) in out.reshape(slots.len(), width).chunks_exact_mut(width).zip(slots) {
+            out.copy_from_slice(pages.final_state(slot));
         }
     }
 
-    fn project_logits(&mut self, input: &CpuRows, head: &PackedMatrix, out: &mut CpuLogits) {
+    fn project_logits(&mut self, input: &CpuRows, head: &PackedMatrix, last: Option<Pointwise>, out: &mut CpuLogits) {
         self.project(input, head, &mut out.0);
+        last.into_iter().for_each(|function| self.map_rows(&mut out.0, function));
     }
 
     fn decide(&mut self, logits: &CpuLogits, layout: RowLayout, sequences: &mut [Verification]) -> Result<DecideTimes> {

@@ -4,7 +4,7 @@ use super::driver::{Allocation, DeviceAddress};
 use super::stream::{Arguments, Buffer, Stream};
 use crate::backend::staging::Staging;
 use crate::backend::{AttentionOp, BackendError, CACHE_MEMORY, Result};
-use crate::tensor::{Batch, KvDtype, KvShape, PAGE_TOKENS, PageId};
+use crate::tensor::{Batch, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId};
 
 /// `SPLITS` and `MAX_HEAD_DIM` must match the constants in `attention.cu`.
 const SPLITS: usize = 16;
@@ -43,42 +43,38 @@ impl Pass {
     }
 }
 
-pub struct CudaStates {
-    pub values: Allocation,
-    pub width: usize,
+/// The pages of a model whose layers all have the same heads.
+pub struct CudaPages {
+    keys_and_values: Allocation,
+    pub final_states: Allocation,
+    pub hidden: usize,
+    pub heads: HeadShape,
+    layers: usize,
+    dtype: KvDtype,
+    /// The size of a page's keys and values.
+    page_words: usize,
 }
 
-pub struct CudaKvPages {
-    pages: Allocation,
-    pub shape: KvShape,
-}
-
-impl CudaKvPages {
-    fn page_words(KvShape { layers, heads, dtype, .. }: KvShape) -> usize {
-        layers * 2 * heads.kv_width() * PAGE_TOKENS * dtype.bytes() / 4
-    }
-
-    pub fn bytes_per_token(shape: KvShape) -> usize {
-        4 * Self::page_words(shape) / PAGE_TOKENS
-    }
-
-    pub fn new(stream: &Stream, shape: KvShape) -> Result<Self> {
-        let size = shape.heads.head_dim;
+impl CudaPages {
+    pub fn new(stream: &Stream, format: &PageFormat, count: usize) -> Result<Self> {
+        let (&PageFormat { dtype, hidden, .. }, heads, layers) = (format, format.kv[0].heads, format.kv.len());
+        assert!(format.groups.is_plain() && format.kv.iter().all(|layer| layer.heads == heads));
+        let size = heads.head_dim;
         if !size.is_multiple_of(4) || size > MAX_HEAD_DIM {
             let wanted = format!("only for multiples of 4 up to {MAX_HEAD_DIM}");
             return Err(BackendError::Device(format!(
                 "--device cuda has no kernels for a head_dim of {size}, {wanted}"
             )));
         }
-        Ok(Self {
-            pages: stream.gpu.allocate(Self::page_words(shape).saturating_mul(shape.pages), CACHE_MEMORY)?,
-            shape,
-        })
+        let page_words = layers * 2 * heads.kv_width() * PAGE_TOKENS * dtype.bytes() / 4;
+        let allocate = |words: usize| stream.gpu.allocate(words.saturating_mul(count), CACHE_MEMORY);
+        let (keys_and_values, final_states) = (allocate(page_words)?, allocate(hidden * PAGE_TOKENS)?);
+        Ok(Self { keys_and_values, final_states, hidden, heads, layers, dtype, page_words })
     }
 
     pub fn copy_page(&self, from: PageId, to: PageId) -> Result<()> {
-        let words = Self::page_words(self.shape);
-        self.pages.copy_within(from as usize * words, to as usize * words, words)
+        let words = self.page_words;
+        self.keys_and_values.copy_within(from as usize * words, to as usize * words, words)
     }
 
     pub fn attend(
@@ -89,16 +85,16 @@ impl CudaKvPages {
         rows: usize,
         [qkv, output]: [DeviceAddress; 2],
     ) -> Result<()> {
-        let KvShape { heads, layers, dtype, .. } = self.shape;
+        let Self { heads, layers, dtype, .. } = *self;
         let partials = stream.reserve(&mut pass.partials, rows * heads.query_heads * SPLITS * (heads.head_dim + 4))?;
-        let frequencies = if spec.rotates { pass.frequencies } else { DeviceAddress::NULL };
+        let frequencies = if spec.rope.is_some() { pass.frequencies } else { DeviceAddress::NULL };
         let [query_norm, key_norm] =
             spec.head_norms.map_or([DeviceAddress::NULL; 2], |norms| norms.each_ref().map(|norm| norm.address));
         let [positions, slots, starts, tables] = pass.lists;
         let arguments = Arguments::new(
             &[
                 qkv,
-                self.pages.address,
+                self.keys_and_values.address,
                 positions,
                 slots,
                 starts,

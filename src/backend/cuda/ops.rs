@@ -3,16 +3,16 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::cache::{CudaKvPages, CudaStates, Pass};
+use super::cache::{CudaPages, Pass};
 use super::driver::{Allocation, DeviceAddress};
 use super::matrix::CudaMatrix;
 use super::sampler::{DeviceRows, SamplerBuffers};
 use super::stream::{Arguments, Buffer, Stream};
 use crate::backend::cpu::{HostLogits, Isa};
 use crate::backend::staging::Staging;
-use crate::backend::{AttentionOp, Backend, BackendError, CACHE_MEMORY, DeviceTraffic, Result};
+use crate::backend::{AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable};
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification, decide_batched};
-use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// This much of the GPU's memory is left for a step's buffers and for graphs.
 const RESERVED_BYTES: usize = 1 << 30;
@@ -90,13 +90,19 @@ impl CudaBackend {
     }
 }
 
+/// A model that needs such a kernel is refused before it is loaded.
+fn no_kernel(what: &str) -> BackendError {
+    BackendError::Device(format!("--device cuda has no kernel for {what}"))
+}
+
 impl Backend for CudaBackend {
     type Matrix = CudaMatrix;
     type Vector = Allocation;
     type Rows = CudaRows;
     type Logits = CudaLogits;
-    type KvPages = CudaKvPages;
-    type States = CudaStates;
+    type Pages = CudaPages;
+
+    const RUNS_ALL_BLOCKS: bool = false;
 
     fn kind(&self) -> String {
         self.kind.clone()
@@ -116,11 +122,14 @@ impl Backend for CudaBackend {
 
     fn load_gated_matrix(
         &mut self,
-        gate: StoredTensor,
-        up: StoredTensor,
+        gate_and_up: [StoredTensor; 2],
+        gating: Gating,
         quantization: Option<Quantization>,
     ) -> Result<CudaMatrix> {
-        CudaMatrix::gated(&self.stream, [gate, up], quantization)
+        if gating != Gating::default() {
+            return Err(no_kernel("this activation"));
+        }
+        CudaMatrix::gated(&self.stream, gate_and_up, quantization)
     }
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Allocation> {
@@ -128,25 +137,17 @@ impl Backend for CudaBackend {
         vector.write(0, bytemuck::cast_slice(&values)).map(|()| vector)
     }
 
-    fn kv_bytes_per_token(shape: KvShape) -> usize {
-        CudaKvPages::bytes_per_token(shape)
+    fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<CudaPages> {
+        CudaPages::new(&self.stream, format, count)
     }
 
-    fn new_kv_pages(&mut self, shape: KvShape) -> Result<CudaKvPages> {
-        CudaKvPages::new(&self.stream, shape)
+    fn copy_page(&mut self, pages: &mut CudaPages, _: Option<usize>, from: PageId, to: PageId) {
+        self.op(|_| pages.copy_page(from, to));
     }
 
-    fn new_states(&mut self, width: usize, slots: usize) -> Result<CudaStates> {
-        Ok(CudaStates { values: self.stream.gpu.allocate(width.saturating_mul(slots), CACHE_MEMORY)?, width })
-    }
-
-    fn copy_page(&mut self, cache: &mut CudaKvPages, from: PageId, to: PageId) {
-        self.op(|_| cache.copy_page(from, to));
-    }
-
-    fn begin_pass(&mut self, batch: &Batch, rope_frequencies: &Allocation) {
+    fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Allocation>]) {
         self.stream.discard();
-        self.op(|this| this.pass.begin(&mut this.stream, batch, rope_frequencies.address));
+        self.op(|this| this.pass.begin(&mut this.stream, batch, ropes[0].frequencies.address));
     }
 
     fn embed(&mut self, table: &CudaMatrix, tokens: &[u32], out: &mut CudaRows) {
@@ -211,40 +212,57 @@ impl Backend for CudaBackend {
         });
     }
 
+    fn map_rows(&mut self, _: &mut CudaRows, _: Pointwise) {
+        self.op(|_| Err(no_kernel("scaling rows")));
+    }
+
+    fn multiply_rows(&mut self, _: &mut CudaRows, _: &CudaRows, _: Range<usize>, _: Pointwise) {
+        self.op(|_| Err(no_kernel("gates")));
+    }
+
+    fn mix_experts(&mut self, _: &Experts<CudaMatrix, Allocation>, _: &CudaRows, _: &CudaRows, _: &mut CudaRows) {
+        self.op(|_| Err(no_kernel("experts")));
+    }
+
+    fn recur(&mut self, _: &Recurrence<Allocation>, _: &Batch, _: &CudaRows, _: &mut CudaPages, _: &mut CudaRows) {
+        self.op(|_| Err(no_kernel("recurrent layers")));
+    }
+
     fn attend(
         &mut self,
         spec: AttentionOp<Allocation>,
         _: &Batch,
         qkv: &mut CudaRows,
-        cache: &mut CudaKvPages,
+        cache: &mut CudaPages,
         out: &mut CudaRows,
     ) {
         self.op(|Self { stream, pass, .. }| {
-            let output = out.reshape(stream, qkv.rows, cache.shape.heads.query_width())?;
+            let output = out.reshape(stream, qkv.rows, cache.heads.query_width())?;
             cache.attend(stream, pass, spec, qkv.rows, [qkv.buffer.address(), output])
         });
     }
 
-    fn store_states(&mut self, rows: &CudaRows, _: &Batch, states: &mut CudaStates) {
+    fn store_states(&mut self, rows: &CudaRows, _: &Batch, pages: &mut CudaPages) {
         self.op(|Self { stream, pass, .. }| {
-            let pointers = [rows.buffer.address(), states.values.address, pass.slots()];
+            let pointers = [rows.buffer.address(), pages.final_states.address, pass.slots()];
             rows.launch_each(stream, "move_states", &Arguments::new(&pointers, &[rows.width, 1]));
             Ok(())
         });
     }
 
-    fn load_states(&mut self, states: &CudaStates, slots: &[usize], out: &mut CudaRows) {
+    fn load_states(&mut self, pages: &CudaPages, slots: &[usize], out: &mut CudaRows) {
         self.op(|Self { stream, head_slots, .. }| {
-            let output = out.reshape(stream, slots.len(), states.width)?;
+            let output = out.reshape(stream, slots.len(), pages.hidden)?;
             let slots = Vec::from_iter(slots.iter().map(|&slot| slot as u32));
-            let pointers = [output, states.values.address, head_slots.on_device(stream, &slots)?.address];
+            let pointers = [output, pages.final_states.address, head_slots.on_device(stream, &slots)?.address];
             out.launch_each(stream, "move_states", &Arguments::new(&pointers, &[out.width, 0]));
             Ok(())
         });
     }
 
-    fn project_logits(&mut self, input: &CudaRows, head: &CudaMatrix, out: &mut CudaLogits) {
+    fn project_logits(&mut self, input: &CudaRows, head: &CudaMatrix, last: Option<Pointwise>, out: &mut CudaLogits) {
         self.project(input, head, &mut out.0);
+        last.into_iter().for_each(|function| self.map_rows(&mut out.0, function));
         self.op(|Self { stream, .. }| stream.flush());
     }
 

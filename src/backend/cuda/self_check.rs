@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use crate::backend::cpu::{CpuBackend, Isa, SamplerWorker};
-use crate::backend::{AttentionOp, Backend, BackendError, Result};
+use crate::backend::{AttentionOp, Backend, BackendError, Result, RopeTable};
 use crate::sampling::{
     LogprobCollector, LogprobMode, LogprobSpec, RowLayout, RowSampler, SamplingParams, Verdict, Verification,
 };
-use crate::tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, PAGE_TOKENS, PageId, StoredTensor};
+use crate::tensor::{
+    Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, StoredTensor,
+};
 
 const HIDDEN: usize = 20;
 const HEADS: HeadShape = HeadShape { query_heads: 2, kv_heads: 1, head_dim: 8 };
@@ -31,9 +33,8 @@ struct Sample<B: Backend> {
     matrices: [B::Matrix; 5],
     norm: B::Vector,
     head_norms: [B::Vector; 2],
-    frequencies: B::Vector,
-    cache: B::KvPages,
-    states: B::States,
+    ropes: [RopeTable<B::Vector>; 1],
+    cache: B::Pages,
     rows: [B::Rows; 3],
     logits: B::Logits,
 }
@@ -62,21 +63,21 @@ impl<B: Backend> Sample<B> {
         let [table, qkv, out, gate, up, down] = std::array::from_fn(|index| {
             StoredTensor::new(Encoding::Float(dtype), shapes[index].0, shapes[index].1, &bytes[index])
         });
+        let needs = CacheNeeds { hidden: HIDDEN, attention: vec![(HEADS, None)], recurrent: Vec::new() };
         let mut vector =
             |seed, count| backend.load_vector(values(seed, count).map(|value| 1.0 + value / 2.0).collect());
         Ok(Self {
             norm: vector(6, HIDDEN)?,
             head_norms: [vector(7, HEADS.head_dim)?, vector(8, HEADS.head_dim)?],
-            frequencies: vector(9, HEADS.head_dim / 2)?,
+            ropes: [RopeTable { frequencies: vector(9, HEADS.head_dim / 2)?, magnitude: 1.0 }],
             matrices: [
                 backend.load_matrix(&[table], None)?,
                 backend.load_matrix(&[qkv], None)?,
                 backend.load_matrix(&[out], None)?,
-                backend.load_gated_matrix(gate, up, None)?,
+                backend.load_gated_matrix([gate, up], Gating::default(), None)?,
                 backend.load_matrix(&[down], None)?,
             ],
-            cache: backend.new_kv_pages(KvShape { dtype: kv_dtype, layers: 1, heads: HEADS, pages: 8 })?,
-            states: backend.new_states(HIDDEN, 8 * PAGE_TOKENS)?,
+            cache: backend.new_pages(&PageFormat::new(&needs, kv_dtype, 0), 8)?,
             rows: Default::default(),
             logits: Default::default(),
         })
@@ -84,16 +85,7 @@ impl<B: Backend> Sample<B> {
 
     /// Returns the last rows of logits, which also stay in `self.logits`.
     fn feed(&mut self, backend: &mut B, chunks: &[usize], layout: RowLayout) -> Result<Vec<f32>> {
-        let Self {
-            matrices: [table, qkv, out, gated, down],
-            norm,
-            head_norms,
-            frequencies,
-            cache,
-            states,
-            rows,
-            logits,
-        } = self;
+        let Self { matrices: [table, qkv, out, gated, down], norm, head_norms, ropes, cache, rows, logits } = self;
         let ([residual, first, second], mut batch, mut start) = (rows, Batch::default(), 0);
         let pages: Vec<_> = (0..TOKENS.div_ceil(PAGE_TOKENS) as PageId).rev().collect();
         for &chunk in chunks {
@@ -104,12 +96,20 @@ impl<B: Backend> Sample<B> {
                 &pages,
                 if start + chunk > 96 { HEAD_ROWS } else { 0 },
             );
-            backend.begin_pass(&batch, frequencies);
+            backend.begin_pass(&batch, ropes);
             backend.embed(table, batch.tokens(), residual);
             backend.rms_norm(residual, norm, 1e-5, first);
             backend.project(first, qkv, second);
-            let attention =
-                AttentionOp { layer: 0, window: 70, rotates: true, head_norms: Some(head_norms), epsilon: 1e-5 };
+            let attention = AttentionOp {
+                layer: 0,
+                stores_keys: true,
+                window: 70,
+                rope: Some(0),
+                head_norms: Some(head_norms),
+                epsilon: 1e-5,
+                score_divisor: (HEADS.head_dim as f32).sqrt(),
+                sinks: None,
+            };
             backend.attend(attention, &batch, second, cache, first);
             backend.project_onto(first, out, residual);
             backend.add_bias(residual, norm);
@@ -118,9 +118,9 @@ impl<B: Backend> Sample<B> {
             backend.project_onto(first, down, residual);
             backend.rms_norm(residual, norm, 1e-5, first);
             backend.add_rows(first, residual);
-            backend.store_states(first, &batch, states);
-            backend.load_states(states, batch.head_slots(), first);
-            backend.project_logits(first, table, logits);
+            backend.store_states(first, &batch, cache);
+            backend.load_states(cache, batch.head_slots(), first);
+            backend.project_logits(first, table, None, logits);
             start += chunk;
         }
         let (rows, mut bytes) = (backend.stage(logits, layout)?, Vec::new());

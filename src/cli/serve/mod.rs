@@ -23,7 +23,6 @@ use crate::log_queue::LogQueue;
 use crate::server::{
     self, EngineHandle, Listeners, MemoryPool, Metrics, MetricsSetup, Runtime, Service, TenantSpec, Tenants, Traffic,
 };
-use crate::tensor::PAGE_TOKENS;
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
     // The flags and the tenants file are checked first, so that a mistake is reported before any download.
@@ -128,7 +127,7 @@ async fn load<B: Backend>(arguments: &ServeArguments, backend: B, options: LoadO
         kernels = arguments.compute.isa()?.set().name(),
         threads = arguments.compute.threads(),
         max_model_len = info.capacity.max_model_len,
-        kv_cache_tokens = info.capacity.pages * PAGE_TOKENS,
+        kv_cache_tokens = info.capacity.tokens,
         fingerprint = info.fingerprint,
         "loaded {} in {:.1} s",
         info.source,

@@ -1,6 +1,6 @@
 //! Chooses the context length and the size of the KV cache.
 
-use crate::tensor::PAGE_TOKENS;
+use crate::tensor::{PAGE_TOKENS, PageGroups};
 
 /// By default the cache may take the memory that the weights leave, divided by this number.
 const DEFAULT_MEMORY_DIVISOR: usize = 4;
@@ -18,6 +18,8 @@ pub struct CapacityRequest {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Capacity {
     pub max_model_len: usize,
+    /// The cache's size, as the tokens for which every layer could keep its keys and values.
+    pub tokens: usize,
     pub pages: usize,
 }
 
@@ -30,30 +32,45 @@ pub enum CapacityError {
          {affordable_tokens}; lower --kv-cache-tokens or --max-model-len"
     )]
     CacheTooLarge { tokens: usize, affordable_tokens: usize },
-    #[error("--kv-cache-tokens {tokens} can't hold one context of --max-model-len {context}")]
-    CacheTooSmall { tokens: usize, context: usize },
+    #[error("--kv-cache-tokens {tokens} can't hold one context of --max-model-len {context}, which takes {needed}")]
+    CacheTooSmall { tokens: usize, context: usize, needed: usize },
 }
 
 impl CapacityRequest {
     /// Fills in the defaults and checks the sizes. A cache of `affordable_tokens` would fill all the memory that the
     /// weights leave.
-    pub fn resolve(self, model_positions: usize, affordable_tokens: usize) -> Result<Capacity, CapacityError> {
+    pub fn resolve(
+        self,
+        model_positions: usize,
+        groups: &PageGroups,
+        affordable_tokens: usize,
+    ) -> Result<Capacity, CapacityError> {
         let context = self.max_model_len.unwrap_or(model_positions);
         if context > model_positions {
             return Err(CapacityError::ContextTooLong { context, model_positions });
         }
+        let tokens_for = |context: usize| match groups.is_plain() {
+            true => context,
+            false => groups.pages_for(context).div_ceil(groups.tables()) * PAGE_TOKENS,
+        };
         let default = || {
-            let share = (affordable_tokens / DEFAULT_MEMORY_DIVISOR).min(DEFAULT_CONTEXTS * context);
-            share.max(self.max_model_len.unwrap_or(context.min(affordable_tokens / LONG_CONTEXT_MEMORY_DIVISOR)))
+            let share = (affordable_tokens / DEFAULT_MEMORY_DIVISOR).min(DEFAULT_CONTEXTS * tokens_for(context));
+            let most =
+                if self.max_model_len.is_some() { usize::MAX } else { affordable_tokens / LONG_CONTEXT_MEMORY_DIVISOR };
+            share.max(tokens_for(context).min(most)).max(tokens_for(PAGE_TOKENS))
         };
         let tokens = self.kv_cache_tokens.unwrap_or_else(default).max(PAGE_TOKENS);
         if tokens > affordable_tokens {
             return Err(CapacityError::CacheTooLarge { tokens, affordable_tokens });
         }
-        if self.max_model_len.is_some_and(|context| context > tokens) {
-            return Err(CapacityError::CacheTooSmall { tokens, context });
-        }
-        Ok(Capacity { max_model_len: context.min(tokens), pages: tokens.div_ceil(PAGE_TOKENS) })
+        let whole_pages = tokens.next_multiple_of(PAGE_TOKENS);
+        let room = if groups.is_plain() { tokens } else { whole_pages };
+        let longest = (1..=context).rfind(|&positions| tokens_for(positions) <= room);
+        let Some(max_model_len) = longest.filter(|&longest| longest == context || self.max_model_len.is_none()) else {
+            let context = self.max_model_len.unwrap_or(1);
+            return Err(CapacityError::CacheTooSmall { tokens, context, needed: tokens_for(context) });
+        };
+        Ok(Capacity { max_model_len, tokens: whole_pages, pages: whole_pages / PAGE_TOKENS * groups.tables() })
     }
 }
 
@@ -63,10 +80,13 @@ mod tests {
 
     #[test]
     fn the_default_context_shrinks_to_the_memory_and_an_explicit_one_is_refused() {
-        let default = CapacityRequest::default();
-        assert_eq!(default.resolve(8192, 160_000), Ok(Capacity { max_model_len: 8192, pages: 2500 }));
-        assert_eq!(default.resolve(8192, 3200), Ok(Capacity { max_model_len: 1600, pages: 100 }));
+        let (default, plain) = (CapacityRequest::default(), &PageGroups::default());
+        assert_eq!(
+            default.resolve(8192, plain, 160_000),
+            Ok(Capacity { max_model_len: 8192, tokens: 40_000, pages: 2500 })
+        );
+        assert_eq!(default.resolve(8192, plain, 3200), Ok(Capacity { max_model_len: 1600, tokens: 1600, pages: 100 }));
         let explicit = CapacityRequest { max_model_len: Some(8192), ..default };
-        assert!(explicit.resolve(8192, 3200).unwrap_err().to_string().contains("room for 3200"));
+        assert!(explicit.resolve(8192, plain, 3200).unwrap_err().to_string().contains("room for 3200"));
     }
 }

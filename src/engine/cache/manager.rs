@@ -2,124 +2,136 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::group::{Group, Placement};
+use super::group::{Group, Holding};
 use super::paged::PagedGroup;
 use super::pool::PagePool;
 use super::prefix::{CacheScope, PageDigest, PrefixDigests};
+use super::recurrent::RecurrentGroup;
+use super::windowed::WindowedGroup;
 use crate::engine::ids::{SequenceId, TenantId};
-use crate::tensor::PAGE_TOKENS;
+use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, Placement, WINDOWED_STEP_ROWS};
 
 /// Describes how much of a sequence is in the prefix cache, and so need not be computed.
 #[derive(Debug, PartialEq)]
 pub struct Resumable {
     pub tokens: usize,
-    /// True if the step being planned computes this prefix's next page for another sequence.
+    /// True if more would be resumable after the step being planned, thanks to another sequence in it.
     pub grows_this_step: bool,
-}
-
-struct Entry {
-    tenant: TenantId,
-    digests: PrefixDigests,
-    placement: Placement,
-    /// The placement holds the layers' results for this many positions.
-    computed: usize,
-    /// The placement has room for this many positions.
-    reserved: usize,
+    /// The main table has this many tokens, though another group may lack what it takes to go on from there.
+    shared_tokens: usize,
 }
 
 pub struct Cache {
     pool: PagePool,
+    shape: PageGroups,
     groups: Vec<Box<dyn Group>>,
-    entries: HashMap<SequenceId, Entry>,
+    holdings: HashMap<SequenceId, Holding>,
     reuses_prefixes: bool,
     /// Sequences of the step that is being planned are about to compute these pages.
     expected: HashSet<PageDigest>,
 }
 
 impl Cache {
-    pub fn new(pages: usize, reuses_prefixes: bool) -> Self {
-        let (entries, expected) = Default::default();
-        Self { pool: PagePool::new(pages), groups: vec![Box::new(PagedGroup)], entries, reuses_prefixes, expected }
+    pub fn new(pages: usize, shape: PageGroups, reuses_prefixes: bool) -> Self {
+        let mut groups: Vec<Box<dyn Group>> = vec![Box::new(PagedGroup)];
+        groups.extend(
+            shape.windows.iter().enumerate().map(|(table, &window)| Box::new(WindowedGroup { table, window }) as _),
+        );
+        if shape.state_pages > 0 {
+            groups.push(Box::new(RecurrentGroup { state_pages: shape.state_pages, log_pages: shape.log_pages }));
+        }
+        let (holdings, expected) = Default::default();
+        Self { pool: PagePool::new(pages), shape, groups, holdings, reuses_prefixes, expected }
+    }
+
+    /// Returns true if a sequence of `positions` could run alone.
+    pub fn fits(&self, positions: usize) -> bool {
+        self.shape.pages_for(positions) <= self.pool.capacity()
+    }
+
+    /// Returns the most known tokens of one sequence that a step may compute.
+    pub fn step_rows(&self) -> usize {
+        if self.shape.windows.is_empty() { usize::MAX } else { WINDOWED_STEP_ROWS }
     }
 
     pub fn add(&mut self, id: SequenceId, tenant: TenantId, scope: CacheScope) {
         let digests = PrefixDigests::new(self.reuses_prefixes.then_some(scope), tenant);
-        self.entries.insert(id, Entry { tenant, digests, placement: Placement::default(), computed: 0, reserved: 0 });
+        self.holdings.insert(id, Holding { tenant, digests, placement: Placement::default(), computed: 0, branch: 0 });
     }
 
     /// Ends a sequence. Its full pages stay for later ones, until their memory is needed.
     pub fn remove(&mut self, id: SequenceId) {
         self.release(id);
-        self.entries.remove(&id);
+        self.holdings.remove(&id);
     }
 
     /// Says how much of `tokens` every group of layers can resume. The last token never counts, as its row is needed.
     pub fn resumable(&mut self, id: SequenceId, tokens: &[u32]) -> Resumable {
-        let entry = entry_mut(&mut self.entries, id);
-        entry.digests.update(tokens);
-        let reusable = entry.digests.within(tokens.len() - 1);
-        let mut prefix = reusable;
+        let holding = holding_mut(&mut self.holdings, id);
+        holding.digests.update(tokens);
+        let reusable = holding.digests.within(tokens.len() - 1);
+        let shared = PagedGroup.resumable(&self.pool, reusable);
+        let (mut prefix, others) = (&reusable[..shared], &self.groups[1..]);
         // One group's answer may be a length that another can't resume from, so they are asked until all agree.
-        let mut agreeing = 0;
-        for group in self.groups.iter().cycle() {
-            let pages = group.resumable(&self.pool, prefix);
-            (agreeing, prefix) = (if pages < prefix.len() { 1 } else { agreeing + 1 }, &prefix[..pages]);
-            if agreeing == self.groups.len() {
-                break;
-            }
+        while let Some(pages) =
+            others.iter().map(|group| group.resumable(&self.pool, prefix)).find(|&pages| pages < prefix.len())
+        {
+            prefix = &prefix[..pages];
         }
+        let awaited = &reusable[shared - usize::from(prefix.len() < shared)..reusable.len().min(shared + 1)];
         Resumable {
             tokens: prefix.len() * PAGE_TOKENS,
-            grows_this_step: reusable.get(prefix.len()).is_some_and(|next| self.expected.contains(next)),
+            grows_this_step: awaited.iter().any(|page| self.expected.contains(page)),
+            shared_tokens: shared * PAGE_TOKENS,
         }
     }
 
-    /// Counts the unheld pages that it takes to resume a sequence, with room for all of its `known_tokens`.
-    pub fn pages_to_resume(&self, id: SequenceId, resumable: &Resumable, known_tokens: usize) -> usize {
-        let prefix = self.entries[&id].digests.within(resumable.tokens);
-        self.groups.iter().map(|group| group.pages_to_resume(&self.pool, prefix, known_tokens)).sum()
+    /// Counts the unheld pages that it takes to resume a sequence, and to reserve for its `known` tokens.
+    pub fn pages_to_resume(&self, id: SequenceId, resumable: &Resumable, known: usize) -> usize {
+        let prefix = self.holdings[&id].digests.within(resumable.tokens);
+        self.groups.iter().map(|group| group.pages_to_resume(&self.pool, prefix, known)).sum()
     }
 
     /// Starts a sequence that holds nothing, after as many tokens as [`Self::resumable`] gave.
     pub fn resume(&mut self, id: SequenceId, resumable: &Resumable) {
-        let entry = entry_mut(&mut self.entries, id);
-        (entry.computed, entry.reserved) = (resumable.tokens, resumable.tokens);
-        for group in &self.groups {
-            group.resume(&mut self.pool, &mut entry.placement, entry.digests.within(resumable.tokens));
-        }
+        let holding = holding_mut(&mut self.holdings, id);
+        (holding.computed, holding.branch) = (resumable.tokens, resumable.shared_tokens);
+        self.groups.iter().for_each(|group| group.resume(&mut self.pool, holding));
     }
 
-    /// Makes room for up to `positions` out of pages that nobody holds, and returns how many there is room for.
-    pub fn reserve(&mut self, id: SequenceId, positions: usize) -> usize {
-        let Entry { tenant, placement, reserved, .. } = entry_mut(&mut self.entries, id);
-        let room =
-            self.groups.iter().fold(positions, |room, group| group.reserve(&mut self.pool, placement, *tenant, room));
-        *reserved = room.max(*reserved);
-        room
+    /// Makes room to go on with `known` tokens, out of pages that nobody holds. Returns false if there are too few.
+    pub fn reserve(&mut self, id: SequenceId, known: usize) -> bool {
+        let holding = holding_mut(&mut self.holdings, id);
+        self.groups.iter().all(|group| group.reserve(&mut self.pool, holding, known))
+    }
+
+    /// Makes room for up to `wanted` drafts after `known` tokens, and returns how many there is room for.
+    pub fn reserve_drafts(&mut self, id: SequenceId, known: usize, wanted: usize) -> usize {
+        let holding = holding_mut(&mut self.holdings, id);
+        self.groups.iter().fold(wanted, |room, group| group.reserve_drafts(&mut self.pool, holding, known, room))
+    }
+
+    /// Returns the placement for a step that computes the `known` tokens up to `end`.
+    pub fn begin_step(&mut self, id: SequenceId, end: usize, known: usize) -> Placement {
+        let holding = holding_mut(&mut self.holdings, id);
+        self.groups.iter().for_each(|group| group.begin_step(&mut self.pool, holding, end, known));
+        holding.placement.clone()
     }
 
     /// Keeps what was computed for the first `computed` of `tokens`, and drops the rows of rejected drafts after them.
     pub fn keep(&mut self, id: SequenceId, tokens: &[u32], computed: usize) {
-        let entry = entry_mut(&mut self.entries, id);
-        assert!(computed <= entry.reserved);
-        entry.digests.update(tokens);
-        for group in &self.groups {
-            group.publish(
-                &mut self.pool,
-                &entry.placement,
-                entry.digests.within(computed),
-                entry.computed / PAGE_TOKENS,
-            );
-            group.truncate(&mut self.pool, &mut entry.placement, tokens.len());
-        }
-        (entry.computed, entry.reserved) = (computed, entry.reserved.min(tokens.len()));
+        let holding = holding_mut(&mut self.holdings, id);
+        assert!(computed <= holding.placement.pages.len() * PAGE_TOKENS);
+        holding.digests.update(tokens);
+        self.groups.iter().for_each(|group| group.keep(&mut self.pool, holding, computed, tokens.len()));
+        holding.computed = computed;
     }
 
     /// Releases all the pages that a sequence holds. The sequence may be resumed later.
     pub fn release(&mut self, id: SequenceId) {
-        let entry = entry_mut(&mut self.entries, id);
-        self.groups.iter().for_each(|group| group.truncate(&mut self.pool, &mut entry.placement, 0));
-        (entry.computed, entry.reserved) = (0, 0);
+        self.held(id).into_iter().rev().for_each(|page| self.pool.release(page));
+        let holding = holding_mut(&mut self.holdings, id);
+        (holding.placement, holding.computed) = (Placement::default(), 0);
     }
 
     pub fn begin_plan(&mut self) {
@@ -128,17 +140,17 @@ impl Cache {
 
     /// Notes that the sequence is in the step that is being planned, so that others can wait for its pages.
     pub fn expect(&mut self, id: SequenceId) {
-        let Entry { digests, computed, .. } = &self.entries[&id];
+        let Holding { digests, computed, .. } = &self.holdings[&id];
         self.expected.extend(digests.within(usize::MAX).iter().skip(computed / PAGE_TOKENS));
     }
 
-    pub fn placement(&self, id: SequenceId) -> &Placement {
-        &self.entries[&id].placement
+    pub fn held(&self, id: SequenceId) -> Vec<PageId> {
+        self.groups.iter().flat_map(|group| group.held(&self.holdings[&id])).collect()
     }
 
     /// Counts the pages that preempting the sequence would make available.
     pub fn unshared_pages(&self, id: SequenceId) -> usize {
-        self.groups.iter().map(|group| group.unshared_pages(&self.pool, self.placement(id))).sum()
+        self.held(id).into_iter().filter(|&page| self.pool.holders(page) == 1).count()
     }
 
     /// Lends the pool read-only, for its counts of pages.
@@ -147,73 +159,64 @@ impl Cache {
     }
 }
 
-fn entry_mut(entries: &mut HashMap<SequenceId, Entry>, id: SequenceId) -> &mut Entry {
-    entries.get_mut(&id).expect("the sequence was added")
+fn holding_mut(holdings: &mut HashMap<SequenceId, Holding>, id: SequenceId) -> &mut Holding {
+    holdings.get_mut(&id).expect("the sequence was added")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Layers that can go on only after certain counts of pages, as if they had snapshots there.
-    struct Snapshots(&'static [usize]);
-
-    impl Group for Snapshots {
-        fn resumable(&self, _: &PagePool, prefix: &[PageDigest]) -> usize {
-            self.0.iter().copied().filter(|&pages| pages <= prefix.len()).max().unwrap_or(0)
-        }
-
-        fn pages_to_resume(&self, _: &PagePool, _: &[PageDigest], _: usize) -> usize {
-            1
-        }
-
-        fn resume(&self, _: &mut PagePool, _: &mut Placement, prefix: &[PageDigest]) {
-            assert!(prefix.is_empty() || self.0.contains(&prefix.len()), "there is no snapshot to resume from");
-        }
-
-        fn reserve(&self, _: &mut PagePool, _: &mut Placement, _: TenantId, positions: usize) -> usize {
-            positions
-        }
-
-        fn publish(&self, _: &mut PagePool, _: &Placement, _: &[PageDigest], _: usize) {}
-
-        fn truncate(&self, _: &mut PagePool, _: &mut Placement, _: usize) {}
-
-        fn unshared_pages(&self, _: &PagePool, _: &Placement) -> usize {
-            0
-        }
-    }
-
-    /// Computes `tokens` as the sequence `id`, keeps the first `kept`, and ends it. Returns the tokens that it could
-    /// resume, and the pages that this took.
-    fn run(cache: &mut Cache, id: u64, tokens: &[u32], kept: usize) -> (usize, usize) {
-        let id = SequenceId(id);
+    /// Computes the first `kept` of `tokens` as a sequence, and ends it. Returns the tokens that it could resume, and the
+    /// most pages that it held.
+    fn run(cache: &mut Cache, tokens: &[u32], kept: usize) -> (usize, usize) {
+        let (id, mut most_pages) = (SequenceId(0), 0);
         cache.add(id, TenantId(0), CacheScope::new(""));
         let resumable = cache.resumable(id, tokens);
-        let pages = cache.pages_to_resume(id, &resumable, tokens.len());
         cache.resume(id, &resumable);
-        assert_eq!(cache.reserve(id, tokens.len()), tokens.len());
-        cache.keep(id, tokens, kept);
+        for start in (resumable.tokens..kept).step_by(WINDOWED_STEP_ROWS) {
+            let end = kept.min(start + WINDOWED_STEP_ROWS);
+            assert!(cache.reserve(id, tokens.len()));
+            most_pages = most_pages.max(cache.pool.held_by(TenantId(0)));
+            cache.begin_step(id, end, tokens.len());
+            cache.keep(id, tokens, end);
+        }
         cache.remove(id);
-        (resumable.tokens, pages)
+        assert_eq!(cache.pool.in_use(), 0);
+        (resumable.tokens, most_pages)
     }
 
     #[test]
     fn only_pages_that_were_kept_whole_can_be_resumed() {
-        let (cache, tokens) = (&mut Cache::new(20, true), Vec::from_iter(0..100));
-        assert_eq!(run(cache, 0, &tokens, 47).0, 0);
-        assert_eq!(run(cache, 1, &tokens, 99).0, 32);
-        assert_eq!(run(cache, 2, &tokens, 99).0, 96);
-        assert_eq!(run(cache, 3, &tokens[..96], 95).0, 80, "the last token's row is needed");
+        let (cache, tokens) = (&mut Cache::new(20, PageGroups::default(), true), Vec::from_iter(0..100));
+        assert_eq!(run(cache, &tokens, 47).0, 0);
+        assert_eq!(run(cache, &tokens, 99).0, 32);
+        assert_eq!(run(cache, &tokens, 99).0, 96);
+        assert_eq!(run(cache, &tokens[..96], 95).0, 80, "the last token's row is needed");
     }
 
     #[test]
-    fn a_prefix_is_resumed_where_every_group_can_go_on() {
-        let (cache, tokens) = (&mut Cache::new(20, true), Vec::from_iter(0..200));
-        run(cache, 0, &tokens, 6 * PAGE_TOKENS);
-        // The pages allow 6. From there the second group falls back to 5, the third to 4, and the second to 2.
-        cache.groups.extend([Snapshots(&[2, 5, 9]), Snapshots(&[2, 4, 6])].map(|group| Box::new(group) as _));
-        let wanted = (2 * PAGE_TOKENS, 13 + 1 + 1);
-        assert_eq!(run(cache, 1, &tokens, 199), wanted);
+    fn a_window_holds_only_itself_and_a_step() {
+        let shape = PageGroups { windows: vec![33; 5], ..PageGroups::default() };
+        let (cache, tokens) = (&mut Cache::new(shape.pages_for(3200), shape, true), Vec::from_iter(0..3200));
+        assert_eq!(run(cache, &tokens, 3199), (0, 200 + 5 * (2 + 16)));
+        assert_eq!(run(cache, &tokens, 3199).0, 3184);
+        assert_eq!(run(cache, &tokens[..1600], 1599).0, 0, "the windows there were evicted");
+    }
+
+    #[test]
+    fn a_state_resumes_at_an_interval_near_a_prompts_end_or_at_a_branch() {
+        let shape = PageGroups { state_pages: 3, log_pages: 1, ..PageGroups::default() };
+        let (cache, tokens) = (&mut Cache::new(400, shape, true), Vec::from_iter(0..1000));
+        let mut resumed = |shared: usize, ending: u32| {
+            run(
+                cache,
+                &[&tokens[..shared], &[ending; 50][..1000_usize.saturating_sub(shared).min(50)]].concat(),
+                1000.min(shared + 50) - 1,
+            )
+            .0
+        };
+        assert_eq!([resumed(1000, 0), resumed(1000, 0), resumed(980, 1)], [0, 992, 976]);
+        assert_eq!([resumed(700, 2), resumed(700, 3)], [512, 688]);
     }
 }

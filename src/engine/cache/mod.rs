@@ -2,7 +2,7 @@
 //!
 //! The cache has two halves, since the scheduler holds no tensors. [`Cache`] says which pages a sequence has: the
 //! scheduler asks it how much of a prefix can be resumed, and tells it how many tokens to keep. [`CacheStore`] holds
-//! what is in those pages, on the executor's thread. A [`Placement`] passes from the first to the second in each step's
+//! what is in those pages, on the executor's thread. A [`crate::tensor::Placement`] passes from the first to the second in each step's
 //! plan.
 
 mod capacity;
@@ -12,12 +12,13 @@ mod manager;
 mod paged;
 mod pool;
 mod prefix;
+mod recurrent;
 mod scores;
 mod store;
+mod windowed;
 
 pub use capacity::{Capacity, CapacityRequest};
 pub use draft::CachedSequence;
-pub use group::Placement;
 pub use manager::{Cache, Resumable};
 pub use prefix::CacheScope;
 pub use scores::{REMEMBERED_BYTES, REMEMBERED_TOP};

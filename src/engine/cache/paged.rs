@@ -1,9 +1,8 @@
-//! The group of layers that keep something for every position: attention's keys and values, and the final states.
+//! The main table, which keeps something for every position: the final states, and keys and values without a window.
 
-use super::group::{Group, Placement};
+use super::group::{Group, Holding, fill, truncate};
 use super::pool::PagePool;
 use super::prefix::PageDigest;
-use crate::engine::ids::TenantId;
 use crate::tensor::{PAGE_TOKENS, PageId};
 
 pub struct PagedGroup;
@@ -17,35 +16,32 @@ impl Group for PagedGroup {
         cached_pages(pool, prefix).count()
     }
 
-    fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], positions: usize) -> usize {
-        positions.div_ceil(PAGE_TOKENS) - cached_pages(pool, prefix).filter(|&page| pool.holders(page) > 0).count()
+    fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize {
+        known.div_ceil(PAGE_TOKENS) - cached_pages(pool, prefix).filter(|&page| pool.holders(page) > 0).count()
     }
 
-    fn resume(&self, pool: &mut PagePool, placement: &mut Placement, prefix: &[PageDigest]) {
-        placement.pages = cached_pages(pool, prefix).collect();
-        assert_eq!(placement.pages.len(), prefix.len(), "the prefix is resumable");
+    fn resume(&self, pool: &mut PagePool, Holding { digests, placement, computed, .. }: &mut Holding) {
+        placement.pages = cached_pages(pool, digests.within(*computed)).collect();
+        assert_eq!(placement.pages.len() * PAGE_TOKENS, *computed, "the prefix is resumable");
         placement.pages.iter().for_each(|&page| pool.share(page));
     }
 
-    fn reserve(&self, pool: &mut PagePool, placement: &mut Placement, tenant: TenantId, positions: usize) -> usize {
-        while placement.pages.len() * PAGE_TOKENS < positions {
-            let Some(page) = pool.allocate(tenant) else { break };
-            placement.pages.push(page);
-        }
-        positions.min(placement.pages.len() * PAGE_TOKENS)
+    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, known: usize) -> bool {
+        fill(pool, holding.tenant, &mut holding.placement.pages, known.div_ceil(PAGE_TOKENS))
     }
 
-    fn publish(&self, pool: &mut PagePool, placement: &Placement, prefix: &[PageDigest], first_new: usize) {
-        placement.pages.iter().zip(prefix).skip(first_new).for_each(|(&page, &digest)| pool.publish(page, digest));
+    fn reserve_drafts(&self, pool: &mut PagePool, holding: &mut Holding, known: usize, wanted: usize) -> usize {
+        self.reserve(pool, holding, known + wanted);
+        wanted.min(holding.placement.pages.len() * PAGE_TOKENS - known)
     }
 
-    /// Releases the last page first, so that a prefix is evicted from its end.
-    fn truncate(&self, pool: &mut PagePool, placement: &mut Placement, positions: usize) {
-        let kept = positions.div_ceil(PAGE_TOKENS).min(placement.pages.len());
-        placement.pages.drain(kept..).rev().for_each(|page| pool.release(page));
+    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, computed: usize, known: usize) {
+        let full = holding.placement.pages.iter().zip(holding.digests.within(computed));
+        full.skip(holding.computed / PAGE_TOKENS).for_each(|(&page, &digest)| pool.publish(page, digest));
+        truncate(pool, &mut holding.placement.pages, known.div_ceil(PAGE_TOKENS));
     }
 
-    fn unshared_pages(&self, pool: &PagePool, placement: &Placement) -> usize {
-        placement.pages.iter().filter(|&&page| pool.holders(page) == 1).count()
+    fn held(&self, holding: &Holding) -> Vec<PageId> {
+        holding.placement.pages.clone()
     }
 }

@@ -11,6 +11,22 @@ use crate::tensor::PAGE_TOKENS;
 pub struct PageDigest([u8; 32]);
 
 impl PageDigest {
+    /// Returns the digest of the page for the same positions in a window's table.
+    pub fn of_window(self, table: usize) -> Self {
+        self.tagged(2 * table as u64 + 1)
+    }
+
+    /// Returns the digest of one page of the recurrent state after these positions.
+    pub fn of_snapshot(self, part: usize) -> Self {
+        self.tagged(2 * part as u64 + 2)
+    }
+
+    /// Two hashes that differ only in their first eight bytes are as hard to find as need be, so no new hash is made.
+    fn tagged(mut self, tag: u64) -> Self {
+        self.0.iter_mut().zip(tag.to_le_bytes()).for_each(|(byte, tag)| *byte ^= tag);
+        self
+    }
+
     fn followed_by(self, tokens: &[u32]) -> Self {
         let mut hasher = Sha256::new_with_prefix(b"page");
         hasher.update(self.0);

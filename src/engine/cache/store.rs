@@ -1,54 +1,61 @@
 //! What the pages hold, for the model and for a draft model. Every pass gets its memory from here.
 
-use super::draft::{BorrowedPages, CachedSequence, MirroredPages};
+use std::ops::Range;
+
+use super::draft::{BorrowedPages, CachedSequence, DraftStates, MirroredPages};
 use super::scores::RememberedScores;
 use crate::backend::{self, Backend};
 use crate::engine::ids::SequenceId;
 use crate::model::{ModelCache, ModelSpec};
 use crate::sampling::{LogprobSpec, TokenLogprobs};
-use crate::tensor::{Batch, KvDtype, PAGE_TOKENS, PageId};
+use crate::tensor::{Batch, KvDtype, PAGE_TOKENS, PageFormat, PageId, Placement};
 
-/// A drafting copy of the target has this many pages for a step's drafts, which is enough for more sequences than it
-/// pays to draft for.
-const SPARE_PAGES: usize = 48;
+const PROBE_TOKENS: [u32; 2] = [0, 0];
 /// A draft model's cache is 16-bit, which halves its size. The rounding can only cost accepted drafts.
 const DRAFT_DTYPE: KvDtype = KvDtype::F16;
 
 /// Says where a draft model keeps its keys and values.
-#[derive(Clone, Copy)]
-pub enum DraftContextSpec<'a> {
+pub enum DraftContextSpec {
     /// The draft model has memory of its own, under the target's page numbers.
-    Mirrored(&'a ModelSpec),
+    Mirrored(PageFormat),
     /// The draft model is a copy of the target, and reads the target's pages.
     Borrowed,
 }
 
-pub struct StoreSpec<'a> {
-    pub target: &'a ModelSpec,
-    pub dtype: KvDtype,
-    pub draft: Option<DraftContextSpec<'a>>,
+impl DraftContextSpec {
+    /// Its windowed layers keep all positions, since it has only the page numbers of the target's main table.
+    pub fn mirrored(draft: &ModelSpec) -> Self {
+        Self::Mirrored(PageFormat::new(&draft.cache_needs(), DRAFT_DTYPE, 0))
+    }
 }
 
-impl StoreSpec<'_> {
-    fn spare_pages(&self) -> usize {
-        if matches!(self.draft, Some(DraftContextSpec::Borrowed)) { SPARE_PAGES } else { 0 }
-    }
+pub struct StoreSpec {
+    pub target: PageFormat,
+    pub draft: Option<DraftContextSpec>,
+}
 
-    fn token_bytes<B: Backend>(&self) -> usize {
-        let of_draft = match self.draft {
-            Some(DraftContextSpec::Mirrored(draft)) => ModelCache::<B>::bytes_per_token(draft, DRAFT_DTYPE),
-            _ => 0,
-        };
-        ModelCache::<B>::bytes_per_token(self.target, self.dtype) + of_draft
+impl StoreSpec {
+    /// Returns the pages of the health probe and those for drafting, which follow the `pages` for sequences.
+    fn own_pages(&self, pages: usize) -> [Range<usize>; 2] {
+        let groups = &self.target.groups;
+        let probe = pages..pages + groups.tables() + groups.state_pages;
+        let spare =
+            if matches!(self.draft, Some(DraftContextSpec::Borrowed)) { BorrowedPages::spare_pages(groups) } else { 0 };
+        [probe.clone(), probe.end..probe.end + spare]
     }
 
     /// Returns how many tokens a store could hold in `bytes` of the back end's memory.
-    pub fn tokens_within<B: Backend>(&self, bytes: usize) -> usize {
-        (bytes / self.token_bytes::<B>()).saturating_sub(self.spare_pages() * PAGE_TOKENS)
+    pub fn tokens_within(&self, bytes: usize) -> usize {
+        let (fixed, per_page) = (self.bytes_for(0), self.bytes_for(1) - self.bytes_for(0));
+        bytes.saturating_sub(fixed) / (per_page * self.target.groups.tables()) * PAGE_TOKENS
     }
 
-    pub fn bytes_for<B: Backend>(&self, pages: usize) -> usize {
-        (pages + self.spare_pages()) * PAGE_TOKENS * self.token_bytes::<B>()
+    pub fn bytes_for(&self, pages: usize) -> usize {
+        let of_draft = match &self.draft {
+            Some(DraftContextSpec::Mirrored(draft)) => (pages + DraftStates::pages(&draft.groups)) * draft.bytes(),
+            _ => 0,
+        };
+        self.own_pages(pages)[1].end * self.target.bytes() + of_draft
     }
 }
 
@@ -57,35 +64,43 @@ enum DraftContext<B: Backend> {
     Borrowed(BorrowedPages),
 }
 
-/// Holds the KV cache's contents. In the target's memory, the pages for sequences come first, then the health probe's
-/// page, and then any spare pages for drafting.
+/// Holds the KV cache's contents. In the target's memory, the pages for sequences come first, then the health probe's,
+/// and then any spare pages for drafting.
 pub struct CacheStore<B: Backend> {
     target: ModelCache<B>,
     scores: RememberedScores,
     draft: Option<DraftContext<B>>,
-    probe_page: PageId,
+    probe: Placement,
 }
 
 impl<B: Backend> CacheStore<B> {
     pub fn new(backend: &mut B, spec: &StoreSpec, pages: usize) -> backend::Result<Self> {
-        let spare = pages + 1..pages + 1 + spec.spare_pages();
-        let draft = match spec.draft {
+        let ([probe, spare], groups) = (spec.own_pages(pages), &spec.target.groups);
+        let draft = match &spec.draft {
             None => None,
             Some(DraftContextSpec::Mirrored(draft)) => Some(DraftContext::Mirrored(
-                MirroredPages::default(),
-                ModelCache::new(backend, draft, DRAFT_DTYPE, pages)?,
+                MirroredPages::new(DraftStates::new(&draft.groups, pages as PageId)),
+                ModelCache::new(backend, draft, pages + DraftStates::pages(&draft.groups))?,
             )),
             Some(DraftContextSpec::Borrowed) => {
                 Some(DraftContext::Borrowed(BorrowedPages::new(spare.start as PageId..spare.end as PageId)))
             }
         };
-        let target = ModelCache::new(backend, spec.target, spec.dtype, spare.end)?;
-        Ok(Self { target, scores: RememberedScores::new(pages * PAGE_TOKENS), draft, probe_page: pages as PageId })
+        let (target, scores) =
+            (ModelCache::new(backend, &spec.target, spare.end)?, RememberedScores::new(pages * PAGE_TOKENS));
+        Ok(Self {
+            target,
+            scores,
+            draft,
+            probe: Placement::consecutive(groups, probe.start as PageId, PROBE_TOKENS.len()),
+        })
     }
 
-    /// Returns the page that is reserved for the health probe. No sequence is ever given it.
-    pub fn probe_page(&self) -> PageId {
-        self.probe_page
+    /// Returns the health probe's rows. No sequence is ever given its pages.
+    pub fn probe_batch(&self) -> Batch {
+        let mut batch = Batch::default();
+        batch.push_placed(PROBE_TOKENS, 0, &self.probe, 1);
+        batch
     }
 
     pub fn target(&self) -> &ModelCache<B> {
@@ -109,7 +124,7 @@ impl<B: Backend> CacheStore<B> {
     /// Counts the rows that the draft model must run to draft a first token, or returns `None` if it can't draft now.
     pub fn draft_backlog(&mut self, sequence: CachedSequence) -> Option<usize> {
         match self.draft.as_mut()? {
-            DraftContext::Mirrored(pages, _) => Some(pages.backlog(sequence)),
+            DraftContext::Mirrored(pages, _) => pages.backlog(sequence),
             DraftContext::Borrowed(_) => BorrowedPages::backlog(sequence),
         }
     }
@@ -135,9 +150,8 @@ impl<B: Backend> CacheStore<B> {
         match &mut self.draft {
             None => false,
             Some(DraftContext::Mirrored(pages, _)) => pages.push_rows(sequence, drafted, max_rows, batch),
-            Some(DraftContext::Borrowed(pages)) => {
-                pages.push_row(sequence, drafted, batch, |from, to| self.target.copy_page(backend, from, to))
-            }
+            Some(DraftContext::Borrowed(pages)) => pages
+                .push_row(sequence, drafted, batch, |table, from, to| self.target.copy_page(backend, table, from, to)),
         }
     }
 
@@ -146,7 +160,7 @@ impl<B: Backend> CacheStore<B> {
         if let Some(DraftContext::Mirrored(_, own)) = &mut self.draft {
             return own;
         }
-        let is_spare = |slot: &usize| slot / PAGE_TOKENS > self.probe_page as usize;
+        let is_spare = |slot: &usize| slot / PAGE_TOKENS > self.probe.pages[0] as usize;
         assert!(batch.cache_slots().iter().all(is_spare), "a drafter's keys and values never enter the target's pages");
         &mut self.target
     }

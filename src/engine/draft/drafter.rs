@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use crate::backend;
-use crate::engine::cache::{CachedSequence, Placement};
+use crate::engine::cache::CachedSequence;
 use crate::engine::ids::{SequenceId, TenantId};
 use crate::sampling::RowSampler;
+use crate::tensor::Placement;
 
 #[derive(Clone, Debug, Default)]
 pub struct Draft {

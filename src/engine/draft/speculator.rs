@@ -62,10 +62,15 @@ pub struct Speculator<Target> {
 
 impl<Target> Speculator<Target> {
     /// Makes a speculator for `drafters`, which must be ordered from the cheapest to the costliest.
-    pub fn new(drafters: Vec<Box<dyn Drafter<Target>>>, sizing: DraftSizing, vocabulary: usize) -> Self {
+    pub fn new(
+        drafters: Vec<Box<dyn Drafter<Target>>>,
+        sizing: DraftSizing,
+        vocabulary: usize,
+        has_experts: bool,
+    ) -> Self {
         let drafters: Vec<_> = drafters.into_iter().map(|drafter| GuardedDrafter { drafter, failures: 0 }).collect();
         Self {
-            controller: Controller::new(sizing, drafters.len()),
+            controller: Controller::new(sizing, drafters.len(), has_experts),
             drafters,
             vocabulary,
             passes: Vec::new(),
@@ -176,9 +181,9 @@ mod tests {
 
     use super::*;
     use crate::backend::BackendError;
-    use crate::engine::cache::Placement;
     use crate::engine::ids::TenantId;
     use crate::sampling::RowSampler;
+    use crate::tensor::Placement;
 
     type Script = fn(&mut Draft) -> backend::Result<usize>;
 
@@ -204,7 +209,7 @@ mod tests {
 
     /// Runs ten steps, and returns the last step's draft and the number of passes made in all.
     fn drafts_of(script: Script) -> (Vec<u32>, usize) {
-        let mut speculator = Speculator::new(vec![Box::new(Scripted(script))], DraftSizing::Fixed(3), 10);
+        let mut speculator = Speculator::new(vec![Box::new(Scripted(script))], DraftSizing::Fixed(3), 10, false);
         let request = [DraftRequest {
             id: SequenceId(0),
             owner: Owner { tenant: TenantId(0), scope: 0 },
@@ -212,7 +217,7 @@ mod tests {
             generated: 0,
             remaining: 9,
             computed: 0,
-            placement: &Placement { pages: vec![0] },
+            placement: &Placement { pages: vec![0], ..Placement::default() },
             sampler: &RowSampler::new(Arc::default(), 0, &[1]),
             room: 3,
             allowance: 0,

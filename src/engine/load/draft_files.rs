@@ -1,10 +1,11 @@
 //! Loads a second network beside the served one, to draft for it.
 
+use super::read_architecture;
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, Weights};
 use crate::engine::cache::DraftContextSpec;
 use crate::engine::draft::DraftModel;
-use crate::model::{Architecture, ModelSpec, Network};
+use crate::model::{ModelSpec, Network};
 use crate::sampling::RowLayout;
 use crate::tensor::Quantization;
 use crate::text::Tokenizer;
@@ -27,13 +28,13 @@ pub(super) struct DraftFiles<'a> {
 }
 
 impl<'a> DraftFiles<'a> {
-    pub fn open(
+    pub fn open<B: Backend>(
         draft: &DraftSpec,
         checkpoint: &'a Checkpoint,
         target: &Tokenizer,
         unused: UnusedWeights,
     ) -> Result<Self, LoadError> {
-        let (architecture, vocabulary) = (Architecture::read(checkpoint)?, target.bytes().vocabulary());
+        let (architecture, vocabulary) = (read_architecture::<B>(checkpoint)?, target.bytes().vocabulary());
         if let Some(name) = &draft.source {
             let tokenizer = Tokenizer::load(checkpoint, architecture.spec.stride)?;
             if !tokenizer.bytes().agrees_with(target.bytes()) {
@@ -55,11 +56,12 @@ impl<'a> DraftFiles<'a> {
         self.spec.loaded_bytes(&self.weights, self.quantization)
     }
 
-    pub fn context(&self) -> DraftContextSpec<'_> {
-        if self.is_copy { DraftContextSpec::Borrowed } else { DraftContextSpec::Mirrored(&self.spec) }
+    pub fn context(&self) -> DraftContextSpec {
+        if self.is_copy { DraftContextSpec::Borrowed } else { DraftContextSpec::mirrored(&self.spec) }
     }
 
-    pub fn load<B: Backend>(&self, backend: &mut B) -> Result<DraftModel<B>, LoadError> {
+    pub fn load<B: Backend>(mut self, backend: &mut B, context: usize) -> Result<DraftModel<B>, LoadError> {
+        self.spec.serve(context);
         Ok(DraftModel {
             name: if self.is_copy { "self" } else { "model" },
             network: Network::load(backend, &self.weights, &self.spec, self.layout, self.quantization)?,

@@ -16,7 +16,7 @@ use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights};
 use crate::model::{Architecture, GenerationDefaults, Network, Precision};
 use crate::sampling::RowLayout;
-use crate::tensor::PAGE_TOKENS;
+use crate::tensor::{PAGE_TOKENS, PageFormat, PageGroups};
 use crate::text::{ChatTemplate, TemplateOptions, Tokenizer};
 
 /// Any change that alters a token or a bit of a logprob must raise this.
@@ -35,11 +35,28 @@ pub struct Loaded<B: Backend> {
     pub info: ModelInfo,
     pub runner: ModelRunner<B>,
     pub(super) draft_model: Option<DraftModel<B>>,
+    pub(super) groups: PageGroups,
+    pub(super) has_experts: bool,
+}
+
+/// Refuses a model that the back end can't run, before its weights are downloaded.
+fn read_architecture<B: Backend>(checkpoint: &Checkpoint) -> Result<Architecture, LoadError> {
+    let architecture = Architecture::read(checkpoint)?;
+    match architecture.spec.special_setting().filter(|_| !B::RUNS_ALL_BLOCKS) {
+        None => Ok(architecture),
+        Some(setting) => {
+            let (class, setting) = (architecture.class(), setting.replace('_', " "));
+            Err(checkpoint.error(
+                "config.json",
+                format!("this device has no kernels for the {setting} of {class}; use --device cpu"),
+            ))
+        }
+    }
 }
 
 pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Result<Loaded<B>, LoadError> {
     let checkpoint = Checkpoint::open(name)?;
-    let architecture = Architecture::read(&checkpoint)?;
+    let mut architecture = read_architecture::<B>(&checkpoint)?;
     let (spec, precision) = (&architecture.spec, options.precision);
     let tokenizer = Arc::new(Tokenizer::load(&checkpoint, spec.stride)?);
     let layout = RowLayout::new(name, tokenizer.bytes().vocabulary(), spec.stride).map_err(LoadError::new)?;
@@ -49,7 +66,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let other = options.draft.as_ref().and_then(|draft| draft.source.as_deref()).map(Checkpoint::open).transpose();
     let other = other.map_err(|error| LoadError::new(format!("--draft-model takes a model or `self`: {error}")))?;
     let open_draft =
-        |draft| DraftFiles::open(draft, other.as_ref().unwrap_or(&checkpoint), &tokenizer, options.unused_weights);
+        |draft| DraftFiles::open::<B>(draft, other.as_ref().unwrap_or(&checkpoint), &tokenizer, options.unused_weights);
     let draft = options.draft.as_ref().map(open_draft).transpose()?;
 
     let weights = architecture.open_weights(&checkpoint, options.unused_weights)?;
@@ -61,12 +78,20 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     if draft_bytes > own_bytes / 2 {
         tracing::warn!("the draft model is over half the model's size, and is unlikely to pay for its memory");
     }
-    let store = StoreSpec { target: spec, dtype: precision.kv_dtype, draft: draft.as_ref().map(DraftFiles::context) };
-    let affordable_tokens = store.tokens_within::<B>(backend.memory_limit().saturating_sub(own_bytes + draft_bytes));
-    let capacity = options.capacity.resolve(spec.max_positions, affordable_tokens).map_err(LoadError::new)?;
+    // Only a window that is shorter than the context can give up pages.
+    let context = options.capacity.max_model_len.unwrap_or(spec.max_positions);
+    let target = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, if B::RUNS_ALL_BLOCKS { context } else { 0 });
+    let store = StoreSpec { target, draft: draft.as_ref().map(DraftFiles::context) };
+    let affordable_tokens = store.tokens_within(backend.memory_limit().saturating_sub(own_bytes + draft_bytes));
+    let capacity = options
+        .capacity
+        .resolve(spec.max_positions, &store.target.groups, affordable_tokens)
+        .map_err(LoadError::new)?;
+    architecture.spec.serve(capacity.max_model_len);
+    let spec = &architecture.spec;
 
     let network = Network::load(&mut backend, &weights, spec, layout, precision.quantization)?;
-    let draft_model = draft.as_ref().map(|draft| draft.load(&mut backend)).transpose()?;
+    let draft_model = draft.map(|draft| draft.load(&mut backend, capacity.max_model_len)).transpose()?;
     let cache = CacheStore::new(&mut backend, &store, capacity.pages)?;
 
     let parts = [
@@ -78,7 +103,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let digest = xxh3_64(parts.join("\n").as_bytes());
     let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-{}-{digest:016x}", backend.kind(), precision.label());
     let (source, doubling_position) = (name.to_owned(), spec.doubling_position());
-    let cache_bytes = store.bytes_for::<B>(capacity.pages);
+    let cache_bytes = store.bytes_for(capacity.pages);
     let info = ModelInfo {
         source,
         tokenizer,
@@ -91,5 +116,11 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         doubling_position,
         fingerprint,
     };
-    Ok(Loaded { info, runner: ModelRunner::new(backend, network, cache), draft_model })
+    Ok(Loaded {
+        info,
+        runner: ModelRunner::new(backend, network, cache),
+        draft_model,
+        groups: store.target.groups,
+        has_experts: spec.has_experts(),
+    })
 }

@@ -26,9 +26,9 @@ use sequence::Sequence;
 pub use time_share::StepCost;
 use time_share::TimeShares;
 
-use super::cache::{Cache, CacheScope, Placement};
+use super::cache::{Cache, CacheScope};
 use super::ids::{SequenceId, TenantId};
-use crate::tensor::PAGE_TOKENS;
+use crate::tensor::Placement;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SchedulerConfig {
@@ -128,9 +128,7 @@ impl Scheduler {
     }
 
     pub fn add(&mut self, new: NewSequence) {
-        assert!(
-            !new.prompt.is_empty() && new.prompt.len() + new.max_tokens <= self.cache.pool().capacity() * PAGE_TOKENS
-        );
+        assert!(!new.prompt.is_empty() && self.cache.fits(new.prompt.len() + new.max_tokens));
         self.cache.add(new.id, new.tenant, new.scope);
         let sequence = Sequence::new(new);
         self.queues.entry(sequence.tenant).or_default().waiting.insert(sequence.key);

@@ -141,7 +141,11 @@ impl<'a> Planner<'a> {
             self.budget = self.budget.min(self.scheduler.config.budget_at(sequence.computed()));
         }
         self.scheduler.cache.expect(id);
-        self.tenants[index].grants.push(Grant { id, rows: 0, wanted: sequence.wanted_rows() });
+        self.tenants[index].grants.push(Grant {
+            id,
+            rows: 0,
+            wanted: sequence.wanted_rows().min(self.scheduler.cache.step_rows()),
+        });
         true
     }
 
@@ -273,7 +277,7 @@ impl<'a> Planner<'a> {
                     let wanted = config.max_draft_tokens.min(plan.draft_allowances[allowance]);
                     work.draft_room = sequence.reserve_drafts(wanted, cache);
                 }
-                work.placement = cache.placement(id).clone();
+                work.placement = cache.begin_step(id, work.positions.end, sequence.known_tokens());
                 plan.work.push(work);
             }
         }

@@ -87,7 +87,7 @@ impl Sequence {
     }
 
     pub fn reserve_known_tokens(&self, cache: &mut Cache) -> bool {
-        cache.reserve(self.key.id, self.tokens.len()) == self.tokens.len()
+        cache.reserve(self.key.id, self.tokens.len())
     }
 
     /// Counts the cached positions that are still to be scored.
@@ -134,7 +134,7 @@ impl Sequence {
     /// Makes room for up to `wanted` drafts, and returns how many there is room for.
     pub fn reserve_drafts(&self, wanted: usize, cache: &mut Cache) -> usize {
         let wanted = wanted.min(self.max_len.saturating_sub(self.tokens.len() + 1));
-        cache.reserve(self.key.id, self.tokens.len() + wanted) - self.tokens.len()
+        cache.reserve_drafts(self.key.id, self.tokens.len(), wanted)
     }
 
     pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {

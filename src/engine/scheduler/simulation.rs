@@ -1,7 +1,8 @@
 //! Simulates the scheduler under seeded arrivals from three tenants, cancellations, preemption and rejected drafts.
 //!
 //! The fake model keeps a real paged cache: each position stores a hash of its token and of all that it read. A page
-//! that is lost, shared wrongly or left holding a rejected draft changes the tokens that follow.
+//! that is lost, shared wrongly or left holding a rejected draft changes the tokens that follow. Windows and
+//! recurrent states store the same hashes, and are checked as they are read.
 
 use std::collections::HashSet;
 
@@ -9,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::tensor::PageId;
+use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, cache_slot};
 
 fn mix(state: u64, value: u64) -> u64 {
     (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
@@ -48,13 +49,16 @@ impl Request {
     }
 
     /// Feeds the planned tokens and `drafts` through `cache`, and returns the emitted tokens.
-    fn run(&mut self, work: &Work, drafts: &[u32], cache: &mut [u64]) -> Vec<u32> {
+    fn run(&mut self, work: &Work, drafts: &[u32], shape: &PageGroups, cache: &mut [u64]) -> Vec<u32> {
         let slot = |position: usize| {
             work.placement.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
         };
         for (position, &token) in (work.positions.start..).zip(self.tokens[work.positions.clone()].iter().chain(drafts))
         {
             cache[slot(position)] = entry(self.salt, (0..position).map(|earlier| cache[slot(earlier)]), token);
+        }
+        if !work.positions.is_empty() {
+            check_other_groups(work, drafts.len(), shape, cache);
         }
         for position in work.scoring.clone() {
             assert_eq!((self.unscored.next(), cache[slot(position)]), (Some(position), self.entries[position]));
@@ -64,6 +68,36 @@ impl Request {
         let kept = (0..drafts.len()).take_while(|&row| pick(row) == drafts[row]).count();
         (0..if work.decides { kept + 1 } else { 0 }).map(pick).collect()
     }
+}
+
+/// Reads and writes the windows and the state as a pass does. They must hold what the main table does.
+fn check_other_groups(Work { positions, placement, .. }: &Work, drafts: usize, shape: &PageGroups, cache: &mut [u64]) {
+    let entries: Vec<_> =
+        (0..positions.end + drafts).map(|position| cache[cache_slot(&placement.pages, position)]).collect();
+    for (pages, window) in placement.windows.iter().zip(&shape.windows) {
+        assert!(
+            ((positions.start + 1).saturating_sub(*window)..positions.start)
+                .all(|seen| cache[cache_slot(pages, seen)] == entries[seen])
+        );
+        (positions.start..entries.len()).for_each(|position| cache[cache_slot(pages, position)] = entries[position]);
+    }
+    if shape.state_pages == 0 {
+        return;
+    }
+    let (state, first_slots) =
+        (&placement.state, |pages: &[PageId]| Vec::from_iter(pages.iter().map(|&page| page as usize * PAGE_TOKENS)));
+    let source = first_slots(if state.source.is_empty() { &state.pages } else { &state.source });
+    assert!(state.position == 0 || source.iter().all(|&slot| cache[slot] == entries[state.position - 1]));
+    assert!(
+        (state.position..positions.start)
+            .all(|logged| cache[cache_slot(&state.log, logged - state.position)] == entries[logged])
+    );
+    assert_eq!(state.settled, positions.end);
+    for (position, pages) in state.snapshots.iter().chain([&(state.settled, state.pages.clone())]) {
+        assert!(*position > state.position && pages.len() == shape.state_pages);
+        first_slots(pages).into_iter().for_each(|slot| cache[slot] = entries[position - 1]);
+    }
+    (0..drafts).for_each(|draft| cache[cache_slot(&state.log, draft)] = entries[positions.end + draft]);
 }
 
 #[derive(Debug, Default)]
@@ -80,6 +114,7 @@ struct World<'a> {
     random: ChaCha8Rng,
     scheduler: Scheduler,
     limits: Vec<TenantLimits>,
+    shape: PageGroups,
     cache: Vec<u64>,
     live: BTreeMap<SequenceId, Request>,
     started: HashSet<SequenceId>,
@@ -143,7 +178,7 @@ impl World<'_> {
             allowances[work.allowance] -= length;
             self.scheduler.charge_drafts(work.id, length);
             let drafts: Vec<u32> = (0..length).map(|_| u32::from(self.random.random_ratio(1, 8))).collect();
-            let emitted = self.live.get_mut(&work.id).unwrap().run(work, &drafts, &mut self.cache);
+            let emitted = self.live.get_mut(&work.id).unwrap().run(work, &drafts, &self.shape, &mut self.cache);
             self.tally.kept_drafts += emitted.len().saturating_sub(1);
             self.tally.refused_drafts += length - emitted.len().saturating_sub(1);
             outcomes.push((work.id, emitted));
@@ -169,9 +204,9 @@ impl World<'_> {
 
     fn audit(&self) {
         let Scheduler { cache, sequences, queues, .. } = &self.scheduler;
-        let (pool, pages_of) = (cache.pool(), |&id| &cache.placement(id).pages);
+        let (pool, pages_of) = (cache.pool(), |&id| cache.held(id));
         let mut holders: HashMap<PageId, usize> = HashMap::new();
-        sequences.keys().flat_map(pages_of).for_each(|&page| *holders.entry(page).or_default() += 1);
+        sequences.keys().flat_map(pages_of).for_each(|page| *holders.entry(page).or_default() += 1);
         assert!(holders.iter().all(|(&page, &count)| pool.holders(page) == count && (page as usize) < pool.capacity()));
         assert_eq!(pool.in_use(), holders.len());
         assert_eq!(
@@ -187,21 +222,25 @@ impl World<'_> {
 
 #[test]
 fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
-    const SEEDS: u64 = 150;
+    const SEEDS: u64 = 400;
     const REQUESTS: u64 = 40;
     let mut tally = Tally::default();
     for seed in 0..SEEDS {
         println!("seed {seed}");
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let pages = random.random_range(8..30);
+        let windows = if seed % 4 >= 2 { vec![random.random_range(1..40), 20] } else { Vec::new() };
+        let shape = PageGroups { windows, state_pages: seed as usize % 2 * 2, log_pages: seed as usize % 2 };
+        let pages = shape.pages_for(120) + random.random_range(0..22);
         let config = SchedulerConfig {
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
             shared_token_budget: random.random_range(1..32),
             doubling_position: usize::MAX,
             max_draft_tokens: random.random_range(0..20),
         };
-        let (scheduler, cache) =
-            (Scheduler::new(config, Cache::new(pages, random.random_ratio(4, 5))), vec![0; pages * PAGE_TOKENS]);
+        let (scheduler, cache) = (
+            Scheduler::new(config, Cache::new(pages, shape.clone(), random.random_ratio(4, 5))),
+            vec![0; pages * PAGE_TOKENS],
+        );
         let mut limits = vec![
             TenantLimits::default(),
             TenantLimits { weight: 3.0, max_running: 2, ..TenantLimits::default() },
@@ -212,6 +251,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             random,
             scheduler,
             limits,
+            shape,
             cache,
             live: BTreeMap::new(),
             started: HashSet::new(),

@@ -1,6 +1,7 @@
 //! Tests which tenants and sequences get rows and pages, with time counted in steps.
 
 use super::*;
+use crate::tensor::PageGroups;
 
 const BUDGET: usize = 256;
 const SHORT: usize = 32;
@@ -27,7 +28,7 @@ impl Bench {
             doubling_position: usize::MAX,
             max_draft_tokens: 0,
         };
-        let scheduler = Scheduler::new(config, Cache::new(pages, true));
+        let scheduler = Scheduler::new(config, Cache::new(pages, PageGroups::default(), true));
         Self { scheduler, live: HashMap::new(), limits: [TenantLimits::default(); 2], generated: [0; 2], added: 0 }
     }
 

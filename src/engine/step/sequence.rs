@@ -105,7 +105,7 @@ impl PlannedSequence {
         let Work { positions, placement, .. } = &self.work;
         let tokens = self.state.tokens[positions.clone()].iter().chain(&self.draft.tokens).copied();
         let head_rows = if self.state.request.exposes_prompt_logits { self.rows() } else { self.deciding_rows() };
-        self.logit_rows = batch.push(tokens, positions.start, &placement.pages, head_rows);
+        self.logit_rows = batch.push_placed(tokens, positions.start, placement, head_rows);
     }
 
     /// Returns what the sampler needs to verify the draft, or `None` if the step decides no token for this sequence.

@@ -1,103 +1,153 @@
 //! Grouped-query attention with rotary positions, over the whole sequence or a window of it.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::block::{Block, Output, Pass, RowCost};
-use super::kv_groups::KvPlace;
+use super::block::{Block, Identity, Output, Pass, RowCost, identity, take};
 use super::linear::{Linear, LinearSpec};
 use super::loader::Loader;
 use super::norm::NormSpec;
 use crate::backend::{AttentionOp, Backend};
 use crate::checkpoint::LoadError;
 use crate::model::digest::TensorRole;
-use crate::tensor::HeadShape;
+use crate::tensor::{HeadShape, Pointwise, StoredTensor};
 
 /// The norms of the queries and of the keys, which come before the rotation and share an epsilon.
 pub enum QkNorms<N> {
     None,
     EachHead([N; 2]),
     AllHeads([N; 2]),
+    /// Each query head has a norm, in a layer without keys of its own.
+    EachQuery(N),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum KeySource {
+    Own,
+    /// The layer has only queries. It reads the keys and values of the layer with this index among those that have some.
+    Shared(usize),
 }
 
 pub struct AttentionSpec {
     pub heads: HeadShape,
     /// A row sees this many positions, its own included. Without a window it sees all.
     pub window: Option<usize>,
-    pub rotates: bool,
+    /// The index of the layer's rope among the model's.
+    pub rope: Option<usize>,
+    pub keys: KeySource,
     /// The modules of the queries, the keys and the values, in that order.
     pub qkv: LinearSpec,
     pub qk_norms: QkNorms<NormSpec>,
+    /// Each value head has a norm without a weight, which shares the others' epsilon.
+    pub norms_values: bool,
+    /// Scores are divided by this, or else by the root of the heads' size.
+    pub score_divisor: Option<f32>,
+    /// The tensor with each head's score that takes part in the softmax and has no value.
+    pub sinks: Option<String>,
+    /// Each query head is followed by a gate of its size, whose sigmoid multiplies the head's result.
+    pub is_gated: bool,
     pub output: LinearSpec,
 }
 
 impl AttentionSpec {
-    pub(super) fn identity(&self) -> Value {
-        json!({"window": self.window, "rotates": self.rotates})
+    pub(super) fn identity(&self) -> Identity {
+        let flag = |is_set: bool| is_set.then_some(true.into());
+        identity([
+            ("window", Some(json!(self.window))),
+            ("rotates", Some(self.rope.is_some().into())),
+            ("score_divisor", self.score_divisor.map(|divisor| json!([divisor, self.heads.head_dim]))),
+            ("shared_keys", if let KeySource::Shared(layer) = self.keys { Some(layer.into()) } else { None }),
+            ("value_norm", flag(self.norms_values)),
+            ("sinks", flag(self.sinks.is_some())),
+            ("attention_gate", flag(self.is_gated)),
+        ])
     }
 
     pub(super) fn cost(&self, hidden: usize) -> RowCost {
-        let weights = hidden.saturating_mul(self.heads.qkv_width() + self.heads.query_width());
-        RowCost { weights, per_position: 2 * self.heads.query_width() }
+        let outputs = self.qkv.modules.iter().map(|(_, outputs)| outputs).sum::<usize>() + self.heads.query_width();
+        RowCost { weights: hidden.saturating_mul(outputs), per_position: 2 * self.heads.query_width() }
     }
 
     pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<impl Block<B> + use<B>, LoadError> {
+        let heads = self.heads;
         let mut load = |norm: &NormSpec, width| norm.load_weight(loader, TensorRole::InnerNorm, width);
         let (qk_norms, epsilon) = match &self.qk_norms {
             QkNorms::None => (QkNorms::None, 0.0),
+            QkNorms::EachQuery(query) => (QkNorms::EachQuery(load(query, heads.head_dim)?), query.epsilon),
             QkNorms::EachHead([query, key]) => {
-                (QkNorms::EachHead([load(query, self.heads.head_dim)?, load(key, self.heads.head_dim)?]), query.epsilon)
+                (QkNorms::EachHead([load(query, heads.head_dim)?, load(key, heads.head_dim)?]), query.epsilon)
             }
             QkNorms::AllHeads([query, key]) => {
-                let weights = [load(query, self.heads.query_width())?, load(key, self.heads.kv_width())?];
-                (QkNorms::AllHeads(weights), query.epsilon)
+                (QkNorms::AllHeads([load(query, heads.query_width())?, load(key, heads.kv_width())?]), query.epsilon)
             }
         };
+        let layer = if let KeySource::Shared(layer) = self.keys { layer } else { loader.kv_layers };
+        loader.kv_layers += usize::from(self.keys == KeySource::Own);
         Ok(Attention {
-            place: loader.kv_groups.add_layer(self.heads),
+            layer,
+            stores_keys: self.keys == KeySource::Own,
             window: self.window.unwrap_or(usize::MAX),
-            rotates: self.rotates,
-            heads: self.heads,
+            rope: self.rope,
+            heads,
             qk_norms,
+            value_norm: self.norms_values.then(|| loader.backend.load_vector(vec![1.0; heads.head_dim])).transpose()?,
             epsilon,
-            qkv: self.qkv.load(loader, loader.hidden)?,
-            output: self.output.load(loader, self.heads.query_width())?,
+            score_divisor: self.score_divisor.unwrap_or((heads.head_dim as f32).sqrt()),
+            sinks: self.sinks.as_ref().map(|name| loader.vector(name, heads.query_heads)).transpose()?,
+            is_gated: self.is_gated,
+            qkv: self.qkv.load_arranged(loader, loader.hidden, loader.quantization, |modules| {
+                if self.is_gated { with_gates_last(&modules, heads.query_heads) } else { modules }
+            })?,
+            output: self.output.load(loader, heads.query_width())?,
         })
     }
 }
 
+fn with_gates_last<'a>(qkv: &[StoredTensor<'a>], heads: usize) -> Vec<StoredTensor<'a>> {
+    let halves = |half: usize| (0..heads).map(move |head| qkv[0].part(2 * head + half, 2 * heads));
+    halves(0).chain(qkv[1..].iter().copied()).chain(halves(1)).collect()
+}
+
 struct Attention<B: Backend> {
-    place: KvPlace,
+    layer: usize,
+    stores_keys: bool,
     window: usize,
-    rotates: bool,
+    rope: Option<usize>,
     heads: HeadShape,
     qk_norms: QkNorms<B::Vector>,
+    value_norm: Option<B::Vector>,
     epsilon: f32,
+    score_divisor: f32,
+    sinks: Option<B::Vector>,
+    is_gated: bool,
     qkv: Linear<B>,
     output: Linear<B>,
 }
 
 impl<B: Backend> Block<B> for Attention<B> {
-    fn forward(
-        &self,
-        pass: &mut Pass<B>,
-        input: &B::Rows,
-        [qkv, attended]: &mut [B::Rows; 2],
-        output: Output<B::Rows>,
-    ) {
-        let &Self { place: KvPlace { group, layer }, window, rotates, epsilon, .. } = self;
+    fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
+        let (&Self { layer, stores_keys, window, rope, heads, epsilon, score_divisor, .. }, ([qkv, attended], _)) =
+            (self, take(scratch));
+        let (keys, values, gates) = (heads.query_width(), heads.query_width() + heads.kv_width(), heads.qkv_width());
         self.qkv.forward(pass.backend, input, Output::Store(qkv));
-        let head_norms = match &self.qk_norms {
-            QkNorms::None => None,
-            QkNorms::EachHead(weights) => Some(weights),
+        let mut head_norms = None;
+        match &self.qk_norms {
+            QkNorms::None => {}
+            QkNorms::EachHead(weights) => head_norms = Some(weights),
+            QkNorms::EachQuery(query) => pass.backend.rms_norm_columns(qkv, 0..keys, query, epsilon),
             QkNorms::AllHeads([query, key]) => {
-                let keys_start = self.heads.query_width();
-                pass.backend.rms_norm_columns(qkv, 0..keys_start, query, epsilon);
-                pass.backend.rms_norm_columns(qkv, keys_start..keys_start + self.heads.kv_width(), key, epsilon);
-                None
+                pass.backend.rms_norm_columns(qkv, 0..keys, query, epsilon);
+                pass.backend.rms_norm_columns(qkv, keys..values, key, epsilon);
             }
-        };
-        let op = AttentionOp { layer, window, rotates, head_norms, epsilon };
-        pass.backend.attend(op, pass.batch, qkv, &mut pass.kv_pages[group], attended);
+        }
+        if let Some(ones) = &self.value_norm {
+            pass.backend.rms_norm_columns(qkv, values..gates, ones, epsilon);
+        }
+        let sinks = self.sinks.as_ref();
+        let op = AttentionOp { layer, stores_keys, window, rope, head_norms, epsilon, score_divisor, sinks };
+        pass.backend.attend(op, pass.batch, qkv, pass.pages, attended);
+        if self.is_gated {
+            pass.backend.multiply_rows(attended, qkv, gates..gates + heads.query_width(), Pointwise::Sigmoid);
+        }
         self.output.forward(pass.backend, attended, output);
     }
 }

@@ -1,139 +1,147 @@
-//! A layer is a mixer, which reads other positions, and then a feed-forward block. Each has its norm, and adds to the
+//! A layer is a mixer, which reads other positions, and then a feed-forward block. Each has its norms, and adds to the
 //! residual stream. This is the one file that lists the kinds of block.
 
 use serde_json::Value;
 
-use super::attention::AttentionSpec;
-use super::block::{Block, Output, Pass, RowCost};
+use super::attention::{AttentionSpec, KeySource};
+use super::block::{Identity, Pass, RowCost, identity};
+use super::delta_net::DeltaNetSpec;
+use super::experts::ExpertsSpec;
+use super::layer_inputs::LayerInputGateSpec;
 use super::loader::Loader;
 use super::mlp::GatedMlpSpec;
-use super::norm::{Norm, NormSpec};
+use super::mlp_and_experts::MlpAndExpertsSpec;
+use super::sublayer::{NormPlacement, Stream, Sublayer, SublayerSpec};
 use crate::backend::Backend;
 use crate::checkpoint::LoadError;
-use crate::tensor::HeadShape;
+use crate::tensor::{CacheNeeds, Pointwise};
 
 pub enum MixerSpec {
-    Attention(AttentionSpec),
+    Attention(Box<AttentionSpec>),
+    DeltaNet(DeltaNetSpec),
 }
 
 pub enum FeedForwardSpec {
     GatedMlp(GatedMlpSpec),
+    Experts(Box<ExpertsSpec>),
+    MlpAndExperts(Box<MlpAndExpertsSpec>),
 }
 
-impl MixerSpec {
-    /// Returns `None` for a mixer that keeps no keys and values.
-    pub fn kv_heads(&self) -> Option<HeadShape> {
-        match self {
-            Self::Attention(attention) => Some(attention.heads),
-        }
+impl From<AttentionSpec> for MixerSpec {
+    fn from(attention: AttentionSpec) -> Self {
+        Self::Attention(Box::new(attention))
     }
 }
 
-/// Says where a block's norm sits.
-pub enum NormPlacement<N> {
-    /// The norm treats the block's input.
-    Before(N),
-    /// The norm treats the block's output, before that joins the residual stream.
-    After(N),
+impl From<ExpertsSpec> for FeedForwardSpec {
+    fn from(experts: ExpertsSpec) -> Self {
+        Self::Experts(Box::new(experts))
+    }
 }
 
-pub struct SublayerSpec<BlockSpec> {
-    pub norm: NormPlacement<NormSpec>,
-    pub block: BlockSpec,
+impl MixerSpec {
+    pub fn add_needs(&self, needs: &mut CacheNeeds) {
+        match self {
+            Self::Attention(attention) if attention.keys != KeySource::Own => {}
+            Self::Attention(attention) => needs.attention.push((attention.heads, attention.window)),
+            Self::DeltaNet(delta_net) => needs.recurrent.push(delta_net.shape),
+        }
+    }
 }
 
 pub struct LayerSpec {
     pub mixer: SublayerSpec<MixerSpec>,
     pub feed_forward: SublayerSpec<FeedForwardSpec>,
+    pub input_gate: Option<SublayerSpec<LayerInputGateSpec>>,
+    /// This multiplies what each block adds to the residual stream.
+    pub branch_scale: Option<f32>,
+    /// The tensor with one factor for the whole residual stream, as it leaves the layer.
+    pub output_scale: Option<String>,
 }
 
 impl LayerSpec {
-    /// States the layer's settings that its tensors don't show.
-    pub fn identity(&self) -> Value {
-        let mut identity = match &self.mixer.block {
+    pub fn new(mixer: SublayerSpec<MixerSpec>, feed_forward: SublayerSpec<FeedForwardSpec>) -> Self {
+        Self { mixer, feed_forward, input_gate: None, branch_scale: None, output_scale: None }
+    }
+
+    pub fn identity(&self) -> Identity {
+        let mut settings = match &self.mixer.block {
             MixerSpec::Attention(attention) => attention.identity(),
+            MixerSpec::DeltaNet(delta_net) => delta_net.identity(),
         };
-        for (key, norm) in [("mixer_norm", &self.mixer.norm), ("feed_forward_norm", &self.feed_forward.norm)] {
-            if let NormPlacement::After(_) = norm {
-                identity[key] = "after".into();
-            }
-        }
-        identity
+        settings.extend(match &self.feed_forward.block {
+            FeedForwardSpec::GatedMlp(mlp) => mlp.identity(),
+            FeedForwardSpec::Experts(experts) => experts.identity(),
+            FeedForwardSpec::MlpAndExperts(both) => both.experts.identity(),
+        });
+        let placement = |norm: &NormPlacement| match norm {
+            NormPlacement::Before(_) => None,
+            NormPlacement::After(_) => Some("after".into()),
+            NormPlacement::Around(_) => Some("around".into()),
+        };
+        settings.extend(identity([
+            ("mixer_norm", placement(&self.mixer.norm)),
+            ("feed_forward_norm", placement(&self.feed_forward.norm)),
+            ("branch_scale", self.branch_scale.map(Value::from)),
+        ]));
+        settings
     }
 
     pub fn cost(&self, hidden: usize) -> RowCost {
         let mixer = match &self.mixer.block {
             MixerSpec::Attention(attention) => attention.cost(hidden),
+            MixerSpec::DeltaNet(delta_net) => delta_net.cost(hidden),
         };
         let feed_forward = match &self.feed_forward.block {
-            FeedForwardSpec::GatedMlp(mlp) => mlp.cost(hidden),
+            FeedForwardSpec::GatedMlp(mlp) => mlp.cost(hidden).weights,
+            FeedForwardSpec::Experts(experts) => experts.cost(hidden).weights,
+            FeedForwardSpec::MlpAndExperts(both) => {
+                both.mlp.cost(hidden).weights.saturating_add(both.experts.cost(hidden).weights)
+            }
         };
-        RowCost { weights: mixer.weights.saturating_add(feed_forward.weights), ..mixer }
+        RowCost { weights: mixer.weights.saturating_add(feed_forward), ..mixer }
     }
 
     pub fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Layer<B>, LoadError> {
-        let mixer = Sublayer {
-            norm: self.mixer.norm.load(loader)?,
-            block: match &self.mixer.block {
+        let mixer = self.mixer.load(loader, self.branch_scale, |block, loader| {
+            Ok(match block {
                 MixerSpec::Attention(attention) => Box::new(attention.load(loader)?),
-            },
-        };
-        let feed_forward = Sublayer {
-            norm: self.feed_forward.norm.load(loader)?,
-            block: match &self.feed_forward.block {
+                MixerSpec::DeltaNet(delta_net) => Box::new(delta_net.load(loader)?),
+            })
+        })?;
+        let feed_forward = self.feed_forward.load(loader, self.branch_scale, |block, loader| {
+            Ok(match block {
                 FeedForwardSpec::GatedMlp(mlp) => Box::new(mlp.load(loader)?),
-            },
-        };
-        Ok(Layer { mixer, feed_forward })
+                FeedForwardSpec::Experts(experts) => Box::new(experts.load(loader)?),
+                FeedForwardSpec::MlpAndExperts(both) => Box::new(both.load(loader)?),
+            })
+        })?;
+        let mut sublayers = vec![mixer, feed_forward];
+        if let Some(gate) = &self.input_gate {
+            sublayers.push(gate.load(loader, self.branch_scale, |gate, loader| Ok(Box::new(gate.load(loader)?)))?);
+        }
+        let output_scale = self.output_scale.as_ref().map(|name| loader.values(name, &[1])).transpose()?;
+        Ok(Layer { sublayers, output_scale: output_scale.map(|values| values[0]) })
     }
 }
 
-impl NormPlacement<NormSpec> {
-    fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<NormPlacement<Norm<B>>, LoadError> {
-        Ok(match self {
-            Self::Before(norm) => NormPlacement::Before(norm.load(loader)?),
-            Self::After(norm) => NormPlacement::After(norm.load(loader)?),
-        })
-    }
-}
-
-/// Buffers that every layer of every pass reuses.
+/// Buffers that every pass reuses.
 #[derive(Default)]
 pub struct Activations<Rows> {
-    pub(in crate::model) residual: Rows,
-    pub(in crate::model) normed: Rows,
-    scratch: [Rows; 2],
-}
-
-struct Sublayer<B: Backend> {
-    norm: NormPlacement<Norm<B>>,
-    block: Box<dyn Block<B>>,
-}
-
-impl<B: Backend> Sublayer<B> {
-    fn forward(&self, pass: &mut Pass<B>, Activations { residual, normed, scratch }: &mut Activations<B::Rows>) {
-        match &self.norm {
-            NormPlacement::Before(norm) => {
-                norm.forward(pass.backend, residual, normed);
-                self.block.forward(pass, normed, scratch, Output::AddTo(residual));
-            }
-            NormPlacement::After(norm) => {
-                self.block.forward(pass, residual, scratch, Output::Store(normed));
-                norm.forward(pass.backend, normed, &mut scratch[0]);
-                pass.backend.add_rows(residual, &scratch[0]);
-            }
-        }
-    }
+    pub(in crate::model) stream: Stream<Rows>,
+    pub(in crate::model) layer_inputs: Rows,
 }
 
 pub struct Layer<B: Backend> {
-    mixer: Sublayer<B>,
-    feed_forward: Sublayer<B>,
+    sublayers: Vec<Sublayer<B>>,
+    output_scale: Option<f32>,
 }
 
 impl<B: Backend> Layer<B> {
-    pub fn forward(&self, pass: &mut Pass<B>, activations: &mut Activations<B::Rows>) {
-        self.mixer.forward(pass, activations);
-        self.feed_forward.forward(pass, activations);
+    pub fn forward(&self, pass: &mut Pass<B>, stream: &mut Stream<B::Rows>) {
+        self.sublayers.iter().for_each(|sublayer| sublayer.forward(pass, stream));
+        if let Some(scale) = self.output_scale {
+            pass.backend.map_rows(&mut stream.residual, Pointwise::Scale(scale));
+        }
     }
 }

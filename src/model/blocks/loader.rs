@@ -1,10 +1,10 @@
 //! Brings a block's tensors from a checkpoint to a back end.
 
-use super::kv_groups::KvGroups;
+use super::fp8;
 use crate::backend::{Backend, BackendError};
-use crate::checkpoint::{LoadError, Weights};
+use crate::checkpoint::{FP8, LoadError, Weights};
 use crate::model::digest::{TensorRole, WeightDigest};
-use crate::tensor::{Quantization, StoredTensor};
+use crate::tensor::{HeldTensor, Quantization, StoredTensor};
 
 impl From<BackendError> for LoadError {
     fn from(error: BackendError) -> Self {
@@ -12,28 +12,68 @@ impl From<BackendError> for LoadError {
     }
 }
 
+/// The error of an embedding and of the head goes straight into every logit, so they keep 8 bits.
+pub fn table_quantization(quantization: Option<Quantization>) -> Option<Quantization> {
+    quantization.and(Some(Quantization::Q8_0))
+}
+
 pub struct Loader<'a, B> {
     pub backend: &'a mut B,
+    pub weights: &'a Weights<'a>,
     /// The width of the residual stream.
     pub hidden: usize,
     pub quantization: Option<Quantization>,
-    pub kv_groups: KvGroups,
     pub digest: WeightDigest<'a>,
-    weights: &'a Weights<'a>,
+    /// These count the layers so far that have keys and values, and a recurrent state, in the cache.
+    pub kv_layers: usize,
+    pub recurrent_layers: usize,
+    fp8_block: Option<[usize; 2]>,
 }
 
 impl<'a, B: Backend> Loader<'a, B> {
-    pub fn new(backend: &'a mut B, weights: &'a Weights, hidden: usize, quantization: Option<Quantization>) -> Self {
-        Self { backend, weights, hidden, quantization, kv_groups: KvGroups::default(), digest: WeightDigest::default() }
+    pub fn new(
+        backend: &'a mut B,
+        weights: &'a Weights,
+        hidden: usize,
+        quantization: Option<Quantization>,
+        fp8_block: Option<[usize; 2]>,
+    ) -> Self {
+        let digest = WeightDigest::default();
+        Self { backend, weights, hidden, quantization, digest, kv_layers: 0, recurrent_layers: 0, fp8_block }
     }
 
-    /// Every tensor is read through here, so none is missing from the digest.
+    /// Every tensor is read through here or through [`Self::codes`], so none is missing from the digest.
     pub fn tensor(&mut self, role: TensorRole, name: &str, shape: &[usize]) -> Result<StoredTensor<'a>, LoadError> {
         self.weights.tensor(name, shape).inspect(|&tensor| self.digest.add(role, tensor))
     }
 
+    pub fn codes(&mut self, name: &str, kind: &str, shape: &[usize]) -> Result<&'a [u8], LoadError> {
+        self.weights.codes(name, kind, shape).inspect(|bytes| self.digest.add_codes(bytes))
+    }
+
+    pub fn values(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, LoadError> {
+        Ok(self.tensor(TensorRole::Bias, name, shape)?.values())
+    }
+
+    pub fn vector(&mut self, name: &str, length: usize) -> Result<B::Vector, LoadError> {
+        let values = self.values(name, &[length])?;
+        Ok(self.backend.load_vector(values)?)
+    }
+
     /// Reads the `weight` of a linear module.
-    pub fn matrix(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<StoredTensor<'a>, LoadError> {
-        self.tensor(TensorRole::Matrix, &format!("{module}.weight"), &[outputs, inputs])
+    pub fn matrix(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<HeldTensor<'a>, LoadError> {
+        let name = format!("{module}.weight");
+        let Some(block) = self.fp8_block.filter(|_| self.weights.is_fp8(&name)) else {
+            return self.tensor(TensorRole::Matrix, &name, &[outputs, inputs]).map(HeldTensor::Stored);
+        };
+        let scales =
+            self.values(&format!("{name}_scale_inv"), &[outputs.div_ceil(block[0]), inputs.div_ceil(block[1])])?;
+        Ok(fp8::widen(self.codes(&name, FP8, &[outputs, inputs])?, inputs, &scales, block))
+    }
+
+    /// Loads an embedding or a head.
+    pub fn table(&mut self, name: &str, rows: usize, width: usize) -> Result<B::Matrix, LoadError> {
+        let tensor = self.tensor(TensorRole::Matrix, name, &[rows, width])?;
+        Ok(self.backend.load_matrix(&[tensor], table_quantization(self.quantization))?)
     }
 }

@@ -1,41 +1,67 @@
-//! A gated MLP: `down(silu(gate(x)) * up(x))`.
+//! A gated MLP: `down(activation(gate(x), up(x)))`.
 
-use super::block::{Block, Output, Pass, RowCost};
+use super::block::{Block, Identity, Output, Pass, RowCost, identity, take};
 use super::linear::{Linear, LinearSpec};
 use super::loader::Loader;
 use crate::backend::Backend;
 use crate::checkpoint::LoadError;
+use crate::tensor::{Activation, Gating};
+
+/// The names of the input projections' modules.
+pub enum GateAndUp {
+    Apart([String; 2]),
+    /// The gate's rows come first.
+    Fused(String),
+}
 
 pub struct GatedMlpSpec {
     pub intermediate: usize,
-    /// The names of the gate's and the up projection's modules.
-    pub gate: String,
-    pub up: String,
+    pub activation: Activation,
+    pub gate_and_up: GateAndUp,
     pub down: LinearSpec,
 }
 
 impl GatedMlpSpec {
+    pub(super) fn identity(&self) -> Identity {
+        identity([(
+            "activation",
+            (self.activation != Activation::Silu).then(|| format!("{:?}", self.activation).into()),
+        )])
+    }
+
     pub(super) fn cost(&self, hidden: usize) -> RowCost {
         RowCost { weights: 3 * hidden * self.intermediate, per_position: 0 }
     }
 
-    pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<impl Block<B> + use<B>, LoadError> {
-        let gate = loader.matrix(&self.gate, self.intermediate, loader.hidden)?;
-        let up = loader.matrix(&self.up, self.intermediate, loader.hidden)?;
+    pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<GatedMlp<B>, LoadError> {
+        let (size, hidden) = (self.intermediate, loader.hidden);
+        let (first, second);
+        let parts = match &self.gate_and_up {
+            GateAndUp::Apart([gate, up]) => {
+                (first, second) = (loader.matrix(gate, size, hidden)?, loader.matrix(up, size, hidden)?);
+                [first.view(), second.view()]
+            }
+            GateAndUp::Fused(both) => {
+                first = loader.matrix(both, 2 * size, hidden)?;
+                [0, 1].map(|half| first.view().part(half, 2))
+            }
+        };
+        let gating = Gating { activation: self.activation, biases: None };
         Ok(GatedMlp {
-            gate_and_up: loader.backend.load_gated_matrix(gate, up, loader.quantization)?,
-            down: self.down.load(loader, self.intermediate)?,
+            gate_and_up: loader.backend.load_gated_matrix(parts, gating, loader.quantization)?,
+            down: self.down.load(loader, size)?,
         })
     }
 }
 
-struct GatedMlp<B: Backend> {
+pub struct GatedMlp<B: Backend> {
     gate_and_up: B::Matrix,
     down: Linear<B>,
 }
 
 impl<B: Backend> Block<B> for GatedMlp<B> {
-    fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, [_, gated]: &mut [B::Rows; 2], output: Output<B::Rows>) {
+    fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
+        let ([gated], _) = take(scratch);
         pass.backend.project(input, &self.gate_and_up, gated);
         self.down.forward(pass.backend, gated, output);
     }

@@ -2,18 +2,29 @@
 
 mod attention;
 mod block;
-mod kv_groups;
+mod delta_net;
+mod expert_weights;
+mod experts;
+mod fp8;
 mod layer;
+mod layer_inputs;
 mod linear;
 mod loader;
 mod mlp;
+mod mlp_and_experts;
 mod norm;
+mod sublayer;
 
-pub use attention::{AttentionSpec, QkNorms};
+pub use attention::{AttentionSpec, KeySource, QkNorms};
 pub use block::Pass;
-pub use kv_groups::KvGroups;
-pub use layer::{Activations, FeedForwardSpec, Layer, LayerSpec, MixerSpec, NormPlacement, SublayerSpec};
+pub use delta_net::DeltaNetSpec;
+pub use expert_weights::ExpertWeightsSpec;
+pub use experts::{ExpertsSpec, SharedExpertSpec};
+pub use layer::{Activations, FeedForwardSpec, Layer, LayerSpec, MixerSpec};
+pub use layer_inputs::{LayerInputGateSpec, LayerInputs, LayerInputsSpec};
 pub use linear::LinearSpec;
-pub use loader::Loader;
-pub use mlp::GatedMlpSpec;
+pub use loader::{Loader, table_quantization};
+pub use mlp::{GateAndUp, GatedMlpSpec};
+pub use mlp_and_experts::MlpAndExpertsSpec;
 pub use norm::{Norm, NormSpec};
+pub use sublayer::{NormPlacement, SublayerSpec};

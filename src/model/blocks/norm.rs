@@ -9,6 +9,8 @@ pub struct NormSpec {
     /// The module's name in transformers, without `.weight`.
     pub module: String,
     pub epsilon: f32,
+    /// The norm scales by one plus its weight. GGUF files have that sum.
+    pub adds_one: bool,
 }
 
 impl NormSpec {
@@ -23,14 +25,17 @@ impl NormSpec {
         role: TensorRole,
         width: usize,
     ) -> Result<B::Vector, LoadError> {
-        let weight = loader.tensor(role, &format!("{}.weight", self.module), &[width])?;
-        Ok(loader.backend.load_vector(weight.values())?)
+        let mut weight = loader.tensor(role, &format!("{}.weight", self.module), &[width])?.values();
+        if self.adds_one && !loader.weights.is_gguf() {
+            weight.iter_mut().for_each(|value| *value += 1.0);
+        }
+        Ok(loader.backend.load_vector(weight)?)
     }
 }
 
 pub struct Norm<B: Backend> {
-    weight: B::Vector,
-    epsilon: f32,
+    pub(super) weight: B::Vector,
+    pub(super) epsilon: f32,
 }
 
 impl<B: Backend> Norm<B> {

@@ -5,12 +5,19 @@ use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
 pub struct Family {
-    /// The config's `model_type`.
-    pub model_type: &'static str,
-    /// The class in the config's `architectures`.
-    pub class: &'static str,
-    pub gguf_architecture: GgufArchitecture<'static>,
-    pub gguf_tensors: GgufTensors,
+    /// The config's `model_type`, and the class in its `architectures`.
+    pub names: [&'static str; 2],
+    /// The same for a multimodal model whose text model, under `text_config`, is of this family.
+    pub multimodal_names: Option<[&'static str; 2]>,
+    /// In a stored tensor's name, each first text stands for the second.
+    pub renames: &'static [(&'static str, &'static str)],
+    pub gguf: Option<(GgufArchitecture<'static>, GgufTensors)>,
     /// What the config leaves out must get the family's default in transformers.
     pub describe: fn(Config) -> Result<ModelSpec>,
+}
+
+impl Family {
+    pub const fn new(model_type: &'static str, class: &'static str, describe: fn(Config) -> Result<ModelSpec>) -> Self {
+        Self { names: [model_type, class], multimodal_names: None, renames: &[], gguf: None, describe }
+    }
 }

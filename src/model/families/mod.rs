@@ -2,11 +2,21 @@
 
 mod decoder;
 mod family;
+mod gemma3;
+mod gemma4;
+mod gpt_oss;
+mod granite;
+mod layer_parts;
 mod llama;
 mod mistral;
+mod mixtral;
 mod olmo2;
+mod olmo3;
+mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_moe;
 mod smollm3;
 
 use std::collections::BTreeSet;
@@ -18,8 +28,32 @@ use super::config::{Config, ConfigError};
 use super::spec::ModelSpec;
 use crate::checkpoint::{Checkpoint, GgufArchitecture, LoadError, UnusedWeights, Weights};
 
-const FAMILIES: &[Family] =
-    &[llama::FAMILY, mistral::FAMILY, olmo2::FAMILY, qwen2::FAMILY, qwen3::FAMILY, smollm3::FAMILY];
+const FAMILIES: &[Family] = &[
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    gemma4::UNIFIED,
+    gpt_oss::FAMILY,
+    granite::FAMILY,
+    granite::WITH_EXPERTS,
+    llama::FAMILY,
+    mistral::FAMILY,
+    mixtral::FAMILY,
+    olmo2::FAMILY,
+    olmo3::FAMILY,
+    phi3::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5::WITH_EXPERTS,
+    qwen3_moe::FAMILY,
+    smollm3::FAMILY,
+];
+/// A multimodal checkpoint has its text model's tensors under one of these prefixes.
+const TEXT_MODEL_RENAMES: &[(&str, &str)] = &[
+    ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+];
 
 const CONFIG_FILE: &str = "config.json";
 
@@ -37,7 +71,11 @@ impl Architecture {
         let gguf_family = checkpoint.gguf_architecture().map(family_of_gguf).transpose().map_err(refusal)?;
         let json: Value = checkpoint.json(CONFIG_FILE)?.ok_or_else(|| checkpoint.missing(CONFIG_FILE))?;
         let family = gguf_family.map_or_else(|| family_of_config(&json), Ok).map_err(refusal)?;
-        Ok(Self { spec: (family.describe)(Config(&json)).map_err(refusal)?, family })
+        Ok(Self { spec: (family.describe)(Config(&text_config(family, json))).map_err(refusal)?, family })
+    }
+
+    pub fn class(&self) -> &'static str {
+        self.family.names[1]
     }
 
     pub fn open_weights<'a>(
@@ -45,8 +83,22 @@ impl Architecture {
         checkpoint: &'a Checkpoint,
         unused: UnusedWeights,
     ) -> Result<Weights<'a>, LoadError> {
-        Weights::open(checkpoint, &self.family.gguf_tensors, unused)
+        let Family { multimodal_names, renames, gguf, .. } = self.family;
+        let renames = [multimodal_names.map_or(&[][..], |_| TEXT_MODEL_RENAMES), renames].concat();
+        Weights::open(checkpoint, gguf.as_ref().map(|(_, tensors)| tensors), &renames, unused)
     }
+}
+
+/// Returns the settings of the text model. The outer config of a multimodal one says how it is stored.
+fn text_config(family: &Family, json: Value) -> Value {
+    if family.multimodal_names.is_none_or(|[model_type, _]| json["model_type"] != model_type) {
+        return json;
+    }
+    let mut text = Config(&json["text_config"]).with_defaults(serde_json::json!({}));
+    for key in ["tie_word_embeddings", "quantization_config"].into_iter().filter(|key| !json[key].is_null()) {
+        text[key] = json[key].clone();
+    }
+    text
 }
 
 fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
@@ -57,16 +109,21 @@ fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
         return Err(ConfigError::RopeType(rope.clone()));
     }
     let (model_type, class) = (&json["model_type"], &json["architectures"][0]);
-    let fits = |family: &&Family| model_type == family.model_type && (class.is_null() || class == family.class);
+    let names = |family: &Family| [family.names].into_iter().chain(family.multimodal_names);
+    let fits = |family: &&Family| {
+        names(family).any(|[known, _]| model_type == known)
+            && (class.is_null() || names(family).any(|[_, known]| class == known))
+    };
     FAMILIES.iter().find(fits).ok_or_else(|| ConfigError::UnknownArchitecture {
         name: if class.is_null() { model_type } else { class }.clone(),
-        supported: FAMILIES.iter().map(|family| family.class).collect(),
+        supported: FAMILIES.iter().flat_map(names).map(|[_, class]| class).collect(),
     })
 }
 
 fn family_of_gguf(architecture: GgufArchitecture) -> Result<&'static Family, ConfigError> {
-    FAMILIES.iter().find(|family| family.gguf_architecture == architecture).ok_or_else(|| {
-        let supported: BTreeSet<_> = FAMILIES.iter().map(|family| family.gguf_architecture.name).collect();
+    let known = || FAMILIES.iter().filter_map(|family| Some((family.gguf.as_ref()?.0, family)));
+    known().find_map(|(known, family)| (known == architecture).then_some(family)).ok_or_else(|| {
+        let supported: BTreeSet<_> = known().map(|(known, _)| known.name).collect();
         if supported.contains(architecture.name) {
             ConfigError::UnexpectedWindow
         } else {
@@ -81,7 +138,7 @@ pub fn read_as_every_family(bytes: &[u8]) {
     let json: Value = serde_json::from_slice(bytes).unwrap_or_default();
     family_of_config(&json).ok();
     for family in FAMILIES {
-        (family.describe)(Config(&json)).ok();
-        crate::checkpoint::read_gguf_header(bytes, &family.gguf_tensors);
+        json.is_object().then(|| (family.describe)(Config(&json)).ok());
+        family.gguf.iter().for_each(|(_, tensors)| crate::checkpoint::read_gguf_header(bytes, tensors));
     }
 }

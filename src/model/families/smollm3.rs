@@ -1,6 +1,6 @@
 //! SmolLM3 is Llama with some layers that have no rotation. Those are the ones that may slide.
 
-use super::decoder::{self, Biases, Defaults, PRE_NORM_NAMES, PROJECTION_NAMES};
+use super::decoder::{self, Biases, PRE_NORM_NAMES, PROJECTION_NAMES, Traits};
 use super::family::Family;
 use crate::checkpoint::{GgufArchitecture, GgufTensors};
 use crate::model::blocks::AttentionSpec;
@@ -8,24 +8,24 @@ use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
 pub const FAMILY: Family = Family {
-    model_type: "smollm3",
-    class: "SmolLM3ForCausalLM",
-    gguf_architecture: GgufArchitecture { name: "smollm3", has_sliding_window: false },
-    gguf_tensors: GgufTensors { layer_names: &[PROJECTION_NAMES, PRE_NORM_NAMES], interleaves_heads: true },
-    describe,
+    gguf: Some((
+        GgufArchitecture { name: "smollm3", has_sliding_window: false },
+        GgufTensors { layer_names: &[PROJECTION_NAMES, PRE_NORM_NAMES], interleaves_heads: true },
+    )),
+    ..Family::new("smollm3", "SmolLM3ForCausalLM", describe)
 };
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;
     let window = if config.flag("use_sliding_window", false)? { config.sliding_window(None)? } else { None };
     let unrotated_interval = config.size("no_rope_layer_interval", Some(4))?;
-    decoder::describe(config, Defaults { rope_theta: 2e6, ties_head: true, ..Defaults::default() }, |layer| {
+    decoder::describe(config, Traits { rope_theta: 2e6, ties_head: true, ..Traits::default() }, |layer| {
         // Despite its name, the list has a one for each layer that rotates.
         let rotates = match config.layer_entry("no_rope_layers", layer.index)? {
             Some(flag) => *flag != 0 && *flag != false,
             None => !(layer.index + 1).is_multiple_of(unrotated_interval),
         };
         let attention = layer.attention(biases, config.layer_window(layer.index, window, !rotates)?);
-        Ok(layer.pre_norm_layer(AttentionSpec { rotates, ..attention }))
+        Ok(layer.pre_norm_layer(AttentionSpec { rope: rotates.then_some(0), ..attention }))
     })
 }

@@ -7,22 +7,23 @@ use super::*;
 use crate::backend::{CpuBackend, Isa};
 use crate::checkpoint::{Checkpoint, UnusedWeights};
 use crate::model::Architecture;
-use crate::tensor::{KvDtype, PAGE_TOKENS, PageId};
+use crate::tensor::{KvDtype, PageFormat, Placement};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/families");
 
 /// Returns the last token's row as it enters each layer.
 fn tapped_rows(family: &str, tokens: &[u32]) -> Vec<Vec<f32>> {
     let checkpoint = Checkpoint::open(&format!("{FIXTURES}/{family}")).unwrap();
-    let (architecture, backend) =
+    let (mut architecture, backend) =
         (Architecture::read(&checkpoint).unwrap(), &mut CpuBackend::new(Isa::best(), 1).unwrap());
+    architecture.spec.serve(tokens.len());
     let (spec, weights) = (&architecture.spec, architecture.open_weights(&checkpoint, UnusedWeights::Refuse).unwrap());
     let layout = RowLayout::new(family, spec.stride, spec.stride).unwrap();
     let network = Network::load(backend, &weights, spec, layout, None).unwrap();
-    let pages = Vec::from_iter(0..tokens.len().div_ceil(PAGE_TOKENS) as PageId);
-    let cache = &mut ModelCache::new(backend, spec, KvDtype::F32, pages.len()).unwrap();
+    let format = PageFormat::new(&spec.cache_needs(), KvDtype::F32, usize::MAX);
+    let cache = &mut ModelCache::new(backend, &format, format.groups.pages_for(tokens.len())).unwrap();
     let (mut batch, mut rows) = (Batch::default(), Vec::new());
-    batch.push(tokens.iter().copied(), 0, &pages, 0);
+    batch.push_placed(tokens.iter().copied(), 0, &Placement::consecutive(&format.groups, 0, tokens.len()), 0);
     network.forward(backend, &batch, cache, &mut Activations::default(), |_, layer, residual| {
         assert_eq!(layer, rows.len());
         rows.push(residual.values()[(tokens.len() - 1) * spec.hidden..].to_vec());

@@ -19,8 +19,8 @@ mod timing;
 use std::io;
 
 use clap::{Parser, ValueEnum};
-use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, KvStore, MatmulScratch, Packer, Pool};
-use tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, PAGE_TOKENS, PageId, Quant, StoredTensor};
+use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool, Sight};
+use tensor::{Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, StoredTensor};
 use timing::best_seconds;
 
 const LAYERS: usize = 32;
@@ -84,9 +84,11 @@ impl Lab {
     fn attention(&mut self, name: &str, dtype: KvDtype) -> io::Result<()> {
         const CONTEXT: usize = 4000;
         let pages: Vec<PageId> = (0..(CONTEXT / PAGE_TOKENS) as PageId).collect();
-        let mut store = KvStore::new(KvShape { dtype, layers: LAYERS, heads: HEADS, pages: pages.len() })?;
-        let (mut qkv, slots) = (vec![0.1; CONTEXT * HEADS.qkv_width()], Vec::from_iter(0..CONTEXT));
-        (0..LAYERS).for_each(|layer| store.write(&mut self.pool, layer, &mut qkv, &slots, None));
+        let needs = CacheNeeds { attention: vec![(HEADS, None); LAYERS], ..CacheNeeds::default() };
+        let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), pages.len())?;
+        let (qkv, mut whole) = (vec![0.1; CONTEXT * HEADS.qkv_width()], Batch::default());
+        whole.push([0; CONTEXT], 0, &pages, 0);
+        (0..LAYERS).for_each(|layer| store.write(&mut self.pool, layer, &whole, &qkv));
         for rows in self.rows.clone().into_iter().filter(|&rows| rows <= CONTEXT) {
             let (mut batch, mut scratch) = (Batch::default(), AttentionScratch::default());
             batch.push(vec![0; rows], CONTEXT - rows, &pages, 0);
@@ -94,17 +96,9 @@ impl Lab {
                 (if rows > 32 { LAYERS / 8 } else { LAYERS }, vec![0.0; rows * HEADS.query_width()]);
             let seconds = best_seconds(|| {
                 for layer in 0..layers {
-                    kernels::attend(
-                        self.isa,
-                        &mut self.pool,
-                        &mut scratch,
-                        &store,
-                        layer,
-                        usize::MAX,
-                        &batch,
-                        &qkv,
-                        &mut output,
-                    );
+                    let sight = Sight { layer, window: usize::MAX, score_divisor: 8.0, sinks: None };
+                    let qkv = &qkv[..rows * HEADS.qkv_width()];
+                    kernels::attend(self.isa, &mut self.pool, &mut scratch, &store, sight, &batch, qkv, &mut output);
                 }
             });
             let products = 2 * layers * rows * (CONTEXT - rows / 2) * HEADS.query_width();

@@ -5,11 +5,13 @@
 
 use std::ops::Range;
 
-use super::kv_store::{Cached, KvStore, PageLayout, Pages};
+use half::f16;
+
+use super::page_store::{Cached, HeadLayout, PageStore};
 use super::pool::{Disjoint, Pool};
 use super::row_stats::{ExpSum, Peak};
 use super::simd::{Isa, Kernel, Simd, VIRTUAL_LANES};
-use crate::tensor::{Batch, PAGE_TOKENS, PageId};
+use crate::tensor::{Batch, KvDtype, KvPlace, PAGE_TOKENS, PageId};
 
 /// The most queries in a tile. They belong to one sequence and one KV head, and so share each read of a page.
 const TILE_QUERIES: usize = 6;
@@ -38,20 +40,30 @@ struct Task {
     queries: Range<usize>,
 }
 
-/// Attends each row's queries, at the start of its row of `qkv`, to the `window` positions up to its own.
+/// What one layer's queries see, and how they weigh it.
+#[derive(Clone, Copy)]
+pub struct Sight<'a> {
+    /// The index of the keys and values in the pages' format.
+    pub layer: usize,
+    pub window: usize,
+    pub score_divisor: f32,
+    /// For each query head, a score that takes part in the softmax and has no value.
+    pub sinks: Option<&'a [f32]>,
+}
+
+/// Attends each row's queries, at the start of its row of `qkv`, to the window of positions up to its own.
 #[allow(clippy::too_many_arguments)]
 pub fn attend(
     isa: Isa,
     pool: &mut Pool,
     scratch: &mut AttentionScratch,
-    store: &KvStore,
-    layer: usize,
-    window: usize,
+    store: &PageStore,
+    Sight { layer, window, score_divisor, sinks }: Sight,
     batch: &Batch,
     qkv: &[f32],
     output: &mut [f32],
 ) {
-    let heads = store.heads();
+    let (KvPlace { heads, table, .. }, width) = (store.format.kv[layer], qkv.len() / batch.tokens().len().max(1));
     let group = heads.query_heads / heads.kv_heads;
     scratch.threads.resize_with(pool.threads(), TileScratch::default);
     scratch.tasks.clear();
@@ -69,24 +81,26 @@ pub fn attend(
         let mut queries: [Query; TILE_QUERIES] = Default::default();
         for (query, index) in queries.iter_mut().zip(task.queries.clone()) {
             let (row, end) = (segment.rows.start + index / group, segment.first_position + index / group + 1);
-            let column = (task.kv_head * group + index % group) * heads.head_dim;
-            let place = row * heads.query_width() + column;
+            let head = task.kv_head * group + index % group;
+            let place = row * heads.query_width() + head * heads.head_dim;
             *query = Query {
-                values: &qkv[row * heads.qkv_width() + column..][..heads.head_dim],
+                values: &qkv[row * width + head * heads.head_dim..][..heads.head_dim],
+                sink: sinks.map(|sinks| sinks[head]),
                 sees: end.saturating_sub(window)..end,
                 // SAFETY: each row's query head belongs to one task.
                 output: unsafe { output.slice(place..place + heads.head_dim) },
             };
         }
-        let (place, queries) =
-            (store.place_of(layer, task.kv_head..task.kv_head + 1), &mut queries[..task.queries.len()]);
-        let (layout, pages) = (store.layout, batch.pages(segment));
-        match &store.pages {
-            Pages::F32(all) => {
-                isa.run(Tile { context: Context { head: &all[place], layout, pages }, queries, scratch })
+        let queries = &mut queries[..task.queries.len()];
+        let (layout, pages) = (store.head(layer, task.kv_head), batch.table(segment, table));
+        match store.format.dtype {
+            KvDtype::F32 => {
+                let context = Context { memory: store.memory.floats::<f32>(), layout, pages };
+                isa.run(Tile { context, score_divisor, queries, scratch })
             }
-            Pages::F16(all) => {
-                isa.run(Tile { context: Context { head: &all[place], layout, pages }, queries, scratch })
+            KvDtype::F16 => {
+                let context = Context { memory: store.memory.floats::<f16>(), layout, pages };
+                isa.run(Tile { context, score_divisor, queries, scratch })
             }
         }
     });
@@ -95,6 +109,7 @@ pub fn attend(
 #[derive(Default)]
 struct Query<'a> {
     values: &'a [f32],
+    sink: Option<f32>,
     sees: Range<usize>,
     output: &'a mut [f32],
 }
@@ -102,14 +117,15 @@ struct Query<'a> {
 /// One sequence's keys and values in one head.
 #[derive(Clone, Copy)]
 struct Context<'a, T> {
-    head: &'a [T],
-    layout: PageLayout,
+    memory: &'a [T],
+    layout: HeadLayout,
     pages: &'a [PageId],
 }
 
 /// The queries that are computed together, in order of position.
 struct Tile<'a, 'q, T> {
     context: Context<'a, T>,
+    score_divisor: f32,
     queries: &'a mut [Query<'q>],
     scratch: &'a mut TileScratch,
 }
@@ -140,7 +156,7 @@ impl<T: Cached, const Q: usize, const V: usize> Kernel for Shaped<'_, '_, T, Q, 
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Tile { context, queries, scratch } = self.0;
+        let Tile { context, score_divisor: temperature, queries, scratch } = self.0;
         // Scores are indexed from the start of the first page that any query sees.
         let origin = queries[0].sees.start / PAGE_TOKENS * PAGE_TOKENS;
         let span = queries[Q - 1].sees.end.next_multiple_of(PAGE_TOKENS) - origin;
@@ -154,7 +170,6 @@ impl<T: Cached, const Q: usize, const V: usize> Kernel for Shaped<'_, '_, T, Q, 
         let (scores, outputs) = (&mut scratch.scores[..], &mut scratch.outputs[..]);
 
         context.score::<S, Q, V>(simd, std::array::from_fn(|query| queries[query].values), scores, score_stride);
-        let temperature = (context.layout.head_dim as f32).sqrt();
         let sees: [_; Q] =
             std::array::from_fn(|query| queries[query].sees.start - origin..queries[query].sees.end - origin);
         let mut totals = [0.0; Q];
@@ -163,7 +178,8 @@ impl<T: Cached, const Q: usize, const V: usize> Kernel for Shaped<'_, '_, T, Q, 
             row[..sees[query].start].fill(f32::NEG_INFINITY);
             row[sees[query].end..].fill(f32::NEG_INFINITY);
             let peak = simd.run(Peak(row));
-            totals[query] = simd.run(ExpSum { blocks: row.as_chunks_mut().0, peak, temperature }) as f32;
+            let sunk = queries[query].sink.map_or(0.0, |sink| libm::exp(f64::from(sink - peak / temperature)));
+            totals[query] = (simd.run(ExpSum { blocks: row.as_chunks_mut().0, peak, temperature }) + sunk) as f32;
         }
 
         // A position that a query doesn't see stays out of its chain: a weight of zero would still let a NaN in.
@@ -212,13 +228,13 @@ impl<T: Cached> Context<'_, T> {
     ) {
         let vectors = self.pages.len() * S::PARTS;
         for first in (0..vectors).step_by(V) {
-            let (mut keys, mut ahead) = ([self.head; V], [self.head.as_ptr(); V]);
+            let (mut keys, mut ahead) = ([self.memory; V], [self.memory.as_ptr(); V]);
             for offset in 0..V {
                 let vector = (first + offset).min(vectors - 1);
                 let (page, lane) = (vector / S::PARTS, vector % S::PARTS * S::LANES);
-                keys[offset] = &self.head[self.start_of(page) + lane..];
+                keys[offset] = &self.memory[self.start_of(page) + lane..];
                 ahead[offset] =
-                    self.head.as_ptr().wrapping_add(self.start_of(page + RUN_PAGES.max(V / S::PARTS)) + lane);
+                    self.memory.as_ptr().wrapping_add(self.start_of(page + RUN_PAGES.max(V / S::PARTS)) + lane);
             }
             let mut chains = [[simd.splat(0.0); V]; Q];
             extend_chains(simd, &mut chains, queries, keys, ahead, PAGE_TOKENS, self.layout.head_dim);
@@ -260,14 +276,15 @@ impl<T: Cached> Context<'_, T> {
                     let count = (PAGE_TOKENS - place).min(positions.end - position);
                     let index = self.pages.len() + position / PAGE_TOKENS;
                     let (start, start_ahead) = (self.start_of(index), self.start_of(index + RUN_PAGES));
-                    let (mut scalars, mut values, mut ahead) = ([weights; Q], [self.head; V], [self.head.as_ptr(); V]);
+                    let (mut scalars, mut values, mut ahead) =
+                        ([weights; Q], [self.memory; V], [self.memory.as_ptr(); V]);
                     for query in 0..Q {
                         scalars[query] = &weights[query * weight_stride + position..];
                     }
                     for offset in 0..V {
                         let in_page = place * width + (first + offset * S::LANES).min(width - S::LANES);
-                        values[offset] = &self.head[start + in_page..];
-                        ahead[offset] = self.head.as_ptr().wrapping_add(start_ahead + in_page);
+                        values[offset] = &self.memory[start + in_page..];
+                        ahead[offset] = self.memory.as_ptr().wrapping_add(start_ahead + in_page);
                     }
                     extend_chains(simd, &mut chains, scalars, values, ahead, width, count);
                     position += count;

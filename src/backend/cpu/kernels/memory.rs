@@ -1,7 +1,6 @@
 //! Large zeroed buffers straight from the operating system, resident only once they are written.
 
 use std::io;
-use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -65,29 +64,24 @@ impl Float for f32 {}
 impl Float for half::f16 {}
 
 /// A buffer of floats, most of which may never be written.
-pub(super) struct SparseFloats<T>(MmapMut, PhantomData<T>);
+pub(super) struct SparseFloats(MmapMut);
 
-impl<T: Float> SparseFloats<T> {
-    pub fn new(len: usize) -> io::Result<Self> {
-        let bytes = len.checked_mul(size_of::<T>()).ok_or(io::ErrorKind::OutOfMemory)?;
+impl SparseFloats {
+    pub fn new(words: usize) -> io::Result<Self> {
+        let bytes = words.checked_mul(size_of::<f32>()).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapOptions::new().len(bytes).map_anon()?;
         // Huge pages would make far more memory resident than was written.
         #[cfg(target_os = "linux")]
         map.advise(memmap2::Advice::NoHugePage).ok();
-        Ok(Self(map, PhantomData))
+        Ok(Self(map))
     }
-}
 
-impl<T: Float> Deref for SparseFloats<T> {
-    type Target = [T];
-    fn deref(&self) -> &[T] {
+    pub fn floats<T: Float>(&self) -> &[T] {
         // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid `Float`.
         unsafe { self.0.align_to().1 }
     }
-}
 
-impl<T: Float> DerefMut for SparseFloats<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
+    pub fn floats_mut<T: Float>(&mut self) -> &mut [T] {
         // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid `Float`.
         unsafe { self.0.align_to_mut().1 }
     }

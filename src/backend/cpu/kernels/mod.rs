@@ -5,27 +5,32 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
-mod kv_store;
+mod delta_rule;
 mod matmul;
 mod memory;
 mod norm;
+mod page_store;
+mod pointwise;
 mod pool;
 #[cfg(test)]
 mod quant_tests;
+mod recurrence;
+mod rotation;
 mod row_stats;
 mod self_check;
 mod simd;
-mod state_store;
 #[cfg(test)]
 mod tests;
 
-pub use attention::{AttentionScratch, attend};
-pub use kv_store::{KvStore, Rotation};
-pub use matmul::{Epilogue, MatmulScratch, PackedMatrix, Packer, matmul};
+pub use attention::{AttentionScratch, Sight, attend};
+pub use matmul::{Epilogue, MatmulScratch, PackedMatrix, Packer, RowGroup, matmul, matmul_groups};
 pub use memory::Arena;
 pub use norm::rms_norm;
+pub use page_store::PageStore;
+pub use pointwise::map;
 pub use pool::Pool;
+pub use recurrence::{DeltaWeights, RecurrenceScratch, recur};
+pub use rotation::Rotation;
 pub use row_stats::{Ranked, count_at_least, exp_sum, ids_at_least, peak, top_k};
 pub use self_check::agrees_with_portable;
 pub use simd::{InstructionSet, Isa};
-pub use state_store::StateStore;

@@ -199,6 +199,14 @@ impl<'a, T> Disjoint<'a, T> {
     }
 
     /// # Safety
+    /// No slice from [`Self::slice`] that overlaps it may be live at the same time.
+    pub unsafe fn read(&self, range: Range<usize>) -> &'a [T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range lies in the borrowed slice, and the caller keeps writers away from it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
+
+    /// # Safety
     /// No two slices that are live at the same time may overlap.
     #[inline(always)]
     pub unsafe fn slice(&self, range: Range<usize>) -> &'a mut [T] {

@@ -5,15 +5,15 @@ use std::io;
 
 use half::f16;
 
-use super::attention::{AttentionScratch, attend};
-use super::kv_store::KvStore;
+use super::attention::{AttentionScratch, Sight, attend};
 use super::matmul::{Epilogue, MatmulScratch, Packer, matmul};
 use super::memory::Arena;
 use super::norm::rms_norm;
+use super::page_store::PageStore;
 use super::pool::Pool;
 use super::row_stats::{count_at_least, exp_sum, peak, top_k};
 use super::simd::{InstructionSet, Isa};
-use crate::tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, Quant, StoredTensor};
+use crate::tensor::{Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Quant, StoredTensor};
 
 pub fn agrees_with_portable(isa: Isa) -> io::Result<bool> {
     let portable = Isa::detect(InstructionSet::Portable).expect("the portable kernels run everywhere");
@@ -44,7 +44,7 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
         let top_exponent_bit = (f16::from_f32(2.0).to_bits() >> 8) as u8;
         bytes.iter_mut().skip(1).step_by(2).for_each(|byte| *byte &= !top_exponent_bit);
         let stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
-        let matrix = Packer { isa, pool, arena, quantization: None }.gated([stored; 2])?;
+        let matrix = Packer { isa, pool, arena, quantization: None }.gated([stored; 2], Gating::default())?;
         for rows in [1, 3, 8, 10, 12] {
             let mut output = vec![0.0; rows * OUTPUTS];
             matmul(pool, &mut MatmulScratch::default(), &floats(rows * INPUTS), &matrix, Epilogue::Store, &mut output);
@@ -57,10 +57,12 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
     let mut batch = Batch::default();
     batch.push([0; ROWS], 0, &[1, 0], 0);
     for dtype in [KvDtype::F32, KvDtype::F16] {
-        let mut store = KvStore::new(KvShape { dtype, layers: 1, heads, pages: 2 })?;
-        let (mut qkv, mut output) = (floats(ROWS * heads.qkv_width()), vec![0.0; ROWS * heads.query_width()]);
-        store.write(pool, 0, &mut qkv, batch.cache_slots(), None);
-        attend(isa, pool, &mut AttentionScratch::default(), &store, 0, usize::MAX, &batch, &qkv, &mut output);
+        let needs = CacheNeeds { attention: vec![(heads, None)], ..CacheNeeds::default() };
+        let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), 2)?;
+        let (qkv, mut output) = (floats(ROWS * heads.qkv_width()), vec![0.0; ROWS * heads.query_width()]);
+        store.write(pool, 0, &batch, &qkv);
+        let sight = Sight { layer: 0, window: usize::MAX, score_divisor: 5.0, sinks: None };
+        attend(isa, pool, &mut AttentionScratch::default(), &store, sight, &batch, &qkv, &mut output);
         results.extend(output);
     }
 

@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::tensor::{Batch, Dtype, Encoding, HeadShape, KvDtype, KvShape, StoredTensor};
+use crate::tensor::{Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, StoredTensor};
 
 pub(super) fn random(seed: u64, count: usize, scale: f32) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
@@ -78,7 +78,9 @@ fn a_gated_matrix_of_mixed_types_gives_silu_times_up() {
     let input = random(4, inputs, 4.0);
     for isa in Isa::available() {
         let pool = &mut Pool::new(1).unwrap();
-        let matrix = Packer { isa, pool, arena: &mut Arena::default(), quantization: None }.gated([gate, up]).unwrap();
+        let matrix = Packer { isa, pool, arena: &mut Arena::default(), quantization: None }
+            .gated([gate, up], Gating::default())
+            .unwrap();
         let mut output = vec![0.0; outputs];
         matmul(pool, &mut MatmulScratch::default(), &input, &matrix, Epilogue::Store, &mut output);
         for (out, &got) in output.iter().enumerate() {
@@ -136,17 +138,20 @@ const PAGES: [u32; 6] = [4, 0, 6, 2, 1, 5];
 
 fn attention_in_chunks(isa: Isa, dtype: KvDtype, qkv: &[f32], window: usize, chunk: usize) -> Vec<f32> {
     let (pool, scratch) = (&mut Pool::new(2).unwrap(), &mut AttentionScratch::default());
-    let mut store = KvStore::new(KvShape { dtype, layers: 2, heads: HEADS, pages: 7 }).unwrap();
+    let needs = CacheNeeds { hidden: 5, attention: vec![(HEADS, None); 2], ..CacheNeeds::default() };
+    let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), 7).unwrap();
     // What a page held before must not matter, even if it was NaN.
-    let slots: Vec<usize> = (0..7 * 16).collect();
-    store.write(pool, 1, &mut vec![f32::NAN; slots.len() * HEADS.qkv_width()], &slots, None);
+    let mut everywhere = Batch::default();
+    everywhere.push([0; 7 * 16], 0, &Vec::from_iter(0..7), 0);
+    store.write(pool, 1, &everywhere, &vec![f32::NAN; 7 * 16 * HEADS.qkv_width()]);
+    let sight = Sight { layer: 1, window, score_divisor: 24_f32.sqrt(), sinks: None };
     let mut outputs = Vec::new();
     for (index, rows) in qkv.chunks(chunk * HEADS.qkv_width()).enumerate() {
         let (mut batch, count) = (Batch::default(), rows.len() / HEADS.qkv_width());
         batch.push(vec![0; count], index * chunk, &PAGES, 0);
-        store.write(pool, 1, &mut rows.to_vec(), batch.cache_slots(), None);
+        store.write(pool, 1, &batch, rows);
         let mut output = vec![0.0; count * HEADS.query_width()];
-        attend(isa, pool, scratch, &store, 1, window, &batch, rows, &mut output);
+        attend(isa, pool, scratch, &store, sight, &batch, rows, &mut output);
         outputs.extend(output);
     }
     outputs

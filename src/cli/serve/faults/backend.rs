@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::backend::{AttentionOp, Backend, BackendError, CpuBackend, HostLogits, Result};
+use crate::backend::{
+    AttentionOp, Backend, BackendError, CpuBackend, Experts, HostLogits, Recurrence, Result, RopeTable,
+};
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, KvShape, PageId, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// Panics between two layers, when some keys and values are written and others aren't.
 pub const PANIC: u8 = b'!';
@@ -43,25 +45,29 @@ impl Backend for Faulty {
     type Vector = <Cpu as Backend>::Vector;
     type Rows = <Cpu as Backend>::Rows;
     type Logits = <Cpu as Backend>::Logits;
-    type KvPages = <Cpu as Backend>::KvPages;
-    type States = <Cpu as Backend>::States;
+    type Pages = <Cpu as Backend>::Pages;
+
+    const RUNS_ALL_BLOCKS: bool = Cpu::RUNS_ALL_BLOCKS;
 
     pass_on! {
         fn load_matrix(parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
-        fn load_gated_matrix(gate: StoredTensor, up: StoredTensor, quantization: Option<Quantization>) -> Result<Self::Matrix>;
+        fn load_gated_matrix(gate_and_up: [StoredTensor; 2], gating: Gating, quantization: Option<Quantization>) -> Result<Self::Matrix>;
         fn load_vector(values: Vec<f32>) -> Result<Self::Vector>;
-        fn new_kv_pages(shape: KvShape) -> Result<Self::KvPages>;
-        fn new_states(width: usize, slots: usize) -> Result<Self::States>;
-        fn copy_page(cache: &mut Self::KvPages, from: PageId, to: PageId);
+        fn new_pages(format: &PageFormat, count: usize) -> Result<Self::Pages>;
+        fn copy_page(pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
+        fn map_rows(rows: &mut Self::Rows, function: Pointwise);
+        fn multiply_rows(rows: &mut Self::Rows, factors: &Self::Rows, columns: Range<usize>, function: Pointwise);
+        fn mix_experts(experts: &Experts<Self::Matrix, Self::Vector>, scores: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
+        fn recur(recurrence: &Recurrence<Self::Vector>, batch: &Batch, projected: &Self::Rows, pages: &mut Self::Pages, out: &mut Self::Rows);
         fn embed(table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
         fn project(input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
         fn project_onto(input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
         fn add_bias(rows: &mut Self::Rows, bias: &Self::Vector);
         fn add_rows(rows: &mut Self::Rows, addend: &Self::Rows);
         fn rms_norm_columns(rows: &mut Self::Rows, columns: Range<usize>, weight: &Self::Vector, epsilon: f32);
-        fn store_states(rows: &Self::Rows, batch: &Batch, states: &mut Self::States);
-        fn load_states(states: &Self::States, slots: &[usize], out: &mut Self::Rows);
-        fn project_logits(input: &Self::Rows, head: &Self::Matrix, out: &mut Self::Logits);
+        fn store_states(rows: &Self::Rows, batch: &Batch, pages: &mut Self::Pages);
+        fn load_states(pages: &Self::Pages, slots: &[usize], out: &mut Self::Rows);
+        fn project_logits(input: &Self::Rows, head: &Self::Matrix, last: Option<Pointwise>, out: &mut Self::Logits);
         fn score(logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration>;
     }
 
@@ -73,15 +79,11 @@ impl Backend for Faulty {
         self.inner.memory_limit()
     }
 
-    fn kv_bytes_per_token(shape: KvShape) -> usize {
-        Cpu::kv_bytes_per_token(shape)
-    }
-
     fn stage<'a>(&'a mut self, logits: &'a Self::Logits, layout: RowLayout) -> Result<HostLogits<'a>> {
         self.inner.stage(logits, layout)
     }
 
-    fn begin_pass(&mut self, batch: &Batch, rope_frequencies: &Self::Vector) {
+    fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Self::Vector>]) {
         self.tokens = batch.tokens().to_vec();
         self.corrupted |= self.has(CORRUPT);
         if self.has(HANG) {
@@ -89,7 +91,7 @@ impl Backend for Faulty {
                 std::thread::park();
             }
         }
-        self.inner.begin_pass(batch, rope_frequencies);
+        self.inner.begin_pass(batch, ropes);
     }
 
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows) {
@@ -101,7 +103,7 @@ impl Backend for Faulty {
         spec: AttentionOp<Self::Vector>,
         batch: &Batch,
         qkv: &mut Self::Rows,
-        cache: &mut Self::KvPages,
+        cache: &mut Self::Pages,
         out: &mut Self::Rows,
     ) {
         assert!(spec.layer == 0 || !(self.has(PANIC) || self.has(CORRUPT)), "an injected fault");

@@ -6,19 +6,28 @@ use std::ops::Range;
 
 use super::CachedSequence;
 use crate::engine::ids::SequenceId;
-use crate::tensor::{Batch, PAGE_TOKENS, PageId};
+use crate::tensor::{Batch, PAGE_TOKENS, PageGroups, PageId, Placement};
+
+/// There are this many spare pages for each table, and this many spare states. That is enough for more sequences than
+/// it pays to draft for.
+const SPARE_PAGES: usize = 48;
+const SPARE_STATES: usize = 8;
 
 pub struct BorrowedPages {
     spare: Range<PageId>,
     /// The spare pages that the current step hasn't used yet.
     unused: Range<PageId>,
-    /// A sequence's page table lists the target's full pages, and then spare pages for its draft.
-    tables: HashMap<SequenceId, Vec<PageId>>,
+    /// A draft's tables list the target's full pages and then spare ones. Its state starts from the target's.
+    placements: HashMap<SequenceId, Placement>,
 }
 
 impl BorrowedPages {
+    pub fn spare_pages(groups: &PageGroups) -> usize {
+        SPARE_PAGES * groups.tables() + SPARE_STATES * groups.state_pages
+    }
+
     pub fn new(spare: Range<PageId>) -> Self {
-        Self { unused: spare.clone(), spare, tables: HashMap::new() }
+        Self { unused: spare.clone(), spare, placements: HashMap::new() }
     }
 
     /// Returns a backlog of one row, or `None` until the target has computed all but the last token.
@@ -28,7 +37,7 @@ impl BorrowedPages {
 
     pub fn clear(&mut self) {
         self.unused = self.spare.clone();
-        self.tables.clear();
+        self.placements.clear();
     }
 
     /// Adds the draft's next row to `batch`, or returns false if the spare pages have run out. `copy_page` fills a
@@ -38,18 +47,41 @@ impl BorrowedPages {
         CachedSequence { id, tokens, computed, placement, .. }: CachedSequence,
         drafted: &[u32],
         batch: &mut Batch,
-        copy_page: impl FnOnce(PageId, PageId),
+        mut copy_page: impl FnMut(Option<usize>, PageId, PageId),
     ) -> bool {
         let position = computed + drafted.len();
-        let table = self.tables.entry(id).or_insert_with(|| placement.pages[..computed / PAGE_TOKENS].to_vec());
-        if table.len() == position / PAGE_TOKENS {
-            let Some(page) = self.unused.next() else { return false };
-            if !position.is_multiple_of(PAGE_TOKENS) {
-                copy_page(placement.pages[table.len()], page);
-            }
-            table.push(page);
+        let own = self.placements.entry(id).or_insert_with(|| reading(placement, computed));
+        let new_pages = if own.pages.len() == position / PAGE_TOKENS { 1 + own.windows.len() } else { 0 };
+        let state_pages = placement.state.pages.len() - own.state.pages.len();
+        if self.unused.len() < new_pages + state_pages {
+            return false;
         }
-        batch.push([*drafted.last().unwrap_or(&tokens[computed])], position, table, 1);
+        let windows =
+            own.windows.iter_mut().zip(&placement.windows).enumerate().map(|(table, pages)| (Some(table), pages));
+        let tables = [(None, (&mut own.pages, &placement.pages))].into_iter().chain(windows).take(new_pages);
+        for (table, (own, of_target)) in tables {
+            own.extend(self.unused.next());
+            if !position.is_multiple_of(PAGE_TOKENS) {
+                copy_page(table, of_target[own.len() - 1], own[own.len() - 1]);
+            }
+        }
+        own.state.pages.extend(self.unused.by_ref().take(state_pages));
+        own.state.settled = position + 1;
+        batch.push_placed([*drafted.last().unwrap_or(&tokens[computed])], position, own, 1);
+        own.state.position = own.state.settled;
+        own.state.source.clear();
         true
     }
+}
+
+/// Returns a placement that reads what the target has for its `computed` positions, and has nothing to write to.
+fn reading(target: &Placement, computed: usize) -> Placement {
+    let mut own = target.clone();
+    own.windows.iter_mut().chain([&mut own.pages]).for_each(|pages| pages.truncate(computed / PAGE_TOKENS));
+    let state = std::mem::take(&mut own.state.pages);
+    if own.state.source.is_empty() {
+        own.state.source = state;
+    }
+    own.state.snapshots.clear();
+    own
 }

@@ -7,16 +7,16 @@ use std::collections::HashMap;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::CachedSequence;
+use super::{CachedSequence, DraftStates};
 use crate::engine::ids::SequenceId;
-use crate::tensor::{Batch, PAGE_TOKENS, cache_slot};
+use crate::tensor::{Batch, LOGGED_ROWS, PAGE_TOKENS, Placement, cache_slot};
 
-#[derive(Default)]
 pub struct MirroredPages {
     /// For each slot of the cache, the hash of the prefix that the slot was computed for.
     marks: Vec<u64>,
     /// For each position of a sequence, the hash of its owner and its tokens up to there.
     prefix_hashes: HashMap<SequenceId, Vec<u64>>,
+    states: Option<DraftStates>,
 }
 
 fn followed_by(hash: u64, token: &u32) -> u64 {
@@ -24,6 +24,10 @@ fn followed_by(hash: u64, token: &u32) -> u64 {
 }
 
 impl MirroredPages {
+    pub fn new(states: Option<DraftStates>) -> Self {
+        Self { marks: Vec::new(), prefix_hashes: HashMap::new(), states }
+    }
+
     /// Returns the first position that this cache lacks, or else the last position, whose logits are needed.
     fn first_missing(&mut self, sequence: CachedSequence) -> usize {
         let hashes = self.prefix_hashes.entry(sequence.id).or_default();
@@ -51,44 +55,59 @@ impl MirroredPages {
         self.marks[slot] = hash;
     }
 
-    pub fn backlog(&mut self, sequence: CachedSequence) -> usize {
-        sequence.tokens.len() - self.first_missing(sequence)
+    /// Returns the first position that the draft model must run, or `None` if it can't run this sequence.
+    fn start(&mut self, sequence: CachedSequence) -> Option<usize> {
+        let cached = self.first_missing(sequence);
+        self.states.as_ref().map_or(Some(cached), |states| states.start(sequence.id, cached))
+    }
+
+    pub fn backlog(&mut self, sequence: CachedSequence) -> Option<usize> {
+        Some(sequence.tokens.len() - self.start(sequence)?)
     }
 
     /// Adds the draft model's next rows to `batch`, and returns true if the last of them has logits. Slots are marked
     /// before the pass runs, so that a prefix is fed only once for all the sequences that share it.
     pub fn push_rows(&mut self, sequence: CachedSequence, drafted: &[u32], max_rows: usize, batch: &mut Batch) -> bool {
         let (id, tokens, pages) = (sequence.id, sequence.tokens, &sequence.placement.pages[..]);
+        let placed = |state: Option<_>| Placement {
+            pages: pages.to_vec(),
+            windows: Vec::new(),
+            state: state.unwrap_or_default(),
+        };
         if let Some(&token) = drafted.last() {
+            if self.states.is_some() && drafted.len() > LOGGED_ROWS {
+                return false;
+            }
             let position = tokens.len() + drafted.len() - 1;
             self.mark(
                 cache_slot(pages, position),
                 drafted.iter().fold(self.prefix_hashes[&id][tokens.len() - 1], followed_by),
             );
-            batch.push([token], position, pages, 1);
+            batch.push_placed([token], position, &placed(self.states.as_ref().map(|states| states.for_draft(id))), 1);
             return true;
         }
-        let start = self.first_missing(sequence);
+        let Some(start) = self.start(sequence).filter(|_| max_rows > 0) else { return false };
         let end = tokens.len().min(start + max_rows);
         (start..end).for_each(|position| self.mark(cache_slot(pages, position), self.prefix_hashes[&id][position]));
-        batch.push(tokens[start..end].iter().copied(), start, pages, usize::from(end == tokens.len()));
+        let placement = placed(self.states.as_mut().map(|states| states.for_known(id, start, end)));
+        batch.push_placed(tokens[start..end].iter().copied(), start, &placement, usize::from(end == tokens.len()));
         end == tokens.len()
     }
 
     pub fn forget(&mut self, id: SequenceId) {
         self.prefix_hashes.remove(&id);
+        self.states.iter_mut().for_each(|states| states.forget(id));
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::cache::Placement;
 
     #[test]
     fn a_page_that_was_overwritten_only_in_the_middle_is_missed_from_there() {
-        let (tokens, mut cache) = (Vec::from_iter(0..40), MirroredPages::default());
-        let placement = &Placement { pages: vec![0, 1, 2] };
+        let (tokens, mut cache) = (Vec::from_iter(0..40), MirroredPages::new(None));
+        let placement = &Placement { pages: vec![0, 1, 2], ..Placement::default() };
         let sequence = CachedSequence { id: SequenceId(0), scope: 0, tokens: &tokens, computed: 0, placement };
         assert_eq!(cache.first_missing(sequence), 0);
         let hashes = cache.prefix_hashes[&sequence.id].clone();

@@ -2,12 +2,14 @@
 
 mod borrowed;
 mod mirrored;
+mod states;
 
 pub use borrowed::BorrowedPages;
 pub use mirrored::MirroredPages;
+pub use states::DraftStates;
 
-use super::group::Placement;
 use crate::engine::ids::SequenceId;
+use crate::tensor::Placement;
 
 /// A running sequence, as the store sees it.
 #[derive(Clone, Copy)]

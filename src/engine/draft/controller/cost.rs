@@ -4,6 +4,8 @@
 //! Each of many possible knees follows the timings with a floor of its own, and the one that has lately predicted them
 //! best is believed. So a change in the machine's speed scales the whole curve, where a table of times by row count
 //! would go stale in parts and show false slopes.
+//!
+//! With experts, more rows read more weights, so the floor itself grows with them, by a power that is fitted too.
 
 /// The exponent that sets how sharply the curve bends at the knee.
 const SHARPNESS: f64 = 2.5;
@@ -12,6 +14,8 @@ const KNEES: usize = 64;
 const KNEE_STEP: f64 = 0.1;
 /// The knee with this index, at about 5 rows, is assumed until timings say otherwise.
 const FIRST_KNEE: usize = 9;
+/// The powers of the rows by which the floor of a model with experts may grow. The first is assumed at the start.
+const EXPERT_GROWTHS: [f64; 5] = [0.45, 0.0, 0.15, 0.3, 0.6];
 /// Each timing moves a floor toward it by the share `FLOOR_RATE`, and multiplies a knee's past errors by `ERROR_DECAY`.
 const FLOOR_RATE: f64 = 0.25;
 const ERROR_DECAY: f64 = 0.995;
@@ -22,39 +26,48 @@ const USUAL_ERROR: f64 = 0.3;
 struct Fit {
     log_knee: f64,
     log_floor: f64,
+    growth: f64,
     errors: f64,
 }
 
 impl Fit {
     fn log_seconds(&self, rows: f64) -> f64 {
-        self.log_floor + (SHARPNESS * (rows.ln() - self.log_knee)).exp().ln_1p() / SHARPNESS
+        let log_weights = self.growth * rows.max(1.0).ln();
+        self.log_floor + log_weights + (SHARPNESS * (rows.ln() - self.log_knee - log_weights)).exp().ln_1p() / SHARPNESS
     }
 }
 
 #[derive(Clone)]
 pub struct CostCurve {
-    fits: [Fit; KNEES],
+    fits: Vec<Fit>,
     best: Fit,
     pub timings: u64,
 }
 
 impl Default for CostCurve {
     fn default() -> Self {
-        let fits = std::array::from_fn(|index| Fit {
-            log_knee: 2_f64.ln() + index as f64 * KNEE_STEP,
-            log_floor: 0.0,
-            errors: 0.01 * index.abs_diff(FIRST_KNEE) as f64,
-        });
-        Self { best: fits[FIRST_KNEE], fits, timings: 0 }
+        Self::new(false)
     }
 }
 
 impl CostCurve {
+    pub fn new(has_experts: bool) -> Self {
+        let growths = if has_experts { &EXPERT_GROWTHS[..] } else { &[0.0] };
+        let fit = |index: usize| Fit {
+            log_knee: 2_f64.ln() + (index % KNEES) as f64 * KNEE_STEP,
+            log_floor: 0.0,
+            growth: growths[index / KNEES],
+            errors: 0.01 * ((index % KNEES).abs_diff(FIRST_KNEE) + index / KNEES) as f64,
+        };
+        let fits: Vec<_> = (0..growths.len() * KNEES).map(fit).collect();
+        Self { best: fits[FIRST_KNEE], fits, timings: 0 }
+    }
+
     pub fn seconds(&self, rows: f64) -> f64 {
         self.best.log_seconds(rows).exp()
     }
 
-    /// Returns the most rows that a pass can run within `seconds`.
+    /// Returns the most rows that a pass can run within `seconds`, on a curve without experts.
     pub fn rows_within(&self, seconds: f64) -> usize {
         let bend = (SHARPNESS * (seconds.ln() - self.best.log_floor)).exp_m1().max(0.0);
         (bend.powf(1.0 / SHARPNESS) * self.best.log_knee.exp()) as usize
@@ -71,5 +84,26 @@ impl CostCurve {
                 rate * if rate > FLOOR_RATE { error } else { error.clamp(-2.0 * USUAL_ERROR, USUAL_ERROR) };
         }
         self.best = *self.fits.iter().min_by(|a, b| a.errors.total_cmp(&b.errors)).expect("there are fits");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_draft_row_is_learned_to_cost_more_where_it_wakes_more_experts() {
+        // Each row reads 8 of 32 experts, which are nine tenths of the weights.
+        let seconds = |rows: usize| (0.1 + 0.9 * (1.0 - 0.75_f64.powi(rows as i32))).max(rows as f64 * 0.05);
+        let third_row_costs = |has_experts| {
+            let mut curve = CostCurve::new(has_experts);
+            [1, 1, 1, 3, 1, 1, 2, 1, 40, 1, 5, 256]
+                .repeat(30)
+                .into_iter()
+                .for_each(|rows| curve.record(rows, seconds(rows)));
+            curve.seconds(3.0) / curve.seconds(1.0) / (seconds(3) / seconds(1))
+        };
+        assert!((0.85..1.15).contains(&third_row_costs(true)), "{}", third_row_costs(true));
+        assert!(third_row_costs(false) < 0.7, "{}", third_row_costs(false));
     }
 }

@@ -127,9 +127,9 @@ fn draft_chances<'a>(step: &'a DraftingStep, proposals: &'a [Proposal]) -> impl 
 }
 
 impl Controller {
-    pub fn new(sizing: DraftSizing, drafters: usize) -> Self {
+    pub fn new(sizing: DraftSizing, drafters: usize, has_experts: bool) -> Self {
         let (curve, drafter_stats, sequence_acceptance) =
-            (CostCurve::default(), vec![DrafterStats::default(); drafters], HashMap::new());
+            (CostCurve::new(has_experts), vec![DrafterStats::default(); drafters], HashMap::new());
         Self { sizing, curve, drafter_stats, sequence_acceptance, speedups: [Speedup::default(); _] }
     }
 

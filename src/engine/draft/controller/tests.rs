@@ -58,7 +58,7 @@ impl World {
     }
 
     fn sized(sizing: DraftSizing, machine: Machine, streams: usize, rates: [Option<f64>; 2]) -> Self {
-        let (controller, random) = (Controller::new(sizing, 2), ChaCha8Rng::seed_from_u64(3));
+        let (controller, random) = (Controller::new(sizing, 2, false), ChaCha8Rng::seed_from_u64(3));
         let (allowances, backlogs) = (vec![1024], vec![40; streams]);
         Self { machine, controller, random, rates, block: 1, allowances, backlogs, speed: 1.0, search_share: 0.0 }
     }

@@ -8,12 +8,15 @@ mod panels;
 mod quant_panel;
 mod tile;
 
+use std::ops::Range;
+
 use activations::QuantizeRows;
 use float_panel::DEPTH_STEP;
 use panels::Section;
 pub use panels::{PackedMatrix, Packer};
 use tile::{Tile, TileSums, Tiling};
 
+use super::pointwise::gated;
 use super::pool::{Disjoint, Pool};
 use super::simd::{Kernel, Simd, VIRTUAL_LANES};
 use crate::tensor::Encoding;
@@ -37,6 +40,15 @@ pub enum Epilogue {
 pub struct MatmulScratch {
     floats: Vec<f32>,
     words: Vec<u32>,
+    tiles: Vec<Range<usize>>,
+    /// The index of each group's first task.
+    first_tasks: Vec<usize>,
+}
+
+/// Neighbouring rows that are multiplied by one matrix.
+pub struct RowGroup<'a> {
+    pub rows: Range<usize>,
+    pub weights: &'a PackedMatrix,
 }
 
 pub fn matmul(
@@ -49,57 +61,99 @@ pub fn matmul(
 ) {
     let rows = input.len() / weights.inputs();
     assert!(input.len() == rows * weights.inputs() && output.len() == rows * weights.outputs());
-    if rows == 0 {
-        return;
+    if rows > 0 {
+        matmul_groups(pool, scratch, input, &[RowGroup { rows: 0..rows, weights }], epilogue, output);
     }
-    let (isa, width, output) = (weights.isa, weights.inputs(), Disjoint::new(output));
-    let (lanes, registers) = isa.lanes_and_registers();
-    for section in &weights.sections {
-        let (tiling, row_size, paired);
-        match section.encoding {
-            Encoding::Float(_) => {
-                tiling = Tiling { rows, count: rows.div_ceil(float_tile::tile_rows(registers)) };
-                (row_size, paired) =
-                    (width.next_multiple_of(DEPTH_STEP), rows <= PAIRED_PANEL_ROWS && lanes < VIRTUAL_LANES);
-                pack_tiles(pool, input, tiling, row_size, &mut scratch.floats, |rows, tile| {
-                    float_tile::pack_rows(rows, width, tile)
-                });
-            }
-            Encoding::Blocks(quant) => {
-                let bits = quant.shape().bits;
-                tiling = Tiling { rows, count: rows.div_ceil(integer_tile::tile_rows(registers, bits)) };
-                (row_size, paired) = (activations::words_per_row(quant.shape(), width), false);
-                pack_tiles(pool, input, tiling, row_size, &mut scratch.words, |rows, tile| {
-                    isa.run(QuantizeRows { rows, width, bits, tile })
-                });
-            }
+}
+
+/// The groups' matrices have one shape. They share the threads, since one expert may have too little work for them.
+pub fn matmul_groups(
+    pool: &mut Pool,
+    scratch: &mut MatmulScratch,
+    input: &[f32],
+    groups: &[RowGroup],
+    epilogue: Epilogue,
+    output: &mut [f32],
+) {
+    assert!(groups.windows(2).all(|pair| pair[0].rows.end <= pair[1].rows.start));
+    let output = Disjoint::new(output);
+    for alike in groups.chunk_by(|a, b| a.weights.is_packed_like(b.weights)) {
+        for section in 0..alike[0].weights.sections.len() {
+            multiply_section(pool, scratch, input, alike, section, epilogue, &output);
         }
-        let (scratch, tasks) = (&*scratch, section.panels.div_ceil(if paired { 2 } else { 1 }));
-        pool.for_each(tasks, |task| {
-            // A pair's panels are half the matrix apart: long unbroken streams read faster than neighbours do.
-            let pair = [task, task + tasks];
-            let panels = &pair[..if pair[1] < section.panels { 2 } else { 1 }];
-            isa.run(PanelPass { scratch, row_size, tiling, weights, section, panels, epilogue, output: &output });
-        });
     }
+}
+
+fn multiply_section(
+    pool: &mut Pool,
+    scratch: &mut MatmulScratch,
+    input: &[f32],
+    groups: &[RowGroup],
+    section: usize,
+    epilogue: Epilogue,
+    output: &Disjoint<f32>,
+) {
+    let (isa, width, first) = (groups[0].weights.isa, groups[0].weights.inputs(), &groups[0].weights.sections[section]);
+    let (lanes, registers) = isa.lanes_and_registers();
+    let (tile_rows, row_size, may_pair) = match first.encoding {
+        Encoding::Float(_) => {
+            (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP), lanes < VIRTUAL_LANES)
+        }
+        Encoding::Blocks(quant) => (
+            integer_tile::tile_rows(registers, quant.shape().bits),
+            activations::words_per_row(quant.shape(), width),
+            false,
+        ),
+    };
+    let tiling_of = |group: &RowGroup| Tiling::new(group.rows.clone(), tile_rows);
+    let MatmulScratch { floats, words, tiles, first_tasks } = scratch;
+    tiles.clear();
+    tiles.extend(groups.iter().flat_map(|group| tiling_of(group).tiles()));
+    match first.encoding {
+        Encoding::Float(_) => {
+            pack_tiles(pool, input, width, tiles, row_size, floats, |rows, tile| {
+                float_tile::pack_rows(rows, width, tile)
+            });
+        }
+        Encoding::Blocks(quant) => pack_tiles(pool, input, width, tiles, row_size, words, |rows, tile| {
+            isa.run(QuantizeRows { rows, width, bits: quant.shape().bits, tile })
+        }),
+    }
+
+    let tasks_of =
+        |group: &RowGroup| first.panels.div_ceil(if may_pair && group.rows.len() <= PAIRED_PANEL_ROWS { 2 } else { 1 });
+    first_tasks.clear();
+    let tasks = groups.iter().fold(0, |tasks, group| {
+        first_tasks.push(tasks);
+        tasks + tasks_of(group)
+    });
+    let scratch = &*scratch;
+    pool.for_each(tasks, |task| {
+        let index = scratch.first_tasks.partition_point(|&first| first <= task) - 1;
+        let (group, task) = (&groups[index], task - scratch.first_tasks[index]);
+        let (weights, section, tiling) = (group.weights, &group.weights.sections[section], tiling_of(group));
+        // A pair's panels are half the matrix apart: long unbroken streams read faster than neighbours do.
+        let pair = [task, task + tasks_of(group)];
+        let panels = &pair[..if pair[1] < section.panels { 2 } else { 1 }];
+        isa.run(PanelPass { scratch, row_size, tiling, weights, section, panels, epilogue, output });
+    });
 }
 
 fn pack_tiles<T: Copy + Default + Send>(
     pool: &mut Pool,
     input: &[f32],
-    tiling: Tiling,
+    width: usize,
+    tiles: &[Range<usize>],
     row_size: usize,
-    tiles: &mut Vec<T>,
+    packed: &mut Vec<T>,
     pack: impl Fn(&[f32], &mut [T]) + Sync,
 ) {
-    if tiles.len() < tiling.rows * row_size {
-        tiles.resize(tiling.rows * row_size, T::default());
-    }
-    let (width, tiles) = (input.len() / tiling.rows, Disjoint::new(tiles));
-    pool.for_each(tiling.count, |tile| {
-        let rows = tiling.rows_of(tile);
+    packed.resize(packed.len().max(input.len() / width * row_size), T::default());
+    let packed = Disjoint::new(packed);
+    pool.for_each(tiles.len(), |tile| {
+        let rows = &tiles[tile];
         // SAFETY: tiles hold different rows.
-        let tile = unsafe { tiles.slice(rows.start * row_size..rows.end * row_size) };
+        let tile = unsafe { packed.slice(rows.start * row_size..rows.end * row_size) };
         pack(&input[rows.start * width..rows.end * width], tile);
     });
 }
@@ -160,15 +214,18 @@ impl PanelPass<'_> {
     fn finish<S: Simd>(&self, simd: S, row: usize, panel: usize, sums: &mut [f32]) {
         let outputs = self.weights.outputs();
         let mut width = 2 * S::LANES;
-        if self.weights.gated {
-            let (gate, up) = (simd.read(sums), simd.read(&sums[S::LANES..]));
-            let silu = simd.div(gate, simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), gate))));
-            simd.write(simd.mul(silu, up), sums);
+        if let Some(gating) = &self.weights.gating {
+            let (mut gate, mut up) = (simd.read(sums), simd.read(&sums[S::LANES..]));
+            if let Some([of_gate, of_up]) = &gating.biases {
+                gate = simd.add(gate, simd.read(&of_gate[panel * S::LANES..]));
+                up = simd.add(up, simd.read(&of_up[panel * S::LANES..]));
+            }
+            simd.write(gated(simd, gating.activation, gate, up), sums);
             width = S::LANES;
         }
         let first = self.section.outputs.start + panel * width;
         let columns = first..self.section.outputs.end.min(first + width);
-        // SAFETY: each panel belongs to one task, and owns these columns of every row.
+        // SAFETY: each panel belongs to one task, and owns these columns of its group's rows.
         let out = unsafe { self.output.slice(row * outputs + columns.start..row * outputs + columns.end) };
         let mut vectors = out.chunks_exact_mut(S::LANES);
         let mut done = 0;

@@ -10,7 +10,7 @@ use super::super::pool::Pool;
 use super::super::simd::Isa;
 use super::float_panel::{self, DEPTH_STEP};
 use super::quant_panel::QuantPanel;
-use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
+use crate::tensor::{Dtype, Encoding, Gating, Quantization, StoredTensor};
 
 /// A run of neighbouring outputs whose weights have the same encoding.
 pub(super) struct Section {
@@ -31,7 +31,7 @@ pub struct PackedMatrix {
     pub(super) isa: Isa,
     /// In a gated matrix, each panel's first side holds the gate and its second side the up projection of the same
     /// outputs.
-    pub(super) gated: bool,
+    pub(super) gating: Option<Gating>,
     inputs: usize,
 }
 
@@ -61,17 +61,23 @@ impl Packer<'_> {
                 })
             })?);
         }
-        Ok(PackedMatrix { sections, isa: self.isa, gated: false, inputs: parts[0].columns })
+        Ok(PackedMatrix { sections, isa: self.isa, gating: None, inputs: parts[0].columns })
     }
 
-    /// Packs the two input projections of a gated MLP together, so that one pass yields `silu(gate) * up`.
-    pub fn gated(mut self, gate_and_up: [StoredTensor; 2]) -> io::Result<PackedMatrix> {
+    /// Packs the two input projections of a gated MLP together, so that one pass yields their activation.
+    pub fn gated(mut self, gate_and_up: [StoredTensor; 2], mut gating: Gating) -> io::Result<PackedMatrix> {
         let (lanes, outputs) = (self.isa.lanes(), gate_and_up[0].rows);
+        gating.biases.iter_mut().flatten().for_each(|bias| bias.resize(outputs.next_multiple_of(lanes), 0.0));
         let section = self.section(&gate_and_up, outputs.div_ceil(lanes), 0..outputs, |panel, column| {
             let row = panel * lanes + column % lanes;
             (row < outputs).then_some((gate_and_up[column / lanes], row))
         })?;
-        Ok(PackedMatrix { sections: vec![section], isa: self.isa, gated: true, inputs: gate_and_up[0].columns })
+        Ok(PackedMatrix {
+            sections: vec![section],
+            isa: self.isa,
+            gating: Some(gating),
+            inputs: gate_and_up[0].columns,
+        })
     }
 
     /// Packs one section. `source` gives the stored row for a panel and a column, or `None` to leave that column zero.
@@ -116,9 +122,14 @@ impl PackedMatrix {
         self.sections.last().map_or(0, |section| section.outputs.end)
     }
 
+    pub(super) fn is_packed_like(&self, other: &Self) -> bool {
+        let form = |section: &Section| (section.encoding, section.panels);
+        self.inputs == other.inputs && self.sections.iter().map(form).eq(other.sections.iter().map(form))
+    }
+
     /// Reads one output's weights. This is the embedding lookup, so a tied head and embedding can share their memory.
     pub fn read_row(&self, output: usize, out: &mut [f32]) {
-        assert!(!self.gated && out.len() == self.inputs);
+        assert!(self.gating.is_none() && out.len() == self.inputs);
         let section = self.sections.iter().find(|section| section.outputs.contains(&output)).expect("a known output");
         let (lanes, row) = (self.isa.lanes(), output - section.outputs.start);
         let (panel, column) = (&section.data[row / (2 * lanes) * section.panel_bytes()..], row % (2 * lanes));

@@ -9,13 +9,22 @@ const MAX_TILE_ROWS: usize = 12;
 /// Splits rows into tiles that fit the registers, as evenly as can be.
 #[derive(Clone, Copy)]
 pub struct Tiling {
-    pub rows: usize,
+    first: usize,
+    rows: usize,
     pub count: usize,
 }
 
 impl Tiling {
+    pub fn new(rows: Range<usize>, tile_rows: usize) -> Self {
+        Self { first: rows.start, rows: rows.len(), count: rows.len().div_ceil(tile_rows) }
+    }
+
     pub fn rows_of(self, tile: usize) -> Range<usize> {
-        self.rows * tile / self.count..self.rows * (tile + 1) / self.count
+        self.first + self.rows * tile / self.count..self.first + self.rows * (tile + 1) / self.count
+    }
+
+    pub fn tiles(self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.count).map(move |tile| self.rows_of(tile))
     }
 }
 

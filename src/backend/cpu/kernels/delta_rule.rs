@@ -1,0 +1,65 @@
+//! The gated delta rule on one head's matrix, a row at a time. A chunked scan would be faster for prompts, and would
+//! round differently.
+
+use super::simd::{Kernel, Simd};
+use crate::tensor::DeltaShape;
+
+/// The matrix is laid out as `[block of columns][key][column]`, with this many vectors in a block. Columns never mix, so
+/// each block takes all the rows while it is in the L1 cache.
+const VECTORS: usize = 4;
+
+pub(super) struct DeltaRule<'a> {
+    pub shape: DeltaShape,
+    pub head: usize,
+    pub matrix: &'a mut [f32],
+    /// Each row has its queries, keys and values, and then each head's decay and strength, all ready for use.
+    pub rows: &'a [f32],
+    /// Gets `value_dim` values for each row.
+    pub outputs: &'a mut [f32],
+}
+
+impl Kernel for DeltaRule<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self { shape, head, matrix, rows, outputs } = self;
+        let (DeltaShape { key_dim, value_dim, .. }, width) = (shape, VECTORS * S::LANES);
+        let query_at = head / (shape.value_heads / shape.key_heads) * key_dim;
+        for (first, block) in (0..value_dim).step_by(width).zip(matrix.chunks_exact_mut(key_dim * width)) {
+            let count = width.min(value_dim - first);
+            for (row, output) in rows.chunks_exact(shape.input_width()).zip(outputs.chunks_exact_mut(value_dim)) {
+                let (query, key) = (&row[query_at..][..key_dim], &row[shape.key_width() + query_at..][..key_dim]);
+                let decay = simd.splat(row[shape.channels() + head]);
+                let strength = simd.splat(row[shape.channels() + shape.value_heads + head]);
+                let mut columns = [0.0; DeltaShape::COLUMN_STEP];
+                columns[..count].copy_from_slice(&row[2 * shape.key_width() + head * value_dim + first..][..count]);
+
+                let mut changes = [simd.splat(0.0); VECTORS];
+                for (line, &key) in block.chunks_exact(width).zip(key) {
+                    for part in 0..VECTORS {
+                        changes[part] =
+                            simd.mul_add(simd.read(&line[part * S::LANES..]), simd.splat(key), changes[part]);
+                    }
+                }
+                for part in 0..VECTORS {
+                    let error = simd.sub(simd.read(&columns[part * S::LANES..]), simd.mul(decay, changes[part]));
+                    changes[part] = simd.mul(error, strength);
+                }
+                let mut sums = [simd.splat(0.0); VECTORS];
+                for ((line, &key), &query) in block.chunks_exact_mut(width).zip(key).zip(query) {
+                    for part in 0..VECTORS {
+                        let cells = &mut line[part * S::LANES..];
+                        let new = simd.mul_add(simd.splat(key), changes[part], simd.mul(decay, simd.read(cells)));
+                        simd.write(new, cells);
+                        sums[part] = simd.mul_add(new, simd.splat(query), sums[part]);
+                    }
+                }
+                for part in 0..VECTORS {
+                    simd.write(sums[part], &mut columns[part * S::LANES..]);
+                }
+                output[first..first + count].copy_from_slice(&columns[..count]);
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The rotation that queries and keys get on their way into attention.
+
+use super::pool::Pool;
+
+const ROWS_PER_TASK: usize = 4;
+
+/// The cosines and sines of a step's positions, shared by the layers that rotate alike.
+#[derive(Default)]
+pub struct Rotation {
+    pairs: usize,
+    /// Each row of the table has `pairs` cosines and then `pairs` sines.
+    table: Vec<f32>,
+}
+
+impl Rotation {
+    pub fn prepare(&mut self, positions: &[usize], frequencies: &[f32], magnitude: f32) {
+        self.pairs = frequencies.len();
+        self.table.resize(positions.len() * 2 * self.pairs, 0.0);
+        for (row, &position) in self.table.chunks_exact_mut(2 * self.pairs).zip(positions) {
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                // The angle is rounded to f32, as it was when the model was trained.
+                let (sin, cos) = libm::sincosf(position as f32 * frequency);
+                (row[pair], row[self.pairs + pair]) = (cos * magnitude, sin * magnitude);
+            }
+        }
+    }
+
+    /// Turns the first `heads` of each row. Of a head's first `2 * pairs` dimensions, each in the first half is paired
+    /// with one in the second.
+    pub fn apply(&self, pool: &mut Pool, rows: &mut [f32], width: usize, heads: usize, head_dim: usize) {
+        pool.for_chunks(rows, ROWS_PER_TASK * width, |task, rows| {
+            let angles = self.table.chunks_exact(2 * self.pairs).skip(task * ROWS_PER_TASK);
+            for (row, angles) in rows.chunks_exact_mut(width).zip(angles) {
+                let (cosines, sines) = angles.split_at(self.pairs);
+                for head in row.chunks_exact_mut(head_dim).take(heads) {
+                    let (first, second) = head.split_at_mut(self.pairs);
+                    for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
+                        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                    }
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,99 @@
+//! The recurrent layers' state. A sequence has one of its own, and can resume only where a snapshot was taken.
+//!
+//! A snapshot is a copy of the state at the end of a page. Its pages are cached and evicted like any others, under
+//! digests that come from that page's.
+
+use super::group::{Group, Holding, fill, truncate};
+use super::pool::PagePool;
+use super::prefix::PageDigest;
+use crate::tensor::{LOGGED_ROWS, PAGE_TOKENS, PageId, StatePlacement};
+
+/// A snapshot this often bounds what is computed again after a preemption, or for a chat's next turn.
+const SNAPSHOT_INTERVAL: usize = 256;
+/// A prompt gets snapshots at the ends of this many of its last pages. The last serves its other choices. The one before
+/// serves prompts that end otherwise, as a next turn or another ending does.
+const LAST_PAGES: usize = 2;
+
+pub struct RecurrentGroup {
+    pub state_pages: usize,
+    pub log_pages: usize,
+}
+
+impl RecurrentGroup {
+    /// Returns the pages of the snapshot after `prefix`, if all are cached. The empty prefix needs none.
+    fn snapshot(&self, pool: &PagePool, prefix: &[PageDigest]) -> Option<Vec<PageId>> {
+        let Some(last) = prefix.last() else { return Some(Vec::new()) };
+        (0..self.state_pages).map(|part| pool.find(&last.of_snapshot(part))).collect()
+    }
+}
+
+impl Group for RecurrentGroup {
+    fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize {
+        (1..=prefix.len()).rfind(|&pages| self.snapshot(pool, &prefix[..pages]).is_some()).unwrap_or(0)
+    }
+
+    fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], _: usize) -> usize {
+        self.state_pages
+            + self.snapshot(pool, prefix).into_iter().flatten().filter(|&page| pool.holders(page) == 0).count()
+    }
+
+    fn resume(&self, pool: &mut PagePool, Holding { digests, placement, computed, .. }: &mut Holding) {
+        let source = self.snapshot(pool, digests.within(*computed)).expect("the prefix is resumable");
+        source.iter().for_each(|&page| pool.share(page));
+        placement.state =
+            StatePlacement { source, position: *computed, settled: *computed, ..StatePlacement::default() };
+    }
+
+    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, _: usize) -> bool {
+        fill(pool, holding.tenant, &mut holding.placement.state.pages, self.state_pages)
+    }
+
+    fn reserve_drafts(&self, pool: &mut PagePool, holding: &mut Holding, _: usize, wanted: usize) -> usize {
+        let log = &mut holding.placement.state.log;
+        let has_log = wanted > 0
+            && log.len() + pool.available() >= self.log_pages
+            && fill(pool, holding.tenant, log, self.log_pages);
+        if has_log { wanted.min(LOGGED_ROWS) } else { 0 }
+    }
+
+    fn begin_step(&self, pool: &mut PagePool, holding: &mut Holding, end: usize, known: usize) {
+        let Holding { tenant, digests, placement, computed, branch } = holding;
+        let state = &mut placement.state;
+        if end == *computed {
+            return;
+        }
+        state.settled = end;
+        let last_pages = if known - *computed > 1 { (known - 1) / PAGE_TOKENS } else { 0 };
+        for pages in state.position / PAGE_TOKENS + 1..=digests.within(end).len() {
+            let position = pages * PAGE_TOKENS;
+            let is_wanted = position.is_multiple_of(SNAPSHOT_INTERVAL)
+                || position == *branch
+                || (pages..pages + LAST_PAGES).contains(&last_pages);
+            if is_wanted
+                && pool.available() >= self.state_pages
+                && self.snapshot(pool, digests.within(position)).is_none()
+            {
+                let mut copy = Vec::new();
+                fill(pool, *tenant, &mut copy, self.state_pages);
+                state.snapshots.push((position, copy));
+            }
+        }
+    }
+
+    fn keep(&self, pool: &mut PagePool, Holding { digests, placement, .. }: &mut Holding, _: usize, _: usize) {
+        let state = &mut placement.state;
+        if std::mem::replace(&mut state.position, state.settled) < state.settled {
+            truncate(pool, &mut state.source, 0);
+        }
+        for (position, mut pages) in state.snapshots.drain(..) {
+            let digest = *digests.within(position).last().expect("a snapshot is taken at a page's end");
+            pages.iter().enumerate().for_each(|(part, &page)| pool.publish(page, digest.of_snapshot(part)));
+            truncate(pool, &mut pages, 0);
+        }
+    }
+
+    fn held(&self, holding: &Holding) -> Vec<PageId> {
+        let StatePlacement { pages, log, source, snapshots, .. } = &holding.placement.state;
+        [source, pages, log].into_iter().chain(snapshots.iter().map(|(_, pages)| pages)).flatten().copied().collect()
+    }
+}

@@ -1,0 +1,85 @@
+//! A table of layers that see only a window. It holds that window and a step's rows, and leaves the pages behind them
+//! in the prefix cache.
+
+use std::ops::Range;
+
+use super::group::{Group, Holding, fill, truncate};
+use super::pool::PagePool;
+use super::prefix::PageDigest;
+use crate::tensor::{PAGE_TOKENS, PageId, WINDOWED_STEP_ROWS};
+
+pub struct WindowedGroup {
+    /// The table's index among the placement's windows.
+    pub table: usize,
+    pub window: usize,
+}
+
+impl WindowedGroup {
+    /// Returns the index of the first page that the row at `position` sees.
+    fn first_page(&self, position: usize) -> usize {
+        (position + 1).saturating_sub(self.window) / PAGE_TOKENS
+    }
+
+    /// Returns the indices of the pages that a step needs after `computed` of `known` tokens.
+    fn needed(&self, computed: usize, known: usize) -> Range<usize> {
+        self.first_page(computed)..known.min(computed + WINDOWED_STEP_ROWS).div_ceil(PAGE_TOKENS)
+    }
+
+    fn find(&self, pool: &PagePool, digest: PageDigest) -> Option<PageId> {
+        pool.find(&digest.of_window(self.table))
+    }
+
+    /// Yields the cached pages that the row after a resumable `prefix` sees.
+    fn in_sight(&self, pool: &PagePool, prefix: &[PageDigest]) -> impl Iterator<Item = PageId> {
+        let digests = &prefix[self.first_page(prefix.len() * PAGE_TOKENS)..];
+        digests.iter().map(move |&digest| self.find(pool, digest).expect("the prefix is resumable"))
+    }
+}
+
+impl Group for WindowedGroup {
+    fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize {
+        let mut end = prefix.len();
+        // No prefix whose window has a missing page will do, so the next to try ends just before that page.
+        while let Some(missing) =
+            (self.first_page(end * PAGE_TOKENS)..end).find(|&page| self.find(pool, prefix[page]).is_none())
+        {
+            end = missing;
+        }
+        end
+    }
+
+    fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize {
+        let held = self.in_sight(pool, prefix).filter(|&page| pool.holders(page) > 0).count();
+        self.needed(prefix.len() * PAGE_TOKENS, known).len() - held
+    }
+
+    fn resume(&self, pool: &mut PagePool, Holding { digests, placement, computed, .. }: &mut Holding) {
+        let cached: Vec<_> = self.in_sight(pool, digests.within(*computed)).collect();
+        cached.iter().for_each(|&page| pool.share(page));
+        placement.windows.push([vec![0; self.first_page(*computed)], cached].concat());
+    }
+
+    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, known: usize) -> bool {
+        let count = self.needed(holding.computed, known).end;
+        fill(pool, holding.tenant, &mut holding.placement.windows[self.table], count)
+    }
+
+    fn reserve_drafts(&self, pool: &mut PagePool, holding: &mut Holding, known: usize, wanted: usize) -> usize {
+        let pages = &mut holding.placement.windows[self.table];
+        fill(pool, holding.tenant, pages, (known + wanted).div_ceil(PAGE_TOKENS));
+        wanted.min(pages.len() * PAGE_TOKENS - known)
+    }
+
+    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, computed: usize, known: usize) {
+        let pages = &mut holding.placement.windows[self.table];
+        let full = pages.iter().zip(holding.digests.within(computed)).skip(holding.computed / PAGE_TOKENS);
+        full.for_each(|(&page, digest)| pool.publish(page, digest.of_window(self.table)));
+        pages[self.first_page(holding.computed)..self.first_page(computed)].iter().for_each(|&page| pool.release(page));
+        truncate(pool, pages, known.div_ceil(PAGE_TOKENS));
+    }
+
+    fn held(&self, holding: &Holding) -> Vec<PageId> {
+        let pages = holding.placement.windows.get(self.table);
+        pages.map_or_else(Vec::new, |pages| pages[self.first_page(holding.computed)..].to_vec())
+    }
+}

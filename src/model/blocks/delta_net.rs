@@ -1,0 +1,80 @@
+//! Gated DeltaNet: a mixer that keeps a matrix for each head in place of keys and values.
+
+use serde_json::json;
+
+use super::block::{Block, Identity, Output, Pass, RowCost, identity, take};
+use super::linear::{Linear, LinearSpec};
+use super::loader::Loader;
+use super::norm::{Norm, NormSpec};
+use crate::backend::{Backend, Recurrence};
+use crate::checkpoint::LoadError;
+use crate::model::digest::TensorRole;
+use crate::tensor::{DeltaShape, Pointwise};
+
+pub struct DeltaNetSpec {
+    pub shape: DeltaShape,
+    /// The name of the module that has all its tensors.
+    pub module: String,
+    pub epsilon: f32,
+}
+
+impl DeltaNetSpec {
+    pub(super) fn identity(&self) -> Identity {
+        identity([("recurrent_layers", Some(json!([self.shape.key_heads, self.shape.value_heads])))])
+    }
+
+    pub(super) fn cost(&self, hidden: usize) -> RowCost {
+        RowCost {
+            weights: hidden.saturating_mul(self.shape.input_width() + 2 * self.shape.value_width()),
+            per_position: 0,
+        }
+    }
+
+    pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<impl Block<B> + use<B>, LoadError> {
+        let (shape, name) = (self.shape, |part: &str| format!("{}.{part}", self.module));
+        let (channels, heads, values) = (shape.channels(), shape.value_heads, shape.value_width());
+        let inputs = [("in_proj_qkv", channels), ("in_proj_a", heads), ("in_proj_b", heads), ("in_proj_z", values)];
+        let input = LinearSpec { modules: inputs.map(|(part, outputs)| (name(part), outputs)).into(), has_bias: false };
+        let by_channel = loader.values(&name("conv1d.weight"), &[channels, 1, shape.taps])?;
+        let by_tap = (0..by_channel.len()).map(|index| by_channel[index % channels * shape.taps + index / channels]);
+        let rates = loader.values(&name("A_log"), &[heads])?.into_iter().map(|log| -libm::expf(log));
+        let norm = NormSpec { module: name("norm"), epsilon: self.epsilon, adds_one: false };
+        loader.recurrent_layers += 1;
+        Ok(DeltaNet {
+            shape,
+            recurrence: Recurrence {
+                layer: loader.recurrent_layers - 1,
+                convolution: loader.backend.load_vector(by_tap.collect())?,
+                decay_rates: loader.backend.load_vector(rates.collect())?,
+                decay_biases: loader.vector(&name("dt_bias"), heads)?,
+            },
+            norm: Norm {
+                weight: norm.load_weight(loader, TensorRole::InnerNorm, shape.value_dim)?,
+                epsilon: norm.epsilon,
+            },
+            input: input.load(loader, loader.hidden)?,
+            output: LinearSpec::new(name("out_proj"), loader.hidden).load(loader, values)?,
+        })
+    }
+}
+
+struct DeltaNet<B: Backend> {
+    shape: DeltaShape,
+    /// It gives the recurrence's input, and then a gate for each value.
+    input: Linear<B>,
+    recurrence: Recurrence<B::Vector>,
+    norm: Norm<B>,
+    output: Linear<B>,
+}
+
+impl<B: Backend> Block<B> for DeltaNet<B> {
+    fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
+        let (([projected, mixed], _), gates, values) =
+            (take(scratch), self.shape.input_width(), self.shape.value_width());
+        self.input.forward(pass.backend, input, Output::Store(projected));
+        pass.backend.recur(&self.recurrence, pass.batch, projected, pass.pages, mixed);
+        pass.backend.rms_norm_columns(mixed, 0..values, &self.norm.weight, self.norm.epsilon);
+        pass.backend.multiply_rows(mixed, projected, gates..gates + values, Pointwise::Silu);
+        self.output.forward(pass.backend, mixed, output);
+    }
+}

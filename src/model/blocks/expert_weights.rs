@@ -1,0 +1,103 @@
+//! Reads a layer's experts, in each of the ways that checkpoints store them.
+
+use super::loader::Loader;
+use crate::backend::{Backend, Expert};
+use crate::checkpoint::LoadError;
+use crate::model::digest::TensorRole;
+use crate::tensor::{Activation, Encoding, Gating, HeldTensor, StoredTensor};
+
+type Loaded<B> = Expert<<B as Backend>::Matrix, <B as Backend>::Vector>;
+const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+
+pub struct ExpertWeightsSpec {
+    /// The name of the module that has the experts' tensors.
+    pub module: String,
+    pub count: usize,
+    pub intermediate: usize,
+    pub activation: Activation,
+    /// The experts have biases. If they are fused, gate and up take turns, and inputs come before outputs.
+    pub is_interleaved: bool,
+}
+
+impl ExpertWeightsSpec {
+    fn name(&self, part: &str) -> String {
+        format!("{}.{part}", self.module)
+    }
+
+    /// Returns the outputs and inputs of the gate, the up projection and the down projection.
+    fn shapes(&self, hidden: usize) -> [[usize; 2]; 3] {
+        [[self.intermediate, hidden], [self.intermediate, hidden], [hidden, self.intermediate]]
+    }
+
+    pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
+        if self.is_interleaved {
+            self.load_interleaved(loader)
+        } else if loader.weights.has(&self.name("gate_up_proj")) {
+            self.load_fused(loader)
+        } else {
+            (0..self.count).map(|index| self.load_single(loader, index)).collect()
+        }
+    }
+
+    fn load_single<B: Backend>(&self, loader: &mut Loader<B>, index: usize) -> Result<Loaded<B>, LoadError> {
+        let shapes = self.shapes(loader.hidden);
+        let mut read = |part: usize| {
+            loader.matrix(&self.name(&format!("{index}.{}", PROJECTIONS[part])), shapes[part][0], shapes[part][1])
+        };
+        let parts = [read(0)?, read(1)?, read(2)?];
+        self.expert(loader, parts.each_ref().map(HeldTensor::view), None)
+    }
+
+    fn load_fused<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
+        let (count, size, hidden) = (self.count, self.intermediate, loader.hidden);
+        let both = loader.tensor(TensorRole::Matrix, &self.name("gate_up_proj"), &[count, 2 * size, hidden])?;
+        let down = loader.tensor(TensorRole::Matrix, &self.name("down_proj"), &[count, hidden, size])?;
+        let parts =
+            |index| [both.part(2 * index, 2 * count), both.part(2 * index + 1, 2 * count), down.part(index, count)];
+        (0..count).map(|index| self.expert(loader, parts(index), None)).collect()
+    }
+
+    fn load_interleaved<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
+        let (count, size, hidden) = (self.count, self.intermediate, loader.hidden);
+        let both_biases = loader.values(&self.name("gate_up_proj_bias"), &[count, 2 * size])?;
+        let down_biases = loader.values(&self.name("down_proj_bias"), &[count, hidden])?;
+        let both = loader.tensor(TensorRole::Matrix, &self.name("gate_up_proj"), &[count, hidden, 2 * size])?;
+        let down = loader.tensor(TensorRole::Matrix, &self.name("down_proj"), &[count, size, hidden])?;
+        let load = |index: usize| {
+            let (both, down) = (both.part(index, count), down.part(index, count));
+            let parts = [columns_as_rows(both, 0, 2), columns_as_rows(both, 1, 2), columns_as_rows(down, 0, 1)];
+            let bias =
+                |first: usize| both_biases[2 * size * index + first..].iter().step_by(2).take(size).copied().collect();
+            let biases = [bias(0), bias(1), down_biases[hidden * index..][..hidden].to_vec()];
+            self.expert(loader, parts.each_ref().map(HeldTensor::view), Some(biases))
+        };
+        (0..count).map(load).collect()
+    }
+
+    fn expert<B: Backend>(
+        &self,
+        Loader { backend, quantization, .. }: &mut Loader<B>,
+        [gate, up, down]: [StoredTensor; 3],
+        biases: Option<[Vec<f32>; 3]>,
+    ) -> Result<Loaded<B>, LoadError> {
+        let (biases, down_bias) = biases.map(|[gate, up, down]| ([gate, up], down)).unzip();
+        let gating = Gating { activation: self.activation, biases };
+        Ok(Expert {
+            gate_and_up: backend.load_gated_matrix([gate, up], gating, *quantization)?,
+            down: backend.load_matrix(&[down], *quantization)?,
+            down_bias: down_bias.map(|bias| backend.load_vector(bias)).transpose()?,
+        })
+    }
+}
+
+/// Returns the matrix whose rows are every `step`-th column of `tensor`, from `first` on.
+fn columns_as_rows(tensor: StoredTensor, first: usize, step: usize) -> HeldTensor<'static> {
+    let (encoding @ Encoding::Float(_), size) = (tensor.encoding, tensor.encoding.bytes_for(1)) else {
+        unreachable!("safetensors has no blocks");
+    };
+    let mut bytes = Vec::with_capacity(tensor.bytes().len() / step);
+    for column in (first..tensor.columns).step_by(step) {
+        (0..tensor.rows).for_each(|row| bytes.extend(&tensor.row_bytes(row)[column * size..][..size]));
+    }
+    HeldTensor::Rewritten { encoding, columns: tensor.rows, bytes }
+}

@@ -1,0 +1,99 @@
+//! Per-layer embeddings: each token brings a small input of its own for each layer, which a gate lets in.
+
+use std::ops::Range;
+
+use super::block::{Block, Output, Pass, take};
+use super::linear::{Linear, LinearSpec};
+use super::loader::Loader;
+use super::norm::{Norm, NormSpec};
+use crate::backend::Backend;
+use crate::checkpoint::LoadError;
+use crate::model::digest::TensorRole;
+use crate::tensor::Pointwise::{Gelu, Scale};
+
+pub struct LayerInputsSpec {
+    pub layers: usize,
+    /// The width of one layer's input.
+    pub width: usize,
+    /// The name of the embedding's tensor, and of the module that projects the main embedding.
+    pub table: String,
+    pub projection: String,
+    pub norm: NormSpec,
+}
+
+impl LayerInputsSpec {
+    pub fn load<B: Backend>(&self, loader: &mut Loader<B>, tokens: usize) -> Result<LayerInputs<B>, LoadError> {
+        let (all, epsilon) = (self.layers * self.width, self.norm.epsilon);
+        Ok(LayerInputs {
+            table: loader.table(&self.table, tokens, all)?,
+            table_scale: (self.width as f32).sqrt(),
+            projection: LinearSpec::new(self.projection.clone(), all).load(loader, loader.hidden)?,
+            projection_scale: 1.0 / (loader.hidden as f32).sqrt(),
+            norm: Norm { weight: self.norm.load_weight(loader, TensorRole::Norm, self.width)?, epsilon },
+            all,
+        })
+    }
+}
+
+pub struct LayerInputs<B: Backend> {
+    table: B::Matrix,
+    table_scale: f32,
+    projection: Linear<B>,
+    projection_scale: f32,
+    norm: Norm<B>,
+    all: usize,
+}
+
+impl<B: Backend> LayerInputs<B> {
+    /// Gives each row of `out` the inputs of all layers, one after another.
+    pub fn forward(
+        &self,
+        backend: &mut B,
+        tokens: &[u32],
+        embedded: &B::Rows,
+        scratch: &mut B::Rows,
+        out: &mut B::Rows,
+    ) {
+        self.projection.forward(backend, embedded, Output::Store(out));
+        backend.map_rows(out, Scale(self.projection_scale));
+        backend.rms_norm_columns(out, 0..self.all, &self.norm.weight, self.norm.epsilon);
+        backend.embed(&self.table, tokens, scratch);
+        backend.map_rows(scratch, Scale(self.table_scale));
+        backend.add_rows(out, scratch);
+        backend.map_rows(out, Scale(std::f32::consts::FRAC_1_SQRT_2));
+    }
+}
+
+/// `projection(gelu(gate(x)) * input)`.
+pub struct LayerInputGateSpec {
+    /// Where the layer's input is among all layers'.
+    pub columns: Range<usize>,
+    pub gate: LinearSpec,
+    pub projection: LinearSpec,
+}
+
+impl LayerInputGateSpec {
+    pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<impl Block<B> + use<B>, LoadError> {
+        Ok(LayerInputGate {
+            columns: self.columns.clone(),
+            gate: self.gate.load(loader, loader.hidden)?,
+            projection: self.projection.load(loader, self.columns.len())?,
+        })
+    }
+}
+
+struct LayerInputGate<B: Backend> {
+    columns: Range<usize>,
+    gate: Linear<B>,
+    projection: Linear<B>,
+}
+
+impl<B: Backend> Block<B> for LayerInputGate<B> {
+    fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
+        let ([gated], _) = take(scratch);
+        self.gate.forward(pass.backend, input, Output::Store(gated));
+        pass.backend.map_rows(gated, Gelu);
+        pass.backend.multiply_rows(gated, pass.layer_inputs, self.columns.clone(), Scale(1.0));
+        self.projection.forward(pass.backend, gated, output);
+    }
+}

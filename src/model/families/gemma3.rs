@@ -1,0 +1,69 @@
+//! Gemma 3 has a norm on each side of each block, GELU, a scaled embedding, and five sliding layers in six.
+
+use serde_json::{Value, json};
+
+use super::decoder::{self, Biases, Traits};
+use super::family::Family;
+use super::layer_parts::LayerParts;
+use crate::model::blocks::{AttentionSpec, LayerSpec, NormPlacement, SublayerSpec};
+use crate::model::config::{Config, Result};
+use crate::model::rope::Rope;
+use crate::model::spec::ModelSpec;
+use crate::tensor::{Activation, Pointwise};
+
+pub const FAMILY: Family = Family {
+    multimodal_names: Some(["gemma3", "Gemma3ForConditionalGeneration"]),
+    ..Family::new("gemma3_text", "Gemma3ForCausalLM", describe)
+};
+
+fn describe(config: Config) -> Result<ModelSpec> {
+    let json = config.with_defaults(defaults(262_208, 26, 4096));
+    let config = Config(&json);
+    config.require("use_bidirectional_attention", false)?;
+    config.require("attn_logit_softcapping", Value::Null)?;
+    let (biases, window) = (Biases::from_attention_bias(config)?, config.sliding_window(None)?);
+    let full_interval = config.size("sliding_window_pattern", Some(6))?;
+    let score_divisor = Some(config.positive("query_pre_attn_scalar", 256.0)?.sqrt());
+    let thetas = [config.number("rope_theta", 1e6)?, config.number("rope_local_base_freq", 1e4)?];
+    let ropes = Rope::read_by_layer_type(config, thetas, [config.size("head_dim", None)?; 2])?;
+    let spec = decoder::describe(config, Traits { norms_add_one: true, ..traits(ropes) }, |layer| {
+        let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(full_interval))?;
+        Ok(sandwich_layer(layer, AttentionSpec { score_divisor, ..layer.normed_attention(biases, window) }))
+    })?;
+    with_scales(config, spec)
+}
+
+/// A multimodal checkpoint's `text_config` leaves out whatever has its default.
+pub fn defaults(vocab_size: usize, layers: usize, window: usize) -> Value {
+    json!({
+        "vocab_size": vocab_size, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": layers,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131_072,
+        "sliding_window": window,
+    })
+}
+
+pub fn traits(ropes: Vec<Rope>) -> Traits {
+    Traits { ties_head: true, ropes: Some(ropes), activation: Activation::Gelu, ..Traits::default() }
+}
+
+pub fn sandwich_layer(layer: LayerParts, attention: AttentionSpec) -> LayerSpec {
+    let around = |names: [&str; 2]| NormPlacement::Around(names.map(|name| layer.norm(name)));
+    LayerSpec::new(
+        SublayerSpec { norm: around(["input_layernorm", "post_attention_layernorm"]), block: attention.into() },
+        SublayerSpec {
+            norm: around(["pre_feedforward_layernorm", "post_feedforward_layernorm"]),
+            block: layer.gated_mlp(),
+        },
+    )
+}
+
+/// Adds the factor on the embedding, and any cap on the logits.
+pub fn with_scales(config: Config, spec: ModelSpec) -> Result<ModelSpec> {
+    const CAP: &str = "final_logit_softcapping";
+    let cap = (!config.0[CAP].is_null()).then(|| config.positive(CAP, 1.0)).transpose()?;
+    Ok(ModelSpec {
+        embedding_scale: Some((spec.hidden as f32).sqrt()),
+        logit_function: cap.map(Pointwise::SoftCap),
+        ..spec
+    })
+}

@@ -1,0 +1,153 @@
+//! Gemma 4 is Gemma 3 with plain norms, unscaled scores, normed values and larger heads in its full layers. By size, it
+//! also has layers that share keys and values, an embedding for each layer, or experts beside the MLP.
+
+use serde_json::{Value, json};
+
+use super::decoder::{self, Biases};
+use super::family::Family;
+use super::gemma3;
+use super::layer_parts::LayerParts;
+use crate::model::blocks::{
+    AttentionSpec, ExpertWeightsSpec, ExpertsSpec, FeedForwardSpec, KeySource, LayerInputGateSpec, LayerInputsSpec,
+    LayerSpec, MlpAndExpertsSpec, NormPlacement, NormSpec, QkNorms, SublayerSpec,
+};
+use crate::model::config::{Config, ConfigError, Result};
+use crate::model::rope::Rope;
+use crate::model::spec::ModelSpec;
+use crate::tensor::HeadShape;
+
+const OVERRIDES: &str = "per_layer_config";
+const SHARED_LAYERS: &str = "num_kv_shared_layers";
+
+pub const FAMILY: Family = Family {
+    multimodal_names: Some(["gemma4", "Gemma4ForConditionalGeneration"]),
+    ..Family::new("gemma4_text", "Gemma4ForCausalLM", |config| describe(config, 512, 256))
+};
+
+pub const UNIFIED: Family = Family {
+    multimodal_names: Some(["gemma4_unified", "Gemma4UnifiedForConditionalGeneration"]),
+    ..Family::new("gemma4_unified_text", "Gemma4UnifiedForCausalLM", |config| {
+        config.require("hidden_size_per_layer_input", 0)?;
+        config.require("enable_moe_block", false)?;
+        describe(Config(&config.with_defaults(json!({"max_position_embeddings": 262_144}))), 1024, 0)
+    })
+};
+
+fn describe(config: Config, default_window: usize, default_input_width: u64) -> Result<ModelSpec> {
+    let mut json = config.with_defaults(gemma3::defaults(262_144, 30, default_window));
+    if json["rope_parameters"].is_null() {
+        json["rope_parameters"] =
+            json!({"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}});
+    }
+    let (overrides, config) = (json[OVERRIDES].take(), Config(&json));
+    config.require("use_bidirectional_attention", "vision")?;
+    config.require("rope_scaling", Value::Null)?;
+    let (count, window) = (decoder::layer_count(config)?, config.sliding_window(None)?);
+    // The last layer is full, whatever the config says.
+    let window_of = |index: usize| {
+        Ok(config.layer_window(index, window, !(index + 1).is_multiple_of(6))?.filter(|_| index + 1 < count))
+    };
+    let windows = (0..count).map(window_of).collect::<Result<Vec<_>>>()?;
+    let full_heads = read_full_heads(config, &overrides, &windows)?;
+    let ropes = Rope::read_by_layer_type(config, [1e6, 1e4], [full_heads.head_dim, config.size("head_dim", None)?])?;
+    let unshared = count.saturating_sub(config.count(SHARED_LAYERS, 0)? as usize);
+    let input_width = match config.count("hidden_size_per_layer_input", default_input_width)? {
+        0 => 0,
+        default => config.size("hidden_size_per_layer_input", Some(default as usize))?,
+    };
+
+    let mut unread_tensors = Vec::new();
+    let spec = decoder::describe(config, gemma3::traits(ropes), |mut layer| {
+        let window = windows[layer.index];
+        layer.heads = if window.is_none() { full_heads } else { layer.heads };
+        let mut attention = attention(config, layer, window)?;
+        if layer.index >= unshared {
+            let source = windows[..unshared].iter().rposition(|&other| other == window);
+            let too_many =
+                || ConfigError::invalid(SHARED_LAYERS, "low enough to leave a layer of each type", count - unshared);
+            attention.keys = KeySource::Shared(source.ok_or_else(too_many)?);
+            attention.qkv.modules.truncate(1);
+            (attention.qk_norms, attention.norms_values) = (QkNorms::EachQuery(layer.norm("self_attn.q_norm")), false);
+            unread_tensors
+                .extend(["k_proj", "v_proj", "k_norm"].map(|name| layer.module(&format!("self_attn.{name}.weight"))));
+            layer.intermediate *= 1 + usize::from(config.flag("use_double_wide_mlp", false)?);
+        }
+        let mut spec = gemma3::sandwich_layer(layer, attention);
+        if config.flag("enable_moe_block", false)? {
+            spec.feed_forward = mlp_and_experts(config, layer)?;
+        }
+        let input_gate = (input_width > 0).then(|| input_gate(layer, input_width));
+        Ok(LayerSpec { input_gate, output_scale: Some(layer.module("layer_scalar")), ..spec })
+    })?;
+    let layer_inputs = (input_width > 0).then(|| LayerInputsSpec {
+        layers: count,
+        width: input_width,
+        table: "model.embed_tokens_per_layer.weight".to_owned(),
+        projection: "model.per_layer_model_projection".to_owned(),
+        norm: NormSpec { module: "model.per_layer_projection_norm".to_owned(), ..spec.final_norm },
+    });
+    gemma3::with_scales(config, ModelSpec { layer_inputs, unread_tensors, ..spec })
+}
+
+/// Newer configs give each full layer its heads in `overrides`. They must all have the same, and no other layer any.
+fn read_full_heads(config: Config, overrides: &Value, windows: &[Option<usize>]) -> Result<HeadShape> {
+    let own = match overrides.as_object() {
+        None => {
+            let kv_heads = &config.0["num_global_key_value_heads"];
+            let mut own = json!({"head_dim": config.size("global_head_dim", Some(512))?});
+            if config.flag("attention_k_eq_v", false)? && !kv_heads.is_null() {
+                own["num_key_value_heads"] = kv_heads.clone();
+            }
+            own
+        }
+        Some(layers) => {
+            let first = layers.values().next().cloned().unwrap_or_else(|| json!({}));
+            let is_full = |index: &String| index.parse().is_ok_and(|index: usize| windows.get(index) == Some(&None));
+            let has_only_heads = first
+                .as_object()
+                .is_some_and(|keys| keys.keys().all(|key| key == "head_dim" || key == "num_key_value_heads"));
+            let has_all = layers.is_empty() || layers.len() == windows.iter().filter(|window| window.is_none()).count();
+            if !(has_only_heads && has_all && layers.iter().all(|(index, own)| is_full(index) && *own == first)) {
+                return Err(ConfigError::Unsupported { key: OVERRIDES, value: overrides.clone() });
+            }
+            first
+        }
+    };
+    decoder::read_heads(Config(&Config(&own).with_defaults(config.0.clone())), None)
+}
+
+fn attention(config: Config, layer: LayerParts, window: Option<usize>) -> Result<AttentionSpec> {
+    let mut attention = layer.normed_attention(Biases::from_attention_bias(config)?, window);
+    if window.is_none() && config.flag("attention_k_eq_v", false)? {
+        attention.qkv.modules[2] = attention.qkv.modules[1].clone();
+    }
+    Ok(AttentionSpec { norms_values: true, score_divisor: Some(1.0), ..attention })
+}
+
+fn mlp_and_experts(config: Config, layer: LayerParts) -> Result<SublayerSpec<FeedForwardSpec>> {
+    let counts = [config.size("num_experts", None)?, config.size("top_k_experts", None)?];
+    let experts = layer.experts(Config(&Value::Null), counts, config.size("moe_intermediate_size", None)?)?;
+    let both = MlpAndExpertsSpec {
+        mlp: layer.mlp("mlp", layer.intermediate),
+        mlp_norms: ["pre_feedforward_layernorm", "post_feedforward_layernorm_1"].map(|name| layer.norm(name)),
+        experts: ExpertsSpec {
+            router: layer.linear(&[("router.proj", counts[0])], false),
+            weights: ExpertWeightsSpec { module: layer.module("experts"), ..experts.weights },
+            scales: Some(layer.module("router.per_expert_scale")),
+            ..experts
+        },
+        expert_norms: ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"].map(|name| layer.norm(name)),
+        router_scale: layer.module("router.scale"),
+    };
+    let norm = NormPlacement::After(layer.norm("post_feedforward_layernorm"));
+    Ok(SublayerSpec { norm, block: FeedForwardSpec::MlpAndExperts(Box::new(both)) })
+}
+
+fn input_gate(layer: LayerParts, width: usize) -> SublayerSpec<LayerInputGateSpec> {
+    let block = LayerInputGateSpec {
+        columns: layer.index * width..(layer.index + 1) * width,
+        gate: layer.linear(&[("per_layer_input_gate", width)], false),
+        projection: layer.linear(&[("per_layer_projection", layer.hidden)], false),
+    };
+    SublayerSpec { norm: NormPlacement::After(layer.norm("post_per_layer_input_norm")), block }
+}

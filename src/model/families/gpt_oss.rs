@@ -1,0 +1,37 @@
+//! gpt-oss has experts with biases and a clamped activation, attention sinks, and a window in every other layer.
+
+use serde_json::json;
+
+use super::decoder::{self, Biases, Traits};
+use super::family::Family;
+use crate::model::blocks::AttentionSpec;
+use crate::model::config::{Config, Result};
+use crate::model::spec::ModelSpec;
+use crate::tensor::Activation;
+
+pub const FAMILY: Family =
+    Family { renames: &[("mlp.router", "mlp.gate")], ..Family::new("gpt_oss", "GptOssForCausalLM", describe) };
+
+fn describe(config: Config) -> Result<ModelSpec> {
+    let mut json = config.0.clone();
+    if json["rope_parameters"].is_null() && json["rope_scaling"].is_null() {
+        json["rope_parameters"] =
+            json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096});
+    }
+    let config = Config(&json);
+    let biases = if config.flag("attention_bias", true)? { Biases::All } else { Biases::None };
+    let window = config.sliding_window(Some(128))?;
+    let activation = Activation::ClampedSilu {
+        alpha: config.positive("swiglu_alpha", 1.702)?,
+        limit: config.positive("swiglu_limit", 7.0)?,
+    };
+    let traits = Traits { head_dim: Some(64), norm_epsilon: 1e-5, rope_theta: 1.5e5, activation, ..Traits::default() };
+    decoder::describe(config, traits, |layer| {
+        let window = config.layer_window(layer.index, window, layer.index.is_multiple_of(2))?;
+        let attention =
+            AttentionSpec { sinks: Some(layer.module("self_attn.sinks")), ..layer.attention(biases, window) };
+        let mut experts = layer.experts(config, [128, 4], layer.intermediate)?;
+        (experts.router.has_bias, experts.weights.is_interleaved) = (true, true);
+        Ok(layer.pre_norm_blocks(attention.into(), experts.into()))
+    })
+}

@@ -1,0 +1,108 @@
+//! Builds one layer's blocks under the names that most families give them.
+
+use super::decoder::Biases;
+use crate::model::blocks::{
+    AttentionSpec, ExpertWeightsSpec, ExpertsSpec, FeedForwardSpec, GateAndUp, GatedMlpSpec, KeySource, LayerSpec,
+    LinearSpec, MixerSpec, NormPlacement, NormSpec, QkNorms, SublayerSpec,
+};
+use crate::model::config::{Config, ConfigError, Result};
+use crate::tensor::{Activation, HeadShape};
+
+#[derive(Clone, Copy)]
+pub struct LayerParts {
+    pub index: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: HeadShape,
+    pub epsilon: f32,
+    pub adds_one: bool,
+    pub activation: Activation,
+    /// Sliding layers have the model's second rope.
+    pub has_sliding_rope: bool,
+}
+
+impl LayerParts {
+    pub fn module(&self, name: &str) -> String {
+        format!("model.layers.{}.{name}", self.index)
+    }
+
+    pub fn linear(&self, modules: &[(&str, usize)], has_bias: bool) -> LinearSpec {
+        LinearSpec { modules: modules.iter().map(|&(name, outputs)| (self.module(name), outputs)).collect(), has_bias }
+    }
+
+    pub fn norm(&self, name: &str) -> NormSpec {
+        NormSpec { module: self.module(name), epsilon: self.epsilon, adds_one: self.adds_one }
+    }
+
+    pub fn qk_norms(&self) -> [NormSpec; 2] {
+        ["self_attn.q_norm", "self_attn.k_norm"].map(|name| self.norm(name))
+    }
+
+    pub fn attention(&self, biases: Biases, window: Option<usize>) -> AttentionSpec {
+        let (heads, kv_width) = (self.heads, self.heads.kv_width());
+        let qkv =
+            [("self_attn.q_proj", heads.query_width()), ("self_attn.k_proj", kv_width), ("self_attn.v_proj", kv_width)];
+        AttentionSpec {
+            heads,
+            window,
+            rope: Some(usize::from(self.has_sliding_rope && window.is_some())),
+            keys: KeySource::Own,
+            qkv: self.linear(&qkv, biases != Biases::None),
+            qk_norms: QkNorms::None,
+            norms_values: false,
+            score_divisor: None,
+            sinks: None,
+            is_gated: false,
+            output: self.linear(&[("self_attn.o_proj", self.hidden)], biases == Biases::All),
+        }
+    }
+
+    /// Builds attention with a norm over each query head and each key head.
+    pub fn normed_attention(&self, biases: Biases, window: Option<usize>) -> AttentionSpec {
+        AttentionSpec { qk_norms: QkNorms::EachHead(self.qk_norms()), ..self.attention(biases, window) }
+    }
+
+    pub fn mlp(&self, module: &str, intermediate: usize) -> GatedMlpSpec {
+        GatedMlpSpec {
+            intermediate,
+            activation: self.activation,
+            gate_and_up: GateAndUp::Apart(["gate", "up"].map(|part| self.module(&format!("{module}.{part}_proj")))),
+            down: self.linear(&[(&format!("{module}.down_proj"), self.hidden)], false),
+        }
+    }
+
+    pub fn gated_mlp(&self) -> FeedForwardSpec {
+        FeedForwardSpec::GatedMlp(self.mlp("mlp", self.intermediate))
+    }
+
+    /// Builds `mlp.experts` with the router `mlp.gate`. `default_counts` has all the experts, and those of a row.
+    pub fn experts(&self, config: Config, default_counts: [usize; 2], intermediate: usize) -> Result<ExpertsSpec> {
+        let count = config.size("num_experts", Some(config.size("num_local_experts", Some(default_counts[0]))?))?;
+        let per_row = config.size("num_experts_per_tok", Some(default_counts[1]))?;
+        if per_row > count {
+            return Err(ConfigError::invalid("num_experts_per_tok", format!("at most the {count} experts"), per_row));
+        }
+        let (module, activation) = (self.module("mlp.experts"), self.activation);
+        Ok(ExpertsSpec {
+            router: self.linear(&[("mlp.gate", count)], false),
+            weights: ExpertWeightsSpec { module, count, intermediate, activation, is_interleaved: false },
+            per_row,
+            renormalizes: true,
+            scales: None,
+            shared: None,
+        })
+    }
+
+    /// Builds Llama's layer around `attention`: a gated MLP, and a norm before each block.
+    pub fn pre_norm_layer(&self, attention: AttentionSpec) -> LayerSpec {
+        self.pre_norm_blocks(attention.into(), self.gated_mlp())
+    }
+
+    pub fn pre_norm_blocks(&self, mixer: MixerSpec, feed_forward: FeedForwardSpec) -> LayerSpec {
+        let before = |name| NormPlacement::Before(self.norm(name));
+        LayerSpec::new(
+            SublayerSpec { norm: before("input_layernorm"), block: mixer },
+            SublayerSpec { norm: before("post_attention_layernorm"), block: feed_forward },
+        )
+    }
+}

@@ -1,0 +1,23 @@
+//! OLMo 3 is OLMo 2 with three sliding layers in four. Only the others have a scaled rope.
+
+use super::decoder::{self, Biases, Traits};
+use super::family::Family;
+use super::olmo2;
+use crate::model::config::{Config, Result};
+use crate::model::rope::Rope;
+use crate::model::spec::ModelSpec;
+
+const THETA: f64 = 5e5;
+
+pub const FAMILY: Family = Family::new("olmo3", "Olmo3ForCausalLM", describe);
+
+fn describe(config: Config) -> Result<ModelSpec> {
+    let (biases, window) = (Biases::from_attention_bias(config)?, config.sliding_window(Some(4096))?);
+    // In transformers, `rope_theta` doesn't reach the sliding layers.
+    let thetas = [config.number("rope_theta", THETA)?, THETA];
+    let ropes = Rope::read_by_layer_type(config, thetas, [decoder::read_heads(config, None)?.head_dim; 2])?;
+    decoder::describe(config, Traits { norm_epsilon: 1e-5, ropes: Some(ropes), ..Traits::default() }, |layer| {
+        let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(4))?;
+        Ok(olmo2::post_norm_layer(layer, biases, window))
+    })
+}

@@ -1,0 +1,80 @@
+//! Qwen3.5 and its successors have Gated DeltaNet in three layers of four, and gated attention in the fourth. Their
+//! norms scale by one plus the weight. The larger ones have experts, one of which is shared.
+
+use serde_json::json;
+
+use super::decoder::{self, Biases, Traits};
+use super::family::Family;
+use super::layer_parts::LayerParts;
+use crate::model::blocks::{AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, MixerSpec, SharedExpertSpec};
+use crate::model::config::{Config, ConfigError, Result};
+use crate::model::rope::Turning;
+use crate::model::spec::ModelSpec;
+use crate::tensor::DeltaShape;
+
+/// These bound the list of a state's pieces, which is made before any weight is read.
+const MAX_VALUE_HEADS: usize = 1024;
+const MAX_TAPS: usize = 64;
+
+pub const FAMILY: Family = Family {
+    multimodal_names: Some(["qwen3_5", "Qwen3_5ForConditionalGeneration"]),
+    ..Family::new("qwen3_5_text", "Qwen3_5ForCausalLM", |config| describe(config, |layer| Ok(layer.gated_mlp())))
+};
+
+pub const WITH_EXPERTS: Family = Family {
+    multimodal_names: Some(["qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"]),
+    ..Family::new("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", |config| {
+        // No layer has a plain MLP.
+        describe(Config(&config.with_defaults(json!({"intermediate_size": 1}))), |layer| experts(config, layer))
+    })
+};
+
+fn describe(config: Config, feed_forward: impl Fn(LayerParts) -> Result<FeedForwardSpec>) -> Result<ModelSpec> {
+    let json = config.with_defaults(json!({"partial_rotary_factor": 0.25}));
+    let config = Config(&json);
+    config.require("attention_bias", false)?;
+    let (shape, full_interval) = (read_shape(config)?, config.size("full_attention_interval", Some(4))?);
+    let traits = Traits { head_dim: Some(256), turning: Turning::Leading, norms_add_one: true, ..Traits::default() };
+    decoder::describe(config, traits, |layer| {
+        let is_full = match config.layer_entry("layer_types", layer.index)? {
+            None => (layer.index + 1).is_multiple_of(full_interval),
+            Some(kind) if kind == "full_attention" || kind == "linear_attention" => kind == "full_attention",
+            Some(kind) => return Err(ConfigError::LayerType(kind.clone())),
+        };
+        let mixer = if is_full {
+            let mut attention = layer.normed_attention(Biases::None, None);
+            attention.qkv.modules[0].1 *= 2;
+            AttentionSpec { is_gated: true, ..attention }.into()
+        } else {
+            MixerSpec::DeltaNet(DeltaNetSpec { shape, module: layer.module("linear_attn"), epsilon: layer.epsilon })
+        };
+        Ok(layer.pre_norm_blocks(mixer, feed_forward(layer)?))
+    })
+}
+
+fn read_shape(config: Config) -> Result<DeltaShape> {
+    let shape = DeltaShape {
+        key_heads: config.size("linear_num_key_heads", Some(16))?,
+        value_heads: config.size("linear_num_value_heads", Some(32))?,
+        key_dim: config.size("linear_key_head_dim", Some(128))?,
+        value_dim: config.size("linear_value_head_dim", Some(128))?,
+        taps: config.size("linear_conv_kernel_dim", Some(4))?,
+    };
+    if !shape.value_heads.is_multiple_of(shape.key_heads) || shape.value_heads > MAX_VALUE_HEADS {
+        let wanted = format!("a multiple of the {} key heads, up to {MAX_VALUE_HEADS}", shape.key_heads);
+        return Err(ConfigError::invalid("linear_num_value_heads", wanted, shape.value_heads));
+    }
+    if shape.taps > MAX_TAPS {
+        return Err(ConfigError::invalid("linear_conv_kernel_dim", format!("at most {MAX_TAPS}"), shape.taps));
+    }
+    Ok(shape)
+}
+
+fn experts(config: Config, layer: LayerParts) -> Result<FeedForwardSpec> {
+    let shared = SharedExpertSpec {
+        mlp: layer.mlp("mlp.shared_expert", config.size("shared_expert_intermediate_size", Some(512))?),
+        gate: layer.linear(&[("mlp.shared_expert_gate", 1)], false),
+    };
+    let routed = layer.experts(config, [256, 8], config.size("moe_intermediate_size", Some(512))?)?;
+    Ok(ExpertsSpec { shared: Some(shared), ..routed }.into())
+}

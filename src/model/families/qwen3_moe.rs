@@ -1,0 +1,31 @@
+//! Qwen3-MoE is Qwen3 with experts in some or all of its layers.
+
+use serde::Deserialize;
+
+use super::decoder::{self, Biases, Traits};
+use super::family::Family;
+use crate::model::blocks::ExpertsSpec;
+use crate::model::config::{Config, ConfigError, Result};
+use crate::model::spec::ModelSpec;
+
+const DENSE_LAYERS: &str = "mlp_only_layers";
+
+pub const FAMILY: Family = Family::new("qwen3_moe", "Qwen3MoeForCausalLM", describe);
+
+fn describe(config: Config) -> Result<ModelSpec> {
+    let biases = Biases::from_attention_bias(config)?;
+    let window = if config.flag("use_sliding_window", false)? { config.sliding_window(Some(4096))? } else { None };
+    let (sparse_step, renormalizes) =
+        (config.size("decoder_sparse_step", Some(1))?, config.flag("norm_topk_prob", false)?);
+    let dense_layers = Option::<Vec<usize>>::deserialize(&config.0[DENSE_LAYERS])
+        .map_err(|_| ConfigError::invalid(DENSE_LAYERS, "a list of layers", config.0[DENSE_LAYERS].clone()))?
+        .unwrap_or_default();
+    decoder::describe(config, Traits::default(), |layer| {
+        let attention = layer.normed_attention(biases, window);
+        if dense_layers.contains(&layer.index) || !(layer.index + 1).is_multiple_of(sparse_step) {
+            return Ok(layer.pre_norm_layer(attention));
+        }
+        let experts = layer.experts(config, [128, 8], config.size("moe_intermediate_size", Some(768))?)?;
+        Ok(layer.pre_norm_blocks(attention.into(), ExpertsSpec { renormalizes, ..experts }.into()))
+    })
+}

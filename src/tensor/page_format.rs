@@ -1,0 +1,198 @@
+//! What a page of the cache holds. All pages have one size, so that one pool serves every kind of layer.
+//!
+//! A page of a sequence's main table has the final states of its positions, and the keys and values of the layers that
+//! see them all. Windowed layers have further tables, whose pages are given up once they lie behind the window. A
+//! recurrent state is spread over a fixed number of pages.
+
+use super::batch::{HeadShape, KvDtype, PAGE_TOKENS};
+
+/// A sequence with windows gets at most this many known rows in a step, which bounds what it holds beyond them.
+pub const WINDOWED_STEP_ROWS: usize = 256;
+/// A recurrent layer can keep the inputs of this many draft rows until it is known which of them count.
+pub const LOGGED_ROWS: usize = 16;
+/// Everything in a page starts on a cache line.
+const ALIGNMENT: usize = 16;
+
+/// The shape of a Gated DeltaNet layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// The convolution reads this many positions, the row's own last.
+    pub taps: usize,
+}
+
+impl DeltaShape {
+    /// A head's matrix has its columns padded to a multiple of this.
+    pub const COLUMN_STEP: usize = 64;
+
+    pub fn key_width(&self) -> usize {
+        self.key_heads * self.key_dim
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// Counts the queries, keys and values, which go through the convolution.
+    pub fn channels(&self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+
+    /// A row's input has the channels, then each value head's decay, then each one's strength.
+    pub fn input_width(&self) -> usize {
+        self.channels() + 2 * self.value_heads
+    }
+
+    pub fn matrix_words(&self) -> usize {
+        self.key_dim * self.value_dim.next_multiple_of(Self::COLUMN_STEP)
+    }
+}
+
+/// What a model's layers keep for later passes.
+#[derive(Default)]
+pub struct CacheNeeds {
+    pub hidden: usize,
+    /// The heads and the window of each layer that has keys and values of its own.
+    pub attention: Vec<(HeadShape, Option<usize>)>,
+    pub recurrent: Vec<DeltaShape>,
+}
+
+/// Offsets and sizes are in 32-bit words.
+#[derive(Clone, Copy, Debug)]
+pub struct KvPlace {
+    pub heads: HeadShape,
+    /// The index of the window's table, or `None` for the main one.
+    pub table: Option<usize>,
+    pub offset: usize,
+}
+
+/// A place in one of the pages of a recurrent state, or of its log.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spot {
+    pub page: usize,
+    pub offset: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct RecurrentPlace {
+    pub shape: DeltaShape,
+    /// One for each value head.
+    pub matrices: Vec<Spot>,
+    /// The inputs of the rows before the state's position that the convolution still reads, oldest first.
+    pub history: Vec<Spot>,
+    pub log: Vec<Spot>,
+}
+
+/// The pages that a sequence needs beside its main table.
+#[derive(Clone, Debug, Default)]
+pub struct PageGroups {
+    /// The window of each further table.
+    pub windows: Vec<usize>,
+    pub state_pages: usize,
+    pub log_pages: usize,
+}
+
+impl PageGroups {
+    /// Returns true if sequences have nothing but their main table.
+    pub fn is_plain(&self) -> bool {
+        self.windows.is_empty() && self.state_pages == 0
+    }
+
+    pub fn tables(&self) -> usize {
+        1 + self.windows.len()
+    }
+
+    /// Counts the pages with which a sequence of `positions` can always run, from its start or from a snapshot.
+    pub fn pages_for(&self, positions: usize) -> usize {
+        let whole = positions.div_ceil(PAGE_TOKENS);
+        let windowed = |window: &usize| whole.min((window + WINDOWED_STEP_ROWS).div_ceil(PAGE_TOKENS) + 1);
+        whole + self.windows.iter().map(windowed).sum::<usize>() + 2 * self.state_pages + self.log_pages
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct PageFormat {
+    pub dtype: KvDtype,
+    /// The width of a final state. Those are at the start of a page.
+    pub hidden: usize,
+    pub words: usize,
+    pub kv: Vec<KvPlace>,
+    pub recurrent: Vec<RecurrentPlace>,
+    pub groups: PageGroups,
+}
+
+impl PageFormat {
+    /// A layer whose window is `least_whole_window` or more keeps all positions.
+    pub fn new(needs: &CacheNeeds, dtype: KvDtype, least_whole_window: usize) -> Self {
+        let layer_words = |heads: HeadShape| heads.kv_heads * Self::head_words(heads, dtype);
+        let window_of = |window: Option<usize>| window.filter(|&window| window < least_whole_window);
+        let whole = needs.attention.iter().filter(|(_, window)| window_of(*window).is_none());
+        let main = PAGE_TOKENS * needs.hidden + whole.map(|(heads, _)| layer_words(*heads)).sum::<usize>();
+        let kv_pieces = needs.attention.iter().map(|(heads, _)| layer_words(*heads));
+        let state_pieces = needs.recurrent.iter().flat_map(|shape| [shape.matrix_words(), shape.input_width()]);
+        let words = kv_pieces.chain(state_pieces).fold(main, usize::max).next_multiple_of(ALIGNMENT);
+
+        let (mut windows, mut kv) = (Vec::new(), Vec::new());
+        let (mut main, mut further) =
+            (Filler { words, next: Spot::default() }, Filler { words, next: Spot::default() });
+        main.take(PAGE_TOKENS * needs.hidden);
+        for &(heads, window) in &needs.attention {
+            let Some(window) = window_of(window) else {
+                kv.push(KvPlace { heads, table: None, offset: main.take(layer_words(heads)).offset });
+                continue;
+            };
+            let Spot { page: table, offset } = further.take(layer_words(heads));
+            windows.resize(table + 1, 0);
+            windows[table] = window.max(windows[table]);
+            kv.push(KvPlace { heads, table: Some(table), offset });
+        }
+
+        let [mut state, mut log] = [Filler { words, next: Spot::default() }; 2];
+        let place = |&shape: &DeltaShape| RecurrentPlace {
+            shape,
+            matrices: (0..shape.value_heads).map(|_| state.take(shape.matrix_words())).collect(),
+            history: (1..shape.taps).map(|_| state.take(shape.input_width())).collect(),
+            log: (0..LOGGED_ROWS).map(|_| log.take(shape.input_width())).collect(),
+        };
+        let recurrent = needs.recurrent.iter().map(place).collect();
+        let groups = PageGroups { windows, state_pages: state.pages(), log_pages: log.pages() };
+        Self { dtype, hidden: needs.hidden, words, kv, recurrent, groups }
+    }
+
+    /// Returns the width of a row of values, which is padded to whole vectors.
+    pub fn value_width(heads: HeadShape) -> usize {
+        heads.head_dim.next_multiple_of(ALIGNMENT)
+    }
+
+    /// Returns the size of one head's keys and values in a page.
+    pub fn head_words(heads: HeadShape, dtype: KvDtype) -> usize {
+        PAGE_TOKENS * (heads.head_dim + Self::value_width(heads)) * dtype.bytes() / size_of::<f32>()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.words * size_of::<f32>()
+    }
+}
+
+/// Fills pages one after another, and never splits a piece.
+#[derive(Clone, Copy)]
+struct Filler {
+    words: usize,
+    next: Spot,
+}
+
+impl Filler {
+    fn take(&mut self, words: usize) -> Spot {
+        let fits = self.next.offset + words <= self.words;
+        let spot = if fits { self.next } else { Spot { page: self.next.page + 1, offset: 0 } };
+        self.next = Spot { offset: (spot.offset + words).next_multiple_of(ALIGNMENT), ..spot };
+        spot
+    }
+
+    fn pages(&self) -> usize {
+        self.next.page + usize::from(self.next.offset > 0)
+    }
+}
