@@ -7,7 +7,7 @@ use llguidance::{Matcher, TokenParser};
 use parking_lot::Mutex;
 
 use super::size::GrowthMeter;
-use crate::text::{Part, Stage, Thinking, TokenBytes};
+use crate::text::{Next, Part, Thinking, TokenBytes};
 
 /// Text that a grammar forces is limited in length, because it is tokenized anew for each token, within the step.
 const MAX_FORCED_BYTES: usize = 4096;
@@ -107,7 +107,7 @@ impl Constraint {
     }
 
     fn find_forced(&mut self) {
-        let is_inside = self.thinking.stage == Stage::Answer && !self.matcher.0.is_stopped();
+        let is_inside = self.thinking.next() == Next::Answer && !self.matcher.0.is_stopped();
         self.forced = if is_inside {
             check_forced_text(&mut self.matcher.0).map(|()| self.matcher.0.compute_ff_tokens())
         } else {
@@ -120,19 +120,25 @@ impl Constraint {
         self.forced.as_ref().map_err(GrammarError::clone)?;
         let Alphabet { tokens, end_ids, blank_ids } = &*self.alphabet;
         let words = tokens.vocabulary().div_ceil(32);
-        if self.thinking.stage == Stage::Reasoning {
-            // End tokens are masked during the reasoning, so that a reply can't end by itself without an answer.
-            mask.resize(words, u32::MAX);
-            end_ids.iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
-            return Ok(());
+        let next = self.thinking.next();
+        match next {
+            Next::Reasoning => {
+                // End tokens are masked during the reasoning, so that a reply can't end by itself without an answer.
+                mask.resize(words, u32::MAX);
+                end_ids.iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
+            }
+            Next::OneOf(_) => mask.resize(words, 0),
+            _ => {
+                let allowed =
+                    self.matcher.0.compute_mask_or_eos().map_err(|error| GrammarError::Matcher(short_cause(error)))?;
+                mask.extend(&allowed.as_slice()[..words]);
+            }
         }
-        let allowed =
-            self.matcher.0.compute_mask_or_eos().map_err(|error| GrammarError::Matcher(short_cause(error)))?;
-        mask.extend(&allowed.as_slice()[..words]);
-        let besides = match self.thinking.stage {
-            Stage::Opening => &self.thinking.markers[..1],
-            Stage::Closed => blank_ids,
-            _ => &[],
+        let besides = match &next {
+            Next::OneOf(ids) => &ids[..],
+            Next::AnswerOr(id) => std::slice::from_ref(id),
+            Next::AnswerOrBlank => blank_ids,
+            Next::Reasoning | Next::Answer => &[],
         };
         besides.iter().for_each(|&id| mask[id as usize / 32] |= 1 << (id % 32));
         Ok(())

@@ -3,6 +3,7 @@
 mod chat;
 mod control;
 mod declared;
+mod harmony;
 mod jinja;
 mod stop_strings;
 mod template;
@@ -16,7 +17,7 @@ pub use control::{ControlTokens, PromptText};
 pub use jinja::python_style_json;
 pub use stop_strings::{StopMatcher, StopStrings};
 pub use template::{ChatTemplate, TemplateOptions};
-pub use thinking::{Part, Stage, Thinking};
+pub use thinking::{Next, Part, Thinking, ThinkingMarkers};
 pub use token_bytes::TokenBytes;
 pub use tokenizer::Tokenizer;
 pub use utf8::Utf8Stream;

@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::control::{ControlTokens, PromptText};
 use super::declared::{Settings, named_in};
+use super::thinking::ThinkingMarkers;
 use super::token_bytes::TokenBytes;
 use crate::checkpoint::{Checkpoint, LoadError};
 
@@ -156,8 +157,8 @@ impl Tokenizer {
     }
 
     /// Returns the tokens that open and close a model's reasoning, if it has them.
-    pub fn thinking_markers(&self) -> Option<[u32; 2]> {
-        Some([self.inner.token_to_id("<think>")?, self.inner.token_to_id("</think>")?])
+    pub fn thinking_markers(&self) -> Option<ThinkingMarkers> {
+        ThinkingMarkers::find(|text| self.inner.token_to_id(text))
     }
 
     /// Returns the id of the added token whose text is exactly `text`, if there is one.

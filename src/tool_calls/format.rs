@@ -1,8 +1,9 @@
 //! The call formats, told apart by the model's chat template.
 
-use serde_json::{Value, json};
-
-use crate::grammar::{Json, JsonRule, JsonSpacing, Source, literal};
+use super::call::Tool;
+use super::families::DIALECTS;
+use super::rules::Rules;
+use crate::grammar::{Json, Source, literal};
 use crate::text::{ChatTemplate, Tokenizer};
 
 pub(super) const TAG_OPEN: &str = "<tool_call>";
@@ -11,8 +12,6 @@ pub(super) const PYTHON_TAG: &str = "<|python_tag|>";
 pub(super) const TOOL_CALLS: &str = "[TOOL_CALLS]";
 pub(super) const CALL_ID: &str = "[CALL_ID]";
 pub(super) const ARGS: &str = "[ARGS]";
-/// A grammar allows at most this many calls, so that a model can't go on calling for ever.
-const MAX_ENFORCED_CALLS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum CallFormat {
@@ -25,12 +24,8 @@ pub(super) enum CallFormat {
     Listed,
     /// Later Mistral models write `[TOOL_CALLS]name[ARGS]{…}`. Some put `[CALL_ID]id` after the name.
     Named { has_id: bool },
-}
-
-pub struct Tool {
-    pub name: String,
-    /// The JSON schema of the arguments, or null.
-    pub parameters: Value,
+    /// The format with this index in [`DIALECTS`].
+    Family(usize),
 }
 
 #[derive(Clone)]
@@ -47,7 +42,10 @@ pub struct ToolStyle {
 impl ToolStyle {
     pub fn new(template: Option<&ChatTemplate>, tokenizer: &Tokenizer) -> Self {
         let has = |text: &str| template.is_some_and(|template| template.tool_source().contains(text));
-        let (format, markers): (_, &[_]) = if has(TOOL_CALLS) && has(ARGS) {
+        let dialect = DIALECTS.iter().position(|dialect| dialect.signs.iter().copied().all(has));
+        let (format, markers): (_, &[_]) = if let Some(index) = dialect {
+            (Some(CallFormat::Family(index)), DIALECTS[index].markers)
+        } else if has(TOOL_CALLS) && has(ARGS) {
             (Some(CallFormat::Named { has_id: has(CALL_ID) }), &[TOOL_CALLS, CALL_ID, ARGS])
         } else if has(TOOL_CALLS) {
             (Some(CallFormat::Listed), &[TOOL_CALLS])
@@ -68,73 +66,32 @@ impl ToolStyle {
         self.markers.iter().map(|&(_, id)| id).collect()
     }
 
-    fn marker(&self, text: &str) -> String {
-        self.markers
-            .iter()
-            .find(|(known, _)| *known == text)
-            .map_or_else(|| literal(text), |(_, id)| format!("<[{id}]>"))
-    }
-
-    /// Returns a grammar that accepts calls of `tools` or, if `answer` is given, JSON that fits it instead.
-    pub fn grammar(&self, tools: &[Tool], is_parallel: bool, answer: Option<Json>) -> Source {
-        let further =
-            |rule: &str| if is_parallel { format!("({rule}){{0,{}}}", MAX_ENFORCED_CALLS - 1) } else { String::new() };
-        let calls = match self.format {
+    /// Returns a grammar that accepts calls of `tools` or, if `answer` is given, JSON that fits it instead. An error says
+    /// what about a tool this format can't enforce.
+    pub fn grammar(&self, tools: &[Tool], is_parallel: bool, answer: Option<Json>) -> Result<Source, String> {
+        let mut rules = Rules::new(&self.markers, is_parallel);
+        let mut start = match self.format {
             CallFormat::Tagged => {
-                let tagged = format!("{} \"\\n\" call \"\\n\" {}", self.marker(TAG_OPEN), self.marker(TAG_CLOSE));
-                format!("{tagged} {}", further(&format!("\"\\n\" {tagged}")))
+                let call = rules.any_of(tools, |rules, tool| Ok(rules.object(tool, "arguments")))?;
+                let tagged = format!("{} \"\\n\" {call} \"\\n\" {}", rules.marker(TAG_OPEN), rules.marker(TAG_CLOSE));
+                rules.repeated(&tagged, "\"\\n\"")
             }
-            CallFormat::Bare => "call".to_owned(),
-            CallFormat::Listed => format!("{} \"[\" call {} \"]\"", self.marker(TOOL_CALLS), further("\", \" call")),
-            CallFormat::Named { .. } => {
-                let named = format!("{} call", self.marker(TOOL_CALLS));
-                format!("{named} {}", further(&named))
-            }
-        };
-        let call = |(index, Tool { name, .. }): (usize, &Tool)| match self.format {
+            CallFormat::Bare => rules.any_of(tools, |rules, tool| Ok(rules.object(tool, "parameters")))?,
+            CallFormat::Listed => format!("{} {}", rules.marker(TOOL_CALLS), rules.objects(tools)?),
             CallFormat::Named { has_id } => {
-                let id = if has_id { format!("{} /[a-zA-Z0-9]{{9}}/", self.marker(CALL_ID)) } else { String::new() };
-                format!("{} {id} {} arguments{index}", literal(name), self.marker(ARGS))
+                let id = if has_id { format!("{} /[a-zA-Z0-9]{{9}}/", rules.marker(CALL_ID)) } else { String::new() };
+                let call = rules.any_of(tools, |rules, tool| {
+                    Ok(format!("{} {id} {} {}", literal(&tool.name), rules.marker(ARGS), rules.arguments(tool)))
+                })?;
+                rules.repeated(&format!("{} {call}", rules.marker(TOOL_CALLS)), "")
             }
-            format => {
-                let key = if format == CallFormat::Bare { "parameters" } else { "arguments" };
-                format!("{} arguments{index} \"}}\"", literal(&format!("{{\"name\": {}, \"{key}\": ", json!(name))))
-            }
+            CallFormat::Family(index) => (DIALECTS[index].calls)(&mut rules, tools)?,
         };
-        let frame = format!(
-            "start: {calls}{}\ncall: {}",
-            if answer.is_some() { " | answer" } else { "" },
-            tools.iter().enumerate().map(call).collect::<Vec<_>>().join(" | ")
-        );
-        let arguments = |(index, tool): (usize, &Tool)| JsonRule {
-            name: format!("arguments{index}"),
-            title: format!("the tool `{}`", tool.name),
-            json: Json { schema: tool.schema(), spacing: JsonSpacing::Bounded },
-        };
-        let answer = answer.map(|json| JsonRule { name: "answer".to_owned(), title: "the answer".to_owned(), json });
-        Source::Framed(tools.iter().enumerate().map(arguments).chain(answer).collect(), frame)
-    }
-}
-
-impl Tool {
-    pub fn takes_object(&self) -> bool {
-        match &self.parameters["type"] {
-            Value::Null => true,
-            Value::Array(types) => types.contains(&json!("object")),
-            other => *other == "object",
+        if let Some(json) = answer {
+            let header = if let CallFormat::Family(index) = self.format { DIALECTS[index].answer_header } else { &[] };
+            let header: Vec<_> = header.iter().map(|text| rules.marker(text)).collect();
+            start += &format!(" | {} {}", header.join(" "), rules.json("the answer".to_owned(), json));
         }
-    }
-
-    /// Returns the schema of the arguments. A function takes only the arguments that it names, unless it says
-    /// otherwise.
-    fn schema(&self) -> Value {
-        let mut schema = self.parameters.as_object().cloned().unwrap_or_default();
-        schema.insert("type".to_owned(), "object".into());
-        let sources_of_names = ["$ref", "allOf", "anyOf", "oneOf"];
-        let requires_none = self.parameters["required"].as_array().is_none_or(Vec::is_empty);
-        if requires_none && sources_of_names.iter().all(|keyword| !schema.contains_key(*keyword)) {
-            schema.entry("additionalProperties").or_insert(false.into());
-        }
-        schema.into()
+        Ok(rules.finish(&start))
     }
 }

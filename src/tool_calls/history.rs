@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::call::short_id;
+use super::families::DIALECTS;
 use super::format::{CallFormat, TAG_CLOSE, TAG_OPEN, ToolStyle};
-use super::reader::short_id;
 use crate::text::{Chat, python_style_json};
 
 fn instructions(tools: &[Value]) -> String {
@@ -81,6 +82,12 @@ impl ToolStyle {
     }
 
     fn push_calls(&self, mut message: Value, mut calls: Vec<Value>, messages: &mut Vec<Value>) {
+        if let (CallFormat::Family(index), false) = (self.format, self.writes_calls)
+            && let Some(write) = DIALECTS[index].write
+        {
+            append(&mut message, "\n", &write(&calls));
+            return messages.push(message);
+        }
         if !self.writes_calls {
             for call in calls {
                 let written = format!("{TAG_OPEN}\n{}\n{TAG_CLOSE}", python_style_json(&call["function"]));

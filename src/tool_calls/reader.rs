@@ -1,31 +1,9 @@
 //! Finds calls in a reply's text as it grows. What isn't a whole call of a known tool is content.
 
-use serde_json::Value;
-
-use super::format::{ARGS, CALL_ID, CallFormat, PYTHON_TAG, TAG_CLOSE, TAG_OPEN, TOOL_CALLS, Tool, ToolStyle};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ToolCall {
-    /// The call's index among the calls of its choice.
-    pub index: usize,
-    pub name: String,
-    /// The arguments as a JSON object, exactly as the model wrote it.
-    pub arguments: String,
-}
-
-impl ToolCall {
-    /// Derives the call's id from `reply`, a hash of what determines the reply, so that a seeded request repeats its
-    /// ids too.
-    pub fn id(&self, reply: u64) -> String {
-        short_id(xxhash_rust::xxh3::xxh3_64_with_seed(&(self.index as u64).to_le_bytes(), reply))
-    }
-}
-
-/// Turns a hash into nine letters and digits, an id that every family's template accepts back.
-pub(super) fn short_id(hash: u64) -> String {
-    const LETTERS: &[u8; 62] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
-    (0..9).map(|place| char::from(LETTERS[(hash / 62_u64.pow(place) % 62) as usize])).collect()
-}
+use super::call::{KnownTools, Tool, ToolCall};
+use super::cursor::{Cursor, Stuck};
+use super::families::DIALECTS;
+use super::format::{ARGS, CALL_ID, CallFormat, PYTHON_TAG, TAG_CLOSE, TAG_OPEN, TOOL_CALLS, ToolStyle};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Place {
@@ -45,72 +23,23 @@ pub struct Reading {
     pub place: Place,
 }
 
-enum Stuck {
-    /// The text may become a call once more of it arrives.
-    Unfinished,
-    Malformed,
-}
-
-struct Cursor<'a>(&'a str);
-
-impl<'a> Cursor<'a> {
-    /// Skips white space and then `text`, or fails if `text` doesn't come next.
-    fn take(&mut self, text: &str) -> Result<(), Stuck> {
-        let next = self.0.trim_ascii_start();
-        self.0 =
-            next.strip_prefix(text).ok_or(if text.starts_with(next) { Stuck::Unfinished } else { Stuck::Malformed })?;
-        Ok(())
-    }
-
-    fn takes(&mut self, text: &str) -> Result<bool, Stuck> {
-        match self.take(text) {
-            Err(Stuck::Malformed) => Ok(false),
-            other => other.map(|()| true),
-        }
-    }
-
-    fn word(&mut self) -> &'a str {
-        let next = self.0.trim_ascii_start();
-        self.0 = next.trim_start_matches(|letter: char| !letter.is_whitespace() && !"[{".contains(letter));
-        &next[..next.len() - self.0.len()]
-    }
-
-    fn json(&mut self) -> Result<(Value, &'a str), Stuck> {
-        let mut values = serde_json::Deserializer::from_str(self.0).into_iter();
-        let value = values.next().ok_or(Stuck::Unfinished)?;
-        let value = value.map_err(|error| if error.is_eof() { Stuck::Unfinished } else { Stuck::Malformed })?;
-        let text;
-        (text, self.0) = self.0.split_at(values.byte_offset());
-        Ok((value, text.trim_ascii_start()))
-    }
-
-    /// Reads a call's arguments, which are a JSON object. Some models write the object as a string.
-    fn arguments(&mut self) -> Result<String, Stuck> {
-        match self.json()? {
-            (Value::Object(_), text) => Ok(text.to_owned()),
-            (Value::String(text), _) if matches!(serde_json::from_str(&text), Ok(Value::Object(_))) => Ok(text),
-            _ => Err(Stuck::Malformed),
-        }
-    }
-}
-
 #[derive(Clone)]
 pub struct CallReader {
     format: CallFormat,
     marker_ids: Vec<u32>,
-    names: Vec<String>,
+    tools: KnownTools,
     pub most_calls: usize,
 }
 
 impl CallReader {
     pub fn new(style: &ToolStyle, tools: &[Tool], is_parallel: bool) -> Self {
-        let (names, most_calls) =
-            (tools.iter().map(|tool| tool.name.clone()).collect(), if is_parallel { usize::MAX } else { 1 });
-        Self { format: style.format, marker_ids: style.marker_ids(), names, most_calls }
+        let most_calls = if is_parallel { usize::MAX } else { 1 };
+        Self { format: style.format, marker_ids: style.marker_ids(), tools: KnownTools::new(tools), most_calls }
     }
 
+    /// Returns true if a token that is in no text may still be part of a call.
     pub fn is_marker(&self, id: u32) -> bool {
-        self.marker_ids.contains(&id)
+        self.marker_ids.contains(&id) || matches!(self.format, CallFormat::Family(index) if DIALECTS[index].has_headers)
     }
 
     /// Reads the stretch that `text` begins with, or returns `None` if it takes more text to tell. `is_last` says that
@@ -138,26 +67,17 @@ impl CallReader {
         match self.format {
             CallFormat::Tagged => {
                 cursor.take(TAG_OPEN)?;
-                let call = self.object(cursor)?;
-                // A stop string may have taken the closing tag.
-                if !(is_last && cursor.0.trim_ascii().is_empty()) {
-                    cursor.take(TAG_CLOSE)?;
-                }
-                Ok(vec![call])
+                let call = cursor.object(&self.tools)?;
+                cursor.close(TAG_CLOSE, is_last).map(|()| vec![call])
             }
             CallFormat::Bare if place == Place::AfterContent => Err(Stuck::Malformed),
             CallFormat::Bare => {
                 cursor.takes(if place == Place::Start { PYTHON_TAG } else { ";" })?;
-                Ok(vec![self.object(cursor)?])
+                Ok(vec![cursor.object(&self.tools)?])
             }
             CallFormat::Listed => {
                 cursor.take(TOOL_CALLS)?;
-                cursor.take("[")?;
-                let mut calls = vec![self.object(cursor)?];
-                while cursor.takes(",")? {
-                    calls.push(self.object(cursor)?);
-                }
-                cursor.take("]").map(|()| calls)
+                cursor.objects(&self.tools)
             }
             CallFormat::Named { .. } => {
                 cursor.take(TOOL_CALLS)?;
@@ -166,34 +86,10 @@ impl CallReader {
                     cursor.word();
                 }
                 cursor.take(ARGS)?;
-                Ok(vec![self.call(Some(name), cursor.arguments()?)?])
+                Ok(vec![self.tools.call(name, cursor.arguments()?).ok_or(Stuck::Malformed)?])
             }
+            CallFormat::Family(index) => (DIALECTS[index].read)(cursor, &self.tools, is_last),
         }
-    }
-
-    fn object(&self, cursor: &mut Cursor) -> Result<ToolCall, Stuck> {
-        let (mut name, mut arguments) = (Value::Null, "{}".to_owned());
-        cursor.take("{")?;
-        loop {
-            let (key, _) = cursor.json()?;
-            cursor.take(":")?;
-            match key.as_str() {
-                Some("name") => name = cursor.json()?.0,
-                Some("arguments" | "parameters") => arguments = cursor.arguments()?,
-                Some("id" | "type") => drop(cursor.json()?),
-                // Any other key would be lost in a call. Also, in Llama's format any JSON answer begins as a call does.
-                _ => return Err(Stuck::Malformed),
-            }
-            if !cursor.takes(",")? {
-                cursor.take("}")?;
-                return self.call(name.as_str(), arguments);
-            }
-        }
-    }
-
-    fn call(&self, name: Option<&str>, arguments: String) -> Result<ToolCall, Stuck> {
-        let name = self.names.iter().find(|known| Some(known.as_str()) == name).ok_or(Stuck::Malformed)?;
-        Ok(ToolCall { index: 0, name: name.clone(), arguments })
     }
 }
 
@@ -203,7 +99,10 @@ mod tests {
 
     /// Returns the content and the calls that are read when the text comes `step` characters at a time.
     fn read(format: CallFormat, text: &str, step: usize) -> (String, String) {
-        let reader = CallReader { format, marker_ids: Vec::new(), names: vec!["f".into(), "g".into()], most_calls: 9 };
+        let properties = serde_json::json!({"properties": {"a": {"type": "string"}, "n": {"type": "number"}}});
+        let tools =
+            KnownTools::new(&["f", "g"].map(|name| Tool { name: name.to_owned(), parameters: properties.clone() }));
+        let reader = CallReader { format, marker_ids: Vec::new(), tools, most_calls: 9 };
         let (mut content, mut calls, mut read, mut place) = (String::new(), String::new(), 0, Place::Start);
         let ends = text.char_indices().step_by(step).map(|(end, _)| (end, false)).chain([(text.len(), true)]);
         for (end, is_last) in ends {
@@ -254,6 +153,75 @@ mod tests {
         for (format, text, content, calls) in cases {
             for step in [1, 2, 7, 999] {
                 assert_eq!(read(format, text, step), (content.to_owned(), calls.to_owned()), "{text} by {step}");
+            }
+        }
+    }
+
+    /// But for the last of each family, the texts are what its published template writes for these calls.
+    #[test]
+    fn each_familys_own_format_gives_json() {
+        let both = r#"f{"a": "1\"\nt", "b": true, "l": [1, "x"], "n": 1.5, "o": {"k": "v"}, "z": null} g{} "#;
+        let cases = [
+            (
+                "<function=",
+                "<tool_call>\n<function=f>\n<parameter=a>\n1\"\nt\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n\
+                 <parameter=l>\n[1, \"x\"]\n</parameter>\n<parameter=n>\n1.5\n</parameter>\n<parameter=o>\n{\"k\": \"v\"}\n\
+                 </parameter>\n<parameter=z>\nNone\n</parameter>\n</function>\n</tool_call>\n\
+                 <tool_call>\n<function=g>\n</function>\n</tool_call>",
+                both,
+            ),
+            (
+                "<function=",
+                "<tool_call><function=f><parameter=a>\n 12\n\n</parameter></function>",
+                r#"f{"a": " 12\n"} "#,
+            ),
+            (
+                "<|tool_call>",
+                "<|tool_call>call:f{a:<|\"|>1\"\nt<|\"|>,b:true,l:[1,<|\"|>x<|\"|>],n:1.5,o:{k:<|\"|>v<|\"|>},z:None}\
+                 <tool_call|><|tool_call>call:g{}<tool_call|>",
+                both,
+            ),
+            ("<|tool_call>", r#"<|tool_call>call:f{o:{"k": ["v"]}}<tool_call|>"#, r#"f{"o": {"k": ["v"]}} "#),
+            (
+                "<function_calls>",
+                "<function_calls>f(a=\"1\\\"\\nt\", b=true, l=[1, \"x\"], n=1.5, o={\"k\": \"v\"}, z=null)\ng()</function_calls>",
+                both,
+            ),
+            (
+                "<function_calls>",
+                r"<function_calls>f(a='it\'s', l=[True, None])</function_calls>",
+                r#"f{"a": "it's", "l": [true, null]} "#,
+            ),
+            (
+                "<|channel|>",
+                r#"<|start|>assistant to=functions.f<|channel|>commentary json<|message|>{"n": 1}<|call|>"#,
+                r#"f{"n": 1} "#,
+            ),
+            ("<|channel|>", r#"<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}"#, "g{} "),
+            (
+                "<|tool_call|>",
+                r#"<|tool_call|>[{"name": "f", "arguments": {"n": 1}}, {"name": "g"}]"#,
+                r#"f{"n": 1} g{} "#,
+            ),
+        ];
+        for (sign, text, calls) in cases {
+            let format = CallFormat::Family(DIALECTS.iter().position(|dialect| dialect.signs[0] == sign).unwrap());
+            for step in [1, 2, 7, 999] {
+                assert_eq!(
+                    read(format, &format!("So\n{text}"), step),
+                    ("So".to_owned(), calls.to_owned()),
+                    "{text} by {step}"
+                );
+                let (unknown, cut) = (
+                    ["=", ":", ">", ".", "\"", "\n"].iter().fold(text.to_owned(), |text, before| {
+                        text.replace(&format!("{before}f"), &format!("{before}fh"))
+                            .replace(&format!("{before}g"), &format!("{before}gh"))
+                    }),
+                    &text[..text.len() / 2 - 12],
+                );
+                for text in [&unknown, cut] {
+                    assert_eq!(read(format, text, step), (text.to_owned(), String::new()), "{text} by {step}");
+                }
             }
         }
     }

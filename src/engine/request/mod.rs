@@ -12,7 +12,7 @@ use super::cache::CacheScope;
 use super::ids::TenantId;
 use crate::grammar::Grammar;
 use crate::sampling::{LogprobSpec, SamplingParams};
-use crate::text::{StopStrings, Thinking, TokenBytes};
+use crate::text::{StopStrings, Thinking, ThinkingMarkers, TokenBytes};
 use crate::tool_calls::CallReader;
 
 /// When a reply ends, and which of its bytes are shown.
@@ -27,7 +27,7 @@ pub struct OutputRules {
     /// The reply starts a text of its own rather than continuing the prompt's.
     pub starts_text: bool,
     /// The tokens that open and close reasoning, if it is to be set apart from the content.
-    pub thinking_markers: Option<[u32; 2]>,
+    pub thinking_markers: Option<ThinkingMarkers>,
     /// Finds tool calls in the content.
     pub calls: Option<CallReader>,
     /// Each choice begins with the pieces of its prompt.

@@ -31,8 +31,9 @@ impl SequenceState {
         token_bytes: Arc<TokenBytes>,
     ) -> Self {
         let prompt = request.prompt_of(choice);
-        let constraint =
-            request.grammar.as_ref().map(|grammar| grammar.start(request.thinking_of(choice, &token_bytes)));
+        let thinking =
+            || request.thinking_of(choice, &token_bytes).with_header_in_answer(request.output.calls.is_some());
+        let constraint = request.grammar.as_ref().map(|grammar| grammar.start(thinking()));
         let sampler = RowSampler::new(Arc::clone(&request.sampling), choice % request.choices_per_prompt, prompt);
         Self {
             owner: Owner { tenant: request.tenant, scope: request.cache_scope.short_key(request.tenant) },

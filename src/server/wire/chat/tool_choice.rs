@@ -149,10 +149,11 @@ impl ToolOptions {
             }
             other => return Ok(other),
         };
+        let refusal =
+            |cause| ApiError::invalid("tools", format!("can't be enforced: {cause}")).with_code("invalid_grammar");
         if let Some(tool) = self.callable.iter().find(|tool| !tool.takes_object()) {
-            let problem = format!("can't be enforced: the `parameters` of `{}` must be of the type object", tool.name);
-            return Err(ApiError::invalid("tools", problem).with_code("invalid_grammar"));
+            return Err(refusal(format!("the `parameters` of `{}` must be of the type object", tool.name)));
         }
-        Ok(Some(Structure { field, source: style.grammar(&self.callable, self.is_parallel, answer) }))
+        Ok(Some(Structure { field, source: style.grammar(&self.callable, self.is_parallel, answer).map_err(refusal)? }))
     }
 }

@@ -1,0 +1,31 @@
+//! Granite 3 writes `<|tool_call|>[{"name": …, "arguments": …}, …]`.
+
+use serde_json::Value;
+
+use super::dialect::Dialect;
+use crate::text::python_style_json;
+use crate::tool_calls::call::{KnownTools, Tool, ToolCall};
+use crate::tool_calls::cursor::{Cursor, Stuck};
+use crate::tool_calls::rules::Rules;
+
+const OPEN: &str = "<|tool_call|>";
+/// The smaller models often begin with this plain text.
+const PLAIN_OPEN: &str = "<tool_call>";
+
+pub(super) const DIALECT: Dialect =
+    Dialect { write: Some(write), ..Dialect::new(&[OPEN, "<|start_of_role|>"], &[OPEN], read, calls) };
+
+fn read(cursor: &mut Cursor, tools: &KnownTools, _: bool) -> Result<Vec<ToolCall>, Stuck> {
+    if !cursor.takes(OPEN)? {
+        cursor.take(PLAIN_OPEN)?;
+    }
+    cursor.objects(tools)
+}
+
+fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {
+    Ok(format!("{} {}", rules.marker(OPEN), rules.objects(tools)?))
+}
+
+fn write(calls: &[Value]) -> String {
+    [OPEN, &python_style_json(&calls.iter().map(|call| call["function"].clone()).collect())].concat()
+}

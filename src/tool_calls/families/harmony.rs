@@ -1,0 +1,44 @@
+//! gpt-oss makes a call as a message whose header has `to=functions.NAME`, after the role or after the channel, and whose
+//! body is the arguments. It makes one call in a turn.
+
+use super::dialect::Dialect;
+use crate::grammar::literal;
+use crate::tool_calls::call::{KnownTools, Tool, ToolCall};
+use crate::tool_calls::cursor::{Cursor, Stuck};
+use crate::tool_calls::rules::Rules;
+
+const CHANNEL: &str = "<|channel|>";
+const MESSAGE: &str = "<|message|>";
+const CONSTRAIN: &str = "<|constrain|>";
+const RECIPIENT: &str = "to=functions.";
+
+pub(super) const DIALECT: Dialect = Dialect {
+    has_headers: true,
+    answer_header: &["final", MESSAGE],
+    ..Dialect::new(&[CHANNEL, MESSAGE, "<|call|>"], &[CHANNEL, MESSAGE, CONSTRAIN], read, calls)
+};
+
+fn read(cursor: &mut Cursor, tools: &KnownTools, is_last: bool) -> Result<Vec<ToolCall>, Stuck> {
+    cursor.takes("<|start|>assistant")?;
+    let names_recipient_first = cursor.takes(RECIPIENT)?;
+    if !names_recipient_first {
+        cursor.take(CHANNEL)?;
+    }
+    let header = cursor.until(MESSAGE)?;
+    let named = if names_recipient_first { header } else { header.split_once(RECIPIENT).ok_or(Stuck::Malformed)?.1 };
+    let name = named.split([' ', '<']).next().unwrap_or_default();
+    let call = tools.call(name, cursor.arguments()?).ok_or(Stuck::Malformed)?;
+    match cursor.close("<|call|>", is_last) {
+        Err(Stuck::Unfinished) => Err(Stuck::Unfinished),
+        _ => Ok(vec![call]),
+    }
+}
+
+/// The grammar takes over after the token that opens the channel's name.
+fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {
+    rules.any_of(tools, |rules, tool| {
+        let (header, [constrain, message]) =
+            (format!("commentary {RECIPIENT}{} ", tool.name), [CONSTRAIN, MESSAGE].map(|text| rules.marker(text)));
+        Ok(format!("{} {constrain} \"json\" {message} {}", literal(&header), rules.arguments(tool)))
+    })
+}
