@@ -48,21 +48,18 @@ impl Checkpoint {
     /// `name` is a folder or a GGUF file, or else a name on the Hub.
     pub fn open(name: &str) -> Result<Self, LoadError> {
         let (path, fail) = (Path::new(name), |cause: String| LoadError::new(format!("{name}: {cause}")));
-        let gguf = |path: &Path| {
-            let file = entry::map_file(path).map_err(|error| fail(error.to_string()))?;
-            Gguf::parse(file).map(Source::Gguf).map_err(fail)
-        };
+        let map = |path: &Path| entry::map_file(path).map_err(|error| error.to_string());
         let source = if path.is_dir() {
             Source::Folder(path.to_owned())
         } else if path.exists() {
-            gguf(path)?
+            Source::Gguf(Gguf::open(name, |part| map(Path::new(part))).map_err(fail)?)
         } else if let Some(on_hub) = HubName::parse(name) {
             let repository = Repository::open(&on_hub).map_err(fail)?;
             match on_hub.gguf_file {
                 None => Source::Hub(repository),
                 Some(file) => {
-                    let path = repository.fetch(file).and_then(|path| path.ok_or_else(|| repository.why_missing()));
-                    gguf(&path.map_err(fail)?).inspect(|_| repository.remember_commit())?
+                    let fetch = |part: &str| map(&repository.fetch(part)?.ok_or_else(|| repository.why_missing())?);
+                    Source::Gguf(Gguf::open(file, fetch).inspect(|_| repository.remember_commit()).map_err(fail)?)
                 }
             }
         } else if name.ends_with(".gguf") {

@@ -15,6 +15,8 @@ use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
+/// The names of MXFP4's codes end so. They are two to a byte.
+const PACKED_ENDING: &str = "_blocks";
 pub const FP8: &str = "F8_E4M3";
 
 #[derive(Deserialize)]
@@ -110,7 +112,7 @@ impl<'a> Weights<'a> {
         left_out: Option<&str>,
     ) -> usize {
         let size = |(name, entry): (&String, &Entry)| {
-            let values = entry.shape.iter().product::<usize>();
+            let values = entry.shape.iter().product::<usize>() * (1 + usize::from(name.ends_with(PACKED_ENDING)));
             let twins = [name.replace("up_proj", "gate_proj"), name.replace("gate_proj", "up_proj")];
             // The gate and up projections share their panels, so both are widened to f32 if their types differ.
             let is_widened =
@@ -128,7 +130,9 @@ impl<'a> Weights<'a> {
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.entries.values().any(|entry| matches!(entry.encoding, Ok(Encoding::Blocks(_))))
+        self.entries
+            .iter()
+            .any(|(name, entry)| matches!(entry.encoding, Ok(Encoding::Blocks(_))) || name.ends_with(PACKED_ENDING))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -167,13 +171,16 @@ impl<'a> Weights<'a> {
     fn read(&self, name: &str, shape: &[usize]) -> Result<(&Entry, &[u8]), LoadError> {
         let fail = |cause: String| self.checkpoint.error(name, cause);
         let entry = self.entries.get(name).ok_or_else(|| fail("the weights have no such tensor".to_owned()))?;
-        if entry.shape != shape {
+        // Converters to GGUF drop dimensions of one.
+        let squeezed = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
+        if entry.shape != shape
+            && !(self.is_gguf() && entry.shape.last() == shape.last() && squeezed(&entry.shape) == squeezed(shape))
+        {
             return Err(fail(format!("its shape is {:?}, but the model's settings imply {shape:?}", entry.shape)));
         }
         self.skip(name);
-        let file =
-            if let Source::Gguf(gguf) = &self.checkpoint.source { &gguf.file } else { &self.shards[entry.shard] };
-        Ok((entry, &file[entry.bytes.clone()]))
+        let files = if let Source::Gguf(gguf) = &self.checkpoint.source { &gguf.parts } else { &self.shards };
+        Ok((entry, &files[entry.shard][entry.bytes.clone()]))
     }
 
     /// Lets a tensor that transformers passes over lie unread.

@@ -9,7 +9,7 @@ const MAX_SIZE: u64 = 1 << 24;
 pub enum ConfigError {
     #[error("the architecture {name} is not supported (only {})", supported.join(", "))]
     UnknownArchitecture { name: Value, supported: Vec<&'static str> },
-    #[error("a sliding window is not supported for this architecture")]
+    #[error("a sliding window or experts are not supported for this architecture")]
     UnexpectedWindow,
     #[error("`{0}` is missing")]
     Missing(&'static str),

@@ -22,11 +22,21 @@ pub struct DeltaShape {
     pub value_dim: usize,
     /// The convolution reads this many positions, the row's own last.
     pub taps: usize,
+    /// Value heads take the key heads in turn, as in GGUF files. Otherwise neighbours share one.
+    pub heads_take_turns: bool,
 }
 
 impl DeltaShape {
     /// A head's matrix has its columns padded to a multiple of this.
     pub const COLUMN_STEP: usize = 64;
+
+    pub fn key_head_of(&self, value_head: usize) -> usize {
+        if self.heads_take_turns {
+            value_head % self.key_heads
+        } else {
+            value_head / (self.value_heads / self.key_heads)
+        }
+    }
 
     pub fn key_width(&self) -> usize {
         self.key_heads * self.key_dim

@@ -12,10 +12,20 @@ pub enum Quant {
     Q4K,
     Q5K,
     Q6K,
+    Q2K,
+    Q3K,
+    Iq4Nl,
+    Iq4Xs,
+    Mxfp4,
 }
+
+const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// Twice the values of a 4-bit float, so that they are integers.
+const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QuantShape {
+    /// The bits of a code in memory. Q2_K and Q3_K are stored with fewer.
     pub bits: usize,
     /// The number of values that share a 16-bit scale.
     pub block: usize,
@@ -24,11 +34,18 @@ pub struct QuantShape {
     /// A type without a minimum has codes that are centred on zero.
     pub has_min: bool,
     pub stored_bytes: usize,
+    /// The integer that each code stands for, in a type whose steps are uneven.
+    pub table: Option<&'static [i8; 16]>,
 }
 
 impl QuantShape {
     pub const fn groups(self) -> usize {
         self.block / self.group
+    }
+
+    /// Returns true if the weights' integers take a whole byte.
+    pub const fn is_wide(self) -> bool {
+        self.bits == 8 || self.table.is_some()
     }
 
     pub const fn centre(self) -> i32 {
@@ -37,8 +54,21 @@ impl QuantShape {
 }
 
 impl Quant {
-    pub const ALL: [Self; 8] =
-        [Self::Q8_0, Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q5_1, Self::Q4K, Self::Q5K, Self::Q6K];
+    pub const ALL: [Self; 13] = [
+        Self::Q8_0,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q4K,
+        Self::Q5K,
+        Self::Q6K,
+        Self::Q2K,
+        Self::Q3K,
+        Self::Iq4Nl,
+        Self::Iq4Xs,
+        Self::Mxfp4,
+    ];
 
     pub const fn shape(self) -> QuantShape {
         let (bits, block, group, has_min, stored_bytes) = match self {
@@ -50,8 +80,18 @@ impl Quant {
             Self::Q4K => (4, 256, 32, true, 144),
             Self::Q5K => (5, 256, 32, true, 176),
             Self::Q6K => (6, 256, 16, false, 210),
+            Self::Q2K => (4, 256, 16, true, 84),
+            Self::Q3K => (4, 256, 16, false, 110),
+            Self::Iq4Nl => (4, 32, 32, false, 18),
+            Self::Iq4Xs => (4, 256, 32, false, 136),
+            Self::Mxfp4 => (4, 32, 32, false, 17),
         };
-        QuantShape { bits, block, group, has_min, stored_bytes }
+        let table = match self {
+            Self::Iq4Nl | Self::Iq4Xs => Some(&IQ4_VALUES),
+            Self::Mxfp4 => Some(&FP4_VALUES),
+            _ => None,
+        };
+        QuantShape { bits, block, group, has_min, stored_bytes, table }
     }
 }
 
@@ -76,7 +116,13 @@ impl QuantBlock {
     pub fn read(&mut self, quant: Quant, bytes: &[u8]) {
         let half_at = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
         let shape = quant.shape();
-        self.scale = half_at(if quant == Quant::Q6K { 208 } else { 0 });
+        self.scale = match quant {
+            Quant::Q6K | Quant::Q3K => half_at(bytes.len() - 2),
+            Quant::Q2K => half_at(80),
+            // A block whose scale is below the range of an f16 has no value above 4e-7.
+            Quant::Mxfp4 => f16::from_f32(libm::ldexpf(1.0, i32::from(bytes[0]) - 128)),
+            _ => half_at(0),
+        };
         match quant {
             Quant::Q8_0 => self.codes[..32].iter_mut().zip(&bytes[2..34]).for_each(|(code, byte)| *code = byte ^ 0x80),
             Quant::Q4_0 | Quant::Q4_1 | Quant::Q5_0 | Quant::Q5_1 => {
@@ -101,6 +147,35 @@ impl QuantBlock {
                 for (bit, codes) in self.codes.chunks_exact_mut(32).enumerate() {
                     codes.iter_mut().zip(fifths).for_each(|(code, fifths)| *code |= (fifths >> bit & 1) << 4);
                 }
+            }
+            Quant::Iq4Nl | Quant::Mxfp4 => split_nibbles(&bytes[bytes.len() - 16..], &mut self.codes[..32]),
+            Quant::Iq4Xs => {
+                for (group, (nibbles, codes)) in
+                    bytes[8..].chunks_exact(16).zip(self.codes.chunks_exact_mut(32)).enumerate()
+                {
+                    let (low, high) =
+                        (bytes[4 + group / 2] >> (4 * (group % 2)) & 15, bytes[2 + group / 4] >> (2 * (group % 4)) & 3);
+                    self.group_scales[group] = (high << 4 | low) as i8 - 32;
+                    split_nibbles(nibbles, codes);
+                }
+            }
+            Quant::Q2K => {
+                self.min = half_at(82);
+                self.group_scales = std::array::from_fn(|group| (bytes[group] & 15) as i8);
+                self.group_mins = std::array::from_fn(|group| (bytes[group] >> 4) as i8);
+                self.codes = std::array::from_fn(|index| two_bits(&bytes[16..80], index));
+            }
+            Quant::Q3K => {
+                self.group_scales = std::array::from_fn(|group| {
+                    let (low, high) = (
+                        bytes[96 + group % 8] >> (4 * (group / 8)) & 15,
+                        bytes[104 + group % 4] >> (2 * (group / 4)) & 3,
+                    );
+                    (high << 4 | low) as i8 - 32
+                });
+                // Its codes are centred on 4, and here on 8.
+                let third_bit = |index: usize| bytes[index % 32] >> (index / 32) & 1;
+                self.codes = std::array::from_fn(|index| 4 + (third_bit(index) << 2 | two_bits(&bytes[32..96], index)));
             }
             Quant::Q6K => {
                 self.group_scales = std::array::from_fn(|group| bytes[192 + group] as i8);
@@ -132,11 +207,18 @@ impl QuantBlock {
             let scale = self.scale.to_f32() * f32::from(self.group_scales[group]);
             let min = self.min.to_f32() * f32::from(self.group_mins[group]);
             for (value, &code) in out.iter_mut().zip(codes) {
-                let centred = (i32::from(code) - shape.centre()) as f32;
+                let centred =
+                    shape.table.map_or(i32::from(code) - shape.centre(), |table| table[usize::from(code)].into())
+                        as f32;
                 *value = if shape.has_min { scale * f32::from(code) - min } else { scale * centred };
             }
         }
     }
+}
+
+/// Returns a block's code from 64 bytes, of which each half has four runs of 32 codes, from the low bits up.
+fn two_bits(bytes: &[u8], index: usize) -> u8 {
+    bytes[index / 128 * 32 + index % 32] >> (2 * (index % 128 / 32)) & 3
 }
 
 /// Writes the low nibbles of all `bytes` to `codes`, and then the high nibbles.

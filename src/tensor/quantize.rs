@@ -10,6 +10,8 @@ pub enum Quantization {
     Q8_0,
     #[value(name = "q4_0")]
     Q4_0,
+    #[value(name = "q4_k")]
+    Q4K,
 }
 
 impl Quantization {
@@ -17,6 +19,7 @@ impl Quantization {
         match self {
             Self::Q8_0 => Quant::Q8_0,
             Self::Q4_0 => Quant::Q4_0,
+            Self::Q4K => Quant::Q4K,
         }
     }
 
@@ -24,10 +27,11 @@ impl Quantization {
         match self {
             Self::Q8_0 => "q8_0",
             Self::Q4_0 => "q4_0",
+            Self::Q4K => "q4_k",
         }
     }
 
-    /// Quantizes one block. A NaN among the values makes the scale NaN.
+    /// Quantizes one block of Q8_0 or Q4_0. A NaN among the values makes the scale NaN.
     pub fn quantize(self, values: &[f32; 32], block: &mut QuantBlock) {
         let magnitude = |value: &f32| value.to_bits() & !(1 << 31);
         let largest = values.iter().map(magnitude).fold(0, u32::max);
@@ -35,6 +39,7 @@ impl Quantization {
             Self::Q8_0 => f32::from_bits(largest) / 127.0,
             // The value of the largest magnitude gets the code -8, because there is no code for +8.
             Self::Q4_0 => values.iter().find(|value| magnitude(value) == largest).map_or(0.0, |value| value / -8.0),
+            Self::Q4K => unreachable!("its blocks are searched for before they are packed"),
         };
         let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
         block.scale = f16::from_f32(scale);
@@ -44,7 +49,7 @@ impl Quantization {
             Self::Q8_0 => {
                 pairs.for_each(|(code, steps)| *code = (steps + 0.5_f32.next_down().copysign(steps)) as i8 as u8 ^ 0x80)
             }
-            Self::Q4_0 => pairs.for_each(|(code, steps)| *code = ((steps + 8.5) as u8).min(15)),
+            _ => pairs.for_each(|(code, steps)| *code = ((steps + 8.5) as u8).min(15)),
         }
     }
 }

@@ -75,7 +75,7 @@ def test_an_enforced_call_is_what_the_template_writes(family: str, tmp_path: Pat
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(MODEL / "tokenizer.json"), eos_token="</s>")
     template, keys = (TEMPLATES / f"{family}.jinja").read_text(), set()
     with asking(family, tmp_path) as ask:
-        choices = ask({}, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=24)
+        choices = ask({}, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=48, temperature=2)
     for choice in choices:
         [call] = choice.message.tool_calls
         arguments = json.loads(call.function.arguments)

@@ -53,6 +53,37 @@ def test_a_family_matches_transformers(tmp_path: Path, family: str, pre: str | N
     assert np.abs(logprobs - case["logprobs"][: len(logprobs)]).max() < 1e-4
 
 
+@pytest.mark.parametrize("file", sorted((FIXTURES / "gguf").iterdir()), ids=lambda file: file.stem)
+def test_a_file_from_llama_cpps_converter_matches_transformers(file: Path) -> None:
+    case = EXPECTED["cases"][file.stem]
+    with serving(str(file)) as url:
+        reply = post(url, "/v1/completions", prompt=case["token_ids"], echo=True, logprobs=0, max_tokens=0)
+    distance = np.abs(np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:]) - case["logprobs"]).max()
+    # 4-bit weights meet activations of 12 bits.
+    assert distance < (5e-3 if file.stem.endswith("mxfp4") else 1e-4)
+
+
+def test_a_split_file_is_served_from_its_first_part(tmp_path: Path) -> None:
+    whole = gguf.GGUFReader(write(tmp_path / "whole.gguf", FAMILIES / "qwen3", "gpt-2", F32))
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "qwen3", split_max_tensors=len(whole.tensors) // 3 + 1)
+    for key, field in whole.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, np.array(tensor.data))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    first, second, third = sorted(tmp_path.glob("m-*.gguf"))
+    assert np.array_equal(scored(str(first))[1], scored(str(tmp_path / "whole.gguf"))[1])
+    assert "give the first, whose name ends in -00001-of-00003.gguf" in refusal(str(second))
+    third.replace(second)
+    assert "is not part 2 of 3" in refusal(str(first))
+    second.unlink()
+    assert f"its part {second}: No such file" in refusal(str(first))
+
+
 @pytest.mark.parametrize(("family", "kind"), [("qwen2", Type.F16), ("smollm3", Type.BF16)])
 def test_a_family_matches_its_folder_without_what_gguf_cannot_say(tmp_path: Path, family: str, kind: Type) -> None:
     folder = shutil.copytree(FAMILIES / family, tmp_path / "folder")
@@ -66,7 +97,8 @@ def test_a_family_matches_its_folder_without_what_gguf_cannot_say(tmp_path: Path
 
 def random_blocks(widen: bool) -> Encoder:
     """Each matrix gets random bytes of the next type, with small scales."""
-    kinds = [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q5_1, Type.Q4_0, Type.Q4_1, Type.Q8_0] * 3
+    kinds = [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q5_1, Type.Q4_0, Type.Q4_1, Type.Q8_0]
+    kinds = [*kinds, Type.Q2_K, Type.Q3_K, Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4] * 2
     generator = np.random.default_rng(1)
 
     def encode(name: str, values: np.ndarray) -> tuple[Type, np.ndarray]:
@@ -76,8 +108,13 @@ def random_blocks(widen: bool) -> Encoder:
         scales = {
             Type.Q4_K: [2e-4, 15e-4], Type.Q5_K: [1e-4, 15e-4], Type.Q6_K: [4e-5], Type.Q8_0: [7e-4],
             Type.Q4_0: [0.01], Type.Q5_0: [0.005], Type.Q4_1: [0.01, -0.075], Type.Q5_1: [0.005, -0.078],
+            Type.Q2_K: [4e-3, 6e-3], Type.Q3_K: [1e-3], Type.IQ4_NL: [7e-4], Type.IQ4_XS: [4e-5], Type.MXFP4: [],
         }[kind]  # fmt: skip
-        blocks.view(np.float16)[:, slice(-1, None) if kind == Type.Q6_K else slice(len(scales))] = scales
+        if kind == Type.MXFP4:
+            blocks[:, 0] = 120 + blocks[:, 0] % 3
+        else:
+            is_last = kind in (Type.Q2_K, Type.Q3_K, Type.Q6_K)
+            blocks.view(np.float16)[:, slice(-len(scales), None) if is_last else slice(len(scales))] = scales
         blocks = blocks.reshape(len(values), -1)
         return (Type.F32, gguf.dequantize(blocks, kind)) if widen else (kind, blocks)
 
@@ -112,14 +149,17 @@ def test_a_real_q8_0_file_chats_as_quantizing_at_load_does(tmp_path: Path, url: 
     assert "Paris" in choices[0]["message"]["content"] and choices[0]["finish_reason"] == "stop"
 
 
-def test_a_vocabulary_of_llama_3s_kind_tokenizes_as_its_original(tmp_path: Path) -> None:
+@pytest.mark.parametrize(
+    ("model", "pre"), [("HuggingFaceTB/SmolLM3-3B", "smaug-bpe"), ("allenai/OLMo-2-0425-1B-Instruct", "dbrx")]
+)
+def test_a_published_vocabulary_tokenizes_as_its_original(tmp_path: Path, model: str, pre: str) -> None:
     folder = shutil.copytree(FAMILIES / "smollm3", tmp_path / "folder")
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hf_hub_download("HuggingFaceTB/SmolLM3-3B", name), folder)
+        shutil.copy(hf_hub_download(model, name), folder)
     original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     size = original.get_vocab_size()
     tensors = read_tensors(folder) | {"model.embed_tokens.weight": np.ones((size, 32), np.float32)}
-    with serving(write(tmp_path / "m.gguf", folder, "smaug-bpe", F32, tensors, vocab_size=size)) as url:
+    with serving(write(tmp_path / "m.gguf", folder, pre, F32, tensors, vocab_size=size)) as url:
         for text in TEXTS:
             assert post(url, "/tokenize", prompt=text)["tokens"] == original.encode(text).ids
 
@@ -142,11 +182,11 @@ def test_what_cannot_be_served_is_named(tmp_path: Path) -> None:
     def with_tensor(name: str) -> str:
         return write(path, folder, "gpt-2", F32, read_tensors(folder) | {name: np.ones(32, np.float32)})
 
-    assert "has the type Q2_K" in refusal(
-        write(path, folder, "gpt-2", lambda *_: (Type.Q2_K, np.zeros((1, 84), np.uint8)))
+    assert "has the type 22, one of the IQ types" in refusal(
+        write(path, folder, "gpt-2", lambda *_: (Type.IQ2_S, np.zeros((1, 82), np.uint8)))
     )
-    assert '"gemma3" is not supported' in refusal(write(path, folder, "gpt-2", F32, model_type="gemma3"))
-    assert '"tekken" is not supported' in refusal(write(path, folder, "tekken", F32))
+    assert '"mamba" is not supported' in refusal(write(path, folder, "gpt-2", F32, model_type="mamba"))
+    assert '"falcon" is not supported' in refusal(write(path, folder, "falcon", F32))
     assert '"blk.0.ffn_gate_inp.weight" is not supported' in refusal(with_tensor("blk.0.ffn_gate_inp.weight"))
     assert "down_proj.bias: this architecture has no use" in refusal(with_tensor("blk.0.ffn_down.bias"))
     assert "not a GGUF file" in refusal(str(folder / "config.json"))

@@ -42,6 +42,7 @@ fn nothing_about_the_run_changes_a_bit() {
 fn nor_does_it_with_quantized_weights_and_a_16_bit_cache() {
     check_every_setup("--quantization q8_0 --kv-cache-dtype f16");
     check_every_setup("--quantization q4_0");
+    check_every_setup("--quantization q4_k");
 }
 
 fn check_every_setup(precision: &str) {

@@ -38,3 +38,16 @@ fn reasoning_and_answer_each_have_their_text_and_entries() {
     let completion = servers[0].post(COMPLETIONS, &json!({"prompt": "\n", "temperature": 0}));
     assert_eq!(completion["choices"][0]["text"], "<think>hé.</think>\tok!");
 }
+
+#[test]
+fn gemmas_thought_channel_is_reasoning_without_its_title() {
+    let [open, close] = THINKING_IDS;
+    let folder = TinyModel::scripted(&[62, open, 116, 10, 104, 105, close, 111, 107]).save();
+    let tokenizer = tokenizer_json().to_string().replace("</think>", "<channel|>").replace("<think>", "<|channel>");
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer).unwrap();
+    std::fs::write(folder.path().join("chat_template.jinja"), "<|start|>>").unwrap();
+    let request = json!({"messages": [{"role": "user", "content": "a"}], "temperature": 0, "logprobs": true});
+    let choice = &Server::start(folder.path(), "").post(CHAT, &request)["choices"][0];
+    assert_eq!([&choice["message"]["reasoning_content"], &choice["message"]["content"]], ["hi", "ok"]);
+    assert_eq!(texts(&choice["logprobs"]["other"]), ["<|channel>", "t", "\n", "<channel|>", "<|end|>"]);
+}

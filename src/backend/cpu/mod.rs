@@ -1,6 +1,7 @@
 //! The CPU back end.
 
 mod experts;
+mod k_quants;
 mod kernels;
 mod ops;
 mod sampler;

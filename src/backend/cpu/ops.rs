@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::experts::ExpertMixer;
+use super::k_quants::to_q4_k;
 use super::kernels::{
     self, Arena, AttentionScratch, DeltaWeights, Epilogue, Isa, MatmulScratch, PackedMatrix, Packer, PageStore, Pool,
     RecurrenceScratch, Rotation, Sight,
@@ -13,7 +14,7 @@ use super::sampler::{HostLogits, SamplerWorker};
 use crate::backend::staging::{HostMemory, Staging};
 use crate::backend::{AttentionOp, Backend, BackendError, CACHE_MEMORY, Experts, Recurrence, Result, RopeTable};
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, HeldTensor, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// A cheap op hands another thread this many rows at a time.
 const ROWS_PER_TASK: usize = 4;
@@ -79,8 +80,19 @@ impl CpuBackend {
         })
     }
 
-    fn packer(&mut self, quantization: Option<Quantization>) -> Packer<'_> {
-        Packer { isa: self.isa, pool: &mut self.pool, arena: &mut self.arena, quantization }
+    fn pack(
+        &mut self,
+        parts: &[StoredTensor],
+        quantization: Option<Quantization>,
+        pack: impl FnOnce(Packer, &[StoredTensor]) -> io::Result<PackedMatrix>,
+    ) -> io::Result<PackedMatrix> {
+        let Self { isa, pool, arena, .. } = self;
+        if quantization != Some(Quantization::Q4K) {
+            return pack(Packer { isa: *isa, pool, arena, quantization }, parts);
+        }
+        let blocks = parts.iter().map(|&part| to_q4_k(pool, part)).collect::<io::Result<Vec<_>>>()?;
+        let packer = Packer { isa: *isa, pool, arena, quantization: None };
+        Ok(pack(packer, &Vec::from_iter(blocks.iter().map(HeldTensor::view)))?.with_inputs(parts[0].columns))
     }
 
     fn host<'a>(&self, logits: &'a CpuLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
@@ -110,7 +122,7 @@ impl Backend for CpuBackend {
     }
 
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<PackedMatrix> {
-        self.packer(quantization).stacked(parts).map_err(allocating("the weights"))
+        self.pack(parts, quantization, |packer, parts| packer.stacked(parts)).map_err(allocating("the weights"))
     }
 
     fn load_gated_matrix(
@@ -119,7 +131,8 @@ impl Backend for CpuBackend {
         gating: Gating,
         quantization: Option<Quantization>,
     ) -> Result<PackedMatrix> {
-        self.packer(quantization).gated(gate_and_up, gating).map_err(allocating("the weights"))
+        self.pack(&gate_and_up, quantization, |packer, parts| packer.gated([parts[0], parts[1]], gating))
+            .map_err(allocating("the weights"))
     }
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {

@@ -11,10 +11,12 @@ const MAX_VALUES: u64 = 8_000_000;
 const MAX_NAME_BYTES: u64 = 256;
 const MAX_NESTING: usize = 4;
 const MAX_DIMENSIONS: u32 = 4;
-const SUPPORTED_TYPES: &str = "F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K";
+const SUPPORTED_TYPES: &str = "F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K to Q6_K, IQ4_NL, IQ4_XS and MXFP4";
 
 pub struct TensorInfo {
     pub name: String,
+    /// The index of its file among the parts of a split one.
+    pub part: usize,
     pub encoding: Encoding,
     /// The dimensions, starting with the number of rows. GGUF stores them in the reverse order.
     pub shape: Vec<usize>,
@@ -82,9 +84,12 @@ fn encoding(id: u32) -> Result<Encoding, String> {
         12 => Encoding::Blocks(Quant::Q4K),
         13 => Encoding::Blocks(Quant::Q5K),
         14 => Encoding::Blocks(Quant::Q6K),
-        10 => return unsupported("Q2_K"),
-        11 => return unsupported("Q3_K"),
-        16..=23 | 29 => return unsupported(&format!("{id}, one of the IQ types")),
+        10 => Encoding::Blocks(Quant::Q2K),
+        11 => Encoding::Blocks(Quant::Q3K),
+        20 => Encoding::Blocks(Quant::Iq4Nl),
+        23 => Encoding::Blocks(Quant::Iq4Xs),
+        39 => Encoding::Blocks(Quant::Mxfp4),
+        16..=19 | 21 | 22 | 29 => return unsupported(&format!("{id}, one of the IQ types")),
         _ => return unsupported(&id.to_string()),
     })
 }
@@ -170,6 +175,6 @@ impl<'a> Reader<'a> {
             size.filter(|&size| size > 0 && shape[0].is_multiple_of(unit)).and_then(|size| size.checked_add(start));
         let bytes = start..end.ok_or_else(damaged)?;
         shape.reverse();
-        Ok(TensorInfo { name, encoding, shape, bytes })
+        Ok(TensorInfo { name, part: 0, encoding, shape, bytes })
     }
 }

@@ -4,56 +4,14 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use super::splitter::{SPLITTERS, byte_level};
+
 const NORMAL: u64 = 1;
 const UNKNOWN: u64 = 2;
 const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
 /// Pieces are limited in length, because finding a piece's merges takes quadratic time.
 const MAX_PIECE_BYTES: usize = 256;
-
-/// How a byte-level tokenizer cuts text into words.
-#[derive(Clone, Copy, PartialEq)]
-enum Splitter {
-    Gpt2,
-    SmolLm,
-    Llama3,
-    Qwen2,
-}
-
-/// The splitter for each supported value of `tokenizer.ggml.pre`.
-const SPLITTERS: [(&str, Splitter); 8] = [
-    ("gpt-2", Splitter::Gpt2),
-    ("smollm", Splitter::SmolLm),
-    ("llama-bpe", Splitter::Llama3),
-    ("llama3", Splitter::Llama3),
-    ("llama-v3", Splitter::Llama3),
-    ("smaug-bpe", Splitter::Llama3),
-    ("qwen2", Splitter::Qwen2),
-    ("deepseek-r1-qwen", Splitter::Qwen2),
-];
-
-impl Splitter {
-    fn steps(self) -> Value {
-        let words = |digits: &str| {
-            let pattern = [
-                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
-                digits,
-                r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-            ];
-            json!({"type": "Split", "pattern": {"Regex": pattern.join("|")}, "behavior": "Isolated", "invert": false})
-        };
-        match self {
-            Self::Gpt2 => json!([byte_level(true)]),
-            Self::SmolLm => json!([{"type": "Digits", "individual_digits": true}, byte_level(true)]),
-            Self::Llama3 => json!([words(r"\p{N}{1,3}"), byte_level(false)]),
-            Self::Qwen2 => json!([words(r"\p{N}"), byte_level(false)]),
-        }
-    }
-}
-
-fn byte_level(use_regex: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex})
-}
 
 pub struct Vocabulary<'a> {
     metadata: &'a Map<String, Value>,
@@ -97,14 +55,24 @@ impl<'a> Vocabulary<'a> {
     }
 
     pub fn control_id(&self, text: &str) -> Option<usize> {
-        self.tokens.iter().position(|token| *token == text).filter(|&id| self.kind(id) == CONTROL)
+        self.id(text).filter(|&id| self.kind(id) == CONTROL)
+    }
+
+    pub fn id(&self, text: &str) -> Option<usize> {
+        self.tokens.iter().position(|token| *token == text)
     }
 
     pub fn to_json(&self) -> Result<Value, String> {
         let mut tokenizer = match self.get("model").as_str() {
             Some("gpt2") => self.byte_level_parts()?,
-            Some("llama") => self.piece_parts()?,
-            _ => return Err(format!("the tokenizer {} is not supported (only gpt2 and llama)", self.get("model"))),
+            Some("llama") => self.piece_parts(self.merges_by_score()?),
+            Some("gemma4") => self.piece_parts(self.listed_merges()?),
+            _ => {
+                return Err(format!(
+                    "the tokenizer {} is not supported (only gpt2, llama and gemma4)",
+                    self.get("model")
+                ));
+            }
         };
         let mut ids = Map::new();
         for (id, &token) in self.tokens.iter().enumerate() {
@@ -133,26 +101,30 @@ impl<'a> Vocabulary<'a> {
         Ok(tokenizer)
     }
 
-    fn byte_level_parts(&self) -> Result<Value, String> {
-        let pre = self.get("pre");
-        let &(_, splitter) = SPLITTERS.iter().find(|(name, _)| pre == name).ok_or_else(|| {
-            format!("`tokenizer.ggml.pre` {pre} is not supported (only {})", SPLITTERS.map(|(name, _)| name).join(", "))
-        })?;
+    fn listed_merges(&self) -> Result<Value, String> {
         let known: HashSet<_> = self.tokens.iter().copied().collect();
         let is_sound = |merge: &Value| merge.as_str().is_some_and(|merge| known.contains(&*merge.replacen(' ', "", 1)));
         if let Some(merge) = self.get("merges").as_array().into_iter().flatten().find(|merge| !is_sound(merge)) {
             return Err(format!("the tokenizer is damaged: no token comes of the merge {merge}"));
         }
+        Ok(self.get("merges").clone())
+    }
+
+    fn byte_level_parts(&self) -> Result<Value, String> {
+        let pre = self.get("pre");
+        let &(_, splitter) = SPLITTERS.iter().find(|(name, _)| pre == name).ok_or_else(|| {
+            format!("`tokenizer.ggml.pre` {pre} is not supported (only {})", SPLITTERS.map(|(name, _)| name).join(", "))
+        })?;
         Ok(json!({
-            "normalizer": (splitter == Splitter::Qwen2).then(|| json!({"type": "NFC"})),
+            "normalizer": splitter.composes_letters().then(|| json!({"type": "NFC"})),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitter.steps()},
             "decoder": byte_level(true),
-            "model": {"type": "BPE", "merges": self.get("merges"), "ignore_merges": splitter == Splitter::Llama3},
+            "model": {"type": "BPE", "merges": self.listed_merges()?, "ignore_merges": splitter.takes_whole_words()},
         }))
     }
 
     /// SentencePiece joins the neighbours whose join has the best score, so its merges follow from the scores.
-    fn piece_parts(&self) -> Result<Value, String> {
+    fn merges_by_score(&self) -> Result<Value, String> {
         let mut order: Vec<usize> = (0..self.tokens.len()).filter(|&id| self.kind(id) == NORMAL).collect();
         if let Some(id) = order.iter().find(|&&id| self.tokens[id].len() > MAX_PIECE_BYTES) {
             return Err(format!("the tokenizer is damaged: token {id} has more than {MAX_PIECE_BYTES} bytes"));
@@ -168,6 +140,10 @@ impl<'a> Vocabulary<'a> {
             let splits = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
             merges.extend(splits.filter(|(left, right)| known.contains(left) && known.contains(right)));
         }
+        Ok(json!(merges))
+    }
+
+    fn piece_parts(&self, merges: Value) -> Value {
         let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut encoding = vec![replace(" ", "▁")];
         let mut decoding = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
@@ -182,11 +158,11 @@ impl<'a> Vocabulary<'a> {
             decoding.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
         let unknown = self.named("unknown").map(|(_, text)| text);
-        Ok(json!({
+        json!({
             "normalizer": {"type": "Sequence", "normalizers": encoding},
             "pre_tokenizer": splitter,
             "decoder": {"type": "Sequence", "decoders": decoding},
             "model": {"type": "BPE", "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
-        }))
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! How a model on the Hub is named: `owner/name`, then perhaps `/file.gguf`, then perhaps `@revision`.
+//! How a model on the Hub is named: `owner/name`, then perhaps the path of a GGUF file, then perhaps `@revision`.
 
 #[derive(Debug, PartialEq)]
 pub struct HubName<'a> {
@@ -10,7 +10,8 @@ pub struct HubName<'a> {
 impl<'a> HubName<'a> {
     pub fn parse(name: &'a str) -> Option<Self> {
         let (path, revision) = name.split_once('@').map_or((name, None), |(path, revision)| (path, Some(revision)));
-        let with_file = path.rsplit_once('/').filter(|(id, file)| is_id(id) && file.ends_with(".gguf"));
+        let with_file = path.match_indices('/').nth(1).map(|(slash, _)| (&path[..slash], &path[slash + 1..]));
+        let with_file = with_file.filter(|(id, file)| is_id(id) && file.ends_with(".gguf") && is_inner_path(file));
         match with_file {
             Some((id, file)) => Some(Self { id, gguf_file: Some(file), revision }),
             None => (is_id(path) && !path.ends_with(".gguf")).then_some(Self { id: path, gguf_file: None, revision }),
@@ -45,6 +46,7 @@ mod tests {
         assert_eq!(parts("a/b"), Some(("a/b", None, None)));
         assert_eq!(parts("a/b@refs/pr/1"), Some(("a/b", None, Some("refs/pr/1"))));
         assert_eq!(parts("a/b/c.gguf@v1"), Some(("a/b", Some("c.gguf"), Some("v1"))));
-        assert_eq!(["a", "a/b.gguf", "../b", "a/b/c"].map(parts), [None; 4]);
+        assert_eq!(parts("a/b/Q8_0/c.gguf"), Some(("a/b", Some("Q8_0/c.gguf"), None)));
+        assert_eq!(["a", "a/b.gguf", "../b", "a/b/c", "a/b/../c.gguf"].map(parts), [None; 5]);
     }
 }

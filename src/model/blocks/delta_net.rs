@@ -33,11 +33,20 @@ impl DeltaNetSpec {
     pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<impl Block<B> + use<B>, LoadError> {
         let (shape, name) = (self.shape, |part: &str| format!("{}.{part}", self.module));
         let (channels, heads, values) = (shape.channels(), shape.value_heads, shape.value_width());
-        let inputs = [("in_proj_qkv", channels), ("in_proj_a", heads), ("in_proj_b", heads), ("in_proj_z", values)];
-        let input = LinearSpec { modules: inputs.map(|(part, outputs)| (name(part), outputs)).into(), has_bias: false };
+        let is_fused = loader.weights.has(&name("in_proj_qkvz.weight"));
+        let inputs: &[_] = match is_fused {
+            true => &[("in_proj_qkvz", channels + values), ("in_proj_ba", 2 * heads)],
+            false => &[("in_proj_qkv", channels), ("in_proj_a", heads), ("in_proj_b", heads), ("in_proj_z", values)],
+        };
+        let input = LinearSpec {
+            modules: inputs.iter().map(|&(part, outputs)| (name(part), outputs)).collect(),
+            has_bias: false,
+        };
         let by_channel = loader.values(&name("conv1d.weight"), &[channels, 1, shape.taps])?;
         let by_tap = (0..by_channel.len()).map(|index| by_channel[index % channels * shape.taps + index / channels]);
-        let rates = loader.values(&name("A_log"), &[heads])?.into_iter().map(|log| -libm::expf(log));
+        let mut rates = loader.values(&name("A_log"), &[heads])?;
+        // GGUF files have the rates themselves.
+        rates.iter_mut().filter(|_| !loader.weights.is_gguf()).for_each(|rate| *rate = -libm::expf(*rate));
         let norm = NormSpec { module: name("norm"), epsilon: self.epsilon, adds_one: false };
         loader.recurrent_layers += 1;
         Ok(DeltaNet {
@@ -45,14 +54,19 @@ impl DeltaNetSpec {
             recurrence: Recurrence {
                 layer: loader.recurrent_layers - 1,
                 convolution: loader.backend.load_vector(by_tap.collect())?,
-                decay_rates: loader.backend.load_vector(rates.collect())?,
+                decay_rates: loader.backend.load_vector(rates)?,
                 decay_biases: loader.vector(&name("dt_bias"), heads)?,
             },
             norm: Norm {
                 weight: norm.load_weight(loader, TensorRole::InnerNorm, shape.value_dim)?,
                 epsilon: norm.epsilon,
             },
-            input: input.load(loader, loader.hidden)?,
+            input: input.load_arranged(loader, loader.hidden, loader.quantization, |modules| match modules[..] {
+                [qkvz, ba] => {
+                    vec![qkvz.slice(0..channels), ba.part(1, 2), ba.part(0, 2), qkvz.slice(channels..qkvz.rows)]
+                }
+                _ => modules,
+            })?,
             output: LinearSpec::new(name("out_proj"), loader.hidden).load(loader, values)?,
         })
     }

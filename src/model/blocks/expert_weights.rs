@@ -1,10 +1,11 @@
 //! Reads a layer's experts, in each of the ways that checkpoints store them.
 
+use super::interleaved::InterleavedTensor;
 use super::loader::Loader;
 use crate::backend::{Backend, Expert};
 use crate::checkpoint::LoadError;
 use crate::model::digest::TensorRole;
-use crate::tensor::{Activation, Encoding, Gating, HeldTensor, StoredTensor};
+use crate::tensor::{Activation, Gating, HeldTensor, StoredTensor};
 
 type Loaded<B> = Expert<<B as Backend>::Matrix, <B as Backend>::Vector>;
 const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
@@ -30,7 +31,9 @@ impl ExpertWeightsSpec {
     }
 
     pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
-        if self.is_interleaved {
+        if loader.weights.has(&self.name("gate_proj.weight")) {
+            self.load_stacked(loader)
+        } else if self.is_interleaved {
             self.load_interleaved(loader)
         } else if loader.weights.has(&self.name("gate_up_proj")) {
             self.load_fused(loader)
@@ -48,10 +51,40 @@ impl ExpertWeightsSpec {
         self.expert(loader, parts.each_ref().map(HeldTensor::view), None)
     }
 
+    /// GGUF has one tensor for each projection of all experts.
+    fn load_stacked<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
+        let (mut matrices, mut biases) = (Vec::new(), Vec::new());
+        for (projection, [outputs, inputs]) in PROJECTIONS.into_iter().zip(self.shapes(loader.hidden)) {
+            matrices.push(loader.tensor(
+                TensorRole::Matrix,
+                &self.name(&format!("{projection}.weight")),
+                &[self.count, outputs, inputs],
+            )?);
+            if self.is_interleaved {
+                biases.push(loader.tensor(
+                    TensorRole::Bias,
+                    &self.name(&format!("{projection}.bias")),
+                    &[self.count, outputs],
+                )?);
+            }
+        }
+        let load = |index| {
+            let biases =
+                self.is_interleaved.then(|| [0, 1, 2].map(|part| biases[part].part(index, self.count).values()));
+            self.expert(loader, [0, 1, 2].map(|part| matrices[part].part(index, self.count)), biases)
+        };
+        (0..self.count).map(load).collect()
+    }
+
     fn load_fused<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
         let (count, size, hidden) = (self.count, self.intermediate, loader.hidden);
         let both = loader.tensor(TensorRole::Matrix, &self.name("gate_up_proj"), &[count, 2 * size, hidden])?;
-        let down = loader.tensor(TensorRole::Matrix, &self.name("down_proj"), &[count, hidden, size])?;
+        let down = ["down_proj.weight", "down_proj"].map(|part| self.name(part));
+        let down = loader.tensor(
+            TensorRole::Matrix,
+            &down[usize::from(!loader.weights.has(&down[0]))],
+            &[count, hidden, size],
+        )?;
         let parts =
             |index| [both.part(2 * index, 2 * count), both.part(2 * index + 1, 2 * count), down.part(index, count)];
         (0..count).map(|index| self.expert(loader, parts(index), None)).collect()
@@ -61,11 +94,10 @@ impl ExpertWeightsSpec {
         let (count, size, hidden) = (self.count, self.intermediate, loader.hidden);
         let both_biases = loader.values(&self.name("gate_up_proj_bias"), &[count, 2 * size])?;
         let down_biases = loader.values(&self.name("down_proj_bias"), &[count, hidden])?;
-        let both = loader.tensor(TensorRole::Matrix, &self.name("gate_up_proj"), &[count, hidden, 2 * size])?;
-        let down = loader.tensor(TensorRole::Matrix, &self.name("down_proj"), &[count, size, hidden])?;
+        let both = InterleavedTensor::read(loader, &self.name("gate_up_proj"), [count, 2 * size, hidden])?;
+        let down = InterleavedTensor::read(loader, &self.name("down_proj"), [count, hidden, size])?;
         let load = |index: usize| {
-            let (both, down) = (both.part(index, count), down.part(index, count));
-            let parts = [columns_as_rows(both, 0, 2), columns_as_rows(both, 1, 2), columns_as_rows(down, 0, 1)];
+            let parts = [both.outputs(index, 0, 2), both.outputs(index, 1, 2), down.outputs(index, 0, 1)];
             let bias =
                 |first: usize| both_biases[2 * size * index + first..].iter().step_by(2).take(size).copied().collect();
             let biases = [bias(0), bias(1), down_biases[hidden * index..][..hidden].to_vec()];
@@ -88,16 +120,4 @@ impl ExpertWeightsSpec {
             down_bias: down_bias.map(|bias| backend.load_vector(bias)).transpose()?,
         })
     }
-}
-
-/// Returns the matrix whose rows are every `step`-th column of `tensor`, from `first` on.
-fn columns_as_rows(tensor: StoredTensor, first: usize, step: usize) -> HeldTensor<'static> {
-    let (encoding @ Encoding::Float(_), size) = (tensor.encoding, tensor.encoding.bytes_for(1)) else {
-        unreachable!("safetensors has no blocks");
-    };
-    let mut bytes = Vec::with_capacity(tensor.bytes().len() / step);
-    for column in (first..tensor.columns).step_by(step) {
-        (0..tensor.rows).for_each(|row| bytes.extend(&tensor.row_bytes(row)[column * size..][..size]));
-    }
-    HeldTensor::Rewritten { encoding, columns: tensor.rows, bytes }
 }

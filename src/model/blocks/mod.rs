@@ -6,6 +6,7 @@ mod delta_net;
 mod expert_weights;
 mod experts;
 mod fp8;
+mod interleaved;
 mod layer;
 mod layer_inputs;
 mod linear;

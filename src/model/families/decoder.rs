@@ -15,20 +15,6 @@ const MAX_LAYERS: usize = 1024;
 const UNSUPPORTED_KEYS: [&str; 4] =
     ["dual_chunk_attention_config", "per_layer_config", "configuration_files", "transformers_weights"];
 
-/// These lists pair names in GGUF with those in transformers.
-pub const PROJECTION_NAMES: &[(&str, &str)] = &[
-    ("attn_q", "self_attn.q_proj"),
-    ("attn_k", "self_attn.k_proj"),
-    ("attn_v", "self_attn.v_proj"),
-    ("attn_output", "self_attn.o_proj"),
-    ("ffn_gate", "mlp.gate_proj"),
-    ("ffn_up", "mlp.up_proj"),
-    ("ffn_down", "mlp.down_proj"),
-];
-pub const PRE_NORM_NAMES: &[(&str, &str)] =
-    &[("attn_norm", "input_layernorm"), ("ffn_norm", "post_attention_layernorm")];
-pub const QK_NORM_NAMES: &[(&str, &str)] = &[("attn_q_norm", "self_attn.q_norm"), ("attn_k_norm", "self_attn.k_norm")];
-
 /// The values of keys that a config leaves out, and what no key says. The default is Llama's.
 pub struct Traits {
     /// Without one, the heads share the hidden size evenly.

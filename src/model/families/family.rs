@@ -1,6 +1,6 @@
 //! What a family's file declares.
 
-use crate::checkpoint::{GgufArchitecture, GgufTensors};
+use super::gguf_form::GgufForm;
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
@@ -11,7 +11,7 @@ pub struct Family {
     pub multimodal_names: Option<[&'static str; 2]>,
     /// In a stored tensor's name, each first text stands for the second.
     pub renames: &'static [(&'static str, &'static str)],
-    pub gguf: Option<(GgufArchitecture<'static>, GgufTensors)>,
+    pub gguf: Option<GgufForm>,
     /// What the config leaves out must get the family's default in transformers.
     pub describe: fn(Config) -> Result<ModelSpec>,
 }
@@ -19,5 +19,9 @@ pub struct Family {
 impl Family {
     pub const fn new(model_type: &'static str, class: &'static str, describe: fn(Config) -> Result<ModelSpec>) -> Self {
         Self { names: [model_type, class], multimodal_names: None, renames: &[], gguf: None, describe }
+    }
+
+    pub const fn with_gguf(self, form: GgufForm) -> Self {
+        Self { gguf: Some(form), ..self }
     }
 }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{GgufForm, Names, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES};
 use super::layer_parts::LayerParts;
 use crate::model::blocks::{AttentionSpec, LayerSpec, NormPlacement, SublayerSpec};
 use crate::model::config::{Config, Result};
@@ -11,10 +12,15 @@ use crate::model::rope::Rope;
 use crate::model::spec::ModelSpec;
 use crate::tensor::{Activation, Pointwise};
 
+pub const NORM_NAMES: Names = &[("attn_norm", "input_layernorm"), ("ffn_norm", "pre_feedforward_layernorm")];
+
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["gemma3", "Gemma3ForConditionalGeneration"]),
     ..Family::new("gemma3_text", "Gemma3ForCausalLM", describe)
-};
+}
+.with_gguf(
+    GgufForm::new("gemma3", &[PROJECTION_NAMES, QK_NORM_NAMES, POST_NORM_NAMES, NORM_NAMES]).with_settings(from_gguf),
+);
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let json = config.with_defaults(defaults(262_208, 26, 4096));
@@ -66,4 +72,14 @@ pub fn with_scales(config: Config, spec: ModelSpec) -> Result<ModelSpec> {
         logit_function: cap.map(Pointwise::SoftCap),
         ..spec
     })
+}
+
+/// GGUF has no key for the scale of the scores. It is the heads' size, but in the largest model their share of the width.
+fn from_gguf(config: &mut Value) {
+    const LARGEST_LAYERS: usize = 62;
+    let share =
+        config["hidden_size"].as_f64().zip(config["num_attention_heads"].as_f64()).map(|(width, heads)| width / heads);
+    config["query_pre_attn_scalar"] =
+        if config["num_hidden_layers"] == LARGEST_LAYERS { share.into() } else { config["head_dim"].clone() };
+    config["rope_local_base_freq"] = config["gguf"]["rope.freq_base_swa"].clone();
 }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::decoder::{self, Biases};
 use super::family::Family;
 use super::gemma3;
+use super::gguf_form::{GgufForm, Names, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, copy_keys};
 use super::layer_parts::LayerParts;
 use crate::model::blocks::{
     AttentionSpec, ExpertWeightsSpec, ExpertsSpec, FeedForwardSpec, KeySource, LayerInputGateSpec, LayerInputsSpec,
@@ -18,11 +19,29 @@ use crate::tensor::HeadShape;
 
 const OVERRIDES: &str = "per_layer_config";
 const SHARED_LAYERS: &str = "num_kv_shared_layers";
+const OWN_NAMES: Names = &[
+    ("layer_output_scale.weight", "layer_scalar"),
+    ("inp_gate", "per_layer_input_gate"),
+    ("proj", "per_layer_projection"),
+    ("post_norm", "post_per_layer_input_norm"),
+    ("post_ffw_norm_1", "post_feedforward_layernorm_1"),
+    ("post_ffw_norm_2", "post_feedforward_layernorm_2"),
+    ("pre_ffw_norm_2", "pre_feedforward_layernorm_2"),
+    ("ffn_gate_inp.weight", "router.proj.weight"),
+    ("ffn_gate_inp.scale", "router.scale"),
+    ("ffn_down_exps.scale", "router.per_expert_scale"),
+    ("ffn_down_exps", "experts.down_proj"),
+    ("ffn_gate_up_exps.weight", "experts.gate_up_proj"),
+];
 
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["gemma4", "Gemma4ForConditionalGeneration"]),
     ..Family::new("gemma4_text", "Gemma4ForCausalLM", |config| describe(config, 512, 256))
-};
+}
+.with_gguf(
+    GgufForm::new("gemma4", &[OWN_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, POST_NORM_NAMES, gemma3::NORM_NAMES])
+        .with_settings(from_gguf),
+);
 
 pub const UNIFIED: Family = Family {
     multimodal_names: Some(["gemma4_unified", "Gemma4UnifiedForConditionalGeneration"]),
@@ -150,4 +169,31 @@ fn input_gate(layer: LayerParts, width: usize) -> SublayerSpec<LayerInputGateSpe
         projection: layer.linear(&[("per_layer_projection", layer.hidden)], false),
     };
     SublayerSpec { norm: NormPlacement::After(layer.norm("post_per_layer_input_norm")), block }
+}
+
+/// A GGUF file's heads are those of the full layers. Sizes that differ between layers are lists.
+fn from_gguf(config: &mut Value) {
+    config["global_head_dim"] = config["head_dim"].take();
+    copy_keys(
+        config,
+        &[
+            ("attention.key_length_swa", "head_dim"),
+            ("attention.shared_kv_layers", SHARED_LAYERS),
+            ("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
+            ("expert_used_count", "top_k_experts"),
+        ],
+    );
+    let first_and_last = |sizes: Value| match sizes.as_array().map(Vec::as_slice) {
+        Some([first, .., last]) => [first.clone(), last.clone()],
+        _ => [sizes.clone(), sizes],
+    };
+    [config["num_key_value_heads"], config["num_global_key_value_heads"]] =
+        first_and_last(config["num_key_value_heads"].take());
+    let [narrow, wide] = first_and_last(config["intermediate_size"].take());
+    (config["use_double_wide_mlp"], config["intermediate_size"]) = ((narrow != wide).into(), narrow);
+    config["enable_moe_block"] = (config["num_experts"].as_u64() > Some(0)).into();
+    let mut full = config["rope_scaling"].take();
+    full["rope_theta"] = config["rope_theta"].take();
+    let sliding = json!({"rope_type": "default", "rope_theta": config["gguf"]["rope.freq_base_swa"]});
+    config["rope_parameters"] = json!({"full_attention": full, "sliding_attention": sliding});
 }

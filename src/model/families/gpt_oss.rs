@@ -1,22 +1,40 @@
 //! gpt-oss has experts with biases and a clamped activation, attention sinks, and a window in every other layer.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{EXPERT_NAMES, GgufForm, POST_NORM_NAMES, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::blocks::AttentionSpec;
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 use crate::tensor::Activation;
 
 pub const FAMILY: Family =
-    Family { renames: &[("mlp.router", "mlp.gate")], ..Family::new("gpt_oss", "GptOssForCausalLM", describe) };
+    Family { renames: &[("mlp.router", "mlp.gate")], ..Family::new("gpt_oss", "GptOssForCausalLM", describe) }
+        .with_gguf(
+            GgufForm::new(
+                "gpt-oss",
+                &[
+                    &[("attn_sinks.weight", "self_attn.sinks")],
+                    PROJECTION_NAMES,
+                    PRE_NORM_NAMES,
+                    POST_NORM_NAMES,
+                    EXPERT_NAMES,
+                ],
+            )
+            .with_settings(from_gguf),
+        );
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let mut json = config.0.clone();
     if json["rope_parameters"].is_null() && json["rope_scaling"].is_null() {
         json["rope_parameters"] =
             json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096});
+    }
+    // The experts' tensors show whether they are stored so.
+    if json["quantization_config"]["quant_method"] == "mxfp4" {
+        json["quantization_config"] = Value::Null;
     }
     let config = Config(&json);
     let biases = if config.flag("attention_bias", true)? { Biases::All } else { Biases::None };
@@ -34,4 +52,11 @@ fn describe(config: Config) -> Result<ModelSpec> {
         (experts.router.has_bias, experts.weights.is_interleaved) = (true, true);
         Ok(layer.pre_norm_blocks(attention.into(), experts.into()))
     })
+}
+
+/// The first files had no key for `truncate`.
+fn from_gguf(config: &mut Value) {
+    if let Some(truncate) = config["rope_scaling"].get_mut("truncate").filter(|truncate| truncate.is_null()) {
+        *truncate = false.into();
+    }
 }

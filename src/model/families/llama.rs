@@ -1,18 +1,13 @@
 //! Llama, and the many models that take its architecture as it is.
 
-use super::decoder::{self, Biases, PRE_NORM_NAMES, PROJECTION_NAMES, Traits};
+use super::decoder::{self, Biases, Traits};
 use super::family::Family;
-use crate::checkpoint::{GgufArchitecture, GgufTensors};
+use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES, is_plain};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
-pub const FAMILY: Family = Family {
-    gguf: Some((
-        GgufArchitecture { name: "llama", has_sliding_window: false },
-        GgufTensors { layer_names: &[PROJECTION_NAMES, PRE_NORM_NAMES], interleaves_heads: true },
-    )),
-    ..Family::new("llama", "LlamaForCausalLM", describe)
-};
+pub const FAMILY: Family = Family::new("llama", "LlamaForCausalLM", describe)
+    .with_gguf(GgufForm::new("llama", &[PROJECTION_NAMES, PRE_NORM_NAMES]).with_interleaved_heads().only_for(is_plain));
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;

@@ -1,18 +1,16 @@
 //! Mistral is Llama with a sliding window, and never a bias.
 
-use super::decoder::{self, Biases, PRE_NORM_NAMES, PROJECTION_NAMES, Traits};
+use super::decoder::{self, Biases, Traits};
 use super::family::Family;
-use crate::checkpoint::{GgufArchitecture, GgufTensors};
+use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
-pub const FAMILY: Family = Family {
-    gguf: Some((
-        GgufArchitecture { name: "llama", has_sliding_window: true },
-        GgufTensors { layer_names: &[PROJECTION_NAMES, PRE_NORM_NAMES], interleaves_heads: true },
-    )),
-    ..Family::new("mistral", "MistralForCausalLM", describe)
-};
+pub const FAMILY: Family = Family::new("mistral", "MistralForCausalLM", describe).with_gguf(
+    GgufForm::new("llama", &[PROJECTION_NAMES, PRE_NORM_NAMES])
+        .with_interleaved_heads()
+        .only_for(|file| file.has_sliding_window && !file.has_experts),
+);
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let window = config.sliding_window(Some(4096))?;

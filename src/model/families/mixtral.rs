@@ -2,6 +2,7 @@
 
 use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{EXPERT_NAMES, GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
@@ -13,7 +14,12 @@ pub const FAMILY: Family = Family {
         (".w2.", ".down_proj."),
     ],
     ..Family::new("mixtral", "MixtralForCausalLM", describe)
-};
+}
+.with_gguf(
+    GgufForm::new("llama", &[PROJECTION_NAMES, PRE_NORM_NAMES, EXPERT_NAMES])
+        .with_interleaved_heads()
+        .only_for(|file| file.has_experts),
+);
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let window = config.sliding_window(None)?;

@@ -4,6 +4,7 @@ mod decoder;
 mod family;
 mod gemma3;
 mod gemma4;
+mod gguf_form;
 mod gpt_oss;
 mod granite;
 mod layer_parts;
@@ -69,8 +70,12 @@ impl Architecture {
         let refusal = |cause| checkpoint.error(CONFIG_FILE, cause);
         // An unknown architecture's metadata may have no translation, so its family is looked for first.
         let gguf_family = checkpoint.gguf_architecture().map(family_of_gguf).transpose().map_err(refusal)?;
-        let json: Value = checkpoint.json(CONFIG_FILE)?.ok_or_else(|| checkpoint.missing(CONFIG_FILE))?;
+        let mut json: Value = checkpoint.json(CONFIG_FILE)?.ok_or_else(|| checkpoint.missing(CONFIG_FILE))?;
         let family = gguf_family.map_or_else(|| family_of_config(&json), Ok).map_err(refusal)?;
+        match gguf_family.and_then(|family| family.gguf.as_ref()) {
+            Some(form) => (form.translate)(&mut json),
+            None => json["gguf"] = Value::Null,
+        }
         Ok(Self { spec: (family.describe)(Config(&text_config(family, json))).map_err(refusal)?, family })
     }
 
@@ -85,7 +90,7 @@ impl Architecture {
     ) -> Result<Weights<'a>, LoadError> {
         let Family { multimodal_names, renames, gguf, .. } = self.family;
         let renames = [multimodal_names.map_or(&[][..], |_| TEXT_MODEL_RENAMES), renames].concat();
-        Weights::open(checkpoint, gguf.as_ref().map(|(_, tensors)| tensors), &renames, unused)
+        Weights::open(checkpoint, gguf.as_ref().map(|form| &form.tensors), &renames, unused)
     }
 }
 
@@ -121,15 +126,20 @@ fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
 }
 
 fn family_of_gguf(architecture: GgufArchitecture) -> Result<&'static Family, ConfigError> {
-    let known = || FAMILIES.iter().filter_map(|family| Some((family.gguf.as_ref()?.0, family)));
-    known().find_map(|(known, family)| (known == architecture).then_some(family)).ok_or_else(|| {
-        let supported: BTreeSet<_> = known().map(|(known, _)| known.name).collect();
-        if supported.contains(architecture.name) {
-            ConfigError::UnexpectedWindow
-        } else {
-            ConfigError::UnknownArchitecture { name: architecture.name.into(), supported: Vec::from_iter(supported) }
-        }
-    })
+    let known = || FAMILIES.iter().filter_map(|family| Some((family.gguf.as_ref()?, family)));
+    known()
+        .find_map(|(form, family)| (form.name == architecture.name && (form.is_for)(architecture)).then_some(family))
+        .ok_or_else(|| {
+            let supported: BTreeSet<_> = known().map(|(known, _)| known.name).collect();
+            if supported.contains(architecture.name) {
+                ConfigError::UnexpectedWindow
+            } else {
+                ConfigError::UnknownArchitecture {
+                    name: architecture.name.into(),
+                    supported: Vec::from_iter(supported),
+                }
+            }
+        })
 }
 
 /// Reads `bytes` as a config and as a GGUF file of each family.
@@ -139,6 +149,6 @@ pub fn read_as_every_family(bytes: &[u8]) {
     family_of_config(&json).ok();
     for family in FAMILIES {
         json.is_object().then(|| (family.describe)(Config(&json)).ok());
-        family.gguf.iter().for_each(|(_, tensors)| crate::checkpoint::read_gguf_header(bytes, tensors));
+        family.gguf.iter().for_each(|form| crate::checkpoint::read_gguf_header(bytes, &form.tensors));
     }
 }

@@ -1,30 +1,15 @@
 //! OLMo 2 normalizes each block's output where Llama normalizes its input. Its query and key norms span all heads.
 
-use super::decoder::{self, Biases, PROJECTION_NAMES, QK_NORM_NAMES, Traits};
+use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{GgufForm, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, is_plain};
 use super::layer_parts::LayerParts;
-use crate::checkpoint::{GgufArchitecture, GgufTensors};
 use crate::model::blocks::{AttentionSpec, LayerSpec, NormPlacement, QkNorms, SublayerSpec};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
-const ATTENTION_NORM: &str = "post_attention_layernorm";
-const MLP_NORM: &str = "post_feedforward_layernorm";
-
-pub const FAMILY: Family = Family {
-    gguf: Some((
-        GgufArchitecture { name: "olmo2", has_sliding_window: false },
-        GgufTensors {
-            layer_names: &[
-                PROJECTION_NAMES,
-                QK_NORM_NAMES,
-                &[("post_attention_norm", ATTENTION_NORM), ("post_ffw_norm", MLP_NORM)],
-            ],
-            interleaves_heads: false,
-        },
-    )),
-    ..Family::new("olmo2", "Olmo2ForCausalLM", describe)
-};
+pub const FAMILY: Family = Family::new("olmo2", "Olmo2ForCausalLM", describe)
+    .with_gguf(GgufForm::new("olmo2", &[PROJECTION_NAMES, QK_NORM_NAMES, POST_NORM_NAMES]).only_for(is_plain));
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;
@@ -37,7 +22,7 @@ pub fn post_norm_layer(layer: LayerParts, biases: Biases, window: Option<usize>)
     let attention = AttentionSpec { qk_norms: QkNorms::AllHeads(layer.qk_norms()), ..layer.attention(biases, window) };
     let after = |name| NormPlacement::After(layer.norm(name));
     LayerSpec::new(
-        SublayerSpec { norm: after(ATTENTION_NORM), block: attention.into() },
-        SublayerSpec { norm: after(MLP_NORM), block: layer.gated_mlp() },
+        SublayerSpec { norm: after("post_attention_layernorm"), block: attention.into() },
+        SublayerSpec { norm: after("post_feedforward_layernorm"), block: layer.gated_mlp() },
     )
 }

@@ -1,7 +1,10 @@
 //! OLMo 3 is OLMo 2 with three sliding layers in four. Only the others have a scaled rope.
 
+use serde_json::{Value, json};
+
 use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{GgufForm, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES};
 use super::olmo2;
 use crate::model::config::{Config, Result};
 use crate::model::rope::Rope;
@@ -9,7 +12,11 @@ use crate::model::spec::ModelSpec;
 
 const THETA: f64 = 5e5;
 
-pub const FAMILY: Family = Family::new("olmo3", "Olmo3ForCausalLM", describe);
+pub const FAMILY: Family = Family::new("olmo3", "Olmo3ForCausalLM", describe).with_gguf(
+    GgufForm::new("olmo2", &[PROJECTION_NAMES, QK_NORM_NAMES, POST_NORM_NAMES])
+        .only_for(|file| file.has_sliding_window)
+        .with_settings(from_gguf),
+);
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let (biases, window) = (Biases::from_attention_bias(config)?, config.sliding_window(Some(4096))?);
@@ -20,4 +27,9 @@ fn describe(config: Config) -> Result<ModelSpec> {
         let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(4))?;
         Ok(olmo2::post_norm_layer(layer, biases, window))
     })
+}
+
+fn from_gguf(config: &mut Value) {
+    let theta = config["gguf"].get("rope.freq_base_swa").unwrap_or(&config["rope_theta"]);
+    config["rope_parameters"] = json!({"sliding_attention": {"rope_theta": theta}});
 }

@@ -4,12 +4,16 @@ use serde_json::json;
 
 use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::blocks::{AttentionSpec, FeedForwardSpec, GateAndUp, GatedMlpSpec};
 use crate::model::config::{Config, Result};
 use crate::model::rope::Turning;
 use crate::model::spec::ModelSpec;
 
-pub const FAMILY: Family = Family::new("phi3", "Phi3ForCausalLM", describe);
+pub const FAMILY: Family = Family::new("phi3", "Phi3ForCausalLM", describe).with_gguf(GgufForm::new(
+    "phi3",
+    &[&[("attn_qkv", "self_attn.qkv_proj"), ("ffn_up", "mlp.gate_up_proj")], PROJECTION_NAMES, PRE_NORM_NAMES],
+));
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let mut json = config.with_defaults(json!({"original_max_position_embeddings": 4096}));

@@ -1,18 +1,13 @@
 //! Qwen2 is Llama with biases on its queries, keys and values. Its later layers may slide.
 
-use super::decoder::{self, Biases, PRE_NORM_NAMES, PROJECTION_NAMES, Traits};
+use super::decoder::{self, Biases, Traits};
 use super::family::Family;
-use crate::checkpoint::{GgufArchitecture, GgufTensors};
+use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES, is_plain};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
-pub const FAMILY: Family = Family {
-    gguf: Some((
-        GgufArchitecture { name: "qwen2", has_sliding_window: false },
-        GgufTensors { layer_names: &[PROJECTION_NAMES, PRE_NORM_NAMES], interleaves_heads: false },
-    )),
-    ..Family::new("qwen2", "Qwen2ForCausalLM", describe)
-};
+pub const FAMILY: Family = Family::new("qwen2", "Qwen2ForCausalLM", describe)
+    .with_gguf(GgufForm::new("qwen2", &[PROJECTION_NAMES, PRE_NORM_NAMES]).only_for(is_plain));
 
 fn describe(config: Config) -> Result<ModelSpec> {
     decoder::describe(config, Traits::default(), |layer| {

@@ -1,19 +1,14 @@
 //! Qwen3 is Llama with a norm over each query head and key head, and with Qwen2's windows.
 
-use super::decoder::{self, Biases, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, Traits};
+use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, is_plain};
 use super::qwen2;
-use crate::checkpoint::{GgufArchitecture, GgufTensors};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
-pub const FAMILY: Family = Family {
-    gguf: Some((
-        GgufArchitecture { name: "qwen3", has_sliding_window: false },
-        GgufTensors { layer_names: &[PROJECTION_NAMES, PRE_NORM_NAMES, QK_NORM_NAMES], interleaves_heads: false },
-    )),
-    ..Family::new("qwen3", "Qwen3ForCausalLM", describe)
-};
+pub const FAMILY: Family = Family::new("qwen3", "Qwen3ForCausalLM", describe)
+    .with_gguf(GgufForm::new("qwen3", &[PROJECTION_NAMES, PRE_NORM_NAMES, QK_NORM_NAMES]).only_for(is_plain));
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;

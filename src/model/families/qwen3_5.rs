@@ -1,10 +1,13 @@
 //! Qwen3.5 and its successors have Gated DeltaNet in three layers of four, and gated attention in the fourth. Their
 //! norms scale by one plus the weight. The larger ones have experts, one of which is shared.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{
+    EXPERT_NAMES, GgufForm, Names, POST_NORM_NAMES, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, copy_keys,
+};
 use super::layer_parts::LayerParts;
 use crate::model::blocks::{AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, MixerSpec, SharedExpertSpec};
 use crate::model::config::{Config, ConfigError, Result};
@@ -15,19 +18,49 @@ use crate::tensor::DeltaShape;
 /// These bound the list of a state's pieces, which is made before any weight is read.
 const MAX_VALUE_HEADS: usize = 1024;
 const MAX_TAPS: usize = 64;
+const OWN_NAMES: Names = &[
+    ("attn_qkv", "linear_attn.in_proj_qkv"),
+    ("attn_gate", "linear_attn.in_proj_z"),
+    ("attn_qkv_gate", "linear_attn.in_proj_qkvz"),
+    ("ssm_alpha", "linear_attn.in_proj_a"),
+    ("ssm_beta", "linear_attn.in_proj_b"),
+    ("ssm_beta_alpha", "linear_attn.in_proj_ba"),
+    ("ssm_a", "linear_attn.A_log"),
+    ("ssm_dt.bias", "linear_attn.dt_bias"),
+    ("ssm_conv1d", "linear_attn.conv1d"),
+    ("ssm_norm", "linear_attn.norm"),
+    ("ssm_out", "linear_attn.out_proj"),
+    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
+    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
+    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
+    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
+];
 
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["qwen3_5", "Qwen3_5ForConditionalGeneration"]),
     ..Family::new("qwen3_5_text", "Qwen3_5ForCausalLM", |config| describe(config, |layer| Ok(layer.gated_mlp())))
-};
+}
+.with_gguf(
+    GgufForm::new("qwen35", &[OWN_NAMES, PROJECTION_NAMES, PRE_NORM_NAMES, QK_NORM_NAMES, POST_NORM_NAMES])
+        .with_settings(from_gguf),
+);
 
 pub const WITH_EXPERTS: Family = Family {
     multimodal_names: Some(["qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"]),
     ..Family::new("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", |config| {
         // No layer has a plain MLP.
-        describe(Config(&config.with_defaults(json!({"intermediate_size": 1}))), |layer| experts(config, layer))
+        describe(Config(&Config(&json!({"intermediate_size": 1})).with_defaults(config.0.clone())), |layer| {
+            experts(config, layer)
+        })
     })
-};
+}
+.with_gguf(
+    GgufForm::new(
+        "qwen35moe",
+        &[OWN_NAMES, PROJECTION_NAMES, PRE_NORM_NAMES, QK_NORM_NAMES, POST_NORM_NAMES, EXPERT_NAMES],
+    )
+    .with_settings(from_gguf),
+);
 
 fn describe(config: Config, feed_forward: impl Fn(LayerParts) -> Result<FeedForwardSpec>) -> Result<ModelSpec> {
     let json = config.with_defaults(json!({"partial_rotary_factor": 0.25}));
@@ -59,6 +92,7 @@ fn read_shape(config: Config) -> Result<DeltaShape> {
         key_dim: config.size("linear_key_head_dim", Some(128))?,
         value_dim: config.size("linear_value_head_dim", Some(128))?,
         taps: config.size("linear_conv_kernel_dim", Some(4))?,
+        heads_take_turns: config.0["gguf"].is_object(),
     };
     if !shape.value_heads.is_multiple_of(shape.key_heads) || shape.value_heads > MAX_VALUE_HEADS {
         let wanted = format!("a multiple of the {} key heads, up to {MAX_VALUE_HEADS}", shape.key_heads);
@@ -77,4 +111,25 @@ fn experts(config: Config, layer: LayerParts) -> Result<FeedForwardSpec> {
     };
     let routed = layer.experts(config, [256, 8], config.size("moe_intermediate_size", Some(512))?)?;
     Ok(ExpertsSpec { shared: Some(shared), ..routed }.into())
+}
+
+fn from_gguf(config: &mut Value) {
+    copy_keys(
+        config,
+        &[
+            ("ssm.conv_kernel", "linear_conv_kernel_dim"),
+            ("ssm.state_size", "linear_key_head_dim"),
+            ("ssm.group_count", "linear_num_key_heads"),
+            ("ssm.time_step_rank", "linear_num_value_heads"),
+            ("full_attention_interval", "full_attention_interval"),
+            ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+        ],
+    );
+    let sizes = config["gguf"]["ssm.inner_size"].as_u64().zip(config["linear_num_value_heads"].as_u64());
+    config["linear_value_head_dim"] = sizes.and_then(|(width, heads)| width.checked_div(heads)).into();
+    let layer_type = |is_recurrent: &Value| if *is_recurrent == true { "linear_attention" } else { "full_attention" };
+    config["layer_types"] = json!(
+        config["gguf"]["attention.recurrent_layers"].as_array().map(|all| Vec::from_iter(all.iter().map(layer_type)))
+    );
+    config["partial_rotary_factor"] = config["partial_rotary_factor"].as_f64().unwrap_or(1.0).into();
 }

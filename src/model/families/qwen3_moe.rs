@@ -4,13 +4,18 @@ use serde::Deserialize;
 
 use super::decoder::{self, Biases, Traits};
 use super::family::Family;
+use super::gguf_form::{EXPERT_NAMES, GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES};
 use crate::model::blocks::ExpertsSpec;
 use crate::model::config::{Config, ConfigError, Result};
 use crate::model::spec::ModelSpec;
 
 const DENSE_LAYERS: &str = "mlp_only_layers";
 
-pub const FAMILY: Family = Family::new("qwen3_moe", "Qwen3MoeForCausalLM", describe);
+pub const FAMILY: Family = Family::new("qwen3_moe", "Qwen3MoeForCausalLM", describe).with_gguf(
+    GgufForm::new("qwen3moe", &[PROJECTION_NAMES, PRE_NORM_NAMES, QK_NORM_NAMES, EXPERT_NAMES])
+        // GGUF has no key for this, and llama.cpp always renormalizes.
+        .with_settings(|config| config["norm_topk_prob"] = true.into()),
+);
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;

@@ -39,7 +39,9 @@ fn the_tap_shows_what_enters_each_layer() {
         let tapped = tapped_rows(family, &Vec::deserialize(&case["token_ids"]).unwrap());
         let wanted = Vec::<Vec<f32>>::deserialize(&case["last_layer_inputs"]).unwrap();
         assert_eq!(tapped.len(), wanted.len());
-        assert!(tapped.iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) < 1e-3), "{family}");
+        // 4-bit weights meet activations of 12 bits.
+        let tolerance = if family.ends_with("mxfp4") { 0.05 } else { 1e-3 };
+        assert!(tapped.iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) < tolerance), "{family}");
         // A tap that was off by one layer would be far from these.
         assert!(tapped[1..].iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) > 0.5), "{family}");
     }

@@ -25,7 +25,7 @@ impl Kernel for DeltaRule<'_> {
     fn run<S: Simd>(self, simd: S) {
         let Self { shape, head, matrix, rows, outputs } = self;
         let (DeltaShape { key_dim, value_dim, .. }, width) = (shape, VECTORS * S::LANES);
-        let query_at = head / (shape.value_heads / shape.key_heads) * key_dim;
+        let query_at = shape.key_head_of(head) * key_dim;
         for (first, block) in (0..value_dim).step_by(width).zip(matrix.chunks_exact_mut(key_dim * width)) {
             let count = width.min(value_dim - first);
             for (row, output) in rows.chunks_exact(shape.input_width()).zip(outputs.chunks_exact_mut(value_dim)) {

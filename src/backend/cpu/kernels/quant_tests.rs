@@ -8,14 +8,35 @@ const FIXTURE: &[u8] = include_bytes!("../../../../tests/fixtures/candle_quants.
 const VALUES: usize = 1024;
 const F32: Encoding = Encoding::Float(Dtype::F32);
 
-/// Yields each type, with candle's bytes for the fixture's first floats and the values that candle reads from them.
+/// Yields the first eight types, with candle's bytes for the fixture's first floats and the values that candle reads from them.
 fn candle() -> impl Iterator<Item = (Quant, &'static [u8], Vec<f32>)> {
     let mut rest = &FIXTURE[4 * VALUES..];
-    Quant::ALL.into_iter().map(move |quant| {
+    Quant::ALL.into_iter().take(8).map(move |quant| {
         let [bytes, values] =
             [Encoding::Blocks(quant), F32].map(|kind| rest.split_off(..kind.bytes_for(VALUES)).unwrap());
         (quant, bytes, StoredTensor::new(F32, 1, VALUES, values).values())
     })
+}
+
+/// Yields each later type with random blocks. `tests/clients/test_gguf.py` holds their reading to llama.cpp's.
+fn later_types() -> impl Iterator<Item = (Quant, Vec<u8>)> {
+    Quant::ALL.into_iter().skip(8).map(|quant| {
+        let noise = random(11, Encoding::Blocks(quant).bytes_for(VALUES), 128.0);
+        let mut bytes: Vec<_> = noise.into_iter().map(|value| value as i8 as u8).collect();
+        bytes.chunks_mut(quant.shape().stored_bytes).for_each(|block| set_scales(quant, block));
+        (quant, bytes)
+    })
+}
+
+/// Makes a block's scale and minimum about one.
+fn set_scales(quant: Quant, block: &mut [u8]) {
+    match quant {
+        Quant::Mxfp4 => block[0] = 127,
+        Quant::Q6K => block[192..].fill(0x3c),
+        Quant::Q3K => block[108..].fill(0x3c),
+        Quant::Q2K => block[80..].fill(0x3c),
+        _ => block[..if quant.shape().has_min { 4 } else { 2 }].fill(0x3c),
+    }
 }
 
 fn pack(isa: Isa, parts: &[StoredTensor], quantization: Option<Quantization>) -> PackedMatrix {
@@ -63,7 +84,7 @@ fn quantizing_at_load_gives_candles_values() {
 
 /// Returns `row` as the kernels should quantize it: each group is rounded to steps that its largest magnitude sets.
 fn rounded(row: &[f32], quant: Quant) -> Vec<f64> {
-    let limit = if quant == Quant::Q8_0 { 2047.0 } else { 127.0 };
+    let limit = if quant.shape().is_wide() { 2047.0 } else { 127.0 };
     let round = |group: &[f32]| {
         let peak = group.iter().fold(f32::MIN_POSITIVE, |peak, value| value.abs().max(peak));
         let steps = |value: &f32| if *value == 0.0 { 0.0 } else { (value * (limit / peak)).round_ties_even() };
@@ -89,7 +110,7 @@ fn products_match_f64_and_have_the_same_bits_in_any_batch() {
     let mut input = random(8, 23 * INPUTS, 2.0);
     input[32..64].fill(0.0);
     input[INPUTS + 5] = 300.0;
-    for (quant, bytes, _) in candle() {
+    for (quant, bytes) in candle().map(|(quant, bytes, _)| (quant, bytes.to_vec())).chain(later_types()) {
         let bytes = bytes.repeat(33);
         let stored = StoredTensor::new(Encoding::Blocks(quant), 44, INPUTS, &bytes);
         let whole = product(&pack(Isa::best(), &[stored], None), &input, 1);
@@ -98,6 +119,7 @@ fn products_match_f64_and_have_the_same_bits_in_any_batch() {
         assert!(error(&whole, &seen, stored) < 1e-6 && error(&whole, &unrounded, stored) > 1e-5, "{quant:?}");
         for isa in Isa::available() {
             let matrix = pack(isa, &[stored], None);
+            assert_eq!(unpacked(&matrix), stored.values(), "{quant:?} on {isa:?}");
             for rows in 1..=12 {
                 let parts: Vec<_> =
                     input.chunks(rows * INPUTS).flat_map(|part| product(&matrix, part, 1 + rows % 3)).collect();
@@ -113,11 +135,7 @@ fn extreme_codes_overflow_no_sum() {
         [0x00, 0x7f, 0x80, 0xff].into_iter().flat_map(move |byte| [(quant, byte, 1.0), (quant, byte, -1.0)])
     }) {
         let mut bytes = vec![byte; Encoding::Blocks(quant).bytes_for(256)];
-        for block in bytes.chunks_mut(quant.shape().stored_bytes) {
-            let scales = if quant == Quant::Q6K { 192..210 } else { 0..if quant.shape().has_min { 4 } else { 2 } };
-            block[scales].fill(0x3c);
-            block[0] = if quant == Quant::Q6K { byte } else { 0 };
-        }
+        bytes.chunks_mut(quant.shape().stored_bytes).for_each(|block| set_scales(quant, block));
         let stored = StoredTensor::new(Encoding::Blocks(quant), 1, 256, &bytes);
         for isa in Isa::available() {
             let output = product(&pack(isa, &[stored], None), &[value; 256], 1);

@@ -43,6 +43,10 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
         // Clearing the top exponent bit keeps every float below two, whatever its type.
         let top_exponent_bit = (f16::from_f32(2.0).to_bits() >> 8) as u8;
         bytes.iter_mut().skip(1).step_by(2).for_each(|byte| *byte &= !top_exponent_bit);
+        if encoding == Encoding::Blocks(Quant::Mxfp4) {
+            // Its scale is a power of two in one byte.
+            bytes.iter_mut().step_by(encoding.unit().1).for_each(|exponent| *exponent = 120 + *exponent % 8);
+        }
         let stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
         let matrix = Packer { isa, pool, arena, quantization: None }.gated([stored; 2], Gating::default())?;
         for rows in [1, 3, 8, 10, 12] {

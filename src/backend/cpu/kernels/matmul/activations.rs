@@ -10,10 +10,6 @@ const NARROW_LIMIT: f32 = 127.0;
 /// A group whose largest magnitude is below this counts as zero, because its inverse scale would overflow.
 const SMALLEST_PEAK: f32 = 1e-30;
 
-pub const fn group_of(bits: usize) -> usize {
-    if bits == 6 { 16 } else { 32 }
-}
-
 /// Indices of the words that follow the integers in each group of a row.
 pub mod word {
     /// The initial value of the dot product. It corrects a sum over unsigned codes to the sum over centred codes.
@@ -24,20 +20,20 @@ pub mod word {
     pub const COUNT: usize = 3;
 }
 
-/// Returns the number of words that a group's integers take, which is also the number of its lines of weights.
-pub const fn steps(bits: usize) -> usize {
-    group_of(bits) / if bits == 8 { 2 } else { 4 }
+/// Returns the number of words that a group's integers take. Each meets the weights in one step.
+pub const fn steps(shape: QuantShape) -> usize {
+    shape.group / if shape.is_wide() { 2 } else { 4 }
 }
 
 pub fn words_per_row(shape: QuantShape, width: usize) -> usize {
-    width.next_multiple_of(shape.block) / shape.group * (steps(shape.bits) + word::COUNT)
+    width.next_multiple_of(shape.block) / shape.group * (steps(shape) + word::COUNT)
 }
 
 /// Lays out a tile's `rows` of `width` as `[group][row][word]`.
 pub struct QuantizeRows<'a> {
     pub rows: &'a [f32],
     pub width: usize,
-    pub bits: usize,
+    pub shape: QuantShape,
     pub tile: &'a mut [u32],
 }
 
@@ -46,9 +42,9 @@ impl Kernel for QuantizeRows<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        match self.bits {
-            8 => self.groups::<S, 32, true>(),
-            6 => self.groups::<S, 16, false>(),
+        match self.shape.group {
+            _ if self.shape.is_wide() => self.groups::<S, 32, true>(),
+            16 => self.groups::<S, 16, false>(),
             _ => self.groups::<S, 32, false>(),
         }
     }
@@ -57,13 +53,14 @@ impl Kernel for QuantizeRows<'_> {
 impl QuantizeRows<'_> {
     #[inline(always)]
     fn groups<S: Simd, const GROUP: usize, const WIDE: bool>(self) {
-        let (count, size) = (self.rows.len() / self.width, steps(self.bits) + word::COUNT);
+        let (count, size) = (self.rows.len() / self.width, steps(self.shape) + word::COUNT);
         for (index, row) in self.rows.chunks_exact(self.width).enumerate() {
             let ((whole, tail), mut padded) = (row.as_chunks::<GROUP>(), [0.0; GROUP]);
             padded[..tail.len()].copy_from_slice(tail);
-            for group in 0..self.width.div_ceil(GROUP) {
+            for group in 0..self.width.next_multiple_of(self.shape.block) / GROUP {
                 let words = &mut self.tile[(group * count + index) * size..][..size];
-                quantize::<S, GROUP, WIDE>(whole.get(group).unwrap_or(&padded), 1 << (self.bits - 1), words);
+                let values = whole.get(group).unwrap_or(if group == whole.len() { &padded } else { &[0.0; GROUP] });
+                quantize::<S, GROUP, WIDE>(values, self.shape.centre(), words);
             }
         }
     }

@@ -6,12 +6,12 @@ use super::super::simd::{Kernel, Simd};
 use super::activations::{steps, word};
 use super::quant_panel::QuantPanel;
 use super::tile::Tile;
-use crate::tensor::Quant;
+use crate::tensor::{Quant, QuantShape};
 
 /// Returns the most rows in a tile, which is lower for narrow codes because unpacking them takes more registers. The
 /// float accumulators of a full tile live in memory.
-pub const fn tile_rows(registers: usize, bits: usize) -> usize {
-    if bits == 8 { registers * 5 / 16 } else { registers / 4 }
+pub const fn tile_rows(registers: usize, shape: QuantShape) -> usize {
+    if shape.bits == 8 { registers * 5 / 16 } else { registers / 4 }
 }
 
 impl Tile<'_, u32> {
@@ -25,7 +25,7 @@ impl Tile<'_, u32> {
                 }
             };
         }
-        types!(0 1 2 3 4 5 6 7);
+        types!(0 1 2 3 4 5 6 7 8 9 10 11 12);
     }
 
     #[inline(always)]
@@ -33,7 +33,7 @@ impl Tile<'_, u32> {
         macro_rules! shapes {
             ($($rows:literal)*) => {
                 match rows {
-                    $($rows if const { $rows <= tile_rows(S::REGISTERS, Quant::ALL[QUANT].shape().bits) } => {
+                    $($rows if const { $rows <= tile_rows(S::REGISTERS, Quant::ALL[QUANT].shape()) } => {
                         simd.run(Shaped::<$rows, QUANT>(self))
                     })*
                     _ => unreachable!("no tile of {rows} rows"),
@@ -96,12 +96,12 @@ impl Cursor {
         simd: S,
         rows: &[u32],
     ) -> [[S::Ints; 2]; ROWS] {
-        let bits = const { Quant::ALL[QUANT].shape().bits };
-        let (steps, line_bytes) = (steps(bits), 4 * S::LANES);
+        let shape = const { Quant::ALL[QUANT].shape() };
+        let (bits, steps, line_bytes) = (shape.bits, steps(shape), 4 * S::LANES);
         let size = steps + word::COUNT;
         let mut dots = [[simd.splat_word(0); 2]; ROWS];
         let mut low_bits = dots[0];
-        for row in 0..if bits == 8 { 0 } else { ROWS } {
+        for row in 0..if shape.is_wide() { 0 } else { ROWS } {
             dots[row] = [simd.splat_word(rows[row * size + steps + word::START]); 2];
         }
         for side in 0..if bits == 5 || bits == 6 { 2 } else { 0 } {
@@ -114,12 +114,12 @@ impl Cursor {
                 simd.prefetch(self.ahead.wrapping_add(line));
             }
             self.ahead = self.ahead.wrapping_add(self.ahead_step);
-            // SAFETY: the group has a line for each step.
+            // SAFETY: the group has a line for each step, or with a table for every two.
             unsafe {
-                self.step::<S, ROWS, QUANT>(simd, &rows[first..], &mut low_bits, &mut dots);
-                self.step::<S, ROWS, QUANT>(simd, &rows[first + 1..], &mut low_bits, &mut dots);
-                self.step::<S, ROWS, QUANT>(simd, &rows[first + 2..], &mut low_bits, &mut dots);
-                self.step::<S, ROWS, QUANT>(simd, &rows[first + 3..], &mut low_bits, &mut dots);
+                self.step::<S, ROWS, QUANT>(simd, &rows[first..], false, &mut low_bits, &mut dots);
+                self.step::<S, ROWS, QUANT>(simd, &rows[first + 1..], true, &mut low_bits, &mut dots);
+                self.step::<S, ROWS, QUANT>(simd, &rows[first + 2..], false, &mut low_bits, &mut dots);
+                self.step::<S, ROWS, QUANT>(simd, &rows[first + 3..], true, &mut low_bits, &mut dots);
             }
         }
         dots
@@ -132,13 +132,17 @@ impl Cursor {
         &mut self,
         simd: S,
         rows: &[u32],
+        is_odd: bool,
         low_bits: &mut [S::Ints; 2],
         dots: &mut [[S::Ints; 2]; ROWS],
     ) {
-        let bits = const { Quant::ALL[QUANT].shape().bits };
-        let (extra, size) = ((bits - 4) as u32, steps(bits) + word::COUNT);
-        let line = self.take(4 * S::LANES);
-        let codes = if bits == 8 {
+        let shape = const { Quant::ALL[QUANT].shape() };
+        let (bits, extra, size) = (shape.bits, (shape.bits - 4) as u32, steps(shape) + word::COUNT);
+        let line = self.take(if shape.table.is_some() && !is_odd { 0 } else { 4 * S::LANES });
+        let codes = if let Some(table) = shape.table {
+            // SAFETY: the caller vouches for the line.
+            unsafe { simd.load_table_pairs(line, if is_odd { 4 } else { 0 }, table) }
+        } else if bits == 8 {
             // SAFETY: the caller vouches for the line.
             unsafe { simd.load_pairs(line) }
         } else {
@@ -158,7 +162,7 @@ impl Cursor {
         for row in 0..ROWS {
             let values = simd.splat_word(rows[row * size]);
             for side in 0..2 {
-                dots[row][side] = if bits == 8 {
+                dots[row][side] = if shape.is_wide() {
                     simd.dot_pairs(dots[row][side], codes[side], values)
                 } else {
                     simd.dot_quads(dots[row][side], codes[side], values)
@@ -175,7 +179,7 @@ impl<const ROWS: usize, const QUANT: usize> Kernel for Shaped<'_, ROWS, QUANT> {
     fn run<S: Simd>(self, simd: S) {
         let Tile { input, panels, panel_bytes, ahead, ahead_bytes, sums } = self.0;
         let shape = const { Quant::ALL[QUANT].shape() };
-        let (steps, size) = (steps(shape.bits), steps(shape.bits) + word::COUNT);
+        let (steps, size) = (steps(shape), steps(shape) + word::COUNT);
         let layout = const { QuantPanel::new(Quant::ALL[QUANT], S::LANES) };
         let groups = panel_bytes / layout.block_bytes() * shape.groups();
         assert!(input.len() == groups * ROWS * size && panels.len() >= panel_bytes);
@@ -202,7 +206,7 @@ impl<const ROWS: usize, const QUANT: usize> Kernel for Shaped<'_, ROWS, QUANT> {
                     let at_centre = simd.sub(simd.mul(scales[side], simd.splat(shape.centre() as f32)), mins[side]);
                     for row in 0..ROWS {
                         let (words, chain) = (&rows[row * size + steps..], &mut chains[(row * 2 + side) * S::LANES..]);
-                        let dot = if shape.bits == 8 { dots[row][side] } else { simd.quad_totals(dots[row][side]) };
+                        let dot = if shape.is_wide() { dots[row][side] } else { simd.quad_totals(dots[row][side]) };
                         let scale = simd.mul(scales[side], simd.splat(f32::from_bits(words[word::SCALE])));
                         let mut sum = simd.mul_add(simd.to_floats(dot), scale, simd.read(chain));
                         if shape.has_min {

@@ -99,11 +99,9 @@ fn multiply_section(
         Encoding::Float(_) => {
             (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP), lanes < VIRTUAL_LANES)
         }
-        Encoding::Blocks(quant) => (
-            integer_tile::tile_rows(registers, quant.shape().bits),
-            activations::words_per_row(quant.shape(), width),
-            false,
-        ),
+        Encoding::Blocks(quant) => {
+            (integer_tile::tile_rows(registers, quant.shape()), activations::words_per_row(quant.shape(), width), false)
+        }
     };
     let tiling_of = |group: &RowGroup| Tiling::new(group.rows.clone(), tile_rows);
     let MatmulScratch { floats, words, tiles, first_tasks } = scratch;
@@ -116,7 +114,7 @@ fn multiply_section(
             });
         }
         Encoding::Blocks(quant) => pack_tiles(pool, input, width, tiles, row_size, words, |rows, tile| {
-            isa.run(QuantizeRows { rows, width, bits: quant.shape().bits, tile })
+            isa.run(QuantizeRows { rows, width, shape: quant.shape(), tile })
         }),
     }
 

@@ -118,6 +118,13 @@ impl PackedMatrix {
         self.inputs
     }
 
+    /// Drops the last inputs, which only fill a block and have weights of zero.
+    pub fn with_inputs(self, inputs: usize) -> Self {
+        let blocks = |section: &Section, inputs: usize| inputs.div_ceil(section.encoding.unit().0);
+        assert!(self.sections.iter().all(|section| blocks(section, inputs) == blocks(section, self.inputs)));
+        Self { inputs, ..self }
+    }
+
     pub fn outputs(&self) -> usize {
         self.sections.last().map_or(0, |section| section.outputs.end)
     }

@@ -4,7 +4,8 @@
 //! each column's factors, if the block has several groups, and then lines with four bytes for each lane:
 //!
 //! - With 8 bits, a line has two inputs: the first one's signed codes on either side, and then the second one's.
-//! - With fewer, a line has four inputs, one in each byte: the top four bits of side 0's code, and above them those of
+//! - With a table, two such lines of codes share one: the first has the low four bits of each byte.
+//! - Otherwise, a line has four inputs, one in each byte: the top four bits of side 0's code, and above them those of
 //!   side 1's. The low bits of 5- and 6-bit codes come first, in one line for each side: the first quad's lowest.
 
 use half::f16;
@@ -86,6 +87,12 @@ impl QuantPanel {
                 }
                 continue;
             }
+            if shape.table.is_some() {
+                for (step, pair) in codes.as_chunks::<2>().0.iter().enumerate() {
+                    merge(step / 2, u32::from_le_bytes([pair[0], 0, pair[1], 0]) << (8 * side + 4 * (step % 2)));
+                }
+                continue;
+            }
             let (extra, mut low_bits) = (shape.bits - 4, 0);
             for (quad, codes) in codes.as_chunks::<4>().0.iter().enumerate() {
                 let codes = u32::from_le_bytes(*codes);
@@ -118,6 +125,8 @@ impl QuantPanel {
                     let (extra, quad) = (shape.bits - 4, input / 4);
                     *code = if shape.bits == 8 {
                         byte(input / 2, input % 2 * 2 + side) ^ 0x80
+                    } else if shape.table.is_some() {
+                        byte(quad, input % 2 * 2 + side) >> (4 * (input / 2 % 2)) & 15
                     } else {
                         let top = byte(self.low_bit_lines() + quad, input % 4) >> (4 * side) & 15;
                         top << extra | byte(side, input % 4) >> (quad * extra) & ((1 << extra) - 1)

@@ -114,6 +114,21 @@ pub trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `4 * LANES` bytes must be readable at `from`.
     unsafe fn load_pairs(self, from: *const u8) -> [Self::Ints; 2];
+    /// Does what [`Self::load_pairs`] does, with the entry of `table` for each byte's four bits from `shift` up.
+    ///
+    /// # Safety
+    /// `4 * LANES` bytes must be readable at `from`.
+    #[inline(always)]
+    unsafe fn load_table_pairs(self, from: *const u8, shift: u32, table: &[i8; 16]) -> [Self::Ints; 2] {
+        let mut weights = [0; 4 * VIRTUAL_LANES];
+        // SAFETY: the caller vouches for the range, and `weights` is at least as long.
+        unsafe {
+            for index in 0..4 * Self::LANES {
+                weights[index] = table[usize::from(from.add(index).read() >> shift & 15)] as u8;
+            }
+            self.load_pairs(weights.as_ptr())
+        }
+    }
 
     #[inline(always)]
     fn read(self, from: &[f32]) -> Self::Vector {

@@ -95,6 +95,12 @@ impl Simd for Avx2 {
             let bytes = _mm256_loadu_si256(from.cast());
             [_mm256_slli_epi16::<8>(bytes), _mm256_and_si256(bytes, _mm256_set1_epi16(HIGH_BYTE))]
         }
+        unsafe fn load_table_pairs(from: *const u8, shift: u32, table: &[i8; 16]) -> [__m256i; 2] {
+            let shifted = _mm256_srl_epi16(_mm256_loadu_si256(from.cast()), _mm_cvtsi32_si128(shift as i32));
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            let bytes = _mm256_shuffle_epi8(table, _mm256_and_si256(shifted, _mm256_set1_epi8(15)));
+            [_mm256_slli_epi16::<8>(bytes), _mm256_and_si256(bytes, _mm256_set1_epi16(HIGH_BYTE))]
+        }
         unsafe fn load(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
         unsafe fn store(value: __m256, to: *mut f32) { _mm256_storeu_ps(to, value) }
         unsafe fn load_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
@@ -178,6 +184,12 @@ impl Simd for Avx512 {
         unsafe fn load_words(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
         unsafe fn load_pairs(from: *const u8) -> [__m512i; 2] {
             let bytes = _mm512_loadu_si512(from.cast());
+            [_mm512_slli_epi16::<8>(bytes), _mm512_and_si512(bytes, _mm512_set1_epi16(HIGH_BYTE))]
+        }
+        unsafe fn load_table_pairs(from: *const u8, shift: u32, table: &[i8; 16]) -> [__m512i; 2] {
+            let shifted = _mm512_srl_epi16(_mm512_loadu_si512(from.cast()), _mm_cvtsi32_si128(shift as i32));
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+            let bytes = _mm512_shuffle_epi8(table, _mm512_and_si512(shifted, _mm512_set1_epi8(15)));
             [_mm512_slli_epi16::<8>(bytes), _mm512_and_si512(bytes, _mm512_set1_epi16(HIGH_BYTE))]
         }
         unsafe fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }

@@ -1,0 +1,67 @@
+//! gpt-oss's tensors of all experts, which are stored either transposed or as MXFP4.
+
+use super::loader::Loader;
+use crate::backend::Backend;
+use crate::checkpoint::LoadError;
+use crate::model::digest::TensorRole;
+use crate::tensor::{Encoding, HeldTensor, Quant, StoredTensor};
+
+const BLOCK: usize = 32;
+
+enum Form<'a> {
+    Transposed(StoredTensor<'a>),
+    /// Each block has a byte of `scales`, and its codes two to a byte, the first in the low bits.
+    Mxfp4 {
+        codes: &'a [u8],
+        scales: &'a [u8],
+    },
+}
+
+pub struct InterleavedTensor<'a> {
+    form: Form<'a>,
+    outputs: usize,
+    inputs: usize,
+}
+
+impl<'a> InterleavedTensor<'a> {
+    pub fn read<B: Backend>(
+        loader: &mut Loader<'a, B>,
+        name: &str,
+        [experts, outputs, inputs]: [usize; 3],
+    ) -> Result<Self, LoadError> {
+        let (codes, blocks) = (format!("{name}_blocks"), inputs / BLOCK);
+        let form = if loader.weights.has(&codes) && inputs.is_multiple_of(BLOCK) {
+            let codes = loader.codes(&codes, "U8", &[experts, outputs, blocks, BLOCK / 2])?;
+            Form::Mxfp4 { codes, scales: loader.codes(&format!("{name}_scales"), "U8", &[experts, outputs, blocks])? }
+        } else {
+            Form::Transposed(loader.tensor(TensorRole::Matrix, name, &[experts, inputs, outputs])?)
+        };
+        Ok(Self { form, outputs, inputs })
+    }
+
+    /// Returns the matrix of every `step`-th output of one expert, from `first` on.
+    pub fn outputs(&self, expert: usize, first: usize, step: usize) -> HeldTensor<'static> {
+        let (mut bytes, outputs) = (Vec::new(), (first..self.outputs).step_by(step));
+        let encoding = match self.form {
+            Form::Transposed(all) => {
+                let (own, size) =
+                    (all.slice(expert * self.inputs..(expert + 1) * self.inputs), all.encoding.bytes_for(1));
+                for output in outputs {
+                    (0..self.inputs).for_each(|input| bytes.extend(&own.row_bytes(input)[output * size..][..size]));
+                }
+                all.encoding
+            }
+            Form::Mxfp4 { codes, scales } => {
+                let (per_row, rows) = (self.inputs / BLOCK, outputs.map(|output| expert * self.outputs + output));
+                for block in rows.flat_map(|row| row * per_row..(row + 1) * per_row) {
+                    // GGUF's block has the scale, and then each code of the first half with one of the second.
+                    let code = |index: usize| codes[(block * BLOCK + index) / 2] >> (4 * (index % 2)) & 15;
+                    bytes.push(scales[block]);
+                    bytes.extend((0..BLOCK / 2).map(|index| code(index) | code(index + BLOCK / 2) << 4));
+                }
+                Encoding::Blocks(Quant::Mxfp4)
+            }
+        };
+        HeldTensor::Rewritten { encoding, columns: self.inputs, bytes }
+    }
+}
