@@ -87,6 +87,7 @@ COMPUTED: dict[str, tuple[Folder, Folder]] = {
     ),
     "a tied flag with only the head stored": (storing("llama3", {EMBEDDING: GONE, HEAD: TABLE[::-1]}), LLAMA),
     "rope_scaling beside rope_parameters": (configured("qwen3", rope_scaling=LINEAR, rope_theta=900.0), QWEN3),
+    "yarn beside rope_parameters": (configured("qwen3", rope_scaling=LINEAR | {"rope_type": "yarn"}), QWEN3),
     # `rope_scaling` replaces all of `rope_parameters`, and so its theta too.
     "rope_scaling takes the outer theta": (
         configured("qwen3", rope_scaling=LINEAR),
@@ -315,7 +316,7 @@ GENERATION_RULES = {
 
 # What the refusal must name, and the folder. No flag serves these.
 REFUSED: dict[str, tuple[str, Folder]] = {
-    "yarn beside rope_parameters": ("yarn", configured("qwen3", rope_scaling={"rope_type": "yarn", "factor": 4.0})),
+    "dynamic beside rope_parameters": ("dynamic", configured("qwen3", rope_scaling=LINEAR | {"rope_type": "dynamic"})),
     "a partial rotation beside rope_parameters": (
         "partial_rotary_factor",
         configured("qwen3", rope_scaling=LINEAR | {"partial_rotary_factor": 0.5}),

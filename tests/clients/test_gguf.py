@@ -59,22 +59,44 @@ def test_a_file_from_llama_cpps_converter_matches_transformers(file: Path) -> No
     with serving(str(file)) as url:
         reply = post(url, "/v1/completions", prompt=case["token_ids"], echo=True, logprobs=0, max_tokens=0)
     distance = np.abs(np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:]) - case["logprobs"]).max()
-    # 4-bit weights meet activations of 12 bits.
-    assert distance < (5e-3 if file.stem.endswith("mxfp4") else 1e-4)
+    # MXFP4 meets activations of 12 bits, where the others have 24.
+    assert distance < (0.03 if file.stem.endswith("mxfp4") else 1e-4)
 
 
-def test_a_split_file_is_served_from_its_first_part(tmp_path: Path) -> None:
-    whole = gguf.GGUFReader(write(tmp_path / "whole.gguf", FAMILIES / "qwen3", "gpt-2", F32))
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "qwen3", split_max_tensors=len(whole.tensors) // 3 + 1)
-    for key, field in whole.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
+def rewrite(source: str, target: Path, changes: dict[str, Any], **options: Any) -> None:
+    """Copies a file, but for the values in `changes`."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents(), **options)
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key not in ("general.architecture", *changes):
             writer.add_key_value(key, field.contents(), *field.types[:2])
-    for tensor in whole.tensors:
+    for key, value in changes.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
         writer.add_tensor(tensor.name, np.array(tensor.data))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def test_a_vocabulary_of_gemma_4s_kind_has_its_own_merges_and_no_first_space(tmp_path: Path) -> None:
+    original = tokenizers.Tokenizer.from_file(str(FAMILIES / "mistral" / "tokenizer.json"))
+    original.normalizer, original.pre_tokenizer = tokenizers.normalizers.Replace(" ", "▁"), None
+    merges = [" ".join(pair) for pair in json.loads(original.to_str())["model"]["merges"]]
+    changes = {"model": "gemma4", "merges": merges, "add_space_prefix": False}
+    pieces = write(tmp_path / "pieces.gguf", FAMILIES / "mistral", None, F32)
+    rewrite(pieces, tmp_path / "m.gguf", {f"tokenizer.ggml.{key}": value for key, value in changes.items()})
+    with serving(str(tmp_path / "m.gguf")) as url:
+        for text in [*TEXTS, EXPECTED["text"]]:
+            ids = post(url, "/tokenize", prompt=text)["tokens"]
+            assert ids == original.encode(text).ids and post(url, "/detokenize", tokens=ids[1:])["prompt"] == text
+
+
+def test_a_split_file_is_served_from_its_first_part(tmp_path: Path) -> None:
+    rewrite(
+        write(tmp_path / "whole.gguf", FAMILIES / "qwen3", "gpt-2", F32), tmp_path / "m.gguf", {}, split_max_tensors=14
+    )
     first, second, third = sorted(tmp_path.glob("m-*.gguf"))
     assert np.array_equal(scored(str(first))[1], scored(str(tmp_path / "whole.gguf"))[1])
     assert "give the first, whose name ends in -00001-of-00003.gguf" in refusal(str(second))

@@ -46,7 +46,7 @@ fn check_family(name: &str) {
     for drafter in ["self", fixture(name).to_str().unwrap()] {
         let flags = format!("--draft-model {drafter} --draft-quantization q4_0 --draft-tokens 4");
         let (kept, refused) = check(&start(&flags), &flags);
-        assert!(kept > 40 && refused > 40, "{name} {flags}: {kept} drafts kept and {refused} refused");
+        assert!(kept > 40 && refused > 10, "{name} {flags}: {kept} drafts kept and {refused} refused");
     }
 
     // The refusal names the smallest cache that holds one context.

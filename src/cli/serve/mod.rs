@@ -79,6 +79,7 @@ async fn serve<B: Backend>(
     let metrics = Arc::new(Metrics::new(&MetricsSetup {
         model_name: &model_name,
         pages: info.capacity.pages,
+        cache_tokens: info.capacity.tokens,
         cache_dtype: info.precision.kv_dtype,
         token_budget: options.token_budget,
         prefix_cache: options.prefix_cache,

@@ -24,6 +24,7 @@ use crate::{host, log_queue};
 pub struct MetricsSetup<'a> {
     pub model_name: &'a str,
     pub pages: usize,
+    pub cache_tokens: usize,
     pub cache_dtype: crate::tensor::KvDtype,
     pub token_budget: usize,
     pub prefix_cache: bool,

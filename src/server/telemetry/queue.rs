@@ -22,7 +22,7 @@ impl QueueMetrics {
             ("block_size", &*PAGE_TOKENS.to_string()),
             ("cache_dtype", &format!("float{}", setup.cache_dtype.bits())),
             ("enable_prefix_caching", if setup.prefix_cache { "True" } else { "False" }),
-            ("kv_cache_size_tokens", &(setup.pages * PAGE_TOKENS).to_string()),
+            ("kv_cache_size_tokens", &setup.cache_tokens.to_string()),
             ("num_gpu_blocks", &setup.pages.to_string()),
         ];
         registry.gauge("vllm:cache_config_info", &cache_config, "The KV cache's settings, in labels.").set(1);

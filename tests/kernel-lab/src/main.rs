@@ -20,7 +20,9 @@ use std::io;
 
 use clap::{Parser, ValueEnum};
 use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool, Sight};
-use tensor::{Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, StoredTensor};
+use tensor::{
+    Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, StoredTensor,
+};
 use timing::best_seconds;
 
 const LAYERS: usize = 32;
