@@ -113,13 +113,14 @@ impl<'a> Weights<'a> {
     ) -> usize {
         let size = |(name, entry): (&String, &Entry)| {
             let values = entry.shape.iter().product::<usize>() * (1 + usize::from(name.ends_with(PACKED_ENDING)));
+            let columns = entry.shape.last().copied().unwrap_or(1);
             let twins = [name.replace("up_proj", "gate_proj"), name.replace("gate_proj", "up_proj")];
             // The gate and up projections share their panels, so both are widened to f32 if their types differ.
             let is_widened =
                 twins.iter().filter_map(|twin| self.entries.get(twin)).any(|twin| twin.encoding != entry.encoding);
             match quantization_of(name) {
                 _ if entry.shape.len() < 2 => size_of::<f32>() * values,
-                Some(quantization) => Encoding::Blocks(quantization.quant()).bytes_for(values),
+                Some(quantization) => Encoding::Blocks(quantization.quant(columns)).bytes_for(values),
                 None if is_widened || entry.encoding.as_ref().is_err_and(|kind| kind == FP8) => {
                     size_of::<f32>() * values
                 }

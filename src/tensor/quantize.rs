@@ -15,11 +15,14 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    pub fn quant(self) -> Quant {
+    /// Returns the type of a matrix with this many `columns`.
+    pub fn quant(self, columns: usize) -> Quant {
         match self {
             Self::Q8_0 => Quant::Q8_0,
             Self::Q4_0 => Quant::Q4_0,
-            Self::Q4K => Quant::Q4K,
+            Self::Q4K if columns.is_multiple_of(Quant::Q4K.shape().block) => Quant::Q4K,
+            // As in GGUF files, rows that are no whole blocks get a type with smaller ones.
+            Self::Q4K => Quant::Q5_0,
         }
     }
 
@@ -39,7 +42,7 @@ impl Quantization {
             Self::Q8_0 => f32::from_bits(largest) / 127.0,
             // The value of the largest magnitude gets the code -8, because there is no code for +8.
             Self::Q4_0 => values.iter().find(|value| magnitude(value) == largest).map_or(0.0, |value| value / -8.0),
-            Self::Q4K => unreachable!("its blocks are searched for before they are packed"),
+            Self::Q4K => unreachable!("its blocks are made before they are packed"),
         };
         let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
         block.scale = f16::from_f32(scale);

@@ -64,6 +64,9 @@ impl ChatTemplate {
             Some(file) => [Some(read_text(file).map_err(|error| fail(DEFAULT, error.to_string()))?), None],
             None => own_sources(checkpoint, tokenizer)?,
         };
+        if options.file.is_some() && source.as_ref().is_some_and(|source| source.trim().is_empty()) {
+            return Err(fail(DEFAULT, "the file is empty".to_owned()));
+        }
         let Some(source) = source else { return Ok(None) };
         let mut environment = jinja::environment(options.date);
         let sources = [(DEFAULT, &source)].into_iter().chain(tool_source.as_ref().map(|source| (TOOL_USE, source)));

@@ -1,4 +1,4 @@
-//! Quantizes weights to Q4_K at load. Its scales and minimums come from a search, which is candle's.
+//! Makes the blocks of `--quantization q4_k`. Their scales and minimums come from a search, which is candle's.
 
 use std::io;
 
@@ -7,13 +7,14 @@ use candle_core::{Device, Tensor};
 use parking_lot::Mutex;
 
 use super::kernels::Pool;
-use crate::tensor::{Encoding, HeldTensor, Quant, StoredTensor};
-
-const ENCODING: Encoding = Encoding::Blocks(Quant::Q4K);
+use crate::tensor::{Encoding, HeldTensor, Quant, Quantization, StoredTensor};
 
 /// Rows are padded with zeros to whole blocks.
 pub fn to_q4_k(pool: &mut Pool, tensor: StoredTensor) -> io::Result<HeldTensor<'static>> {
-    let (columns, row_bytes) = (tensor.columns.next_multiple_of(ENCODING.unit().0), ENCODING.bytes_for(tensor.columns));
+    let quant = Quantization::Q4K.quant(tensor.columns);
+    let (encoding, dtype) =
+        (Encoding::Blocks(quant), if quant == Quant::Q4K { GgmlDType::Q4K } else { GgmlDType::Q5_0 });
+    let (columns, row_bytes) = (tensor.columns.next_multiple_of(encoding.unit().0), encoding.bytes_for(tensor.columns));
     let (mut bytes, failure) = (vec![0; tensor.rows * row_bytes], Mutex::new(None));
     pool.for_chunks(&mut bytes, row_bytes, |row, bytes| {
         let mut values = vec![0.0; columns];
@@ -22,11 +23,35 @@ pub fn to_q4_k(pool: &mut Pool, tensor: StoredTensor) -> io::Result<HeldTensor<'
             // Every scale is then NaN, as a NaN weight's block is in the other types.
             return bytes.fill(u8::MAX);
         }
-        let blocks =
-            Tensor::from_vec(values, columns, &Device::Cpu).and_then(|row| QTensor::quantize(&row, GgmlDType::Q4K));
+        let blocks = Tensor::from_vec(values, columns, &Device::Cpu).and_then(|row| QTensor::quantize(&row, dtype));
         if let Err(error) = blocks.and_then(|blocks| blocks.data().map(|data| bytes.copy_from_slice(&data))) {
             *failure.lock() = Some(io::Error::other(error));
         }
     });
-    failure.into_inner().map_or(Ok(HeldTensor::Rewritten { encoding: ENCODING, columns, bytes }), Err)
+    failure.into_inner().map_or(Ok(HeldTensor::Rewritten { encoding, columns, bytes }), Err)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::Dtype;
+
+    #[test]
+    fn whole_blocks_get_q4_k_and_other_rows_q5_0() {
+        let values = Vec::from_iter((0..1024).map(|index| libm::sinf(index as f32 * 0.7)));
+        for (columns, quant) in [(512, Quant::Q4K), (50, Quant::Q5_0)] {
+            let stored = StoredTensor::new(
+                Encoding::Float(Dtype::F32),
+                2,
+                columns,
+                bytemuck::cast_slice(&values[..2 * columns]),
+            );
+            let blocks = to_q4_k(&mut Pool::new(2).unwrap(), stored).unwrap();
+            let (read, mut second_row) = (blocks.view(), vec![0.0; 512]);
+            read.read_row(1, &mut second_row);
+            let errors = second_row.iter().zip(&values[columns..2 * columns]).map(|(read, value)| (read - value).abs());
+            let worst = errors.fold(0.0, f32::max);
+            assert!(read.encoding == Encoding::Blocks(quant) && worst > 0.0 && worst < 0.1, "{quant:?}: {worst}");
+        }
+    }
 }

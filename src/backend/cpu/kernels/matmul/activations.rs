@@ -57,10 +57,9 @@ impl QuantizeRows<'_> {
         for (index, row) in self.rows.chunks_exact(self.width).enumerate() {
             let ((whole, tail), mut padded) = (row.as_chunks::<GROUP>(), [0.0; GROUP]);
             padded[..tail.len()].copy_from_slice(tail);
-            for group in 0..self.width.next_multiple_of(self.shape.block) / GROUP {
+            for group in 0..self.width.div_ceil(GROUP) {
                 let words = &mut self.tile[(group * count + index) * size..][..size];
-                let values = whole.get(group).unwrap_or(if group == whole.len() { &padded } else { &[0.0; GROUP] });
-                quantize::<S, GROUP, WIDE>(values, self.shape.centre(), words);
+                quantize::<S, GROUP, WIDE>(whole.get(group).unwrap_or(&padded), self.shape.centre(), words);
             }
         }
     }
