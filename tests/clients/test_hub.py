@@ -157,6 +157,12 @@ def test_one_gguf_file_is_taken_from_a_repository(box: Machine) -> None:
     assert {request.file for request in box.hub.downloads()} == {"tiny.gguf"}
 
 
+def test_a_gguf_file_is_taken_from_a_subfolder(box: Machine) -> None:
+    box.repo.push({"F32/tiny.gguf": GGUF["tiny.gguf"]})
+    name = f"{ID}/F32/tiny.gguf"
+    assert box.serve(name) == box.serve(name, **OFFLINE) == local_logprobs(GGUF, "tiny.gguf")
+
+
 @pytest.mark.parametrize("gated", [False, True], ids=["private", "gated"])
 def test_a_closed_repository_asks_for_a_token(box: Machine, gated: bool) -> None:
     box.repo.token, box.repo.gated = "secret", gated
