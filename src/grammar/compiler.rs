@@ -62,7 +62,7 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
         let is_space = |&id: &u32| tokens.is_blank(id) && !tokens.bytes(id).is_empty();
         let blank_ids = (0..tokens.vocabulary() as u32).filter(is_space).collect();
         markers.extend(tokenizer.thinking_markers().into_iter().flat_map(|markers| markers.ids()));
-        let alphabet = Arc::new(Alphabet { tokens, end_ids, blank_ids });
+        let alphabet = Arc::new(Alphabet { tokens, end_ids, blank_ids, overrunning_ids: OnceLock::new() });
         Self { tokenizer, markers, alphabet, factory: OnceLock::new(), cache: DashMap::new() }
     }
 

@@ -1,13 +1,13 @@
 //! A compiled grammar, and one sequence's progress through it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use llguidance::{Matcher, TokenParser};
 use parking_lot::Mutex;
 
 use super::size::GrowthMeter;
-use crate::text::{Next, Part, Thinking, TokenBytes};
+use crate::text::{ClosingMatch, Next, Part, Thinking, TokenBytes};
 
 /// Text that a grammar forces is limited in length, because it is tokenized anew for each token, within the step.
 const MAX_FORCED_BYTES: usize = 4096;
@@ -27,6 +27,18 @@ pub(super) struct Alphabet {
     pub tokens: Arc<TokenBytes>,
     pub end_ids: Vec<u32>,
     pub blank_ids: Vec<u32>,
+    pub overrunning_ids: OnceLock<[Vec<u32>; ClosingMatch::LENGTH]>,
+}
+
+impl Alphabet {
+    /// Returns the tokens that would end a spelled marker and begin the answer, where the grammar couldn't check it.
+    fn overrunning(&self, found: ClosingMatch) -> &[u32] {
+        let after = |count| {
+            let ids = 0..self.tokens.vocabulary() as u32;
+            ids.filter(|&id| ClosingMatch(count).is_overrun_by(self.tokens.bytes(id))).collect()
+        };
+        &self.overrunning_ids.get_or_init(|| std::array::from_fn(after))[found.0]
+    }
 }
 
 /// Whatever stands for memory that was charged. Dropping it ends the charge.
@@ -118,14 +130,16 @@ impl Constraint {
     /// Sets a bit for each token that may come next.
     pub fn write_mask(&mut self, mask: &mut Vec<u32>) -> Result<(), GrammarError> {
         self.forced.as_ref().map_err(GrammarError::clone)?;
-        let Alphabet { tokens, end_ids, blank_ids } = &*self.alphabet;
+        let Alphabet { tokens, end_ids, blank_ids, .. } = &*self.alphabet;
         let words = tokens.vocabulary().div_ceil(32);
         let next = self.thinking.next();
         match next {
             Next::Reasoning => {
                 // End tokens are masked during the reasoning, so that a reply can't end by itself without an answer.
                 mask.resize(words, u32::MAX);
-                end_ids.iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
+                let overrunning =
+                    self.thinking.closing_match().map_or(&[][..], |found| self.alphabet.overrunning(found));
+                end_ids.iter().chain(overrunning).for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
             }
             Next::OneOf(_) => mask.resize(words, 0),
             _ => {
@@ -146,7 +160,8 @@ impl Constraint {
 
     /// Moves past `token`. An error stays in the matcher, and is returned when the next mask is written.
     pub fn advance(&mut self, token: u32) {
-        if self.thinking.part_of(token, false, &self.alphabet.tokens) == Part::Answer && !self.matcher.0.is_stopped() {
+        if self.thinking.place(token, false, &self.alphabet.tokens).part == Part::Answer && !self.matcher.0.is_stopped()
+        {
             if let Ok(stats) = self.matcher.0.last_step_stats() {
                 self.growth.add_token(self.alphabet.tokens.bytes(token).len(), stats);
             }

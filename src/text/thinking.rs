@@ -1,6 +1,7 @@
-//! Tells a thinking model's reasoning from its answer, by its marker tokens.
+//! Tells a thinking model's reasoning from its answer, by its markers.
 
 use super::harmony::{Header, HeaderIds};
+use super::spelled_markers::{self, ClosingMatch};
 use super::token_bytes::TokenBytes;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -12,6 +13,8 @@ pub enum ThinkingMarkers {
         has_title: bool,
     },
     Headers(HeaderIds),
+    /// The markers are plain text.
+    Spelled,
 }
 
 impl ThinkingMarkers {
@@ -21,11 +24,16 @@ impl ThinkingMarkers {
         pair("<think>", "</think>", false).or_else(of_gemma).or_else(|| HeaderIds::find(&id_of).map(Self::Headers))
     }
 
+    pub fn spelled_by(template: &str) -> Option<Self> {
+        spelled_markers::are_written_by(template).then_some(Self::Spelled)
+    }
+
     /// Returns the tokens that are never plain text.
     pub fn ids(self) -> Vec<u32> {
         match self {
             Self::Pair { open, close, .. } => vec![open, close],
             Self::Headers(HeaderIds { start, channel, message, end, .. }) => vec![start, channel, message, end],
+            Self::Spelled => Vec::new(),
         }
     }
 }
@@ -37,6 +45,8 @@ enum Stage {
     Title,
     Header(Header),
     Reasoning,
+    /// The reply is in reasoning that a spelled marker will close.
+    SpelledReasoning(ClosingMatch),
     /// The reply is in the white space that separates the reasoning from the answer.
     Closed,
     /// From here on, a pair's markers are ordinary tokens.
@@ -49,6 +59,21 @@ pub enum Part {
     Divider,
     Reasoning,
     Answer,
+}
+
+/// Where a token goes. A spelled marker may share its first and last token with the texts around it.
+pub struct Placing {
+    pub part: Part,
+    /// So many of the token's first bytes are the marker's, and not the answer's.
+    pub skipped_bytes: usize,
+    /// With this token, so many bytes at the end of the reasoning turn out to be the marker, or white space after it.
+    pub retracted_bytes: usize,
+}
+
+impl From<Part> for Placing {
+    fn from(part: Part) -> Self {
+        Self { part, skipped_bytes: 0, retracted_bytes: 0 }
+    }
 }
 
 /// What may come next in a reply whose answer has a grammar.
@@ -87,6 +112,9 @@ impl Thinking {
             Some(ThinkingMarkers::Headers(ids)) if last_of([ids.start, ids.message]) == Some(ids.start) => {
                 Stage::Header(Header::after(ids.assistant))
             }
+            Some(ThinkingMarkers::Spelled) if spelled_markers::is_open_after(prompt, tokens) => {
+                Stage::SpelledReasoning(ClosingMatch::default())
+            }
             _ => Stage::Answer,
         };
         Self { stage, markers, is_strict: false, answer_has_header: false }
@@ -102,7 +130,7 @@ impl Thinking {
 
     pub fn next(&self) -> Next {
         match (self.stage, self.markers) {
-            (Stage::Title | Stage::Reasoning, _) => Next::Reasoning,
+            (Stage::Title | Stage::Reasoning | Stage::SpelledReasoning(_), _) => Next::Reasoning,
             (Stage::Opening, Some(ThinkingMarkers::Pair { open, .. })) => Next::AnswerOr(open),
             (Stage::Closed, _) => Next::AnswerOrBlank,
             (Stage::Header(header), Some(ThinkingMarkers::Headers(ids))) => match header.next(&ids) {
@@ -114,32 +142,49 @@ impl Thinking {
         }
     }
 
-    /// Advances past a token, and returns the part that it belongs to. A `hidden` token is in no text, but may still be
-    /// a marker.
-    pub fn part_of(&mut self, id: u32, hidden: bool, tokens: &TokenBytes) -> Part {
+    /// Returns how far the reasoning may be into a spelled marker, if one will close it.
+    pub fn closing_match(&self) -> Option<ClosingMatch> {
+        if let Stage::SpelledReasoning(found) = self.stage { Some(found) } else { None }
+    }
+
+    /// Advances past a token, and returns where it goes. A `hidden` token is in no text, but may still be a marker.
+    pub fn place(&mut self, id: u32, hidden: bool, tokens: &TokenBytes) -> Placing {
+        let blank = tokens.is_blank(id) || (hidden && !self.is_strict);
         let part;
-        (self.stage, part) = match self.markers {
-            None => (Stage::Answer, Part::Answer),
-            Some(ThinkingMarkers::Headers(ids)) => self.among_messages(id, &ids, tokens),
-            Some(ThinkingMarkers::Pair { open, close, has_title }) => {
-                let blank = tokens.is_blank(id) || (hidden && !self.is_strict);
-                match self.stage {
-                    Stage::Opening if id == open => {
-                        (if has_title { Stage::Title } else { Stage::Reasoning }, Part::Divider)
-                    }
-                    Stage::Opening if blank && !self.is_strict => (Stage::Opening, Part::Answer),
-                    Stage::Title | Stage::Reasoning if id == close => (Stage::Closed, Part::Divider),
-                    Stage::Title if tokens.bytes(id).contains(&b'\n') => (Stage::Reasoning, Part::Divider),
-                    Stage::Title => (Stage::Title, Part::Divider),
-                    Stage::Reasoning => (Stage::Reasoning, Part::Reasoning),
-                    Stage::Closed if blank => {
-                        (if self.is_strict { Stage::Answer } else { Stage::Closed }, Part::Divider)
-                    }
-                    _ => (Stage::Answer, Part::Answer),
-                }
+        (self.stage, part) = match (self.stage, self.markers) {
+            (Stage::SpelledReasoning(_), _) if hidden || tokens.is_special(id) => {
+                (Stage::SpelledReasoning(ClosingMatch::default()), Part::Reasoning)
             }
+            (Stage::SpelledReasoning(found), _) => return self.place_spelled(found, tokens.bytes(id)),
+            (Stage::Closed, _) if blank => (if self.is_strict { Stage::Answer } else { Stage::Closed }, Part::Divider),
+            (_, Some(ThinkingMarkers::Headers(ids))) => self.among_messages(id, &ids, tokens),
+            (stage, Some(ThinkingMarkers::Pair { open, close, has_title })) => match stage {
+                Stage::Opening if id == open => {
+                    (if has_title { Stage::Title } else { Stage::Reasoning }, Part::Divider)
+                }
+                Stage::Opening if blank && !self.is_strict => (Stage::Opening, Part::Answer),
+                Stage::Title | Stage::Reasoning if id == close => (Stage::Closed, Part::Divider),
+                Stage::Title if tokens.bytes(id).contains(&b'\n') => (Stage::Reasoning, Part::Divider),
+                Stage::Title => (Stage::Title, Part::Divider),
+                Stage::Reasoning => (Stage::Reasoning, Part::Reasoning),
+                _ => (Stage::Answer, Part::Answer),
+            },
+            _ => (Stage::Answer, Part::Answer),
         };
-        part
+        part.into()
+    }
+
+    fn place_spelled(&mut self, mut found: ClosingMatch, bytes: &[u8]) -> Placing {
+        let Some(end) = found.push(bytes) else {
+            self.stage = Stage::SpelledReasoning(found);
+            return Part::Reasoning.into();
+        };
+        if bytes[end..].trim_ascii().is_empty() {
+            self.stage = if self.is_strict && end < bytes.len() { Stage::Answer } else { Stage::Closed };
+            return Placing { retracted_bytes: ClosingMatch::LENGTH + bytes.len() - end, ..Part::Reasoning.into() };
+        }
+        self.stage = Stage::Answer;
+        Placing { part: Part::Answer, skipped_bytes: end, retracted_bytes: ClosingMatch::LENGTH.saturating_sub(end) }
     }
 
     fn among_messages(&self, id: u32, ids: &HeaderIds, tokens: &TokenBytes) -> (Stage, Part) {

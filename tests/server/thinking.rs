@@ -51,3 +51,41 @@ fn gemmas_thought_channel_is_reasoning_without_its_title() {
     assert_eq!([&choice["message"]["reasoning_content"], &choice["message"]["content"]], ["hi", "ok"]);
     assert_eq!(texts(&choice["logprobs"]["other"]), ["<|channel>", "t", "\n", "<channel|>", "<|end|>"]);
 }
+
+/// OLMo's tokenizer splits the closing marker in these ways, and its template ends as this one does.
+#[test]
+fn olmos_markers_are_plain_text_that_shares_tokens_with_its_neighbours() {
+    let spelled: [&[u8]; 8] = [b"so", b"</", b"th", b".</", b"think", b">\n\n", b">The", b" end"];
+    let id = |text: &str| 200 + spelled.iter().position(|bytes| *bytes == text.as_bytes()).unwrap() as u32;
+    let start = |script: &[u32], template: &str| {
+        let (folder, mut tokenizer) = (TinyModel::scripted(script).save(), respelled_tokenizer(200, &spelled));
+        tokenizer["added_tokens"].as_array_mut().unwrap().truncate(2);
+        std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+        ["--draft-tokens 9", "--speculation off"].map(|flags| Server::start(folder.path(), flags))
+    };
+    let template = "{# <function_calls> #}{{ messages[0].content }}<|start|><think>{{ rest }}";
+    let script = |last| [&[62][..], &["so", "</", "th", ".</", "think", last, " end"].map(id)].concat();
+    let (spaced, joined) = (start(&script(">\n\n"), template), start(&script(">The"), template));
+    let base = json!({"messages": [{"role": "user", "content": "</think>"}], "temperature": 0, "logprobs": true});
+    let regex = json!({"structured_outputs": {"regex": " end"}, "logit_bias": {id(">\n\n").to_string(): 1}});
+    let cases: [(_, Value, Option<&str>, &str, &[&str]); 7] = [
+        (&spaced, json!({}), Some("so</th."), " end", &["think", ">\n\n", "<|end|>"]),
+        (&joined, json!({}), Some("so</th."), "The end", &["think", "<|end|>"]),
+        (&joined, json!({"max_tokens": 5}), Some("so</th.</think"), "", &[]),
+        (&joined, json!({"stop": [">", "so", "he"]}), Some("so</th."), "T", &["think"]),
+        (&joined, json!({"chat_template_kwargs": {"rest": "</think>"}}), None, "so</th.</think>The end", &["<|end|>"]),
+        (&spaced, regex.clone(), Some("so</th."), " end", &["think", ">\n\n", "<|end|>"]),
+        // The grammar can't check an answer that begins within the marker's token, so that token is ruled out.
+        (&joined, regex, Some("so</th."), " end", &["think", ">\n\n", "<|end|>"]),
+    ];
+    for (servers, options, reasoning, content, other) in cases {
+        let reply = reply_in_every_form(servers, &merged(&base, options.clone()));
+        let choice = &reply["choices"][0];
+        assert_eq!(choice["message"]["reasoning_content"].as_str(), reasoning, "{options}");
+        assert_eq!(choice["message"]["content"], content, "{options}");
+        assert_eq!(texts(&choice["logprobs"]["other"]), other, "{options}");
+    }
+    let [other_family, _] = start(&script(">The"), "<|start|><think>");
+    assert_eq!(other_family.post(CHAT, &base)["choices"][0]["message"]["content"], "so</th.</think>The end");
+}

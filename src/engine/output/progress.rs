@@ -18,6 +18,8 @@ pub struct Emitted {
     pub was_draft: bool,
     /// This many of the token's leading bytes are left out of the text.
     pub hidden_bytes: usize,
+    /// With this token, this many bytes are taken back from the end of the reasoning.
+    pub retracted_bytes: usize,
     pub logprobs: Option<TokenLogprobs>,
 }
 
@@ -29,6 +31,8 @@ pub struct Progress {
     /// This many bytes at the end of the content may begin a stop string. Once the reply has finished, this many are
     /// cut off.
     pub withheld_bytes: usize,
+    /// This many bytes at the end of the reasoning may begin its closing marker.
+    pub withheld_reasoning_bytes: usize,
     pub finish: Option<Finish>,
     pub draft: Option<VerifiedDraft>,
     pub usage: ChoiceUsage,

@@ -6,7 +6,7 @@ use super::events::{Channel, Finish};
 use super::progress::{Emitted, Progress};
 use crate::engine::request::ValidRequest;
 use crate::sampling::TokenLogprobs;
-use crate::text::{Part, StopMatcher, Thinking, TokenBytes};
+use crate::text::{Part, Placing, StopMatcher, Thinking, TokenBytes};
 
 pub struct OutputTracker {
     request: Arc<ValidRequest>,
@@ -42,17 +42,19 @@ impl OutputTracker {
         }
         let hidden = (progress.finish.is_some() && !rules.show_stop)
             || (self.token_bytes.is_special(id) && !rules.show_special_tokens);
-        let channel = match self.thinking.part_of(id, hidden, &self.token_bytes) {
+        let Placing { part, skipped_bytes, retracted_bytes } = self.thinking.place(id, hidden, &self.token_bytes);
+        let channel = match part {
             Part::Answer if !hidden => Channel::Content,
             Part::Reasoning if !hidden => Channel::Reasoning,
             _ => Channel::Other,
         };
-        let mut emitted = Emitted { id, channel, was_draft, hidden_bytes: 0, logprobs };
+        let mut emitted = Emitted { id, channel, was_draft, hidden_bytes: 0, retracted_bytes, logprobs };
 
         let (mut cut_bytes, mut bytes) = (0, self.token_bytes.bytes(id));
         if channel != Channel::Other {
             let shown = self.token_bytes.shown_bytes(id, &mut self.at_text_start);
-            (emitted.hidden_bytes, bytes) = (bytes.len() - shown.len(), shown);
+            emitted.hidden_bytes = skipped_bytes.max(bytes.len() - shown.len());
+            bytes = &bytes[emitted.hidden_bytes..];
         }
         if channel == Channel::Reasoning {
             // Stop strings are for the answer: none matches in the reasoning, or across it.
@@ -68,6 +70,7 @@ impl OutputTracker {
             progress.finish.get_or_insert(Finish::Length);
         }
         progress.withheld_bytes = if progress.finish.is_some() { cut_bytes } else { self.stops.undecided_bytes() };
+        progress.withheld_reasoning_bytes = self.thinking.closing_match().map_or(0, |found| found.0);
         progress.emitted.push(emitted);
     }
 }

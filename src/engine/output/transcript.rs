@@ -52,33 +52,38 @@ impl Transcript {
                 logprobs: emitted.logprobs,
             });
             self.generated += 1;
+            self.cut(Channel::Reasoning, emitted.retracted_bytes, tokens);
         }
         let ready = if progress.finish.is_some() {
-            self.cut(progress.withheld_bytes, tokens);
+            self.cut(Channel::Content, progress.withheld_bytes, tokens);
             self.decode(self.held.len(), tokens);
             self.held.len()
         } else {
-            self.decode(self.pieces_before(progress.withheld_bytes), tokens)
+            let of_content = self.pieces_before(Channel::Content, progress.withheld_bytes);
+            self.decode(
+                of_content.min(self.pieces_before(Channel::Reasoning, progress.withheld_reasoning_bytes)),
+                tokens,
+            )
         };
         self.held.drain(..ready).collect()
     }
 
-    /// Counts the held pieces that have no part in the content's last `bytes`.
-    fn pieces_before(&self, mut bytes: usize) -> usize {
+    /// Counts the held pieces that have no part in a channel's last `bytes`.
+    fn pieces_before(&self, channel: Channel, mut bytes: usize) -> usize {
         let mut count = self.held.len();
         while bytes > 0 && count > 0 {
             count -= 1;
-            if self.held[count].channel == Channel::Content {
+            if self.held[count].channel == channel {
                 bytes = bytes.saturating_sub(self.held[count].bytes.len());
             }
         }
         count
     }
 
-    /// Takes the last `bytes` out of the content. A token with nothing left goes to [`Channel::Other`].
-    fn cut(&mut self, mut bytes: usize, tokens: &TokenBytes) {
-        let first = self.pieces_before(bytes);
-        for piece in self.held[first..].iter_mut().rev().filter(|piece| piece.channel == Channel::Content) {
+    /// Takes the last `bytes` out of a channel. A token with nothing left goes to [`Channel::Other`].
+    fn cut(&mut self, channel: Channel, mut bytes: usize, tokens: &TokenBytes) {
+        let first = self.pieces_before(channel, bytes);
+        for piece in self.held[first..].iter_mut().rev().filter(|piece| piece.channel == channel) {
             if piece.bytes.len() > bytes {
                 piece.bytes.truncate(piece.bytes.len() - bytes);
             } else {

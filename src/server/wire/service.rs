@@ -8,7 +8,7 @@ use serde_json::json;
 use super::error::{ApiError, shown};
 use crate::engine::{ModelInfo, TenantId};
 use crate::grammar::Grammars;
-use crate::text::{Chat, TokenBytes};
+use crate::text::{Chat, ThinkingMarkers, TokenBytes};
 use crate::tool_calls::ToolStyle;
 
 /// What the operator decides about requests.
@@ -29,6 +29,7 @@ pub struct Service {
     /// The time at which the server started, in Unix seconds.
     pub started: i64,
     pub(super) tool_style: ToolStyle,
+    pub(super) thinking_markers: Option<ThinkingMarkers>,
     /// True if the chat template accepts a system message, which some refuse.
     pub(super) takes_system: bool,
     pub(super) grammars: Grammars<TenantId>,
@@ -44,7 +45,10 @@ impl Service {
             .template
             .as_ref()
             .is_some_and(|template| template.render(Chat { messages, ..Chat::default() }).is_ok());
-        Self { limits, model_name, info, started: chrono::Utc::now().timestamp(), tool_style, takes_system, grammars }
+        let spelled = || ThinkingMarkers::spelled_by(info.template.as_ref()?.source());
+        let (thinking_markers, started) =
+            (info.tokenizer.thinking_markers().or_else(spelled), chrono::Utc::now().timestamp());
+        Self { limits, model_name, info, started, tool_style, thinking_markers, takes_system, grammars }
     }
 
     pub(super) fn tokens(&self) -> &TokenBytes {

@@ -77,7 +77,7 @@ impl Format for ChatFormat {
             mode: generation.logprobs.logprobs_mode.map_or(LogprobMode::Raw, Into::into),
             output: OutputRules {
                 starts_text: !template.continues_message(),
-                thinking_markers: service.info.tokenizer.thinking_markers(),
+                thinking_markers: service.thinking_markers,
                 calls: tools.reader(style),
                 ..OutputRules::default()
             },
