@@ -70,15 +70,15 @@ impl Kernel for ExpSum<'_> {
     }
 }
 
-/// Visits the values that are at least `floor`, in order of index. The visitor returns the new floor, but may still be
-/// shown values of the current block that reached only the old one.
+/// Visits each block that has values of at least `floor`, in order. The visitor gets the block's first index and a bit
+/// for each such value, and returns the new floor.
 struct Scan<'a, F> {
     values: &'a [f32],
     floor: f32,
     visit: F,
 }
 
-impl<F: FnMut(u32, f32) -> f32> Kernel for Scan<'_, F> {
+impl<F: FnMut(u32, u32) -> f32> Kernel for Scan<'_, F> {
     type Output = ();
 
     #[inline(always)]
@@ -92,11 +92,9 @@ impl<F: FnMut(u32, f32) -> f32> Kernel for Scan<'_, F> {
                 below |= simd.less_mask(values, simd.splat(self.floor)) << (part * S::LANES);
             }
             let lanes = if index < blocks.len() { VIRTUAL_LANES } else { tail.len() };
-            let mut hits = !below & ((1 << lanes) - 1);
-            while hits != 0 {
-                let lane = hits.trailing_zeros() as usize;
-                self.floor = (self.visit)((index * VIRTUAL_LANES + lane) as u32, block[lane]);
-                hits &= hits - 1;
+            let hits = !below & ((1 << lanes) - 1);
+            if hits != 0 {
+                self.floor = (self.visit)((index * VIRTUAL_LANES) as u32, hits);
             }
         }
     }
@@ -105,8 +103,15 @@ impl<F: FnMut(u32, f32) -> f32> Kernel for Scan<'_, F> {
 /// Sets `ids` to the indices of the values that are at least `floor`, in ascending order.
 pub fn ids_at_least(isa: Isa, values: &[f32], floor: f32, ids: &mut Vec<u32>) {
     ids.clear();
-    let visit = |id, _| {
-        ids.push(id);
+    let visit = |first: u32, hits: u32| {
+        // Writing every id and keeping some needs no branch, which matters where most values pass.
+        let (mut found, mut count) = ([0; VIRTUAL_LANES], 0);
+        for lane in 0..VIRTUAL_LANES as u32 {
+            found[count % VIRTUAL_LANES] = first + lane;
+            count += (hits >> lane & 1) as usize;
+        }
+        ids.extend_from_slice(&found);
+        ids.truncate(ids.len() - VIRTUAL_LANES + count);
         floor
     };
     isa.run(Scan { values, floor, visit });
@@ -158,8 +163,12 @@ pub fn top_k(isa: Isa, values: &[f32], k: usize, best: &mut Vec<Ranked>) {
         return;
     }
     let mut floor = f32::MIN;
-    let visit = |id, value| {
-        best.push(Ranked { id, value });
+    let visit = |first: u32, mut hits: u32| {
+        while hits != 0 {
+            let id = first + hits.trailing_zeros();
+            best.push(Ranked { id, value: values[id as usize] });
+            hits &= hits - 1;
+        }
         if best.len() >= 2 * k + VIRTUAL_LANES {
             // A later value that only equals the k-th has a higher id, and loses.
             floor = best.select_nth_unstable_by_key(k - 1, Ranked::order).1.value.next_up();

@@ -5,10 +5,28 @@ use crate::backend::cpu::kernels::{self, Ranked};
 use crate::sampling::SamplingParams;
 
 /// Weights are summed in fixed point, so that the order in which a selection leaves them can't matter.
-const MASS_UNIT: f64 = (1_u64 << 40) as f64;
+const MASS_BITS: u32 = 40;
+const MASS_UNIT: f64 = (1_u64 << MASS_BITS) as f64;
 
+/// The bands cover the first 16 nats below the peak, and the last has all the rest.
+const BANDS: usize = 512;
+const BANDS_PER_NAT: f32 = 32.0;
+
+/// Returns a weight of at most 1 in units of mass, rounded down. Shifts do that without a conversion's range checks.
 fn mass(weight: f32) -> u64 {
-    (f64::from(weight) * MASS_UNIT) as u64
+    let (exponent, mantissa) = (weight.to_bits() >> 23, u64::from(weight.to_bits() & 0x7f_ffff | 1 << 23));
+    mantissa << (MASS_BITS - 23) >> 127_u32.saturating_sub(exponent).min(63)
+}
+
+/// Keeps the ids that `passes`, without a branch that a flat distribution would make unpredictable.
+fn keep(ids: &mut Vec<u32>, passes: impl Fn(u32) -> bool) {
+    let mut kept = 0;
+    for index in 0..ids.len() {
+        let id = ids[index];
+        ids[kept] = id;
+        kept += usize::from(passes(id));
+    }
+    ids.truncate(kept);
 }
 
 /// Sets `survivors` to the ids that pass the cutoffs, in ascending order. If no cutoff is on, it returns false and
@@ -27,7 +45,7 @@ pub fn apply(
         kernels::top_k(isa, logits, k, ranked);
         let floor = ranked.last().expect("a row has a finite peak").value;
         kernels::ids_at_least(isa, logits, floor, survivors);
-        survivors.retain(|&id| weights[id as usize] >= params.min_p);
+        keep(survivors, |id| weights[id as usize] >= params.min_p);
     } else if params.min_p > 0.0 {
         kernels::ids_at_least(isa, weights, params.min_p, survivors);
     } else if params.top_p < 1.0 {
@@ -41,12 +59,46 @@ pub fn apply(
     if params.top_p < 1.0 {
         let kept_mass =
             kept_mass.unwrap_or_else(|| survivors.iter().map(|&id| mass(weights[id as usize])).sum::<u64>() as f64);
-        ranked.clear();
-        ranked.extend(survivors.iter().map(|&id| Ranked { id, value: logits[id as usize] }));
-        let floor = crossing_logit(ranked, weights, (params.top_p * kept_mass).ceil() as u64);
-        survivors.retain(|&id| logits[id as usize] >= floor);
+        let wanted = (params.top_p * kept_mass).ceil() as u64;
+        let wanted = gather_crossing_band(row, weights, params.temperature, survivors, wanted, ranked);
+        let floor = crossing_logit(ranked, weights, wanted);
+        keep(survivors, |id| logits[id as usize] >= floor);
     }
     true
+}
+
+/// Sets `ranked` to the candidates of the narrow band of logits in which the mass reaches `wanted` or runs out, and
+/// returns what that band must still supply. On a flat distribution this spares the search nearly the whole row.
+fn gather_crossing_band(
+    row: Row,
+    weights: &[f32],
+    temperature: f32,
+    candidates: &[u32],
+    wanted: u64,
+    ranked: &mut Vec<Ranked>,
+) -> u64 {
+    let (logits, peak, scale) = (row.logits(), row.peak(), BANDS_PER_NAT / temperature);
+    // Any mapping would do that never gives a lower logit an earlier band.
+    let band_of = |id: u32| {
+        let distance = (peak - logits[id as usize]) * scale;
+        // Adding 2^23 leaves the nearest integer in the low bits.
+        (if distance < (BANDS - 1) as f32 { distance } else { (BANDS - 1) as f32 } + 8_388_608.0).to_bits() as usize
+            % BANDS
+    };
+    let (mut masses, mut last) = ([0; BANDS], 0);
+    for &id in candidates {
+        let band = band_of(id);
+        masses[band] += mass(weights[id as usize]);
+        last = last.max(band);
+    }
+    let (mut band, mut above) = (0, 0);
+    while band < last && above + masses[band] < wanted {
+        (band, above) = (band + 1, above + masses[band]);
+    }
+    ranked.clear();
+    let members = candidates.iter().filter(|&&id| band_of(id) == band);
+    ranked.extend(members.map(|&id| Ranked { id, value: logits[id as usize] }));
+    wanted - above
 }
 
 /// Returns the logit at which the cumulative mass, from the best token down, reaches `wanted`. The search is a weighted
@@ -65,4 +117,16 @@ fn crossing_logit(mut candidates: &mut [Ranked], weights: &[f32], mut wanted: u6
         }
     }
     candidates[0].value
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mass_is_the_weight_in_fixed_point() {
+        for weight in (0..=1_f32.to_bits()).rev().step_by(9973).chain([0]).map(f32::from_bits) {
+            assert_eq!(mass(weight), (f64::from(weight) * MASS_UNIT) as u64, "{weight}");
+        }
+    }
 }

@@ -21,9 +21,17 @@ pub fn lead(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, winner
 fn run(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, mut leader: Leader) -> Leader {
     let first = leader.token;
     if let Some(survivors) = survivors {
-        for &token in survivors.iter().filter(|&&token| token != first) {
-            let high = noise.high_bits(token);
-            leader.challenge(&mut noise, token, high, weights[token as usize]);
+        let mut rest = survivors;
+        while let Some(block) = rest.first().map(|&token| token as usize / BLOCK_TOKENS) {
+            let count =
+                rest[..rest.len().min(BLOCK_TOKENS)].partition_point(|&token| token as usize / BLOCK_TOKENS == block);
+            let highs = *noise.high_block(block);
+            for &token in rest.split_off(..count).expect("they were counted there") {
+                let (high, weight) = (highs[token as usize % BLOCK_TOKENS], weights[token as usize]);
+                if could_beat(leader.time, high, weight) && token != first {
+                    leader.challenge(&mut noise, token, high, weight);
+                }
+            }
         }
         return leader;
     }
