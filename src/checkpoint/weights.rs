@@ -120,10 +120,10 @@ impl<'a> Weights<'a> {
                 twins.iter().filter_map(|twin| self.entries.get(twin)).any(|twin| twin.encoding != entry.encoding);
             match quantization_of(name) {
                 _ if entry.shape.len() < 2 => size_of::<f32>() * values,
-                Some(quantization) => Encoding::Blocks(quantization.quant(columns)).bytes_for(values),
-                None if is_widened || entry.encoding.as_ref().is_err_and(|kind| kind == FP8) => {
-                    size_of::<f32>() * values
+                Some(quantization) => {
+                    Encoding::Blocks(quantization.quant(columns, Quantization::is_sensitive(name))).bytes_for(values)
                 }
+                None if is_widened || self.is_fp8(name) => size_of::<f32>() * values,
                 None => entry.bytes.len(),
             }
         };

@@ -15,14 +15,21 @@ pub enum Quantization {
 }
 
 impl Quantization {
+    /// Returns true for the tensors whose errors cost the most, to which `q4_k` gives more bits, as a Q4_K_M file does
+    /// in half of its layers.
+    pub fn is_sensitive(name: &str) -> bool {
+        name.contains("v_proj") && !name.contains("qkv_proj") || name.contains("down_proj")
+    }
+
     /// Returns the type of a matrix with this many `columns`.
-    pub fn quant(self, columns: usize) -> Quant {
-        match self {
-            Self::Q8_0 => Quant::Q8_0,
-            Self::Q4_0 => Quant::Q4_0,
-            Self::Q4K if columns.is_multiple_of(Quant::Q4K.shape().block) => Quant::Q4K,
-            // As in GGUF files, rows that are no whole blocks get a type with smaller ones.
-            Self::Q4K => Quant::Q5_0,
+    pub fn quant(self, columns: usize, is_sensitive: bool) -> Quant {
+        // As in GGUF files, rows that are no whole K blocks get a type with smaller ones.
+        match (self, columns.is_multiple_of(Quant::Q4K.shape().block), is_sensitive) {
+            (Self::Q8_0, ..) | (Self::Q4K, false, true) => Quant::Q8_0,
+            (Self::Q4_0, ..) => Quant::Q4_0,
+            (Self::Q4K, true, false) => Quant::Q4K,
+            (Self::Q4K, true, true) => Quant::Q6K,
+            (Self::Q4K, false, false) => Quant::Q5_0,
         }
     }
 

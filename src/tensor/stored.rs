@@ -56,6 +56,8 @@ pub struct StoredTensor<'a> {
     pub encoding: Encoding,
     pub rows: usize,
     pub columns: usize,
+    /// See [`Quantization::is_sensitive`](super::Quantization::is_sensitive).
+    pub is_sensitive: bool,
     bytes: &'a [u8],
     /// If this is set, each head has this many rows, and its two halves are stored interleaved.
     interleaved_head: Option<usize>,
@@ -64,7 +66,7 @@ pub struct StoredTensor<'a> {
 impl<'a> StoredTensor<'a> {
     pub fn new(encoding: Encoding, rows: usize, columns: usize, bytes: &'a [u8]) -> Self {
         assert!(columns.is_multiple_of(encoding.unit().0) && bytes.len() == rows * encoding.bytes_for(columns));
-        Self { encoding, rows, columns, bytes, interleaved_head: None }
+        Self { encoding, rows, columns, is_sensitive: false, bytes, interleaved_head: None }
     }
 
     /// Undoes the interleaving of query and key rows that were stored for rotation in neighbouring pairs.

@@ -11,9 +11,14 @@ use crate::tensor::{Encoding, HeldTensor, Quant, Quantization, StoredTensor};
 
 /// Rows are padded with zeros to whole blocks.
 pub fn to_q4_k(pool: &mut Pool, tensor: StoredTensor) -> io::Result<HeldTensor<'static>> {
-    let quant = Quantization::Q4K.quant(tensor.columns);
-    let (encoding, dtype) =
-        (Encoding::Blocks(quant), if quant == Quant::Q4K { GgmlDType::Q4K } else { GgmlDType::Q5_0 });
+    let quant = Quantization::Q4K.quant(tensor.columns, tensor.is_sensitive);
+    let dtype = match quant {
+        Quant::Q4K => GgmlDType::Q4K,
+        Quant::Q6K => GgmlDType::Q6K,
+        Quant::Q5_0 => GgmlDType::Q5_0,
+        _ => GgmlDType::Q8_0,
+    };
+    let encoding = Encoding::Blocks(quant);
     let (columns, row_bytes) = (tensor.columns.next_multiple_of(encoding.unit().0), encoding.bytes_for(tensor.columns));
     let (mut bytes, failure) = (vec![0; tensor.rows * row_bytes], Mutex::new(None));
     pool.for_chunks(&mut bytes, row_bytes, |row, bytes| {
@@ -37,21 +42,28 @@ mod tests {
     use crate::tensor::Dtype;
 
     #[test]
-    fn whole_blocks_get_q4_k_and_other_rows_q5_0() {
+    fn each_kind_of_matrix_gets_its_type_and_its_precision() {
         let values = Vec::from_iter((0..1024).map(|index| libm::sinf(index as f32 * 0.7)));
-        for (columns, quant) in [(512, Quant::Q4K), (50, Quant::Q5_0)] {
-            let stored = StoredTensor::new(
+        let cases = [
+            (512, false, Quant::Q4K, 0.1),
+            (50, false, Quant::Q5_0, 0.1),
+            (512, true, Quant::Q6K, 0.035),
+            (50, true, Quant::Q8_0, 0.005),
+        ];
+        for (columns, is_sensitive, quant, bound) in cases {
+            let mut stored = StoredTensor::new(
                 Encoding::Float(Dtype::F32),
                 2,
                 columns,
                 bytemuck::cast_slice(&values[..2 * columns]),
             );
+            stored.is_sensitive = is_sensitive;
             let blocks = to_q4_k(&mut Pool::new(2).unwrap(), stored).unwrap();
             let (read, mut second_row) = (blocks.view(), vec![0.0; 512]);
             read.read_row(1, &mut second_row);
             let errors = second_row.iter().zip(&values[columns..2 * columns]).map(|(read, value)| (read - value).abs());
             let worst = errors.fold(0.0, f32::max);
-            assert!(read.encoding == Encoding::Blocks(quant) && worst > 0.0 && worst < 0.1, "{quant:?}: {worst}");
+            assert!(read.encoding == Encoding::Blocks(quant) && worst > 0.0 && worst < bound, "{quant:?}: {worst}");
         }
     }
 }

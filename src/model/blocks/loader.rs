@@ -44,7 +44,10 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     /// Every tensor is read through here or through [`Self::codes`], so none is missing from the digest.
     pub fn tensor(&mut self, role: TensorRole, name: &str, shape: &[usize]) -> Result<StoredTensor<'a>, LoadError> {
-        self.weights.tensor(name, shape).inspect(|&tensor| self.digest.add(role, tensor))
+        let mut tensor = self.weights.tensor(name, shape)?;
+        tensor.is_sensitive = Quantization::is_sensitive(name);
+        self.digest.add(role, tensor);
+        Ok(tensor)
     }
 
     pub fn codes(&mut self, name: &str, kind: &str, shape: &[usize]) -> Result<&'a [u8], LoadError> {

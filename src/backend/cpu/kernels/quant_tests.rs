@@ -166,7 +166,7 @@ fn a_row_of_any_width_is_padded_and_its_nan_stays_its_own() {
         let weights: Vec<u8> = unpacked(&matrix).into_iter().flat_map(f32::to_le_bytes).collect();
         input[99] = f32::NAN;
         let output = product(&matrix, &input, 1);
-        let seen = [rounded(&input[..50], quantization.quant(50))];
+        let seen = [rounded(&input[..50], quantization.quant(50, false))];
         assert!(error(&output[..20], &seen, StoredTensor::new(F32, 20, 50, &weights)) < 1e-6);
         assert!(output[20..].iter().all(|value| value.is_nan()));
     }

@@ -91,7 +91,7 @@ impl Packer<'_> {
         let (lanes, inputs, quantization) = (self.isa.lanes(), parts[0].columns, self.quantization);
         assert!(parts.iter().all(|part| part.columns == inputs));
         let encoding = match quantization {
-            Some(quantization) => Encoding::Blocks(quantization.quant(inputs)),
+            Some(quantization) => Encoding::Blocks(quantization.quant(inputs, parts[0].is_sensitive)),
             None if parts.iter().all(|part| part.encoding == parts[0].encoding) => parts[0].encoding,
             None => Encoding::Float(Dtype::F32),
         };
