@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 pub use cpu::{CpuBackend, Divergence, DivergenceScratch, HostLogits, InstructionSet, Isa, agrees_with_portable};
-pub use cuda::CudaBackend;
+pub use cuda::{CudaBackend, CudaKernels};
 pub use settings::{AttentionOp, Expert, Experts, Recurrence, RopeTable};
 
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification};
@@ -38,6 +38,16 @@ pub struct DeviceTraffic {
     pub graph_replays: usize,
 }
 
+/// How freely the engine may use a device's memory.
+#[derive(Clone, Copy)]
+pub struct Sizing {
+    /// By default the cache may take this share of the memory that the weights leave.
+    pub cache_share: f64,
+    /// Prompt rows go through the output head in tiles, which these limits bound in bytes of logits and in rows.
+    pub prompt_tile_bytes: usize,
+    pub prompt_tile_rows: usize,
+}
+
 /// No row's result may depend on the other rows of its batch. Outputs are reused buffers that only ever grow.
 ///
 /// The ops of a pass may only be queued, so they return nothing. [`Self::decide`], [`Self::score`] and [`Self::stage`]
@@ -45,6 +55,8 @@ pub struct DeviceTraffic {
 pub trait Backend: Send + 'static {
     type Matrix: Send;
     type Vector: Send;
+    /// A layer's experts.
+    type Experts: Send;
     /// Rows of activations.
     type Rows: Default + Send;
     /// Rows of logits, wherever the device keeps them.
@@ -52,8 +64,9 @@ pub trait Backend: Send + 'static {
     /// The memory of the cache's pages.
     type Pages: Send;
 
-    /// False for a device that runs only Llama's blocks, and keeps every position of a windowed layer.
-    const RUNS_ALL_BLOCKS: bool;
+    /// Any change that alters a token or a bit of a logprob on this kind of device must raise this.
+    const NUMERICS_VERSION: u32;
+    const SIZING: Sizing;
 
     /// Names the kind of device in the fingerprint, since bits agree only within one kind.
     fn kind(&self) -> String;
@@ -63,6 +76,10 @@ pub trait Backend: Send + 'static {
     }
     /// Returns the bytes that weights and cache together may take.
     fn memory_limit(&self) -> usize;
+    /// Refuses heads that the device has no kernels for, before any weights are downloaded.
+    fn check_format(&self, _: &PageFormat) -> Result<()> {
+        Ok(())
+    }
     /// Loads a matrix whose outputs are the rows of `parts`, one after another.
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
     /// Loads a matrix that projects to the activation of `gate` and `up`.
@@ -73,6 +90,7 @@ pub trait Backend: Send + 'static {
         quantization: Option<Quantization>,
     ) -> Result<Self::Matrix>;
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
+    fn load_experts(&mut self, experts: Experts<Self::Matrix, Self::Vector>) -> Result<Self::Experts>;
     fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<Self::Pages>;
     /// Copies the keys and values in a page of a window's table, or of the main one.
     fn copy_page(&mut self, pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
@@ -98,13 +116,7 @@ pub trait Backend: Send + 'static {
         function: Pointwise,
     );
     /// Sends each row to the experts with its best `scores`, and adds up their weighted results.
-    fn mix_experts(
-        &mut self,
-        experts: &Experts<Self::Matrix, Self::Vector>,
-        scores: &Self::Rows,
-        input: &Self::Rows,
-        out: &mut Self::Rows,
-    );
+    fn mix_experts(&mut self, experts: &Self::Experts, scores: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
     /// Runs each sequence's rows through its recurrent state. A row of `projected` begins with the layer's input.
     fn recur(
         &mut self,

@@ -69,26 +69,29 @@ pub fn run(arguments: CompareArguments) -> Result<(), Error> {
 
 fn run_on<B: Backend>(
     arguments: &CompareArguments,
-    backend: fn(&ComputeArguments) -> Result<B, Error>,
+    backend: fn(&ComputeArguments, Precision) -> Result<B, Error>,
 ) -> Result<(), Error> {
     // The corpus is opened first, so that a mistake in it is reported before any model is downloaded.
     let corpus = Corpus::open(&arguments.input, arguments.input_format)?;
     let is_remote = ["http://", "https://"].iter().any(|scheme| arguments.candidate.starts_with(scheme));
     // Both sides have an f32 cache unless the candidate is given another, on any device.
-    let precision = arguments.precision.precision(Device::Cpu)?;
+    let precision = arguments.precision.precision(Device::Cpu);
     if is_remote && precision != Precision::default() {
-        return Err("--quantization and --kv-cache-dtype can't apply to a URL".into());
+        return Err("--precision, --quantization and --kv-cache-dtype can't apply to a URL".into());
     }
-    let load = |name: &str, precision| -> Result<_, Error> {
+    // A precision that the device lacks is refused before the reference is downloaded.
+    let candidate_backend = (!is_remote).then(|| backend(&arguments.compute, precision)).transpose()?;
+    let load = |name: &str, backend, precision| {
         let options = LoadOptions { precision, ..arguments.checkpoint.load_options() };
-        Ok(engine::load(name, backend(&arguments.compute)?, options)?)
+        engine::load(name, backend, options)
     };
-    let reference = load(&arguments.reference, Precision::default())?;
-    let candidate = if is_remote {
+    let reference =
+        load(&arguments.reference, backend(&arguments.compute, Precision::default())?, Precision::default())?;
+    let candidate = if let Some(backend) = candidate_backend {
+        Candidate::Local(Box::new(load(&arguments.candidate, backend, precision)?))
+    } else {
         let (key, model) = (arguments.candidate_api_key.clone(), arguments.candidate_model.clone());
         Candidate::Remote(RemoteModel::connect(&arguments.candidate, key, model, arguments.top_k, &reference.info)?)
-    } else {
-        Candidate::Local(Box::new(load(&arguments.candidate, precision)?))
     };
     let summary = compare::run(reference, candidate, &corpus, arguments.window, &arguments.output)?;
     println!("{summary}\nWrote tokens.jsonl, summary.json and report.html to {}", arguments.output.display());

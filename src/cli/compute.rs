@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 use clap::{Args, ValueEnum};
 
 use super::{Error, count};
-use crate::backend::{CpuBackend, CudaBackend, InstructionSet, Isa, agrees_with_portable};
+use crate::backend::{CpuBackend, CudaBackend, CudaKernels, InstructionSet, Isa, agrees_with_portable};
 use crate::model::Precision;
-use crate::tensor::{KvDtype, Quantization};
+use crate::tensor::{Arithmetic, KvDtype, Quantization};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Device {
@@ -29,6 +29,10 @@ pub struct ComputeArguments {
     /// Which CPU kernels to use; all give the same bits [default: the fastest that this CPU has]
     #[arg(long, env = "VERIROW_CPU_KERNELS", value_name = "SET")]
     cpu_kernels: Option<InstructionSet>,
+
+    /// Which GPU kernels to use; both give the same bits [default: the fastest that this GPU has]
+    #[arg(long, env = "VERIROW_CUDA_KERNELS", value_name = "SET")]
+    cuda_kernels: Option<CudaKernels>,
 
     #[arg(skip)]
     checked_isa: OnceLock<Isa>,
@@ -54,11 +58,18 @@ impl ComputeArguments {
         Err(format!("--cpu-kernels {}: this CPU lacks those instructions, or computes them wrongly", set.name()).into())
     }
 
-    pub fn cuda_backend(&self) -> Result<CudaBackend, Error> {
-        Ok(CudaBackend::open(self.isa()?).map_err(|error| format!("--device cuda: {error}"))?)
+    pub fn cuda_backend(&self, precision: Precision) -> Result<CudaBackend, Error> {
+        if precision.quantization == Some(Quantization::Q4K) {
+            return Err("--device cuda has no kernels for --quantization q4_k; use q8_0 or q4_0".into());
+        }
+        let opened = CudaBackend::open(self.isa()?, self.cuda_kernels, precision.arithmetic);
+        Ok(opened.map_err(|error| format!("--device cuda: {error}"))?)
     }
 
-    pub fn cpu_backend(&self) -> Result<CpuBackend, Error> {
+    pub fn cpu_backend(&self, precision: Precision) -> Result<CpuBackend, Error> {
+        if precision.arithmetic == Arithmetic::Fast {
+            return Err("--device cpu has no kernels for --precision fast".into());
+        }
         let threads = self.threads();
         Ok(CpuBackend::new(self.isa()?, threads)
             .map_err(|error| format!("could not start {threads} threads: {error}"))?)
@@ -74,14 +85,19 @@ pub struct PrecisionArguments {
     /// How cached keys and values are stored [default: f32, and f16 on a GPU]
     #[arg(long, env = "VERIROW_KV_CACHE_DTYPE", value_name = "TYPE")]
     kv_cache_dtype: Option<KvDtype>,
+
+    /// How closely products follow f32
+    #[arg(long, env = "VERIROW_PRECISION", default_value = "exact")]
+    precision: Arithmetic,
 }
 
 impl PrecisionArguments {
-    pub fn precision(&self, device: Device) -> Result<Precision, Error> {
-        if device == Device::Cuda && self.quantization.is_some() {
-            return Err("--device cuda has no kernels for quantized weights; leave out --quantization".into());
-        }
+    pub fn precision(&self, device: Device) -> Precision {
         let usual = if device == Device::Cuda { KvDtype::F16 } else { KvDtype::F32 };
-        Ok(Precision { quantization: self.quantization, kv_dtype: self.kv_cache_dtype.unwrap_or(usual) })
+        Precision {
+            quantization: self.quantization,
+            kv_dtype: self.kv_cache_dtype.unwrap_or(usual),
+            arithmetic: self.precision,
+        }
     }
 }

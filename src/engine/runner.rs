@@ -8,10 +8,6 @@ use crate::model::{Activations, ModelCache, Network};
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::Batch;
 
-/// Prompt rows go through the output head in tiles, which these limits bound in bytes of logits and in rows.
-const PROMPT_TILE_BYTES: usize = 16 << 20;
-const PROMPT_TILE_ROWS: usize = 48;
-
 /// A back end with the buffers that every network's pass reuses.
 struct Device<B: Backend> {
     backend: B,
@@ -47,7 +43,7 @@ impl<B: Backend> ModelRunner<B> {
 
     /// Returns the most prompt rows that should have logits at once.
     pub fn prompt_tile_rows(&self) -> usize {
-        (PROMPT_TILE_BYTES / size_of::<f32>() / self.layout().stride()).clamp(1, PROMPT_TILE_ROWS)
+        (B::SIZING.prompt_tile_bytes / size_of::<f32>() / self.layout().stride()).clamp(1, B::SIZING.prompt_tile_rows)
     }
 
     pub(super) fn take_traffic(&mut self) -> DeviceTraffic {

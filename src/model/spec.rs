@@ -1,13 +1,10 @@
 //! A whole model as plain data: what a family makes of a config, before any weight is read.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::blocks::{FeedForwardSpec, LayerInputsSpec, LayerSpec, NormSpec};
+use super::blocks::{FeedForwardSpec, Identity, LayerInputsSpec, LayerSpec, NormSpec, identity};
 use super::rope::Rope;
 use crate::tensor::{CacheNeeds, HeadShape, Pointwise};
-
-/// Every device runs a model whose layers have no settings but these.
-const BASIC_SETTINGS: [&str; 4] = ["window", "rotates", "mixer_norm", "feed_forward_norm"];
 
 pub struct ModelSpec {
     pub hidden: usize,
@@ -47,24 +44,17 @@ impl ModelSpec {
     }
 
     /// Returns what the model has outside its layers that Llama lacks.
-    fn settings(&self) -> Map<String, Value> {
+    fn settings(&self) -> Identity {
         let is_basic =
             |rope: &Rope| *rope == self.ropes[0] && rope.magnitude == 1.0 && rope.width == self.heads.head_dim;
         let ropes = || self.ropes.iter().map(|rope| json!([rope.frequencies(), rope.magnitude])).collect();
-        let settings = [
+        identity([
             ("rope", (!self.ropes.iter().all(is_basic)).then(ropes)),
             ("embedding_scale", self.embedding_scale.map(Value::from)),
             ("logit_function", self.logit_function.map(|function| format!("{function:?}").into())),
             ("norm_offset", self.final_norm.adds_one.then_some(true.into())),
             ("fp8_block", self.fp8_block.map(|block| json!(block))),
-        ];
-        settings.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
-    }
-
-    /// Names a setting that only a back end that runs all blocks can honour.
-    pub fn special_setting(&self) -> Option<String> {
-        let of_layers = self.layers.iter().flat_map(LayerSpec::identity);
-        of_layers.chain(self.settings()).map(|(name, _)| name).find(|name| !BASIC_SETTINGS.contains(&name.as_str()))
+        ])
     }
 
     pub fn has_experts(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Plain descriptions of data that the model hands to any back end: stored weights, a step's rows, the cache's shape.
 
+mod arithmetic;
 mod batch;
 mod page_format;
 mod placement;
@@ -8,6 +9,7 @@ mod quant;
 mod quantize;
 mod stored;
 
+pub use arithmetic::Arithmetic;
 pub use batch::{Batch, HeadShape, KvDtype, PAGE_TOKENS, PageId, Segment, cache_slot};
 pub use page_format::{
     CacheNeeds, DeltaShape, KvPlace, LOGGED_ROWS, PageFormat, PageGroups, RecurrentPlace, Spot, WINDOWED_STEP_ROWS,

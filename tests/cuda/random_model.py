@@ -63,14 +63,18 @@ def write_weights(path: Path, sizes: dict[str, list[int]]) -> None:
                 left -= file.write(pool[start : start + left] if len(size) > 1 else bf16(1) * size[0])
 
 
-def write(folder: Path, shape: str) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    write_weights(folder / "model.safetensors", tensors(shape))
-    words = {f"▁w{number}": number for number in range(SHAPES[shape][0])}
+def write_tokenizer(folder: Path, size: int) -> None:
+    words = {f"▁w{number}": number for number in range(size)}
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
     model = {"type": "WordLevel", "vocab": words, "unk_token": "▁w0"}
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": spaces, "decoder": spaces, "model": model}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer), "utf-8")
+
+
+def write(folder: Path, shape: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_weights(folder / "model.safetensors", tensors(shape))
+    write_tokenizer(folder, SHAPES[shape][0])
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
     config |= {"rope_theta": 500000.0, "rms_norm_eps": 1e-5, "tie_word_embeddings": False, "eos_token_id": 1}
     # Last, so that a folder that has it is whole.

@@ -2,18 +2,17 @@
 
 use serde_json::{Value, json};
 
-use crate::families::{changed_fixture, fixture, read_json};
 use crate::own_row::check_own_rows;
 use crate::padded_head::check_padding;
 use crate::same_bits::check_setups;
 use crate::support::*;
 
 const CUDA: &str = "--device cuda --kv-cache-tokens 2048";
-const EXACT: &str = "--device cuda --kv-cache-tokens 2048 --kv-cache-dtype f32";
-const NATS: f64 = 1e-3;
+pub const EXACT: &str = "--device cuda --kv-cache-tokens 2048 --kv-cache-dtype f32";
+pub const NATS: f64 = 1e-3;
 
 /// The largest difference between two replies' fractions. All else must be equal.
-fn distance(a: &Value, b: &Value) -> f64 {
+pub fn distance(a: &Value, b: &Value) -> f64 {
     match (a, b) {
         (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
             a.iter().zip(b).map(|(a, b)| distance(a, b)).fold(0.0, f64::max)
@@ -71,32 +70,12 @@ fn every_sampling_option_gives_the_tokens_and_logprobs_of_the_cpu() {
     }
 }
 
-#[test]
-fn each_family_matches_transformers_or_is_refused_before_its_weights_are_read() {
-    const SERVED: [&str; 6] = ["llama3", "mistral", "qwen2", "qwen3", "smollm3", "olmo2"];
-    let expected = read_json(fixture("expected.json"));
-    for (name, case) in expected["cases"].as_object().unwrap() {
-        if !SERVED.contains(&name.as_str()) {
-            let folder = changed_fixture(name, json!({}));
-            std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();
-            let message = refusal(command(folder.path(), EXACT));
-            assert!(message.contains("no kernels for the") && message.contains("ForCausalLM"), "{message}");
-            continue;
-        }
-        let request = json!({"prompt": case["token_ids"], "echo": true, "logprobs": 0, "max_tokens": 0});
-        let reply = Server::start(fixture(name), EXACT).post(COMPLETIONS, &request);
-        let served = json!(list(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..]);
-        println!("{name}: {}", distance(&served, &case["logprobs"]));
-        assert!(distance(&served, &case["logprobs"]) < NATS, "{name}");
-    }
-}
-
-/// Past 512 positions, a split of the attention has more than one chunk. Scoring gives the bits of generating.
+/// Generating attends to the chunks of a long context apart, and scoring folds them in one block, with the same bits.
 #[test]
 fn a_long_context_matches_the_reference_and_scores_as_it_generated() {
     let model = TinyModel::endless();
     let (folder, prompt) = (model.save(), byte_ids(&"abcbbacabcc".repeat(52)));
-    for (flags, tolerance) in [(EXACT, NATS), (CUDA, 0.02)] {
+    for (flags, tolerance) in [(EXACT, NATS), (CUDA, 0.02), (&format!("{CUDA} --precision fast"), 0.05)] {
         let server = Server::start(folder.path(), flags);
         let request =
             json!({"prompt": prompt, "max_tokens": 12, "logprobs": 0, "temperature": 2, "seed": 1, "ignore_eos": true});
@@ -180,17 +159,17 @@ fn a_row_of_nans_fails_only_its_own_request() {
     });
 }
 
+fn with_head_rows(count: usize) -> TinyModel {
+    let mut model = TinyModel::random();
+    model.tensors.values_mut().filter(|rows| rows.len() == STRIDE).for_each(|rows| rows.resize(count, rows[1].clone()));
+    model.config["vocab_size"] = count.into();
+    model
+}
+
 #[test]
 fn the_bytes_of_a_step_do_not_grow_with_the_vocabulary() {
     let bytes = |vocabulary: usize| {
-        let mut model = TinyModel::random();
-        model
-            .tensors
-            .values_mut()
-            .filter(|rows| rows.len() == STRIDE)
-            .for_each(|rows| rows.resize(vocabulary, rows[1].clone()));
-        model.config["vocab_size"] = vocabulary.into();
-        let (folder, mut tokenizer) = (model.save(), tokenizer_json());
+        let (folder, mut tokenizer) = (with_head_rows(vocabulary).save(), tokenizer_json());
         for token in tokenizer["added_tokens"].clone().as_array().unwrap() {
             tokenizer["model"]["vocab"][token["content"].as_str().unwrap()] = token["id"].clone();
         }
@@ -209,10 +188,13 @@ fn the_bytes_of_a_step_do_not_grow_with_the_vocabulary() {
 
 #[test]
 fn what_is_not_built_is_refused_by_name() {
-    let (folder, wide) = (TinyModel::random().save(), TinyModel::random().save_as(Precision::F32, 1));
+    let mut model = TinyModel::random();
+    let folder = model.save();
+    model.tensors.get_mut("model.embed_tokens.weight").unwrap()[0][0] = 0.1;
+    let wide = model.save_as(Precision::F32, 1);
     let cases = [
-        (command("acme/never-downloaded", "--device cuda --quantization q8_0"), "leave out --quantization"),
-        (command("acme/never-downloaded", "--device cuda --draft-model self"), "--draft-model self"),
+        (command("acme/never-downloaded", "--device cuda --quantization q4_k"), "no kernels for --quantization q4_k"),
+        (command("acme/never-downloaded", "--precision fast"), "--device cpu has no kernels for --precision fast"),
         (command(wide.path(), CUDA), "no kernels for f32"),
         (command(folder.path(), "--device cuda --kv-cache-tokens 4000000000"), "lower --kv-cache-tokens"),
     ];
@@ -234,13 +216,18 @@ fn a_missing_library_an_old_gpu_a_wrong_result_and_no_memory_each_say_so() {
         command
     };
     assert!(refusal(with("SHIM_CAPABILITY", "75", "")).contains("is sm_75, and the kernels need sm_80"));
+    assert!(refusal(with("SHIM_CAPABILITY", "86", "--cuda-kernels hopper")).contains("hopper needs sm_90"));
     assert!(refusal(with("SHIM_WRONG_FRAGMENTS", "1", "")).contains("the start-up check failed"));
     let full = refusal(with("SHIM_LARGEST_ALLOCATION", "2000000", "--kv-cache-tokens 100000"));
     assert!(full.contains("the KV cache (lower --kv-cache-tokens): the GPU has no"), "{full}");
 
     // A step that runs out fails its own requests, and the next is served.
-    let server = Server::spawn(with("SHIM_LARGEST_ALLOCATION", "1100000", "--kv-cache-tokens 512"));
-    let (status, reply) = server.try_post(COMPLETIONS, &json!({"prompt": "a".repeat(250)}));
+    let wide_head = with_head_rows(2000).save();
+    let mut scarce = command(wide_head.path(), "--device cuda --kv-cache-tokens 512");
+    scarce.env("SHIM_LARGEST_ALLOCATION", "1100000");
+    let server = Server::spawn(scarce);
+    let (status, reply) =
+        server.try_post(COMPLETIONS, &json!({"prompt": "a".repeat(250), "echo": true, "logprobs": 0}));
     assert!(
         status == 500 && reply["error"]["message"].as_str().unwrap().contains("lower --max-batch-tokens"),
         "{reply}"

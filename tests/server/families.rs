@@ -1,7 +1,7 @@
 //! Each model family against transformers, on the tiny checkpoints of `tests/fixtures/families`.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::support::*;
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/families").join(name)
+    fixtures().join("families").join(name)
 }
 
 pub fn read_json(path: PathBuf) -> Value {

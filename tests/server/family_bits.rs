@@ -20,8 +20,9 @@ fn requests() -> Vec<Value> {
     options.into_iter().enumerate().map(request).collect()
 }
 
-fn check_family(name: &str) {
-    let start = |flags: &str| Server::start(fixture(name), &format!("--max-model-len 192 {flags}"));
+/// Every server gets the flags of `device`. Each of `setups` is tried beside those that any device has.
+pub fn check_family(name: &str, device: &str, setups: &[String]) {
+    let start = |flags: &str| Server::start(fixture(name), &format!("{device} --max-model-len 192 {flags}"));
     let (alone, requests) = (start("--speculation off --no-prefix-cache --threads 1"), requests());
     let replies: Vec<_> = requests.iter().map(|request| alone.post(COMPLETIONS, request)).collect();
     let wanted: Vec<_> = replies.iter().map(bits).collect();
@@ -38,9 +39,8 @@ fn check_family(name: &str) {
             .fold((0, 0), |sums, (kept, refused)| (sums.0 + kept, sums.1 + refused))
     };
 
-    let sets = ["portable", "avx2", "avx512", "neon"].into_iter().filter(|set| has_kernels(set));
-    for flags in sets.map(|set| format!("--cpu-kernels {set}")).chain(["--threads 3 --max-batch-tokens 7".to_owned()]) {
-        check(&start(&flags), &flags);
+    for flags in setups.iter().map(String::as_str).chain(["--threads 3 --max-batch-tokens 7"]) {
+        check(&start(flags), flags);
     }
     // The model drafts for itself from its own pages, and as a second model. With 4 bits it is often wrong.
     for drafter in ["self", fixture(name).to_str().unwrap()] {
@@ -50,7 +50,7 @@ fn check_family(name: &str) {
     }
 
     // The refusal names the smallest cache that holds one context.
-    let too_small = refusal(command(fixture(name), "--max-model-len 192 --kv-cache-tokens 16"));
+    let too_small = refusal(command(fixture(name), &format!("{device} --max-model-len 192 --kv-cache-tokens 16")));
     let smallest = too_small.split("which takes ").nth(1).unwrap().split_whitespace().next().unwrap();
     let flags = format!("--kv-cache-tokens {smallest} --draft-tokens 3");
     let (small, crowd) = (
@@ -72,5 +72,11 @@ fn check_family(name: &str) {
 
 #[test]
 fn nothing_about_the_run_changes_a_bit_in_any_family() {
-    read_json(fixture("expected.json"))["cases"].as_object().unwrap().keys().for_each(|name| check_family(name));
+    let sets = ["portable", "avx2", "avx512", "neon"].into_iter().filter(|set| has_kernels(set));
+    let setups = Vec::from_iter(sets.map(|set| format!("--cpu-kernels {set}")));
+    read_json(fixture("expected.json"))["cases"]
+        .as_object()
+        .unwrap()
+        .keys()
+        .for_each(|name| check_family(name, "", &setups));
 }

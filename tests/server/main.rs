@@ -8,6 +8,7 @@ mod compare;
 mod control_tokens;
 mod cors;
 mod cuda;
+mod cuda_families;
 mod drafters;
 mod families;
 mod family_bits;

@@ -12,7 +12,9 @@ use super::kernels::{
 };
 use super::sampler::{HostLogits, SamplerWorker};
 use crate::backend::staging::{HostMemory, Staging};
-use crate::backend::{AttentionOp, Backend, BackendError, CACHE_MEMORY, Experts, Recurrence, Result, RopeTable};
+use crate::backend::{
+    AttentionOp, Backend, BackendError, CACHE_MEMORY, Experts, Recurrence, Result, RopeTable, Sizing,
+};
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::{Batch, Gating, HeldTensor, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
@@ -107,11 +109,14 @@ fn allocating(what: &'static str) -> impl Fn(io::Error) -> BackendError {
 impl Backend for CpuBackend {
     type Matrix = PackedMatrix;
     type Vector = Vec<f32>;
+    type Experts = Experts<PackedMatrix, Vec<f32>>;
     type Rows = CpuRows;
     type Logits = CpuLogits;
     type Pages = PageStore;
 
-    const RUNS_ALL_BLOCKS: bool = true;
+    const NUMERICS_VERSION: u32 = 1;
+    /// The host's memory is shared with requests and with other programs.
+    const SIZING: Sizing = Sizing { cache_share: 0.25, prompt_tile_bytes: 16 << 20, prompt_tile_rows: 48 };
 
     fn kind(&self) -> String {
         "cpu".to_owned()
@@ -137,6 +142,10 @@ impl Backend for CpuBackend {
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
         Ok(values)
+    }
+
+    fn load_experts(&mut self, experts: Self::Experts) -> Result<Self::Experts> {
+        Ok(experts)
     }
 
     fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<PageStore> {
@@ -211,13 +220,7 @@ impl Backend for CpuBackend {
         });
     }
 
-    fn mix_experts(
-        &mut self,
-        experts: &Experts<PackedMatrix, Vec<f32>>,
-        scores: &CpuRows,
-        input: &CpuRows,
-        out: &mut CpuRows,
-    ) {
+    fn mix_experts(&mut self, experts: &Self::Experts, scores: &CpuRows, input: &CpuRows, out: &mut CpuRows) {
         let out = out.reshape(input.rows, input.width);
         self.experts.mix(&mut self.pool, &mut self.matmul, experts, [scores.values(), input.values()], out);
     }

@@ -4,8 +4,9 @@
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
 
 use crate::backend::{BackendError, Result};
 
@@ -34,6 +35,17 @@ pub struct Gpu {
     pub name: String,
     /// The compute capability, such as 90 for sm_90.
     pub capability: i32,
+    pub multiprocessors: usize,
+    /// The most shared memory that a block can have, which is nearly all of a multiprocessor's.
+    pub shared_bytes: usize,
+}
+
+/// How a kernel's threads are laid out.
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub grid: [u32; 3],
+    pub threads: u32,
+    pub shared_bytes: u32,
 }
 
 // SAFETY: the driver's handles may be used from any thread that has made their context current, as `call` does.
@@ -56,23 +68,27 @@ impl Gpu {
 
     /// Opens the first visible GPU. Call it only if [`Self::has_driver`] is true.
     pub fn open() -> Result<Arc<Self>> {
-        let (mut device, mut name, mut version, mut context) = (0, [0_u8; 256], [0; 2], null_mut());
-        let parts = [
+        let (mut device, mut name, mut numbers, mut context) = (0, [0_u8; 256], [0; 4], null_mut());
+        let attributes = [
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
         ];
         // SAFETY: each pointer is to a local of the type and size that the call writes.
         unsafe {
             check("find a GPU", sys::cuInit(0))?;
             check("find a GPU", sys::cuDeviceGet(&mut device, 0))?;
             check("name the GPU", sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
-            for (number, part) in version.iter_mut().zip(parts) {
-                check("describe the GPU", sys::cuDeviceGetAttribute(number, part, device))?;
+            for (number, attribute) in numbers.iter_mut().zip(attributes) {
+                check("describe the GPU", sys::cuDeviceGetAttribute(number, attribute, device))?;
             }
             check("open the GPU", sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        let gpu = Self { context, stream: null_mut(), name, capability: 10 * version[0] + version[1] };
+        let (capability, multiprocessors, shared_bytes) =
+            (10 * numbers[0] + numbers[1], numbers[2] as usize, numbers[3] as usize);
+        let gpu = Self { context, stream: null_mut(), name, capability, multiprocessors, shared_bytes };
         let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the pointer is to a local.
         gpu.call("make a stream", || unsafe { sys::cuStreamCreate(&mut stream, flags) })?;
@@ -122,26 +138,72 @@ impl Gpu {
             let (mut function, name) = (null_mut(), CString::new(*name).expect("a name has no NUL"));
             // SAFETY: the module is loaded, and the name ends in NUL.
             self.call("find a kernel", || unsafe { sys::cuModuleGetFunction(&mut function, module, name.as_ptr()) })?;
-            Ok(Function(function))
+            self.allow_all_shared_memory(function).map(|()| Function(function))
         };
         names.iter().map(find).collect()
     }
 
-    /// Launches a kernel. Kernels trust their arguments, so a wrong one can corrupt or fault the device's memory, but
-    /// not the host's.
+    /// Kernels that divide the cache and shared memory alike can be on one multiprocessor together.
+    fn allow_all_shared_memory(&self, function: sys::CUfunction) -> Result<()> {
+        use CUfunction_attribute::*;
+        let (mut fixed, doing) = (0, "give a kernel its shared memory");
+        // SAFETY: the function is loaded, and the pointer is to a local.
+        self.call(doing, || unsafe {
+            sys::cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        })?;
+        let settings = [
+            (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes as i32 - fixed),
+            (CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+        ];
+        // SAFETY: the function is loaded.
+        let set = |(name, value)| self.call(doing, || unsafe { sys::cuFuncSetAttribute(function, name, value) });
+        settings.into_iter().try_for_each(set)
+    }
+
+    /// Launches a kernel. With `overlaps`, it may begin before the kernel ahead of it ends, and waits for that itself.
+    ///
+    /// Kernels trust their arguments, so a wrong one can corrupt or fault the device's memory, but not the host's.
     pub fn launch(
         &self,
         function: Function,
-        [x, y, z]: [u32; 3],
-        threads: u32,
+        Geometry { grid, threads, shared_bytes }: Geometry,
+        overlaps: bool,
         arguments: &[u32; ARGUMENT_WORDS],
     ) -> Result<()> {
         let mut aligned: [u64; ARGUMENT_WORDS / 2] = bytemuck::cast(*arguments);
         let mut parameters = [aligned.as_mut_ptr().cast::<c_void>()];
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid[0],
+            gridDimY: grid[1],
+            gridDimZ: grid[2],
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes,
+            hStream: self.stream,
+            attrs: &mut overlap,
+            numAttrs: overlaps.into(),
+        };
         // SAFETY: each kernel takes one struct no larger than `aligned`, which the driver copies before it returns.
         self.call("launch a kernel", || unsafe {
-            sys::cuLaunchKernel(function.0, x, y, z, threads, 1, 1, 0, self.stream, parameters.as_mut_ptr(), null_mut())
+            sys::cuLaunchKernelEx(&config, function.0, parameters.as_mut_ptr(), null_mut())
         })
+    }
+
+    /// Marks the end of the work that has been sent so far.
+    pub fn mark(self: &Arc<Self>) -> Result<Event> {
+        let mut event = null_mut();
+        // SAFETY: the pointer is to a local.
+        self.call("make an event", || unsafe { sys::cuEventCreate(&mut event, 0) })?;
+        let event = Event { gpu: Arc::clone(self), event };
+        // SAFETY: the event was just made, and the stream is never destroyed.
+        self.call("record an event", || unsafe { sys::cuEventRecord(event.event, self.stream) }).map(|()| event)
     }
 
     /// Records the launches of `launch_all` without running them.
@@ -169,6 +231,35 @@ pub struct Function(sys::CUfunction);
 
 // SAFETY: a function handle is only used through `Gpu::call`.
 unsafe impl Send for Function {}
+
+pub struct Event {
+    gpu: Arc<Gpu>,
+    event: sys::CUevent,
+}
+
+impl Event {
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event lives until it is dropped.
+        self.gpu.call("finish its work", || unsafe { sys::cuEventSynchronize(self.event) })
+    }
+
+    /// Returns the device's time between two events that have both passed.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: both events live, and the pointer is to a local.
+        self.gpu.call("time a kernel", || unsafe {
+            sys::cuEventElapsedTime_v2(&mut milliseconds, earlier.event, self.event)
+        })?;
+        Ok(Duration::from_secs_f32(milliseconds / 1e3))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: `self` is the event's only owner.
+        self.gpu.call("drop an event", || unsafe { sys::cuEventDestroy_v2(self.event) }).ok();
+    }
+}
 
 pub struct Graph {
     gpu: Arc<Gpu>,

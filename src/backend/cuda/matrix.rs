@@ -1,120 +1,217 @@
-//! Packs weights into the tiles of `matmul.cu`, and chooses the kernel variant for a row count.
+//! Brings a matrix's weights to the device, as tiles.
 
-use super::driver::{Allocation, DeviceAddress};
-use super::stream::{Arguments, Stream};
-use crate::backend::{BackendError, Result};
-use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
+use half::{bf16, f16};
 
-const TILE: usize = 16;
-const HALF: usize = TILE / 2;
-const TILE_WORDS: usize = TILE * TILE / 2;
-const TILE_ROWS: usize = 4;
-const THREADS: usize = 256;
-/// Weights go to the device in pieces of about this many words.
+use super::arena::{Arena, Region};
+use super::driver::DeviceAddress;
+use super::launch::{Arguments, Launch};
+use super::stream::Stream;
+use super::tiles::{Format, QuantizedRow, STEP, TILE};
+use super::unbuilt::unbuilt;
+use crate::backend::Result;
+use crate::backend::staging::Staging;
+use crate::tensor::{Activation, Dtype, Encoding, Gating, HeldTensor, Quantization, StoredTensor};
+
+/// 16-bit weights go to the device in pieces of about this many words.
 const PIECE_WORDS: usize = 4 << 20;
-/// Each variant lists the most rows that it is used for, the tiles and the groups of rows in a block, and its kernels
-/// for bf16 and f16.
-const VARIANTS: [(usize, usize, usize, [&str; 2]); 4] = [
-    (4, 1, 1, ["matmul_bf16_1x1", "matmul_f16_1x1"]),
-    (16, 2, 4, ["matmul_bf16_2x4", "matmul_f16_2x4"]),
-    (96, 2, 8, ["matmul_bf16_2x8", "matmul_f16_2x8"]),
-    (usize::MAX, 4, 8, ["matmul_bf16_4x8", "matmul_f16_4x8"]),
-];
+/// In a gated matrix, runs of this many outputs of the gate and of the up projection take turns.
+const RUN: usize = 8;
 
-/// Says how each sum is written to the output. The order must match `Epilogue` in `matmul.cu`.
-#[derive(Clone, Copy)]
-enum Epilogue {
-    Store,
-    Accumulate,
-    Gate,
+#[derive(Clone, Copy, PartialEq)]
+pub struct MatrixShape {
+    pub format: Format,
+    pub inputs: usize,
+    pub outputs: usize,
+    pub tiles: usize,
+    /// A gated matrix has one.
+    pub activation: Option<Activation>,
+}
+
+impl MatrixShape {
+    pub fn steps(self) -> usize {
+        self.inputs.div_ceil(STEP)
+    }
+
+    pub fn words(self) -> usize {
+        self.tiles * self.steps() * self.format.tile_words()
+    }
 }
 
 pub struct CudaMatrix {
-    tiles: Allocation,
-    tile_count: usize,
-    is_bf16: bool,
-    is_gated: bool,
-    pub inputs: usize,
-    pub outputs: usize,
-}
-
-fn is_bf16(parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<bool> {
-    let unbuilt = |what: &str| Err(BackendError::Device(format!("--device cuda has no kernels for {what}")));
-    if quantization.is_some() || parts.iter().any(|part| matches!(part.encoding, Encoding::Blocks(_))) {
-        return unbuilt("quantized weights; use a bf16 or f16 checkpoint");
-    }
-    if !parts[0].columns.is_multiple_of(4) {
-        return unbuilt(&format!("a width of {}, which is no multiple of 4", parts[0].columns));
-    }
-    let all = |dtype| parts.iter().all(|part| part.encoding == Encoding::Float(dtype));
-    if all(Dtype::Bf16) || all(Dtype::F16) {
-        Ok(all(Dtype::Bf16))
-    } else {
-        unbuilt("f32 or mixed weights; use a bf16 or f16 checkpoint")
-    }
+    memory: Region,
+    pub shape: MatrixShape,
 }
 
 impl CudaMatrix {
-    pub fn stacked(stream: &Stream, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self> {
-        let rows: Vec<_> = parts.iter().flat_map(|part| (0..part.rows).map(|row| part.row_bytes(row))).collect();
-        Self::pack(stream, parts[0].columns, &rows, is_bf16(parts, quantization)?)
+    pub fn address(&self) -> DeviceAddress {
+        self.memory.address()
     }
+}
 
-    /// Packs a gated MLP's matrix. A tile's first half holds the gate, and its second half the up projection of the
-    /// same outputs.
-    pub fn gated(stream: &Stream, parts: [StoredTensor; 2], quantization: Option<Quantization>) -> Result<Self> {
-        let outputs = parts[0].rows;
-        let row = |index: usize| {
-            let output = index / TILE * HALF + index % HALF;
-            if output < outputs { parts[index % TILE / HALF].row_bytes(output) } else { &[] }
-        };
-        let rows: Vec<_> = (0..outputs.div_ceil(HALF) * TILE).map(row).collect();
-        Ok(Self {
-            outputs,
-            is_gated: true,
-            ..Self::pack(stream, parts[0].columns, &rows, is_bf16(&parts, quantization)?)?
-        })
+/// A tensor, and where its rows go among a matrix's outputs.
+#[derive(Clone, Copy)]
+struct Part<'a> {
+    tensor: StoredTensor<'a>,
+    first_output: usize,
+    /// The distance from one run of rows to the next.
+    spacing: usize,
+}
+
+impl Part<'_> {
+    fn output(self, row: usize) -> usize {
+        self.first_output + row / RUN * self.spacing + row % RUN
     }
+}
 
-    fn pack(stream: &Stream, inputs: usize, rows: &[&[u8]], is_bf16: bool) -> Result<Self> {
-        let (strip_words, tile_count) = (inputs.div_ceil(TILE) * TILE_WORDS, rows.len().div_ceil(TILE));
-        let tiles = stream.gpu.allocate(tile_count * strip_words, "the weights (use a smaller --model)")?;
-        let (strips, mut piece) = (PIECE_WORDS.div_ceil(strip_words), Vec::new());
-        for (number, rows) in rows.chunks(strips * TILE).enumerate() {
-            piece.clear();
-            piece.resize(rows.len().div_ceil(TILE) * strip_words, 0);
-            for (row, bytes) in rows.iter().enumerate() {
-                let strip = &mut piece[row / TILE * strip_words..][..strip_words];
-                // A lane has four neighbouring inputs of a row, in two of its four registers.
-                for (quad, pairs) in bytes.as_chunks::<4>().0.as_chunks::<2>().0.iter().enumerate() {
-                    let first = quad / 4 * TILE_WORDS + (row % HALF * 4 + quad % 4) * 4 + row % TILE / HALF;
-                    [strip[first], strip[first + 2]] = pairs.map(u32::from_le_bytes);
-                }
-            }
-            tiles.write(number * strips * strip_words, &piece)?;
+fn format_of(parts: &[Part], quantization: Option<Quantization>) -> Result<Format> {
+    let inputs = parts[0].tensor.columns;
+    if !inputs.is_multiple_of(2) {
+        return Err(unbuilt(&format!("a width of {inputs}, which is odd")));
+    }
+    let of_part = |part: &Part| match quantization
+        .map_or(part.tensor.encoding, |to| Encoding::Blocks(to.quant(inputs, part.tensor.is_sensitive)))
+    {
+        Encoding::Float(_) => Ok(Format::F16),
+        Encoding::Blocks(quant) => Format::of(quant)
+            .ok_or_else(|| unbuilt(&format!("{quant:?} weights, only for bf16, f16, Q8_0, Q4_0 and MXFP4"))),
+    };
+    let formats = parts.iter().map(of_part).collect::<Result<Vec<_>>>()?;
+    match formats.iter().all(|&format| format == formats[0]) {
+        true => Ok(formats[0]),
+        false => Err(unbuilt("projections of one input whose weights have different types")),
+    }
+}
+
+/// GGUF files widen some 16-bit tensors, such as routers, to f32. Those are narrowed again, which loses nothing.
+fn in_16_bits(tensor: StoredTensor) -> Result<HeldTensor> {
+    if tensor.encoding != Encoding::Float(Dtype::F32) {
+        return Ok(HeldTensor::Stored(tensor));
+    }
+    let values = tensor.values();
+    let narrowed = |dtype: Dtype, narrow: fn(f32) -> [u8; 2]| {
+        let is_exact = values.iter().all(|&value| value.is_nan() || dtype.widen(&narrow(value)) == value);
+        let bytes = is_exact.then(|| values.iter().copied().flat_map(narrow).collect())?;
+        Some(HeldTensor::Rewritten { encoding: Encoding::Float(dtype), columns: tensor.columns, bytes })
+    };
+    narrowed(Dtype::Bf16, |value| bf16::from_f32(value).to_le_bytes())
+        .or_else(|| narrowed(Dtype::F16, |value| f16::from_f32(value).to_le_bytes()))
+        .ok_or_else(|| unbuilt("f32 or FP8 weights; use a bf16 or f16 checkpoint, or --quantization q8_0"))
+}
+
+#[derive(Default)]
+pub struct MatrixLoader {
+    arena: Arena,
+    staging: Staging<Stream>,
+    piece: Vec<u32>,
+}
+
+impl MatrixLoader {
+    pub fn stacked(
+        &mut self,
+        stream: &mut Stream,
+        tensors: &[StoredTensor],
+        quantization: Option<Quantization>,
+    ) -> Result<CudaMatrix> {
+        let (mut parts, mut outputs) = (Vec::new(), 0);
+        for &tensor in tensors {
+            parts.push(Part { tensor, first_output: outputs, spacing: RUN });
+            outputs += tensor.rows;
         }
-        Ok(Self { tiles, tile_count, is_bf16, is_gated: false, inputs, outputs: rows.len() })
+        let (format, inputs) = (format_of(&parts, quantization)?, tensors[0].columns);
+        let shape = MatrixShape { format, inputs, outputs, tiles: outputs.div_ceil(TILE), activation: None };
+        self.load(stream, shape, &parts, &[], quantization)
     }
 
-    pub fn multiply(&self, stream: &mut Stream, input: DeviceAddress, rows: usize, output: DeviceAddress, adds: bool) {
-        let ending = if self.is_gated {
-            Epilogue::Gate
-        } else if adds {
-            Epilogue::Accumulate
-        } else {
-            Epilogue::Store
-        };
-        let (_, tiles, groups, kernels) =
-            VARIANTS.into_iter().find(|variant| rows <= variant.0).expect("the last takes any");
-        let counts = [rows, self.inputs, self.outputs, self.tile_count, ending as usize];
-        // Blocks that read the same weights are neighbours, and so find them in the cache.
-        let grid = [rows.div_ceil(groups * TILE_ROWS), self.tile_count.div_ceil(tiles), 1];
-        let arguments = Arguments::new(&[input, self.tiles.address, output], &counts);
-        stream.launch(kernels[usize::from(!self.is_bf16)], grid, THREADS, &arguments);
+    pub fn gated(
+        &mut self,
+        stream: &mut Stream,
+        tensors: [StoredTensor; 2],
+        Gating { activation, biases }: Gating,
+        quantization: Option<Quantization>,
+    ) -> Result<CudaMatrix> {
+        let parts = [0, 1].map(|index| Part { tensor: tensors[index], first_output: index * RUN, spacing: 2 * RUN });
+        let (format, StoredTensor { rows: outputs, columns: inputs, .. }) =
+            (format_of(&parts, quantization)?, tensors[0]);
+        let shape =
+            MatrixShape { format, inputs, outputs, tiles: outputs.div_ceil(TILE / 2), activation: Some(activation) };
+        self.load(stream, shape, &parts, biases.as_ref().map_or(&[], |biases| biases), quantization)
     }
 
-    /// Returns the arguments with which the `embed` kernel looks up `tokens` in this matrix.
-    pub fn lookup(&self, tokens: DeviceAddress, output: DeviceAddress) -> Arguments {
-        Arguments::new(&[self.tiles.address, tokens, output], &[self.inputs, self.is_bf16.into()])
+    fn load(
+        &mut self,
+        stream: &mut Stream,
+        shape: MatrixShape,
+        parts: &[Part],
+        part_biases: &[Vec<f32>],
+        quantization: Option<Quantization>,
+    ) -> Result<CudaMatrix> {
+        let (mut scales, mut biases) = (vec![0.0; shape.tiles * TILE], vec![0.0; shape.tiles * TILE]);
+        for (part, part_biases) in parts.iter().zip(part_biases) {
+            part_biases.iter().enumerate().for_each(|(row, &bias)| biases[part.output(row)] = bias);
+        }
+        let memory = self.arena.take(&stream.gpu, shape.words() + scales.len() + biases.len())?;
+        if shape.format != Format::F16 {
+            memory.write(0, &quantized_tiles(shape, parts, quantization, &mut scales))?;
+        }
+        memory.write(shape.words(), bytemuck::cast_slice(&[scales, biases].concat()))?;
+        if shape.format == Format::F16 {
+            for part in parts {
+                let held = in_16_bits(part.tensor)?;
+                self.pack(stream, shape, Part { tensor: held.view(), ..*part }, memory.address())?;
+            }
+        }
+        // A matmul reads its weights without waiting for earlier kernels.
+        stream.gpu.wait().map(|()| CudaMatrix { memory, shape })
     }
+
+    /// Sends 16-bit rows as they are stored, and has the device scale them and put them in their tiles.
+    fn pack(&mut self, stream: &mut Stream, shape: MatrixShape, part: Part, matrix: DeviceAddress) -> Result<()> {
+        let (Part { tensor, first_output, spacing }, row_words) = (part, shape.inputs / 2);
+        let (piece_rows, is_bf16) = (PIECE_WORDS.div_ceil(row_words), tensor.encoding == Encoding::Float(Dtype::Bf16));
+        for first_row in (0..tensor.rows).step_by(piece_rows) {
+            let rows = piece_rows.min(tensor.rows - first_row);
+            self.piece.resize(rows * row_words, 0);
+            for (words, row) in self.piece.chunks_exact_mut(row_words).zip(first_row..) {
+                bytemuck::cast_slice_mut(words).copy_from_slice(tensor.row_bytes(row));
+            }
+            let pointers =
+                [self.staging.on_device(stream, &self.piece)?.address, matrix, matrix.after_words(shape.words())];
+            let threads = (shape.inputs / 8).next_power_of_two().clamp(32, 256);
+            let arguments =
+                Arguments::new(&pointers, &[shape.inputs, is_bf16.into(), first_row, first_output, spacing]);
+            stream.launch(Launch::new("pack_weights", [rows, 1, 1], threads), arguments);
+            stream.flush()?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns all tiles of a quantized matrix, and gives each output its scale.
+fn quantized_tiles(
+    shape: MatrixShape,
+    parts: &[Part],
+    quantization: Option<Quantization>,
+    scales: &mut [f32],
+) -> Vec<u32> {
+    let (mut sources, mut words) = (vec![None; scales.len()], vec![0; shape.words()]);
+    for part in parts {
+        (0..part.tensor.rows).for_each(|row| sources[part.output(row)] = Some((&part.tensor, row)));
+    }
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(words.len().div_ceil(1 << 16));
+    let (share, strip) = (shape.tiles.div_ceil(threads), shape.words() / shape.tiles);
+    let shares = words.chunks_mut(share * strip).zip(scales.chunks_mut(share * TILE)).zip(sources.chunks(share * TILE));
+    std::thread::scope(|scope| {
+        for ((words, scales), sources) in shares {
+            scope.spawn(move || {
+                let mut quantized = QuantizedRow::default();
+                for (output, source) in sources.iter().enumerate() {
+                    let Some((&tensor, row)) = *source else { continue };
+                    quantized.read(tensor, row, quantization);
+                    scales[output] =
+                        quantized.write(shape.format, output % TILE, &mut words[output / TILE * strip..][..strip]);
+                }
+            });
+        }
+    });
+    words
 }

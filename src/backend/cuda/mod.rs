@@ -1,28 +1,52 @@
 //! The back end for NVIDIA GPUs. It needs only the driver and NVRTC, and loads both at run time, so the same binary
 //! also runs on a machine without them.
 
-mod cache;
+mod arena;
+mod attention;
+mod attention_plan;
 mod compiler;
 mod driver;
+mod experts;
+mod kernel_times;
+mod launch;
+mod lists;
+mod matmul;
 mod matrix;
+mod operand;
 mod ops;
+mod pages;
+mod recurrence;
+mod rows;
 mod sampler;
 mod self_check;
 mod stream;
+mod tiles;
+mod unbuilt;
 
+use compiler::Target;
 use driver::Gpu;
 pub use ops::CudaBackend;
 use stream::Stream;
 
 use super::cpu::Isa;
 use super::{BackendError, Result};
+use crate::tensor::Arithmetic;
 
-/// Compute capability 8.0 is the first whose tensor cores support bf16.
+/// Compute capability 8.0 is the first that copies to shared memory without waiting.
 const LEAST_CAPABILITY: i32 = 80;
+const HOPPER_CAPABILITY: i32 = 90;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum CudaKernels {
+    /// For any GPU from sm_80 on
+    Portable,
+    /// For sm_90 alone
+    Hopper,
+}
 
 impl CudaBackend {
     /// Compiles the kernels, and checks them against the CPU kernels for `isa`.
-    pub fn open(isa: Isa) -> Result<Self> {
+    pub fn open(isa: Isa, kernels: Option<CudaKernels>, arithmetic: Arithmetic) -> Result<Self> {
         let libraries = [
             (Gpu::has_driver(), "the NVIDIA driver (libcuda.so.1)"),
             (compiler::is_present(), "NVRTC (libnvrtc.so.12 or .13)"),
@@ -41,13 +65,20 @@ impl CudaBackend {
                 "{name} is sm_{capability}, and the kernels need sm_{LEAST_CAPABILITY} or later"
             )));
         }
-        let (stream, nvrtc) = (Stream::new(gpu, &compiler::cubin(capability)?)?, compiler::version());
+        let is_hopper = capability == HOPPER_CAPABILITY && kernels != Some(CudaKernels::Portable);
+        if kernels == Some(CudaKernels::Hopper) && !is_hopper {
+            return Err(BackendError::Device(format!(
+                "{name} is sm_{capability}, and --cuda-kernels hopper needs sm_90"
+            )));
+        }
+        let parts = if arithmetic == Arithmetic::Exact { 2 } else { 1 };
+        let (stream, nvrtc) = (Stream::new(gpu, Target { capability, is_hopper, parts })?, compiler::version());
         let mut backend = Self::new(stream, format!("cuda_sm{capability}_nvrtc{nvrtc}"), isa);
-        self_check::run(&mut backend, isa)?;
-        tracing::warn!(
-            gpu = name,
-            "the CUDA back end has not yet been run on hardware by its developers; its start-up check against the CPU passed here"
-        );
+        self_check::run(&mut backend, isa, arithmetic)?;
+        tracing::info!(gpu = name, capability, nvrtc, "the GPU's start-up check against the CPU passed");
+        if capability != HOPPER_CAPABILITY {
+            tracing::warn!("the CUDA back end's developers have run it only on sm_90");
+        }
         Ok(backend)
     }
 }

@@ -3,44 +3,49 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::cache::{CudaPages, Pass};
+use super::arena::WEIGHT_MEMORY;
+use super::attention::{AttentionPass, BlockShape};
 use super::driver::{Allocation, DeviceAddress};
-use super::matrix::CudaMatrix;
+use super::experts::{CudaExperts, ExpertMixer};
+use super::launch::{Arguments, NONE};
+use super::lists::Lists;
+use super::matmul::{Product, Schedule, Variant};
+use super::matrix::{CudaMatrix, MatrixLoader};
+use super::operand::OperandBuffer;
+use super::pages::CudaPages;
+use super::recurrence::{self, RecurrencePass};
+use super::rows::{CudaRows, Others, Update};
 use super::sampler::{DeviceRows, SamplerBuffers};
-use super::stream::{Arguments, Buffer, Stream};
+use super::stream::Stream;
+use super::unbuilt::unbuilt;
 use crate::backend::cpu::{HostLogits, Isa};
 use crate::backend::staging::Staging;
-use crate::backend::{AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable};
+use crate::backend::{
+    AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable, Sizing,
+};
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification, decide_batched};
 use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
-/// This much of the GPU's memory is left for a step's buffers and for graphs.
+/// This much of the GPU's memory is always left for a step's buffers and for graphs.
 const RESERVED_BYTES: usize = 1 << 30;
-
-#[derive(Default)]
-pub struct CudaRows {
-    buffer: Buffer,
-    rows: usize,
-    width: usize,
-}
-
-impl CudaRows {
-    /// Returns the rows' address. They still hold whatever an earlier use left in them.
-    fn reshape(&mut self, stream: &mut Stream, rows: usize, width: usize) -> Result<DeviceAddress> {
-        (self.rows, self.width) = (0, 0);
-        let address = stream.reserve(&mut self.buffer, rows * width)?;
-        (self.rows, self.width) = (rows, width);
-        Ok(address)
-    }
-
-    /// Launches a block for each row. A block's size depends only on the width.
-    fn launch_each(&self, stream: &mut Stream, kernel: &str, arguments: &Arguments) {
-        stream.launch(kernel, [self.rows, 1, 1], (self.width / 8).next_power_of_two().clamp(64, 512), arguments);
-    }
-}
+const UNCHANGED: Pointwise = Pointwise::Scale(1.0);
 
 #[derive(Default)]
 pub struct CudaLogits(CudaRows);
+
+#[derive(Default)]
+struct Buffers {
+    loader: MatrixLoader,
+    tokens: Lists,
+    slots: Lists,
+    head_slots: Lists,
+    operands: OperandBuffer,
+    attention: AttentionPass,
+    recurrence: RecurrencePass,
+    experts: ExpertMixer,
+    staged_rows: Staging<Stream>,
+    sampler: SamplerBuffers,
+}
 
 pub struct CudaBackend {
     stream: Stream,
@@ -49,32 +54,51 @@ pub struct CudaBackend {
     isa: Isa,
     /// A pass's first failure waits here until its result is asked for.
     fault: Option<BackendError>,
-    pass: Pass,
-    tokens: Staging<Stream>,
-    head_slots: Staging<Stream>,
-    staged_rows: Staging<Stream>,
-    sampler: SamplerBuffers,
+    buffers: Buffers,
+    /// The start-up check sets this, to run every variant of the matmul on a small product.
+    pub(super) forced_schedule: Option<Schedule>,
 }
 
 impl CudaBackend {
     pub(super) fn new(stream: Stream, kind: String, isa: Isa) -> Self {
-        let (pass, tokens, head_slots, staged_rows, sampler) = Default::default();
-        Self { stream, kind, isa, fault: None, pass, tokens, head_slots, staged_rows, sampler }
+        Self { stream, kind, isa, fault: None, buffers: Buffers::default(), forced_schedule: None }
     }
 
-    fn op(&mut self, op: impl FnOnce(&mut Self) -> Result<()>) {
+    fn op(&mut self, op: impl FnOnce(&mut Stream, &mut Buffers) -> Result<()>) {
         if self.fault.is_none() {
-            self.fault = op(self).err();
+            self.fault = op(&mut self.stream, &mut self.buffers).err();
         }
     }
 
-    /// Waits for the pass that makes `logits`, and fails if that pass did.
-    fn finish_pass(&mut self, CudaLogits(logits): &CudaLogits, layout: RowLayout) -> Result<()> {
+    fn update(&mut self, rows: &mut CudaRows, update: Update, others: Others, function: Pointwise) {
+        self.op(|stream, _| {
+            rows.update(stream, update, others, function);
+            Ok(())
+        });
+    }
+
+    fn multiply(&mut self, input: &CudaRows, weights: &CudaMatrix, out: &mut CudaRows, accumulates: bool) {
+        let (forced_schedule, shape, rows) = (self.forced_schedule, weights.shape, input.padded_rows());
+        self.op(|stream, Buffers { operands, .. }| {
+            assert_eq!(input.width, shape.inputs);
+            assert!(!accumulates || [out.rows, out.width] == [input.rows, shape.outputs]);
+            let (output, operand) =
+                (out.reshape(stream, input.rows, shape.outputs)?, input.narrowed(stream, operands)?);
+            let columns = rows * stream.target.parts;
+            let schedule = forced_schedule
+                .unwrap_or_else(|| Schedule::new(stream, Variant::fastest(stream, shape, 1, columns), shape, columns));
+            let (matrix, routes) = (weights.address(), DeviceAddress::NULL);
+            Product { operand, rows, shape, matrix, routes, output, accumulates }.launch(stream, schedule);
+            Ok(())
+        });
+    }
+
+    /// Fails if the pass that makes `logits` could not be sent.
+    fn check_pass(&mut self, CudaLogits(logits): &CudaLogits, layout: RowLayout) -> Result<()> {
         if let Some(fault) = self.fault.take() {
             self.stream.discard();
             return Err(fault);
         }
-        self.stream.gpu.wait()?;
         let (rows, stride) = (logits.rows, layout.stride());
         if logits.width == stride {
             Ok(())
@@ -83,26 +107,34 @@ impl CudaBackend {
         }
     }
 
-    fn rows<'a>(&'a mut self, logits: &CudaLogits, layout: RowLayout) -> Result<DeviceRows<'a>> {
-        self.finish_pass(logits, layout)?;
-        let (logits, rows) = (logits.0.buffer.address(), logits.0.rows);
-        Ok(DeviceRows { stream: &mut self.stream, buffers: &mut self.sampler, logits, rows, layout })
+    /// Returns what `work` makes of the rows, and how long it waited for their pass.
+    fn with_rows<T>(
+        &mut self,
+        logits: &CudaLogits,
+        layout: RowLayout,
+        work: impl FnOnce(&mut DeviceRows) -> Result<T>,
+    ) -> Result<(T, Duration)> {
+        self.check_pass(logits, layout)?;
+        let (stream, buffers, logits, rows) =
+            (&mut self.stream, &mut self.buffers.sampler, logits.0.address(), logits.0.rows);
+        let mut rows = DeviceRows { stream, buffers, logits, rows, layout, waited: Duration::ZERO };
+        let done = (work(&mut rows)?, rows.waited);
+        // A pass may have no rows to work on.
+        self.stream.gpu.wait().map(|()| done)
     }
-}
-
-/// A model that needs such a kernel is refused before it is loaded.
-fn no_kernel(what: &str) -> BackendError {
-    BackendError::Device(format!("--device cuda has no kernel for {what}"))
 }
 
 impl Backend for CudaBackend {
     type Matrix = CudaMatrix;
     type Vector = Allocation;
+    type Experts = CudaExperts;
     type Rows = CudaRows;
     type Logits = CudaLogits;
     type Pages = CudaPages;
 
-    const RUNS_ALL_BLOCKS: bool = false;
+    const NUMERICS_VERSION: u32 = 2;
+    /// The server is the GPU's only user, and the head reads its weights once for each tile.
+    const SIZING: Sizing = Sizing { cache_share: 0.75, prompt_tile_bytes: 128 << 20, prompt_tile_rows: 256 };
 
     fn kind(&self) -> String {
         self.kind.clone()
@@ -116,8 +148,19 @@ impl Backend for CudaBackend {
         self.stream.gpu.free_bytes().unwrap_or(0).saturating_sub(RESERVED_BYTES)
     }
 
+    fn check_format(&self, format: &PageFormat) -> Result<()> {
+        if !format.hidden.is_multiple_of(4) {
+            return Err(unbuilt(&format!("a hidden_size of {}, which is no multiple of 4", format.hidden)));
+        }
+        format
+            .kv
+            .iter()
+            .try_for_each(|place| BlockShape::fitting(&self.stream, place.heads.head_dim, format.dtype).map(drop))?;
+        format.recurrent.iter().try_for_each(|place| recurrence::check_shape(place.shape))
+    }
+
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<CudaMatrix> {
-        CudaMatrix::stacked(&self.stream, parts, quantization)
+        self.buffers.loader.stacked(&mut self.stream, parts, quantization)
     }
 
     fn load_gated_matrix(
@@ -126,136 +169,123 @@ impl Backend for CudaBackend {
         gating: Gating,
         quantization: Option<Quantization>,
     ) -> Result<CudaMatrix> {
-        if gating != Gating::default() {
-            return Err(no_kernel("this activation"));
-        }
-        CudaMatrix::gated(&self.stream, gate_and_up, quantization)
+        self.buffers.loader.gated(&mut self.stream, gate_and_up, gating, quantization)
     }
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Allocation> {
-        let vector = self.stream.gpu.allocate(values.len(), "the weights (use a smaller --model)")?;
+        let vector = self.stream.gpu.allocate(values.len(), WEIGHT_MEMORY)?;
         vector.write(0, bytemuck::cast_slice(&values)).map(|()| vector)
     }
 
+    fn load_experts(&mut self, experts: Experts<CudaMatrix, Allocation>) -> Result<CudaExperts> {
+        CudaExperts::new(&self.stream, experts)
+    }
+
     fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<CudaPages> {
+        self.check_format(format)?;
         CudaPages::new(&self.stream, format, count)
     }
 
-    fn copy_page(&mut self, pages: &mut CudaPages, _: Option<usize>, from: PageId, to: PageId) {
-        self.op(|_| pages.copy_page(from, to));
+    fn copy_page(&mut self, pages: &mut CudaPages, table: Option<usize>, from: PageId, to: PageId) {
+        self.op(|_, _| pages.copy_page(table, from, to));
     }
 
     fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Allocation>]) {
         self.stream.discard();
-        self.op(|this| this.pass.begin(&mut this.stream, batch, ropes[0].frequencies.address));
+        self.op(|stream, Buffers { slots, attention, recurrence, .. }| {
+            recurrence.begin();
+            slots.send_for_rows(stream, batch.cache_slots().iter().map(|&slot| slot as u32), NONE)?;
+            attention.begin(stream, batch, ropes)
+        });
     }
 
+    /// A pass may look its tokens up in several tables, but no other tokens.
     fn embed(&mut self, table: &CudaMatrix, tokens: &[u32], out: &mut CudaRows) {
-        self.op(|Self { stream, tokens: staging, .. }| {
-            let output = out.reshape(stream, tokens.len(), table.inputs)?;
-            let arguments = table.lookup(staging.on_device(stream, tokens)?.address, output);
-            out.launch_each(stream, "embed", &arguments);
+        self.op(|stream, buffers| {
+            let (shape, output) = (table.shape, out.reshape(stream, tokens.len(), table.shape.inputs)?);
+            let pointers = [table.address(), buffers.tokens.send_for_rows(stream, tokens.iter().copied(), 0)?, output];
+            let launch = out.each_row("embed", (shape.inputs / 2).next_power_of_two().clamp(32, 512), 6);
+            stream.launch(launch, Arguments::new(&pointers, &[shape.inputs, shape.tiles, shape.format as usize]));
             Ok(())
         });
     }
 
     fn rms_norm(&mut self, input: &CudaRows, weight: &Allocation, epsilon: f32, out: &mut CudaRows) {
-        self.op(|Self { stream, .. }| {
-            let pointers = [input.buffer.address(), weight.address, out.reshape(stream, input.rows, input.width)?];
-            out.launch_each(stream, "rms_norm", &Arguments::new(&pointers, &[input.width, input.width]).float(epsilon));
-            Ok(())
-        });
+        self.op(|stream, buffers| out.set_to_norm(stream, &mut buffers.operands, input, weight, epsilon));
     }
 
     fn rms_norm_columns(&mut self, rows: &mut CudaRows, columns: Range<usize>, weight: &Allocation, epsilon: f32) {
-        self.op(|Self { stream, .. }| {
-            let start = rows.buffer.address().after_words(columns.start);
-            let arguments = Arguments::new(&[start, weight.address, start], &[columns.len(), rows.width]);
-            rows.launch_each(stream, "rms_norm", &arguments.float(epsilon));
+        self.op(|stream, _| {
+            rows.norm_runs(stream, columns, weight, epsilon);
             Ok(())
         });
     }
 
     fn project(&mut self, input: &CudaRows, weights: &CudaMatrix, out: &mut CudaRows) {
-        self.op(|Self { stream, .. }| {
-            assert_eq!(input.width, weights.inputs);
-            let output = out.reshape(stream, input.rows, weights.outputs)?;
-            weights.multiply(stream, input.buffer.address(), input.rows, output, false);
-            Ok(())
-        });
+        self.multiply(input, weights, out, false);
     }
 
     fn project_onto(&mut self, input: &CudaRows, weights: &CudaMatrix, residual: &mut CudaRows) {
-        self.op(|Self { stream, .. }| {
-            assert_eq!([input.rows, input.width, weights.outputs], [residual.rows, weights.inputs, residual.width]);
-            weights.multiply(stream, input.buffer.address(), input.rows, residual.buffer.address(), true);
-            Ok(())
-        });
+        self.multiply(input, weights, residual, true);
     }
 
     fn add_bias(&mut self, rows: &mut CudaRows, bias: &Allocation) {
-        self.op(|Self { stream, .. }| {
-            rows.launch_each(
-                stream,
-                "add_rows",
-                &Arguments::new(&[rows.buffer.address(), bias.address], &[bias.words, 0]),
-            );
-            Ok(())
-        });
+        self.update(rows, Update::Add, Others { first: bias.address, steps: [0, 1] }, UNCHANGED);
     }
 
     fn add_rows(&mut self, rows: &mut CudaRows, addend: &CudaRows) {
-        self.op(|Self { stream, .. }| {
-            let pointers = [rows.buffer.address(), addend.buffer.address()];
-            rows.launch_each(stream, "add_rows", &Arguments::new(&pointers, &[rows.width, addend.width]));
-            Ok(())
+        self.update(rows, Update::Add, addend.columns(0..addend.width), UNCHANGED);
+    }
+
+    fn map_rows(&mut self, rows: &mut CudaRows, function: Pointwise) {
+        self.update(rows, Update::Replace, rows.columns(0..rows.width), function);
+    }
+
+    fn multiply_rows(&mut self, rows: &mut CudaRows, factors: &CudaRows, columns: Range<usize>, function: Pointwise) {
+        self.update(rows, Update::Multiply, factors.columns(columns), function);
+    }
+
+    fn mix_experts(&mut self, layer: &CudaExperts, scores: &CudaRows, input: &CudaRows, out: &mut CudaRows) {
+        self.op(|stream, Buffers { experts, operands, slots, .. }| {
+            experts.mix(stream, operands, layer, slots.address, [scores, input], out)
         });
     }
 
-    fn map_rows(&mut self, _: &mut CudaRows, _: Pointwise) {
-        self.op(|_| Err(no_kernel("scaling rows")));
-    }
-
-    fn multiply_rows(&mut self, _: &mut CudaRows, _: &CudaRows, _: Range<usize>, _: Pointwise) {
-        self.op(|_| Err(no_kernel("gates")));
-    }
-
-    fn mix_experts(&mut self, _: &Experts<CudaMatrix, Allocation>, _: &CudaRows, _: &CudaRows, _: &mut CudaRows) {
-        self.op(|_| Err(no_kernel("experts")));
-    }
-
-    fn recur(&mut self, _: &Recurrence<Allocation>, _: &Batch, _: &CudaRows, _: &mut CudaPages, _: &mut CudaRows) {
-        self.op(|_| Err(no_kernel("recurrent layers")));
+    fn recur(
+        &mut self,
+        recurrence: &Recurrence<Allocation>,
+        batch: &Batch,
+        projected: &CudaRows,
+        pages: &mut CudaPages,
+        out: &mut CudaRows,
+    ) {
+        self.op(|stream, buffers| buffers.recurrence.recur(stream, recurrence, batch, projected, pages, out));
     }
 
     fn attend(
         &mut self,
-        spec: AttentionOp<Allocation>,
-        _: &Batch,
+        op: AttentionOp<Allocation>,
+        batch: &Batch,
         qkv: &mut CudaRows,
-        cache: &mut CudaPages,
+        pages: &mut CudaPages,
         out: &mut CudaRows,
     ) {
-        self.op(|Self { stream, pass, .. }| {
-            let output = out.reshape(stream, qkv.rows, cache.heads.query_width())?;
-            cache.attend(stream, pass, spec, qkv.rows, [qkv.buffer.address(), output])
-        });
+        self.op(|stream, buffers| buffers.attention.attend(stream, op, batch, qkv, pages, out));
     }
 
     fn store_states(&mut self, rows: &CudaRows, _: &Batch, pages: &mut CudaPages) {
-        self.op(|Self { stream, pass, .. }| {
-            let pointers = [rows.buffer.address(), pages.final_states.address, pass.slots()];
-            rows.launch_each(stream, "move_states", &Arguments::new(&pointers, &[rows.width, 1]));
-            Ok(())
+        self.op(|stream, buffers| {
+            pages.move_states(stream, rows, buffers.slots.address, true);
+            // The head has its own count of rows, so the layers are a graph by themselves.
+            stream.flush()
         });
     }
 
     fn load_states(&mut self, pages: &CudaPages, slots: &[usize], out: &mut CudaRows) {
-        self.op(|Self { stream, head_slots, .. }| {
-            let output = out.reshape(stream, slots.len(), pages.hidden)?;
-            let slots = Vec::from_iter(slots.iter().map(|&slot| slot as u32));
-            let pointers = [output, pages.final_states.address, head_slots.on_device(stream, &slots)?.address];
-            out.launch_each(stream, "move_states", &Arguments::new(&pointers, &[out.width, 0]));
+        self.op(|stream, Buffers { head_slots, .. }| {
+            out.reshape(stream, slots.len(), pages.format.hidden)?;
+            let slots = head_slots.send_for_rows(stream, slots.iter().map(|&slot| slot as u32), NONE)?;
+            pages.move_states(stream, out, slots, false);
             Ok(())
         });
     }
@@ -263,7 +293,7 @@ impl Backend for CudaBackend {
     fn project_logits(&mut self, input: &CudaRows, head: &CudaMatrix, last: Option<Pointwise>, out: &mut CudaLogits) {
         self.project(input, head, &mut out.0);
         last.into_iter().for_each(|function| self.map_rows(&mut out.0, function));
-        self.op(|Self { stream, .. }| stream.flush());
+        self.op(|stream, _| stream.flush());
     }
 
     fn decide(
@@ -272,19 +302,20 @@ impl Backend for CudaBackend {
         layout: RowLayout,
         sequences: &mut [Verification],
     ) -> Result<DecideTimes> {
-        decide_batched(&mut self.rows(logits, layout)?, sequences)
+        let (times, waited) = self.with_rows(logits, layout, |rows| decide_batched(rows, sequences))?;
+        Ok(DecideTimes { sample: times.sample.saturating_sub(waited), ..times })
     }
 
     fn score(&mut self, logits: &CudaLogits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration> {
-        let (mut device_rows, start) = (self.rows(logits, layout)?, Instant::now());
-        device_rows.score(rows)?;
-        Ok(start.elapsed())
+        let start = Instant::now();
+        let ((), waited) = self.with_rows(logits, layout, |device_rows| device_rows.score(rows))?;
+        Ok(start.elapsed().saturating_sub(waited))
     }
 
     fn stage<'a>(&'a mut self, logits: &'a CudaLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
-        self.finish_pass(logits, layout)?;
-        let CudaRows { buffer, rows, width } = &logits.0;
-        let words = self.staged_rows.on_host(&mut self.stream, buffer, rows * width)?;
-        Ok(HostLogits::new(self.isa, bytemuck::cast_slice(words), *rows, layout)?)
+        self.check_pass(logits, layout)?;
+        let CudaLogits(rows) = logits;
+        let words = self.buffers.staged_rows.on_host(&mut self.stream, rows.buffer(), rows.rows * rows.width)?;
+        Ok(HostLogits::new(self.isa, bytemuck::cast_slice(words), rows.rows, layout)?)
     }
 }

@@ -1,7 +1,10 @@
 //! Writes the jobs of `pick.cu` and `report.cu`, and reads their results. No row leaves the device.
 
+use std::time::{Duration, Instant};
+
 use super::driver::DeviceAddress;
-use super::stream::{Arguments, Buffer, Stream};
+use super::launch::{Arguments, Launch, NONE};
+use super::stream::{Buffer, Stream};
 use crate::backend::cpu::Ranked;
 use crate::backend::staging::Staging;
 use crate::backend::{BackendError, Result};
@@ -15,7 +18,6 @@ const PICK_JOB: usize = 20;
 const PICKED: usize = 5;
 const REPORT_JOB: usize = 9;
 const REPORT: usize = 6;
-const NONE: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct SamplerBuffers {
@@ -34,6 +36,8 @@ pub struct DeviceRows<'a> {
     pub logits: DeviceAddress,
     pub rows: usize,
     pub layout: RowLayout,
+    /// The time spent waiting for the pass that makes the rows. Jobs are written and sent while it still runs.
+    pub waited: Duration,
 }
 
 impl DeviceRows<'_> {
@@ -52,22 +56,23 @@ impl DeviceRows<'_> {
     }
 
     /// Launches `kernel` with a block for each of `count` jobs, and returns their results.
-    fn run(&mut self, kernel: &str, count: usize, jobs: &[u32], result_words: usize) -> Result<&[u32]> {
+    fn run(&mut self, kernel: &'static str, count: usize, jobs: &[u32], result_words: usize) -> Result<&[u32]> {
         if count == 0 {
             return Ok(&[]);
         }
-        let Self { stream, buffers, logits, layout, .. } = self;
+        let Self { stream, buffers, logits, layout, waited, .. } = self;
+        let pass = stream.gpu.mark()?;
         let results = stream.reserve(&mut buffers.results, result_words)?;
         let jobs = buffers.jobs.on_device(stream, jobs)?;
         let pointers = [*logits, buffers.edited.address(), jobs.address, results];
         // The order of a sum depends on the thread count, so that count depends only on the model.
         let threads = (layout.vocabulary() / 32).next_power_of_two().clamp(64, 1024);
-        stream.launch(
-            kernel,
-            [count, 1, 1],
-            threads,
-            &Arguments::new(&pointers, &[layout.vocabulary(), layout.stride()]),
-        );
+        let launch = Launch::new(kernel, [count, 1, 1], threads).moving(4 * count * layout.vocabulary());
+        stream.launch(launch, Arguments::new(&pointers, &[layout.vocabulary(), layout.stride()]));
+        stream.flush()?;
+        let start = Instant::now();
+        pass.wait()?;
+        *waited += start.elapsed();
         buffers.results_on_host.on_host(stream, &buffers.results, result_words)
     }
 }

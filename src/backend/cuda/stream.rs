@@ -1,67 +1,24 @@
 //! Queues a pass's launches, and replays them as one graph when the same pass comes again.
 //!
-//! What changes from step to step (tokens, positions, page tables) is in buffers, so that two steps with as many rows
-//! have the same launches. A graph is found by all its launches' bytes, and so can't be replayed for any others.
+//! What changes from step to step (tokens, positions, page tables) is in buffers, and counts are padded to a few sizes,
+//! so that many steps have the same launches. A graph is found by all its launches' bytes, and so can't be replayed for
+//! any others.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::Xxh3;
 
-use super::driver::{ARGUMENT_WORDS, Allocation, DeviceAddress, Function, Gpu, Graph};
+use super::compiler::{self, Target};
+use super::driver::{Allocation, DeviceAddress, Function, Geometry, Gpu, Graph};
+use super::kernel_times;
+use super::launch::{Arguments, Launch};
 use crate::backend::staging::Memory;
 use crate::backend::{DeviceTraffic, Result};
 
-pub const KERNELS: [&str; 19] = [
-    "embed",
-    "rms_norm",
-    "add_rows",
-    "move_states",
-    "join_splits",
-    "pick",
-    "report",
-    "store_heads_f16",
-    "store_heads_f32",
-    "attend_split_f16",
-    "attend_split_f32",
-    "matmul_bf16_1x1",
-    "matmul_bf16_2x4",
-    "matmul_bf16_2x8",
-    "matmul_bf16_4x8",
-    "matmul_f16_1x1",
-    "matmul_f16_2x4",
-    "matmul_f16_2x8",
-    "matmul_f16_4x8",
-];
 /// A queue with fewer launches than this gains nothing from a graph.
 const LEAST_GRAPH_LAUNCHES: usize = 8;
 const MAX_GRAPHS: usize = 512;
-/// A queued launch begins with this many words: the kernel's number, the three grid sizes and the thread count.
-const HEAD_WORDS: usize = 5;
-
-/// A kernel's argument struct, written field by field. Its pointers come first, so that none needs padding.
-#[derive(Default)]
-pub struct Arguments {
-    words: [u32; ARGUMENT_WORDS],
-    used: usize,
-}
-
-impl Arguments {
-    pub fn new(pointers: &[DeviceAddress], counts: &[usize]) -> Self {
-        let words = pointers.iter().flat_map(|pointer| pointer.words());
-        let counts = counts.iter().map(|&count| u32::try_from(count).unwrap_or(u32::MAX));
-        words.chain(counts).fold(Self::default(), Self::word)
-    }
-
-    pub fn float(self, value: f32) -> Self {
-        self.word(value.to_bits())
-    }
-
-    fn word(mut self, word: u32) -> Self {
-        self.words[self.used] = word;
-        Self { used: self.used + 1, ..self }
-    }
-}
 
 /// Device memory that is reused from step to step.
 #[derive(Default)]
@@ -75,26 +32,29 @@ impl Buffer {
 
 pub struct Stream {
     pub gpu: Arc<Gpu>,
-    functions: Vec<Function>,
-    queue: Vec<[u32; HEAD_WORDS + ARGUMENT_WORDS]>,
+    pub target: Target,
+    functions: HashMap<&'static str, Function>,
+    queue: Vec<(Launch, Arguments)>,
     /// The graphs by the hash of their launches. A pass seen only once has `None`, and is captured the next time.
     graphs: HashMap<u128, Option<Graph>>,
     pub traffic: DeviceTraffic,
 }
 
 impl Stream {
-    pub fn new(gpu: Arc<Gpu>, cubin: &[u8]) -> Result<Self> {
-        let functions = gpu.load_kernels(cubin, &KERNELS)?;
-        Ok(Self { gpu, functions, queue: Vec::new(), graphs: HashMap::new(), traffic: DeviceTraffic::default() })
+    /// Compiles and loads the kernels.
+    pub fn new(gpu: Arc<Gpu>, target: Target) -> Result<Self> {
+        let (mut functions, queue, graphs, traffic): (HashMap<_, _>, _, _, _) = Default::default();
+        for module in compiler::compile(target)? {
+            functions.extend(module.kernels.iter().copied().zip(gpu.load_kernels(&module.cubin, &module.kernels)?));
+        }
+        Ok(Self { gpu, target, functions, queue, graphs, traffic })
     }
 
     /// Queues a launch, unless its grid is empty.
-    pub fn launch(&mut self, kernel: &str, grid: [usize; 3], threads: usize, arguments: &Arguments) {
-        let number = KERNELS.iter().position(|known| *known == kernel).expect("a known kernel");
-        let mut launch = [0; _];
-        launch[..HEAD_WORDS].copy_from_slice(&[number, grid[0], grid[1], grid[2], threads].map(|count| count as u32));
-        launch[HEAD_WORDS..].copy_from_slice(&arguments.words);
-        self.queue.extend(Some(launch).filter(|_| !grid.contains(&0)));
+    pub fn launch(&mut self, launch: Launch, arguments: Arguments) {
+        if !launch.geometry.grid.contains(&0) {
+            self.queue.push((launch, arguments));
+        }
     }
 
     /// Drops the queued launches of a pass that failed midway.
@@ -104,17 +64,19 @@ impl Stream {
 
     /// Sends the queue to the device, without waiting for it.
     pub fn flush(&mut self) -> Result<()> {
-        let Self { gpu, functions, queue, graphs, traffic } = self;
+        let Self { gpu, target, functions, queue, graphs, traffic } = self;
         let queue = queue.drain(..);
-        let launch_all = || {
-            queue.as_slice().iter().try_for_each(|&[number, x, y, z, threads, ref arguments @ ..]| {
-                gpu.launch(functions[number as usize], [x, y, z], threads, arguments)
-            })
+        let send = |(launch, arguments): &(Launch, Arguments), overlaps| {
+            gpu.launch(functions[launch.kernel], launch.geometry, overlaps, arguments.words())
         };
+        if kernel_times::are_wanted() {
+            return kernel_times::log(gpu, queue.as_slice(), |queued| send(queued, false));
+        }
+        let launch_all = || queue.as_slice().iter().try_for_each(|queued| send(queued, target.is_hopper));
         if queue.len() < LEAST_GRAPH_LAUNCHES {
             return launch_all();
         }
-        let key = xxh3_128(bytemuck::cast_slice(queue.as_slice().as_flattened()));
+        let key = digest(queue.as_slice());
         let Some(known) = graphs.get_mut(&key) else {
             if graphs.len() == MAX_GRAPHS {
                 graphs.clear();
@@ -140,6 +102,17 @@ impl Stream {
         }
         Ok(buffer.address())
     }
+}
+
+fn digest(launches: &[(Launch, Arguments)]) -> u128 {
+    let mut hasher = Xxh3::new();
+    for (launch, arguments) in launches {
+        let Geometry { grid: [x, y, z], threads, shared_bytes } = launch.geometry;
+        hasher.update(launch.kernel.as_bytes());
+        hasher.update(bytemuck::bytes_of(&[x, y, z, threads, shared_bytes]));
+        hasher.update(bytemuck::bytes_of(arguments.words()));
+    }
+    hasher.digest128()
 }
 
 /// An upload runs before the launches that are still queued, so none of those may need the buffer's earlier contents.

@@ -10,7 +10,7 @@ use super::speculation::SpeculationArguments;
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::cli::checkpoint::CheckpointArguments;
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
-use crate::cli::{Error, count};
+use crate::cli::count;
 use crate::engine::{CapacityRequest, EngineOptions, LoadOptions};
 use crate::server::{ActorOptions, Limits, Origin, TenantSpec, TenantsError};
 
@@ -93,12 +93,12 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_KV_CACHE_TOKENS", value_name = "N", value_parser = count(16, 1 << 32))]
     pub kv_cache_tokens: Option<usize>,
 
-    /// A step's token budget, drafts included
-    #[arg(long, env = "VERIROW_MAX_BATCH_TOKENS", value_name = "N", default_value_t = 256, value_parser = count(1, 65_536))]
+    /// A step's token budget, drafts included; 2048 on a GPU
+    #[arg(long, env = "VERIROW_MAX_BATCH_TOKENS", value_name = "N", default_value_t = 256, default_value_if("device", "cuda", "2048"), value_parser = count(1, 65_536))]
     pub max_batch_tokens: usize,
 
-    /// The budget while several tenants have work and one of them is decoding
-    #[arg(long, env = "VERIROW_SHARED_BATCH_TOKENS", value_name = "N", default_value_t = 32, value_parser = count(1, 65_536))]
+    /// The budget while several tenants have work and one of them is decoding; 256 on a GPU
+    #[arg(long, env = "VERIROW_SHARED_BATCH_TOKENS", value_name = "N", default_value_t = 32, default_value_if("device", "cuda", "256"), value_parser = count(1, 65_536))]
     pub shared_batch_tokens: usize,
 
     /// Don't reuse the KV pages of earlier prompts
@@ -150,13 +150,13 @@ impl ServeArguments {
         self.api_key.is_some() || self.tenants.is_some()
     }
 
-    pub fn load_options(&self) -> Result<LoadOptions, Error> {
-        Ok(LoadOptions {
+    pub fn load_options(&self) -> LoadOptions {
+        LoadOptions {
             capacity: CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens },
-            precision: self.precision.precision(self.compute.device)?,
-            draft: self.speculation.draft_spec(self.compute.device)?,
+            precision: self.precision.precision(self.compute.device),
+            draft: self.speculation.draft_spec(self.compute.device),
             ..self.checkpoint.load_options()
-        })
+        }
     }
 
     pub fn limits(&self) -> Limits {

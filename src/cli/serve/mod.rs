@@ -26,10 +26,10 @@ use crate::server::{
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
     // The flags and the tenants file are checked first, so that a mistake is reported before any download.
-    let (options, tenants) = (arguments.load_options()?, arguments.tenant_specs()?);
+    let (options, tenants) = (arguments.load_options(), arguments.tenant_specs()?);
     match arguments.compute.device {
-        Device::Cpu => run_on(&arguments, (arguments.compute.cpu_backend()?, options), tenants),
-        Device::Cuda => run_on(&arguments, (arguments.compute.cuda_backend()?, options), tenants),
+        Device::Cpu => run_on(&arguments, (arguments.compute.cpu_backend(options.precision)?, options), tenants),
+        Device::Cuda => run_on(&arguments, (arguments.compute.cuda_backend(options.precision)?, options), tenants),
     }
 }
 

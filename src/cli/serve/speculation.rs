@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum};
 
 use crate::cli::compute::Device;
-use crate::cli::{Error, count};
+use crate::cli::count;
 use crate::engine::{DraftSizing, DraftSpec};
 use crate::tensor::Quantization;
 
@@ -35,7 +35,7 @@ pub struct SpeculationArguments {
     #[arg(long, env = "VERIROW_DRAFT_MODEL", value_name = "ID|PATH|self")]
     draft_model: Option<String>,
 
-    /// Quantize the draft model's weights as they load [default: q8_0; q4_0 for `self`; none on a GPU]
+    /// Quantize the draft model's weights as they load [default: q8_0, or none on a GPU; q4_0 for `self`]
     #[arg(long, env = "VERIROW_DRAFT_QUANTIZATION", value_name = "TYPE", requires = "draft_model")]
     draft_quantization: Option<DraftQuantization>,
 
@@ -50,14 +50,14 @@ impl SpeculationArguments {
         (self.speculation != Speculation::Off).then_some(sizing)
     }
 
-    pub fn draft_spec(&self, device: Device) -> Result<Option<DraftSpec>, Error> {
+    pub fn draft_spec(&self, device: Device) -> Option<DraftSpec> {
         if self.speculation == Speculation::Off && self.draft_tokens.is_some() {
             tracing::warn!("--draft-tokens does nothing with --speculation off");
         }
-        let Some(name) = &self.draft_model else { return Ok(None) };
+        let name = self.draft_model.as_ref()?;
         if self.speculation != Speculation::Auto {
             tracing::warn!("--draft-model is used only with --speculation auto, and stays unloaded");
-            return Ok(None);
+            return None;
         }
         let source = (name != "self").then(|| name.clone());
         let default = match (&source, device) {
@@ -70,10 +70,6 @@ impl SpeculationArguments {
             DraftQuantization::Q4_0 => Some(Quantization::Q4_0),
             DraftQuantization::None => None,
         };
-        if device == Device::Cuda && quantization.is_some() {
-            let flags = "--draft-model self and --draft-quantization";
-            return Err(format!("--device cuda has no kernels for quantized weights, which {flags} need").into());
-        }
-        Ok(Some(DraftSpec { source, quantization }))
+        Some(DraftSpec { source, quantization })
     }
 }

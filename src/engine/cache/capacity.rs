@@ -2,10 +2,8 @@
 
 use crate::tensor::{PAGE_TOKENS, PageGroups};
 
-/// By default the cache may take the memory that the weights leave, divided by this number.
-const DEFAULT_MEMORY_DIVISOR: usize = 4;
-/// If one full context needs more than the default share of memory, the divisor may fall to this number.
-const LONG_CONTEXT_MEMORY_DIVISOR: usize = 2;
+/// If one full context needs more than the default share of memory, it may take at least this share.
+const LONG_CONTEXT_SHARE: f64 = 0.5;
 /// By default the cache never holds more than this many full contexts.
 const DEFAULT_CONTEXTS: usize = 64;
 
@@ -38,12 +36,13 @@ pub enum CapacityError {
 
 impl CapacityRequest {
     /// Fills in the defaults and checks the sizes. A cache of `affordable_tokens` would fill all the memory that the
-    /// weights leave.
+    /// weights leave, and by default it takes `usual_share` of that.
     pub fn resolve(
         self,
         model_positions: usize,
         groups: &PageGroups,
         affordable_tokens: usize,
+        usual_share: f64,
     ) -> Result<Capacity, CapacityError> {
         let context = self.max_model_len.unwrap_or(model_positions);
         if context > model_positions {
@@ -54,9 +53,9 @@ impl CapacityRequest {
             false => groups.pages_for(context).div_ceil(groups.tables()) * PAGE_TOKENS,
         };
         let default = || {
-            let share = (affordable_tokens / DEFAULT_MEMORY_DIVISOR).min(DEFAULT_CONTEXTS * tokens_for(context));
-            let most =
-                if self.max_model_len.is_some() { usize::MAX } else { affordable_tokens / LONG_CONTEXT_MEMORY_DIVISOR };
+            let tokens_in = |share: f64| (affordable_tokens as f64 * share) as usize;
+            let share = tokens_in(usual_share).min(DEFAULT_CONTEXTS * tokens_for(context));
+            let most = if self.max_model_len.is_some() { usize::MAX } else { tokens_in(LONG_CONTEXT_SHARE) };
             share.max(tokens_for(context).min(most)).max(tokens_for(PAGE_TOKENS))
         };
         let tokens = self.kv_cache_tokens.unwrap_or_else(default).max(PAGE_TOKENS);
@@ -82,11 +81,14 @@ mod tests {
     fn the_default_context_shrinks_to_the_memory_and_an_explicit_one_is_refused() {
         let (default, plain) = (CapacityRequest::default(), &PageGroups::default());
         assert_eq!(
-            default.resolve(8192, plain, 160_000),
+            default.resolve(8192, plain, 160_000, 0.25),
             Ok(Capacity { max_model_len: 8192, tokens: 40_000, pages: 2500 })
         );
-        assert_eq!(default.resolve(8192, plain, 3200), Ok(Capacity { max_model_len: 1600, tokens: 1600, pages: 100 }));
+        assert_eq!(
+            default.resolve(8192, plain, 3200, 0.25),
+            Ok(Capacity { max_model_len: 1600, tokens: 1600, pages: 100 })
+        );
         let explicit = CapacityRequest { max_model_len: Some(8192), ..default };
-        assert!(explicit.resolve(8192, plain, 3200).unwrap_err().to_string().contains("room for 3200"));
+        assert!(explicit.resolve(8192, plain, 3200, 0.25).unwrap_err().to_string().contains("room for 3200"));
     }
 }

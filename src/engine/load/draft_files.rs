@@ -1,11 +1,10 @@
 //! Loads a second network beside the served one, to draft for it.
 
-use super::read_architecture;
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, Weights};
 use crate::engine::cache::DraftContextSpec;
 use crate::engine::draft::DraftModel;
-use crate::model::{ModelSpec, Network};
+use crate::model::{Architecture, ModelSpec, Network};
 use crate::sampling::RowLayout;
 use crate::tensor::Quantization;
 use crate::text::Tokenizer;
@@ -28,13 +27,13 @@ pub(super) struct DraftFiles<'a> {
 }
 
 impl<'a> DraftFiles<'a> {
-    pub fn open<B: Backend>(
+    pub fn open(
         draft: &DraftSpec,
         checkpoint: &'a Checkpoint,
         target: &Tokenizer,
         unused: UnusedWeights,
     ) -> Result<Self, LoadError> {
-        let (architecture, vocabulary) = (read_architecture::<B>(checkpoint)?, target.bytes().vocabulary());
+        let (architecture, vocabulary) = (Architecture::read(checkpoint)?, target.bytes().vocabulary());
         if let Some(name) = &draft.source {
             let tokenizer = Tokenizer::load(checkpoint, architecture.spec.stride)?;
             if !tokenizer.bytes().agrees_with(target.bytes()) {

@@ -19,9 +19,6 @@ use crate::sampling::RowLayout;
 use crate::tensor::{PAGE_TOKENS, PageFormat, PageGroups};
 use crate::text::{ChatTemplate, TemplateOptions, Tokenizer};
 
-/// Any change that alters a token or a bit of a logprob must raise this.
-const NUMERICS_VERSION: u32 = 1;
-
 #[derive(Clone, Default)]
 pub struct LoadOptions {
     pub capacity: CapacityRequest,
@@ -39,25 +36,14 @@ pub struct Loaded<B: Backend> {
     pub(super) has_experts: bool,
 }
 
-/// Refuses a model that the back end can't run, before its weights are downloaded.
-fn read_architecture<B: Backend>(checkpoint: &Checkpoint) -> Result<Architecture, LoadError> {
-    let architecture = Architecture::read(checkpoint)?;
-    match architecture.spec.special_setting().filter(|_| !B::RUNS_ALL_BLOCKS) {
-        None => Ok(architecture),
-        Some(setting) => {
-            let (class, setting) = (architecture.class(), setting.replace('_', " "));
-            Err(checkpoint.error(
-                "config.json",
-                format!("this device has no kernels for the {setting} of {class}; use --device cpu"),
-            ))
-        }
-    }
-}
-
 pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Result<Loaded<B>, LoadError> {
     let checkpoint = Checkpoint::open(name)?;
-    let mut architecture = read_architecture::<B>(&checkpoint)?;
+    let mut architecture = Architecture::read(&checkpoint)?;
     let (spec, precision) = (&architecture.spec, options.precision);
+    // Only a window that is shorter than the context can give up pages.
+    let context = options.capacity.max_model_len.unwrap_or(spec.max_positions);
+    let target = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, context);
+    backend.check_format(&target)?;
     let tokenizer = Arc::new(Tokenizer::load(&checkpoint, spec.stride)?);
     let layout = RowLayout::new(name, tokenizer.bytes().vocabulary(), spec.stride).map_err(LoadError::new)?;
     let template = ChatTemplate::load(&checkpoint, &tokenizer, &options.template)?;
@@ -66,7 +52,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let other = options.draft.as_ref().and_then(|draft| draft.source.as_deref()).map(Checkpoint::open).transpose();
     let other = other.map_err(|error| LoadError::new(format!("--draft-model takes a model or `self`: {error}")))?;
     let open_draft =
-        |draft| DraftFiles::open::<B>(draft, other.as_ref().unwrap_or(&checkpoint), &tokenizer, options.unused_weights);
+        |draft| DraftFiles::open(draft, other.as_ref().unwrap_or(&checkpoint), &tokenizer, options.unused_weights);
     let draft = options.draft.as_ref().map(open_draft).transpose()?;
 
     let weights = architecture.open_weights(&checkpoint, options.unused_weights)?;
@@ -78,14 +64,11 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     if draft_bytes > own_bytes / 2 {
         tracing::warn!("the draft model is over half the model's size, and is unlikely to pay for its memory");
     }
-    // Only a window that is shorter than the context can give up pages.
-    let context = options.capacity.max_model_len.unwrap_or(spec.max_positions);
-    let target = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, if B::RUNS_ALL_BLOCKS { context } else { 0 });
     let store = StoreSpec { target, draft: draft.as_ref().map(DraftFiles::context) };
     let affordable_tokens = store.tokens_within(backend.memory_limit().saturating_sub(own_bytes + draft_bytes));
     let capacity = options
         .capacity
-        .resolve(spec.max_positions, &store.target.groups, affordable_tokens)
+        .resolve(spec.max_positions, &store.target.groups, affordable_tokens, B::SIZING.cache_share)
         .map_err(LoadError::new)?;
     architecture.spec.serve(capacity.max_model_len);
     let spec = &architecture.spec;
@@ -101,7 +84,8 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         template.as_ref().map_or("", ChatTemplate::identity).to_owned(),
     ];
     let digest = xxh3_64(parts.join("\n").as_bytes());
-    let fingerprint = format!("verirow-n{NUMERICS_VERSION}-{}-{}-{digest:016x}", backend.kind(), precision.label());
+    let fingerprint =
+        format!("verirow-n{}-{}-{}-{digest:016x}", B::NUMERICS_VERSION, backend.kind(), precision.label());
     let (source, doubling_position) = (name.to_owned(), spec.doubling_position());
     let cache_bytes = store.bytes_for(capacity.pages);
     let info = ModelInfo {

@@ -50,19 +50,24 @@ impl ExpertsSpec {
             shared: self.shared.as_ref().map(&mut load_shared).transpose()?,
             // A small error in a score can change which experts a row gets, so the router is never quantized.
             router: self.router.load_arranged(loader, loader.hidden, None, |modules| modules)?,
-            routed: backend::Experts {
-                all: self.weights.load(loader)?,
-                per_row: self.per_row,
-                renormalizes: self.renormalizes,
-                scales: self.scales.as_ref().map(|name| loader.vector(name, self.weights.count)).transpose()?,
-            },
+            routed: self.load_routed(loader)?,
         })
+    }
+
+    fn load_routed<B: Backend>(&self, loader: &mut Loader<B>) -> Result<B::Experts, LoadError> {
+        let experts = backend::Experts {
+            all: self.weights.load(loader)?,
+            per_row: self.per_row,
+            renormalizes: self.renormalizes,
+            scales: self.scales.as_ref().map(|name| loader.vector(name, self.weights.count)).transpose()?,
+        };
+        Ok(loader.backend.load_experts(experts)?)
     }
 }
 
 pub struct Experts<B: Backend> {
     pub(super) router: Linear<B>,
-    pub(super) routed: backend::Experts<B::Matrix, B::Vector>,
+    pub(super) routed: B::Experts,
     shared: Option<(GatedMlp<B>, Linear<B>)>,
 }
 

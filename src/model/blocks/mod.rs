@@ -17,7 +17,7 @@ mod norm;
 mod sublayer;
 
 pub use attention::{AttentionSpec, KeySource, QkNorms};
-pub use block::Pass;
+pub use block::{Identity, Pass, identity};
 pub use delta_net::DeltaNetSpec;
 pub use expert_weights::ExpertWeightsSpec;
 pub use experts::{ExpertsSpec, SharedExpertSpec};

@@ -79,10 +79,6 @@ impl Architecture {
         Ok(Self { spec: (family.describe)(Config(&text_config(family, json))).map_err(refusal)?, family })
     }
 
-    pub fn class(&self) -> &'static str {
-        self.family.names[1]
-    }
-
     pub fn open_weights<'a>(
         &self,
         checkpoint: &'a Checkpoint,

@@ -3,12 +3,13 @@
 // faults, and a launch must fit its kernel.
 //
 // SHIM_CAPABILITY (90) and SHIM_MEMORY_MIB (8192) describe the GPU, and SHIM_LARGEST_ALLOCATION, in bytes, makes it run
-// out. SHIM_CUBIN names a file for a real cubin, which can't run here.
+// out. A real cubin loads if it is for that GPU, and has its kernels looked up, but can't run here.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -23,13 +24,28 @@ enum Result { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, INVALID_CON
 
 struct Launch {
     const ShimKernel *kernel;
-    unsigned grid[3], threads;
+    unsigned grid[3], threads, shared_bytes;
     std::vector<char> arguments;
 };
+
+struct LaunchConfig {
+    unsigned grid[3], block[3], shared_bytes;
+    void *stream, *attributes;
+    unsigned attribute_count;
+};
+
+// It has either a library of the host, or a real cubin up to its section headers.
+struct Module {
+    void *library;
+    std::string cubin;
+};
+
 using Graph = std::vector<Launch>;
 
 static std::mutex lock;
 static std::map<size_t, size_t> allocations;
+static std::map<const ShimKernel *, unsigned> allowed_shared_bytes;
+static const ShimKernel real_kernel = {};
 static thread_local bool has_context;
 static thread_local Graph *capture;
 
@@ -46,7 +62,7 @@ static Result copy(size_t to, bool to_device, size_t from, bool from_device, siz
     return memcpy((void *)to, (const void *)from, bytes), OK;
 }
 
-static void run(const Launch &launch) { launch.kernel->run(launch.arguments.data(), launch.grid, launch.threads); }
+static void run(const Launch &launch) { launch.kernel->run(launch.arguments.data(), launch.grid, launch.threads, launch.shared_bytes); }
 
 // Most calls need a context on the calling thread, and may not come while a graph is being captured.
 #define ENTER                                 \
@@ -64,7 +80,9 @@ Result cuCtxSetCurrent(void *context) { return has_context = context == &lock, O
 
 Result cuDeviceGetAttribute(int *value, int attribute, int) {
     const int capability = setting("SHIM_CAPABILITY", 90);
-    return *value = attribute == 75 ? capability / 10 : capability % 10, attribute == 75 || attribute == 76 ? OK : INVALID_VALUE;
+    // Few multiprocessors make a tiny model's blocks take several patches each.
+    const std::map<int, int> attributes = {{16, 2}, {75, capability / 10}, {76, capability % 10}, {97, (capability == 90 ? 227 : 99) << 10}};
+    return attributes.count(attribute) ? *value = attributes.at(attribute), OK : INVALID_VALUE;
 }
 
 Result cuStreamCreate(void **stream, unsigned) {
@@ -120,29 +138,52 @@ Result cuMemcpyDtoDAsync_v2(size_t to, size_t from, size_t bytes, void *) {
     return copy(to, true, from, true, bytes);
 }
 
-Result cuModuleLoadData(void **module, const char *image) {
+Result cuModuleLoadData(Module **module, const char *image) {
     ENTER;
-    if (strncmp(image, "\177ELF", 4) != 0) return (*module = dlopen(image, RTLD_NOW)) ? OK : INVALID_IMAGE;
-    // The names of its kernels come before its section headers, whose offset is at 0x28.
-    if (FILE *file = getenv("SHIM_CUBIN") ? fopen(getenv("SHIM_CUBIN"), "wb") : nullptr) {
-        fwrite(image, 1, *(const size_t *)(image + 0x28), file), fclose(file);
-    }
-    return INVALID_IMAGE;
+    if (strncmp(image, "\177ELF", 4) != 0) return (*module = new Module{dlopen(image, RTLD_NOW), ""})->library ? OK : INVALID_IMAGE;
+    // The offset of the section headers is at 0x28. In NVRTC 12, the flags at 0x30 begin with the architecture.
+    *module = new Module{nullptr, {image, *(const size_t *)(image + 0x28)}};
+    return (size_t)image[0x30] == setting("SHIM_CAPABILITY", 90) ? OK : INVALID_IMAGE;
 }
 
-Result cuModuleGetFunction(void **kernel, void *module, const char *name) {
+Result cuModuleGetFunction(const void **kernel, const Module *module, const char *name) {
     ENTER;
-    return (*kernel = dlsym(module, ("shim_" + std::string(name)).c_str())) ? OK : NOT_FOUND;
+    if (module->library) return (*kernel = dlsym(module->library, ("shim_" + std::string(name)).c_str())) ? OK : NOT_FOUND;
+    return *kernel = &real_kernel, module->cubin.find(".text." + std::string(name) + '\0') == std::string::npos ? NOT_FOUND : OK;
 }
 
-Result cuLaunchKernel(const ShimKernel *kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                      unsigned threads_z, unsigned, void *, const char **arguments, void **) {
+Result cuFuncGetAttribute(int *value, int, const ShimKernel *) { return *value = 0, OK; }
+
+Result cuFuncSetAttribute(const ShimKernel *kernel, int attribute, int value) {
+    ENTER;
+    if (attribute == 8) allowed_shared_bytes[kernel] = value;
+    return OK;
+}
+
+Result cuLaunchKernelEx(const LaunchConfig *config, const ShimKernel *kernel, const char **arguments, void **) {
     std::lock_guard<std::mutex> guard(lock);
     if (!has_context) return INVALID_CONTEXT;
-    const bool fits = threads && threads % 32 == 0 && threads <= kernel->most_threads && threads_y * threads_z == 1;
-    if (!fits || !x || !y || !z || y > 65535 || z > 65535) return INVALID_VALUE;
-    const Launch launch = {kernel, {x, y, z}, threads, {arguments[0], arguments[0] + kernel->argument_bytes}};
+    if (kernel == &real_kernel) return INVALID_IMAGE;
+    const auto [x, y, z] = config->grid;
+    const unsigned threads = config->block[0], bytes = config->shared_bytes;
+    const bool fits = threads && threads % 32 == 0 && threads <= kernel->most_threads && config->block[1] * config->block[2] == 1;
+    if (!fits || !x || !y || !z || y > 65535 || z > 65535 || bytes > allowed_shared_bytes[kernel]) return INVALID_VALUE;
+    // Only sm_90 and later can overlap launches.
+    if (config->attribute_count && setting("SHIM_CAPABILITY", 90) < 90) return INVALID_VALUE;
+    const Launch launch = {kernel, {x, y, z}, threads, bytes, {arguments[0], arguments[0] + kernel->argument_bytes}};
     return capture ? capture->push_back(launch) : run(launch), OK;
+}
+
+// An event is the host's time, since every launch has ended when its call returns.
+using Event = std::chrono::steady_clock::time_point;
+Result cuEventCreate(Event **event, unsigned) { return *event = new Event, OK; }
+Result cuEventSynchronize(Event *) { return OK; }
+Result cuEventDestroy_v2(Event *event) { return delete event, OK; }
+Result cuEventElapsedTime_v2(float *time, Event *from, Event *to) { return *time = std::chrono::duration<float, std::milli>(*to - *from).count(), OK; }
+
+Result cuEventRecord(Event *event, void *) {
+    ENTER;
+    return *event = std::chrono::steady_clock::now(), OK;
 }
 
 Result cuStreamBeginCapture_v2(void *, int) {

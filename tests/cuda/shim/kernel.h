@@ -5,5 +5,5 @@
 struct ShimKernel {
     size_t argument_bytes;
     unsigned most_threads;
-    void (*run)(const void *arguments, const unsigned *grid, unsigned threads);
+    void (*run)(const void *arguments, const unsigned *grid, unsigned threads, unsigned shared_bytes);
 };

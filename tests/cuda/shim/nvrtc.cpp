@@ -32,7 +32,10 @@ int nvrtcCreateProgram(Program **program, const char *source, const char *, int,
 }
 
 int nvrtcCompileProgram(Program *program, int, const char **) {
-    const std::string all = program->source + read(SHIM "/threads.h") + read(SHIM "/instructions.h");
+    std::string all = program->source;
+    for (const char *header : {"builtins", "copies", "instructions", "kernel", "tensor_cores", "threads"}) {
+        all += read(SHIM "/" + std::string(header) + ".h");
+    }
     const std::string stem = CACHE "/kernels-" + std::to_string(std::hash<std::string>()(all));
     // Many servers start at once, and one of them compiles.
     const int lock = open((stem + ".lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666);

@@ -6,15 +6,25 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 struct Dimensions {
     unsigned x, y, z;
 };
-static Dimensions threadIdx, blockIdx, blockDim;
+static Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
 
 constexpr unsigned MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
+
+static void require(bool holds, const char *otherwise) {
+    if (!holds) fprintf(stderr, "shim: %s\n", otherwise), abort();
+}
+
+// The shared memory whose size the launch sets. Each block finds it full of NaN.
+alignas(1024) static char shared[228 << 10];
+static unsigned shared_bytes;
+static bool has_awaited_kernels;
 
 struct Meeting {
     unsigned arrived, round;
@@ -38,6 +48,11 @@ static void pause() {
     if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
 }
 
+static void await_round(const Meeting &meeting) {
+    fibers[threadIdx.x].meeting = &meeting, fibers[threadIdx.x].round = meeting.round;
+    pause();
+}
+
 // The last to arrive calls `then` before anyone goes on.
 template <typename Then> static void meet(Meeting &meeting, unsigned count, Then then) {
     if (++meeting.arrived == count) {
@@ -45,8 +60,7 @@ template <typename Then> static void meet(Meeting &meeting, unsigned count, Then
         meeting.arrived = 0, meeting.round++;
         return;
     }
-    fibers[threadIdx.x].meeting = &meeting, fibers[threadIdx.x].round = meeting.round;
-    pause();
+    await_round(meeting);
 }
 
 static void fiber_main() {
@@ -70,6 +84,7 @@ static __attribute__((noinline)) void resume(Fiber &fiber) {
 }
 
 static void run_block(bool backwards) {
+    memset(shared, 0xff, shared_bytes);
     for (unsigned thread = 0; thread < blockDim.x; thread++) fibers[thread].is_done = false, fibers[thread].meeting = nullptr;
     for (unsigned left = blockDim.x; left > 0;) {
         bool has_moved = false;
@@ -84,20 +99,22 @@ static void run_block(bool backwards) {
             }
             if (warp_has_moved) turn -= 32;
         }
-        if (!has_moved) fputs("shim: some threads wait for others that will never come\n", stderr), abort();
+        require(has_moved, "some threads wait for others that will never come");
     }
 }
 
-static void run_grid(void (*kernel)(const void *), const void *given, const unsigned *grid, unsigned threads) {
+static void run_grid(void (*kernel)(const void *), const void *given, const unsigned *grid, unsigned threads, unsigned bytes) {
     static unsigned launches;
     // Not every other one, since a step may have an even number.
     const bool backwards = (launches++ * 2654435761u) >> 31;
-    body = kernel, arguments = given, blockDim = {threads, 1, 1};
+    body = kernel, arguments = given, blockDim = {threads, 1, 1}, gridDim = {grid[0], grid[1], grid[2]};
+    shared_bytes = bytes, has_awaited_kernels = false;
     for (unsigned z = 0; z < grid[2]; z++) {
         for (unsigned y = 0; y < grid[1]; y++) {
             for (unsigned x = 0; x < grid[0]; x++) blockIdx = {x, y, z}, run_block(backwards);
         }
     }
+    require(has_awaited_kernels, "a kernel ended without waiting for those before it");
 }
 
 }  // namespace shim

@@ -10,6 +10,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use serde_json::Value;
 
 use super::gpu::{SHIM_FOLDER, is_shim};
+use super::paths::binary;
 use super::waiting::{TIMEOUT, exit_status, give_up, output_of, wait_until};
 
 pub const CHAT: &str = "/v1/chat/completions";
@@ -19,7 +20,7 @@ pub const GENERATE: &str = "/inference/v1/generate";
 const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_verirow"));
+    let mut command = Command::new(binary());
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("VERIROW_")) {
         command.env_remove(name);
     }

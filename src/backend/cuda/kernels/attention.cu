@@ -1,168 +1,307 @@
-// Paged attention.
+// Paged attention on tensor cores. heads.cu has the layout of the pages.
 //
-// A page is [layer][head][keys, values]. Keys are [dimension / 4][position][4], so that lanes which score neighbouring
-// positions read neighbouring memory; values are [position][dimension].
+// Positions form chunks of 64 from the sequence's start. A query's result for one chunk depends on nothing else, and
+// the chunks are folded in order. One block may do both, or the chunks go to many blocks and `join_chunks` folds them.
+// The operations are the same, so the order of a row's sums follows from its position alone.
 //
-// Positions form chunks of 32 from the sequence's start, and chunk c belongs to split c % 16. A warp takes one split of
-// one head of one row, and the splits are then joined in order. So the order of a row's sums follows from its position
-// alone, and the grid from the row count alone, which lets a step be replayed as a graph.
+// A block takes a tile of queries, 16 for each warp. They are a sequence's rows, each with the query heads of one KV
+// head, and so share every key.
 
-constexpr int PAGE_TOKENS = 16, SPLITS = 16, MAX_HEAD_DIM = 256;
+constexpr u32 CHUNK = 64, WARP_QUERIES = 16;
+// A block makes this many of a head's outputs. A larger head is scored once for each such slice.
+constexpr u32 SLICE = 128;
+// The exponent of a chunk in which a query sees nothing.
+constexpr float NO_EXPONENT = -1e30f;
+
+// A tile of queries, and the chunks to attend it to. A task without chunks is padding.
+struct Task {
+    // These are the first of the sequence in this pass, and the index in `tables` of its page table.
+    u32 first_row, first_position, table_at;
+    u32 first_query, queries, first_chunk, end_chunk;
+};
 
 struct AttentionArguments {
-    float *qkv;
-    void *pages;
-    // Each row has a position, a slot, and the index in `tables` at which its page table begins.
-    const u32 *positions, *slots, *table_starts, *tables;
-    // Each of these pointers is null if the layer has no such rotation or norm.
-    const float *frequencies, *query_norm, *key_norm;
-    // For each row, head and split, `partials` has the weighted values, the maximum score and the sum of the weights.
+    LayerHeads layer;
+    const Task *tasks;
+    const u32 *tables;
+    const float *sinks;
+    // For each chunk of a row and each head, `partials` has the weighted values, the exponent and the total.
     float *partials, *output;
-    u32 layer, layers, query_heads, kv_heads, head_dim, window;
-    float epsilon;
+    u32 window;
+    // It turns a product of a query and a key into a power of two.
+    float score_scale;
+
+    __device__ u32 first_seen(u32 position) const { return position >= window ? position - window + 1 : 0; }
+
+    __device__ float *partial(const RowPlace &row, u32 chunk, u32 head) const {
+        const u64 index = row.first_partial + chunk - first_seen(row.position) / CHUNK;
+        return partials + (index * layer.query_heads + head) * (layer.head_dim + 4);
+    }
 };
 
-DEVICE void put(float *to, float value) { *to = value; }
-DEVICE void put(u16 *to, float value) { *to = (u16)narrow_pair<false>(within_f16(value), 0.0f); }
-DEVICE float4 four(const float *from) { return *(const float4 *)from; }
-DEVICE float4 four(const u16 *from) {
-    const uint2 bits = *(const uint2 *)from;
-    return float4{widen<false>(bits.x), widen<false>(bits.x >> 16), widen<false>(bits.y), widen<false>(bits.y >> 16)};
-}
+// The weights so far add up to `total * 2^exponent`. Exponents are whole numbers, so that rescaling rounds nothing.
+struct Softmax {
+    float exponent = NO_EXPONENT, total = 0.0f;
 
-template <typename T> DEVICE T *keys_of(const AttentionArguments &a, u32 page, u32 head) {
-    return (T *)a.pages + (((u64)page * a.layers + a.layer) * a.kv_heads + head) * (2 * PAGE_TOKENS * a.head_dim);
-}
+    struct Fold {
+        float kept, added;
+        __device__ float operator()(float so_far, float of_chunk) const { return fmaf(of_chunk, added, so_far * kept); }
+    };
 
-// A warp normalizes and rotates one head of a row's queries, keys or values, and stores keys and values in their slot.
-template <typename T> DEVICE void store_heads(const AttentionArguments &a) {
-    const u32 lane = threadIdx.x % WARP, row = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
-    const u32 heads = a.query_heads + 2 * a.kv_heads, half = a.head_dim / 2;
-    if (head >= heads) return;
-    const bool is_query = head < a.query_heads, is_value = head >= a.query_heads + a.kv_heads;
-    float *values = a.qkv + ((u64)row * heads + head) * a.head_dim;
-    const float *norm = is_value ? nullptr : is_query ? a.query_norm : a.key_norm;
-    float scale = 1.0f;
-    if (norm) {
-        double squares = 0;
-        for (u32 index = lane; index < a.head_dim; index += WARP) squares += (double)(values[index] * values[index]);
-        scale = inverse_root_mean(across_lanes(squares, Sum()), a.head_dim, a.epsilon);
-        // Lanes are about to overwrite what others have read.
-        __syncwarp();
+    // Takes in a chunk's weights, and returns how to take in its values.
+    __device__ Fold add(float chunk_exponent, float chunk_total) {
+        const float higher = fmaxf(exponent, chunk_exponent);
+        const Fold fold = {power_of_two(exponent - higher), power_of_two(chunk_exponent - higher)};
+        exponent = higher, total = fold(total, chunk_total);
+        return fold;
     }
-    const u32 slot = a.slots[row], place = slot % PAGE_TOKENS;
-    for (u32 low = lane; low < half; low += WARP) {
-        float pair[2] = {values[low], values[low + half]};
-        if (norm) pair[0] = pair[0] * scale * norm[low], pair[1] = pair[1] * scale * norm[low + half];
-        if (a.frequencies && !is_value) {
-            float sine, cosine;
-            sincosf((float)a.positions[row] * a.frequencies[low], &sine, &cosine);
-            const float first = pair[0] * cosine - pair[1] * sine;
-            pair[1] = pair[1] * cosine + pair[0] * sine, pair[0] = first;
-        }
-#pragma unroll
-        for (int side = 0; side < 2; side++) {
-            const u32 index = low + side * half;
-            if (is_query) {
-                values[index] = pair[side];
-                continue;
-            }
-            T *keys = keys_of<T>(a, slot / PAGE_TOKENS, (head - a.query_heads) % a.kv_heads);
-            const u32 as_key = (index / 4 * PAGE_TOKENS + place) * 4 + index % 4;
-            put(keys + (is_value ? (PAGE_TOKENS + place) * a.head_dim + index : as_key), pair[side]);
-        }
-    }
-}
 
-// The range of positions that a row attends to. `first_chunk` returns a split's first chunk from the range's start on.
-struct Span {
-    u32 first, last;
-    __device__ Span(const AttentionArguments &a, u32 row) : last(a.positions[row]) {
-        first = last >= a.window ? last - a.window + 1 : 0;
+    // Returns the factor that turns the folded values into the head's outputs.
+    __device__ float finish(const float *sinks, u32 head) {
+        if (!sinks) return 1.0f / total;
+        const float sink = sinks[head] * LOG2_E, whole = fmaxf(ceilf(sink), NO_EXPONENT);
+        const Fold fold = add(whole, power_of_two(sink - whole));
+        return fold.kept / total;
     }
-    __device__ u32 first_chunk(u32 split) const { return first / WARP + (split + SPLITS - first / WARP % SPLITS) % SPLITS; }
-    __device__ bool reaches(u32 chunk) const { return chunk <= last / WARP; }
 };
 
-DEVICE float *partial_of(const AttentionArguments &a, u32 row, u32 head, u32 split) {
-    return a.partials + (((u64)row * a.query_heads + head) * SPLITS + split) * (a.head_dim + 4);
-}
+template <int PLANES> struct Attention {
+    const AttentionArguments &a;
+    const LayerHeads &layer = a.layer;
+    const u32 lane = threadIdx.x % WARP, warps = blockDim.x / WARP;
+    // A short tile keeps one warp busy. Blocks give it to different warps, so that all tensor cores get work.
+    const u32 warp = (threadIdx.x / WARP + blockIdx.x) % warps;
+    const u32 slices = (layer.head_dim + SLICE - 1) / SLICE, group = layer.query_heads / layer.kv_heads;
+    const u32 kv_head = blockIdx.x / slices % layer.kv_heads, first_dim = blockIdx.x % slices * SLICE;
+    const Task task = a.tasks[blockIdx.x / slices / layer.kv_heads];
+    // In shared memory, dimensions are padded to whole products, and lines so that they fall into different banks.
+    const u32 dims = (layer.head_dim + 15) / 16 * 16, slice_dims = min(SLICE, dims - first_dim);
+    const u32 line = 2 * dims + 16, value_line = 2 * min(SLICE, dims) + 16;
+    char *const keys = shared_memory(), *const values = keys + PLANES * CHUNK * line;
+    char *const queries = values + PLANES * CHUNK * value_line + warp * PARTS * WARP_QUERIES * line;
 
-template <typename T> DEVICE void attend_split(const AttentionArguments &a) {
-    const u32 lane = threadIdx.x % WARP, row = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
-    const Span span(a, row);
-    if (head >= a.query_heads || !span.reaches(span.first_chunk(blockIdx.z))) return;
-    const float *query = a.qkv + ((u64)row * (a.query_heads + 2 * a.kv_heads) + head) * a.head_dim;
-    const u32 *table = a.tables + a.table_starts[row], kv_head = head / (a.query_heads / a.kv_heads);
-    const float scale = 1.0f / sqrtf((float)a.head_dim);
+    __device__ u32 row_of(u32 query) const { return task.first_row + (task.first_query + query) / group; }
+    __device__ u32 position_of(u32 query) const { return task.first_position + (task.first_query + query) / group; }
+    __device__ u32 head_of(u32 query) const { return kv_head * group + (task.first_query + query) % group; }
 
-    constexpr int QUADS = MAX_HEAD_DIM / 4 / WARP;
-    float peak = -INFINITE, total = 0.0f;
-    float4 mixed[QUADS] = {};
-    for (u32 chunk = span.first_chunk(blockIdx.z); span.reaches(chunk); chunk += SPLITS) {
-        // Each lane scores one position.
-        const u32 position = chunk * WARP + lane;
-        float score = -INFINITE;
-        if (position >= span.first && position <= span.last) {
-            const T *key = keys_of<T>(a, table[position / PAGE_TOKENS], kv_head) + position % PAGE_TOKENS * 4;
-            score = 0.0f;
-#pragma unroll 8
-            for (u32 index = 0; index < a.head_dim; index += 4) {
-                const float4 q = four(query + index), k = four(key + index * PAGE_TOKENS);
-                score = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, score))));
-            }
-            score *= scale;
-        }
-        const float higher = Most()(peak, across_lanes(score, Most()));
-        const float kept = exponential(peak - higher), weight = exponential(score - higher);
-        peak = higher, total = fmaf(total, kept, across_lanes(weight, Sum()));
+    // The tile sees no positions but these. The pages of others may hold anything, or be gone.
+    const u32 first_seen = a.first_seen(position_of(0)), last_seen = position_of(task.queries - 1);
 
-        // Each lane sums the weighted values of four dimensions.
-        const u32 from = max(span.first, chunk * WARP), to = min(span.last, chunk * WARP + WARP - 1);
+    template <int BYTES> __device__ __forceinline__ void load_pages(char *to, u32 stride, u32 chunk, u32 plane, u32 from, u32 count) const {
+        for (u32 page = warp; page < CHUNK / PAGE_TOKENS; page += warps) {
+            const u32 first = chunk * CHUNK + page * PAGE_TOKENS;
+            const u32 id = a.tables[task.table_at + min(max(first, first_seen), last_seen) / PAGE_TOKENS];
+            const u16 *stored = layer.keys(id, kv_head) + plane * layer.plane_size() + from;
+#pragma unroll 1
+            for (u32 dim = lane % 16 * (BYTES / 2); dim < count; dim += 16 * (BYTES / 2)) {
 #pragma unroll
-        for (int quad = 0; quad < QUADS; quad++) {
-            if (quad * WARP * 4 >= a.head_dim) continue;
-            const u32 index = min((quad * WARP + lane) * 4, a.head_dim - 4);
-            float4 sum = {mixed[quad].x * kept, mixed[quad].y * kept, mixed[quad].z * kept, mixed[quad].w * kept};
-#pragma unroll 8
-            for (u32 other = from; other <= to; other++) {
-                const T *keys = keys_of<T>(a, table[other / PAGE_TOKENS], kv_head);
-                const float4 v = four(keys + (PAGE_TOKENS + other % PAGE_TOKENS) * a.head_dim + index);
-                const float share = __shfl_sync(ALL_LANES, weight, other % WARP);
-                sum = {fmaf(share, v.x, sum.x), fmaf(share, v.y, sum.y), fmaf(share, v.z, sum.z), fmaf(share, v.w, sum.w)};
+                for (u32 turn = 0; turn < PAGE_TOKENS / 2; turn++) {
+                    const u32 place = 2 * turn + lane / 16;
+                    const bool is_seen = first + place - first_seen <= last_seen - first_seen && from + dim < layer.head_dim;
+                    copy_piece<BYTES>(to + (page * PAGE_TOKENS + place) * stride + 2 * dim, stored + place * layer.head_dim + dim, is_seen);
+                }
             }
-            mixed[quad] = sum;
         }
     }
-    float *partial = partial_of(a, row, head, blockIdx.z);
-#pragma unroll
-    for (int quad = 0; quad < QUADS; quad++) {
-        const u32 index = (quad * WARP + lane) * 4;
-        if (index < a.head_dim) *(float4 *)(partial + index) = mixed[quad];
-    }
-    if (lane == 0) partial[a.head_dim] = peak, partial[a.head_dim + 1] = total;
-}
 
-KERNEL(store_heads_f16, AttentionArguments, 128) { store_heads<u16>(a); }
-KERNEL(store_heads_f32, AttentionArguments, 128) { store_heads<float>(a); }
-KERNEL(attend_split_f16, AttentionArguments, 128) { attend_split<u16>(a); }
-KERNEL(attend_split_f32, AttentionArguments, 128) { attend_split<float>(a); }
+    // Begins to copy `count` dimensions of a chunk's keys or values, from dimension `from` on.
+    __device__ __forceinline__ void load(char *to, u32 stride, u32 chunk, u32 first_plane, u32 from, u32 count) const {
+#pragma unroll 1
+        for (u32 plane = 0; plane < PLANES; plane++, to += CHUNK * stride) {
+            if (layer.head_dim % 8 == 0) load_pages<16>(to, stride, chunk, first_plane + plane, from, count);
+            else load_pages<8>(to, stride, chunk, first_plane + plane, from, count);
+        }
+    }
 
-// Combines the splits' partial results, with one thread for each output.
-KERNEL(join_splits, AttentionArguments, 128) {
-    const u32 row = blockIdx.x, output = blockIdx.y * blockDim.x + threadIdx.x, head = output / a.head_dim;
-    if (head >= a.query_heads) return;
-    const Span span(a, row);
-    float peak = -INFINITE, total = 0.0f, mixed = 0.0f;
-#pragma unroll
-    for (u32 split = 0; split < SPLITS; split++) {
-        if (span.reaches(span.first_chunk(split))) peak = Most()(peak, partial_of(a, row, head, split)[a.head_dim]);
+    // Two lanes take each of the warp's queries.
+    __device__ __forceinline__ void load_queries() const {
+        const u32 query = min(warp * WARP_QUERIES + lane / 2, task.queries - 1);
+        const float *from = layer.qkv + (u64)row_of(query) * layer.width + head_of(query) * layer.head_dim;
+#pragma unroll 8
+        for (u32 dim = lane % 2 * 4; dim < dims; dim += 8) {
+            const float4 quad = dim < layer.head_dim ? *(const float4 *)(from + dim) : float4{};
+            const uint2 rounded = {narrow_pair(quad.x, quad.y), narrow_pair(quad.z, quad.w)};
+            char *to = queries + lane / 2 * line + 2 * dim;
+            *(uint2 *)to = rounded;
+            if (PARTS == 2) *(uint2 *)(to + WARP_QUERIES * line) = uint2{rest_of_pair(rounded.x, quad.x, quad.y), rest_of_pair(rounded.y, quad.z, quad.w)};
+        }
     }
+
+    // Adds the products for 16 columns. That of the two small parts is left out.
+    DEVICE void multiply(float *sums, const uint4 (&left)[PARTS], const uint4 (&right)[PLANES]) {
 #pragma unroll
-    for (u32 split = 0; split < SPLITS; split++) {
-        if (!span.reaches(span.first_chunk(split))) continue;
-        const float *partial = partial_of(a, row, head, split), share = exponential(partial[a.head_dim] - peak);
-        total = fmaf(share, partial[a.head_dim + 1], total), mixed = fmaf(share, partial[output % a.head_dim], mixed);
+        for (u32 term = 0; term < PARTS + PLANES - 1; term++) {
+            const uint4 &of_left = left[term < PARTS ? term : 0], &of_right = right[term < PARTS ? 0 : PLANES - 1];
+            multiply_tiles(sums, of_left, uint2{of_right.x, of_right.y});
+            multiply_tiles(sums + 4, of_left, uint2{of_right.z, of_right.w});
+        }
     }
-    a.output[(u64)row * a.query_heads * a.head_dim + output] = mixed / total;
+
+    __device__ __forceinline__ void score(float (&scores)[CHUNK / 2]) const {
+        const char *own = queries + lane % 16 * line + lane / 16 * 16;
+        const char *key = keys + (lane / 16 * 8 + lane % 8) * line + lane / 8 % 2 * 16;
+#pragma unroll 2
+        for (u32 byte = 0; byte < 2 * dims; byte += 32) {
+            uint4 left[PARTS], right[PLANES];
+#pragma unroll
+            for (u32 part = 0; part < PARTS; part++) left[part] = load_matrices<false>(own + part * WARP_QUERIES * line + byte);
+#pragma unroll
+            for (u32 first = 0; first < CHUNK; first += 16) {
+#pragma unroll
+                for (u32 plane = 0; plane < PLANES; plane++) right[plane] = load_matrices<false>(key + (plane * CHUNK + first) * line + byte);
+                multiply(scores + first / 2, left, right);
+            }
+        }
+    }
+
+    // A lane has two queries, 8 apart. Of each 8 positions or dimensions it has two neighbours.
+    struct Query {
+        RowPlace row;
+        u32 head;
+        bool exists;
+        Softmax softmax;
+    };
+
+    // Turns one query's scores into weights, and returns their exponent and total.
+    __device__ __forceinline__ Softmax weigh(float *scores, u32 chunk, u32 position) const {
+        const u32 first = a.first_seen(position), start = chunk * CHUNK;
+        if (start < first || start + CHUNK > position) {
+#pragma unroll
+            for (u32 index = 0; index < CHUNK / 4; index++) {
+                const u32 other = start + index / 2 * 8 + lane % 4 * 2 + index % 2;
+                if (other - first > position - first) scores[index / 2 * 4 + index % 2] = -INFINITE;
+            }
+        }
+        float peak = -INFINITE, total = 0.0f;
+#pragma unroll
+        for (u32 index = 0; index < CHUNK / 4; index++) peak = fmaxf(peak, scores[index / 2 * 4 + index % 2]);
+        const float exponent = fmaxf(ceilf(across_lanes(peak, Most(), 4) * a.score_scale), NO_EXPONENT);
+#pragma unroll
+        for (u32 index = 0; index < CHUNK / 4; index++) {
+            float &score = scores[index / 2 * 4 + index % 2];
+            total += score = power_of_two(fmaf(score, a.score_scale, -exponent));
+        }
+        return Softmax{exponent, across_lanes(total, Sum(), 4)};
+    }
+
+    __device__ __forceinline__ void mix(const float (&weights)[CHUNK / 2], const Softmax::Fold (&folds)[2], float (&mixed)[SLICE / 2]) const {
+        uint4 left[CHUNK / 16][PARTS], right[PLANES];
+#pragma unroll
+        for (u32 run = 0; run < CHUNK / 16; run++) {
+            const float *w = weights + 8 * run;
+            const uint4 rounded = {narrow_pair(w[0], w[1]), narrow_pair(w[2], w[3]), narrow_pair(w[4], w[5]), narrow_pair(w[6], w[7])};
+            left[run][PARTS - 1] = uint4{rest_of_pair(rounded.x, w[0], w[1]), rest_of_pair(rounded.y, w[2], w[3]),
+                                         rest_of_pair(rounded.z, w[4], w[5]), rest_of_pair(rounded.w, w[6], w[7])};
+            left[run][0] = rounded;
+        }
+        const char *value = values + lane % 16 * value_line + lane / 16 * 16;
+#pragma unroll
+        for (u32 dim = 0; dim < SLICE; dim += 16) {
+            // Half a slice at a time keeps several products in flight.
+            if (dim / 64 * 64 >= slice_dims) break;
+            float sums[8] = {};
+#pragma unroll
+            for (u32 run = 0; run < CHUNK / 16; run++) {
+#pragma unroll
+                for (u32 plane = 0; plane < PLANES; plane++) {
+                    right[plane] = load_matrices<true>(value + (plane * CHUNK + 16 * run) * value_line + 2 * min(dim, slice_dims - 16));
+                }
+                multiply(sums, left[run], right);
+            }
+#pragma unroll
+            for (u32 index = 0; index < 8; index++) mixed[dim / 2 + index] = folds[index / 2 % 2](mixed[dim / 2 + index], sums[index]);
+        }
+    }
+
+    __device__ __forceinline__ void write(float *head, const float *mixed, float factor) const {
+#pragma unroll
+        for (u32 dim = 0; dim < SLICE; dim += 8) {
+            const u32 own = first_dim + dim + lane % 4 * 2;
+            if (own < layer.head_dim) *(float2 *)(head + own) = float2{mixed[dim / 2] * factor, mixed[dim / 2 + 1] * factor};
+        }
+    }
+
+    __device__ __forceinline__ void run() const {
+        admit_next_kernel();
+        Query own[2];
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            const u32 query = warp * WARP_QUERIES + 8 * half + lane / 4, stand_in = min(query, task.queries - 1);
+            own[half] = Query{layer.rows[row_of(stand_in)], head_of(stand_in), query == stand_in};
+        }
+        await_earlier_kernels();
+        if (task.first_chunk == task.end_chunk) return;
+        const bool has_queries = warp * WARP_QUERIES < task.queries, is_split = own[0].row.first_partial != NONE;
+        load(keys, line, task.first_chunk, 0, 0, dims);
+        if (has_queries) load_queries();
+        float mixed[SLICE / 2] = {};
+        // Values arrive while keys are scored, and the next keys while values are mixed.
+        for (u32 chunk = task.first_chunk; chunk < task.end_chunk; chunk++) {
+            await_copies(), __syncthreads();
+            load(values, value_line, chunk, PLANES, first_dim, slice_dims);
+            float scores[CHUNK / 2] = {};
+            Softmax::Fold folds[2];
+            if (has_queries) {
+                score(scores);
+#pragma unroll
+                for (u32 half = 0; half < 2; half++) {
+                    const Softmax of_chunk = weigh(scores + 2 * half, chunk, own[half].row.position);
+                    folds[half] = own[half].softmax.add(of_chunk.exponent, of_chunk.total);
+                    if (is_split) own[half].softmax = of_chunk, folds[half] = Softmax::Fold{0.0f, 1.0f};
+                }
+            }
+            await_copies(), __syncthreads();
+            if (chunk + 1 < task.end_chunk) load(keys, line, chunk + 1, 0, 0, dims);
+            if (has_queries) mix(scores, folds, mixed);
+#pragma unroll
+            for (u32 half = 0; half < 2; half++) {
+                const Query &query = own[half];
+                const bool sees_chunk = chunk >= a.first_seen(query.row.position) / CHUNK && chunk <= query.row.position / CHUNK;
+                if (!is_split || !query.exists || !sees_chunk) continue;
+                float *partial = a.partial(query.row, chunk, query.head);
+                write(partial, mixed + 2 * half, 1.0f);
+                if (first_dim == 0 && lane % 4 == 0) *(float2 *)(partial + layer.head_dim) = float2{query.softmax.exponent, query.softmax.total};
+            }
+        }
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            Query &query = own[half];
+            if (is_split || !query.exists) continue;
+            const u64 row = task.first_row + query.row.position - task.first_position;
+            write(a.output + (row * layer.query_heads + query.head) * layer.head_dim, mixed + 2 * half, query.softmax.finish(a.sinks, query.head));
+        }
+    }
+};
+
+KERNEL(attend_f16, AttentionArguments, 128) { Attention<1>{a}.run(); }
+KERNEL(attend_f32, AttentionArguments, 128) { Attention<2>{a}.run(); }
+
+// Folds the partial results of the rows that have some, with one thread for each four outputs.
+KERNEL(join_chunks, AttentionArguments, 128) {
+    constexpr u32 BATCH = 16;
+    const RowPlace row = a.layer.rows[blockIdx.x];
+    const u32 output = 4 * (blockIdx.y * blockDim.x + threadIdx.x), size = a.layer.head_dim, head = output / size;
+    take_turn();
+    if (row.first_partial == NONE || head >= a.layer.query_heads) return;
+    Softmax softmax;
+    float4 mixed = {};
+    for (u32 first = a.first_seen(row.position) / CHUNK, last = row.position / CHUNK; first <= last; first += BATCH) {
+        float2 weights[BATCH];
+        float4 values[BATCH];
+#pragma unroll
+        for (u32 turn = 0; turn < BATCH; turn++) {
+            const float *partial = a.partial(row, min(first + turn, last), head);
+            weights[turn] = *(const float2 *)(partial + size), values[turn] = *(const float4 *)(partial + output % size);
+        }
+#pragma unroll
+        for (u32 turn = 0; turn < BATCH; turn++) {
+            if (first + turn > last) continue;
+            const Softmax::Fold fold = softmax.add(weights[turn].x, weights[turn].y);
+            const float4 &added = values[turn];
+            mixed = float4{fold(mixed.x, added.x), fold(mixed.y, added.y), fold(mixed.z, added.z), fold(mixed.w, added.w)};
+        }
+    }
+    const float factor = softmax.finish(a.sinks, head);
+    *(float4 *)(a.output + (u64)blockIdx.x * a.layer.query_heads * size + output) =
+        float4{mixed.x * factor, mixed.y * factor, mixed.z * factor, mixed.w * factor};
 }

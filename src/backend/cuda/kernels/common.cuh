@@ -1,17 +1,20 @@
 // Arithmetic and reductions that all kernels share. Nothing is fused unless it says `fmaf`.
 
 constexpr int WARP = 32;
-constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr u32 ALL_LANES = 0xffffffffu, NONE = 0xffffffffu, PAGE_TOKENS = 16;
+constexpr float LOG2_E = 1.44269502f;
 #define INFINITE __uint_as_float(0x7f800000u)
 
-template <bool BF16> DEVICE float widen(u32 low_half) {
-    return BF16 ? __uint_as_float(low_half << 16) : widen_f16((u16)low_half);
+// Begins a kernel that has nothing to do ahead of the kernels before it.
+DEVICE void take_turn() { admit_next_kernel(), await_earlier_kernels(); }
+
+// Returns what rounding two floats to the f16 `pair` lost, again in f16. The two pairs together have 22 bits.
+DEVICE u32 rest_of_pair(u32 pair, float first, float second) {
+    return narrow_pair(first - widen_f16((u16)pair), second - widen_f16((u16)(pair >> 16)));
 }
 
-// Clamps a value to the range of f16. NaN stays NaN.
-DEVICE float within_f16(float value) {
-    return value > 65504.0f ? 65504.0f : value < -65504.0f ? -65504.0f : value;
-}
+// NaN stays NaN.
+DEVICE float within(float value, float limit) { return value > limit ? limit : value < -limit ? -limit : value; }
 
 // Computes exp with exactly the operations of the CPU kernels.
 DEVICE float exponential(float x) {
@@ -24,6 +27,12 @@ DEVICE float exponential(float x) {
     float series = fmaf(fmaf(1.0f / 5040.0f, rest, 1.0f / 720.0f), rest, 1.0f / 120.0f);
     series = fmaf(fmaf(fmaf(series, rest, 1.0f / 24.0f), rest, 1.0f / 6.0f), rest, 0.5f);
     return fmaf(fmaf(series, rest, 1.0f), rest, 1.0f) * __uint_as_float(__float_as_uint(rounded) << 23);
+}
+
+DEVICE float times_sigmoid(float value, float x) { return __fdividef(value, 1.0f + power_of_two(-LOG2_E * x)); }
+
+DEVICE float inverse_root_mean(double squares, u32 count, float epsilon) {
+    return (float)(1.0 / sqrt(squares / count + (double)epsilon));
 }
 
 struct Sum {

@@ -1,125 +1,292 @@
-// Multiplies rows by 16-bit weights, on tensor cores.
+// Multiplies rows by weights, on tensor cores. operands.cuh has the layout of both.
 //
-// Weights are the left operand, in tiles of 16 outputs by 16 inputs, stored as each lane's four registers in turn. A
-// row takes two columns of the right operand: its values rounded to 16 bits, and what the rounding lost. So activations
-// keep about 16 bits of mantissa, and one row costs no more than it would anyway.
+// One warp of a block copies steps into a ring of stages in shared memory, and four warps for each tile of outputs
+// multiply them. Every sum is one chain over the inputs, 16 at a time and in order. That is the same in every variant,
+// and a column's sums don't depend on the other columns, so the row count can't change a bit.
 //
-// Warp w of a block sums the w-th eighth of the inputs in order, and the eighths are added in order. That is the same
-// in every variant, and a column's sums don't depend on the other columns, so the row count can't change a bit.
+// This file is compiled twice: with QUANTIZED as 0 for f16 tiles, and as 1 for the other formats.
 
-constexpr int TILE = 16, TILE_ROWS = 4, SLICES = 8;
+// The order must match `Epilogue` in `matmul.rs`.
 enum Epilogue : u32 { STORE, ACCUMULATE, GATE };
 
+constexpr u32 TILE_WARPS = TILE_THREADS / WARP;
+// Blocks that run together cover this many groups of columns, so that both operands are found in the L2 cache.
+constexpr u32 BAND = 8;
+
+// Every activation has the form `(u + up_offset) * g * sigmoid(linear * g + cubic * g^3)`, within `limit`.
+struct Activation {
+    float linear, cubic, limit, up_offset;
+
+    __device__ float operator()(float gate, float up) const {
+        const float bounded = gate > limit ? limit : gate;
+        return times_sigmoid(bounded, bounded * fmaf(bounded * cubic, bounded, linear)) * (within(up, limit) + up_offset);
+    }
+};
+
 struct MatmulArguments {
-    const float *input;
-    const uint4 *weights;
+    Operand operand;
+    // With `routes`, this is a list of the experts' matrices.
+    const char *matrix;
+    // Unless it is null, it has the count of the groups of columns, and then each group's expert.
+    const u32 *routes;
     float *output;
-    u32 rows, inputs, outputs, tiles, ending;
+    u32 rows, outputs, tiles, format, epilogue, stages;
+    // While earlier kernels finish, this many steps of weights beyond the stages are brought into the L2 cache.
+    u32 prefetched_steps;
+    Activation activation;
 };
 
-// Returns a lane's four neighbouring inputs rounded to 16 bits or, with `is_rest`, what that rounding lost.
-template <bool BF16> DEVICE uint2 right_operand(float4 values, bool is_rest) {
-    const float all[4] = {values.x, values.y, values.z, values.w};
-    u32 pairs[2];
-#pragma unroll
-    for (int pair = 0; pair < 2; pair++) {
-        const float first = all[2 * pair], second = all[2 * pair + 1];
-        const u32 rounded = narrow_pair<BF16>(BF16 ? first : within_f16(first), BF16 ? second : within_f16(second));
-        const u32 rest = narrow_pair<BF16>(first - widen<BF16>(rounded), second - widen<BF16>(rounded >> 16));
-        pairs[pair] = is_rest ? rest : rounded;
+// A place in the ring of stages. `parity` tells a lap from the one before.
+struct Ring {
+    u32 stage = 0, parity = 0;
+    __device__ void advance(u32 stages) {
+        if (++stage == stages) stage = 0, parity ^= 1;
     }
-    return uint2{pairs[0], pairs[1]};
+};
+
+#if HOPPER
+
+constexpr u32 COPY_ARRIVALS = 1;
+
+DEVICE void copy_lines(char *to, const char *from, u32 bytes, u64 *barrier) {
+    if (threadIdx.x % WARP == 0) copy_bulk(to, from, bytes, barrier);
 }
 
-// A block makes TILES tiles of outputs for GROUPS groups of rows, and keeps AHEAD steps of weights in flight.
-template <bool BF16, int TILES, int GROUPS, int AHEAD> DEVICE void matmul(const MatmulArguments &a) {
-    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    const u32 first_row = blockIdx.x * GROUPS * TILE_ROWS, first_tile = blockIdx.y * TILES;
-    const u32 steps = (a.inputs + TILE - 1) / TILE, slice = (steps + SLICES - 1) / SLICES;
-    const u32 end = min(steps, (warp + 1) * slice);
+// Begins a step's products, and returns when those of the step before are done.
+template <int COUNT> DEVICE void multiply_step(float (&sums)[COUNT], u32 format, const char *tile, const char *columns) {
+    uint4 fragments[4];
+    if (QUANTIZED) {
+        decode_fragments(format, tile, threadIdx.x % TILE_THREADS, fragments);
+#pragma unroll
+        for (u32 part = 0; part < 4; part++) settle(fragments[part]);
+    }
+    open_product_group();
+#pragma unroll
+    for (u32 part = 0; part < 4; part++) {
+        if (QUANTIZED) begin_product(sums, fragments[part], describe_lines(columns) + 2 * part);
+        else begin_product(sums, describe_lines(tile) + 2 * part, describe_lines(columns) + 2 * part);
+    }
+    close_product_group();
+    // The next step's fragments take the same registers.
+    await_product_groups<QUANTIZED ? 0 : 1>(sums);
+}
 
-    float sums[TILES][GROUPS][4] = {};
-    for (u32 first = warp * slice; first < end; first += AHEAD) {
-        uint4 left[AHEAD][TILES];
-        float4 values[AHEAD][GROUPS];
+template <int COUNT> DEVICE void finish_products(float (&sums)[COUNT]) { await_product_groups<0>(sums); }
+
+#else
+
+constexpr u32 COPY_ARRIVALS = WARP;
+
+DEVICE void copy_lines(char *to, const char *from, u32 bytes, u64 *barrier) {
+#pragma unroll 4
+    for (u32 byte = threadIdx.x % WARP * 16; byte < bytes; byte += WARP * 16) copy_piece<16>(to + byte, from + byte, true);
+    arrive_after_copies(barrier);
+}
+
+template <int COUNT> DEVICE void multiply_step(float (&sums)[COUNT], u32 format, const char *tile, const char *columns) {
+    const u32 lane = threadIdx.x % WARP, output = threadIdx.x % TILE_THREADS / WARP * 16 + lane % 16;
+    uint4 fragments[4];
+    if (QUANTIZED) decode_fragments(format, tile, threadIdx.x % TILE_THREADS, fragments);
+#pragma unroll 1
+    for (u32 piece = 0; piece < LINE_PIECES; piece += 4) {
+        uint4 left[2];
 #pragma unroll
-        for (int ahead = 0; ahead < AHEAD; ahead++) {
-            const u32 step = min(first + ahead, end - 1), input = step * TILE + lane % 4 * 4;
-#pragma unroll
-            for (int tile = 0; tile < TILES; tile++) {
-                left[ahead][tile] = a.weights[((u64)min(first_tile + tile, a.tiles - 1) * steps + step) * WARP + lane];
-            }
-#pragma unroll
-            for (int group = 0; group < GROUPS; group++) {
-                const u32 row = first_row + group * TILE_ROWS + lane / 8;
-                const bool exists = row < a.rows && input < a.inputs;
-                values[ahead][group] = exists ? *(const float4 *)(a.input + (u64)row * a.inputs + input) : float4{};
-            }
+        for (u32 part = 0; part < 2; part++) {
+            if (QUANTIZED) left[part] = piece ? fragments[2 + part] : fragments[part];
+            else left[part] = load_matrices<false>(tile + 16 * piece_at(piece + 2 * part + lane / 16, output, 0));
         }
+        const char *line = columns + 16 * piece_at(piece + lane / 8, lane % 8, 0);
 #pragma unroll
-        for (int ahead = 0; ahead < AHEAD; ahead++) {
-#pragma unroll
-            for (int group = 0; group < GROUPS; group++) {
-                if (first + ahead >= end || first_row + group * TILE_ROWS >= a.rows) continue;
-                const uint2 right = right_operand<BF16>(values[ahead][group], lane / 4 % 2 == 1);
-#pragma unroll
-                for (int tile = 0; tile < TILES; tile++) multiply_tiles<BF16>(sums[tile][group], left[ahead][tile], right);
-            }
+        for (u32 group = 0; group < COUNT / 4; group++) {
+            const uint4 right = load_matrices<false>(line + group * 8 * LINE_BYTES);
+            multiply_tiles(sums + 4 * group, left[0], uint2{right.x, right.y});
+            multiply_tiles(sums + 4 * group, left[1], uint2{right.z, right.w});
         }
     }
+}
 
-    // A lane has both columns of one row, for an output in each half of the tile.
-    __shared__ float slices[2][SLICES][GROUPS * WARP];
+template <int COUNT> DEVICE void finish_products(float (&)[COUNT]) {}
+
+#endif
+
+// A block computes patches of TILES tiles by COLUMNS columns, one after another.
+template <int TILES, int COLUMNS> struct Matmul {
+    static constexpr u32 ROWS = COLUMNS / PARTS;
+    // Each lane holds the scales of every 32nd row.
+    static constexpr u32 HELD_SCALES = (ROWS + WARP - 1) / WARP;
+
+    struct Patch {
+        const char *matrix;
+        u32 first_tile, group;
+    };
+
+    const MatmulArguments &a;
+    const u32 steps = steps_of(a.operand.inputs), lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const u32 format = QUANTIZED ? a.format : F16, tile_size = tile_bytes(format);
+    // Swizzled lines begin at a multiple of 1,024 bytes.
+    const u32 stage_size = (COLUMNS * LINE_BYTES + TILES * tile_size + 1023) / 1024 * 1024;
+
+    __device__ char *columns(u32 stage) const { return shared_memory() + stage * stage_size; }
+    __device__ char *weights(u32 stage, u32 tile) const { return columns(stage) + COLUMNS * LINE_BYTES + tile * tile_size; }
+    __device__ u64 *filled(u32 stage) const { return (u64 *)columns(a.stages) + 2 * stage; }
+    __device__ u64 *emptied(u32 stage) const { return filled(stage) + 1; }
+
+    __device__ u32 groups() const { return a.routes ? a.routes[0] : (a.rows + ROWS - 1) / ROWS; }
+    __device__ u32 patches_of_group() const { return (a.tiles + TILES - 1) / TILES; }
+
+    __device__ Patch patch(u32 index) const {
+        const u32 band = index / (BAND * patches_of_group()), within = index % (BAND * patches_of_group());
+        const u32 width = min(BAND, groups() - band * BAND), group = band * BAND + within % width;
+        return Patch{a.routes ? ((const char *const *)a.matrix)[a.routes[1 + group]] : a.matrix, within / width * TILES, group};
+    }
+
+    __device__ const char *stored_weights(const Patch &patch, u32 tile, u32 step) const {
+        return patch.matrix + ((u64)min(patch.first_tile + tile, a.tiles - 1) * steps + step) * tile_size;
+    }
+
+    __device__ void copy_weights(const Patch &patch, u32 step, u32 stage) const {
 #pragma unroll
-    for (int tile = 0; tile < TILES; tile++) {
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            slices[0][warp][group * WARP + lane] = sums[tile][group][0] + sums[tile][group][1];
-            slices[1][warp][group * WARP + lane] = sums[tile][group][2] + sums[tile][group][3];
+        for (u32 tile = 0; tile < TILES; tile++) copy_lines(weights(stage, tile), stored_weights(patch, tile, step), tile_size, filled(stage));
+    }
+
+    // No kernel changes the weights, so the first are fetched while the rows are still being made. Returns how many
+    // steps that are.
+    __device__ u32 load_early() const {
+        if (a.routes) return 0;
+        const Patch first = patch(blockIdx.x);
+        const u32 early_steps = min(a.stages, steps);
+        for (u32 step = 0; step < early_steps; step++) copy_weights(first, step, step);
+#if HOPPER
+        for (u32 step = early_steps + lane; step < min(steps, early_steps + a.prefetched_steps); step += WARP) {
+            for (u32 tile = 0; tile < TILES; tile++) prefetch_bulk(stored_weights(first, tile, step), tile_size);
         }
-        __syncthreads();
-        const u32 row = first_row + warp * TILE_ROWS + lane % 4;
-        if (warp < GROUPS && row < a.rows) {
-            float halves[2] = {};
-#pragma unroll
-            for (int part = 0; part < 2 * SLICES; part++) halves[part % 2] += slices[part % 2][part / 2][threadIdx.x];
-            float *out = a.output + (u64)row * a.outputs;
-            if (a.ending == GATE) {
-                // The halves are the gate and the up projection of the same output.
-                const u32 output = (first_tile + tile) * (TILE / 2) + lane / 4;
-                if (output < a.outputs) out[output] = halves[0] / (1.0f + exponential(-halves[0])) * halves[1];
-            } else {
-#pragma unroll
-                for (int half = 0; half < 2; half++) {
-                    const u32 output = (first_tile + tile) * TILE + half * (TILE / 2) + lane / 4;
-                    if (output < a.outputs) out[output] = a.ending == ACCUMULATE ? out[output] + halves[half] : halves[half];
+#endif
+        return early_steps;
+    }
+
+    __device__ __forceinline__ void load() const {
+        const u32 early_steps = load_early();
+        await_earlier_kernels();
+        Ring ring;
+        for (u32 index = blockIdx.x; index < groups() * patches_of_group(); index += gridDim.x) {
+            const Patch own = patch(index);
+            for (u32 step = 0; step < steps; step++, ring.advance(a.stages)) {
+                if (index != blockIdx.x || step >= early_steps) {
+                    await_phase(emptied(ring.stage), ring.parity ^ 1);
+                    copy_weights(own, step, ring.stage);
                 }
+                const char *lines = (const char *)a.operand.pieces + ((u64)step * a.operand.columns + own.group * COLUMNS) * LINE_BYTES;
+                copy_lines(columns(ring.stage), lines, COLUMNS * LINE_BYTES, filled(ring.stage));
+                __syncwarp();
             }
         }
-        __syncthreads();
     }
-}
 
-#define MATMULS(tiles, groups, ahead)                                                                              \
-    KERNEL(matmul_bf16_##tiles##x##groups, MatmulArguments, SLICES * WARP) { matmul<true, tiles, groups, ahead>(a); } \
-    KERNEL(matmul_f16_##tiles##x##groups, MatmulArguments, SLICES * WARP) { matmul<false, tiles, groups, ahead>(a); }
-MATMULS(1, 1, 8)
-MATMULS(2, 4, 4)
-MATMULS(2, 8, 2)
-MATMULS(4, 8, 1)
+    __device__ void release(u32 stage) const {
+        __syncwarp();
+        if (lane == 0) arrive(emptied(stage));
+    }
 
-struct EmbedArguments {
-    const u16 *weights;
-    const u32 *tokens;
-    float *output;
-    u32 width, is_bf16;
+    // What a thread needs to turn its sums into outputs. It has two outputs, 8 apart, which in a gated matrix are the
+    // gate and the up projection of one.
+    struct Ending {
+        u32 first_row, first_output;
+        float row_scales[HELD_SCALES], weight_scales[2], biases[2];
+    };
+
+    __device__ __forceinline__ Ending ending_of(const Patch &patch) const {
+        Ending ending = {patch.group * ROWS, patch.first_tile * TILE + warp * 16};
+        const float *scales = scales_of(patch.matrix, a.tiles, a.operand.inputs, format);
+#pragma unroll
+        for (u32 held = 0; held < HELD_SCALES; held++) {
+            ending.row_scales[held] = a.operand.scales[min(ending.first_row + held * WARP + lane, a.rows - 1)];
+        }
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            const u32 output = min(ending.first_output + 8 * half + lane / 4, a.tiles * TILE - 1);
+            ending.weight_scales[half] = scales[output], ending.biases[half] = scales[a.tiles * TILE + output];
+        }
+        return ending;
+    }
+
+    __device__ __forceinline__ void multiply() const {
+        // The larger variants have no registers to hold the ending while they multiply, and their patches take long.
+        constexpr bool LOOKS_AHEAD = TILES == 1;
+        await_earlier_kernels();
+        Ring ring;
+        for (u32 index = blockIdx.x; index < groups() * patches_of_group(); index += gridDim.x) {
+            Ending ending;
+            if (LOOKS_AHEAD) ending = ending_of(patch(index));
+            float sums[COLUMNS / 2] = {};
+            u32 previous = 0;
+            for (u32 step = 0; step < steps; step++, ring.advance(a.stages)) {
+                await_phase(filled(ring.stage), ring.parity);
+                multiply_step(sums, format, weights(ring.stage, warp / TILE_WARPS), columns(ring.stage));
+                if (step > 0) release(previous);
+                previous = ring.stage;
+            }
+            finish_products(sums);
+            release(previous);
+            if (!LOOKS_AHEAD) ending = ending_of(patch(index));
+            if (a.epilogue == GATE) write<true>(sums, ending);
+            else write<false>(sums, ending);
+        }
+    }
+
+    template <bool IS_GATED> __device__ __forceinline__ void write(const float (&sums)[COLUMNS / 2], const Ending &ending) const {
+        const u32 output = (IS_GATED ? ending.first_output / 2 : ending.first_output) + lane / 4;
+        // Of each 8 columns a thread has two neighbours, which are two rows or both parts of one.
+#pragma unroll
+        for (u32 column = 0; column < COLUMNS / 4; column += PARTS) {
+            const u32 base = column / 2 * 8 / PARTS, offset = base + (lane % 4 * 2 + column % 2) / PARTS;
+            const float row_scale = __shfl_sync(ALL_LANES, ending.row_scales[base / WARP], offset % WARP);
+            float values[2];
+#pragma unroll
+            for (u32 half = 0; half < 2; half++) {
+                const float *parts = sums + column / 2 * 4 + half * 2 + column % 2;
+                values[half] = (PARTS == 2 ? parts[0] + parts[1] : parts[0]) * ending.weight_scales[half] * row_scale;
+            }
+            if (IS_GATED) values[0] = a.activation(values[0] + ending.biases[0], values[1] + ending.biases[1]);
+            float *out = a.output + (u64)(ending.first_row + offset) * a.outputs + output;
+#pragma unroll
+            for (u32 half = 0; half < (IS_GATED ? 1 : 2); half++) {
+                if (ending.first_row + offset >= a.rows || output + 8 * half >= a.outputs) continue;
+                // No other thread adds here. An atomic add only spares this one the wait for a load.
+                if (!IS_GATED && a.epilogue == ACCUMULATE) atomicAdd(out + 8 * half, values[half]);
+                else out[8 * half] = values[half];
+            }
+        }
+    }
+
+    __device__ __forceinline__ void run() const {
+        admit_next_kernel();
+        FOR_EACH_IN_BLOCK(stage, a.stages) {
+            make_barrier(filled(stage), (TILES + 1) * COPY_ARRIVALS);
+            make_barrier(emptied(stage), TILES * TILE_WARPS);
+        }
+        __syncthreads();
+        if (warp == TILES * TILE_WARPS) load();
+        else multiply();
+    }
 };
 
-KERNEL(embed, EmbedArguments, 512) {
-    const u32 token = a.tokens[blockIdx.x], steps = (a.width + TILE - 1) / TILE;
-    FOR_EACH_IN_BLOCK(input, a.width) {
-        const u64 lane = ((u64)(token / TILE) * steps + input / TILE) * WARP + token % 8 * 4 + input % TILE / 4;
-        const u16 bits = a.weights[lane * 8 + input % 4 / 2 * 4 + token % TILE / 8 * 2 + input % 2];
-        a.output[(u64)blockIdx.x * a.width + input] = a.is_bf16 ? widen<true>(bits) : widen<false>(bits);
+#if QUANTIZED
+#define MATMUL_KERNEL(shape, ...) KERNEL(quantized_matmul_##shape, __VA_ARGS__)
+#else
+#define MATMUL_KERNEL(shape, ...) KERNEL(matmul_##shape, __VA_ARGS__)
+#endif
+// Up to four narrow blocks share a multiprocessor's registers.
+#define MATMUL(tiles, columns)                                                                                \
+    MATMUL_KERNEL(tiles##x##columns, MatmulArguments, tiles * TILE_THREADS + WARP, columns <= 32 ? 4 : 1) {   \
+        Matmul<tiles, columns>{a}.run();                                                                      \
     }
-}
+MATMUL(1, 8)
+MATMUL(1, 16)
+MATMUL(1, 32)
+MATMUL(1, 64)
+MATMUL(1, 128)
+MATMUL(2, 128)
+// Decoding takes registers that this variant has not.
+#if !QUANTIZED
+MATMUL(2, 256)
+#endif

@@ -1,6 +1,5 @@
 // Chooses a token from each row, as the CPU sampler does: processors, cutoffs, and the race on the same ChaCha8 noise.
 
-constexpr u32 NONE = 0xffffffffu;
 enum Status : u32 { SOUND, NOT_FINITE, NOTHING_ALLOWED };
 
 // Offsets are in words, from the start of the jobs.
@@ -101,9 +100,9 @@ DEVICE float cutoff(const Row &row, const PickJob &job) {
     }
     if (job.min_p > 0.0f) {
         float lowest = row.peak;
-        FOR_EACH_IN_BLOCK(id, row.count) {
-            if (row.weight(row.logits[id], job.temperature) >= job.min_p) lowest = Least()(lowest, row.logits[id]);
-        }
+        row.for_each([&](u32, float logit) {
+            if (row.weight(logit, job.temperature) >= job.min_p) lowest = Least()(lowest, logit);
+        });
         floor = Most()(floor, across_block(lowest, Least()));
     }
     if (job.top_p >= 1.0) return floor;
@@ -111,9 +110,9 @@ DEVICE float cutoff(const Row &row, const PickJob &job) {
     // All tokens below this weight together weigh less than what top_p drops.
     const float least = (float)(0.99 * (1.0 - job.top_p) * total / row.count), temperature = job.temperature;
     u64 wanted = (u64)ceil(job.top_p * (total * unit));
-    return value_of(crossing_key(row.count, wanted, [=](u32 id) {
-        const float logit = row.logits[id], weight = logit >= floor ? row.weight(logit, temperature) : 0.0f;
-        return Item{key_of(logit), weight >= least ? (u64)((double)weight * unit) : 0};
+    return value_of(crossing_key(row.logits, row.count, wanted, ByValue(), [=](float logit) {
+        const float weight = logit >= floor ? row.weight(logit, temperature) : 0.0f;
+        return weight >= least ? (u64)(weight * (float)unit) : 0;
     }));
 }
 
@@ -136,14 +135,12 @@ DEVICE void edit_row(const PickArguments &a, const PickJob &job, const float *ra
 
 DEVICE Picked pick_from(const Row &row, const PickJob &job) {
     u32 best = NONE;
-    if (row.own_peak == row.peak) {
-        FOR_EACH_IN_BLOCK(id, row.count) best = row.logits[id] == row.peak ? min(best, id) : best;
-    }
+    if (row.own_peak == row.peak) row.for_each([&](u32 id, float logit) { best = logit == row.peak ? min(best, id) : best; });
     Picked picked = {SOUND, across_block(best, Least()), 1, row.peak, 0.0f};
     if (job.temperature == 0.0f) {
         if (job.most_lead == 0.0f) return picked;
         float second = -INFINITE;
-        FOR_EACH_IN_BLOCK(id, row.count) second = id == picked.token ? second : Most()(second, row.logits[id]);
+        row.for_each([&](u32 id, float logit) { second = id == picked.token ? second : Most()(second, logit); });
         picked.lead = Least()(row.peak - across_block(second, Most()), job.most_lead);
         return picked;
     }
@@ -163,6 +160,7 @@ DEVICE Picked pick_from(const Row &row, const PickJob &job) {
 }
 
 KERNEL(pick, PickArguments, 1024) {
+    take_turn();
     const PickJob &job = ((const PickJob *)a.jobs)[blockIdx.x];
     Row row(a.logits + (u64)job.row * a.stride, a.vocabulary);
     Picked picked = {NOT_FINITE, 0, 0, 0.0f, 0.0f};

@@ -34,25 +34,46 @@ struct ReportArguments {
 
 // Lists the `top` best tokens, and returns how many it listed. Among ties at the boundary, the lower ids win.
 DEVICE u32 list_best(const Row &row, u32 top, float floor, Listed *list) {
-    __shared__ u32 listed;
+    constexpr u32 MOST_CONTENDERS = 1024;
+    __shared__ Listed contenders[MOST_CONTENDERS];
+    __shared__ u32 found, listed;
+    if (threadIdx.x == 0) found = listed = 0;
+    const float least = Most()(floor, row.below_kth_largest(top));
+    __syncthreads();
+    row.for_each([&](u32 id, float logit) {
+        const u32 place = logit >= least ? atomicAdd(&found, 1u) : NONE;
+        if (place < MOST_CONTENDERS) contenders[place] = Listed{id, logit};
+    });
+    __syncthreads();
+    // Usually so few contend that each can count those ahead of it.
+    if (found <= MOST_CONTENDERS) {
+        FOR_EACH_IN_BLOCK(index, found) {
+            const Listed own = contenders[index];
+            u32 ahead = 0;
+            for (u32 other = 0; other < found; other++) {
+                const Listed rival = contenders[other];
+                ahead += rival.logit > own.logit || (rival.logit == own.logit && rival.id < own.id);
+            }
+            if (ahead < top) list[ahead] = own;
+        }
+        return min(found, top);
+    }
     u64 ties = top;
-    const float boundary = row.kth_largest(ties, floor), *logits = row.logits;
+    const float boundary = row.kth_largest(ties, floor);
     u32 last_tie = NONE;
     if (row.count_at_least(boundary) > top) {
-        last_tie = ~crossing_key(row.count, ties, [=](u32 id) { return Item{~id, logits[id] == boundary}; });
+        const auto is_tie = [=](float logit) { return logit == boundary; };
+        last_tie = ~crossing_key(row.logits, row.count, ties, [](u32 id, float) { return ~id; }, is_tie);
     }
-    if (threadIdx.x == 0) listed = 0;
-    __syncthreads();
-#pragma unroll 8
-    FOR_EACH_IN_BLOCK(id, row.count) {
-        const float logit = logits[id];
+    row.for_each([&](u32 id, float logit) {
         if (logit > boundary || (logit == boundary && id <= last_tie)) list[atomicAdd(&listed, 1u)] = Listed{id, logit};
-    }
+    });
     __syncthreads();
     return listed;
 }
 
 KERNEL(report, ReportArguments, 1024) {
+    take_turn();
     const ReportJob &job = ((const ReportJob *)a.jobs)[blockIdx.x];
     const Row row(job.is_edited ? a.edited + (u64)job.row * a.vocabulary : a.logits + (u64)job.row * a.stride, a.vocabulary);
     Report *out = (Report *)(a.reports + job.report_at), report = {0.0, row.peak, 0, {row.logits[job.token], 0}};

@@ -1,47 +1,117 @@
 // Ops that take one row at a time, each in a block.
 
-// The input and the output may be the same memory. Their rows are `stride` apart.
+struct NarrowArguments {
+    Operand operand;
+    const float *rows;
+};
+
+KERNEL(narrow_rows, NarrowArguments, 1024) {
+    take_turn();
+    const float *row = a.rows + (u64)blockIdx.x * a.operand.inputs;
+    write_operand(a.operand, blockIdx.x, [&](u32 index) { return read_piece(row, index, a.operand.inputs); });
+}
+
 struct NormArguments {
+    Operand operand;
     const float *input, *weight;
     float *output;
+    float epsilon;
+};
+
+// A product usually follows, so the rows are also written as its operand.
+KERNEL(rms_norm, NormArguments, 1024) {
+    const u32 width = a.operand.inputs, pieces = (width + PIECE - 1) / PIECE;
+    admit_next_kernel();
+    FOR_EACH_IN_BLOCK(index, pieces) prefetch(a.weight + index * PIECE);
+    await_earlier_kernels();
+    const float *input = a.input + (u64)blockIdx.x * width;
+    double squares = 0;
+    FOR_EACH_IN_BLOCK(index, pieces) {
+        const Piece piece = read_piece(input, index, width);
+#pragma unroll
+        for (u32 at = 0; at < PIECE; at++) squares += (double)(piece.values[at] * piece.values[at]);
+    }
+    const float scale = inverse_root_mean(across_block(squares, Sum()), width, a.epsilon);
+    const auto normalized = [&](u32 index) {
+        Piece piece = read_piece(input, index, width);
+        const Piece weight = read_piece(a.weight, index, width);
+#pragma unroll
+        for (u32 at = 0; at < PIECE; at++) piece.values[at] = piece.values[at] * scale * weight.values[at];
+        return piece;
+    };
+    write_operand(a.operand, blockIdx.x, normalized);
+    FOR_EACH_IN_BLOCK(index, pieces) {
+        const Piece piece = normalized(index);
+        const float *values = piece.values;
+        float4 *out = (float4 *)(a.output + (u64)blockIdx.x * width) + 2 * index;
+        out[0] = float4{values[0], values[1], values[2], values[3]};
+        if (index * PIECE + 4 < width) out[1] = float4{values[4], values[5], values[6], values[7]};
+    }
+}
+
+// Each row has runs of `width` values side by side. Rows are `stride` apart.
+struct RunNormArguments {
+    float *rows;
+    const float *weight;
     u32 width, stride;
     float epsilon;
 };
 
-DEVICE float inverse_root_mean(double squares, u32 count, float epsilon) {
-    return (float)(1.0 / sqrt(squares / count + (double)epsilon));
-}
-
-KERNEL(rms_norm, NormArguments, 512) {
-    const float *input = a.input + (u64)blockIdx.x * a.stride;
+KERNEL(rms_norm_runs, RunNormArguments, 1024) {
+    take_turn();
+    float *run = a.rows + (u64)blockIdx.x * a.stride + blockIdx.y * a.width;
     double squares = 0;
-    FOR_EACH_IN_BLOCK(index, a.width) squares += (double)(input[index] * input[index]);
+    FOR_EACH_IN_BLOCK(index, a.width) squares += (double)(run[index] * run[index]);
     const float scale = inverse_root_mean(across_block(squares, Sum()), a.width, a.epsilon);
-    FOR_EACH_IN_BLOCK(index, a.width) a.output[(u64)blockIdx.x * a.stride + index] = input[index] * scale * a.weight[index];
+    FOR_EACH_IN_BLOCK(index, a.width) run[index] = run[index] * scale * a.weight[index];
 }
 
-// With an `addend_stride` of zero, every row gets the same addend, which is a bias.
-struct AddArguments {
+// The order must match `function_code` in `rows.rs`.
+enum Function : u32 { SCALE, SIGMOID, SILU, GELU, SOFT_CAP };
+// The order must match `Update` in `rows.rs`.
+enum Update : u32 { REPLACE, ADD, MULTIPLY };
+
+DEVICE float apply(u32 function, float parameter, float x) {
+    if (function == SCALE) return x * parameter;
+    if (function == SOFT_CAP) return parameter * tanhf(x / parameter);
+    if (function == GELU) return times_sigmoid(x, x * fmaf(x * x, 0.044715f, 1.0f) * 1.59576912f);
+    return times_sigmoid(function == SILU ? x : 1.0f, x);
+}
+
+// Each value is updated with a function of the one in `others` at its row times `row_step` plus its column times
+// `column_step`. A step of zero makes that a bias, or one factor for a whole row.
+struct UpdateArguments {
     float *rows;
-    const float *addend;
-    u32 width, addend_stride;
+    const float *others;
+    u32 width, row_step, column_step, update, function;
+    float parameter;
 };
 
-KERNEL(add_rows, AddArguments, 512) {
-    const float *addend = a.addend + (u64)blockIdx.x * a.addend_stride;
-    FOR_EACH_IN_BLOCK(index, a.width) a.rows[(u64)blockIdx.x * a.width + index] += addend[index];
+KERNEL(update_rows, UpdateArguments, 256) {
+    take_turn();
+    float *row = a.rows + (u64)blockIdx.x * a.width;
+    const float *others = a.others + (u64)blockIdx.x * a.row_step;
+    for (u32 column = blockIdx.y * blockDim.x + threadIdx.x; column < a.width; column += gridDim.y * blockDim.x) {
+        const float other = apply(a.function, a.parameter, others[column * a.column_step]);
+        row[column] = a.update == REPLACE ? other : a.update == ADD ? row[column] + other : row[column] * other;
+    }
 }
 
+// A padding row has the slot NONE.
 struct StateArguments {
-    float *rows, *states;
+    float *rows, *pages;
     const u32 *slots;
-    u32 width, stores;
+    u32 width, page_words, stores;
 };
 
-// Copies between a batch's rows and the final states that the cache keeps.
-KERNEL(move_states, StateArguments, 512) {
-    float *row = a.rows + (u64)blockIdx.x * a.width, *state = a.states + (u64)a.slots[blockIdx.x] * a.width;
-    FOR_EACH_IN_BLOCK(index, a.width) {
+// Copies between a batch's rows and the final states at the start of the cache's pages.
+KERNEL(move_states, StateArguments, 1024) {
+    take_turn();
+    const u32 slot = a.slots[blockIdx.x];
+    if (slot == NONE) return;
+    float4 *row = (float4 *)(a.rows + (u64)blockIdx.x * a.width);
+    float4 *state = (float4 *)(a.pages + (u64)(slot / PAGE_TOKENS) * a.page_words + slot % PAGE_TOKENS * a.width);
+    FOR_EACH_IN_BLOCK(index, a.width / 4) {
         if (a.stores) state[index] = row[index];
         else row[index] = state[index];
     }

@@ -11,27 +11,42 @@ DEVICE float value_of(u32 key) { return __uint_as_float(key ^ (key >> 31 ? 0x800
 
 #define LOWEST __uint_as_float(0xff7fffffu)
 
-struct Item {
-    u32 key;
-    // An item whose amount is zero is left out.
-    u64 amount;
-};
+// The block visits each logit. A thread has a batch of loads in flight before it looks at the first.
+template <typename Visit> DEVICE void for_each_value(const float *logits, u32 count, Visit visit) {
+    constexpr u32 BATCH = 8;
+    for (u32 first = threadIdx.x; first < count; first += BATCH * blockDim.x) {
+        float values[BATCH];
+#pragma unroll
+        for (u32 turn = 0; turn < BATCH; turn++) values[turn] = logits[min(first + turn * blockDim.x, count - 1)];
+#pragma unroll
+        for (u32 turn = 0; turn < BATCH; turn++) {
+            if (first + turn * blockDim.x < count) visit(first + turn * blockDim.x, values[turn]);
+        }
+    }
+}
 
-// Returns the key at which the amounts, summed from the highest key down, reach `wanted` or run out. Amounts are
-// integers, so the order in which threads add them can't matter. `wanted` is left with what the items of that key must
-// still supply.
-template <typename Read> DEVICE u32 crossing_key(u32 count, u64 &wanted, Read read) {
+// Each logit has a key and an amount. Returns the key at which the amounts, summed from the highest key down, reach
+// `wanted` or run out. Amounts are integers, so the order in which threads add them can't matter. `wanted` is left with
+// what the logits of that key must still supply.
+template <typename Key, typename Amount>
+DEVICE u32 crossing_key(const float *logits, u32 count, u64 &wanted, Key key_for, Amount amount_for) {
     __shared__ u64 amounts[256], still_wanted;
     __shared__ u32 found;
     u32 prefix = 0;
     for (int shift = 24; shift >= 0; shift -= 8) {
         FOR_EACH_IN_BLOCK(digit, 256) amounts[digit] = 0;
         __syncthreads();
-#pragma unroll 4
-        FOR_EACH_IN_BLOCK(id, count) {
-            const Item item = read(id);
-            if (item.amount && item.key >> shift >> 8 == prefix) atomicAdd(&amounts[item.key >> shift & 255], item.amount);
-        }
+        // High digits repeat, so a thread adds up a run of them before it contends for the sum.
+        u32 digit = 0;
+        u64 run = 0;
+        for_each_value(logits, count, [&](u32 id, float value) {
+            const u32 key = key_for(id, value);
+            const u64 amount = key >> shift >> 8 == prefix ? amount_for(value) : 0;
+            if (!amount) return;
+            if (run && (key >> shift & 255) != digit) atomicAdd(&amounts[digit], run), run = 0;
+            digit = key >> shift & 255, run += amount;
+        });
+        if (run) atomicAdd(&amounts[digit], run);
         __syncthreads();
         if (threadIdx.x == 0) {
             u64 above = 0, rest = wanted;
@@ -49,6 +64,10 @@ template <typename Read> DEVICE u32 crossing_key(u32 count, u64 &wanted, Read re
     return prefix;
 }
 
+struct ByValue {
+    __device__ u32 operator()(u32, float logit) const { return key_of(logit); }
+};
+
 struct Row {
     const float *logits;
     u32 count;
@@ -58,40 +77,44 @@ struct Row {
     float own_peak;
 
     __device__ Row(const float *logits, u32 count) : logits(logits), count(count), own_peak(-INFINITE) {
-#pragma unroll 8
-        FOR_EACH_IN_BLOCK(id, count) own_peak = Most()(own_peak, logits[id]);
+        for_each([&](u32, float logit) { own_peak = Most()(own_peak, logit); });
         peak = across_block(own_peak, Most()) + 0.0f;
     }
 
+    template <typename Visit> __device__ __forceinline__ void for_each(Visit visit) const { for_each_value(logits, count, visit); }
+
     __device__ bool is_sound() const { return peak - peak == 0.0f; }
 
-    __device__ float weight(float logit, float temperature) const { return exponential((logit - peak) / temperature); }
+    __device__ float weight(float logit, float temperature) const {
+        return exponential(temperature == 1.0f ? logit - peak : (logit - peak) / temperature);
+    }
 
     // Returns the sum of the weights of the logits that are at least `floor`.
     __device__ double total(float temperature, float floor) const {
         double sum = 0;
-#pragma unroll 8
-        FOR_EACH_IN_BLOCK(id, count) sum += logits[id] >= floor ? (double)weight(logits[id], temperature) : 0.0;
+        for_each([&](u32, float logit) { sum += logit >= floor ? (double)weight(logit, temperature) : 0.0; });
         return across_block(sum, Sum());
     }
 
     __device__ u32 count_at_least(float floor) const {
         u32 found = 0;
-#pragma unroll 8
-        FOR_EACH_IN_BLOCK(id, count) found += logits[id] >= floor;
+        for_each([&](u32, float logit) { found += logit >= floor; });
         return across_block(found, Sum());
+    }
+
+    // Returns a logit that at least k reach. Each of k groups of threads has one as high as the lowest group maximum,
+    // which rules out most logits.
+    __device__ float below_kth_largest(u64 k) const {
+        if (k > blockDim.x) return -INFINITE;
+        int lanes = WARP;
+        while (blockDim.x / lanes < k) lanes /= 2;
+        return across_block(across_lanes(own_peak, Most(), lanes), Least());
     }
 
     // Returns the k-th largest logit that is at least `floor`, or the smallest such logit if there are fewer. `k` is
     // left with how many of its ties are wanted.
     __device__ float kth_largest(u64 &k, float floor) const {
-        // Each of k groups of threads has a logit as high as the lowest group maximum, which rules out most logits.
-        if (k <= blockDim.x) {
-            int lanes = WARP;
-            while (blockDim.x / lanes < k) lanes /= 2;
-            floor = Most()(floor, across_block(across_lanes(own_peak, Most(), lanes), Least()));
-        }
-        const float *values = logits;
-        return value_of(crossing_key(count, k, [=](u32 id) { return Item{key_of(values[id]), values[id] >= floor}; }));
+        const float least = Most()(floor, below_kth_largest(k));
+        return value_of(crossing_key(logits, count, k, ByValue(), [=](float logit) { return logit >= least; }));
     }
 };

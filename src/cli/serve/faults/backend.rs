@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::backend::{
-    AttentionOp, Backend, BackendError, CpuBackend, Experts, HostLogits, Recurrence, Result, RopeTable,
+    AttentionOp, Backend, BackendError, CpuBackend, Experts, HostLogits, Recurrence, Result, RopeTable, Sizing,
 };
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
@@ -43,21 +43,24 @@ macro_rules! pass_on {
 impl Backend for Faulty {
     type Matrix = <Cpu as Backend>::Matrix;
     type Vector = <Cpu as Backend>::Vector;
+    type Experts = <Cpu as Backend>::Experts;
     type Rows = <Cpu as Backend>::Rows;
     type Logits = <Cpu as Backend>::Logits;
     type Pages = <Cpu as Backend>::Pages;
 
-    const RUNS_ALL_BLOCKS: bool = Cpu::RUNS_ALL_BLOCKS;
+    const NUMERICS_VERSION: u32 = Cpu::NUMERICS_VERSION;
+    const SIZING: Sizing = Cpu::SIZING;
 
     pass_on! {
         fn load_matrix(parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
         fn load_gated_matrix(gate_and_up: [StoredTensor; 2], gating: Gating, quantization: Option<Quantization>) -> Result<Self::Matrix>;
         fn load_vector(values: Vec<f32>) -> Result<Self::Vector>;
+        fn load_experts(experts: Experts<Self::Matrix, Self::Vector>) -> Result<Self::Experts>;
         fn new_pages(format: &PageFormat, count: usize) -> Result<Self::Pages>;
         fn copy_page(pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
         fn map_rows(rows: &mut Self::Rows, function: Pointwise);
         fn multiply_rows(rows: &mut Self::Rows, factors: &Self::Rows, columns: Range<usize>, function: Pointwise);
-        fn mix_experts(experts: &Experts<Self::Matrix, Self::Vector>, scores: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
+        fn mix_experts(experts: &Self::Experts, scores: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
         fn recur(recurrence: &Recurrence<Self::Vector>, batch: &Batch, projected: &Self::Rows, pages: &mut Self::Pages, out: &mut Self::Rows);
         fn embed(table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
         fn project(input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);

@@ -42,10 +42,11 @@ impl Server {
             let words =
                 ["serve", "--model", folder.path().to_str().unwrap()].into_iter().chain(flags.split_whitespace());
             let arguments = Flags::parse_from(words).serve;
-            let (backend, tenants) =
-                (Faulty::new(arguments.compute.cpu_backend().unwrap()), vec![TenantSpec::sole(None).unwrap()]);
-            let served =
-                serve(&arguments, (backend, arguments.load_options().unwrap()), tenants, listeners, Signals(receiver));
+            let (backend, tenants) = (
+                Faulty::new(arguments.compute.cpu_backend(Default::default()).unwrap()),
+                vec![TenantSpec::sole(None).unwrap()],
+            );
+            let served = serve(&arguments, (backend, arguments.load_options()), tenants, listeners, Signals(receiver));
             actix::System::new().block_on(served).map_err(|error| error.to_string())
         });
         Self { address, signals, ending }

@@ -1,0 +1,38 @@
+//! Times each kernel by itself, if this module logs at the trace level. Passes then run without graphs or overlap.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::driver::Gpu;
+use super::launch::{Arguments, Launch};
+use crate::backend::Result;
+
+pub fn are_wanted() -> bool {
+    tracing::enabled!(tracing::Level::TRACE)
+}
+
+/// Runs the launches through `send`, and logs one line for all that do the same work.
+pub fn log(
+    gpu: &Arc<Gpu>,
+    queue: &[(Launch, Arguments)],
+    send: impl Fn(&(Launch, Arguments)) -> Result<()>,
+) -> Result<()> {
+    let mut events = vec![gpu.mark()?];
+    for queued in queue {
+        send(queued)?;
+        events.push(gpu.mark()?);
+    }
+    gpu.wait()?;
+    let mut times: BTreeMap<_, Vec<Duration>> = BTreeMap::new();
+    for ((launch, _), around) in queue.iter().zip(events.windows(2)) {
+        let work = (launch.kernel, launch.least_bytes, launch.operations);
+        times.entry(work).or_default().push(around[1].since(&around[0])?);
+    }
+    for ((kernel, least_bytes, operations), mut times) in times {
+        times.sort_unstable();
+        let (launches, median_seconds) = (times.len(), times[times.len() / 2].as_secs_f64());
+        tracing::trace!(kernel, launches, median_seconds, least_bytes, operations);
+    }
+    Ok(())
+}

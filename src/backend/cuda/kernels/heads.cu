@@ -1,0 +1,105 @@
+// Prepares a layer's queries, keys and values for attention, and stores the keys and values in their pages.
+//
+// In a page, each head has its keys and then its values, as [plane][position][dimension] of f16. A 16-bit cache has one
+// plane. A 32-bit one has a second with what rounding to the first lost, so that tensor cores can read it as it is.
+
+// What attention knows of a row. A padding row has the slot NONE.
+struct RowPlace {
+    u32 position, slot;
+    // Unless it is NONE, the row's chunks are attended apart, and their partial results begin at this index.
+    u32 first_partial;
+};
+
+struct LayerHeads {
+    float *qkv;
+    // It points at the layer's first head in page zero.
+    u16 *pages;
+    const RowPlace *rows;
+    // These two strides count f16 values, and `width` those of a row of `qkv`.
+    u32 page_stride, head_stride, width;
+    u32 query_heads, kv_heads, head_dim;
+
+    __device__ u32 plane_size() const { return PAGE_TOKENS * head_dim; }
+    __device__ u16 *keys(u32 page, u32 head) const { return pages + (u64)page * page_stride + head * head_stride; }
+};
+
+struct RotationArguments {
+    const u32 *positions;
+    const float *frequencies;
+    // Each row gets a cosine and a sine for each pair.
+    float2 *rotations;
+    u32 pairs;
+    float magnitude;
+};
+
+KERNEL(find_rotations, RotationArguments, 64) {
+    take_turn();
+    FOR_EACH_IN_BLOCK(pair, a.pairs) {
+        float sine, cosine;
+        sincosf((float)a.positions[blockIdx.x] * a.frequencies[pair], &sine, &cosine);
+        a.rotations[(u64)blockIdx.x * a.pairs + pair] = float2{cosine * a.magnitude, sine * a.magnitude};
+    }
+}
+
+struct StoreArguments {
+    LayerHeads layer;
+    // The norms are null if the layer has none. Without a rotation, `pairs` is zero.
+    const float2 *rotations;
+    const float *query_norm, *key_norm;
+    u32 pairs, stored_heads, planes;
+    float epsilon;
+};
+
+// The warp normalizes and rotates one head, and hands `put` each dimension with its value.
+template <typename Put> DEVICE void prepare_head(const StoreArguments &a, const float *values, const float *norm, Put put) {
+    const u32 lane = threadIdx.x % WARP, size = a.layer.head_dim;
+    float scale = 1.0f;
+    if (norm) {
+        double squares = 0;
+        for (u32 index = lane; index < size; index += WARP) squares += (double)(values[index] * values[index]);
+        scale = inverse_root_mean(across_lanes(squares, Sum()), size, a.epsilon);
+        // Lanes are about to overwrite what others have read.
+        __syncwarp();
+    }
+    const auto normalized = [&](u32 index) { return norm ? values[index] * scale * norm[index] : values[index]; };
+    for (u32 low = lane; low < a.pairs; low += WARP) {
+        const float2 turn = a.rotations[(u64)blockIdx.x * a.pairs + low];
+        const float first = normalized(low), second = normalized(low + a.pairs);
+        put(low, first * turn.x - second * turn.y), put(low + a.pairs, second * turn.x + first * turn.y);
+    }
+    for (u32 index = 2 * a.pairs + lane; index < size; index += WARP) put(index, normalized(index));
+}
+
+// A warp takes a query head, or a head's keys and values.
+KERNEL(store_heads, StoreArguments, 128) {
+    constexpr float LARGEST_F16 = 65504.0f;
+    const LayerHeads &layer = a.layer;
+    const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP, slot = layer.rows[blockIdx.x].slot;
+    take_turn();
+    if (slot == NONE || head >= layer.query_heads + a.stored_heads) return;
+    float *own = layer.qkv + (u64)blockIdx.x * layer.width + head * layer.head_dim;
+    if (head < layer.query_heads) return prepare_head(a, own, a.query_norm, [&](u32 index, float value) { own[index] = value; });
+
+    u16 *keys = layer.keys(slot / PAGE_TOKENS, head - layer.query_heads) + slot % PAGE_TOKENS * layer.head_dim;
+    // A 16-bit cache saturates, as on the CPU. In a 32-bit one, a value beyond f16 fails its request.
+    const auto bounded = [&](float value) { return a.planes == 1 ? within(value, LARGEST_F16) : value; };
+    const auto store = [&](u16 *to, float value) {
+        const u32 rounded = narrow_pair(value, 0.0f);
+        to[0] = (u16)rounded;
+        if (a.planes == 2) to[layer.plane_size()] = (u16)rest_of_pair(rounded, value, 0.0f);
+    };
+    // Earlier rows of a tile multiply this value by zero, and NaN would spread to them. So NaN moves to the key, whose
+    // score they mask.
+    u32 faults = 0;
+    for (u32 index = threadIdx.x % WARP; index < layer.head_dim; index += WARP) {
+        const float value = bounded(own[layer.kv_heads * layer.head_dim + index]);
+        const bool is_sound = fabsf(value) <= LARGEST_F16;
+        store(keys + a.planes * layer.plane_size() + index, is_sound ? value : 0.0f);
+        faults += !is_sound;
+    }
+    faults = across_lanes(faults, Sum());
+    prepare_head(a, own, a.key_norm, [&](u32 index, float value) {
+        const bool is_sound = !faults && fabsf(bounded(value)) <= LARGEST_F16;
+        store(keys + index, is_sound ? bounded(value) : INFINITE - INFINITE);
+    });
+}

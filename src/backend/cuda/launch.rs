@@ -1,0 +1,91 @@
+//! Describes one run of a kernel.
+
+use super::driver::{ARGUMENT_WORDS, DeviceAddress, Geometry};
+
+/// Kernels read this as "no such index".
+pub const NONE: u32 = u32::MAX;
+pub const WARP: usize = 32;
+
+#[derive(Clone, Copy)]
+pub struct Launch {
+    pub kernel: &'static str,
+    pub geometry: Geometry,
+    /// The fewest bytes that the work must move through the device's memory, and its floating-point operations. They
+    /// serve only to judge its time.
+    pub least_bytes: usize,
+    pub operations: usize,
+}
+
+impl Launch {
+    pub fn new(kernel: &'static str, grid: [usize; 3], threads: usize) -> Self {
+        let geometry = Geometry { grid: grid.map(|count| count as u32), threads: threads as u32, shared_bytes: 0 };
+        Self { kernel, geometry, least_bytes: 0, operations: 0 }
+    }
+
+    pub fn sharing(self, bytes: usize) -> Self {
+        Self { geometry: Geometry { shared_bytes: bytes as u32, ..self.geometry }, ..self }
+    }
+
+    pub fn moving(self, least_bytes: usize) -> Self {
+        Self { least_bytes, ..self }
+    }
+
+    pub fn computing(self, operations: usize) -> Self {
+        Self { operations, ..self }
+    }
+}
+
+/// A kernel's argument struct, written field by field.
+#[derive(Clone, Copy, Default)]
+pub struct Arguments {
+    words: [u32; ARGUMENT_WORDS],
+    used: usize,
+}
+
+impl Arguments {
+    pub fn new(pointers: &[DeviceAddress], counts: &[usize]) -> Self {
+        Self::default().and(pointers, counts)
+    }
+
+    /// A count that is too large for 32 bits becomes [`NONE`].
+    pub fn and(self, pointers: &[DeviceAddress], counts: &[usize]) -> Self {
+        assert!(pointers.is_empty() || self.used.is_multiple_of(2), "no struct has padding");
+        let words = pointers.iter().flat_map(|pointer| pointer.words());
+        words.chain(counts.iter().map(|&count| u32::try_from(count).unwrap_or(NONE))).fold(self, Self::word)
+    }
+
+    pub fn floats(self, values: &[f32]) -> Self {
+        values.iter().map(|value| value.to_bits()).fold(self, Self::word)
+    }
+
+    pub fn words(&self) -> &[u32; ARGUMENT_WORDS] {
+        &self.words
+    }
+
+    fn word(mut self, word: u32) -> Self {
+        self.words[self.used] = word;
+        Self { used: self.used + 1, ..self }
+    }
+}
+
+/// Rounds a count of rows up to one of a few sizes, so that a graph is replayed for many. Up to 64 that costs nothing,
+/// since the matmul's columns come in powers of two.
+pub fn padded(rows: usize) -> usize {
+    match rows {
+        0 => 0,
+        1..=64 => rows.next_power_of_two(),
+        _ => rows.next_multiple_of((rows.next_power_of_two() / 16).max(64)),
+    }
+}
+
+/// Appends `records` to `words`, and then `filler` until their count is a power of two. Returns their first word's
+/// index, and that count.
+pub fn push_padded<const WORDS: usize>(
+    words: &mut Vec<u32>,
+    records: &[[u32; WORDS]],
+    filler: [u32; WORDS],
+) -> [usize; 2] {
+    let (start, count) = (words.len(), records.len().next_power_of_two());
+    words.extend(records.iter().chain(std::iter::repeat(&filler)).take(count).flatten());
+    [start, count]
+}

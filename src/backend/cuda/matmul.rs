@@ -1,0 +1,141 @@
+//! Chooses a variant of `matmul.cu` for a product, and launches it. All variants give the same bits.
+
+use super::driver::DeviceAddress;
+use super::launch::{Launch, WARP};
+use super::matrix::MatrixShape;
+use super::operand::Operand;
+use super::stream::Stream;
+use super::tiles::{Format, STEP, TILE};
+use crate::tensor::Activation;
+
+const TILE_THREADS: usize = 128;
+/// A stage has two barriers.
+const BARRIER_BYTES: usize = 16;
+/// The driver keeps this much shared memory for each block.
+const RESERVED_SHARED_BYTES: usize = 1024;
+/// What one multiprocessor can do in a cycle: bytes from the L2 cache, and multiply-adds on tensor cores.
+const CYCLE_BYTES: usize = 40;
+const CYCLE_PRODUCTS: usize = 2048;
+
+/// A block computes patches of `tiles` by `columns`.
+#[derive(Clone, Copy)]
+pub struct Variant {
+    tiles: usize,
+    pub columns: usize,
+    for_f16: &'static str,
+    for_quantized: Option<&'static str>,
+}
+
+const fn variant(tiles: usize, columns: usize, for_f16: &'static str, for_quantized: Option<&'static str>) -> Variant {
+    Variant { tiles, columns, for_f16, for_quantized }
+}
+
+const VARIANTS: [Variant; 7] = [
+    variant(1, 8, "matmul_1x8", Some("quantized_matmul_1x8")),
+    variant(1, 16, "matmul_1x16", Some("quantized_matmul_1x16")),
+    variant(1, 32, "matmul_1x32", Some("quantized_matmul_1x32")),
+    variant(1, 64, "matmul_1x64", Some("quantized_matmul_1x64")),
+    variant(1, 128, "matmul_1x128", Some("quantized_matmul_1x128")),
+    variant(2, 128, "matmul_2x128", Some("quantized_matmul_2x128")),
+    variant(2, 256, "matmul_2x256", None),
+];
+
+impl Variant {
+    pub fn all(format: Format) -> impl Iterator<Item = Self> {
+        VARIANTS.into_iter().filter(move |variant| format == Format::F16 || variant.for_quantized.is_some())
+    }
+
+    /// Returns the variant that is expected to take the fewest cycles for `count` matrices, each with `columns`.
+    pub fn fastest(stream: &Stream, shape: MatrixShape, count: usize, columns: usize) -> Self {
+        let cycles = |variant: &Self| {
+            let patches = count * columns.div_ceil(variant.columns) * shape.tiles.div_ceil(variant.tiles);
+            let products = variant.tiles * TILE * variant.columns * STEP;
+            let of_step = (variant.stage_bytes(shape.format) / CYCLE_BYTES).max(products / CYCLE_PRODUCTS);
+            patches.div_ceil(stream.gpu.multiprocessors) * of_step
+        };
+        let fitting = Self::all(shape.format).filter(|variant| variant.columns <= Operand::padded_columns(columns));
+        fitting.min_by_key(cycles).expect("the narrowest fits any operand")
+    }
+
+    fn stage_bytes(self, format: Format) -> usize {
+        (2 * STEP * self.columns + 4 * self.tiles * format.tile_words()).next_multiple_of(1024) + BARRIER_BYTES
+    }
+}
+
+/// The order must match `Epilogue` in `matmul.cu`.
+#[derive(Clone, Copy)]
+enum Epilogue {
+    Store,
+    Accumulate,
+    Gate,
+}
+
+/// How a product is spread over the device.
+#[derive(Clone, Copy)]
+pub struct Schedule {
+    pub variant: Variant,
+    pub blocks: usize,
+    pub stages: usize,
+    pub prefetched_steps: usize,
+}
+
+impl Schedule {
+    pub fn new(stream: &Stream, variant: Variant, shape: MatrixShape, columns: usize) -> Self {
+        let (multiprocessors, stage) = (stream.gpu.multiprocessors, variant.stage_bytes(shape.format));
+        let patches = columns.div_ceil(variant.columns) * shape.tiles.div_ceil(variant.tiles);
+        // Narrow blocks leave room for the next product's, which then fetch their weights early.
+        let (sharers, own) = match (variant.columns, shape.format) {
+            (..=32, Format::F16) | (64, _) => (2, 2),
+            (..=32, _) => (4, 4),
+            _ => (1, 1),
+        };
+        let bytes = stream.gpu.shared_bytes / sharers - RESERVED_SHARED_BYTES;
+        Self {
+            variant,
+            blocks: patches.min(own * multiprocessors),
+            stages: (bytes / stage).max(2),
+            prefetched_steps: 0,
+        }
+    }
+}
+
+pub struct Product {
+    pub operand: Operand,
+    pub rows: usize,
+    pub shape: MatrixShape,
+    /// With `routes`, this is a list of the experts' matrices.
+    pub matrix: DeviceAddress,
+    pub routes: DeviceAddress,
+    pub output: DeviceAddress,
+    pub accumulates: bool,
+}
+
+impl Product {
+    pub fn launch(self, stream: &mut Stream, Schedule { variant, blocks, stages, prefetched_steps }: Schedule) {
+        let Self { operand, rows, shape, matrix, routes, output, accumulates } = self;
+        let epilogue = match (shape.activation, accumulates) {
+            (Some(_), _) => Epilogue::Gate,
+            (None, true) => Epilogue::Accumulate,
+            (None, false) => Epilogue::Store,
+        };
+        let kernel = variant.for_quantized.filter(|_| shape.format != Format::F16).unwrap_or(variant.for_f16);
+        let launch = Launch::new(kernel, [blocks, 1, 1], variant.tiles * TILE_THREADS + WARP)
+            .sharing(stages * variant.stage_bytes(shape.format))
+            .moving(4 * shape.words() + rows * (2 * stream.target.parts * shape.inputs + 4 * shape.outputs))
+            .computing(2 * stream.target.parts * rows * shape.inputs * shape.tiles * TILE);
+        let counts =
+            [rows, shape.outputs, shape.tiles, shape.format as usize, epilogue as usize, stages, prefetched_steps];
+        let activation = coefficients(shape.activation.unwrap_or_default());
+        stream.launch(launch, operand.arguments().and(&[matrix, routes, output], &counts).floats(&activation));
+    }
+}
+
+/// Returns the fields of `Activation` in `matmul.cu`.
+fn coefficients(activation: Activation) -> [f32; 4] {
+    const TWICE_ROOT_2_OVER_PI: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    match activation {
+        Activation::Silu => [1.0, 0.0, f32::INFINITY, 0.0],
+        Activation::Gelu => [TWICE_ROOT_2_OVER_PI, 0.044_715 * TWICE_ROOT_2_OVER_PI, f32::INFINITY, 0.0],
+        Activation::ClampedSilu { alpha, limit } => [alpha, 0.0, limit, 1.0],
+    }
+}

@@ -1,0 +1,132 @@
+//! Rows of activations, and the launches of `rows.cu`.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use super::driver::{Allocation, DeviceAddress};
+use super::launch::{Arguments, Launch, padded};
+use super::operand::{Operand, OperandBuffer};
+use super::stream::{Buffer, Stream};
+use crate::backend::Result;
+use crate::tensor::Pointwise;
+
+const UPDATE_THREADS: usize = 256;
+const UPDATES_PER_THREAD: usize = 4;
+
+/// Kernels work on the padded count of rows. Those beyond `rows` hold anything, and no other row depends on them.
+#[derive(Default)]
+pub struct CudaRows {
+    buffer: Buffer,
+    pub rows: usize,
+    pub width: usize,
+    /// Where these rows were last written as an operand.
+    operand: Cell<Option<Operand>>,
+}
+
+/// The order must match `Update` in `rows.cu`.
+#[derive(Clone, Copy)]
+pub enum Update {
+    Replace,
+    Add,
+    Multiply,
+}
+
+/// The values that an update reads, with their distance from row to row and from column to column.
+pub struct Others {
+    pub first: DeviceAddress,
+    pub steps: [usize; 2],
+}
+
+impl CudaRows {
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    pub fn address(&self) -> DeviceAddress {
+        self.buffer.address()
+    }
+
+    /// Returns the address for a kernel that changes the rows.
+    pub fn address_mut(&mut self) -> DeviceAddress {
+        self.operand.set(None);
+        self.address()
+    }
+
+    pub fn padded_rows(&self) -> usize {
+        padded(self.rows)
+    }
+
+    /// Returns the rows' address. They still hold whatever an earlier use left in them.
+    pub fn reshape(&mut self, stream: &mut Stream, rows: usize, width: usize) -> Result<DeviceAddress> {
+        (self.rows, self.width) = (0, 0);
+        stream.reserve(&mut self.buffer, padded(rows) * width)?;
+        (self.rows, self.width) = (rows, width);
+        Ok(self.address_mut())
+    }
+
+    /// Describes a kernel with a block for each row, which moves this many bytes for each value.
+    pub fn each_row(&self, kernel: &'static str, threads: usize, value_bytes: usize) -> Launch {
+        Launch::new(kernel, [self.padded_rows(), 1, 1], threads).moving(self.padded_rows() * self.width * value_bytes)
+    }
+
+    /// Returns the rows as an operand, which is written unless the buffer still holds it.
+    pub fn narrowed(&self, stream: &mut Stream, buffer: &mut OperandBuffer) -> Result<Operand> {
+        if let Some(operand) = self.operand.get().filter(|operand| buffer.holds(operand)) {
+            return Ok(operand);
+        }
+        let operand = buffer.begin(stream, self.padded_rows(), self.width)?;
+        let launch = self.each_row("narrow_rows", operand.threads(), 4 + 2 * stream.target.parts);
+        stream.launch(launch, operand.arguments().and(&[self.address()], &[]));
+        self.operand.set(Some(operand));
+        Ok(operand)
+    }
+
+    pub fn set_to_norm(
+        &mut self,
+        stream: &mut Stream,
+        buffer: &mut OperandBuffer,
+        input: &Self,
+        weight: &Allocation,
+        epsilon: f32,
+    ) -> Result<()> {
+        let pointers = [input.address(), weight.address, self.reshape(stream, input.rows, input.width)?];
+        let operand = buffer.begin(stream, self.padded_rows(), self.width)?;
+        let launch = self.each_row("rms_norm", operand.threads(), 8 + 2 * stream.target.parts);
+        stream.launch(launch, operand.arguments().and(&pointers, &[]).floats(&[epsilon]));
+        self.operand.set(Some(operand));
+        Ok(())
+    }
+
+    pub fn norm_runs(&mut self, stream: &mut Stream, columns: Range<usize>, weight: &Allocation, epsilon: f32) {
+        let (rows, run) = (self.padded_rows(), weight.words);
+        let launch =
+            Launch::new("rms_norm_runs", [rows, columns.len() / run, 1], (run / 8).next_power_of_two().clamp(32, 512));
+        let pointers = [self.address_mut().after_words(columns.start), weight.address];
+        let arguments = Arguments::new(&pointers, &[run, self.width]).floats(&[epsilon]);
+        stream.launch(launch.moving(8 * rows * columns.len()), arguments);
+    }
+
+    pub fn columns(&self, columns: Range<usize>) -> Others {
+        Others { first: self.address().after_words(columns.start), steps: [self.width, usize::from(columns.len() > 1)] }
+    }
+
+    /// Updates each value with `function` of one of `others`.
+    pub fn update(&mut self, stream: &mut Stream, update: Update, others: Others, function: Pointwise) {
+        let ((code, parameter), [row_step, column_step]) = (function_code(function), others.steps);
+        let grid = [self.padded_rows(), self.width.div_ceil(UPDATE_THREADS * UPDATES_PER_THREAD), 1];
+        let counts = [self.width, row_step, column_step, update as usize, code];
+        let arguments = Arguments::new(&[self.address_mut(), others.first], &counts).floats(&[parameter]);
+        stream.launch(Launch::new("update_rows", grid, UPDATE_THREADS).moving(8 * grid[0] * self.width), arguments);
+    }
+}
+
+/// Returns the `Function` of `rows.cu`, and its parameter.
+fn function_code(function: Pointwise) -> (usize, f32) {
+    match function {
+        Pointwise::Scale(factor) => (0, factor),
+        Pointwise::Sigmoid => (1, 0.0),
+        Pointwise::Silu => (2, 0.0),
+        Pointwise::Gelu => (3, 0.0),
+        Pointwise::SoftCap(cap) => (4, cap),
+    }
+}

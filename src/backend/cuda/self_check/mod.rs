@@ -1,0 +1,18 @@
+//! Before anything is served, every kernel runs on made-up data and is held against the CPU back end.
+
+mod layer;
+mod products;
+mod sample_data;
+mod sampler;
+
+use super::CudaBackend;
+use crate::backend::cpu::{CpuBackend, Isa};
+use crate::backend::{BackendError, Result};
+use crate::tensor::Arithmetic;
+
+pub fn run(backend: &mut CudaBackend, isa: Isa, arithmetic: Arithmetic) -> Result<()> {
+    let cpu = &mut CpuBackend::new(isa, 1).map_err(|source| BackendError::Allocation { what: "a thread", source })?;
+    products::check(backend)?;
+    layer::check(backend, cpu, arithmetic)?;
+    sampler::check(backend)
+}

@@ -1,0 +1,67 @@
+//! Holds the device's sampler to the CPU's, on the very same rows.
+
+use std::sync::Arc;
+
+use super::sample_data::{NAME, require, tensor};
+use crate::backend::cpu::SamplerWorker;
+use crate::backend::{Backend, Result};
+use crate::sampling::{
+    LogprobCollector, LogprobMode, LogprobSpec, RowLayout, RowSampler, SamplingParams, Verdict, Verification,
+};
+use crate::tensor::{Dtype, Pointwise, Quantization};
+
+const ROWS: usize = 2;
+/// The longer rows are sampled by blocks of the largest size.
+const STRIDES: [usize; 2] = [16_440, 70];
+
+pub fn check<B: Backend>(backend: &mut B) -> Result<()> {
+    let (mut rows, mut logits) = Default::default();
+    let (first, head) = (tensor(Dtype::F16, 1, ROWS, 20), tensor(Dtype::F16, 2, STRIDES[0], 20));
+    let first = backend.load_matrix(&[first.view()], None)?;
+    for stride in STRIDES {
+        let head = backend.load_matrix(&[head.view().slice(0..stride)], Some(Quantization::Q4_0))?;
+        backend.embed(&first, &Vec::from_iter(0..ROWS as u32), &mut rows);
+        backend.map_rows(&mut rows, Pointwise::Scale(4.0));
+        backend.project_logits(&rows, &head, None, &mut logits);
+        check_rows(backend, &logits, RowLayout::new(NAME, stride - 5, stride)?)?;
+    }
+    Ok(())
+}
+
+fn check_rows<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout) -> Result<()> {
+    let plain = SamplingParams::default;
+    let cases = [
+        (SamplingParams { temperature: 0.0, ..plain() }, LogprobMode::Raw),
+        (
+            SamplingParams { seed: 1, repetition_penalty: 1.5, logit_bias: vec![(3, 2.0)], ..plain() },
+            LogprobMode::Processed,
+        ),
+        (
+            SamplingParams { seed: 2, temperature: 0.7, min_p: 0.01, top_k: Some(40), top_p: 0.9, ..plain() },
+            LogprobMode::Support,
+        ),
+    ];
+    for (row, (params, mode)) in (0..ROWS).cycle().zip(cases) {
+        let (sampler, mut records) = (RowSampler::new(Arc::new(params), 0, &[3, 4]), Vec::new());
+        for on_device in [true, false] {
+            let (sampler, verdict) = (&mut sampler.clone(), &mut Verdict::default());
+            let mut collector = LogprobCollector::new(LogprobSpec { mode, top: 5, named_ids: vec![3] });
+            let mut sequence =
+                [Verification { rows: row..row + 1, drafts: &[], sampler, collector: Some(&mut collector), verdict }];
+            if on_device {
+                backend.decide(logits, layout, &mut sequence)?;
+            } else {
+                SamplerWorker::default().decide(backend.stage(logits, layout)?, &mut sequence[0]);
+            }
+            let taken = collector.take(&verdict.tokens).unwrap_or_default().into_iter();
+            records.push(
+                taken.flat_map(|record| [vec![record.chosen], record.top, record.named].concat()).collect::<Vec<_>>(),
+            );
+        }
+        let agree = records[0].iter().zip(&records[1]).all(|(a, b)| {
+            (a.id, a.rank) == (b.id, b.rank) && (a.logprob == b.logprob || (a.logprob - b.logprob).abs() < 1e-5)
+        });
+        require(agree && records[0].len() == records[1].len(), "the GPU's sampler differs from the CPU's")?;
+    }
+    Ok(())
+}

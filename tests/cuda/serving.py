@@ -1,0 +1,62 @@
+"""Starts the bundle's server, and asks it for tokens and scores."""
+
+import json
+import random
+import subprocess
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+BINARY = Path(__file__).resolve().with_name("verirow")
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextmanager
+def serve(folder: Path, flags: str, **process_options: Any) -> Iterator[str]:
+    """Yields the URL of a server on the GPU, which ends with the block."""
+    command = [BINARY, "--log-format", "json", "serve", "--device", "cuda", "--port", "0", "--model", folder]
+    with subprocess.Popen([*command, *flags.split()], stdout=subprocess.PIPE, text=True, **process_options) as server:
+        try:
+            assert server.stdout
+            greeting = server.stdout.readline()
+            if not greeting:
+                raise RuntimeError(f"the server did not start with: {flags}")
+            yield greeting.split()[-1]
+        finally:
+            server.terminate()
+
+
+def prompts(count: int, tokens: int) -> list[list[int]]:
+    """They differ from the start, so that no cache hides the work."""
+    return [[random.randrange(3, 500) for _ in range(tokens)] for _ in range(count)]
+
+
+def post(url: str, body: dict[str, Any]) -> bytes:
+    with OPENER.open(f"{url}/v1/completions", json.dumps(body).encode()) as reply:
+        return bytes(reply.read())
+
+
+def score(url: str, tokens: list[int]) -> list[float]:
+    """Returns the logprob of each token but the first."""
+    reply = json.loads(post(url, {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}))
+    return list(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
+
+
+def check_same_bits(url: str, prompt: list[int], crowd: int) -> None:
+    """A reply has the same bits alone, in a crowd, and when it is scored. The server must not cache prefixes."""
+    body = {"max_tokens": 24, "logprobs": 0, "seed": 1, "ignore_eos": True}
+    alone, among = (
+        json.loads(post(url, body | {"prompt": [*others, prompt]}))["choices"][-1]["logprobs"]
+        for others in ([], prompts(crowd, 21))
+    )
+    assert alone == among, "a crowd changes the bits"
+    scores = score(url, prompt + alone["token_ids"])
+    assert scores[len(prompt) - 1 :] == alone["token_logprobs"], "scoring and generating give different bits"
+
+
+def distance(found: list[float], wanted: list[float]) -> tuple[float, float]:
+    """Returns the mean and the worst difference."""
+    differences = [abs(a - b) for a, b in zip(found, wanted, strict=True)]
+    return sum(differences) / len(differences), max(differences)
