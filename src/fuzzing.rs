@@ -15,10 +15,12 @@ pub fn request_parser(folder: &Path) -> impl Fn(&[u8]) + Send + Sync + use<> {
     let limits = Limits {
         max_logprobs: 1024,
         max_logprob_cells: 100_000,
+        logprobs_mode: None,
         return_sampling_mask: true,
+        route_form: None,
         allow_control_tokens: false,
     };
-    let service = Service::new(Arc::new(info), "tiny".to_owned(), limits);
+    let service = Service::new(Arc::new(info), Arc::default(), "tiny".to_owned(), limits);
     move |bytes| server::parse_on_every_route(&service, bytes)
 }
 

@@ -21,6 +21,16 @@ pub fn memory_limit() -> usize {
     usize::try_from(limit).unwrap_or(usize::MAX)
 }
 
+/// Returns the memory that this process could still take, within its limit and beside other programs.
+pub fn free_bytes() -> usize {
+    /// This much is left for the steps and requests that go on meanwhile.
+    const MARGIN_BYTES: usize = 64 << 20;
+    let mut system = System::new();
+    system.refresh_memory();
+    let of_machine = usize::try_from(system.available_memory()).unwrap_or(usize::MAX);
+    of_machine.min(memory_limit().saturating_sub(resident_bytes().unwrap_or(0))).saturating_sub(MARGIN_BYTES)
+}
+
 pub fn resident_bytes() -> Option<usize> {
     of_own_process(|process| process.memory().try_into().ok())
 }

@@ -16,6 +16,7 @@ mod grammar;
 mod host;
 mod log_queue;
 mod model;
+mod npy;
 mod progress;
 pub mod rollout;
 mod sampling;

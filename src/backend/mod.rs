@@ -10,10 +10,10 @@ use std::time::Duration;
 
 pub use cpu::{CpuBackend, Divergence, DivergenceScratch, HostLogits, InstructionSet, Isa, agrees_with_portable};
 pub use cuda::{CudaBackend, CudaKernels};
-pub use settings::{AttentionOp, Expert, Experts, Recurrence, RopeTable};
+pub use settings::{Adaptation, AdaptedRows, AttentionOp, Expert, Experts, Recurrence, RopeTable};
 
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification};
-use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// Names the cache in an allocation error.
 const CACHE_MEMORY: &str = "the KV cache (lower --kv-cache-tokens)";
@@ -52,11 +52,13 @@ pub struct Sizing {
 ///
 /// The ops of a pass may only be queued, so they return nothing. [`Self::decide`], [`Self::score`] and [`Self::stage`]
 /// wait for the pass, and fail if any of its ops did.
-pub trait Backend: Send + 'static {
+pub trait Backend: Sized + Send + 'static {
     type Matrix: Send;
     type Vector: Send;
     /// A layer's experts.
     type Experts: Send;
+    /// An adapter's updates to all of a network's products.
+    type Adapter: Send + Sync + 'static;
     /// Rows of activations.
     type Rows: Default + Send;
     /// Rows of logits, wherever the device keeps them.
@@ -76,6 +78,10 @@ pub trait Backend: Send + 'static {
     }
     /// Returns the bytes that weights and cache together may take.
     fn memory_limit(&self) -> usize;
+    /// Returns the bytes that further weights could take now.
+    fn free_memory(&self) -> usize;
+    /// Opens a second back end on the same device, which can load weights for this one while it runs.
+    fn sibling(&self) -> Result<Self>;
     /// Refuses heads that the device has no kernels for, before any weights are downloaded.
     fn check_format(&self, _: &PageFormat) -> Result<()> {
         Ok(())
@@ -91,6 +97,10 @@ pub trait Backend: Send + 'static {
     ) -> Result<Self::Matrix>;
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
     fn load_experts(&mut self, experts: Experts<Self::Matrix, Self::Vector>) -> Result<Self::Experts>;
+    /// `updates` has an entry for each of the network's products.
+    fn load_adapter(&mut self, updates: Vec<Option<LowRank>>) -> Result<Self::Adapter>;
+    /// Makes what was loaded visible to siblings, and lets go of its memory, which is then freed with the weights.
+    fn finish_loading(&mut self) -> Result<()>;
     fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<Self::Pages>;
     /// Copies the keys and values in a page of a window's table, or of the main one.
     fn copy_page(&mut self, pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
@@ -104,6 +114,16 @@ pub trait Backend: Send + 'static {
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
     /// Adds the projection to `residual`.
     fn project_onto(&mut self, input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
+    /// Projects as either of those does, and adds to each row its adapter's update, before any activation. A row
+    /// without one gets the bits that they give.
+    fn project_adapted(
+        &mut self,
+        input: &Self::Rows,
+        weights: &Self::Matrix,
+        adaptation: Adaptation<Self::Adapter>,
+        accumulates: bool,
+        out: &mut Self::Rows,
+    );
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
     fn add_rows(&mut self, rows: &mut Self::Rows, addend: &Self::Rows);
     fn map_rows(&mut self, rows: &mut Self::Rows, function: Pointwise);
@@ -154,6 +174,8 @@ pub trait Backend: Send + 'static {
         layout: RowLayout,
         sequences: &mut [Verification],
     ) -> Result<DecideTimes>;
+    /// Waits for the last pass, and returns the experts that it chose, as `[layer with experts][row][choice]`.
+    fn routes(&mut self) -> Result<&[u32]>;
     /// Gives prompt rows their logprobs where the rows are. The time leaves out the wait for the pass.
     fn score(&mut self, logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration>;
     /// This is the only way for whole rows to reach the host: in place if the device shares its memory, else by a copy.

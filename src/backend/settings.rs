@@ -50,3 +50,16 @@ pub struct Recurrence<Vector> {
     pub decay_rates: Vector,
     pub decay_biases: Vector,
 }
+
+/// The rows of a pass that use one adapter.
+pub struct AdaptedRows<'a, Adapter> {
+    pub adapter: &'a Adapter,
+    pub rows: &'a [usize],
+}
+
+pub struct Adaptation<'a, Adapter> {
+    /// These are the same for all products of a pass, and have no row in common.
+    pub groups: &'a [AdaptedRows<'a, Adapter>],
+    /// The product's index among the network's.
+    pub product: usize,
+}

@@ -4,6 +4,7 @@ mod entry;
 mod gguf;
 mod hub;
 mod unused;
+mod update_root;
 mod weights;
 
 use std::fmt::Display;
@@ -16,8 +17,10 @@ use hub::{HubName, Repository};
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 pub use unused::UnusedWeights;
+pub use update_root::{PathError, UpdateRoot};
 pub use weights::{FP8, Weights};
 
+pub const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
 /// Says in one line why a model can't be served.
@@ -35,6 +38,8 @@ impl LoadError {
 
 enum Source {
     Folder(PathBuf),
+    /// A folder that a trainer wrote, whose files must all lie within the root.
+    Update(PathBuf, UpdateRoot),
     Hub(Repository),
     Gguf(Gguf<Mmap>),
 }
@@ -70,6 +75,25 @@ impl Checkpoint {
         Ok(Self { name: name.to_owned(), source })
     }
 
+    pub fn open_within(root: &UpdateRoot, name: &str) -> Result<Self, PathError> {
+        let folder =
+            Some(root.resolve(Path::new(name))?).filter(|folder| folder.is_dir()).ok_or(PathError::NoFolder)?;
+        Ok(Self { name: name.to_owned(), source: Source::Update(folder, root.clone()) })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Returns true if it has an adapter and no model of its own.
+    pub fn is_adapter(&self) -> Result<bool, LoadError> {
+        Ok(self.gguf_architecture().is_none() && !self.has("config.json")? && self.has(ADAPTER_CONFIG_FILE)?)
+    }
+
+    pub fn has(&self, file: &str) -> Result<bool, LoadError> {
+        Ok(self.find(file)?.is_some())
+    }
+
     /// Returns the name of the same model at `revision`.
     pub fn name_at_revision(name: &str, revision: &str) -> Result<String, LoadError> {
         let refusal =
@@ -99,6 +123,12 @@ impl Checkpoint {
                 Err(error) if [ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) => Ok(None),
                 Err(error) => Err(self.error(file, error)),
             },
+            Source::Update(folder, root) => match root.resolve(&folder.join(file)) {
+                Ok(path) if path.is_file() => Ok(Some(path)),
+                Ok(_) => Err(self.error(file, "it is not a plain file")),
+                Err(PathError::Missing) => Ok(None),
+                Err(error) => Err(self.error(file, error)),
+            },
             Source::Hub(repository) => repository.fetch(file).map_err(|cause| self.error(file, cause)),
             Source::Gguf(..) => Ok(None),
         }
@@ -108,7 +138,7 @@ impl Checkpoint {
     fn files(&self) -> Result<Vec<String>, LoadError> {
         let folder = match &self.source {
             Source::Gguf(..) => return Ok(Vec::new()),
-            Source::Folder(folder) => folder.clone(),
+            Source::Folder(folder) | Source::Update(folder, _) => folder.clone(),
             Source::Hub(repository) => match repository.listed_files() {
                 Some(files) => return Ok(files.iter().filter(|file| !file.contains('/')).cloned().collect()),
                 None => repository.folder(),
@@ -118,9 +148,13 @@ impl Checkpoint {
         Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
     }
 
+    fn is_update(&self) -> bool {
+        matches!(self.source, Source::Update(..))
+    }
+
     pub fn missing(&self, file: &str) -> LoadError {
         match &self.source {
-            Source::Folder(_) | Source::Gguf(..) => self.error(file, "no such file in the folder"),
+            Source::Folder(_) | Source::Update(..) | Source::Gguf(..) => self.error(file, "no such file in the folder"),
             Source::Hub(repository) => self.error(file, repository.why_missing()),
         }
     }

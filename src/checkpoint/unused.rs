@@ -50,6 +50,10 @@ impl UnusedWeights {
             tracing::warn!("{}", checkpoint.error(first, format!("{problem}{others}")));
             return Ok(());
         }
-        Err(checkpoint.error(first, format!("{problem}{others}; --allow-unused-weights serves the model without it")))
+        let advice = match checkpoint.is_update() {
+            true => "it may be stale, so write each update into a new folder",
+            false => "--allow-unused-weights serves the model without it",
+        };
+        Err(checkpoint.error(first, format!("{problem}{others}; {advice}")))
     }
 }

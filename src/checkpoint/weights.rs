@@ -10,10 +10,12 @@ use serde::Deserialize;
 
 use super::entry::{Entry, map_file};
 use super::unused::{UnusedWeights, is_skipped_tensor, is_weights_file};
+use super::update_root::copy_file;
 use super::{Checkpoint, GgufTensors, LoadError, Source};
 use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 
 const SINGLE_FILE: &str = "model.safetensors";
+const ADAPTER_FILE: &str = "adapter_model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The names of MXFP4's codes end so. They are two to a byte.
 const PACKED_ENDING: &str = "_blocks";
@@ -44,17 +46,21 @@ impl<'a> Weights<'a> {
         renames: &[(&str, &str)],
         unused: UnusedWeights,
     ) -> Result<Self, LoadError> {
-        let (shards, entries, unread, repeated) = Default::default();
-        let mut weights = Self { checkpoint, shards, entries, unread, repeated, unused };
+        let mut weights = Self::empty(checkpoint, unused);
         if let (Source::Gguf(gguf), Some(gguf_tensors)) = (&checkpoint.source, gguf_tensors) {
             let entries = gguf.entries(gguf_tensors).map_err(|cause| checkpoint.error("tensors", cause))?;
             return Ok(Self { unread: RefCell::new(entries.keys().cloned().collect()), entries, ..weights });
         }
-        let files = if checkpoint.find(SINGLE_FILE)?.is_some() {
+        let mut others = checkpoint.files()?;
+        others.retain(|file| is_weights_file(file));
+        let files = if checkpoint.has(SINGLE_FILE)? {
             BTreeSet::from([SINGLE_FILE.to_owned()])
-        } else {
-            let index: Index = checkpoint.json(INDEX_FILE)?.ok_or_else(|| checkpoint.missing(SINGLE_FILE))?;
+        } else if let Some(index) = checkpoint.json::<Index>(INDEX_FILE)? {
             index.weight_map.into_values().collect()
+        } else {
+            numbered_shards(&others)
+                .filter(|_| checkpoint.is_update())
+                .ok_or_else(|| checkpoint.missing(SINGLE_FILE))?
         };
         for file in &files {
             if Path::new(file).file_name().is_none_or(|name| *name != **file) {
@@ -62,23 +68,40 @@ impl<'a> Weights<'a> {
             }
             weights.add_shard(file, renames)?;
         }
-        let mut others = checkpoint.files()?;
-        others.retain(|file| is_weights_file(file) && !files.contains(file));
+        others.retain(|file| !files.contains(file));
         others.sort();
-        unused.report(checkpoint, &others, "the model's weights don't include this file, so it would be ignored")?;
+        // In an update, such files and tensors are left from an earlier one, and the rest may be too.
+        let strays = if checkpoint.is_update() { UnusedWeights::Refuse } else { unused };
+        strays.report(checkpoint, &others, "the model's weights don't include this file, so it would be ignored")?;
         weights.repeated.sort();
-        unused.report(checkpoint, &weights.repeated, "two shards have this tensor, so one would be ignored")?;
-        // The weights are fetched last, so the model is now whole.
-        if let Source::Hub(repository) = &checkpoint.source {
+        strays.report(checkpoint, &weights.repeated, "two shards have this tensor, so one would be ignored")?;
+        Ok(weights.fetched())
+    }
+
+    pub fn of_adapter(checkpoint: &'a Checkpoint) -> Result<Self, LoadError> {
+        let mut weights = Self::empty(checkpoint, UnusedWeights::Refuse);
+        weights.add_shard(ADAPTER_FILE, &[])?;
+        Ok(weights.fetched())
+    }
+
+    fn empty(checkpoint: &'a Checkpoint, unused: UnusedWeights) -> Self {
+        let (shards, entries, unread, repeated) = Default::default();
+        Self { checkpoint, shards, entries, unread, repeated, unused }
+    }
+
+    /// The weights are fetched last, so the model is now whole.
+    fn fetched(self) -> Self {
+        if let Source::Hub(repository) = &self.checkpoint.source {
             repository.remember_commit();
         }
-        Ok(weights)
+        self
     }
 
     fn add_shard(&mut self, file: &str, renames: &[(&str, &str)]) -> Result<(), LoadError> {
         let checkpoint = self.checkpoint;
         let path = checkpoint.find(file)?.ok_or_else(|| checkpoint.missing(file))?;
-        let map = map_file(&path).map_err(|error| checkpoint.error(file, error))?;
+        let map = if checkpoint.is_update() { copy_file(&path) } else { map_file(&path) };
+        let map = map.map_err(|error| checkpoint.error(file, error))?;
         let (header_bytes, metadata) = SafeTensors::read_metadata(&map)
             .map_err(|error| checkpoint.error(file, format!("not a whole safetensors file ({error})")))?;
         let data = size_of::<u64>() + header_bytes;
@@ -134,6 +157,10 @@ impl<'a> Weights<'a> {
         self.entries
             .iter()
             .any(|(name, entry)| matches!(entry.encoding, Ok(Encoding::Blocks(_))) || name.ends_with(PACKED_ENDING))
+    }
+
+    pub fn names(&self) -> BTreeSet<&str> {
+        self.entries.keys().map(String::as_str).collect()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -194,4 +221,11 @@ impl<'a> Weights<'a> {
         let unread = Vec::from_iter(self.unread.borrow().iter().cloned());
         self.unused.report(self.checkpoint, &unread, "this architecture has no use for such a tensor")
     }
+}
+
+/// Returns the files that are named like `model-00001-of-00002.safetensors`, with the count that the first has.
+fn numbered_shards(files: &[String]) -> Option<BTreeSet<String>> {
+    let count_of = |file: &String| Some(file.rsplit_once("-of-")?.1.to_owned());
+    let count = files.iter().filter_map(count_of).min()?;
+    Some(files.iter().filter(|file| count_of(file).as_ref() == Some(&count)).cloned().collect())
 }

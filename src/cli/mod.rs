@@ -39,9 +39,9 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model over an OpenAI-compatible API
-    Serve(serve::ServeArguments),
+    Serve(Box<serve::ServeArguments>),
     /// Measure how far a candidate model's probabilities are from a reference's, on your texts
-    Compare(compare::CompareArguments),
+    Compare(Box<compare::CompareArguments>),
 }
 
 /// Runs the command line of this process.
@@ -59,8 +59,8 @@ pub fn run() -> ExitCode {
     logging::init(arguments.log_format);
 
     let outcome = match arguments.command {
-        Command::Serve(arguments) => serve::run(arguments),
-        Command::Compare(arguments) => compare::run(arguments),
+        Command::Serve(arguments) => serve::run(*arguments),
+        Command::Compare(arguments) => compare::run(*arguments),
     };
     if let Err(error) = &outcome {
         LogQueue.write_all(format!("error: {error}\n").as_bytes()).ok();

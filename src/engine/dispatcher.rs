@@ -8,6 +8,7 @@ use super::output::{Failure, Progress};
 use super::request::ValidRequest;
 use super::scheduler::{NewSequence, Scheduler};
 use super::step::{StartedSequence, StepInput};
+use super::version::WeightVersion;
 
 /// Call [`Self::next_step`], have the executor run it, and [`Self::advance`] each of its sequences. Requests may be
 /// submitted and ended while a step runs, but the next step must wait for it.
@@ -16,11 +17,27 @@ pub struct Dispatcher {
     /// The executor hears of a sequence, as a request and a choice, only when it first runs.
     unstarted: HashMap<SequenceId, (Arc<ValidRequest>, usize)>,
     ended: Vec<SequenceId>,
+    version: Arc<WeightVersion>,
 }
 
 impl Dispatcher {
-    pub(super) fn new(scheduler: Scheduler) -> Self {
-        Self { scheduler, unstarted: HashMap::new(), ended: Vec::new() }
+    pub(super) fn new(scheduler: Scheduler, version: Arc<WeightVersion>) -> Self {
+        Self { scheduler, unstarted: HashMap::new(), ended: Vec::new(), version }
+    }
+
+    pub fn version(&self) -> &Arc<WeightVersion> {
+        &self.version
+    }
+
+    /// Names the weights of all later steps. Call it between steps. If the weights are others, the executor must get
+    /// them before its next step, and nothing that was computed so far is used again.
+    pub fn adopt(&mut self, label: String, fingerprint: String) {
+        if fingerprint != self.version.fingerprint {
+            self.scheduler.reset_cache(true);
+        } else if label == self.version.label {
+            return;
+        }
+        self.version = Arc::new(WeightVersion { number: self.version.number + 1, label, fingerprint });
     }
 
     /// Queues one sequence for each of the request's choices, with consecutive ids from `first` on.
@@ -48,7 +65,7 @@ impl Dispatcher {
             let (request, choice) = self.unstarted.remove(&id).expect("a sequence starts once");
             StartedSequence { id, request, choice, cached_tokens }
         };
-        Some(StepInput { started: plan.started.iter().map(start).collect(), plan })
+        Some(StepInput { started: plan.started.iter().map(start).collect(), plan, version: Arc::clone(&self.version) })
     }
 
     /// Takes in what a step did for one sequence, and ends the sequence if it finished or failed.

@@ -39,7 +39,10 @@ pub struct Engine<B: Backend> {
 }
 
 impl<B: Backend> Engine<B> {
-    pub fn new(Loaded { info, runner, draft_model, groups, has_experts }: Loaded<B>, options: EngineOptions) -> Self {
+    pub fn new(
+        Loaded { info, runner, draft_model, groups, has_experts, .. }: Loaded<B>,
+        options: EngineOptions,
+    ) -> Self {
         let config = SchedulerConfig {
             token_budget: options.token_budget,
             shared_token_budget: options.shared_token_budget,
@@ -62,8 +65,10 @@ impl<B: Backend> Engine<B> {
             tokens.vocabulary(),
             has_experts,
         );
-        let (dispatcher, executor) =
-            (Dispatcher::new(scheduler), Executor::new(runner, speculator, tokens, info.doubling_position));
+        let (dispatcher, executor) = (
+            Dispatcher::new(scheduler, Arc::clone(&info.first_version)),
+            Executor::new(runner, speculator, tokens, info.doubling_position),
+        );
         Self { info: Arc::new(info), dispatcher, executor, next_sequence: SequenceId(0) }
     }
 

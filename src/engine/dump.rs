@@ -8,18 +8,16 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::output::Failure;
-use super::step::{Executor, StepOutput};
+use super::step::{Executor, SequenceState, StepOutput};
 use crate::backend::{self, Backend};
+use crate::npy;
 use crate::sampling::RowLayout;
 
 const FORMAT_VERSION: u32 = 1;
-/// The header has a fixed size, so that its row count can be rewritten in place.
-const HEADER_BYTES: usize = 128;
 
 pub struct LogitDump {
     pub folder: PathBuf,
     pub layout: RowLayout,
-    pub fingerprint: String,
 }
 
 impl LogitDump {
@@ -35,43 +33,45 @@ impl LogitDump {
             let first_row = sequence.logit_rows.end - 1 - progress.draft.map_or(0, |draft| draft.tokens);
             let (state, mut rows) = (&states[&sequence.id], Vec::new());
             (first_row..).take(progress.emitted.len()).try_for_each(|row| logits.export_row(row, &mut rows))?;
-            let name = format!("{}-{}", state.request.id, state.choice);
-            if let Err(error) = self.append(&name, state.request.prompt_of(state.choice), state.reply(), &rows) {
+            if let Err(error) = self.append(state, &rows) {
                 sequence.result = Err(Failure::Dump(Arc::new(error)));
             }
         }
         Ok(())
     }
 
-    /// Appends `rows`, the rows of the last tokens of `generated`. Both files are valid after each call, so a reply
-    /// that is cancelled leaves a readable dump.
-    fn append(&self, name: &str, prompt: &[u32], generated: &[u32], rows: &[u8]) -> io::Result<()> {
-        let stem = self.folder.join(name);
-        self.append_rows(&stem.with_extension("npy"), generated.len(), rows)?;
-        let description = json!({
+    /// Appends `rows`, the rows of the sequence's last tokens. Both files are valid after each call, so a reply that is
+    /// cancelled leaves a readable dump.
+    fn append(&self, state: &SequenceState, rows: &[u8]) -> io::Result<()> {
+        let SequenceState { request, choice, versions, .. } = state;
+        let stem = self.folder.join(format!("{}-{choice}", request.id));
+        self.append_rows(&stem.with_extension("npy"), state.reply().len(), rows)?;
+        let (latest, _) = versions.0.last().expect("the sequence has emitted a token");
+        let mut description = json!({
             "format": "verirow-logits",
             "version": FORMAT_VERSION,
-            "system_fingerprint": self.fingerprint,
+            "system_fingerprint": latest.fingerprint_with(request.applied_adapter()),
             "vocabulary": self.layout.vocabulary(),
             "stride": self.layout.stride(),
-            "prompt_token_ids": prompt,
-            "token_ids": generated,
+            "prompt_token_ids": request.prompt_of(*choice)[..],
+            "token_ids": state.reply(),
         });
+        if versions.has_other_than(latest) {
+            let spans = versions.0.iter().map(|(version, tokens)| {
+                let fingerprint = version.fingerprint_with(request.applied_adapter());
+                json!({"version": version.label, "start": tokens.start, "end": tokens.end, "system_fingerprint": fingerprint})
+            });
+            description["weight_versions"] = spans.collect();
+        }
         fs::write(stem.with_extension("json"), description.to_string())
     }
 
     fn append_rows(&self, path: &Path, total_rows: usize, rows: &[u8]) -> io::Result<()> {
         let stride = self.layout.stride();
         let mut file = OpenOptions::new().create(true).truncate(false).write(true).open(path)?;
-        file.seek(SeekFrom::Start((HEADER_BYTES + total_rows * stride * size_of::<f32>() - rows.len()) as u64))?;
+        file.seek(SeekFrom::Start((npy::HEADER_BYTES + total_rows * stride * size_of::<f32>() - rows.len()) as u64))?;
         file.write_all(rows)?;
-
-        let mut header = b"\x93NUMPY\x01\x00".to_vec();
-        header.extend((HEADER_BYTES as u16 - 10).to_le_bytes());
-        write!(header, "{{'descr': '<f4', 'fortran_order': False, 'shape': ({total_rows}, {stride}), }}")?;
-        header.resize(HEADER_BYTES - 1, b' ');
-        header.push(b'\n');
         file.rewind()?;
-        file.write_all(&header)
+        file.write_all(&npy::header("<f4", &[total_rows, stride]))
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use super::adapter::Adapter;
 use super::cache::Capacity;
-use crate::model::{GenerationDefaults, Precision};
+use super::version::WeightVersion;
+use crate::model::{GenerationDefaults, Precision, Routing};
 use crate::text::{ChatTemplate, Tokenizer};
 
 pub struct ModelInfo {
@@ -15,11 +17,24 @@ pub struct ModelInfo {
     pub capacity: Capacity,
     /// The back end's memory that the cache takes when it is full.
     pub cache_bytes: usize,
-    /// The host memory of the scores that a full cache remembers.
-    pub score_bytes: usize,
+    /// The host memory of the scores and routes that a full cache remembers.
+    pub remembered_bytes: usize,
+    /// The back end's memory that is kept free for new weights and adapters.
+    pub reserved_bytes: usize,
     pub precision: Precision,
     /// At this position a row costs twice as much as the first.
     pub doubling_position: usize,
-    /// The fingerprint identifies everything that the bits of a reply depend on.
-    pub fingerprint: String,
+    /// The weights that it was loaded with.
+    pub first_version: Arc<WeightVersion>,
+    /// If an adapter was given as the model, this applies to every request that names no other.
+    pub own_adapter: Option<Arc<Adapter>>,
+    /// Unless it is `None`, the cache keeps each position's experts, and requests may ask for them.
+    pub routing: Option<Routing>,
+}
+
+impl ModelInfo {
+    /// Identifies everything that the bits of a reply depend on, for the model as it was loaded.
+    pub fn fingerprint(&self) -> String {
+        self.first_version.fingerprint_with(self.own_adapter.as_ref())
+    }
 }

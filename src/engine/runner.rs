@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::adapter::RowAdapters;
 use super::cache::{CacheStore, CachedSequence};
 use crate::backend::{self, Backend, DeviceTraffic, HostLogits};
 use crate::model::{Activations, ModelCache, Network};
@@ -9,36 +10,60 @@ use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::Batch;
 
 /// A back end with the buffers that every network's pass reuses.
-struct Device<B: Backend> {
-    backend: B,
+pub(super) struct Device<B: Backend> {
+    pub backend: B,
     activations: Activations<B::Rows>,
     logits: B::Logits,
 }
 
 impl<B: Backend> Device<B> {
-    fn launch(&mut self, network: &Network<B>, batch: &Batch, cache: &mut ModelCache<B>) {
+    pub fn new(backend: B) -> Self {
+        Self { backend, activations: Activations::default(), logits: B::Logits::default() }
+    }
+
+    fn launch(&mut self, network: &Network<B>, batch: &Batch, adapters: &RowAdapters, cache: &mut ModelCache<B>) {
         let Self { backend, activations, logits } = self;
-        network.forward(backend, batch, cache, activations, |_, _, _| {});
+        network.forward(backend, batch, &adapters.on::<B>(), cache, activations, |_, _, _| {});
         network.project_logits(backend, cache, batch.head_slots(), activations, logits);
     }
+
+    /// Returns the logits of a fixed input, which a sound back end always computes alike.
+    pub fn probe(&mut self, network: &Network<B>, cache: &mut CacheStore<B>) -> backend::Result<Vec<u8>> {
+        let (batch, mut row) = (cache.probe_batch(), Vec::new());
+        self.launch(network, &batch, &RowAdapters::default(), cache.target_for_writing(&batch));
+        self.backend.stage(&self.logits, network.layout)?.export_row(0, &mut row)?;
+        Ok(row)
+    }
+}
+
+pub(super) struct Networks<B: Backend> {
+    pub target: Network<B>,
+    pub draft: Option<Network<B>>,
 }
 
 pub struct ModelRunner<B: Backend> {
     device: Device<B>,
-    network: Network<B>,
+    networks: Networks<B>,
     pub(super) cache: CacheStore<B>,
     /// Prompt rows have a buffer of their own, since both kinds of row are live in one step.
     prompt_logits: B::Logits,
 }
 
 impl<B: Backend> ModelRunner<B> {
-    pub(super) fn new(backend: B, network: Network<B>, cache: CacheStore<B>) -> Self {
-        let (activations, logits, prompt_logits) = Default::default();
-        Self { device: Device { backend, activations, logits }, network, cache, prompt_logits }
+    pub(super) fn new(backend: B, networks: Networks<B>, cache: CacheStore<B>) -> Self {
+        Self { device: Device::new(backend), networks, cache, prompt_logits: B::Logits::default() }
+    }
+
+    /// Swaps the target, and the draft network if `others` has one.
+    pub(super) fn swap_networks(&mut self, others: &mut Networks<B>) {
+        std::mem::swap(&mut self.networks.target, &mut others.target);
+        if others.draft.is_some() {
+            std::mem::swap(&mut self.networks.draft, &mut others.draft);
+        }
     }
 
     pub fn layout(&self) -> RowLayout {
-        self.network.layout
+        self.networks.target.layout
     }
 
     /// Returns the most prompt rows that should have logits at once.
@@ -51,24 +76,30 @@ impl<B: Backend> ModelRunner<B> {
     }
 
     /// Starts one pass over all rows. [`Self::decide`] and [`Self::host_logits`] wait for its logits.
-    pub(super) fn launch(&mut self, batch: &Batch) {
-        self.device.launch(&self.network, batch, self.cache.target_for_writing(batch));
+    pub(super) fn launch(&mut self, batch: &Batch, adapters: &RowAdapters) {
+        self.device.launch(&self.networks.target, batch, adapters, self.cache.target_for_writing(batch));
+    }
+
+    /// Keeps the experts that the pass over `batch` chose, if the cache keeps any.
+    pub(super) fn remember_routes(&mut self, batch: &Batch) -> backend::Result<()> {
+        let Some(routes) = &mut self.cache.routes else { return Ok(()) };
+        self.device.backend.routes().map(|chosen| routes.remember(batch.cache_slots(), chosen))
     }
 
     pub(super) fn decide(&mut self, sequences: &mut [Verification]) -> backend::Result<DecideTimes> {
-        self.device.backend.decide(&self.device.logits, self.network.layout, sequences)
+        self.device.backend.decide(&self.device.logits, self.networks.target.layout, sequences)
     }
 
     pub(super) fn host_logits(&mut self) -> backend::Result<HostLogits<'_>> {
-        self.device.backend.stage(&self.device.logits, self.network.layout)
+        self.device.backend.stage(&self.device.logits, self.networks.target.layout)
     }
 
     /// Scores the positions in `slots`, which this step or an earlier one computed. `rows[i]` belongs to `slots[i]`.
     pub(super) fn score_prompt(&mut self, slots: &[usize], rows: &mut [PromptRow]) -> backend::Result<Duration> {
         assert!(slots.len() <= self.prompt_tile_rows());
         let Device { backend, activations, .. } = &mut self.device;
-        self.network.project_logits(backend, self.cache.target(), slots, activations, &mut self.prompt_logits);
-        backend.score(&self.prompt_logits, self.network.layout, rows)
+        self.networks.target.project_logits(backend, self.cache.target(), slots, activations, &mut self.prompt_logits);
+        backend.score(&self.prompt_logits, self.networks.target.layout, rows)
     }
 
     /// Adds the draft model's next rows to `batch`; see [`CacheStore::push_draft_rows`].
@@ -82,22 +113,19 @@ impl<B: Backend> ModelRunner<B> {
         self.cache.push_draft_rows(&mut self.device.backend, sequence, drafted, max_rows, batch)
     }
 
-    /// Runs a draft model between two steps, on the same threads and buffers, and picks from its rows.
+    /// Runs the draft network between two steps, on the same threads and buffers, and picks from its rows.
     pub(super) fn draft(
         &mut self,
-        network: &Network<B>,
         batch: &Batch,
+        adapters: &RowAdapters,
         picks: &mut [Verification],
     ) -> backend::Result<()> {
-        self.device.launch(network, batch, self.cache.draft_for_writing(batch));
+        let network = self.networks.draft.as_ref().expect("a draft model was loaded");
+        self.device.launch(network, batch, adapters, self.cache.draft_for_writing(batch));
         self.device.backend.decide(&self.device.logits, network.layout, picks).map(drop)
     }
 
-    /// Returns the logits of a fixed input, which a sound back end always computes alike.
     pub(super) fn probe(&mut self) -> backend::Result<Vec<u8>> {
-        let (batch, mut row) = (self.cache.probe_batch(), Vec::new());
-        self.launch(&batch);
-        self.host_logits()?.export_row(0, &mut row)?;
-        Ok(row)
+        self.device.probe(&self.networks.target, &mut self.cache)
     }
 }

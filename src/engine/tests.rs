@@ -25,11 +25,21 @@ fn engine(draft_sizing: Option<DraftSizing>) -> Engine<CpuBackend> {
 
 /// Returns each choice's deltas, joined.
 fn generate(engine: &mut Engine<CpuBackend>, request: GenerationRequest) -> Vec<Delta> {
+    generate_with(engine, request, |_, _| {})
+}
+
+/// Calls `before_step` with each step's number.
+fn generate_with(
+    engine: &mut Engine<CpuBackend>,
+    request: GenerationRequest,
+    mut before_step: impl FnMut(&mut Engine<CpuBackend>, usize),
+) -> Vec<Delta> {
     let request = Arc::new(ValidRequest::new(request, &engine.info).unwrap());
     let mut builder = ReplyBuilder::new(Arc::clone(&request), Arc::clone(engine.info.tokenizer.bytes()));
     let mut choices: Vec<_> = (0..request.choices()).map(|_| Delta::default()).collect();
     let first = engine.submit(request);
-    for _ in 0..MAX_STEPS {
+    for step in 0..MAX_STEPS {
+        before_step(engine, step);
         let Some(output) = engine.step().unwrap() else {
             assert!(builder.is_finished() && engine.dispatcher.scheduler.load() == Load::default());
             return choices;
@@ -126,4 +136,39 @@ fn a_request_that_would_break_a_step_is_refused() {
         assert_eq!(ValidRequest::new(request, &info).err(), Some(wanted));
     }
     assert!(ValidRequest::new(new(vec![1; max_model_len], 0), &info).is_ok(), "a full context can still be scored");
+}
+
+/// Without the prefix cache the two choices score their prompt one after the other, so that the update meets each of
+/// them at every stage.
+#[test]
+fn a_prompts_scores_are_all_from_the_weights_that_decide_its_first_token() {
+    let (folder, mut weights) =
+        (tempfile::tempdir().unwrap(), std::fs::read(format!("{FIXTURES}/{FAMILY}/model.safetensors")).unwrap());
+    weights.iter_mut().rev().skip(1).step_by(2).take(5000).for_each(|low_byte| *low_byte ^= 1);
+    std::fs::write(folder.path().join("model.safetensors"), weights).unwrap();
+    let update = crate::checkpoint::Checkpoint::open(folder.path().to_str().unwrap()).unwrap();
+    let run = |update_at: usize| {
+        let options = LoadOptions { takes_updates: true, ..LoadOptions::default() };
+        let mut loaded =
+            load(&format!("{FIXTURES}/{FAMILY}"), CpuBackend::new(Isa::best(), 1).unwrap(), options).unwrap();
+        let mut weights = loaded.loader.take().unwrap().weights(&update).unwrap();
+        let options =
+            EngineOptions { token_budget: 24, shared_token_budget: 24, prefix_cache: false, draft_sizing: None };
+        let request = with_logprobs(&Vec::from_iter(10..70), 1, SamplingParams::default());
+        // The limit has no room for scores that are counted twice.
+        let request = GenerationRequest { choices_per_prompt: 2, max_logprob_cells: 2 * 60 * 4, ..request };
+        generate_with(&mut Engine::new(loaded, options), request, |engine, step| {
+            if step == update_at {
+                engine.dispatcher.adopt("new".to_owned(), weights.fingerprint.clone());
+                engine.executor.swap_weights(&mut weights);
+            }
+        })
+    };
+    let (new, old) = (run(0), run(MAX_STEPS));
+    assert!(records(&new[0]).iter().zip(records(&old[0])).all(|(new, old)| *new != old));
+    for (update_at, wanted) in [(1, [&new, &new]), (2, [&new, &new]), (3, [&old, &new]), (4, [&old, &new])] {
+        for (found, wanted) in run(update_at).iter().zip([&wanted[0][0], &wanted[1][1]]) {
+            assert_eq!((records(found), &found.version), (records(wanted), &wanted.version), "{update_at}");
+        }
+    }
 }

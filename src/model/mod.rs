@@ -1,5 +1,6 @@
 //! A model as a list of blocks, written once against the back end's ops, and the families that choose the blocks.
 
+mod adapter;
 mod blocks;
 mod cache;
 mod config;
@@ -12,7 +13,8 @@ mod rope;
 mod spec;
 mod tables;
 
-pub use blocks::Activations;
+pub use adapter::{AdapterConfig, AdapterUpdates};
+pub use blocks::{Activations, ProductLayout};
 pub use cache::ModelCache;
 pub use families::Architecture;
 #[cfg(fuzzing)]
@@ -20,4 +22,4 @@ pub use families::read_as_every_family;
 pub use generation::GenerationDefaults;
 pub use network::Network;
 pub use precision::Precision;
-pub use spec::ModelSpec;
+pub use spec::{ModelSpec, Routing};

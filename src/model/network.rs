@@ -3,10 +3,10 @@
 #[cfg(test)]
 mod tests;
 
-use super::blocks::{Activations, Layer, LayerInputs, Loader, Norm, Pass};
+use super::blocks::{Activations, Layer, LayerInputs, Loader, Norm, Pass, ProductLayout};
 use super::cache::ModelCache;
 use super::spec::ModelSpec;
-use crate::backend::{Backend, RopeTable};
+use crate::backend::{AdaptedRows, Backend, RopeTable};
 use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::RowLayout;
 use crate::tensor::{Batch, Pointwise, Quantization};
@@ -16,6 +16,7 @@ pub struct Network<B: Backend> {
     pub layout: RowLayout,
     /// The hash of the weights as they were stored.
     pub digest: u128,
+    pub products: Vec<ProductLayout>,
     embedding: B::Matrix,
     embedding_scale: Option<f32>,
     layer_inputs: Option<LayerInputs<B>>,
@@ -61,6 +62,7 @@ impl<B: Backend> Network<B> {
         Ok(Self {
             layout,
             digest,
+            products: loader.products,
             embedding,
             embedding_scale,
             layer_inputs,
@@ -79,6 +81,7 @@ impl<B: Backend> Network<B> {
         &self,
         backend: &mut B,
         batch: &Batch,
+        adapted: &[AdaptedRows<B::Adapter>],
         cache: &mut ModelCache<B>,
         activations: &mut Activations<B::Rows>,
         mut tap: impl FnMut(&mut B, usize, &B::Rows),
@@ -90,9 +93,9 @@ impl<B: Backend> Network<B> {
             backend.map_rows(&mut stream.residual, Pointwise::Scale(scale));
         }
         if let Some(inputs) = &self.layer_inputs {
-            inputs.forward(backend, batch.tokens(), &stream.residual, &mut stream.normed, layer_inputs);
+            inputs.forward(backend, adapted, batch.tokens(), &stream.residual, &mut stream.normed, layer_inputs);
         }
-        let mut pass = Pass { backend, batch, pages: &mut cache.0, layer_inputs };
+        let mut pass = Pass { backend, batch, adapted, pages: &mut cache.0, layer_inputs };
         for (index, layer) in self.layers.iter().enumerate() {
             tap(pass.backend, index, &stream.residual);
             layer.forward(&mut pass, stream);

@@ -31,6 +31,26 @@ pub struct ModelSpec {
     pub(super) unread_tensors: Vec<String>,
 }
 
+/// The shape of the choices that a model with experts makes for each position.
+#[derive(Clone)]
+pub struct Routing {
+    /// There is an entry for each layer.
+    pub has_experts: Vec<bool>,
+    pub experts: usize,
+    pub per_row: usize,
+}
+
+impl Routing {
+    /// Returns the size of an expert's id, as it is kept and sent.
+    pub fn id_bytes(&self) -> usize {
+        if self.experts <= 256 { 1 } else { 2 }
+    }
+
+    pub fn position_bytes(&self) -> usize {
+        self.has_experts.len() * self.per_row * self.id_bytes()
+    }
+}
+
 impl ModelSpec {
     /// States the settings that change the output without changing the weights, for the fingerprint.
     ///
@@ -57,8 +77,16 @@ impl ModelSpec {
         ])
     }
 
-    pub fn has_experts(&self) -> bool {
-        self.layers.iter().any(|layer| !matches!(layer.feed_forward.block, FeedForwardSpec::GatedMlp(_)))
+    /// Returns `None` for a model without experts.
+    pub fn routing(&self) -> Option<Routing> {
+        let experts = self.layers.iter().map(|layer| match &layer.feed_forward.block {
+            FeedForwardSpec::GatedMlp(_) => None,
+            FeedForwardSpec::Experts(experts) => Some(&**experts),
+            FeedForwardSpec::MlpAndExperts(both) => Some(&both.experts),
+        });
+        let first = experts.clone().flatten().next()?;
+        let has_experts = experts.map(|experts| experts.is_some()).collect();
+        Some(Routing { has_experts, experts: first.weights.count, per_row: first.per_row })
     }
 
     /// Settles what depends on the longest context that will be served.

@@ -1,4 +1,5 @@
 //! Reads and checks the logprobs in a choice of `POST /inference/v1/generate`, from this server or from vLLM.
+//! [`weight_versions`] and [`routed_experts`] read what else a trainer needs of it.
 //!
 //! ```
 //! use verirow::rollout::{Format, Selection, decode};
@@ -17,11 +18,15 @@
 
 pub(crate) mod encode;
 mod parse;
+pub(crate) mod routes;
 mod select;
 #[cfg(test)]
 mod tests;
+mod versions;
 
+pub use routes::{RoutedExperts, routed_experts};
 use serde_json::Value;
+pub use versions::{VersionSpan, weight_versions};
 
 /// The logprob that every route reports for an impossible token, because JSON has no infinity.
 pub(crate) const IMPOSSIBLE: f32 = -9999.0;

@@ -176,3 +176,45 @@ fn each_kind_of_damage_is_told_apart() {
         assert_eq!(decode(&choice, Selection::Support).map_err(|error| error.problem()), Err(problem), "{choice}");
     }
 }
+
+#[test]
+fn experts_are_read_and_written_as_numpy_does() {
+    use super::routes::{RouteForm, WireRoutes};
+    // `numpy.save` wrote this for [[[1, 300]], [[0, 511]]] as uint16.
+    const FILE: &str = "k05VTVBZAQB2AHsnZGVzY3InOiAnPHUyJywgJ2ZvcnRyYW5fb3JkZXInOiBGYWxzZSwgJ3NoYXBlJzogKDIsIDEsIDIp\
+        LCB9ICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgIAoBACwBAAD/AQ==";
+    let ids = [1_u16, 300, 0, 511];
+    let written = |form| json!({"routed_experts": WireRoutes::new(form, bytemuck::cast_slice(&ids), [2, 1, 2], 2, 7)});
+    assert_eq!(written(RouteForm::Vllm)["routed_experts"], FILE);
+    for (form, start) in [(RouteForm::Vllm, None), (RouteForm::PrimeRl, Some(7))] {
+        assert_eq!(routed_experts(&written(form)), Ok(RoutedExperts { shape: [2, 1, 2], ids: ids.into(), start }));
+    }
+    let packed = written(RouteForm::PrimeRl)["routed_experts"].take();
+    let changed = |field: &str, value| {
+        let mut packed = packed.clone();
+        packed[field] = value;
+        packed
+    };
+    for damaged in [
+        json!(FILE[..FILE.len() - 4]),
+        json!(3),
+        changed("shape", json!([u64::MAX, 2, 2])),
+        changed("dtype", json!("int32")),
+    ] {
+        assert_eq!(routed_experts(&json!({"routed_experts": damaged})).unwrap_err().problem(), Problem::Malformed);
+    }
+    assert_eq!(routed_experts(&json!({})).unwrap_err().problem(), Problem::Missing);
+}
+
+#[test]
+fn versions_must_cover_the_tokens() {
+    let read = |bounds: &[[usize; 2]]| {
+        let spans =
+            Vec::from_iter(bounds.iter().map(|[start, end]| json!({"version": "v", "start": start, "end": end})));
+        weight_versions(&json!({"token_ids": [4, 5, 6], "weight_versions": spans}))
+    };
+    assert_eq!(read(&[[0, 1], [1, 3]]).unwrap()[1], VersionSpan { version: "v".to_owned(), tokens: 1..3 });
+    for bounds in [&[][..], &[[0, 2]], &[[1, 3]], &[[0, 1], [2, 3]], &[[0, 4], [4, 3]]] {
+        assert_eq!(read(bounds).unwrap_err().problem(), Problem::Rows);
+    }
+}

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod batch;
+mod low_rank;
 mod page_format;
 mod placement;
 mod pointwise;
@@ -11,6 +12,7 @@ mod stored;
 
 pub use arithmetic::Arithmetic;
 pub use batch::{Batch, HeadShape, KvDtype, PAGE_TOKENS, PageId, Segment, cache_slot};
+pub use low_rank::{LOW_RANK_BLOCK, LowRank, LowRankPart};
 pub use page_format::{
     CacheNeeds, DeltaShape, KvPlace, LOGGED_ROWS, PageFormat, PageGroups, RecurrentPlace, Spot, WINDOWED_STEP_ROWS,
 };

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy
 import pytest
+import safetensors.numpy
 from conftest import FIXTURES, serving
 from playwright.sync_api import Locator, Page, expect, sync_playwright
 
@@ -338,3 +340,29 @@ def test_a_narrow_screen_holds_everything(page: Page, url: str) -> None:
     assert page.locator("html, #scroller").evaluate_all("all => all.every(box => box.scrollWidth <= box.clientWidth)")
     page.get_by_role("button", name="Settings").click()
     expect(page.get_by_label("Temperature")).to_be_visible()
+
+
+def test_the_menu_switches_among_adapters(page: Page, tmp_path: Path) -> None:
+    width = json.loads((TINY_MODEL / "config.json").read_text("utf-8"))["hidden_size"]
+    random = numpy.random.default_rng(0)
+    shapes = {"A": (2, width), "B": (width, 2)}
+    tensors = {
+        f"model.layers.0.self_attn.o_proj.lora_{side}.weight": random.normal(0, 0.3, shape).astype("float32")
+        for side, shape in shapes.items()
+    }
+    safetensors.numpy.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    with serving(str(TINY_MODEL), "--updates-from", str(tmp_path)) as url:
+        visit(page, url)
+        menu = page.get_by_label("Adapter")
+        expect(menu).to_be_hidden()
+        plain = score(page, "a cat sat").inner_text()
+        httpx.post(f"{url}/load_lora_adapter", json={"lora_name": MARKUP, "lora_path": str(tmp_path)})
+        page.evaluate("window.dispatchEvent(new Event('focus'))")
+        expect(menu.locator("option")).to_have_text(["No adapter", MARKUP])
+        menu.select_option(MARKUP)
+        with page.expect_response("**/v1/completions") as response:
+            adapted = send(page, "a cat sat").inner_text()
+        assert response.value.json()["model"] == MARKUP and adapted != plain
+        menu.select_option("")
+        assert send(page, "a cat sat").inner_text() == plain

@@ -1,5 +1,6 @@
 //! The `verirow` binary, tested over HTTP as a client would use it.
 
+mod adapters;
 mod any_request;
 mod api;
 mod bad_input;
@@ -20,8 +21,10 @@ mod loading;
 mod openapi;
 mod own_row;
 mod padded_head;
+mod pausing;
 mod precision;
 mod real_model;
+mod routed_experts;
 mod same_bits;
 mod scoring;
 mod support;
@@ -29,3 +32,6 @@ mod tenants;
 mod text;
 mod thinking;
 mod tools;
+mod training_access;
+mod training_stress;
+mod updates;

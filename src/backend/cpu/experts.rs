@@ -16,6 +16,8 @@ struct Choice {
 
 #[derive(Default)]
 pub struct ExpertMixer {
+    /// The experts that this pass has chosen so far.
+    pub routes: Vec<u32>,
     /// Each row's choices, in rising order of expert.
     choices: Vec<Choice>,
     /// The indices of the choices, grouped by expert.
@@ -34,11 +36,12 @@ impl ExpertMixer {
         [scores, input]: [&[f32]; 2],
         output: &mut [f32],
     ) {
-        let Self { choices, order, grouped, activations } = self;
+        let Self { routes, choices, order, grouped, activations } = self;
         let (count, per_row, first) = (experts.all.len(), experts.per_row, &experts.all[0].gate_and_up);
         let (width, pairs) = (first.inputs(), scores.len() / count * per_row);
         choices.resize(pairs, Choice::default());
         pool.for_chunks(choices, per_row, |row, choices| route(experts, &scores[row * count..][..count], choices));
+        routes.extend(choices.iter().map(|choice| choice.expert as u32));
         order.clear();
         order.extend(0..pairs);
         order.sort_by_key(|&choice| choices[choice].expert);

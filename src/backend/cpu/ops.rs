@@ -8,15 +8,16 @@ use super::experts::ExpertMixer;
 use super::k_quants::to_q4_k;
 use super::kernels::{
     self, Arena, AttentionScratch, DeltaWeights, Epilogue, Isa, MatmulScratch, PackedMatrix, Packer, PageStore, Pool,
-    RecurrenceScratch, Rotation, Sight,
+    RecurrenceScratch, Rotation, Sight, UpdatedRows,
 };
 use super::sampler::{HostLogits, SamplerWorker};
 use crate::backend::staging::{HostMemory, Staging};
 use crate::backend::{
-    AttentionOp, Backend, BackendError, CACHE_MEMORY, Experts, Recurrence, Result, RopeTable, Sizing,
+    Adaptation, AdaptedRows, AttentionOp, Backend, BackendError, CACHE_MEMORY, Experts, Recurrence, Result, RopeTable,
+    Sizing,
 };
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, Gating, HeldTensor, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, HeldTensor, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// A cheap op hands another thread this many rows at a time.
 const ROWS_PER_TASK: usize = 4;
@@ -61,6 +62,9 @@ pub struct CpuBackend {
     recurrence: RecurrenceScratch,
     matmul: MatmulScratch,
     attention: AttentionScratch,
+    /// What adapters' down projections give, and what their up projections give for a gated matrix.
+    low_rank: Vec<f32>,
+    gate_addends: CpuRows,
     samplers: Vec<SamplerWorker>,
     staging: Staging<HostMemory>,
 }
@@ -79,6 +83,8 @@ impl CpuBackend {
             recurrence: RecurrenceScratch::default(),
             matmul: MatmulScratch::default(),
             attention: AttentionScratch::default(),
+            low_rank: Vec::new(),
+            gate_addends: CpuRows::default(),
         })
     }
 
@@ -110,6 +116,7 @@ impl Backend for CpuBackend {
     type Matrix = PackedMatrix;
     type Vector = Vec<f32>;
     type Experts = Experts<PackedMatrix, Vec<f32>>;
+    type Adapter = Vec<Option<LowRank>>;
     type Rows = CpuRows;
     type Logits = CpuLogits;
     type Pages = PageStore;
@@ -124,6 +131,14 @@ impl Backend for CpuBackend {
 
     fn memory_limit(&self) -> usize {
         crate::host::memory_limit()
+    }
+
+    fn free_memory(&self) -> usize {
+        crate::host::free_bytes()
+    }
+
+    fn sibling(&self) -> Result<Self> {
+        Self::new(self.isa, self.pool.threads()).map_err(allocating("threads"))
     }
 
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<PackedMatrix> {
@@ -148,6 +163,15 @@ impl Backend for CpuBackend {
         Ok(experts)
     }
 
+    fn load_adapter(&mut self, updates: Self::Adapter) -> Result<Self::Adapter> {
+        Ok(updates)
+    }
+
+    fn finish_loading(&mut self) -> Result<()> {
+        self.arena = Arena::default();
+        Ok(())
+    }
+
     fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<PageStore> {
         PageStore::new(format, count).map_err(allocating(CACHE_MEMORY))
     }
@@ -157,6 +181,7 @@ impl Backend for CpuBackend {
     }
 
     fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Vec<f32>>]) {
+        self.experts.routes.clear();
         self.rotations.resize_with(ropes.len(), Rotation::default);
         for (rotation, rope) in self.rotations.iter_mut().zip(ropes) {
             rotation.prepare(batch.positions(), &rope.frequencies, rope.magnitude);
@@ -192,6 +217,29 @@ impl Backend for CpuBackend {
     fn project_onto(&mut self, input: &CpuRows, weights: &PackedMatrix, residual: &mut CpuRows) {
         let out = residual.values_mut();
         kernels::matmul(&mut self.pool, &mut self.matmul, input.values(), weights, Epilogue::Accumulate, out);
+    }
+
+    fn project_adapted(
+        &mut self,
+        input: &CpuRows,
+        weights: &PackedMatrix,
+        Adaptation { groups, product }: Adaptation<Self::Adapter>,
+        accumulates: bool,
+        out: &mut CpuRows,
+    ) {
+        let updated = groups.iter().filter_map(|&AdaptedRows { adapter, rows }| {
+            Some(UpdatedRows { rows, update: adapter[product].as_ref()? })
+        });
+        let (groups, width) = (Vec::from_iter(updated), weights.outputs());
+        let (Self { isa, pool, matmul, low_rank, gate_addends, .. }, out) = (self, out.reshape(input.rows, width));
+        if weights.is_gated() && !groups.is_empty() {
+            let addends = gate_addends.reshape(input.rows, 2 * width);
+            kernels::store_low_rank(*isa, pool, low_rank, &groups, input.values(), (addends, 2 * width));
+            return kernels::matmul(pool, matmul, input.values(), weights, Epilogue::StoreAdding(addends), out);
+        }
+        let epilogue = if accumulates { Epilogue::Accumulate } else { Epilogue::Store };
+        kernels::matmul(pool, matmul, input.values(), weights, epilogue, out);
+        kernels::add_low_rank(*isa, pool, low_rank, &groups, input.values(), (out, width));
     }
 
     fn add_bias(&mut self, rows: &mut CpuRows, bias: &Vec<f32>) {
@@ -296,6 +344,10 @@ impl Backend for CpuBackend {
         let wall = start.elapsed();
         let logprobs = if both.is_zero() { both } else { wall.mul_f64(logprobs.div_duration_f64(both)) };
         Ok(DecideTimes { sample: wall.saturating_sub(logprobs), logprobs })
+    }
+
+    fn routes(&mut self) -> Result<&[u32]> {
+        Ok(&self.experts.routes)
     }
 
     fn score(&mut self, logits: &CpuLogits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration> {

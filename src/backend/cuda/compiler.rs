@@ -34,7 +34,10 @@ const MODULES: [(&str, &str); 5] = [
         "pack_weights embed narrow_rows rms_norm rms_norm_runs update_rows move_states route_rows group_choices \
          narrow_choices mix_choices line_up_inputs keep_inputs prepare_inputs delta_rule",
     ),
-    (source!("", "heads.cu", "attention.cu"), "find_rotations store_heads attend_f16 attend_f32 join_chunks"),
+    (
+        source!("", "heads.cu", "attention.cu", "low_rank.cu"),
+        "find_rotations store_heads attend_f16 attend_f32 join_chunks project_down project_up",
+    ),
     (source!("", "selection.cuh", "pick.cu", "report.cu"), "pick report"),
 ];
 

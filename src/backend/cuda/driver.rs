@@ -88,11 +88,14 @@ impl Gpu {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         let (capability, multiprocessors, shared_bytes) =
             (10 * numbers[0] + numbers[1], numbers[2] as usize, numbers[3] as usize);
-        let gpu = Self { context, stream: null_mut(), name, capability, multiprocessors, shared_bytes };
+        Self { context, stream: null_mut(), name, capability, multiprocessors, shared_bytes }.with_new_stream()
+    }
+
+    pub fn with_new_stream(&self) -> Result<Arc<Self>> {
         let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the pointer is to a local.
-        gpu.call("make a stream", || unsafe { sys::cuStreamCreate(&mut stream, flags) })?;
-        Ok(Arc::new(Self { stream, ..gpu }))
+        self.call("make a stream", || unsafe { sys::cuStreamCreate(&mut stream, flags) })?;
+        Ok(Arc::new(Self { stream, name: self.name.clone(), ..*self }))
     }
 
     /// Makes the context current before each driver call, because a model is loaded on one thread and run on another.

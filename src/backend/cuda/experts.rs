@@ -9,6 +9,7 @@ use super::operand::OperandBuffer;
 use super::rows::CudaRows;
 use super::stream::{Buffer, Stream};
 use super::unbuilt::unbuilt;
+use crate::backend::staging::Memory;
 use crate::backend::{Expert, Experts, Result};
 
 /// The size of a `Choice`.
@@ -43,13 +44,32 @@ impl CudaExperts {
 
 #[derive(Default)]
 pub struct ExpertMixer {
-    choices: Buffer,
+    /// Each layer keeps its choices until the next pass.
+    choices: Vec<Buffer>,
+    /// For each layer of this pass so far, the count of its choices, without those of padding rows.
+    counts: Vec<usize>,
+    chosen_experts: Vec<u32>,
     routes: Buffer,
     /// The grouped rows: first their activations, and then their results.
     grouped: Buffer,
 }
 
 impl ExpertMixer {
+    pub fn begin(&mut self) {
+        self.counts.clear();
+    }
+
+    /// Brings the experts that the pass chose to the host.
+    pub fn chosen_experts(&mut self, stream: &mut Stream) -> Result<&[u32]> {
+        self.chosen_experts.clear();
+        for (choices, count) in self.choices.iter().zip(&self.counts) {
+            let mut words = vec![0; count * CHOICE_WORDS];
+            stream.download(choices, &mut words)?;
+            self.chosen_experts.extend(words.iter().step_by(CHOICE_WORDS));
+        }
+        Ok(&self.chosen_experts)
+    }
+
     /// `slots` tells rows from padding.
     pub fn mix(
         &mut self,
@@ -72,7 +92,9 @@ impl ExpertMixer {
         // Each expert may leave one group partly empty.
         let max_groups = used + (choice_count - used) / group_rows;
         let places = max_groups * group_rows;
-        let choices = stream.reserve(&mut self.choices, choice_count * CHOICE_WORDS)?;
+        self.counts.push(input.rows * per_row);
+        self.choices.resize_with(self.choices.len().max(self.counts.len()), Buffer::default);
+        let choices = stream.reserve(&mut self.choices[self.counts.len() - 1], choice_count * CHOICE_WORDS)?;
         let routes = stream.reserve(&mut self.routes, 1 + max_groups)?;
         let grouped = stream.reserve(&mut self.grouped, places * gated.outputs.max(down.outputs))?;
 
@@ -98,6 +120,7 @@ impl ExpertMixer {
                 shape,
                 matrix: layer.list(list),
                 routes,
+                addends: DeviceAddress::NULL,
                 output: grouped,
                 accumulates: false,
             };

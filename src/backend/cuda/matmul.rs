@@ -106,13 +106,15 @@ pub struct Product {
     /// With `routes`, this is a list of the experts' matrices.
     pub matrix: DeviceAddress,
     pub routes: DeviceAddress,
+    /// Unless it is null, a gated matrix adds this before its activation.
+    pub addends: DeviceAddress,
     pub output: DeviceAddress,
     pub accumulates: bool,
 }
 
 impl Product {
     pub fn launch(self, stream: &mut Stream, Schedule { variant, blocks, stages, prefetched_steps }: Schedule) {
-        let Self { operand, rows, shape, matrix, routes, output, accumulates } = self;
+        let Self { operand, rows, shape, matrix, routes, addends, output, accumulates } = self;
         let epilogue = match (shape.activation, accumulates) {
             (Some(_), _) => Epilogue::Gate,
             (None, true) => Epilogue::Accumulate,
@@ -126,7 +128,7 @@ impl Product {
         let counts =
             [rows, shape.outputs, shape.tiles, shape.format as usize, epilogue as usize, stages, prefetched_steps];
         let activation = coefficients(shape.activation.unwrap_or_default());
-        stream.launch(launch, operand.arguments().and(&[matrix, routes, output], &counts).floats(&activation));
+        stream.launch(launch, operand.arguments().and(&[matrix, routes, addends, output], &counts).floats(&activation));
     }
 }
 

@@ -10,6 +10,7 @@ mod experts;
 mod kernel_times;
 mod launch;
 mod lists;
+mod low_rank;
 mod matmul;
 mod matrix;
 mod operand;
@@ -76,9 +77,7 @@ impl CudaBackend {
         let mut backend = Self::new(stream, format!("cuda_sm{capability}_nvrtc{nvrtc}"), isa);
         self_check::run(&mut backend, isa, arithmetic)?;
         tracing::info!(gpu = name, capability, nvrtc, "the GPU's start-up check against the CPU passed");
-        if capability != HOPPER_CAPABILITY {
-            tracing::warn!("the CUDA back end's developers have run it only on sm_90");
-        }
+        tracing::warn!("the CUDA back end has not been run on hardware by its developers; see docs/cuda.md");
         Ok(backend)
     }
 }

@@ -9,6 +9,7 @@ use super::driver::{Allocation, DeviceAddress};
 use super::experts::{CudaExperts, ExpertMixer};
 use super::launch::{Arguments, NONE};
 use super::lists::Lists;
+use super::low_rank::{CudaAdapter, LowRankPass};
 use super::matmul::{Product, Schedule, Variant};
 use super::matrix::{CudaMatrix, MatrixLoader};
 use super::operand::OperandBuffer;
@@ -21,10 +22,10 @@ use super::unbuilt::unbuilt;
 use crate::backend::cpu::{HostLogits, Isa};
 use crate::backend::staging::Staging;
 use crate::backend::{
-    AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable, Sizing,
+    Adaptation, AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable, Sizing,
 };
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification, decide_batched};
-use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// This much of the GPU's memory is always left for a step's buffers and for graphs.
 const RESERVED_BYTES: usize = 1 << 30;
@@ -43,6 +44,7 @@ struct Buffers {
     attention: AttentionPass,
     recurrence: RecurrencePass,
     experts: ExpertMixer,
+    low_rank: LowRankPass,
     staged_rows: Staging<Stream>,
     sampler: SamplerBuffers,
 }
@@ -77,9 +79,16 @@ impl CudaBackend {
         });
     }
 
-    fn multiply(&mut self, input: &CudaRows, weights: &CudaMatrix, out: &mut CudaRows, accumulates: bool) {
+    fn multiply(
+        &mut self,
+        input: &CudaRows,
+        weights: &CudaMatrix,
+        adaptation: Option<&Adaptation<CudaAdapter>>,
+        accumulates: bool,
+        out: &mut CudaRows,
+    ) {
         let (forced_schedule, shape, rows) = (self.forced_schedule, weights.shape, input.padded_rows());
-        self.op(|stream, Buffers { operands, .. }| {
+        self.op(|stream, Buffers { operands, low_rank, .. }| {
             assert_eq!(input.width, shape.inputs);
             assert!(!accumulates || [out.rows, out.width] == [input.rows, shape.outputs]);
             let (output, operand) =
@@ -87,8 +96,15 @@ impl CudaBackend {
             let columns = rows * stream.target.parts;
             let schedule = forced_schedule
                 .unwrap_or_else(|| Schedule::new(stream, Variant::fastest(stream, shape, 1, columns), shape, columns));
-            let (matrix, routes) = (weights.address(), DeviceAddress::NULL);
-            Product { operand, rows, shape, matrix, routes, output, accumulates }.launch(stream, schedule);
+            let (matrix, routes, is_gated) = (weights.address(), DeviceAddress::NULL, shape.activation.is_some());
+            let addends = match adaptation.filter(|_| is_gated) {
+                Some(adaptation) => low_rank.apply(stream, adaptation, input, 2 * shape.outputs, None)?,
+                None => DeviceAddress::NULL,
+            };
+            Product { operand, rows, shape, matrix, routes, addends, output, accumulates }.launch(stream, schedule);
+            if let Some(adaptation) = adaptation.filter(|_| !is_gated) {
+                low_rank.apply(stream, adaptation, input, shape.outputs, Some(output))?;
+            }
             Ok(())
         });
     }
@@ -128,6 +144,7 @@ impl Backend for CudaBackend {
     type Matrix = CudaMatrix;
     type Vector = Allocation;
     type Experts = CudaExperts;
+    type Adapter = CudaAdapter;
     type Rows = CudaRows;
     type Logits = CudaLogits;
     type Pages = CudaPages;
@@ -146,6 +163,14 @@ impl Backend for CudaBackend {
 
     fn memory_limit(&self) -> usize {
         self.stream.gpu.free_bytes().unwrap_or(0).saturating_sub(RESERVED_BYTES)
+    }
+
+    fn free_memory(&self) -> usize {
+        self.memory_limit()
+    }
+
+    fn sibling(&self) -> Result<Self> {
+        Ok(Self::new(self.stream.sibling()?, self.kind.clone(), self.isa))
     }
 
     fn check_format(&self, format: &PageFormat) -> Result<()> {
@@ -181,6 +206,16 @@ impl Backend for CudaBackend {
         CudaExperts::new(&self.stream, experts)
     }
 
+    fn load_adapter(&mut self, updates: Vec<Option<LowRank>>) -> Result<CudaAdapter> {
+        CudaAdapter::new(&self.stream, &updates)
+    }
+
+    fn finish_loading(&mut self) -> Result<()> {
+        self.stream.discard();
+        self.buffers.loader = MatrixLoader::default();
+        self.stream.gpu.wait()
+    }
+
     fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<CudaPages> {
         self.check_format(format)?;
         CudaPages::new(&self.stream, format, count)
@@ -192,8 +227,10 @@ impl Backend for CudaBackend {
 
     fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Allocation>]) {
         self.stream.discard();
-        self.op(|stream, Buffers { slots, attention, recurrence, .. }| {
+        self.op(|stream, Buffers { slots, attention, recurrence, experts, low_rank, .. }| {
             recurrence.begin();
+            experts.begin();
+            low_rank.begin();
             slots.send_for_rows(stream, batch.cache_slots().iter().map(|&slot| slot as u32), NONE)?;
             attention.begin(stream, batch, ropes)
         });
@@ -222,11 +259,22 @@ impl Backend for CudaBackend {
     }
 
     fn project(&mut self, input: &CudaRows, weights: &CudaMatrix, out: &mut CudaRows) {
-        self.multiply(input, weights, out, false);
+        self.multiply(input, weights, None, false, out);
     }
 
     fn project_onto(&mut self, input: &CudaRows, weights: &CudaMatrix, residual: &mut CudaRows) {
-        self.multiply(input, weights, residual, true);
+        self.multiply(input, weights, None, true, residual);
+    }
+
+    fn project_adapted(
+        &mut self,
+        input: &CudaRows,
+        weights: &CudaMatrix,
+        adaptation: Adaptation<CudaAdapter>,
+        accumulates: bool,
+        out: &mut CudaRows,
+    ) {
+        self.multiply(input, weights, (adaptation.highest_rank() > 0).then_some(&adaptation), accumulates, out);
     }
 
     fn add_bias(&mut self, rows: &mut CudaRows, bias: &Allocation) {
@@ -304,6 +352,10 @@ impl Backend for CudaBackend {
     ) -> Result<DecideTimes> {
         let (times, waited) = self.with_rows(logits, layout, |rows| decide_batched(rows, sequences))?;
         Ok(DecideTimes { sample: times.sample.saturating_sub(waited), ..times })
+    }
+
+    fn routes(&mut self) -> Result<&[u32]> {
+        self.buffers.experts.chosen_experts(&mut self.stream)
     }
 
     fn score(&mut self, logits: &CudaLogits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration> {

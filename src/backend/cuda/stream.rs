@@ -50,6 +50,13 @@ impl Stream {
         Ok(Self { gpu, target, functions, queue, graphs, traffic })
     }
 
+    /// Opens a second stream with the same kernels.
+    pub fn sibling(&self) -> Result<Self> {
+        let (queue, graphs, traffic) = Default::default();
+        let (gpu, functions) = (self.gpu.with_new_stream()?, self.functions.clone());
+        Ok(Self { gpu, target: self.target, functions, queue, graphs, traffic })
+    }
+
     /// Queues a launch, unless its grid is empty.
     pub fn launch(&mut self, launch: Launch, arguments: Arguments) {
         if !launch.geometry.grid.contains(&0) {

@@ -7,6 +7,7 @@ use clap::Args;
 use clap::builder::{BoolishValueParser, TypedValueParser};
 
 use super::speculation::SpeculationArguments;
+use super::training::TrainingArguments;
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::cli::checkpoint::CheckpointArguments;
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
@@ -16,7 +17,7 @@ use crate::server::{ActorOptions, Limits, Origin, TenantSpec, TenantsError};
 
 #[derive(Args)]
 pub struct ServeArguments {
-    /// A Hugging Face Hub id, a folder, or a GGUF file
+    /// A Hugging Face Hub id, a folder, or a GGUF file; a LoRA adapter brings its base model
     #[arg(long, env = "VERIROW_MODEL", value_name = "ID|PATH", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
     pub model: String,
 
@@ -26,7 +27,7 @@ pub struct ServeArguments {
 
     /// The model's name in the API and the metrics [default: as given to --model]
     #[arg(long, env = "VERIROW_SERVED_MODEL_NAME", value_name = "NAME")]
-    pub served_model_name: Option<String>,
+    served_model_name: Option<String>,
 
     /// The address to listen on
     #[arg(long, env = "VERIROW_HOST", default_value = "127.0.0.1")]
@@ -126,6 +127,9 @@ pub struct ServeArguments {
     /// Write each emitted token's full row of logits into this folder
     #[arg(long, env = "VERIROW_DUMP_LOGITS", value_name = "DIR")]
     pub dump_logits: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub training: TrainingArguments,
 }
 
 fn seconds(least: u64) -> impl TypedValueParser<Value = Duration> {
@@ -137,6 +141,10 @@ impl ServeArguments {
     pub fn model_source(&self) -> Result<String, LoadError> {
         let at_revision = |revision: &String| Checkpoint::name_at_revision(&self.model, revision);
         self.revision.as_ref().map_or_else(|| Ok(self.model.clone()), at_revision)
+    }
+
+    pub fn model_name(&self) -> &str {
+        self.served_model_name.as_ref().unwrap_or(&self.model)
     }
 
     pub fn tenant_specs(&self) -> Result<Vec<TenantSpec>, TenantsError> {
@@ -155,7 +163,7 @@ impl ServeArguments {
             capacity: CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens },
             precision: self.precision.precision(self.compute.device),
             draft: self.speculation.draft_spec(self.compute.device),
-            ..self.checkpoint.load_options()
+            ..self.training.add_to(self.checkpoint.load_options())
         }
     }
 
@@ -164,6 +172,8 @@ impl ServeArguments {
             max_logprobs: self.max_logprobs,
             max_logprob_cells: self.max_logprob_cells,
             return_sampling_mask: self.return_sampling_mask,
+            logprobs_mode: self.training.logprobs_mode(),
+            route_form: self.training.enable_return_routed_experts,
             allow_control_tokens: self.allow_control_tokens,
         }
     }

@@ -9,7 +9,7 @@ use tokio::time::{interval, sleep};
 
 use super::ServeArguments;
 use crate::cli::Error;
-use crate::server::Runtime;
+use crate::server::{Control, Runtime};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -84,6 +84,8 @@ pub async fn supervise(
     }
 
     runtime.traffic.drain();
+    // No trainer can reach the server any more to end a pause.
+    drop(runtime.engine.controls.send(Control::Drain));
     let grace = if runtime.engine.is_alive() { arguments.shutdown_grace } else { Duration::ZERO };
     tracing::info!(in_flight = runtime.traffic.in_flight(), grace_seconds = grace.as_secs(), "draining");
     tokio::select! {

@@ -14,7 +14,9 @@ const LEAST_BYTES: usize = 64 << 20;
 /// Call this once the model is loaded and before its first step, when the process holds the weights and little else.
 pub fn bytes_for_requests(info: &ModelInfo, device: Device, token_budget: usize) -> usize {
     let logits = token_budget * info.tokenizer.bytes().vocabulary() * size_of::<f32>();
-    let to_come = FIXED_BYTES + info.score_bytes + if device == Device::Cpu { info.cache_bytes + logits } else { 0 };
+    let to_come = FIXED_BYTES
+        + info.remembered_bytes
+        + if device == Device::Cpu { info.cache_bytes + info.reserved_bytes + logits } else { 0 };
     let left = host::memory_limit().saturating_sub(host::resident_bytes().unwrap_or(0) + to_come);
     let bytes = (left as f64 * USABLE_SHARE) as usize;
     if bytes < LEAST_BYTES {

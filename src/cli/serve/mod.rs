@@ -6,6 +6,7 @@ mod faults;
 mod lifecycle;
 mod memory;
 mod speculation;
+mod training;
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -21,12 +22,14 @@ use crate::backend::Backend;
 use crate::engine::{self, Engine, LoadOptions, Loaded};
 use crate::log_queue::LogQueue;
 use crate::server::{
-    self, EngineHandle, Listeners, MemoryPool, Metrics, MetricsSetup, Runtime, Service, TenantSpec, Tenants, Traffic,
+    self, Adapters, EngineHandle, Listeners, MemoryPool, Metrics, MetricsSetup, Runtime, Service, TenantSpec, Tenants,
+    Traffic, Updates,
 };
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
     // The flags and the tenants file are checked first, so that a mistake is reported before any download.
     let (options, tenants) = (arguments.load_options(), arguments.tenant_specs()?);
+    arguments.training.check(arguments.model_name())?;
     match arguments.compute.device {
         Device::Cpu => run_on(&arguments, (arguments.compute.cpu_backend(options.precision)?, options), tenants),
         Device::Cuda => run_on(&arguments, (arguments.compute.cuda_backend(options.precision)?, options), tenants),
@@ -62,7 +65,7 @@ async fn serve<B: Backend>(
 ) -> Result<(), Error> {
     let mut loading = std::pin::pin!(load(arguments, backend, options));
     let mut reload = false;
-    let loaded = loop {
+    let mut loaded = loop {
         tokio::select! {
             loaded = &mut loading => break loaded?,
             signal = signals.next() => match signal {
@@ -72,10 +75,11 @@ async fn serve<B: Backend>(
         }
     };
 
-    let options = arguments.engine_options();
+    let adapters = Arc::new(Adapters::new(arguments.training.adapter_limits(), std::mem::take(&mut loaded.adapters)));
+    let (options, loader) = (arguments.engine_options(), loaded.loader.take());
     let engine = Engine::new(loaded, options);
     let info = Arc::clone(&engine.info);
-    let model_name = arguments.served_model_name.as_ref().unwrap_or(&arguments.model).clone();
+    let model_name = arguments.model_name().to_owned();
     let metrics = Arc::new(Metrics::new(&MetricsSetup {
         model_name: &model_name,
         pages: info.capacity.pages,
@@ -91,8 +95,14 @@ async fn serve<B: Backend>(
     metrics.server.request_memory_limit.set(request_bytes as f64);
     let pool = MemoryPool::new(request_bytes, arguments.tenant_memory_mib << 20);
     let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), pool));
+    let engine = EngineHandle::start(engine, arguments.actor_options(), Arc::clone(&tenants), Arc::clone(&metrics));
+    metrics.training.adapters.set(adapters.list().len() as f64);
+    let updates = arguments.training.update_root()?.zip(loader).map(|(root, loader)| {
+        Updates::new(root, loader, engine.controls.clone(), Arc::clone(&adapters), Arc::clone(&metrics))
+    });
     let runtime = Arc::new(Runtime {
-        engine: EngineHandle::start(engine, arguments.actor_options(), Arc::clone(&tenants), Arc::clone(&metrics)),
+        engine,
+        updates,
         tenants,
         traffic: Traffic::default(),
         metrics,
@@ -106,7 +116,7 @@ async fn serve<B: Backend>(
     if let Some(listener) = &listeners.metrics {
         greeting += &format!("\nMetrics are at http://{}/metrics", listener.local_addr()?);
     }
-    let service = Service::new(info, model_name, arguments.limits());
+    let service = Service::new(info, adapters, model_name, arguments.limits());
     let server = server::serve(listeners, service, Arc::clone(&runtime))?;
     // Whoever waits for the greeting finds the start-up's log lines written.
     LogQueue.flush().ok();
@@ -129,7 +139,7 @@ async fn load<B: Backend>(arguments: &ServeArguments, backend: B, options: LoadO
         threads = arguments.compute.threads(),
         max_model_len = info.capacity.max_model_len,
         kv_cache_tokens = info.capacity.tokens,
-        fingerprint = info.fingerprint,
+        fingerprint = info.fingerprint(),
         "loaded {} in {:.1} s",
         info.source,
         start.elapsed().as_secs_f64(),

@@ -134,6 +134,11 @@ impl Cache {
         (holding.placement, holding.computed) = (Placement::default(), 0);
     }
 
+    /// Makes all that is cached so far impossible to resume from.
+    pub fn forget_prefixes(&mut self) {
+        self.pool.unpublish_all();
+    }
+
     pub fn begin_plan(&mut self) {
         self.expected.clear();
     }

@@ -1,4 +1,4 @@
-//! Owns all that outlives a step: pages, prefix hashes, final states, remembered scores and a draft model's context.
+//! Owns all that outlives a step: pages, prefix hashes, final states, remembered scores and routes, and a draft model's context.
 //!
 //! The cache has two halves, since the scheduler holds no tensors. [`Cache`] says which pages a sequence has: the
 //! scheduler asks it how much of a prefix can be resumed, and tells it how many tokens to keep. [`CacheStore`] holds
@@ -13,6 +13,7 @@ mod paged;
 mod pool;
 mod prefix;
 mod recurrent;
+mod routes;
 mod scores;
 mod store;
 mod windowed;
@@ -21,5 +22,6 @@ pub use capacity::{Capacity, CapacityRequest};
 pub use draft::CachedSequence;
 pub use manager::{Cache, Resumable};
 pub use prefix::CacheScope;
-pub use scores::{REMEMBERED_BYTES, REMEMBERED_TOP};
+pub use routes::RememberedRoutes;
+pub use scores::REMEMBERED_TOP;
 pub use store::{CacheStore, DraftContextSpec, StoreSpec};

@@ -98,6 +98,12 @@ impl PagePool {
         }
     }
 
+    /// Withdraws every page from the prefix cache. Those who hold one keep it.
+    pub fn unpublish_all(&mut self) {
+        self.cached.drain().for_each(|(_, id)| self.pages[id as usize].digest = None);
+        self.free.extend(std::mem::take(&mut self.evictable).into_values());
+    }
+
     pub fn release(&mut self, id: PageId) {
         let page = &mut self.pages[id as usize];
         page.holders = page.holders.checked_sub(1).expect("a page is released once by each holder");

@@ -44,6 +44,12 @@ impl CacheScope {
         Self(PageDigest(Sha256::new_with_prefix(b"salt").chain_update(salt).finalize().into()))
     }
 
+    /// Narrows the scope to one adapter's content, whatever its name or path.
+    pub fn with_adapter(self, digest: u128) -> Self {
+        let hasher = Sha256::new_with_prefix(b"lora").chain_update(self.0.0).chain_update(digest.to_le_bytes());
+        Self(PageDigest(hasher.finalize().into()))
+    }
+
     /// Returns a 64-bit key of the tenant and this scope, for uses where a collision would only cost a wrong draft.
     pub fn short_key(self, tenant: TenantId) -> u64 {
         u64::from_le_bytes(self.root(tenant).0.as_chunks().0[0])

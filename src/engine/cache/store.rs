@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::draft::{BorrowedPages, CachedSequence, DraftStates, MirroredPages};
-use super::scores::RememberedScores;
+use super::routes::RememberedRoutes;
+use super::scores::{REMEMBERED_BYTES, RememberedScores};
 use crate::backend::{self, Backend};
 use crate::engine::ids::SequenceId;
-use crate::model::{ModelCache, ModelSpec};
+use crate::model::{ModelCache, ModelSpec, Routing};
 use crate::sampling::{LogprobSpec, TokenLogprobs};
 use crate::tensor::{Batch, KvDtype, PAGE_TOKENS, PageFormat, PageId, Placement};
 
@@ -32,6 +33,8 @@ impl DraftContextSpec {
 pub struct StoreSpec {
     pub target: PageFormat,
     pub draft: Option<DraftContextSpec>,
+    /// Unless it is `None`, each position's experts are kept.
+    pub routing: Option<Routing>,
 }
 
 impl StoreSpec {
@@ -48,6 +51,11 @@ impl StoreSpec {
     pub fn tokens_within(&self, bytes: usize) -> usize {
         let (fixed, per_page) = (self.bytes_for(0), self.bytes_for(1) - self.bytes_for(0));
         bytes.saturating_sub(fixed) / (per_page * self.target.groups.tables()) * PAGE_TOKENS
+    }
+
+    /// Returns the host memory of what `pages` remember.
+    pub fn remembered_bytes(&self, pages: usize) -> usize {
+        pages * PAGE_TOKENS * (REMEMBERED_BYTES + self.routing.as_ref().map_or(0, Routing::position_bytes))
     }
 
     pub fn bytes_for(&self, pages: usize) -> usize {
@@ -69,6 +77,7 @@ enum DraftContext<B: Backend> {
 pub struct CacheStore<B: Backend> {
     target: ModelCache<B>,
     scores: RememberedScores,
+    pub routes: Option<RememberedRoutes>,
     draft: Option<DraftContext<B>>,
     probe: Placement,
 }
@@ -91,6 +100,7 @@ impl<B: Backend> CacheStore<B> {
         Ok(Self {
             target,
             scores,
+            routes: spec.routing.clone().map(|routing| RememberedRoutes::new(routing, pages * PAGE_TOKENS)),
             draft,
             probe: Placement::consecutive(groups, probe.start as PageId, PROBE_TOKENS.len()),
         })

@@ -4,28 +4,29 @@ use std::collections::HashMap;
 
 use super::drafter::{DraftJob, DraftRequest, Drafter, Owner};
 use crate::backend::{self, Backend};
+use crate::engine::adapter::RowAdapters;
 use crate::engine::ids::SequenceId;
 use crate::engine::runner::ModelRunner;
-use crate::model::Network;
 use crate::sampling::{RowSampler, Verdict, Verification};
 use crate::tensor::Batch;
 
-pub struct DraftModel<B: Backend> {
-    /// The drafter's label in the metrics; see [`Drafter::name`].
-    pub name: &'static str,
-    pub network: Network<B>,
+/// Describes the runner's draft network.
+#[derive(Clone, Copy)]
+pub struct DraftModel {
+    /// A copy of the target takes its adapters, and follows its updates.
+    pub is_copy: bool,
     pub max_positions: usize,
 }
 
-pub struct AutoregressiveDrafter<B: Backend> {
-    model: DraftModel<B>,
+pub struct AutoregressiveDrafter {
+    model: DraftModel,
     batch: Batch,
     /// For each sequence in this step, a fork of its sampler that has moved past the draft tokens so far.
     samplers: HashMap<SequenceId, RowSampler>,
 }
 
-impl<B: Backend> AutoregressiveDrafter<B> {
-    pub fn new(model: DraftModel<B>) -> Self {
+impl AutoregressiveDrafter {
+    pub fn new(model: DraftModel) -> Self {
         Self { model, batch: Batch::default(), samplers: HashMap::new() }
     }
 }
@@ -37,9 +38,9 @@ fn confidence(lead: f32) -> f32 {
     1.0 / (1.0 + (0.4 - 1.2 * lead).exp())
 }
 
-impl<B: Backend> Drafter<ModelRunner<B>> for AutoregressiveDrafter<B> {
+impl<B: Backend> Drafter<ModelRunner<B>> for AutoregressiveDrafter {
     fn name(&self) -> &'static str {
-        self.model.name
+        if self.model.is_copy { "self" } else { "model" }
     }
 
     fn backlog(&mut self, target: &mut ModelRunner<B>, request: &DraftRequest) -> Option<usize> {
@@ -53,10 +54,13 @@ impl<B: Backend> Drafter<ModelRunner<B>> for AutoregressiveDrafter<B> {
             target.cache.begin_drafts();
         }
         self.batch.clear();
-        let mut picking = Vec::new();
+        let (mut picking, mut adapters) = (Vec::new(), RowAdapters::default());
         for job in jobs {
             job.draft.is_closed = true;
-            if target.push_draft_rows(job.request.cached(), &job.draft.tokens, job.rows, &mut self.batch) {
+            let first_row = self.batch.tokens().len();
+            let picks = target.push_draft_rows(job.request.cached(), &job.draft.tokens, job.rows, &mut self.batch);
+            adapters.push(job.request.adapter.filter(|_| self.model.is_copy), first_row..self.batch.tokens().len());
+            if picks {
                 let sampler = self.samplers.remove(&job.request.id).unwrap_or_else(|| job.request.sampler.fork());
                 picking.push((job, sampler, Verdict::default()));
             }
@@ -73,7 +77,7 @@ impl<B: Backend> Drafter<ModelRunner<B>> for AutoregressiveDrafter<B> {
                 verdict,
             })
             .collect();
-        target.draft(&self.model.network, &self.batch, &mut picks)?;
+        target.draft(&self.batch, &adapters, &mut picks)?;
         for (job, sampler, verdict) in picking {
             // The sampler picks no token from a row of logits that isn't finite.
             if let Some(&token) = verdict.tokens.first() {

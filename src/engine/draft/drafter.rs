@@ -1,8 +1,10 @@
 //! What a drafter is given, and what it gives back.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::backend;
+use crate::engine::adapter::Adapter;
 use crate::engine::cache::CachedSequence;
 use crate::engine::ids::{SequenceId, TenantId};
 use crate::sampling::RowSampler;
@@ -32,7 +34,7 @@ impl Draft {
 #[derive(Clone, Copy)]
 pub struct Owner {
     pub tenant: TenantId,
-    /// A hash of the tenant and the request's `cache_salt`.
+    /// A hash of the tenant, the request's `cache_salt` and its adapter.
     pub scope: u64,
 }
 
@@ -40,6 +42,7 @@ pub struct Owner {
 pub struct DraftRequest<'a> {
     pub id: SequenceId,
     pub owner: Owner,
+    pub adapter: Option<&'a Arc<Adapter>>,
     /// The prompt and the reply so far. From one step to the next, this list only grows.
     pub tokens: &'a [u32],
     pub generated: usize,

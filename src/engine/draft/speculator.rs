@@ -213,6 +213,7 @@ mod tests {
         let request = [DraftRequest {
             id: SequenceId(0),
             owner: Owner { tenant: TenantId(0), scope: 0 },
+            adapter: None,
             tokens: &[1],
             generated: 0,
             remaining: 9,

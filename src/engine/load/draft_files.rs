@@ -59,12 +59,12 @@ impl<'a> DraftFiles<'a> {
         if self.is_copy { DraftContextSpec::Borrowed } else { DraftContextSpec::mirrored(&self.spec) }
     }
 
-    pub fn load<B: Backend>(mut self, backend: &mut B, context: usize) -> Result<DraftModel<B>, LoadError> {
+    pub fn model(&self) -> DraftModel {
+        DraftModel { is_copy: self.is_copy, max_positions: self.spec.max_positions }
+    }
+
+    pub fn load<B: Backend>(mut self, backend: &mut B, context: usize) -> Result<Network<B>, LoadError> {
         self.spec.serve(context);
-        Ok(DraftModel {
-            name: if self.is_copy { "self" } else { "model" },
-            network: Network::load(backend, &self.weights, &self.spec, self.layout, self.quantization)?,
-            max_positions: self.spec.max_positions,
-        })
+        Network::load(backend, &self.weights, &self.spec, self.layout, self.quantization)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::TokenLogprobs;
 use crate::tool_calls::ToolCall;
 
@@ -46,6 +47,8 @@ pub enum Finish {
     EndOfSequence,
     StopId(u32),
     StopString(String),
+    /// A trainer ended the reply.
+    Abort,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,6 +74,11 @@ pub struct Delta {
     pub finish: Option<Finish>,
     /// The choice's token counts so far, including those of earlier deltas.
     pub usage: ChoiceUsage,
+    /// The weights that decided the choice's latest token.
+    pub version: Option<Arc<WeightVersion>>,
+    /// Only the last delta has these two, for the whole choice.
+    pub versions: VersionSpans,
+    pub routes: Vec<u8>,
 }
 
 impl Delta {
@@ -103,6 +111,7 @@ impl Delta {
             self.pieces.extend(later.pieces);
             self.calls.extend(later.calls);
             (self.finish, self.usage, self.call_count) = (later.finish, later.usage, later.call_count);
+            (self.version, self.versions, self.routes) = (later.version, later.versions, later.routes);
         }
     }
 }

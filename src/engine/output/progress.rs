@@ -1,6 +1,9 @@
 //! What one step did for one sequence.
 
+use std::sync::Arc;
+
 use super::events::{Channel, ChoiceUsage, Finish};
+use crate::engine::version::WeightVersion;
 use crate::sampling::TokenLogprobs;
 
 #[derive(Clone, Copy)]
@@ -23,11 +26,15 @@ pub struct Emitted {
     pub logprobs: Option<TokenLogprobs>,
 }
 
-#[derive(Default)]
 pub struct Progress {
+    pub version: Arc<WeightVersion>,
     /// The logprobs of the prompt tokens that this step scored. The whole prompt is scored before any token is emitted.
     pub prompt_logprobs: Vec<TokenLogprobs>,
+    /// The index of the first of those. It goes back to zero if the weights change before the prompt is through.
+    pub first_scored: usize,
     pub emitted: Vec<Emitted>,
+    /// The experts of further positions, if the request asks for them.
+    pub routes: Vec<u8>,
     /// This many bytes at the end of the content may begin a stop string. Once the reply has finished, this many are
     /// cut off.
     pub withheld_bytes: usize,
@@ -41,6 +48,28 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Makes the progress of a step that did nothing.
+    pub fn new(version: &Arc<WeightVersion>) -> Self {
+        Self {
+            version: Arc::clone(version),
+            prompt_logprobs: Vec::new(),
+            first_scored: 0,
+            emitted: Vec::new(),
+            routes: Vec::new(),
+            withheld_bytes: 0,
+            withheld_reasoning_bytes: 0,
+            finish: None,
+            draft: None,
+            usage: ChoiceUsage::default(),
+            added_state_bytes: 0,
+        }
+    }
+
+    /// Ends a reply where it is.
+    pub fn aborted(version: &Arc<WeightVersion>) -> Self {
+        Self { finish: Some(Finish::Abort), ..Self::new(version) }
+    }
+
     fn records(&self) -> impl Iterator<Item = &TokenLogprobs> {
         self.prompt_logprobs.iter().chain(self.emitted.iter().filter_map(|token| token.logprobs.as_ref()))
     }

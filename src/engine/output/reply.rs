@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::call_splitter::CallSplitter;
-use super::events::{Delta, PromptReport};
+use super::events::{ChoiceUsage, Delta, Finish, PromptReport};
 use super::failure::Failure;
 use super::progress::Progress;
 use super::transcript::Transcript;
-use crate::engine::request::{ValidRequest, piece_bytes, record_bytes};
+use crate::engine::request::{ValidRequest, piece_bytes, record_bytes, route_bytes};
+use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
 
@@ -16,16 +17,24 @@ struct Choice {
     transcript: Transcript,
     splitter: CallSplitter,
     scored_positions: usize,
+    scored_cells: usize,
+    /// Its prompt's report, from when it got past the prompt until it is sent.
+    report: Option<Arc<PromptReport>>,
+    usage: ChoiceUsage,
+    versions: VersionSpans,
+    routes: Vec<u8>,
     has_begun: bool,
     has_sent: bool,
     /// The memory of what has yet to go into a delta.
     held_bytes: usize,
 }
 
-/// What a prompt's choices share. Each choice scores the prompt to the same bits, so the first record of a position is
-/// the only one that is kept.
+/// What a prompt's choices share. With the same weights, each choice scores the prompt to the same bits, so the first
+/// record of a position is the only one that is kept.
 #[derive(Default)]
 struct SharedPrompt {
+    /// The weights that the logprobs are from.
+    version: Option<Arc<WeightVersion>>,
     logprobs: Vec<TokenLogprobs>,
     /// The report takes the logprobs over once they are all there, and is let go when every choice has sent it.
     report: Option<Arc<PromptReport>>,
@@ -69,15 +78,23 @@ impl ReplyBuilder {
         mut progress: Progress,
         mut charge: impl FnMut(usize) -> Result<(), E>,
     ) -> Result<Option<SizedDelta>, E> {
+        if !progress.prompt_logprobs.is_empty() && progress.first_scored == 0 {
+            self.restart_scores(index, &progress.version);
+        }
         self.cells += progress.cells();
         if self.cells > self.request.max_logprob_cells {
             return Err(Failure::TooManyCells(self.request.max_logprob_cells).into());
         }
         self.add_scores(index, std::mem::take(&mut progress.prompt_logprobs), &mut charge)?;
+        let is_aborted = progress.finish == Some(Finish::Abort);
+        if !is_aborted {
+            self.choices[index].usage = progress.usage;
+        }
         if !progress.is_past_prompt() {
             return Ok(None);
         }
-        if !std::mem::replace(&mut self.choices[index].has_begun, true) {
+        // A choice that is aborted within its prompt says nothing about it.
+        if !std::mem::replace(&mut self.choices[index].has_begun, true) && !is_aborted {
             self.begin(index, &mut charge)?;
         }
 
@@ -86,9 +103,11 @@ impl ReplyBuilder {
             piece_bytes(tokens.bytes(token.id).len())
                 + token.logprobs.as_ref().map_or(0, |record| record_bytes(record.cells()))
         });
-        let bytes = sizes.sum();
-        charge(bytes)?;
+        let bytes: usize = sizes.sum();
+        charge(bytes + route_bytes(progress.routes.len()))?;
         choice.held_bytes += bytes;
+        choice.routes.append(&mut progress.routes);
+        choice.versions.push(&progress.version, progress.emitted.len());
         let (mut pieces, mut calls) = (choice.transcript.push(&mut progress, tokens), Vec::new());
         if let Some(reader) = &request.output.calls {
             (pieces, calls) = choice.splitter.push(reader, pieces, progress.finish.is_some(), tokens);
@@ -96,10 +115,9 @@ impl ReplyBuilder {
         self.unfinished -= usize::from(progress.finish.is_some());
 
         let shared = &mut self.prompts[index / request.choices_per_prompt];
-        let report = shared.report.clone().filter(|_| !choice.has_sent);
         // An echo is sent whole, so it waits if it ends inside a character.
         let prompt_tokens = request.prompt_of(index).len();
-        let echoes = report.as_ref().is_some_and(|report| report.echoed.len() == prompt_tokens);
+        let echoes = choice.report.as_ref().is_some_and(|report| report.echoed.len() == prompt_tokens);
         if pieces.is_empty() && calls.is_empty() && progress.finish.is_none() && !echoes {
             return Ok(None);
         }
@@ -109,9 +127,33 @@ impl ReplyBuilder {
         if is_first && shared.choices_sent == request.choices_per_prompt {
             (shared.report, bytes) = (None, bytes + shared.held_bytes);
         }
-        let (call_count, Progress { finish, usage, .. }) = (choice.splitter.call_count, progress);
-        let delta = Delta { choice: index, is_first, prompt: report, pieces, calls, call_count, finish, usage };
+        let mut delta = Delta {
+            choice: index,
+            is_first,
+            prompt: choice.report.take(),
+            pieces,
+            calls,
+            call_count: choice.splitter.call_count,
+            finish: progress.finish,
+            usage: choice.usage,
+            version: choice.versions.0.last().map(|(version, _)| Arc::clone(version)),
+            ..Delta::default()
+        };
+        if delta.finish.is_some() {
+            bytes += route_bytes(choice.routes.len());
+            (delta.versions, delta.routes) = (std::mem::take(&mut choice.versions), std::mem::take(&mut choice.routes));
+        }
         Ok(Some(SizedDelta { delta, bytes }))
+    }
+
+    /// Drops the scores that a choice had so far, and those that its prompt has from other weights.
+    fn restart_scores(&mut self, index: usize, version: &Arc<WeightVersion>) {
+        let (choice, shared) = (&mut self.choices[index], &mut self.prompts[index / self.request.choices_per_prompt]);
+        self.cells -= std::mem::take(&mut choice.scored_cells);
+        choice.scored_positions = 0;
+        if shared.version.replace(Arc::clone(version)).is_some_and(|old| old.fingerprint != version.fingerprint) {
+            (shared.logprobs, shared.report, shared.scored_positions) = (Vec::new(), None, 0);
+        }
     }
 
     fn add_scores<E>(
@@ -121,11 +163,12 @@ impl ReplyBuilder {
         charge: &mut impl FnMut(usize) -> Result<(), E>,
     ) -> Result<(), E> {
         let (choice, shared) = (&mut self.choices[index], &mut self.prompts[index / self.request.choices_per_prompt]);
-        let known = (shared.scored_positions - choice.scored_positions).min(records.len());
+        let known = shared.scored_positions.saturating_sub(choice.scored_positions).min(records.len());
         let bytes = records[known..].iter().map(|record| record_bytes(record.cells())).sum();
         charge(bytes)?;
         shared.held_bytes += bytes;
         choice.scored_positions += records.len();
+        choice.scored_cells += records.iter().map(TokenLogprobs::cells).sum::<usize>();
         shared.scored_positions += records.len() - known;
         shared.logprobs.extend(records.into_iter().skip(known));
         Ok(())
@@ -154,6 +197,7 @@ impl ReplyBuilder {
             let echoed = if echo { Transcript::echo(prompt, tokens) } else { Vec::new() };
             shared.report = Some(Arc::new(PromptReport { logprobs: std::mem::take(&mut shared.logprobs), echoed }));
         }
+        choice.report = shared.report.clone();
         let echoed = shared.report.as_ref().map_or(0, |report| report.echoed.len());
         if echo && echoed < prompt.tokens.len() {
             choice.held_bytes = size(&prompt.tokens[echoed..]);

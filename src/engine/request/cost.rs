@@ -22,6 +22,11 @@ pub fn record_bytes(cells: usize) -> usize {
     2 * size_of::<TokenLogprobs>() + cells * size_of::<Alternative>()
 }
 
+/// Returns the memory of experts' ids in a reply: a list that doubles, and its copy with a header.
+pub fn route_bytes(stored_bytes: usize) -> usize {
+    4 * stored_bytes
+}
+
 impl ValidRequest {
     /// Returns what the engine takes for the request before any of it runs.
     pub fn queued_bytes(&self) -> usize {
@@ -42,7 +47,11 @@ impl ValidRequest {
         // Writing a row sorts a copy of it.
         let generated = self.logprobs.as_ref().map_or(0, |spec| 4 * record_bytes(self.widest_record(spec)));
         let grammar = self.grammar.as_ref().map_or(0, |grammar| grammar.sequence_bytes());
-        STARTED_SEQUENCE_BYTES + prompt * STATE_BYTES_PER_TOKEN + scored + generated + grammar
+        STARTED_SEQUENCE_BYTES
+            + prompt * (STATE_BYTES_PER_TOKEN + 2 * self.position_route_bytes())
+            + scored
+            + generated
+            + grammar
     }
 
     fn widest_record(&self, spec: &LogprobSpec) -> usize {

@@ -5,9 +5,10 @@ mod valid;
 
 use std::sync::Arc;
 
-pub(super) use cost::{STATE_BYTES_PER_TOKEN, piece_bytes, record_bytes};
+pub(super) use cost::{STATE_BYTES_PER_TOKEN, piece_bytes, record_bytes, route_bytes};
 pub use valid::{InvalidRequest, ValidRequest};
 
+use super::adapter::Adapter;
 use super::cache::CacheScope;
 use super::ids::TenantId;
 use crate::grammar::Grammar;
@@ -50,7 +51,11 @@ impl From<Vec<u32>> for Prompt {
 pub struct GenerationRequest {
     /// The server makes the id, so it is safe in a file name.
     pub id: String,
+    /// The client's own name for the request.
+    pub alias: Option<String>,
     pub tenant: TenantId,
+    /// The adapter that the request chose.
+    pub adapter: Option<Arc<Adapter>>,
     pub prompts: Vec<Prompt>,
     pub choices_per_prompt: usize,
     /// The most tokens to generate for each choice. With [`Self::REST_OF_CONTEXT`], only the context limits them.
@@ -62,6 +67,8 @@ pub struct GenerationRequest {
     pub prompt_logprobs: Option<Arc<LogprobSpec>>,
     /// Each prompt position that a step feeds gets a row of logits, which the caller can read after that step.
     pub exposes_prompt_logits: bool,
+    /// Unless it is `None`, the reply has the experts of the positions from this one on, if the model keeps them.
+    pub first_route: Option<usize>,
     /// The request fails rather than report more logprobs than this.
     pub max_logprob_cells: usize,
     pub output: OutputRules,
@@ -77,7 +84,9 @@ impl GenerationRequest {
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
         Self {
             id: String::new(),
+            alias: None,
             tenant: TenantId::default(),
+            adapter: None,
             prompts: vec![prompt.into()],
             choices_per_prompt: 1,
             max_tokens,
@@ -86,6 +95,7 @@ impl GenerationRequest {
             logprobs: None,
             prompt_logprobs: None,
             exposes_prompt_logits: false,
+            first_route: None,
             max_logprob_cells: usize::MAX,
             output: OutputRules::default(),
             cache_scope: CacheScope::new(""),

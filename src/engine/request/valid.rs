@@ -1,9 +1,12 @@
 //! Checks a request for all that the engine takes for granted.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use super::{GenerationRequest, Prompt};
+use crate::engine::adapter::Adapter;
 use crate::engine::info::ModelInfo;
+use crate::model::Routing;
 use crate::sampling::LogprobSpec;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -38,12 +41,14 @@ impl Prompt {
 /// A request that fits the model that it was checked against. Only [`Self::new`] can make one.
 pub struct ValidRequest {
     request: GenerationRequest,
+    applied_adapter: Option<Arc<Adapter>>,
+    position_route_bytes: usize,
     max_model_len: usize,
     vocabulary: usize,
 }
 
 impl ValidRequest {
-    pub fn new(request: GenerationRequest, model: &ModelInfo) -> Result<Self, InvalidRequest> {
+    pub fn new(mut request: GenerationRequest, model: &ModelInfo) -> Result<Self, InvalidRequest> {
         let (max_model_len, vocabulary) = (model.capacity.max_model_len, model.tokenizer.bytes().vocabulary());
         if request.choices() == 0 {
             return Err(InvalidRequest::NoChoices);
@@ -55,11 +60,25 @@ impl ValidRequest {
         if let Some((name, _)) = request.sampling.broken_rule() {
             return Err(InvalidRequest::SamplingParameter(name));
         }
-        let valid = Self { request, max_model_len, vocabulary };
+        let applied_adapter = request.adapter.clone().or_else(|| model.own_adapter.clone());
+        if let Some(adapter) = &applied_adapter {
+            request.cache_scope = request.cache_scope.with_adapter(adapter.digest);
+        }
+        let position_route_bytes = request.first_route.and(model.routing.as_ref()).map_or(0, Routing::position_bytes);
+        let valid = Self { request, applied_adapter, position_route_bytes, max_model_len, vocabulary };
         if valid.declared_cells() > valid.max_logprob_cells {
             return Err(InvalidRequest::TooManyCells(valid.max_logprob_cells));
         }
         Ok(valid)
+    }
+
+    /// Returns the adapter that the request chose, or else the model's own.
+    pub fn applied_adapter(&self) -> Option<&Arc<Adapter>> {
+        self.applied_adapter.as_ref()
+    }
+
+    pub(super) fn position_route_bytes(&self) -> usize {
+        self.position_route_bytes
     }
 
     pub(super) fn vocabulary(&self) -> usize {

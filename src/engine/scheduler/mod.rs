@@ -182,6 +182,16 @@ impl Scheduler {
         }
     }
 
+    /// Empties the prefix cache, between two steps. With `restarts`, every sequence also loses what it has computed.
+    pub fn reset_cache(&mut self, restarts: bool) {
+        if restarts {
+            let running: Vec<_> = self.queues.values().flat_map(|queue| &queue.running).map(|key| key.id).collect();
+            running.into_iter().for_each(|id| _ = self.preempt(id));
+            self.sequences.values_mut().for_each(Sequence::restart_scoring);
+        }
+        self.cache.forget_prefixes();
+    }
+
     pub fn load(&self) -> Load {
         let running = self.queues.values().map(|queue| queue.running.len()).sum();
         let state_bytes = self.queues.values().map(|queue| queue.state_bytes).sum();

@@ -145,6 +145,13 @@ impl Sequence {
         cache.keep(self.key.id, &self.tokens, self.computed);
     }
 
+    /// A prompt's scores all come from the weights that decide the reply's first token, so until then they start anew.
+    pub fn restart_scoring(&mut self) {
+        if self.known_tokens() == self.prompt.len() {
+            self.unscored.start = 0;
+        }
+    }
+
     pub fn preempt(&mut self, cache: &mut Cache) {
         cache.release(self.key.id);
         (self.furthest, self.computed, self.is_running) = (self.furthest.max(self.computed), 0, false);

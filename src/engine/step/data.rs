@@ -10,6 +10,7 @@ use crate::engine::ids::{SequenceId, TenantId};
 use crate::engine::output::{Failure, Progress};
 use crate::engine::request::ValidRequest;
 use crate::engine::scheduler::Plan;
+use crate::engine::version::WeightVersion;
 use crate::sampling::DecideTimes;
 
 /// A sequence that runs for the first time.
@@ -23,6 +24,7 @@ pub struct StartedSequence {
 pub struct StepInput {
     pub started: Vec<StartedSequence>,
     pub plan: Plan,
+    pub version: Arc<WeightVersion>,
 }
 
 impl StepInput {

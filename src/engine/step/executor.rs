@@ -9,10 +9,13 @@ use super::division::TimeDivider;
 use super::prompt_scoring::score_prompts;
 use super::sequence::{PlannedSequence, SequenceState};
 use crate::backend::{self, Backend, HostLogits};
+use crate::engine::adapter::RowAdapters;
 use crate::engine::draft::Speculator;
 use crate::engine::ids::SequenceId;
+use crate::engine::load::NewWeights;
 use crate::engine::runner::ModelRunner;
 use crate::engine::scheduler::Plan;
+use crate::engine::version::WeightVersion;
 use crate::sampling::RowLayout;
 use crate::tensor::Batch;
 use crate::text::TokenBytes;
@@ -20,6 +23,7 @@ use crate::text::TokenBytes;
 /// A step that is ready to launch. It owns its sequences until it is collected, so a step that fails leaves none of
 /// them half advanced.
 pub struct PreparedStep {
+    adapters: RowAdapters,
     sequences: Vec<PlannedSequence>,
 }
 
@@ -49,25 +53,32 @@ impl<B: Backend> Executor<B> {
         drafting.zip(drafts).for_each(|(sequence, draft)| sequence.draft = draft);
 
         self.batch.clear();
-        sequences.iter_mut().for_each(|sequence| sequence.push_rows(&mut self.batch));
-        PreparedStep { sequences }
+        let mut adapters = RowAdapters::default();
+        sequences.iter_mut().for_each(|sequence| sequence.push_rows(&mut self.batch, &mut adapters));
+        PreparedStep { adapters, sequences }
     }
 
     /// Starts the forward pass. On a device that runs by itself, this returns at once.
-    pub fn launch(&mut self, PreparedStep { sequences }: PreparedStep) -> LaunchedStep {
-        self.runner.launch(&self.batch);
+    pub fn launch(&mut self, PreparedStep { adapters, sequences }: PreparedStep) -> LaunchedStep {
+        self.runner.launch(&self.batch, &adapters);
         LaunchedStep { sequences }
     }
 
     /// Waits for the pass, turns its rows into tokens and logprobs, and commits them.
-    pub fn collect(&mut self, LaunchedStep { mut sequences }: LaunchedStep) -> backend::Result<StepOutput> {
+    pub fn collect(
+        &mut self,
+        LaunchedStep { mut sequences }: LaunchedStep,
+        version: &Arc<WeightVersion>,
+    ) -> backend::Result<StepOutput> {
         let mut verifications: Vec<_> = sequences.iter_mut().filter_map(PlannedSequence::verification).collect();
         let mut decide_times = self.runner.decide(&mut verifications)?;
+        self.runner.remember_routes(&self.batch)?;
         let scoring = score_prompts(&mut self.runner, &mut sequences)?;
         let prompt_logprob_time = scoring.as_ref().map_or(Duration::ZERO, |scoring| scoring.time);
         decide_times.logprobs += prompt_logprob_time;
 
-        let outputs = sequences.iter_mut().map(PlannedSequence::commit).collect();
+        let outputs =
+            sequences.iter_mut().map(|sequence| sequence.commit(version, self.runner.cache.routes.as_ref())).collect();
         for (index, sequence) in sequences.iter().filter(|sequence| sequence.may_draft()).enumerate() {
             self.speculator.record_outcome(index, sequence.work.id, sequence.emitted());
         }
@@ -105,6 +116,12 @@ impl<B: Backend> Executor<B> {
         let state = self.sequences.remove(&id);
         self.speculator.forget(id, state.as_ref().map(|state| (state.owner, state.reply())));
         self.runner.cache.forget(id);
+    }
+
+    /// Swaps the served weights for those in `weights`, which then holds the old ones.
+    pub fn swap_weights(&mut self, weights: &mut NewWeights) {
+        self.runner
+            .swap_networks(weights.networks.downcast_mut().expect("an engine's weights are on its own back end"));
     }
 
     /// Tells the speculator how long the launch and the collection of a step took, for its cost model.

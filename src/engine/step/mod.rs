@@ -9,4 +9,5 @@ mod timing;
 
 pub use data::{StartedSequence, StepInput, StepOutput};
 pub use executor::Executor;
+pub use sequence::SequenceState;
 pub use timing::{StepTimes, run_step};

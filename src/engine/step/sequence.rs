@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::data::{SequenceOutput, SequenceWork, StartedSequence};
+use crate::engine::adapter::RowAdapters;
+use crate::engine::cache::RememberedRoutes;
 use crate::engine::draft::{ChosenDraft, DraftRequest, Owner};
 use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, VerifiedDraft};
 use crate::engine::request::{STATE_BYTES_PER_TOKEN, ValidRequest};
 use crate::engine::scheduler::Work;
+use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::{LogprobCollector, RowError, RowSampler, TokenLogprobs, Verdict, Verification};
-use crate::tensor::Batch;
+use crate::tensor::{Batch, cache_slot};
 use crate::text::TokenBytes;
 
 pub struct SequenceState {
@@ -19,6 +22,9 @@ pub struct SequenceState {
     pub owner: Owner,
     /// The prompt, followed by the reply so far.
     pub tokens: Vec<u32>,
+    pub versions: VersionSpans,
+    /// The experts of the positions before this one have been reported, or aren't wanted.
+    next_route: Option<usize>,
     sampler: RowSampler,
     collector: Option<LogprobCollector>,
     output: OutputTracker,
@@ -38,6 +44,8 @@ impl SequenceState {
         Self {
             owner: Owner { tenant: request.tenant, scope: request.cache_scope.short_key(request.tenant) },
             tokens: prompt.to_vec(),
+            versions: VersionSpans::default(),
+            next_route: request.first_route,
             sampler: sampler.with_constraint(constraint),
             collector: request.logprobs.clone().map(LogprobCollector::new),
             output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
@@ -82,6 +90,7 @@ impl PlannedSequence {
         self.may_draft().then(|| DraftRequest {
             id: work.id,
             owner: state.owner,
+            adapter: state.request.applied_adapter(),
             tokens: &state.tokens,
             generated: state.usage.generated_tokens,
             remaining: state.max_tokens() - state.usage.generated_tokens,
@@ -102,10 +111,12 @@ impl PlannedSequence {
         if self.work.decides && self.state.max_tokens() > 0 { self.draft.tokens.len() + 1 } else { 0 }
     }
 
-    pub fn push_rows(&mut self, batch: &mut Batch) {
+    pub fn push_rows(&mut self, batch: &mut Batch, adapters: &mut RowAdapters) {
         let Work { positions, placement, .. } = &self.work;
         let tokens = self.state.tokens[positions.clone()].iter().chain(&self.draft.tokens).copied();
         let head_rows = if self.state.request.exposes_prompt_logits { self.rows() } else { self.deciding_rows() };
+        let first_row = batch.tokens().len();
+        adapters.push(self.state.request.applied_adapter(), first_row..first_row + self.rows());
         self.logit_rows = batch.push_placed(tokens, positions.start, placement, head_rows);
     }
 
@@ -126,7 +137,7 @@ impl PlannedSequence {
         &self.state.tokens[self.work.positions.end..]
     }
 
-    pub fn commit(&mut self) -> SequenceOutput {
+    pub fn commit(&mut self, version: &Arc<WeightVersion>, routes: Option<&RememberedRoutes>) -> SequenceOutput {
         let (id, tenant) = (self.work.id, self.state.request.tenant);
         SequenceOutput {
             id,
@@ -140,19 +151,35 @@ impl PlannedSequence {
                 decide_time: self.verdict.time,
                 scoring_time: self.scoring_time,
             },
-            result: self.commit_tokens(),
+            result: self
+                .commit_tokens(version)
+                .map(|progress| Progress { routes: self.new_routes(routes), ..progress }),
         }
     }
 
+    /// Returns the experts of the positions that led to this step's tokens, and that haven't been reported yet.
+    fn new_routes(&mut self, routes: Option<&RememberedRoutes>) -> Vec<u8> {
+        let (Some(routes), Some(next), true) = (routes, &mut self.state.next_route, self.work.decides) else {
+            return Vec::new();
+        };
+        let positions = *next..self.state.tokens.len() - 1;
+        *next = positions.end.max(*next);
+        positions
+            .flat_map(|position| routes.recall(cache_slot(&self.work.placement.pages, position)))
+            .copied()
+            .collect()
+    }
+
     /// Commits the step's tokens up to the one that ends the reply.
-    fn commit_tokens(&mut self) -> Result<Progress, Failure> {
+    fn commit_tokens(&mut self, version: &Arc<WeightVersion>) -> Result<Progress, Failure> {
         let (Verdict { tokens, kept_drafts, fault, .. }, state) = (std::mem::take(&mut self.verdict), &mut self.state);
         let records = state.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose()?.into_iter().flatten();
         let mut progress = Progress {
             prompt_logprobs: self.prompt_logprobs.drain(..).collect::<Result<_, _>>()?,
             finish: (self.work.decides && state.max_tokens() == 0).then_some(Finish::Length),
-            ..Progress::default()
+            first_scored: self.work.scoring.start,
+            ..Progress::new(version)
         };
         for (index, token) in tokens.into_iter().enumerate() {
             state.output.push(token, index < kept_drafts, records.next(), &mut progress);
@@ -165,6 +192,9 @@ impl PlannedSequence {
             return Err(fault.into());
         }
         let (drafted, kept) = (self.draft.tokens.len(), kept_drafts.min(progress.emitted.len()));
+        if self.work.decides {
+            state.versions.push(version, progress.emitted.len());
+        }
         state.usage.generated_tokens += progress.emitted.len();
         state.usage.accepted_drafts += kept;
         state.usage.rejected_drafts += drafted - kept;

@@ -30,7 +30,7 @@ pub fn run_step<B: Backend>(executor: &mut Executor<B>, input: StepInput) -> bac
     let prepared = executor.prepare(input.plan);
     let launched_at = Instant::now();
     let launched = executor.launch(prepared);
-    let output = executor.collect(launched)?;
+    let output = executor.collect(launched, &input.version)?;
     let (draft, model_time) = (launched_at - start, launched_at.elapsed());
 
     // Scoring takes time that a step's count of rows doesn't explain.

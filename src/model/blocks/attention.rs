@@ -3,13 +3,13 @@
 use serde_json::json;
 
 use super::block::{Block, Identity, Output, Pass, RowCost, identity, take};
-use super::linear::{Linear, LinearSpec};
+use super::linear::{Arrangement, Linear, LinearSpec};
 use super::loader::Loader;
 use super::norm::NormSpec;
 use crate::backend::{AttentionOp, Backend};
 use crate::checkpoint::LoadError;
 use crate::model::digest::TensorRole;
-use crate::tensor::{HeadShape, Pointwise, StoredTensor};
+use crate::tensor::{HeadShape, Pointwise};
 
 /// The norms of the queries and of the keys, which come before the rotation and share an epsilon.
 pub enum QkNorms<N> {
@@ -94,17 +94,20 @@ impl AttentionSpec {
             score_divisor: self.score_divisor.unwrap_or((heads.head_dim as f32).sqrt()),
             sinks: self.sinks.as_ref().map(|name| loader.vector(name, heads.query_heads)).transpose()?,
             is_gated: self.is_gated,
-            qkv: self.qkv.load_arranged(loader, loader.hidden, loader.quantization, |modules| {
-                if self.is_gated { with_gates_last(&modules, heads.query_heads) } else { modules }
-            })?,
+            qkv: self.qkv.load_arranged(loader, loader.hidden, loader.quantization, self.with_gates_last())?,
             output: self.output.load(loader, heads.query_width())?,
         })
     }
-}
 
-fn with_gates_last<'a>(qkv: &[StoredTensor<'a>], heads: usize) -> Vec<StoredTensor<'a>> {
-    let halves = |half: usize| (0..heads).map(move |head| qkv[0].part(2 * head + half, 2 * heads));
-    halves(0).chain(qkv[1..].iter().copied()).chain(halves(1)).collect()
+    fn with_gates_last(&self) -> Arrangement {
+        let (mut runs, HeadShape { query_heads, head_dim, .. }) = (self.qkv.in_order(), self.heads);
+        if self.is_gated {
+            let run = |index: usize| (0, index * head_dim..(index + 1) * head_dim);
+            runs.splice(..1, (0..query_heads).map(|head| run(2 * head)));
+            runs.extend((0..query_heads).map(|head| run(2 * head + 1)));
+        }
+        runs
+    }
 }
 
 struct Attention<B: Backend> {
@@ -128,7 +131,7 @@ impl<B: Backend> Block<B> for Attention<B> {
         let (&Self { layer, stores_keys, window, rope, heads, epsilon, score_divisor, .. }, ([qkv, attended], _)) =
             (self, take(scratch));
         let (keys, values, gates) = (heads.query_width(), heads.query_width() + heads.kv_width(), heads.qkv_width());
-        self.qkv.forward(pass.backend, input, Output::Store(qkv));
+        self.qkv.forward(pass, input, Output::Store(qkv));
         let mut head_norms = None;
         match &self.qk_norms {
             QkNorms::None => {}
@@ -148,6 +151,6 @@ impl<B: Backend> Block<B> for Attention<B> {
         if self.is_gated {
             pass.backend.multiply_rows(attended, qkv, gates..gates + heads.query_width(), Pointwise::Sigmoid);
         }
-        self.output.forward(pass.backend, attended, output);
+        self.output.forward(pass, attended, output);
     }
 }

@@ -1,12 +1,13 @@
 //! What every mixer and feed-forward block has in common.
 
-use crate::backend::Backend;
+use crate::backend::{AdaptedRows, Backend};
 use crate::tensor::Batch;
 
 /// What the blocks of one forward pass share.
 pub struct Pass<'a, B: Backend> {
     pub backend: &'a mut B,
     pub batch: &'a Batch,
+    pub adapted: &'a [AdaptedRows<'a, B::Adapter>],
     pub pages: &'a mut B::Pages,
     /// Each row's own input for each layer, in a model that has those.
     pub layer_inputs: &'a B::Rows,

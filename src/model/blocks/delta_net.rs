@@ -49,6 +49,17 @@ impl DeltaNetSpec {
         rates.iter_mut().filter(|_| !loader.weights.is_gguf()).for_each(|rate| *rate = -libm::expf(*rate));
         let norm = NormSpec { module: name("norm"), epsilon: self.epsilon, adds_one: false };
         loader.recurrent_layers += 1;
+        let arrangement = match is_fused {
+            true => vec![(0, 0..channels), (1, heads..2 * heads), (1, 0..heads), (0, channels..channels + values)],
+            false => input.in_order(),
+        };
+        let first_product = loader.products.len();
+        let input = input.load_arranged(loader, loader.hidden, loader.quantization, arrangement)?;
+        let output = LinearSpec::new(name("out_proj"), loader.hidden).load(loader, values)?;
+        if shape.heads_take_turns && heads != shape.key_heads {
+            // An adapter has the heads in another order than such a file.
+            loader.products[first_product..].iter_mut().for_each(|product| product.runs.clear());
+        }
         Ok(DeltaNet {
             shape,
             recurrence: Recurrence {
@@ -61,13 +72,8 @@ impl DeltaNetSpec {
                 weight: norm.load_weight(loader, TensorRole::InnerNorm, shape.value_dim)?,
                 epsilon: norm.epsilon,
             },
-            input: input.load_arranged(loader, loader.hidden, loader.quantization, |modules| match modules[..] {
-                [qkvz, ba] => {
-                    vec![qkvz.slice(0..channels), ba.part(1, 2), ba.part(0, 2), qkvz.slice(channels..qkvz.rows)]
-                }
-                _ => modules,
-            })?,
-            output: LinearSpec::new(name("out_proj"), loader.hidden).load(loader, values)?,
+            input,
+            output,
         })
     }
 }
@@ -85,10 +91,10 @@ impl<B: Backend> Block<B> for DeltaNet<B> {
     fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
         let (([projected, mixed], _), gates, values) =
             (take(scratch), self.shape.input_width(), self.shape.value_width());
-        self.input.forward(pass.backend, input, Output::Store(projected));
+        self.input.forward(pass, input, Output::Store(projected));
         pass.backend.recur(&self.recurrence, pass.batch, projected, pass.pages, mixed);
         pass.backend.rms_norm_columns(mixed, 0..values, &self.norm.weight, self.norm.epsilon);
         pass.backend.multiply_rows(mixed, projected, gates..gates + values, Pointwise::Silu);
-        self.output.forward(pass.backend, mixed, output);
+        self.output.forward(pass, mixed, output);
     }
 }

@@ -49,7 +49,7 @@ impl ExpertsSpec {
         Ok(Experts {
             shared: self.shared.as_ref().map(&mut load_shared).transpose()?,
             // A small error in a score can change which experts a row gets, so the router is never quantized.
-            router: self.router.load_arranged(loader, loader.hidden, None, |modules| modules)?,
+            router: self.router.load_arranged(loader, loader.hidden, None, self.router.in_order())?,
             routed: self.load_routed(loader)?,
         })
     }
@@ -74,11 +74,11 @@ pub struct Experts<B: Backend> {
 impl<B: Backend> Block<B> for Experts<B> {
     fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
         let ([scores, mixed, of_shared], scratch) = take(scratch);
-        self.router.forward(pass.backend, input, Output::Store(scores));
+        self.router.forward(pass, input, Output::Store(scores));
         pass.backend.mix_experts(&self.routed, scores, input, mixed);
         if let Some((mlp, gate)) = &self.shared {
             mlp.forward(pass, input, scratch, Output::Store(of_shared));
-            gate.forward(pass.backend, input, Output::Store(scores));
+            gate.forward(pass, input, Output::Store(scores));
             pass.backend.multiply_rows(of_shared, scores, 0..1, Pointwise::Sigmoid);
             pass.backend.add_rows(mixed, of_shared);
         }

@@ -6,7 +6,7 @@ use super::block::{Block, Output, Pass, take};
 use super::linear::{Linear, LinearSpec};
 use super::loader::Loader;
 use super::norm::{Norm, NormSpec};
-use crate::backend::Backend;
+use crate::backend::{AdaptedRows, Backend};
 use crate::checkpoint::LoadError;
 use crate::model::digest::TensorRole;
 use crate::tensor::Pointwise::{Gelu, Scale};
@@ -49,12 +49,13 @@ impl<B: Backend> LayerInputs<B> {
     pub fn forward(
         &self,
         backend: &mut B,
+        adapted: &[AdaptedRows<B::Adapter>],
         tokens: &[u32],
         embedded: &B::Rows,
         scratch: &mut B::Rows,
         out: &mut B::Rows,
     ) {
-        self.projection.forward(backend, embedded, Output::Store(out));
+        self.projection.forward_outside_layers(backend, adapted, embedded, Output::Store(out));
         backend.map_rows(out, Scale(self.projection_scale));
         backend.rms_norm_columns(out, 0..self.all, &self.norm.weight, self.norm.epsilon);
         backend.embed(&self.table, tokens, scratch);
@@ -91,9 +92,9 @@ struct LayerInputGate<B: Backend> {
 impl<B: Backend> Block<B> for LayerInputGate<B> {
     fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
         let ([gated], _) = take(scratch);
-        self.gate.forward(pass.backend, input, Output::Store(gated));
+        self.gate.forward(pass, input, Output::Store(gated));
         pass.backend.map_rows(gated, Gelu);
         pass.backend.multiply_rows(gated, pass.layer_inputs, self.columns.clone(), Scale(1.0));
-        self.projection.forward(pass.backend, gated, output);
+        self.projection.forward(pass, gated, output);
     }
 }

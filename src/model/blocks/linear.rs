@@ -1,10 +1,16 @@
 //! A projection, perhaps with a bias.
 
-use super::block::Output;
+use std::ops::Range;
+
+use super::block::{Output, Pass};
 use super::loader::Loader;
-use crate::backend::Backend;
+use super::projection::{ModuleRun, ProductLayout, Projection};
+use crate::backend::{AdaptedRows, Backend};
 use crate::checkpoint::LoadError;
-use crate::tensor::{HeldTensor, Quantization, StoredTensor};
+use crate::tensor::Quantization;
+
+/// The outputs of a matrix, as runs of its modules' outputs. Each has its module's index.
+pub type Arrangement = Vec<(usize, Range<usize>)>;
 
 pub struct LinearSpec {
     /// Modules that read the same input, each with its count of outputs. They run as one matrix.
@@ -18,16 +24,20 @@ impl LinearSpec {
     }
 
     pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>, inputs: usize) -> Result<Linear<B>, LoadError> {
-        self.load_arranged(loader, inputs, loader.quantization, |modules| modules)
+        self.load_arranged(loader, inputs, loader.quantization, self.in_order())
     }
 
-    /// `arrange` turns the modules' matrices into the parts of the one that runs. A bias keeps its order.
+    pub(super) fn in_order(&self) -> Arrangement {
+        self.modules.iter().map(|&(_, outputs)| 0..outputs).enumerate().collect()
+    }
+
+    /// A bias keeps the modules' order.
     pub(super) fn load_arranged<B: Backend>(
         &self,
         loader: &mut Loader<B>,
         inputs: usize,
         quantization: Option<Quantization>,
-        arrange: impl for<'t> FnOnce(Vec<StoredTensor<'t>>) -> Vec<StoredTensor<'t>>,
+        arrangement: Arrangement,
     ) -> Result<Linear<B>, LoadError> {
         let (mut weights, mut biases) = (Vec::new(), Vec::new());
         for (module, outputs) in &self.modules {
@@ -36,26 +46,38 @@ impl LinearSpec {
                 biases.extend(loader.values(&format!("{module}.bias"), &[*outputs])?);
             }
         }
+        let parts = Vec::from_iter(arrangement.iter().map(|(index, rows)| weights[*index].view().slice(rows.clone())));
+        let matrix = loader.backend.load_matrix(&parts, quantization)?;
+        let run = |(index, rows): (usize, _)| {
+            let (module, module_outputs) = self.modules[index].clone();
+            ModuleRun { module, module_outputs, rows }
+        };
+        let layout = ProductLayout { inputs, runs: arrangement.into_iter().map(run).collect() };
         Ok(Linear {
-            weights: loader
-                .backend
-                .load_matrix(&arrange(weights.iter().map(HeldTensor::view).collect()), quantization)?,
+            projection: Projection::new(loader, matrix, layout),
             bias: self.has_bias.then(|| loader.backend.load_vector(biases)).transpose()?,
         })
     }
 }
 
 pub struct Linear<B: Backend> {
-    weights: B::Matrix,
+    projection: Projection<B>,
     bias: Option<B::Vector>,
 }
 
 impl<B: Backend> Linear<B> {
-    pub fn forward(&self, backend: &mut B, input: &B::Rows, mut output: Output<B::Rows>) {
-        match &mut output {
-            Output::AddTo(rows) => backend.project_onto(input, &self.weights, rows),
-            Output::Store(rows) => backend.project(input, &self.weights, rows),
-        }
+    pub fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, output: Output<B::Rows>) {
+        self.forward_outside_layers(pass.backend, pass.adapted, input, output);
+    }
+
+    pub fn forward_outside_layers(
+        &self,
+        backend: &mut B,
+        adapted: &[AdaptedRows<B::Adapter>],
+        input: &B::Rows,
+        mut output: Output<B::Rows>,
+    ) {
+        self.projection.forward(backend, adapted, input, &mut output);
         if let (Some(bias), Output::AddTo(rows) | Output::Store(rows)) = (&self.bias, output) {
             backend.add_bias(rows, bias);
         }

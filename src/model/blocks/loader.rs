@@ -1,6 +1,7 @@
 //! Brings a block's tensors from a checkpoint to a back end.
 
 use super::fp8;
+use super::projection::ProductLayout;
 use crate::backend::{Backend, BackendError};
 use crate::checkpoint::{FP8, LoadError, Weights};
 use crate::model::digest::{TensorRole, WeightDigest};
@@ -27,6 +28,7 @@ pub struct Loader<'a, B> {
     /// These count the layers so far that have keys and values, and a recurrent state, in the cache.
     pub kv_layers: usize,
     pub recurrent_layers: usize,
+    pub products: Vec<ProductLayout>,
     fp8_block: Option<[usize; 2]>,
 }
 
@@ -38,8 +40,8 @@ impl<'a, B: Backend> Loader<'a, B> {
         quantization: Option<Quantization>,
         fp8_block: Option<[usize; 2]>,
     ) -> Self {
-        let digest = WeightDigest::default();
-        Self { backend, weights, hidden, quantization, digest, kv_layers: 0, recurrent_layers: 0, fp8_block }
+        let (digest, products) = Default::default();
+        Self { backend, weights, hidden, quantization, digest, kv_layers: 0, recurrent_layers: 0, products, fp8_block }
     }
 
     /// Every tensor is read through here or through [`Self::codes`], so none is missing from the digest.

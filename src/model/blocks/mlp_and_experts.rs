@@ -48,7 +48,7 @@ impl<B: Backend> Block<B> for MlpAndExperts<B> {
 
         let ([scores], _) = take(scratch);
         self.router_norm.forward(pass.backend, input, normed);
-        self.experts.router.forward(pass.backend, normed, Output::Store(scores));
+        self.experts.router.forward(pass, normed, Output::Store(scores));
         self.expert_norms[0].forward(pass.backend, input, normed);
         pass.backend.mix_experts(&self.experts.routed, scores, normed, result);
         self.expert_norms[1].forward(pass.backend, result, normed);

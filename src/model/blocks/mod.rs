@@ -14,6 +14,7 @@ mod loader;
 mod mlp;
 mod mlp_and_experts;
 mod norm;
+mod projection;
 mod sublayer;
 
 pub use attention::{AttentionSpec, KeySource, QkNorms};
@@ -28,4 +29,5 @@ pub use loader::{Loader, table_quantization};
 pub use mlp::{GateAndUp, GatedMlpSpec};
 pub use mlp_and_experts::MlpAndExpertsSpec;
 pub use norm::{Norm, NormSpec};
+pub use projection::{ModuleRun, ProductLayout};
 pub use sublayer::{NormPlacement, SublayerSpec};

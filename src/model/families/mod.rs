@@ -84,9 +84,17 @@ impl Architecture {
         checkpoint: &'a Checkpoint,
         unused: UnusedWeights,
     ) -> Result<Weights<'a>, LoadError> {
-        let Family { multimodal_names, renames, gguf, .. } = self.family;
-        let renames = [multimodal_names.map_or(&[][..], |_| TEXT_MODEL_RENAMES), renames].concat();
-        Weights::open(checkpoint, gguf.as_ref().map(|form| &form.tensors), &renames, unused)
+        Weights::open(checkpoint, self.family.gguf.as_ref().map(|form| &form.tensors), &self.renames(), unused)
+    }
+
+    /// In a stored tensor's name, each first text stands for the second.
+    pub fn renames(&self) -> Vec<(&'static str, &'static str)> {
+        [self.family.multimodal_names.map_or(&[][..], |_| TEXT_MODEL_RENAMES), self.family.renames].concat()
+    }
+
+    /// Returns `None` for a folder of bare weights.
+    pub fn read_if_present(checkpoint: &Checkpoint) -> Result<Option<Self>, LoadError> {
+        checkpoint.has(CONFIG_FILE)?.then(|| Self::read(checkpoint)).transpose()
     }
 }
 

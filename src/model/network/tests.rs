@@ -24,7 +24,7 @@ fn tapped_rows(family: &str, tokens: &[u32]) -> Vec<Vec<f32>> {
     let cache = &mut ModelCache::new(backend, &format, format.groups.pages_for(tokens.len())).unwrap();
     let (mut batch, mut rows) = (Batch::default(), Vec::new());
     batch.push_placed(tokens.iter().copied(), 0, &Placement::consecutive(&format.groups, 0, tokens.len()), 0);
-    network.forward(backend, &batch, cache, &mut Activations::default(), |_, layer, residual| {
+    network.forward(backend, &batch, &[], cache, &mut Activations::default(), |_, layer, residual| {
         assert_eq!(layer, rows.len());
         rows.push(residual.values()[(tokens.len() - 1) * spec.hidden..].to_vec());
     });

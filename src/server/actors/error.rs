@@ -14,6 +14,8 @@ pub enum RequestError {
     Shortage(#[from] Shortage),
     #[error("the server is shutting down")]
     ShuttingDown,
+    #[error("the server is paused")]
+    Paused,
     #[error("the engine has stopped")]
     EngineStopped,
     #[error("the request ended before its reply was whole")]
@@ -28,6 +30,7 @@ impl RequestError {
                 | Self::Refused(_)
                 | Self::Shortage(_)
                 | Self::ShuttingDown
+                | Self::Paused
         )
     }
 }

@@ -2,17 +2,30 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Instant;
 
 use actix::{Message, Recipient};
 use crossbeam_channel::{Receiver, Sender};
+use tokio::sync::oneshot;
 
 use super::accounting::StepAccounts;
+use super::controls::ControlOutcome;
 use crate::backend::{self, Backend};
-use crate::engine::{Executor, Failure, LogitDump, Progress, SequenceId, StepCost, StepInput, run_step};
+use crate::engine::{Executor, Failure, LogitDump, NewWeights, Progress, SequenceId, StepCost, StepInput, run_step};
 
 pub enum ExecutorCommand {
     Step(StepInput),
     Forget(SequenceId),
+    Swap(WeightSwap),
+}
+
+pub struct WeightSwap {
+    pub weights: NewWeights,
+    /// Counts the requests that were in flight.
+    pub requests: usize,
+    /// No step has run since then.
+    pub began: Instant,
+    pub done: oneshot::Sender<ControlOutcome>,
 }
 
 pub struct StepResults {
@@ -67,10 +80,16 @@ impl<B: Backend> ExecutorThread<B> {
         commands: &Receiver<ExecutorCommand>,
         events: &Recipient<ExecutorEvent>,
     ) -> Result<(), StopCause> {
-        let healthy = self.probe().ok_or(StopCause::FirstPassFailed)?;
+        let mut healthy = self.probe().ok_or(StopCause::FirstPassFailed)?;
         for command in commands {
             match command {
                 ExecutorCommand::Forget(id) => self.executor.forget(id),
+                ExecutorCommand::Swap(WeightSwap { mut weights, requests, began, done }) => {
+                    self.executor.swap_weights(&mut weights);
+                    healthy = std::mem::take(&mut weights.probe);
+                    self.accounts.metrics.training.swap_time.record(began.elapsed());
+                    done.send(ControlOutcome { requests, _unused: Some(weights) }).ok();
+                }
                 ExecutorCommand::Step(input) => {
                     events.do_send(ExecutorEvent::StepDone(self.guarded_step(input, &healthy)?))
                 }

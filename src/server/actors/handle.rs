@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, AsyncContext};
+use parking_lot::Mutex;
 
 use super::accounting::StepAccounts;
+use super::controls::{EngineControls, EngineStatus, Pause};
 use super::error::RequestError;
 use super::executor_thread::ExecutorThread;
 use super::request_actor::Reply;
@@ -26,6 +28,7 @@ pub struct ActorOptions {
 }
 
 pub struct EngineHandle {
+    pub controls: EngineControls,
     scheduler: Addr<SchedulerActor>,
     token_bytes: Arc<TokenBytes>,
     next_sequence: AtomicU64,
@@ -40,13 +43,15 @@ impl EngineHandle {
         metrics: Arc<Metrics>,
     ) -> Self {
         let Engine { info, dispatcher, executor, .. } = engine;
-        let dump = |folder| LogitDump { folder, layout: executor.layout(), fingerprint: info.fingerprint.clone() };
+        let dump = |folder| LogitDump { folder, layout: executor.layout() };
         let (dump, accounts) = (options.dump_folder.map(dump), StepAccounts { metrics: Arc::clone(&metrics), tenants });
+        let status = Arc::new(Mutex::new(EngineStatus { pause: None, version: Arc::clone(&info.first_version) }));
         let scheduler = SchedulerActor::create(|context| {
             let commands = ExecutorThread { executor, dump, accounts }.spawn(context.address().recipient());
-            SchedulerActor::new(dispatcher, commands, options.step_timeout, metrics)
+            SchedulerActor::new(dispatcher, commands, options.step_timeout, Arc::clone(&status), metrics)
         });
-        Self { scheduler, token_bytes: Arc::clone(info.tokenizer.bytes()), next_sequence: AtomicU64::new(0) }
+        let controls = EngineControls { scheduler: scheduler.clone().recipient(), status };
+        Self { controls, scheduler, token_bytes: Arc::clone(info.tokenizer.bytes()), next_sequence: AtomicU64::new(0) }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -67,6 +72,10 @@ impl EngineHandle {
         arrived: Instant,
         is_kept_whole: bool,
     ) -> Result<Reply, RequestError> {
+        // The scheduler checks this too, but by then a stream has begun with status 200.
+        if self.controls.status().pause == Some(Pause::Closed) {
+            return Err(RequestError::Paused);
+        }
         let (budget, sizes) = (&ticket.budget, (0..request.choices()).map(|choice| request.sequence_bytes(choice)));
         let (queued, sequence) = (request.queued_bytes(), sizes.max().unwrap_or(0));
         budget

@@ -2,12 +2,14 @@
 //! thread.
 
 mod accounting;
+mod controls;
 mod error;
 mod executor_thread;
 mod handle;
 mod request_actor;
 mod scheduler_actor;
 
+pub use controls::{Control, EngineControls, Pause};
 pub use error::RequestError;
 pub use handle::{ActorOptions, EngineHandle};
 pub use request_actor::{HeldDelta, Reply};

@@ -26,6 +26,13 @@ pub struct Body {
     charge: Charge,
 }
 
+impl Body {
+    /// Reads an empty body as an object without fields.
+    pub fn or_empty_object(self) -> Self {
+        if self.bytes.is_empty() { Self { bytes: b"{}".into(), ..self } } else { self }
+    }
+}
+
 /// Pays for a request until its reply has been read.
 pub struct RequestCharges {
     _body: Charge,

@@ -37,6 +37,9 @@ impl From<RequestError> for ApiError {
             RequestError::ShuttingDown => Self::new(StatusCode::SERVICE_UNAVAILABLE, "The server is shutting down.")
                 .with_code("shutting_down")
                 .with_retry(1),
+            RequestError::Paused => Self::new(StatusCode::SERVICE_UNAVAILABLE, "The server is paused for training.")
+                .with_code("paused")
+                .with_retry(1),
             RequestError::EngineStopped | RequestError::Unfinished => Self::internal(error),
         }
     }

@@ -21,7 +21,7 @@ use super::runtime::Runtime;
 use super::traffic::InFlight;
 use crate::server::actors::RequestError;
 use crate::server::telemetry::Outcome;
-use crate::server::tenant::Ticket;
+use crate::server::tenant::{Access, Ticket};
 use crate::server::wire::ApiError;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -37,6 +37,7 @@ fn runtime(request: &ServiceRequest) -> &web::Data<Runtime> {
 #[derive(Clone)]
 pub struct Caller {
     pub ticket: Arc<Ticket>,
+    pub may_train: bool,
     /// The status of a failure that came after the response's head was sent.
     late_status: Arc<Mutex<Option<StatusCode>>>,
 }
@@ -89,12 +90,13 @@ impl Exchange {
         let runtime = runtime(request);
         let credentials = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let key = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-        let Some(tenant) = runtime.tenants.authenticate(key.map(str::as_bytes)) else {
+        let Some(Access { tenant, may_train }) = runtime.tenants.authenticate(key.map(str::as_bytes)) else {
             runtime.metrics.server.unauthorized.increment(1);
             return Err(ApiError::unauthorized(key.is_some()));
         };
         let in_flight = runtime.traffic.enter().ok_or(RequestError::ShuttingDown)?;
-        let caller = Caller { ticket: Arc::new(Ticket::new(tenant, self.id.clone())), late_status: Arc::default() };
+        let caller =
+            Caller { ticket: Arc::new(Ticket::new(tenant, self.id.clone())), may_train, late_status: Arc::default() };
         request.extensions_mut().insert(caller.clone());
         self.caller = Some((caller, in_flight));
         Ok(())

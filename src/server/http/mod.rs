@@ -12,6 +12,7 @@ mod routes;
 mod runtime;
 mod status;
 mod traffic;
+mod training;
 mod writing;
 
 pub use cors::Origin;

@@ -2,13 +2,15 @@
 
 use std::sync::LazyLock;
 
-use actix_web::HttpResponse;
 use actix_web::http::header::ContentType;
+use actix_web::{HttpResponse, web};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
+use super::runtime::Runtime;
 use super::status::{Health, ModelEntry, ModelList};
+use super::training::{self, TrainingRoute};
 use crate::server::wire::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
 use crate::server::wire::{ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat};
 
@@ -47,29 +49,40 @@ impl Schemas {
     }
 }
 
-fn document() -> Value {
+fn document(with_training: bool) -> Value {
     let settings =
         SchemaSettings::draft2020_12().with(|settings| settings.definitions_path = "/components/schemas".into());
     let mut schemas =
         Schemas { requests: settings.clone().into_generator(), replies: settings.for_serialize().into_generator() };
-    let mut model = schemas.operation::<ModelEntry>("getModel", "The served model");
+    let mut model = schemas.operation::<ModelEntry>("getModel", "The served model, or an adapter");
     model["parameters"] = json!([{"name": "name", "in": "path", "required": true, "schema": {"type": "string"}}]);
     let mut health = schemas.operation::<Health>("health", "200 while the server takes requests");
     let mut metrics = schemas.operation::<String>("metrics", "Prometheus metrics, unless they have their own port");
     metrics["responses"]["200"]["content"] = json!({"text/plain": {"schema": {"type": "string"}}});
     (health["security"], metrics["security"]) = (json!([]), json!([]));
-    let paths = json!({
+    let mut paths = json!({
         "/v1/chat/completions": schemas.generating::<ChatFormat>("chat", "Answer a conversation"),
         "/v1/completions": schemas.generating::<CompletionFormat>("complete", "Continue or score texts"),
         "/inference/v1/generate": schemas.generating::<GenerateFormat>("generate", "Token ids in and out"),
         "/tokenize": schemas.post::<TokenizeRequest, Tokenized>("tokenize", "From a text or a conversation to token ids"),
         "/detokenize": schemas.post::<DetokenizeRequest, Detokenized>("detokenize", "From token ids to text"),
         "/tokenizer_info": {"get": schemas.operation::<Map<String, Value>>("tokenizerInfo", "The tokenizer's settings")},
-        "/v1/models": {"get": schemas.operation::<ModelList>("listModels", "The served model, in a list")},
+        "/v1/models": {"get": schemas.operation::<ModelList>("listModels", "The served model and its adapters")},
         "/v1/models/{name}": {"get": model},
+        "/server_info": {"get": schemas.operation::<Map<String, Value>>("serverInfo", "The settings that trainers check")},
+        "/version": {"get": schemas.operation::<Map<String, Value>>("version", "Our version, and that of vLLM's API")},
         "/health": {"get": health},
         "/metrics": {"get": metrics},
     });
+    let documented = training::routes().into_iter().filter(|route| with_training && !route.summary.is_empty());
+    for TrainingRoute { method, path, summary, body, .. } in documented {
+        let method = method.as_str().to_lowercase();
+        let mut operation = schemas.operation::<Value>(&(method.clone() + &path.replace('/', "_")), summary);
+        if let Some(body) = body {
+            operation["requestBody"] = json!({"content": json_content(body(&mut schemas.requests))});
+        }
+        paths[path][method] = operation;
+    }
     let mut components = schemas.requests.take_definitions(true);
     for (name, schema) in schemas.replies.take_definitions(true) {
         assert!(components.insert(name, schema).is_none(), "a request type and a reply type share a name");
@@ -88,7 +101,8 @@ fn document() -> Value {
     })
 }
 
-pub async fn serve() -> HttpResponse {
-    static TEXT: LazyLock<String> = LazyLock::new(|| document().to_string());
-    HttpResponse::Ok().content_type(ContentType::json()).body(TEXT.as_str())
+pub async fn serve(runtime: web::Data<Runtime>) -> HttpResponse {
+    static TEXTS: [LazyLock<String>; 2] =
+        [LazyLock::new(|| document(false).to_string()), LazyLock::new(|| document(true).to_string())];
+    HttpResponse::Ok().content_type(ContentType::json()).body(TEXTS[usize::from(runtime.updates.is_some())].as_str())
 }

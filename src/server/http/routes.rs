@@ -6,7 +6,7 @@ use actix_web::http::{Method, StatusCode, header};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};
 
 use super::call::Call;
-use super::{openapi, reply, status, writing};
+use super::{openapi, reply, status, training, writing};
 use crate::server::budget::Purpose;
 use crate::server::page;
 use crate::server::wire::{ApiError, ChatFormat, CompletionFormat, Field, GenerateFormat, tokenize};
@@ -30,6 +30,8 @@ impl RouteSet {
             (Method::GET, "/tokenizer_info", web::to(status::tokenizer_info)),
             (Method::GET, "/v1/models", web::to(status::models)),
             (Method::GET, "/v1/models/{name:.+}", web::to(status::model)),
+            (Method::GET, "/server_info", web::to(status::server_info)),
+            (Method::GET, "/version", web::to(status::version)),
             (Method::GET, "/openapi.json", web::to(openapi::serve)),
             (Method::GET, "/", web::to(page::index)),
             (Method::GET, "/page/{file}", web::to(page::file)),
@@ -41,8 +43,17 @@ impl RouteSet {
     }
 
     pub fn configure(self, app: &mut web::ServiceConfig) {
-        for (method, path, route) in self.routes() {
-            let resource = web::resource(path).route(route.method(method.clone()));
+        let of_training = training::routes().into_iter().filter(|_| self.api);
+        let mut routes = self
+            .routes()
+            .into_iter()
+            .chain(of_training.map(|route| (route.method, route.path, route.handler)))
+            .peekable();
+        while let Some((method, path, route)) = routes.next() {
+            let mut resource = web::resource(path).route(route.method(method.clone()));
+            while let Some((method, _, route)) = routes.next_if(|next| next.1 == path) {
+                resource = resource.route(route.method(method));
+            }
             app.service(resource.default_service(web::to(move |request| wrong_method(request, method.clone()))));
         }
         app.default_service(web::to(move |request| self.no_such_route(request)));

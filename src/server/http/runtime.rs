@@ -8,9 +8,12 @@ use super::traffic::Traffic;
 use crate::server::actors::EngineHandle;
 use crate::server::telemetry::Metrics;
 use crate::server::tenant::Tenants;
+use crate::server::updates::Updates;
 
 pub struct Runtime {
     pub engine: EngineHandle,
+    /// Without this, the training routes are off.
+    pub updates: Option<Updates>,
     pub tenants: Arc<Tenants>,
     pub traffic: Traffic,
     pub metrics: Arc<Metrics>,

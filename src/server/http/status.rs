@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use super::runtime::Runtime;
 use crate::server::actors::RequestError;
-use crate::server::wire::{ApiError, Service, tokenize};
+use crate::server::adapters::ListedAdapter;
+use crate::server::wire::{ApiError, Service, server_info, tokenize};
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Model")]
@@ -18,13 +19,16 @@ pub struct ModelEntry<'a> {
     owned_by: &'static str,
     /// The Hub id or path that the model was loaded from.
     root: &'a str,
+    /// The model that an adapter applies to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<&'a str>,
     max_model_len: usize,
 }
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelList<'a> {
     object: &'static str,
-    data: [ModelEntry<'a>; 1],
+    data: Vec<ModelEntry<'a>>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -32,18 +36,34 @@ pub struct Health {
     status: &'static str,
 }
 
-fn description(Service { model_name, started, info, .. }: &Service) -> ModelEntry<'_> {
-    let (root, max_model_len) = (&info.source, info.capacity.max_model_len);
-    ModelEntry { id: model_name, object: "model", created: *started, owned_by: "verirow", root, max_model_len }
+fn description<'a>(service: &'a Service, adapter: Option<&'a ListedAdapter>) -> ModelEntry<'a> {
+    let Service { model_name, started, info, .. } = service;
+    let (id, root, created, parent) = match adapter {
+        None => (model_name, &info.source, *started, None),
+        Some(ListedAdapter { adapter, created }) => {
+            (&adapter.name, &adapter.source, *created, Some(model_name.as_str()))
+        }
+    };
+    let max_model_len = info.capacity.max_model_len;
+    ModelEntry { id, object: "model", created, owned_by: "verirow", root, parent, max_model_len }
 }
 
 pub async fn models(service: web::Data<Service>) -> HttpResponse {
-    HttpResponse::Ok().json(ModelList { object: "list", data: [description(&service)] })
+    let adapters = service.adapters.list();
+    let data = [None].into_iter().chain(adapters.iter().map(Some)).map(|adapter| description(&service, adapter));
+    HttpResponse::Ok().json(ModelList { object: "list", data: data.collect() })
 }
 
 pub async fn model(service: web::Data<Service>, name: web::Path<String>) -> Result<HttpResponse, ApiError> {
-    service.check_model(&name)?;
-    Ok(HttpResponse::Ok().json(description(&service)))
+    Ok(HttpResponse::Ok().json(description(&service, service.find_model(&name)?.as_ref())))
+}
+
+pub async fn server_info(service: web::Data<Service>) -> HttpResponse {
+    HttpResponse::Ok().json(server_info::settings(&service))
+}
+
+pub async fn version() -> HttpResponse {
+    HttpResponse::Ok().json(server_info::version())
 }
 
 pub async fn tokenizer_info(service: web::Data<Service>) -> HttpResponse {

@@ -1,5 +1,6 @@
 // Connects the controls to the conversation threads, and runs one request at a time.
 
+import { listAdapters } from "./adapters.js";
 import { call } from "./client.js";
 import { announce, byId, element } from "./dom.js";
 import { BANDS } from "./format.js";
@@ -107,9 +108,15 @@ function pick({ reply: source, index }, alternative) {
   run(reply, (signal) => continueFrom(reply, source, index, alternative, signal));
 }
 
+async function fetchModels() {
+  const [model, ...adapters] = (await call({ path: "v1/models" })).data;
+  listAdapters(adapters.map(({ id }) => id));
+  return model;
+}
+
 async function describeModel() {
   try {
-    const [model] = (await call({ path: "v1/models" })).data;
+    const model = await fetchModels();
     byId("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString("en")} tokens of context`;
     showError(null);
     if ((await call({ path: "tokenizer_info" })).chat_template) return;
@@ -153,5 +160,7 @@ scroller.addEventListener("scroll", () => {
 byId("legend").append(...BANDS.map(({ name }, band) => element("li", { "data-band": band }, name)));
 watchTokens(pick);
 onKeyChange(describeModel);
+// A trainer may have loaded adapters meanwhile. Any error shows with the next request.
+for (const target of [window, byId("adapter")]) target.addEventListener("focus", () => fetchModels().catch(() => {}));
 showControls();
 describeModel();

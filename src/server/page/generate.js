@@ -1,5 +1,6 @@
 // The three ways to fill a reply: chat, score a text, and continue from an alternative.
 
+import { chosenModel } from "./adapters.js";
 import { call, entriesOf, stream } from "./client.js";
 import { alternativeCount, sampling } from "./settings.js";
 import { bytesOf, chatTokens, completionTokens } from "./tokens.js";
@@ -36,12 +37,14 @@ async function streamInto(reply, request, tokensOf, signal) {
 }
 
 export function chat(reply, messages, signal) {
-  const body = { messages, ...sampling(), logprobs: true, top_logprobs: alternativeCount(), ...STREAMED };
+  reply.model = chosenModel();
+  const body = { ...reply.model, messages, ...sampling(), logprobs: true, top_logprobs: alternativeCount(), ...STREAMED };
   return streamInto(reply, { path: "v1/chat/completions", body }, chatTokens, signal);
 }
 
 export async function score(reply, prompt, signal) {
-  const body = { prompt, echo: true, max_tokens: 0, logprobs: alternativeCount(), return_token_ids: true };
+  reply.model = chosenModel();
+  const body = { ...reply.model, prompt, echo: true, max_tokens: 0, logprobs: alternativeCount(), return_token_ids: true };
   const request = { path: COMPLETIONS, body };
   const [choice] = (await call(request, signal)).choices;
   const tokens = completionTokens(choice);
@@ -50,16 +53,17 @@ export async function score(reply, prompt, signal) {
   reply.add(tokens);
 }
 
-async function nextToken(prompt, fields, signal) {
-  const body = { prompt, max_tokens: 1, temperature: 0, repetition_penalty: 1, ...fields };
+/** `context` has the prompt, and the model if it is an adapter. */
+async function nextToken(context, fields, signal) {
+  const body = { ...context, max_tokens: 1, temperature: 0, repetition_penalty: 1, ...fields };
   return (await call({ path: COMPLETIONS, body }, signal)).choices[0];
 }
 
 /** Finds an alternative's id by asking for its row again with ids as names. The same bits give the same order. */
-async function idOf(alternative, token, prompt, signal) {
+async function idOf(alternative, token, context, signal) {
   const logprobs = Math.min(token.alternatives.length, 20);
   const fields = { allowed_token_ids: [token.id], logprobs, return_tokens_as_token_ids: true };
-  const [, ...others] = entriesOf((await nextToken(prompt, fields, signal)).logprobs.top_logprobs[0]);
+  const [, ...others] = entriesOf((await nextToken(context, fields, signal)).logprobs.top_logprobs[0]);
   return Number(others[alternative.rankAmongOthers][0].replace("token_id:", ""));
 }
 
@@ -86,13 +90,16 @@ function joiner(before, replaced) {
 export async function continueFrom(reply, source, index, alternative, signal) {
   const [before, replaced] = [source.tokens.slice(0, index), source.tokens[index]];
   const prompt = [...source.promptIds, ...before.map((token) => token.id)];
-  const id = alternative.id ?? (await idOf(alternative, replaced, prompt, signal));
+  // The alternative came from the source's adapter, whichever is chosen now.
+  reply.model = source.model;
+  const context = { ...reply.model, prompt };
+  const id = alternative.id ?? (await idOf(alternative, replaced, context, signal));
   // Only the server knows whether this token is in the text, and whether it ends the reply.
-  const forced = await nextToken(prompt, { allowed_token_ids: [id], logprobs: alternativeCount() }, signal);
+  const forced = await nextToken(context, { allowed_token_ids: [id], logprobs: alternativeCount() }, signal);
   const join = joiner(before, replaced);
   reply.promptIds = source.promptIds;
   reply.add([...before, { ...join(completionTokens(forced)[0]), picked: true }]);
   if (forced.finish_reason === "stop") return;
-  const body = { prompt: [...prompt, id], ...sampling(), logprobs: alternativeCount(), ...STREAMED };
+  const body = { ...reply.model, prompt: [...prompt, id], ...sampling(), logprobs: alternativeCount(), ...STREAMED };
   await streamInto(reply, { path: COMPLETIONS, body }, (choice) => completionTokens(choice).map(join), signal);
 }

@@ -15,6 +15,7 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = files![
     "style.css",
+    "adapters.js",
     "app.js",
     "client.js",
     "dom.js",

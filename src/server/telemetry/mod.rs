@@ -8,6 +8,7 @@ mod requests;
 mod server;
 mod steps;
 mod tenants;
+mod training;
 
 use drafts::DraftMetrics;
 use queue::QueueMetrics;
@@ -17,6 +18,7 @@ pub use requests::{EndReason, Timeline};
 use server::ServerMetrics;
 use steps::StepMetrics;
 pub use tenants::{Limit, MemoryMetrics, Outcome, TenantMetrics};
+use training::TrainingMetrics;
 
 use crate::{host, log_queue};
 
@@ -39,6 +41,7 @@ pub struct Metrics {
     pub steps: StepMetrics,
     pub drafts: DraftMetrics,
     pub server: ServerMetrics,
+    pub training: TrainingMetrics,
     registry: Registry,
 }
 
@@ -51,6 +54,7 @@ impl Metrics {
             steps: StepMetrics::new(&registry),
             drafts: DraftMetrics::new(&registry, setup),
             server: ServerMetrics::new(&registry),
+            training: TrainingMetrics::new(&registry),
             registry,
         }
     }

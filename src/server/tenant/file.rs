@@ -9,7 +9,17 @@ use toml::{Table, Value};
 use super::account::Policy;
 
 const FORMAT_VERSION: i64 = 1;
-const FIELDS: [&str; 7] = ["name", "keys", "key_sha256", "weight", "max_concurrent", "max_queued", "tokens_per_minute"];
+const FIELDS: [&str; 9] = [
+    "name",
+    "keys",
+    "key_sha256",
+    "training_keys",
+    "training_key_sha256",
+    "weight",
+    "max_concurrent",
+    "max_queued",
+    "tokens_per_minute",
+];
 /// An error doesn't quote an unknown field's name if it is longer than this, since it may be a key.
 const MAX_QUOTED_BYTES: usize = 20;
 const DEFAULT_NAME: &str = "default";
@@ -35,14 +45,17 @@ pub struct TenantSpec {
     pub name: String,
     /// The digests of the tenant's API keys. An empty list lets every caller in.
     pub keys: Vec<KeyDigest>,
+    /// Those of its keys that may also call the training routes.
+    pub training_keys: Vec<KeyDigest>,
     pub policy: Policy,
 }
 
 impl TenantSpec {
     /// Makes the one tenant of a server that has no file.
     pub fn sole(key: Option<&str>) -> Result<Self, TenantsError> {
-        let keys = key.map(|key| plain_key(key.trim())).into_iter().collect::<Result<_, _>>();
-        Ok(Self { name: DEFAULT_NAME.to_owned(), keys: keys.map_err(TenantsError::ApiKey)?, policy: Policy::default() })
+        let keys = key.map(|key| plain_key(key.trim())).into_iter().collect::<Result<Vec<_>, _>>();
+        let keys = keys.map_err(TenantsError::ApiKey)?;
+        Ok(Self { name: DEFAULT_NAME.to_owned(), training_keys: keys.clone(), keys, policy: Policy::default() })
     }
 
     pub fn read_file(path: &Path) -> Result<Vec<Self>, TenantsError> {
@@ -94,11 +107,14 @@ impl TenantSpec {
         };
         let read = || {
             known_fields(table, &FIELDS)?;
-            let keys = [keys(table, "keys", plain_key)?, keys(table, "key_sha256", hashed_key)?].concat();
+            let training_keys =
+                [keys(table, "training_keys", plain_key)?, keys(table, "training_key_sha256", hashed_key)?].concat();
+            let keys = [keys(table, "keys", plain_key)?, keys(table, "key_sha256", hashed_key)?, training_keys.clone()]
+                .concat();
             if keys.is_empty() {
                 return Err("it needs `keys` or `key_sha256`".to_owned());
             }
-            Ok(Self { name: name.to_owned(), keys, policy: policy(table)? })
+            Ok(Self { name: name.to_owned(), keys, training_keys, policy: policy(table)? })
         };
         read().map_err(|cause: String| format!("tenant `{name}`: {cause}"))
     }
@@ -185,9 +201,15 @@ key_sha256 = ["BA7816BF8F01CFEA414140DE5DAE2223b00361a396177a9cb410ff61f20015ad"
             TenantSpec {
                 name: "research".into(),
                 keys: vec![digest(b"sk-SECRET-1"), digest(b"sk-SECRET-2")],
+                training_keys: Vec::new(),
                 policy: limited,
             },
-            TenantSpec { name: "evals".into(), keys: vec![digest(b"abc")], policy: Policy::default() },
+            TenantSpec {
+                name: "evals".into(),
+                keys: vec![digest(b"abc")],
+                training_keys: Vec::new(),
+                policy: Policy::default(),
+            },
         ];
         for text in [FILE.to_owned(), format!("\u{feff}version = 1\r\n{}", FILE.replace('\n', "\r\n"))] {
             assert_eq!(TenantSpec::parse_text(text.as_bytes()).unwrap(), wanted);

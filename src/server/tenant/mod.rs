@@ -8,6 +8,6 @@ mod ticket;
 
 pub use account::Refusal;
 pub use file::{TenantSpec, TenantsError};
-pub use roster::Tenants;
+pub use roster::{Access, Tenants};
 pub use threads::Job;
 pub use ticket::{Tenant, Ticket};

@@ -13,13 +13,20 @@ use crate::engine::TenantId;
 use crate::server::budget::MemoryPool;
 use crate::server::telemetry::Metrics;
 
+/// What a key allows.
+#[derive(Clone)]
+pub struct Access {
+    pub tenant: Arc<Tenant>,
+    pub may_train: bool,
+}
+
 #[derive(Default)]
 struct Roster {
     /// A tenant's name keeps its id across reloads, and with the id its account and its cache.
     ids: HashMap<String, TenantId>,
-    keys: Vec<(KeyDigest, Arc<Tenant>)>,
+    keys: Vec<(KeyDigest, Access)>,
     /// The tenant of every caller, on a server without keys.
-    open: Option<Arc<Tenant>>,
+    open: Option<Access>,
 }
 
 pub struct Tenants {
@@ -50,9 +57,10 @@ impl Tenants {
             let create = || Arc::new(Tenant::new(id, name, self.metrics.tenant(name), Arc::clone(&self.memory)));
             let tenant = self.by_id.entry(id).or_insert_with(create);
             tenant.set_policy(spec.policy);
-            keys.extend(spec.keys.iter().map(|&key| (key, Arc::clone(&tenant))));
+            let access = |may_train| Access { tenant: Arc::clone(&tenant), may_train };
+            keys.extend(spec.keys.iter().map(|key| (*key, access(spec.training_keys.contains(key)))));
             if spec.keys.is_empty() {
-                *open = Some(Arc::clone(&tenant));
+                *open = Some(access(true));
             }
         }
     }
@@ -61,9 +69,9 @@ impl Tenants {
         Arc::clone(&self.by_id.get(&id).expect("ids come from here, and no tenant is ever removed"))
     }
 
-    /// Returns the tenant that `key` belongs to. The time taken doesn't depend on which key matches, or on how much of
+    /// Returns what `key` allows. The time taken doesn't depend on which key matches, or on how much of
     /// one.
-    pub fn authenticate(&self, key: Option<&[u8]>) -> Option<Arc<Tenant>> {
+    pub fn authenticate(&self, key: Option<&[u8]>) -> Option<Access> {
         let roster = self.roster.read();
         if roster.open.is_some() {
             return roster.open.clone();
@@ -72,6 +80,6 @@ impl Tenants {
         for ((known, _), index) in roster.keys.iter().zip(0..) {
             found.conditional_assign(&index, known.ct_eq(&given));
         }
-        roster.keys.get(usize::try_from(found).ok()?).map(|(_, tenant)| Arc::clone(tenant))
+        roster.keys.get(usize::try_from(found).ok()?).map(|(_, access)| access.clone())
     }
 }

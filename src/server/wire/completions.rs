@@ -10,6 +10,7 @@ use super::format::{Context, Ending, Format, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Alternatives, Delivery, MAX_CHOICES, MaxTokens};
 use super::parsing::Parsing;
+use super::provenance::Provenance;
 use super::reading::{Field, FromField, Lazy, List, Result, ServedModel, TokenIds, UNLIMITED, request_type};
 use super::token_view::{Ordered, PromptFields, TokenView};
 use crate::engine::{Channel, Delta, OutputRules, Prompt};
@@ -98,6 +99,8 @@ pub struct Choice {
     prompt: PromptFields,
     #[serde(flatten)]
     ending: Ending,
+    #[serde(flatten)]
+    provenance: Provenance,
 }
 
 /// A choice's logprobs, as parallel lists. Only an echoed prompt's first token has nulls, since nothing predicts it.
@@ -167,11 +170,18 @@ impl Format for CompletionFormat {
         });
         let route = RouteOptions {
             id_prefix: "cmpl",
+            alias: None,
+            model: body.model,
             prompts: pending.collect(),
             max_tokens: limit.map_or(DEFAULT_MAX_TOKENS, |limit| limit.0),
             defaults: &service.info.defaults.sampling,
             logprobs,
-            mode: generation.logprobs.logprobs_mode.map_or(LogprobMode::Raw, Into::into),
+            mode: generation
+                .logprobs
+                .logprobs_mode
+                .map(Into::into)
+                .or(service.limits.logprobs_mode)
+                .unwrap_or(LogprobMode::Raw),
             output: OutputRules { echo: body.echo == Some(true), ..OutputRules::default() },
             structure: generation.structure.structure()?,
         };
@@ -189,6 +199,7 @@ impl Format for CompletionFormat {
         Choice {
             index: delta.choice,
             ending: Ending::of(&delta),
+            provenance: Provenance::of(context, &delta, view.with_versions),
             kept_drafts: view.kept_drafts(&delta),
             text: delta.text(Channel::Content),
             token_ids: view.token_ids(&delta),

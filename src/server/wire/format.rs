@@ -14,7 +14,7 @@ use super::parsing::Parsing;
 use super::reading::{FromField, Result};
 use super::service::Service;
 use super::usage::Usage;
-use crate::engine::{ChoiceUsage, Delta, Finish, Piece, ValidRequest};
+use crate::engine::{ChoiceUsage, Delta, Finish, Piece, ValidRequest, WeightVersion};
 use crate::sampling::LogprobSpec;
 use crate::streamed::StreamedList;
 
@@ -51,12 +51,14 @@ pub struct Context {
     pub service: Arc<Service>,
     pub request: Arc<ValidRequest>,
     pub streamed: bool,
+    /// The latest weights that decided any of the reply so far.
+    pub version: Arc<WeightVersion>,
 }
 
 /// How every format reports the end of a choice.
 #[derive(Serialize, JsonSchema)]
 pub struct Ending {
-    /// Why the choice ended: `stop`, `length` or `tool_calls`. It is null until the choice's last chunk.
+    /// Why the choice ended: `stop`, `length`, `tool_calls` or `abort`. It is null until the choice's last chunk.
     finish_reason: Option<&'static str>,
     /// The stop string or id that matched.
     #[schemars(extend("type" = ["string", "integer", "null"]))]
@@ -67,6 +69,7 @@ impl Ending {
     pub fn of(delta: &Delta) -> Self {
         let reason = |finish: &Finish| match finish {
             Finish::Length => "length",
+            Finish::Abort => "abort",
             _ if delta.call_count > 0 => "tool_calls",
             _ => "stop",
         };
@@ -114,7 +117,12 @@ impl<F: Format> ReplyWriter<F> {
             created: chrono::Utc::now().timestamp(),
             usage: vec![ChoiceUsage::default(); request.choices()],
             unopened: if F::OPENS_CHOICES { request.choices() } else { 0 },
-            context: Context { service, request, streamed: stream.is_some() },
+            context: Context {
+                version: Arc::clone(&service.info.first_version),
+                service,
+                request,
+                streamed: stream.is_some(),
+            },
         }
     }
 
@@ -130,13 +138,16 @@ impl<F: Format> ReplyWriter<F> {
         let width = |piece: &Piece| piece.logprobs.as_ref().map_or(0, |record| record.cells()).max(asked);
         let of_prompt = if delta.is_first { request.prompt_of(delta.choice).len() } else { 0 };
         delta.prompt.is_some()
-            || self.unopened + of_prompt / 16 + delta.pieces.iter().map(width).sum::<usize>() > LARGE_DELTA_ITEMS
+            || self.unopened + of_prompt / 16 + delta.routes.len() / 64 + delta.pieces.iter().map(width).sum::<usize>()
+                > LARGE_DELTA_ITEMS
     }
 
     /// Writes the server-sent events for `delta`.
     pub fn events(&mut self, delta: Delta, usage: UsageReporting, output: &mut impl Write) -> io::Result<()> {
         // The openings wait for the first token, because clients time their first chunk.
-        let openings = (0..std::mem::take(&mut self.unopened)).map(|choice| Delta { choice, ..Delta::default() });
+        let version = delta.version.clone();
+        let opening = |choice| Delta { choice, version: version.clone(), ..Delta::default() };
+        let openings = (0..std::mem::take(&mut self.unopened)).map(opening);
         openings.chain([delta]).try_for_each(|delta| self.write_event(vec![delta], usage.in_every_chunk, output))
     }
 
@@ -162,13 +173,16 @@ impl<F: Format> ReplyWriter<F> {
 
     fn write(&mut self, deltas: Vec<Delta>, with_usage: bool, output: &mut impl Write) -> io::Result<()> {
         deltas.iter().for_each(|delta| self.usage[delta.choice] = delta.usage);
-        let Context { service, request, streamed } = &self.context;
+        let versions = deltas.iter().filter_map(|delta| delta.version.as_ref()).chain([&self.context.version]);
+        self.context.version =
+            Arc::clone(versions.max_by_key(|version| version.number).expect("there is the last one"));
+        let Context { service, request, streamed, version } = &self.context;
         let envelope = Envelope {
             id: &request.id,
             object: F::OBJECTS[usize::from(*streamed)],
             created: self.created,
-            model: &service.model_name,
-            system_fingerprint: &service.info.fingerprint,
+            model: request.adapter.as_ref().map_or(&service.model_name, |adapter| &adapter.name),
+            system_fingerprint: &version.fingerprint_with(request.applied_adapter()),
             seed: request.sampling.seed,
             header: self.format.header(&self.context, deltas.first().filter(|delta| delta.choice == 0)),
             choices: StreamedList::new(deltas.into_iter().map(|delta| self.format.choice(&self.context, delta))),

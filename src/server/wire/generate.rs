@@ -10,6 +10,7 @@ use super::format::{Context, Ending, Format, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Delivery, LogprobsMode, MaxTokens, WideAlternatives};
 use super::parsing::Parsing;
+use super::provenance::Provenance;
 use super::reading::{Lazy, Result, ServedModel, TokenIds, UNLIMITED, keywords, request_type};
 use super::token_view::{PromptFields, TokenView};
 use crate::engine::{Channel, Delta, GenerationRequest};
@@ -74,6 +75,8 @@ pub struct Choice {
     logprobs: Fields,
     #[serde(flatten)]
     ending: Ending,
+    #[serde(flatten)]
+    provenance: Provenance,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -106,7 +109,8 @@ impl Format for GenerateFormat {
             [prl_replay, prl_compact_logprobs, prl_packed_logprobs].map(|flag| flag == Some(true));
         let named = Some(generation.logprobs.named_ids()?.len()).filter(|&count| count > 0);
         let top = params.logprobs.and_then(|top| top.0).or(named).or(replay.then_some(1));
-        let mode = generation.logprobs.logprobs_mode.or(body.logprobs_mode).map_or(LogprobMode::Processed, Into::into);
+        let asked_mode = generation.logprobs.logprobs_mode.or(body.logprobs_mode).map(Into::into);
+        let mode = asked_mode.or(service.limits.logprobs_mode).unwrap_or(LogprobMode::Processed);
 
         let refusal = |name: &str, problem| ApiError::invalid(&format!("sampling_params.extra_args.{name}"), problem);
         if compact && (streamed || top.is_none()) {
@@ -124,6 +128,8 @@ impl Format for GenerateFormat {
         let prompt = PendingPrompt { field: token_ids.field.path(), read: Box::new(|| Ok(token_ids.get()?.0.into())) };
         let route = RouteOptions {
             id_prefix: "generate-tokens",
+            alias: body.request_id,
+            model: body.model,
             prompts: vec![prompt],
             max_tokens: params.max_tokens.map_or(GenerationRequest::REST_OF_CONTEXT, |limit| limit.0),
             defaults: &SamplingParams::default(),
@@ -150,10 +156,10 @@ impl Format for GenerateFormat {
         }
     }
 
-    fn choice(&mut self, _: &Context, delta: Delta) -> Choice {
+    fn choice(&mut self, context: &Context, delta: Delta) -> Choice {
         let (token_ids, text) = (delta.generated_ids(), self.with_text.then(|| delta.text(Channel::Content)));
-        let ending = Ending::of(&delta);
+        let (ending, provenance) = (Ending::of(&delta), Provenance::of(context, &delta, true));
         let records: Vec<_> = delta.pieces.into_iter().filter_map(|piece| piece.logprobs).collect();
-        Choice { index: delta.choice, token_ids, text, logprobs: self.layout.encode(records), ending }
+        Choice { index: delta.choice, token_ids, text, logprobs: self.layout.encode(records), ending, provenance }
     }
 }

@@ -5,14 +5,17 @@ use std::sync::Arc;
 use super::error::ApiError;
 use super::options::{Delivery, LogprobCounts, LogprobFields, SamplingFields, StopFields, Structure, StructureFields};
 use super::parsing::Parsing;
-use super::reading::{Result, request_type};
+use super::reading::{Count, Lazy, Result, ServedModel, request_type};
 use crate::engine::{CacheScope, GenerationRequest, InvalidRequest, OutputRules, Prompt, ValidRequest};
 use crate::sampling::{LogprobMode, SamplingParams};
 
 request_type! {
     /// The fields that all generating routes share. They are in the body itself on the OpenAI routes, and in
     /// `sampling_params` on the generate route.
-    pub struct GenerationFields<'a> {}
+    pub struct GenerationFields<'a> {
+        /// The first position in `routed_experts`, on a server that returns those.
+        routed_experts_prompt_start: Option<Lazy<'a, Count<0, { u32::MAX as usize }>>>,
+    }
     includes {
         pub sampling: SamplingFields<'a>,
         stopping: StopFields<'a>,
@@ -30,6 +33,8 @@ pub struct PendingPrompt<'a> {
 /// What a route reads for itself.
 pub struct RouteOptions<'a> {
     pub id_prefix: &'static str,
+    pub alias: Option<&'a str>,
+    pub model: Option<ServedModel>,
     pub prompts: Vec<PendingPrompt<'a>>,
     pub max_tokens: usize,
     pub defaults: &'a SamplingParams,
@@ -60,10 +65,15 @@ impl GenerationFields<'_> {
             Ok(prompt)
         };
         let compile = |Structure { field, source }| parsing.grammar(&field, salt, &source);
+        let prompts: Vec<_> = route.prompts.into_iter().map(read_prompt).collect::<Result<_>>()?;
+        let shortest = prompts.iter().map(|prompt| prompt.tokens.len()).min().unwrap_or(0);
+        let first_route = || self.routed_experts_prompt_start.map_or(Ok(0), |start| start.at_most(shortest));
         let request = GenerationRequest {
             id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
             tenant: parsing.budget.tenant(),
-            prompts: route.prompts.into_iter().map(read_prompt).collect::<Result<_>>()?,
+            alias: route.alias.map(str::to_owned),
+            adapter: route.model.and_then(|model| model.0),
+            prompts,
             choices_per_prompt,
             max_tokens,
             sampling: Arc::new(sampling),
@@ -71,6 +81,7 @@ impl GenerationFields<'_> {
             logprobs: specs.generated,
             prompt_logprobs: specs.prompt,
             exposes_prompt_logits: false,
+            first_route: service.limits.route_form.is_some().then(first_route).transpose()?,
             max_logprob_cells: service.limits.max_logprob_cells,
             output,
             cache_scope: CacheScope::new(salt),

@@ -11,10 +11,13 @@ mod generate;
 mod generation;
 mod options;
 mod parsing;
+mod provenance;
 mod reading;
+pub mod server_info;
 mod service;
 mod token_view;
 pub mod tokenize;
+pub mod training;
 mod usage;
 
 pub use body::{MAX_BODY_BYTES, parse_body, too_large};

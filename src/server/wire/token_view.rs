@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 
 use super::format::Context;
 use super::options::{Delivery, LogprobCounts};
-use crate::engine::Delta;
+use crate::engine::{Delta, PromptReport};
 use crate::rollout::encode::wire_logprob;
 use crate::streamed::StreamedList;
 
@@ -17,6 +17,7 @@ pub struct TokenView {
     with_ids: bool,
     ids_as_names: bool,
     with_drafts: bool,
+    pub with_versions: bool,
 }
 
 /// What a reply reports about its prompt. Only a choice's first delta has these fields.
@@ -53,6 +54,7 @@ impl TokenView {
             with_ids: delivery.return_token_ids == Some(true),
             ids_as_names: delivery.return_tokens_as_token_ids == Some(true),
             with_drafts: delivery.return_kept_drafts == Some(true),
+            with_versions: delivery.return_weight_versions == Some(true),
         }
     }
 
@@ -73,9 +75,8 @@ impl TokenView {
         if !delta.is_first {
             return PromptFields::default();
         }
-        let rows = |top: usize| {
-            let (view, service, report) =
-                (*self, Arc::clone(&context.service), delta.prompt.clone().unwrap_or_default());
+        let rows = |(top, report): (usize, Arc<PromptReport>)| {
+            let (view, service) = (*self, Arc::clone(&context.service));
             let maps = (0..report.logprobs.len()).map(move |position| {
                 let record = &report.logprobs[position];
                 let entries = record.chosen_first(&record.top[..top.min(record.top.len())]).map(|token| {
@@ -89,7 +90,7 @@ impl TokenView {
         };
         PromptFields {
             prompt_token_ids: self.with_ids.then(|| context.request.prompt_of(delta.choice).to_vec()),
-            prompt_logprobs: self.logprobs.prompt_top.map(rows),
+            prompt_logprobs: self.logprobs.prompt_top.zip(delta.prompt.clone()).map(rows),
         }
     }
 }

@@ -6,6 +6,7 @@ mod replies;
 mod server;
 mod tiny_model;
 mod tiny_tokenizer;
+mod training;
 mod waiting;
 
 pub use gpu::{SHIM_FOLDER, is_shim};
@@ -14,6 +15,7 @@ pub use paths::fixtures;
 pub use reference::log_softmax;
 pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
 pub use server::{CHAT, COMPLETIONS, GENERATE, Server, command, read_to_end, refusal};
-pub use tiny_model::{Precision, STRIDE, TinyModel};
+pub use tiny_model::{Precision, STRIDE, TinyModel, write_tensors};
 pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, respelled_tokenizer, token_id, tokenizer_json};
+pub use training::{Broadcasts, GENERATED, TinyAdapter, endless_rollout, largest_gap, sampled_logprobs};
 pub use waiting::{output_of, wait_for, wait_until};

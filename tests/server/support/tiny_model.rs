@@ -129,29 +129,32 @@ impl TinyModel {
         let mut index = json!({"weight_map": {}});
         for shard in 0..shards {
             let file = if shards == 1 { "model.safetensors".to_owned() } else { format!("model-{shard}.safetensors") };
-            let names: Vec<_> = self.tensors.keys().skip(shard).step_by(shards).collect();
-            self.write_shard(&folder.path().join(&file), &names, precision);
-            names.iter().for_each(|name| index["weight_map"][name] = file.as_str().into());
+            let tensors: Vec<_> = self.tensors.iter().skip(shard).step_by(shards).collect();
+            write_tensors(&folder.path().join(&file), tensors.iter().copied(), precision);
+            tensors.iter().for_each(|(name, _)| index["weight_map"][name] = file.as_str().into());
         }
         if shards > 1 {
             write("model.safetensors.index.json", &index);
         }
         folder
     }
+}
 
-    fn write_shard(&self, path: &Path, names: &[&String], precision: Precision) {
-        let (dtype, encode): (_, fn(&f32) -> Vec<u8>) = match precision {
-            Precision::Bf16 => (Dtype::BF16, |&value| half::bf16::from_f32(value).to_le_bytes().into()),
-            Precision::F16 => (Dtype::F16, |&value| half::f16::from_f32(value).to_le_bytes().into()),
-            Precision::F32 => (Dtype::F32, |value| value.to_le_bytes().into()),
-        };
-        let bytes: Vec<Vec<u8>> =
-            names.iter().map(|name| self.tensors[*name].iter().flatten().flat_map(encode).collect()).collect();
-        let views = names.iter().zip(&bytes).map(|(name, bytes)| {
-            let rows = &self.tensors[*name];
-            let shape = if rows.len() == 1 { vec![rows[0].len()] } else { vec![rows.len(), rows[0].len()] };
-            (name, TensorView::new(dtype, shape, bytes).unwrap())
-        });
-        safetensors::serialize_to_file(views, None, path).unwrap();
-    }
+pub fn write_tensors<'a>(
+    path: &Path,
+    tensors: impl IntoIterator<Item = (&'a String, &'a Vec<Vec<f32>>)>,
+    precision: Precision,
+) {
+    let (dtype, encode): (_, fn(&f32) -> Vec<u8>) = match precision {
+        Precision::Bf16 => (Dtype::BF16, |&value| half::bf16::from_f32(value).to_le_bytes().into()),
+        Precision::F16 => (Dtype::F16, |&value| half::f16::from_f32(value).to_le_bytes().into()),
+        Precision::F32 => (Dtype::F32, |value| value.to_le_bytes().into()),
+    };
+    let encoded = Vec::from_iter(tensors.into_iter().map(|(name, rows)| {
+        let shape = if rows.len() == 1 { vec![rows[0].len()] } else { vec![rows.len(), rows[0].len()] };
+        (name, shape, Vec::from_iter(rows.iter().flatten().flat_map(encode)))
+    }));
+    let views =
+        encoded.iter().map(|(name, shape, bytes)| (name, TensorView::new(dtype, shape.clone(), bytes).unwrap()));
+    safetensors::serialize_to_file(views, None, path).unwrap();
 }

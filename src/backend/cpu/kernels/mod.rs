@@ -6,6 +6,7 @@
 
 mod attention;
 mod delta_rule;
+mod low_rank;
 mod matmul;
 mod memory;
 mod norm;
@@ -23,6 +24,7 @@ mod simd;
 mod tests;
 
 pub use attention::{AttentionScratch, Sight, attend};
+pub use low_rank::{UpdatedRows, add_low_rank, store_low_rank};
 pub use matmul::{Epilogue, MatmulScratch, PackedMatrix, Packer, RowGroup, matmul, matmul_groups};
 pub use memory::Arena;
 pub use norm::rms_norm;

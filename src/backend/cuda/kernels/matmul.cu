@@ -29,6 +29,8 @@ struct MatmulArguments {
     const char *matrix;
     // Unless it is null, it has the count of the groups of columns, and then each group's expert.
     const u32 *routes;
+    // Unless it is null, a gated matrix adds this before its activation. A row has the gate's, and then the up projection's.
+    const float *addends;
     float *output;
     u32 rows, outputs, tiles, format, epilogue, stages;
     // While earlier kernels finish, this many steps of weights beyond the stages are brought into the L2 cache.
@@ -245,6 +247,10 @@ template <int TILES, int COLUMNS> struct Matmul {
             for (u32 half = 0; half < 2; half++) {
                 const float *parts = sums + column / 2 * 4 + half * 2 + column % 2;
                 values[half] = (PARTS == 2 ? parts[0] + parts[1] : parts[0]) * ending.weight_scales[half] * row_scale;
+            }
+            if (IS_GATED && a.addends) {
+                const float *added = a.addends + (u64)min(ending.first_row + offset, a.rows - 1) * 2 * a.outputs + min(output, a.outputs - 1);
+                values[0] += added[0], values[1] += added[a.outputs];
             }
             if (IS_GATED) values[0] = a.activation(values[0] + ending.biases[0], values[1] + ending.biases[1]);
             float *out = a.output + (u64)(ending.first_row + offset) * a.outputs + output;

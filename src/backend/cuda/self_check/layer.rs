@@ -1,18 +1,21 @@
 //! A made-up layer with every kind of block gives the CPU's logits, and the same bits however its rows are batched.
 
+use std::ops::Range;
+
 use super::sample_data::{NAME, on_host, require, require_near, tensor, values};
 use crate::backend::cpu::CpuBackend;
-use crate::backend::{AttentionOp, Backend, Expert, Experts, Recurrence, Result, RopeTable};
+use crate::backend::{Adaptation, AdaptedRows, AttentionOp, Backend, Expert, Experts, Recurrence, Result, RopeTable};
 use crate::sampling::RowLayout;
 use crate::tensor::{
-    Activation, Arithmetic, Batch, CacheNeeds, DeltaShape, Dtype, Gating, HeadShape, KvDtype, PageFormat, Placement,
-    Pointwise,
+    Activation, Arithmetic, Batch, CacheNeeds, DeltaShape, Dtype, Gating, HeadShape, KvDtype, LowRank, LowRankPart,
+    PageFormat, Placement, Pointwise,
 };
 
 const HIDDEN: usize = 20;
 const INTERMEDIATE: usize = 12;
 const VOCABULARY: usize = 50;
 const EXPERTS: usize = 3;
+const RANK: usize = 3;
 const HEADS: HeadShape = HeadShape { query_heads: 2, kv_heads: 1, head_dim: 8 };
 const DELTA: DeltaShape =
     DeltaShape { key_heads: 1, value_heads: 2, key_dim: 8, value_dim: 10, taps: 4, heads_take_turns: false };
@@ -25,6 +28,9 @@ const HEAD_ROWS: usize = 2;
 struct Sample<B: Backend> {
     /// The embedding and head, then the projections in the order of their use.
     matrices: [B::Matrix; 5],
+    gated: B::Matrix,
+    /// It updates the attention's input projection, and then the gated matrix.
+    adapter: B::Adapter,
     experts: B::Experts,
     recurrence: Recurrence<B::Vector>,
     norm: B::Vector,
@@ -33,6 +39,13 @@ struct Sample<B: Backend> {
     ropes: [RopeTable<B::Vector>; 1],
     placement: Placement,
     cache: B::Pages,
+}
+
+fn low_rank(seed: u64, outputs: Range<usize>) -> Option<LowRank> {
+    let matrix =
+        |seed, rows, columns| LowRank::in_blocks(&tensor(Dtype::F16, seed, rows, columns).view().values(), columns);
+    let part = LowRankPart { ranks: 0..RANK, up: matrix(seed, outputs.len(), RANK), outputs };
+    Some(LowRank { inputs: HIDDEN, down: matrix(seed + 1, RANK, HIDDEN), parts: vec![part] })
 }
 
 impl<B: Backend> Sample<B> {
@@ -59,7 +72,10 @@ impl<B: Backend> Sample<B> {
         }
         let needs = CacheNeeds { hidden: HIDDEN, attention: vec![(HEADS, None)], recurrent: vec![DELTA] };
         let format = PageFormat::new(&needs, kv_dtype, 0);
+        let [gate, up] = [13, 14].map(|seed| tensor(dtype, seed, HIDDEN, HIDDEN));
         Ok(Self {
+            gated: backend.load_gated_matrix([gate.view(), up.view()], Gating { activation, biases: None }, None)?,
+            adapter: backend.load_adapter(vec![low_rank(15, 5..HEADS.qkv_width()), low_rank(17, 0..2 * HIDDEN)])?,
             matrices: [
                 matrix(backend, 0, VOCABULARY, HIDDEN)?,
                 matrix(backend, 1, HEADS.qkv_width(), HIDDEN)?,
@@ -94,11 +110,13 @@ impl<B: Backend> Sample<B> {
             (placement.state.position, placement.state.settled) = (start, start + chunk);
             let tokens = (start..start + chunk).map(|position| (position * 7 % VOCABULARY) as u32);
             batch.push_placed(tokens, start, placement, HEAD_ROWS);
+            let adapted = Vec::from_iter((0..chunk).filter(|row| (start + row) % 3 == 0));
+            let groups = &[AdaptedRows { adapter: &self.adapter, rows: &adapted }];
             backend.begin_pass(&batch, &self.ropes);
             backend.embed(table, batch.tokens(), residual);
 
             backend.rms_norm(residual, norm, 1e-5, first);
-            backend.project(first, qkv, second);
+            backend.project_adapted(first, qkv, Adaptation { groups, product: 0 }, false, second);
             let attention = AttentionOp {
                 layer: 0,
                 stores_keys: true,
@@ -122,6 +140,8 @@ impl<B: Backend> Sample<B> {
             backend.rms_norm(residual, norm, 1e-5, first);
             backend.project(first, router, second);
             backend.mix_experts(experts, second, first, third);
+            backend.add_rows(residual, third);
+            backend.project_adapted(first, &self.gated, Adaptation { groups, product: 1 }, false, third);
             backend.add_rows(residual, third);
 
             backend.store_states(residual, &batch, cache);

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::backend::{
-    AttentionOp, Backend, BackendError, CpuBackend, Experts, HostLogits, Recurrence, Result, RopeTable, Sizing,
+    Adaptation, AttentionOp, Backend, BackendError, CpuBackend, Experts, HostLogits, Recurrence, Result, RopeTable,
+    Sizing,
 };
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, Gating, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
+use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// Panics between two layers, when some keys and values are written and others aren't.
 pub const PANIC: u8 = b'!';
@@ -44,6 +45,7 @@ impl Backend for Faulty {
     type Matrix = <Cpu as Backend>::Matrix;
     type Vector = <Cpu as Backend>::Vector;
     type Experts = <Cpu as Backend>::Experts;
+    type Adapter = <Cpu as Backend>::Adapter;
     type Rows = <Cpu as Backend>::Rows;
     type Logits = <Cpu as Backend>::Logits;
     type Pages = <Cpu as Backend>::Pages;
@@ -56,6 +58,10 @@ impl Backend for Faulty {
         fn load_gated_matrix(gate_and_up: [StoredTensor; 2], gating: Gating, quantization: Option<Quantization>) -> Result<Self::Matrix>;
         fn load_vector(values: Vec<f32>) -> Result<Self::Vector>;
         fn load_experts(experts: Experts<Self::Matrix, Self::Vector>) -> Result<Self::Experts>;
+        fn load_adapter(updates: Vec<Option<LowRank>>) -> Result<Self::Adapter>;
+        fn finish_loading() -> Result<()>;
+        fn routes() -> Result<&[u32]>;
+        fn project_adapted(input: &Self::Rows, weights: &Self::Matrix, adaptation: Adaptation<Self::Adapter>, accumulates: bool, out: &mut Self::Rows);
         fn new_pages(format: &PageFormat, count: usize) -> Result<Self::Pages>;
         fn copy_page(pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
         fn map_rows(rows: &mut Self::Rows, function: Pointwise);
@@ -80,6 +86,14 @@ impl Backend for Faulty {
 
     fn memory_limit(&self) -> usize {
         self.inner.memory_limit()
+    }
+
+    fn free_memory(&self) -> usize {
+        self.inner.free_memory()
+    }
+
+    fn sibling(&self) -> Result<Self> {
+        self.inner.sibling().map(Self::new)
     }
 
     fn stage<'a>(&'a mut self, logits: &'a Self::Logits, layout: RowLayout) -> Result<HostLogits<'a>> {

@@ -70,11 +70,18 @@ impl Format for ChatFormat {
         });
         let route = RouteOptions {
             id_prefix: "chatcmpl",
+            alias: None,
+            model: body.model,
             prompts: vec![PendingPrompt { field: messages.field.path(), read }],
             max_tokens: limit.map_or(GenerationRequest::REST_OF_CONTEXT, |limit| limit.0),
             defaults: &service.info.defaults.sampling,
             logprobs,
-            mode: generation.logprobs.logprobs_mode.map_or(LogprobMode::Raw, Into::into),
+            mode: generation
+                .logprobs
+                .logprobs_mode
+                .map(Into::into)
+                .or(service.limits.logprobs_mode)
+                .unwrap_or(LogprobMode::Raw),
             output: OutputRules {
                 starts_text: !template.continues_message(),
                 thinking_markers: service.thinking_markers,

@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::engine::{Channel, Delta, Piece};
 use crate::rollout::encode::wire_logprob;
 use crate::server::wire::format::{Context, Ending};
+use crate::server::wire::provenance::Provenance;
 use crate::server::wire::token_view::TokenView;
 use crate::streamed::StreamedList;
 use crate::text::TokenBytes;
@@ -28,6 +29,8 @@ pub struct Choice {
     kept_drafts: Option<Vec<usize>>,
     #[serde(flatten)]
     ending: Ending,
+    #[serde(flatten)]
+    provenance: Provenance,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -164,6 +167,7 @@ impl Choice {
         Self {
             index: delta.choice,
             ending: Ending::of(&delta),
+            provenance: Provenance::of(context, &delta, view.with_versions),
             kept_drafts: view.kept_drafts(&delta),
             text: if context.streamed { Text::Delta(message) } else { Text::Message(message) },
             token_ids: view.token_ids(&delta),

@@ -16,7 +16,10 @@ request_type! {
         pub return_tokens_as_token_ids: Option<bool>,
         /// Adds `kept_drafts` to each choice, on the OpenAI routes.
         pub return_kept_drafts: Option<bool>,
+        /// Adds `weight_versions` to each choice, on the OpenAI routes.
+        pub return_weight_versions: Option<bool>,
     }
+    refuses ["lora_path"] with "Give the adapter's name as `model`."
 }
 
 request_type! {

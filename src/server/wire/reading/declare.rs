@@ -4,7 +4,7 @@
 ///
 /// Three optional sections may follow the struct:
 /// - `includes { name: Type }` reads further declared types from the same object.
-/// - `checks { name: Type }` declares fields that are only checked, and before any other.
+/// - `checks { name: Type }` declares fields that are read before any other, and may be only checked.
 /// - `refuses ["name"] with "advice"` lists other servers' features, which can't be ignored as they change a reply.
 macro_rules! request_type {
     (

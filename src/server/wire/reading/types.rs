@@ -1,12 +1,14 @@
 //! The types that fields are declared with. A limit is part of the type, so the reading and the schema share it.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use schemars::{JsonSchema, Schema, json_schema};
 use serde_json::{Map, Value};
 
 use super::declare::inline_schema;
 use super::field::{Field, FromField, Result};
+use crate::engine::Adapter;
 
 /// A list with this limit is bounded only by the size of a body.
 pub const UNLIMITED: usize = usize::MAX;
@@ -204,13 +206,13 @@ inline_schema!(impl [const MIN: usize, const MAX: usize] TokenIds<MIN, MAX>, |ge
     list_schema(generator.subschema_for::<u32>(), MIN, MAX)
 });
 
-/// The name of the model that this server has.
-pub struct ServedModel;
+/// The name of the model that this server has, or of one of its adapters.
+pub struct ServedModel(pub Option<Arc<Adapter>>);
 
 impl FromField<'_> for ServedModel {
     fn read(field: Field) -> Result<Self> {
-        field.service.check_model(field.read()?).map(|()| Self)
+        field.service.find_model(field.read()?).map(|listed| Self(listed.map(|listed| listed.adapter)))
     }
 }
 
-inline_schema!(impl [] ServedModel, |_| json_schema!({"type": "string", "description": "Another model's name is a 404."}));
+inline_schema!(impl [] ServedModel, |_| json_schema!({"type": "string", "description": "The model's name or an adapter's. Any other is a 404."}));

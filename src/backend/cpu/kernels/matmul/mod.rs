@@ -18,7 +18,7 @@ use tile::{Tile, TileSums, Tiling};
 
 use super::pointwise::gated;
 use super::pool::{Disjoint, Pool};
-use super::simd::{Kernel, Simd, VIRTUAL_LANES};
+use super::simd::{Kernel, Simd, VIRTUAL_LANES, padded_block};
 use crate::tensor::Encoding;
 
 /// Panels are read in pairs for up to this many rows, because one panel of narrow vectors then has too few independent
@@ -29,10 +29,12 @@ const STREAM_AHEAD_BYTES: usize = 2048;
 
 /// Says how each sum is written to the output.
 #[derive(Clone, Copy)]
-pub enum Epilogue {
+pub enum Epilogue<'a> {
     Store,
     /// The sum is added to what the output holds, as a residual connection needs.
     Accumulate,
+    /// A gated matrix adds these to its sums, before the activation. A row has its gate's, and then its up projection's.
+    StoreAdding(&'a [f32]),
 }
 
 /// Holds the input after it is packed into tiles of rows.
@@ -165,7 +167,7 @@ struct PanelPass<'a> {
     weights: &'a PackedMatrix,
     section: &'a Section,
     panels: &'a [usize],
-    epilogue: Epilogue,
+    epilogue: Epilogue<'a>,
     output: &'a Disjoint<'a, f32>,
 }
 
@@ -218,6 +220,11 @@ impl PanelPass<'_> {
                 gate = simd.add(gate, simd.read(&of_gate[panel * S::LANES..]));
                 up = simd.add(up, simd.read(&of_up[panel * S::LANES..]));
             }
+            if let Epilogue::StoreAdding(addends) = self.epilogue {
+                let (of_gate, of_up) = addends[2 * row * outputs..][..2 * outputs].split_at(outputs);
+                gate = simd.add(gate, read_padded(simd, &of_gate[panel * S::LANES..]));
+                up = simd.add(up, read_padded(simd, &of_up[panel * S::LANES..]));
+            }
             simd.write(gated(simd, gating.activation, gate, up), sums);
             width = S::LANES;
         }
@@ -230,16 +237,21 @@ impl PanelPass<'_> {
         for out in &mut vectors {
             let sum = simd.read(&sums[done..]);
             match self.epilogue {
-                Epilogue::Store => simd.write(sum, out),
+                Epilogue::Store | Epilogue::StoreAdding(_) => simd.write(sum, out),
                 Epilogue::Accumulate => simd.write(simd.add(simd.read(out), sum), out),
             }
             done += S::LANES;
         }
         for (out, sum) in vectors.into_remainder().iter_mut().zip(&sums[done..]) {
             match self.epilogue {
-                Epilogue::Store => *out = *sum,
+                Epilogue::Store | Epilogue::StoreAdding(_) => *out = *sum,
                 Epilogue::Accumulate => *out += *sum,
             }
         }
     }
+}
+
+#[inline(always)]
+fn read_padded<S: Simd>(simd: S, values: &[f32]) -> S::Vector {
+    if values.len() >= S::LANES { simd.read(values) } else { simd.read(&padded_block(values, 0.0)) }
 }

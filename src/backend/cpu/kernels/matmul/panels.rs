@@ -125,6 +125,10 @@ impl PackedMatrix {
         Self { inputs, ..self }
     }
 
+    pub fn is_gated(&self) -> bool {
+        self.gating.is_some()
+    }
+
     pub fn outputs(&self) -> usize {
         self.sections.last().map_or(0, |section| section.outputs.end)
     }

@@ -1,12 +1,17 @@
 //! Drives the dispatcher: sends one step at a time to the executor's thread, and each result on to its request.
 
+mod orders;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, Recipient};
 use crossbeam_channel::Sender;
+use orders::Orders;
+use parking_lot::Mutex;
 
+use super::controls::{EngineStatus, Pause};
 use super::error::RequestError;
 use super::executor_thread::{ExecutorCommand, ExecutorEvent, StepResults, StopCause};
 use crate::engine::{Dispatcher, Finish, Load, Progress, SequenceId, StepInput, TenantId, ValidRequest};
@@ -81,6 +86,7 @@ pub struct SchedulerActor {
     step_began: Option<Instant>,
     step_timeout: Duration,
     shut_down: bool,
+    orders: Orders,
     sequences: HashMap<SequenceId, Tracked>,
     /// This map holds only the tenants that have sequences.
     tenants: HashMap<TenantId, Arc<Tenant>>,
@@ -92,16 +98,30 @@ impl SchedulerActor {
         dispatcher: Dispatcher,
         executor: Sender<ExecutorCommand>,
         step_timeout: Duration,
+        status: Arc<Mutex<EngineStatus>>,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let (sequences, tenants) = Default::default();
-        Self { dispatcher, executor, step_began: None, step_timeout, shut_down: false, sequences, tenants, metrics }
+        let ((sequences, tenants), orders) = (Default::default(), Orders::new(status));
+        Self {
+            dispatcher,
+            executor,
+            step_began: None,
+            step_timeout,
+            shut_down: false,
+            orders,
+            sequences,
+            tenants,
+            metrics,
+        }
     }
 
     fn step_if_idle(&mut self) {
+        if self.step_began.is_none() {
+            self.carry_out_orders();
+        }
         // A send fails only if the executor has stopped, and it says so itself.
         self.dispatcher.take_ended().for_each(|id| _ = self.executor.send(ExecutorCommand::Forget(id)));
-        if self.step_began.is_none() {
+        if self.step_began.is_none() && self.orders.pause != Some(Pause::Frozen) {
             for tenant in self.tenants.values() {
                 self.dispatcher.scheduler.set_limits(tenant.id, tenant.limits());
                 self.dispatcher.scheduler.charge_time(tenant.id, tenant.threads.take_machine_time());
@@ -155,11 +175,18 @@ impl SchedulerActor {
             }
             updates.push((submission, Update { choice, result: result.map_err(RequestError::Failed) }));
         }
-        // The model starts its next step before any text is made.
+        // An abort must reach a request after its last tokens. Otherwise the model starts its next step before any text
+        // is made.
+        let deliver = |updates: &mut Vec<(Arc<Submission>, Update)>| {
+            updates.drain(..).for_each(|(submission, update)| submission.updates.do_send(update));
+        };
+        if self.orders.are_pending() {
+            deliver(&mut updates);
+        }
         self.step_began = None;
         self.step_if_idle();
         self.metrics.steps.scheduling.record(now.elapsed());
-        updates.into_iter().for_each(|(submission, update)| submission.updates.do_send(update));
+        deliver(&mut updates);
     }
 
     fn untrack(&mut self, id: SequenceId, reason: EndReason) {
@@ -192,6 +219,9 @@ impl Handler<Submission> for SchedulerActor {
     fn handle(&mut self, submission: Submission, _: &mut Context<Self>) {
         if self.shut_down {
             return submission.fail(RequestError::ShuttingDown);
+        }
+        if self.orders.pause == Some(Pause::Closed) {
+            return submission.fail(RequestError::Paused);
         }
         let submission = Arc::new(submission);
         let AcceptedRequest { request, ticket, arrived, first_sequence, .. } = &submission.accepted;

@@ -1,0 +1,64 @@
+//! All of a served model but its weights: what any weights or adapter for it must fit.
+
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::backend::Backend;
+use crate::checkpoint::{Checkpoint, LoadError};
+use crate::engine::adapter::Adapter;
+use crate::model::{AdapterUpdates, Architecture, Precision, ProductLayout};
+use crate::sampling::RowLayout;
+use crate::text::Tokenizer;
+
+#[derive(Clone, Copy)]
+pub struct AdapterLimits {
+    pub count: usize,
+    pub rank: usize,
+    /// What all adapters may take together.
+    pub bytes: usize,
+}
+
+impl Default for AdapterLimits {
+    fn default() -> Self {
+        Self { count: usize::MAX, rank: usize::MAX, bytes: usize::MAX }
+    }
+}
+
+pub(super) struct Blueprint {
+    pub architecture: Architecture,
+    pub products: Vec<ProductLayout>,
+    pub layout: RowLayout,
+    pub precision: Precision,
+    pub tokenizer: Arc<Tokenizer>,
+    /// The identities of the model's settings, its sampling defaults and its template.
+    pub identities: [String; 3],
+}
+
+impl Blueprint {
+    pub fn fingerprint<B: Backend>(&self, backend: &B, weight_digest: u128) -> String {
+        let text = format!("{weight_digest:x} {:x}\n{}", self.tokenizer.digest(), self.identities.join("\n"));
+        let digest = xxh3_64(text.as_bytes());
+        format!("verirow-n{}-{}-{}-{digest:016x}", B::NUMERICS_VERSION, backend.kind(), self.precision.label())
+    }
+
+    /// `limits.bytes` is what is left for this adapter.
+    pub fn load_adapter<B: Backend>(
+        &self,
+        backend: &mut B,
+        name: &str,
+        checkpoint: &Checkpoint,
+        limits: AdapterLimits,
+    ) -> Result<Adapter, LoadError> {
+        let read = AdapterUpdates::read(checkpoint, &self.products, &self.architecture.renames(), limits.rank)?;
+        let (bytes, digest) = (read.bytes(), read.digest);
+        if bytes > limits.bytes {
+            let (needed, left) = (bytes.div_ceil(1 << 20), limits.bytes >> 20);
+            let cause = format!("it takes {needed} MiB, and other adapters leave {left} of --lora-memory-mib");
+            return Err(checkpoint.error("too little memory", cause));
+        }
+        let weights = Box::new(backend.load_adapter(read.updates)?);
+        backend.finish_loading()?;
+        Ok(Adapter { name: name.to_owned(), source: checkpoint.name().to_owned(), digest, bytes, weights })
+    }
+}

@@ -1,0 +1,32 @@
+//! Finds the checkpoints that a model's name stands for.
+
+use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, LoadError};
+use crate::model::AdapterConfig;
+
+pub(super) struct Sources {
+    pub model: Checkpoint,
+    /// If the name is an adapter's, the model is the one that its config names.
+    pub adapter: Option<Checkpoint>,
+}
+
+impl Sources {
+    pub fn open(name: &str) -> Result<Self, LoadError> {
+        let named = Checkpoint::open(name)?;
+        if !named.is_adapter()? {
+            return Ok(Self { model: named, adapter: None });
+        }
+        let AdapterConfig { base, revision, .. } = AdapterConfig::read(&named)?;
+        let base = base.ok_or_else(|| named.error(ADAPTER_CONFIG_FILE, "it has no `base_model_name_or_path`"))?;
+        let base = revision.map_or_else(|| Ok(base.clone()), |revision| Checkpoint::name_at_revision(&base, &revision));
+        let model = base.and_then(|base| Checkpoint::open(&base));
+        Ok(Self { model: model.map_err(|error| named.error("its base model", error))?, adapter: Some(named) })
+    }
+
+    /// Trainers save the tokenizer and the template that they used beside an adapter.
+    pub fn of_text(&self) -> Result<&Checkpoint, LoadError> {
+        match &self.adapter {
+            Some(adapter) if adapter.has("tokenizer.json")? => Ok(adapter),
+            _ => Ok(&self.model),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Loads new weights and adapters for an engine that goes on running.
+
+use std::any::Any;
+
+use super::blueprint::{AdapterLimits, Blueprint};
+use super::draft_files::DraftSpec;
+use crate::backend::Backend;
+use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights};
+use crate::engine::adapter::Adapter;
+use crate::engine::cache::{CacheStore, StoreSpec};
+use crate::engine::runner::{Device, Networks};
+use crate::model::{Architecture, Network};
+use crate::text::Tokenizer;
+
+/// Weights that are whole and ready to run.
+pub struct NewWeights {
+    pub fingerprint: String,
+    /// What the executor's probe gives with them.
+    pub probe: Vec<u8>,
+    /// The [`Networks`], whose back end the server doesn't know.
+    pub(in crate::engine) networks: Box<dyn Any + Send>,
+}
+
+/// It works on its caller's thread, and a failure leaves the engine as it was.
+pub trait WeightLoader: Send {
+    fn weights(&mut self, checkpoint: &Checkpoint) -> Result<NewWeights, LoadError>;
+    /// `limits.bytes` is what is left for this adapter.
+    fn adapter(&mut self, name: &str, checkpoint: &Checkpoint, limits: AdapterLimits) -> Result<Adapter, LoadError>;
+}
+
+pub(super) struct SiblingLoader<B: Backend> {
+    pub device: Device<B>,
+    pub blueprint: Blueprint,
+    pub probe_store: StoreSpec,
+    pub context: usize,
+    pub unused_weights: UnusedWeights,
+    /// A drafter that is a copy of the target is loaded anew with it.
+    pub copy: Option<DraftSpec>,
+    pub began_as_gguf: bool,
+}
+
+impl<B: Backend> SiblingLoader<B> {
+    /// Only weights are taken from an update, so whatever else it has must be what is served.
+    fn check_rest(&self, checkpoint: &Checkpoint) -> Result<(), LoadError> {
+        let Blueprint { architecture, tokenizer, .. } = &self.blueprint;
+        let differs =
+            |file| Err(checkpoint.error(file, "it differs from the served model's, and only weights can change"));
+        if self.began_as_gguf {
+            return Err(LoadError::new(
+                "a GGUF file's weights can't be updated; serve safetensors with --quantization",
+            ));
+        }
+        if checkpoint.is_adapter()? {
+            return Err(LoadError::new(format!(
+                "{} is an adapter; load it with /load_lora_adapter",
+                checkpoint.name()
+            )));
+        }
+        if let Some(Architecture { mut spec, .. }) = Architecture::read_if_present(checkpoint)? {
+            spec.serve(self.context);
+            if spec.identity() != architecture.spec.identity() {
+                return differs("config.json");
+            }
+        }
+        if checkpoint.has("tokenizer.json")?
+            && !Tokenizer::load(checkpoint, architecture.spec.stride)?.bytes().agrees_with(tokenizer.bytes())
+        {
+            return differs("tokenizer.json");
+        }
+        Ok(())
+    }
+
+    fn load_networks(&mut self, checkpoint: &Checkpoint) -> Result<Networks<B>, LoadError> {
+        let (Blueprint { architecture, layout, precision, .. }, backend) = (&self.blueprint, &mut self.device.backend);
+        let (spec, weights) = (&architecture.spec, architecture.open_weights(checkpoint, self.unused_weights)?);
+        if precision.quantization.is_some() && weights.is_quantized() {
+            return Err(checkpoint.error("tensors", "they are already quantized, and the server has --quantization"));
+        }
+        let of_copy = self.copy.as_ref().map_or(Ok(0), |copy| spec.loaded_bytes(&weights, copy.quantization))?;
+        let (needed, free) = (spec.loaded_bytes(&weights, precision.quantization)? + of_copy, backend.free_memory());
+        if needed > free {
+            let cause = format!(
+                "the new weights take {} MiB beside the old, and {} are free; lower --kv-cache-tokens",
+                needed >> 20,
+                free >> 20
+            );
+            return Err(checkpoint.error("too little memory", cause));
+        }
+        let mut load = |quantization| Network::load(backend, &weights, spec, *layout, quantization);
+        let target = load(precision.quantization)?;
+        Ok(Networks { target, draft: self.copy.as_ref().map(|copy| load(copy.quantization)).transpose()? })
+    }
+}
+
+impl<B: Backend> WeightLoader for SiblingLoader<B> {
+    fn weights(&mut self, checkpoint: &Checkpoint) -> Result<NewWeights, LoadError> {
+        self.check_rest(checkpoint)?;
+        let networks = self.load_networks(checkpoint);
+        self.device.backend.finish_loading()?;
+        let (networks, mut store) = (networks?, CacheStore::new(&mut self.device.backend, &self.probe_store, 0)?);
+        let probe = self.device.probe(&networks.target, &mut store)?;
+        let logits = probe.as_chunks().0.iter().take(self.blueprint.layout.vocabulary());
+        if !logits.copied().map(f32::from_le_bytes).all(f32::is_finite) {
+            return Err(checkpoint.error("tensors", "they give logits that are not finite"));
+        }
+        let fingerprint = self.blueprint.fingerprint(&self.device.backend, networks.target.digest);
+        Ok(NewWeights { fingerprint, probe, networks: Box::new(networks) })
+    }
+
+    fn adapter(&mut self, name: &str, checkpoint: &Checkpoint, limits: AdapterLimits) -> Result<Adapter, LoadError> {
+        self.blueprint.load_adapter(&mut self.device.backend, name, checkpoint, limits)
+    }
+}

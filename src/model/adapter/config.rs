@@ -1,0 +1,174 @@
+//! PEFT's `adapter_config.json`, for LoRA.
+
+use fancy_regex::Regex;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, LoadError};
+
+/// These settings only describe an adapter, or only bear on its training.
+const WITHOUT_EFFECT: [&str; 11] = [
+    "auto_mapping",
+    "ensure_weight_tying",
+    "eva_config",
+    "inference_mode",
+    "layers_pattern",
+    "lora_dropout",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "runtime_config",
+    "task_type",
+];
+/// These ways to start an adapter leave the base model as it is.
+const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+const PEFT_DEFAULT: f64 = 8.0;
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    peft_type: Value,
+    base_model_name_or_path: Option<String>,
+    revision: Option<String>,
+    r: Option<usize>,
+    lora_alpha: Option<f64>,
+    use_rslora: Option<bool>,
+    rank_pattern: Option<Map<String, Value>>,
+    alpha_pattern: Option<Map<String, Value>>,
+    target_modules: Option<OneOrMany<String>>,
+    exclude_modules: Option<OneOrMany<String>>,
+    layers_to_transform: Option<OneOrMany<usize>>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+/// Picks modules by a pattern for their whole name, or by their names' last parts.
+enum Modules {
+    Matching(Regex),
+    EndingIn(Vec<String>),
+}
+
+impl Modules {
+    fn new(field: &str, stored: Option<OneOrMany<String>>) -> Result<Option<Self>, String> {
+        Ok(match stored {
+            None => None,
+            Some(OneOrMany::One(all)) if all.eq_ignore_ascii_case("all-linear") => None,
+            Some(OneOrMany::One(pattern)) => Some(Self::Matching(regex(field, &format!("^(?:{pattern})$"))?)),
+            Some(OneOrMany::Many(endings)) => Some(Self::EndingIn(endings)),
+        })
+    }
+
+    fn has(&self, module: &str) -> bool {
+        match self {
+            Self::Matching(pattern) => pattern.is_match(module).unwrap_or(false),
+            Self::EndingIn(endings) => {
+                endings.iter().any(|ending| format!(".{module}").ends_with(&format!(".{ending}")))
+            }
+        }
+    }
+}
+
+fn regex(field: &str, pattern: &str) -> Result<Regex, String> {
+    Regex::new(pattern).map_err(|error| format!("`{field}` has a pattern that can't be read: {error}"))
+}
+
+/// A number that may differ from module to module.
+struct PerModule {
+    /// The first pattern that fits the end of a module's name counts.
+    patterns: Vec<(Regex, f64)>,
+    otherwise: f64,
+}
+
+impl PerModule {
+    fn new(field: &str, patterns: Option<Map<String, Value>>, otherwise: Option<f64>) -> Result<Self, String> {
+        let read = |(pattern, value): (String, Value)| {
+            let number = value.as_f64().ok_or_else(|| format!("`{field}` must have numbers; got {value}"))?;
+            Ok((regex(field, &format!(r"^(?:.*\.)?(?:{pattern})$"))?, number))
+        };
+        let patterns = patterns.into_iter().flatten().map(read).collect::<Result<_, String>>()?;
+        Ok(Self { patterns, otherwise: otherwise.unwrap_or(PEFT_DEFAULT) })
+    }
+
+    fn of(&self, module: &str) -> f64 {
+        let fitting = self.patterns.iter().find(|(pattern, _)| pattern.is_match(module).unwrap_or(false));
+        fitting.map_or(self.otherwise, |&(_, number)| number)
+    }
+}
+
+pub struct AdapterConfig {
+    /// The Hub id or path of the model that it was trained on, and that model's revision.
+    pub base: Option<String>,
+    pub revision: Option<String>,
+    ranks: PerModule,
+    alphas: PerModule,
+    divides_by_root: bool,
+    targets: Option<Modules>,
+    excluded: Option<Modules>,
+    layers: Vec<usize>,
+}
+
+impl AdapterConfig {
+    pub fn read(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
+        let stored = checkpoint.json(ADAPTER_CONFIG_FILE)?.ok_or_else(|| checkpoint.missing(ADAPTER_CONFIG_FILE))?;
+        Self::new(stored).map_err(|cause| checkpoint.error(ADAPTER_CONFIG_FILE, cause))
+    }
+
+    fn new(stored: Stored) -> Result<Self, String> {
+        if stored.peft_type != "LORA" {
+            return Err(format!("`peft_type` is {}, and only \"LORA\" is supported", stored.peft_type));
+        }
+        if let Some((name, value)) = stored.others.iter().find(|(name, value)| !is_harmless(name, value)) {
+            return Err(format!(
+                "`{name}` is {value}, which is not supported; merge the adapter into its model instead"
+            ));
+        }
+        Ok(Self {
+            base: stored.base_model_name_or_path.filter(|name| !name.is_empty()),
+            revision: stored.revision,
+            ranks: PerModule::new("rank_pattern", stored.rank_pattern, stored.r.map(|rank| rank as f64))?,
+            alphas: PerModule::new("alpha_pattern", stored.alpha_pattern, stored.lora_alpha)?,
+            divides_by_root: stored.use_rslora == Some(true),
+            layers: match stored.layers_to_transform {
+                None => Vec::new(),
+                Some(OneOrMany::One(layer)) => vec![layer],
+                Some(OneOrMany::Many(layers)) => layers,
+            },
+            targets: Modules::new("target_modules", stored.target_modules)?,
+            excluded: Modules::new("exclude_modules", stored.exclude_modules)?,
+        })
+    }
+
+    /// Returns true if PEFT would apply the adapter's tensors for this module.
+    pub(super) fn targets(&self, module: &str) -> bool {
+        let layer = module.split('.').find_map(|part| part.parse().ok());
+        self.targets.as_ref().is_none_or(|targets| targets.has(module))
+            && !self.excluded.as_ref().is_some_and(|excluded| excluded.has(module))
+            && (self.layers.is_empty() || layer.is_some_and(|layer| self.layers.contains(&layer)))
+    }
+
+    pub(super) fn rank_of(&self, module: &str) -> usize {
+        self.ranks.of(module) as usize
+    }
+
+    pub(super) fn scale_of(&self, module: &str) -> f32 {
+        let rank = self.ranks.of(module);
+        (self.alphas.of(module) / if self.divides_by_root { rank.sqrt() } else { rank }) as f32
+    }
+}
+
+/// PEFT gains variants often, so a setting that isn't known must be off.
+fn is_harmless(name: &str, value: &Value) -> bool {
+    match (name, value) {
+        (_, Value::Null | Value::Bool(false)) | ("init_lora_weights", Value::Bool(true)) => true,
+        ("init_lora_weights", Value::String(start)) => PLAIN_STARTS.contains(&start.to_lowercase().as_str()),
+        ("bias", _) => value == "none",
+        _ if WITHOUT_EFFECT.contains(&name) => true,
+        _ => value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty),
+    }
+}

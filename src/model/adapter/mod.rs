@@ -1,0 +1,126 @@
+//! Reads a LoRA adapter that PEFT saved, and arranges it as a network's products are.
+
+mod config;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+pub use config::AdapterConfig;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::blocks::{ModuleRun, ProductLayout};
+use crate::checkpoint::{Checkpoint, LoadError, Weights};
+use crate::tensor::{LowRank, LowRankPart};
+
+const PEFT_PREFIX: &str = "base_model.model.";
+const TENSOR_ENDINGS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
+
+/// One module's two matrices, row-major. `up` has the scale in it.
+struct ModuleUpdate {
+    rank: usize,
+    down: Vec<f32>,
+    up: Vec<f32>,
+}
+
+pub struct AdapterUpdates {
+    /// There is an entry for each of the network's products.
+    pub updates: Vec<Option<LowRank>>,
+    /// The hash of what it adds to each module, whatever the files' form.
+    pub digest: u128,
+}
+
+impl AdapterUpdates {
+    /// `renames` are those of the model's own tensors.
+    pub fn read(
+        checkpoint: &Checkpoint,
+        products: &[ProductLayout],
+        renames: &[(&str, &str)],
+        max_rank: usize,
+    ) -> Result<Self, LoadError> {
+        let (config, weights) = (AdapterConfig::read(checkpoint)?, Weights::of_adapter(checkpoint)?);
+        let runs = products.iter().flat_map(|product| product.runs.iter().map(move |run| (run, product.inputs)));
+        let shapes: HashMap<_, _> = runs.map(|(run, inputs)| (&run.module, [run.module_outputs, inputs])).collect();
+        let mut modules = BTreeMap::new();
+        for stem in stems(checkpoint, &weights)? {
+            let (module, fail) =
+                (stem.strip_prefix(PEFT_PREFIX).unwrap_or(stem), |cause: &str| checkpoint.error(stem, cause));
+            let ours = renames.iter().fold(module.to_owned(), |name, (stored, ours)| name.replace(stored, ours));
+            let Some(&[outputs, inputs]) = shapes.get(&ours) else {
+                return Err(fail(
+                    "the model has no such module that can take an adapter; embeddings, the head and experts can't",
+                ));
+            };
+            if !config.targets(module) {
+                return Err(fail("the config's `target_modules` leave this module out, so it would be ignored"));
+            }
+            let rank = config.rank_of(module);
+            if !(1..=max_rank).contains(&rank) {
+                return Err(fail(&format!("its rank is {rank}, and must be from 1 to {max_rank} (--max-lora-rank)")));
+            }
+            let read =
+                |ending: &str, shape| weights.tensor(&format!("{stem}{ending}"), shape).map(|tensor| tensor.values());
+            let (down, mut up) =
+                (read(TENSOR_ENDINGS[0], &[rank, inputs])?, read(TENSOR_ENDINGS[1], &[outputs, rank])?);
+            let scale = config.scale_of(module);
+            up.iter_mut().for_each(|value| *value *= scale);
+            if !down.iter().chain(&up).all(|value| value.is_finite()) {
+                return Err(fail("it has a value that is not finite"));
+            }
+            if modules.insert(ours, ModuleUpdate { rank, down, up }).is_some() {
+                return Err(fail("the adapter has this module under two names"));
+            }
+        }
+        Ok(Self {
+            updates: products.iter().map(|product| arrange(product, &modules)).collect(),
+            digest: digest(&modules),
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.updates.iter().flatten().map(LowRank::bytes).sum()
+    }
+}
+
+/// Returns the names of the adapter's modules, as they are stored.
+fn stems<'a>(checkpoint: &Checkpoint, weights: &'a Weights) -> Result<BTreeSet<&'a str>, LoadError> {
+    let stem = |name: &'a str| {
+        let stem = TENSOR_ENDINGS.iter().find_map(|ending| name.strip_suffix(ending));
+        let cause =
+            "only the `lora_A` and `lora_B` of linear modules are supported; merge the adapter into its model instead";
+        stem.ok_or_else(|| checkpoint.error(name, cause))
+    };
+    let stems: BTreeSet<_> = weights.names().into_iter().map(stem).collect::<Result<_, _>>()?;
+    if stems.is_empty() {
+        Err(checkpoint.error("tensors", "the adapter has none for the text model"))
+    } else {
+        Ok(stems)
+    }
+}
+
+fn arrange(product: &ProductLayout, modules: &BTreeMap<String, ModuleUpdate>) -> Option<LowRank> {
+    let mut update = LowRank { inputs: product.inputs, down: Vec::new(), parts: Vec::new() };
+    let (mut first_ranks, mut outputs) = (HashMap::new(), 0..0);
+    for runs in product.runs.chunk_by(|a, b| a.module == b.module) {
+        outputs = outputs.end..outputs.end + runs.iter().map(|run| run.rows.len()).sum::<usize>();
+        let Some(&ModuleUpdate { rank, ref down, ref up }) = modules.get(&runs[0].module) else { continue };
+        let first_rank = *first_ranks.entry(&runs[0].module).or_insert_with(|| {
+            let first = update.padded_rank();
+            update.down.extend(LowRank::in_blocks(down, product.inputs));
+            first
+        });
+        let rows = runs.iter().flat_map(|ModuleRun { rows, .. }| &up[rows.start * rank..rows.end * rank]);
+        let up = LowRank::in_blocks(&Vec::from_iter(rows.copied()), rank);
+        update.parts.push(LowRankPart { ranks: first_rank..first_rank + rank, outputs: outputs.clone(), up });
+    }
+    update.down.shrink_to_fit();
+    (!update.parts.is_empty()).then_some(update)
+}
+
+/// Users store fingerprints, so this must never change.
+fn digest(modules: &BTreeMap<String, ModuleUpdate>) -> u128 {
+    let mut hasher = Xxh3::new();
+    for (name, ModuleUpdate { rank, down, up }) in modules {
+        hasher.update(format!("{name} {rank}\n").as_bytes());
+        [down, up].into_iter().for_each(|values| hasher.update(bytemuck::cast_slice(values)));
+    }
+    hasher.digest128()
+}

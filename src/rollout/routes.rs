@@ -1,0 +1,90 @@
+//! Writes and reads the experts that a choice's positions were sent to, in vLLM's form and in prime-rl's.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{DecodeError, Problem};
+use crate::npy;
+
+/// The types of ids: their bytes, their names, and their spellings in a NumPy file.
+const TYPES: [(usize, &str, &str); 2] = [(1, "uint8", "|u1"), (2, "uint16", "<u2")];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum RouteForm {
+    /// A NumPy file in base64
+    Vllm,
+    /// The ids in base64, with their shape, start and type
+    PrimeRl,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+#[schemars(rename = "RoutedExperts")]
+pub(crate) enum WireRoutes {
+    Npy(String),
+    /// `data` comes first: clients cut it out of the body by the bytes before it.
+    Packed {
+        data: String,
+        shape: [usize; 3],
+        start: usize,
+        dtype: String,
+    },
+}
+
+impl WireRoutes {
+    /// `ids` are little-endian, and begin at the position `start`.
+    pub(crate) fn new(form: RouteForm, ids: &[u8], shape: [usize; 3], id_bytes: usize, start: usize) -> Self {
+        let (_, name, spelling) = TYPES[id_bytes - 1];
+        match form {
+            RouteForm::Vllm => Self::Npy(BASE64_STANDARD.encode([&npy::header(spelling, &shape), ids].concat())),
+            RouteForm::PrimeRl => {
+                Self::Packed { data: BASE64_STANDARD.encode(ids), shape, start, dtype: name.to_owned() }
+            }
+        }
+    }
+
+    fn decode(self) -> Option<RoutedExperts> {
+        let (ids, shape, dtype, start) = match self {
+            Self::Packed { data, shape, start, dtype } => {
+                (BASE64_STANDARD.decode(data).ok()?, shape, dtype, Some(start))
+            }
+            Self::Npy(data) => {
+                let file = BASE64_STANDARD.decode(data).ok()?;
+                let (dtype, shape, ids) = npy::parse(&file)?;
+                (ids.to_vec(), shape.try_into().ok()?, dtype.to_owned(), None)
+            }
+        };
+        let (id_bytes, ..) = TYPES.into_iter().find(|&(_, name, spelling)| dtype == name || dtype == spelling)?;
+        let id = |bytes: &[u8]| u16::from_le_bytes([bytes[0], bytes.get(1).copied().unwrap_or(0)]);
+        (shape.into_iter().try_fold(id_bytes, usize::checked_mul)? == ids.len()).then(|| RoutedExperts {
+            shape,
+            ids: ids.chunks_exact(id_bytes).map(id).collect(),
+            start,
+        })
+    }
+}
+
+/// The experts that each position of a sequence was sent to, up to the one before its last token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RoutedExperts {
+    /// The counts of positions, of layers, and of the experts that a position takes in a layer.
+    pub shape: [usize; 3],
+    /// The experts' ids, row-major.
+    pub ids: Vec<u16>,
+    /// The first position, counted from the prompt's start. Only prime-rl's form states it.
+    pub start: Option<usize>,
+}
+
+/// Returns a choice's experts, from either form.
+pub fn routed_experts(choice: &Value) -> Result<RoutedExperts, DecodeError> {
+    let wire = Some(&choice["routed_experts"]).filter(|wire| !wire.is_null());
+    let wire = wire.ok_or_else(|| DecodeError::new(Problem::Missing, "the choice has no routed_experts"))?;
+    let message = "routed_experts must be base64 of uint8 or uint16, in its stated shape of three dimensions";
+    WireRoutes::deserialize(wire)
+        .ok()
+        .and_then(WireRoutes::decode)
+        .ok_or_else(|| DecodeError::new(Problem::Malformed, message))
+}

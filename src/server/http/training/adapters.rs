@@ -1,0 +1,60 @@
+//! Loading and unloading adapters. vLLM's routes answer in plain text.
+
+use actix_web::http::StatusCode;
+use actix_web::http::header::{ContentType, X_CONTENT_TYPE_OPTIONS};
+use actix_web::{HttpResponse, web};
+use serde_json::json;
+
+use super::trainer::{Trainer, refusal};
+use crate::server::updates::AdapterUpdate;
+use crate::server::wire::ApiError;
+use crate::server::wire::training::{LoadAdapter, UnloadAdapter};
+
+type Reply = Result<HttpResponse, ApiError>;
+
+async fn insert(trainer: &Trainer, payload: web::Payload, always_replaces: bool) -> Result<String, ApiError> {
+    let update = trainer.read(payload, LoadAdapter::update).await?;
+    let (name, may_replace) = (update.name.clone(), update.may_replace || always_replaces);
+    // Trainers retry on a 404, since a shared file system may show them a folder first.
+    let loaded = trainer.updates().adapter(AdapterUpdate { may_replace, ..update }).await;
+    loaded.map(|()| name).map_err(|error| refusal(error, "lora_path", StatusCode::NOT_FOUND))
+}
+
+async fn remove(trainer: &Trainer, payload: web::Payload) -> Result<String, ApiError> {
+    let (name, Trainer(call)) = (trainer.read(payload, UnloadAdapter::name).await?, trainer);
+    if !call.service.adapters.remove(&name) {
+        let error = ApiError::new(StatusCode::NOT_FOUND, "`lora_name` names no adapter that is loaded.");
+        return Err(error.with_param("lora_name").with_code("model_not_found"));
+    }
+    call.runtime.metrics.training.adapters.set(call.service.adapters.list().len() as f64);
+    Ok(name)
+}
+
+/// prime-rl reads the first field, and SGLang's clients the second.
+fn done() -> HttpResponse {
+    HttpResponse::Ok().json(json!({"status": "ok", "success": true}))
+}
+
+fn done_in_text(name: &str, action: &str) -> HttpResponse {
+    let text = format!("Success: the adapter '{name}' was {action}.");
+    HttpResponse::Ok()
+        .content_type(ContentType::plaintext())
+        .insert_header((X_CONTENT_TYPE_OPTIONS, "nosniff"))
+        .body(text)
+}
+
+pub async fn load(trainer: Trainer, payload: web::Payload) -> Reply {
+    insert(&trainer, payload, true).await.map(|_| done())
+}
+
+pub async fn load_as_vllm(trainer: Trainer, payload: web::Payload) -> Reply {
+    insert(&trainer, payload, false).await.map(|name| done_in_text(&name, "loaded"))
+}
+
+pub async fn unload(trainer: Trainer, payload: web::Payload) -> Reply {
+    remove(&trainer, payload).await.map(|_| done())
+}
+
+pub async fn unload_as_vllm(trainer: Trainer, payload: web::Payload) -> Reply {
+    remove(&trainer, payload).await.map(|name| done_in_text(&name, "unloaded"))
+}

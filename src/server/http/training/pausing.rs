@@ -1,0 +1,67 @@
+//! Pauses, aborts, and resetting the cache.
+
+use actix_web::http::StatusCode;
+use actix_web::{HttpRequest, HttpResponse, web};
+use serde_json::json;
+
+use super::trainer::Trainer;
+use crate::server::actors::{Control, Pause};
+use crate::server::wire::ApiError;
+use crate::server::wire::training::{AbortRequests, PauseGeneration, PauseMode, Query, SglangPauseMode};
+
+type Reply = Result<HttpResponse, ApiError>;
+
+pub async fn pause(trainer: Trainer, request: HttpRequest) -> Reply {
+    let query = Query(request.query_string());
+    let (mode, clears_cache) = (query.pause_mode()?, query.flag("clear_cache", true)?);
+    trainer.control(Control::Pause(if mode == PauseMode::Keep { Pause::Frozen } else { Pause::Closed })).await?;
+    match mode {
+        PauseMode::Abort => _ = trainer.control(Control::Abort(Vec::new())).await?,
+        PauseMode::Wait => _ = trainer.control(Control::AwaitIdle).await?,
+        PauseMode::Keep => {}
+    }
+    if clears_cache {
+        trainer.control(Control::ResetCache { restarts: true }).await?;
+    }
+    Ok(HttpResponse::Ok().json(json!({"status": "paused"})))
+}
+
+pub async fn pause_generation(trainer: Trainer, payload: web::Payload) -> Reply {
+    let mode = trainer.read(payload, PauseGeneration::mode).await?;
+    trainer.control(Control::Pause(Pause::Frozen)).await?;
+    match mode {
+        SglangPauseMode::Abort => _ = trainer.control(Control::Abort(Vec::new())).await?,
+        SglangPauseMode::Retract => _ = trainer.control(Control::ResetCache { restarts: true }).await?,
+        SglangPauseMode::InPlace => {}
+    }
+    Ok(HttpResponse::Ok().json(json!({"status": "ok", "message": "The server is paused."})))
+}
+
+pub async fn resume(trainer: Trainer, request: HttpRequest) -> Reply {
+    trainer.control(Control::Resume).await?;
+    Ok(HttpResponse::Ok().json(match request.path() {
+        "/resume" => json!({"status": "resumed"}),
+        _ => json!({"status": "ok", "message": "The server has resumed."}),
+    }))
+}
+
+pub async fn is_paused(Trainer(call): Trainer) -> HttpResponse {
+    HttpResponse::Ok().json(json!({"is_paused": call.runtime.engine.controls.status().pause.is_some()}))
+}
+
+pub async fn abort(trainer: Trainer, payload: web::Payload) -> Reply {
+    let aborted = trainer.control(Control::Abort(trainer.read(payload, AbortRequests::ids).await?)).await?;
+    Ok(HttpResponse::Ok().json(json!({"status": "aborted", "aborted": aborted})))
+}
+
+pub async fn reset_cache(trainer: Trainer, request: HttpRequest) -> Reply {
+    let restarts = Query(request.query_string()).flag("reset_running_requests", false)?;
+    trainer.control(Control::ResetCache { restarts }).await?;
+    Ok(HttpResponse::Ok().json(json!({"success": true})))
+}
+
+pub async fn refuse_sleep(_: Trainer) -> Reply {
+    let message =
+        "This server can't sleep and give up its memory. Use /pause and /resume, and size it with --kv-cache-tokens.";
+    Err(ApiError::new(StatusCode::BAD_REQUEST, message).with_code("unsupported_route"))
+}

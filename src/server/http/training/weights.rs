@@ -1,0 +1,66 @@
+//! Weight updates and their labels.
+
+use actix_web::http::StatusCode;
+use actix_web::{HttpResponse, web};
+use serde_json::json;
+
+use super::trainer::{Trainer, refusal};
+use crate::server::actors::Control;
+use crate::server::updates::WeightUpdate;
+use crate::server::wire::training::{CollectiveRpc, NewVersion, UpdateFromDisk, UpdateWeights, transfer_refusal};
+use crate::server::wire::{ApiError, Field};
+
+type Reply = Result<HttpResponse, ApiError>;
+
+async fn load(
+    trainer: &Trainer,
+    payload: web::Payload,
+    field: &str,
+    read: fn(Field) -> Result<WeightUpdate, ApiError>,
+) -> Result<usize, ApiError> {
+    let update = trainer.read(payload, read).await?;
+    trainer.updates().weights(update).await.map_err(|error| refusal(error, field, StatusCode::BAD_REQUEST))
+}
+
+pub async fn update(trainer: Trainer, payload: web::Payload) -> Reply {
+    load(&trainer, payload, "weight_dir", UpdateWeights::update).await?;
+    Ok(HttpResponse::Ok().json(json!({"status": "ok"})))
+}
+
+pub async fn reload(trainer: Trainer, payload: web::Payload) -> Reply {
+    load(&trainer, payload, "kwargs.weights_path", CollectiveRpc::update).await?;
+    Ok(HttpResponse::Ok().json(json!({"results": [null]})))
+}
+
+/// SGLang's clients read `success` and `message`, of a failure too.
+pub async fn from_disk(trainer: Trainer, payload: web::Payload) -> HttpResponse {
+    match load(&trainer, payload, "model_path", UpdateFromDisk::update).await {
+        Ok(requests) => HttpResponse::Ok()
+            .json(json!({"success": true, "message": "The weights were updated.", "num_paused_requests": requests})),
+        Err(error) => {
+            let mut body = json!(error.body());
+            (body["success"], body["message"]) = (false.into(), error.to_string().into());
+            HttpResponse::build(error.status).json(body)
+        }
+    }
+}
+
+pub async fn relabel(trainer: Trainer, payload: web::Payload) -> Reply {
+    let (label, aborts) = trainer.read(payload, NewVersion::label_and_abort).await?;
+    trainer.control(Control::Adopt { label: label.clone(), weights: None, aborts }).await?;
+    Ok(HttpResponse::Ok().json(json!({"success": true, "new_version": label})))
+}
+
+pub async fn info(Trainer(call): Trainer) -> HttpResponse {
+    let version = call.runtime.engine.controls.status().version;
+    let fingerprint = version.fingerprint_with(call.service.info.own_adapter.as_ref());
+    HttpResponse::Ok().json(json!({"weight_version": version.label, "system_fingerprint": fingerprint}))
+}
+
+pub async fn world_size(_: Trainer) -> HttpResponse {
+    HttpResponse::Ok().json(json!({"world_size": 1}))
+}
+
+pub async fn refuse_transfer(_: Trainer) -> Reply {
+    Err(transfer_refusal())
+}
