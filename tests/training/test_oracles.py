@@ -105,7 +105,8 @@ def test_a_gguf_file_takes_an_adapter(name: str, tmp_path: Path) -> None:
 def test_a_gguf_file_with_its_heads_in_another_order_refuses_one(tmp_path: Path) -> None:
     train("qwen3_5", tmp_path)
     command = [BINARY, "serve", "--port", "0", "--model", FIXTURES / "gguf" / "qwen3_5.gguf"]
-    ended = subprocess.run([*command, "--lora-modules", f"a={tmp_path}"], capture_output=True, text=True, timeout=120)
+    command += ["--lora-modules", f"a={tmp_path}"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert ended.returncode == 1 and "linear_attn" in ended.stderr
 
 
