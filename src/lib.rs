@@ -3,6 +3,7 @@
 //! The product is the `verirow` command and its HTTP API; see the README. For clients, [`rollout`] decodes and checks
 //! the logprobs of the token-in, token-out route.
 
+mod audit;
 mod backend;
 mod checkpoint;
 mod cli;
@@ -14,6 +15,7 @@ mod engine;
 pub mod fuzzing;
 mod grammar;
 mod host;
+mod lines;
 mod log_queue;
 mod model;
 mod npy;

@@ -26,9 +26,14 @@ impl Progress {
         Self { bar, tenths_logged: AtomicU64::new(0) }
     }
 
+    /// Takes the bar off the terminal while `write` runs.
+    pub fn suspend<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.bar.suspend(write)
+    }
+
     pub fn advance_to(&self, done: u64) {
         self.bar.set_position(done);
-        let tenths = done * 10 / self.bar.length().unwrap_or(0).max(1);
+        let tenths = (done * 10).checked_div(self.bar.length().unwrap_or(0)).unwrap_or(0);
         if self.tenths_logged.fetch_max(tenths, Ordering::Relaxed) < tenths && !std::io::stderr().is_terminal() {
             tracing::info!("{}: {}%", self.bar.message(), tenths * 10);
         }

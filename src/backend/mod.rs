@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use cpu::{CpuBackend, Divergence, DivergenceScratch, HostLogits, InstructionSet, Isa, agrees_with_portable};
 pub use cuda::{CudaBackend, CudaKernels};
-pub use settings::{Adaptation, AdaptedRows, AttentionOp, Expert, Experts, Recurrence, RopeTable};
+pub use settings::{Adaptation, AdaptedRows, AttentionOp, Expert, Experts, Recurrence, RopeTable, RowFilter};
 
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification};
 use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
@@ -135,6 +135,17 @@ pub trait Backend: Sized + Send + 'static {
         columns: Range<usize>,
         function: Pointwise,
     );
+    /// Makes `out` `width` wide, and fills its columns from `first` on. It keeps what other parts put into it.
+    fn place_columns(&mut self, part: &Self::Rows, first: usize, width: usize, out: &mut Self::Rows);
+    /// A pass may select from several inputs, but no other rows.
+    fn select_rows(&mut self, input: &Self::Rows, rows: &[usize], out: &mut Self::Rows);
+    fn filter_rows(
+        &mut self,
+        filter: RowFilter<Self::Vector>,
+        offsets: &Self::Rows,
+        input: &Self::Rows,
+        out: &mut Self::Rows,
+    );
     /// Sends each row to the experts with its best `scores`, and adds up their weighted results.
     fn mix_experts(&mut self, experts: &Self::Experts, scores: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
     /// Runs each sequence's rows through its recurrent state. A row of `projected` begins with the layer's input.
@@ -166,6 +177,11 @@ pub trait Backend: Sized + Send + 'static {
         last: Option<Pointwise>,
         out: &mut Self::Logits,
     );
+    /// Ends a pass likewise, with rows that are logits already. `columns` has each id's column among them, or -1 for
+    /// an id that is impossible.
+    fn spread_logits(&mut self, input: &Self::Rows, columns: Option<&Self::Vector>, out: &mut Self::Logits);
+    /// Ends a pass that makes no logits.
+    fn end_pass(&mut self) {}
 
     /// Turns rows into tokens and logprobs where the rows are. The times leave out the wait for the pass.
     fn decide(

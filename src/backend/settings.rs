@@ -1,5 +1,7 @@
 //! What the larger ops are told about their layer.
 
+use crate::tensor::Reach;
+
 /// The frequencies of the pairs of a head's dimensions that turn.
 pub struct RopeTable<Vector> {
     pub frequencies: Vector,
@@ -12,8 +14,8 @@ pub struct AttentionOp<'a, Vector> {
     pub layer: usize,
     /// False for a layer that has only queries, and reads the keys and values of an earlier one.
     pub stores_keys: bool,
-    /// The most positions that a row sees, its own included.
-    pub window: usize,
+    /// It is `None` if the pass only stores keys and values. The output then means nothing.
+    pub reach: Option<Reach>,
     /// The index of the layer's table among those that the pass began with.
     pub rope: Option<usize>,
     /// The weights of a norm over each query head and each key head, before the rotation.
@@ -22,6 +24,18 @@ pub struct AttentionOp<'a, Vector> {
     pub score_divisor: f32,
     /// For each query head, a score that takes part in the softmax and has no value.
     pub sinks: Option<&'a Vector>,
+}
+
+/// A convolution along each block of rows, with zeros before the block. Each row adds to the weights offsets of its own.
+pub struct RowFilter<'a, Vector> {
+    /// As `[tap][channel]`. Tap `t` reads the row that is `t` places earlier.
+    pub weights: &'a Vector,
+    pub taps: usize,
+    /// A row's offsets begin at this column, as `[tap][group]`.
+    pub first_offset: usize,
+    /// The channels in a group, and the rows in a block.
+    pub group: usize,
+    pub block: usize,
 }
 
 pub struct Expert<Matrix, Vector> {

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
+use std::rc::Rc;
 
 use memmap2::Mmap;
 use safetensors::SafeTensors;
@@ -29,8 +30,10 @@ struct Index {
 pub struct Weights<'a> {
     checkpoint: &'a Checkpoint,
     /// The safetensors files. A GGUF file is mapped by its checkpoint.
-    shards: Vec<Mmap>,
+    shards: Vec<Rc<Mmap>>,
     entries: HashMap<String, Entry>,
+    /// The tensors of an MTP head, under their names within it.
+    head_entries: HashMap<String, Entry>,
     unread: RefCell<BTreeSet<String>>,
     /// These tensors are in several shards, of which the last counts.
     repeated: Vec<String>,
@@ -85,8 +88,20 @@ impl<'a> Weights<'a> {
     }
 
     fn empty(checkpoint: &'a Checkpoint, unused: UnusedWeights) -> Self {
-        let (shards, entries, unread, repeated) = Default::default();
-        Self { checkpoint, shards, entries, unread, repeated, unused }
+        let (shards, entries, head_entries, unread, repeated) = Default::default();
+        Self { checkpoint, shards, entries, head_entries, unread, repeated, unused }
+    }
+
+    /// Returns the tensors of the model's MTP head, if it has one.
+    pub fn of_draft_head(&self, renames: &[(&str, &str)]) -> Option<Self> {
+        let entries = self.head_entries.iter().map(|(name, entry)| (renamed(name, renames), entry.clone()));
+        let (entries, shards) = (HashMap::from_iter(entries), self.shards.clone());
+        let unread = RefCell::new(entries.keys().cloned().collect());
+        (!entries.is_empty()).then(|| Self { shards, entries, unread, ..Self::empty(self.checkpoint, self.unused) })
+    }
+
+    pub fn error(&self, tensor: &str, cause: String) -> LoadError {
+        self.checkpoint.error(tensor, cause)
     }
 
     /// The weights are fetched last, so the model is now whole.
@@ -113,17 +128,19 @@ impl<'a> Weights<'a> {
                 safetensors::Dtype::F32 => Ok(Encoding::Float(Dtype::F32)),
                 other => Err(format!("{other:?}")),
             };
-            let (shard, shape) = (self.shards.len(), info.shape.clone());
+            let entry =
+                Entry { shard: self.shards.len(), encoding, shape: info.shape.clone(), bytes, interleaved_head: None };
             if is_skipped_tensor(&name) {
+                self.head_entries.extend(name.strip_prefix("mtp.").map(|within| (within.to_owned(), entry)));
                 continue;
             }
-            let name = renames.iter().fold(name, |name, (stored, ours)| name.replace(stored, ours));
+            let name = renamed(&name, renames);
             if !self.unread.get_mut().insert(name.clone()) {
                 self.repeated.push(name.clone());
             }
-            self.entries.insert(name, Entry { shard, encoding, shape, bytes, interleaved_head: None });
+            self.entries.insert(name, entry);
         }
-        self.shards.push(map);
+        self.shards.push(Rc::new(map));
         Ok(())
     }
 
@@ -207,8 +224,11 @@ impl<'a> Weights<'a> {
             return Err(fail(format!("its shape is {:?}, but the model's settings imply {shape:?}", entry.shape)));
         }
         self.skip(name);
-        let files = if let Source::Gguf(gguf) = &self.checkpoint.source { &gguf.parts } else { &self.shards };
-        Ok((entry, &files[entry.shard][entry.bytes.clone()]))
+        let file = match &self.checkpoint.source {
+            Source::Gguf(gguf) => &gguf.parts[entry.shard],
+            _ => &*self.shards[entry.shard],
+        };
+        Ok((entry, &file[entry.bytes.clone()]))
     }
 
     /// Lets a tensor that transformers passes over lie unread.
@@ -221,6 +241,10 @@ impl<'a> Weights<'a> {
         let unread = Vec::from_iter(self.unread.borrow().iter().cloned());
         self.unused.report(self.checkpoint, &unread, "this architecture has no use for such a tensor")
     }
+}
+
+fn renamed(name: &str, renames: &[(&str, &str)]) -> String {
+    renames.iter().fold(name.to_owned(), |name, (stored, ours)| name.replace(stored, ours))
 }
 
 /// Returns the files that are named like `model-00001-of-00002.safetensors`, with the count that the first has.

@@ -1,9 +1,11 @@
 //! The `verirow` command.
 
+mod audit;
 mod checkpoint;
 mod compare;
 mod compute;
 mod logging;
+mod replies;
 mod serve;
 
 use std::io::Write;
@@ -42,6 +44,8 @@ enum Command {
     Serve(Box<serve::ServeArguments>),
     /// Measure how far a candidate model's probabilities are from a reference's, on your texts
     Compare(Box<compare::CompareArguments>),
+    /// Check that recorded replies are exactly those that a model gives to their requests
+    Audit(Box<audit::AuditArguments>),
 }
 
 /// Runs the command line of this process.
@@ -58,15 +62,17 @@ pub fn run() -> ExitCode {
     };
     logging::init(arguments.log_format);
 
-    let outcome = match arguments.command {
-        Command::Serve(arguments) => serve::run(*arguments),
-        Command::Compare(arguments) => compare::run(*arguments),
+    let (outcome, on_error) = match arguments.command {
+        Command::Serve(arguments) => (serve::run(*arguments).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE),
+        Command::Compare(arguments) => (compare::run(*arguments).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE),
+        // Its 1 means that a reply is false.
+        Command::Audit(arguments) => (audit::run(*arguments), ExitCode::from(2)),
     };
     if let Err(error) = &outcome {
         LogQueue.write_all(format!("error: {error}\n").as_bytes()).ok();
     }
     LogQueue.flush().ok();
-    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    outcome.unwrap_or(on_error)
 }
 
 /// Returns a usage error and its tips on one line, without the usage text.

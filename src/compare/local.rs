@@ -18,6 +18,7 @@ impl<B: Backend> LocalModel<B> {
             shared_token_budget: step_rows,
             prefix_cache: false,
             draft_sizing: None,
+            looks_up: false,
         };
         Self(Engine::new(loaded, options))
     }

@@ -87,7 +87,7 @@ pub fn run<B: Backend>(
         total += corpus.tokenize(&text?, &reference.info)?.len().saturating_sub(1);
     }
     if total == 0 {
-        return Err(corpus.error("no text has the two tokens that it takes to score one"));
+        return Err(corpus.file.error("no text has the two tokens that it takes to score one"));
     }
     let setup = Setup { reference: reference.info.source.clone(), candidate: candidate_name, window, kl_top_k };
     let mut output = Output::create(folder, setup, reference.info.tokenizer.bytes().clone())?;
@@ -106,7 +106,7 @@ pub fn run<B: Backend>(
                 output.push(text.line, &tokens, start + index, divergence)
             };
             compare_window(&mut reference, &mut candidate, part, each)
-                .map_err(|cause| corpus.line_error(text.line, cause))?;
+                .map_err(|cause| corpus.file.line_error(text.line, cause))?;
         }
     }
     output.finish()

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::cache::Cache;
 use super::dispatcher::Dispatcher;
-use super::draft::{AutoregressiveDrafter, DraftSizing, Drafter, ForcedDrafter, LookupDrafter, Speculator};
+use super::draft::{
+    AutoregressiveDrafter, BlockDrafter, DraftSizing, Drafter, ForcedDrafter, LookupDrafter, PredictionDrafter,
+    Speculator,
+};
 use super::ids::SequenceId;
 use super::info::ModelInfo;
 use super::load::Loaded;
@@ -23,6 +26,8 @@ pub struct EngineOptions {
     pub prefix_cache: bool,
     /// Says how long drafts are. `None` turns speculation off.
     pub draft_sizing: Option<DraftSizing>,
+    /// Drafts are also looked up in earlier text.
+    pub looks_up: bool,
 }
 
 impl EngineOptions {
@@ -55,8 +60,12 @@ impl<B: Backend> Engine<B> {
         let mut drafters: Vec<Box<dyn Drafter<ModelRunner<B>>>> = Vec::new();
         if options.draft_sizing.is_some() {
             drafters.push(Box::new(ForcedDrafter));
-            drafters.push(Box::new(LookupDrafter::new(options.prefix_cache)));
-            drafters.extend(draft_model.map(|model| Box::new(AutoregressiveDrafter::new(model)) as _));
+            drafters.push(Box::new(PredictionDrafter));
+            drafters.extend(options.looks_up.then(|| Box::new(LookupDrafter::new(options.prefix_cache)) as _));
+            drafters.extend(draft_model.map(|model| match model.block {
+                Some(layout) => Box::new(BlockDrafter::new(model.name, layout)) as _,
+                None => Box::new(AutoregressiveDrafter::new(model)) as _,
+            }));
         }
         let tokens = Arc::clone(info.tokenizer.bytes());
         let speculator = Speculator::new(

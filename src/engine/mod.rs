@@ -29,7 +29,7 @@ pub use driver::{Engine, EngineOptions};
 pub use dump::LogitDump;
 pub use ids::{SequenceId, TenantId};
 pub use info::ModelInfo;
-pub use load::{AdapterLimits, DraftSpec, LoadOptions, Loaded, NewWeights, WeightLoader, load};
+pub use load::{AdapterLimits, DraftSource, DraftSpec, LoadOptions, Loaded, NewWeights, WeightLoader, load};
 pub use output::{
     Channel, ChoiceUsage, Delta, Failure, Finish, Piece, Progress, PromptReport, ReplyBuilder, SizedDelta,
     VerifiedDraft,

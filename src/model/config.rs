@@ -23,6 +23,8 @@ pub enum ConfigError {
     LayerType(Value),
     #[error("{query_heads} attention heads don't divide among {kv_heads} key-value heads")]
     UnevenHeads { query_heads: usize, kv_heads: usize },
+    #[error("this drafter was made for another model: {0}")]
+    OtherTarget(String),
     #[error("rope scaling needs a positive `{0}`")]
     RopeParameter(&'static str),
     #[error("rope scaling {0} is not supported (only default, linear, llama3, yarn and longrope)")]

@@ -5,6 +5,7 @@ mod blocks;
 mod cache;
 mod config;
 mod digest;
+mod drafters;
 mod families;
 mod generation;
 mod network;
@@ -16,6 +17,7 @@ mod tables;
 pub use adapter::{AdapterConfig, AdapterUpdates};
 pub use blocks::{Activations, ProductLayout};
 pub use cache::ModelCache;
+pub use drafters::{BlockLayout, DraftPass, DrafterBuffers, DrafterSpec, StateDrafter};
 pub use families::Architecture;
 #[cfg(fuzzing)]
 pub use families::read_as_every_family;

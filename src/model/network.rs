@@ -17,7 +17,7 @@ pub struct Network<B: Backend> {
     /// The hash of the weights as they were stored.
     pub digest: u128,
     pub products: Vec<ProductLayout>,
-    embedding: B::Matrix,
+    pub(super) embedding: B::Matrix,
     embedding_scale: Option<f32>,
     layer_inputs: Option<LayerInputs<B>>,
     layers: Vec<Layer<B>>,
@@ -49,13 +49,7 @@ impl<B: Backend> Network<B> {
             loader.digest.end_section();
         }
         let final_norm = spec.final_norm.load(&mut loader)?;
-        let mut ropes = Vec::new();
-        for rope in &spec.ropes {
-            ropes.push(RopeTable {
-                frequencies: loader.backend.load_vector(rope.frequencies())?,
-                magnitude: rope.magnitude,
-            });
-        }
+        let ropes = spec.load_ropes(loader.backend)?;
         spec.unread_tensors.iter().for_each(|name| weights.skip(name));
         weights.check_all_read()?;
         let (digest, &ModelSpec { embedding_scale, logit_function, .. }) = (loader.digest.finish(), spec);
@@ -76,7 +70,8 @@ impl<B: Backend> Network<B> {
 
     /// Runs all rows through the layers, and leaves each row's final state in the cache.
     ///
-    /// `tap` is shown the residual stream as it enters each layer, with that layer's index.
+    /// `tap` is shown the residual stream as it enters each layer, with that layer's index. The final states
+    /// count as entering a layer after the last.
     pub fn forward(
         &self,
         backend: &mut B,
@@ -95,12 +90,13 @@ impl<B: Backend> Network<B> {
         if let Some(inputs) = &self.layer_inputs {
             inputs.forward(backend, adapted, batch.tokens(), &stream.residual, &mut stream.normed, layer_inputs);
         }
-        let mut pass = Pass { backend, batch, adapted, pages: &mut cache.0, layer_inputs };
+        let mut pass = Pass { backend, batch, adapted, pages: &mut cache.0, layer_inputs, only_keys: false };
         for (index, layer) in self.layers.iter().enumerate() {
             tap(pass.backend, index, &stream.residual);
             layer.forward(&mut pass, stream);
         }
         self.final_norm.forward(backend, &stream.residual, &mut stream.normed);
+        tap(backend, self.layers.len(), &stream.normed);
         backend.store_states(&stream.normed, batch, &mut cache.0);
     }
 
@@ -113,8 +109,12 @@ impl<B: Backend> Network<B> {
         activations: &mut Activations<B::Rows>,
         logits: &mut B::Logits,
     ) {
-        let (states, head) = (&mut activations.stream.normed, self.head.as_ref().unwrap_or(&self.embedding));
+        let states = &mut activations.stream.normed;
         backend.load_states(&cache.0, slots, states);
-        backend.project_logits(states, head, self.logit_function, logits);
+        backend.project_logits(states, self.head(), self.logit_function, logits);
+    }
+
+    pub(super) fn head(&self) -> &B::Matrix {
+        self.head.as_ref().unwrap_or(&self.embedding)
     }
 }

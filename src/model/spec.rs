@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::blocks::{FeedForwardSpec, Identity, LayerInputsSpec, LayerSpec, NormSpec, identity};
 use super::rope::Rope;
+use crate::backend::{self, Backend, RopeTable};
 use crate::tensor::{CacheNeeds, HeadShape, Pointwise};
 
 pub struct ModelSpec {
@@ -92,6 +93,13 @@ impl ModelSpec {
     /// Settles what depends on the longest context that will be served.
     pub fn serve(&mut self, context: usize) {
         self.ropes.iter_mut().for_each(|rope| rope.serve(context));
+    }
+
+    pub(super) fn load_ropes<B: Backend>(&self, backend: &mut B) -> backend::Result<Vec<RopeTable<B::Vector>>> {
+        let load = |rope: &Rope| {
+            Ok(RopeTable { frequencies: backend.load_vector(rope.frequencies())?, magnitude: rope.magnitude })
+        };
+        self.ropes.iter().map(load).collect()
     }
 
     /// Returns the position at which a row's attention costs as much as its weights.

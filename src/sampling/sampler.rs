@@ -31,6 +31,8 @@ pub struct RowSampler {
     /// The constraint sees only tokens that were picked, so a rejected draft leaves nothing in it to roll back.
     constraint: Option<Constraint>,
     measures_lead: bool,
+    /// A drafter may hold its next pick to these tokens.
+    candidates: Option<Vec<u32>>,
 }
 
 impl RowSampler {
@@ -40,7 +42,7 @@ impl RowSampler {
         prompt.iter().for_each(|&token| key.absorb(token));
         let penalized = if params.repetition_penalty == 1.0 { &[] } else { prompt };
         let counts = penalized.iter().map(|&token| (token, 0)).collect();
-        Self { key, generated: 0, counts, params, constraint: None, measures_lead: false }
+        Self { key, generated: 0, counts, params, constraint: None, measures_lead: false, candidates: None }
     }
 
     pub fn with_constraint(self, constraint: Option<Constraint>) -> Self {
@@ -56,6 +58,10 @@ impl RowSampler {
     /// to pick the same tokens.
     pub fn fork(&self) -> Self {
         Self { measures_lead: true, ..self.clone() }
+    }
+
+    pub fn set_candidates(&mut self, candidates: Option<Vec<u32>>) {
+        self.candidates = candidates;
     }
 
     /// Returns the memory that the grammar's state has gained since the last call.
@@ -103,10 +109,10 @@ impl RowSampler {
         if let Some(constraint) = &mut self.constraint {
             constraint.write_mask(mask)?;
         }
-        if let Some(allowed) = &params.allowed_ids {
+        for allowed in params.allowed_ids.iter().chain(&self.candidates) {
             let mut bits = vec![0; vocabulary.div_ceil(32)];
             allowed.iter().for_each(|&id| bits[id as usize / 32] |= 1 << (id % 32));
-            bits.iter_mut().zip(&*mask).for_each(|(bits, of_grammar)| *bits &= of_grammar);
+            bits.iter_mut().zip(&*mask).for_each(|(bits, so_far)| *bits &= so_far);
             *mask = bits;
         }
 

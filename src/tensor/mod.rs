@@ -8,6 +8,7 @@ mod placement;
 mod pointwise;
 mod quant;
 mod quantize;
+mod reach;
 mod stored;
 
 pub use arithmetic::Arithmetic;
@@ -20,4 +21,5 @@ pub use placement::{Placement, StatePlacement};
 pub use pointwise::{Activation, Gating, Pointwise};
 pub use quant::{Quant, QuantBlock, QuantShape};
 pub use quantize::Quantization;
+pub use reach::{Reach, Span};
 pub use stored::{Dtype, Encoding, HeldTensor, StoredTensor};

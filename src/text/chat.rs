@@ -10,6 +10,8 @@ pub struct Chat {
     pub continue_final_message: bool,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
+    /// What the template takes for now, in Unix seconds, unless its date is pinned.
+    pub time: Option<i64>,
 }
 
 /// Says why a chat could not be rendered into a prompt.

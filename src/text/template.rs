@@ -106,7 +106,7 @@ impl ChatTemplate {
     pub fn render(&self, chat: Chat) -> Result<String, ChatError> {
         // The marker is made of private-use characters, which no template treats specially.
         const CUT_HERE: &str = "\u{f8f0}\u{f8f1}\u{f8f2}";
-        let Chat { mut messages, add_generation_prompt, continue_final_message, variables } = chat;
+        let Chat { mut messages, add_generation_prompt, continue_final_message, variables, time } = chat;
         if continue_final_message {
             match messages.last_mut().map(|message| &mut message["content"]) {
                 Some(Value::String(content)) => content.extend([CUT_HERE, " "]),
@@ -116,6 +116,7 @@ impl ChatTemplate {
         let mut context = self.named_tokens.clone();
         context.extend([("tools".to_owned(), Value::Null), ("documents".to_owned(), Value::Null)]);
         context.extend(variables);
+        context.insert(jinja::TIME.to_owned(), time.into());
         context.insert("messages".to_owned(), messages.into());
         context.insert("add_generation_prompt".to_owned(), add_generation_prompt.into());
         let name = if self.tool_source.is_some() && !context["tools"].is_null() { TOOL_USE } else { DEFAULT };

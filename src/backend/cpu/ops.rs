@@ -14,7 +14,7 @@ use super::sampler::{HostLogits, SamplerWorker};
 use crate::backend::staging::{HostMemory, Staging};
 use crate::backend::{
     Adaptation, AdaptedRows, AttentionOp, Backend, BackendError, CACHE_MEMORY, Experts, Recurrence, Result, RopeTable,
-    Sizing,
+    RowFilter, Sizing,
 };
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::{Batch, Gating, HeldTensor, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
@@ -43,6 +43,10 @@ impl CpuRows {
 
     pub fn values(&self) -> &[f32] {
         &self.buffer[..self.rows * self.width]
+    }
+
+    fn row(&self, row: usize) -> &[f32] {
+        &self.values()[row * self.width..][..self.width]
     }
 
     fn values_mut(&mut self) -> &mut [f32] {
@@ -268,6 +272,32 @@ impl Backend for CpuBackend {
         });
     }
 
+    fn place_columns(&mut self, part: &CpuRows, first: usize, width: usize, out: &mut CpuRows) {
+        for (out, row) in out.reshape(part.rows, width).chunks_exact_mut(width).zip(0..) {
+            out[first..first + part.width].copy_from_slice(part.row(row));
+        }
+    }
+
+    fn select_rows(&mut self, input: &CpuRows, rows: &[usize], out: &mut CpuRows) {
+        for (out, &row) in out.reshape(rows.len(), input.width).chunks_exact_mut(input.width).zip(rows) {
+            out.copy_from_slice(input.row(row));
+        }
+    }
+
+    fn filter_rows(&mut self, filter: RowFilter<Vec<f32>>, offsets: &CpuRows, input: &CpuRows, out: &mut CpuRows) {
+        let (RowFilter { weights, taps, first_offset, group, block }, width) = (filter, input.width);
+        self.pool.for_chunks(out.reshape(input.rows, width), width, |row, out| {
+            out.fill(0.0);
+            for tap in 0..taps.min(row % block + 1) {
+                let offsets = &offsets.row(row)[first_offset + tap * width / group..];
+                let terms = weights[tap * width..].chunks(group).zip(input.row(row - tap).chunks(group));
+                for ((sums, offset), (weights, values)) in out.chunks_mut(group).zip(offsets).zip(terms) {
+                    (0..group).for_each(|channel| sums[channel] += (weights[channel] + offset) * values[channel]);
+                }
+            }
+        });
+    }
+
     fn mix_experts(&mut self, experts: &Self::Experts, scores: &CpuRows, input: &CpuRows, out: &mut CpuRows) {
         let out = out.reshape(input.rows, input.width);
         self.experts.mix(&mut self.pool, &mut self.matmul, experts, [scores.values(), input.values()], out);
@@ -294,7 +324,7 @@ impl Backend for CpuBackend {
         pages: &mut PageStore,
         out: &mut CpuRows,
     ) {
-        let AttentionOp { layer, window, score_divisor, .. } = op;
+        let AttentionOp { layer, score_divisor, .. } = op;
         let (isa, heads, pool, width) = (self.isa, pages.format.kv[layer].heads, &mut self.pool, qkv.width);
         if let Some([query_norm, key_norm]) = op.head_norms {
             pool.for_chunks(qkv.values_mut(), width, |_, row| {
@@ -310,7 +340,8 @@ impl Backend for CpuBackend {
         if op.stores_keys {
             pages.write(pool, layer, batch, qkv.values());
         }
-        let sight = Sight { layer, window, score_divisor, sinks: op.sinks.map(Vec::as_slice) };
+        let Some(reach) = op.reach else { return };
+        let sight = Sight { layer, reach, score_divisor, sinks: op.sinks.map(Vec::as_slice) };
         let out = out.reshape(qkv.rows, heads.query_width());
         kernels::attend(isa, pool, &mut self.attention, pages, sight, batch, qkv.values(), out);
     }
@@ -331,6 +362,14 @@ impl Backend for CpuBackend {
     fn project_logits(&mut self, input: &CpuRows, head: &PackedMatrix, last: Option<Pointwise>, out: &mut CpuLogits) {
         self.project(input, head, &mut out.0);
         last.into_iter().for_each(|function| self.map_rows(&mut out.0, function));
+    }
+
+    fn spread_logits(&mut self, input: &CpuRows, columns: Option<&Vec<f32>>, CpuLogits(out): &mut CpuLogits) {
+        let Some(columns) = columns else { return self.place_columns(input, 0, input.width, out) };
+        self.pool.for_chunks(out.reshape(input.rows, columns.len()), columns.len(), |row, out| {
+            let logit = |&column: &f32| input.row(row).get(column as isize as usize).copied();
+            out.iter_mut().zip(columns).for_each(|(out, column)| *out = logit(column).unwrap_or(f32::NEG_INFINITY));
+        });
     }
 
     fn decide(&mut self, logits: &CpuLogits, layout: RowLayout, sequences: &mut [Verification]) -> Result<DecideTimes> {

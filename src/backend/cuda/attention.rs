@@ -11,7 +11,7 @@ use super::rows::CudaRows;
 use super::stream::{Buffer, Stream};
 use super::unbuilt::unbuilt;
 use crate::backend::{AttentionOp, Result, RopeTable};
-use crate::tensor::{Batch, KvDtype, KvPlace, PageFormat};
+use crate::tensor::{Batch, KvDtype, KvPlace, PageFormat, Reach};
 
 /// These must match the constants in `attention.cu`.
 const SLICE: usize = 128;
@@ -93,7 +93,7 @@ impl AttentionPass {
             (heads.kv_heads * heads.head_dim.div_ceil(SLICE), heads.query_heads * (heads.head_dim + 4));
         let key = PlanKey {
             table,
-            window: op.window,
+            reach: op.reach.unwrap_or(Reach::causal(1)),
             group: heads.query_heads / heads.kv_heads,
             tile_queries: block.warps * WARP_QUERIES,
             wanted_tasks: (BLOCKS_PER_MULTIPROCESSOR * stream.gpu.multiprocessors).div_ceil(task_blocks),
@@ -126,11 +126,14 @@ impl AttentionPass {
             store.moving(rows * (8 * heads.query_width() + 2 * (4 + dtype.bytes()) * heads.kv_width())),
             layer.and(&[rotations, query_norm, key_norm], &[pairs, stored_heads, planes(dtype)]).floats(&[op.epsilon]),
         );
+        if op.reach.is_none() {
+            return Ok(());
+        }
 
         let [tasks, tables] = [plan.first_task_word, plan.first_table_word()].map(|word| lists.after_words(word));
         let sinks = op.sinks.map_or(DeviceAddress::NULL, |sinks| sinks.address);
         let arguments = layer
-            .and(&[tasks, tables, sinks, partials, output], &[op.window])
+            .and(&[tasks, tables, sinks, partials, output], &[])
             .floats(&[std::f32::consts::LOG2_E / op.score_divisor]);
         let kernel = if dtype == KvDtype::F16 { "attend_f16" } else { "attend_f32" };
         let attend = Launch::new(kernel, [plan.tasks * task_blocks, 1, 1], block.warps * WARP)

@@ -4,20 +4,20 @@ use std::ops::Range;
 
 use super::launch::{NONE, padded, push_padded};
 use super::lists::Lists;
-use crate::tensor::{Batch, Segment, cache_slot};
+use crate::tensor::{Batch, Reach, Segment, cache_slot};
 
 /// `CHUNK` of `attention.cu`.
 pub const CHUNK: usize = 64;
 /// The sizes of `RowPlace` and of `Task`, in words.
-const ROW_WORDS: usize = 3;
-const TASK_WORDS: usize = 7;
-const IDLE_TASK: [u32; TASK_WORDS] = [0, 0, 0, 0, 1, 0, 0];
+const ROW_WORDS: usize = 4;
+const TASK_WORDS: usize = 6;
+const IDLE_TASK: [u32; TASK_WORDS] = [0, 0, 0, 1, 0, 0];
 
 /// What a plan depends on beside the batch. Layers that agree in this share a plan.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PlanKey {
     pub table: Option<usize>,
-    pub window: usize,
+    pub reach: Reach,
     /// The query heads of one KV head, and the queries of one task.
     pub group: usize,
     pub tile_queries: usize,
@@ -42,7 +42,7 @@ pub struct Plan {
 impl PlanKey {
     /// Returns the positions that some of a sequence's rows see.
     fn seen(self, segment: &Segment, rows: Range<usize>) -> Range<usize> {
-        (segment.first_position + rows.start + 1).saturating_sub(self.window)..segment.first_position + rows.end
+        self.reach.seen(segment, rows.start).start..self.reach.seen(segment, rows.end - 1).end
     }
 
     fn chunks(self, segment: &Segment, rows: Range<usize>) -> Range<usize> {
@@ -78,25 +78,23 @@ impl Plan {
                 && self.partials + rows * chunks <= key.max_partials;
             for (row, position) in (segment.first_position..).take(rows).enumerate() {
                 let first_partial = if is_split { self.partials as u32 } else { NONE };
-                self.lists.push(&[position as u32, cache_slot(table, position) as u32, first_partial]);
+                let (slot, seen) = (cache_slot(table, position), key.reach.seen(segment, row));
+                self.lists.push(&[slot as u32, seen.start as u32, seen.end as u32 - 1, first_partial]);
                 self.partials += if is_split { key.chunks(segment, row..row + 1).len() } else { 0 };
-                self.scores += key.seen(segment, row..row + 1).len();
+                self.scores += seen.len();
             }
             self.keys_read += key.seen(segment, 0..rows).len();
             for (queries, chunks) in key.tiles(segment) {
                 let length = if is_split { share } else { chunks.len() };
                 for first in chunks.clone().step_by(length) {
-                    let (row, position, end) =
-                        (segment.rows.start, segment.first_position, chunks.end.min(first + length));
-                    tasks.push(
-                        [row, position, tables.len(), queries.start, queries.len(), first, end].map(|word| word as u32),
-                    );
+                    let (row, end) = (segment.rows.start, chunks.end.min(first + length));
+                    tasks.push([row, tables.len(), queries.start, queries.len(), first, end].map(|word| word as u32));
                 }
             }
             tables.extend(table);
         }
         let padding = padded(batch.tokens().len()) - batch.tokens().len();
-        self.lists.words.extend(std::iter::repeat_n::<[u32; ROW_WORDS]>([0, NONE, NONE], padding).flatten());
+        self.lists.words.extend(std::iter::repeat_n::<[u32; ROW_WORDS]>([NONE, 0, 0, NONE], padding).flatten());
         // The longest tasks start first, so that none is left to run alone at the end.
         tasks.sort_by_key(|&[.., first, end]| std::cmp::Reverse(end - first));
         [self.first_task_word, self.tasks] = push_padded(&mut self.lists.words, &tasks, IDLE_TASK);

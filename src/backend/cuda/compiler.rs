@@ -31,8 +31,8 @@ const MODULES: [(&str, &str); 5] = [
     ),
     (
         source!("", "weights.cu", "rows.cu", "experts.cu", "recurrence.cu"),
-        "pack_weights embed narrow_rows rms_norm rms_norm_runs update_rows move_states route_rows group_choices \
-         narrow_choices mix_choices line_up_inputs keep_inputs prepare_inputs delta_rule",
+        "pack_weights embed narrow_rows rms_norm rms_norm_runs update_rows gather_rows filter_rows move_states \
+         route_rows group_choices narrow_choices mix_choices line_up_inputs keep_inputs prepare_inputs delta_rule",
     ),
     (
         source!("", "heads.cu", "attention.cu", "low_rank.cu"),

@@ -22,7 +22,8 @@ use super::unbuilt::unbuilt;
 use crate::backend::cpu::{HostLogits, Isa};
 use crate::backend::staging::Staging;
 use crate::backend::{
-    Adaptation, AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable, Sizing,
+    Adaptation, AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable, RowFilter,
+    Sizing,
 };
 use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification, decide_batched};
 use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
@@ -40,6 +41,7 @@ struct Buffers {
     tokens: Lists,
     slots: Lists,
     head_slots: Lists,
+    selection: Lists,
     operands: OperandBuffer,
     attention: AttentionPass,
     recurrence: RecurrencePass,
@@ -293,6 +295,27 @@ impl Backend for CudaBackend {
         self.update(rows, Update::Multiply, factors.columns(columns), function);
     }
 
+    fn place_columns(&mut self, part: &CudaRows, first: usize, width: usize, out: &mut CudaRows) {
+        self.op(|stream, _| {
+            out.reshape(stream, part.rows, width)?;
+            out.gather(stream, first..first + part.width, part, [DeviceAddress::NULL; 2]);
+            Ok(())
+        });
+    }
+
+    fn select_rows(&mut self, input: &CudaRows, rows: &[usize], out: &mut CudaRows) {
+        self.op(|stream, Buffers { selection, .. }| {
+            out.reshape(stream, rows.len(), input.width)?;
+            let rows = selection.send_for_rows(stream, rows.iter().map(|&row| row as u32), 0)?;
+            out.gather(stream, 0..input.width, input, [rows, DeviceAddress::NULL]);
+            Ok(())
+        });
+    }
+
+    fn filter_rows(&mut self, filter: RowFilter<Allocation>, offsets: &CudaRows, input: &CudaRows, out: &mut CudaRows) {
+        self.op(|stream, _| out.set_to_filtered(stream, filter, [offsets, input]));
+    }
+
     fn mix_experts(&mut self, layer: &CudaExperts, scores: &CudaRows, input: &CudaRows, out: &mut CudaRows) {
         self.op(|stream, Buffers { experts, operands, slots, .. }| {
             experts.mix(stream, operands, layer, slots.address, [scores, input], out)
@@ -341,6 +364,20 @@ impl Backend for CudaBackend {
     fn project_logits(&mut self, input: &CudaRows, head: &CudaMatrix, last: Option<Pointwise>, out: &mut CudaLogits) {
         self.project(input, head, &mut out.0);
         last.into_iter().for_each(|function| self.map_rows(&mut out.0, function));
+        self.end_pass();
+    }
+
+    fn spread_logits(&mut self, input: &CudaRows, columns: Option<&Allocation>, CudaLogits(out): &mut CudaLogits) {
+        self.op(|stream, _| {
+            let (width, columns) =
+                columns.map_or((input.width, DeviceAddress::NULL), |list| (list.words, list.address));
+            out.reshape(stream, input.rows, width)?;
+            out.gather(stream, 0..width, input, [DeviceAddress::NULL, columns]);
+            stream.flush()
+        });
+    }
+
+    fn end_pass(&mut self) {
         self.op(|stream, _| stream.flush());
     }
 

@@ -7,7 +7,7 @@ use super::driver::{Allocation, DeviceAddress};
 use super::launch::{Arguments, Launch, padded};
 use super::operand::{Operand, OperandBuffer};
 use super::stream::{Buffer, Stream};
-use crate::backend::Result;
+use crate::backend::{Result, RowFilter};
 use crate::tensor::Pointwise;
 
 const UPDATE_THREADS: usize = 256;
@@ -108,6 +108,28 @@ impl CudaRows {
 
     pub fn columns(&self, columns: Range<usize>) -> Others {
         Others { first: self.address().after_words(columns.start), steps: [self.width, usize::from(columns.len() > 1)] }
+    }
+
+    /// Fills `columns` from `input`. Unless they are null, `sources` list the input's row for each row, and its column
+    /// for each column.
+    pub fn gather(&mut self, stream: &mut Stream, columns: Range<usize>, input: &Self, sources: [DeviceAddress; 2]) {
+        let grid = [self.padded_rows(), columns.len().div_ceil(UPDATE_THREADS * UPDATES_PER_THREAD), 1];
+        let pointers = [self.address_mut().after_words(columns.start), input.address(), sources[0], sources[1]];
+        let launch = Launch::new("gather_rows", grid, UPDATE_THREADS).moving(8 * grid[0] * columns.len());
+        stream.launch(launch, Arguments::new(&pointers, &[columns.len(), self.width, input.width]));
+    }
+
+    pub fn set_to_filtered(
+        &mut self,
+        stream: &mut Stream,
+        RowFilter { weights, taps, first_offset, group, block }: RowFilter<Allocation>,
+        [offsets, input]: [&Self; 2],
+    ) -> Result<()> {
+        let output = self.reshape(stream, input.rows, input.width)?;
+        let pointers = [output, input.address(), weights.address, offsets.address().after_words(first_offset)];
+        let arguments = Arguments::new(&pointers, &[input.width, offsets.width, taps, group, block]);
+        stream.launch(self.each_row("filter_rows", UPDATE_THREADS, 8), arguments);
+        Ok(())
     }
 
     /// Updates each value with `function` of one of `others`.

@@ -12,8 +12,9 @@ use crate::checkpoint::{Checkpoint, LoadError};
 use crate::cli::checkpoint::CheckpointArguments;
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::count;
-use crate::engine::{CapacityRequest, EngineOptions, LoadOptions};
-use crate::server::{ActorOptions, Limits, Origin, TenantSpec, TenantsError};
+use crate::cli::replies::ReplyArguments;
+use crate::engine::{AdapterLimits, EngineOptions, LoadOptions};
+use crate::server::{ActorOptions, Origin, TenantSpec, TenantsError};
 
 #[derive(Args)]
 pub struct ServeArguments {
@@ -60,10 +61,6 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_TENANT_MEMORY_MIB", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
     pub tenant_memory_mib: usize,
 
-    /// Let control tokens typed into a message become those tokens, as transformers does
-    #[arg(long, env = "VERIROW_ALLOW_CONTROL_TOKENS", value_parser = BoolishValueParser::new())]
-    pub allow_control_tokens: bool,
-
     /// Let pages from this origin, such as https://app.example.com, call the API; `*` allows any [default: none]
     #[arg(long, env = "VERIROW_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
     pub allow_origin: Vec<Origin>,
@@ -86,17 +83,8 @@ pub struct ServeArguments {
     #[command(flatten)]
     pub precision: PrecisionArguments,
 
-    /// The most tokens in a prompt and its reply [default: the model's, as far as the KV cache holds it]
-    #[arg(long, env = "VERIROW_MAX_MODEL_LEN", value_name = "N", value_parser = count(2, 1 << 32))]
-    pub max_model_len: Option<usize>,
-
-    /// The KV cache's size; memory is touched only when used [default: from the memory limit]
-    #[arg(long, env = "VERIROW_KV_CACHE_TOKENS", value_name = "N", value_parser = count(16, 1 << 32))]
-    pub kv_cache_tokens: Option<usize>,
-
-    /// A step's token budget, drafts included; 2048 on a GPU
-    #[arg(long, env = "VERIROW_MAX_BATCH_TOKENS", value_name = "N", default_value_t = 256, default_value_if("device", "cuda", "2048"), value_parser = count(1, 65_536))]
-    pub max_batch_tokens: usize,
+    #[command(flatten)]
+    pub replies: ReplyArguments,
 
     /// The budget while several tenants have work and one of them is decoding; 256 on a GPU
     #[arg(long, env = "VERIROW_SHARED_BATCH_TOKENS", value_name = "N", default_value_t = 32, default_value_if("device", "cuda", "256"), value_parser = count(1, 65_536))]
@@ -108,18 +96,6 @@ pub struct ServeArguments {
 
     #[command(flatten)]
     pub speculation: SpeculationArguments,
-
-    /// The most alternatives for one token, on /inference/v1/generate and in prompt_logprobs
-    #[arg(long, env = "VERIROW_MAX_LOGPROBS", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
-    pub max_logprobs: usize,
-
-    /// The most logprobs in one reply
-    #[arg(long, env = "VERIROW_MAX_LOGPROB_CELLS", value_name = "N", default_value_t = 16_000_000, value_parser = count(1, 1 << 40))]
-    pub max_logprob_cells: usize,
-
-    /// Return the sampling support of every sampled request to /inference/v1/generate
-    #[arg(long, env = "VERIROW_RETURN_SAMPLING_MASK", value_parser = BoolishValueParser::new())]
-    pub return_sampling_mask: bool,
 
     #[command(flatten)]
     checkpoint: CheckpointArguments,
@@ -158,32 +134,28 @@ impl ServeArguments {
         self.api_key.is_some() || self.tenants.is_some()
     }
 
-    pub fn load_options(&self) -> LoadOptions {
-        LoadOptions {
-            capacity: CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens },
-            precision: self.precision.precision(self.compute.device),
-            draft: self.speculation.draft_spec(self.compute.device),
-            ..self.training.add_to(self.checkpoint.load_options())
-        }
+    /// Returns `None` if the server can have no adapters.
+    pub fn adapter_limits(&self) -> Option<AdapterLimits> {
+        (self.training.takes_updates() || !self.replies.lora_modules.is_empty()).then(|| self.training.adapter_limits())
     }
 
-    pub fn limits(&self) -> Limits {
-        Limits {
-            max_logprobs: self.max_logprobs,
-            max_logprob_cells: self.max_logprob_cells,
-            return_sampling_mask: self.return_sampling_mask,
-            logprobs_mode: self.training.logprobs_mode(),
-            route_form: self.training.enable_return_routed_experts,
-            allow_control_tokens: self.allow_control_tokens,
+    pub fn load_options(&self) -> LoadOptions {
+        LoadOptions {
+            precision: self.precision.precision(self.compute.device),
+            draft: self.speculation.draft_spec(self.compute.device),
+            adapter_limits: self.adapter_limits().unwrap_or_default(),
+            takes_updates: self.training.takes_updates(),
+            ..self.replies.add_to(self.checkpoint.load_options())
         }
     }
 
     pub fn engine_options(&self) -> EngineOptions {
         EngineOptions {
-            token_budget: self.max_batch_tokens,
+            token_budget: self.replies.max_batch_tokens,
             shared_token_budget: self.shared_batch_tokens,
             prefix_cache: !self.no_prefix_cache,
             draft_sizing: self.speculation.sizing(),
+            looks_up: true,
         }
     }
 

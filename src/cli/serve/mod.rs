@@ -29,7 +29,8 @@ use crate::server::{
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
     // The flags and the tenants file are checked first, so that a mistake is reported before any download.
     let (options, tenants) = (arguments.load_options(), arguments.tenant_specs()?);
-    arguments.training.check(arguments.model_name())?;
+    arguments.replies.check(arguments.model_name())?;
+    arguments.training.check(arguments.replies.lora_modules.len())?;
     match arguments.compute.device {
         Device::Cpu => run_on(&arguments, (arguments.compute.cpu_backend(options.precision)?, options), tenants),
         Device::Cuda => run_on(&arguments, (arguments.compute.cuda_backend(options.precision)?, options), tenants),
@@ -75,7 +76,7 @@ async fn serve<B: Backend>(
         }
     };
 
-    let adapters = Arc::new(Adapters::new(arguments.training.adapter_limits(), std::mem::take(&mut loaded.adapters)));
+    let adapters = Arc::new(Adapters::new(arguments.adapter_limits(), std::mem::take(&mut loaded.adapters)));
     let (options, loader) = (arguments.engine_options(), loaded.loader.take());
     let engine = Engine::new(loaded, options);
     let info = Arc::clone(&engine.info);
@@ -116,7 +117,7 @@ async fn serve<B: Backend>(
     if let Some(listener) = &listeners.metrics {
         greeting += &format!("\nMetrics are at http://{}/metrics", listener.local_addr()?);
     }
-    let service = Service::new(info, adapters, model_name, arguments.limits());
+    let service = Service::new(info, adapters, model_name, arguments.replies.limits());
     let server = server::serve(listeners, service, Arc::clone(&runtime))?;
     // Whoever waits for the greeting finds the start-up's log lines written.
     LogQueue.flush().ok();

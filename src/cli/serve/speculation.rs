@@ -4,7 +4,7 @@ use clap::{Args, ValueEnum};
 
 use crate::cli::compute::Device;
 use crate::cli::count;
-use crate::engine::{DraftSizing, DraftSpec};
+use crate::engine::{DraftSizing, DraftSource, DraftSpec};
 use crate::tensor::Quantization;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -31,7 +31,7 @@ pub struct SpeculationArguments {
     #[arg(long, env = "VERIROW_SPECULATION", default_value = "auto")]
     speculation: Speculation,
 
-    /// A smaller model with the same tokenizer to draft with, or `self` for a 4-bit copy of the model
+    /// A DFlash, DSpark or EAGLE-3 drafter, a smaller model with the same tokenizer, or `self` for a 4-bit copy of the model [default: the model's MTP head, if it has one]
     #[arg(long, env = "VERIROW_DRAFT_MODEL", value_name = "ID|PATH|self")]
     draft_model: Option<String>,
 
@@ -54,14 +54,19 @@ impl SpeculationArguments {
         if self.speculation == Speculation::Off && self.draft_tokens.is_some() {
             tracing::warn!("--draft-tokens does nothing with --speculation off");
         }
-        let name = self.draft_model.as_ref()?;
         if self.speculation != Speculation::Auto {
-            tracing::warn!("--draft-model is used only with --speculation auto, and stays unloaded");
+            if self.draft_model.is_some() {
+                tracing::warn!("--draft-model is used only with --speculation auto, and stays unloaded");
+            }
             return None;
         }
-        let source = (name != "self").then(|| name.clone());
+        let source = match self.draft_model.as_deref() {
+            None => DraftSource::OwnHead,
+            Some("self") => DraftSource::Copy,
+            Some(name) => DraftSource::Named(name.to_owned()),
+        };
         let default = match (&source, device) {
-            (None, _) => DraftQuantization::Q4_0,
+            (DraftSource::Copy, _) => DraftQuantization::Q4_0,
             (_, Device::Cpu) => DraftQuantization::Q8_0,
             (_, Device::Cuda) => DraftQuantization::None,
         };

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::draft::{BorrowedPages, CachedSequence, DraftStates, MirroredPages};
+use super::draft::{BorrowedPages, CachedSequence, DraftStates, MirroredPages, TappedPages};
 use super::routes::RememberedRoutes;
 use super::scores::{REMEMBERED_BYTES, RememberedScores};
 use crate::backend::{self, Backend};
 use crate::engine::ids::SequenceId;
-use crate::model::{ModelCache, ModelSpec, Routing};
+use crate::model::{BlockLayout, ModelCache, ModelSpec, Routing};
 use crate::sampling::{LogprobSpec, TokenLogprobs};
 use crate::tensor::{Batch, KvDtype, PAGE_TOKENS, PageFormat, PageId, Placement};
 
@@ -21,6 +21,8 @@ pub enum DraftContextSpec {
     Mirrored(PageFormat),
     /// The draft model is a copy of the target, and reads the target's pages.
     Borrowed,
+    /// The drafter has memory as a mirrored one does, which the target's rows fill.
+    Tapped(PageFormat),
 }
 
 impl DraftContextSpec {
@@ -61,6 +63,7 @@ impl StoreSpec {
     pub fn bytes_for(&self, pages: usize) -> usize {
         let of_draft = match &self.draft {
             Some(DraftContextSpec::Mirrored(draft)) => (pages + DraftStates::pages(&draft.groups)) * draft.bytes(),
+            Some(DraftContextSpec::Tapped(draft)) => (pages + TappedPages::SPARE_PAGES) * draft.bytes(),
             _ => 0,
         };
         self.own_pages(pages)[1].end * self.target.bytes() + of_draft
@@ -70,6 +73,7 @@ impl StoreSpec {
 enum DraftContext<B: Backend> {
     Mirrored(MirroredPages, ModelCache<B>),
     Borrowed(BorrowedPages),
+    Tapped(TappedPages, ModelCache<B>),
 }
 
 /// Holds the KV cache's contents. In the target's memory, the pages for sequences come first, then the health probe's,
@@ -94,6 +98,10 @@ impl<B: Backend> CacheStore<B> {
             Some(DraftContextSpec::Borrowed) => {
                 Some(DraftContext::Borrowed(BorrowedPages::new(spare.start as PageId..spare.end as PageId)))
             }
+            Some(DraftContextSpec::Tapped(draft)) => Some(DraftContext::Tapped(
+                TappedPages::new(pages as PageId),
+                ModelCache::new(backend, draft, pages + TappedPages::SPARE_PAGES)?,
+            )),
         };
         let (target, scores) =
             (ModelCache::new(backend, &spec.target, spare.end)?, RememberedScores::new(pages * PAGE_TOKENS));
@@ -136,13 +144,16 @@ impl<B: Backend> CacheStore<B> {
         match self.draft.as_mut()? {
             DraftContext::Mirrored(pages, _) => pages.backlog(sequence),
             DraftContext::Borrowed(_) => BorrowedPages::backlog(sequence),
+            DraftContext::Tapped(..) => TappedPages::backlog(sequence),
         }
     }
 
     /// Frees the spare pages of the last step's drafts. Call it before a step's first pass of the draft model.
     pub fn begin_drafts(&mut self) {
-        if let Some(DraftContext::Borrowed(pages)) = &mut self.draft {
-            pages.clear();
+        match &mut self.draft {
+            Some(DraftContext::Borrowed(pages)) => pages.clear(),
+            Some(DraftContext::Tapped(pages, _)) => pages.clear(),
+            Some(DraftContext::Mirrored(..)) | None => {}
         }
     }
 
@@ -162,12 +173,22 @@ impl<B: Backend> CacheStore<B> {
             Some(DraftContext::Mirrored(pages, _)) => pages.push_rows(sequence, drafted, max_rows, batch),
             Some(DraftContext::Borrowed(pages)) => pages
                 .push_row(sequence, drafted, batch, |table, from, to| self.target.copy_page(backend, table, from, to)),
+            Some(DraftContext::Tapped(..)) => {
+                TappedPages::push_row(sequence, drafted, batch);
+                true
+            }
         }
+    }
+
+    /// Adds a block's rows to `batch`, or returns false if there is no room for them.
+    pub fn push_draft_block(&mut self, sequence: CachedSequence, block: BlockLayout, batch: &mut Batch) -> bool {
+        let Some(DraftContext::Tapped(pages, _)) = &mut self.draft else { return false };
+        pages.push_block(sequence, block, batch)
     }
 
     /// Lends the memory for a draft model's pass over `batch`.
     pub fn draft_for_writing(&mut self, batch: &Batch) -> &mut ModelCache<B> {
-        if let Some(DraftContext::Mirrored(_, own)) = &mut self.draft {
+        if let Some(DraftContext::Mirrored(_, own) | DraftContext::Tapped(_, own)) = &mut self.draft {
             return own;
         }
         let is_spare = |slot: &usize| slot / PAGE_TOKENS > self.probe.pages[0] as usize;

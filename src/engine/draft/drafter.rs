@@ -3,12 +3,28 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::prediction::Prediction;
 use crate::backend;
 use crate::engine::adapter::Adapter;
 use crate::engine::cache::CachedSequence;
 use crate::engine::ids::{SequenceId, TenantId};
+use crate::model::BlockLayout;
 use crate::sampling::RowSampler;
 use crate::tensor::Placement;
+
+/// A draft ends once it is less likely than this to be kept whole.
+const HOPELESS: f32 = 0.005;
+
+/// Describes the runner's draft network.
+#[derive(Clone, Copy)]
+pub struct DraftModel {
+    pub name: &'static str,
+    /// A copy of the target takes its adapters.
+    pub is_copy: bool,
+    pub max_positions: usize,
+    /// It is `None` if a pass makes one token.
+    pub block: Option<BlockLayout>,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Draft {
@@ -26,6 +42,10 @@ impl Draft {
     pub fn push(&mut self, token: u32, confidence: f32) {
         self.tokens.push(token);
         self.confidences.push(confidence);
+    }
+
+    pub fn is_hopeless(&self) -> bool {
+        self.confidences.iter().product::<f32>() <= HOPELESS
     }
 }
 
@@ -45,6 +65,7 @@ pub struct DraftRequest<'a> {
     pub adapter: Option<&'a Arc<Adapter>>,
     /// The prompt and the reply so far. From one step to the next, this list only grows.
     pub tokens: &'a [u32],
+    pub prediction: Option<&'a Prediction>,
     pub generated: usize,
     /// The most tokens that may still follow.
     pub remaining: usize,

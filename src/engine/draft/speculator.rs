@@ -215,6 +215,7 @@ mod tests {
             owner: Owner { tenant: TenantId(0), scope: 0 },
             adapter: None,
             tokens: &[1],
+            prediction: None,
             generated: 0,
             remaining: 9,
             computed: 0,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 pub use blueprint::AdapterLimits;
 use blueprint::Blueprint;
 use draft_files::DraftFiles;
-pub use draft_files::DraftSpec;
+pub use draft_files::{DraftSource, DraftSpec};
 use sources::Sources;
 use updates::SiblingLoader;
 pub use updates::{NewWeights, WeightLoader};
@@ -73,13 +73,23 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let defaults = GenerationDefaults::load(checkpoint, tokenizer.end_id(), layout.vocabulary())?;
     let adapter_files = options.adapters.iter().map(open_adapter).collect::<Result<Vec<_>, _>>()?;
 
-    let other = options.draft.as_ref().and_then(|draft| draft.source.as_deref()).map(Checkpoint::open).transpose();
-    let other = other.map_err(|error| LoadError::new(format!("--draft-model takes a model or `self`: {error}")))?;
-    let open_draft =
-        |draft| DraftFiles::open(draft, other.as_ref().unwrap_or(checkpoint), &tokenizer, options.unused_weights);
-    let draft = options.draft.as_ref().map(open_draft).transpose()?;
+    let source = options.draft.as_ref().map(|draft| &draft.source);
+    let other = if let Some(DraftSource::Named(name)) = source { Some(Checkpoint::open(name)) } else { None };
+    let other =
+        other.transpose().map_err(|error| LoadError::new(format!("--draft-model takes a model or `self`: {error}")))?;
+    let own_head = options.draft.as_ref().filter(|draft| draft.source == DraftSource::OwnHead);
+    let open_draft = |draft| {
+        DraftFiles::open(
+            draft,
+            other.as_ref().unwrap_or(checkpoint),
+            (&architecture, &tokenizer),
+            options.unused_weights,
+        )
+    };
+    let draft = options.draft.as_ref().filter(|_| own_head.is_none()).map(open_draft).transpose()?;
 
     let weights = architecture.open_weights(checkpoint, options.unused_weights)?;
+    let draft = draft.or_else(|| DraftFiles::of_own_head(own_head?, &architecture, &weights));
     if precision.quantization.is_some() && weights.is_quantized() {
         return Err(LoadError::new(format!("{name} is already quantized; leave out --quantization")));
     }
@@ -88,7 +98,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     if draft_bytes > own_bytes / 2 {
         tracing::warn!("the draft model is over half the model's size, and is unlikely to pay for its memory");
     }
-    let store = StoreSpec { target, draft: draft.as_ref().map(DraftFiles::context), routing };
+    let mut store = StoreSpec { target, draft: draft.as_ref().map(|draft| draft.context(precision.kv_dtype)), routing };
     let spare_bytes = backend.memory_limit().saturating_sub(own_bytes + draft_bytes);
     let reserved_bytes = options.reserved_bytes(own_bytes + draft_bytes, spare_bytes);
     let affordable_tokens = store.tokens_within(spare_bytes - reserved_bytes);
@@ -100,8 +110,16 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let spec = &architecture.spec;
 
     let mut target = Network::load(&mut backend, &weights, spec, layout, precision.quantization)?;
-    let draft_model = draft.as_ref().map(DraftFiles::model);
-    let draft = draft.map(|draft| draft.load(&mut backend, capacity.max_model_len)).transpose()?;
+    let mut draft_model = draft.as_ref().map(DraftFiles::model);
+    let draft = match draft.map(|draft| draft.load(&mut backend, capacity.max_model_len)).transpose() {
+        // Nobody asked for the head, so it mustn't keep the model from being served.
+        Err(error) if own_head.is_some() => {
+            tracing::warn!("the model's MTP head stays unused: {error}");
+            (draft_model, store.draft) = (None, None);
+            None
+        }
+        loaded => loaded?,
+    };
     backend.finish_loading()?;
 
     let (doubling_position, has_experts) = (spec.doubling_position(), spec.routing().is_some());
@@ -146,7 +164,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
             probe_store: StoreSpec { target: store.target, draft: None, routing: None },
             context: capacity.max_model_len,
             unused_weights: options.unused_weights,
-            copy: options.draft.filter(|draft| draft.source.is_none()),
+            draft: options.draft.filter(|spec| draft.is_some() && !matches!(spec.source, DraftSource::Named(_))),
             began_as_gguf: weights.is_gguf(),
         }) as _
     });

@@ -3,12 +3,12 @@
 use std::any::Any;
 
 use super::blueprint::{AdapterLimits, Blueprint};
-use super::draft_files::DraftSpec;
+use super::draft_files::{DraftFiles, DraftSource, DraftSpec};
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights};
 use crate::engine::adapter::Adapter;
 use crate::engine::cache::{CacheStore, StoreSpec};
-use crate::engine::runner::{Device, Networks};
+use crate::engine::runner::{Device, DraftNetwork, Networks};
 use crate::model::{Architecture, Network};
 use crate::text::Tokenizer;
 
@@ -34,8 +34,8 @@ pub(super) struct SiblingLoader<B: Backend> {
     pub probe_store: StoreSpec,
     pub context: usize,
     pub unused_weights: UnusedWeights,
-    /// A drafter that is a copy of the target is loaded anew with it.
-    pub copy: Option<DraftSpec>,
+    /// A drafter that is a copy of the target is loaded anew with it, and so is its head if the update has one.
+    pub draft: Option<DraftSpec>,
     pub began_as_gguf: bool,
 }
 
@@ -76,8 +76,13 @@ impl<B: Backend> SiblingLoader<B> {
         if precision.quantization.is_some() && weights.is_quantized() {
             return Err(checkpoint.error("tensors", "they are already quantized, and the server has --quantization"));
         }
-        let of_copy = self.copy.as_ref().map_or(Ok(0), |copy| spec.loaded_bytes(&weights, copy.quantization))?;
-        let (needed, free) = (spec.loaded_bytes(&weights, precision.quantization)? + of_copy, backend.free_memory());
+        let from = |source| self.draft.as_ref().filter(|draft| draft.source == source);
+        let copy = from(DraftSource::Copy);
+        let head = from(DraftSource::OwnHead).and_then(|draft| DraftFiles::of_own_head(draft, architecture, &weights));
+        let needed = spec.loaded_bytes(&weights, precision.quantization)?
+            + copy.map_or(Ok(0), |copy| spec.loaded_bytes(&weights, copy.quantization))?
+            + head.as_ref().map_or(Ok(0), DraftFiles::weight_bytes)?;
+        let free = backend.free_memory();
         if needed > free {
             let cause = format!(
                 "the new weights take {} MiB beside the old, and {} are free; lower --kv-cache-tokens",
@@ -88,7 +93,8 @@ impl<B: Backend> SiblingLoader<B> {
         }
         let mut load = |quantization| Network::load(backend, &weights, spec, *layout, quantization);
         let target = load(precision.quantization)?;
-        Ok(Networks { target, draft: self.copy.as_ref().map(|copy| load(copy.quantization)).transpose()? })
+        let copy = copy.map(|copy| load(copy.quantization).map(DraftNetwork::Model));
+        Ok(Networks { target, draft: copy.or_else(|| Some(head?.load(backend, self.context))).transpose()? })
     }
 }
 

@@ -57,6 +57,8 @@ pub struct ChoiceUsage {
     pub generated_tokens: usize,
     pub accepted_drafts: usize,
     pub rejected_drafts: usize,
+    /// The tokens of the request's prediction that the reply has followed, and the others.
+    pub prediction: Option<[usize; 2]>,
 }
 
 /// A stretch of one choice that ends between characters, and that no stop string can still take back.

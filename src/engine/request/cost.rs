@@ -30,7 +30,8 @@ pub fn route_bytes(stored_bytes: usize) -> usize {
 impl ValidRequest {
     /// Returns what the engine takes for the request before any of it runs.
     pub fn queued_bytes(&self) -> usize {
-        self.choices() * QUEUED_CHOICE_BYTES + self.prompt_tokens() * size_of::<u32>()
+        let predicted: usize = self.predictions.iter().map(|tokens| tokens.len()).sum();
+        self.choices() * QUEUED_CHOICE_BYTES + (self.prompt_tokens() + predicted) * size_of::<u32>()
     }
 
     /// Returns what the scheduler may take for choices that are about to start.

@@ -62,6 +62,8 @@ pub struct GenerationRequest {
     pub max_tokens: usize,
     pub sampling: Arc<SamplingParams>,
     pub grammar: Option<Grammar>,
+    /// Guesses at the reply, which serve as drafts: none, one for all choices, or one for each.
+    pub predictions: Vec<Arc<[u32]>>,
     pub logprobs: Option<LogprobSpec>,
     /// Says which logprobs to report for the prompt. They are always raw, since no prompt token is sampled.
     pub prompt_logprobs: Option<Arc<LogprobSpec>>,
@@ -92,6 +94,7 @@ impl GenerationRequest {
             max_tokens,
             sampling: Arc::default(),
             grammar: None,
+            predictions: Vec::new(),
             logprobs: None,
             prompt_logprobs: None,
             exposes_prompt_logits: false,
@@ -110,6 +113,10 @@ impl GenerationRequest {
 
     pub fn prompt_of(&self, choice: usize) -> &Arc<[u32]> {
         &self.prompts[choice / self.choices_per_prompt].tokens
+    }
+
+    pub fn prediction_of(&self, choice: usize) -> Option<&Arc<[u32]>> {
+        self.predictions.get(choice).or(self.predictions.first())
     }
 
     pub fn thinking_of(&self, choice: usize, tokens: &TokenBytes) -> Thinking {

@@ -73,6 +73,7 @@ impl<B: Backend> Executor<B> {
         let mut verifications: Vec<_> = sequences.iter_mut().filter_map(PlannedSequence::verification).collect();
         let mut decide_times = self.runner.decide(&mut verifications)?;
         self.runner.remember_routes(&self.batch)?;
+        self.runner.write_draft_context(&self.batch);
         let scoring = score_prompts(&mut self.runner, &mut sequences)?;
         let prompt_logprob_time = scoring.as_ref().map_or(Duration::ZERO, |scoring| scoring.time);
         decide_times.logprobs += prompt_logprob_time;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::data::{SequenceOutput, SequenceWork, StartedSequence};
 use crate::engine::adapter::RowAdapters;
 use crate::engine::cache::RememberedRoutes;
-use crate::engine::draft::{ChosenDraft, DraftRequest, Owner};
+use crate::engine::draft::{ChosenDraft, DraftRequest, Owner, Prediction};
 use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, VerifiedDraft};
 use crate::engine::request::{STATE_BYTES_PER_TOKEN, ValidRequest};
 use crate::engine::scheduler::Work;
@@ -25,6 +25,7 @@ pub struct SequenceState {
     pub versions: VersionSpans,
     /// The experts of the positions before this one have been reported, or aren't wanted.
     next_route: Option<usize>,
+    prediction: Option<Prediction>,
     sampler: RowSampler,
     collector: Option<LogprobCollector>,
     output: OutputTracker,
@@ -46,6 +47,7 @@ impl SequenceState {
             tokens: prompt.to_vec(),
             versions: VersionSpans::default(),
             next_route: request.first_route,
+            prediction: request.prediction_of(choice).cloned().map(Prediction::new),
             sampler: sampler.with_constraint(constraint),
             collector: request.logprobs.clone().map(LogprobCollector::new),
             output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
@@ -57,6 +59,13 @@ impl SequenceState {
 
     pub fn reply(&self) -> &[u32] {
         &self.tokens[self.request.prompt_of(self.choice).len()..]
+    }
+
+    fn push(&mut self, token: u32) {
+        self.tokens.push(token);
+        if let Some(prediction) = &mut self.prediction {
+            prediction.follow(&self.tokens[self.request.prompt_of(self.choice).len()..]);
+        }
     }
 
     fn max_tokens(&self) -> usize {
@@ -92,6 +101,7 @@ impl PlannedSequence {
             owner: state.owner,
             adapter: state.request.applied_adapter(),
             tokens: &state.tokens,
+            prediction: state.prediction.as_ref(),
             generated: state.usage.generated_tokens,
             remaining: state.max_tokens() - state.usage.generated_tokens,
             computed: work.positions.start,
@@ -183,7 +193,7 @@ impl PlannedSequence {
         };
         for (index, token) in tokens.into_iter().enumerate() {
             state.output.push(token, index < kept_drafts, records.next(), &mut progress);
-            state.tokens.push(token);
+            state.push(token);
             if progress.finish.is_some() {
                 break;
             }
@@ -198,6 +208,7 @@ impl PlannedSequence {
         state.usage.generated_tokens += progress.emitted.len();
         state.usage.accepted_drafts += kept;
         state.usage.rejected_drafts += drafted - kept;
+        state.usage.prediction = state.prediction.as_ref().map(Prediction::outcome);
         let draft =
             VerifiedDraft { drafter: self.draft.drafter, is_greedy: state.sampler.is_greedy(), tokens: drafted, kept };
         let added_state_bytes = progress.emitted.len() * STATE_BYTES_PER_TOKEN + state.sampler.take_grammar_growth();

@@ -9,7 +9,7 @@ use super::norm::NormSpec;
 use crate::backend::{AttentionOp, Backend};
 use crate::checkpoint::LoadError;
 use crate::model::digest::TensorRole;
-use crate::tensor::{HeadShape, Pointwise};
+use crate::tensor::{HeadShape, Pointwise, Reach, Span};
 
 /// The norms of the queries and of the keys, which come before the rotation and share an epsilon.
 pub enum QkNorms<N> {
@@ -31,6 +31,9 @@ pub struct AttentionSpec {
     pub heads: HeadShape,
     /// A row sees this many positions, its own included. Without a window it sees all.
     pub window: Option<usize>,
+    pub span: Span,
+    /// The width of a row of the input.
+    pub inputs: usize,
     /// The index of the layer's rope among the model's.
     pub rope: Option<usize>,
     pub keys: KeySource,
@@ -85,7 +88,7 @@ impl AttentionSpec {
         Ok(Attention {
             layer,
             stores_keys: self.keys == KeySource::Own,
-            window: self.window.unwrap_or(usize::MAX),
+            reach: Reach { window: self.window.unwrap_or(usize::MAX), span: self.span },
             rope: self.rope,
             heads,
             qk_norms,
@@ -94,7 +97,7 @@ impl AttentionSpec {
             score_divisor: self.score_divisor.unwrap_or((heads.head_dim as f32).sqrt()),
             sinks: self.sinks.as_ref().map(|name| loader.vector(name, heads.query_heads)).transpose()?,
             is_gated: self.is_gated,
-            qkv: self.qkv.load_arranged(loader, loader.hidden, loader.quantization, self.with_gates_last())?,
+            qkv: self.qkv.load_arranged(loader, self.inputs, loader.quantization, self.with_gates_last())?,
             output: self.output.load(loader, heads.query_width())?,
         })
     }
@@ -113,7 +116,7 @@ impl AttentionSpec {
 struct Attention<B: Backend> {
     layer: usize,
     stores_keys: bool,
-    window: usize,
+    reach: Reach,
     rope: Option<usize>,
     heads: HeadShape,
     qk_norms: QkNorms<B::Vector>,
@@ -128,7 +131,7 @@ struct Attention<B: Backend> {
 
 impl<B: Backend> Block<B> for Attention<B> {
     fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
-        let (&Self { layer, stores_keys, window, rope, heads, epsilon, score_divisor, .. }, ([qkv, attended], _)) =
+        let (&Self { layer, stores_keys, rope, heads, epsilon, score_divisor, .. }, ([qkv, attended], _)) =
             (self, take(scratch));
         let (keys, values, gates) = (heads.query_width(), heads.query_width() + heads.kv_width(), heads.qkv_width());
         self.qkv.forward(pass, input, Output::Store(qkv));
@@ -145,9 +148,12 @@ impl<B: Backend> Block<B> for Attention<B> {
         if let Some(ones) = &self.value_norm {
             pass.backend.rms_norm_columns(qkv, values..gates, ones, epsilon);
         }
-        let sinks = self.sinks.as_ref();
-        let op = AttentionOp { layer, stores_keys, window, rope, head_norms, epsilon, score_divisor, sinks };
+        let (sinks, reach) = (self.sinks.as_ref(), (!pass.only_keys).then_some(self.reach));
+        let op = AttentionOp { layer, stores_keys, reach, rope, head_norms, epsilon, score_divisor, sinks };
         pass.backend.attend(op, pass.batch, qkv, pass.pages, attended);
+        if pass.only_keys {
+            return;
+        }
         if self.is_gated {
             pass.backend.multiply_rows(attended, qkv, gates..gates + heads.query_width(), Pointwise::Sigmoid);
         }

@@ -11,6 +11,8 @@ pub struct Pass<'a, B: Backend> {
     pub pages: &'a mut B::Pages,
     /// Each row's own input for each layer, in a model that has those.
     pub layer_inputs: &'a B::Rows,
+    /// Attention only stores the rows' keys and values, and gives no output.
+    pub only_keys: bool,
 }
 
 /// Says what a block does with its result.

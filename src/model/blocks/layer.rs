@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use super::attention::{AttentionSpec, KeySource};
-use super::block::{Identity, Pass, RowCost, identity};
+use super::block::{Block, Identity, Pass, RowCost, identity};
 use super::delta_net::DeltaNetSpec;
 use super::experts::ExpertsSpec;
 use super::layer_inputs::LayerInputGateSpec;
@@ -39,7 +39,24 @@ impl From<ExpertsSpec> for FeedForwardSpec {
     }
 }
 
+impl FeedForwardSpec {
+    pub fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Box<dyn Block<B>>, LoadError> {
+        Ok(match self {
+            Self::GatedMlp(mlp) => Box::new(mlp.load(loader)?),
+            Self::Experts(experts) => Box::new(experts.load(loader)?),
+            Self::MlpAndExperts(both) => Box::new(both.load(loader)?),
+        })
+    }
+}
+
 impl MixerSpec {
+    pub fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Box<dyn Block<B>>, LoadError> {
+        Ok(match self {
+            Self::Attention(attention) => Box::new(attention.load(loader)?),
+            Self::DeltaNet(delta_net) => Box::new(delta_net.load(loader)?),
+        })
+    }
+
     pub fn add_needs(&self, needs: &mut CacheNeeds) {
         match self {
             Self::Attention(attention) if attention.keys != KeySource::Own => {}
@@ -103,19 +120,8 @@ impl LayerSpec {
     }
 
     pub fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Layer<B>, LoadError> {
-        let mixer = self.mixer.load(loader, self.branch_scale, |block, loader| {
-            Ok(match block {
-                MixerSpec::Attention(attention) => Box::new(attention.load(loader)?),
-                MixerSpec::DeltaNet(delta_net) => Box::new(delta_net.load(loader)?),
-            })
-        })?;
-        let feed_forward = self.feed_forward.load(loader, self.branch_scale, |block, loader| {
-            Ok(match block {
-                FeedForwardSpec::GatedMlp(mlp) => Box::new(mlp.load(loader)?),
-                FeedForwardSpec::Experts(experts) => Box::new(experts.load(loader)?),
-                FeedForwardSpec::MlpAndExperts(both) => Box::new(both.load(loader)?),
-            })
-        })?;
+        let mixer = self.mixer.load(loader, self.branch_scale, MixerSpec::load)?;
+        let feed_forward = self.feed_forward.load(loader, self.branch_scale, FeedForwardSpec::load)?;
         let mut sublayers = vec![mixer, feed_forward];
         if let Some(gate) = &self.input_gate {
             sublayers.push(gate.load(loader, self.branch_scale, |gate, loader| Ok(Box::new(gate.load(loader)?)))?);

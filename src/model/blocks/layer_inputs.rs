@@ -8,7 +8,6 @@ use super::loader::Loader;
 use super::norm::{Norm, NormSpec};
 use crate::backend::{AdaptedRows, Backend};
 use crate::checkpoint::LoadError;
-use crate::model::digest::TensorRole;
 use crate::tensor::Pointwise::{Gelu, Scale};
 
 pub struct LayerInputsSpec {
@@ -23,13 +22,13 @@ pub struct LayerInputsSpec {
 
 impl LayerInputsSpec {
     pub fn load<B: Backend>(&self, loader: &mut Loader<B>, tokens: usize) -> Result<LayerInputs<B>, LoadError> {
-        let (all, epsilon) = (self.layers * self.width, self.norm.epsilon);
+        let all = self.layers * self.width;
         Ok(LayerInputs {
             table: loader.table(&self.table, tokens, all)?,
             table_scale: (self.width as f32).sqrt(),
             projection: LinearSpec::new(self.projection.clone(), all).load(loader, loader.hidden)?,
             projection_scale: 1.0 / (loader.hidden as f32).sqrt(),
-            norm: Norm { weight: self.norm.load_weight(loader, TensorRole::Norm, self.width)?, epsilon },
+            norm: self.norm.load_over(loader, self.width)?,
             all,
         })
     }
@@ -57,7 +56,7 @@ impl<B: Backend> LayerInputs<B> {
     ) {
         self.projection.forward_outside_layers(backend, adapted, embedded, Output::Store(out));
         backend.map_rows(out, Scale(self.projection_scale));
-        backend.rms_norm_columns(out, 0..self.all, &self.norm.weight, self.norm.epsilon);
+        self.norm.in_place(backend, out, 0..self.all);
         backend.embed(&self.table, tokens, scratch);
         backend.map_rows(scratch, Scale(self.table_scale));
         backend.add_rows(out, scratch);

@@ -23,7 +23,7 @@ impl LinearSpec {
         Self { modules: vec![(module, outputs)], has_bias: false }
     }
 
-    pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>, inputs: usize) -> Result<Linear<B>, LoadError> {
+    pub fn load<B: Backend>(&self, loader: &mut Loader<B>, inputs: usize) -> Result<Linear<B>, LoadError> {
         self.load_arranged(loader, inputs, loader.quantization, self.in_order())
     }
 

@@ -18,13 +18,13 @@ mod projection;
 mod sublayer;
 
 pub use attention::{AttentionSpec, KeySource, QkNorms};
-pub use block::{Identity, Pass, identity};
+pub use block::{Block, Identity, Output, Pass, identity};
 pub use delta_net::DeltaNetSpec;
 pub use expert_weights::ExpertWeightsSpec;
 pub use experts::{ExpertsSpec, SharedExpertSpec};
 pub use layer::{Activations, FeedForwardSpec, Layer, LayerSpec, MixerSpec};
 pub use layer_inputs::{LayerInputGateSpec, LayerInputs, LayerInputsSpec};
-pub use linear::LinearSpec;
+pub use linear::{Linear, LinearSpec};
 pub use loader::{Loader, table_quantization};
 pub use mlp::{GateAndUp, GatedMlpSpec};
 pub use mlp_and_experts::MlpAndExpertsSpec;

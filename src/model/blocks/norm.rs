@@ -1,5 +1,7 @@
 //! Root-mean-square normalization.
 
+use std::ops::Range;
+
 use super::loader::Loader;
 use crate::backend::Backend;
 use crate::checkpoint::LoadError;
@@ -14,9 +16,18 @@ pub struct NormSpec {
 }
 
 impl NormSpec {
+    /// Returns the same kind of norm for another module.
+    pub fn named(&self, module: impl Into<String>) -> Self {
+        Self { module: module.into(), ..*self }
+    }
+
     /// Loads it as a norm over the residual stream.
     pub fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Norm<B>, LoadError> {
-        Ok(Norm { weight: self.load_weight(loader, TensorRole::Norm, loader.hidden)?, epsilon: self.epsilon })
+        self.load_over(loader, loader.hidden)
+    }
+
+    pub fn load_over<B: Backend>(&self, loader: &mut Loader<B>, width: usize) -> Result<Norm<B>, LoadError> {
+        Ok(Norm { weight: self.load_weight(loader, TensorRole::Norm, width)?, epsilon: self.epsilon })
     }
 
     pub(super) fn load_weight<B: Backend>(
@@ -41,5 +52,9 @@ pub struct Norm<B: Backend> {
 impl<B: Backend> Norm<B> {
     pub fn forward(&self, backend: &mut B, input: &B::Rows, output: &mut B::Rows) {
         backend.rms_norm(input, &self.weight, self.epsilon, output);
+    }
+
+    pub fn in_place(&self, backend: &mut B, rows: &mut B::Rows, columns: Range<usize>) {
+        backend.rms_norm_columns(rows, columns, &self.weight, self.epsilon);
     }
 }

@@ -6,7 +6,7 @@ use crate::model::blocks::{
     LinearSpec, MixerSpec, NormPlacement, NormSpec, QkNorms, SublayerSpec,
 };
 use crate::model::config::{Config, ConfigError, Result};
-use crate::tensor::{Activation, HeadShape};
+use crate::tensor::{Activation, HeadShape, Span};
 
 #[derive(Clone, Copy)]
 pub struct LayerParts {
@@ -45,6 +45,8 @@ impl LayerParts {
         AttentionSpec {
             heads,
             window,
+            span: Span::Causal,
+            inputs: self.hidden,
             rope: Some(usize::from(self.has_sliding_rope && window.is_some())),
             keys: KeySource::Own,
             qkv: self.linear(&qkv, biases != Biases::None),

@@ -56,12 +56,13 @@ const TEXT_MODEL_RENAMES: &[(&str, &str)] = &[
     ("language_model.lm_head.", "lm_head."),
 ];
 
-const CONFIG_FILE: &str = "config.json";
+pub(super) const CONFIG_FILE: &str = "config.json";
 
 /// What a checkpoint's config says that its model is.
 pub struct Architecture {
     pub spec: ModelSpec,
     family: &'static Family,
+    text_config: Value,
 }
 
 impl Architecture {
@@ -76,7 +77,20 @@ impl Architecture {
             Some(form) => (form.translate)(&mut json),
             None => json["gguf"] = Value::Null,
         }
-        Ok(Self { spec: (family.describe)(Config(&text_config(family, json))).map_err(refusal)?, family })
+        let text_config = text_config(family, json);
+        Ok(Self { spec: (family.describe)(Config(&text_config)).map_err(refusal)?, family, text_config })
+    }
+
+    /// Returns the classes of transformers that this family stands for.
+    pub(super) fn classes(&self) -> impl Iterator<Item = &'static str> {
+        [self.family.names].into_iter().chain(self.family.multimodal_names).map(|[_, class]| class)
+    }
+
+    /// Describes the layer of an MTP head as a model of its own, if the family has such heads.
+    pub(super) fn draft_head(&self) -> Option<ModelSpec> {
+        let one_layer = serde_json::json!({"num_hidden_layers": 1, "layer_types": ["full_attention"]});
+        let config = Config(&one_layer).with_defaults(self.text_config.clone());
+        self.family.has_draft_head.then(|| (self.family.describe)(Config(&config)).ok()).flatten()
     }
 
     pub fn open_weights<'a>(
@@ -96,6 +110,11 @@ impl Architecture {
     pub fn read_if_present(checkpoint: &Checkpoint) -> Result<Option<Self>, LoadError> {
         checkpoint.has(CONFIG_FILE)?.then(|| Self::read(checkpoint)).transpose()
     }
+}
+
+/// Describes a drafter's layers, which are Qwen3's or else Llama's.
+pub(super) fn describe_drafter(config: Config, has_head_norms: bool) -> Result<ModelSpec, ConfigError> {
+    (if has_head_norms { qwen3::FAMILY } else { llama::FAMILY }.describe)(config)
 }
 
 /// Returns the settings of the text model. The outer config of a multimodal one says how it is stored.

@@ -38,6 +38,7 @@ const OWN_NAMES: Names = &[
 
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["qwen3_5", "Qwen3_5ForConditionalGeneration"]),
+    has_draft_head: true,
     ..Family::new("qwen3_5_text", "Qwen3_5ForCausalLM", |config| describe(config, |layer| Ok(layer.gated_mlp())))
 }
 .with_gguf(
@@ -47,6 +48,7 @@ pub const FAMILY: Family = Family {
 
 pub const WITH_EXPERTS: Family = Family {
     multimodal_names: Some(["qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"]),
+    has_draft_head: true,
     ..Family::new("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", |config| {
         // No layer has a plain MLP.
         describe(Config(&Config(&json!({"intermediate_size": 1})).with_defaults(config.0.clone())), |layer| {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use super::pool::{Purpose, Shortage, TenantMemory};
+use super::pool::{MemoryPool, Purpose, Shortage, TenantMemory};
 use crate::engine::TenantId;
+use crate::server::telemetry::MemoryMetrics;
 
 struct Account {
     memory: Arc<TenantMemory>,
@@ -21,6 +22,11 @@ impl Budget {
     pub fn new(memory: Arc<TenantMemory>) -> Self {
         let (bytes, queue_bytes, is_abandoned) = Default::default();
         Self(Arc::new(Account { memory, bytes, queue_bytes, is_abandoned }))
+    }
+
+    /// Makes the budget of a request outside a server, which shares `bytes` with no other.
+    pub fn alone(bytes: usize) -> Self {
+        Self::new(TenantMemory::new(MemoryPool::new(bytes, bytes), TenantId::default(), MemoryMetrics::unrecorded()))
     }
 
     pub fn tenant(&self) -> TenantId {
@@ -115,8 +121,6 @@ impl Drop for Charge {
 mod tests {
     use super::*;
     use crate::engine::remembered_reply_bytes;
-    use crate::server::budget::MemoryPool;
-    use crate::server::telemetry::MemoryMetrics;
 
     const MIB: usize = 1 << 20;
 

@@ -9,7 +9,7 @@ use super::call::Call;
 use super::{openapi, reply, status, training, writing};
 use crate::server::budget::Purpose;
 use crate::server::page;
-use crate::server::wire::{ApiError, ChatFormat, CompletionFormat, Field, GenerateFormat, tokenize};
+use crate::server::wire::{ApiError, ChatFormat, CompletionFormat, Field, Format, GenerateFormat, tokenize};
 
 /// What a listener serves, beside `/health`.
 #[derive(Clone, Copy)]
@@ -22,9 +22,9 @@ impl RouteSet {
     fn routes(self) -> Vec<(Method, &'static str, Route)> {
         let converting = |conversion| web::to(move |call, payload| convert(call, payload, conversion));
         let api = [
-            (Method::POST, "/v1/chat/completions", web::to(reply::generate::<ChatFormat>)),
-            (Method::POST, "/v1/completions", web::to(reply::generate::<CompletionFormat>)),
-            (Method::POST, "/inference/v1/generate", web::to(reply::generate::<GenerateFormat>)),
+            (Method::POST, ChatFormat::PATH, web::to(reply::generate::<ChatFormat>)),
+            (Method::POST, CompletionFormat::PATH, web::to(reply::generate::<CompletionFormat>)),
+            (Method::POST, GenerateFormat::PATH, web::to(reply::generate::<GenerateFormat>)),
             (Method::POST, "/tokenize", converting(tokenize::tokenize)),
             (Method::POST, "/detokenize", converting(tokenize::detokenize)),
             (Method::GET, "/tokenizer_info", web::to(status::tokenizer_info)),

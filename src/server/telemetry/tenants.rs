@@ -40,7 +40,6 @@ pub struct MemoryMetrics {
     pub refusals: Counter,
 }
 
-#[cfg(any(test, fuzzing))]
 impl MemoryMetrics {
     pub fn unrecorded() -> Self {
         Self { bytes: Gauge::noop(), peak_bytes: Gauge::noop(), refusals: Counter::noop() }

@@ -150,6 +150,7 @@ pub struct CompletionFormat {
 }
 
 impl Format for CompletionFormat {
+    const PATH: &'static str = "/v1/completions";
     const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
     type Request<'a> = CompletionRequest<'a>;
     type Choice = Choice;
@@ -187,7 +188,7 @@ impl Format for CompletionFormat {
         };
         let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
         let format = Self { view: TokenView::new(&delivery, logprobs), offsets: vec![0; request.choices()] };
-        Ok(Parsed { request, stream: delivery.stream(), format })
+        Ok(Parsed { request, stream: delivery.stream(), format, time: parsing.time })
     }
 
     fn header(&self, _: &Context, _: Option<&Delta>) -> NoFields {

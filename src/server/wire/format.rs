@@ -22,6 +22,7 @@ use crate::streamed::StreamedList;
 const LARGE_DELTA_ITEMS: usize = 128;
 
 pub trait Format: Sized + Send + 'static {
+    const PATH: &'static str;
     /// The values of the `object` field, in a whole reply and in a chunk.
     const OBJECTS: [&'static str; 2];
     /// If true, a stream begins with an empty delta for each choice, in order. OpenAI's SDK needs that for chat: it
@@ -45,6 +46,7 @@ pub struct Parsed<F> {
     /// Says how a stream reports usage, or is `None` for a reply that is sent whole.
     pub stream: Option<UsageReporting>,
     pub format: F,
+    pub time: i64,
 }
 
 pub struct Context {
@@ -111,10 +113,10 @@ pub struct ReplyWriter<F> {
 }
 
 impl<F: Format> ReplyWriter<F> {
-    pub fn new(service: Arc<Service>, Parsed { request, stream, format }: Parsed<F>) -> Self {
+    pub fn new(service: Arc<Service>, Parsed { request, stream, format, time }: Parsed<F>) -> Self {
         Self {
             format,
-            created: chrono::Utc::now().timestamp(),
+            created: time,
             usage: vec![ChoiceUsage::default(); request.choices()],
             unopened: if F::OPENS_CHOICES { request.choices() } else { 0 },
             context: Context {

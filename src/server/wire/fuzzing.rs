@@ -1,9 +1,7 @@
 //! Request parsing, for the fuzzer.
 
 use super::{ChatFormat, CompletionFormat, Format, GenerateFormat, Service, parse_body, tokenize};
-use crate::engine::TenantId;
-use crate::server::budget::{Budget, MemoryPool, TenantMemory};
-use crate::server::telemetry::MemoryMetrics;
+use crate::server::budget::Budget;
 
 const MEMORY_BYTES: usize = 1 << 30;
 
@@ -15,8 +13,7 @@ fn generating<F: Format>(service: &Service, budget: &Budget, bytes: &[u8]) {
 }
 
 pub fn parse_on_every_route(service: &Service, bytes: &[u8]) {
-    let pool = MemoryPool::new(MEMORY_BYTES, MEMORY_BYTES);
-    let budget = &Budget::new(TenantMemory::new(pool, TenantId::default(), MemoryMetrics::unrecorded()));
+    let budget = &Budget::alone(MEMORY_BYTES);
     generating::<ChatFormat>(service, budget, bytes);
     generating::<CompletionFormat>(service, budget, bytes);
     generating::<GenerateFormat>(service, budget, bytes);

@@ -95,6 +95,7 @@ pub struct GenerateFormat {
 }
 
 impl Format for GenerateFormat {
+    const PATH: &'static str = "/inference/v1/generate";
     const OBJECTS: [&'static str; 2] = ["generate", "generate.chunk"];
     type Request<'a> = GenerateRequest<'a>;
     type Choice = Choice;
@@ -145,7 +146,7 @@ impl Format for GenerateFormat {
             view: TokenView::new(&delivery, logprobs),
             layout: Layout { top, compact, mask: masked.then_some(form) },
         };
-        Ok(Parsed { request, stream: delivery.stream(), format })
+        Ok(Parsed { request, stream: delivery.stream(), format, time: parsing.time })
     }
 
     fn header(&self, context: &Context, first: Option<&Delta>) -> Header {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::error::ApiError;
-use super::options::{Delivery, LogprobCounts, LogprobFields, SamplingFields, StopFields, Structure, StructureFields};
+use super::options::{
+    Delivery, LogprobCounts, LogprobFields, Prediction, SamplingFields, StopFields, Structure, StructureFields,
+};
 use super::parsing::Parsing;
 use super::reading::{Count, Lazy, Result, ServedModel, request_type};
 use crate::engine::{CacheScope, GenerationRequest, InvalidRequest, OutputRules, Prompt, ValidRequest};
@@ -15,6 +17,8 @@ request_type! {
     pub struct GenerationFields<'a> {
         /// The first position in `routed_experts`, on a server that returns those.
         routed_experts_prompt_start: Option<Lazy<'a, Count<0, { u32::MAX as usize }>>>,
+        /// A guess at the reply. Where it is right, the reply comes sooner. It changes no token.
+        prediction: Option<Prediction<'a>>,
     }
     includes {
         pub sampling: SamplingFields<'a>,
@@ -78,6 +82,7 @@ impl GenerationFields<'_> {
             max_tokens,
             sampling: Arc::new(sampling),
             grammar: route.structure.map(compile).transpose()?,
+            predictions: self.prediction.iter().map(Prediction::tokens).collect::<Result<_>>()?,
             logprobs: specs.generated,
             prompt_logprobs: specs.prompt,
             exposes_prompt_logits: false,

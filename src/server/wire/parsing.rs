@@ -60,6 +60,8 @@ impl JsonShape {
 pub struct Parsing<'a> {
     pub service: &'a Service,
     pub budget: &'a Budget,
+    /// The request's time in Unix seconds. The reply states it, since a prompt may hold the date.
+    pub time: i64,
     /// Pays for what lasts until the request has been read.
     held: RefCell<Charge>,
     values: Cell<usize>,
@@ -67,7 +69,8 @@ pub struct Parsing<'a> {
 
 impl<'a> Parsing<'a> {
     pub(super) fn new(service: &'a Service, budget: &'a Budget) -> Self {
-        Self { service, budget, held: RefCell::new(budget.empty_charge(Purpose::Work)), values: Cell::new(0) }
+        let time = chrono::Utc::now().timestamp();
+        Self { service, budget, time, held: RefCell::new(budget.empty_charge(Purpose::Work)), values: Cell::new(0) }
     }
 
     pub fn hold(&self, bytes: usize) -> Result<(), ApiError> {

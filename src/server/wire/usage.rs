@@ -19,6 +19,7 @@ struct PromptDetails {
     cached_tokens: usize,
 }
 
+/// These count the tokens of the request's `prediction`, or without one, those of the server's drafts.
 #[derive(Default, Serialize, JsonSchema)]
 struct CompletionDetails {
     accepted_prediction_tokens: usize,
@@ -31,8 +32,9 @@ impl Usage {
         let mut usage = Self { prompt_tokens: request.prompt_tokens(), ..Self::default() };
         for (index, choice) in choices.iter().enumerate() {
             usage.completion_tokens += choice.generated_tokens;
-            usage.completion_tokens_details.accepted_prediction_tokens += choice.accepted_drafts;
-            usage.completion_tokens_details.rejected_prediction_tokens += choice.rejected_drafts;
+            let [accepted, rejected] = choice.prediction.unwrap_or([choice.accepted_drafts, choice.rejected_drafts]);
+            usage.completion_tokens_details.accepted_prediction_tokens += accepted;
+            usage.completion_tokens_details.rejected_prediction_tokens += rejected;
             if index % request.choices_per_prompt == 0 {
                 usage.prompt_tokens_details.cached_tokens += choice.cached_tokens;
             }

@@ -10,14 +10,17 @@ mod strings;
 use std::fmt::Write;
 
 use arguments::{Arguments, invalid};
-use chrono::{NaiveDate, NaiveTime, Utc};
+use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
 pub use json::python_style_json;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, Value, functions};
+use minijinja::{AutoEscape, Environment, Error, State, Value, functions};
 
 /// One rendering may run this many instructions. That is ample for thousands of messages, and stops an endless loop.
 const FUEL: u64 = 50_000_000;
+
+/// This variable may have the time of the rendering. No template can spell its name.
+pub const TIME: &str = "the time";
 
 /// `date` pins what a template takes for today.
 pub fn environment(date: Option<NaiveDate>) -> Environment<'static> {
@@ -37,7 +40,7 @@ pub fn environment(date: Option<NaiveDate>) -> Environment<'static> {
     environment.add_function("dict", dict);
     environment.add_function("namespace", |arguments: Arguments| functions::namespace(Some(dict(arguments)?.into())));
     environment.add_function("raise_exception", |message: &Value| Err::<Value, _>(invalid(repr::to_str(message))));
-    environment.add_function("strftime_now", move |format: &str| strftime(date, format));
+    environment.add_function("strftime_now", move |state: &State, format: &str| strftime(state, date, format));
     environment
 }
 
@@ -76,8 +79,9 @@ fn dict(arguments: Arguments) -> Result<Value, Error> {
     functions::dict(Some(Value::from_pairs(pairs)), Kwargs::from_iter::<[(&str, Value); 0]>([]))
 }
 
-fn strftime(date: Option<NaiveDate>, format: &str) -> Result<String, Error> {
-    let now = date.map_or_else(|| Utc::now().naive_utc(), |date| date.and_time(NaiveTime::MIN));
+fn strftime(state: &State, date: Option<NaiveDate>, format: &str) -> Result<String, Error> {
+    let given = state.lookup(TIME).and_then(|time| DateTime::from_timestamp(time.as_i64()?, 0));
+    let now = date.map_or_else(|| given.unwrap_or_else(Utc::now).naive_utc(), |date| date.and_time(NaiveTime::MIN));
     // Python's time has no zone, and counts microseconds.
     let translate = |part: &str| part.replace("%z", "").replace("%Z", "").replace("%f", "%6f");
     let (format, mut text) = (format.split("%%").map(translate).collect::<Vec<_>>().join("%%"), String::new());

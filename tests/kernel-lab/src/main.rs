@@ -20,7 +20,7 @@ use std::io;
 
 use clap::{Parser, ValueEnum};
 use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool, Sight};
-use tensor::{
+use tensor::{Reach, 
     Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, StoredTensor,
 };
 use timing::best_seconds;
@@ -98,7 +98,7 @@ impl Lab {
                 (if rows > 32 { LAYERS / 8 } else { LAYERS }, vec![0.0; rows * HEADS.query_width()]);
             let seconds = best_seconds(|| {
                 for layer in 0..layers {
-                    let sight = Sight { layer, window: usize::MAX, score_divisor: 8.0, sinks: None };
+                    let sight = Sight { layer, reach: Reach::causal(usize::MAX), score_divisor: 8.0, sinks: None };
                     let qkv = &qkv[..rows * HEADS.qkv_width()];
                     kernels::attend(self.isa, &mut self.pool, &mut scratch, &store, sight, &batch, qkv, &mut output);
                 }

@@ -11,7 +11,7 @@ mod waiting;
 
 pub use gpu::{SHIM_FOLDER, is_shim};
 pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, texts};
-pub use paths::fixtures;
+pub use paths::{binary, fixtures};
 pub use reference::log_softmax;
 pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
 pub use server::{CHAT, COMPLETIONS, GENERATE, Server, command, read_to_end, refusal};

@@ -1,4 +1,4 @@
-//! Causal attention over the paged cache.
+//! Attention over the paged cache.
 //!
 //! A score is one chain of fused multiply-adds over the head's dimensions, and an output one chain over the positions
 //! that its query sees. The softmax sums by absolute position. So a query's result is the same in any tile.
@@ -11,7 +11,7 @@ use super::page_store::{Cached, HeadLayout, PageStore};
 use super::pool::{Disjoint, Pool};
 use super::row_stats::{ExpSum, Peak};
 use super::simd::{Isa, Kernel, Simd, VIRTUAL_LANES};
-use crate::tensor::{Batch, KvDtype, KvPlace, PAGE_TOKENS, PageId};
+use crate::tensor::{Batch, KvDtype, KvPlace, PAGE_TOKENS, PageId, Reach};
 
 /// The most queries in a tile. They belong to one sequence and one KV head, and so share each read of a page.
 const TILE_QUERIES: usize = 6;
@@ -45,20 +45,20 @@ struct Task {
 pub struct Sight<'a> {
     /// The index of the keys and values in the pages' format.
     pub layer: usize,
-    pub window: usize,
+    pub reach: Reach,
     pub score_divisor: f32,
     /// For each query head, a score that takes part in the softmax and has no value.
     pub sinks: Option<&'a [f32]>,
 }
 
-/// Attends each row's queries, at the start of its row of `qkv`, to the window of positions up to its own.
+/// Attends each row's queries, at the start of its row of `qkv`, to the positions within its reach.
 #[allow(clippy::too_many_arguments)]
 pub fn attend(
     isa: Isa,
     pool: &mut Pool,
     scratch: &mut AttentionScratch,
     store: &PageStore,
-    Sight { layer, window, score_divisor, sinks }: Sight,
+    Sight { layer, reach, score_divisor, sinks }: Sight,
     batch: &Batch,
     qkv: &[f32],
     output: &mut [f32],
@@ -80,13 +80,12 @@ pub fn attend(
         let segment = &batch.segments()[task.segment];
         let mut queries: [Query; TILE_QUERIES] = Default::default();
         for (query, index) in queries.iter_mut().zip(task.queries.clone()) {
-            let (row, end) = (segment.rows.start + index / group, segment.first_position + index / group + 1);
-            let head = task.kv_head * group + index % group;
+            let (row, head) = (segment.rows.start + index / group, task.kv_head * group + index % group);
             let place = row * heads.query_width() + head * heads.head_dim;
             *query = Query {
                 values: &qkv[row * width + head * heads.head_dim..][..heads.head_dim],
                 sink: sinks.map(|sinks| sinks[head]),
-                sees: end.saturating_sub(window)..end,
+                sees: reach.seen(segment, index / group),
                 // SAFETY: each row's query head belongs to one task.
                 output: unsafe { output.slice(place..place + heads.head_dim) },
             };

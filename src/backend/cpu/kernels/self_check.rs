@@ -13,7 +13,9 @@ use super::page_store::PageStore;
 use super::pool::Pool;
 use super::row_stats::{count_at_least, exp_sum, peak, top_k};
 use super::simd::{InstructionSet, Isa};
-use crate::tensor::{Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Quant, StoredTensor};
+use crate::tensor::{
+    Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Quant, Reach, StoredTensor,
+};
 
 pub fn agrees_with_portable(isa: Isa) -> io::Result<bool> {
     let portable = Isa::detect(InstructionSet::Portable).expect("the portable kernels run everywhere");
@@ -65,7 +67,7 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
         let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), 2)?;
         let (qkv, mut output) = (floats(ROWS * heads.qkv_width()), vec![0.0; ROWS * heads.query_width()]);
         store.write(pool, 0, &batch, &qkv);
-        let sight = Sight { layer: 0, window: usize::MAX, score_divisor: 5.0, sinks: None };
+        let sight = Sight { layer: 0, reach: Reach::causal(usize::MAX), score_divisor: 5.0, sinks: None };
         attend(isa, pool, &mut AttentionScratch::default(), &store, sight, &batch, &qkv, &mut output);
         results.extend(output);
     }

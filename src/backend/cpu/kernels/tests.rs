@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::tensor::{Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, StoredTensor};
+use crate::tensor::{Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Reach, StoredTensor};
 
 pub(super) fn random(seed: u64, count: usize, scale: f32) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
@@ -144,7 +144,7 @@ fn attention_in_chunks(isa: Isa, dtype: KvDtype, qkv: &[f32], window: usize, chu
     let mut everywhere = Batch::default();
     everywhere.push([0; 7 * 16], 0, &Vec::from_iter(0..7), 0);
     store.write(pool, 1, &everywhere, &vec![f32::NAN; 7 * 16 * HEADS.qkv_width()]);
-    let sight = Sight { layer: 1, window, score_divisor: 24_f32.sqrt(), sinks: None };
+    let sight = Sight { layer: 1, reach: Reach::causal(window), score_divisor: 24_f32.sqrt(), sinks: None };
     let mut outputs = Vec::new();
     for (index, rows) in qkv.chunks(chunk * HEADS.qkv_width()).enumerate() {
         let (mut batch, count) = (Batch::default(), rows.len() / HEADS.qkv_width());

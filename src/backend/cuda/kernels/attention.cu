@@ -15,8 +15,8 @@ constexpr float NO_EXPONENT = -1e30f;
 
 // A tile of queries, and the chunks to attend it to. A task without chunks is padding.
 struct Task {
-    // These are the first of the sequence in this pass, and the index in `tables` of its page table.
-    u32 first_row, first_position, table_at;
+    // The sequence's first row in this pass, and the index in `tables` of its page table.
+    u32 first_row, table_at;
     u32 first_query, queries, first_chunk, end_chunk;
 };
 
@@ -27,14 +27,11 @@ struct AttentionArguments {
     const float *sinks;
     // For each chunk of a row and each head, `partials` has the weighted values, the exponent and the total.
     float *partials, *output;
-    u32 window;
     // It turns a product of a query and a key into a power of two.
     float score_scale;
 
-    __device__ u32 first_seen(u32 position) const { return position >= window ? position - window + 1 : 0; }
-
     __device__ float *partial(const RowPlace &row, u32 chunk, u32 head) const {
-        const u64 index = row.first_partial + chunk - first_seen(row.position) / CHUNK;
+        const u64 index = row.first_partial + chunk - row.first_seen / CHUNK;
         return partials + (index * layer.query_heads + head) * (layer.head_dim + 4);
     }
 };
@@ -81,11 +78,10 @@ template <int PLANES> struct Attention {
     char *const queries = values + PLANES * CHUNK * value_line + warp * PARTS * WARP_QUERIES * line;
 
     __device__ u32 row_of(u32 query) const { return task.first_row + (task.first_query + query) / group; }
-    __device__ u32 position_of(u32 query) const { return task.first_position + (task.first_query + query) / group; }
     __device__ u32 head_of(u32 query) const { return kv_head * group + (task.first_query + query) % group; }
 
     // The tile sees no positions but these. The pages of others may hold anything, or be gone.
-    const u32 first_seen = a.first_seen(position_of(0)), last_seen = position_of(task.queries - 1);
+    const u32 first_seen = layer.rows[row_of(0)].first_seen, last_seen = layer.rows[row_of(task.queries - 1)].last_seen;
 
     template <int BYTES> __device__ __forceinline__ void load_pages(char *to, u32 stride, u32 chunk, u32 plane, u32 from, u32 count) const {
         for (u32 page = warp; page < CHUNK / PAGE_TOKENS; page += warps) {
@@ -163,13 +159,13 @@ template <int PLANES> struct Attention {
     };
 
     // Turns one query's scores into weights, and returns their exponent and total.
-    __device__ __forceinline__ Softmax weigh(float *scores, u32 chunk, u32 position) const {
-        const u32 first = a.first_seen(position), start = chunk * CHUNK;
-        if (start < first || start + CHUNK > position) {
+    __device__ __forceinline__ Softmax weigh(float *scores, u32 chunk, const RowPlace &row) const {
+        const u32 first = row.first_seen, last = row.last_seen, start = chunk * CHUNK;
+        if (start < first || start + CHUNK > last) {
 #pragma unroll
             for (u32 index = 0; index < CHUNK / 4; index++) {
                 const u32 other = start + index / 2 * 8 + lane % 4 * 2 + index % 2;
-                if (other - first > position - first) scores[index / 2 * 4 + index % 2] = -INFINITE;
+                if (other - first > last - first) scores[index / 2 * 4 + index % 2] = -INFINITE;
             }
         }
         float peak = -INFINITE, total = 0.0f;
@@ -245,7 +241,7 @@ template <int PLANES> struct Attention {
                 score(scores);
 #pragma unroll
                 for (u32 half = 0; half < 2; half++) {
-                    const Softmax of_chunk = weigh(scores + 2 * half, chunk, own[half].row.position);
+                    const Softmax of_chunk = weigh(scores + 2 * half, chunk, own[half].row);
                     folds[half] = own[half].softmax.add(of_chunk.exponent, of_chunk.total);
                     if (is_split) own[half].softmax = of_chunk, folds[half] = Softmax::Fold{0.0f, 1.0f};
                 }
@@ -256,7 +252,7 @@ template <int PLANES> struct Attention {
 #pragma unroll
             for (u32 half = 0; half < 2; half++) {
                 const Query &query = own[half];
-                const bool sees_chunk = chunk >= a.first_seen(query.row.position) / CHUNK && chunk <= query.row.position / CHUNK;
+                const bool sees_chunk = chunk >= query.row.first_seen / CHUNK && chunk <= query.row.last_seen / CHUNK;
                 if (!is_split || !query.exists || !sees_chunk) continue;
                 float *partial = a.partial(query.row, chunk, query.head);
                 write(partial, mixed + 2 * half, 1.0f);
@@ -267,7 +263,7 @@ template <int PLANES> struct Attention {
         for (u32 half = 0; half < 2; half++) {
             Query &query = own[half];
             if (is_split || !query.exists) continue;
-            const u64 row = task.first_row + query.row.position - task.first_position;
+            const u64 row = row_of(warp * WARP_QUERIES + 8 * half + lane / 4);
             write(a.output + (row * layer.query_heads + query.head) * layer.head_dim, mixed + 2 * half, query.softmax.finish(a.sinks, query.head));
         }
     }
@@ -285,7 +281,7 @@ KERNEL(join_chunks, AttentionArguments, 128) {
     if (row.first_partial == NONE || head >= a.layer.query_heads) return;
     Softmax softmax;
     float4 mixed = {};
-    for (u32 first = a.first_seen(row.position) / CHUNK, last = row.position / CHUNK; first <= last; first += BATCH) {
+    for (u32 first = row.first_seen / CHUNK, last = row.last_seen / CHUNK; first <= last; first += BATCH) {
         float2 weights[BATCH];
         float4 values[BATCH];
 #pragma unroll

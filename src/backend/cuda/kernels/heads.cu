@@ -5,7 +5,7 @@
 
 // What attention knows of a row. A padding row has the slot NONE.
 struct RowPlace {
-    u32 position, slot;
+    u32 slot, first_seen, last_seen;
     // Unless it is NONE, the row's chunks are attended apart, and their partial results begin at this index.
     u32 first_partial;
 };

@@ -97,6 +97,44 @@ KERNEL(update_rows, UpdateArguments, 256) {
     }
 }
 
+// Copies `width` columns. Unless they are null, `rows` and `columns` say where each is in the input.
+struct GatherArguments {
+    float *output;
+    const float *input;
+    const u32 *rows;
+    const float *columns;
+    u32 width, output_stride, input_stride;
+};
+
+KERNEL(gather_rows, GatherArguments, 256) {
+    take_turn();
+    const float *input = a.input + (u64)(a.rows ? a.rows[blockIdx.x] : blockIdx.x) * a.input_stride;
+    for (u32 column = blockIdx.y * blockDim.x + threadIdx.x; column < a.width; column += gridDim.y * blockDim.x) {
+        const int from = a.columns ? (int)a.columns[column] : (int)column;
+        a.output[(u64)blockIdx.x * a.output_stride + column] = from < 0 ? -INFINITE : input[from];
+    }
+}
+
+// `RowFilter` of `settings.rs`.
+struct FilterArguments {
+    float *output;
+    const float *input, *weights, *offsets;
+    u32 width, offset_stride, taps, group, block;
+};
+
+KERNEL(filter_rows, FilterArguments, 256) {
+    take_turn();
+    const u64 row = blockIdx.x;
+    FOR_EACH_IN_BLOCK(channel, a.width) {
+        float sum = 0.0f;
+        for (u32 tap = 0; tap < min(a.taps, blockIdx.x % a.block + 1); tap++) {
+            const u32 at = tap * a.width + channel;
+            sum += (a.weights[at] + a.offsets[row * a.offset_stride + at / a.group]) * a.input[(row - tap) * a.width + channel];
+        }
+        a.output[row * a.width + channel] = sum;
+    }
+}
+
 // A padding row has the slot NONE.
 struct StateArguments {
     float *rows, *pages;

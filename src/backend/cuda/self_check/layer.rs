@@ -8,7 +8,7 @@ use crate::backend::{Adaptation, AdaptedRows, AttentionOp, Backend, Expert, Expe
 use crate::sampling::RowLayout;
 use crate::tensor::{
     Activation, Arithmetic, Batch, CacheNeeds, DeltaShape, Dtype, Gating, HeadShape, KvDtype, LowRank, LowRankPart,
-    PageFormat, Placement, Pointwise,
+    PageFormat, Placement, Pointwise, Reach,
 };
 
 const HIDDEN: usize = 20;
@@ -120,7 +120,7 @@ impl<B: Backend> Sample<B> {
             let attention = AttentionOp {
                 layer: 0,
                 stores_keys: true,
-                window: 70,
+                reach: Some(Reach::causal(70)),
                 rope: Some(0),
                 head_norms: Some(head_norms),
                 epsilon: 1e-5,

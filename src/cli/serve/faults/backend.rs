@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::backend::{
     Adaptation, AttentionOp, Backend, BackendError, CpuBackend, Experts, HostLogits, Recurrence, Result, RopeTable,
-    Sizing,
+    RowFilter, Sizing,
 };
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
@@ -66,6 +66,10 @@ impl Backend for Faulty {
         fn copy_page(pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
         fn map_rows(rows: &mut Self::Rows, function: Pointwise);
         fn multiply_rows(rows: &mut Self::Rows, factors: &Self::Rows, columns: Range<usize>, function: Pointwise);
+        fn place_columns(part: &Self::Rows, first: usize, width: usize, out: &mut Self::Rows);
+        fn select_rows(input: &Self::Rows, rows: &[usize], out: &mut Self::Rows);
+        fn filter_rows(filter: RowFilter<Self::Vector>, offsets: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
+        fn spread_logits(input: &Self::Rows, columns: Option<&Self::Vector>, out: &mut Self::Logits);
         fn mix_experts(experts: &Self::Experts, scores: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
         fn recur(recurrence: &Recurrence<Self::Vector>, batch: &Batch, projected: &Self::Rows, pages: &mut Self::Pages, out: &mut Self::Rows);
         fn embed(table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);

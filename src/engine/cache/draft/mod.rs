@@ -1,12 +1,14 @@
-//! The two places in which a draft model's keys and values can be.
+//! The places in which a draft model's keys and values can be.
 
 mod borrowed;
 mod mirrored;
 mod states;
+mod tapped;
 
 pub use borrowed::BorrowedPages;
 pub use mirrored::MirroredPages;
 pub use states::DraftStates;
+pub use tapped::TappedPages;
 
 use crate::engine::ids::SequenceId;
 use crate::tensor::Placement;

@@ -17,8 +17,6 @@ use crate::engine::ids::SequenceId;
 
 /// A match longer than this earns no more confidence.
 const LONGEST_MATCH: usize = 48;
-/// A draft ends once it is less likely than this to be kept whole.
-const HOPELESS: f32 = 0.005;
 
 pub struct LookupDrafter {
     sequences: HashMap<SequenceId, Automaton>,
@@ -47,15 +45,13 @@ impl LookupDrafter {
         let stored = self.replies.iter().flat_map(|replies| replies.of(owner));
         let mut matches: Vec<_> = stored.map(|text| (text, find(text))).chain([(&*own, own.end())]).collect();
 
-        let mut whole = 1.0;
-        while draft.tokens.len() < room && whole > HOPELESS {
+        while draft.tokens.len() < room && !draft.is_hopeless() {
             let guesses = matches.iter().filter_map(|(text, found)| {
                 let follower = text.follower(*found)?;
                 Some((replies::token(owner, follower.symbol)?, confidence(follower)))
             });
             let Some((token, confidence)) = guesses.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
             draft.push(token, confidence);
-            whole *= confidence;
             matches.iter_mut().for_each(|(text, found)| *found = text.extended(*found, symbol(owner, token)));
         }
         draft.is_closed = true;

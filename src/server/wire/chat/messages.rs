@@ -1,13 +1,10 @@
 //! A request's `messages`, and the form in which a chat template takes each.
 
-use schemars::JsonSchema;
 use serde_json::{Value, json};
 
 use super::tool_choice::ToolType;
-use crate::server::wire::reading::{Field, FromField, Lazy, List, Result, keywords, request_type};
-
-/// The most messages in a request, and the most parts or tool calls in a message.
-const MAX_ITEMS: usize = 65_536;
+use crate::server::wire::options::{Content, MAX_ITEMS};
+use crate::server::wire::reading::{Field, Lazy, List, Result, keywords, request_type};
 
 pub type Messages<'a> = List<Lazy<'a, Message<'a>>, 1, MAX_ITEMS>;
 
@@ -23,34 +20,6 @@ request_type! {
 
 keywords! {
     enum Role { System = "system", Developer = "developer", User = "user", Assistant = "assistant", Tool = "tool" }
-}
-
-#[derive(JsonSchema)]
-#[serde(untagged)]
-enum Content<'a> {
-    Text(&'a str),
-    Parts(List<TextPart<'a>, 0, MAX_ITEMS>),
-}
-
-impl<'a> FromField<'a> for Content<'a> {
-    fn read(field: Field<'a>) -> Result<Self> {
-        match field.value {
-            Value::String(text) => Ok(Self::Text(text)),
-            Value::Array(_) => field.read().map(Self::Parts),
-            _ => Err(field.must_be("a string or a list of text parts")),
-        }
-    }
-}
-
-request_type! {
-    struct TextPart<'a> {
-        text: &'a str,
-    }
-    checks { r#type: Option<PartType> }
-}
-
-keywords! {
-    enum PartType { Text = "text" } else unsupported
 }
 
 request_type! {
@@ -73,8 +42,7 @@ request_type! {
 pub fn for_template<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<Value> {
     let Message { role, content, tool_calls } = lazy.get()?;
     let text = match content {
-        Some(Content::Text(text)) => text.to_owned(),
-        Some(Content::Parts(List(parts))) => parts.iter().map(|part| part.text).collect::<Vec<_>>().join("\n"),
+        Some(content) => content.joined("\n").into_owned(),
         None if role == Role::Assistant => String::new(),
         None => return Err(lazy.field.missing("content")),
     };

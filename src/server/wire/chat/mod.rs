@@ -47,6 +47,7 @@ pub struct ChatFormat {
 }
 
 impl Format for ChatFormat {
+    const PATH: &'static str = "/v1/chat/completions";
     const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
     const OPENS_CHOICES: bool = true;
     type Request<'a> = ChatRequest<'a>;
@@ -91,7 +92,12 @@ impl Format for ChatFormat {
             structure: tools.structure(style, generation.structure.structure()?)?,
         };
         let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
-        Ok(Parsed { request, stream: delivery.stream(), format: Self { view: TokenView::new(&delivery, logprobs) } })
+        Ok(Parsed {
+            request,
+            stream: delivery.stream(),
+            format: Self { view: TokenView::new(&delivery, logprobs) },
+            time: parsing.time,
+        })
     }
 
     fn header(&self, context: &Context, first: Option<&Delta>) -> PromptFields {

@@ -45,6 +45,7 @@ impl<'a> TemplateFields<'a> {
             add_generation_prompt: self.add_generation_prompt.unwrap_or(!continue_final_message),
             continue_final_message,
             variables: Lazy::get_optional(&self.chat_template_kwargs)?.cloned().unwrap_or_default(),
+            time: Some(parsing.time),
         };
         // Earlier calls' arguments have only now been parsed.
         check_values(

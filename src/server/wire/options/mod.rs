@@ -1,13 +1,17 @@
 //! The fields that several wire formats have in common.
 
+mod content;
 mod delivery;
 mod logprobs;
+mod prediction;
 mod sampling;
 mod stopping;
 mod structured;
 
+pub use content::{Content, MAX_ITEMS};
 pub use delivery::{Delivery, UsageReporting};
 pub use logprobs::{Alternatives, LogprobCounts, LogprobFields, LogprobsMode, MAX_TOP_LOGPROBS, WideAlternatives};
+pub use prediction::Prediction;
 pub use sampling::{MAX_CHOICES, MaxTokens, SamplingFields};
 pub use stopping::StopFields;
 pub use structured::{Structure, StructureFields};

@@ -1,11 +1,13 @@
 //! The served network on its back end, with the cache's memory and the buffers of a pass.
 
+mod drafting;
+
 use std::time::Duration;
 
 use super::adapter::RowAdapters;
-use super::cache::{CacheStore, CachedSequence};
+use super::cache::CacheStore;
 use crate::backend::{self, Backend, DeviceTraffic, HostLogits};
-use crate::model::{Activations, ModelCache, Network};
+use crate::model::{Activations, DrafterBuffers, ModelCache, Network, StateDrafter};
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
 use crate::tensor::Batch;
 
@@ -13,32 +15,55 @@ use crate::tensor::Batch;
 pub(super) struct Device<B: Backend> {
     pub backend: B,
     activations: Activations<B::Rows>,
+    drafter_buffers: DrafterBuffers<B::Rows>,
     logits: B::Logits,
 }
 
 impl<B: Backend> Device<B> {
     pub fn new(backend: B) -> Self {
-        Self { backend, activations: Activations::default(), logits: B::Logits::default() }
+        let (activations, drafter_buffers, logits) = Default::default();
+        Self { backend, activations, drafter_buffers, logits }
     }
 
-    fn launch(&mut self, network: &Network<B>, batch: &Batch, adapters: &RowAdapters, cache: &mut ModelCache<B>) {
-        let Self { backend, activations, logits } = self;
-        network.forward(backend, batch, &adapters.on::<B>(), cache, activations, |_, _, _| {});
+    /// `reader` is shown the network's states.
+    fn launch(
+        &mut self,
+        network: &Network<B>,
+        reader: Option<&StateDrafter<B>>,
+        batch: &Batch,
+        adapters: &RowAdapters,
+        cache: &mut ModelCache<B>,
+    ) {
+        let Self { backend, activations, drafter_buffers, logits } = self;
+        network.forward(backend, batch, &adapters.on::<B>(), cache, activations, |backend, layer, rows| {
+            reader.into_iter().for_each(|reader| reader.tap(backend, layer, rows, drafter_buffers));
+        });
         network.project_logits(backend, cache, batch.head_slots(), activations, logits);
     }
 
     /// Returns the logits of a fixed input, which a sound back end always computes alike.
     pub fn probe(&mut self, network: &Network<B>, cache: &mut CacheStore<B>) -> backend::Result<Vec<u8>> {
         let (batch, mut row) = (cache.probe_batch(), Vec::new());
-        self.launch(network, &batch, &RowAdapters::default(), cache.target_for_writing(&batch));
+        self.launch(network, None, &batch, &RowAdapters::default(), cache.target_for_writing(&batch));
         self.backend.stage(&self.logits, network.layout)?.export_row(0, &mut row)?;
         Ok(row)
     }
 }
 
+pub(super) enum DraftNetwork<B: Backend> {
+    Model(Network<B>),
+    Reader(StateDrafter<B>),
+}
+
 pub(super) struct Networks<B: Backend> {
     pub target: Network<B>,
-    pub draft: Option<Network<B>>,
+    pub draft: Option<DraftNetwork<B>>,
+}
+
+impl<B: Backend> Networks<B> {
+    fn reader(&self) -> Option<&StateDrafter<B>> {
+        if let Some(DraftNetwork::Reader(reader)) = &self.draft { Some(reader) } else { None }
+    }
 }
 
 pub struct ModelRunner<B: Backend> {
@@ -77,7 +102,8 @@ impl<B: Backend> ModelRunner<B> {
 
     /// Starts one pass over all rows. [`Self::decide`] and [`Self::host_logits`] wait for its logits.
     pub(super) fn launch(&mut self, batch: &Batch, adapters: &RowAdapters) {
-        self.device.launch(&self.networks.target, batch, adapters, self.cache.target_for_writing(batch));
+        let Self { device, networks, cache, .. } = self;
+        device.launch(&networks.target, networks.reader(), batch, adapters, cache.target_for_writing(batch));
     }
 
     /// Keeps the experts that the pass over `batch` chose, if the cache keeps any.
@@ -100,29 +126,6 @@ impl<B: Backend> ModelRunner<B> {
         let Device { backend, activations, .. } = &mut self.device;
         self.networks.target.project_logits(backend, self.cache.target(), slots, activations, &mut self.prompt_logits);
         backend.score(&self.prompt_logits, self.networks.target.layout, rows)
-    }
-
-    /// Adds the draft model's next rows to `batch`; see [`CacheStore::push_draft_rows`].
-    pub(super) fn push_draft_rows(
-        &mut self,
-        sequence: CachedSequence,
-        drafted: &[u32],
-        max_rows: usize,
-        batch: &mut Batch,
-    ) -> bool {
-        self.cache.push_draft_rows(&mut self.device.backend, sequence, drafted, max_rows, batch)
-    }
-
-    /// Runs the draft network between two steps, on the same threads and buffers, and picks from its rows.
-    pub(super) fn draft(
-        &mut self,
-        batch: &Batch,
-        adapters: &RowAdapters,
-        picks: &mut [Verification],
-    ) -> backend::Result<()> {
-        let network = self.networks.draft.as_ref().expect("a draft model was loaded");
-        self.device.launch(network, batch, adapters, self.cache.draft_for_writing(batch));
-        self.device.backend.decide(&self.device.logits, network.layout, picks).map(drop)
     }
 
     pub(super) fn probe(&mut self) -> backend::Result<Vec<u8>> {

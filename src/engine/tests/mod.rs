@@ -1,5 +1,7 @@
 //! Tests the engine alone, on the calling thread and with no runtime, against what transformers computed.
 
+mod drafters;
+
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -16,11 +18,14 @@ const FAMILY: &str = "mistral";
 const MAX_STEPS: usize = 500;
 
 fn engine(draft_sizing: Option<DraftSizing>) -> Engine<CpuBackend> {
-    let draft = draft_sizing.map(|_| DraftSpec { source: None, quantization: Some(Quantization::Q4_0) });
+    let draft = draft_sizing.map(|_| DraftSpec { source: DraftSource::Copy, quantization: Some(Quantization::Q4_0) });
     let (backend, options) =
         (CpuBackend::new(Isa::best(), 2).unwrap(), LoadOptions { draft, ..LoadOptions::default() });
     let loaded = load(&format!("{FIXTURES}/{FAMILY}"), backend, options).unwrap();
-    Engine::new(loaded, EngineOptions { token_budget: 24, shared_token_budget: 24, prefix_cache: true, draft_sizing })
+    Engine::new(
+        loaded,
+        EngineOptions { token_budget: 24, shared_token_budget: 24, prefix_cache: true, draft_sizing, looks_up: true },
+    )
 }
 
 /// Returns each choice's deltas, joined.
@@ -152,8 +157,13 @@ fn a_prompts_scores_are_all_from_the_weights_that_decide_its_first_token() {
         let mut loaded =
             load(&format!("{FIXTURES}/{FAMILY}"), CpuBackend::new(Isa::best(), 1).unwrap(), options).unwrap();
         let mut weights = loaded.loader.take().unwrap().weights(&update).unwrap();
-        let options =
-            EngineOptions { token_budget: 24, shared_token_budget: 24, prefix_cache: false, draft_sizing: None };
+        let options = EngineOptions {
+            token_budget: 24,
+            shared_token_budget: 24,
+            prefix_cache: false,
+            draft_sizing: None,
+            looks_up: false,
+        };
         let request = with_logprobs(&Vec::from_iter(10..70), 1, SamplingParams::default());
         // The limit has no room for scores that are counted twice.
         let request = GenerationRequest { choices_per_prompt: 2, max_logprob_cells: 2 * 60 * 4, ..request };

@@ -1,0 +1,141 @@
+//! One record's run through the engine.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::chunks;
+use super::difference::{judge, quoted};
+use super::record::{Claim, Record};
+use super::verdict::Verdict;
+use crate::backend::Backend;
+use crate::engine::{Channel, Delta, Dispatcher, Engine, Failure, Piece, Progress, ReplyBuilder, SequenceId};
+use crate::server::{RecordedRequest, Replay, Service};
+
+struct Choice {
+    claim: Claim,
+    own: Delta,
+    /// The bytes of the claimed reasoning and content that have been found true.
+    checked_bytes: [usize; 2],
+}
+
+pub struct Check {
+    reply: Value,
+    is_streamed: bool,
+    replay: Replay,
+    builder: ReplyBuilder,
+    first: SequenceId,
+    choices: Vec<Choice>,
+}
+
+impl Check {
+    pub fn start<B: Backend>(engine: &mut Engine<B>, service: &Arc<Service>, line: &str) -> Result<Self, Verdict> {
+        let record = Record::read(line, service)?;
+        let claims = record.claims();
+        let predictions = claims.iter().map(|claim| claim.likely_tokens(service).into()).collect();
+        let time = record.reply["created"].as_i64();
+        let replay =
+            Replay::new(service, RecordedRequest { path: &record.path, body: &record.request, time, predictions })
+                .map_err(|error| Verdict::Unknown(format!("the request is refused: {error}")))?;
+        let request = &replay.request;
+        record.check_fingerprint(&service.info.first_version.fingerprint_with(request.applied_adapter()))?;
+        if record.reply["seed"].as_u64().is_some_and(|seed| seed != request.sampling.seed) {
+            let (found, asked) = (&record.reply["seed"], request.sampling.seed);
+            return Err(Verdict::Fails(format!("the reply has the seed {found}, and the request {asked}")));
+        }
+        match (claims.len(), request.choices()) {
+            (0, _) => return Err(Verdict::Unknown("the reply lacks `choices`".to_owned())),
+            (found, asked) if found != asked => {
+                return Err(Verdict::Fails(format!("the reply has {found} choices, and should have {asked}")));
+            }
+            _ => {}
+        }
+        Ok(Self {
+            is_streamed: record.request["stream"] == true,
+            reply: record.reply,
+            builder: ReplyBuilder::new(Arc::clone(request), Arc::clone(service.info.tokenizer.bytes())),
+            first: engine.submit(Arc::clone(request)),
+            choices: claims
+                .into_iter()
+                .map(|claim| Choice { claim, own: Delta::default(), checked_bytes: [0; 2] })
+                .collect(),
+            replay,
+        })
+    }
+
+    pub fn has(&self, id: SequenceId) -> bool {
+        (self.first.0..self.first.of_choice(self.choices.len()).0).contains(&id.0)
+    }
+
+    /// Takes in what a step did for one choice. Returns the verdict as soon as there is one.
+    pub fn advance(
+        mut self,
+        dispatcher: &mut Dispatcher,
+        id: SequenceId,
+        step: Result<Progress, Failure>,
+    ) -> Result<Self, Verdict> {
+        let index = (id.0 - self.first.0) as usize;
+        let taken = match step.and_then(|progress| self.builder.push(index, progress, |_| Ok(()))) {
+            Ok(None) => Ok(()),
+            Ok(Some(sized)) => self.choices[index]
+                .take(sized.delta)
+                .map_err(|cause| Verdict::Fails(format!("choice {index}, {cause}"))),
+            Err(failure @ Failure::Impossible(_)) => {
+                Err(Verdict::Fails(format!("choice {index} can't be finished: {failure}")))
+            }
+            Err(failure) => Err(Verdict::Unknown(failure.to_string())),
+        };
+        if let Err(verdict) = taken {
+            (0..self.choices.len()).for_each(|choice| dispatcher.end(self.first.of_choice(choice)));
+            return Err(verdict);
+        }
+        if !self.builder.is_finished() {
+            return Ok(self);
+        }
+        let tokens = self.choices.iter().map(|choice| choice.own.usage.generated_tokens).sum();
+        let own = (self.replay.write)(self.choices.into_iter().map(|choice| choice.own).collect());
+        let own = if self.is_streamed { chunks::join(vec![own]) } else { own };
+        Err(judge(&self.reply, &own).unwrap_or(Verdict::Holds { tokens }))
+    }
+}
+
+impl Choice {
+    /// Holds each new token to the claim, so that a false reply stops at once and isn't generated to its end.
+    fn take(&mut self, delta: Delta) -> Result<(), String> {
+        delta.all_pieces().try_for_each(|piece| self.check(piece))?;
+        self.own.append(delta);
+        let tokens = self.own.usage.generated_tokens;
+        match &self.claim {
+            Claim::Tokens(ids) if self.own.finish.is_some() && ids.len() > tokens => {
+                Err(format!("token {tokens}: the reply goes on, and should have ended"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check(&mut self, &Piece { id, position, channel, ref text, .. }: &Piece) -> Result<(), String> {
+        let picked = || format!("the seed picks {id} ({})", quoted(&text.as_str().into()));
+        let claimed = match (&self.claim, channel) {
+            (Claim::Tokens(ids), _) => match position.map(|position| ids.get(position)) {
+                Some(Some(&claimed)) if claimed != id => Some(claimed.to_string()),
+                Some(None) => None,
+                _ => return Ok(()),
+            },
+            (Claim::Text { .. }, Channel::Other) => return Ok(()),
+            (Claim::Text { reasoning, content }, _) => {
+                let side = usize::from(channel == Channel::Content);
+                let rest = &[reasoning, content][side][self.checked_bytes[side]..];
+                if rest.starts_with(text) {
+                    self.checked_bytes[side] += text.len();
+                    return Ok(());
+                }
+                (!rest.is_empty()).then(|| quoted(&rest.into()))
+            }
+        };
+        let Some(position) = position else { return Err("its echo differs from the prompt".to_owned()) };
+        Err(match claimed {
+            Some(claimed) => format!("token {position}: the reply has {claimed}, but {}", picked()),
+            None => format!("token {position}: the reply is cut short, where {}", picked()),
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! `verirow audit`.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::Args;
+
+use super::Error;
+use super::checkpoint::CheckpointArguments;
+use super::compute::{ComputeArguments, Device, PrecisionArguments};
+use super::replies::ReplyArguments;
+use crate::audit;
+use crate::backend::Backend;
+use crate::engine::{self, Engine, LoadOptions};
+use crate::lines::LineFile;
+use crate::server::{Adapters, Service};
+
+#[derive(Args)]
+#[command(after_help = "The exit status is 0 if every reply holds, 1 if any doesn't, and 2 if that can't be told.")]
+pub struct AuditArguments {
+    /// JSON Lines of {"path": ..., "request": ..., "reply": ...}
+    #[arg(value_name = "FILE")]
+    input: PathBuf,
+
+    /// The model that is said to have made the replies: a Hub id, a folder or a GGUF file
+    #[arg(long, env = "VERIROW_MODEL", value_name = "ID|PATH")]
+    model: String,
+
+    #[command(flatten)]
+    compute: ComputeArguments,
+
+    #[command(flatten, next_help_heading = "As the server had them")]
+    precision: PrecisionArguments,
+
+    #[command(flatten)]
+    replies: ReplyArguments,
+
+    #[command(flatten)]
+    checkpoint: CheckpointArguments,
+}
+
+pub fn run(arguments: AuditArguments) -> Result<ExitCode, Error> {
+    // A missing file is reported before the model is downloaded. It may be a pipe, so nothing is read yet.
+    let file = LineFile(arguments.input.clone());
+    file.0.metadata().map_err(|error| file.error(error))?;
+    arguments.replies.check(&arguments.model)?;
+    let precision = arguments.precision.precision(arguments.compute.device);
+    let options = LoadOptions { precision, ..arguments.replies.add_to(arguments.checkpoint.load_options()) };
+    match arguments.compute.device {
+        Device::Cpu => run_on(&arguments, &file, arguments.compute.cpu_backend(precision)?, options),
+        Device::Cuda => run_on(&arguments, &file, arguments.compute.cuda_backend(precision)?, options),
+    }
+}
+
+fn run_on<B: Backend>(
+    arguments: &AuditArguments,
+    file: &LineFile,
+    backend: B,
+    options: LoadOptions,
+) -> Result<ExitCode, Error> {
+    let mut loaded = engine::load(&arguments.model, backend, options)?;
+    let adapters = Arc::new(Adapters::new(None, std::mem::take(&mut loaded.adapters)));
+    let mut engine = Engine::new(loaded, audit::engine_options(arguments.replies.max_batch_tokens));
+    let service = Service::new(Arc::clone(&engine.info), adapters, arguments.model.clone(), arguments.replies.limits());
+    let tally = audit::run(&mut engine, &Arc::new(service), file, &mut std::io::stdout())?;
+    writeln!(std::io::stdout(), "{tally}")?;
+    Ok(tally.exit_code().into())
+}

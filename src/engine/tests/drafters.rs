@@ -1,0 +1,166 @@
+//! Holds the logits of the drafters that read states to those of their authors' packages.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::*;
+
+const DRAFTERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/drafters");
+const TOLERANCE: f32 = 1e-3;
+
+#[derive(Deserialize)]
+struct Expected {
+    prompt_tokens: usize,
+    allowed_ids: Vec<u32>,
+    columns: Vec<usize>,
+    cases: std::collections::BTreeMap<String, Case>,
+}
+
+#[derive(Deserialize)]
+struct Case {
+    target: String,
+    token_ids: Vec<u32>,
+    /// There is a round for each token of the reply, as the newest one.
+    rounds: Vec<Round>,
+}
+
+#[derive(Deserialize)]
+struct Round {
+    drafts: Vec<u32>,
+    logits: Vec<Vec<Option<f32>>>,
+}
+
+fn expected() -> Expected {
+    serde_json::from_slice(&fs::read(format!("{DRAFTERS}/expected.json")).unwrap()).unwrap()
+}
+
+fn copy_files(from: &str, to: &Path, rename: impl Fn(&str) -> &str) {
+    for file in fs::read_dir(from).unwrap().flatten() {
+        fs::copy(file.path(), to.join(rename(file.file_name().to_str().unwrap()))).unwrap();
+    }
+}
+
+/// `change` edits the drafter's config.
+fn load_pair(name: &str, case: &Case, change: impl Fn(&mut Value)) -> Loaded<CpuBackend> {
+    let (folder, mut target) = (tempfile::tempdir().unwrap(), format!("{FIXTURES}/{}", case.target));
+    let (path, config) = (folder.path().to_str().unwrap().to_owned(), folder.path().join("config.json"));
+    copy_files(&format!("{DRAFTERS}/{name}"), folder.path(), |file| file);
+    let source = if config.exists() {
+        let mut json = serde_json::from_slice(&fs::read(&config).unwrap()).unwrap();
+        change(&mut json);
+        fs::write(config, json.to_string()).unwrap();
+        DraftSource::Named(path)
+    } else {
+        copy_files(&target, folder.path(), |file| if file == "model.safetensors" { "text.safetensors" } else { file });
+        target = path;
+        DraftSource::OwnHead
+    };
+    let options = LoadOptions { draft: Some(DraftSpec { source, quantization: None }), ..LoadOptions::default() };
+    load(&target, CpuBackend::new(Isa::best(), 2).unwrap(), options).unwrap()
+}
+
+#[derive(Debug, Default)]
+struct Findings {
+    distance: f32,
+    rows: usize,
+    kept: usize,
+    refused: usize,
+    cached_tokens: usize,
+}
+
+impl Findings {
+    /// Generates the case's reply, and compares the last row that the drafter picks from in each step.
+    fn add_reply(&mut self, engine: &mut Engine<CpuBackend>, expected: &Expected, case: &Case, length: usize) {
+        let sampling = SamplingParams {
+            temperature: 0.0,
+            allowed_ids: Some(expected.allowed_ids.clone()),
+            ..SamplingParams::default()
+        };
+        let (prompt, reply) = case.token_ids.split_at(expected.prompt_tokens);
+        let request =
+            GenerationRequest { sampling: Arc::new(sampling), ..GenerationRequest::new(prompt.to_vec(), reply.len()) };
+        engine.submit(Arc::new(ValidRequest::new(request, &engine.info).unwrap()));
+        let mut tokens = Vec::new();
+        while let Some(input) = engine.dispatcher.next_step() {
+            input.started.into_iter().for_each(|started| engine.executor.add_sequence(started));
+            let room = input.plan.work[0].draft_room.min(length);
+            let prepared = engine.executor.prepare(input.plan);
+            let round = tokens.len().checked_sub(1).filter(|_| room > 0).map(|round| &case.rounds[round]);
+            if let Some(round) = round {
+                let mut bytes = Vec::new();
+                engine.executor.host_logits().unwrap().export_row(0, &mut bytes).unwrap();
+                let logit = |column: usize| f32::from_le_bytes(bytes.as_chunks().0[column]);
+                for (&column, wanted) in expected.columns.iter().zip(&round.logits[room.min(round.logits.len()) - 1]) {
+                    let (found, wanted) =
+                        (logit(column) - logit(expected.columns[0]), wanted.unwrap_or(f32::NEG_INFINITY));
+                    self.distance =
+                        self.distance.max(if found == wanted { 0.0 } else { (found - wanted).abs().min(f32::MAX) });
+                }
+                self.rows += 1;
+            }
+            let launched = engine.executor.launch(prepared);
+            let output = engine.executor.collect(launched, &input.version).unwrap().sequences.remove(0);
+            engine.dispatcher.advance(output.id, &output.result);
+            let progress = output.result.unwrap();
+            let (drafted, kept) = progress.draft.map_or((0, 0), |draft| (draft.tokens, draft.kept));
+            if let Some(round) = round.filter(|_| self.distance < TOLERANCE) {
+                let drafts = &round.drafts[..room.min(round.drafts.len())];
+                let right = drafts.iter().zip(&reply[tokens.len()..]).take_while(|(draft, token)| draft == token);
+                assert_eq!((drafted, kept), (drafts.len(), right.count()));
+            }
+            (self.kept, self.refused) = (self.kept + kept, self.refused + drafted - kept);
+            self.cached_tokens = self.cached_tokens.max(progress.usage.cached_tokens);
+            tokens.extend(progress.emitted.iter().map(|token| token.id));
+        }
+        assert_eq!(tokens, reply);
+    }
+}
+
+fn compare(expected: &Expected, name: &str, change: impl Fn(&mut Value)) -> Findings {
+    let (case, mut findings) = (&expected.cases[name], Findings::default());
+    for length in 1..=4 {
+        let draft_sizing = Some(DraftSizing::Fixed(length));
+        let options = EngineOptions {
+            token_budget: 24,
+            shared_token_budget: 24,
+            prefix_cache: true,
+            draft_sizing,
+            looks_up: false,
+        };
+        let mut engine = Engine::new(load_pair(name, case, &change), options);
+        // The second reply finds its prompt in the cache.
+        (0..2).for_each(|_| findings.add_reply(&mut engine, expected, case, length));
+    }
+    findings
+}
+
+#[test]
+fn each_drafter_has_the_logits_of_its_package() {
+    let expected = expected();
+    let all = Vec::from_iter(expected.cases.keys().map(|name| (name, compare(&expected, name, |_| {}))));
+    all.iter().for_each(|(name, findings)| println!("{name}: {findings:?}"));
+    for (name, Findings { distance, rows, kept, refused, cached_tokens }) in all {
+        assert!(distance < TOLERANCE && rows > 30 && kept > 0 && refused > 0 && cached_tokens >= 32, "{name}");
+    }
+}
+
+#[test]
+fn a_tap_that_is_off_by_one_or_a_setting_that_is_missed_moves_the_logits() {
+    let expected = expected();
+    for (name, pointer, value) in [
+        ("dflash", "/dflash_config/target_layer_ids", json!([0, 2])),
+        ("dflash", "/dflash_config/target_layer_ids", json!([-1, 0])),
+        ("dflash2", "/is_causal", Value::Null),
+        ("dflash-sliding", "/sliding_window", json!(7)),
+        ("dflash-speculators", "/sliding_window_non_causal", json!(true)),
+        ("dspark", "/aux_hidden_state_layer_ids", json!([1, 3])),
+        ("eagle3", "/eagle_aux_hidden_state_layer_ids", json!([0, 1, 3])),
+        ("eagle3", "/norm_before_residual", json!(false)),
+        ("eagle3-qwen3", "/norm_output", json!(false)),
+    ] {
+        let findings = compare(&expected, name, |config| *config.pointer_mut(pointer).unwrap() = value.clone());
+        assert!(findings.distance > 30.0 * TOLERANCE, "{name} {pointer}: {findings:?}");
+    }
+}

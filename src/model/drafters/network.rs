@@ -1,0 +1,126 @@
+//! A drafter's weights on a back end, and its passes.
+
+use super::block::BlockNetwork;
+use super::buffers::DrafterBuffers;
+use super::chain::ChainNetwork;
+use super::spec::{DrafterSpec, Form};
+use super::vocabulary::Vocabulary;
+use crate::backend::{Backend, RopeTable};
+use crate::checkpoint::{LoadError, Weights};
+use crate::model::blocks::{Loader, Pass};
+use crate::model::cache::ModelCache;
+use crate::model::network::Network;
+use crate::tensor::{Batch, Quantization};
+
+/// These serve only training. DSpark's confidence head doesn't know the request's noise, which says more.
+const UNREAD_TENSORS: [&str; 5] = [
+    "t2d",
+    "verifier_lm_head.weight",
+    "verifier_norm.weight",
+    "confidence_head.proj.weight",
+    "confidence_head.proj.bias",
+];
+
+enum Body<B: Backend> {
+    Block(BlockNetwork<B>),
+    Chain(ChainNetwork<B>),
+}
+
+pub struct StateDrafter<B: Backend> {
+    taps: Vec<usize>,
+    tap_width: usize,
+    ropes: Vec<RopeTable<B::Vector>>,
+    vocabulary: Vocabulary<B>,
+    body: Body<B>,
+}
+
+/// What a drafter's pass borrows.
+pub struct DraftPass<'a, B: Backend> {
+    pub backend: &'a mut B,
+    pub target: &'a Network<B>,
+    pub batch: &'a Batch,
+    /// The drafter's own memory.
+    pub cache: &'a mut ModelCache<B>,
+    pub buffers: &'a mut DrafterBuffers<B::Rows>,
+}
+
+impl<B: Backend> StateDrafter<B> {
+    pub fn load(
+        backend: &mut B,
+        weights: &Weights,
+        spec: &DrafterSpec,
+        quantization: Option<Quantization>,
+    ) -> Result<Self, LoadError> {
+        let &DrafterSpec { ref body, ref taps, tap_width, head_rows, .. } = spec;
+        let loader = &mut Loader::new(backend, weights, body.hidden, quantization, body.fp8_block);
+        let drafter = Self {
+            taps: taps.clone(),
+            tap_width,
+            ropes: body.load_ropes(loader.backend)?,
+            vocabulary: Vocabulary::load(loader, head_rows, [body.stride, tap_width])?,
+            body: match &spec.form {
+                Form::Block(block) => Body::Block(block.load(loader, body, spec.tapped_width(), head_rows)?),
+                Form::Chain(chain) => Body::Chain(chain.load(loader, body, taps.len(), tap_width)?),
+            },
+        };
+        UNREAD_TENSORS.into_iter().for_each(|name| weights.skip(name));
+        weights.check_all_read().map(|()| drafter)
+    }
+
+    /// Keeps what enters the target's `layer`, if the drafter reads it.
+    pub fn tap(&self, backend: &mut B, layer: usize, rows: &B::Rows, buffers: &mut DrafterBuffers<B::Rows>) {
+        for (index, _) in self.taps.iter().enumerate().filter(|&(_, &tap)| tap == layer) {
+            backend.place_columns(rows, index * self.tap_width, self.taps.len() * self.tap_width, &mut buffers.tapped);
+        }
+    }
+
+    /// Stores the keys and values for the batch of the target's last pass.
+    pub fn write_context(&self, DraftPass { backend, target, batch, cache, buffers }: DraftPass<B>) {
+        let DrafterBuffers { tapped, stream, layer_inputs } = buffers;
+        backend.begin_pass(batch, &self.ropes);
+        let pass = &mut Pass { backend, batch, adapted: &[], pages: &mut cache.0, layer_inputs, only_keys: true };
+        match &self.body {
+            Body::Block(block) => block.write_context(pass, tapped, stream),
+            Body::Chain(chain) => chain.write_context(pass, self.vocabulary.tables(target), tapped, stream),
+        }
+        backend.end_pass();
+    }
+
+    /// Runs a token or a block for each sequence. A token's row always goes through the head, and a block's if it is
+    /// among `block_rows`.
+    pub fn draft(&self, DraftPass { backend, target, batch, cache, buffers }: DraftPass<B>, block_rows: &[usize]) {
+        let DrafterBuffers { stream, layer_inputs, .. } = buffers;
+        backend.begin_pass(batch, &self.ropes);
+        let pass = &mut Pass { backend, batch, adapted: &[], pages: &mut cache.0, layer_inputs, only_keys: false };
+        match &self.body {
+            Body::Block(block) => block.draft(pass, self.vocabulary.tables(target), block_rows, stream),
+            Body::Chain(chain) => chain.draft(pass, self.vocabulary.tables(target), stream),
+        }
+        backend.end_pass();
+    }
+
+    /// Returns how many of a row's best tokens a draft is chosen among, if not among all.
+    pub fn candidates(&self) -> Option<usize> {
+        if let Body::Block(block) = &self.body { block.transition.as_ref()?.candidates } else { None }
+    }
+
+    /// Gives all that the head made in the last pass, under the target's ids.
+    pub fn logits(&self, backend: &mut B, buffers: &DrafterBuffers<B::Rows>, out: &mut B::Logits) {
+        backend.spread_logits(&buffers.stream.logits, self.vocabulary.columns.as_ref(), out);
+    }
+
+    /// Gives some `rows` of those, now that the token before each is known.
+    pub fn logits_after(
+        &self,
+        backend: &mut B,
+        (rows, previous): (&[usize], &[u32]),
+        DrafterBuffers { stream, .. }: &mut DrafterBuffers<B::Rows>,
+        out: &mut B::Logits,
+    ) {
+        backend.select_rows(&stream.logits, rows, &mut stream.residual);
+        if let Body::Block(BlockNetwork { transition: Some(transition), .. }) = &self.body {
+            transition.add(backend, rows, previous, stream);
+        }
+        backend.spread_logits(&stream.residual, self.vocabulary.columns.as_ref(), out);
+    }
+}
