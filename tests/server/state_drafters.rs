@@ -74,7 +74,8 @@ fn all_bits(server: &Server) -> Vec<String> {
 fn each_gives_the_bits_of_none_with_a_warm_cache_under_preemption_and_on_a_quantized_target() {
     for name in cases() {
         let pair = Pair::new(&name);
-        let too_small = refusal(command(pair.target.path(), "--max-model-len 192 --kv-cache-tokens 16"));
+        let too_small =
+            refusal(command(pair.target.path(), &format!("--max-model-len 192 --kv-cache-tokens 16 {}", pair.flag())));
         let smallest = too_small.split("which takes ").nth(1).unwrap().trim();
         for (precision, flags, evidence) in [
             ("", "--draft-tokens 3 --max-batch-tokens 33".to_owned(), "vllm:prefix_cache_hits_total"),
@@ -95,9 +96,9 @@ fn each_gives_the_bits_of_none_with_a_warm_cache_under_preemption_and_on_a_quant
 }
 
 /// Returns which tokens were kept drafts. The reply is too short for the lookup to have much of a say.
-fn kept_drafts(server: &Server) -> Vec<Value> {
+fn kept_drafts(server: &Server, salt: &str) -> Vec<Value> {
     let request = |seed: u64| {
-        let options = json!({"seed": seed, "temperature": 1, "max_tokens": 4, "return_kept_drafts": true, "cache_salt": seed.to_string()});
+        let options = json!({"seed": seed, "temperature": 1, "max_tokens": 4, "return_kept_drafts": true, "cache_salt": format!("{salt}{seed}")});
         merged(&requests()[0], options)
     };
     (0..40).map(|seed| server.post(COMPLETIONS, &request(seed))["choices"][0]["kept_drafts"].clone()).collect()
@@ -132,10 +133,10 @@ fn after_an_update_each_drafts_what_it_drafts_in_a_fresh_server() {
         let (old, new) = (Pair::new(name), Pair::new(name));
         spoil(&new.target.path().join(if name == "mtp" { "mtp.safetensors" } else { "model.safetensors" }));
         let flags = format!("--draft-tokens 2 --no-prefix-cache --updates-from {}", new.target.path().display());
-        let (server, wanted) = (old.start(&flags), kept_drafts(&new.start(&flags)));
-        let before = kept_drafts(&server);
+        let (server, wanted) = (old.start(&flags), kept_drafts(&new.start(&flags), ""));
+        let before = kept_drafts(&server, "before");
         server.update(new.target.path());
-        let after = kept_drafts(&server);
+        let after = kept_drafts(&server, "after");
         let differences = |found: &[Value]| found.iter().zip(&wanted).filter(|(found, wanted)| found != wanted).count();
         // The choice between this drafter and the lookup depends on earlier replies.
         assert!(

@@ -38,7 +38,8 @@ fn the_tap_shows_what_enters_each_layer() {
     for (family, case) in expected["cases"].as_object().unwrap() {
         let tapped = tapped_rows(family, &Vec::deserialize(&case["token_ids"]).unwrap());
         let wanted = Vec::<Vec<f32>>::deserialize(&case["last_layer_inputs"]).unwrap();
-        assert_eq!(tapped.len(), wanted.len());
+        // The last tap is of the final states.
+        assert_eq!(tapped.len(), wanted.len() + 1);
         // 4-bit weights meet activations of 12 bits.
         let tolerance = if family.ends_with("mxfp4") { 0.05 } else { 1e-3 };
         assert!(tapped.iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) < tolerance), "{family}");

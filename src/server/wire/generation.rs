@@ -71,7 +71,9 @@ impl GenerationFields<'_> {
         let compile = |Structure { field, source }| parsing.grammar(&field, salt, &source);
         let prompts: Vec<_> = route.prompts.into_iter().map(read_prompt).collect::<Result<_>>()?;
         let shortest = prompts.iter().map(|prompt| prompt.tokens.len()).min().unwrap_or(0);
-        let first_route = || self.routed_experts_prompt_start.map_or(Ok(0), |start| start.at_most(shortest));
+        let has_routes = service.limits.route_form.is_some();
+        let last_start = if has_routes { shortest } else { usize::MAX };
+        let first_route = self.routed_experts_prompt_start.map_or(Ok(0), |start| start.at_most(last_start))?;
         let request = GenerationRequest {
             id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
             tenant: parsing.budget.tenant(),
@@ -86,7 +88,7 @@ impl GenerationFields<'_> {
             logprobs: specs.generated,
             prompt_logprobs: specs.prompt,
             exposes_prompt_logits: false,
-            first_route: service.limits.route_form.is_some().then(first_route).transpose()?,
+            first_route: has_routes.then_some(first_route),
             max_logprob_cells: service.limits.max_logprob_cells,
             output,
             cache_scope: CacheScope::new(salt),
