@@ -17,10 +17,11 @@ pub fn request_parser(folder: &Path) -> impl Fn(&[u8]) + Send + Sync + use<> {
         max_logprob_cells: 100_000,
         logprobs_mode: None,
         return_sampling_mask: true,
+        return_tokens_as_token_ids: false,
         route_form: None,
         allow_control_tokens: false,
     };
-    let service = Service::new(Arc::new(info), Arc::default(), "tiny".to_owned(), limits);
+    let service = Arc::new(Service::new(Arc::new(info), Arc::default(), "tiny".to_owned(), limits));
     move |bytes| server::parse_on_every_route(&service, bytes)
 }
 

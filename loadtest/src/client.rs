@@ -11,6 +11,7 @@ use crate::accounts::Accounts;
 use crate::answers::{Answer, Failure, Reader, broken};
 use crate::job::Job;
 use crate::scenario::Route;
+use crate::server_process::ServerProcess;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// The context length that is assumed for a server that doesn't report one.
@@ -21,6 +22,8 @@ pub struct Client {
     /// The server's base URL, without `/v1`.
     pub url: String,
     metrics_url: String,
+    /// It starts the server, which then runs only while it is being measured.
+    command: Option<String>,
     pub accounts: Accounts,
     model: String,
     pub context: usize,
@@ -30,6 +33,7 @@ impl Client {
     pub fn connect(
         url: &str,
         metrics_url: Option<String>,
+        command: Option<String>,
         accounts: Accounts,
         model: Option<String>,
     ) -> Result<Self, String> {
@@ -37,11 +41,17 @@ impl Client {
         let config = Agent::config_builder().http_status_as_error(false).tls_config(tls);
         let url = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
         let metrics_url = metrics_url.unwrap_or_else(|| format!("{url}/metrics"));
-        let mut client =
-            Self { agent: config.build().into(), url, metrics_url, accounts, model: String::new(), context: 0 };
-        let listing =
-            prepare(client.agent.get(format!("{}/v1/models", client.url)), client.accounts.any_key(), LOOKUP_TIMEOUT);
-        let models = body_of(listing.call()).and_then(json_of).or_else(|failure| match model {
+        let mut client = Self {
+            agent: config.build().into(),
+            url,
+            metrics_url,
+            command,
+            accounts,
+            model: String::new(),
+            context: 0,
+        };
+        let _server = client.start_server()?;
+        let models = client.models().or_else(|failure| match model {
             Some(_) => Ok(Value::Null),
             None => Err(format!("{}/v1/models: {}", client.url, failure.label())),
         })?;
@@ -50,6 +60,17 @@ impl Client {
             model.or(first["id"].as_str().map(str::to_owned)).ok_or("the server lists no model; give --model")?;
         client.context = first["max_model_len"].as_u64().unwrap_or(DEFAULT_CONTEXT) as usize;
         Ok(client)
+    }
+
+    fn models(&self) -> Result<Value, Failure> {
+        let listing =
+            prepare(self.agent.get(format!("{}/v1/models", self.url)), self.accounts.any_key(), LOOKUP_TIMEOUT);
+        body_of(listing.call()).and_then(json_of)
+    }
+
+    /// Returns `None` for a server that runs by itself.
+    pub fn start_server(&self) -> Result<Option<ServerProcess>, String> {
+        self.command.as_deref().map(|command| ServerProcess::start(command, || self.models().is_ok())).transpose()
     }
 
     pub fn metrics_page(&self) -> Option<String> {

@@ -16,6 +16,7 @@ mod round;
 mod round_runner;
 mod scenario;
 mod scrape;
+mod server_process;
 mod sweep_plot;
 
 use std::num::NonZeroUsize;
@@ -70,6 +71,14 @@ struct RunArguments {
     /// A second server: the two take turns on the same prompts, and the ratio is printed
     #[arg(long, value_name = "URL")]
     peer: Option<String>,
+
+    /// Start the server at --url with this command for each round, and stop it afterwards
+    #[arg(long, value_name = "COMMAND")]
+    command: Option<String>,
+
+    /// The same for --peer
+    #[arg(long, value_name = "COMMAND", requires = "peer")]
+    peer_command: Option<String>,
 
     /// A second scenario: the two take turns, and the ratio is printed
     #[arg(long, value_name = "SCENARIO")]
@@ -150,10 +159,32 @@ impl RunArguments {
 }
 
 fn run(arguments: &RunArguments) -> Result<(), String> {
+    // However the run ends, the page says what it didn't get to. A path that can't be written is reported now, too.
+    let mut page = Page::new(arguments.scenarios.clone());
+    arguments.write(&page)?;
+    match run_scenarios(arguments, &mut page) {
+        Ok(failed) if failed.is_empty() => Ok(()),
+        Ok(failed) => Err(format!("failed: {}", failed.join(", "))),
+        Err(error) => {
+            page.error = Some(error.clone());
+            arguments.write(&page)?;
+            Err(format!("{error}\nnot run: {}", page.not_run().join(", ")))
+        }
+    }
+}
+
+/// Returns the scenarios that failed.
+fn run_scenarios<'a>(arguments: &'a RunArguments, page: &mut Page) -> Result<Vec<&'a str>, String> {
     let scenarios: Vec<Vec<_>> =
         arguments.scenarios.iter().map(|name| arguments.load(name)).collect::<Result<_, _>>()?;
     let against = arguments.against.as_ref().map(|name| arguments.load(name)).transpose()?;
     let (scenarios, against) = (scenarios.concat(), against.and_then(|mut points| points.pop()));
+    let title = |(name, scenario): &(&str, Scenario)| match scenario.sweep[..] {
+        [] => (*name).to_owned(),
+        _ => format!("{name} with {} at once", scenario.streams()),
+    };
+    page.planned = scenarios.iter().map(title).collect();
+    arguments.write(page)?;
     if let Some((name, _)) =
         scenarios.iter().find(|(_, one)| against.iter().any(|(_, other)| one.measure != other.measure))
     {
@@ -161,33 +192,42 @@ fn run(arguments: &RunArguments) -> Result<(), String> {
     }
     let accounts = Accounts::named(&arguments.key, arguments.tenants.as_deref())?;
     let accounts = accounts.unwrap_or_else(|| Accounts::sole(arguments.api_key.clone()));
-    let client = Client::connect(&arguments.url, arguments.metrics_url.clone(), accounts, arguments.model.clone())?;
-    let connect =
-        |url| Client::connect(url, None, Accounts::sole(arguments.peer_api_key.clone()), arguments.model.clone());
+    let client = Client::connect(
+        &arguments.url,
+        arguments.metrics_url.clone(),
+        arguments.command.clone(),
+        accounts,
+        arguments.model.clone(),
+    )?;
+    let connect = |url| {
+        Client::connect(
+            url,
+            None,
+            arguments.peer_command.clone(),
+            Accounts::sole(arguments.peer_api_key.clone()),
+            arguments.model.clone(),
+        )
+    };
     let peer = arguments.peer.as_deref().map(connect).transpose()?;
-    if let Some(path) = &arguments.html {
-        // Opening the file now reports a path that can't be written before a long run, and not after it.
-        let opened = std::fs::OpenOptions::new().append(true).create(true).open(path);
-        opened.map_err(|error| format!("--html {}: {error}", path.display()))?;
-    }
     rlimit::increase_nofile_limit(1 << 16).ok();
 
     let seed = arguments.seed.unwrap_or_else(rand::random);
-    let (mut runner, mut page, mut failed) = (RoundRunner::new(seed), Page::default(), Vec::new());
+    let (mut runner, mut failed) = (RoundRunner::new(seed), Vec::new());
     for first @ (name, scenario) in &scenarios {
         let mut sides = vec![runner.prepare(name, scenario, &client)?];
         if peer.is_some() || against.is_some() {
             let (name, scenario) = against.as_ref().unwrap_or(first);
             sides.push(runner.prepare(name, scenario, peer.as_ref().unwrap_or(&client))?);
         }
-        let rounds = runner.alternate(&sides, arguments.rounds.or(scenario.rounds).map_or(1, usize::from));
+        let rounds = runner.alternate(&sides, arguments.rounds.or(scenario.rounds).map_or(1, usize::from))?;
         let report = Report::new(&sides, seed, &rounds);
-        println!("{}", if arguments.json { report.json() } else { report.table() });
         page.add(&report, &sides, &rounds);
-        arguments.write(&page)?;
+        let written = arguments.write(page);
+        println!("{}", if arguments.json { report.json() } else { report.table() });
+        written?;
         failed.extend((!report.passed).then_some(*name));
     }
-    if failed.is_empty() { Ok(()) } else { Err(format!("failed: {}", failed.join(", "))) }
+    Ok(failed)
 }
 
 fn main() -> ExitCode {

@@ -8,16 +8,29 @@ use crate::plots::plots;
 use crate::report::Report;
 use crate::round::{Round, Side};
 
-#[derive(Default)]
-pub struct Page(Vec<Value>);
+pub struct Page {
+    reports: Vec<Value>,
+    /// The scenarios of the whole run, in order.
+    pub planned: Vec<String>,
+    /// Why the run ended early. A run that is killed leaves none.
+    pub error: Option<String>,
+}
 
 impl Page {
+    pub fn new(planned: Vec<String>) -> Self {
+        Self { reports: Vec::new(), planned, error: None }
+    }
+
+    pub fn not_run(&self) -> &[String] {
+        &self.planned[self.reports.len()..]
+    }
+
     pub fn add(&mut self, report: &Report, sides: &[Side], rounds: &[Vec<Round>]) {
         let drawn = sides.iter().zip(rounds).filter_map(|(side, rounds)| {
             Some(json!({"title": format!("{} at {}, last round", side.name, side.client.url), "plots": plots(side, rounds.last()?)}))
         });
         let (title, cells, findings) = (report.title(), report.cells(), report.findings());
-        self.0.push(json!({"title": title, "passed": report.passed, "cells": cells, "findings": findings, "sides": drawn.collect::<Value>()}));
+        self.reports.push(json!({"title": title, "passed": report.passed, "cells": cells, "findings": findings, "sides": drawn.collect::<Value>()}));
     }
 
     pub fn render(&self) -> String {
@@ -25,7 +38,7 @@ impl Page {
         let page = Environment::new().render_named_str(
             "report.html",
             include_str!("report.html"),
-            Serde(&json!({"reports": self.0})),
+            Serde(&json!({"reports": self.reports, "not_run": self.not_run(), "error": self.error})),
         );
         page.expect("the template fits its data")
     }

@@ -24,6 +24,8 @@ pub struct Report {
     sides: Vec<Measured>,
     /// The median over the rounds of the first side's throughput over the second's.
     ratio: Option<f64>,
+    /// The 95% interval of the rounds' ratios' geometric mean. It takes two rounds.
+    ratio_interval: Option<[f64; 2]>,
     /// The thresholds are judged on the first side only.
     thresholds: Vec<Verdict>,
     pub passed: bool,
@@ -121,6 +123,11 @@ impl Report {
         let is_clean = sides
             .iter()
             .all(|side| side.errors.is_empty() && side.figures["all.answered"] + side.figures["all.left"] > 0.0);
+        // There is no ratio after a failure, because the two sides then did different work.
+        let rates = sides
+            .get(1)
+            .filter(|_| is_clean)
+            .map(|second| [&sides[0].per_second_by_round, &second.per_second_by_round]);
         Self {
             version: FORMAT_VERSION,
             scenario: name.to_owned(),
@@ -131,11 +138,8 @@ impl Report {
             streams: scenario.streams(),
             seed,
             measure: scenario.measure,
-            // There is no ratio after a failure, because the two sides then did different work.
-            ratio: sides
-                .get(1)
-                .filter(|_| is_clean)
-                .and_then(|second| ratio(&sides[0].per_second_by_round, &second.per_second_by_round)),
+            ratio: rates.and_then(|[first, second]| ratio(first, second)),
+            ratio_interval: rates.and_then(|[first, second]| ratio_interval(first, second)),
             passed: is_clean && thresholds.iter().all(|verdict| verdict.passed),
             sides,
             thresholds,
@@ -193,7 +197,9 @@ impl Report {
             lines.push((true, format!("{} {unit} a second: {scenario} at {url}", shown(*per_second))));
             lines.extend(errors.iter().map(|(error, count)| (false, format!("{count} failed: {error}"))));
         }
-        lines.extend(self.ratio.map(|ratio| (true, format!("ratio {ratio:.3}"))));
+        let interval =
+            self.ratio_interval.map_or(String::new(), |[low, high]| format!(" (95%: {low:.3} to {high:.3})"));
+        lines.extend(self.ratio.map(|ratio| (true, format!("ratio {ratio:.3}{interval}"))));
         lines.extend(self.thresholds.iter().map(|Verdict { passed, text, .. }| {
             (*passed, format!("{}: {text}", if *passed { "ok" } else { "FAILED" }))
         }));
@@ -217,6 +223,17 @@ fn ratio(first: &[f64], second: &[f64]) -> Option<f64> {
     percentile(first.iter().zip(second).map(|(a, b)| a / b), 0.5)
 }
 
+/// Takes Student's interval of the ratios' logarithms.
+fn ratio_interval(first: &[f64], second: &[f64]) -> Option<[f64; 2]> {
+    /// By the degrees of freedom. The last is a little too wide for any more.
+    const QUANTILES: [f64; 10] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228];
+    let logs = Vec::from_iter(first.iter().zip(second).map(|(a, b)| (a / b).ln()));
+    let (quantile, count) = (QUANTILES[logs.len().checked_sub(2)?.min(QUANTILES.len() - 1)], logs.len() as f64);
+    let mean = logs.iter().sum::<f64>() / count;
+    let error = (logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0) / count).sqrt();
+    Some([-quantile, quantile].map(|reach| (mean + reach * error).exp()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -224,6 +241,9 @@ mod tests {
     #[test]
     fn the_ratio_pairs_rounds() {
         assert_eq!(ratio(&[60.0, 30.0, 10.0], &[20.0, 20.0, 5.0]), Some(2.0));
+        // The logarithms are 1, 2 and 3, whose interval is 2 ± 2.484 by any table of Student's t.
+        let [low, high] = ratio_interval(&[1.0_f64, 2.0, 3.0].map(f64::exp), &[1.0; 3]).unwrap().map(f64::ln);
+        assert!((low + 0.484).abs() < 1e-3 && (high - 4.484).abs() < 1e-3 && ratio_interval(&[2.0], &[1.0]).is_none());
     }
 
     #[test]

@@ -79,6 +79,10 @@ impl<'a> Side<'a> {
         )
     }
 
+    pub fn explain(&self, failure: &Failure) -> String {
+        format!("{}: {}: {}", self.name, self.client.url, failure.label())
+    }
+
     pub fn run(&self, seed: u64, label: &str) -> Round<'a> {
         let tenants = &self.scenario.tenants;
         let before = Some(Scrape::take(self.client, Instant::now())).filter(|scrape| scrape.took.is_finite());

@@ -38,19 +38,15 @@ impl RoundRunner {
         let rates = scenario.tenants.iter().map(|tenant| tenant.rate).collect();
         let mut side =
             Side { name, scenario, client, accounts, rates, full_step: None, token_seconds_alone: Vec::new() };
-        self.calibrate(&mut side).map_err(|failure| format!("{name}: {}: {}", client.url, failure.label()))?;
+        let _server = client.start_server()?;
+        self.calibrate(&mut side).map_err(|failure| side.explain(&failure))?;
         Ok(side)
     }
 
     fn calibrate(&mut self, side: &mut Side) -> Result<(), Failure> {
         for (index, tenant) in side.scenario.tenants.iter().enumerate() {
             let mut jobs = side.jobs(index, self.0.random());
-            // A prompt that fills the context is too long a warm-up.
-            if let Some(job) = jobs.next().filter(|job| job.kind.fill.is_none() && !job.kind.oversized) {
-                side.send(index, &job, Instant::now())
-                    .map(drop)
-                    .or_else(|failure| (failure == Failure::Left).then_some(()).ok_or(failure))?;
-            }
+            warm_up(side, index, &mut jobs)?;
             let alone =
                 side.scenario.needs(&format!("{}.slowdown", tenant.name)).then(|| time_alone(side, index, &mut jobs));
             side.token_seconds_alone.push(alone.transpose()?);
@@ -89,18 +85,31 @@ impl RoundRunner {
 
     /// Runs `count` rounds, and returns those of each side. Sides take turns going first, so that a drift in the
     /// machine's speed favours none.
-    pub fn alternate<'a>(&mut self, sides: &[Side<'a>], count: usize) -> Vec<Vec<Round<'a>>> {
+    pub fn alternate<'a>(&mut self, sides: &[Side<'a>], count: usize) -> Result<Vec<Vec<Round<'a>>>, String> {
         let mut rounds: Vec<Vec<Round>> = sides.iter().map(|_| Vec::new()).collect();
         for round in 0..count {
             let seeds: [u64; 2] = self.0.random();
             for index in (0..sides.len()).map(|turn| (turn + round) % sides.len()) {
                 // Two servers get the same prompts. One server would find them in its cache the second time.
                 let seed = seeds[if sides[index].client.url == sides[0].client.url { index } else { 0 }];
+                let (side, server) = (&sides[index], sides[index].client.start_server()?);
+                if server.is_some() {
+                    warm_up(side, 0, &mut side.jobs(0, !seed)).map_err(|failure| side.explain(&failure))?;
+                }
                 rounds[index]
                     .push(sides[index].run(seed, &format!("{}, round {} of {count}", sides[index].name, round + 1)));
             }
         }
-        rounds
+        Ok(rounds)
+    }
+}
+
+fn warm_up(side: &Side, tenant: usize, jobs: &mut Jobs) -> Result<(), Failure> {
+    // A prompt that fills the context is too long a warm-up.
+    let job = jobs.next().filter(|job| job.kind.fill.is_none() && !job.kind.oversized);
+    match job.map(|job| side.send(tenant, &job, Instant::now())) {
+        Some(Err(failure)) if failure != Failure::Left => Err(failure),
+        _ => Ok(()),
     }
 }
 

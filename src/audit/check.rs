@@ -21,7 +21,7 @@ struct Choice {
 
 pub struct Check {
     reply: Value,
-    is_streamed: bool,
+    is_in_chunks: bool,
     replay: Replay,
     builder: ReplyBuilder,
     first: SequenceId,
@@ -33,7 +33,8 @@ impl Check {
         let record = Record::read(line, service)?;
         let claims = record.claims();
         let predictions = claims.iter().map(|claim| claim.likely_tokens(service).into()).collect();
-        let time = record.reply["created"].as_i64();
+        let time =
+            ["created", "created_at"].into_iter().find_map(|key| record.reply[key].as_f64()).map(|time| time as i64);
         let replay =
             Replay::new(service, RecordedRequest { path: &record.path, body: &record.request, time, predictions })
                 .map_err(|error| Verdict::Unknown(format!("the request is refused: {error}")))?;
@@ -51,7 +52,7 @@ impl Check {
             _ => {}
         }
         Ok(Self {
-            is_streamed: record.request["stream"] == true,
+            is_in_chunks: record.request["stream"] == true && record.has_choices(),
             reply: record.reply,
             builder: ReplyBuilder::new(Arc::clone(request), Arc::clone(service.info.tokenizer.bytes())),
             first: engine.submit(Arc::clone(request)),
@@ -94,7 +95,7 @@ impl Check {
         }
         let tokens = self.choices.iter().map(|choice| choice.own.usage.generated_tokens).sum();
         let own = (self.replay.write)(self.choices.into_iter().map(|choice| choice.own).collect());
-        let own = if self.is_streamed { chunks::join(vec![own]) } else { own };
+        let own = if self.is_in_chunks { chunks::join(vec![own]) } else { own };
         Err(judge(&self.reply, &own).unwrap_or(Verdict::Holds { tokens }))
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::verdict::Verdict;
 
 /// These differ from run to run, or from server to server.
-const UNCHECKED: [&str; 11] = [
+const UNCHECKED: [&str; 15] = [
     "id",
     "object",
     "created",
@@ -20,11 +20,16 @@ const UNCHECKED: [&str; 11] = [
     "prompt_tokens_details",
     "completion_tokens_details",
     "provider_specific_fields",
+    "created_at",
+    "input_tokens_details",
+    "input_tokens",
+    "cache_read_input_tokens",
 ];
 /// To leave out or add one of these changes what the reply says.
-const SUBSTANCE: [&str; 6] = ["text", "message", "content", "reasoning_content", "tool_calls", "arguments"];
+const SUBSTANCE: [&str; 9] =
+    ["output", "thinking", "input", "text", "message", "content", "reasoning_content", "tool_calls", "arguments"];
 /// Without one of these, a reply that has it can't be checked.
-const NEEDED: [&str; 3] = ["choices", "logprobs", "finish_reason"];
+const NEEDED: [&str; 4] = ["status", "choices", "logprobs", "finish_reason"];
 const QUOTED_BYTES: usize = 40;
 
 fn is_empty(value: &Value) -> bool {
@@ -48,6 +53,8 @@ fn compare(recorded: &Value, own: &Value, path: &str, doubt: &mut Option<String>
                 let is_substance = SUBSTANCE.contains(&key) || own.is_f64() || own["logprob"].is_f64();
                 match (is_empty(recorded), is_empty(own)) {
                     (true, true) => {}
+                    // A call's input is the model's own, so no part of it may be left out.
+                    _ if key == "input" && recorded != own => return Err(mismatch(recorded, own, &path)),
                     (true, false) if NEEDED.contains(&key) => {
                         _ = doubt.get_or_insert(format!("the reply lacks `{path}`"))
                     }
@@ -69,8 +76,12 @@ fn compare(recorded: &Value, own: &Value, path: &str, doubt: &mut Option<String>
         }
         // JSON doesn't tell 0 from 0.0.
         _ if recorded == own || (own.is_f64() && recorded.as_f64() == own.as_f64()) => Ok(()),
-        _ => Err(format!("`{path}` is {}, and should be {}", quoted(recorded), quoted(own))),
+        _ => Err(mismatch(recorded, own, path)),
     }
+}
+
+fn mismatch(recorded: &Value, own: &Value, path: &str) -> String {
+    format!("`{path}` is {}, and should be {}", quoted(recorded), quoted(own))
 }
 
 pub fn quoted(value: &Value) -> String {

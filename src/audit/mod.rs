@@ -6,6 +6,7 @@
 mod check;
 mod chunks;
 mod difference;
+mod events;
 mod record;
 mod verdict;
 

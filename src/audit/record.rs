@@ -3,10 +3,10 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::chunks;
 use super::verdict::Verdict;
+use super::{chunks, events};
 use crate::lines::parse_json;
-use crate::server::Service;
+use crate::server::{Service, messages, responses};
 
 pub struct Record {
     pub path: String,
@@ -40,7 +40,12 @@ impl Record {
             return unknown("a record needs a `path`, a `request` and a `reply`");
         };
         request["stream"] = reply.is_array().into();
-        let reply = if let Value::Array(all) = reply { chunks::join(all) } else { reply };
+        let reply = match reply {
+            Value::Array(all) if path == responses::PATH => events::join_response(&all),
+            Value::Array(all) if path == messages::PATH => events::join_message(&all),
+            Value::Array(all) => chunks::join(all),
+            whole => whole,
+        };
         if !reply["error"].is_null() {
             return unknown("the reply is an error");
         }
@@ -71,12 +76,24 @@ impl Record {
     }
 
     fn choices(&self) -> &[Value] {
-        self.reply["choices"].as_array().map_or(&[], Vec::as_slice)
+        if self.has_choices() {
+            self.reply["choices"].as_array().map_or(&[], Vec::as_slice)
+        } else {
+            std::slice::from_ref(&self.reply)
+        }
+    }
+
+    /// A reply of the other routes is itself the one choice.
+    pub fn has_choices(&self) -> bool {
+        ![responses::PATH, messages::PATH].contains(&self.path.as_str())
     }
 
     pub fn claims(&self) -> Vec<Claim> {
         let has_echo = self.request["echo"] == true;
-        self.choices().iter().map(|choice| Claim::of(choice, has_echo)).collect()
+        self.choices()
+            .iter()
+            .map(|choice| if self.has_choices() { Claim::of(choice, has_echo) } else { Claim::of_segments(choice) })
+            .collect()
     }
 }
 
@@ -90,18 +107,38 @@ impl Claim {
         }
     }
 
+    /// `lists` have an entry for each generated token.
+    fn of_entries<'a>(lists: impl Iterator<Item = &'a Value>) -> Option<Vec<u32>> {
+        let placed = |entry: &Value| Some((entry["position"].as_u64()?, u32::deserialize(&entry["token_id"]).ok()?));
+        let mut tokens = lists.filter_map(Value::as_array).flatten().map(placed).collect::<Option<Vec<_>>>()?;
+        tokens.sort_unstable();
+        Some(tokens.into_iter().map(|(_, id)| id).collect())
+    }
+
+    fn of_segments(reply: &Value) -> Self {
+        let items = reply["output"].as_array().map_or(std::slice::from_ref(reply), Vec::as_slice);
+        let parts = || items.iter().filter_map(|item| item["content"].as_array()).flatten();
+        let other = Some(&reply["other_logprobs"]).filter(|other| other.is_array());
+        let of_entries = || Self::of_entries(parts().map(|part| &part["logprobs"]).chain([other?]));
+        let text = |is_reasoning: bool| {
+            let of_side =
+                parts().filter(|part| (part["type"] == "reasoning_text" || part["type"] == "thinking") == is_reasoning);
+            of_side.filter_map(|part| part["text"].as_str().or(part["thinking"].as_str())).collect()
+        };
+        Vec::deserialize(&reply["token_ids"])
+            .ok()
+            .or_else(of_entries)
+            .map_or_else(|| Self::Text { reasoning: text(true), content: text(false) }, Self::Tokens)
+    }
+
     fn of(choice: &Value, has_echo: bool) -> Self {
         let ids = |list: &Value| Vec::deserialize(list).ok();
         let of_lists = || ids(&choice["logprobs"]["token_ids"]).filter(|_| !has_echo);
+        // A client may have dropped `other`, which is no field of OpenAI's.
         let of_entries = || {
-            // A client may have dropped `other`, which is no field of OpenAI's.
-            let logprobs = Some(&choice["logprobs"]).filter(|logprobs| logprobs["other"].is_array())?;
-            let entries = logprobs.as_object()?.values().filter_map(Value::as_array).flatten();
-            let placed =
-                |entry: &Value| Some((entry["position"].as_u64()?, u32::deserialize(&entry["token_id"]).ok()?));
-            let mut tokens = entries.map(placed).collect::<Option<Vec<_>>>()?;
-            tokens.sort_unstable();
-            Some(tokens.into_iter().map(|(_, id)| id).collect())
+            Self::of_entries(
+                choice["logprobs"].as_object().filter(|_| choice["logprobs"]["other"].is_array())?.values(),
+            )
         };
         let text = |values: [&Value; 2]| values.into_iter().find_map(Value::as_str).unwrap_or_default().to_owned();
         let message = &choice["message"];

@@ -49,6 +49,10 @@ pub struct ReplyArguments {
     #[arg(long, env = "VERIROW_RETURN_SAMPLING_MASK", value_parser = BoolishValueParser::new())]
     return_sampling_mask: bool,
 
+    /// Spell every token as token_id:N, unless a request says otherwise
+    #[arg(long, env = "VERIROW_RETURN_TOKENS_AS_TOKEN_IDS", value_parser = BoolishValueParser::new())]
+    return_tokens_as_token_ids: bool,
+
     /// Return each position's experts with every reply
     #[arg(long, env = "VERIROW_ENABLE_RETURN_ROUTED_EXPERTS", value_name = "FORM", num_args = 0..=1, default_missing_value = "vllm")]
     enable_return_routed_experts: Option<RouteForm>,
@@ -96,6 +100,7 @@ impl ReplyArguments {
                 Mode::Raw => LogprobMode::Raw,
                 Mode::Processed => LogprobMode::Processed,
             }),
+            return_tokens_as_token_ids: self.return_tokens_as_token_ids,
             route_form: self.enable_return_routed_experts,
             allow_control_tokens: self.allow_control_tokens,
         }

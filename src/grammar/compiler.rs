@@ -9,12 +9,12 @@ use dashmap::DashMap;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory, TokenParser};
-use sha2::{Digest, Sha256};
 
 use super::constraint::{Alphabet, Charged, Compiled, Grammar, check_forced_text, short_cause};
+use super::distinct::DistinctItems;
 use super::expansion::longest_definition;
-use super::size::{compiled_bytes, compiling_bytes, copy_bytes};
-use super::source::Source;
+use super::size::{NARROWING_BYTES, compiled_bytes, compiling_bytes, copy_bytes};
+use super::source::{Source, Translation};
 use super::vocabulary::Vocabulary;
 use crate::host;
 use crate::text::Tokenizer;
@@ -57,12 +57,17 @@ pub struct Grammars<Tenant> {
 
 impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
     /// `markers` are tokens that a grammar's plain text must never match, in addition to the special tokens.
-    pub fn new(tokenizer: Arc<Tokenizer>, end_ids: Vec<u32>, mut markers: Vec<u32>) -> Self {
+    pub fn new(tokenizer: Arc<Tokenizer>, end_ids: Vec<u32>, markers: Vec<u32>) -> Self {
         let tokens = Arc::clone(tokenizer.bytes());
         let is_space = |&id: &u32| tokens.is_blank(id) && !tokens.bytes(id).is_empty();
         let blank_ids = (0..tokens.vocabulary() as u32).filter(is_space).collect();
-        markers.extend(tokenizer.thinking_markers().into_iter().flat_map(|markers| markers.ids()));
-        let alphabet = Arc::new(Alphabet { tokens, end_ids, blank_ids, overrunning_ids: OnceLock::new() });
+        let alphabet = Arc::new(Alphabet {
+            tokens,
+            end_ids,
+            blank_ids,
+            overrunning_ids: OnceLock::new(),
+            structural_ids: OnceLock::new(),
+        });
         Self { tokenizer, markers, alphabet, factory: OnceLock::new(), cache: DashMap::new() }
     }
 
@@ -80,23 +85,26 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
         charge: impl Fn(usize) -> Result<Charged, Shortage>,
     ) -> Result<Grammar, CompileError<Shortage>> {
         let charge = |bytes| charge(bytes).map_err(CompileError::Memory);
-        let translating = charge(source.translating_bytes())?;
-        let lark = source.lark().map_err(CompileError::Source)?;
+        let (translating, mut translation) = (charge(source.translating_bytes())?, Translation::default());
+        let lark = source.lark(&mut translation).map_err(CompileError::Source);
         drop(translating);
-        let key: [u8; 32] = Sha256::new_with_prefix(Sha256::digest(salt)).chain_update(&lark).finalize().into();
+        let key = source.digest(salt, lark.as_deref().ok());
         let cached = self.cache.get(&tenant).and_then(|latest| latest.iter().find(|(known, _)| *known == key).cloned());
         let (compiled, compile_time) = match cached {
             Some((_, compiled)) => (compiled, None),
             None => {
-                let (source_bytes, explain) =
-                    (lark.len(), |error: String| CompileError::Compiler(source.explain(&error)));
-                let _scanning = charge(compiling_bytes(source_bytes, 0))?;
-                let (expanded_bytes, _) = on_a_deep_stack(|| check_expansion(&lark)).map_err(explain)?;
-                let _compiling = charge(compiling_bytes(0, expanded_bytes) - compiling_bytes(0, 0))?;
-                let (fresh, time) = on_a_deep_stack(|| self.compile(lark)).map_err(explain)?;
-                let (bytes, copy_bytes) =
-                    (compiled_bytes(&fresh.parser, source_bytes), copy_bytes(&fresh.parser, source_bytes));
-                (Arc::new(Compiled { _charge: charge(bytes)?, fresh: fresh.into(), bytes, copy_bytes }), Some(time))
+                let mut time = Duration::ZERO;
+                let compiled = match lark.and_then(|lark| self.build(source, lark, &translation, &mut time, charge)) {
+                    Err(CompileError::Source(_) | CompileError::Compiler(_)) if source.has_schema() => {
+                        let (narrowing, mut translation) = (charge(NARROWING_BYTES)?, Translation::narrowing());
+                        let lark = on_a_deep_stack(&mut time, || source.lark(&mut translation))
+                            .map_err(CompileError::Source)?;
+                        drop(narrowing);
+                        self.build(source, lark, &translation, &mut time, charge)
+                    }
+                    first => first,
+                };
+                (Arc::new(compiled?), Some(time))
             }
         };
 
@@ -108,6 +116,26 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
             latest.pop_front();
         }
         Ok(Grammar { compiled, alphabet: Arc::clone(&self.alphabet), compile_time })
+    }
+
+    fn build<Shortage>(
+        &self,
+        source: &Source,
+        lark: String,
+        Translation { distinct_keys, .. }: &Translation,
+        time: &mut Duration,
+        charge: impl Fn(usize) -> Result<Charged, CompileError<Shortage>>,
+    ) -> Result<Compiled, CompileError<Shortage>> {
+        let (source_bytes, explain) = (lark.len(), |error: String| CompileError::Compiler(source.explain(&error)));
+        let _scanning = charge(compiling_bytes(source_bytes, 0))?;
+        let expanded_bytes = on_a_deep_stack(time, || check_expansion(&lark)).map_err(explain)?;
+        let _compiling = charge(compiling_bytes(0, expanded_bytes) - compiling_bytes(0, 0))?;
+        let fresh = on_a_deep_stack(time, || self.compile(lark)).map_err(explain)?;
+        let (bytes, copy_bytes) =
+            (compiled_bytes(&fresh.parser, source_bytes), copy_bytes(&fresh.parser, source_bytes));
+        let distinct =
+            (!distinct_keys.is_empty()).then(|| DistinctItems::new(distinct_keys.iter().map(String::as_str)));
+        Ok(Compiled { _charge: charge(bytes)?, fresh: fresh.into(), distinct, bytes, copy_bytes })
     }
 
     fn compile(&self, lark: String) -> Result<TokenParser, String> {
@@ -136,12 +164,14 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
     }
 }
 
-/// Returns what `work` gives and the processor time that it took. Its thread has the caller's priority.
-fn on_a_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, String> + Send) -> Result<(T, Duration), String> {
+/// Runs `work`, and adds the processor time that it took to `time`. Its thread has the caller's priority.
+fn on_a_deep_stack<T: Send>(time: &mut Duration, work: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("grammar".to_owned()).stack_size(STACK_BYTES);
-        let working = thread.spawn_scoped(scope, || Ok((work()?, host::thread_time()))).map_err(short_cause)?;
-        working.join().unwrap_or_else(|_| Err("the compiler gave up on it".to_owned()))
+        let working = thread.spawn_scoped(scope, || (work(), host::thread_time())).map_err(short_cause)?;
+        let (result, taken) = working.join().map_err(|_| "the compiler gave up on it")?;
+        *time += taken;
+        result
     })
 }
 

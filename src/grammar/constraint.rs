@@ -6,11 +6,12 @@ use std::time::Duration;
 use llguidance::{Matcher, TokenParser};
 use parking_lot::Mutex;
 
+use super::distinct::{DistinctItems, is_structural};
 use super::size::GrowthMeter;
 use crate::text::{ClosingMatch, Next, Part, Thinking, TokenBytes};
 
 /// Text that a grammar forces is limited in length, because it is tokenized anew for each token, within the step.
-const MAX_FORCED_BYTES: usize = 4096;
+pub(super) const MAX_FORCED_BYTES: usize = 4096;
 
 /// Says why a sequence can't go on through its grammar.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -28,6 +29,7 @@ pub(super) struct Alphabet {
     pub end_ids: Vec<u32>,
     pub blank_ids: Vec<u32>,
     pub overrunning_ids: OnceLock<[Vec<u32>; ClosingMatch::LENGTH]>,
+    pub structural_ids: OnceLock<Vec<u32>>,
 }
 
 impl Alphabet {
@@ -39,6 +41,19 @@ impl Alphabet {
         };
         &self.overrunning_ids.get_or_init(|| std::array::from_fn(after))[found.0]
     }
+
+    /// Takes the tokens that repeat an item out of `mask`. If those are all, the array is not the one that was meant.
+    fn forbid_repetitions(&self, distinct: &DistinctItems, mask: &mut [u32]) {
+        let bytes = |id: u32| self.tokens.bytes(id);
+        let structural = self
+            .structural_ids
+            .get_or_init(|| (0..self.tokens.vocabulary() as u32).filter(|&id| is_structural(bytes(id))).collect());
+        let allowed = structural.iter().filter(|&&id| mask[id as usize / 32] >> (id % 32) & 1 == 1);
+        let repeating = Vec::from_iter(allowed.filter(|&&id| !distinct.allows(bytes(id))));
+        if repeating.len() < mask.iter().map(|word| word.count_ones() as usize).sum::<usize>() {
+            repeating.into_iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
+        }
+    }
 }
 
 /// Whatever stands for memory that was charged. Dropping it ends the charge.
@@ -47,6 +62,7 @@ pub type Charged = Box<dyn Send + Sync>;
 pub(super) struct Compiled {
     /// This parser is at the grammar's start, and its lexer has the states of the first mask.
     pub fresh: Mutex<TokenParser>,
+    pub distinct: Option<DistinctItems>,
     pub bytes: usize,
     pub copy_bytes: usize,
     pub _charge: Charged,
@@ -70,7 +86,8 @@ impl Grammar {
         let parser = self.compiled.fresh.lock().deep_clone();
         let growth = GrowthMeter::new(&parser.parser);
         let (matcher, alphabet) = (OwnMatcher(Matcher::new(Ok(parser))), Arc::clone(&self.alphabet));
-        let mut constraint = Constraint { matcher, thinking, alphabet, forced: Ok(Vec::new()), growth };
+        let distinct = self.compiled.distinct.clone();
+        let mut constraint = Constraint { matcher, distinct, thinking, alphabet, forced: Ok(Vec::new()), growth };
         constraint.find_forced();
         constraint
     }
@@ -90,6 +107,7 @@ impl Clone for OwnMatcher {
 #[derive(Clone)]
 pub struct Constraint {
     matcher: OwnMatcher,
+    distinct: Option<DistinctItems>,
     thinking: Thinking,
     alphabet: Arc<Alphabet>,
     forced: Result<Vec<u32>, GrammarError>,
@@ -146,6 +164,7 @@ impl Constraint {
                 let allowed =
                     self.matcher.0.compute_mask_or_eos().map_err(|error| GrammarError::Matcher(short_cause(error)))?;
                 mask.extend(&allowed.as_slice()[..words]);
+                self.distinct.iter().for_each(|distinct| self.alphabet.forbid_repetitions(distinct, mask));
             }
         }
         let besides = match &next {
@@ -166,6 +185,7 @@ impl Constraint {
                 self.growth.add_token(self.alphabet.tokens.bytes(token).len(), stats);
             }
             self.matcher.0.consume_token(token).ok();
+            self.distinct.iter_mut().for_each(|distinct| _ = distinct.push(self.alphabet.tokens.bytes(token)));
         }
         self.find_forced();
     }

@@ -2,9 +2,11 @@
 
 mod compiler;
 mod constraint;
+mod distinct;
 mod expansion;
 mod gbnf;
 mod literal;
+mod narrowing;
 mod patterns;
 mod schema;
 mod size;

@@ -27,7 +27,7 @@ const BOUND_MARGIN: f64 = 1e-15;
 const NOT_IN_FRAGMENT: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'[').add(b']').add(b'{').add(b'}').add(b'|').add(b'^');
 /// Matches only real dates. llguidance's own date format also allows a year 0, and February 29 in every year.
-const REAL_DATE: &str = "(([1-9]...|.[1-9]..|..[1-9].|...[1-9])-(0[13-9]-..|1.-..|02-([01].|2[0-8]))\
+pub(super) const REAL_DATE: &str = "(([1-9]...|.[1-9]..|..[1-9].|...[1-9])-(0[13-9]-..|1.-..|02-([01].|2[0-8]))\
                          |(..(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)";
 
 /// Rewrites `schema`, which must be an object, into one that llguidance enforces correctly.

@@ -6,6 +6,8 @@ use llguidance::earley::{Parser, ParserStats};
 
 /// The lexer's own count leaves out the slack of its tables, which double as they grow.
 const LEXER_SLACK: usize = 3;
+/// The limits on the rules, patterns and text that narrowing a schema keeps come to this.
+pub const NARROWING_BYTES: usize = 64 << 20;
 const ITEM_BYTES: usize = 32;
 const ROW_BYTES: usize = 256;
 

@@ -1,19 +1,25 @@
 //! The ways to state a grammar, each turned into llguidance's dialect of Lark.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::constraint::short_cause;
 use super::literal::literal;
+use super::narrowing::{Narrowed, may_dead_end, narrow};
 use super::patterns::PatternBudget;
 use super::{gbnf, schema};
 
 const MAX_SOURCE_BYTES: usize = 256 << 10;
+/// A schema that is narrowed loses its descriptions, so it may begin larger.
+const MAX_SCHEMA_BYTES: usize = 1 << 20;
 /// Matches a space, or a line break and its indentation. Without a bound, a model can emit white space until it is cut
 /// off.
 const BOUNDED_SPACE: &str = r"[ ]|\n[ \t]{0,24}";
 
 /// The white space that may stand between the tokens of JSON.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub enum JsonSpacing {
     #[default]
     Bounded,
@@ -26,12 +32,43 @@ pub struct Json {
     /// The schema must be a JSON object.
     pub schema: Value,
     pub spacing: JsonSpacing,
+    /// The name that is written before the value, if it is one of a call's parameters.
+    pub key: String,
+}
+
+/// What one grammar's schemas share while they are translated.
+#[derive(Default)]
+pub(super) struct Translation {
+    /// Each schema is narrowed first. That takes a deep stack, and allows fewer replies, so it is the second try.
+    pub narrows: bool,
+    pub distinct_keys: BTreeSet<String>,
+    patterns: PatternBudget,
+}
+
+impl Translation {
+    pub fn narrowing() -> Self {
+        Self { narrows: true, ..Self::default() }
+    }
 }
 
 impl Json {
-    fn rule_body(&self, patterns: &mut PatternBudget) -> Result<String, String> {
-        check_size(&self.schema.to_string())?;
-        let mut schema = schema::enforceable(&self.schema, patterns)?;
+    pub fn new(schema: Value, spacing: JsonSpacing) -> Self {
+        Self { schema, spacing, key: String::new() }
+    }
+
+    fn rule_body(&self, translation: &mut Translation) -> Result<String, String> {
+        let mut schema = if translation.narrows {
+            check_limit(&self.schema.to_string(), MAX_SCHEMA_BYTES)?;
+            let Narrowed { schema, distinct_keys } = narrow(&self.schema, &self.key)?;
+            translation.distinct_keys.extend(distinct_keys);
+            schema::enforceable(&schema, &mut translation.patterns)?
+        } else {
+            check_size(&self.schema.to_string())?;
+            if may_dead_end(&self.schema) {
+                return Err("a reply could begin a value that has no end".to_owned());
+            }
+            schema::enforceable(&self.schema, &mut translation.patterns)?
+        };
         schema["x-guidance"] = match &self.spacing {
             JsonSpacing::Bounded => json!({"whitespace_pattern": BOUNDED_SPACE}),
             JsonSpacing::Fixed => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
@@ -59,10 +96,11 @@ pub enum Source {
 }
 
 fn check_size(text: &str) -> Result<(), String> {
-    match text.len() {
-        0..=MAX_SOURCE_BYTES => Ok(()),
-        bytes => Err(format!("it takes {bytes} bytes, and the limit is {MAX_SOURCE_BYTES}")),
-    }
+    check_limit(text, MAX_SOURCE_BYTES)
+}
+
+fn check_limit(text: &str, limit: usize) -> Result<(), String> {
+    if text.len() <= limit { Ok(()) } else { Err(format!("it takes {} bytes, and the limit is {limit}", text.len())) }
 }
 
 impl Source {
@@ -77,10 +115,32 @@ impl Source {
         4 * MAX_SOURCE_BYTES + 24 * text_bytes
     }
 
-    pub(super) fn lark(&self) -> Result<String, String> {
-        let patterns = &mut PatternBudget::default();
+    /// Names the grammar in a cache. `lark` is its plain translation, if it has one.
+    pub(super) fn digest(&self, salt: &str, lark: Option<&str>) -> [u8; 32] {
+        let mut hasher = Sha256::new_with_prefix(Sha256::digest(salt));
+        let mut add =
+            |json: &Json| hasher.update(json!([json.schema, json.key, format!("{:?}", json.spacing)]).to_string());
+        let rest = match self {
+            Self::Json(json) => {
+                add(json);
+                ""
+            }
+            Self::Framed(rules, frame) => {
+                rules.iter().for_each(|rule| add(&rule.json));
+                frame
+            }
+            _ => lark.unwrap_or("\0"),
+        };
+        hasher.chain_update([u8::from(self.has_schema())]).chain_update(rest).finalize().into()
+    }
+
+    pub(super) fn has_schema(&self) -> bool {
+        matches!(self, Self::Json(_) | Self::Framed(..))
+    }
+
+    pub(super) fn lark(&self, translation: &mut Translation) -> Result<String, String> {
         let lark = match self {
-            Self::Json(json) => format!("start: {}", json.rule_body(patterns)?),
+            Self::Json(json) => format!("start: {}", json.rule_body(translation)?),
             // `\d` is limited to the ten ASCII digits, since users want digits that a program can parse.
             Self::Regex(pattern) => format!("start: /{}/", llguidance::regex_to_lark(pattern, "d")),
             // The choices form one terminal, so that one choice may be a prefix of another.
@@ -100,7 +160,7 @@ impl Source {
                 for JsonRule { name, title, json } in rules {
                     lark += &format!(
                         "{name}: {}\n",
-                        json.rule_body(patterns).map_err(|cause| format!("{title}: {cause}"))?
+                        json.rule_body(translation).map_err(|cause| format!("{title}: {cause}"))?
                     );
                     check_size(&lark)?;
                 }
@@ -128,11 +188,6 @@ impl Source {
             |line: &str| line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok());
         let lines = located.map_or(error, |(_, rest)| rest).lines().take_while(|line| !is_quote(line));
         let cause = lines.filter(|line| line.contains(|letter| !" ^".contains(letter))).collect::<Vec<_>>().join(" ");
-        let cause = if cause.contains("coerce_one_of") {
-            "the branches of a `oneOf` may overlap; use `anyOf`"
-        } else {
-            cause.trim_start_matches("failed to compile JSON schema: ")
-        };
-        short_cause(place.unwrap_or_default() + cause)
+        short_cause(place.unwrap_or_default() + cause.trim_start_matches("failed to compile JSON schema: "))
     }
 }

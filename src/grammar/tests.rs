@@ -10,7 +10,10 @@ use super::{Json, JsonSpacing, Source};
 
 fn recognizer(source: &Source) -> impl Fn(&str) -> bool + use<> {
     let mut factory = ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).unwrap();
-    let parser = factory.quiet().create_parser(TopLevelGrammar::from_lark(source.lark().unwrap())).unwrap();
+    let parser = factory
+        .quiet()
+        .create_parser(TopLevelGrammar::from_lark(source.lark(&mut Default::default()).unwrap()))
+        .unwrap();
     let fresh = Matcher::new(Ok(parser));
     move |text| {
         let mut matcher = fresh.clone();
@@ -22,7 +25,7 @@ fn recognizer(source: &Source) -> impl Fn(&str) -> bool + use<> {
 }
 
 fn of_schema(schema: Value) -> impl Fn(&str) -> bool {
-    recognizer(&Source::Json(Json { schema, spacing: JsonSpacing::Bounded }))
+    recognizer(&Source::Json(Json::new(schema, JsonSpacing::Bounded)))
 }
 
 /// Returns every text of at most `longest` characters that can be made from `letters`.

@@ -8,6 +8,7 @@ use super::layout::RowError;
 use super::noise::NoiseKey;
 use super::params::SamplingParams;
 use crate::grammar::Constraint;
+use crate::text::{BudgetDemand, ThinkingBudget};
 
 /// A pick's lead is measured up to this many logits, since a larger lead makes a draft no safer.
 const MAX_LEAD: f32 = 8.0;
@@ -30,6 +31,7 @@ pub struct RowSampler {
     counts: HashMap<u32, u32>,
     /// The constraint sees only tokens that were picked, so a rejected draft leaves nothing in it to roll back.
     constraint: Option<Constraint>,
+    thinking_budget: Option<ThinkingBudget>,
     measures_lead: bool,
     /// A drafter may hold its next pick to these tokens.
     candidates: Option<Vec<u32>>,
@@ -42,11 +44,24 @@ impl RowSampler {
         prompt.iter().for_each(|&token| key.absorb(token));
         let penalized = if params.repetition_penalty == 1.0 { &[] } else { prompt };
         let counts = penalized.iter().map(|&token| (token, 0)).collect();
-        Self { key, generated: 0, counts, params, constraint: None, measures_lead: false, candidates: None }
+        Self {
+            key,
+            generated: 0,
+            counts,
+            params,
+            constraint: None,
+            thinking_budget: None,
+            measures_lead: false,
+            candidates: None,
+        }
     }
 
     pub fn with_constraint(self, constraint: Option<Constraint>) -> Self {
         Self { constraint, ..self }
+    }
+
+    pub fn with_thinking_budget(self, thinking_budget: Option<ThinkingBudget>) -> Self {
+        Self { thinking_budget, ..self }
     }
 
     /// Returns the next tokens for as long as a grammar leaves no choice.
@@ -100,6 +115,7 @@ impl RowSampler {
             *self.counts.entry(token).or_default() += 1;
         }
         self.constraint.iter_mut().for_each(|constraint| constraint.advance(token));
+        self.thinking_budget.iter_mut().for_each(|budget| budget.advance(token));
     }
 
     /// Writes the mask, bias and penalties of the next row.
@@ -109,7 +125,9 @@ impl RowSampler {
         if let Some(constraint) = &mut self.constraint {
             constraint.write_mask(mask)?;
         }
-        for allowed in params.allowed_ids.iter().chain(&self.candidates) {
+        let demand = self.thinking_budget.as_ref().and_then(ThinkingBudget::demand);
+        let only = if let Some(BudgetDemand::Only(id)) = demand { Some(vec![id]) } else { None };
+        for allowed in params.allowed_ids.iter().chain(&self.candidates).chain(&only) {
             let mut bits = vec![0; vocabulary.div_ceil(32)];
             allowed.iter().for_each(|&id| bits[id as usize / 32] |= 1 << (id % 32));
             bits.iter_mut().zip(&*mask).for_each(|(bits, so_far)| *bits &= so_far);
@@ -118,6 +136,9 @@ impl RowSampler {
 
         edits.clear();
         edits.extend(params.logit_bias.iter().map(|&(id, bias)| Edit { bias, ..Edit::none(id) }));
+        if let Some(BudgetDemand::AnyBut(id)) = demand {
+            edits.push(Edit { bias: f32::NEG_INFINITY, ..Edit::none(id) });
+        }
         if self.generated < params.min_tokens {
             edits.extend(params.ending_ids.iter().map(|&id| Edit { bias: f32::NEG_INFINITY, ..Edit::none(id) }));
         }

@@ -19,4 +19,4 @@ pub use tenant::{TenantSpec, Tenants, TenantsError};
 pub use updates::Updates;
 #[cfg(fuzzing)]
 pub use wire::parse_on_every_route;
-pub use wire::{Limits, RecordedRequest, Replay, Service};
+pub use wire::{Limits, RecordedRequest, Replay, Service, messages, responses};

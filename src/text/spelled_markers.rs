@@ -4,7 +4,7 @@
 use super::token_bytes::TokenBytes;
 
 const OPEN: &str = "<think>";
-const CLOSE: &str = "</think>";
+pub const CLOSE: &str = "</think>";
 /// Other templates that spell the markers keep the block in the content, where their clients look for it.
 const SIGN_OF_FAMILY: &str = "<function_calls>";
 

@@ -56,11 +56,16 @@ impl StopMatcher {
 
     /// Reads all of `bytes`, and returns the match that ends first in them. If several end together, the longest wins.
     pub fn push(&mut self, bytes: &[u8]) -> Option<StopMatch> {
+        self.push_where(bytes, |_, _| true)
+    }
+
+    /// Takes only the matches that `counts`, which is given their length and the number of bytes after them.
+    pub fn push_where(&mut self, bytes: &[u8], counts: impl Fn(usize, usize) -> bool) -> Option<StopMatch> {
         let mut first = None;
         for (index, &byte) in bytes.iter().enumerate() {
             for (pattern, matched) in self.strings.0.iter().zip(&mut self.matched) {
                 *matched = pattern.advance(*matched, byte);
-                if *matched == pattern.text.len() {
+                if *matched == pattern.text.len() && counts(*matched, bytes.len() - index - 1) {
                     first = first.max(Some((bytes.len() - index - 1, *matched, &pattern.text)));
                 }
             }

@@ -3,6 +3,17 @@
 use super::harmony::{Header, HeaderIds};
 use super::spelled_markers::{self, ClosingMatch};
 use super::token_bytes::TokenBytes;
+use super::tokenizer::Tokenizer;
+
+/// An opening marker has one of these, as in `[THINK]`, `<|begin_of_thought|>` and `<|inner_prefix|>`.
+const STEMS: [&str; 4] = ["think", "thought", "reason", "inner_"];
+
+/// Returns the ways in which a closing marker is spelled after its opening one.
+fn closings(open: &str) -> impl Iterator<Item = String> {
+    let (bracket, name) = open.split_at(open.find(char::is_alphabetic).unwrap_or(0));
+    let words = [("start", "end"), ("START", "END"), ("begin", "end"), ("BEGIN", "END"), ("prefix", "suffix")];
+    words.into_iter().map(|(first, last)| open.replace(first, last)).chain([format!("{bracket}/{name}")])
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ThinkingMarkers {
@@ -18,14 +29,33 @@ pub enum ThinkingMarkers {
 }
 
 impl ThinkingMarkers {
-    pub fn find(id_of: impl Fn(&str) -> Option<u32>) -> Option<Self> {
-        let pair = |open, close, has_title| Some(Self::Pair { open: id_of(open)?, close: id_of(close)?, has_title });
-        let of_gemma = || pair("<|channel>", "<channel|>", true);
-        pair("<think>", "</think>", false).or_else(of_gemma).or_else(|| HeaderIds::find(&id_of).map(Self::Headers))
+    /// A pair that the template writes comes first. `template` is its source.
+    pub fn find(tokenizer: &Tokenizer, template: &str) -> Option<Self> {
+        let id_of = |text: &str| tokenizer.id_of(text);
+        let pair = |open: &str, close: &str, has_title| {
+            Some(Self::Pair { open: id_of(open)?, close: id_of(close)?, has_title })
+        };
+        let named = tokenizer.added_texts().filter(|text| STEMS.iter().any(|stem| text.to_lowercase().contains(stem)));
+        let written = named
+            .flat_map(|open| closings(open).map(move |close| (open, close)))
+            .filter(|(open, close)| *open != close && (template.contains(open) || template.contains(close)));
+        let first_written = written
+            .filter_map(|(open, close)| Some((open != "<think>", open, pair(open, &close, false)?)))
+            .min_by_key(|&(is_unusual, open, _)| (is_unusual, open));
+        (first_written.map(|found| found.2))
+            .or_else(|| pair("<think>", "</think>", false))
+            .or_else(|| pair("<|channel>", "<channel|>", true))
+            .or_else(|| HeaderIds::find(id_of).map(Self::Headers))
+            .or_else(|| spelled_markers::are_written_by(template).then_some(Self::Spelled))
     }
 
-    pub fn spelled_by(template: &str) -> Option<Self> {
-        spelled_markers::are_written_by(template).then_some(Self::Spelled)
+    /// Returns the tokens that end the reasoning.
+    pub fn closing_ids(self, tokenizer: &Tokenizer) -> Vec<u32> {
+        match self {
+            Self::Pair { close, .. } => vec![close],
+            Self::Headers(HeaderIds { end, start, assistant, channel, .. }) => vec![end, start, assistant, channel],
+            Self::Spelled => tokenizer.encode(spelled_markers::CLOSE, false).unwrap_or_default(),
+        }
     }
 
     /// Returns the tokens that are never plain text.

@@ -9,7 +9,6 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::control::{ControlTokens, PromptText};
 use super::declared::{Settings, named_in};
-use super::thinking::ThinkingMarkers;
 use super::token_bytes::TokenBytes;
 use crate::checkpoint::{Checkpoint, LoadError};
 
@@ -156,9 +155,12 @@ impl Tokenizer {
         mask.unwrap_or_default().iter().take_while(|&&added| added == 1).count()
     }
 
-    /// Returns the tokens that open and close a model's reasoning, if it has them.
-    pub fn thinking_markers(&self) -> Option<ThinkingMarkers> {
-        ThinkingMarkers::find(|text| self.inner.token_to_id(text))
+    pub(super) fn id_of(&self, text: &str) -> Option<u32> {
+        self.inner.token_to_id(text)
+    }
+
+    pub(super) fn added_texts(&self) -> impl Iterator<Item = &str> {
+        self.inner.get_added_vocabulary().get_vocab().keys().map(String::as_str)
     }
 
     /// Returns the id of the added token whose text is exactly `text`, if there is one.

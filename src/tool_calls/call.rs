@@ -8,6 +8,8 @@ pub struct Tool {
     pub name: String,
     /// The JSON schema of the arguments, or null.
     pub parameters: Value,
+    /// A grammar holds its arguments to their schema.
+    pub is_enforced: bool,
 }
 
 impl Tool {
@@ -22,6 +24,9 @@ impl Tool {
     /// Returns the schema of the arguments. A function takes only the arguments that it names, unless it says
     /// otherwise.
     pub(super) fn schema(&self) -> Value {
+        if !self.is_enforced {
+            return json!({"type": "object"});
+        }
         let mut schema = self.parameters.as_object().cloned().unwrap_or_default();
         schema.insert("type".to_owned(), "object".into());
         let sources_of_names = ["$ref", "allOf", "anyOf", "oneOf"];
@@ -33,13 +38,18 @@ impl Tool {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// A call, or in a stream a part of one.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ToolCall {
     /// The call's index among the calls of its choice.
     pub index: usize,
     pub name: String,
-    /// The arguments as a JSON object, exactly as the model wrote it if its format is JSON.
+    /// The arguments as a JSON object, exactly as the model wrote it if that is valid JSON.
     pub arguments: String,
+    /// The position of the generated token in which the call begins.
+    pub position: usize,
+    /// The arguments go on from an earlier part of the call.
+    pub continues: bool,
 }
 
 impl ToolCall {
@@ -56,30 +66,22 @@ pub(super) fn short_id(hash: u64) -> String {
     (0..9).map(|place| char::from(LETTERS[(hash / 62_u64.pow(place) % 62) as usize])).collect()
 }
 
-/// The tools that a reply may call, each with the kinds of its parameters.
+/// What reading a call needs to know of its tool.
 #[derive(Clone)]
-pub(super) struct KnownTools(Vec<(String, Vec<(String, ValueKind)>)>);
+pub(super) struct KnownTool {
+    pub name: String,
+    pub is_enforced: bool,
+    kinds: Vec<(String, ValueKind)>,
+}
 
-impl KnownTools {
-    pub fn new(tools: &[Tool]) -> Self {
-        let kinds = |tool: &Tool| {
-            let properties = tool.parameters["properties"].as_object().into_iter().flatten();
-            properties.map(|(key, schema)| (key.clone(), kind_of(schema))).collect()
-        };
-        Self(tools.iter().map(|tool| (tool.name.clone(), kinds(tool))).collect())
+impl KnownTool {
+    pub fn new(Tool { name, parameters, is_enforced }: &Tool) -> Self {
+        let properties = parameters["properties"].as_object().into_iter().flatten();
+        let kinds = properties.map(|(key, schema)| (key.clone(), kind_of(schema))).collect();
+        Self { name: name.clone(), is_enforced: *is_enforced, kinds }
     }
 
-    pub fn kind(&self, tool: &str, parameter: &str) -> Option<ValueKind> {
-        let (_, kinds) = self.0.iter().find(|(name, _)| name == tool)?;
-        kinds.iter().find(|(key, _)| key == parameter).map(|&(_, kind)| kind)
-    }
-
-    /// Returns `None` unless there is such a tool.
-    pub fn call(&self, name: &str, arguments: String) -> Option<ToolCall> {
-        self.0.iter().any(|(known, _)| known == name).then(|| ToolCall { index: 0, name: name.to_owned(), arguments })
-    }
-
-    pub fn call_with(&self, name: &str, arguments: Vec<(String, Value)>) -> Option<ToolCall> {
-        self.call(name, crate::text::python_style_json(&Value::Object(arguments.into_iter().collect())))
+    pub fn kind(&self, parameter: &str) -> Option<ValueKind> {
+        self.kinds.iter().find(|(key, _)| key == parameter).map(|&(_, kind)| kind)
     }
 }

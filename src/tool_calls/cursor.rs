@@ -1,11 +1,6 @@
 //! Reads the parts of a call from a text that may not have all of it yet.
 
-use serde_json::Value;
-
-use super::call::{KnownTools, ToolCall};
-
-/// Values in a call are nested at most this deep, as in JSON.
-pub const MAX_DEPTH: usize = 128;
+use super::call::{KnownTool, ToolCall};
 
 pub enum Stuck {
     /// The text may become a call once more of it arrives.
@@ -13,118 +8,102 @@ pub enum Stuck {
     Malformed,
 }
 
-pub struct Cursor<'a>(pub &'a str);
+pub type Step<T = ()> = Result<T, Stuck>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum TextEnd {
+    /// More may come.
+    Open,
+    /// The model ended it, or a stop string did.
+    Whole,
+    Cut,
+}
+
+/// Arguments are written as they are read, so that a longer text only ever adds to them.
+#[derive(Clone)]
+pub struct Cursor<'a> {
+    pub rest: &'a str,
+    pub end: TextEnd,
+    tools: &'a [KnownTool],
+    /// The text is in a form that no grammar has checked, so it can't call a tool that is enforced.
+    pub is_foreign: bool,
+    calls: Vec<ToolCall>,
+    tool: Option<&'a KnownTool>,
+    pub arguments: String,
+}
 
 impl<'a> Cursor<'a> {
+    pub(super) fn new(rest: &'a str, end: TextEnd, tools: &'a [KnownTool]) -> Self {
+        Self { rest, end, tools, is_foreign: false, calls: Vec::new(), tool: None, arguments: String::new() }
+    }
+
     /// Skips white space and then `text`, or fails if `text` doesn't come next.
-    pub fn take(&mut self, text: &str) -> Result<(), Stuck> {
-        let next = self.0.trim_ascii_start();
-        self.0 =
+    pub fn take(&mut self, text: &str) -> Step {
+        let next = self.rest.trim_ascii_start();
+        self.rest =
             next.strip_prefix(text).ok_or(if text.starts_with(next) { Stuck::Unfinished } else { Stuck::Malformed })?;
         Ok(())
     }
 
-    pub fn takes(&mut self, text: &str) -> Result<bool, Stuck> {
+    pub fn takes(&mut self, text: &str) -> Step<bool> {
         match self.take(text) {
             Err(Stuck::Malformed) => Ok(false),
             other => other.map(|()| true),
         }
     }
 
-    pub fn word(&mut self) -> &'a str {
-        let next = self.0.trim_ascii_start();
-        self.0 = next.trim_start_matches(|letter: char| !letter.is_whitespace() && !"[{".contains(letter));
-        &next[..next.len() - self.0.len()]
+    /// Skips white space, and returns the character after it, which is still to be read.
+    pub fn peek(&mut self) -> Step<char> {
+        let next = self.rest.trim_ascii_start();
+        let letter = next.chars().next().ok_or(Stuck::Unfinished)?;
+        self.rest = next;
+        Ok(letter)
     }
 
-    /// Returns the text up to `end`, and skips both.
-    pub fn until(&mut self, end: &str) -> Result<&'a str, Stuck> {
-        let text;
-        (text, self.0) = self.0.split_once(end).ok_or(Stuck::Unfinished)?;
+    /// Skips white space, and reads a name, a number or a constant.
+    pub fn word(&mut self) -> Step<&'a str> {
+        let (next, word) =
+            (self.rest.trim_ascii_start(), |letter: char| letter.is_alphanumeric() || "_-+.$@".contains(letter));
+        let (text, rest) = next.split_at(next.find(|letter| !word(letter)).ok_or(Stuck::Unfinished)?);
+        self.rest = rest;
         Ok(text)
     }
 
-    /// Skips white space, and returns the text up to the next of `ends`, which is still to be read.
-    pub fn name(&mut self, ends: &[char]) -> Result<&'a str, Stuck> {
-        let next = self.0.trim_ascii_start();
-        let name;
-        (name, self.0) = next.split_at(next.find(ends).ok_or(Stuck::Unfinished)?);
-        Ok(name.trim_ascii_end())
+    /// Returns the text up to `end`, and skips both.
+    pub fn until(&mut self, end: &str) -> Step<&'a str> {
+        let text;
+        (text, self.rest) = self.rest.split_once(end).ok_or(Stuck::Unfinished)?;
+        Ok(text)
+    }
+
+    pub fn is_at_end(&self) -> bool {
+        self.end != TextEnd::Open && self.rest.trim_ascii().is_empty()
     }
 
     /// Skips a call's closing marker, which a stop string may have taken if no more text will come.
-    pub fn close(&mut self, marker: &str, is_last: bool) -> Result<(), Stuck> {
-        if is_last && self.0.trim_ascii().is_empty() { Ok(()) } else { self.take(marker) }
+    pub fn close(&mut self, marker: &str) -> Step {
+        if self.is_at_end() { Ok(()) } else { self.take(marker) }
     }
 
-    /// Reads items that commas separate, and then `end`.
-    pub fn list<T>(&mut self, end: &str, mut item: impl FnMut(&mut Self) -> Result<T, Stuck>) -> Result<Vec<T>, Stuck> {
-        let mut items = Vec::new();
-        while !self.takes(end)? {
-            items.push(item(self)?);
-            if !self.takes(",")? {
-                return self.take(end).map(|()| items);
-            }
-        }
-        Ok(items)
+    /// Says which tool the call is of.
+    pub(super) fn name(&mut self, name: &str) -> Step<&'a KnownTool> {
+        let tool = self.tools.iter().find(|tool| tool.name == name && !(tool.is_enforced && self.is_foreign));
+        Ok(*self.tool.insert(tool.filter(|_| self.tool.is_none()).ok_or(Stuck::Malformed)?))
     }
 
-    /// Reads a number, or a constant as JSON or Python spells it.
-    pub fn scalar(&mut self) -> Result<Value, Stuck> {
-        scalar(self.name(&[',', ')', ']', '}'])?).ok_or(Stuck::Malformed)
+    pub fn write(&mut self, json: &str) {
+        self.arguments.push_str(json);
     }
 
-    /// Reads a call that is a JSON object with a name and arguments.
-    pub fn object(&mut self, tools: &KnownTools) -> Result<ToolCall, Stuck> {
-        let (mut name, mut arguments) = (Value::Null, "{}".to_owned());
-        self.take("{")?;
-        loop {
-            let (key, _) = self.json()?;
-            self.take(":")?;
-            match key.as_str() {
-                Some("name") => name = self.json()?.0,
-                Some("arguments" | "parameters") => arguments = self.arguments()?,
-                Some("id" | "type") => drop(self.json()?),
-                // Any other key would be lost in a call. Also, in Llama's format any JSON answer begins as a call does.
-                _ => return Err(Stuck::Malformed),
-            }
-            if !self.takes(",")? {
-                self.take("}")?;
-                return tools.call(name.as_str().unwrap_or_default(), arguments).ok_or(Stuck::Malformed);
-            }
-        }
+    pub fn finish_call(&mut self) -> Step {
+        let name = self.tool.take().ok_or(Stuck::Malformed)?.name.clone();
+        self.calls.push(ToolCall { name, arguments: std::mem::take(&mut self.arguments), ..ToolCall::default() });
+        Ok(())
     }
 
-    /// Reads a JSON list of one or more such calls.
-    pub fn objects(&mut self, tools: &KnownTools) -> Result<Vec<ToolCall>, Stuck> {
-        self.take("[")?;
-        Some(self.list("]", |cursor| cursor.object(tools))?).filter(|calls| !calls.is_empty()).ok_or(Stuck::Malformed)
-    }
-
-    pub fn json(&mut self) -> Result<(Value, &'a str), Stuck> {
-        let mut values = serde_json::Deserializer::from_str(self.0).into_iter();
-        let value = values.next().ok_or(Stuck::Unfinished)?;
-        let value = value.map_err(|error| if error.is_eof() { Stuck::Unfinished } else { Stuck::Malformed })?;
-        let text;
-        (text, self.0) = self.0.split_at(values.byte_offset());
-        Ok((value, text.trim_ascii_start()))
-    }
-
-    /// Reads a call's arguments, which are a JSON object. Some models write the object as a string.
-    pub fn arguments(&mut self) -> Result<String, Stuck> {
-        match self.json()? {
-            (Value::Object(_), text) => Ok(text.to_owned()),
-            (Value::String(text), _) if matches!(serde_json::from_str(&text), Ok(Value::Object(_))) => Ok(text),
-            _ => Err(Stuck::Malformed),
-        }
-    }
-}
-
-/// Reads a whole text as JSON, or as a constant that Python spells otherwise.
-pub fn scalar(text: &str) -> Option<Value> {
-    match text {
-        "True" | "False" => Some((text == "True").into()),
-        "None" => Some(Value::Null),
-        _ => serde_json::from_str(text).ok(),
+    /// Returns the calls so far, and the one that is being read if its tool is known.
+    pub fn into_calls(mut self) -> Vec<ToolCall> {
+        self.finish_call().ok();
+        self.calls
     }
 }

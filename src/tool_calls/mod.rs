@@ -8,7 +8,11 @@ mod history;
 mod parameters;
 mod reader;
 mod rules;
+#[cfg(test)]
+mod tests;
+mod values;
 
 pub use call::{Tool, ToolCall};
-pub use format::ToolStyle;
-pub use reader::{CallReader, Place, Reading};
+pub use cursor::TextEnd;
+pub use format::{Answer, ToolStyle};
+pub use reader::{CallReader, Place, Reading, Stretch};

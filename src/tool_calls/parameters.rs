@@ -56,8 +56,25 @@ pub(super) fn kind_of(schema: &Value) -> ValueKind {
     }
 }
 
+fn is_writable(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || "_-.$@".contains(letter))
+}
+
+/// Beside an enforced tool, another's calls are held only to the format.
+fn unenforced(tool: &Tool) -> Vec<Parameter<'_>> {
+    let properties = tool.parameters["properties"].as_object().into_iter().flatten();
+    let any_value = properties.filter(|(name, _)| is_writable(name)).map(|(name, schema)| {
+        let kind = if kind_of(schema) == ValueKind::Json { ValueKind::Json } else { ValueKind::Text };
+        Parameter { name, is_required: false, kind, schema: serde_json::json!({}) }
+    });
+    any_value.collect()
+}
+
 /// Returns the parameters, or says what about them can't be enforced one by one.
 pub(super) fn of(tool: &Tool) -> Result<Vec<Parameter<'_>>, String> {
+    if !tool.is_enforced {
+        return Ok(unenforced(tool));
+    }
     let (whole, refusal) =
         (&tool.parameters, |what: String| format!("the tool `{}`: {what} in this model's calls", tool.name));
     let known = [&["type", "properties", "required", "additionalProperties"][..], &DEFINITIONS].concat();
@@ -72,7 +89,7 @@ pub(super) fn of(tool: &Tool) -> Result<Vec<Parameter<'_>>, String> {
     }
     let (mut parameters, mut copied_bytes) = (Vec::new(), 0);
     for (name, schema) in whole["properties"].as_object().into_iter().flatten() {
-        if name.is_empty() || name.contains(|letter: char| !letter.is_alphanumeric() && !"_-.$@".contains(letter)) {
+        if !is_writable(name) {
             return Err(refusal(format!("the name {name:?} can't be written")));
         }
         let (kind, mut schema) =

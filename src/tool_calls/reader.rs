@@ -1,9 +1,16 @@
-//! Finds calls in a reply's text as it grows. What isn't a whole call of a known tool is content.
+//! Finds calls in a reply's text as it grows. What isn't a call of a known tool is content.
 
-use super::call::{KnownTools, Tool, ToolCall};
-use super::cursor::{Cursor, Stuck};
+use super::call::{KnownTool, Tool, ToolCall};
+use super::cursor::{Cursor, Step, Stuck, TextEnd};
 use super::families::DIALECTS;
-use super::format::{ARGS, CALL_ID, CallFormat, PYTHON_TAG, TAG_CLOSE, TAG_OPEN, TOOL_CALLS, ToolStyle};
+use super::format::{CallFormat, ToolStyle};
+
+/// A stream sends a call whole until its arguments are this long. From then on it is a call, however it goes on.
+const STREAMED_BYTES: usize = 40;
+const FENCE: &str = "```";
+const MAX_LANGUAGE_BYTES: usize = 20;
+/// A code block that is introduced with one of these is an illustration.
+const SIGNS_OF_TALK: [&str; 7] = ["example", "e.g.", "would", "could", "you can", "like this", "such as"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Place {
@@ -14,8 +21,7 @@ pub enum Place {
 }
 
 /// The next stretch of a reply's text, and the calls that it holds.
-#[derive(Debug, PartialEq)]
-pub struct Reading {
+pub struct Stretch {
     pub bytes: usize,
     /// The list is empty for content, and for the white space after the last call.
     pub calls: Vec<ToolCall>,
@@ -23,225 +29,167 @@ pub struct Reading {
     pub place: Place,
 }
 
+pub enum Reading {
+    Done(Stretch),
+    /// It takes more text to tell. These calls have begun for good.
+    Waiting(Vec<ToolCall>),
+}
+
+#[derive(Clone, Copy)]
+enum Form {
+    Marked(CallFormat),
+    Fenced,
+    /// Calls that end the text, in any format that has markers, or in plain JSON too.
+    Final {
+        takes_json: bool,
+    },
+}
+
 #[derive(Clone)]
 pub struct CallReader {
-    format: CallFormat,
-    marker_ids: Vec<u32>,
-    tools: KnownTools,
+    pub(super) format: CallFormat,
+    pub(super) marker_ids: Vec<u32>,
+    pub(super) tools: Vec<KnownTool>,
+    pub(super) streams: bool,
     pub most_calls: usize,
 }
 
+/// Returns true if what follows `before` is inline code, or in a block that illustrates.
+fn is_talk(before: &str, opens_block: bool) -> bool {
+    let is_in_block = before.matches(FENCE).count() % 2 == 1;
+    let introduction = match before.rsplit_once(FENCE) {
+        Some(_) if is_in_block && opens_block => return true,
+        Some((introduction, _)) if is_in_block => introduction,
+        _ if opens_block => before,
+        _ => return before.ends_with('`') && !before.ends_with(FENCE),
+    };
+    let sentence = introduction.trim_end().rsplit('\n').next().unwrap_or_default().to_lowercase();
+    SIGNS_OF_TALK.iter().any(|sign| sentence.contains(sign))
+}
+
 impl CallReader {
-    pub fn new(style: &ToolStyle, tools: &[Tool], is_parallel: bool) -> Self {
-        let most_calls = if is_parallel { usize::MAX } else { 1 };
-        Self { format: style.format, marker_ids: style.marker_ids(), tools: KnownTools::new(tools), most_calls }
+    pub fn new(style: &ToolStyle, tools: &[Tool], is_parallel: bool, streams: bool) -> Self {
+        let (most_calls, tools) =
+            (if is_parallel { usize::MAX } else { 1 }, tools.iter().map(KnownTool::new).collect());
+        Self { format: style.format, marker_ids: style.marker_ids(), tools, streams, most_calls }
+    }
+
+    /// Returns true if calls are in messages of their own, whose headers are in no text.
+    pub fn has_headers(&self) -> bool {
+        matches!(self.format, CallFormat::Family(index) if DIALECTS[index].has_headers)
     }
 
     /// Returns true if a token that is in no text may still be part of a call.
     pub fn is_marker(&self, id: u32) -> bool {
-        self.marker_ids.contains(&id) || matches!(self.format, CallFormat::Family(index) if DIALECTS[index].has_headers)
+        self.marker_ids.contains(&id) || self.has_headers()
     }
 
-    /// Reads the stretch that `text` begins with, or returns `None` if it takes more text to tell. `is_last` says that
-    /// no more will come.
-    pub fn read(&self, text: &str, place: Place, is_last: bool) -> Option<Reading> {
-        let content = |bytes| (bytes > 0).then_some(Reading { bytes, calls: Vec::new(), place: Place::AfterContent });
-        let (mut cursor, trimmed) = (Cursor(text), text.trim_ascii_start());
-        if is_last && place == Place::AfterCall && trimmed.is_empty() {
-            return content(text.len()).map(|space| Reading { place, ..space });
-        }
-        match self.calls(&mut cursor, place, is_last) {
-            Ok(calls) => Some(Reading { bytes: text.len() - cursor.0.len(), calls, place: Place::AfterCall }),
-            Err(Stuck::Unfinished) if !is_last => None,
-            Err(_) if self.format == CallFormat::Bare => content(text.len()),
-            Err(_) => {
-                // The content runs up to the white space before the next character that could open a call.
-                let from = text.ceil_char_boundary(text.len() - trimmed.len() + 1);
-                let next = text[from..].find(['<', '[']).map_or(text.len(), |next| from + next);
-                content(text[..next].trim_ascii_end().len().max(from))
-            }
-        }
+    /// Reads the stretch of an answer that begins at the byte `from`.
+    pub fn read(&self, text: &str, from: usize, place: Place, end: TextEnd) -> Reading {
+        let siblings = CallFormat::marked().filter(|&format| format != self.format);
+        let forms = [self.format].into_iter().chain(siblings).map(Form::Marked).chain([Form::Fenced]);
+        self.read_as(
+            forms.chain((place == Place::Start).then_some(Form::Final { takes_json: true })),
+            text,
+            from,
+            place,
+            end,
+        )
     }
 
-    fn calls(&self, cursor: &mut Cursor, place: Place, is_last: bool) -> Result<Vec<ToolCall>, Stuck> {
-        match self.format {
-            CallFormat::Tagged => {
-                cursor.take(TAG_OPEN)?;
-                let call = cursor.object(&self.tools)?;
-                cursor.close(TAG_CLOSE, is_last).map(|()| vec![call])
-            }
-            CallFormat::Bare if place == Place::AfterContent => Err(Stuck::Malformed),
-            CallFormat::Bare => {
-                cursor.takes(if place == Place::Start { PYTHON_TAG } else { ";" })?;
-                Ok(vec![cursor.object(&self.tools)?])
-            }
-            CallFormat::Listed => {
-                cursor.take(TOOL_CALLS)?;
-                cursor.objects(&self.tools)
-            }
-            CallFormat::Named { .. } => {
-                cursor.take(TOOL_CALLS)?;
-                let name = cursor.word();
-                if cursor.takes(CALL_ID)? {
-                    cursor.word();
+    /// A model may call from within its reasoning, and never answer. Calls count only if they end the reasoning.
+    pub fn read_reasoning(&self, text: &str, from: usize, place: Place, end: TextEnd) -> Reading {
+        let form = (end != TextEnd::Cut).then_some(Form::Final { takes_json: false });
+        self.read_as(form.into_iter(), text, from, place, end)
+    }
+
+    fn read_as(
+        &self,
+        forms: impl Iterator<Item = Form>,
+        text: &str,
+        from: usize,
+        place: Place,
+        end: TextEnd,
+    ) -> Reading {
+        let done = |bytes, calls, place| Reading::Done(Stretch { bytes, calls, place });
+        let (rest, trimmed) = (&text[from..], text[from..].trim_ascii_start());
+        if rest.is_empty() || (trimmed.is_empty() && end == TextEnd::Open) {
+            return Reading::Waiting(Vec::new());
+        }
+        if trimmed.is_empty() {
+            return done(rest.len(), Vec::new(), if place == Place::AfterCall { place } else { Place::AfterContent });
+        }
+        for form in forms {
+            let mut cursor = Cursor::new(rest, end, &self.tools);
+            cursor.is_foreign = !matches!(form, Form::Marked(format) if format == self.format);
+            let (outcome, bytes) = (Self::calls(form, &mut cursor, place), rest.len() - cursor.rest.len());
+            let calls = cursor.into_calls();
+            let has_begun = self.streams
+                && matches!(form, Form::Marked(_))
+                && calls.iter().map(|call| call.arguments.len()).sum::<usize>() >= STREAMED_BYTES;
+            match outcome {
+                Err(Stuck::Malformed) if !has_begun => {}
+                _ if is_talk(&text[..text.len() - trimmed.len()], matches!(form, Form::Fenced)) => {}
+                Err(Stuck::Unfinished) if end == TextEnd::Open => {
+                    return Reading::Waiting(if has_begun { calls } else { Vec::new() });
                 }
-                cursor.take(ARGS)?;
-                Ok(vec![self.tools.call(name, cursor.arguments()?).ok_or(Stuck::Malformed)?])
+                Err(Stuck::Unfinished) if !has_begun => {}
+                Err(Stuck::Unfinished) => return done(rest.len(), calls, Place::AfterCall),
+                Ok(()) | Err(Stuck::Malformed) => return done(bytes, calls, Place::AfterCall),
             }
-            CallFormat::Family(index) => (DIALECTS[index].read)(cursor, &self.tools, is_last),
         }
+        // The content runs up to the white space before the next character that could open a call.
+        let first = rest.ceil_char_boundary(rest.len() - trimmed.len() + 1);
+        let next = rest[first..].find(['<', '[', '`']).map_or(rest.len(), |next| first + next);
+        done(rest[..next].trim_ascii_end().len().max(first), Vec::new(), Place::AfterContent)
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Returns the content and the calls that are read when the text comes `step` characters at a time.
-    fn read(format: CallFormat, text: &str, step: usize) -> (String, String) {
-        let properties = serde_json::json!({"properties": {"a": {"type": "string"}, "n": {"type": "number"}}});
-        let tools =
-            KnownTools::new(&["f", "g"].map(|name| Tool { name: name.to_owned(), parameters: properties.clone() }));
-        let reader = CallReader { format, marker_ids: Vec::new(), tools, most_calls: 9 };
-        let (mut content, mut calls, mut read, mut place) = (String::new(), String::new(), 0, Place::Start);
-        let ends = text.char_indices().step_by(step).map(|(end, _)| (end, false)).chain([(text.len(), true)]);
-        for (end, is_last) in ends {
-            while let Some(reading) = reader.read(&text[read..end], place, is_last) {
-                if reading.place == Place::AfterContent {
-                    content += &text[read..][..reading.bytes];
+    fn calls(form: Form, cursor: &mut Cursor, place: Place) -> Step {
+        match form {
+            Form::Marked(CallFormat::Bare) if place == Place::AfterContent => Err(Stuck::Malformed),
+            Form::Marked(format) => format.read(cursor, place == Place::Start),
+            Form::Fenced => {
+                cursor.take(FENCE)?;
+                if cursor.rest.bytes().take_while(|&byte| byte != b'\n').count() > MAX_LANGUAGE_BYTES {
+                    return Err(Stuck::Malformed);
                 }
-                calls.extend(reading.calls.iter().map(|call| format!("{}{} ", call.name, call.arguments)));
-                (read, place) = (read + reading.bytes, reading.place);
+                cursor.until("\n")?;
+                let mut has_json = false;
+                loop {
+                    has_json |= Self::any_call(cursor, true)?;
+                    if cursor.is_at_end() || cursor.takes(FENCE)? {
+                        break;
+                    }
+                }
+                // Plain JSON with more text after it is being talked about.
+                if has_json && !cursor.is_at_end() { cursor.peek().and(Err(Stuck::Malformed)) } else { Ok(()) }
             }
-        }
-        assert_eq!(read, text.len());
-        (content, calls)
-    }
-
-    #[test]
-    fn each_format_reads_alike_however_the_text_is_cut() {
-        let named = CallFormat::Named { has_id: false };
-        let cases = [
-            (
-                CallFormat::Tagged,
-                "é <b>\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"</tool_call>\", \"n\": 1.50}}\n</tool_call>\n\
-                 <tool_call>{\"arguments\": \"{\\\"b\\\":1}\", \"name\": \"g\"}</tool_call>\n",
-                "é <b>",
-                r#"f{"a": "</tool_call>", "n": 1.50} g{"b":1} "#,
-            ),
-            (CallFormat::Tagged, "<tool_call>{\"name\": \"f\"}</tool_call> Done. ", " Done. ", "f{} "),
-            (CallFormat::Tagged, "<tool_call>{\"name\": \"f\"}\n", "", "f{} "),
-            (
-                CallFormat::Bare,
-                r#"<|python_tag|>{"name": "f", "parameters": {"a": 1}}; {"name": "g"}"#,
-                "",
-                r#"f{"a": 1} g{} "#,
-            ),
-            (
-                CallFormat::Listed,
-                r#"[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "x"}, {"name": "g"}]"#,
-                "",
-                "f{} g{} ",
-            ),
-            (
-                named,
-                r#"So[TOOL_CALLS]f[ARGS]{"a": [1]}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}"#,
-                "So",
-                r#"f{"a": [1]} g{} "#,
-            ),
-        ];
-        for (format, text, content, calls) in cases {
-            for step in [1, 2, 7, 999] {
-                assert_eq!(read(format, text, step), (content.to_owned(), calls.to_owned()), "{text} by {step}");
-            }
+            Form::Final { takes_json } => loop {
+                Self::any_call(cursor, takes_json)?;
+                if cursor.is_at_end() {
+                    return Ok(());
+                }
+            },
         }
     }
 
-    /// But for the last of each family, the texts are what its published template writes for these calls.
-    #[test]
-    fn each_familys_own_format_gives_json() {
-        let both = r#"f{"a": "1\"\nt", "b": true, "l": [1, "x"], "n": 1.5, "o": {"k": "v"}, "z": null} g{} "#;
-        let cases = [
-            (
-                "<function=",
-                "<tool_call>\n<function=f>\n<parameter=a>\n1\"\nt\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n\
-                 <parameter=l>\n[1, \"x\"]\n</parameter>\n<parameter=n>\n1.5\n</parameter>\n<parameter=o>\n{\"k\": \"v\"}\n\
-                 </parameter>\n<parameter=z>\nNone\n</parameter>\n</function>\n</tool_call>\n\
-                 <tool_call>\n<function=g>\n</function>\n</tool_call>",
-                both,
-            ),
-            (
-                "<function=",
-                "<tool_call><function=f><parameter=a>\n 12\n\n</parameter></function>",
-                r#"f{"a": " 12\n"} "#,
-            ),
-            (
-                "<|tool_call>",
-                "<|tool_call>call:f{a:<|\"|>1\"\nt<|\"|>,b:true,l:[1,<|\"|>x<|\"|>],n:1.5,o:{k:<|\"|>v<|\"|>},z:None}\
-                 <tool_call|><|tool_call>call:g{}<tool_call|>",
-                both,
-            ),
-            ("<|tool_call>", r#"<|tool_call>call:f{o:{"k": ["v"]}}<tool_call|>"#, r#"f{"o": {"k": ["v"]}} "#),
-            (
-                "<function_calls>",
-                "<function_calls>f(a=\"1\\\"\\nt\", b=true, l=[1, \"x\"], n=1.5, o={\"k\": \"v\"}, z=null)\ng()</function_calls>",
-                both,
-            ),
-            (
-                "<function_calls>",
-                r"<function_calls>f(a='it\'s', l=[True, None])</function_calls>",
-                r#"f{"a": "it's", "l": [true, null]} "#,
-            ),
-            (
-                "<|channel|>",
-                r#"<|start|>assistant to=functions.f<|channel|>commentary json<|message|>{"n": 1}<|call|>"#,
-                r#"f{"n": 1} "#,
-            ),
-            ("<|channel|>", r#"<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}"#, "g{} "),
-            (
-                "<|tool_call|>",
-                r#"<|tool_call|>[{"name": "f", "arguments": {"n": 1}}, {"name": "g"}]"#,
-                r#"f{"n": 1} g{} "#,
-            ),
-        ];
-        for (sign, text, calls) in cases {
-            let format = CallFormat::Family(DIALECTS.iter().position(|dialect| dialect.signs[0] == sign).unwrap());
-            for step in [1, 2, 7, 999] {
-                assert_eq!(
-                    read(format, &format!("So\n{text}"), step),
-                    ("So".to_owned(), calls.to_owned()),
-                    "{text} by {step}"
-                );
-                let (unknown, cut) = (
-                    ["=", ":", ">", ".", "\"", "\n"].iter().fold(text.to_owned(), |text, before| {
-                        text.replace(&format!("{before}f"), &format!("{before}fh"))
-                            .replace(&format!("{before}g"), &format!("{before}gh"))
-                    }),
-                    &text[..text.len() / 2 - 12],
-                );
-                for text in [&unknown, cut] {
-                    assert_eq!(read(format, text, step), (text.to_owned(), String::new()), "{text} by {step}");
+    /// Reads calls in whichever format they have, and returns true if that is plain JSON.
+    fn any_call(cursor: &mut Cursor, takes_json: bool) -> Step<bool> {
+        for format in CallFormat::marked() {
+            let mut trial = cursor.clone();
+            match format.read(&mut trial, false) {
+                Err(Stuck::Malformed) => {}
+                outcome => {
+                    *cursor = trial;
+                    return outcome.map(|()| false);
                 }
             }
         }
-    }
-
-    #[test]
-    fn what_is_no_call_stays_content_to_the_last_byte() {
-        let cases = [
-            (CallFormat::Tagged, "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": }}\n</tool_call>\n"),
-            (CallFormat::Tagged, "<tool_call>{\"name\": \"unknown\"}</tool_call>"),
-            (CallFormat::Tagged, "<tool_call>{\"name\": \"f\", \"arguments\": [1]}</tool_call>"),
-            (CallFormat::Tagged, " a <tool_call>{\"name\": \"f\", \"argum"),
-            (CallFormat::Tagged, " \n"),
-            (CallFormat::Bare, r#"{"name": "f", "age": 3}"#),
-            (CallFormat::Bare, r#"Call {"name": "f"}"#),
-            (CallFormat::Listed, r#"[TOOL_CALLS][{"name": "f"}, 3]"#),
-        ];
-        for (format, text) in cases {
-            [1, 3, 999]
-                .into_iter()
-                .for_each(|step| assert_eq!(read(format, text, step), (text.to_owned(), String::new())));
-        }
+        let has_arguments = match cursor.peek()? {
+            '{' if takes_json => cursor.json_call()?,
+            '[' if takes_json => cursor.json_calls()?,
+            _ => false,
+        };
+        if has_arguments { Ok(true) } else { Err(Stuck::Malformed) }
     }
 }

@@ -8,20 +8,23 @@ use crate::grammar::{Json, JsonRule, JsonSpacing, Source, literal};
 
 /// A grammar allows at most this many calls, so that a model can't go on calling for ever.
 const MAX_ENFORCED_CALLS: usize = 16;
-const ANY_TEXT: &str = "/(?s:.*)/";
+pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
+const OPENER: &str = "opener";
 
 /// Each method returns an expression, and adds the rules that it names.
 pub(super) struct Rules<'a> {
     /// The markers that are a single token, with their ids.
     markers: &'a [(&'static str, u32)],
     is_parallel: bool,
+    /// Any text may come before this marker.
+    opener: Option<&'static str>,
     schemas: Vec<JsonRule>,
     lines: Vec<String>,
 }
 
 impl<'a> Rules<'a> {
     pub fn new(markers: &'a [(&'static str, u32)], is_parallel: bool) -> Self {
-        Self { markers, is_parallel, schemas: Vec::new(), lines: Vec::new() }
+        Self { markers, is_parallel, opener: None, schemas: Vec::new(), lines: Vec::new() }
     }
 
     fn token(&self, text: &str) -> Option<String> {
@@ -29,7 +32,23 @@ impl<'a> Rules<'a> {
     }
 
     pub fn marker(&self, text: &str) -> String {
-        self.token(text).unwrap_or_else(|| literal(text))
+        if self.opener == Some(text) { OPENER.to_owned() } else { self.token(text).unwrap_or_else(|| literal(text)) }
+    }
+
+    pub fn text_except(&mut self, excluded: &str) -> String {
+        self.lines.push(format!("TEXT: /(?s:.+)/ & ~({excluded})"));
+        "TEXT".to_owned()
+    }
+
+    /// Makes the first of `openers` stand for any text and then any of them. Returns the text that has none of them.
+    pub fn allow_text_before(&mut self, openers: &[&'static str]) -> Option<String> {
+        let (first, spelled) = (*openers.first()?, Vec::from_iter(openers.iter().copied().map(literal)).join(" | "));
+        let text = self.text_except(&format!("{ANY_TEXT} ({spelled}) {ANY_TEXT}"));
+        let up_to_spelled = self.rule("[lazy]", &format!("{ANY_TEXT} ({spelled})"));
+        let up_to_token = self.token(first).map_or(String::new(), |token| format!(" | {text}? {token}"));
+        self.lines.push(format!("{OPENER}: {up_to_spelled}{up_to_token}"));
+        self.opener = Some(first);
+        Some(text)
     }
 
     fn rule(&mut self, attributes: &str, body: &str) -> String {
@@ -40,6 +59,8 @@ impl<'a> Rules<'a> {
 
     /// Matches one call, or several if the request allows that.
     pub fn repeated(&self, call: &str, separator: &str) -> String {
+        // The text before an opener includes any separator.
+        let separator = if call.starts_with(OPENER) { "" } else { separator };
         if self.is_parallel {
             format!("{call} ({separator} {call}){{0,{}}}", MAX_ENFORCED_CALLS - 1)
         } else {
@@ -64,7 +85,7 @@ impl<'a> Rules<'a> {
     }
 
     pub fn arguments(&mut self, tool: &Tool) -> String {
-        self.json(format!("the tool `{}`", tool.name), Json { schema: tool.schema(), spacing: JsonSpacing::Bounded })
+        self.json(format!("the tool `{}`", tool.name), Json::new(tool.schema(), JsonSpacing::Bounded))
     }
 
     /// Matches a call as a JSON object, with its arguments under `key`.
@@ -85,7 +106,10 @@ impl<'a> Rules<'a> {
     /// Matches a parameter's value as JSON.
     pub fn value(&mut self, tool: &Tool, parameter: &Parameter) -> String {
         let title = format!("`{}` of the tool `{}`", parameter.name, tool.name);
-        self.json(title, Json { schema: parameter.schema.clone(), spacing: JsonSpacing::Fixed })
+        self.json(
+            title,
+            Json { schema: parameter.schema.clone(), spacing: JsonSpacing::Fixed, key: parameter.name.to_owned() },
+        )
     }
 
     /// Matches one of the strings of a parameter that lists them.

@@ -1,6 +1,9 @@
 """The load tester against a real server, and against a proxy that damages its answers."""
 
+import html
 import json
+import re
+import socket
 import subprocess
 import threading
 import urllib.request
@@ -8,7 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from conftest import BINARY, MODEL
+import pytest
+from conftest import BINARY, FIXTURES, MODEL, first_line
 
 ONE_ROLLOUT = """
 description = "<script>"
@@ -62,3 +66,46 @@ def test_bits_that_drift_are_caught(url: str, tmp_path: Path) -> None:
         status, report = run(tmp_path, "mine.toml", "--url", f"http://127.0.0.1:{proxy.server_port}", "--model", MODEL)
         proxy.shutdown()
     assert (status, report["sides"][0]["errors"]) == (1, {"default: wrong: replayed alone, it gave other bits": 1})
+
+
+@pytest.mark.parametrize(
+    ("scenarios", "flags", "passed", "not_run", "cause"),
+    [
+        (["good.toml", "refused.toml", "good.toml"], [], 1, ["refused.toml", "good.toml"], "HTTP 400"),
+        (["good.toml", "missing.toml"], [], 0, ["good.toml", "missing.toml"], "missing.toml"),
+        (["good.toml"], ["--peer", "http://127.0.0.1:0"], 0, ["good.toml"], "/v1/models"),
+        (["good.toml", "slow.toml"], [], 1, ["slow.toml"], "interrupted"),
+        (["good.toml", "good.toml"], [], 2, [], ""),
+    ],
+)
+def test_the_page_shows_what_did_not_run(
+    url: str, tmp_path: Path, scenarios: list[str], flags: list[str], passed: int, not_run: list[str], cause: str
+) -> None:
+    (tmp_path / "good.toml").write_text(ONE_ROLLOUT)
+    (tmp_path / "refused.toml").write_text(ONE_ROLLOUT.replace("max_tokens = 2", "temperature = 9"))
+    (tmp_path / "slow.toml").write_text(ONE_ROLLOUT.replace("requests = 1", "requests = 100000"))
+    page = tmp_path / "page.html"
+    page.write_text("An earlier run: Passed.")
+    command = [f"{BINARY}-loadtest", "run", "--json", "--html", page, "--url", url, *scenarios, *flags]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as tester:
+        if cause == "interrupted":
+            first_line(tester)
+            tester.kill()
+        tester.communicate()
+    text = html.unescape(page.read_text("utf-8"))
+    assert (text.count("Passed."), re.findall("Not run: ([^<]*)", text)) == (passed, not_run)
+    assert cause in text and ("Unfinished." in text) == bool(not_run) == (tester.returncode != 0)
+
+
+def test_both_servers_are_started_anew_for_each_round(tmp_path: Path) -> None:
+    (tmp_path / "mine.toml").write_text(ONE_ROLLOUT)
+    flags = []
+    for name, url_flag, command_flag in [("a", "--url", "--command"), ("b", "--peer", "--peer-command")]:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        serve = f"{BINARY} serve --port {port} --model {FIXTURES}/families/llama3"
+        flags += [url_flag, f"http://127.0.0.1:{port}", command_flag, f"sh -c 'printf {name} >> starts; exec {serve}'"]
+    status, report = run(tmp_path, "mine.toml", "--rounds", "3", *flags)
+    assert (status, (tmp_path / "starts").read_text()) == (0, "ab" * 2 + "ab" + "ba" + "ab")
+    low, high = report["ratio_interval"]
+    assert 0 < low < high

@@ -267,6 +267,25 @@ def test_stop_keeps_the_tokens_so_far(page: Page, url: str) -> None:
     expect(page.get_by_role("button", name="Send")).to_be_visible()
 
 
+@pytest.mark.parametrize("ending", ["stop", "lost server"])
+def test_a_message_without_a_reply_comes_back_before_the_next_one(page: Page, url: str, ending: str) -> None:
+    visit(page, url)
+    waiting = []
+    page.route("**/v1/chat/completions", lambda route: waiting.append(route))
+    page.locator("#input").fill("first")
+    with page.expect_request("**/v1/chat/completions"):
+        page.keyboard.press("Enter")
+    page.keyboard.type("sec")
+    if ending == "stop":
+        page.locator("#send").click()
+    else:
+        waiting[0].fulfill(content_type="text/event-stream", body=": keep-alive\n\n")
+    expect(page.locator("#input")).to_have_value("first\n\nsec")
+    page.locator("#input").focus()
+    page.keyboard.type("ond")
+    expect(page.locator("#input")).to_have_value("first\n\nsecond")
+
+
 def test_markup_stays_text_in_messages_reasoning_replies_and_errors(page: Page, url: str) -> None:
     visit(page, url)
     thinking = [("other", "<think>"), ("reasoning_content", MARKUP), ("other", "</think>")]

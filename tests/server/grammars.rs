@@ -138,7 +138,10 @@ fn a_thinking_model_is_constrained_after_its_reasoning() {
         "structured_outputs": {"choice": ["\tyes", "no"]},
     });
     let choice = &reply_in_every_form(&servers, &request)["choices"][0];
-    assert_eq!(choice["message"], json!({"role": "assistant", "content": "\tyes", "reasoning_content": "hm"}));
+    assert_eq!(
+        choice["message"],
+        json!({"role": "assistant", "content": "\tyes", "reasoning_content": "hm", "reasoning": "hm"})
+    );
     assert_eq!(texts(&choice["logprobs"]["other"]), ["<think>", "</think>", "\t", "<|end|>"]);
 }
 
@@ -149,20 +152,24 @@ fn a_bad_or_costly_grammar_is_a_400_that_says_why() {
     let cases = [
         (json!({"regex": "(a"}), "unclosed group"),
         (json!({"regex": "((a{1,1000}b?){1,1000}c?){1,1000}x(?=y)"}), "look-around"),
-        (json!({"json": {"type": "array", "uniqueItems": true}}), "uniqueItems"),
         (
-            json!({"json": {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"b": {"not": {}}}}}}}),
-            "at #/$defs/a/properties/b, `not`",
+            json!({"json": {"type": "array", "items": {"type": "object"}, "uniqueItems": true, "minItems": 2}}),
+            "uniqueItems",
+        ),
+        (
+            json!({"json": {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"b": {"unevaluatedItems": false}}}}}}),
+            "at #/$defs/a/properties/b, `unevaluatedItems`",
         ),
         (json!({"json": {"enum": [1, [9_007_199_254_740_993_u64]]}}), "9007199254740993 is beyond 2^53"),
         (json!({"json": {"type": "integer", "minimum": 1e19}}), "`minimum` leaves only numbers beyond"),
+        (json!({"json": {"pattern": "(a)\\1"}}), "has look-behind, a back-reference"),
         (
-            json!({"json": {"oneOf": [{"minimum": 1}, {"minimum": 2}]}}),
-            "enforced: the branches of a `oneOf` may overlap; use `anyOf`.",
+            json!({"json": {"type": "array", "minItems": 1, "items": {"$ref": "#"}}}),
+            "no value that the server can write",
         ),
         (json!({"grammar": "start: a\na: b"}), "enforced: line 2: "),
         (json!({"grammar": "root ::= a\na ::= 'b'"}), "enforced: line 2: GBNF has no use for"),
-        (json!({"json": {"type": "integer", "minimum": 2, "maximum": 1}}), "nsatisfiable"),
+        (json!({"json": {"type": "integer", "minimum": 2, "maximum": 1}}), "no value that the server can write"),
         (json!({"json": {"$ref": "other.json"}}), "other.json"),
         (json!({"grammar": "start: missing"}), "missing"),
         (json!({"grammar": "root ::= missing"}), "the rule `missing` is not defined"),

@@ -20,6 +20,7 @@ mod hybrids;
 mod lifecycle;
 mod loading;
 mod openapi;
+mod other_formats;
 mod own_row;
 mod padded_head;
 mod pausing;

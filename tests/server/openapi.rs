@@ -10,7 +10,13 @@ fn every_declared_field_is_read_and_every_route_is_declared() {
     let server = Server::start(folder.path(), "");
     let document: Value = serde_json::from_str(&server.get("/openapi.json").1).unwrap();
     let schemas = &document["components"]["schemas"];
-    let routes = [(CHAT, "ChatRequest", ""), (COMPLETIONS, "CompletionRequest", ""), (GENERATE, "GenerateRequest", "")];
+    let routes = [
+        (CHAT, "ChatRequest", ""),
+        (COMPLETIONS, "CompletionRequest", ""),
+        (GENERATE, "GenerateRequest", ""),
+        (RESPONSES, "ResponsesRequest", ""),
+        (MESSAGES, "MessagesRequest", ""),
+    ];
     let mut checked = 0;
     for (route, name, inside) in routes.into_iter().chain([(GENERATE, "GenerateRequest", "/sampling_params")]) {
         let example = &schemas[name]["examples"][0];
@@ -19,7 +25,7 @@ fn every_declared_field_is_read_and_every_route_is_declared() {
             schemas[if inside.is_empty() { name } else { "SamplingParams" }]["properties"].as_object().unwrap().keys()
         {
             let mut body = example.clone();
-            body.as_object_mut().unwrap().remove("max_tokens");
+            body.as_object_mut().unwrap().retain(|name, _| name != "max_tokens" || route == MESSAGES);
             // No field accepts -2.5, so every field that is read refuses it.
             body.pointer_mut(inside).unwrap()[field] = json!(-2.5);
             let (status, reply) = server.try_post(route, &body);
@@ -29,7 +35,7 @@ fn every_declared_field_is_read_and_every_route_is_declared() {
     }
     assert!(checked > 100);
 
-    let (status, reply) = server.try_post("/v1/responses", &json!({"input": "a"}));
+    let (status, reply) = server.try_post("/v1/embeddings", &json!({"input": "a"}));
     let routes = reply["error"]["message"].as_str().unwrap().split_once("are: ").unwrap().1.trim_end_matches('.');
     assert!(status == 404 && routes.contains(CHAT));
     for (method, path) in routes.split(", ").filter_map(|route| route.split_once(' ')) {

@@ -74,8 +74,10 @@ fn all_bits(server: &Server) -> Vec<String> {
 fn each_gives_the_bits_of_none_with_a_warm_cache_under_preemption_and_on_a_quantized_target() {
     for name in cases() {
         let pair = Pair::new(&name);
-        let too_small =
-            refusal(command(pair.target.path(), &format!("--max-model-len 192 --kv-cache-tokens 16 {}", pair.flag())));
+        let too_small = refusal(command(
+            pair.target.path(),
+            &format!("--max-model-len 192 --kv-cache-tokens 16 --kv-cache-dtype f16 {}", pair.flag()),
+        ));
         let smallest = too_small.split("which takes ").nth(1).unwrap().trim();
         for (precision, flags, evidence) in [
             ("", "--draft-tokens 3 --max-batch-tokens 33".to_owned(), "vllm:prefix_cache_hits_total"),

@@ -89,3 +89,57 @@ fn olmos_markers_are_plain_text_that_shares_tokens_with_its_neighbours() {
     let [other_family, _] = start(&script(">The"), "<|start|><think>");
     assert_eq!(other_family.post(CHAT, &base)["choices"][0]["message"]["content"], "so</th.</think>The end");
 }
+
+#[test]
+fn markers_are_those_that_the_template_writes_and_a_budget_ends_the_reasoning() {
+    let [open, close] = THINKING_IDS;
+    let folder = TinyModel::scripted(&[62, open, 97, 98, 99, close, 111, 107]).save();
+    for [opening, closing] in
+        [["[THINK]", "[/THINK]"], ["<|START_THINKING|>", "<|END_THINKING|>"], ["<seed:think>", "</seed:think>"]]
+    {
+        let tokenizer = tokenizer_json().to_string().replace("</think>", closing).replace("<think>", opening);
+        std::fs::write(folder.path().join("tokenizer.json"), tokenizer).unwrap();
+        std::fs::write(folder.path().join("chat_template.jinja"), format!("{{# {closing} #}}<|start|>>")).unwrap();
+        let servers = ["--draft-tokens 9", "--speculation off"].map(|flags| Server::start(folder.path(), flags));
+        for (budget, reasoning) in [(-1, Some("abc")), (2, Some("ab")), (0, None)] {
+            let request = json!({"messages": [{"role": "user", "content": "a"}], "temperature": 0, "logprobs": true, "thinking_token_budget": budget});
+            let message = &reply_in_every_form(&servers, &request)["choices"][0]["message"];
+            assert_eq!((message["reasoning"].as_str(), &message["content"]), (reasoning, &json!("ok")), "{opening}");
+        }
+    }
+}
+
+#[test]
+fn the_template_gets_the_effort_and_earlier_reasoning_under_each_name() {
+    let folder = TinyModel::random().save();
+    let template =
+        "{{ reasoning_effort }} {{ enable_thinking }} {{ messages[0].reasoning }}{{ messages[0].reasoning_content }}";
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    let server = Server::start(folder.path(), "");
+    for (effort, name, wanted) in [("low", "reasoning", "low True hh"), ("none", "reasoning_content", "none False hh")]
+    {
+        let request = json!({"messages": [{"role": "assistant", name: "h"}], "reasoning_effort": effort});
+        assert_eq!(ids(&server.post("/tokenize", &request)["tokens"]), byte_ids(wanted));
+    }
+}
+
+#[test]
+fn a_stop_string_may_spell_a_special_token() {
+    let start = END_ID - 1;
+    let folder = TinyModel::scripted(&[10, 97, 98, start, 99, 100]).save();
+    let servers = ["--draft-tokens 9", "--speculation off"].map(|flags| Server::start(folder.path(), flags));
+    let cases = [
+        ("<|start|>", Some("ab")),
+        ("b<|start|>c", Some("a")),
+        ("bc", Some("a")),
+        ("start", None),
+        ("<|start|>d", None),
+    ];
+    for (stop, content) in cases {
+        let request =
+            json!({"messages": [{"role": "user", "content": "a"}], "temperature": 0, "logprobs": true, "stop": stop});
+        let choice = &reply_in_every_form(&servers, &request)["choices"][0];
+        assert_eq!(choice["message"]["content"], content.unwrap_or("abcd"), "{stop}");
+        assert_eq!(choice["stop_reason"].as_str(), content.map(|_| stop));
+    }
+}

@@ -77,8 +77,11 @@ fn a_tool_that_cannot_be_enforced_is_named() {
     let server = Server::start(folder.path(), "");
     let cases = [
         (json!({"type": "string"}), "the `parameters` of `fg` must be of the type object"),
-        (json!({"properties": {"a": {"uniqueItems": true}}}), "the tool `fg`: at #/properties/a, `uniqueItems`"),
-        (json!({"properties": {"a": {"type": "text"}}}), "the tool `fg`: Invalid type: text."),
+        (
+            json!({"properties": {"a": {"unevaluatedItems": false}}}),
+            "the tool `fg`: at #/properties/a, `unevaluatedItems`",
+        ),
+        (json!({"properties": {"a": {"type": "text"}}}), "the tool `fg`: at #/properties/a, \"text\" is no type."),
     ];
     for (parameters, cause) in cases {
         let mut request = merged(&request(), json!({"tool_choice": "required"}));
@@ -163,4 +166,61 @@ fn a_template_without_tools_is_told_of_them_and_of_earlier_calls_as_text() {
     let wanted = "<|start|>assistant\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"é\"}}\n</tool_call><|end|><|start|>user\n\
         <tool_response>\none\n</tool_response>\n<tool_response>\ntwo<|end|>\n</tool_response><|end|><|start|>assistant\n";
     assert_eq!(rest, wanted);
+}
+
+#[test]
+fn a_call_that_ends_unclosed_reasoning_is_a_call() {
+    let [open, close] = THINKING_IDS;
+    for (ending, is_call) in [(&[][..], true), (&[close], true), (&[close, 111, 107], false), (&[46], false)] {
+        let mut model = TinyModel::scripted(&[&[10, open, 104, 240, 241][..], ending].concat());
+        model.config["max_position_embeddings"] = 4096.into();
+        let (folder, call) = (model.save(), [&b" <tool_call>{\"name\""[..], b": \"f\"}</tool_call>"]);
+        std::fs::write(folder.path().join("tokenizer.json"), respelled_tokenizer(240, &call).to_string()).unwrap();
+        let request = merged(&request(), json!({"temperature": 0, "logit_bias": null}));
+        let message = &reply_in_every_form(&servers(&folder), &request)["choices"][0]["message"];
+        assert_eq!(
+            [message["tool_calls"][0]["function"]["name"] == "f", message["reasoning"] == "h"],
+            [is_call; 2],
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_long_call_is_streamed_in_parts_and_stays_a_call_if_it_is_cut_off() {
+    let folder = saying(&[
+        b"So <tool_call>{\"name\": \"f\", \"arguments\": {\"a\": \"",
+        &[b'x'; 40],
+        b"\xc3",
+        b"\xa9y",
+        b"\"}}</tool_call>",
+    ]);
+    let (servers, greedy) = (servers(&folder), merged(&request(), json!({"temperature": 0})));
+    let whole = reply_in_every_form(&servers, &greedy)["choices"][0]["message"].take();
+    let parts = |max_tokens: usize| {
+        let chunks = servers[1].stream(CHAT, &merged(&greedy, json!({"max_tokens": max_tokens})));
+        Vec::from_iter(chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["tool_calls"].get(0).cloned()))
+    };
+    let first = json!({"name": "f", "arguments": format!("{{\"a\": \"{}", "x".repeat(40))});
+    let first = json!({"index": 0, "id": whole["tool_calls"][0]["id"], "type": "function", "function": first});
+    let [second, third] = ["éy", "\"}"].map(|text| json!({"index": 0, "function": {"arguments": text}}));
+    assert_eq!(parts(9), [first.clone(), second.clone(), third]);
+    assert_eq!(parts(4), [first, second]);
+    assert_eq!(whole["content"], "So");
+}
+
+#[test]
+fn a_strict_tool_is_enforced_under_auto_and_text_stays_free() {
+    let folder = saying(&[b"So <tool", b"_call>", b"\n{\"name\": \"f\", \"arguments\": {\"a\": 5}}\n</tool_call>"]);
+    let server = Server::start(folder.path(), "");
+    let mut body = merged(&request(), json!({"temperature": 0}));
+    body["logit_bias"] = json!({"9": -9, "10": -9, "32": -9});
+    let ask = |body: &Value| server.post(CHAT, body)["choices"][0]["message"].take();
+    assert_eq!(functions(&ask(&body)["tool_calls"]), [("f", "{\"a\": 5}")]);
+    body["tools"][0]["function"]["strict"] = true.into();
+    let message = ask(&body);
+    assert!(message["content"] == "So" && functions(&message["tool_calls"]) == [("f", "{\"a\":\"ab\"}")], "{message}");
+    body["logit_bias"]["241"] = (-100).into();
+    body["logit_bias"][END_ID.to_string()] = 1.into();
+    assert_eq!(ask(&body)["content"], "So <tool");
 }

@@ -17,6 +17,8 @@ pub struct NewWeights {
     pub fingerprint: String,
     /// What the executor's probe gives with them.
     pub probe: Vec<u8>,
+    /// The fingerprint says nothing of this head, since it changes no bit.
+    pub has_mtp_head: bool,
     /// The [`Networks`], whose back end the server doesn't know.
     pub(in crate::engine) networks: Box<dyn Any + Send>,
 }
@@ -110,7 +112,8 @@ impl<B: Backend> WeightLoader for SiblingLoader<B> {
             return Err(checkpoint.error("tensors", "they give logits that are not finite"));
         }
         let fingerprint = self.blueprint.fingerprint(&self.device.backend, networks.target.digest);
-        Ok(NewWeights { fingerprint, probe, networks: Box::new(networks) })
+        let has_mtp_head = networks.reader().is_some();
+        Ok(NewWeights { fingerprint, probe, has_mtp_head, networks: Box::new(networks) })
     }
 
     fn adapter(&mut self, name: &str, checkpoint: &Checkpoint, limits: AdapterLimits) -> Result<Adapter, LoadError> {

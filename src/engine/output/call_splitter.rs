@@ -1,50 +1,155 @@
-//! Takes tool calls out of one choice's content. Their tokens stay in the reply, in [`Channel::Other`].
+//! Takes tool calls out of one choice's text. Their tokens stay in the reply, in [`Channel::Other`].
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::events::{Channel, Piece};
 use crate::text::TokenBytes;
-use crate::tool_calls::{CallReader, Place, Reading, ToolCall};
+use crate::tool_calls::{CallReader, Place, Reading, Stretch, TextEnd, ToolCall};
+
+/// A call is read from its start each time, so a long one is read again only when it has grown by this share.
+const REREAD_DIVISOR: usize = 64;
+
+pub struct CallSplitter {
+    /// This goes once the answer has begun, and with it any call that the reasoning seemed to end in.
+    reasoning: Option<Scan>,
+    content: Scan,
+    calls: SentCalls,
+}
+
+impl Default for CallSplitter {
+    fn default() -> Self {
+        Self {
+            reasoning: Some(Scan::new(Channel::Reasoning)),
+            content: Scan::new(Channel::Content),
+            calls: SentCalls::default(),
+        }
+    }
+}
+
+impl CallSplitter {
+    pub fn call_count(&self) -> usize {
+        self.calls.count
+    }
+
+    /// Returns the pieces that are final, and what is new of the calls.
+    pub fn push(
+        &mut self,
+        reader: &CallReader,
+        mut pieces: Vec<Piece>,
+        end: TextEnd,
+        tokens: &TokenBytes,
+    ) -> (Vec<Piece>, Vec<ToolCall>) {
+        let answers = |piece: &Piece| piece.channel == Channel::Content && !piece.text.trim_ascii().is_empty();
+        if let Some(scan) = self.reasoning.take_if(|_| reader.has_headers() || pieces.iter().any(answers)) {
+            pieces.splice(..0, scan.held.into_iter().map(|(_, piece)| piece));
+        }
+        for scan in self.reasoning.iter_mut().chain([&mut self.content]) {
+            pieces = scan.push(reader, pieces, end, &mut self.calls, tokens);
+        }
+        (pieces, std::mem::take(&mut self.calls.new_parts))
+    }
+}
 
 #[derive(Default)]
-pub struct CallSplitter {
-    /// The content so far, with the call format's markers even if they are hidden tokens.
+struct SentCalls {
+    count: usize,
+    /// For each call of the stretch that is being read, the bytes of its arguments that have been sent.
+    sent_bytes: Vec<usize>,
+    new_parts: Vec<ToolCall>,
+}
+
+impl SentCalls {
+    fn add(&mut self, calls: Vec<ToolCall>, position: usize, most: usize) {
+        let first = self.count - self.sent_bytes.len();
+        for (offset, mut call) in calls.into_iter().enumerate().take(most - first) {
+            let continues = offset < self.sent_bytes.len();
+            if !continues {
+                self.sent_bytes.push(0);
+                self.count += 1;
+            }
+            let arguments = call.arguments.split_off(self.sent_bytes[offset]);
+            self.sent_bytes[offset] += arguments.len();
+            if !continues || !arguments.is_empty() {
+                self.new_parts.push(ToolCall { index: first + offset, arguments, position, continues, ..call });
+            }
+        }
+    }
+}
+
+/// Looks for calls in one channel.
+struct Scan {
+    channel: Channel,
+    /// The channel's text so far, with the call format's markers even if they are hidden tokens.
     text: String,
     /// The pieces that aren't final yet, each with its byte range in `text`.
     held: VecDeque<(Range<usize>, Piece)>,
     /// The call reader has consumed `text` up to this byte.
     read: usize,
+    /// It had to wait at this length of `text`.
+    waited_at: usize,
     place: Place,
-    pub call_count: usize,
 }
 
-impl CallSplitter {
-    /// Returns the pieces that are final, and the calls that are whole.
-    pub fn push(
+impl Scan {
+    fn new(channel: Channel) -> Self {
+        Self { channel, text: String::new(), held: VecDeque::new(), read: 0, waited_at: 0, place: Place::Start }
+    }
+
+    /// Reads as far as it can. Returns true if it waits within a call that has begun to be sent.
+    fn advance(&mut self, reader: &CallReader, end: TextEnd, sent: &mut SentCalls, tokens: &TokenBytes) -> bool {
+        let read = if self.channel == Channel::Content { CallReader::read } else { CallReader::read_reasoning };
+        loop {
+            let reading = read(reader, &self.text, self.read, self.place, end);
+            let position = self
+                .held
+                .iter()
+                .find(|(place, _)| place.end > self.read)
+                .and_then(|(_, piece)| piece.position)
+                .unwrap_or(0);
+            match reading {
+                Reading::Waiting(calls) => {
+                    let has_begun = !calls.is_empty();
+                    sent.add(calls, position, reader.most_calls);
+                    return has_begun;
+                }
+                Reading::Done(Stretch { bytes, calls, place }) => {
+                    if place == Place::AfterCall {
+                        self.hide(self.read..self.read + bytes, usize::MAX, tokens);
+                        sent.add(calls, position, reader.most_calls);
+                        sent.sent_bytes.clear();
+                    }
+                    (self.read, self.place) = (self.read + bytes, place);
+                }
+            }
+        }
+    }
+
+    fn push(
         &mut self,
         reader: &CallReader,
         pieces: Vec<Piece>,
-        is_last: bool,
+        end: TextEnd,
+        sent: &mut SentCalls,
         tokens: &TokenBytes,
-    ) -> (Vec<Piece>, Vec<ToolCall>) {
+    ) -> Vec<Piece> {
         for piece in pieces {
             let start = self.text.len();
-            if piece.channel == Channel::Content || (piece.channel == Channel::Other && reader.is_marker(piece.id)) {
+            if piece.channel == self.channel || (piece.channel == Channel::Other && reader.is_marker(piece.id)) {
                 self.text.push_str(&piece.text);
             }
             self.held.push_back((start..self.text.len(), piece));
         }
-        let mut found = Vec::new();
-        while let Some(Reading { bytes, calls, place }) = reader.read(&self.text[self.read..], self.place, is_last) {
-            if place == Place::AfterCall {
-                self.hide(self.read..self.read + bytes, tokens);
-            }
-            for call in calls.into_iter().take(reader.most_calls - self.call_count) {
-                found.push(ToolCall { index: self.call_count, ..call });
-                self.call_count += 1;
-            }
-            (self.read, self.place) = (self.read + bytes, place);
+        if end == TextEnd::Open && self.text.len() < self.waited_at + (self.waited_at - self.read) / REREAD_DIVISOR {
+            return Vec::new();
+        }
+        let is_in_call = self.advance(reader, end, sent, tokens);
+        self.waited_at = self.text.len();
+        if is_in_call {
+            // The first piece may have content before the call, which must be sent ahead of it. What is last may yet
+            // turn out to be after the call.
+            let count = self.held.iter().position(|(place, _)| place.start >= self.read).unwrap_or(0);
+            self.hide(self.read..self.text.len(), count, tokens);
         }
         // The first bytes of a character have no text, and wait with the token that completes it.
         let is_open = |(place, piece): &(Range<usize>, Piece)| {
@@ -57,12 +162,12 @@ impl CallSplitter {
         {
             ready -= 1;
         }
-        (self.held.drain(..ready).map(|(_, piece)| piece).collect(), found)
+        self.held.drain(..ready).map(|(_, piece)| piece).collect()
     }
 
-    /// Takes `span` out of the content. A token that is only partly in it is trimmed to the rest, as for a stop string.
-    fn hide(&mut self, span: Range<usize>, tokens: &TokenBytes) {
-        for (place, piece) in self.held.iter_mut().filter(|(_, piece)| piece.channel == Channel::Content) {
+    /// Takes `span` out of the first `count` pieces. A token that is only partly in it is trimmed to the rest, as for a stop string.
+    fn hide(&mut self, span: Range<usize>, count: usize, tokens: &TokenBytes) {
+        for (place, piece) in self.held.iter_mut().take(count).filter(|(_, piece)| piece.channel == self.channel) {
             if place.end <= span.start || place.start >= span.end {
                 continue;
             }

@@ -69,7 +69,7 @@ pub struct Delta {
     /// The first delta has the report, if the request asks for an echo or for prompt logprobs.
     pub prompt: Option<Arc<PromptReport>>,
     pub pieces: Vec<Piece>,
-    /// The tool calls that end in this delta.
+    /// The tool calls, or their parts, that are new in this delta.
     pub calls: Vec<ToolCall>,
     /// The number of tool calls in the choice so far.
     pub call_count: usize,
@@ -111,7 +111,12 @@ impl Delta {
             *self = later;
         } else {
             self.pieces.extend(later.pieces);
-            self.calls.extend(later.calls);
+            for call in later.calls {
+                match self.calls.iter_mut().rfind(|earlier| earlier.index == call.index) {
+                    Some(earlier) => earlier.arguments += &call.arguments,
+                    None => self.calls.push(call),
+                }
+            }
             (self.finish, self.usage, self.call_count) = (later.finish, later.usage, later.call_count);
             (self.version, self.versions, self.routes) = (later.version, later.versions, later.routes);
         }

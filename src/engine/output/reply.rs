@@ -11,6 +11,7 @@ use crate::engine::request::{ValidRequest, piece_bytes, record_bytes, route_byte
 use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
+use crate::tool_calls::TextEnd;
 
 #[derive(Default)]
 struct Choice {
@@ -110,7 +111,12 @@ impl ReplyBuilder {
         choice.versions.push(&progress.version, progress.emitted.len());
         let (mut pieces, mut calls) = (choice.transcript.push(&mut progress, tokens), Vec::new());
         if let Some(reader) = &request.output.calls {
-            (pieces, calls) = choice.splitter.push(reader, pieces, progress.finish.is_some(), tokens);
+            let end = match progress.finish {
+                None => TextEnd::Open,
+                Some(Finish::Length | Finish::Abort) => TextEnd::Cut,
+                Some(_) => TextEnd::Whole,
+            };
+            (pieces, calls) = choice.splitter.push(reader, pieces, end, tokens);
         }
         self.unfinished -= usize::from(progress.finish.is_some());
 
@@ -133,7 +139,7 @@ impl ReplyBuilder {
             prompt: choice.report.take(),
             pieces,
             calls,
-            call_count: choice.splitter.call_count,
+            call_count: choice.splitter.call_count(),
             finish: progress.finish,
             usage: choice.usage,
             version: choice.versions.0.last().map(|(version, _)| Arc::clone(version)),

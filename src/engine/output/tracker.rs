@@ -6,12 +6,13 @@ use super::events::{Channel, Finish};
 use super::progress::{Emitted, Progress};
 use crate::engine::request::ValidRequest;
 use crate::sampling::TokenLogprobs;
-use crate::text::{Part, Placing, StopMatcher, Thinking, TokenBytes};
+use crate::text::{Part, Placing, SpecialStop, SpecialStops, StopMatcher, Thinking, TokenBytes};
 
 pub struct OutputTracker {
     request: Arc<ValidRequest>,
     token_bytes: Arc<TokenBytes>,
     stops: StopMatcher,
+    special_stops: SpecialStops,
     max_tokens: usize,
     generated: usize,
     thinking: Thinking,
@@ -22,6 +23,7 @@ impl OutputTracker {
     pub fn new(request: Arc<ValidRequest>, choice: usize, token_bytes: Arc<TokenBytes>) -> Self {
         Self {
             stops: StopMatcher::new(request.output.stop_strings.clone()),
+            special_stops: SpecialStops::new(request.output.stop_strings.clone()),
             max_tokens: request.max_tokens_of(choice),
             generated: 0,
             thinking: request.thinking_of(choice, &token_bytes),
@@ -59,17 +61,28 @@ impl OutputTracker {
         if channel == Channel::Reasoning {
             // Stop strings are for the answer: none matches in the reasoning, or across it.
             self.stops.reset();
-        } else if channel == Channel::Content {
-            let found = self.stops.push(bytes);
+            self.special_stops.reset();
+        } else if channel == Channel::Content || (self.token_bytes.is_special(id) && progress.finish.is_none()) {
+            let plain = (channel == Channel::Content).then(|| self.stops.push(bytes)).flatten();
+            let plain = plain.map(|found| SpecialStop {
+                shown_bytes: found.text.len(),
+                bytes_after: found.bytes_after,
+                text: found.text,
+            });
+            let found = plain.or(self.special_stops.push(bytes, channel == Channel::Other));
             if let Some(found) = found.filter(|_| self.generated > self.request.sampling.min_tokens) {
-                cut_bytes = found.bytes_after + if rules.show_stop { 0 } else { found.text.len() };
+                cut_bytes = found.bytes_after + if rules.show_stop { 0 } else { found.shown_bytes };
                 progress.finish = Some(Finish::StopString(found.text));
             }
         }
         if self.generated == self.max_tokens {
             progress.finish.get_or_insert(Finish::Length);
         }
-        progress.withheld_bytes = if progress.finish.is_some() { cut_bytes } else { self.stops.undecided_bytes() };
+        progress.withheld_bytes = if progress.finish.is_some() {
+            cut_bytes
+        } else {
+            self.stops.undecided_bytes().max(self.special_stops.undecided_bytes())
+        };
         progress.withheld_reasoning_bytes = self.thinking.closing_match().map_or(0, |found| found.0);
         progress.emitted.push(emitted);
     }

@@ -13,7 +13,7 @@ use super::cache::CacheScope;
 use super::ids::TenantId;
 use crate::grammar::Grammar;
 use crate::sampling::{LogprobSpec, SamplingParams};
-use crate::text::{StopStrings, Thinking, ThinkingMarkers, TokenBytes};
+use crate::text::{StopStrings, Thinking, ThinkingBudget, ThinkingMarkers, TokenBytes};
 use crate::tool_calls::CallReader;
 
 /// When a reply ends, and which of its bytes are shown.
@@ -41,6 +41,15 @@ pub struct Prompt {
     pub added_prefix: usize,
 }
 
+impl Prompt {
+    /// Keeps at most `most` tokens: the last, or else the first.
+    pub fn truncated(self, most: usize, keeps_end: bool) -> Self {
+        let start = if keeps_end { self.tokens.len().saturating_sub(most) } else { 0 };
+        let tokens = self.tokens[start..].iter().take(most).copied().collect();
+        Self { tokens, added_prefix: self.added_prefix.saturating_sub(start) }
+    }
+}
+
 impl From<Vec<u32>> for Prompt {
     fn from(tokens: Vec<u32>) -> Self {
         Self { tokens: tokens.into(), added_prefix: 0 }
@@ -62,6 +71,7 @@ pub struct GenerationRequest {
     pub max_tokens: usize,
     pub sampling: Arc<SamplingParams>,
     pub grammar: Option<Grammar>,
+    pub thinking_budget: Option<ThinkingBudget>,
     /// Guesses at the reply, which serve as drafts: none, one for all choices, or one for each.
     pub predictions: Vec<Arc<[u32]>>,
     pub logprobs: Option<LogprobSpec>,
@@ -94,6 +104,7 @@ impl GenerationRequest {
             max_tokens,
             sampling: Arc::default(),
             grammar: None,
+            thinking_budget: None,
             predictions: Vec::new(),
             logprobs: None,
             prompt_logprobs: None,

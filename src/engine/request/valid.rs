@@ -72,11 +72,6 @@ impl ValidRequest {
         Ok(valid)
     }
 
-    /// Any ids will do, since a draft ends before one that the model lacks.
-    pub fn set_predictions(&mut self, predictions: Vec<Arc<[u32]>>) {
-        self.request.predictions = predictions;
-    }
-
     /// Returns the adapter that the request chose, or else the model's own.
     pub fn applied_adapter(&self) -> Option<&Arc<Adapter>> {
         self.applied_adapter.as_ref()

@@ -61,7 +61,7 @@ pub(super) struct Networks<B: Backend> {
 }
 
 impl<B: Backend> Networks<B> {
-    fn reader(&self) -> Option<&StateDrafter<B>> {
+    pub(in crate::engine) fn reader(&self) -> Option<&StateDrafter<B>> {
         if let Some(DraftNetwork::Reader(reader)) = &self.draft { Some(reader) } else { None }
     }
 }

@@ -48,7 +48,9 @@ impl SequenceState {
             versions: VersionSpans::default(),
             next_route: request.first_route,
             prediction: request.prediction_of(choice).cloned().map(Prediction::new),
-            sampler: sampler.with_constraint(constraint),
+            sampler: sampler
+                .with_constraint(constraint)
+                .with_thinking_budget(request.thinking_budget.as_ref().map(|budget| budget.after(prompt))),
             collector: request.logprobs.clone().map(LogprobCollector::new),
             output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
             usage: ChoiceUsage { cached_tokens, ..ChoiceUsage::default() },

@@ -37,6 +37,15 @@ impl Budget {
         self.0.memory.grammar_cache_limit()
     }
 
+    pub fn response_store_limit(&self) -> usize {
+        self.0.memory.response_store_limit()
+    }
+
+    /// Returns an account for what outlasts this request.
+    pub fn of_same_tenant(&self) -> Self {
+        Self::new(Arc::clone(&self.0.memory))
+    }
+
     pub fn empty_charge(&self, purpose: Purpose) -> Charge {
         Charge { budget: self.clone(), purpose, bytes: 0 }
     }

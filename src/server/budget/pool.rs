@@ -12,6 +12,7 @@ use crate::engine::{TenantId, remembered_reply_bytes};
 use crate::server::telemetry::MemoryMetrics;
 
 const RESERVED_DIVISOR: usize = 4;
+const MAX_STORED_RESPONSE_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -94,9 +95,13 @@ impl Ledger {
         self.reserve / RESERVED_DIVISOR
     }
 
+    fn response_store_limit(&self) -> usize {
+        (self.reserve / RESERVED_DIVISOR).min(MAX_STORED_RESPONSE_BYTES)
+    }
+
     /// Returns the most that a request can get when nothing else is running.
     fn request_limit(&self) -> usize {
-        self.reserve + self.common - self.grammar_cache_limit()
+        self.reserve + self.common - self.grammar_cache_limit() - self.response_store_limit()
     }
 }
 
@@ -137,6 +142,10 @@ impl TenantMemory {
     /// Returns the most that the tenant's cached grammars may take.
     pub fn grammar_cache_limit(&self) -> usize {
         self.pool.ledger.lock().grammar_cache_limit()
+    }
+
+    pub fn response_store_limit(&self) -> usize {
+        self.pool.ledger.lock().response_store_limit()
     }
 
     /// Returns the most that the tenant's running sequences may take when they start. Half of what is free stays for

@@ -2,11 +2,12 @@
 
 use actix_web::error::BlockingError;
 use actix_web::http::{StatusCode, header};
-use actix_web::{HttpResponse, ResponseError};
+use actix_web::{HttpResponse, HttpResponseBuilder, ResponseError};
 
 use crate::server::actors::RequestError;
 use crate::server::tenant::Refusal;
 use crate::server::wire::ApiError;
+use crate::server::wire::messages::{self, AnthropicError};
 
 impl ResponseError for ApiError {
     fn status_code(&self) -> StatusCode {
@@ -14,18 +15,31 @@ impl ResponseError for ApiError {
     }
 
     fn error_response(&self) -> HttpResponse {
-        let mut response = HttpResponse::build(self.status);
-        if let Some(seconds) = self.retry_seconds {
-            response.insert_header((header::RETRY_AFTER, seconds));
-        }
-        match self.status {
-            StatusCode::UNAUTHORIZED => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
-            // The connection closes, because the rest of the body won't be read or a retry should reach another server.
-            StatusCode::REQUEST_TIMEOUT | StatusCode::SERVICE_UNAVAILABLE => response.force_close(),
-            _ => &mut response,
-        }
-        .json(self.body())
+        head_of(self).json(self.body())
     }
+}
+
+/// Returns the response to a request for `path`, in the shape that the route's clients read.
+pub fn response_for(path: &str, error: &ApiError) -> HttpResponse {
+    if path.starts_with(messages::PATH) {
+        head_of(error).json(AnthropicError::from(error))
+    } else {
+        error.error_response()
+    }
+}
+
+fn head_of(error: &ApiError) -> HttpResponseBuilder {
+    let mut response = HttpResponse::build(error.status);
+    if let Some(seconds) = error.retry_seconds {
+        response.insert_header((header::RETRY_AFTER, seconds));
+    }
+    match error.status {
+        StatusCode::UNAUTHORIZED => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+        // The connection closes, because the rest of the body won't be read or a retry should reach another server.
+        StatusCode::REQUEST_TIMEOUT | StatusCode::SERVICE_UNAVAILABLE => response.force_close(),
+        _ => &mut response,
+    };
+    response
 }
 
 impl From<RequestError> for ApiError {

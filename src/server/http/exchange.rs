@@ -16,15 +16,18 @@ use actix_web::{HttpMessage, ResponseError, web};
 use parking_lot::Mutex;
 
 use super::connection::ConnectionState;
-use super::cors;
 use super::runtime::Runtime;
 use super::traffic::InFlight;
+use super::{cors, errors};
 use crate::server::actors::RequestError;
 use crate::server::telemetry::Outcome;
 use crate::server::tenant::{Access, Ticket};
-use crate::server::wire::ApiError;
+use crate::server::wire::{ApiError, messages};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// Anthropic's clients use these two.
+const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+const PLAIN_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const MAX_ID_BYTES: usize = 200;
 /// These routes need no key. Any other path needs one, whether or not a route seems to match it.
 const OPEN_ROUTES: [&str; 5] = ["/health", "/metrics", "/openapi.json", "/", "/page/{file}"];
@@ -89,10 +92,12 @@ impl Exchange {
         }
         let runtime = runtime(request);
         let credentials = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let key = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-        let Some(Access { tenant, may_train }) = runtime.tenants.authenticate(key.map(str::as_bytes)) else {
+        let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+        let keys = [bearer.map(str::as_bytes), request.headers().get(API_KEY).map(HeaderValue::as_bytes)];
+        let Some(Access { tenant, may_train }) = keys.into_iter().find_map(|key| runtime.tenants.authenticate(key))
+        else {
             runtime.metrics.server.unauthorized.increment(1);
-            return Err(ApiError::unauthorized(key.is_some()));
+            return Err(ApiError::unauthorized(keys != [None; 2]));
         };
         let in_flight = runtime.traffic.enter().ok_or(RequestError::ShuttingDown)?;
         let caller =
@@ -167,7 +172,10 @@ pub async fn record(
     let mut response = cors::adjust_responses(&runtime.origins, request, next).await?;
     let mut exchange = Rc::into_inner(exchange).expect("others hold it only weakly").into_inner();
     exchange.status = Some(response.status());
-    response.headers_mut().insert(REQUEST_ID, HeaderValue::from_str(&exchange.id)?);
+    let is_anthropics = exchange.route.as_ref().is_some_and(|route| route.starts_with(messages::PATH));
+    for name in [REQUEST_ID].into_iter().chain(is_anthropics.then_some(PLAIN_REQUEST_ID)) {
+        response.headers_mut().insert(name, HeaderValue::from_str(&exchange.id)?);
+    }
     Ok(response.map_body(|_, body| ExchangeBody(body.boxed(), exchange)))
 }
 
@@ -176,8 +184,13 @@ pub async fn record(
 pub async fn authenticate(request: ServiceRequest, next: Next<BoxBody>) -> actix_web::Result<ServiceResponse> {
     let exchange = request.extensions().get::<Weak<RefCell<Exchange>>>().and_then(Weak::upgrade);
     let admitted = exchange.expect("every request is recorded").borrow_mut().admit(&request);
-    match admitted {
-        Ok(()) => next.call(request).await,
-        Err(error) => Ok(request.into_response(error.error_response())),
-    }
+    let response = match admitted {
+        Ok(()) => next.call(request).await?,
+        Err(error) => request.error_response(error),
+    };
+    let error = response.response().error().and_then(|error| error.as_error());
+    Ok(match error.map(|error| errors::response_for(response.request().path(), error)) {
+        Some(reshaped) => response.into_response(reshaped),
+        None => response,
+    })
 }

@@ -11,6 +11,7 @@ mod reply;
 mod routes;
 mod runtime;
 mod status;
+mod stored_responses;
 mod traffic;
 mod training;
 mod writing;

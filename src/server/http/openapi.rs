@@ -10,9 +10,14 @@ use serde_json::{Map, Value, json};
 
 use super::runtime::Runtime;
 use super::status::{Health, ModelEntry, ModelList};
+use super::stored_responses;
 use super::training::{self, TrainingRoute};
+use crate::server::wire::messages::{AnthropicError, CountRequest, MessageReply, MessagesRequest};
+use crate::server::wire::responses::{Response, ResponsesRequest};
 use crate::server::wire::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
-use crate::server::wire::{ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat};
+use crate::server::wire::{
+    ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat, INVOCATIONS, TokenCount,
+};
 
 /// A field that a reply always has may be optional in a request, so each side has its own generator.
 struct Schemas {
@@ -43,7 +48,11 @@ impl Schemas {
     }
 
     fn generating<F: Format>(&mut self, id: &str, summary: &str) -> Value {
-        let mut path = self.post::<F::Request<'static>, Envelope<F::Header, F::Choice>>(id, summary);
+        self.streaming::<F::Request<'static>, Envelope<F::Header, F::Choice>>(id, summary)
+    }
+
+    fn streaming<Request: JsonSchema, Reply: JsonSchema>(&mut self, id: &str, summary: &str) -> Value {
+        let mut path = self.post::<Request, Reply>(id, summary);
         path["post"]["responses"]["200"]["content"]["text/event-stream"] = json!({});
         path
     }
@@ -60,7 +69,21 @@ fn document(with_training: bool) -> Value {
     let mut metrics = schemas.operation::<String>("metrics", "Prometheus metrics, unless they have their own port");
     metrics["responses"]["200"]["content"] = json!({"text/plain": {"schema": {"type": "string"}}});
     (health["security"], metrics["security"]) = (json!([]), json!([]));
+    let mut stored = json!({
+        "get": schemas.operation::<Response>("getResponse", "A stored response, without its logprobs"),
+        "delete": schemas.operation::<Map<String, Value>>("deleteResponse", "Forget a stored response"),
+    });
+    for method in ["get", "delete"] {
+        stored[method]["parameters"] =
+            json!([{"name": "id", "in": "path", "required": true, "schema": {"type": "string"}}]);
+    }
     let mut paths = json!({
+        "/v1/responses": schemas.streaming::<ResponsesRequest, Response>("respond", "Answer a list of items"),
+        "/v1/responses/input_tokens": schemas.post::<ResponsesRequest, TokenCount>("countInput", "The tokens of a response's prompt"),
+        stored_responses::PATH: stored,
+        "/v1/messages": schemas.streaming::<MessagesRequest, MessageReply>("message", "Answer a conversation, in Anthropic's format"),
+        "/v1/messages/count_tokens": schemas.post::<CountRequest, TokenCount>("countMessages", "The tokens of a message's prompt"),
+        INVOCATIONS: schemas.streaming::<Map<String, Value>, Map<String, Value>>("invoke", "A chat if it has `messages`, else a completion"),
         "/v1/chat/completions": schemas.generating::<ChatFormat>("chat", "Answer a conversation"),
         "/v1/completions": schemas.generating::<CompletionFormat>("complete", "Continue or score texts"),
         "/inference/v1/generate": schemas.generating::<GenerateFormat>("generate", "Token ids in and out"),
@@ -74,6 +97,12 @@ fn document(with_training: bool) -> Value {
         "/health": {"get": health},
         "/metrics": {"get": metrics},
     });
+    for path in ["/v1/messages", "/v1/messages/count_tokens"] {
+        for status in ["4XX", "5XX"] {
+            paths[path]["post"]["responses"][status]["content"] =
+                json_content(schemas.replies.subschema_for::<AnthropicError>());
+        }
+    }
     let documented = training::routes().into_iter().filter(|route| with_training && !route.summary.is_empty());
     for TrainingRoute { method, path, summary, body, .. } in documented {
         let method = method.as_str().to_lowercase();

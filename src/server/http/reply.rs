@@ -2,41 +2,50 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use actix_web::http::header::{CacheControl, CacheDirective};
+use actix_web::web::Bytes;
 use actix_web::{HttpResponse, web};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 
 use super::call::{Call, RequestCharges};
-use super::writing::{Output, Writing, Written, respond};
+use super::writing::{Writing, Written, respond};
 use crate::engine::Delta;
 use crate::server::actors::{HeldDelta, Reply};
-use crate::server::budget::Purpose;
-use crate::server::wire::{ApiError, Format, ReplyWriter, UsageReporting};
+use crate::server::budget::{Charge, Purpose};
+use crate::server::wire::{Accepted, ApiError, Output, ReplyWriter, RequestReader, written};
 
-pub async fn generate<F: Format>(call: Call, payload: web::Payload) -> Result<HttpResponse, ApiError> {
-    let (arrived, ticket) = (Instant::now(), Arc::clone(&call.caller.ticket));
+/// A stream is never silent for longer than this, so that no client or proxy takes it for dead.
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5);
+const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
+
+pub async fn generate(call: Call, payload: web::Payload, read: RequestReader) -> Result<HttpResponse, ApiError> {
+    let (arrived, ticket, service) =
+        (Instant::now(), Arc::clone(&call.caller.ticket), call.service.clone().into_inner());
     let body = call.read_body(payload).await?;
     ticket.enqueue()?;
-    let (parsed, charges) = call.parse(body, |body| F::parse(body.parsing, body.read()?)).await?;
-    if let Some(grammar) = &parsed.request.grammar {
+    let (Accepted { request, is_streamed, writer }, charges) =
+        call.parse(body, move |body| read(body, service)).await?;
+    if let Some(grammar) = &request.grammar {
         call.runtime.metrics.server.grammars[usize::from(grammar.compile_time.is_none())].increment(1);
         ticket.tenant.threads.add_time(grammar.compile_time.unwrap_or_default());
     }
-    let (stream, choices) = (parsed.stream, parsed.request.choices());
-    let reply = call.runtime.engine.submit(Arc::clone(&parsed.request), ticket, arrived, stream.is_none())?;
-    let writer = ReplyWriter::new(call.service.clone().into_inner(), parsed);
-    match stream {
-        Some(usage) => Ok(EventStream { call, reply, usage, _charges: charges }.respond(writer)),
-        None => send_whole(call, charges, writer, reply, choices).await,
+    let (choices, keeps_deltas) = (request.choices(), !is_streamed || writer.keeps_deltas());
+    let reply = call.runtime.engine.submit(request, ticket, arrived, keeps_deltas)?;
+    if !is_streamed {
+        return send_whole(call, charges, writer, reply, choices).await;
     }
+    let (kept, writer) =
+        (keeps_deltas.then(|| call.budget().empty_charge(Purpose::Queue)), Arc::new(Mutex::new(writer)));
+    Ok(EventStream { call, reply, writer, writing: None, kept, last_sent: Instant::now(), _charges: charges }.respond())
 }
 
-async fn send_whole<F: Format>(
+async fn send_whole(
     call: Call,
     charges: RequestCharges,
-    writer: ReplyWriter<F>,
+    mut writer: Box<dyn ReplyWriter>,
     mut reply: Reply,
     choices: usize,
 ) -> Result<HttpResponse, ApiError> {
@@ -52,56 +61,63 @@ async fn send_whole<F: Format>(
 struct EventStream {
     call: Call,
     reply: Reply,
-    usage: UsageReporting,
+    /// A thread has it for as long as a large delta is being written.
+    writer: Arc<Mutex<Box<dyn ReplyWriter>>>,
+    writing: Option<Writing<()>>,
+    /// Pays for the deltas, if the writer keeps them.
+    kept: Option<Charge>,
+    last_sent: Instant,
     _charges: RequestCharges,
 }
 
-enum Stage<F> {
-    Waiting(ReplyWriter<F>),
-    /// A large delta is being written, and the writer comes back afterwards.
-    Writing(Writing<ReplyWriter<F>>),
-}
-
 impl EventStream {
-    fn respond<F: Format>(self, writer: ReplyWriter<F>) -> HttpResponse {
-        let events = futures_util::stream::unfold(Some((self, Stage::Waiting(writer))), |state| async move {
-            let (mut stream, stage) = state?;
-            let (bytes, stage) = stream.next(stage).await.unwrap_or_else(|error| {
-                stream.call.caller.failed_midway(&error);
-                (ReplyWriter::<F>::error_events(&error).into(), None)
-            });
-            Some((bytes, stage.map(|stage| (stream, stage))))
+    fn respond(self) -> HttpResponse {
+        let opening =
+            Some(Bytes::from(written(|output| self.writer.lock().opening(output)))).filter(|bytes| !bytes.is_empty());
+        let events = stream::unfold(Some(self), |stream| async move {
+            let mut stream = stream?;
+            let end = match stream.next().await {
+                Ok(Some(bytes)) => {
+                    stream.last_sent = Instant::now();
+                    return Some((bytes, Some(stream)));
+                }
+                Ok(None) => written(|output| stream.writer.lock().closing(output)),
+                Err(error) => {
+                    stream.call.caller.failed_midway(&error);
+                    written(|output| stream.writer.lock().failure(&error, output))
+                }
+            };
+            (!end.is_empty()).then(|| (end.into(), None))
         });
         let mut response = HttpResponse::Ok();
         response.content_type("text/event-stream").insert_header(CacheControl(vec![CacheDirective::NoCache]));
-        response.streaming(events.map(Ok::<_, Infallible>))
+        response.streaming(stream::iter(opening).chain(events).map(Ok::<_, Infallible>))
     }
 
-    /// Returns the stream's next bytes, and the stage after them unless they are the last.
-    async fn next<F: Format>(&mut self, mut stage: Stage<F>) -> Result<(web::Bytes, Option<Stage<F>>), ApiError> {
-        let usage = self.usage;
+    /// Returns the stream's next bytes, or `None` once every choice has finished.
+    async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
         loop {
-            stage = match stage {
-                Stage::Writing(mut writing) => match writing.next().await? {
-                    Written::Piece(piece) => return Ok((piece, Some(Stage::Writing(writing)))),
-                    Written::Done(writer) => Stage::Waiting(writer),
-                },
-                Stage::Waiting(mut writer) => match self.reply.next().await.transpose()? {
-                    None => return Ok((writer.closing_events(usage).into(), None)),
-                    Some(HeldDelta { delta, charge }) if writer.is_large(&delta) => {
-                        let write = move |output: &mut Output| {
-                            let _charge = charge;
-                            writer.events(delta, usage, output).map(|()| writer)
-                        };
-                        Stage::Writing(Writing::start(&self.call, write)?)
-                    }
-                    Some(HeldDelta { delta, .. }) => {
-                        let mut bytes = Vec::new();
-                        writer.events(delta, usage, &mut bytes).map_err(ApiError::internal)?;
-                        return Ok((bytes.into(), Some(Stage::Waiting(writer))));
-                    }
-                },
+            if let Some(writing) = &mut self.writing {
+                match writing.next().await? {
+                    Written::Piece(piece) => return Ok(Some(piece)),
+                    Written::Done(()) => self.writing = None,
+                }
+            }
+            let Ok(next) =
+                tokio::time::timeout_at((self.last_sent + KEEP_ALIVE_INTERVAL).into(), self.reply.next()).await
+            else {
+                return Ok(Some(Bytes::from_static(KEEP_ALIVE)));
             };
+            let Some(HeldDelta { delta, charge }) = next.transpose()? else { return Ok(None) };
+            let mut charge = Some(charge);
+            self.kept.iter_mut().for_each(|kept| kept.merge(charge.take().expect("there is one to take it")));
+            let (is_large, writer) = (self.writer.lock().is_large(&delta), Arc::clone(&self.writer));
+            let write = move |output: &mut Output| writer.lock().events(delta, output).map(|()| drop(charge));
+            if is_large {
+                self.writing = Some(Writing::start(&self.call, write)?);
+            } else if let Some(bytes) = Some(written(write)).filter(|bytes| !bytes.is_empty()) {
+                return Ok(Some(bytes.into()));
+            }
         }
     }
 }

@@ -6,10 +6,10 @@ use actix_web::http::{Method, StatusCode, header};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};
 
 use super::call::Call;
-use super::{openapi, reply, status, training, writing};
+use super::{openapi, reply, status, stored_responses, training, writing};
 use crate::server::budget::Purpose;
 use crate::server::page;
-use crate::server::wire::{ApiError, ChatFormat, CompletionFormat, Field, Format, GenerateFormat, tokenize};
+use crate::server::wire::{ApiError, Field, GENERATING_ROUTES, messages, responses, tokenize};
 
 /// What a listener serves, beside `/health`.
 #[derive(Clone, Copy)]
@@ -22,9 +22,10 @@ impl RouteSet {
     fn routes(self) -> Vec<(Method, &'static str, Route)> {
         let converting = |conversion| web::to(move |call, payload| convert(call, payload, conversion));
         let api = [
-            (Method::POST, ChatFormat::PATH, web::to(reply::generate::<ChatFormat>)),
-            (Method::POST, CompletionFormat::PATH, web::to(reply::generate::<CompletionFormat>)),
-            (Method::POST, GenerateFormat::PATH, web::to(reply::generate::<GenerateFormat>)),
+            (Method::POST, "/v1/responses/input_tokens", converting(responses::count_tokens)),
+            (Method::GET, stored_responses::PATH, web::to(stored_responses::get)),
+            (Method::DELETE, stored_responses::PATH, web::to(stored_responses::delete)),
+            (Method::POST, "/v1/messages/count_tokens", converting(messages::count_tokens)),
             (Method::POST, "/tokenize", converting(tokenize::tokenize)),
             (Method::POST, "/detokenize", converting(tokenize::detokenize)),
             (Method::GET, "/tokenizer_info", web::to(status::tokenizer_info)),
@@ -36,7 +37,10 @@ impl RouteSet {
             (Method::GET, "/", web::to(page::index)),
             (Method::GET, "/page/{file}", web::to(page::file)),
         ];
-        let mut routes = if self.api { Vec::from(api) } else { Vec::new() };
+        let generating = GENERATING_ROUTES.map(|(path, read)| {
+            (Method::POST, path, web::to(move |call, payload| reply::generate(call, payload, read)))
+        });
+        let mut routes = Vec::from_iter(generating.into_iter().chain(api).filter(|_| self.api));
         routes.push((Method::GET, "/health", web::to(status::health)));
         routes.extend(self.metrics.then(|| (Method::GET, "/metrics", web::to(status::metrics))));
         routes

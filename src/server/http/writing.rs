@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use super::call::{Call, RequestCharges};
 use crate::server::budget::Purpose;
 use crate::server::tenant::{Job, Tenant};
-use crate::server::wire::ApiError;
+use crate::server::wire::{ApiError, Output};
 
 const PIECE_BYTES: usize = 16 << 10;
 /// A reply up to this size is sent with its length, if its tenant has the memory for that.
@@ -41,9 +41,6 @@ impl<T> Write for PieceSender<'_, T> {
         Ok(())
     }
 }
-
-/// serde writes a few bytes at a time, so only the buffer's far side is behind a trait object.
-pub type Output<'a> = BufWriter<&'a mut dyn Write>;
 
 /// Dropping it ends the thread.
 pub struct Writing<T> {

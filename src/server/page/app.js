@@ -90,7 +90,9 @@ async function submit() {
   await run(reply, fill);
   if (reply.tokens.length === 0) {
     thread.removeTurn(reply);
-    input.value ||= text;
+    // The next message may have been begun meanwhile, and the caret stays in it.
+    if (input.value) input.setRangeText(`${text}\n\n`, 0, 0);
+    else input.value = text;
   }
 }
 

@@ -73,13 +73,13 @@ impl<'a> FromField<'a> for TextOrIds<'a> {
     }
 }
 
-fn read_prompt<'a>(prompt: &Lazy<'a, TextOrIds<'a>>, add_special_tokens: bool) -> Result<Prompt> {
+fn read_prompt<'a>(prompt: &Lazy<'a, TextOrIds<'a>>, add_special_tokens: bool, limit: usize) -> Result<Prompt> {
     let text = match prompt.get()? {
         TextOrIds::Ids(TokenIds(ids)) => return Ok(ids.into()),
         TextOrIds::Text(text) => text.to_owned().into(),
     };
     let Field { service, parsing, .. } = prompt.field;
-    let tokens = parsing.encode(prompt.field.path(), &text, add_special_tokens, service.info.capacity.max_model_len)?;
+    let tokens = parsing.encode(prompt.field.path(), &text, add_special_tokens, limit)?;
     let added_prefix = if add_special_tokens { service.info.tokenizer.added_prefix_len() } else { 0 };
     Ok(Prompt { tokens: tokens.into(), added_prefix })
 }
@@ -90,7 +90,6 @@ pub struct Choice {
     index: usize,
     text: String,
     logprobs: Option<Logprobs>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
     /// The positions of the generated tokens that were accepted drafts, if `return_kept_drafts` is set.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -167,7 +166,7 @@ impl Format for CompletionFormat {
         };
         let pending = prompts.iter().map(|prompt| PendingPrompt {
             field: prompt.field.path(),
-            read: Box::new(|| read_prompt(prompt, add_special_tokens != Some(false))),
+            read: Box::new(|limit| read_prompt(prompt, add_special_tokens != Some(false), limit)),
         });
         let route = RouteOptions {
             id_prefix: "cmpl",
@@ -187,8 +186,8 @@ impl Format for CompletionFormat {
             structure: generation.structure.structure()?,
         };
         let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
-        let format = Self { view: TokenView::new(&delivery, logprobs), offsets: vec![0; request.choices()] };
-        Ok(Parsed { request, stream: delivery.stream(), format, time: parsing.time })
+        let format = Self { view: TokenView::new(service, &delivery, logprobs), offsets: vec![0; request.choices()] };
+        Ok(Parsed { request, stream: delivery.stream(), format })
     }
 
     fn header(&self, _: &Context, _: Option<&Delta>) -> NoFields {
@@ -204,7 +203,7 @@ impl Format for CompletionFormat {
             kept_drafts: view.kept_drafts(&delta),
             text: delta.text(Channel::Content),
             token_ids: view.token_ids(&delta),
-            prompt: view.prompt_fields(context, &delta),
+            prompt: view.prompt_fields(context, &delta).or_null(),
             logprobs: view.logprobs.top.map(|top| Logprobs::of(context, delta, offset, top, view)),
         }
     }

@@ -14,9 +14,9 @@ use crate::server::budget::Shortage;
 #[error("{message}")]
 pub struct ApiError {
     pub status: StatusCode,
-    message: String,
-    param: Option<String>,
-    code: Option<&'static str>,
+    pub(super) message: String,
+    pub(super) param: Option<String>,
+    pub(super) code: Option<&'static str>,
     pub retry_seconds: Option<u64>,
 }
 
@@ -87,6 +87,13 @@ impl ApiError {
 
     pub fn with_param(self, param: &str) -> Self {
         Self { param: Some(param.to_owned()), ..self }
+    }
+
+    /// Respells the field that the error names, for a request that was translated.
+    pub fn renamed(self, names: &[(&str, &str)]) -> Self {
+        let Some(old) = &self.param else { return self };
+        let new = names.iter().fold(old.clone(), |param, (from, to)| param.replacen(from, to, 1));
+        Self { message: self.message.replacen(&format!("`{old}`"), &format!("`{new}`"), 1), param: Some(new), ..self }
     }
 
     pub fn with_advice(self, sentence: &str) -> Self {

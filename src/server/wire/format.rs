@@ -1,4 +1,4 @@
-//! What a generating route's wire format must provide, and the envelope that its choices are sent in.
+//! What a wire format with `choices` must provide, and the envelope that its choices are sent in.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -6,20 +6,19 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::body::to_json;
 use super::error::ApiError;
 use super::options::UsageReporting;
 use super::parsing::Parsing;
-use super::reading::{FromField, Result};
+use super::reading::{Field, FromField, Result};
+use super::reply_writer::{Accepted, LARGE_DELTA_ITEMS, Output, ReplyWriter, write_event};
 use super::service::Service;
 use super::usage::Usage;
 use crate::engine::{ChoiceUsage, Delta, Finish, Piece, ValidRequest, WeightVersion};
 use crate::sampling::LogprobSpec;
 use crate::streamed::StreamedList;
-
-/// A delta with more tokens and logprobs than this is too much to write on an async thread, or into one buffer.
-const LARGE_DELTA_ITEMS: usize = 128;
+use crate::tool_calls::ToolCall;
 
 pub trait Format: Sized + Send + 'static {
     const PATH: &'static str;
@@ -46,7 +45,6 @@ pub struct Parsed<F> {
     /// Says how a stream reports usage, or is `None` for a reply that is sent whole.
     pub stream: Option<UsageReporting>,
     pub format: F,
-    pub time: i64,
 }
 
 pub struct Context {
@@ -55,6 +53,46 @@ pub struct Context {
     pub streamed: bool,
     /// The latest weights that decided any of the reply so far.
     pub version: Arc<WeightVersion>,
+    /// The time of the request, in Unix seconds.
+    pub created: i64,
+}
+
+impl Context {
+    pub fn new<F>(service: Arc<Service>, parsed: &Parsed<F>, created: i64) -> Self {
+        let version = Arc::clone(&service.info.first_version);
+        Self { service, request: Arc::clone(&parsed.request), streamed: parsed.stream.is_some(), version, created }
+    }
+
+    pub fn note_version(&mut self, delta: &Delta) {
+        if let Some(later) = delta.version.as_ref().filter(|version| version.number >= self.version.number) {
+            self.version = Arc::clone(later);
+        }
+    }
+
+    pub fn model(&self) -> &str {
+        self.request.adapter.as_ref().map_or(&self.service.model_name, |adapter| &adapter.name)
+    }
+
+    pub fn fingerprint(&self) -> String {
+        self.version.fingerprint_with(self.request.applied_adapter())
+    }
+
+    pub fn call_id(&self, choice: usize, call: &ToolCall) -> String {
+        let prompt = Vec::from_iter(
+            self.request.prompt_of(choice).iter().chain(&[choice as u32]).flat_map(|id| id.to_le_bytes()),
+        );
+        call.id(xxh3_64_with_seed(&prompt, self.request.sampling.seed))
+    }
+
+    /// Counts a delta's tokens and logprobs, as a measure of the time to write it.
+    pub fn items_in(&self, delta: &Delta) -> usize {
+        // A row with few possible tokens may be filled up to the width that was asked for.
+        let asked = self.request.logprobs.as_ref().map_or(1, LogprobSpec::cells);
+        let width = |piece: &Piece| piece.logprobs.as_ref().map_or(0, |record| record.cells()).max(asked);
+        let of_prompt = if delta.is_first { self.request.prompt_of(delta.choice).len() } else { 0 };
+        let of_report = if delta.prompt.is_some() { LARGE_DELTA_ITEMS + 1 } else { 0 };
+        of_report + of_prompt / 16 + delta.routes.len() / 64 + delta.pieces.iter().map(width).sum::<usize>()
+    }
 }
 
 /// How every format reports the end of a choice.
@@ -102,98 +140,87 @@ pub struct Envelope<'a, H, C> {
     usage: Option<Usage>,
 }
 
-/// Writes one reply's JSON. A whole reply is its deltas joined, so it can't differ from a stream.
-pub struct ReplyWriter<F> {
+/// A whole reply is its deltas joined, so it can't differ from a stream.
+struct ChoiceWriter<F> {
     format: F,
     context: Context,
-    created: i64,
+    reporting: UsageReporting,
     usage: Vec<ChoiceUsage>,
     /// Counts the choices of a stream that still need their opening chunk.
     unopened: usize,
 }
 
-impl<F: Format> ReplyWriter<F> {
-    pub fn new(service: Arc<Service>, Parsed { request, stream, format, time }: Parsed<F>) -> Self {
-        Self {
-            format,
-            created: time,
-            usage: vec![ChoiceUsage::default(); request.choices()],
-            unopened: if F::OPENS_CHOICES { request.choices() } else { 0 },
-            context: Context {
-                version: Arc::clone(&service.info.first_version),
-                service,
-                request,
-                streamed: stream.is_some(),
-            },
-        }
-    }
+pub fn accept<F: Format>(body: Field, service: Arc<Service>) -> Result<Accepted> {
+    let (time, parsed) = (body.parsing.time, F::parse(body.parsing, body.read()?)?);
+    let (context, Parsed { request, stream, format }) = (Context::new(service, &parsed, time), parsed);
+    let writer = ChoiceWriter {
+        format,
+        context,
+        reporting: stream.unwrap_or_default(),
+        usage: vec![ChoiceUsage::default(); request.choices()],
+        unopened: if F::OPENS_CHOICES { request.choices() } else { 0 },
+    };
+    Ok(Accepted { request, is_streamed: stream.is_some(), writer: Box::new(writer) })
+}
 
-    /// Writes the JSON of a whole reply. `choices` has all of each choice's deltas, joined.
-    pub fn whole(mut self, choices: Vec<Delta>, output: &mut impl Write) -> io::Result<()> {
+const DONE: &[u8] = b"data: [DONE]\n\n";
+
+impl<F: Format> ReplyWriter for ChoiceWriter<F> {
+    fn whole(&mut self, choices: Vec<Delta>, output: &mut Output) -> io::Result<()> {
         self.write(choices, true, output)
     }
 
-    pub fn is_large(&self, delta: &Delta) -> bool {
-        let request = &self.context.request;
-        // A row with few possible tokens may be filled up to the width that was asked for.
-        let asked = request.logprobs.as_ref().map_or(1, LogprobSpec::cells);
-        let width = |piece: &Piece| piece.logprobs.as_ref().map_or(0, |record| record.cells()).max(asked);
-        let of_prompt = if delta.is_first { request.prompt_of(delta.choice).len() } else { 0 };
-        delta.prompt.is_some()
-            || self.unopened + of_prompt / 16 + delta.routes.len() / 64 + delta.pieces.iter().map(width).sum::<usize>()
-                > LARGE_DELTA_ITEMS
+    fn is_large(&self, delta: &Delta) -> bool {
+        self.unopened + self.context.items_in(delta) > LARGE_DELTA_ITEMS
     }
 
-    /// Writes the server-sent events for `delta`.
-    pub fn events(&mut self, delta: Delta, usage: UsageReporting, output: &mut impl Write) -> io::Result<()> {
+    fn events(&mut self, delta: Delta, output: &mut Output) -> io::Result<()> {
         // The openings wait for the first token, because clients time their first chunk.
         let version = delta.version.clone();
         let opening = |choice| Delta { choice, version: version.clone(), ..Delta::default() };
         let openings = (0..std::mem::take(&mut self.unopened)).map(opening);
-        openings.chain([delta]).try_for_each(|delta| self.write_event(vec![delta], usage.in_every_chunk, output))
+        openings
+            .chain([delta])
+            .try_for_each(|delta| self.write_chunk(vec![delta], self.reporting.in_every_chunk, output))
     }
 
-    /// Returns the events that end a stream whose choices have all finished.
-    pub fn closing_events(mut self, usage: UsageReporting) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        if usage.at_end {
-            self.write_event(Vec::new(), true, &mut bytes).expect("a reply's keys are strings or numbers");
+    fn closing(&mut self, output: &mut Output) -> io::Result<()> {
+        if self.reporting.at_end {
+            self.write_chunk(Vec::new(), true, output)?;
         }
-        [bytes, event("[DONE]").into_bytes()].concat()
+        output.write_all(DONE)
     }
 
-    /// Returns the events that end a stream which failed.
-    pub fn error_events(error: &ApiError) -> String {
-        event(&to_json(&error.body())) + &event("[DONE]")
+    fn failure(&mut self, error: &ApiError, output: &mut Output) -> io::Result<()> {
+        write_event(None, &error.body(), output)?;
+        output.write_all(DONE)
     }
+}
 
-    fn write_event(&mut self, deltas: Vec<Delta>, with_usage: bool, output: &mut impl Write) -> io::Result<()> {
+impl<F: Format> ChoiceWriter<F> {
+    fn write_chunk(&mut self, deltas: Vec<Delta>, with_usage: bool, output: &mut Output) -> io::Result<()> {
         output.write_all(b"data: ")?;
         self.write(deltas, with_usage, output)?;
         output.write_all(b"\n\n")
     }
 
-    fn write(&mut self, deltas: Vec<Delta>, with_usage: bool, output: &mut impl Write) -> io::Result<()> {
-        deltas.iter().for_each(|delta| self.usage[delta.choice] = delta.usage);
-        let versions = deltas.iter().filter_map(|delta| delta.version.as_ref()).chain([&self.context.version]);
-        self.context.version =
-            Arc::clone(versions.max_by_key(|version| version.number).expect("there is the last one"));
-        let Context { service, request, streamed, version } = &self.context;
+    fn write(&mut self, deltas: Vec<Delta>, with_usage: bool, output: &mut Output) -> io::Result<()> {
+        for delta in &deltas {
+            self.usage[delta.choice] = delta.usage;
+            self.context.note_version(delta);
+        }
+        let context @ Context { request, streamed, created, .. } = &self.context;
         let envelope = Envelope {
             id: &request.id,
             object: F::OBJECTS[usize::from(*streamed)],
-            created: self.created,
-            model: request.adapter.as_ref().map_or(&service.model_name, |adapter| &adapter.name),
-            system_fingerprint: &version.fingerprint_with(request.applied_adapter()),
+            created: *created,
+            model: context.model(),
+            system_fingerprint: &context.fingerprint(),
             seed: request.sampling.seed,
-            header: self.format.header(&self.context, deltas.first().filter(|delta| delta.choice == 0)),
-            choices: StreamedList::new(deltas.into_iter().map(|delta| self.format.choice(&self.context, delta))),
+            header: self.format.header(context, deltas.first().filter(|delta| delta.choice == 0)),
+            choices: StreamedList::new(deltas.into_iter().map(|delta| self.format.choice(context, delta))),
             usage: with_usage.then(|| Usage::of(request, &self.usage)),
         };
         Ok(serde_json::to_writer(output, &envelope)?)
     }
-}
-
-fn event(data: &str) -> String {
-    format!("data: {data}\n\n")
 }

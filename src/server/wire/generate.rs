@@ -126,7 +126,7 @@ impl Format for GenerateFormat {
         let form = if (replay || packed) && !streamed { MaskForm::Packed } else { MaskForm::Lists };
 
         let logprobs = generation.logprobs.counts(if masked { top.or(Some(0)) } else { top });
-        let prompt = PendingPrompt { field: token_ids.field.path(), read: Box::new(|| Ok(token_ids.get()?.0.into())) };
+        let prompt = PendingPrompt { field: token_ids.field.path(), read: Box::new(|_| Ok(token_ids.get()?.0.into())) };
         let route = RouteOptions {
             id_prefix: "generate-tokens",
             alias: body.request_id,
@@ -143,10 +143,10 @@ impl Format for GenerateFormat {
         let format = Self {
             request_id: body.request_id.unwrap_or(&request.id).to_owned(),
             with_text: body.output_mode == Some(OutputMode::Text),
-            view: TokenView::new(&delivery, logprobs),
+            view: TokenView::new(service, &delivery, logprobs),
             layout: Layout { top, compact, mask: masked.then_some(form) },
         };
-        Ok(Parsed { request, stream: delivery.stream(), format, time: parsing.time })
+        Ok(Parsed { request, stream: delivery.stream(), format })
     }
 
     fn header(&self, context: &Context, first: Option<&Delta>) -> Header {

@@ -6,8 +6,8 @@ use super::error::ApiError;
 use super::options::{
     Delivery, LogprobCounts, LogprobFields, Prediction, SamplingFields, StopFields, Structure, StructureFields,
 };
-use super::parsing::Parsing;
-use super::reading::{Count, Lazy, Result, ServedModel, request_type};
+use super::parsing::{MAX_TOKENS, Parsing};
+use super::reading::{Count, Integer, Lazy, OrOff, Result, ServedModel, keywords, request_type};
 use crate::engine::{CacheScope, GenerationRequest, InvalidRequest, OutputRules, Prompt, ValidRequest};
 use crate::sampling::{LogprobMode, SamplingParams};
 
@@ -19,6 +19,12 @@ request_type! {
         routed_experts_prompt_start: Option<Lazy<'a, Count<0, { u32::MAX as usize }>>>,
         /// A guess at the reply. Where it is right, the reply comes sooner. It changes no token.
         prediction: Option<Prediction<'a>>,
+        /// The most tokens of reasoning, after which it is ended for the model. -1 sets no limit.
+        thinking_token_budget: Option<OrOff<Integer<-1, { u32::MAX as i128 }>>>,
+        /// Only this many of a prompt's tokens are kept. With -1, as many as leave room for the reply.
+        truncate_prompt_tokens: Option<OrOff<Integer<-1, { u32::MAX as i128 }>>>,
+        /// The side that `truncate_prompt_tokens` cuts off, by default the left.
+        truncation_side: Option<Side>,
     }
     includes {
         pub sampling: SamplingFields<'a>,
@@ -28,10 +34,15 @@ request_type! {
     }
 }
 
+keywords! {
+    enum Side { Left = "left", Right = "right" }
+}
+
 /// A prompt that hasn't been tokenized yet. Tokenizing is the costly part, so it comes after the other checks.
 pub struct PendingPrompt<'a> {
     pub field: &'a str,
-    pub read: Box<dyn FnOnce() -> Result<Prompt> + 'a>,
+    /// It may refuse a text that has far more tokens than it is given.
+    pub read: Box<dyn FnOnce(usize) -> Result<Prompt> + 'a>,
 }
 
 /// What a route reads for itself.
@@ -60,12 +71,19 @@ impl GenerationFields<'_> {
         let specs = self.logprobs.specs(route.logprobs, route.mode, output.echo)?;
         let salt = delivery.cache_salt.unwrap_or_default();
 
+        let context = service.info.capacity.max_model_len;
+        let reply_room = if max_tokens == GenerationRequest::REST_OF_CONTEXT { 1 } else { max_tokens };
+        let kept = self.truncate_prompt_tokens.and_then(|kept| kept.0);
+        let kept = kept.map(|Integer(kept)| usize::try_from(kept).unwrap_or(context.saturating_sub(reply_room).max(1)));
+        let thinking_tokens = self.thinking_token_budget.and_then(|budget| usize::try_from(budget.0?.0).ok());
+
         // Each prompt is checked as it is read, so that none is tokenized in vain.
         let read_prompt = |PendingPrompt { field, read }| {
-            let prompt = read()?;
-            prompt
-                .check_length(max_tokens, service.info.capacity.max_model_len)
-                .map_err(|error| refusal(error, field))?;
+            let prompt = match kept {
+                Some(kept) => read(MAX_TOKENS.max(context))?.truncated(kept, self.truncation_side != Some(Side::Right)),
+                None => read(context)?,
+            };
+            prompt.check_length(max_tokens, context).map_err(|error| refusal(error, field))?;
             Ok(prompt)
         };
         let compile = |Structure { field, source }| parsing.grammar(&field, salt, &source);
@@ -84,7 +102,11 @@ impl GenerationFields<'_> {
             max_tokens,
             sampling: Arc::new(sampling),
             grammar: route.structure.map(compile).transpose()?,
-            predictions: self.prediction.iter().map(Prediction::tokens).collect::<Result<_>>()?,
+            thinking_budget: thinking_tokens.and_then(|most| service.thinking_budget(most)),
+            predictions: parsing
+                .claimed_tokens
+                .clone()
+                .map_or_else(|| self.prediction.iter().map(Prediction::tokens).collect(), Ok)?,
             logprobs: specs.generated,
             prompt_logprobs: specs.prompt,
             exposes_prompt_logits: false,

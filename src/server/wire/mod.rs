@@ -1,19 +1,27 @@
 //! The wire formats. Each translates its JSON into the engine's one request type, and the engine's deltas back.
 
+mod as_chat;
 mod body;
 mod chat;
 mod completions;
+mod entries;
 mod error;
 mod format;
 #[cfg(fuzzing)]
 mod fuzzing;
 mod generate;
+mod generating;
 mod generation;
+pub mod messages;
 mod options;
+mod outline;
 mod parsing;
 mod provenance;
 mod reading;
 mod replay;
+mod reply_writer;
+mod response_store;
+pub mod responses;
 pub mod server_info;
 mod service;
 mod token_view;
@@ -21,15 +29,17 @@ pub mod tokenize;
 pub mod training;
 mod usage;
 
+pub use as_chat::TokenCount;
 pub use body::{MAX_BODY_BYTES, parse_body, too_large};
 pub use chat::ChatFormat;
 pub use completions::CompletionFormat;
 pub use error::{ApiError, ErrorBody};
-pub use format::{Envelope, Format, ReplyWriter};
+pub use format::{Envelope, Format};
 #[cfg(fuzzing)]
 pub use fuzzing::parse_on_every_route;
 pub use generate::GenerateFormat;
-pub use options::UsageReporting;
+pub use generating::{GENERATING_ROUTES, INVOCATIONS, RequestReader};
 pub use reading::Field;
 pub use replay::{RecordedRequest, Replay};
+pub use reply_writer::{Accepted, Output, ReplyWriter, written};
 pub use service::{Limits, Service};

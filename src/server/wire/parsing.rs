@@ -1,6 +1,7 @@
 //! One request's reading, with the memory that it takes. Each costly part is charged before it is done.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use actix_web::http::StatusCode;
 use serde_json::Value;
@@ -11,6 +12,8 @@ use crate::grammar::{CompileError, Grammar, Source};
 use crate::server::budget::{Budget, Charge, Purpose};
 use crate::text::PromptText;
 
+/// A text that needn't fit the context may have this many tokens, because clients cut up long documents.
+pub const MAX_TOKENS: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 4_000_000;
 /// A text's size is limited, because tokenizing takes several hundred times that size in memory.
@@ -62,6 +65,8 @@ pub struct Parsing<'a> {
     pub budget: &'a Budget,
     /// The request's time in Unix seconds. The reply states it, since a prompt may hold the date.
     pub time: i64,
+    /// In an audit, these are the choices' predictions. Any ids will do, since a draft ends before one that the model lacks.
+    pub claimed_tokens: Option<Vec<Arc<[u32]>>>,
     /// Pays for what lasts until the request has been read.
     held: RefCell<Charge>,
     values: Cell<usize>,
@@ -70,7 +75,14 @@ pub struct Parsing<'a> {
 impl<'a> Parsing<'a> {
     pub(super) fn new(service: &'a Service, budget: &'a Budget) -> Self {
         let time = chrono::Utc::now().timestamp();
-        Self { service, budget, time, held: RefCell::new(budget.empty_charge(Purpose::Work)), values: Cell::new(0) }
+        Self {
+            service,
+            budget,
+            time,
+            claimed_tokens: None,
+            held: RefCell::new(budget.empty_charge(Purpose::Work)),
+            values: Cell::new(0),
+        }
     }
 
     pub fn hold(&self, bytes: usize) -> Result<(), ApiError> {

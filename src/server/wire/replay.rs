@@ -6,11 +6,11 @@ use actix_web::http::StatusCode;
 use serde_json::Value;
 
 use super::error::{ApiError, shown};
-use super::format::{Format, ReplyWriter};
+use super::generating::GENERATING_ROUTES;
 use super::parsing::Parsing;
 use super::reading::Field;
+use super::reply_writer::{Accepted, written};
 use super::service::Service;
-use super::{ChatFormat, CompletionFormat, GenerateFormat};
 use crate::engine::{Delta, ValidRequest};
 use crate::server::budget::Budget;
 
@@ -24,33 +24,22 @@ pub struct RecordedRequest<'a> {
 
 pub struct Replay {
     pub request: Arc<ValidRequest>,
-    /// Turns each choice's deltas, joined, into the reply. A stream's reply is one chunk.
+    /// Turns each choice's deltas, joined, into the whole reply. That of a stream of chunks is one chunk.
     pub write: Box<dyn FnOnce(Vec<Delta>) -> Value>,
 }
 
 impl Replay {
     pub fn new(service: &Arc<Service>, recorded: RecordedRequest) -> Result<Self, ApiError> {
-        match recorded.path {
-            ChatFormat::PATH => Self::of::<ChatFormat>(service, recorded),
-            CompletionFormat::PATH => Self::of::<CompletionFormat>(service, recorded),
-            GenerateFormat::PATH => Self::of::<GenerateFormat>(service, recorded),
-            path => {
-                Err(ApiError::new(StatusCode::NOT_FOUND, format!("{} is no generating route.", shown(&path.into()))))
-            }
-        }
-    }
-
-    fn of<F: Format>(service: &Arc<Service>, recorded: RecordedRequest) -> Result<Self, ApiError> {
+        let unknown = || {
+            ApiError::new(StatusCode::NOT_FOUND, format!("{} is no generating route.", shown(&recorded.path.into())))
+        };
+        let (_, accept) = GENERATING_ROUTES.into_iter().find(|(path, _)| *path == recorded.path).ok_or_else(unknown)?;
         let budget = Budget::alone(crate::host::memory_limit());
         let mut parsing = Parsing::new(service, &budget);
-        parsing.time = recorded.time.unwrap_or(parsing.time);
-        let mut parsed = F::parse(&parsing, Field::body(recorded.body, &parsing).read()?)?;
-        Arc::get_mut(&mut parsed.request).expect("nothing shares it yet").set_predictions(recorded.predictions);
-        let (request, writer) = (Arc::clone(&parsed.request), ReplyWriter::new(Arc::clone(service), parsed));
+        (parsing.time, parsing.claimed_tokens) = (recorded.time.unwrap_or(parsing.time), Some(recorded.predictions));
+        let Accepted { request, mut writer, .. } = accept(Field::body(recorded.body, &parsing), Arc::clone(service))?;
         let write = move |choices| {
-            let mut json = Vec::new();
-            writer.whole(choices, &mut json).expect("a reply's keys are strings or numbers");
-            serde_json::from_slice(&json).expect("a reply is JSON")
+            serde_json::from_slice(&written(|output| writer.whole(choices, output))).expect("a reply is JSON")
         };
         Ok(Self { request, write: Box::new(write) })
     }

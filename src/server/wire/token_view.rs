@@ -7,6 +7,7 @@ use serde::{Serialize, Serializer};
 
 use super::format::Context;
 use super::options::{Delivery, LogprobCounts};
+use super::service::Service;
 use crate::engine::{Delta, PromptReport};
 use crate::rollout::encode::wire_logprob;
 use crate::streamed::StreamedList;
@@ -14,7 +15,7 @@ use crate::streamed::StreamedList;
 #[derive(Clone, Copy)]
 pub struct TokenView {
     pub logprobs: LogprobCounts,
-    with_ids: bool,
+    pub with_ids: bool,
     ids_as_names: bool,
     with_drafts: bool,
     pub with_versions: bool,
@@ -24,9 +25,21 @@ pub struct TokenView {
 #[derive(Default, Serialize, JsonSchema)]
 pub struct PromptFields {
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<Vec<u32>>,
+    pub prompt_token_ids: Option<Option<Vec<u32>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_logprobs: Option<StreamedList<'static, Option<Ordered<u32, PromptEntry>>>>,
+    prompt_logprobs: Option<Option<PromptLogprobs>>,
+}
+
+type PromptLogprobs = StreamedList<'static, Option<Ordered<u32, PromptEntry>>>;
+
+impl PromptFields {
+    /// vLLM's clients read these fields without asking whether they are there.
+    pub fn or_null(self) -> Self {
+        Self {
+            prompt_token_ids: Some(self.prompt_token_ids.flatten()),
+            prompt_logprobs: Some(self.prompt_logprobs.flatten()),
+        }
+    }
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -48,11 +61,11 @@ impl<K: Serialize, V: Serialize> Serialize for Ordered<K, V> {
 }
 
 impl TokenView {
-    pub fn new(delivery: &Delivery, logprobs: LogprobCounts) -> Self {
+    pub fn new(service: &Service, delivery: &Delivery, logprobs: LogprobCounts) -> Self {
         Self {
             logprobs,
             with_ids: delivery.return_token_ids == Some(true),
-            ids_as_names: delivery.return_tokens_as_token_ids == Some(true),
+            ids_as_names: delivery.return_tokens_as_token_ids.unwrap_or(service.limits.return_tokens_as_token_ids),
             with_drafts: delivery.return_kept_drafts == Some(true),
             with_versions: delivery.return_weight_versions == Some(true),
         }
@@ -64,6 +77,10 @@ impl TokenView {
 
     pub fn token_ids(&self, delta: &Delta) -> Option<Vec<u32>> {
         self.with_ids.then(|| delta.generated_ids())
+    }
+
+    pub fn prompt_ids(&self, context: &Context, delta: &Delta) -> Option<Vec<u32>> {
+        self.with_ids.then(|| context.request.prompt_of(delta.choice).to_vec())
     }
 
     pub fn kept_drafts(&self, delta: &Delta) -> Option<Vec<usize>> {
@@ -89,8 +106,8 @@ impl TokenView {
             StreamedList::new(std::iter::once(None).chain(maps))
         };
         PromptFields {
-            prompt_token_ids: self.with_ids.then(|| context.request.prompt_of(delta.choice).to_vec()),
-            prompt_logprobs: self.logprobs.prompt_top.zip(delta.prompt.clone()).map(rows),
+            prompt_token_ids: self.prompt_ids(context, delta).map(Some),
+            prompt_logprobs: self.logprobs.prompt_top.zip(delta.prompt.clone()).map(rows).map(Some),
         }
     }
 }

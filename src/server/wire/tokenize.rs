@@ -7,11 +7,9 @@ use serde_json::{Map, Value};
 use super::body::to_json;
 use super::chat::{Messages, TemplateFields};
 use super::error::ApiError;
+use super::parsing::MAX_TOKENS;
 use super::reading::{Field, Lazy, Result, ServedModel, TokenIds, request_type};
 use super::service::Service;
-
-/// The limit is far above most contexts, because clients tokenize long documents to cut them up.
-const MAX_TOKENS: usize = 1 << 20;
 
 request_type! {
     /// A request to tokenize either a `prompt` or `messages`.
@@ -49,8 +47,7 @@ pub struct Detokenized {
 /// Turns a request's body into its reply's JSON.
 pub type Conversion = fn(Field) -> Result<String>;
 
-pub fn tokenize(body: Field) -> Result<String> {
-    let (service, parsing, request) = (body.service, body.parsing, body.clone().read::<TokenizeRequest>()?);
+pub(super) fn encode(body: &Field, request: &TokenizeRequest) -> Result<Vec<u32>> {
     let (field, text) = match (&request.messages, &request.prompt) {
         (Some(messages), _) => {
             let template = request.template.get()?;
@@ -61,7 +58,12 @@ pub fn tokenize(body: Field) -> Result<String> {
     };
     // A chat's template writes its own special tokens.
     let add_special_tokens = request.add_special_tokens.unwrap_or(request.messages.is_none());
-    let tokens = parsing.encode(field.path(), &text, add_special_tokens, MAX_TOKENS)?;
+    body.parsing.encode(field.path(), &text, add_special_tokens, MAX_TOKENS)
+}
+
+pub fn tokenize(body: Field) -> Result<String> {
+    let (service, parsing, request) = (body.service, body.parsing, body.clone().read::<TokenizeRequest>()?);
+    let tokens = encode(&body, &request)?;
     parsing.hold(spelling_bytes(service, &tokens, request.return_token_strs == Some(true)))?;
     let labels = || tokens.iter().map(|&id| service.tokens().label(id)).collect::<Vec<_>>();
     let (token_strs, max_model_len) =

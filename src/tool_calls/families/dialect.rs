@@ -2,12 +2,12 @@
 
 use serde_json::Value;
 
-use crate::tool_calls::call::{KnownTools, Tool, ToolCall};
-use crate::tool_calls::cursor::{Cursor, Stuck};
+use crate::tool_calls::call::Tool;
+use crate::tool_calls::cursor::{Cursor, Step};
 use crate::tool_calls::rules::Rules;
 
-/// Reads the calls that a text begins with. The flag says that no more text will come.
-type Read = fn(&mut Cursor, &KnownTools, bool) -> Result<Vec<ToolCall>, Stuck>;
+/// Reads the calls that a text begins with.
+type Read = fn(&mut Cursor) -> Step;
 /// Returns the Lark expression of a reply that is calls.
 type Calls = fn(&mut Rules, &[Tool]) -> Result<String, String>;
 
@@ -16,6 +16,8 @@ pub(in crate::tool_calls) struct Dialect {
     pub signs: &'static [&'static str],
     /// The texts that may be single tokens.
     pub markers: &'static [&'static str],
+    /// A call may also begin with this text, in place of the first marker.
+    pub other_opener: Option<&'static str>,
     pub read: Read,
     pub calls: Calls,
     /// Writes earlier calls into a message, for a template that doesn't.
@@ -33,6 +35,6 @@ impl Dialect {
         read: Read,
         calls: Calls,
     ) -> Self {
-        Self { signs, markers, read, calls, write: None, has_headers: false, answer_header: &[] }
+        Self { signs, markers, read, calls, write: None, other_opener: None, has_headers: false, answer_header: &[] }
     }
 }

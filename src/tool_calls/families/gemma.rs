@@ -1,14 +1,13 @@
 //! Gemma 4 writes `<|tool_call>call:NAME{key:value,…}<tool_call|>`. Keys are bare, and a string is raw text between two
 //! marks.
 
-use serde_json::Value;
-
 use super::dialect::Dialect;
 use crate::grammar::literal;
-use crate::tool_calls::call::{KnownTools, Tool, ToolCall};
-use crate::tool_calls::cursor::{Cursor, MAX_DEPTH, Stuck};
+use crate::tool_calls::call::Tool;
+use crate::tool_calls::cursor::{Cursor, Step};
 use crate::tool_calls::parameters::{self, ValueKind};
 use crate::tool_calls::rules::Rules;
+use crate::tool_calls::values::Notation;
 
 const OPEN: &str = "<|tool_call>";
 const CLOSE: &str = "<tool_call|>";
@@ -16,43 +15,16 @@ const QUOTE: &str = "<|\"|>";
 
 pub(super) const DIALECT: Dialect = Dialect::new(&[OPEN, CLOSE], &[OPEN, CLOSE, QUOTE], read, calls);
 
-fn read(cursor: &mut Cursor, tools: &KnownTools, is_last: bool) -> Result<Vec<ToolCall>, Stuck> {
+/// JSON's strings are read too, since that is how a nested value is enforced.
+fn read(cursor: &mut Cursor) -> Step {
     cursor.take(OPEN)?;
     cursor.take("call:")?;
-    let (name, arguments) = (cursor.until("{")?, members(cursor, 0)?);
-    cursor.close(CLOSE, is_last)?;
-    Ok(vec![tools.call_with(name, arguments).ok_or(Stuck::Malformed)?])
-}
-
-/// JSON's strings are read too, since that is how a nested value is enforced.
-fn string(cursor: &mut Cursor) -> Result<Option<String>, Stuck> {
-    if cursor.takes(QUOTE)? {
-        return Ok(Some(cursor.until(QUOTE)?.to_owned()));
-    }
-    let is_json = cursor.0.trim_ascii_start().starts_with('"');
-    Ok(if is_json { cursor.json()?.0.as_str().map(str::to_owned) } else { None })
-}
-
-fn members(cursor: &mut Cursor, depth: usize) -> Result<Vec<(String, Value)>, Stuck> {
-    cursor.list("}", |cursor| {
-        let key = string(cursor)?.map_or_else(|| cursor.name(&[':']).map(str::to_owned), Ok)?;
-        cursor.take(":")?;
-        Ok((key, value(cursor, depth + 1)?))
-    })
-}
-
-fn value(cursor: &mut Cursor, depth: usize) -> Result<Value, Stuck> {
-    if depth > MAX_DEPTH {
-        Err(Stuck::Malformed)
-    } else if let Some(text) = string(cursor)? {
-        Ok(text.into())
-    } else if cursor.takes("{")? {
-        Ok(Value::Object(members(cursor, depth)?.into_iter().collect()))
-    } else if cursor.takes("[")? {
-        cursor.list("]", |cursor| value(cursor, depth + 1)).map(Value::Array)
-    } else {
-        cursor.scalar()
-    }
+    let name = cursor.clone().until("{")?;
+    cursor.name(name)?;
+    cursor.take(name)?;
+    cursor.value(Notation::Marked(QUOTE), 0)?;
+    cursor.finish_call()?;
+    cursor.close(CLOSE)
 }
 
 fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {

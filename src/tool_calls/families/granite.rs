@@ -4,22 +4,25 @@ use serde_json::Value;
 
 use super::dialect::Dialect;
 use crate::text::python_style_json;
-use crate::tool_calls::call::{KnownTools, Tool, ToolCall};
-use crate::tool_calls::cursor::{Cursor, Stuck};
+use crate::tool_calls::call::Tool;
+use crate::tool_calls::cursor::{Cursor, Step};
 use crate::tool_calls::rules::Rules;
 
 const OPEN: &str = "<|tool_call|>";
 /// The smaller models often begin with this plain text.
 const PLAIN_OPEN: &str = "<tool_call>";
 
-pub(super) const DIALECT: Dialect =
-    Dialect { write: Some(write), ..Dialect::new(&[OPEN, "<|start_of_role|>"], &[OPEN], read, calls) };
+pub(super) const DIALECT: Dialect = Dialect {
+    write: Some(write),
+    other_opener: Some(PLAIN_OPEN),
+    ..Dialect::new(&[OPEN, "<|start_of_role|>"], &[OPEN], read, calls)
+};
 
-fn read(cursor: &mut Cursor, tools: &KnownTools, _: bool) -> Result<Vec<ToolCall>, Stuck> {
+fn read(cursor: &mut Cursor) -> Step {
     if !cursor.takes(OPEN)? {
         cursor.take(PLAIN_OPEN)?;
     }
-    cursor.objects(tools)
+    cursor.json_calls().map(drop)
 }
 
 fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {

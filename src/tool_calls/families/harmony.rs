@@ -3,8 +3,8 @@
 
 use super::dialect::Dialect;
 use crate::grammar::literal;
-use crate::tool_calls::call::{KnownTools, Tool, ToolCall};
-use crate::tool_calls::cursor::{Cursor, Stuck};
+use crate::tool_calls::call::Tool;
+use crate::tool_calls::cursor::{Cursor, Step, Stuck};
 use crate::tool_calls::rules::Rules;
 
 const CHANNEL: &str = "<|channel|>";
@@ -18,7 +18,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     ..Dialect::new(&[CHANNEL, MESSAGE, "<|call|>"], &[CHANNEL, MESSAGE, CONSTRAIN], read, calls)
 };
 
-fn read(cursor: &mut Cursor, tools: &KnownTools, is_last: bool) -> Result<Vec<ToolCall>, Stuck> {
+fn read(cursor: &mut Cursor) -> Step {
     cursor.takes("<|start|>assistant")?;
     let names_recipient_first = cursor.takes(RECIPIENT)?;
     if !names_recipient_first {
@@ -27,10 +27,12 @@ fn read(cursor: &mut Cursor, tools: &KnownTools, is_last: bool) -> Result<Vec<To
     let header = cursor.until(MESSAGE)?;
     let named = if names_recipient_first { header } else { header.split_once(RECIPIENT).ok_or(Stuck::Malformed)?.1 };
     let name = named.split([' ', '<']).next().unwrap_or_default();
-    let call = tools.call(name, cursor.arguments()?).ok_or(Stuck::Malformed)?;
-    match cursor.close("<|call|>", is_last) {
+    cursor.name(name)?;
+    cursor.json_arguments()?;
+    cursor.finish_call()?;
+    match cursor.close("<|call|>") {
         Err(Stuck::Unfinished) => Err(Stuck::Unfinished),
-        _ => Ok(vec![call]),
+        _ => Ok(()),
     }
 }
 

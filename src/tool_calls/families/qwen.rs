@@ -5,10 +5,12 @@ use serde_json::Value;
 
 use super::dialect::Dialect;
 use crate::grammar::literal;
-use crate::tool_calls::call::{KnownTools, Tool, ToolCall};
-use crate::tool_calls::cursor::{Cursor, Stuck, scalar};
+use crate::text::python_style_json;
+use crate::tool_calls::call::Tool;
+use crate::tool_calls::cursor::{Cursor, Step};
 use crate::tool_calls::parameters::{self, ValueKind};
 use crate::tool_calls::rules::Rules;
+use crate::tool_calls::values::scalar;
 
 const OPEN: &str = "<tool_call>";
 const CLOSE: &str = "</tool_call>";
@@ -18,27 +20,48 @@ const VALUE_END: &str = "</parameter>";
 
 pub(super) const DIALECT: Dialect = Dialect::new(&[FUNCTION, PARAMETER, OPEN], &[OPEN, CLOSE], read, calls);
 
-fn read(cursor: &mut Cursor, tools: &KnownTools, is_last: bool) -> Result<Vec<ToolCall>, Stuck> {
-    cursor.take(OPEN)?;
+/// Models sometimes leave out the outer tags. Llama's own writes JSON within the inner ones.
+fn read(cursor: &mut Cursor) -> Step {
+    let is_tagged = cursor.takes(OPEN)?;
+    cursor.is_foreign |= !is_tagged;
     cursor.take(FUNCTION)?;
-    let (name, mut arguments) = (cursor.until(">")?, Vec::new());
-    while cursor.takes(PARAMETER)? {
-        let (key, text) = (cursor.until(">")?, cursor.until(VALUE_END)?);
-        let text = text.strip_prefix('\n').unwrap_or(text);
-        arguments.push((key.to_owned(), value(tools.kind(name, key), text.strip_suffix('\n').unwrap_or(text))));
+    let name = cursor.until(">")?;
+    let tool = cursor.name(name)?;
+    if cursor.peek()? == '{' {
+        cursor.json_arguments()?;
+    } else {
+        cursor.write("{");
+        while cursor.takes(PARAMETER)? {
+            let key = cursor.until(">")?;
+            cursor.write(if cursor.arguments.len() > 1 { ", " } else { "" });
+            cursor.write_key(key);
+            value(cursor, tool.kind(key))?;
+        }
+        cursor.write("}");
     }
     cursor.take("</function>")?;
-    cursor.close(CLOSE, is_last)?;
-    Ok(vec![tools.call_with(name, arguments).ok_or(Stuck::Malformed)?])
+    cursor.finish_call()?;
+    if is_tagged { cursor.close(CLOSE) } else { Ok(()) }
 }
 
-fn value(kind: Option<ValueKind>, text: &str) -> Value {
-    let typed = match kind {
-        Some(ValueKind::Text | ValueKind::Choice) => None,
-        Some(ValueKind::Limited) => scalar(text).filter(|value| value.is_string() || value.is_null()),
-        Some(ValueKind::Json) | None => scalar(text.trim_ascii()),
+fn value(cursor: &mut Cursor, kind: Option<ValueKind>) -> Step {
+    let (text, is_whole) = cursor.before(VALUE_END);
+    let text = text.strip_prefix('\n').unwrap_or(text);
+    let text = text.strip_suffix('\n').unwrap_or(text).to_owned();
+    let is_text = match kind {
+        Some(ValueKind::Text | ValueKind::Choice) => true,
+        Some(ValueKind::Limited) => text.trim_ascii().len() > "null".len() && !text.trim_ascii().starts_with('"'),
+        Some(ValueKind::Json) | None => false,
     };
-    typed.unwrap_or_else(|| text.into())
+    let fits = |value: &Value| kind != Some(ValueKind::Limited) || value.is_string() || value.is_null();
+    if is_text {
+        cursor.write("\"");
+        cursor.write_escaped(&text);
+        cursor.write(if is_whole { "\"" } else { "" });
+    } else if is_whole {
+        cursor.write(&python_style_json(&scalar(text.trim_ascii()).filter(fits).unwrap_or_else(|| text.into())));
+    }
+    cursor.until(VALUE_END).map(drop)
 }
 
 fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {

@@ -16,6 +16,8 @@ use super::waiting::{TIMEOUT, exit_status, give_up, output_of, wait_until};
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const GENERATE: &str = "/inference/v1/generate";
+pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
 /// A server gets this long to start, because that may include a download or compiling the CUDA kernels.
 const START_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -190,8 +192,19 @@ impl Server {
         body["stream"] = true.into();
         let (status, text) = self.post_text(path, &body.to_string());
         assert_eq!(status, 200, "{text}");
-        let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
-        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+        let is_typed = [RESPONSES, MESSAGES].contains(&path);
+        let events =
+            if is_typed { &text } else { text.strip_suffix("data: [DONE]\n\n").unwrap() }.split_terminator("\n\n");
+        let read = |event: &str| {
+            let (head, data) = event.split_once("data: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(
+                head,
+                if is_typed { format!("event: {}\n", data["type"].as_str().unwrap()) } else { String::new() }
+            );
+            data
+        };
+        events.filter(|event| *event != ": keep-alive").map(read).collect()
     }
 
     /// Returns the sum of the series of `name` that have all of `labels`.

@@ -84,7 +84,7 @@ impl SchedulerActor {
         self.publish_status();
         match weights {
             // The executor takes its commands in order, so every later step has the new weights.
-            Some(weights) if weights.fingerprint != served => {
+            Some(weights) if weights.fingerprint != served || weights.has_mtp_head => {
                 self.executor.send(ExecutorCommand::Swap(WeightSwap { weights, requests, began, done })).ok();
             }
             unused => _ = done.send(ControlOutcome { requests, _unused: unused }),

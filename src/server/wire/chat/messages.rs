@@ -57,12 +57,13 @@ pub fn for_template<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<Value> {
     if let Some(List(calls)) = tool_calls.filter(|calls| !calls.0.is_empty()) {
         message.insert("tool_calls".to_owned(), calls.iter().map(EarlierCall::for_template).collect::<Result<_>>()?);
     }
-    // Templates read earlier reasoning under one of two names, and transformers gives them both.
+    // Templates read earlier reasoning under one of three names.
     let reasoning = ["reasoning_content", "thinking", "reasoning"].iter().find_map(|name| message.get(*name)).cloned();
     if let Some(reasoning) = reasoning {
         if !message.contains_key("thinking") {
             message.shift_insert(0, "thinking".to_owned(), reasoning.clone());
         }
+        message.entry("reasoning").or_insert(reasoning.clone());
         message.insert("reasoning_content".to_owned(), reasoning);
     }
     Ok(message.into())

@@ -8,15 +8,15 @@ mod tool_choice;
 use std::sync::Arc;
 
 pub(super) use messages::Messages;
-pub(super) use prompt::TemplateFields;
+pub(super) use prompt::{Effort, TemplateFields};
 use reply::Choice;
 
 use super::error::ApiError;
 use super::format::{Context, Format, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
-use super::options::{Delivery, MAX_TOP_LOGPROBS, MaxTokens};
+use super::options::{Delivery, MaxTokens, TopLogprobs};
 use super::parsing::Parsing;
-use super::reading::{Count, Lazy, Result, ServedModel, request_type};
+use super::reading::{Lazy, Result, ServedModel, request_type};
 use super::token_view::{PromptFields, TokenView};
 use crate::engine::{Delta, GenerationRequest, OutputRules};
 use crate::sampling::LogprobMode;
@@ -34,7 +34,7 @@ request_type! {
         max_tokens: Option<Lazy<'a, MaxTokens>>,
         logprobs: Option<bool>,
         /// The number of alternatives to report for each token. Any number above 0 needs `logprobs`.
-        top_logprobs: Option<Count<0, MAX_TOP_LOGPROBS>>,
+        top_logprobs: Option<TopLogprobs>,
         add_special_tokens: Option<bool>,
     }
     includes { template: TemplateFields<'a>, generation: GenerationFields<'a>, delivery: Delivery<'a> }
@@ -43,34 +43,27 @@ request_type! {
 }
 
 pub struct ChatFormat {
-    view: TokenView,
+    pub(super) view: TokenView,
 }
 
-impl Format for ChatFormat {
-    const PATH: &'static str = "/v1/chat/completions";
-    const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
-    const OPENS_CHOICES: bool = true;
-    type Request<'a> = ChatRequest<'a>;
-    type Choice = Choice;
-    type Header = PromptFields;
-
-    fn parse(parsing: &Parsing, body: ChatRequest) -> Result<Parsed<Self>> {
+impl ChatFormat {
+    pub(super) fn parse_as(id_prefix: &'static str, parsing: &Parsing, body: ChatRequest) -> Result<Parsed<Self>> {
         let service = parsing.service;
         let ChatRequest { messages, template, generation, delivery, .. } = body;
-        let (tools, style) = (template.tools.options()?, &service.tool_style);
+        let (mut tools, style) = (template.tools.options()?, &service.tool_style);
+        let structure = generation.structure.structure().and_then(|answer| tools.structure(style, answer));
         let limit = Lazy::get_optional(&body.max_completion_tokens.or(body.max_tokens))?;
         let top = body.top_logprobs.map_or(0, |top| top.0);
         let logprobs = generation.logprobs.counts((body.logprobs == Some(true)).then_some(top));
         if top > 0 && logprobs.top.is_none() {
             return Err(ApiError::invalid("top_logprobs", format!("of {top} needs `logprobs` to be true")));
         }
-        let read = Box::new(|| {
+        let read = Box::new(|limit| {
             let text = template.render(&messages, &tools.listed)?;
-            let limit = service.info.capacity.max_model_len;
             Ok(parsing.encode(messages.field.path(), &text, body.add_special_tokens == Some(true), limit)?.into())
         });
         let route = RouteOptions {
-            id_prefix: "chatcmpl",
+            id_prefix,
             alias: None,
             model: body.model,
             prompts: vec![PendingPrompt { field: messages.field.path(), read }],
@@ -86,22 +79,42 @@ impl Format for ChatFormat {
             output: OutputRules {
                 starts_text: !template.continues_message(),
                 thinking_markers: service.thinking_markers,
-                calls: tools.reader(style),
+                calls: tools.reader(style, delivery.stream().is_some()),
                 ..OutputRules::default()
             },
-            structure: tools.structure(style, generation.structure.structure()?)?,
+            structure: structure?,
         };
         let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
         Ok(Parsed {
             request,
             stream: delivery.stream(),
-            format: Self { view: TokenView::new(&delivery, logprobs) },
-            time: parsing.time,
+            format: Self { view: TokenView::new(service, &delivery, logprobs) },
         })
+    }
+}
+
+impl Format for ChatFormat {
+    const PATH: &'static str = "/v1/chat/completions";
+    const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const OPENS_CHOICES: bool = true;
+    type Request<'a> = ChatRequest<'a>;
+    type Choice = Choice;
+    type Header = PromptFields;
+
+    fn parse(parsing: &Parsing, body: ChatRequest) -> Result<Parsed<Self>> {
+        Self::parse_as("chatcmpl", parsing, body)
     }
 
     fn header(&self, context: &Context, first: Option<&Delta>) -> PromptFields {
-        first.map(|delta| self.view.prompt_fields(context, delta)).unwrap_or_default()
+        let Some(delta) = first else { return PromptFields::default() };
+        let mut fields = self.view.prompt_fields(context, delta);
+        if !context.streamed {
+            return fields.or_null();
+        }
+        // vLLM's clients look for the ids in a stream's very first chunk.
+        fields.prompt_token_ids =
+            reply::is_opening(delta).then(|| self.view.prompt_ids(context, delta)).flatten().map(Some);
+        fields
     }
 
     fn choice(&mut self, context: &Context, delta: Delta) -> Choice {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::messages::{self, Messages};
 use super::tool_choice::ToolFields;
 use crate::server::wire::error::ApiError;
-use crate::server::wire::reading::{Field, Lazy, Result, request_type};
+use crate::server::wire::reading::{Field, Lazy, Result, Text, request_type};
 use crate::text::{Chat, ControlTokens, PromptText};
 
 /// The values that a template is given are limited, because rendering makes several copies of each.
@@ -14,11 +14,15 @@ const MAX_TEMPLATE_VALUES: usize = 250_000;
 const ADDED_VALUES: usize = 8;
 const RENDERING_BYTES: usize = 256 << 10;
 
+pub type Effort<'a> = Text<'a, 32>;
+
 request_type! {
     pub struct TemplateFields<'a> {
         add_generation_prompt: Option<bool>,
         /// If true, the model continues the last message instead of starting a new one.
         continue_final_message: Option<bool>,
+        /// The template gets it under this name. It also gets `enable_thinking`, which is false for `none`.
+        reasoning_effort: Option<Effort<'a>>,
         /// Further variables for the chat template.
         chat_template_kwargs: Option<Lazy<'a, &'a Map<String, Value>>>,
     }
@@ -47,6 +51,10 @@ impl<'a> TemplateFields<'a> {
             variables: Lazy::get_optional(&self.chat_template_kwargs)?.cloned().unwrap_or_default(),
             time: Some(parsing.time),
         };
+        if let Some(Text(effort)) = self.reasoning_effort {
+            chat.variables.entry("reasoning_effort").or_insert(effort.into());
+            chat.variables.entry("enable_thinking").or_insert((effort != "none").into());
+        }
         // Earlier calls' arguments have only now been parsed.
         check_values(
             &messages.field,

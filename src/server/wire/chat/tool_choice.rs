@@ -7,7 +7,7 @@ use crate::grammar::Source;
 use crate::server::wire::error::ApiError;
 use crate::server::wire::options::Structure;
 use crate::server::wire::reading::{Field, FromField, Lazy, List, Result, inline_schema, keywords, request_type};
-use crate::tool_calls::{CallReader, Tool, ToolStyle};
+use crate::tool_calls::{Answer, CallReader, Tool, ToolStyle};
 
 const MAX_NAME_BYTES: usize = 128;
 const NAME_PUNCTUATION: &str = "_-.:/";
@@ -41,6 +41,9 @@ request_type! {
         name: Lazy<'a, FunctionName<'a>>,
         /// The JSON schema of the function's arguments.
         parameters: Option<Lazy<'a, &'a Map<String, Value>>>,
+        /// If true, the arguments are held to `parameters` under any `tool_choice`.
+        #[schemars(with = "Option<bool>")]
+        strict: Option<Field<'a>>,
     }
 }
 
@@ -106,14 +109,18 @@ impl ToolFields<'_> {
         let mut options =
             ToolOptions { is_parallel: self.parallel_tool_calls != Some(false), ..ToolOptions::default() };
         for lazy in Lazy::get_optional(&self.tools)?.into_iter().flat_map(|tools| tools.0) {
-            let Function { name, parameters } = lazy.get()?.function;
+            let Function { name, parameters, strict } = lazy.get()?.function;
             let (FunctionName(name), parameters) = (name.get()?, Lazy::get_optional(&parameters)?);
             if options.callable.iter().any(|other| other.name == name) {
                 return Err(lazy.field.invalid(format!("has the name of an earlier tool, `{name}`")));
             }
             // A tool is copied for the prompt, for reading its calls, and for their grammar, which rewrites it.
             lazy.field.hold_copies(lazy.field.value, 6)?;
-            options.callable.push(Tool { name: name.to_owned(), parameters: parameters.cloned().into() });
+            let tool = Tool { name: name.to_owned(), parameters: parameters.cloned().into(), is_enforced: false };
+            options.callable.push(Tool {
+                is_enforced: strict.is_some_and(|strict| *strict.value == true) && tool.takes_object(),
+                ..tool
+            });
             options.listed.push(lazy.field.value.clone());
         }
         match &self.tool_choice {
@@ -135,23 +142,27 @@ impl ToolFields<'_> {
 }
 
 impl ToolOptions {
-    pub fn reader(&self, style: &ToolStyle) -> Option<CallReader> {
-        (!self.callable.is_empty()).then(|| CallReader::new(style, &self.callable, self.is_parallel))
+    pub fn reader(&self, style: &ToolStyle, streams: bool) -> Option<CallReader> {
+        (!self.callable.is_empty()).then(|| CallReader::new(style, &self.callable, self.is_parallel, streams))
     }
 
     /// Returns the grammar of the whole reply, tool calls included, given the grammar that was asked for its `answer`.
-    pub fn structure(&self, style: &ToolStyle, answer: Option<Structure>) -> Result<Option<Structure>> {
+    pub fn structure(&mut self, style: &ToolStyle, answer: Option<Structure>) -> Result<Option<Structure>> {
         let (field, answer) = match answer {
-            _ if self.must_call => ("tools".to_owned(), None),
-            Some(Structure { field, source: Source::Json(json) }) if !self.callable.is_empty() => (field, Some(json)),
+            _ if self.must_call => ("tools".to_owned(), Answer::None),
+            Some(Structure { field, source: Source::Json(json) }) if !self.callable.is_empty() => {
+                (field, Answer::Json(json))
+            }
             Some(Structure { field, .. }) if !self.callable.is_empty() => {
                 return Err(ApiError::invalid(&field, "can't be used beside `tools`; a JSON schema can"));
             }
+            None if self.callable.iter().any(|tool| tool.is_enforced) => ("tools".to_owned(), Answer::Text),
             other => return Ok(other),
         };
+        self.callable.iter_mut().for_each(|tool| tool.is_enforced |= !matches!(answer, Answer::Text));
         let refusal =
             |cause| ApiError::invalid("tools", format!("can't be enforced: {cause}")).with_code("invalid_grammar");
-        if let Some(tool) = self.callable.iter().find(|tool| !tool.takes_object()) {
+        if let Some(tool) = self.callable.iter().find(|tool| tool.is_enforced && !tool.takes_object()) {
             return Err(refusal(format!("the `parameters` of `{}` must be of the type object", tool.name)));
         }
         Ok(Some(Structure { field, source: style.grammar(&self.callable, self.is_parallel, answer).map_err(refusal)? }))

@@ -9,8 +9,8 @@ use serde_json::Value;
 use crate::sampling::{LogprobMode, LogprobSpec};
 use crate::server::wire::reading::{Field, FromField, Lazy, Result, TokenIds, inline_schema, keywords, request_type};
 
-/// Bounds the alternatives of a generated token on the OpenAI routes.
-pub const MAX_TOP_LOGPROBS: usize = 20;
+/// The OpenAI routes give this many alternatives even if `--max-logprobs` is lower.
+const OPENAI_TOP_LOGPROBS: usize = 20;
 
 request_type! {
     pub struct LogprobFields<'a> {
@@ -41,39 +41,57 @@ impl From<LogprobsMode> for LogprobMode {
     }
 }
 
-/// Reads a number of alternatives, where true means one and false means no logprobs at all.
-fn count_or_flag(field: &Field, most: usize) -> Result<Option<usize>> {
+/// Reads a number of alternatives up to `limit`, where -1 is the whole vocabulary. A number above the vocabulary's size
+/// is cut to that size.
+fn count(field: &Field, limit: usize) -> Result<usize> {
+    let vocabulary = field.service.tokens().vocabulary();
+    if *field.value == -1 && vocabulary <= limit {
+        return Ok(vocabulary);
+    }
+    let too_wide = |_| field.must_be(format!("an integer from 0 to {limit} (the server's --max-logprobs)"));
+    Ok(field.count(0..=limit).map_err(too_wide)?.min(vocabulary))
+}
+
+/// True means one alternative, and false means no logprobs at all.
+fn count_or_flag(field: &Field, limit: usize) -> Result<Option<usize>> {
     match field.value {
         Value::Bool(wanted) => Ok(wanted.then_some(1)),
-        _ => field.count(0..=most).map(Some),
+        _ => count(field, limit).map(Some),
     }
 }
 
-/// Counts the alternatives for each token, on an OpenAI route.
+fn openai_limit(field: &Field) -> usize {
+    field.service.limits.max_logprobs.max(OPENAI_TOP_LOGPROBS)
+}
+
+/// Counts the alternatives for each token of a chat.
+pub struct TopLogprobs(pub usize);
+
+impl FromField<'_> for TopLogprobs {
+    fn read(field: Field) -> Result<Self> {
+        count(&field, openai_limit(&field)).map(Self)
+    }
+}
+
+inline_schema!(impl [] TopLogprobs, |_| json_schema!({"type": "integer", "minimum": -1}));
+
+/// Counts the alternatives for each token of a completion.
 pub struct Alternatives(pub Option<usize>);
 
 impl FromField<'_> for Alternatives {
     fn read(field: Field) -> Result<Self> {
-        count_or_flag(&field, MAX_TOP_LOGPROBS).map(Self)
+        count_or_flag(&field, openai_limit(&field)).map(Self)
     }
 }
 
-inline_schema!(impl [] Alternatives, |_| {
-    json_schema!({"type": ["integer", "boolean"], "minimum": 0, "maximum": MAX_TOP_LOGPROBS})
-});
+inline_schema!(impl [] Alternatives, |generator| generator.subschema_for::<WideAlternatives>());
 
-/// A number of alternatives up to `--max-logprobs`, where -1 is the whole vocabulary. A number above the vocabulary's
-/// size is cut to that size.
+/// Counts the alternatives for each token of a prompt or a rollout.
 pub struct WideAlternatives(pub Option<usize>);
 
 impl FromField<'_> for WideAlternatives {
     fn read(field: Field) -> Result<Self> {
-        let (vocabulary, limit) = (field.service.tokens().vocabulary(), field.service.limits.max_logprobs);
-        if *field.value == -1 && vocabulary <= limit {
-            return Ok(Self(Some(vocabulary)));
-        }
-        let too_wide = |_| field.must_be(format!("an integer from 0 to {limit} (the server's --max-logprobs)"));
-        Ok(Self(count_or_flag(&field, limit).map_err(too_wide)?.map(|top| top.min(vocabulary))))
+        count_or_flag(&field, field.service.limits.max_logprobs).map(Self)
     }
 }
 

@@ -10,8 +10,8 @@ mod structured;
 
 pub use content::{Content, MAX_ITEMS};
 pub use delivery::{Delivery, UsageReporting};
-pub use logprobs::{Alternatives, LogprobCounts, LogprobFields, LogprobsMode, MAX_TOP_LOGPROBS, WideAlternatives};
+pub use logprobs::{Alternatives, LogprobCounts, LogprobFields, LogprobsMode, TopLogprobs, WideAlternatives};
 pub use prediction::Prediction;
 pub use sampling::{MAX_CHOICES, MaxTokens, SamplingFields};
 pub use stopping::StopFields;
-pub use structured::{Structure, StructureFields};
+pub use structured::{SchemaValue, Structure, StructureFields};

@@ -38,7 +38,7 @@ request_type! {
         allowed_token_ids: Option<Lazy<'a, TokenIds<1, UNLIMITED>>>,
     }
     refuses [
-        "bad_words", "logits_processors", "prompt_embeds", "thinking_token_budget", "truncate_prompt_tokens",
+        "bad_words", "logits_processors", "prompt_embeds",
         "use_beam_search",
     ]
 }
@@ -51,12 +51,14 @@ impl FromField<'_> for LogitBias {
     fn read(field: Field) -> Result<Self> {
         let (biases, vocabulary, mut pairs) = (field.object()?, field.service.tokens().vocabulary(), Vec::new());
         field.check_count(biases.len(), 0..=vocabulary)?;
+        // Each id has one spelling, so that none is biased twice.
+        let id_of =
+            |key: &String| key.parse::<u32>().ok().filter(|&id| (id as usize) < vocabulary && id.to_string() == *key);
         for key in biases.keys() {
-            // Each id has one spelling, so that none is biased twice.
-            let Some(id) = key.parse::<u32>().ok().filter(|&id| (id as usize) < vocabulary && id.to_string() == *key)
-            else {
-                let got = shown(&key.as_str().into());
-                return Err(field.invalid(format!("keys must be token ids from 0 to {}; got {got}", vocabulary - 1)));
+            let Some(id) = id_of(key) else {
+                let got = shown(&biases.keys().filter(|key| id_of(key).is_none()).take(8).cloned().collect());
+                return Err(field
+                    .invalid(format!("keys must be token ids below {vocabulary}, the vocabulary's size; got {got}")));
             };
             pairs.extend(field.member::<Option<Bias>>(key)?.map(|bias| (id, bias.0)));
         }

@@ -56,7 +56,7 @@ request_type! {
 }
 
 /// A JSON schema, which is always an object once it has been read.
-struct SchemaValue(Value);
+pub struct SchemaValue(Value);
 
 impl FromField<'_> for SchemaValue {
     fn read(field: Field) -> Result<Self> {
@@ -79,7 +79,7 @@ impl SchemaValue {
     }
 
     fn into_source(self, spacing: &JsonSpacing) -> Source {
-        Source::Json(Json { schema: self.0, spacing: spacing.clone() })
+        Source::Json(Json::new(self.0, spacing.clone()))
     }
 }
 

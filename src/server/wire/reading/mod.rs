@@ -8,4 +8,4 @@ mod types;
 
 pub(super) use declare::{inline_schema, keywords, request_type};
 pub use field::{Field, FromField, Result};
-pub use types::{Count, Integer, Lazy, List, Number, Positive, ServedModel, Text, TokenIds, UNLIMITED};
+pub use types::{Count, Integer, Lazy, List, Number, OrOff, Positive, ServedModel, Text, TokenIds, UNLIMITED};

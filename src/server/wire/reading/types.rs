@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use super::declare::inline_schema;
 use super::field::{Field, FromField, Result};
 use crate::engine::Adapter;
+use crate::server::wire::error::ApiError;
 
 /// A list with this limit is bounded only by the size of a body.
 pub const UNLIMITED: usize = usize::MAX;
@@ -92,6 +93,17 @@ impl<T: JsonSchema> JsonSchema for Lazy<'_, T> {
         T::json_schema(generator)
     }
 }
+
+/// A field that false, or an empty value, turns off.
+pub struct OrOff<T>(pub Option<T>);
+
+impl<'a, T: FromField<'a>> FromField<'a> for OrOff<T> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        if field.refuse().is_ok() { Ok(Self(None)) } else { field.read().map(Self) }
+    }
+}
+
+inline_schema!(impl [T: JsonSchema] OrOff<T>, |generator| generator.subschema_for::<T>());
 
 pub struct Integer<const MIN: i128, const MAX: i128>(pub i128);
 
@@ -198,7 +210,13 @@ pub struct TokenIds<const MIN: usize, const MAX: usize>(pub Vec<u32>);
 impl<const MIN: usize, const MAX: usize> FromField<'_> for TokenIds<MIN, MAX> {
     fn read(field: Field) -> Result<Self> {
         let highest = field.service.tokens().vocabulary() - 1;
-        field.items(MIN..=MAX)?.map(|id| Ok(id.count(0..=highest)? as u32)).collect::<Result<_>>().map(Self)
+        let read = |id: Field| {
+            let explain = |error: ApiError| {
+                if id.value.is_u64() { error.with_advice("That id is out of vocabulary.") } else { error }
+            };
+            Ok(id.count(0..=highest).map_err(explain)? as u32)
+        };
+        field.items(MIN..=MAX)?.map(read).collect::<Result<_>>().map(Self)
     }
 }
 

@@ -1,0 +1,72 @@
+//! Joins the typed events of `/v1/responses` and `/v1/messages` into the whole reply.
+
+use serde_json::{Value, json};
+
+fn extend(whole: &mut Value, part: &Value) {
+    match (whole, part) {
+        (Value::String(text), Value::String(more)) => *text += more,
+        (Value::Array(items), Value::Array(more)) => items.extend(more.iter().cloned()),
+        (whole @ Value::Null, _) => *whole = part.clone(),
+        _ => {}
+    }
+}
+
+/// Returns a member of `value`, which is made an object if it is none.
+fn member<'a>(value: &'a mut Value, key: &str) -> &'a mut Value {
+    if !value.is_object() {
+        *value = json!({});
+    }
+    &mut value[key]
+}
+
+/// The texts are taken from the deltas, since those are what a client has read.
+pub fn join_response(events: &[Value]) -> Value {
+    let mut response =
+        events.iter().rfind(|event| event["response"].is_object()).map_or(json!({}), |event| event["response"].clone());
+    for (index, item) in response["output"].as_array_mut().into_iter().flatten().enumerate() {
+        let (mut text, mut logprobs) = (json!(""), json!([]));
+        for event in events.iter().filter(|event| event["output_index"] == index && event["delta"].is_string()) {
+            extend(&mut text, &event["delta"]);
+            extend(&mut logprobs, &event["logprobs"]);
+        }
+        match item.pointer_mut("/content/0") {
+            Some(part) => {
+                *member(part, "text") = text;
+                *member(part, "logprobs") = logprobs;
+            }
+            None => *member(item, "arguments") = text,
+        }
+    }
+    response
+}
+
+pub fn join_message(events: &[Value]) -> Value {
+    let (mut message, mut blocks) = (json!({}), Vec::new());
+    for event in events {
+        let block = event["index"].as_u64().and_then(|index| blocks.get_mut(index as usize));
+        match (event["type"].as_str(), block) {
+            (Some("message_start"), _) if event["message"].is_object() => message = event["message"].clone(),
+            (Some("content_block_start"), _) => blocks.push(event["content_block"].clone()),
+            (Some("content_block_delta"), Some(block)) => {
+                for (key, part) in event["delta"].as_object().into_iter().flatten().filter(|(key, _)| *key != "type") {
+                    extend(member(block, key), part);
+                }
+                extend(member(block, "logprobs"), &event["logprobs"]);
+            }
+            (Some("message_delta" | "error"), _) => {
+                let fields = [event, &event["delta"]].into_iter().filter_map(Value::as_object).flatten();
+                fields
+                    .filter(|(key, _)| *key != "type" && *key != "delta")
+                    .for_each(|(key, value)| message[key] = value.clone());
+            }
+            _ => {}
+        }
+    }
+    for block in blocks.iter_mut().filter_map(Value::as_object_mut) {
+        if let Some(Value::String(json)) = block.shift_remove("partial_json") {
+            block.insert("input".to_owned(), serde_json::from_str(&json).unwrap_or_else(|_| json!({})));
+        }
+    }
+    message["content"] = blocks.into();
+    message
+}

@@ -1,0 +1,31 @@
+//! The routes that generate.
+
+use std::sync::Arc;
+
+use super::format::{Format, accept};
+use super::reading::{Field, Result};
+use super::reply_writer::Accepted;
+use super::service::Service;
+use super::{ChatFormat, CompletionFormat, GenerateFormat, messages, responses};
+
+pub type RequestReader = fn(Field, Arc<Service>) -> Result<Accepted>;
+
+/// Amazon SageMaker sends every request here.
+pub const INVOCATIONS: &str = "/invocations";
+
+pub const GENERATING_ROUTES: [(&str, RequestReader); 6] = [
+    (ChatFormat::PATH, accept::<ChatFormat>),
+    (CompletionFormat::PATH, accept::<CompletionFormat>),
+    (GenerateFormat::PATH, accept::<GenerateFormat>),
+    (responses::PATH, responses::accept),
+    (messages::PATH, messages::accept),
+    (INVOCATIONS, accept_invocation),
+];
+
+fn accept_invocation(body: Field, service: Arc<Service>) -> Result<Accepted> {
+    if body.get("messages").is_some() {
+        accept::<ChatFormat>(body, service)
+    } else {
+        accept::<CompletionFormat>(body, service)
+    }
+}

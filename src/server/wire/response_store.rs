@@ -1,0 +1,67 @@
+//! Each tenant's latest responses, for `previous_response_id`.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use actix_web::http::StatusCode;
+use actix_web::web::Bytes;
+use dashmap::DashMap;
+
+use super::error::{ApiError, shown};
+use crate::engine::TenantId;
+use crate::server::budget::{Budget, Charge, Purpose};
+
+const MAX_RESPONSES: usize = 4096;
+const ENTRY_BYTES: usize = 512;
+
+pub struct StoredResponse {
+    id: String,
+    /// The conversation up to the response's end, as JSON in chat's form.
+    pub conversation: Box<str>,
+    pub json: Bytes,
+    bytes: usize,
+    _charge: Charge,
+}
+
+/// The latest comes last.
+#[derive(Default)]
+pub struct ResponseStore(DashMap<TenantId, VecDeque<Arc<StoredResponse>>>);
+
+fn not_found(id: &str) -> ApiError {
+    let message = format!(
+        "There is no stored response {}. Only a tenant's latest are kept, until the server stops.",
+        shown(&id.into())
+    );
+    ApiError::new(StatusCode::NOT_FOUND, message).with_code("previous_response_not_found")
+}
+
+impl ResponseStore {
+    /// Keeps the response if its tenant has the memory, at the cost of the oldest.
+    pub(super) fn insert(&self, budget: &Budget, id: String, conversation: Box<str>, json: Bytes) {
+        let (bytes, limit) = (ENTRY_BYTES + conversation.len() + json.len(), budget.response_store_limit());
+        if bytes > limit {
+            return;
+        }
+        let mut latest = self.0.entry(budget.tenant()).or_default();
+        let mut total = bytes + latest.iter().map(|stored| stored.bytes).sum::<usize>();
+        while total > limit || latest.len() >= MAX_RESPONSES {
+            total -= latest.pop_front().map_or(0, |oldest| oldest.bytes);
+        }
+        let mut charge = budget.of_same_tenant().empty_charge(Purpose::Work);
+        if charge.try_grow(bytes).is_ok() {
+            latest.push_back(Arc::new(StoredResponse { id, conversation, json, bytes, _charge: charge }));
+        }
+    }
+
+    pub fn get(&self, tenant: TenantId, id: &str) -> Result<Arc<StoredResponse>, ApiError> {
+        self.0
+            .get(&tenant)
+            .and_then(|latest| latest.iter().rfind(|stored| stored.id == id).cloned())
+            .ok_or_else(|| not_found(id))
+    }
+
+    pub fn remove(&self, tenant: TenantId, id: &str) -> Result<(), ApiError> {
+        self.get(tenant, id)
+            .map(|_| drop(self.0.entry(tenant).and_modify(|latest| latest.retain(|stored| stored.id != id))))
+    }
+}

@@ -1,0 +1,189 @@
+//! A response and its items, as they are sent.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::request::Settings;
+use crate::engine::{Finish, Piece};
+use crate::server::wire::outline::{Entries, Extensions, Outline, Segment, text_of};
+use crate::streamed::StreamedList;
+
+/// How much of a response or an item is written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    /// It has only begun.
+    Empty,
+    WithoutLogprobs,
+    Whole,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Response<'a> {
+    id: &'a str,
+    object: &'static str,
+    created_at: i64,
+    model: &'a str,
+    /// `completed` or `incomplete`. In a stream it may also be `in_progress` or `failed`.
+    pub(super) status: &'static str,
+    pub(super) error: Value,
+    incomplete_details: Value,
+    output: StreamedList<'a, Item<'a>>,
+    usage: Option<ResponseUsage>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    settings: &'a Settings,
+    #[serde(flatten)]
+    extensions: Extensions<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ResponseUsage {
+    input_tokens: usize,
+    input_tokens_details: InputDetails,
+    output_tokens: usize,
+    output_tokens_details: OutputDetails,
+    total_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct InputDetails {
+    cached_tokens: usize,
+    cache_write_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct OutputDetails {
+    reasoning_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "OutputItem")]
+pub struct Item<'a> {
+    id: String,
+    status: &'static str,
+    #[serde(flatten)]
+    body: ItemBody<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum ItemBody<'a> {
+    Reasoning { summary: Vec<Value>, content: Vec<Part<'a>> },
+    Message { role: &'static str, content: Vec<Part<'a>> },
+    FunctionCall { call_id: String, name: &'a str, arguments: &'a str },
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "OutputPart")]
+pub struct Part<'a> {
+    /// `output_text` or `reasoning_text`.
+    r#type: &'static str,
+    text: String,
+    annotations: Vec<Value>,
+    logprobs: Entries<'a>,
+}
+
+pub fn entries<'a>(outline: &'a Outline, pieces: &'a [Piece]) -> Entries<'a> {
+    outline.entries(pieces).unwrap_or_else(|| StreamedList::new(std::iter::empty()))
+}
+
+impl<'a> Part<'a> {
+    /// Returns `None` for a call.
+    pub fn of(outline: &'a Outline, index: usize, extent: Extent) -> Option<Self> {
+        let (kind, pieces) = match &outline.segments[index] {
+            Segment::Reasoning(pieces) => ("reasoning_text", &pieces[..]),
+            Segment::Text(pieces) => ("output_text", &pieces[..]),
+            Segment::Call(_) => return None,
+        };
+        let text = if extent == Extent::Empty { String::new() } else { text_of(pieces) };
+        Some(Self {
+            r#type: kind,
+            text,
+            annotations: Vec::new(),
+            logprobs: entries(outline, if extent == Extent::Whole { pieces } else { &[] }),
+        })
+    }
+}
+
+pub fn item_id(outline: &Outline, index: usize) -> String {
+    let prefix = match outline.segments[index] {
+        Segment::Reasoning(_) => "rs",
+        Segment::Text(_) => "msg",
+        Segment::Call(_) => "fc",
+    };
+    format!("{prefix}_{}_{index}", outline.context.request.id.trim_start_matches("resp-"))
+}
+
+fn is_cut(outline: &Outline) -> bool {
+    matches!(outline.rest.finish, Some(Finish::Length | Finish::Abort))
+}
+
+impl<'a> Item<'a> {
+    pub fn of(outline: &'a Outline, index: usize, extent: Extent) -> Self {
+        let content = Vec::from_iter(Part::of(outline, index, extent).filter(|_| extent != Extent::Empty));
+        let is_last = outline
+            .segments
+            .get(index + 1)
+            .is_none_or(|next| matches!(next, Segment::Text(pieces) if pieces.is_empty()));
+        let (body, is_whole) = match &outline.segments[index] {
+            Segment::Reasoning(_) => {
+                (ItemBody::Reasoning { summary: Vec::new(), content }, !(is_last && is_cut(outline)))
+            }
+            Segment::Text(_) => (ItemBody::Message { role: "assistant", content }, !(is_last && is_cut(outline))),
+            Segment::Call(call) => {
+                let arguments = if extent == Extent::Empty { "" } else { &call.arguments };
+                let body =
+                    ItemBody::FunctionCall { call_id: outline.context.call_id(0, call), name: &call.name, arguments };
+                (body, serde_json::from_str::<IgnoredAny>(arguments).is_ok())
+            }
+        };
+        let status = if extent == Extent::Empty {
+            "in_progress"
+        } else if is_whole {
+            "completed"
+        } else {
+            "incomplete"
+        };
+        Self { id: item_id(outline, index), status, body }
+    }
+}
+
+impl<'a> Response<'a> {
+    pub(super) fn of(outline: &'a Outline, settings: &'a Settings, extent: Extent) -> Self {
+        let Outline { context, rest, segments, .. } = outline;
+        let (input_tokens, output_tokens) = (context.request.prompt_tokens(), rest.usage.generated_tokens);
+        let usage = ResponseUsage {
+            input_tokens,
+            input_tokens_details: InputDetails { cached_tokens: rest.usage.cached_tokens, cache_write_tokens: 0 },
+            output_tokens,
+            output_tokens_details: OutputDetails { reasoning_tokens: outline.reasoning_tokens() },
+            total_tokens: input_tokens + output_tokens,
+        };
+        let items = if extent == Extent::Empty { 0 } else { segments.len() };
+        Self {
+            id: &context.request.id,
+            object: "response",
+            created_at: context.created,
+            model: context.model(),
+            status: if extent == Extent::Empty {
+                "in_progress"
+            } else if is_cut(outline) {
+                "incomplete"
+            } else {
+                "completed"
+            },
+            error: Value::Null,
+            incomplete_details: if rest.finish == Some(Finish::Length) {
+                json!({"reason": "max_output_tokens"})
+            } else {
+                Value::Null
+            },
+            output: StreamedList::new((0..items).map(move |index| Item::of(outline, index, extent))),
+            usage: (extent != Extent::Empty).then_some(usage),
+            settings,
+            extensions: outline.extensions(extent == Extent::Whole),
+        }
+    }
+}
