@@ -46,7 +46,10 @@ fn compare(recorded: &Value, own: &Value, path: &str, doubt: &mut Option<String>
     match (recorded, own) {
         (Value::Object(claimed), Value::Object(members)) => {
             let keys = members.keys().chain(claimed.keys().filter(|key| !members.contains_key(*key)));
-            for key in keys.map(String::as_str).filter(|key| !UNCHECKED.contains(key)) {
+            // Among logprobs, a key may be a token that is spelled like a field.
+            let is_field = |key: &str, names: &[&str]| !path.contains("logprobs") && names.contains(&key);
+            for key in keys.map(String::as_str).filter(|key| !is_field(key, &UNCHECKED)) {
+                let is_needed = is_field(key, &NEEDED);
                 let (recorded, own) = (&recorded[key], &own[key]);
                 let path = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
                 // The members of a map of logprobs are tokens, and no fields.
@@ -55,9 +58,7 @@ fn compare(recorded: &Value, own: &Value, path: &str, doubt: &mut Option<String>
                     (true, true) => {}
                     // A call's input is the model's own, so no part of it may be left out.
                     _ if key == "input" && recorded != own => return Err(mismatch(recorded, own, &path)),
-                    (true, false) if NEEDED.contains(&key) => {
-                        _ = doubt.get_or_insert(format!("the reply lacks `{path}`"))
-                    }
+                    (true, false) if is_needed => _ = doubt.get_or_insert(format!("the reply lacks `{path}`")),
                     (true, false) if !is_substance && recorded.is_null() => {}
                     (false, true) if !is_substance && !members.contains_key(key) && !recorded.is_f64() => {
                         doubt.get_or_insert(format!("this set-up's replies have no `{path}`; give the server's flags"));

@@ -94,8 +94,9 @@ impl Checkpoint {
         Ok(self.find(file)?.is_some())
     }
 
-    /// Returns the name of the same model at `revision`.
-    pub fn name_at_revision(name: &str, revision: &str) -> Result<String, LoadError> {
+    /// Returns the name of the same model at `revision`, if there is one.
+    pub fn name_at_revision(name: &str, revision: Option<&str>) -> Result<String, LoadError> {
+        let Some(revision) = revision else { return Ok(name.to_owned()) };
         let refusal =
             |cause: &str| LoadError::new(format!("--revision {revision} can't apply to {name}, which {cause}"));
         match HubName::parse(name).filter(|_| !Path::new(name).exists()).map(|name| name.revision) {

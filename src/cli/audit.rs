@@ -13,6 +13,7 @@ use super::compute::{ComputeArguments, Device, PrecisionArguments};
 use super::replies::ReplyArguments;
 use crate::audit;
 use crate::backend::Backend;
+use crate::checkpoint::Checkpoint;
 use crate::engine::{self, Engine, LoadOptions};
 use crate::lines::LineFile;
 use crate::server::{Adapters, Service};
@@ -27,6 +28,10 @@ pub struct AuditArguments {
     /// The model that is said to have made the replies: a Hub id, a folder or a GGUF file
     #[arg(long, env = "VERIROW_MODEL", value_name = "ID|PATH")]
     model: String,
+
+    /// The branch, tag or commit of a model on the Hub; ID@REV says the same [default: main]
+    #[arg(long, env = "VERIROW_REVISION", value_name = "REV")]
+    revision: Option<String>,
 
     #[command(flatten)]
     compute: ComputeArguments,
@@ -60,7 +65,8 @@ fn run_on<B: Backend>(
     backend: B,
     options: LoadOptions,
 ) -> Result<ExitCode, Error> {
-    let mut loaded = engine::load(&arguments.model, backend, options)?;
+    let source = Checkpoint::name_at_revision(&arguments.model, arguments.revision.as_deref())?;
+    let mut loaded = engine::load(&source, backend, options)?;
     let adapters = Arc::new(Adapters::new(None, std::mem::take(&mut loaded.adapters)));
     let mut engine = Engine::new(loaded, audit::engine_options(arguments.replies.max_batch_tokens));
     let service = Service::new(Arc::clone(&engine.info), adapters, arguments.model.clone(), arguments.replies.limits());

@@ -62,17 +62,18 @@ impl ComputeArguments {
         if precision.quantization == Some(Quantization::Q4K) {
             return Err("--device cuda has no kernels for --quantization q4_k; use q8_0 or q4_0".into());
         }
+        if precision.kv_dtype == KvDtype::I16 {
+            return Err("--device cuda has no kernels for --kv-cache-dtype i16; use f16 or f32".into());
+        }
         let opened = CudaBackend::open(self.isa()?, self.cuda_kernels, precision.arithmetic);
         Ok(opened.map_err(|error| format!("--device cuda: {error}"))?)
     }
 
     pub fn cpu_backend(&self, precision: Precision) -> Result<CpuBackend, Error> {
-        if precision.arithmetic == Arithmetic::Fast {
-            return Err("--device cpu has no kernels for --precision fast".into());
-        }
         let threads = self.threads();
-        Ok(CpuBackend::new(self.isa()?, threads)
-            .map_err(|error| format!("could not start {threads} threads: {error}"))?)
+        let backend = CpuBackend::new(self.isa()?, threads);
+        let backend = backend.map_err(|error| format!("could not start {threads} threads: {error}"))?;
+        Ok(backend.with_arithmetic(precision.arithmetic))
     }
 }
 
@@ -82,7 +83,7 @@ pub struct PrecisionArguments {
     #[arg(long, env = "VERIROW_QUANTIZATION", value_name = "TYPE")]
     quantization: Option<Quantization>,
 
-    /// How cached keys and values are stored [default: f32, and f16 on a GPU]
+    /// How cached keys and values are stored [default: f32; i16 under --precision fast; f16 on a GPU]
     #[arg(long, env = "VERIROW_KV_CACHE_DTYPE", value_name = "TYPE")]
     kv_cache_dtype: Option<KvDtype>,
 
@@ -93,7 +94,11 @@ pub struct PrecisionArguments {
 
 impl PrecisionArguments {
     pub fn precision(&self, device: Device) -> Precision {
-        let usual = if device == Device::Cuda { KvDtype::F16 } else { KvDtype::F32 };
+        let usual = match (device, self.precision) {
+            (Device::Cuda, _) => KvDtype::F16,
+            (Device::Cpu, Arithmetic::Fast) => KvDtype::I16,
+            (Device::Cpu, Arithmetic::Exact) => KvDtype::F32,
+        };
         Precision {
             quantization: self.quantization,
             kv_dtype: self.kv_cache_dtype.unwrap_or(usual),

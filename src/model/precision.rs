@@ -14,6 +14,6 @@ impl Precision {
     pub fn label(self) -> String {
         let weights = self.quantization.map(|quantization| format!("{}-", quantization.name()));
         let arithmetic = if self.arithmetic == Arithmetic::Fast { "-fast" } else { "" };
-        format!("{}kvf{}{arithmetic}", weights.unwrap_or_default(), self.kv_dtype.bits())
+        format!("{}kv{}{arithmetic}", weights.unwrap_or_default(), self.kv_dtype.name())
     }
 }

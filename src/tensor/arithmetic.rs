@@ -5,6 +5,6 @@
 pub enum Arithmetic {
     #[default]
     Exact,
-    /// Activations are rounded to 16 bits for each product; only on a GPU
+    /// Products take 16-bit activations, or 8-bit ones with Q8_0 weights on a CPU
     Fast,
 }

@@ -42,18 +42,33 @@ pub enum KvDtype {
     #[default]
     F32,
     F16,
+    /// 16-bit integers, with a scale for each key and each value; only on a CPU
+    I16,
 }
 
 impl KvDtype {
     pub fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,
-            Self::F16 => 2,
+            Self::F16 | Self::I16 => 2,
         }
     }
 
-    pub fn bits(self) -> usize {
-        8 * self.bytes()
+    /// Returns the name that flags take.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::I16 => "i16",
+        }
+    }
+
+    pub fn torch_name(self) -> &'static str {
+        match self {
+            Self::F32 => "float32",
+            Self::F16 => "float16",
+            Self::I16 => "int16",
+        }
     }
 }
 

@@ -179,7 +179,11 @@ impl PageFormat {
 
     /// Returns the size of one head's keys and values in a page.
     pub fn head_words(heads: HeadShape, dtype: KvDtype) -> usize {
-        PAGE_TOKENS * (heads.head_dim + Self::value_width(heads)) * dtype.bytes() / size_of::<f32>()
+        match dtype {
+            // Integers come in pairs, and each position has two scales.
+            KvDtype::I16 => PAGE_TOKENS * (heads.head_dim.div_ceil(2) + Self::value_width(heads) / 2 + 2),
+            _ => PAGE_TOKENS * (heads.head_dim + Self::value_width(heads)) * dtype.bytes() / size_of::<f32>(),
+        }
     }
 
     pub fn bytes(&self) -> usize {

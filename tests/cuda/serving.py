@@ -14,9 +14,9 @@ OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager
-def serve(folder: Path, flags: str, **process_options: Any) -> Iterator[str]:
+def serve(folder: Path, flags: str, binary: Path = BINARY, **process_options: Any) -> Iterator[str]:
     """Yields the URL of a server on the GPU, which ends with the block."""
-    command = [BINARY, "--log-format", "json", "serve", "--device", "cuda", "--port", "0", "--model", folder]
+    command = [binary, "--log-format", "json", "serve", "--device", "cuda", "--port", "0", "--model", folder]
     with subprocess.Popen([*command, *flags.split()], stdout=subprocess.PIPE, text=True, **process_options) as server:
         try:
             assert server.stdout

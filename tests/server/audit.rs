@@ -137,6 +137,7 @@ fn an_edited_reseeded_or_shortened_reply_fails_at_its_token() {
             (0, "/reply/choices/0/logprobs/content/8/top_logprobs/2/logprob", next_float, "content[8].top_logprobs[2]"),
             (7, "/reply/choices/0/logprobs/token_logprobs/2", next_float, "token_logprobs[2]` is"),
             (1, "/reply/choices/0/logprobs/top_logprobs/3", |top| top["zz"] = (-9.5).into(), "top_logprobs[3].zz"),
+            (1, "/reply/choices/0/logprobs/top_logprobs/3", |top| top["id"] = (-9.5).into(), "top_logprobs[3].id"),
             (1, "/reply/choices/0/logprobs/token_ids", shorter, "token 89: the reply is cut short"),
             (
                 1,

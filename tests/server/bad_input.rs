@@ -20,7 +20,10 @@ fn each_mistake_is_named() {
         (json!({"min_tokens": 5}), "`min_tokens` must be an integer from 0 to 4; got 5."),
         (json!({"stop": [1]}), "`stop[0]` must be a string; got 1."),
         (json!({"stop": vec!["x"; 257]}), "`stop` must have at most 256 items; got 257."),
-        (json!({"logit_bias": {"265": 1}}), "`logit_bias` keys must be token ids from 0 to 264; got \"265\"."),
+        (
+            json!({"logit_bias": {"265": 1}}),
+            "`logit_bias` keys must be token ids below 265, the vocabulary's size; got [\"265\"].",
+        ),
         (json!({"logit_bias": {"1": 101}}), "`logit_bias.1` must be a number from -100 to 100; got 101."),
         (json!({"allowed_token_ids": [END_ID], "min_tokens": 1}), "`allowed_token_ids` has only ids that"),
         (json!({"stream_options": {"include_usage": 1}}), "`stream_options.include_usage` must be true or false"),
@@ -40,7 +43,10 @@ fn each_mistake_is_named() {
             "`messages[0].content[0].type` is not",
         ),
         (json!({"top_logprobs": 2}), "`top_logprobs` of 2 needs `logprobs` to be true."),
-        (json!({"logprobs": true, "top_logprobs": 21}), "`top_logprobs` must be an integer from 0 to 20; got 21."),
+        (
+            json!({"logprobs": true, "top_logprobs": 1025}),
+            "`top_logprobs` must be an integer from 0 to 1024 (the server's --max-logprobs); got 1025.",
+        ),
         (json!({"tools": [{"type": "function"}]}), "`tools[0].function` is required."),
         (json!({"tools": [{"type": "custom"}]}), "`tools[0].type` is not supported"),
         (json!({"tools": [{"function": {"name": "a b"}}]}), "`tools[0].function.name` must be 1 to 128 letters"),
@@ -50,7 +56,10 @@ fn each_mistake_is_named() {
     let completions = [
         (json!({"prompt": ""}), "`prompt` must have at least 1 token; got 0."),
         (json!({"prompt": [[1], [2, 265]]}), "`prompt[1][1]` must be an integer from 0 to 264; got 265."),
-        (json!({"logprobs": 21}), "`logprobs` must be an integer from 0 to 20; got 21."),
+        (
+            json!({"logprobs": 1025}),
+            "`logprobs` must be an integer from 0 to 1024 (the server's --max-logprobs); got 1025.",
+        ),
     ];
     let cases = both
         .iter()
@@ -77,7 +86,7 @@ fn errors_outside_the_fields_have_the_same_shape() {
         (server.post_text(CHAT, "{\"messages\":"), 400, "not valid JSON"),
         (server.post_text(CHAT, "[]"), 400, "`body` must be an object"),
         (server.post_text(CHAT, r#"{"model": "other"}"#), 404, "\"other\" is not served here"),
-        (server.post_text("/v1/responses", "{}"), 404, "POST /v1/chat/completions"),
+        (server.post_text("/v1/embeddings", "{}"), 404, "POST /v1/chat/completions"),
         (server.get(CHAT), 405, "takes POST"),
     ];
     for ((status, body), wanted_status, phrase) in replies {

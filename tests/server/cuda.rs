@@ -194,7 +194,7 @@ fn what_is_not_built_is_refused_by_name() {
     let wide = model.save_as(Precision::F32, 1);
     let cases = [
         (command("acme/never-downloaded", "--device cuda --quantization q4_k"), "no kernels for --quantization q4_k"),
-        (command("acme/never-downloaded", "--precision fast"), "--device cpu has no kernels for --precision fast"),
+        (command("acme/never-downloaded", "--device cuda --kv-cache-dtype i16"), "no kernels for --kv-cache-dtype i16"),
         (command(wide.path(), CUDA), "no kernels for f32"),
         (command(folder.path(), "--device cuda --kv-cache-tokens 4000000000"), "lower --kv-cache-tokens"),
     ];

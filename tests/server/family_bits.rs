@@ -70,13 +70,20 @@ pub fn check_family(name: &str, device: &str, setups: &[String]) {
     }
 }
 
-#[test]
-fn nothing_about_the_run_changes_a_bit_in_any_family() {
+fn check_every_family(precision: &str) {
     let sets = ["portable", "avx2", "avx512", "neon"].into_iter().filter(|set| has_kernels(set));
     let setups = Vec::from_iter(sets.map(|set| format!("--cpu-kernels {set}")));
-    read_json(fixture("expected.json"))["cases"]
-        .as_object()
-        .unwrap()
-        .keys()
-        .for_each(|name| check_family(name, "", &setups));
+    for name in read_json(fixture("expected.json"))["cases"].as_object().unwrap().keys() {
+        check_family(name, precision, &setups);
+    }
+}
+
+#[test]
+fn nothing_about_the_run_changes_a_bit_in_any_family() {
+    check_every_family("");
+}
+
+#[test]
+fn nor_does_it_under_fast_precision() {
+    check_every_family("--precision fast");
 }

@@ -152,6 +152,9 @@ fn a_prompt_is_truncated_on_either_side_and_alternatives_go_up_to_the_flag() {
     assert_eq!(kept(json!({"truncate_prompt_tokens": 3})), byte_ids("xyz"));
     assert_eq!(kept(json!({"truncate_prompt_tokens": 3, "truncation_side": "right"})), byte_ids("abc"));
     assert_eq!(kept(json!({"truncate_prompt_tokens": -1})).len(), 510);
+    let (_, refusal) =
+        server.try_post(COMPLETIONS, &merged(&base, json!({"truncate_prompt_tokens": -1, "max_tokens": 512})));
+    assert_eq!(refusal["error"]["param"], "truncate_prompt_tokens");
     let chat = |top: usize| {
         server.try_post(CHAT, &json!({"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "logprobs": true, "top_logprobs": top}))
     };

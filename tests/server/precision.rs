@@ -1,4 +1,4 @@
-//! Tests `--quantization` and `--kv-cache-dtype` against the f64 forward pass.
+//! Tests `--quantization`, `--kv-cache-dtype` and `--precision` against the f64 forward pass.
 
 use serde_json::json;
 
@@ -20,15 +20,19 @@ fn each_choice_costs_what_its_bits_imply_and_is_named() {
     let model = TinyModel::random();
     let folder = model.save();
     let cases = [
-        ("", "cpu-kvf32", 0.0..1e-5),
-        ("--kv-cache-dtype f16", "cpu-kvf16", 1e-5..2e-3),
-        ("--quantization q8_0", "q8_0-kvf32", 2e-3..3e-2),
-        ("--quantization q4_0", "q4_0-kvf32", 3e-2..0.5),
+        ("", "cpu-kvf32", "float32", 0.0..1e-5),
+        ("--kv-cache-dtype f16", "cpu-kvf16", "float16", 1e-5..2e-3),
+        ("--kv-cache-dtype i16", "cpu-kvi16", "int16", 1e-6..3e-4),
+        ("--precision fast", "cpu-kvi16-fast", "int16", 1e-5..5e-4),
+        ("--precision fast --kv-cache-dtype f32", "cpu-kvf32-fast", "float32", 1e-5..5e-4),
+        ("--quantization q8_0", "q8_0-kvf32", "float32", 2e-3..3e-2),
+        ("--quantization q8_0 --precision fast", "q8_0-kvi16-fast", "int16", 2e-3..5e-2),
+        ("--quantization q4_0", "q4_0-kvf32", "float32", 3e-2..0.5),
     ];
-    for (flags, label, range) in cases {
+    for (flags, label, cache_dtype, range) in cases {
         let server = Server::start(folder.path(), flags);
         let (distance, fingerprint) = distance(&server, &model);
         assert!(range.contains(&distance) && fingerprint.contains(label), "{flags}: {distance}, {fingerprint}");
-        assert_eq!(server.metric("vllm:cache_config_info", &[&format!("float{}", &label[label.len() - 2..])]), 1.0);
+        assert_eq!(server.metric("vllm:cache_config_info", &[cache_dtype]), 1.0);
     }
 }

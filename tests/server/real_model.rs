@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::families::read_json;
 use crate::support::*;
 
 #[test]
@@ -46,4 +47,19 @@ fn greedy_text_and_logprobs_match_transformers() {
     println!("{worst:e} nats from transformers, {worst_relative:e} from an f64 softmax of the dumped rows");
     assert!(worst < 2e-4 && worst_relative < 1e-6);
     assert!(server.metric("vllm:spec_decode_num_accepted_tokens_total", &[]) > 0.0);
+}
+
+#[test]
+fn fast_precision_is_within_a_millionth_of_a_nat_of_exact() {
+    let fixture: Value = serde_json::from_str(include_str!("../fixtures/smollm2.json")).unwrap();
+    let (folder, model) = (tempfile::tempdir().unwrap(), fixture["model"].as_str().unwrap());
+    let licence = concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE");
+    let text = json!({"text": std::fs::read_to_string(licence).unwrap()});
+    std::fs::write(folder.path().join("texts.jsonl"), text.to_string()).unwrap();
+    let mut compare = std::process::Command::new(env!("CARGO_BIN_EXE_verirow"));
+    compare.current_dir(folder.path()).args(["compare", "texts.jsonl", "--reference", model, "--candidate", model]);
+    assert!(output_of(compare.args(["--precision", "fast"])).status.success());
+    let summary = read_json(folder.path().join("comparison/summary.json"));
+    let divergence = summary["kl"]["mean"].as_f64().unwrap();
+    assert!(summary["tokens"].as_u64() > Some(200) && (1e-8..1e-6).contains(&divergence), "{summary}");
 }

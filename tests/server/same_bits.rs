@@ -45,6 +45,12 @@ fn nor_does_it_with_quantized_weights_and_a_16_bit_cache() {
     check_every_setup("--quantization q4_k");
 }
 
+#[test]
+fn nor_does_it_under_fast_precision() {
+    check_every_setup("--precision fast");
+    check_every_setup("--precision fast --quantization q8_0");
+}
+
 fn check_every_setup(precision: &str) {
     let cached = "vllm:prefix_cache_hits_total";
     let mut setups = vec![

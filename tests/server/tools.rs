@@ -55,10 +55,8 @@ fn a_named_or_required_call_is_enforced_in_each_familys_format() {
                 merged(&required["logit_bias"], json!({END_ID.to_string(): -100, "93": -100, "10": 0}));
             let whole = servers[0].post(CHAT, &required)["choices"][0]["message"]["tool_calls"].take();
             let chunks = servers[1].stream(CHAT, &required);
-            let streamed =
-                chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["tool_calls"].as_array()).flatten();
             let indexed = list(&whole).iter().enumerate().map(|(index, call)| merged(call, json!({"index": index})));
-            assert_eq!(streamed.cloned().collect::<Vec<_>>(), indexed.collect::<Vec<_>>());
+            assert_eq!(streamed_calls(&chunks), indexed.collect::<Vec<_>>());
             let distinct: std::collections::HashSet<_> = list(&whole).iter().map(|call| &call["id"]).collect();
             assert_eq!(distinct.len(), count, "{signs}");
         }

@@ -18,9 +18,9 @@ from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHATS, CHATS_AT_ONCE, REPLY_TOKENS = 768, 64, 160
+CHATS, CHATS_AT_ONCE, REPLY_TOKENS = 512, 64, 160
 TAPS, DRAFT_VOCABULARY, PASSES = [2, 15, 27], 4096, 2
-EPOCHS, LEARNING_RATE = 4, 1.5e-3
+EPOCHS, LEARNING_RATE = 3, 1.5e-3
 LOSS = {"kl_div": (eager.kl_div_loss, 1.0)}
 
 
@@ -87,16 +87,15 @@ def main(url: str, folder: str) -> None:
     torch.manual_seed(0)
     chats = write_chats(url)
     print(f"{sum(map(len, chats))} tokens", flush=True)
-    target = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    examples, drafter = [example(target, chat) for chat in chats], new_drafter(target, chats)
+    target = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    examples, drafter = [example(target, chat) for chat in chats], new_drafter(target, chats).float()
     trained = [weight for weight in drafter.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, EPOCHS * len(chats), pct_start=0.05)
     for epoch in range(EPOCHS):
         total = 0.0
         for inputs in random.sample(examples, len(examples)):
-            with torch.autocast("cpu"):
-                _, loss, _ = drafter(**inputs, ttt_steps=PASSES, ttt_step_loss_decay=0.8, loss_config=LOSS)
+            _, loss, _ = drafter(**inputs, ttt_steps=PASSES, ttt_step_loss_decay=0.8, loss_config=LOSS)
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)

@@ -17,7 +17,9 @@ use crate::backend::{
     RowFilter, Sizing,
 };
 use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
-use crate::tensor::{Batch, Gating, HeldTensor, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
+use crate::tensor::{
+    Arithmetic, Batch, Gating, HeldTensor, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor,
+};
 
 /// A cheap op hands another thread this many rows at a time.
 const ROWS_PER_TASK: usize = 4;
@@ -59,6 +61,7 @@ pub struct CpuLogits(CpuRows);
 
 pub struct CpuBackend {
     isa: Isa,
+    arithmetic: Arithmetic,
     pool: Pool,
     arena: Arena,
     rotations: Vec<Rotation>,
@@ -78,6 +81,7 @@ impl CpuBackend {
         let pool = Pool::new(threads)?;
         Ok(Self {
             isa,
+            arithmetic: Arithmetic::Exact,
             samplers: (0..pool.threads()).map(|_| SamplerWorker::default()).collect(),
             pool,
             staging: Staging::default(),
@@ -92,24 +96,41 @@ impl CpuBackend {
         })
     }
 
+    /// The arithmetic decides how matrices are packed as they load.
+    pub fn with_arithmetic(self, arithmetic: Arithmetic) -> Self {
+        Self { arithmetic, ..self }
+    }
+
     fn pack(
         &mut self,
         parts: &[StoredTensor],
         quantization: Option<Quantization>,
         pack: impl FnOnce(Packer, &[StoredTensor]) -> io::Result<PackedMatrix>,
     ) -> io::Result<PackedMatrix> {
-        let Self { isa, pool, arena, .. } = self;
+        let &mut Self { isa, arithmetic, ref mut pool, ref mut arena, .. } = self;
         if quantization != Some(Quantization::Q4K) {
-            return pack(Packer { isa: *isa, pool, arena, quantization }, parts);
+            return pack(Packer { isa, pool, arena, quantization, arithmetic }, parts);
         }
         let blocks = parts.iter().map(|&part| to_q4_k(pool, part)).collect::<io::Result<Vec<_>>>()?;
-        let packer = Packer { isa: *isa, pool, arena, quantization: None };
+        let packer = Packer { isa, pool, arena, quantization: None, arithmetic };
         Ok(pack(packer, &Vec::from_iter(blocks.iter().map(HeldTensor::view)))?.with_inputs(parts[0].columns))
+    }
+
+    /// Runs a cheap op on each row of `values`, with the row's index.
+    fn for_rows(&mut self, values: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+        let count = VALUES_PER_TASK.div_ceil(width);
+        self.pool.for_chunks(values, count * width, |task, rows| {
+            rows.chunks_exact_mut(width).zip(task * count..).for_each(|(row, index)| work(index, row))
+        });
     }
 
     fn host<'a>(&self, logits: &'a CpuLogits, layout: RowLayout) -> Result<HostLogits<'a>> {
         Ok(HostLogits::new(self.isa, logits.0.values(), logits.0.rows, layout)?)
     }
+}
+
+fn add(values: &mut [f32], addends: &[f32]) {
+    values.iter_mut().zip(addends).for_each(|(value, addend)| *value += addend);
 }
 
 fn allocating(what: &'static str) -> impl Fn(io::Error) -> BackendError {
@@ -142,7 +163,7 @@ impl Backend for CpuBackend {
     }
 
     fn sibling(&self) -> Result<Self> {
-        Self::new(self.isa, self.pool.threads()).map_err(allocating("threads"))
+        Ok(Self::new(self.isa, self.pool.threads()).map_err(allocating("threads"))?.with_arithmetic(self.arithmetic))
     }
 
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<PackedMatrix> {
@@ -188,7 +209,7 @@ impl Backend for CpuBackend {
         self.experts.routes.clear();
         self.rotations.resize_with(ropes.len(), Rotation::default);
         for (rotation, rope) in self.rotations.iter_mut().zip(ropes) {
-            rotation.prepare(batch.positions(), &rope.frequencies, rope.magnitude);
+            rotation.prepare(&mut self.pool, batch.positions(), &rope.frequencies, rope.magnitude);
         }
     }
 
@@ -247,13 +268,11 @@ impl Backend for CpuBackend {
     }
 
     fn add_bias(&mut self, rows: &mut CpuRows, bias: &Vec<f32>) {
-        for row in rows.values_mut().chunks_exact_mut(bias.len()) {
-            row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
-        }
+        self.for_rows(rows.values_mut(), bias.len(), |_, row| add(row, bias));
     }
 
     fn add_rows(&mut self, rows: &mut CpuRows, addend: &CpuRows) {
-        rows.values_mut().iter_mut().zip(addend.values()).for_each(|(value, addend)| *value += addend);
+        self.for_rows(rows.values_mut(), addend.width, |index, row| add(row, addend.row(index)));
     }
 
     fn map_rows(&mut self, rows: &mut CpuRows, function: Pointwise) {
@@ -273,15 +292,14 @@ impl Backend for CpuBackend {
     }
 
     fn place_columns(&mut self, part: &CpuRows, first: usize, width: usize, out: &mut CpuRows) {
-        for (out, row) in out.reshape(part.rows, width).chunks_exact_mut(width).zip(0..) {
-            out[first..first + part.width].copy_from_slice(part.row(row));
-        }
+        self.for_rows(out.reshape(part.rows, width), width, |row, out| {
+            out[first..first + part.width].copy_from_slice(part.row(row))
+        });
     }
 
     fn select_rows(&mut self, input: &CpuRows, rows: &[usize], out: &mut CpuRows) {
-        for (out, &row) in out.reshape(rows.len(), input.width).chunks_exact_mut(input.width).zip(rows) {
-            out.copy_from_slice(input.row(row));
-        }
+        let out = out.reshape(rows.len(), input.width);
+        self.for_rows(out, input.width, |index, out| out.copy_from_slice(input.row(rows[index])));
     }
 
     fn filter_rows(&mut self, filter: RowFilter<Vec<f32>>, offsets: &CpuRows, input: &CpuRows, out: &mut CpuRows) {
@@ -338,7 +356,7 @@ impl Backend for CpuBackend {
             self.rotations[rope].apply(pool, qkv.values_mut(), width, rotated, heads.head_dim);
         }
         if op.stores_keys {
-            pages.write(pool, layer, batch, qkv.values());
+            pages.write(isa, pool, layer, batch, qkv.values());
         }
         let Some(reach) = op.reach else { return };
         let sight = Sight { layer, reach, score_divisor, sinks: op.sinks.map(Vec::as_slice) };

@@ -115,8 +115,7 @@ fn seconds(least: u64) -> impl TypedValueParser<Value = Duration> {
 impl ServeArguments {
     /// Returns the name to load the model by.
     pub fn model_source(&self) -> Result<String, LoadError> {
-        let at_revision = |revision: &String| Checkpoint::name_at_revision(&self.model, revision);
-        self.revision.as_ref().map_or_else(|| Ok(self.model.clone()), at_revision)
+        Checkpoint::name_at_revision(&self.model, self.revision.as_deref())
     }
 
     pub fn model_name(&self) -> &str {

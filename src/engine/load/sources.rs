@@ -17,7 +17,7 @@ impl Sources {
         }
         let AdapterConfig { base, revision, .. } = AdapterConfig::read(&named)?;
         let base = base.ok_or_else(|| named.error(ADAPTER_CONFIG_FILE, "it has no `base_model_name_or_path`"))?;
-        let base = revision.map_or_else(|| Ok(base.clone()), |revision| Checkpoint::name_at_revision(&base, &revision));
+        let base = Checkpoint::name_at_revision(&base, revision.as_deref());
         let model = base.and_then(|base| Checkpoint::open(&base));
         Ok(Self { model: model.map_err(|error| named.error("its base model", error))?, adapter: Some(named) })
     }

@@ -36,7 +36,7 @@ struct OpenCase<'a> {
 }
 
 fn too_intricate<T>() -> Result<T> {
-    Err("its `oneOf`, `not`, `if` or dependencies have too many combinations".to_owned())
+    Err("its `oneOf`, `not`, `if`, dependencies or `patternProperties` pass the limit on combinations".to_owned())
 }
 
 impl<'a> Solver<'a> {

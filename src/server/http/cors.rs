@@ -43,7 +43,7 @@ pub fn middleware(origins: &[Origin]) -> Condition<Cors> {
     let allowed = origins.to_vec();
     let cors = Cors::default().allowed_origin_fn(move |origin, _| allows(&allowed, origin));
     // Any header is allowed, because SDKs send headers of their own.
-    let cors = cors.allowed_methods([Method::GET, Method::POST]).allow_any_header();
+    let cors = cors.allowed_methods([Method::GET, Method::POST, Method::DELETE]).allow_any_header();
     Condition::new(!origins.is_empty(), cors.expose_headers(EXPOSED_HEADERS).max_age(PREFLIGHT_SECONDS))
 }
 

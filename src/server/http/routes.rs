@@ -54,11 +54,12 @@ impl RouteSet {
             .chain(of_training.map(|route| (route.method, route.path, route.handler)))
             .peekable();
         while let Some((method, path, route)) = routes.next() {
-            let mut resource = web::resource(path).route(route.method(method.clone()));
+            let (mut allowed, mut resource) = (method.to_string(), web::resource(path).route(route.method(method)));
             while let Some((method, _, route)) = routes.next_if(|next| next.1 == path) {
+                allowed = format!("{allowed}, {method}");
                 resource = resource.route(route.method(method));
             }
-            app.service(resource.default_service(web::to(move |request| wrong_method(request, method.clone()))));
+            app.service(resource.default_service(web::to(move |request| wrong_method(request, allowed.clone()))));
         }
         app.default_service(web::to(move |request| self.no_such_route(request)));
     }
@@ -84,10 +85,10 @@ async fn convert(
     writing::respond(call, charges, move |output| output.write_all(json.as_bytes()).map(|()| drop(charge))).await
 }
 
-async fn wrong_method(request: HttpRequest, allowed: Method) -> HttpResponse {
+async fn wrong_method(request: HttpRequest, allowed: String) -> HttpResponse {
     let message = format!("{} takes {allowed}, not {}.", request.path(), request.method());
     let mut response = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message).error_response();
-    let allowed = header::HeaderValue::from_str(allowed.as_str()).expect("a method's name is a header value");
+    let allowed = header::HeaderValue::from_str(&allowed).expect("methods' names are a header value");
     response.headers_mut().insert(header::ALLOW, allowed);
     response
 }

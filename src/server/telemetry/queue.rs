@@ -20,7 +20,7 @@ impl QueueMetrics {
     pub(super) fn new(registry: &Registry, setup: &MetricsSetup) -> Self {
         let cache_config = [
             ("block_size", &*PAGE_TOKENS.to_string()),
-            ("cache_dtype", &format!("float{}", setup.cache_dtype.bits())),
+            ("cache_dtype", setup.cache_dtype.torch_name()),
             ("enable_prefix_caching", if setup.prefix_cache { "True" } else { "False" }),
             ("kv_cache_size_tokens", &setup.cache_tokens.to_string()),
             ("num_gpu_blocks", &setup.pages.to_string()),

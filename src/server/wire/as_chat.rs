@@ -56,7 +56,9 @@ impl<'a> ChatBody<'a> {
     pub fn accept(self, id_prefix: &'static str, service: Arc<Service>) -> Result<Outline> {
         let (parsing, body) = (self.source.parsing, Value::from(self.fields));
         let parsed = Field::body(&body, parsing).read().and_then(|body| ChatFormat::parse_as(id_prefix, parsing, body));
-        let parsed = parsed.map_err(|error| error.renamed(self.names))?;
+        // A field that was sent under chat's own name keeps it.
+        let names = Vec::from_iter(self.names.iter().copied().filter(|(name, _)| self.source.get(name).is_none()));
+        let parsed = parsed.map_err(|error| error.renamed(&names))?;
         if parsed.request.choices() > 1 {
             return Err(ApiError::invalid("n", "must be 1 on this route"));
         }
@@ -64,6 +66,7 @@ impl<'a> ChatBody<'a> {
     }
 
     pub fn count_tokens(self, object: &'static str) -> Result<String> {
+        self.source.refuse_members(["truncate_prompt_tokens"])?;
         let body = Value::from(self.fields);
         let body = Field::body(&body, self.source.parsing);
         let tokens = body.clone().read().and_then(|request| tokenize::encode(&body, &request));

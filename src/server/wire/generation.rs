@@ -74,7 +74,13 @@ impl GenerationFields<'_> {
         let context = service.info.capacity.max_model_len;
         let reply_room = if max_tokens == GenerationRequest::REST_OF_CONTEXT { 1 } else { max_tokens };
         let kept = self.truncate_prompt_tokens.and_then(|kept| kept.0);
-        let kept = kept.map(|Integer(kept)| usize::try_from(kept).unwrap_or(context.saturating_sub(reply_room).max(1)));
+        let kept = kept.map(|Integer(kept)| usize::try_from(kept).unwrap_or(context.saturating_sub(reply_room)));
+        if kept == Some(0) {
+            let problem = format!(
+                "leaves none of the prompt: the context has {context} tokens, and the reply may take {reply_room}"
+            );
+            return Err(ApiError::invalid("truncate_prompt_tokens", problem));
+        }
         let thinking_tokens = self.thinking_token_budget.and_then(|budget| usize::try_from(budget.0?.0).ok());
 
         // Each prompt is checked as it is read, so that none is tokenized in vain.

@@ -7,6 +7,8 @@
 #include "kernel.h"
 #include "threads.h"
 
+#include "counts.h"
+
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
@@ -15,7 +17,8 @@
     static void name##_body(const Arguments &a);                                                                     \
     extern "C" __attribute__((visibility("default"))) const ShimKernel shim_##name = {                               \
         sizeof(Arguments), most_threads, [](const void *given, const unsigned *grid, unsigned threads, unsigned bytes) { \
-            shim::run_grid([](const void *a) { name##_body(*(const Arguments *)a); }, given, grid, threads, bytes);  \
+            const auto body = [](const void *a) { name##_body(*(const Arguments *)a); };                             \
+            shim::counted(#name, [&] { shim::run_grid(body, given, grid, threads, bytes); });                        \
         }};                                                                                                          \
     static void name##_body(const Arguments &a)
 

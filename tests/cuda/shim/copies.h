@@ -20,11 +20,13 @@ struct Copy {
 
     Copy(char *to, const void *from, unsigned bytes) : to(to), from(from), bytes(bytes) {
         require((size_t)from % min(bytes, 16) == 0 && (bytes == 8 || bytes % 16 == 0), "a misaligned copy");
-        memset(in_shared(to, bytes, min(bytes, 16)), 0xff, bytes);
+        if (from) counts.bytes += bytes;
+        if (!is_counting) memset(in_shared(to, bytes, min(bytes, 16)), 0xff, bytes);
     }
 };
 
 static void finish(std::vector<Copy> &copies) {
+    if (is_counting) copies.clear();
     for (const Copy &copy : copies) copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
     copies.clear();
 }

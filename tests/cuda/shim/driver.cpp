@@ -2,8 +2,8 @@
 // have device memory on one side and host memory on the other, fresh memory is all NaN, an access just past a buffer
 // faults, and a launch must fit its kernel.
 //
-// SHIM_CAPABILITY (90) and SHIM_MEMORY_MIB (8192) describe the GPU, and SHIM_LARGEST_ALLOCATION, in bytes, makes it run
-// out. A real cubin loads if it is for that GPU, and has its kernels looked up, but can't run here.
+// SHIM_CAPABILITY (90), SHIM_MULTIPROCESSORS (2) and SHIM_MEMORY_MIB (8192) describe the GPU, and SHIM_LARGEST_ALLOCATION,
+// in bytes, makes it run out. A real cubin loads if it is for that GPU, and has its kernels looked up, but can't run here.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -81,7 +81,8 @@ Result cuCtxSetCurrent(void *context) { return has_context = context == &lock, O
 Result cuDeviceGetAttribute(int *value, int attribute, int) {
     const int capability = setting("SHIM_CAPABILITY", 90);
     // Few multiprocessors make a tiny model's blocks take several patches each.
-    const std::map<int, int> attributes = {{16, 2}, {75, capability / 10}, {76, capability % 10}, {97, (capability == 90 ? 227 : 99) << 10}};
+    const int multiprocessors = setting("SHIM_MULTIPROCESSORS", 2);
+    const std::map<int, int> attributes = {{16, multiprocessors}, {75, capability / 10}, {76, capability % 10}, {97, (capability == 90 ? 227 : 99) << 10}};
     return attributes.count(attribute) ? *value = attributes.at(attribute), OK : INVALID_VALUE;
 }
 
@@ -107,8 +108,10 @@ Result cuMemAlloc_v2(size_t *address, size_t bytes) {
     if (bytes == 0) return INVALID_VALUE;
     if (bytes > setting("SHIM_LARGEST_ALLOCATION", -1)) return OUT_OF_MEMORY;
     const size_t page = getpagesize(), mapped = round_up(bytes, page);
-    char *start = (char *)mmap(nullptr, mapped + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) return OUT_OF_MEMORY;
+    static char *wanted = getenv("SHIM_COUNTS") ? (char *)COUNTED_MEMORY : nullptr;
+    char *start = (char *)mmap(wanted, mapped + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED || (wanted && start != wanted)) return OUT_OF_MEMORY;
+    if (wanted) wanted += mapped + page;
     memset(start, 0xff, mapped), mprotect(start + mapped, page, PROT_NONE);
     return allocations[*address = (size_t)start + mapped - round_up(bytes, 16)] = bytes, OK;
 }

@@ -7,3 +7,6 @@ struct ShimKernel {
     unsigned most_threads;
     void (*run)(const void *arguments, const unsigned *grid, unsigned threads, unsigned shared_bytes);
 };
+
+// With SHIM_COUNTS, device memory lies between this address and twice it.
+constexpr size_t COUNTED_MEMORY = 1ull << 44;

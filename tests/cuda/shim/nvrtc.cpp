@@ -32,8 +32,11 @@ int nvrtcCreateProgram(Program **program, const char *source, const char *, int,
 }
 
 int nvrtcCompileProgram(Program *program, int, const char **) {
-    std::string all = program->source;
-    for (const char *header : {"builtins", "copies", "instructions", "kernel", "tensor_cores", "threads"}) {
+    // GCC then calls a hook of counts.h before each load.
+    const std::string hooks = !getenv("SHIM_COUNTS") ? "" : " -fsanitize=kernel-address --param asan-instrument-writes=0 "
+        "--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0 ";
+    std::string all = program->source + hooks;
+    for (const char *header : {"builtins", "copies", "counts", "instructions", "kernel", "tensor_cores", "threads"}) {
         all += read(SHIM "/" + std::string(header) + ".h");
     }
     const std::string stem = CACHE "/kernels-" + std::to_string(std::hash<std::string>()(all));
@@ -43,7 +46,7 @@ int nvrtcCompileProgram(Program *program, int, const char **) {
     program->library = stem + ".so";
     if (access(program->library.c_str(), F_OK) != 0) {
         std::ofstream(stem + ".cpp") << program->source;
-        const std::string command = COMPILER " -std=c++17 -O2 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing "
+        const std::string command = COMPILER + hooks + " -std=c++17 -O2 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing "
             "-U_FORTIFY_SOURCE -fsanitize=alignment -fsanitize-undefined-trap-on-error -include '" SHIM "/instructions.h' '" +
             stem + ".cpp' -o '" + stem + ".new' 2>'" + stem + ".log'";
         if (system(command.c_str()) == 0) rename((stem + ".new").c_str(), program->library.c_str());

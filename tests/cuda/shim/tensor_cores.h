@@ -61,6 +61,7 @@ static std::deque<std::vector<Product>> product_groups[MAX_THREADS];
 }  // namespace shim
 
 template <bool TRANSPOSED> static uint4 load_matrices(const char *row) {
+    if (shim::is_counting) return {};
     using Row = const unsigned short *;
     return among_lanes<Row, uint4>((Row)shim::in_shared(row, 16, 16), [](const Row *rows, uint4 *loaded) {
         for (int index = 0; index < 128; index++) {
@@ -73,6 +74,7 @@ template <bool TRANSPOSED> static uint4 load_matrices(const char *row) {
 }
 
 static void multiply_tiles(float *sums, const uint4 &left, const uint2 &right) {
+    if (shim::is_counting) return shim::count_product(32, 16, 8);
     using Fragments = std::pair<uint4, uint4>;
     // The right matrix's columns lie as the first 8 rows of a left one.
     const float4 products = among_lanes<Fragments, float4>({left, {right.x, 0, right.y, 0}}, [](const Fragments *lanes, float4 *out) {
@@ -95,10 +97,12 @@ static void open_product_group() { shim::product_groups[threadIdx.x].emplace_bac
 static void close_product_group() {}
 
 template <int COUNT> static void begin_product(float (&sums)[COUNT], unsigned long long left, unsigned long long right) {
+    if (shim::is_counting) return shim::count_product(128, 64, 2 * COUNT);
     shim::product_groups[threadIdx.x].back().push_back({sums, COUNT, left, right});
 }
 
 template <int COUNT> static void begin_product(float (&sums)[COUNT], const uint4 &left, unsigned long long right) {
+    if (shim::is_counting) return shim::count_product(128, 64, 2 * COUNT);
     using Rows = std::array<shim::Line, 2>;
     const Rows rows = among_lanes<uint4, Rows>(left, [](const uint4 *lanes, Rows *out) {
         for (int lane = 0; lane < 32; lane++) out[lane] = lane % 4 ? out[lane - 1] : Rows{shim::left_row(lanes, lane / 4), shim::left_row(lanes, lane / 4 + 8)};

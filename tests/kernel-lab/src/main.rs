@@ -20,8 +20,9 @@ use std::io;
 
 use clap::{Parser, ValueEnum};
 use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool, Sight};
-use tensor::{Reach, 
-    Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, StoredTensor,
+use tensor::{
+    Arithmetic, Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, Reach,
+    StoredTensor,
 };
 use timing::best_seconds;
 
@@ -32,7 +33,7 @@ const HEADS: HeadShape = HeadShape { query_heads: 15, kv_heads: 5, head_dim: 64 
 
 #[derive(Parser)]
 struct Arguments {
-    /// Such as bf16, q4k or kv-f16 [default: all]
+    /// Such as bf16, q4k, q8_0-fast or kv-f16 [default: all]
     only: Vec<String>,
     #[arg(long, value_delimiter = ',', default_value = "1,2,4,8,16,256")]
     rows: Vec<usize>,
@@ -54,16 +55,17 @@ impl Lab {
         let (speed, rate) = (bytes as f64 / seconds / 1e9, 2.0 * products as f64 / seconds / 1e9);
         let (time, of_speed, of_rate) = (1e3 * seconds, 100.0 * speed / self.limits.0, 100.0 * rate / self.limits.1);
         println!(
-            "{name:7}{rows:4} rows {time:8.1} ms {speed:6.1} GB/s {of_speed:4.0}% {rate:6.0} GFLOP/s {of_rate:4.0}%"
+            "{name:10}{rows:4} rows {time:8.1} ms {speed:6.1} GB/s {of_speed:4.0}% {rate:6.0} GFLOP/s {of_rate:4.0}%"
         );
     }
 
-    fn matmul(&mut self, name: &str, encoding: Encoding) -> io::Result<()> {
+    fn matmul(&mut self, name: &str, encoding: Encoding, arithmetic: Arithmetic) -> io::Result<()> {
         let (mut arena, mut matrices, mut scratch) = (Arena::default(), Vec::new(), MatmulScratch::default());
         for (inputs, outputs) in MATRICES.repeat(LAYERS) {
             // These bytes are ordinary numbers in every type.
             let bytes = vec![0x3a; outputs * encoding.bytes_for(inputs)];
-            let packer = Packer { isa: self.isa, pool: &mut self.pool, arena: &mut arena, quantization: None };
+            let (isa, pool) = (self.isa, &mut self.pool);
+            let packer = Packer { isa, pool, arena: &mut arena, quantization: None, arithmetic };
             matrices.push(packer.stacked(&[StoredTensor::new(encoding, outputs, inputs, &bytes)])?);
         }
         for rows in self.rows.clone() {
@@ -90,7 +92,7 @@ impl Lab {
         let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), pages.len())?;
         let (qkv, mut whole) = (vec![0.1; CONTEXT * HEADS.qkv_width()], Batch::default());
         whole.push([0; CONTEXT], 0, &pages, 0);
-        (0..LAYERS).for_each(|layer| store.write(&mut self.pool, layer, &whole, &qkv));
+        (0..LAYERS).for_each(|layer| store.write(self.isa, &mut self.pool, layer, &whole, &qkv));
         for rows in self.rows.clone().into_iter().filter(|&rows| rows <= CONTEXT) {
             let (mut batch, mut scratch) = (Batch::default(), AttentionScratch::default());
             batch.push(vec![0; rows], CONTEXT - rows, &pages, 0);
@@ -130,9 +132,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let floats = [Dtype::Bf16, Dtype::F16].map(|dtype| (format!("{dtype:?}").to_lowercase(), Encoding::Float(dtype)));
     let blocks = Quant::ALL.map(|quant| (format!("{quant:?}").to_lowercase(), Encoding::Blocks(quant)));
     for (name, encoding) in floats.iter().chain(&blocks).filter(|(name, _)| wanted(name)) {
-        lab.matmul(name, *encoding)?;
+        lab.matmul(name, *encoding, Arithmetic::Exact)?;
     }
-    let caches = [KvDtype::F32, KvDtype::F16].map(|dtype| (format!("kv-f{}", dtype.bits()), dtype));
+    let fast = [("bf16-fast", Encoding::Float(Dtype::Bf16)), ("q8_0-fast", Encoding::Blocks(Quant::Q8_0))];
+    for (name, encoding) in fast.iter().filter(|(name, _)| wanted(&name.to_string())) {
+        lab.matmul(name, *encoding, Arithmetic::Fast)?;
+    }
+    let caches = [KvDtype::F32, KvDtype::F16, KvDtype::I16].map(|dtype| (format!("kv-{}", dtype.name()), dtype));
     for (name, dtype) in caches.iter().filter(|(name, _)| wanted(name)) {
         lab.attention(name, *dtype)?;
     }

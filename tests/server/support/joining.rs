@@ -46,3 +46,17 @@ pub fn reply_in_every_form(servers: &[Server; 2], body: &Value) -> Value {
     }
     reply
 }
+
+/// Joins the parts of a chat stream's calls, as OpenAI's clients do.
+pub fn streamed_calls(chunks: &[Value]) -> Vec<Value> {
+    let mut calls: Vec<Value> = Vec::new();
+    for part in chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["tool_calls"].as_array()).flatten() {
+        let Some(call) = calls.get_mut(part["index"].as_u64().unwrap() as usize) else {
+            calls.push(part.clone());
+            continue;
+        };
+        let [so_far, more] = [&*call, part].map(|call| call["function"]["arguments"].as_str().unwrap());
+        call["function"]["arguments"] = format!("{so_far}{more}").into();
+    }
+    calls
+}

@@ -10,7 +10,7 @@ mod training;
 mod waiting;
 
 pub use gpu::{SHIM_FOLDER, is_shim};
-pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, texts};
+pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, streamed_calls, texts};
 pub use paths::{binary, fixtures};
 pub use reference::log_softmax;
 pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};

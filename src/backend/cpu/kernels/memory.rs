@@ -58,15 +58,16 @@ impl DerefMut for Block {
     }
 }
 
-/// A float type for which every bit pattern is a valid value.
-pub(super) trait Float: Copy {}
-impl Float for f32 {}
-impl Float for half::f16 {}
+/// A type for which every bit pattern is a valid value.
+pub(super) trait Number: Copy {}
+impl Number for f32 {}
+impl Number for half::f16 {}
+impl Number for u32 {}
 
-/// A buffer of floats, most of which may never be written.
-pub(super) struct SparseFloats(MmapMut);
+/// A buffer of numbers, most of which may never be written.
+pub(super) struct SparseNumbers(MmapMut);
 
-impl SparseFloats {
+impl SparseNumbers {
     pub fn new(words: usize) -> io::Result<Self> {
         let bytes = words.checked_mul(size_of::<f32>()).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapOptions::new().len(bytes).map_anon()?;
@@ -76,13 +77,13 @@ impl SparseFloats {
         Ok(Self(map))
     }
 
-    pub fn floats<T: Float>(&self) -> &[T] {
-        // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid `Float`.
+    pub fn numbers<T: Number>(&self) -> &[T] {
+        // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid `Number`.
         unsafe { self.0.align_to().1 }
     }
 
-    pub fn floats_mut<T: Float>(&mut self) -> &mut [T] {
-        // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid `Float`.
+    pub fn numbers_mut<T: Number>(&mut self) -> &mut [T] {
+        // SAFETY: a mapping is aligned to a page, and every bit pattern is a valid `Number`.
         unsafe { self.0.align_to_mut().1 }
     }
 }

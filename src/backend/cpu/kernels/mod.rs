@@ -6,6 +6,9 @@
 
 mod attention;
 mod delta_rule;
+#[cfg(test)]
+mod fast_tests;
+mod halves;
 mod low_rank;
 mod matmul;
 mod memory;
@@ -33,6 +36,6 @@ pub use pointwise::map;
 pub use pool::Pool;
 pub use recurrence::{DeltaWeights, RecurrenceScratch, recur};
 pub use rotation::Rotation;
-pub use row_stats::{Ranked, count_at_least, exp_sum, ids_at_least, peak, top_k};
+pub use row_stats::{Ranked, count_at_least, exp_sum, exp_total, ids_at_least, peak, top_k};
 pub use self_check::agrees_with_portable;
 pub use simd::{InstructionSet, Isa};

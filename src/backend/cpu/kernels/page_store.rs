@@ -1,25 +1,38 @@
 //! The memory of the cache's pages, and where each head's keys and values lie in it.
 
 use std::io;
+use std::ops::Range;
 
 use half::f16;
 
-use super::memory::{Float, SparseFloats};
+use super::halves::{inverse, round, round_pairs, scale_for_length, scale_for_peak};
+use super::memory::{Number, SparseNumbers};
 use super::pool::{Disjoint, Pool};
-use super::simd::Simd;
+use super::simd::{Isa, Kernel, Simd};
 use crate::tensor::{Batch, KvDtype, KvPlace, PAGE_TOKENS, PageFormat, PageId};
 
 /// Where one KV head of one layer is. In each page it has its keys and then its values.
 ///
 /// Keys are `[dimension][position]` and values `[position][dimension]`, so that in both products of attention the
-/// lanes of a vector are different outputs.
+/// lanes of a vector are different outputs. With integers, a word has two dimensions of a key, or two positions of a
+/// value, since those are what the products sum over.
 #[derive(Clone, Copy)]
 pub(super) struct HeadLayout {
     pub head_dim: usize,
     pub value_width: usize,
-    /// These two count cached values.
+    /// These three count cached floats, or words of integers.
     start: usize,
     page_stride: usize,
+    length: usize,
+}
+
+/// Where the parts of a page of integers lie, in words after its first key.
+#[derive(Clone, Copy)]
+pub(super) struct IntegerParts {
+    pub values: usize,
+    pub key_scales: usize,
+    pub value_scales: usize,
+    pub end: usize,
 }
 
 impl HeadLayout {
@@ -31,13 +44,15 @@ impl HeadLayout {
         self.keys_at(page) + PAGE_TOKENS * self.head_dim
     }
 
-    fn end_of(self, page: PageId) -> usize {
-        self.values_at(page) + PAGE_TOKENS * self.value_width
+    #[inline(always)]
+    pub fn integer_parts(self) -> IntegerParts {
+        let (values, end) = (PAGE_TOKENS * self.head_dim.div_ceil(2), self.length);
+        IntegerParts { values, key_scales: end - 2 * PAGE_TOKENS, value_scales: end - PAGE_TOKENS, end }
     }
 }
 
 /// A key or value in the cache.
-pub(super) trait Cached: Float + Send + Sync {
+pub(super) trait Cached: Number + Send + Sync {
     fn round(value: f32) -> Self;
     /// # Safety
     /// `S::LANES` values must be readable at `from`.
@@ -71,14 +86,14 @@ impl Cached for f16 {
 
 /// Memory becomes resident as pages are first written.
 pub struct PageStore {
-    pub(super) memory: SparseFloats,
+    pub(super) memory: SparseNumbers,
     pub format: PageFormat,
     pages: usize,
 }
 
 impl PageStore {
     pub fn new(format: &PageFormat, pages: usize) -> io::Result<Self> {
-        Ok(Self { memory: SparseFloats::new(format.words.saturating_mul(pages))?, format: format.clone(), pages })
+        Ok(Self { memory: SparseNumbers::new(format.words.saturating_mul(pages))?, format: format.clone(), pages })
     }
 
     /// Returns the first word of a piece in page zero, and the distance to the same piece of the next page.
@@ -90,25 +105,31 @@ impl PageStore {
 
     pub(super) fn head(&self, layer: usize, head: usize) -> HeadLayout {
         let (KvPlace { heads, offset, .. }, dtype) = (self.format.kv[layer], self.format.dtype);
-        let (words, per_word) = (PageFormat::head_words(heads, dtype), size_of::<f32>() / dtype.bytes());
+        let (words, per_word) = (PageFormat::head_words(heads, dtype), if dtype == KvDtype::F16 { 2 } else { 1 });
         let (start, stride) = self.span(offset + head * words, words);
         let (head_dim, value_width) = (heads.head_dim, PageFormat::value_width(heads));
-        HeadLayout { head_dim, value_width, start: start * per_word, page_stride: stride * per_word }
+        HeadLayout {
+            head_dim,
+            value_width,
+            start: start * per_word,
+            page_stride: stride * per_word,
+            length: words * per_word,
+        }
     }
 
-    fn final_state_at(&self, slot: usize) -> std::ops::Range<usize> {
+    fn final_state_at(&self, slot: usize) -> Range<usize> {
         let width = self.format.hidden;
         let start = slot / PAGE_TOKENS * self.span(0, PAGE_TOKENS * width).1 + slot % PAGE_TOKENS * width;
         start..start + width
     }
 
     pub fn final_state(&self, slot: usize) -> &[f32] {
-        &self.memory.floats()[self.final_state_at(slot)]
+        &self.memory.numbers()[self.final_state_at(slot)]
     }
 
     pub fn final_state_mut(&mut self, slot: usize) -> &mut [f32] {
         let place = self.final_state_at(slot);
-        &mut self.memory.floats_mut()[place]
+        &mut self.memory.numbers_mut()[place]
     }
 
     /// Copies the keys and values in a page of a window's table, or of the main one.
@@ -119,39 +140,113 @@ impl PageStore {
             for head in (0..place.heads.kv_heads).filter(|_| place.table == table) {
                 let (start, stride) = self.span(place.offset + head * words, words);
                 let [from, to] = [from, to].map(|page| start + page as usize * stride);
-                self.memory.floats_mut::<f32>().copy_within(from..from + words, to);
+                self.memory.numbers_mut::<f32>().copy_within(from..from + words, to);
             }
         }
     }
 
     /// Stores the keys and values that follow the queries in each row of `qkv`.
-    pub fn write(&mut self, pool: &mut Pool, layer: usize, batch: &Batch, qkv: &[f32]) {
+    pub fn write(&mut self, isa: Isa, pool: &mut Pool, layer: usize, batch: &Batch, qkv: &[f32]) {
         match self.format.dtype {
-            KvDtype::F32 => self.write_as::<f32>(pool, layer, batch, qkv),
-            KvDtype::F16 => self.write_as::<f16>(pool, layer, batch, qkv),
+            KvDtype::F32 => self.write_with(pool, layer, batch, qkv, |fill: PageFill<f32>| isa.run(fill)),
+            KvDtype::F16 => self.write_with(pool, layer, batch, qkv, |fill: PageFill<f16>| isa.run(fill)),
+            KvDtype::I16 => self.write_with(pool, layer, batch, qkv, |fill: PageFill<u32>| isa.run(fill)),
         }
     }
 
-    fn write_as<T: Cached>(&mut self, pool: &mut Pool, layer: usize, batch: &Batch, qkv: &[f32]) {
+    fn write_with<T: Number + Send>(
+        &mut self,
+        pool: &mut Pool,
+        layer: usize,
+        batch: &Batch,
+        qkv: &[f32],
+        fill: impl Fn(PageFill<T>) + Sync,
+    ) {
         let (KvPlace { heads, table, .. }, width) = (self.format.kv[layer], qkv.len() / batch.tokens().len().max(1));
-        let layouts: Vec<_> = (0..heads.kv_heads).map(|head| self.head(layer, head)).collect();
-        let memory = Disjoint::new(self.memory.floats_mut::<T>());
-        pool.for_each(heads.kv_heads, |head| {
-            let layout = layouts[head];
-            for segment in batch.segments() {
-                for (row, position) in segment.rows.clone().zip(segment.first_position..) {
-                    let (page, place) = (batch.table(segment, table)[position / PAGE_TOKENS], position % PAGE_TOKENS);
-                    let key = &qkv[row * width + heads.query_width() + head * heads.head_dim..];
-                    let value = &key[heads.kv_width()..][..heads.head_dim];
-                    // SAFETY: each head has one task, and a part of the page to itself.
-                    let cached = unsafe { memory.slice(layout.keys_at(page)..layout.end_of(page)) };
-                    let (keys, values) = cached.split_at_mut(PAGE_TOKENS * heads.head_dim);
-                    let lines = keys.as_chunks_mut::<PAGE_TOKENS>().0;
-                    lines.iter_mut().zip(key).for_each(|(line, key)| line[place] = T::round(*key));
-                    let cached = &mut values[place * layout.value_width..];
-                    cached.iter_mut().zip(value).for_each(|(cached, value)| *cached = T::round(*value));
-                }
+        let mut runs = Vec::new();
+        for segment in batch.segments() {
+            let (mut row, mut position) = (segment.rows.start, segment.first_position);
+            while row < segment.rows.end {
+                let place = position % PAGE_TOKENS;
+                let count = (PAGE_TOKENS - place).min(segment.rows.end - row);
+                runs.push((batch.table(segment, table)[position / PAGE_TOKENS], row, place..place + count));
+                (row, position) = (row + count, position + count);
+            }
+        }
+        // Sorting keeps a page to one task, however many sequences write to it.
+        runs.sort_by_key(|&(page, ..)| page);
+        let pages = Vec::from_iter(runs.chunk_by(|a, b| a.0 == b.0));
+        let layouts = Vec::from_iter((0..heads.kv_heads).map(|head| self.head(layer, head)));
+        let memory = Disjoint::new(self.memory.numbers_mut::<T>());
+        pool.for_each(heads.kv_heads * pages.len(), |task| {
+            let (head, runs) = (task / pages.len(), pages[task % pages.len()]);
+            for (page, row, places) in runs {
+                let (layout, start) = (layouts[head], layouts[head].keys_at(*page));
+                let keys = &qkv[row * width + heads.query_width() + head * heads.head_dim..];
+                // SAFETY: each head of each page has one task, and a part of the page to itself.
+                let cached = unsafe { memory.slice(start..start + layout.length) };
+                fill(PageFill {
+                    layout,
+                    keys,
+                    values: &keys[heads.kv_width()..],
+                    width,
+                    places: places.clone(),
+                    cached,
+                });
             }
         });
+    }
+}
+
+/// Writes neighbouring positions of one head of a page. Their keys, and their values, are `width` apart.
+struct PageFill<'a, T> {
+    layout: HeadLayout,
+    keys: &'a [f32],
+    values: &'a [f32],
+    width: usize,
+    places: Range<usize>,
+    cached: &'a mut [T],
+}
+
+impl<T: Cached> Kernel for PageFill<'_, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let HeadLayout { head_dim, value_width, .. } = self.layout;
+        let (keys, values) = self.cached.split_at_mut(PAGE_TOKENS * head_dim);
+        for (row, place) in self.places.enumerate() {
+            for (line, key) in keys.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(&self.keys[row * self.width..]) {
+                line[place] = T::round(*key);
+            }
+            let value = &self.values[row * self.width..][..head_dim];
+            for (cached, value) in values[place * value_width..].iter_mut().zip(value) {
+                *cached = T::round(*value);
+            }
+        }
+    }
+}
+
+impl Kernel for PageFill<'_, u32> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let (HeadLayout { head_dim, value_width, .. }, parts) = (self.layout, self.layout.integer_parts());
+        let mut words = vec![0; head_dim.div_ceil(2)];
+        for (row, place) in self.places.enumerate() {
+            let [key, value] = [self.keys, self.values].map(|rows| &rows[row * self.width..][..head_dim]);
+            let (key_scale, value_scale) = (scale_for_length(simd, key), scale_for_peak(value));
+            self.cached[parts.key_scales + place] = key_scale.to_bits();
+            self.cached[parts.value_scales + place] = value_scale.to_bits();
+            round_pairs(key, key_scale, &mut words);
+            for (line, word) in self.cached.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(&words) {
+                line[place] = *word;
+            }
+            let (shift, inverse) = (16 * (place % 2), inverse(value_scale));
+            for (word, &value) in self.cached[parts.values + place / 2 * value_width..].iter_mut().zip(value) {
+                *word = *word & !(0xffff << shift) | u32::from(round(value, inverse)) << shift;
+            }
+        }
     }
 }

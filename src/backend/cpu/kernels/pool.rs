@@ -27,56 +27,71 @@ struct Job<'a> {
     work: &'a (dyn Fn(usize, usize) + Sync),
 }
 
+/// Keeps what one thread writes away from the cache lines that others poll.
 #[repr(align(128))]
 #[derive(Default)]
-struct Cursor(AtomicUsize);
+struct Apart<T>(T);
 
 #[derive(Default)]
 struct Shared {
     job: AtomicPtr<Job<'static>>,
     jobs_posted: AtomicUsize,
-    workers_inside: AtomicUsize,
+    workers_parked: AtomicUsize,
     closing: AtomicBool,
-    /// Each cursor counts the tasks that were taken from one thread's share.
-    cursors: Vec<Cursor>,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    shares: Vec<Share>,
+    panic: Apart<Mutex<Option<Box<dyn Any + Send>>>>,
+}
+
+/// One thread's part in the job.
+#[derive(Default)]
+struct Share {
+    /// Counts the tasks that any thread took from this share.
+    taken: Apart<AtomicUsize>,
+    is_inside: Apart<AtomicBool>,
 }
 
 impl Shared {
     fn take_tasks(&self, job: &Job, thread: usize) {
-        let threads = self.cursors.len();
+        let threads = self.shares.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for owner in (thread..threads).chain(0..thread) {
-                let share = job.tasks * owner / threads..job.tasks * (owner + 1) / threads;
-                loop {
-                    let task = share.start + self.cursors[owner].0.fetch_add(1, Relaxed);
-                    if task >= share.end {
-                        break;
+                let (share, taken) =
+                    (job.tasks * owner / threads..job.tasks * (owner + 1) / threads, &self.shares[owner].taken.0);
+                // Reading first spares a finished share a write from every thread.
+                while taken.load(Relaxed) < share.len() {
+                    let task = share.start + taken.fetch_add(1, Relaxed);
+                    if task < share.end {
+                        (job.work)(thread, task);
                     }
-                    (job.work)(thread, task);
                 }
             }
         }));
         if let Err(payload) = outcome {
-            *self.panic.lock() = Some(payload);
+            *self.panic.0.lock() = Some(payload);
         }
     }
 
     fn serve(&self, thread: usize) {
-        let mut jobs_seen = 0;
+        let (mut jobs_seen, is_inside) = (0, &self.shares[thread].is_inside.0);
         while !self.closing.load(SeqCst) {
-            if !poll_for(PARK_AFTER, || self.jobs_posted.load(SeqCst) != jobs_seen) {
-                thread::park();
+            let is_posted = || self.jobs_posted.load(SeqCst) != jobs_seen;
+            if !poll_for(PARK_AFTER, is_posted) {
+                // Either the caller sees this count, or we see its job.
+                self.workers_parked.fetch_add(1, SeqCst);
+                if !is_posted() {
+                    thread::park();
+                }
+                self.workers_parked.fetch_sub(1, SeqCst);
                 continue;
             }
             jobs_seen = self.jobs_posted.load(SeqCst);
-            self.workers_inside.fetch_add(1, SeqCst);
-            // SAFETY: `Pool::for_each_with` clears the pointer, then waits for `workers_inside` to be zero before its
-            // job goes out of scope. We were counted before we read the pointer.
+            is_inside.store(true, SeqCst);
+            // SAFETY: `Pool::for_each_with` clears the pointer, then waits for each worker to be outside before its
+            // job goes out of scope. We were inside before we read the pointer.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 self.take_tasks(job, thread);
             }
-            self.workers_inside.fetch_sub(1, SeqCst);
+            is_inside.store(false, SeqCst);
         }
     }
 }
@@ -99,6 +114,9 @@ fn poll_for(patience: Duration, ready: impl Fn() -> bool) -> bool {
     true
 }
 
+/// Tasks differ in length, and cores in speed. With this many for each thread, all end at about the same time.
+const TASKS_PER_THREAD: usize = 8;
+
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
@@ -107,8 +125,8 @@ pub struct Pool {
 impl Pool {
     /// Starts a pool of `threads` threads, of which the calling thread is one.
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let cursors = (0..threads.max(1)).map(|_| Cursor::default()).collect();
-        let mut pool = Self { shared: Arc::new(Shared { cursors, ..Shared::default() }), workers: Vec::new() };
+        let shares = (0..threads.max(1)).map(|_| Share::default()).collect();
+        let mut pool = Self { shared: Arc::new(Shared { shares, ..Shared::default() }), workers: Vec::new() };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("kernel-{index}"));
@@ -119,6 +137,11 @@ impl Pool {
 
     pub fn threads(&self) -> usize {
         self.workers.len() + 1
+    }
+
+    /// Returns the number of tasks that a job should have, if it can.
+    pub fn enough_tasks(&self) -> usize {
+        TASKS_PER_THREAD * self.threads()
     }
 
     /// Runs `work` once for each task, with the running thread's own element of `scratch`.
@@ -133,14 +156,18 @@ impl Pool {
         let job = Job { tasks, work: &work };
 
         let shared = &*self.shared;
-        shared.cursors.iter().for_each(|cursor| cursor.0.store(0, Relaxed));
+        shared.shares.iter().for_each(|share| share.taken.0.store(0, Relaxed));
         shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
         shared.jobs_posted.fetch_add(1, SeqCst);
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        if shared.workers_parked.load(SeqCst) > 0 {
+            self.workers.iter().for_each(|worker| worker.thread().unpark());
+        }
         shared.take_tasks(&job, 0);
         shared.job.store(std::ptr::null_mut(), SeqCst);
-        poll_for(Duration::MAX, || shared.workers_inside.load(SeqCst) == 0);
-        if let Some(payload) = shared.panic.lock().take() {
+        for share in &shared.shares {
+            poll_for(Duration::MAX, || !share.is_inside.0.load(SeqCst));
+        }
+        if let Some(payload) = shared.panic.0.lock().take() {
             resume_unwind(payload);
         }
     }

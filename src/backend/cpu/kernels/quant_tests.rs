@@ -2,7 +2,7 @@
 
 use super::tests::{bits, random, row_of};
 use super::*;
-use crate::tensor::{Dtype, Encoding, Quant, Quantization, StoredTensor};
+use crate::tensor::{Arithmetic, Dtype, Encoding, Quant, Quantization, StoredTensor};
 
 const FIXTURE: &[u8] = include_bytes!("../../../../tests/fixtures/candle_quants.bin");
 const VALUES: usize = 1024;
@@ -40,16 +40,24 @@ fn set_scales(quant: Quant, block: &mut [u8]) {
 }
 
 fn pack(isa: Isa, parts: &[StoredTensor], quantization: Option<Quantization>) -> PackedMatrix {
-    Packer { isa, pool: &mut Pool::new(2).unwrap(), arena: &mut Arena::default(), quantization }.stacked(parts).unwrap()
+    Packer {
+        isa,
+        pool: &mut Pool::new(2).unwrap(),
+        arena: &mut Arena::default(),
+        quantization,
+        arithmetic: Arithmetic::Exact,
+    }
+    .stacked(parts)
+    .unwrap()
 }
 
-fn unpacked(matrix: &PackedMatrix) -> Vec<f32> {
+pub(super) fn unpacked(matrix: &PackedMatrix) -> Vec<f32> {
     let mut values = vec![f32::NAN; matrix.inputs() * matrix.outputs()];
     values.chunks_mut(matrix.inputs()).enumerate().for_each(|(row, out)| matrix.read_row(row, out));
     values
 }
 
-fn product(matrix: &PackedMatrix, input: &[f32], threads: usize) -> Vec<f32> {
+pub(super) fn product(matrix: &PackedMatrix, input: &[f32], threads: usize) -> Vec<f32> {
     let mut output = vec![f32::NAN; input.len() / matrix.inputs() * matrix.outputs()];
     matmul(
         &mut Pool::new(threads).unwrap(),
@@ -94,7 +102,7 @@ fn rounded(row: &[f32], quant: Quant) -> Vec<f64> {
 }
 
 /// Returns the largest error in `output`, relative to the summed magnitudes of that output's terms.
-fn error(output: &[f32], rows: &[Vec<f64>], weights: StoredTensor) -> f64 {
+pub(super) fn error(output: &[f32], rows: &[Vec<f64>], weights: StoredTensor) -> f64 {
     let one = |(index, &got): (usize, &f32)| {
         let terms = rows[index / weights.rows].iter().zip(row_of(weights, index % weights.rows));
         let (sum, size) =

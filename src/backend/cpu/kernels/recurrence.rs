@@ -72,7 +72,7 @@ pub fn recur(
     projected: &[f32],
     output: &mut [f32],
 ) {
-    let (place, memory) = (&format.recurrent[layer], memory.floats_mut::<f32>());
+    let (place, memory) = (&format.recurrent[layer], memory.numbers_mut::<f32>());
     let (shape, width, page_words) = (place.shape, place.shape.input_width(), format.words);
     scratch.gather(place, Pieces { page_words, words: width }, memory, batch, projected);
     let RecurrenceScratch { inputs, first_taps, prepared, runs, threads } = scratch;

@@ -13,16 +13,17 @@ pub struct Rotation {
 }
 
 impl Rotation {
-    pub fn prepare(&mut self, positions: &[usize], frequencies: &[f32], magnitude: f32) {
+    pub fn prepare(&mut self, pool: &mut Pool, positions: &[usize], frequencies: &[f32], magnitude: f32) {
         self.pairs = frequencies.len();
         self.table.resize(positions.len() * 2 * self.pairs, 0.0);
-        for (row, &position) in self.table.chunks_exact_mut(2 * self.pairs).zip(positions) {
+        let pairs = self.pairs;
+        pool.for_chunks(&mut self.table, 2 * pairs, |index, row| {
             for (pair, frequency) in frequencies.iter().enumerate() {
                 // The angle is rounded to f32, as it was when the model was trained.
-                let (sin, cos) = libm::sincosf(position as f32 * frequency);
-                (row[pair], row[self.pairs + pair]) = (cos * magnitude, sin * magnitude);
+                let (sin, cos) = libm::sincosf(positions[index] as f32 * frequency);
+                (row[pair], row[pairs + pair]) = (cos * magnitude, sin * magnitude);
             }
-        }
+        });
     }
 
     /// Turns the first `heads` of each row. Of a head's first `2 * pairs` dimensions, each in the first half is paired

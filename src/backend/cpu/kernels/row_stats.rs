@@ -37,14 +37,48 @@ impl Kernel for Peak<'_> {
 
 /// Sets `weights` to `exp((value - peak) / temperature)`, and returns their sum.
 pub fn exp_sum(isa: Isa, values: &[f32], peak: f32, temperature: f32, weights: &mut Vec<f32>) -> f64 {
-    weights.clear();
-    weights.extend_from_slice(values);
-    weights.resize(values.len().next_multiple_of(VIRTUAL_LANES), f32::NEG_INFINITY);
-    let sum = isa.run(ExpSum { blocks: weights.as_chunks_mut().0, peak, temperature });
-    weights.truncate(values.len());
-    sum
+    weights.resize(values.len(), 0.0);
+    isa.run(Weigh::<true> { values, peak, temperature, weights })
 }
 
+/// Returns what [`exp_sum`] does at a temperature of one, without the weights.
+pub fn exp_total(isa: Isa, values: &[f32], peak: f32) -> f64 {
+    isa.run(Weigh::<false> { values, peak, temperature: 1.0, weights: &mut [] })
+}
+
+struct Weigh<'a, const KEEPS: bool> {
+    values: &'a [f32],
+    peak: f32,
+    temperature: f32,
+    weights: &'a mut [f32],
+}
+
+impl<const KEEPS: bool> Kernel for Weigh<'_, KEEPS> {
+    type Output = f64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f64 {
+        let (blocks, tail) = self.values.as_chunks::<VIRTUAL_LANES>();
+        let (peak, temperature) = (simd.splat(self.peak), simd.splat(self.temperature));
+        let (mut sums, (kept, kept_tail)) = ([simd.zero_sums(); MAX_PARTS], self.weights.as_chunks_mut());
+        let (last, mut last_weights) = (padded_block(tail, f32::NEG_INFINITY), [0.0; VIRTUAL_LANES]);
+        for index in 0..=blocks.len() {
+            let (block, out) = (blocks.get(index).unwrap_or(&last), kept.get_mut(index).unwrap_or(&mut last_weights));
+            for part in 0..S::PARTS {
+                let below_peak = simd.sub(simd.read(&block[part * S::LANES..]), peak);
+                let weights = simd.exp(if KEEPS { simd.div(below_peak, temperature) } else { below_peak });
+                if KEEPS {
+                    simd.write(weights, &mut out[part * S::LANES..]);
+                }
+                sums[part] = simd.add_to_sums(sums[part], weights);
+            }
+        }
+        kept_tail.copy_from_slice(&last_weights[..kept_tail.len()]);
+        total(simd, sums)
+    }
+}
+
+/// Does what [`exp_sum`] does, in place.
 pub(super) struct ExpSum<'a> {
     pub blocks: &'a mut [[f32; VIRTUAL_LANES]],
     pub peak: f32,

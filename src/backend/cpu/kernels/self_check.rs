@@ -14,7 +14,7 @@ use super::pool::Pool;
 use super::row_stats::{count_at_least, exp_sum, peak, top_k};
 use super::simd::{InstructionSet, Isa};
 use crate::tensor::{
-    Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Quant, Reach, StoredTensor,
+    Arithmetic, Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Quant, Reach, StoredTensor,
 };
 
 pub fn agrees_with_portable(isa: Isa) -> io::Result<bool> {
@@ -40,7 +40,10 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
     const OUTPUTS: usize = 17;
     let (pool, arena, mut results) = (&mut Pool::new(1)?, &mut Arena::default(), Vec::new());
     let encodings = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Encoding::Float).into_iter();
-    for encoding in encodings.chain(Quant::ALL.map(Encoding::Blocks)) {
+    let exact = encodings.chain(Quant::ALL.map(Encoding::Blocks)).map(|encoding| (encoding, Arithmetic::Exact));
+    let fast =
+        [Encoding::Float(Dtype::Bf16), Encoding::Blocks(Quant::Q8_0)].map(|encoding| (encoding, Arithmetic::Fast));
+    for (encoding, arithmetic) in exact.chain(fast) {
         let mut bytes: Vec<u8> = noise(OUTPUTS * encoding.bytes_for(INPUTS)).collect();
         // Clearing the top exponent bit keeps every float below two, whatever its type.
         let top_exponent_bit = (f16::from_f32(2.0).to_bits() >> 8) as u8;
@@ -50,7 +53,8 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
             bytes.iter_mut().step_by(encoding.unit().1).for_each(|exponent| *exponent = 120 + *exponent % 8);
         }
         let stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
-        let matrix = Packer { isa, pool, arena, quantization: None }.gated([stored; 2], Gating::default())?;
+        let matrix =
+            Packer { isa, pool, arena, quantization: None, arithmetic }.gated([stored; 2], Gating::default())?;
         for rows in [1, 3, 8, 10, 12] {
             let mut output = vec![0.0; rows * OUTPUTS];
             matmul(pool, &mut MatmulScratch::default(), &floats(rows * INPUTS), &matrix, Epilogue::Store, &mut output);
@@ -62,11 +66,11 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
     let heads = HeadShape { query_heads: 2, kv_heads: 1, head_dim: 24 };
     let mut batch = Batch::default();
     batch.push([0; ROWS], 0, &[1, 0], 0);
-    for dtype in [KvDtype::F32, KvDtype::F16] {
+    for dtype in [KvDtype::F32, KvDtype::F16, KvDtype::I16] {
         let needs = CacheNeeds { attention: vec![(heads, None)], ..CacheNeeds::default() };
         let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), 2)?;
         let (qkv, mut output) = (floats(ROWS * heads.qkv_width()), vec![0.0; ROWS * heads.query_width()]);
-        store.write(pool, 0, &batch, &qkv);
+        store.write(isa, pool, 0, &batch, &qkv);
         let sight = Sight { layer: 0, reach: Reach::causal(usize::MAX), score_divisor: 5.0, sinks: None };
         attend(isa, pool, &mut AttentionScratch::default(), &store, sight, &batch, &qkv, &mut output);
         results.extend(output);

@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::tensor::{Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Reach, StoredTensor};
+use crate::tensor::{Arithmetic, Dtype, Encoding, Gating, StoredTensor};
 
 pub(super) fn random(seed: u64, count: usize, scale: f32) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
@@ -15,7 +15,7 @@ pub(super) fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
-fn encode(values: &[f32], dtype: Dtype) -> Vec<u8> {
+pub(super) fn encode(values: &[f32], dtype: Dtype) -> Vec<u8> {
     let one = |&value: &f32| match dtype {
         Dtype::Bf16 => half::bf16::from_f32(value).to_le_bytes().to_vec(),
         Dtype::F16 => half::f16::from_f32(value).to_le_bytes().to_vec(),
@@ -43,7 +43,9 @@ fn each_matmul_output_is_one_scalar_chain_at_any_shape() {
         for (isa, threads) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 3)]) {
             let (pool, scratch) = (&mut Pool::new(threads).unwrap(), &mut MatmulScratch::default());
             let matrix =
-                Packer { isa, pool, arena: &mut Arena::default(), quantization: None }.stacked(&[stored]).unwrap();
+                Packer { isa, pool, arena: &mut Arena::default(), quantization: None, arithmetic: Arithmetic::Exact }
+                    .stacked(&[stored])
+                    .unwrap();
             for rows in (1..=14).chain([37]) {
                 let input = random(rows as u64, rows * inputs, 1.0);
                 let sums = input.chunks(inputs).flat_map(|row| (0..outputs).map(|out| chain(row, row_of(stored, out))));
@@ -78,9 +80,10 @@ fn a_gated_matrix_of_mixed_types_gives_silu_times_up() {
     let input = random(4, inputs, 4.0);
     for isa in Isa::available() {
         let pool = &mut Pool::new(1).unwrap();
-        let matrix = Packer { isa, pool, arena: &mut Arena::default(), quantization: None }
-            .gated([gate, up], Gating::default())
-            .unwrap();
+        let matrix =
+            Packer { isa, pool, arena: &mut Arena::default(), quantization: None, arithmetic: Arithmetic::Exact }
+                .gated([gate, up], Gating::default())
+                .unwrap();
         let mut output = vec![0.0; outputs];
         matmul(pool, &mut MatmulScratch::default(), &input, &matrix, Epilogue::Store, &mut output);
         for (out, &got) in output.iter().enumerate() {
@@ -102,6 +105,7 @@ fn exp_is_accurate_and_the_same_everywhere() {
             let wanted = if value < -87.0 { 0.0 } else { f64::from(value).exp() };
             assert!((f64::from(weight) - wanted).abs() <= 1.2e-7 * wanted, "{isa:?}: exp({value}) = {weight}");
         }
+        assert_eq!(exp_total(isa, &values, 0.0), total);
         (total.to_bits(), bits(&weights))
     });
     let results: Vec<_> = results.collect();
@@ -131,83 +135,4 @@ fn a_nan_anywhere_shows_in_the_peak() {
         values[place] = f32::NAN;
         assert!(peak(isa, &values).is_nan());
     }
-}
-
-const HEADS: HeadShape = HeadShape { query_heads: 4, kv_heads: 2, head_dim: 24 };
-const PAGES: [u32; 6] = [4, 0, 6, 2, 1, 5];
-
-fn attention_in_chunks(isa: Isa, dtype: KvDtype, qkv: &[f32], window: usize, chunk: usize) -> Vec<f32> {
-    let (pool, scratch) = (&mut Pool::new(2).unwrap(), &mut AttentionScratch::default());
-    let needs = CacheNeeds { hidden: 5, attention: vec![(HEADS, None); 2], ..CacheNeeds::default() };
-    let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), 7).unwrap();
-    // What a page held before must not matter, even if it was NaN.
-    let mut everywhere = Batch::default();
-    everywhere.push([0; 7 * 16], 0, &Vec::from_iter(0..7), 0);
-    store.write(pool, 1, &everywhere, &vec![f32::NAN; 7 * 16 * HEADS.qkv_width()]);
-    let sight = Sight { layer: 1, reach: Reach::causal(window), score_divisor: 24_f32.sqrt(), sinks: None };
-    let mut outputs = Vec::new();
-    for (index, rows) in qkv.chunks(chunk * HEADS.qkv_width()).enumerate() {
-        let (mut batch, count) = (Batch::default(), rows.len() / HEADS.qkv_width());
-        batch.push(vec![0; count], index * chunk, &PAGES, 0);
-        store.write(pool, 1, &batch, rows);
-        let mut output = vec![0.0; count * HEADS.query_width()];
-        attend(isa, pool, scratch, &store, sight, &batch, rows, &mut output);
-        outputs.extend(output);
-    }
-    outputs
-}
-
-fn attention_in_f64(qkv: &[f32], window: usize) -> Vec<f64> {
-    let head = |row: usize, head: usize| qkv[row * HEADS.qkv_width() + head * 24..][..24].iter().map(|&x| f64::from(x));
-    let mut outputs = Vec::new();
-    for (row, query) in (0..qkv.len() / HEADS.qkv_width()).flat_map(|row| (0..4).map(move |query| (row, query))) {
-        let seen = (row + 1).saturating_sub(window)..row + 1;
-        let score = |other| head(row, query).zip(head(other, 4 + query / 2)).map(|(q, k)| q * k).sum::<f64>();
-        let weights: Vec<f64> = seen.clone().map(|other| (score(other) / 24_f64.sqrt()).exp()).collect();
-        for dimension in 0..24 {
-            let values = seen.clone().map(|other| head(other, 6 + query / 2).nth(dimension).unwrap());
-            outputs.push(values.zip(&weights).map(|(v, w)| v * w).sum::<f64>() / weights.iter().sum::<f64>());
-        }
-    }
-    outputs
-}
-
-#[test]
-fn attention_matches_f64_and_has_the_same_bits_in_any_chunks() {
-    let qkv = random(6, 83 * HEADS.qkv_width(), 1.5);
-    let is_cached = |index: usize| index % HEADS.qkv_width() >= HEADS.query_width();
-    let rounded =
-        qkv.iter().enumerate().map(|(index, &x)| if is_cached(index) { half::f16::from_f32(x).into() } else { x });
-    let rounded: Vec<f32> = rounded.collect();
-    for (dtype, seen, other) in [(KvDtype::F32, &qkv, &rounded), (KvDtype::F16, &rounded, &qkv)] {
-        for window in [usize::MAX, 21, 2] {
-            let first = attention_in_chunks(Isa::best(), dtype, &qkv, window, 1);
-            let distance = |qkv| {
-                let pairs = first.iter().zip(attention_in_f64(qkv, window));
-                pairs.map(|(got, wanted)| (f64::from(*got) - wanted).abs()).max_by(f64::total_cmp).unwrap()
-            };
-            assert!(distance(seen) < 2e-6 && distance(other) > 1e-4, "{dtype:?}, window {window}");
-            for (isa, chunk) in Isa::available().flat_map(|isa| [1, 2, 7, 83].map(|chunk| (isa, chunk))) {
-                let chunked = attention_in_chunks(isa, dtype, &qkv, window, chunk);
-                assert_eq!(bits(&chunked), bits(&first), "{isa:?}, {dtype:?}, chunks of {chunk}");
-            }
-        }
-    }
-}
-
-#[test]
-fn a_value_beyond_f16_saturates() {
-    let mut qkv = vec![0.0; HEADS.qkv_width()];
-    qkv[HEADS.qkv_width() - 1] = -1e6;
-    assert_eq!(attention_in_chunks(Isa::best(), KvDtype::F16, &qkv, 9, 1).last(), Some(&-65504.0));
-}
-
-#[test]
-fn a_nan_in_a_later_row_of_the_tile_leaves_earlier_rows_alone() {
-    let clean = random(7, 3 * HEADS.qkv_width(), 1.0);
-    let mut poisoned = clean.clone();
-    poisoned[2 * HEADS.qkv_width()..].fill(f32::NAN);
-    let [clean, poisoned] =
-        [clean, poisoned].map(|qkv| attention_in_chunks(Isa::best(), KvDtype::F32, &qkv, usize::MAX, 3));
-    assert_eq!(clean[..2 * HEADS.query_width()], poisoned[..2 * HEADS.query_width()]);
 }

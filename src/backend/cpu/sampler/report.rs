@@ -7,7 +7,6 @@ use crate::sampling::{Distribution, RankedLogit, Report, ReportJob};
 
 #[derive(Default)]
 pub struct ReportScratch {
-    weights: Vec<f32>,
     ranked: Vec<Ranked>,
 }
 
@@ -26,19 +25,21 @@ impl ReportScratch {
 
     /// Reports on the row's own distribution, with no temperature or cutoff.
     pub fn report_row(&mut self, row: Row, job: &ReportJob) -> Report {
-        let total = row.weigh(1.0, &mut self.weights);
-        self.report(row, total, None, job)
+        self.report(row, kernels::exp_total(row.isa(), row.logits(), row.peak()), None, job)
     }
 
     fn report(&mut self, row: Row, total: f64, survivors: Option<&[u32]>, job: &ReportJob) -> Report {
         let (isa, logits) = (row.isa(), row.logits());
-        let ranked_logit = |id: u32| {
-            let (logit, survives) = (logits[id as usize], survivors.is_none_or(|ids| ids.binary_search(&id).is_ok()));
-            let rank = kernels::count_at_least(isa, logits, logit) as u32;
-            RankedLogit { logit: if survives { logit } else { f32::NEG_INFINITY }, rank }
-        };
         // The tokens that pass the cutoffs are the row's best, so they are a prefix of its ranking.
         kernels::top_k(isa, logits, survivors.map_or(job.top, |ids| ids.len().min(job.top)), &mut self.ranked);
+        let ranked_logit = |id: u32| {
+            let (logit, survives) = (logits[id as usize], survivors.is_none_or(|ids| ids.binary_search(&id).is_ok()));
+            // If one of the best is worse than this token, the row needs no second scan.
+            let first_worse = Some(self.ranked.partition_point(|ranked| ranked.value >= logit));
+            let first_worse = first_worse.filter(|&place| place < self.ranked.len());
+            let rank = first_worse.unwrap_or_else(|| kernels::count_at_least(isa, logits, logit)) as u32;
+            RankedLogit { logit: if survives { logit } else { f32::NEG_INFINITY }, rank }
+        };
         Report {
             peak: row.peak(),
             total,

@@ -111,9 +111,10 @@ impl Format for ChatFormat {
         if !context.streamed {
             return fields.or_null();
         }
-        // vLLM's clients look for the ids in a stream's very first chunk.
-        fields.prompt_token_ids =
-            reply::is_opening(delta).then(|| self.view.prompt_ids(context, delta)).flatten().map(Some);
+        // vLLM's clients look for the ids in a stream's very first chunk, and ours beside the prompt's logprobs.
+        if reply::is_opening(delta) {
+            fields.prompt_token_ids = self.view.prompt_ids(context, delta).map(Some);
+        }
         fields
     }
 

@@ -1,5 +1,6 @@
 //! Quantizes rows for the integer tiles. Each group of a row has its own scale, so no row depends on another.
 
+use super::super::halves::{ROUNDER, SMALLEST_PEAK, peak_magnitude};
 use super::super::simd::{Kernel, Simd};
 use crate::tensor::QuantShape;
 
@@ -7,8 +8,6 @@ use crate::tensor::QuantShape;
 /// weights by 256, and a group's sum then just fits 32 bits.
 const WIDE_LIMIT: f32 = 2047.0;
 const NARROW_LIMIT: f32 = 127.0;
-/// A group whose largest magnitude is below this counts as zero, because its inverse scale would overflow.
-const SMALLEST_PEAK: f32 = 1e-30;
 
 /// Indices of the words that follow the integers in each group of a row.
 pub mod word {
@@ -66,15 +65,9 @@ impl QuantizeRows<'_> {
 }
 
 #[inline(always)]
-fn quantize<S: Simd, const GROUP: usize, const WIDE: bool>(values: &[f32; GROUP], centre: i32, words: &mut [u32]) {
-    // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    // Magnitudes are compared as integers, so a NaN becomes the peak and reaches every output through the scale.
-    let mut peak = 0;
-    for value in values {
-        peak = u32::max(peak, value.to_bits() & !(1 << 31));
-    }
-    let (peak, limit) = (f32::from_bits(peak), if WIDE { WIDE_LIMIT } else { NARROW_LIMIT });
+pub fn quantize<S: Simd, const GROUP: usize, const WIDE: bool>(values: &[f32; GROUP], centre: i32, words: &mut [u32]) {
+    // A NaN reaches every output through the scale.
+    let (peak, limit) = (peak_magnitude(values), if WIDE { WIDE_LIMIT } else { NARROW_LIMIT });
     let (scale, inverse) = if peak < SMALLEST_PEAK { (0.0, 0.0) } else { (peak / limit, limit / peak) };
     let mut integers = [0_i32; GROUP];
     for index in 0..GROUP {

@@ -1,6 +1,8 @@
 //! Multiplies rows by packed weights. Lanes, tiles and threads split the outputs, never a sum.
 
 mod activations;
+mod fast_panel;
+mod fast_tile;
 mod float_panel;
 mod float_tile;
 mod integer_tile;
@@ -11,19 +13,21 @@ mod tile;
 use std::ops::Range;
 
 use activations::QuantizeRows;
+use fast_tile::RoundRows;
 use float_panel::DEPTH_STEP;
-use panels::Section;
+use panels::{Form, Section};
 pub use panels::{PackedMatrix, Packer};
 use tile::{Tile, TileSums, Tiling};
 
 use super::pointwise::gated;
 use super::pool::{Disjoint, Pool};
 use super::simd::{Kernel, Simd, VIRTUAL_LANES, padded_block};
-use crate::tensor::Encoding;
 
 /// Panels are read in pairs for up to this many rows, because one panel of narrow vectors then has too few independent
 /// accumulators to keep up with memory.
 const PAIRED_PANEL_ROWS: usize = 2;
+/// A task that shares its panel with others has at least this many tiles, to pay for reading it.
+const LEAST_TILES_IN_TASK: usize = 3;
 /// The prefetch distance when a panel is read only once.
 const STREAM_AHEAD_BYTES: usize = 2048;
 
@@ -97,26 +101,30 @@ fn multiply_section(
 ) {
     let (isa, width, first) = (groups[0].weights.isa, groups[0].weights.inputs(), &groups[0].weights.sections[section]);
     let (lanes, registers) = isa.lanes_and_registers();
-    let (tile_rows, row_size, may_pair) = match first.encoding {
-        Encoding::Float(_) => {
-            (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP), lanes < VIRTUAL_LANES)
-        }
-        Encoding::Blocks(quant) => {
+    let (tile_rows, row_size, may_pair) = match first.form {
+        Form::Float(_) => (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP), lanes < VIRTUAL_LANES),
+        Form::Blocks(quant) => {
             (integer_tile::tile_rows(registers, quant.shape()), activations::words_per_row(quant.shape(), width), false)
+        }
+        Form::Fast(integers) => {
+            (fast_tile::tile_rows(registers, integers), width.div_ceil(integers.group()) * integers.row_words(), false)
         }
     };
     let tiling_of = |group: &RowGroup| Tiling::new(group.rows.clone(), tile_rows);
     let MatmulScratch { floats, words, tiles, first_tasks } = scratch;
     tiles.clear();
     tiles.extend(groups.iter().flat_map(|group| tiling_of(group).tiles()));
-    match first.encoding {
-        Encoding::Float(_) => {
+    match first.form {
+        Form::Float(_) => {
             pack_tiles(pool, input, width, tiles, row_size, floats, |rows, tile| {
                 float_tile::pack_rows(rows, width, tile)
             });
         }
-        Encoding::Blocks(quant) => pack_tiles(pool, input, width, tiles, row_size, words, |rows, tile| {
+        Form::Blocks(quant) => pack_tiles(pool, input, width, tiles, row_size, words, |rows, tile| {
             isa.run(QuantizeRows { rows, width, shape: quant.shape(), tile })
+        }),
+        Form::Fast(integers) => pack_tiles(pool, input, width, tiles, row_size, words, |rows, tile| {
+            isa.run(RoundRows { rows, width, integers, tile })
         }),
     }
 
@@ -127,15 +135,19 @@ fn multiply_section(
         first_tasks.push(tasks);
         tasks + tasks_of(group)
     });
-    let scratch = &*scratch;
-    pool.for_each(tasks, |task| {
+    // A narrow matrix has fewer panels than many cores need, so the tasks divide its rows too.
+    let (scratch, most_parts) = (&*scratch, (scratch.tiles.len() / groups.len() / LEAST_TILES_IN_TASK).max(1));
+    let parts = pool.enough_tasks().div_ceil(tasks).min(most_parts);
+    pool.for_each(tasks * parts, |task| {
+        let (task, part) = (task / parts, task % parts);
         let index = scratch.first_tasks.partition_point(|&first| first <= task) - 1;
         let (group, task) = (&groups[index], task - scratch.first_tasks[index]);
         let (weights, section, tiling) = (group.weights, &group.weights.sections[section], tiling_of(group));
         // A pair's panels are half the matrix apart: long unbroken streams read faster than neighbours do.
         let pair = [task, task + tasks_of(group)];
         let panels = &pair[..if pair[1] < section.panels { 2 } else { 1 }];
-        isa.run(PanelPass { scratch, row_size, tiling, weights, section, panels, epilogue, output });
+        let tiles = tiling.count * part / parts..tiling.count * (part + 1) / parts;
+        isa.run(PanelPass { scratch, row_size, tiling, tiles, weights, section, panels, epilogue, output });
     });
 }
 
@@ -158,12 +170,13 @@ fn pack_tiles<T: Copy + Default + Send>(
     });
 }
 
-/// A task that multiplies every row by one or two panels.
+/// A task that multiplies some tiles of rows by one or two panels.
 struct PanelPass<'a> {
     scratch: &'a MatmulScratch,
     /// The number of scratch elements that each row takes.
     row_size: usize,
     tiling: Tiling,
+    tiles: Range<usize>,
     weights: &'a PackedMatrix,
     section: &'a Section,
     panels: &'a [usize],
@@ -181,22 +194,27 @@ impl Kernel for PanelPass<'_> {
         let panels = &self.section.data[first * panel_bytes..(last + 1) * panel_bytes];
         let sums: &mut TileSums = &mut [0.0; _];
         // When a panel is read several times, each pass prefetches its share of the next one, so memory stays busy.
-        let ahead_bytes = panel_bytes.div_ceil(self.tiling.count);
+        let ahead_bytes = panel_bytes.div_ceil(self.tiles.len().max(1));
         let lead = if self.tiling.count == 1 { STREAM_AHEAD_BYTES } else { panel_bytes };
-        for index in 0..self.tiling.count {
-            let rows = self.tiling.rows_of(index);
+        for (index, tile) in self.tiles.clone().enumerate() {
+            let rows = self.tiling.rows_of(tile);
             let ahead = panels.as_ptr().wrapping_add(lead + index * ahead_bytes);
             let input = rows.start * self.row_size..rows.end * self.row_size;
-            match self.section.encoding {
-                Encoding::Float(dtype) => {
+            match self.section.form {
+                Form::Float(dtype) => {
                     let tile =
                         Tile { input: &self.scratch.floats[input], panels, panel_bytes, ahead, ahead_bytes, sums };
                     tile.multiply(simd, dtype, rows.len(), self.panels.len());
                 }
-                Encoding::Blocks(quant) => {
+                Form::Blocks(quant) => {
                     let tile =
                         Tile { input: &self.scratch.words[input], panels, panel_bytes, ahead, ahead_bytes, sums };
                     tile.multiply(simd, quant, rows.len());
+                }
+                Form::Fast(integers) => {
+                    let tile =
+                        Tile { input: &self.scratch.words[input], panels, panel_bytes, ahead, ahead_bytes, sums };
+                    tile.multiply_fast(simd, integers, rows.len());
                 }
             }
             let mut sums = sums.chunks_exact_mut(2 * S::LANES);
@@ -230,7 +248,7 @@ impl PanelPass<'_> {
         }
         let first = self.section.outputs.start + panel * width;
         let columns = first..self.section.outputs.end.min(first + width);
-        // SAFETY: each panel belongs to one task, and owns these columns of its group's rows.
+        // SAFETY: each tile meets each panel in one task, which owns these columns of the tile's rows.
         let out = unsafe { self.output.slice(row * outputs + columns.start..row * outputs + columns.end) };
         let mut vectors = out.chunks_exact_mut(S::LANES);
         let mut done = 0;

@@ -8,14 +8,42 @@ use std::io;
 use super::super::memory::{Arena, Block};
 use super::super::pool::Pool;
 use super::super::simd::Isa;
+use super::fast_panel::{self, FillPanel, Integers};
 use super::float_panel::{self, DEPTH_STEP};
 use super::quant_panel::QuantPanel;
-use crate::tensor::{Dtype, Encoding, Gating, Quantization, StoredTensor};
+use crate::tensor::{Arithmetic, Dtype, Encoding, Gating, Quant, Quantization, StoredTensor};
 
-/// A run of neighbouring outputs whose weights have the same encoding.
+/// How a panel holds its weights, which decides the tile that multiplies by them.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    Float(Dtype),
+    Blocks(Quant),
+    Fast(Integers),
+}
+
+impl Form {
+    fn new(encoding: Encoding, arithmetic: Arithmetic) -> Self {
+        match (encoding, arithmetic) {
+            (Encoding::Float(_), Arithmetic::Fast) => Self::Fast(Integers::Halves),
+            (Encoding::Blocks(Quant::Q8_0), Arithmetic::Fast) => Self::Fast(Integers::Bytes),
+            (Encoding::Float(dtype), _) => Self::Float(dtype),
+            (Encoding::Blocks(quant), _) => Self::Blocks(quant),
+        }
+    }
+
+    fn panel_bytes(self, inputs: usize, lanes: usize) -> usize {
+        match self {
+            Self::Float(dtype) => inputs.next_multiple_of(DEPTH_STEP) * 2 * lanes * dtype.bytes(),
+            Self::Blocks(quant) => inputs.div_ceil(quant.shape().block) * QuantPanel::new(quant, lanes).block_bytes(),
+            Self::Fast(integers) => integers.panel_bytes(inputs, lanes),
+        }
+    }
+}
+
+/// A run of neighbouring outputs whose weights have the same form.
 pub(super) struct Section {
     pub data: Block,
-    pub encoding: Encoding,
+    pub form: Form,
     pub panels: usize,
     pub outputs: std::ops::Range<usize>,
 }
@@ -41,6 +69,7 @@ pub struct Packer<'a> {
     pub pool: &'a mut Pool,
     pub arena: &'a mut Arena,
     pub quantization: Option<Quantization>,
+    pub arithmetic: Arithmetic,
 }
 
 impl Packer<'_> {
@@ -95,21 +124,18 @@ impl Packer<'_> {
             None if parts.iter().all(|part| part.encoding == parts[0].encoding) => parts[0].encoding,
             None => Encoding::Float(Dtype::F32),
         };
-        let panel_bytes = match encoding {
-            Encoding::Float(dtype) => inputs.next_multiple_of(DEPTH_STEP) * 2 * lanes * dtype.bytes(),
-            Encoding::Blocks(quant) => {
-                inputs.div_ceil(quant.shape().block) * QuantPanel::new(quant, lanes).block_bytes()
-            }
-        };
+        let (isa, form) = (self.isa, Form::new(encoding, self.arithmetic));
+        let panel_bytes = form.panel_bytes(inputs, lanes);
         let mut data = self.arena.allocate(panels * panel_bytes)?;
         self.pool.for_chunks(&mut data, panel_bytes, |panel, bytes| {
             let rows: Vec<_> = (0..2 * lanes).map(|column| source(panel, column)).collect();
-            match encoding {
-                Encoding::Float(dtype) => float_panel::fill(dtype, &rows, bytes),
-                Encoding::Blocks(quant) => QuantPanel::new(quant, lanes).fill(&rows, quantization, bytes),
+            match form {
+                Form::Float(dtype) => float_panel::fill(dtype, &rows, bytes),
+                Form::Blocks(quant) => QuantPanel::new(quant, lanes).fill(&rows, quantization, bytes),
+                Form::Fast(integers) => isa.run(FillPanel { integers, rows: &rows, quantization, panel: bytes }),
             }
         });
-        Ok(Section { data, encoding, panels, outputs })
+        Ok(Section { data, form, panels, outputs })
     }
 }
 
@@ -120,8 +146,8 @@ impl PackedMatrix {
 
     /// Drops the last inputs, which only fill a block and have weights of zero.
     pub fn with_inputs(self, inputs: usize) -> Self {
-        let blocks = |section: &Section, inputs: usize| inputs.div_ceil(section.encoding.unit().0);
-        assert!(self.sections.iter().all(|section| blocks(section, inputs) == blocks(section, self.inputs)));
+        let fits = |section: &Section| section.form.panel_bytes(inputs, self.isa.lanes()) == section.panel_bytes();
+        assert!(self.sections.iter().all(fits));
         Self { inputs, ..self }
     }
 
@@ -134,7 +160,7 @@ impl PackedMatrix {
     }
 
     pub(super) fn is_packed_like(&self, other: &Self) -> bool {
-        let form = |section: &Section| (section.encoding, section.panels);
+        let form = |section: &Section| (section.form, section.panels);
         self.inputs == other.inputs && self.sections.iter().map(form).eq(other.sections.iter().map(form))
     }
 
@@ -144,9 +170,10 @@ impl PackedMatrix {
         let section = self.sections.iter().find(|section| section.outputs.contains(&output)).expect("a known output");
         let (lanes, row) = (self.isa.lanes(), output - section.outputs.start);
         let (panel, column) = (&section.data[row / (2 * lanes) * section.panel_bytes()..], row % (2 * lanes));
-        match section.encoding {
-            Encoding::Float(dtype) => float_panel::read_column(dtype, lanes, panel, column, out),
-            Encoding::Blocks(quant) => QuantPanel::new(quant, lanes).read_column(panel, column, out),
+        match section.form {
+            Form::Float(dtype) => float_panel::read_column(dtype, lanes, panel, column, out),
+            Form::Blocks(quant) => QuantPanel::new(quant, lanes).read_column(panel, column, out),
+            Form::Fast(integers) => fast_panel::read_column(integers, self.isa, panel, column, out),
         }
     }
 }

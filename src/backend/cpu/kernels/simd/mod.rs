@@ -41,6 +41,8 @@ pub trait Simd: Copy + Send + Sync {
     /// If this is true, [`Self::dot_quads`] keeps two wrapping 16-bit sums in each lane: one of its first two products,
     /// and one of its last two.
     const HALVED_DOTS: bool = false;
+    /// [`Self::dot_bytes`] takes its weights with this much added, for an instruction that wants them unsigned.
+    const BYTE_OFFSET: u8 = 0;
 
     /// Runs `kernel` as a function of its own, with this instruction set enabled.
     fn run<K: Kernel>(self, kernel: K) -> K::Output;
@@ -81,8 +83,10 @@ pub trait Simd: Copy + Send + Sync {
     fn quad_totals(self, sums: Self::Ints) -> Self::Ints {
         sums
     }
-    /// Adds to each lane the products of its two `weights`, from [`Self::load_pairs`], and two 16-bit `values`, which
-    /// are the same in all lanes.
+    /// Adds to each lane the products of its four 8-bit `weights` and its four signed `values`, none of which is -128.
+    fn dot_bytes(self, sums: Self::Ints, weights: Self::Ints, values: Self::Ints) -> Self::Ints;
+    /// Adds to each lane the products of its two `weights`, from [`Self::load_pairs`] or [`Self::load_halves`], and two
+    /// 16-bit `values`, which are the same in all lanes.
     fn dot_pairs(self, sums: Self::Ints, weights: Self::Ints, values: Self::Ints) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Vector;
 
@@ -109,6 +113,15 @@ pub trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `4 * LANES` bytes must be readable at `from`.
     unsafe fn load_words(self, from: *const u8) -> Self::Ints;
+    /// Loads two 16-bit integers for each lane.
+    ///
+    /// # Safety
+    /// `4 * LANES` bytes must be readable at `from`.
+    #[inline(always)]
+    unsafe fn load_halves(self, from: *const u8) -> Self::Ints {
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.load_words(from) }
+    }
     /// Loads the even and the odd bytes of each lane, as signed weights times 256.
     ///
     /// # Safety
@@ -160,6 +173,22 @@ pub trait Simd: Copy + Send + Sync {
             series = self.mul_add(series, rest, self.splat(coefficient));
         }
         self.zero_where_less(self.mul(series, self.low_bits_as_exponent(rounded)), x, floor)
+    }
+
+    /// Returns 2^x for x of at most 0, to within 3e-6 of itself. It gives 1 for 0, and 0 from -127 down. NaN stays NaN.
+    #[inline(always)]
+    fn rough_exp2(self, x: Self::Vector) -> Self::Vector {
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        /// The fit with the least largest relative error from -0.5 to 0.5.
+        const POLYNOMIAL: [f32; 5] = [0.009_582_863, 0.055_906_456, 0.240_240_99, 0.693_124_2, 1.0];
+        let clamped = self.max(self.splat(-127.0), x);
+        let rounded = self.add(clamped, self.splat(ROUNDER));
+        let rest = self.sub(clamped, self.sub(rounded, self.splat(ROUNDER)));
+        let mut series = self.splat(POLYNOMIAL[0]);
+        for &coefficient in &POLYNOMIAL[1..] {
+            series = self.mul_add(series, rest, self.splat(coefficient));
+        }
+        self.mul(series, self.low_bits_as_exponent(rounded))
     }
 }
 
@@ -255,6 +284,17 @@ impl Isa {
         self.lanes_and_registers().0
     }
 
+    pub(super) fn byte_offset(self) -> u8 {
+        struct Offset;
+        impl Kernel for Offset {
+            type Output = u8;
+            fn run<S: Simd>(self, _: S) -> u8 {
+                S::BYTE_OFFSET
+            }
+        }
+        self.run(Offset)
+    }
+
     /// Returns the number of lanes in a vector, and the number of vector registers.
     pub(super) fn lanes_and_registers(self) -> (usize, usize) {
         struct Shape;
@@ -284,4 +324,19 @@ pub fn total<S: Simd>(simd: S, sums: [S::Sums; MAX_PARTS]) -> f64 {
         simd.write_sums(sums[part], &mut lanes[part * S::LANES..]);
     }
     lanes.iter().sum()
+}
+
+/// Combines the virtual lanes pairwise: each with the one that is eight further, then four, and so on.
+#[inline(always)]
+pub fn fold_lanes<S: Simd>(simd: S, parts: [S::Vector; MAX_PARTS], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = [0.0; VIRTUAL_LANES];
+    for part in 0..S::PARTS {
+        simd.write(parts[part], &mut lanes[part * S::LANES..]);
+    }
+    for distance in [8, 4, 2, 1] {
+        for lane in 0..distance {
+            lanes[lane] = combine(lanes[lane], lanes[lane + distance]);
+        }
+    }
+    lanes[0]
 }

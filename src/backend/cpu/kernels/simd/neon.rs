@@ -112,7 +112,10 @@ impl Simd for Neon {
         fn dot_quads(sums: Ints, codes: Ints, values: Ints) -> Ints {
             both!(sums, codes, values => dot(sums, codes, values))
         }
-        // `load_pairs` puts all the lanes' first weights in one register, and their second in the other.
+        fn dot_bytes(sums: Ints, weights: Ints, values: Ints) -> Ints {
+            both!(sums, weights, values => dot(sums, weights, values))
+        }
+        // `load_pairs` and `load_halves` put the lanes' first weights in one register, and their second in the other.
         fn dot_pairs(sums: Ints, weights: Ints, values: Ints) -> Ints {
             let [first, second] = both!(weights => vreinterpretq_s16_s32(weights));
             let values = vreinterpretq_s16_s32(values[0]);
@@ -137,6 +140,10 @@ impl Simd for Neon {
             [vcvtq_f32_s32(vmovl_s16(vget_low_s16(values))), vcvtq_f32_s32(vmovl_high_s16(values))]
         }
         unsafe fn load_words(from: *const u8) -> Ints { from.cast::<Ints>().read_unaligned() }
+        unsafe fn load_halves(from: *const u8) -> Ints {
+            let int16x8x2_t(first, second) = vld2q_s16(from.cast());
+            [vreinterpretq_s32_s16(first), vreinterpretq_s32_s16(second)]
+        }
         unsafe fn load_pairs(from: *const u8) -> [Ints; 2] {
             let int16x8x2_t(first, second) = vld2q_s16(from.cast());
             let bytes = [first, second];

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use super::{Kernel, Simd};
 
-/// The lane count matches AVX-512, so that a machine without AVX-512 tests that layout too.
+/// The lane count and the unsigned bytes match AVX-512, so that a machine without AVX-512 tests that layout too.
 const LANES: usize = 16;
 type Lanes = [f32; LANES];
 type Words = [u32; LANES];
@@ -30,6 +30,7 @@ impl Simd for Portable {
     type Vector = Lanes;
     type Sums = [f64; LANES];
     type Ints = Words;
+    const BYTE_OFFSET: u8 = 128;
 
     #[inline(never)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -120,6 +121,11 @@ impl Simd for Portable {
         let product =
             |lane: usize, bit: u32| i32::from((codes[lane] >> bit) as u8) * i32::from((values[lane] >> bit) as i8);
         from_fn(|lane| sums[lane].wrapping_add_signed((0..4).map(|byte| product(lane, 8 * byte)).sum()))
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: Words, weights: Words, values: Words) -> Words {
+        self.dot_quads(sums, weights, values)
     }
 
     #[inline(never)]

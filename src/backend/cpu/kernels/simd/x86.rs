@@ -83,6 +83,11 @@ impl Simd for Avx2 {
             in_order(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, values)))
         }
         fn quad_totals(sums: __m256i) -> __m256i { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
+        // With its sign moved to the value, a weight is at most 128, and two products can't saturate 16 bits.
+        fn dot_bytes(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(values, weights));
+            in_order(_mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+        }
         fn dot_pairs(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
             in_order(_mm256_add_epi32(sums, _mm256_madd_epi16(weights, values)))
         }
@@ -131,6 +136,7 @@ impl Simd for Avx512 {
     type Vector = __m512;
     type Sums = [__m512d; 2];
     type Ints = __m512i;
+    const BYTE_OFFSET: u8 = 128;
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -176,6 +182,7 @@ impl Simd for Avx512 {
         fn shift_left(a: __m512i, bits: u32) -> __m512i { _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
         fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
         fn dot_quads(sums: __m512i, codes: __m512i, values: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, values) }
+        fn dot_bytes(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, weights, values) }
         fn dot_pairs(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { _mm512_dpwssd_epi32(sums, weights, values) }
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         unsafe fn load_i8(from: *const u8) -> __m512 {

@@ -1,20 +1,16 @@
-//! Attention over the paged cache.
+//! Attention over cached floats.
 //!
 //! A score is one chain of fused multiply-adds over the head's dimensions, and an output one chain over the positions
 //! that its query sees. The softmax sums by absolute position. So a query's result is the same in any tile.
 
 use std::ops::Range;
 
-use half::f16;
+use super::super::page_store::Cached;
+use super::super::row_stats::{ExpSum, Peak};
+use super::super::simd::{Kernel, Simd, VIRTUAL_LANES};
+use super::query::{Context, Query};
+use crate::tensor::PAGE_TOKENS;
 
-use super::page_store::{Cached, HeadLayout, PageStore};
-use super::pool::{Disjoint, Pool};
-use super::row_stats::{ExpSum, Peak};
-use super::simd::{Isa, Kernel, Simd, VIRTUAL_LANES};
-use crate::tensor::{Batch, KvDtype, KvPlace, PAGE_TOKENS, PageId, Reach};
-
-/// The most queries in a tile. They belong to one sequence and one KV head, and so share each read of a page.
-const TILE_QUERIES: usize = 6;
 /// Scratch rows have this much padding, because a tile's last iteration may write vectors past the end.
 const OVERRUN: usize = 4 * VIRTUAL_LANES;
 /// Values are summed in runs of this many pages, which stay in the L1 cache. Prefetches reach the same distance ahead.
@@ -22,111 +18,17 @@ const RUN_PAGES: usize = 2;
 const _: () = assert!(PAGE_TOKENS == VIRTUAL_LANES, "a page's scores are one block of the softmax");
 
 #[derive(Default)]
-pub struct AttentionScratch {
-    tasks: Vec<Task>,
-    threads: Vec<TileScratch>,
-}
-
-#[derive(Default)]
-struct TileScratch {
+pub struct FloatScratch {
     scores: Vec<f32>,
     outputs: Vec<f32>,
 }
 
-struct Task {
-    segment: usize,
-    kv_head: usize,
-    /// The task's queries, numbered by the segment's rows first and then by the query heads of the KV head.
-    queries: Range<usize>,
-}
-
-/// What one layer's queries see, and how they weigh it.
-#[derive(Clone, Copy)]
-pub struct Sight<'a> {
-    /// The index of the keys and values in the pages' format.
-    pub layer: usize,
-    pub reach: Reach,
-    pub score_divisor: f32,
-    /// For each query head, a score that takes part in the softmax and has no value.
-    pub sinks: Option<&'a [f32]>,
-}
-
-/// Attends each row's queries, at the start of its row of `qkv`, to the positions within its reach.
-#[allow(clippy::too_many_arguments)]
-pub fn attend(
-    isa: Isa,
-    pool: &mut Pool,
-    scratch: &mut AttentionScratch,
-    store: &PageStore,
-    Sight { layer, reach, score_divisor, sinks }: Sight,
-    batch: &Batch,
-    qkv: &[f32],
-    output: &mut [f32],
-) {
-    let (KvPlace { heads, table, .. }, width) = (store.format.kv[layer], qkv.len() / batch.tokens().len().max(1));
-    let group = heads.query_heads / heads.kv_heads;
-    scratch.threads.resize_with(pool.threads(), TileScratch::default);
-    scratch.tasks.clear();
-    for kv_head in 0..heads.kv_heads {
-        for (index, segment) in batch.segments().iter().enumerate() {
-            let count = segment.rows.len() * group;
-            let tiles = (0..count).step_by(TILE_QUERIES).map(|start| start..count.min(start + TILE_QUERIES));
-            scratch.tasks.extend(tiles.map(|queries| Task { segment: index, kv_head, queries }));
-        }
-    }
-    let (tasks, output) = (&scratch.tasks, Disjoint::new(output));
-    pool.for_each_with(&mut scratch.threads, tasks.len(), |scratch, task| {
-        let task = &tasks[task];
-        let segment = &batch.segments()[task.segment];
-        let mut queries: [Query; TILE_QUERIES] = Default::default();
-        for (query, index) in queries.iter_mut().zip(task.queries.clone()) {
-            let (row, head) = (segment.rows.start + index / group, task.kv_head * group + index % group);
-            let place = row * heads.query_width() + head * heads.head_dim;
-            *query = Query {
-                values: &qkv[row * width + head * heads.head_dim..][..heads.head_dim],
-                sink: sinks.map(|sinks| sinks[head]),
-                sees: reach.seen(segment, index / group),
-                // SAFETY: each row's query head belongs to one task.
-                output: unsafe { output.slice(place..place + heads.head_dim) },
-            };
-        }
-        let queries = &mut queries[..task.queries.len()];
-        let (layout, pages) = (store.head(layer, task.kv_head), batch.table(segment, table));
-        match store.format.dtype {
-            KvDtype::F32 => {
-                let context = Context { memory: store.memory.floats::<f32>(), layout, pages };
-                isa.run(Tile { context, score_divisor, queries, scratch })
-            }
-            KvDtype::F16 => {
-                let context = Context { memory: store.memory.floats::<f16>(), layout, pages };
-                isa.run(Tile { context, score_divisor, queries, scratch })
-            }
-        }
-    });
-}
-
-#[derive(Default)]
-struct Query<'a> {
-    values: &'a [f32],
-    sink: Option<f32>,
-    sees: Range<usize>,
-    output: &'a mut [f32],
-}
-
-/// One sequence's keys and values in one head.
-#[derive(Clone, Copy)]
-struct Context<'a, T> {
-    memory: &'a [T],
-    layout: HeadLayout,
-    pages: &'a [PageId],
-}
-
 /// The queries that are computed together, in order of position.
-struct Tile<'a, 'q, T> {
-    context: Context<'a, T>,
-    score_divisor: f32,
-    queries: &'a mut [Query<'q>],
-    scratch: &'a mut TileScratch,
+pub struct Tile<'a, 'q, T> {
+    pub context: Context<'a, T>,
+    pub score_divisor: f32,
+    pub queries: &'a mut [Query<'q>],
+    pub scratch: &'a mut FloatScratch,
 }
 
 impl<T: Cached> Kernel for Tile<'_, '_, T> {

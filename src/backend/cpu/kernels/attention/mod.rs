@@ -1,0 +1,113 @@
+//! Attention over the paged cache. A query's result is the same in any tile and any task.
+
+mod float;
+mod integer;
+mod query;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use float::{FloatScratch, Tile};
+use half::f16;
+use integer::{IntegerScratch, Sweep};
+use query::{Context, Query, TILE_QUERIES};
+
+use super::page_store::PageStore;
+use super::pool::{Disjoint, Pool};
+use super::simd::Isa;
+use crate::tensor::{Batch, KvDtype, KvPlace, Reach};
+
+/// The tiles of a task share what is in the L1 cache, if the keys are integers.
+const MOST_TILES_IN_TASK: usize = 8;
+
+#[derive(Default)]
+pub struct AttentionScratch {
+    tasks: Vec<Task>,
+    threads: Vec<(FloatScratch, IntegerScratch)>,
+}
+
+struct Task {
+    segment: usize,
+    kv_head: usize,
+    /// The task's queries, numbered by the segment's rows first and then by the query heads of the KV head.
+    queries: Range<usize>,
+}
+
+/// What one layer's queries see, and how they weigh it.
+#[derive(Clone, Copy)]
+pub struct Sight<'a> {
+    /// The index of the keys and values in the pages' format.
+    pub layer: usize,
+    pub reach: Reach,
+    pub score_divisor: f32,
+    /// For each query head, a score that takes part in the softmax and has no value.
+    pub sinks: Option<&'a [f32]>,
+}
+
+/// Attends each row's queries, at the start of its row of `qkv`, to the positions within its reach.
+#[allow(clippy::too_many_arguments)]
+pub fn attend(
+    isa: Isa,
+    pool: &mut Pool,
+    scratch: &mut AttentionScratch,
+    store: &PageStore,
+    Sight { layer, reach, score_divisor, sinks }: Sight,
+    batch: &Batch,
+    qkv: &[f32],
+    output: &mut [f32],
+) {
+    let (KvPlace { heads, table, .. }, width) = (store.format.kv[layer], qkv.len() / batch.tokens().len().max(1));
+    let group = heads.query_heads / heads.kv_heads;
+    let size = queries_in_task(store.format.dtype, batch.tokens().len() * heads.query_heads, pool);
+    scratch.threads.resize_with(pool.threads(), Default::default);
+    scratch.tasks.clear();
+    for kv_head in 0..heads.kv_heads {
+        for (index, segment) in batch.segments().iter().enumerate() {
+            let count = segment.rows.len() * group;
+            let parts = (0..count).step_by(size).map(|start| start..count.min(start + size));
+            scratch.tasks.extend(parts.map(|queries| Task { segment: index, kv_head, queries }));
+        }
+    }
+    let (tasks, output) = (&scratch.tasks, Disjoint::new(output));
+    pool.for_each_with(&mut scratch.threads, tasks.len(), |(of_floats, of_integers), task| {
+        let task = &tasks[task];
+        let segment = &batch.segments()[task.segment];
+        let query = |index: usize| {
+            let (row, head) = (segment.rows.start + index / group, task.kv_head * group + index % group);
+            let place = row * heads.query_width() + head * heads.head_dim;
+            Query {
+                values: &qkv[row * width + head * heads.head_dim..][..heads.head_dim],
+                sink: sinks.map(|sinks| sinks[head]),
+                sees: reach.seen(segment, index / group),
+                // SAFETY: each row's query head belongs to one task.
+                output: unsafe { output.slice(place..place + heads.head_dim) },
+            }
+        };
+        let queries = &mut Vec::from_iter(task.queries.clone().map(query));
+        let (layout, pages) = (store.head(layer, task.kv_head), batch.table(segment, table));
+        match store.format.dtype {
+            KvDtype::F32 => {
+                let context = Context { memory: store.memory.numbers::<f32>(), layout, pages };
+                isa.run(Tile { context, score_divisor, queries, scratch: of_floats })
+            }
+            KvDtype::F16 => {
+                let context = Context { memory: store.memory.numbers::<f16>(), layout, pages };
+                isa.run(Tile { context, score_divisor, queries, scratch: of_floats })
+            }
+            KvDtype::I16 => {
+                let context = Context { memory: store.memory.numbers::<u32>(), layout, pages };
+                isa.run(Sweep { context, score_divisor, queries, scratch: of_integers })
+            }
+        }
+    });
+}
+
+/// Queries share their reads of the cache as far as that leaves no thread idle.
+fn queries_in_task(dtype: KvDtype, queries: usize, pool: &Pool) -> usize {
+    let most_tiles = if dtype == KvDtype::I16 { MOST_TILES_IN_TASK } else { 1 };
+    match queries / (TILE_QUERIES * pool.enough_tasks()) {
+        0 => queries.div_ceil(pool.threads()).clamp(1, TILE_QUERIES),
+        tiles => TILE_QUERIES * tiles.min(most_tiles),
+    }
+}

@@ -1,0 +1,122 @@
+//! Tests attention on every instruction set that this CPU has, against f64.
+
+use super::super::tests::{bits, random};
+use super::*;
+use crate::tensor::{CacheNeeds, HeadShape, PageFormat};
+
+const HEADS: HeadShape = HeadShape { query_heads: 4, kv_heads: 2, head_dim: 24 };
+const PAGES: usize = 23;
+
+fn attention_in_chunks(isa: Isa, dtype: KvDtype, qkv: &[f32], window: usize, chunk: usize) -> Vec<f32> {
+    let (pool, scratch) = (&mut Pool::new(2).unwrap(), &mut AttentionScratch::default());
+    let needs = CacheNeeds { hidden: 5, attention: vec![(HEADS, None); 2], ..CacheNeeds::default() };
+    let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), PAGES).unwrap();
+    // What a page held before must not matter, even if it was NaN.
+    let mut everywhere = Batch::default();
+    let shuffled = Vec::from_iter((0..PAGES).map(|page| ((page * 7 + 4) % PAGES) as u32));
+    everywhere.push([0; PAGES * 16], 0, &shuffled, 0);
+    store.write(isa, pool, 1, &everywhere, &vec![f32::NAN; PAGES * 16 * HEADS.qkv_width()]);
+    let sight = Sight { layer: 1, reach: Reach::causal(window), score_divisor: 24_f32.sqrt(), sinks: None };
+    let mut outputs = Vec::new();
+    for (index, rows) in qkv.chunks(chunk * HEADS.qkv_width()).enumerate() {
+        let (mut batch, count) = (Batch::default(), rows.len() / HEADS.qkv_width());
+        batch.push(vec![0; count], index * chunk, &shuffled, 0);
+        store.write(isa, pool, 1, &batch, rows);
+        let mut output = vec![0.0; count * HEADS.query_width()];
+        attend(isa, pool, scratch, &store, sight, &batch, rows, &mut output);
+        outputs.extend(output);
+    }
+    outputs
+}
+
+fn attention_in_f64(qkv: &[f32], window: usize) -> Vec<f64> {
+    let head = |row: usize, head: usize| qkv[row * HEADS.qkv_width() + head * 24..][..24].iter().map(|&x| f64::from(x));
+    let mut outputs = Vec::new();
+    for (row, query) in (0..qkv.len() / HEADS.qkv_width()).flat_map(|row| (0..4).map(move |query| (row, query))) {
+        let seen = (row + 1).saturating_sub(window)..row + 1;
+        let score = |other| head(row, query).zip(head(other, 4 + query / 2)).map(|(q, k)| q * k).sum::<f64>();
+        let weights: Vec<f64> = seen.clone().map(|other| (score(other) / 24_f64.sqrt()).exp()).collect();
+        for dimension in 0..24 {
+            let values = seen.clone().map(|other| head(other, 6 + query / 2).nth(dimension).unwrap());
+            outputs.push(values.zip(&weights).map(|(v, w)| v * w).sum::<f64>() / weights.iter().sum::<f64>());
+        }
+    }
+    outputs
+}
+
+#[test]
+fn attention_matches_f64_and_has_the_same_bits_in_any_chunks() {
+    let qkv = random(6, 83 * HEADS.qkv_width(), 1.5);
+    let is_cached = |index: usize| index % HEADS.qkv_width() >= HEADS.query_width();
+    let rounded =
+        qkv.iter().enumerate().map(|(index, &x)| if is_cached(index) { half::f16::from_f32(x).into() } else { x });
+    let rounded: Vec<f32> = rounded.collect();
+    for (dtype, seen, other) in [(KvDtype::F32, &qkv, &rounded), (KvDtype::F16, &rounded, &qkv)] {
+        for window in [usize::MAX, 21, 2] {
+            let first = attention_in_chunks(Isa::best(), dtype, &qkv, window, 1);
+            let distance = |qkv| {
+                let pairs = first.iter().zip(attention_in_f64(qkv, window));
+                pairs.map(|(got, wanted)| (f64::from(*got) - wanted).abs()).max_by(f64::total_cmp).unwrap()
+            };
+            assert!(distance(seen) < 2e-6 && distance(other) > 1e-4, "{dtype:?}, window {window}");
+            for (isa, chunk) in Isa::available().flat_map(|isa| [1, 2, 7, 83].map(|chunk| (isa, chunk))) {
+                let chunked = attention_in_chunks(isa, dtype, &qkv, window, chunk);
+                assert_eq!(bits(&chunked), bits(&first), "{isa:?}, {dtype:?}, chunks of {chunk}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_value_beyond_f16_saturates() {
+    let mut qkv = vec![0.0; HEADS.qkv_width()];
+    qkv[HEADS.qkv_width() - 1] = -1e6;
+    assert_eq!(attention_in_chunks(Isa::best(), KvDtype::F16, &qkv, 9, 1).last(), Some(&-65504.0));
+}
+
+#[test]
+fn a_nan_in_a_later_row_of_the_tile_leaves_earlier_rows_alone() {
+    let clean = random(7, 3 * HEADS.qkv_width(), 1.0);
+    let mut poisoned = clean.clone();
+    poisoned[2 * HEADS.qkv_width()..].fill(f32::NAN);
+    for dtype in [KvDtype::F32, KvDtype::I16] {
+        let [clean, poisoned] =
+            [&clean, &poisoned].map(|qkv| attention_in_chunks(Isa::best(), dtype, qkv, usize::MAX, 3));
+        assert_eq!(clean[..2 * HEADS.query_width()], poisoned[..2 * HEADS.query_width()]);
+    }
+}
+
+#[test]
+fn a_nan_that_a_row_sees_reaches_its_output() {
+    for (dtype, head) in [KvDtype::F32, KvDtype::I16].into_iter().flat_map(|dtype| [0, 4, 6].map(|head| (dtype, head)))
+    {
+        let mut qkv = random(7, 140 * HEADS.qkv_width(), 1.0);
+        qkv[if head == 0 { 139 * HEADS.qkv_width() } else { head * 24 }] = f32::NAN;
+        let outputs = attention_in_chunks(Isa::best(), dtype, &qkv, usize::MAX, 70);
+        assert!(outputs[139 * HEADS.query_width()].is_nan(), "{dtype:?}, head {head}");
+    }
+}
+
+#[test]
+fn integers_stay_near_f64_over_several_blocks_and_have_the_same_bits_in_any_chunks() {
+    const ROWS: usize = 300;
+    let (flat, peaked) = (random(6, ROWS * HEADS.qkv_width(), 1.5), random(6, ROWS * HEADS.qkv_width(), 4.0));
+    // Equal scores and values make the largest sums.
+    let (equal, zeros) = (vec![-1.5; flat.len()], vec![0.0; flat.len()]);
+    for (qkv, tolerance) in [(flat, 4e-4), (peaked, 4e-3), (equal, 4e-3), (zeros, 0.0)] {
+        for window in [usize::MAX, 150, 2] {
+            let first = attention_in_chunks(Isa::best(), KvDtype::I16, &qkv, window, 1);
+            let distance = |window| {
+                let pairs = first.iter().zip(attention_in_f64(&qkv, window));
+                pairs.map(|(got, wanted)| (f64::from(*got) - wanted).abs()).max_by(f64::total_cmp).unwrap()
+            };
+            assert!(distance(window) <= tolerance, "window {window}: {}", distance(window));
+            // A shorter window would show.
+            assert!(qkv[0] == qkv[1] || distance(window.min(200) - 1) > 10.0 * tolerance, "window {window}");
+            for (isa, chunk) in Isa::available().flat_map(|isa| [2, 7, ROWS].map(|chunk| (isa, chunk))) {
+                let chunked = attention_in_chunks(isa, KvDtype::I16, &qkv, window, chunk);
+                assert_eq!(bits(&chunked), bits(&first), "{isa:?}, window {window}, chunks of {chunk}");
+            }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Tests the matmul of `--precision fast` against f64, on every instruction set that this CPU has.
+
+use super::quant_tests::{error, product, unpacked};
+use super::tests::{bits, encode, random};
+use super::*;
+use crate::tensor::{Arithmetic, Dtype, Encoding, Quantization, StoredTensor};
+
+/// Neither fills its last group or panel.
+const INPUTS: usize = 301;
+const OUTPUTS: usize = 37;
+
+fn pack(isa: Isa, stored: StoredTensor, quantization: Option<Quantization>, arithmetic: Arithmetic) -> PackedMatrix {
+    let (pool, arena) = (&mut Pool::new(2).unwrap(), &mut Arena::default());
+    Packer { isa, pool, arena, quantization, arithmetic }.stacked(&[stored]).unwrap()
+}
+
+/// Two like rows have the largest dot product that their lengths allow, and a row and its negation the smallest.
+fn hard_rows(count: usize) -> Vec<f32> {
+    let mut values = random(count as u64, count * INPUTS, 2.0);
+    let mut rows = values.as_chunks_mut::<INPUTS>().0.iter_mut();
+    let mut next = || rows.next().unwrap();
+    next().fill(0.0);
+    next().fill(3.0);
+    next().fill(-3.0);
+    next().copy_from_slice(&random(99, INPUTS, 1.0));
+    next()[130] = 3e4;
+    next().iter_mut().for_each(|value| *value *= 1e15);
+    next().iter_mut().for_each(|value| *value *= 1e-12);
+    // Two equal peaks just fail to fit 16 bits at the full length.
+    let pair = next();
+    pair.fill(0.0);
+    pair[..2].fill(-1.0);
+    values
+}
+
+fn lengths(values: &[f32]) -> Vec<f64> {
+    Vec::from_iter(values.chunks(INPUTS).map(|row| row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt()))
+}
+
+#[test]
+fn halves_are_within_their_rounding_of_f64_at_outliers_zeros_and_the_largest_sums() {
+    let (bytes, input) = (encode(&hard_rows(OUTPUTS), Dtype::Bf16), hard_rows(27));
+    let stored = StoredTensor::new(Encoding::Float(Dtype::Bf16), OUTPUTS, INPUTS, &bytes);
+    let (weights, matrix) = (stored.values(), pack(Isa::best(), stored, None, Arithmetic::Fast));
+    let (output, row_lengths, weight_lengths) = (product(&matrix, &input, 2), lengths(&input), lengths(&weights));
+    let mut errors = Vec::new();
+    for (index, &got) in output.iter().enumerate() {
+        let (row, out) = (index / OUTPUTS, index % OUTPUTS);
+        let terms = input[row * INPUTS..][..INPUTS].iter().zip(&weights[out * INPUTS..]);
+        let wanted: f64 = terms.map(|(&x, &w)| f64::from(x) * f64::from(w)).sum();
+        errors.push((f64::from(got) - wanted).abs() / (row_lengths[row] * weight_lengths[out]).max(1e-60));
+    }
+    // A sum that wrapped would be off by about one. At worst, each of 128 values on either side is off by half a step.
+    assert!(errors.iter().all(|error| *error < 128_f64.sqrt() / 46_000.0));
+    let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+    assert!((1e-6..8e-6).contains(&mean), "{mean}");
+
+    for (out, (read, stored)) in unpacked(&matrix).chunks(INPUTS).zip(weights.chunks(INPUTS)).enumerate() {
+        assert!(read.iter().zip(stored).all(|(a, b)| f64::from(a - b).abs() <= weight_lengths[out] / 64_000.0));
+    }
+}
+
+#[test]
+fn bytes_keep_the_q8_0_weights_and_round_rows_to_8_bits() {
+    let (bytes, input) = (encode(&random(1, OUTPUTS * INPUTS, 1.0), Dtype::F16), hard_rows(27));
+    let stored = StoredTensor::new(Encoding::Float(Dtype::F16), OUTPUTS, INPUTS, &bytes);
+    let [exact, fast] = [Arithmetic::Exact, Arithmetic::Fast]
+        .map(|arithmetic| pack(Isa::best(), stored, Some(Quantization::Q8_0), arithmetic));
+    assert_eq!(unpacked(&fast), unpacked(&exact));
+
+    let rounded_to = |limit: f32| {
+        let round = |group: &[f32]| {
+            let peak = group.iter().fold(1e-30, |peak, value| value.abs().max(peak));
+            let steps = group.iter().map(|value| (value * (limit / peak)).round_ties_even());
+            Vec::from_iter(steps.map(|steps| f64::from(steps) * f64::from(peak / limit)))
+        };
+        Vec::from_iter(input.chunks(INPUTS).map(|row| Vec::from_iter(row.chunks(32).flat_map(round))))
+    };
+    let (output, weights) = (product(&fast, &input, 2), encode(&unpacked(&exact), Dtype::F32));
+    let weights = StoredTensor::new(Encoding::Float(Dtype::F32), OUTPUTS, INPUTS, &weights);
+    assert!(error(&output, &rounded_to(127.0), weights) < 3e-7 && error(&output, &rounded_to(2047.0), weights) > 1e-4);
+}
+
+#[test]
+fn either_has_the_same_bits_in_any_batch_on_any_set_and_passes_on_a_nan() {
+    let (floats, mut input) = (encode(&hard_rows(OUTPUTS), Dtype::F32), hard_rows(27));
+    input.extend(random(3, INPUTS - 1, 1.0).into_iter().chain([f32::from_bits(u32::MAX)]));
+    // Files may hold the code -128, which no quantizer of ours writes. Each block's scale is 1.
+    let blocks = [[0, 0x3c].as_slice(), &[0x80; 16], &[0x7f; 16]].concat().repeat(OUTPUTS * INPUTS.div_ceil(32));
+    let of_file = StoredTensor::new(Encoding::Blocks(crate::tensor::Quant::Q8_0), OUTPUTS, 320, &blocks);
+    let of_floats = StoredTensor::new(Encoding::Float(Dtype::F32), OUTPUTS, INPUTS, &floats);
+    for stored in [of_floats, of_file] {
+        let packed = |isa| match pack(isa, stored, None, Arithmetic::Fast) {
+            matrix if matrix.inputs() > INPUTS => matrix.with_inputs(INPUTS),
+            matrix => matrix,
+        };
+        let best = packed(Isa::best());
+        let alone = Vec::from_iter(input.chunks(INPUTS).flat_map(|row| product(&best, row, 1)));
+        let (numbers, nans) = alone.split_at(27 * OUTPUTS);
+        assert!(numbers.iter().all(|value| value.is_finite()) && nans.iter().all(|value| value.is_nan()));
+        for (matrix, rows) in Isa::available().flat_map(|isa| (1..=13).chain([27]).map(move |rows| (packed(isa), rows)))
+        {
+            assert_eq!(bits(&product(&matrix, &input[..rows * INPUTS], 3)), bits(&numbers[..rows * OUTPUTS]));
+        }
+    }
+}

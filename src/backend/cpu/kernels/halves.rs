@@ -1,0 +1,88 @@
+//! Rounds a group of floats to 16-bit integers, two in each word, under one scale.
+
+use super::simd::{MAX_PARTS, Simd, VIRTUAL_LANES, fold_lanes, padded_block};
+
+/// Rounding adds less than 40 to the length of a group of 6,400. By Cauchy-Schwarz, the dot product of two groups that
+/// are shorter than 46,340 fits 32 bits, whatever wraps on the way.
+const LONGEST: f32 = 46_300.0;
+const LARGEST: f32 = i16::MAX as f32;
+/// A group whose largest magnitude is below this counts as zero, because its inverse scale would overflow.
+pub const SMALLEST_PEAK: f32 = 1e-30;
+/// Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+/// Magnitudes are compared as integers, so that a NaN becomes the peak.
+#[inline(always)]
+pub fn peak_magnitude(values: &[f32]) -> f32 {
+    let mut peak = 0;
+    for value in values {
+        peak = u32::max(peak, value.to_bits() & !(1 << 31));
+    }
+    f32::from_bits(peak)
+}
+
+/// Returns a scale under which the dot product with any other such group fits 32 bits. A bf16 holds it exactly.
+#[inline(always)]
+pub fn scale_for_length<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let peak = peak_magnitude(values);
+    if !(SMALLEST_PEAK..=f32::MAX).contains(&peak) {
+        return unusable_scale(peak);
+    }
+    // Dividing by the peak first keeps the squares finite.
+    let (unit, (blocks, tail)) = (simd.splat(1.0 / peak), values.as_chunks::<VIRTUAL_LANES>());
+    let mut squares = [simd.splat(0.0); MAX_PARTS];
+    for block in blocks {
+        add_squares(simd, block, unit, &mut squares);
+    }
+    if !tail.is_empty() {
+        add_squares(simd, &padded_block(tail, 0.0), unit, &mut squares);
+    }
+    let length = fold_lanes(simd, squares, |a, b| a + b).sqrt();
+    let scale = peak * (length * (1.0 / LONGEST)).max(1.0 / LARGEST);
+    f32::from_bits((scale.to_bits() + 0xffff) & !0xffff)
+}
+
+#[inline(always)]
+fn add_squares<S: Simd>(simd: S, block: &[f32], unit: S::Vector, squares: &mut [S::Vector; MAX_PARTS]) {
+    for part in 0..S::PARTS {
+        let values = simd.mul(simd.read(&block[part * S::LANES..]), unit);
+        squares[part] = simd.mul_add(values, values, squares[part]);
+    }
+}
+
+/// Returns a scale under which the largest magnitude fills 16 bits.
+#[inline(always)]
+pub fn scale_for_peak(values: &[f32]) -> f32 {
+    let peak = peak_magnitude(values);
+    if (SMALLEST_PEAK..=f32::MAX).contains(&peak) { peak / LARGEST } else { unusable_scale(peak) }
+}
+
+/// An infinity or a NaN reaches every result through the scale.
+#[inline(always)]
+fn unusable_scale(peak: f32) -> f32 {
+    if peak < SMALLEST_PEAK { 0.0 } else { f32::NAN }
+}
+
+/// Returns what a value is multiplied by on its way to an integer.
+#[inline(always)]
+pub fn inverse(scale: f32) -> f32 {
+    if scale > 0.0 { 1.0 / scale } else { 0.0 }
+}
+
+#[inline(always)]
+pub fn round(value: f32, inverse: f32) -> u16 {
+    (value * inverse + ROUNDER).to_bits() as u16
+}
+
+/// Writes a word for each two `values`. The first has the low half.
+#[inline(always)]
+pub fn round_pairs(values: &[f32], scale: f32, words: &mut [u32]) {
+    // SAFETY: a word is two halves, with no stricter need of alignment. The CPUs that we run on are little-endian.
+    let (halves, inverse) = (unsafe { words.align_to_mut::<u16>().1 }, inverse(scale));
+    for (half, &value) in halves[..values.len()].iter_mut().zip(values) {
+        *half = round(value, inverse);
+    }
+    if values.len() % 2 == 1 {
+        halves[values.len()] = 0;
+    }
+}

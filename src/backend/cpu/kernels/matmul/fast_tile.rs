@@ -1,0 +1,169 @@
+//! Multiplies rows by the weights of `--precision fast`. Each group gives an exact integer sum, and one chain of fused
+//! multiply-adds combines the groups, in order.
+
+use super::super::halves::{round_pairs, scale_for_length};
+use super::super::memory::CACHE_LINE;
+use super::super::simd::{Kernel, Simd};
+use super::activations::{quantize, word};
+use super::fast_panel::{Integers, UNROLLED_STEPS};
+use super::tile::Tile;
+
+/// Returns the most rows in a tile. The float accumulators of a full tile live in memory.
+pub const fn tile_rows(registers: usize, integers: Integers) -> usize {
+    match integers {
+        // Without an instruction for four products, they take more registers.
+        Integers::Bytes if registers < 32 => registers / 4,
+        _ => registers * 3 / 8,
+    }
+}
+
+/// Lays out a tile's `rows` of `width` as `[group][row][word]`.
+pub struct RoundRows<'a> {
+    pub rows: &'a [f32],
+    pub width: usize,
+    pub integers: Integers,
+    pub tile: &'a mut [u32],
+}
+
+impl Kernel for RoundRows<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        match self.integers {
+            Integers::Halves => self.groups::<S, { Integers::Halves.group() }>(simd),
+            Integers::Bytes => self.groups::<S, { Integers::Bytes.group() }>(simd),
+        }
+    }
+}
+
+impl RoundRows<'_> {
+    #[inline(always)]
+    fn groups<S: Simd, const GROUP: usize>(self, simd: S) {
+        let (count, size) = (self.rows.len() / self.width, self.integers.row_words());
+        for (index, row) in self.rows.chunks_exact(self.width).enumerate() {
+            let ((whole, tail), mut padded) = (row.as_chunks::<GROUP>(), [0.0; GROUP]);
+            padded[..tail.len()].copy_from_slice(tail);
+            for group in 0..self.width.div_ceil(GROUP) {
+                let values = whole.get(group).unwrap_or(&padded);
+                let words = &mut self.tile[(group * count + index) * size..][..size];
+                if GROUP == Integers::Bytes.group() {
+                    quantize::<S, GROUP, false>(values, S::BYTE_OFFSET.into(), words);
+                } else {
+                    let scale = scale_for_length(simd, values);
+                    round_pairs(values, scale, words);
+                    words[Integers::Halves.steps() + word::SCALE] = scale.to_bits();
+                }
+            }
+        }
+    }
+}
+
+impl Tile<'_, u32> {
+    #[inline(always)]
+    pub fn multiply_fast<S: Simd>(self, simd: S, integers: Integers, rows: usize) {
+        macro_rules! shapes {
+            ($($rows:literal)*) => {
+                match (rows, integers) {
+                    $(($rows, Integers::Halves) if const { $rows <= tile_rows(S::REGISTERS, Integers::Halves) } => {
+                        simd.run(Shaped::<$rows, false>(self))
+                    }
+                    ($rows, Integers::Bytes) if const { $rows <= tile_rows(S::REGISTERS, Integers::Bytes) } => {
+                        simd.run(Shaped::<$rows, true>(self))
+                    })*
+                    _ => unreachable!("no tile of {rows} rows"),
+                }
+            };
+        }
+        shapes!(1 2 3 4 5 6 7 8 9 10 11 12);
+    }
+}
+
+struct Shaped<'a, const ROWS: usize, const BYTES: bool>(Tile<'a, u32>);
+
+impl<const ROWS: usize, const BYTES: bool> Shaped<'_, ROWS, BYTES> {
+    const INTEGERS: Integers = if BYTES { Integers::Bytes } else { Integers::Halves };
+
+    /// # Safety
+    /// A line for either side must be readable at `lines`, and a word of each row at `rows`.
+    #[inline(always)]
+    unsafe fn step<S: Simd>(simd: S, lines: *const u8, rows: *const u32, dots: &mut [[S::Ints; 2]; ROWS]) {
+        let mut weights = [simd.splat_word(0); 2];
+        for side in 0..2 {
+            // SAFETY: the caller vouches for the line.
+            weights[side] = unsafe {
+                let line = lines.add(side * 4 * S::LANES);
+                if BYTES { simd.load_words(line) } else { simd.load_halves(line) }
+            };
+        }
+        for row in 0..ROWS {
+            // SAFETY: the caller vouches for the word.
+            let values = simd.splat_word(unsafe { rows.add(row * Self::INTEGERS.row_words()).read() });
+            for side in 0..2 {
+                dots[row][side] = if BYTES {
+                    simd.dot_bytes(dots[row][side], weights[side], values)
+                } else {
+                    simd.dot_pairs(dots[row][side], weights[side], values)
+                };
+            }
+        }
+    }
+}
+
+impl<const ROWS: usize, const BYTES: bool> Kernel for Shaped<'_, ROWS, BYTES> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Tile { input, panels, panel_bytes, mut ahead, ahead_bytes, sums } = self.0;
+        let (steps, size, line_bytes) = (Self::INTEGERS.steps(), Self::INTEGERS.row_words(), 4 * S::LANES);
+        let (step_bytes, run_bytes) = (2 * line_bytes, UNROLLED_STEPS * 2 * line_bytes);
+        let groups = panels[..panel_bytes].chunks(line_bytes + steps * step_bytes);
+        assert!(input.len() == groups.len() * ROWS * size);
+        // A share of a line, in 256ths of a byte, so that the prefetches keep their distance through the panel.
+        let ahead_per_line = (256 * ahead_bytes * line_bytes).div_ceil(panel_bytes);
+        sums[..ROWS * 2 * S::LANES].fill(0.0);
+        for (rows, group) in input.chunks_exact(ROWS * size).zip(groups) {
+            let (header, lines) = group.split_at(line_bytes);
+            simd.prefetch(ahead);
+            ahead = ahead.wrapping_add(ahead_per_line / 256);
+            let mut dots = [[simd.splat_word(0); 2]; ROWS];
+            for row in 0..if BYTES && S::BYTE_OFFSET > 0 { ROWS } else { 0 } {
+                dots[row] = [simd.splat_word(rows[row * size + steps + word::START]); 2];
+            }
+            for (index, run) in lines.chunks_exact(run_bytes).enumerate() {
+                for line in (0..run_bytes).step_by(CACHE_LINE) {
+                    simd.prefetch(ahead.wrapping_add(line));
+                }
+                ahead = ahead.wrapping_add(2 * UNROLLED_STEPS * ahead_per_line / 256);
+                // The loop is unrolled by hand, because the optimizer finds its body too large.
+                // SAFETY: a run has the lines of four steps, and a group no more steps than each row has words.
+                unsafe {
+                    let (run, rows) = (run.as_ptr(), rows.as_ptr().add(index * UNROLLED_STEPS));
+                    Self::step(simd, run, rows, &mut dots);
+                    Self::step(simd, run.add(step_bytes), rows.add(1), &mut dots);
+                    Self::step(simd, run.add(2 * step_bytes), rows.add(2), &mut dots);
+                    Self::step(simd, run.add(3 * step_bytes), rows.add(3), &mut dots);
+                }
+            }
+            let header = header.as_ptr().cast::<u16>();
+            // SAFETY: the header has a 16-bit scale for each lane of either side.
+            let scales = unsafe {
+                if BYTES {
+                    [simd.load_f16(header), simd.load_f16(header.add(S::LANES))]
+                } else {
+                    simd.load_bf16_pairs(header)
+                }
+            };
+            // Without `black_box`, the optimizer keeps a second copy of the accumulators and spills it.
+            let chains = &mut std::hint::black_box(&mut *sums)[..];
+            for row in 0..ROWS {
+                let of_row = simd.splat(f32::from_bits(rows[row * size + steps + word::SCALE]));
+                for side in 0..2 {
+                    let (chain, scale) = (&mut chains[(row * 2 + side) * S::LANES..], simd.mul(scales[side], of_row));
+                    simd.write(simd.mul_add(simd.to_floats(dots[row][side]), scale, simd.read(chain)), chain);
+                }
+            }
+        }
+    }
+}

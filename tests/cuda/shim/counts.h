@@ -1,0 +1,44 @@
+// Counts what each launch reads from global memory, and its matrix instructions.
+//
+// With SHIM_COUNTS set, the compiler reports every load. While that file exists, each launch adds a line to it, and skips
+// its copies and products: a large model would take hours. Its results then mean nothing.
+
+#include <unistd.h>
+
+namespace shim {
+
+struct Counts {
+    unsigned long long bytes, instructions, multiply_adds;
+};
+
+static Counts counts;
+static bool is_counting;
+
+static void count_product(unsigned threads, unsigned rows, unsigned columns) {
+    if (threadIdx.x % threads == 0) counts.instructions++, counts.multiply_adds += rows * columns * 16;
+}
+
+template <typename Launch> static void counted(const char *kernel, Launch launch) {
+    const char *path = getenv("SHIM_COUNTS");
+    counts = {}, is_counting = path && access(path, F_OK) == 0;
+    launch();
+    if (!is_counting) return;
+    FILE *file = fopen(path, "a");
+    fprintf(file, "%s %llu %llu %llu\n", kernel, counts.bytes, counts.instructions, counts.multiply_adds);
+    fclose(file);
+}
+
+}  // namespace shim
+
+#ifdef __SANITIZE_ADDRESS__
+#define HOOK extern "C" __attribute__((no_sanitize_address)) void
+HOOK __asan_loadN_noabort(size_t address, size_t bytes) {
+    if (address - COUNTED_MEMORY < COUNTED_MEMORY) shim::counts.bytes += bytes;
+}
+#define LOAD_HOOK(bytes) \
+    HOOK __asan_load##bytes##_noabort(size_t address) { __asan_loadN_noabort(address, bytes); }
+LOAD_HOOK(1) LOAD_HOOK(2) LOAD_HOOK(4) LOAD_HOOK(8) LOAD_HOOK(16)
+HOOK __asan_handle_no_return() {}
+HOOK __asan_before_dynamic_init(const char *) {}
+HOOK __asan_after_dynamic_init() {}
+#endif
