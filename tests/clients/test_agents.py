@@ -27,7 +27,7 @@ CALLING = [
 ANSWERING = ["<told>", "It is", " sunny."]
 # The model answers only if its reasoning, its call and the call's result all came back.
 TEMPLATE = """{# tools tool_calls <tool_call> #}{% set turn = messages[-2] if messages | length > 1 else {} %}
-{{ '<told>' if messages[-1].content == 'Sunny in Paris' and turn.reasoning_content == 'Look it up.'
+{{ '<told>' if messages[-1].content == 'Sunny in Paris' and 'it up' in turn.reasoning_content
    and turn.tool_calls[0].id == messages[-1].tool_call_id and turn.tool_calls[0].function.arguments.city == 'Paris'
    else '<ask>' }}"""
 

@@ -49,7 +49,7 @@ SCHEMAS = {
     "one of two members": FLAGS | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
     "optional tags": {"oneOf": [{"type": "object", "properties": {"kind": {"const": tag}, tag: FLAG}} for tag in "ab"]},
     "not both": FLAGS | {"not": {"required": ["a", "b"]}},
-    "not these": SMALL | {"not": {"enum": [0, 2]}},
+    "not these": SMALL | {"maximum": 12, "not": {"enum": [0, 2]}},
     "dependent names": FLAGS | {"dependentRequired": {"a": ["b", "c"]}},
     "a dependent schema": FLAGS
     | {"dependentSchemas": {"a": {"properties": {"b": {"const": True}}, "required": ["b"]}}},

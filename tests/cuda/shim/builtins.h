@@ -17,8 +17,9 @@
     static void name##_body(const Arguments &a);                                                                     \
     extern "C" __attribute__((visibility("default"))) const ShimKernel shim_##name = {                               \
         sizeof(Arguments), most_threads, [](const void *given, const unsigned *grid, unsigned threads, unsigned bytes) { \
-            const auto body = [](const void *a) { name##_body(*(const Arguments *)a); };                             \
-            shim::counted(#name, [&] { shim::run_grid(body, given, grid, threads, bytes); });                        \
+            shim::begin_counting();                                                                                  \
+            shim::run_grid([](const void *a) { name##_body(*(const Arguments *)a); }, given, grid, threads, bytes);  \
+            shim::write_counts(#name);                                                                               \
         }};                                                                                                          \
     static void name##_body(const Arguments &a)
 

@@ -18,12 +18,11 @@ static void count_product(unsigned threads, unsigned rows, unsigned columns) {
     if (threadIdx.x % threads == 0) counts.instructions++, counts.multiply_adds += rows * columns * 16;
 }
 
-template <typename Launch> static void counted(const char *kernel, Launch launch) {
-    const char *path = getenv("SHIM_COUNTS");
-    counts = {}, is_counting = path && access(path, F_OK) == 0;
-    launch();
+static void begin_counting() { counts = {}, is_counting = getenv("SHIM_COUNTS") && access(getenv("SHIM_COUNTS"), F_OK) == 0; }
+
+static void write_counts(const char *kernel) {
     if (!is_counting) return;
-    FILE *file = fopen(path, "a");
+    FILE *file = fopen(getenv("SHIM_COUNTS"), "a");
     fprintf(file, "%s %llu %llu %llu\n", kernel, counts.bytes, counts.instructions, counts.multiply_adds);
     fclose(file);
 }

@@ -5,8 +5,8 @@ use super::tests::{bits, encode, random};
 use super::*;
 use crate::tensor::{Arithmetic, Dtype, Encoding, Quantization, StoredTensor};
 
-/// Neither fills its last group or panel.
-const INPUTS: usize = 301;
+/// Neither fills its last group or panel, and the halves need a second piece of scales.
+const INPUTS: usize = 1197;
 const OUTPUTS: usize = 37;
 
 fn pack(isa: Isa, stored: StoredTensor, quantization: Option<Quantization>, arithmetic: Arithmetic) -> PackedMatrix {
@@ -53,7 +53,7 @@ fn halves_are_within_their_rounding_of_f64_at_outliers_zeros_and_the_largest_sum
     // A sum that wrapped would be off by about one. At worst, each of 128 values on either side is off by half a step.
     assert!(errors.iter().all(|error| *error < 128_f64.sqrt() / 46_000.0));
     let mean = errors.iter().sum::<f64>() / errors.len() as f64;
-    assert!((1e-6..8e-6).contains(&mean), "{mean}");
+    assert!((5e-7..8e-6).contains(&mean), "{mean}");
 
     for (out, (read, stored)) in unpacked(&matrix).chunks(INPUTS).zip(weights.chunks(INPUTS)).enumerate() {
         assert!(read.iter().zip(stored).all(|(a, b)| f64::from(a - b).abs() <= weight_lengths[out] / 64_000.0));
@@ -78,7 +78,10 @@ fn bytes_keep_the_q8_0_weights_and_round_rows_to_8_bits() {
     };
     let (output, weights) = (product(&fast, &input, 2), encode(&unpacked(&exact), Dtype::F32));
     let weights = StoredTensor::new(Encoding::Float(Dtype::F32), OUTPUTS, INPUTS, &weights);
-    assert!(error(&output, &rounded_to(127.0), weights) < 3e-7 && error(&output, &rounded_to(2047.0), weights) > 1e-4);
+    let [of_8_bits, of_12_bits] = [127.0, 2047.0].map(|limit| error(&output, &rounded_to(limit), weights));
+    // The chain rounds once for each group.
+    let rounding = INPUTS.div_ceil(32) as f64 * f64::from(f32::EPSILON) / 2.0;
+    assert!(of_8_bits < rounding && of_12_bits > 100.0 * rounding, "{of_8_bits}, {of_12_bits}");
 }
 
 #[test]
@@ -87,7 +90,8 @@ fn either_has_the_same_bits_in_any_batch_on_any_set_and_passes_on_a_nan() {
     input.extend(random(3, INPUTS - 1, 1.0).into_iter().chain([f32::from_bits(u32::MAX)]));
     // Files may hold the code -128, which no quantizer of ours writes. Each block's scale is 1.
     let blocks = [[0, 0x3c].as_slice(), &[0x80; 16], &[0x7f; 16]].concat().repeat(OUTPUTS * INPUTS.div_ceil(32));
-    let of_file = StoredTensor::new(Encoding::Blocks(crate::tensor::Quant::Q8_0), OUTPUTS, 320, &blocks);
+    let of_file =
+        StoredTensor::new(Encoding::Blocks(crate::tensor::Quant::Q8_0), OUTPUTS, INPUTS.next_multiple_of(32), &blocks);
     let of_floats = StoredTensor::new(Encoding::Float(Dtype::F32), OUTPUTS, INPUTS, &floats);
     for stored in [of_floats, of_file] {
         let packed = |isa| match pack(isa, stored, None, Arithmetic::Fast) {

@@ -1,17 +1,20 @@
 //! A panel of weights for `--precision fast`, whose lines the integer instructions take as they lie.
 //!
-//! Each group of inputs has a line with every column's 16-bit scale. Then each step has a line for either side, with a
-//! word of integers for each lane.
+//! Each step has a line for either side, with a word of integers for each lane. Each group of inputs has a line with every
+//! column's 16-bit scale. With bytes, a piece is a group's scales and then its steps. With halves, a piece has four
+//! steps, or the scales of the eight groups that follow it.
 
 use half::f16;
 
 use super::super::halves::{round_pairs, scale_for_length};
 use super::super::simd::{Isa, Kernel, Simd};
 use super::activations::word;
+use super::stripes::PanelSize;
 use crate::tensor::{Quant, QuantBlock, Quantization, StoredTensor};
 
 /// A tile takes this many steps at a time, so inputs are padded with zeros to fill them.
 pub const UNROLLED_STEPS: usize = 4;
+pub const LINES_OF_HALVES: usize = 2 * UNROLLED_STEPS;
 
 /// The integers that weights and rows are rounded to.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,17 +54,32 @@ impl Integers {
         inputs.next_multiple_of(if self == Self::Bytes { self.group() } else { UNROLLED_STEPS * self.per_word() })
     }
 
-    pub fn panel_bytes(self, inputs: usize, lanes: usize) -> usize {
-        (inputs.div_ceil(self.group()) + 2 * self.padded(inputs) / self.per_word()) * 4 * lanes
+    pub const fn piece_lines(self) -> usize {
+        match self {
+            Self::Halves => LINES_OF_HALVES,
+            Self::Bytes => 1 + 2 * self.steps(),
+        }
     }
 
-    fn group_bytes(self, lanes: usize) -> usize {
-        self.panel_bytes(self.group(), lanes)
+    pub fn panel_size(self, inputs: usize, lanes: usize) -> PanelSize {
+        let (groups, steps) = (inputs.div_ceil(self.group()), self.padded(inputs) / self.per_word());
+        let pieces =
+            if self == Self::Bytes { groups } else { groups.div_ceil(LINES_OF_HALVES) + steps / UNROLLED_STEPS };
+        PanelSize { pieces, piece_bytes: self.piece_lines() * 4 * lanes }
     }
 
-    /// Returns the offset of a column's scale in its group.
-    fn scale_at(self, lanes: usize, column: usize) -> usize {
-        if self == Self::Halves { 4 * (column % lanes) + 2 * (column / lanes) } else { 2 * column }
+    /// Returns the offsets in a panel of a column's scale in a group, and of its first word there.
+    fn places(self, lanes: usize, group: usize, column: usize) -> (usize, usize) {
+        let step_lines = group * 2 * self.steps();
+        let (scale_line, in_line, first_line) = match self {
+            Self::Bytes => (step_lines + group, 2 * column, step_lines + group + 1),
+            Self::Halves => {
+                let sharing = group / LINES_OF_HALVES * LINES_OF_HALVES;
+                let in_line = 4 * (column % lanes) + 2 * (column / lanes);
+                (sharing * 2 * self.steps() + group, in_line, step_lines + sharing + LINES_OF_HALVES)
+            }
+        };
+        (4 * lanes * scale_line + in_line, 4 * (lanes * first_line + column))
     }
 }
 
@@ -86,7 +104,7 @@ impl Kernel for FillPanel<'_> {
                 values.resize(integers.padded(tensor.columns), 0.0);
                 tensor.read_row(row, &mut values);
             }
-            for (index, group) in panel.chunks_mut(integers.group_bytes(S::LANES)).enumerate() {
+            for index in 0..tensor.columns.div_ceil(integers.group()) {
                 let scale = if integers == Integers::Halves {
                     let values = values.chunks(integers.group()).nth(index).expect("the panel has the row's groups");
                     let scale = scale_for_length(simd, values);
@@ -103,9 +121,10 @@ impl Kernel for FillPanel<'_> {
                     }
                     block.scale.to_bits()
                 };
-                group[integers.scale_at(S::LANES, column)..][..2].copy_from_slice(&scale.to_le_bytes());
-                let steps = group[4 * S::LANES..].as_chunks_mut::<4>().0.chunks_exact_mut(2 * S::LANES);
-                steps.zip(words).for_each(|(lines, word)| lines[column] = word.to_le_bytes());
+                let (scale_at, first) = integers.places(S::LANES, index, column);
+                panel[scale_at..][..2].copy_from_slice(&scale.to_le_bytes());
+                let places = panel[first..].as_chunks_mut::<4>().0.iter_mut().step_by(2 * S::LANES);
+                places.zip(&words[..integers.steps()]).for_each(|(place, word)| *place = word.to_le_bytes());
             }
         }
     }
@@ -113,16 +132,17 @@ impl Kernel for FillPanel<'_> {
 
 pub fn read_column(integers: Integers, isa: Isa, panel: &[u8], column: usize, out: &mut [f32]) {
     let (lanes, offset) = (isa.lanes(), isa.byte_offset());
-    for (group, out) in panel.chunks(integers.group_bytes(lanes)).zip(out.chunks_mut(integers.group())) {
-        let half_at = |place: usize| u16::from_le_bytes([group[place], group[place + 1]]);
-        let scale = half_at(integers.scale_at(lanes, column));
+    let half_at = |place: usize| u16::from_le_bytes([panel[place], panel[place + 1]]);
+    for (group, out) in out.chunks_mut(integers.group()).enumerate() {
+        let (scale_at, first) = integers.places(lanes, group, column);
+        let scale = half_at(scale_at);
         for (input, value) in out.iter_mut().enumerate() {
-            let word = 4 * ((1 + input / integers.per_word() * 2) * lanes + column);
+            let word = first + input / integers.per_word() * 8 * lanes;
             *value = match integers {
                 Integers::Halves => {
                     f32::from_bits(u32::from(scale) << 16) * f32::from(half_at(word + input % 2 * 2) as i16)
                 }
-                Integers::Bytes => f16::from_bits(scale).to_f32() * f32::from((group[word + input % 4] ^ offset) as i8),
+                Integers::Bytes => f16::from_bits(scale).to_f32() * f32::from((panel[word + input % 4] ^ offset) as i8),
             };
         }
     }

@@ -2,10 +2,9 @@
 //! multiply-adds combines the groups, in order.
 
 use super::super::halves::{round_pairs, scale_for_length};
-use super::super::memory::CACHE_LINE;
 use super::super::simd::{Kernel, Simd};
 use super::activations::{quantize, word};
-use super::fast_panel::{Integers, UNROLLED_STEPS};
+use super::fast_panel::{Integers, LINES_OF_HALVES, UNROLLED_STEPS};
 use super::tile::Tile;
 
 /// Returns the most rows in a tile. The float accumulators of a full tile live in memory.
@@ -84,6 +83,21 @@ struct Shaped<'a, const ROWS: usize, const BYTES: bool>(Tile<'a, u32>);
 impl<const ROWS: usize, const BYTES: bool> Shaped<'_, ROWS, BYTES> {
     const INTEGERS: Integers = if BYTES { Integers::Bytes } else { Integers::Halves };
 
+    /// Takes four steps. It is unrolled by hand, because the optimizer finds the body too large.
+    #[inline(always)]
+    fn steps<S: Simd>(simd: S, lines: &[u8], rows: &[u32], dots: &mut [[S::Ints; 2]; ROWS]) {
+        let step_bytes = 8 * S::LANES;
+        let lines = lines[..UNROLLED_STEPS * step_bytes].as_ptr();
+        let rows = rows[..(ROWS - 1) * Self::INTEGERS.row_words() + UNROLLED_STEPS].as_ptr();
+        // SAFETY: the slicing checks that there are lines and words for four steps.
+        unsafe {
+            Self::step(simd, lines, rows, dots);
+            Self::step(simd, lines.add(step_bytes), rows.add(1), dots);
+            Self::step(simd, lines.add(2 * step_bytes), rows.add(2), dots);
+            Self::step(simd, lines.add(3 * step_bytes), rows.add(3), dots);
+        }
+    }
+
     /// # Safety
     /// A line for either side must be readable at `lines`, and a word of each row at `rows`.
     #[inline(always)]
@@ -115,38 +129,39 @@ impl<const ROWS: usize, const BYTES: bool> Kernel for Shaped<'_, ROWS, BYTES> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Tile { input, panels, panel_bytes, mut ahead, ahead_bytes, sums } = self.0;
+        let Tile { input, mut pieces, sums } = self.0;
         let (steps, size, line_bytes) = (Self::INTEGERS.steps(), Self::INTEGERS.row_words(), 4 * S::LANES);
-        let (step_bytes, run_bytes) = (2 * line_bytes, UNROLLED_STEPS * 2 * line_bytes);
-        let groups = panels[..panel_bytes].chunks(line_bytes + steps * step_bytes);
-        assert!(input.len() == groups.len() * ROWS * size);
-        // A share of a line, in 256ths of a byte, so that the prefetches keep their distance through the panel.
-        let ahead_per_line = (256 * ahead_bytes * line_bytes).div_ceil(panel_bytes);
+        let (piece_bytes, run_bytes) = (Self::INTEGERS.piece_lines() * line_bytes, LINES_OF_HALVES * line_bytes);
+        let mut scale_lines: &[u8] = &[];
         sums[..ROWS * 2 * S::LANES].fill(0.0);
-        for (rows, group) in input.chunks_exact(ROWS * size).zip(groups) {
-            let (header, lines) = group.split_at(line_bytes);
-            simd.prefetch(ahead);
-            ahead = ahead.wrapping_add(ahead_per_line / 256);
+        for rows in input.chunks_exact(ROWS * size) {
             let mut dots = [[simd.splat_word(0); 2]; ROWS];
-            for row in 0..if BYTES && S::BYTE_OFFSET > 0 { ROWS } else { 0 } {
-                dots[row] = [simd.splat_word(rows[row * size + steps + word::START]); 2];
-            }
-            for (index, run) in lines.chunks_exact(run_bytes).enumerate() {
-                for line in (0..run_bytes).step_by(CACHE_LINE) {
-                    simd.prefetch(ahead.wrapping_add(line));
+            if BYTES {
+                for row in 0..if S::BYTE_OFFSET > 0 { ROWS } else { 0 } {
+                    dots[row] = [simd.splat_word(rows[row * size + steps + word::START]); 2];
                 }
-                ahead = ahead.wrapping_add(2 * UNROLLED_STEPS * ahead_per_line / 256);
-                // The loop is unrolled by hand, because the optimizer finds its body too large.
-                // SAFETY: a run has the lines of four steps, and a group no more steps than each row has words.
-                unsafe {
-                    let (run, rows) = (run.as_ptr(), rows.as_ptr().add(index * UNROLLED_STEPS));
-                    Self::step(simd, run, rows, &mut dots);
-                    Self::step(simd, run.add(step_bytes), rows.add(1), &mut dots);
-                    Self::step(simd, run.add(2 * step_bytes), rows.add(2), &mut dots);
-                    Self::step(simd, run.add(3 * step_bytes), rows.add(3), &mut dots);
+                let piece = pieces.take(piece_bytes);
+                scale_lines = &piece.bytes[..line_bytes];
+                piece.prefetch(simd, 0, line_bytes);
+                for run in 0..steps / UNROLLED_STEPS {
+                    let offset = line_bytes + run * run_bytes;
+                    piece.prefetch(simd, offset, run_bytes);
+                    Self::steps(simd, &piece.bytes[offset..], &rows[run * UNROLLED_STEPS..], &mut dots);
+                }
+            } else {
+                if scale_lines.is_empty() {
+                    let piece = pieces.take(piece_bytes);
+                    piece.prefetch(simd, 0, piece_bytes);
+                    scale_lines = piece.bytes;
+                }
+                for run in 0..pieces.left().min(steps / UNROLLED_STEPS) {
+                    let piece = pieces.take(piece_bytes);
+                    piece.prefetch(simd, 0, piece_bytes);
+                    Self::steps(simd, piece.bytes, &rows[run * UNROLLED_STEPS..], &mut dots);
                 }
             }
-            let header = header.as_ptr().cast::<u16>();
+            let header = scale_lines[..line_bytes].as_ptr().cast::<u16>();
+            scale_lines = &scale_lines[line_bytes..];
             // SAFETY: the header has a 16-bit scale for each lane of either side.
             let scales = unsafe {
                 if BYTES {

@@ -2,7 +2,7 @@
 
 use crate::tensor::{Dtype, StoredTensor};
 
-/// Inputs are padded with zeros to a multiple of this.
+/// A piece has this many lines. Inputs are padded with zeros to fill the last.
 pub const DEPTH_STEP: usize = 16;
 /// This many lines are filled together, which is few enough to stay in the L1 cache.
 const FILL_LINES: usize = 128;

@@ -27,62 +27,53 @@ pub fn pack_rows(rows: &[f32], width: usize, tile: &mut [f32]) {
 
 impl Tile<'_, f32> {
     #[inline(always)]
-    pub fn multiply<S: Simd>(self, simd: S, dtype: Dtype, rows: usize, panels: usize) {
+    pub fn multiply<S: Simd>(self, simd: S, dtype: Dtype, rows: usize) {
         macro_rules! shapes {
-            ($(($rows:literal, $panels:literal))*) => {
-                match (rows, panels) {
-                    $(($rows, $panels) if const { $rows <= tile_rows(S::REGISTERS) } => match dtype {
-                        Dtype::Bf16 => simd.run(Shaped::<$rows, $panels, { Dtype::Bf16 as u8 }>(self)),
-                        Dtype::F16 => simd.run(Shaped::<$rows, $panels, { Dtype::F16 as u8 }>(self)),
-                        Dtype::F32 => simd.run(Shaped::<$rows, $panels, { Dtype::F32 as u8 }>(self)),
+            ($($rows:literal)*) => {
+                match rows {
+                    $($rows if const { $rows <= tile_rows(S::REGISTERS) } => match dtype {
+                        Dtype::Bf16 => simd.run(Shaped::<$rows, { Dtype::Bf16 as u8 }>(self)),
+                        Dtype::F16 => simd.run(Shaped::<$rows, { Dtype::F16 as u8 }>(self)),
+                        Dtype::F32 => simd.run(Shaped::<$rows, { Dtype::F32 as u8 }>(self)),
                     },)*
-                    _ => unreachable!("no tile of {rows} rows and {panels} panels"),
+                    _ => unreachable!("no tile of {rows} rows"),
                 }
             };
         }
-        shapes!((1, 2)(2, 2)(1, 1)(2, 1)(3, 1)(4, 1)(5, 1)(6, 1)(7, 1)(8, 1)(9, 1)(10, 1)(11, 1)(12, 1));
+        shapes!(1 2 3 4 5 6 7 8 9 10 11 12);
     }
 }
 
-struct Shaped<'a, const ROWS: usize, const PANELS: usize, const DTYPE: u8>(Tile<'a, f32>);
+struct Shaped<'a, const ROWS: usize, const DTYPE: u8>(Tile<'a, f32>);
 
-impl<const ROWS: usize, const PANELS: usize, const DTYPE: u8> Kernel for Shaped<'_, ROWS, PANELS, DTYPE> {
+impl<const ROWS: usize, const DTYPE: u8> Kernel for Shaped<'_, ROWS, DTYPE> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Tile { input, panels, panel_bytes, mut ahead, ahead_bytes, sums } = self.0;
+        let Tile { input, mut pieces, sums } = self.0;
         let line_bytes = 2 * S::LANES * if DTYPE == Dtype::F32 as u8 { 4 } else { 2 };
-        let depth = panel_bytes / line_bytes;
-        let ahead_step = ahead_bytes.div_ceil(depth);
-        assert!(input.len() == ROWS * depth && panels.len() >= PANELS * panel_bytes);
-        const { assert!(PANELS <= 2) };
-        let gap = panels.len() - panel_bytes;
-        let mut chains = [[[simd.splat(0.0); 2]; PANELS]; ROWS];
-        let mut line = panels.as_ptr();
+        assert!(input.len() == ROWS * pieces.left() * DEPTH_STEP);
+        let mut chains = [[simd.splat(0.0); 2]; ROWS];
         for block in input.as_chunks::<DEPTH_STEP>().0.as_chunks::<ROWS>().0 {
-            for step in 0..DEPTH_STEP {
-                for panel in 0..PANELS {
-                    simd.prefetch(ahead.wrapping_add(panel * gap));
-                    // SAFETY: `line` has advanced fewer than `depth` times, so by the assertion it is in the first
-                    // panel, and the second ends where `panels` does.
-                    let weights = unsafe { load_line::<S, DTYPE>(simd, line.add(panel * gap)) };
+            let piece = pieces.take(DEPTH_STEP * line_bytes);
+            for first in (0..DEPTH_STEP).step_by(2) {
+                piece.prefetch(simd, first * line_bytes, 2 * line_bytes);
+                for step in first..first + 2 {
+                    // SAFETY: the piece has a line for each step.
+                    let weights = unsafe { load_line::<S, DTYPE>(simd, piece.bytes.as_ptr().add(step * line_bytes)) };
                     for row in 0..ROWS {
                         let value = simd.splat(block[row][step]);
                         for side in 0..2 {
-                            chains[row][panel][side] = simd.mul_add(value, weights[side], chains[row][panel][side]);
+                            chains[row][side] = simd.mul_add(value, weights[side], chains[row][side]);
                         }
                     }
                 }
-                line = line.wrapping_add(line_bytes);
-                ahead = ahead.wrapping_add(ahead_step);
             }
         }
         for row in 0..ROWS {
-            for panel in 0..PANELS {
-                for side in 0..2 {
-                    simd.write(chains[row][panel][side], &mut sums[((row * PANELS + panel) * 2 + side) * S::LANES..]);
-                }
+            for side in 0..2 {
+                simd.write(chains[row][side], &mut sums[(row * 2 + side) * S::LANES..]);
             }
         }
     }

@@ -1,10 +1,10 @@
 //! Multiplies rows by quantized weights. Each group gives an exact integer sum, and one chain of fused multiply-adds
 //! combines the groups, in order.
 
-use super::super::memory::CACHE_LINE;
 use super::super::simd::{Kernel, Simd};
 use super::activations::{steps, word};
 use super::quant_panel::QuantPanel;
+use super::stripes::Piece;
 use super::tile::Tile;
 use crate::tensor::{Quant, QuantShape};
 
@@ -49,19 +49,18 @@ struct Shaped<'a, const ROWS: usize, const QUANT: usize>(Tile<'a, u32>);
 
 type Factors<S> = [[<S as Simd>::Vector; 2]; 2];
 
-/// The next weights, and the next address to prefetch.
-struct Cursor {
-    weights: *const u8,
-    ahead: *const u8,
-    ahead_step: usize,
+/// A place in the piece that holds a block.
+#[derive(Clone, Copy)]
+struct Cursor<'a> {
+    piece: &'a Piece<'a>,
+    offset: usize,
 }
 
-impl Cursor {
+impl Cursor<'_> {
     #[inline(always)]
     fn take(&mut self, bytes: usize) -> *const u8 {
-        let taken = self.weights;
-        self.weights = taken.wrapping_add(bytes);
-        taken
+        self.offset += bytes;
+        self.piece.bytes.as_ptr().wrapping_add(self.offset - bytes)
     }
 
     /// Reads the scale of each side and then the minimum of each side. These are a block's factors or, if `of_block`
@@ -110,10 +109,7 @@ impl Cursor {
         }
         // The loop is unrolled by hand, because the optimizer finds its body too large.
         for first in (0..steps).step_by(4) {
-            for line in (0..4 * line_bytes).step_by(CACHE_LINE) {
-                simd.prefetch(self.ahead.wrapping_add(line));
-            }
-            self.ahead = self.ahead.wrapping_add(self.ahead_step);
+            self.piece.prefetch(simd, self.offset, if shape.table.is_some() { 2 } else { 4 } * line_bytes);
             // SAFETY: the group has a line for each step, or with a table for every two.
             unsafe {
                 self.step::<S, ROWS, QUANT>(simd, &rows[first..], false, &mut low_bits, &mut dots);
@@ -177,22 +173,29 @@ impl<const ROWS: usize, const QUANT: usize> Kernel for Shaped<'_, ROWS, QUANT> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Tile { input, panels, panel_bytes, ahead, ahead_bytes, sums } = self.0;
+        let Tile { input, mut pieces, sums } = self.0;
         let shape = const { Quant::ALL[QUANT].shape() };
         let (steps, size) = (steps(shape), steps(shape) + word::COUNT);
         let layout = const { QuantPanel::new(Quant::ALL[QUANT], S::LANES) };
-        let groups = panel_bytes / layout.block_bytes() * shape.groups();
-        assert!(input.len() == groups * ROWS * size && panels.len() >= panel_bytes);
-        let mut cursor =
-            Cursor { weights: panels.as_ptr(), ahead, ahead_step: ahead_bytes.div_ceil(groups * steps / 4) };
+        assert!(input.len() == pieces.left() * shape.groups() * ROWS * size);
         sums[..ROWS * 2 * S::LANES].fill(0.0);
         for block in input.chunks_exact(shape.groups() * ROWS * size) {
-            // SAFETY: by the assertion, the panel has this block; its parts are read in the order of `QuantPanel`.
+            let piece = &pieces.take(layout.block_bytes());
+            let mut cursor = Cursor { piece, offset: 0 };
+            piece.prefetch(simd, 0, 1);
+            // SAFETY: the piece has the block, whose parts are read in the order of `QuantPanel`.
             let of_block = unsafe { cursor.factors(simd, shape.has_min, None) };
             for rows in block.chunks_exact(ROWS * size) {
                 // Factors are read after the dot products, which need all the registers.
-                let mut header = Cursor { weights: cursor.take(layout.group_header_bytes()), ..cursor };
-                // SAFETY: by the assertion, the panel has this group; the cursors are at its lines and its header.
+                let mut header = cursor;
+                let has_low_bits = shape.bits == 5 || shape.bits == 6;
+                piece.prefetch(
+                    simd,
+                    cursor.offset,
+                    layout.group_header_bytes() + if has_low_bits { 8 * S::LANES } else { 0 },
+                );
+                cursor.take(layout.group_header_bytes());
+                // SAFETY: the piece has this group; the cursors are at its lines and its header.
                 let (dots, [scales, mins]) = unsafe {
                     let dots = cursor.dots::<S, ROWS, QUANT>(simd, rows);
                     (

@@ -8,6 +8,7 @@ mod float_tile;
 mod integer_tile;
 mod panels;
 mod quant_panel;
+mod stripes;
 mod tile;
 
 use std::ops::Range;
@@ -21,15 +22,10 @@ use tile::{Tile, TileSums, Tiling};
 
 use super::pointwise::gated;
 use super::pool::{Disjoint, Pool};
-use super::simd::{Kernel, Simd, VIRTUAL_LANES, padded_block};
+use super::simd::{Kernel, Simd, padded_block};
 
-/// Panels are read in pairs for up to this many rows, because one panel of narrow vectors then has too few independent
-/// accumulators to keep up with memory.
-const PAIRED_PANEL_ROWS: usize = 2;
 /// A task that shares its panel with others has at least this many tiles, to pay for reading it.
 const LEAST_TILES_IN_TASK: usize = 3;
-/// The prefetch distance when a panel is read only once.
-const STREAM_AHEAD_BYTES: usize = 2048;
 
 /// Says how each sum is written to the output.
 #[derive(Clone, Copy)]
@@ -47,8 +43,6 @@ pub struct MatmulScratch {
     floats: Vec<f32>,
     words: Vec<u32>,
     tiles: Vec<Range<usize>>,
-    /// The index of each group's first task.
-    first_tasks: Vec<usize>,
 }
 
 /// Neighbouring rows that are multiplied by one matrix.
@@ -100,18 +94,18 @@ fn multiply_section(
     output: &Disjoint<f32>,
 ) {
     let (isa, width, first) = (groups[0].weights.isa, groups[0].weights.inputs(), &groups[0].weights.sections[section]);
-    let (lanes, registers) = isa.lanes_and_registers();
-    let (tile_rows, row_size, may_pair) = match first.form {
-        Form::Float(_) => (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP), lanes < VIRTUAL_LANES),
+    let registers = isa.lanes_and_registers().1;
+    let (tile_rows, row_size) = match first.form {
+        Form::Float(_) => (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP)),
         Form::Blocks(quant) => {
-            (integer_tile::tile_rows(registers, quant.shape()), activations::words_per_row(quant.shape(), width), false)
+            (integer_tile::tile_rows(registers, quant.shape()), activations::words_per_row(quant.shape(), width))
         }
         Form::Fast(integers) => {
-            (fast_tile::tile_rows(registers, integers), width.div_ceil(integers.group()) * integers.row_words(), false)
+            (fast_tile::tile_rows(registers, integers), width.div_ceil(integers.group()) * integers.row_words())
         }
     };
     let tiling_of = |group: &RowGroup| Tiling::new(group.rows.clone(), tile_rows);
-    let MatmulScratch { floats, words, tiles, first_tasks } = scratch;
+    let MatmulScratch { floats, words, tiles } = scratch;
     tiles.clear();
     tiles.extend(groups.iter().flat_map(|group| tiling_of(group).tiles()));
     match first.form {
@@ -128,26 +122,15 @@ fn multiply_section(
         }),
     }
 
-    let tasks_of =
-        |group: &RowGroup| first.panels.div_ceil(if may_pair && group.rows.len() <= PAIRED_PANEL_ROWS { 2 } else { 1 });
-    first_tasks.clear();
-    let tasks = groups.iter().fold(0, |tasks, group| {
-        first_tasks.push(tasks);
-        tasks + tasks_of(group)
-    });
     // A narrow matrix has fewer panels than many cores need, so the tasks divide its rows too.
-    let (scratch, most_parts) = (&*scratch, (scratch.tiles.len() / groups.len() / LEAST_TILES_IN_TASK).max(1));
-    let parts = pool.enough_tasks().div_ceil(tasks).min(most_parts);
-    pool.for_each(tasks * parts, |task| {
-        let (task, part) = (task / parts, task % parts);
-        let index = scratch.first_tasks.partition_point(|&first| first <= task) - 1;
-        let (group, task) = (&groups[index], task - scratch.first_tasks[index]);
+    let (scratch, panels) = (&*scratch, first.stripes.panels);
+    let most_parts = (scratch.tiles.len() / groups.len() / LEAST_TILES_IN_TASK).max(1);
+    let parts = pool.enough_tasks().div_ceil(groups.len() * panels).min(most_parts);
+    pool.for_each(groups.len() * panels * parts, |task| {
+        let (group, panel, part) = (&groups[task / parts / panels], task / parts % panels, task % parts);
         let (weights, section, tiling) = (group.weights, &group.weights.sections[section], tiling_of(group));
-        // A pair's panels are half the matrix apart: long unbroken streams read faster than neighbours do.
-        let pair = [task, task + tasks_of(group)];
-        let panels = &pair[..if pair[1] < section.panels { 2 } else { 1 }];
         let tiles = tiling.count * part / parts..tiling.count * (part + 1) / parts;
-        isa.run(PanelPass { scratch, row_size, tiling, tiles, weights, section, panels, epilogue, output });
+        isa.run(PanelPass { scratch, row_size, tiling, tiles, weights, section, panel, epilogue, output });
     });
 }
 
@@ -170,7 +153,7 @@ fn pack_tiles<T: Copy + Default + Send>(
     });
 }
 
-/// A task that multiplies some tiles of rows by one or two panels.
+/// A task that multiplies some tiles of rows by one panel.
 struct PanelPass<'a> {
     scratch: &'a MatmulScratch,
     /// The number of scratch elements that each row takes.
@@ -179,7 +162,7 @@ struct PanelPass<'a> {
     tiles: Range<usize>,
     weights: &'a PackedMatrix,
     section: &'a Section,
-    panels: &'a [usize],
+    panel: usize,
     epilogue: Epilogue<'a>,
     output: &'a Disjoint<'a, f32>,
 }
@@ -189,39 +172,20 @@ impl Kernel for PanelPass<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let panel_bytes = self.section.panel_bytes();
-        let (first, last) = (self.panels[0], self.panels[self.panels.len() - 1]);
-        let panels = &self.section.data[first * panel_bytes..(last + 1) * panel_bytes];
-        let sums: &mut TileSums = &mut [0.0; _];
-        // When a panel is read several times, each pass prefetches its share of the next one, so memory stays busy.
-        let ahead_bytes = panel_bytes.div_ceil(self.tiles.len().max(1));
-        let lead = if self.tiling.count == 1 { STREAM_AHEAD_BYTES } else { panel_bytes };
-        for (index, tile) in self.tiles.clone().enumerate() {
-            let rows = self.tiling.rows_of(tile);
-            let ahead = panels.as_ptr().wrapping_add(lead + index * ahead_bytes);
+        let (MatmulScratch { floats, words, .. }, sums): (_, &mut TileSums) = (self.scratch, &mut [0.0; _]);
+        for (pass, tile) in self.tiles.clone().enumerate() {
+            let (rows, pieces) =
+                (self.tiling.rows_of(tile), self.section.stripes.read(self.panel, pass, self.tiles.len()));
             let input = rows.start * self.row_size..rows.end * self.row_size;
             match self.section.form {
-                Form::Float(dtype) => {
-                    let tile =
-                        Tile { input: &self.scratch.floats[input], panels, panel_bytes, ahead, ahead_bytes, sums };
-                    tile.multiply(simd, dtype, rows.len(), self.panels.len());
-                }
-                Form::Blocks(quant) => {
-                    let tile =
-                        Tile { input: &self.scratch.words[input], panels, panel_bytes, ahead, ahead_bytes, sums };
-                    tile.multiply(simd, quant, rows.len());
-                }
+                Form::Float(dtype) => Tile { input: &floats[input], pieces, sums }.multiply(simd, dtype, rows.len()),
+                Form::Blocks(quant) => Tile { input: &words[input], pieces, sums }.multiply(simd, quant, rows.len()),
                 Form::Fast(integers) => {
-                    let tile =
-                        Tile { input: &self.scratch.words[input], panels, panel_bytes, ahead, ahead_bytes, sums };
-                    tile.multiply_fast(simd, integers, rows.len());
+                    Tile { input: &words[input], pieces, sums }.multiply_fast(simd, integers, rows.len())
                 }
             }
-            let mut sums = sums.chunks_exact_mut(2 * S::LANES);
-            for row in rows {
-                for &panel in self.panels {
-                    self.finish(simd, row, panel, sums.next().expect("the sums hold a whole tile"));
-                }
+            for (row, sums) in rows.zip(sums.chunks_exact_mut(2 * S::LANES)) {
+                self.finish(simd, row, sums);
             }
         }
     }
@@ -229,8 +193,8 @@ impl Kernel for PanelPass<'_> {
 
 impl PanelPass<'_> {
     #[inline(always)]
-    fn finish<S: Simd>(&self, simd: S, row: usize, panel: usize, sums: &mut [f32]) {
-        let outputs = self.weights.outputs();
+    fn finish<S: Simd>(&self, simd: S, row: usize, sums: &mut [f32]) {
+        let (outputs, panel) = (self.weights.outputs(), self.panel);
         let mut width = 2 * S::LANES;
         if let Some(gating) = &self.weights.gating {
             let (mut gate, mut up) = (simd.read(sums), simd.read(&sums[S::LANES..]));

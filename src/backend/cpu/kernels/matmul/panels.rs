@@ -1,16 +1,17 @@
 //! Weights repacked for the matmul.
 //!
-//! A panel holds two vectors' worth of outputs, called its sides, and is read straight through. Weights keep their
-//! stored width, and are widened in registers.
+//! A panel holds two vectors' worth of outputs, called its sides, and is read straight through, piece by piece.
+//! Weights keep their stored width, and are widened in registers, unless the precision is fast.
 
 use std::io;
 
-use super::super::memory::{Arena, Block};
+use super::super::memory::Arena;
 use super::super::pool::Pool;
 use super::super::simd::Isa;
 use super::fast_panel::{self, FillPanel, Integers};
 use super::float_panel::{self, DEPTH_STEP};
 use super::quant_panel::QuantPanel;
+use super::stripes::{PanelSize, Stripes};
 use crate::tensor::{Arithmetic, Dtype, Encoding, Gating, Quant, Quantization, StoredTensor};
 
 /// How a panel holds its weights, which decides the tile that multiplies by them.
@@ -31,27 +32,21 @@ impl Form {
         }
     }
 
-    fn panel_bytes(self, inputs: usize, lanes: usize) -> usize {
-        match self {
-            Self::Float(dtype) => inputs.next_multiple_of(DEPTH_STEP) * 2 * lanes * dtype.bytes(),
-            Self::Blocks(quant) => inputs.div_ceil(quant.shape().block) * QuantPanel::new(quant, lanes).block_bytes(),
-            Self::Fast(integers) => integers.panel_bytes(inputs, lanes),
-        }
+    fn panel_size(self, inputs: usize, lanes: usize) -> PanelSize {
+        let (inputs_in_piece, piece_bytes) = match self {
+            Self::Float(dtype) => (DEPTH_STEP, DEPTH_STEP * 2 * lanes * dtype.bytes()),
+            Self::Blocks(quant) => (quant.shape().block, QuantPanel::new(quant, lanes).block_bytes()),
+            Self::Fast(integers) => return integers.panel_size(inputs, lanes),
+        };
+        PanelSize { pieces: inputs.div_ceil(inputs_in_piece), piece_bytes }
     }
 }
 
 /// A run of neighbouring outputs whose weights have the same form.
 pub(super) struct Section {
-    pub data: Block,
+    pub stripes: Stripes,
     pub form: Form,
-    pub panels: usize,
     pub outputs: std::ops::Range<usize>,
-}
-
-impl Section {
-    pub fn panel_bytes(&self) -> usize {
-        self.data.len() / self.panels
-    }
 }
 
 pub struct PackedMatrix {
@@ -125,17 +120,15 @@ impl Packer<'_> {
             None => Encoding::Float(Dtype::F32),
         };
         let (isa, form) = (self.isa, Form::new(encoding, self.arithmetic));
-        let panel_bytes = form.panel_bytes(inputs, lanes);
-        let mut data = self.arena.allocate(panels * panel_bytes)?;
-        self.pool.for_chunks(&mut data, panel_bytes, |panel, bytes| {
+        let stripes = Stripes::new((self.pool, self.arena), form.panel_size(inputs, lanes), panels, |panel, bytes| {
             let rows: Vec<_> = (0..2 * lanes).map(|column| source(panel, column)).collect();
             match form {
                 Form::Float(dtype) => float_panel::fill(dtype, &rows, bytes),
                 Form::Blocks(quant) => QuantPanel::new(quant, lanes).fill(&rows, quantization, bytes),
                 Form::Fast(integers) => isa.run(FillPanel { integers, rows: &rows, quantization, panel: bytes }),
             }
-        });
-        Ok(Section { data, form, panels, outputs })
+        })?;
+        Ok(Section { stripes, form, outputs })
     }
 }
 
@@ -146,7 +139,7 @@ impl PackedMatrix {
 
     /// Drops the last inputs, which only fill a block and have weights of zero.
     pub fn with_inputs(self, inputs: usize) -> Self {
-        let fits = |section: &Section| section.form.panel_bytes(inputs, self.isa.lanes()) == section.panel_bytes();
+        let fits = |section: &Section| section.form.panel_size(inputs, self.isa.lanes()) == section.stripes.size;
         assert!(self.sections.iter().all(fits));
         Self { inputs, ..self }
     }
@@ -160,7 +153,7 @@ impl PackedMatrix {
     }
 
     pub(super) fn is_packed_like(&self, other: &Self) -> bool {
-        let form = |section: &Section| (section.form, section.panels);
+        let form = |section: &Section| (section.form, section.stripes.panels);
         self.inputs == other.inputs && self.sections.iter().map(form).eq(other.sections.iter().map(form))
     }
 
@@ -169,7 +162,7 @@ impl PackedMatrix {
         assert!(self.gating.is_none() && out.len() == self.inputs);
         let section = self.sections.iter().find(|section| section.outputs.contains(&output)).expect("a known output");
         let (lanes, row) = (self.isa.lanes(), output - section.outputs.start);
-        let (panel, column) = (&section.data[row / (2 * lanes) * section.panel_bytes()..], row % (2 * lanes));
+        let (panel, column) = (&section.stripes.panel(row / (2 * lanes)), row % (2 * lanes));
         match section.form {
             Form::Float(dtype) => float_panel::read_column(dtype, lanes, panel, column, out),
             Form::Blocks(quant) => QuantPanel::new(quant, lanes).read_column(panel, column, out),

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::super::simd::VIRTUAL_LANES;
+use super::stripes::Pieces;
 
 const MAX_TILE_ROWS: usize = 12;
 
@@ -28,17 +29,12 @@ impl Tiling {
     }
 }
 
-/// A tile's sums, as `[row][panel][side][lane]` with no gaps.
+/// A tile's sums, as `[row][side][lane]` with no gaps.
 pub type TileSums = [f32; MAX_TILE_ROWS * 2 * VIRTUAL_LANES];
 
-/// The operands of one tile, which multiplies as many rows as fit the registers by one or two panels.
+/// The operands of one tile, which multiplies as many rows as fit the registers by one panel.
 pub struct Tile<'a, Input> {
     pub input: &'a [Input],
-    /// The weights, from the start of the first panel to the end of the last.
-    pub panels: &'a [u8],
-    pub panel_bytes: usize,
-    /// The bytes to prefetch while the first panel is read.
-    pub ahead: *const u8,
-    pub ahead_bytes: usize,
+    pub pieces: Pieces<'a>,
     pub sums: &'a mut TileSums,
 }

@@ -130,6 +130,23 @@ impl Avx512 {
     }
 }
 
+/// Runs `vpdpwssd` through inline assembly, because the optimizer splits most uses of its intrinsic into two instructions.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn fused_dot_pairs(mut sums: __m512i, weights: __m512i, values: __m512i) -> __m512i {
+    // SAFETY: the function has the features, and the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sums,
+            in(zmm_reg) weights,
+            in(zmm_reg) values,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
@@ -183,7 +200,7 @@ impl Simd for Avx512 {
         fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
         fn dot_quads(sums: __m512i, codes: __m512i, values: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, values) }
         fn dot_bytes(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, weights, values) }
-        fn dot_pairs(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { _mm512_dpwssd_epi32(sums, weights, values) }
+        fn dot_pairs(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { fused_dot_pairs(sums, weights, values) }
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         unsafe fn load_i8(from: *const u8) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))

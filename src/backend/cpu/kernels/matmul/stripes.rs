@@ -1,0 +1,109 @@
+//! Deals the pieces of a matrix's panels out to two stripes of memory, in turn.
+//!
+//! One core reads two distant streams about a fifth faster than it reads one. More gain nothing further.
+
+use std::io;
+
+use super::super::memory::{Arena, Block, CACHE_LINE};
+use super::super::pool::{Disjoint, Pool};
+use super::super::simd::Simd;
+
+const STRIPES: usize = 2;
+/// The least prefetch distance in each stripe, when a panel is read only once.
+const STREAM_AHEAD_BYTES: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct PanelSize {
+    pub pieces: usize,
+    pub piece_bytes: usize,
+}
+
+pub struct Stripes {
+    data: Block,
+    pub size: PanelSize,
+    pub panels: usize,
+}
+
+impl Stripes {
+    /// `fill` gets each panel's index, and its pieces side by side. They begin as zeros.
+    pub fn new(
+        (pool, arena): (&mut Pool, &mut Arena),
+        size: PanelSize,
+        panels: usize,
+        fill: impl Fn(usize, &mut [u8]) + Sync,
+    ) -> io::Result<Self> {
+        let PanelSize { pieces, piece_bytes } = size;
+        let stripe_bytes = (panels * pieces).div_ceil(STRIPES) * piece_bytes;
+        let mut data = arena.allocate(STRIPES * stripe_bytes)?;
+        let (stripes, mut buffers) = (Disjoint::new(&mut data), vec![Vec::new(); pool.threads()]);
+        pool.for_each_with(&mut buffers, panels, |buffer, panel| {
+            buffer.clear();
+            buffer.resize(pieces * piece_bytes, 0);
+            fill(panel, buffer);
+            for (bytes, piece) in buffer.chunks_exact(piece_bytes).zip(panel * pieces..) {
+                let start = piece % STRIPES * stripe_bytes + piece / STRIPES * piece_bytes;
+                // SAFETY: each piece has a place of its own, and belongs to one panel.
+                unsafe { stripes.slice(start..start + piece_bytes) }.copy_from_slice(bytes);
+            }
+        });
+        Ok(Self { data, size, panels })
+    }
+
+    /// Returns a panel's pieces for one of several `passes`. Each prefetches its share of the next panel, so that memory
+    /// stays busy.
+    #[inline(always)]
+    pub fn read(&self, panel: usize, pass: usize, passes: usize) -> Pieces<'_> {
+        let PanelSize { pieces, piece_bytes } = self.size;
+        let (in_stripe, ahead_step) = (pieces * piece_bytes / STRIPES, piece_bytes.div_ceil(STRIPES * passes));
+        let lead =
+            if passes == 1 { STREAM_AHEAD_BYTES.max(piece_bytes) } else { in_stripe + pass * pieces * ahead_step };
+        let (next, ahead) = (panel * pieces, panel * in_stripe + lead);
+        Pieces { data: &self.data, next, end: next + pieces, ahead, ahead_step }
+    }
+
+    /// Returns a copy of a panel, as it was filled.
+    pub fn panel(&self, panel: usize) -> Vec<u8> {
+        let (mut pieces, PanelSize { pieces: count, piece_bytes }) = (self.read(panel, 0, 1), self.size);
+        Vec::from_iter((0..count).map(|_| pieces.take(piece_bytes).bytes)).concat()
+    }
+}
+
+pub struct Pieces<'a> {
+    data: &'a [u8],
+    next: usize,
+    end: usize,
+    /// The next offset to prefetch in a stripe.
+    ahead: usize,
+    ahead_step: usize,
+}
+
+pub struct Piece<'a> {
+    pub bytes: &'a [u8],
+    ahead: *const u8,
+}
+
+impl<'a> Pieces<'a> {
+    #[inline(always)]
+    pub fn left(&self) -> usize {
+        self.end - self.next
+    }
+
+    /// A tile states the size of a piece, which it knows at compile time.
+    #[inline(always)]
+    pub fn take(&mut self, piece_bytes: usize) -> Piece<'a> {
+        let (stripe, place) = (self.next % STRIPES * (self.data.len() / STRIPES), self.next / STRIPES * piece_bytes);
+        let ahead = self.data.as_ptr().wrapping_add(stripe + self.ahead);
+        (self.next, self.ahead) = (self.next + 1, self.ahead + self.ahead_step);
+        Piece { bytes: &self.data[stripe + place..stripe + place + piece_bytes], ahead }
+    }
+}
+
+impl Piece<'_> {
+    /// Prefetches later weights in return for reading `length` bytes at `offset`.
+    #[inline(always)]
+    pub fn prefetch<S: Simd>(&self, simd: S, offset: usize, length: usize) {
+        for line in 0..length.div_ceil(CACHE_LINE) {
+            simd.prefetch(self.ahead.wrapping_add(offset + line * CACHE_LINE));
+        }
+    }
+}
