@@ -26,6 +26,7 @@ pub const SCENARIOS: &[(&str, &str)] = scenarios![
     "one-stream",
     "sixteen-streams",
     "prefill",
+    "prefill-long",
     "long-context",
     "top-logprobs",
     "rollouts",

@@ -97,6 +97,38 @@ fn each_gives_the_bits_of_none_with_a_warm_cache_under_preemption_and_on_a_quant
     }
 }
 
+/// An adapter for the first layer's up projection.
+fn adapter_for(target: &Path) -> TinyAdapter {
+    let config = read_json(target.join("config.json"));
+    let [hidden, inner] = ["hidden_size", "intermediate_size"].map(|name| config[name].as_u64().unwrap() as usize);
+    let matrix = |side: &str, rows: usize, columns: usize| {
+        let row = |row| Vec::from_iter((0..columns).map(|column| ((row * columns + column) as f32).sin() / 2.0));
+        (format!("base_model.model.model.layers.0.mlp.up_proj.lora_{side}.weight"), Vec::from_iter((0..rows).map(row)))
+    };
+    TinyAdapter {
+        tensors: [matrix("A", 4, hidden), matrix("B", inner, 4)].into(),
+        config: json!({"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["up_proj"]}),
+    }
+}
+
+#[test]
+fn each_kind_drafts_for_an_adapter_beside_its_base_in_either_precision() {
+    for (name, precision) in [("dflash", "exact"), ("dflash2", "fast"), ("eagle3", "fast"), ("mtp", "exact")] {
+        let (pair, broadcasts) = (Pair::new(name), Broadcasts::new());
+        let adapter = broadcasts.adapter("tuned", &adapter_for(pair.target.path()));
+        let flags = format!("--precision {precision} --lora-modules tuned={}", adapter.display());
+        let both = [json!({}), json!({"model": "tuned"})].map(|model| merged(&requests()[1], model));
+        let replies = |server: &Server| Vec::from_iter(server.post_together(COMPLETIONS, &both).iter().map(bits));
+        let wanted = replies(&pair.start(&format!("{flags} --speculation off")));
+        assert!(wanted[0] != wanted[1], "{name}: the adapter changes nothing");
+
+        let server = pair.start(&format!("{flags} --draft-tokens 3"));
+        server.post(COMPLETIONS, &both[1]);
+        assert!(pair.outcomes(&server).iter().all(|&count| count > 0.0), "{name}");
+        assert!(replies(&server) == wanted, "{name}");
+    }
+}
+
 /// Returns which tokens were kept drafts. The reply is too short for the lookup to have much of a say.
 fn kept_drafts(server: &Server, salt: &str) -> Vec<Value> {
     let request = |seed: u64| {
