@@ -1,5 +1,7 @@
 // The instructions of primitives.cuh, for the host.
 
+#include <array>
+
 #include "builtins.h"
 #include "copies.h"
 
@@ -8,18 +10,17 @@ static void await_earlier_kernels() { shim::has_awaited_kernels = true; }
 static void prefetch(const void *address) { (void)*(const volatile char *)address; }
 static float power_of_two(float exponent) { return exponent < -126.0f ? 0.0f : exp2f(exponent); }
 
-static float widen_f16(unsigned short bits) {
-    static const std::vector<float> values = [] {
-        std::vector<float> all;
-        for (unsigned bits = 0; bits < 1 << 16; bits++) {
-            const unsigned size = bits & 0x7fff;
-            const float value = size >= 0x7c00 ? __uint_as_float(size << 13 | 0x7f800000) : __uint_as_float(size << 13) * 0x1p112f;
-            all.push_back(bits >> 15 ? -value : value);
-        }
-        return all;
-    }();
-    return values[bits];
-}
+static const std::array<float, 1 << 16> F16_VALUES = [] {
+    std::array<float, 1 << 16> all;
+    for (unsigned bits = 0; bits < all.size(); bits++) {
+        const unsigned size = bits & 0x7fff;
+        const float value = size >= 0x7c00 ? __uint_as_float(size << 13 | 0x7f800000) : __uint_as_float(size << 13) * 0x1p112f;
+        all[bits] = bits >> 15 ? -value : value;
+    }
+    return all;
+}();
+
+static float widen_f16(unsigned short bits) { return F16_VALUES[bits]; }
 
 // To the nearest, ties to even.
 static unsigned narrow(float value) {

@@ -1,39 +1,40 @@
 // The matrix instructions, with fragments and shared memory laid out as the PTX manual gives them. The hardware rounds
 // its sums otherwise.
 
-#include <array>
 #include <deque>
 
 namespace shim {
 
-using Line = std::array<float, 16>;
+using Quad = float __attribute__((vector_size(16)));
+using Line = std::array<Quad, 4>;
 
-static float dot(const Line &left, const Line &right) {
-    // To see the start-up check refuse a back end that computes something else.
-    static const int fault = getenv("SHIM_WRONG_FRAGMENTS") ? 8 : 0;
-    float sums[4] = {};
-    for (int k = 0; k < 16; k += 4) {
-        for (int part = 0; part < 4; part++) sums[part] += left[k + part] * right[(k ^ fault) + part];
-    }
+// To see the start-up check refuse a back end that computes something else.
+static const int FAULT = getenv("SHIM_WRONG_FRAGMENTS") ? 2 : 0;
+
+static inline float dot(const Line &left, const Line &right) {
+    const Quad sums = left[0] * right[FAULT] + left[1] * right[1 ^ FAULT] + left[2] * right[2 ^ FAULT] + left[3] * right[3 ^ FAULT];
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
+static inline Quad widen_pairs(unsigned first, unsigned second) {
+    return Quad{widen_f16(first), widen_f16(first >> 16), widen_f16(second), widen_f16(second >> 16)};
+}
+
 // Returns a row of the 16 x 16 matrix whose fragments a warp has.
-static Line left_row(const uint4 *lanes, int row) {
-    Line line;
-    for (int k = 0; k < 16; k++) line[k] = widen_f16((&lanes[row % 8 * 4 + k % 8 / 2].x)[row / 8 + k / 8 * 2] >> k % 2 * 16);
-    return line;
+static inline Line left_row(const uint4 *lanes, int row) {
+    const auto pair = [&](int k) { return (&lanes[row % 8 * 4 + k % 8 / 2].x)[row / 8 + k / 8 * 2]; };
+    return {widen_pairs(pair(0), pair(2)), widen_pairs(pair(4), pair(6)), widen_pairs(pair(8), pair(10)), widen_pairs(pair(12), pair(14))};
 }
 
 // Returns 16 values of a line of an operand with the swizzle of 128 bytes, which mixes bits 7 to 9 of an address into
 // bits 4 to 6.
-static Line described_line(unsigned long long descriptor, unsigned number) {
+static inline Line described_line(unsigned long long descriptor, unsigned number) {
     const unsigned start = (descriptor & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
     Line line;
     for (unsigned k = 0; k < 16; k += 8) {
         const unsigned address = start + number / 8 * stride + number % 8 * 128 + 2 * k;
-        const unsigned short *piece = (unsigned short *)in_shared(shared + (address ^ (address >> 3 & 0x70)), 16, 16);
-        for (unsigned index = 0; index < 8; index++) line[k + index] = widen_f16(piece[index]);
+        const unsigned *pairs = (unsigned *)in_shared(shared + (address ^ (address >> 3 & 0x70)), 16, 16);
+        line[k / 4] = widen_pairs(pairs[0], pairs[1]), line[k / 4 + 1] = widen_pairs(pairs[2], pairs[3]);
     }
     return line;
 }
