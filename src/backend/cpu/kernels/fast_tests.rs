@@ -61,6 +61,20 @@ fn halves_are_within_their_rounding_of_f64_at_outliers_zeros_and_the_largest_sum
 }
 
 #[test]
+fn halves_hold_most_bf16_weights_exactly_and_f32_weights_as_finely_as_they_can() {
+    let [of_bf16, of_f32] = [Dtype::Bf16, Dtype::F32].map(|dtype| {
+        let bytes = encode(&random(1, OUTPUTS * INPUTS, 1.0), dtype);
+        let stored = StoredTensor::new(Encoding::Float(dtype), OUTPUTS, INPUTS, &bytes);
+        let (weights, read) = (stored.values(), unpacked(&pack(Isa::best(), stored, None, Arithmetic::Fast)));
+        let misses = Vec::from_iter(weights.iter().zip(read).map(|(weight, read)| weight - read));
+        lengths(&misses).iter().sum::<f64>() / lengths(&weights).iter().sum::<f64>()
+    });
+    // The finest step is a 46,300th of the length of 128 values, and rounding misses by a step over the root of 12.
+    let of_finest_step = (128.0_f64 / 12.0).sqrt() / 46_300.0;
+    assert!(of_bf16 < of_finest_step / 3.0 && (of_f32 / of_finest_step - 1.0).abs() < 0.05, "{of_bf16}, {of_f32}");
+}
+
+#[test]
 fn bytes_keep_the_q8_0_weights_and_round_rows_to_8_bits() {
     let (bytes, input) = (encode(&random(1, OUTPUTS * INPUTS, 1.0), Dtype::F16), hard_rows(27));
     let stored = StoredTensor::new(Encoding::Float(Dtype::F16), OUTPUTS, INPUTS, &bytes);

@@ -9,7 +9,7 @@ const LARGEST: f32 = i16::MAX as f32;
 /// A group whose largest magnitude is below this counts as zero, because its inverse scale would overflow.
 pub const SMALLEST_PEAK: f32 = 1e-30;
 /// Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
-pub const ROUNDER: f32 = 12_582_912.0;
+const ROUNDER: f32 = 12_582_912.0;
 
 /// Magnitudes are compared as integers, so that a NaN becomes the peak.
 #[inline(always)]
@@ -29,7 +29,31 @@ pub fn scale_for_length<S: Simd>(simd: S, values: &[f32]) -> f32 {
         return unusable_scale(peak);
     }
     // Dividing by the peak first keeps the squares finite.
-    let (unit, (blocks, tail)) = (simd.splat(1.0 / peak), values.as_chunks::<VIRTUAL_LANES>());
+    let scale = peak * (length(simd, values, 1.0 / peak) * (1.0 / LONGEST)).max(1.0 / LARGEST);
+    f32::from_bits((scale.to_bits() + 0xffff) & !0xffff)
+}
+
+/// Returns that scale or the next power of two, whichever loses less. The power is coarser, but it holds all but the
+/// smallest bf16 values exactly.
+#[inline(always)]
+pub fn scale_for_weights<S: Simd, const GROUP: usize>(simd: S, values: &[f32]) -> f32 {
+    const FRACTION: u32 = (1 << 23) - 1;
+    let finest = scale_for_length(simd, values);
+    let (scales, mut losses) = ([finest, f32::from_bits((finest.to_bits() + FRACTION) & !FRACTION)], [0.0; 2]);
+    for (loss, scale) in losses.iter_mut().zip(scales) {
+        let (inverse, mut misses) = (inverse(scale), [0.0; GROUP]);
+        for (miss, value) in misses.iter_mut().zip(values) {
+            *miss = value * inverse - (value * inverse + ROUNDER - ROUNDER);
+        }
+        *loss = scale * length(simd, &misses, 1.0);
+    }
+    scales[usize::from(losses[1] < losses[0])]
+}
+
+/// Returns the Euclidean length of the values, each times `unit`.
+#[inline(always)]
+fn length<S: Simd>(simd: S, values: &[f32], unit: f32) -> f32 {
+    let (unit, (blocks, tail)) = (simd.splat(unit), values.as_chunks::<VIRTUAL_LANES>());
     let mut squares = [simd.splat(0.0); MAX_PARTS];
     for block in blocks {
         add_squares(simd, block, unit, &mut squares);
@@ -37,9 +61,7 @@ pub fn scale_for_length<S: Simd>(simd: S, values: &[f32]) -> f32 {
     if !tail.is_empty() {
         add_squares(simd, &padded_block(tail, 0.0), unit, &mut squares);
     }
-    let length = fold_lanes(simd, squares, |a, b| a + b).sqrt();
-    let scale = peak * (length * (1.0 / LONGEST)).max(1.0 / LARGEST);
-    f32::from_bits((scale.to_bits() + 0xffff) & !0xffff)
+    fold_lanes(simd, squares, |a, b| a + b).sqrt()
 }
 
 #[inline(always)]
@@ -77,8 +99,8 @@ pub fn round(value: f32, inverse: f32) -> u16 {
 /// Writes a word for each two `values`. The first has the low half.
 #[inline(always)]
 pub fn round_pairs(values: &[f32], scale: f32, words: &mut [u32]) {
-    // SAFETY: a word is two halves, with no stricter need of alignment. The CPUs that we run on are little-endian.
-    let (halves, inverse) = (unsafe { words.align_to_mut::<u16>().1 }, inverse(scale));
+    // The CPUs that we run on are little-endian.
+    let (halves, inverse): (&mut [u16], _) = (bytemuck::cast_slice_mut(words), inverse(scale));
     for (half, &value) in halves[..values.len()].iter_mut().zip(values) {
         *half = round(value, inverse);
     }

@@ -1,6 +1,6 @@
 //! Quantizes rows for the integer tiles. Each group of a row has its own scale, so no row depends on another.
 
-use super::super::halves::{ROUNDER, SMALLEST_PEAK, peak_magnitude};
+use super::super::halves::{SMALLEST_PEAK, peak_magnitude, round};
 use super::super::simd::{Kernel, Simd};
 use crate::tensor::QuantShape;
 
@@ -69,26 +69,20 @@ pub fn quantize<S: Simd, const GROUP: usize, const WIDE: bool>(values: &[f32; GR
     // A NaN reaches every output through the scale.
     let (peak, limit) = (peak_magnitude(values), if WIDE { WIDE_LIMIT } else { NARROW_LIMIT });
     let (scale, inverse) = if peak < SMALLEST_PEAK { (0.0, 0.0) } else { (peak / limit, limit / peak) };
-    let mut integers = [0_i32; GROUP];
-    for index in 0..GROUP {
-        integers[index] = i32::from((values[index] * inverse + ROUNDER).to_bits() as i16);
-    }
     let (packed, rest) = words.split_at_mut(GROUP / if WIDE { 2 } else { 4 });
     if WIDE {
-        for (word, pair) in packed.iter_mut().zip(integers.as_chunks::<2>().0) {
-            *word = two_halves(pair[0], pair[1]);
+        let halves: &mut [u16] = bytemuck::cast_slice_mut(packed);
+        for index in 0..GROUP {
+            halves[index] = round(values[index], inverse);
         }
         rest[word::SCALE] = (scale / 256.0).to_bits();
         return;
     }
-    let mut sums = [0; 4];
-    for (word, quad) in packed.iter_mut().zip(integers.as_chunks::<4>().0) {
-        *word = u32::from_le_bytes([quad[0] as u8, quad[1] as u8, quad[2] as u8, quad[3] as u8]);
-        for index in 0..4 {
-            sums[index] += quad[index];
-        }
+    let codes: &mut [u8] = bytemuck::cast_slice_mut(packed);
+    for index in 0..GROUP {
+        codes[index] = round(values[index], inverse) as u8;
     }
-    let (first, second) = (sums[0] + sums[1], sums[2] + sums[3]);
+    let [first, second] = pair_totals(codes.as_chunks().0);
     rest[word::START] = if S::HALVED_DOTS {
         two_halves(-centre * first, -centre * second)
     } else {
@@ -96,6 +90,19 @@ pub fn quantize<S: Simd, const GROUP: usize, const WIDE: bool>(values: &[f32; GR
     };
     rest[word::SCALE] = scale.to_bits();
     rest[word::TOTAL] = (scale * (first + second) as f32).to_bits();
+}
+
+/// Adds up the first two of every four signed codes, and the other two. It takes eight at a time, as one integer.
+#[inline(always)]
+fn pair_totals(codes: &[[u8; 8]]) -> [i32; 2] {
+    const EVEN_BYTES: u64 = 0x00ff_00ff_00ff_00ff;
+    let mut sums = 0;
+    for &eight in codes {
+        let unsigned = u64::from_le_bytes(eight) ^ u64::from_le_bytes([0x80; 8]);
+        sums += (unsigned & EVEN_BYTES) + (unsigned >> 8 & EVEN_BYTES);
+    }
+    let (sums, offset) = (sums + (sums >> 32), 0x80 * 4 * codes.len() as i32);
+    [i32::from(sums as u16) - offset, i32::from((sums >> 16) as u16) - offset]
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@
 
 use half::f16;
 
-use super::super::halves::{round_pairs, scale_for_length};
+use super::super::halves::{round_pairs, scale_for_weights};
 use super::super::simd::{Isa, Kernel, Simd};
 use super::activations::word;
 use super::stripes::PanelSize;
@@ -107,7 +107,7 @@ impl Kernel for FillPanel<'_> {
             for index in 0..tensor.columns.div_ceil(integers.group()) {
                 let scale = if integers == Integers::Halves {
                     let values = values.chunks(integers.group()).nth(index).expect("the panel has the row's groups");
-                    let scale = scale_for_length(simd, values);
+                    let scale = scale_for_weights::<S, { Integers::Halves.group() }>(simd, values);
                     round_pairs(values, scale, &mut words);
                     (scale.to_bits() >> 16) as u16
                 } else {

@@ -18,7 +18,7 @@ use fast_tile::RoundRows;
 use float_panel::DEPTH_STEP;
 use panels::{Form, Section};
 pub use panels::{PackedMatrix, Packer};
-use tile::{Tile, TileSums, Tiling};
+use tile::{AlignedSums, Tile, Tiling};
 
 use super::pointwise::gated;
 use super::pool::{Disjoint, Pool};
@@ -172,7 +172,7 @@ impl Kernel for PanelPass<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (MatmulScratch { floats, words, .. }, sums): (_, &mut TileSums) = (self.scratch, &mut [0.0; _]);
+        let (MatmulScratch { floats, words, .. }, AlignedSums(sums)) = (self.scratch, &mut AlignedSums([0.0; _]));
         for (pass, tile) in self.tiles.clone().enumerate() {
             let (rows, pieces) =
                 (self.tiling.rows_of(tile), self.section.stripes.read(self.panel, pass, self.tiles.len()));

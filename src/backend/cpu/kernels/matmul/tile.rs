@@ -32,6 +32,10 @@ impl Tiling {
 /// A tile's sums, as `[row][side][lane]` with no gaps.
 pub type TileSums = [f32; MAX_TILE_ROWS * 2 * VIRTUAL_LANES];
 
+/// The sums are read and written for every group of inputs, so no vector of them may straddle two cache lines.
+#[repr(align(64))]
+pub struct AlignedSums(pub TileSums);
+
 /// The operands of one tile, which multiplies as many rows as fit the registers by one panel.
 pub struct Tile<'a, Input> {
     pub input: &'a [Input],
