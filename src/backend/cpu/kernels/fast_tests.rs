@@ -71,7 +71,12 @@ fn halves_hold_most_bf16_weights_exactly_and_f32_weights_as_finely_as_they_can()
     });
     // The finest step is a 46,300th of the length of 128 values, and rounding misses by a step over the root of 12.
     let of_finest_step = (128.0_f64 / 12.0).sqrt() / 46_300.0;
-    assert!(of_bf16 < of_finest_step / 3.0 && (of_f32 / of_finest_step - 1.0).abs() < 0.05, "{of_bf16}, {of_f32}");
+    assert!((of_f32 / of_finest_step - 1.0).abs() < 0.05, "{of_f32}");
+    // The next power is 2^-12, which only values below 2^-5 miss. Half of them lie on half steps, and a quarter on
+    // quarter steps. Values have a mean square of a third.
+    let mean_square_in_steps: f64 = (1.0 / 8.0 / 2.0 + 3.0 / 32.0 / 4.0 + 1.0 / 12.0 / 4.0) / 32.0;
+    let of_power = (3.0 * mean_square_in_steps).sqrt() / 4096.0;
+    assert!((of_bf16 / of_power - 1.0).abs() < 0.1, "{of_bf16}");
 }
 
 #[test]
