@@ -18,6 +18,7 @@ pub fn request_parser(folder: &Path) -> impl Fn(&[u8]) + Send + Sync + use<> {
         logprobs_mode: None,
         return_sampling_mask: true,
         return_tokens_as_token_ids: false,
+        force_include_usage: false,
         route_form: None,
         allow_control_tokens: false,
     };

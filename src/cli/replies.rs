@@ -53,6 +53,10 @@ pub struct ReplyArguments {
     #[arg(long, env = "VERIROW_RETURN_TOKENS_AS_TOKEN_IDS", value_parser = BoolishValueParser::new())]
     return_tokens_as_token_ids: bool,
 
+    /// Put the usage on every chunk of a stream and after the last, whatever its stream_options say
+    #[arg(long, env = "VERIROW_ENABLE_FORCE_INCLUDE_USAGE", value_parser = BoolishValueParser::new())]
+    enable_force_include_usage: bool,
+
     /// Return each position's experts with every reply
     #[arg(long, env = "VERIROW_ENABLE_RETURN_ROUTED_EXPERTS", value_name = "FORM", num_args = 0..=1, default_missing_value = "vllm")]
     enable_return_routed_experts: Option<RouteForm>,
@@ -101,6 +105,7 @@ impl ReplyArguments {
                 Mode::Processed => LogprobMode::Processed,
             }),
             return_tokens_as_token_ids: self.return_tokens_as_token_ids,
+            force_include_usage: self.enable_force_include_usage,
             route_form: self.enable_return_routed_experts,
             allow_control_tokens: self.allow_control_tokens,
         }

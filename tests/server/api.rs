@@ -149,3 +149,15 @@ fn metrics_count_what_the_replies_report() {
         assert!(documented.contains(&format!("`{name}`")), "{name} is not in docs/metrics.md");
     }
 }
+
+#[test]
+fn a_flag_puts_the_usage_into_streams_that_decline_it() {
+    let folder = TinyModel::random().save();
+    let server = Server::start(folder.path(), "--enable-force-include-usage --speculation off");
+    let body =
+        json!({"prompt": [97, 98], "max_tokens": 5, "ignore_eos": true, "stream_options": {"include_usage": false}});
+    let chunks = server.stream(COMPLETIONS, &body);
+    assert!(chunks.iter().all(|chunk| chunk["usage"]["prompt_tokens"] == 2), "{chunks:?}");
+    let last = chunks.last().unwrap();
+    assert!(list(&last["choices"]).is_empty() && last["usage"]["completion_tokens"] == 5, "{last}");
+}

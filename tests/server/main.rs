@@ -6,6 +6,7 @@ mod api;
 mod audit;
 mod bad_input;
 mod budget;
+mod chat_batches;
 mod compare;
 mod control_tokens;
 mod cors;

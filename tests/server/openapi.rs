@@ -12,6 +12,7 @@ fn every_declared_field_is_read_and_every_route_is_declared() {
     let schemas = &document["components"]["schemas"];
     let routes = [
         (CHAT, "ChatRequest", ""),
+        (CHAT_BATCH, "ChatBatchRequest", ""),
         (COMPLETIONS, "CompletionRequest", ""),
         (GENERATE, "GenerateRequest", ""),
         (RESPONSES, "ResponsesRequest", ""),

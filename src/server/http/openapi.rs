@@ -16,7 +16,7 @@ use crate::server::wire::messages::{AnthropicError, CountRequest, MessageReply, 
 use crate::server::wire::responses::{Response, ResponsesRequest};
 use crate::server::wire::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
 use crate::server::wire::{
-    ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat, INVOCATIONS, TokenCount,
+    ChatBatchFormat, ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat, INVOCATIONS, TokenCount,
 };
 
 /// A field that a reply always has may be optional in a request, so each side has its own generator.
@@ -85,6 +85,7 @@ fn document(with_training: bool) -> Value {
         "/v1/messages/count_tokens": schemas.post::<CountRequest, TokenCount>("countMessages", "The tokens of a message's prompt"),
         INVOCATIONS: schemas.streaming::<Map<String, Value>, Map<String, Value>>("invoke", "A chat if it has `messages`, else a completion"),
         "/v1/chat/completions": schemas.generating::<ChatFormat>("chat", "Answer a conversation"),
+        "/v1/chat/completions/batch": schemas.generating::<ChatBatchFormat>("chatBatch", "Answer several conversations"),
         "/v1/completions": schemas.generating::<CompletionFormat>("complete", "Continue or score texts"),
         "/inference/v1/generate": schemas.generating::<GenerateFormat>("generate", "Token ids in and out"),
         "/tokenize": schemas.post::<TokenizeRequest, Tokenized>("tokenize", "From a text or a conversation to token ids"),

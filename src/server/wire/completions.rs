@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::format::{Context, Ending, Format, Parsed};
+use super::format::{Context, Ending, Format, NoFields, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Alternatives, Delivery, MAX_CHOICES, MaxTokens};
 use super::parsing::Parsing;
@@ -138,9 +138,6 @@ impl Logprobs {
         Self { tokens, token_ids, token_logprobs, top_logprobs: StreamedList::new(maps), text_offset }
     }
 }
-
-#[derive(Serialize, JsonSchema)]
-pub struct NoFields {}
 
 pub struct CompletionFormat {
     view: TokenView,

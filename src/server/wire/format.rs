@@ -40,6 +40,10 @@ pub trait Format: Sized + Send + 'static {
     fn choice(&mut self, context: &Context, delta: Delta) -> Self::Choice;
 }
 
+/// The `Header` of a format that has none.
+#[derive(Serialize, JsonSchema)]
+pub struct NoFields {}
+
 pub struct Parsed<F> {
     pub request: Arc<ValidRequest>,
     /// Says how a stream reports usage, or is `None` for a reply that is sent whole.
@@ -152,11 +156,12 @@ struct ChoiceWriter<F> {
 
 pub fn accept<F: Format>(body: Field, service: Arc<Service>) -> Result<Accepted> {
     let (time, parsed) = (body.parsing.time, F::parse(body.parsing, body.read()?)?);
+    let forced = service.limits.force_include_usage.then_some(UsageReporting { at_end: true, in_every_chunk: true });
     let (context, Parsed { request, stream, format }) = (Context::new(service, &parsed, time), parsed);
     let writer = ChoiceWriter {
         format,
         context,
-        reporting: stream.unwrap_or_default(),
+        reporting: forced.or(stream).unwrap_or_default(),
         usage: vec![ChoiceUsage::default(); request.choices()],
         unopened: if F::OPENS_CHOICES { request.choices() } else { 0 },
     };

@@ -6,15 +6,16 @@ use super::format::{Format, accept};
 use super::reading::{Field, Result};
 use super::reply_writer::Accepted;
 use super::service::Service;
-use super::{ChatFormat, CompletionFormat, GenerateFormat, messages, responses};
+use super::{ChatBatchFormat, ChatFormat, CompletionFormat, GenerateFormat, messages, responses};
 
 pub type RequestReader = fn(Field, Arc<Service>) -> Result<Accepted>;
 
 /// Amazon SageMaker sends every request here.
 pub const INVOCATIONS: &str = "/invocations";
 
-pub const GENERATING_ROUTES: [(&str, RequestReader); 6] = [
+pub const GENERATING_ROUTES: [(&str, RequestReader); 7] = [
     (ChatFormat::PATH, accept::<ChatFormat>),
+    (ChatBatchFormat::PATH, accept::<ChatBatchFormat>),
     (CompletionFormat::PATH, accept::<CompletionFormat>),
     (GenerateFormat::PATH, accept::<GenerateFormat>),
     (responses::PATH, responses::accept),

@@ -31,7 +31,7 @@ mod usage;
 
 pub use as_chat::TokenCount;
 pub use body::{MAX_BODY_BYTES, parse_body, too_large};
-pub use chat::ChatFormat;
+pub use chat::{ChatBatchFormat, ChatFormat};
 pub use completions::CompletionFormat;
 pub use error::{ApiError, ErrorBody};
 pub use format::{Envelope, Format};

@@ -25,6 +25,8 @@ pub struct Limits {
     pub logprobs_mode: Option<LogprobMode>,
     pub return_sampling_mask: bool,
     pub return_tokens_as_token_ids: bool,
+    /// Streams with `choices` report usage whatever their `stream_options` say.
+    pub force_include_usage: bool,
     /// Unless it is `None`, every reply has its experts.
     pub route_form: Option<RouteForm>,
     /// Control tokens that are typed into a message become those tokens.

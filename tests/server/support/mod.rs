@@ -14,7 +14,7 @@ pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, streame
 pub use paths::{binary, fixtures};
 pub use reference::log_softmax;
 pub use replies::{Dump, bits, drafts, entries, floats, ids, list, merged};
-pub use server::{CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES, Server, command, read_to_end, refusal};
+pub use server::{CHAT, CHAT_BATCH, COMPLETIONS, GENERATE, MESSAGES, RESPONSES, Server, command, read_to_end, refusal};
 pub use tiny_model::{Precision, STRIDE, TinyModel, write_tensors};
 pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, respelled_tokenizer, token_id, tokenizer_json};
 pub use training::{Broadcasts, GENERATED, TinyAdapter, endless_rollout, largest_gap, sampled_logprobs};

@@ -14,6 +14,7 @@ use super::paths::binary;
 use super::waiting::{TIMEOUT, exit_status, give_up, output_of, wait_until};
 
 pub const CHAT: &str = "/v1/chat/completions";
+pub const CHAT_BATCH: &str = "/v1/chat/completions/batch";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const GENERATE: &str = "/inference/v1/generate";
 pub const RESPONSES: &str = "/v1/responses";

@@ -1,5 +1,6 @@
 //! `POST /v1/chat/completions`.
 
+mod batch;
 mod messages;
 mod prompt;
 mod reply;
@@ -7,6 +8,7 @@ mod tool_choice;
 
 use std::sync::Arc;
 
+pub use batch::ChatBatchFormat;
 pub(super) use messages::Messages;
 pub(super) use prompt::{Effort, TemplateFields};
 use reply::Choice;
@@ -27,6 +29,15 @@ request_type! {
     }))]
     pub struct ChatRequest<'a> {
         messages: Lazy<'a, Messages<'a>>,
+    }
+    includes { fields: ChatFields<'a> }
+    checks { model: Option<ServedModel> }
+    refuses ["audio", "echo"]
+}
+
+request_type! {
+    /// The options of a chat, which a batch's conversations share.
+    struct ChatFields<'a> {
         /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
         /// prompt.
         max_completion_tokens: Option<Lazy<'a, MaxTokens>>,
@@ -38,35 +49,39 @@ request_type! {
         add_special_tokens: Option<bool>,
     }
     includes { template: TemplateFields<'a>, generation: GenerationFields<'a>, delivery: Delivery<'a> }
-    checks { model: Option<ServedModel> }
-    refuses ["audio", "echo"]
 }
 
-pub struct ChatFormat {
-    pub(super) view: TokenView,
-}
-
-impl ChatFormat {
-    pub(super) fn parse_as(id_prefix: &'static str, parsing: &Parsing, body: ChatRequest) -> Result<Parsed<Self>> {
+impl<'a> ChatFields<'a> {
+    fn parse(
+        self,
+        id_prefix: &'static str,
+        parsing: &Parsing,
+        model: Option<ServedModel>,
+        conversations: &[Lazy<'a, Messages<'a>>],
+    ) -> Result<Parsed<ChatFormat>> {
         let service = parsing.service;
-        let ChatRequest { messages, template, generation, delivery, .. } = body;
+        let Self { template, generation, delivery, add_special_tokens, .. } = self;
         let (mut tools, style) = (template.tools.options()?, &service.tool_style);
         let structure = generation.structure.structure().and_then(|answer| tools.structure(style, answer));
-        let limit = Lazy::get_optional(&body.max_completion_tokens.or(body.max_tokens))?;
-        let top = body.top_logprobs.map_or(0, |top| top.0);
-        let logprobs = generation.logprobs.counts((body.logprobs == Some(true)).then_some(top));
+        let limit = Lazy::get_optional(&self.max_completion_tokens.or(self.max_tokens))?;
+        let top = self.top_logprobs.map_or(0, |top| top.0);
+        let logprobs = generation.logprobs.counts((self.logprobs == Some(true)).then_some(top));
         if top > 0 && logprobs.top.is_none() {
             return Err(ApiError::invalid("top_logprobs", format!("of {top} needs `logprobs` to be true")));
         }
-        let read = Box::new(|limit| {
-            let text = template.render(&messages, &tools.listed)?;
-            Ok(parsing.encode(messages.field.path(), &text, body.add_special_tokens == Some(true), limit)?.into())
+        let read = |messages: &Lazy<'a, Messages<'a>>, limit| {
+            let text = template.render(messages, &tools.listed)?;
+            Ok(parsing.encode(messages.field.path(), &text, add_special_tokens == Some(true), limit)?.into())
+        };
+        let prompts = conversations.iter().map(|messages| PendingPrompt {
+            field: messages.field.path(),
+            read: Box::new(move |limit| read(messages, limit)),
         });
         let route = RouteOptions {
             id_prefix,
             alias: None,
-            model: body.model,
-            prompts: vec![PendingPrompt { field: messages.field.path(), read }],
+            model,
+            prompts: prompts.collect(),
             max_tokens: limit.map_or(GenerationRequest::REST_OF_CONTEXT, |limit| limit.0),
             defaults: &service.info.defaults.sampling,
             logprobs,
@@ -88,8 +103,18 @@ impl ChatFormat {
         Ok(Parsed {
             request,
             stream: delivery.stream(),
-            format: Self { view: TokenView::new(service, &delivery, logprobs) },
+            format: ChatFormat { view: TokenView::new(service, &delivery, logprobs) },
         })
+    }
+}
+
+pub struct ChatFormat {
+    pub(super) view: TokenView,
+}
+
+impl ChatFormat {
+    pub(super) fn parse_as(id_prefix: &'static str, parsing: &Parsing, body: ChatRequest) -> Result<Parsed<Self>> {
+        body.fields.parse(id_prefix, parsing, body.model, &[body.messages])
     }
 }
 

@@ -4,6 +4,7 @@ use serde_json::{Map, Value};
 
 use super::messages::{self, Messages};
 use super::tool_choice::ToolFields;
+use crate::server::budget::Purpose;
 use crate::server::wire::error::ApiError;
 use crate::server::wire::reading::{Field, Lazy, Result, Text, request_type};
 use crate::text::{Chat, ControlTokens, PromptText};
@@ -67,15 +68,9 @@ impl<'a> TemplateFields<'a> {
             return Err(messages.field.invalid("can't be used: this model has no chat template; use /v1/completions"));
         };
         let controls = template.controls();
-        parsing.hold(
-            chat.messages
-                .iter()
-                .chain(chat.variables.values())
-                .chain(tools)
-                .map(|value| rendering_bytes(value, 0, controls))
-                .sum::<usize>()
-                + RENDERING_BYTES,
-        )?;
+        let values = chat.messages.iter().chain(chat.variables.values()).chain(tools);
+        parsing.hold(values.map(|value| rendering_bytes(value, 0, controls)).sum())?;
+        let _rendering = parsing.budget.charge(Purpose::Work, RENDERING_BYTES)?;
         service.tool_style.prepare(&mut chat, tools, service.takes_system);
         let text = if service.limits.allow_control_tokens {
             template.render(chat).map(PromptText::from)
