@@ -54,6 +54,7 @@ def print_step(rows: int, counted: dict[str, Work], least: dict[str, Work]) -> N
     for name, work in counted.items():
         line = f"{rows:5} {name:10}{work.read_bytes / 1e6:10.2f}"
         if name in least:
+            assert work.multiply_adds >= least[name].multiply_adds, f"the step that was counted had under {rows} rows"
             line += f"{work.read_bytes / least[name].read_bytes:9.2f}{work.instructions:13}"
             line += f"{work.multiply_adds / least[name].multiply_adds:9.2f}"
         print(line, flush=True)
@@ -74,6 +75,8 @@ def main() -> None:
         settings["SHIM_MULTIPROCESSORS"] = str(H100_MULTIPROCESSORS)
         flags = f"--speculation off --max-model-len 4096 --kv-cache-tokens 4096 {options.flags}"
         with serve(folder, flags, options.binary.resolve(), env=os.environ | settings) as url:
+            # A new server probes its health, and that step must not be the one that is counted.
+            post(url, {"prompt": [1], "max_tokens": 1, "temperature": 0})
             print(f"{'rows':>5} {'':10}{'MB read':>10}{'of least':>9}{'instructions':>13}{'of least':>9}")
             tokens, earlier = prompts(1, sum(options.rows))[0], 0
             for rows in options.rows:
