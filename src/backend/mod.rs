@@ -36,6 +36,8 @@ pub struct DeviceTraffic {
     pub bytes_to_device: usize,
     pub bytes_to_host: usize,
     pub graph_replays: usize,
+    /// The time for which the device had no work, as far as the host can tell.
+    pub idle: Duration,
 }
 
 /// How freely the engine may use a device's memory.

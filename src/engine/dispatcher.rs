@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::ids::SequenceId;
 use super::output::{Failure, Progress};
 use super::request::ValidRequest;
-use super::scheduler::{NewSequence, Scheduler};
+use super::scheduler::{NewSequence, Plan, Scheduler};
 use super::step::{StartedSequence, StepInput};
 use super::version::WeightVersion;
 
-/// Call [`Self::next_step`], have the executor run it, and [`Self::advance`] each of its sequences. Requests may be
-/// submitted and ended while a step runs, but the next step must wait for it.
+/// Call [`Self::next_step`], have the executor run it, and [`Self::advance`] each of its sequences. While a step
+/// runs, requests may be submitted and ended, and [`Self::step_ahead`] may plan one more.
 pub struct Dispatcher {
     pub scheduler: Scheduler,
     /// The executor hears of a sequence, as a request and a choice, only when it first runs.
@@ -60,12 +60,20 @@ impl Dispatcher {
 
     /// Plans the next step, or returns `None` if there is nothing to do.
     pub fn next_step(&mut self) -> Option<StepInput> {
-        let plan = self.scheduler.plan()?;
+        self.scheduler.plan().map(|plan| self.input_for(plan))
+    }
+
+    /// Plans the step after the one that is under way, unless there is nothing to do or the plan has to wait for it.
+    pub fn step_ahead(&mut self) -> Option<StepInput> {
+        self.scheduler.plan_ahead().map(|plan| self.input_for(plan))
+    }
+
+    fn input_for(&mut self, plan: Plan) -> StepInput {
         let start = |&(id, cached_tokens): &(SequenceId, usize)| {
             let (request, choice) = self.unstarted.remove(&id).expect("a sequence starts once");
             StartedSequence { id, request, choice, cached_tokens }
         };
-        Some(StepInput { started: plan.started.iter().map(start).collect(), plan, version: Arc::clone(&self.version) })
+        StepInput { started: plan.started.iter().map(start).collect(), plan, version: Arc::clone(&self.version) }
     }
 
     /// Takes in what a step did for one sequence, and ends the sequence if it finished or failed.

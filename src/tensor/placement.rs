@@ -31,6 +31,12 @@ pub struct StatePlacement {
 }
 
 impl Placement {
+    /// Adapts the placement to a pass whose known tokens end sooner than was planned.
+    pub fn end_at(&mut self, end: usize) {
+        self.state.settled = self.state.settled.min(end);
+        self.state.snapshots.retain(|(position, _)| *position <= end);
+    }
+
     /// Lays out a new sequence of `positions` on the pages from `first` on, of which it takes at most
     /// [`PageGroups::pages_for`]. They must fit one step.
     pub fn consecutive(groups: &PageGroups, first: PageId, positions: usize) -> Self {

@@ -16,6 +16,7 @@ SIZES = (
 SHAPES = {
     "llama3-8b": (128256, 4096, 14336, 32, 32, 8),
     "llama3-8b-layer": (512, 4096, 14336, 1, 32, 8),
+    "llama3-8b-depth": (512, 32, 48, 32, 2, 1),
     "tiny": (512, 32, 48, 1, 2, 1),
 }
 # Tensors are cut from one pool at random offsets, since Python would take an hour to draw them all.

@@ -70,7 +70,7 @@ impl CudaBackend {
 
     fn op(&mut self, op: impl FnOnce(&mut Stream, &mut Buffers) -> Result<()>) {
         if self.fault.is_none() {
-            self.fault = op(&mut self.stream, &mut self.buffers).err();
+            self.fault = op(&mut self.stream, &mut self.buffers).and_then(|()| self.stream.flush_opening()).err();
         }
     }
 
@@ -138,7 +138,7 @@ impl CudaBackend {
         let mut rows = DeviceRows { stream, buffers, logits, rows, layout, waited: Duration::ZERO };
         let done = (work(&mut rows)?, rows.waited);
         // A pass may have no rows to work on.
-        self.stream.gpu.wait().map(|()| done)
+        self.stream.wait().map(|()| done)
     }
 }
 
@@ -160,7 +160,7 @@ impl Backend for CudaBackend {
     }
 
     fn take_traffic(&mut self) -> DeviceTraffic {
-        std::mem::take(&mut self.stream.traffic)
+        self.stream.take_traffic()
     }
 
     fn memory_limit(&self) -> usize {

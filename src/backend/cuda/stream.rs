@@ -1,4 +1,4 @@
-//! Queues a pass's launches, and replays them as one graph when the same pass comes again.
+//! Queues a pass's launches, and replays them as graphs when the same pass comes again.
 //!
 //! What changes from step to step (tokens, positions, page tables) is in buffers, and counts are padded to a few sizes,
 //! so that many steps have the same launches. A graph is found by all its launches' bytes, and so can't be replayed for
@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use xxhash_rust::xxh3::Xxh3;
 
@@ -18,7 +19,9 @@ use crate::backend::{DeviceTraffic, Result};
 
 /// A queue with fewer launches than this gains nothing from a graph.
 const LEAST_GRAPH_LAUNCHES: usize = 8;
-const MAX_GRAPHS: usize = 512;
+const MAX_GRAPHS: usize = 1024;
+/// A pass's first launches are sent by themselves, and the device runs them while the host queues the rest.
+const OPENING_LAUNCHES: usize = 32;
 
 /// Device memory that is reused from step to step.
 #[derive(Default)]
@@ -35,9 +38,13 @@ pub struct Stream {
     pub target: Target,
     functions: HashMap<&'static str, Function>,
     queue: Vec<(Launch, Arguments)>,
+    /// Nothing of this pass has been sent yet.
+    is_opening: bool,
     /// The graphs by the hash of their launches. A pass seen only once has `None`, and is captured the next time.
     graphs: HashMap<u128, Option<Graph>>,
-    pub traffic: DeviceTraffic,
+    traffic: DeviceTraffic,
+    /// The host has seen the device end its work at this time, and has sent it none since.
+    idle_since: Option<Instant>,
 }
 
 impl Stream {
@@ -47,14 +54,14 @@ impl Stream {
         for module in compiler::compile(target)? {
             functions.extend(module.kernels.iter().copied().zip(gpu.load_kernels(&module.cubin, &module.kernels)?));
         }
-        Ok(Self { gpu, target, functions, queue, graphs, traffic })
+        Ok(Self { gpu, target, functions, queue, is_opening: true, graphs, traffic, idle_since: None })
     }
 
     /// Opens a second stream with the same kernels.
     pub fn sibling(&self) -> Result<Self> {
         let (queue, graphs, traffic) = Default::default();
         let (gpu, functions) = (self.gpu.with_new_stream()?, self.functions.clone());
-        Ok(Self { gpu, target: self.target, functions, queue, graphs, traffic })
+        Ok(Self { gpu, target: self.target, functions, queue, is_opening: true, graphs, traffic, idle_since: None })
     }
 
     /// Queues a launch, unless its grid is empty.
@@ -64,14 +71,23 @@ impl Stream {
         }
     }
 
-    /// Drops the queued launches of a pass that failed midway.
+    /// Starts anew, without the queued launches of a pass that failed midway.
     pub fn discard(&mut self) {
         self.queue.clear();
+        self.is_opening = true;
+    }
+
+    /// Sends the start of a pass as soon as there is enough of it.
+    pub fn flush_opening(&mut self) -> Result<()> {
+        if self.is_opening && self.queue.len() >= OPENING_LAUNCHES { self.flush() } else { Ok(()) }
     }
 
     /// Sends the queue to the device, without waiting for it.
     pub fn flush(&mut self) -> Result<()> {
-        let Self { gpu, target, functions, queue, graphs, traffic } = self;
+        let has_work = !self.queue.is_empty();
+        let Self { gpu, target, functions, queue, is_opening, graphs, traffic, idle_since } = self;
+        *is_opening &= !has_work;
+        traffic.idle += idle_since.take_if(|_| has_work).map(|since| since.elapsed()).unwrap_or_default();
         let queue = queue.drain(..);
         let send = |(launch, arguments): &(Launch, Arguments), overlaps| {
             gpu.launch(functions[launch.kernel], launch.geometry, overlaps, arguments.words())
@@ -96,6 +112,20 @@ impl Stream {
             Some(graph) => graph.launch(),
             None => known.insert(gpu.capture(launch_all)?).launch(),
         }
+    }
+
+    /// Waits for all that was sent.
+    pub fn wait(&mut self) -> Result<()> {
+        self.gpu.wait()?;
+        self.idle_since.get_or_insert_with(Instant::now);
+        Ok(())
+    }
+
+    pub fn take_traffic(&mut self) -> DeviceTraffic {
+        if let Some(since) = &mut self.idle_since {
+            self.traffic.idle += std::mem::replace(since, Instant::now()).elapsed();
+        }
+        std::mem::take(&mut self.traffic)
     }
 
     /// Makes `buffer` hold at least `words` words, and returns its address. Its contents are lost if it has to grow.
@@ -145,6 +175,10 @@ impl Memory for Stream {
     fn download(&mut self, buffer: &Buffer, host: &mut [u32]) -> Result<()> {
         self.flush()?;
         self.traffic.bytes_to_host += size_of_val(host);
-        if host.is_empty() { Ok(()) } else { buffer.0.as_ref().expect("a kernel has written it").read(host) }
+        if !host.is_empty() {
+            buffer.0.as_ref().expect("a kernel has written it").read(host)?;
+            self.idle_since.get_or_insert_with(Instant::now);
+        }
+        Ok(())
     }
 }

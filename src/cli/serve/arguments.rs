@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::Args;
 use clap::builder::{BoolishValueParser, TypedValueParser};
+use clap::{ArgAction, Args};
 
 use super::speculation::SpeculationArguments;
 use super::training::TrainingArguments;
@@ -90,6 +90,10 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_SHARED_BATCH_TOKENS", value_name = "N", default_value_t = 32, default_value_if("device", "cuda", "256"), value_parser = count(1, 65_536))]
     pub shared_batch_tokens: usize,
 
+    /// Plan each step while the one before it runs; on for a GPU
+    #[arg(long, env = "VERIROW_PLAN_AHEAD", value_name = "on|off", default_value = "off", default_value_if("device", "cuda", "on"), action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    plan_ahead: bool,
+
     /// Don't reuse the KV pages of earlier prompts
     #[arg(long, env = "VERIROW_NO_PREFIX_CACHE", value_parser = BoolishValueParser::new())]
     pub no_prefix_cache: bool,
@@ -159,6 +163,10 @@ impl ServeArguments {
     }
 
     pub fn actor_options(&self) -> ActorOptions {
-        ActorOptions { step_timeout: self.step_timeout, dump_folder: self.dump_logits.clone() }
+        ActorOptions {
+            step_timeout: self.step_timeout,
+            plans_ahead: self.plan_ahead,
+            dump_folder: self.dump_logits.clone(),
+        }
     }
 }

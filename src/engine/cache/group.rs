@@ -1,5 +1,7 @@
 //! The interface between the cache and each kind of layer.
 
+use std::ops::Range;
+
 use super::pool::PagePool;
 use super::prefix::{PageDigest, PrefixDigests};
 use crate::engine::ids::TenantId;
@@ -16,6 +18,25 @@ pub struct Holding {
     pub branch: usize,
 }
 
+/// A sequence's part in the step that is being planned. The step before it may still be under way.
+pub struct BegunStep {
+    /// The known tokens of the sequence's last step end here. Kept drafts lie between this and `positions`.
+    pub settled: usize,
+    /// If the step feeds a token that is still being decided, these and `known` are the most that they can be.
+    pub positions: Range<usize>,
+    pub known: usize,
+}
+
+/// What a step has done for a sequence.
+pub struct EndedStep {
+    /// The step's known tokens end here.
+    pub settled: usize,
+    /// Its kept drafts end here.
+    pub computed: usize,
+    /// The sequence needs room for this many positions: its tokens, and the drafts of a step that is already planned.
+    pub reach: usize,
+}
+
 /// Manages the memory of the layers that keep their past in the same way.
 ///
 /// All groups draw on one pool, so a tenant's share counts all that it holds. A prefix is given as its pages' digests.
@@ -26,15 +47,14 @@ pub trait Group: Send {
     fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize;
     /// Makes the sequence a holder of what is cached for its computed positions, which must be resumable.
     fn resume(&self, pool: &mut PagePool, holding: &mut Holding);
-    /// Makes room for the next step's rows of `known` tokens, and returns false if it couldn't.
-    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, known: usize) -> bool;
+    /// Makes room for the next step's rows, which are the first of `unplanned`, and returns false if it couldn't.
+    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, unplanned: Range<usize>) -> bool;
     /// Makes room for up to `wanted` drafts after `known` tokens, and returns how many there is room for.
     fn reserve_drafts(&self, pool: &mut PagePool, holding: &mut Holding, known: usize, wanted: usize) -> usize;
-    /// Prepares a step that computes the `known` tokens up to `end`.
-    fn begin_step(&self, _pool: &mut PagePool, _holding: &mut Holding, _end: usize, _known: usize) {}
-    /// Ends a step that raised the holding's positions to `computed`. It offers what is final to later sequences, and
-    /// releases what `known` tokens don't need.
-    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, computed: usize, known: usize);
+    /// Prepares a step, and adapts its copy of the holding's placement.
+    fn begin_step(&self, _: &mut PagePool, _: &mut Holding, _: &BegunStep, _: &mut Placement) {}
+    /// Offers what the step made final to later sequences, and releases what is no longer needed.
+    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, step: &EndedStep);
     /// Lists the pages that the sequence holds. The last is to be evicted first.
     fn held(&self, holding: &Holding) -> Vec<PageId>;
 }

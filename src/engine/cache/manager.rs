@@ -1,8 +1,9 @@
 //! The cache as the scheduler sees it. It speaks of tokens and counts of pages, and never of a kind of layer.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
-use super::group::{Group, Holding};
+use super::group::{BegunStep, EndedStep, Group, Holding};
 use super::paged::PagedGroup;
 use super::pool::PagePool;
 use super::prefix::{CacheScope, PageDigest, PrefixDigests};
@@ -27,7 +28,7 @@ pub struct Cache {
     groups: Vec<Box<dyn Group>>,
     holdings: HashMap<SequenceId, Holding>,
     reuses_prefixes: bool,
-    /// Sequences of the step that is being planned are about to compute these pages.
+    /// Sequences of the steps that are planned or under way are about to compute these pages.
     expected: HashSet<PageDigest>,
 }
 
@@ -99,10 +100,11 @@ impl Cache {
         self.groups.iter().for_each(|group| group.resume(&mut self.pool, holding));
     }
 
-    /// Makes room to go on with `known` tokens, out of pages that nobody holds. Returns false if there are too few.
-    pub fn reserve(&mut self, id: SequenceId, known: usize) -> bool {
+    /// Makes room to go on with the `unplanned` positions, out of pages that nobody holds. Returns false if there are
+    /// too few.
+    pub fn reserve(&mut self, id: SequenceId, unplanned: Range<usize>) -> bool {
         let holding = holding_mut(&mut self.holdings, id);
-        self.groups.iter().all(|group| group.reserve(&mut self.pool, holding, known))
+        self.groups.iter().all(|group| group.reserve(&mut self.pool, holding, unplanned.clone()))
     }
 
     /// Makes room for up to `wanted` drafts after `known` tokens, and returns how many there is room for.
@@ -111,20 +113,20 @@ impl Cache {
         self.groups.iter().fold(wanted, |room, group| group.reserve_drafts(&mut self.pool, holding, known, room))
     }
 
-    /// Returns the placement for a step that computes the `known` tokens up to `end`.
-    pub fn begin_step(&mut self, id: SequenceId, end: usize, known: usize) -> Placement {
+    pub fn begin_step(&mut self, id: SequenceId, step: &BegunStep) -> Placement {
         let holding = holding_mut(&mut self.holdings, id);
-        self.groups.iter().for_each(|group| group.begin_step(&mut self.pool, holding, end, known));
-        holding.placement.clone()
+        let mut placement = holding.placement.clone();
+        self.groups.iter().for_each(|group| group.begin_step(&mut self.pool, holding, step, &mut placement));
+        placement
     }
 
-    /// Keeps what was computed for the first `computed` of `tokens`, and drops the rows of rejected drafts after them.
-    pub fn keep(&mut self, id: SequenceId, tokens: &[u32], computed: usize) {
+    /// Keeps what a step computed for `tokens`, and drops the rows of rejected drafts after them.
+    pub fn keep(&mut self, id: SequenceId, tokens: &[u32], step: &EndedStep) {
         let holding = holding_mut(&mut self.holdings, id);
-        assert!(computed <= holding.placement.pages.len() * PAGE_TOKENS);
+        assert!(step.computed <= holding.placement.pages.len() * PAGE_TOKENS);
         holding.digests.update(tokens);
-        self.groups.iter().for_each(|group| group.keep(&mut self.pool, holding, computed, tokens.len()));
-        holding.computed = computed;
+        self.groups.iter().for_each(|group| group.keep(&mut self.pool, holding, step));
+        holding.computed = step.computed;
     }
 
     /// Releases all the pages that a sequence holds. The sequence may be resumed later.
@@ -143,7 +145,7 @@ impl Cache {
         self.expected.clear();
     }
 
-    /// Notes that the sequence is in the step that is being planned, so that others can wait for its pages.
+    /// Notes that the sequence is in a step that is planned or under way, so that others can wait for its pages.
     pub fn expect(&mut self, id: SequenceId) {
         let Holding { digests, computed, .. } = &self.holdings[&id];
         self.expected.extend(digests.within(usize::MAX).iter().skip(computed / PAGE_TOKENS));
@@ -181,10 +183,10 @@ mod tests {
         cache.resume(id, &resumable);
         for start in (resumable.tokens..kept).step_by(WINDOWED_STEP_ROWS) {
             let end = kept.min(start + WINDOWED_STEP_ROWS);
-            assert!(cache.reserve(id, tokens.len()));
+            assert!(cache.reserve(id, start..tokens.len()));
             most_pages = most_pages.max(cache.pool.held_by(TenantId(0)));
-            cache.begin_step(id, end, tokens.len());
-            cache.keep(id, tokens, end);
+            cache.begin_step(id, &BegunStep { settled: start, positions: start..end, known: tokens.len() });
+            cache.keep(id, tokens, &EndedStep { settled: end, computed: end, reach: tokens.len() });
         }
         cache.remove(id);
         assert_eq!(cache.pool.in_use(), 0);

@@ -20,6 +20,7 @@ mod windowed;
 
 pub use capacity::{Capacity, CapacityRequest};
 pub use draft::CachedSequence;
+pub use group::{BegunStep, EndedStep};
 pub use manager::{Cache, Resumable};
 pub use prefix::CacheScope;
 pub use routes::RememberedRoutes;

@@ -1,6 +1,8 @@
 //! The main table, which keeps something for every position: the final states, and keys and values without a window.
 
-use super::group::{Group, Holding, fill, truncate};
+use std::ops::Range;
+
+use super::group::{EndedStep, Group, Holding, fill, truncate};
 use super::pool::PagePool;
 use super::prefix::PageDigest;
 use crate::tensor::{PAGE_TOKENS, PageId};
@@ -26,19 +28,19 @@ impl Group for PagedGroup {
         placement.pages.iter().for_each(|&page| pool.share(page));
     }
 
-    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, known: usize) -> bool {
-        fill(pool, holding.tenant, &mut holding.placement.pages, known.div_ceil(PAGE_TOKENS))
+    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, unplanned: Range<usize>) -> bool {
+        fill(pool, holding.tenant, &mut holding.placement.pages, unplanned.end.div_ceil(PAGE_TOKENS))
     }
 
     fn reserve_drafts(&self, pool: &mut PagePool, holding: &mut Holding, known: usize, wanted: usize) -> usize {
-        self.reserve(pool, holding, known + wanted);
+        self.reserve(pool, holding, known..known + wanted);
         wanted.min(holding.placement.pages.len() * PAGE_TOKENS - known)
     }
 
-    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, computed: usize, known: usize) {
+    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, &EndedStep { computed, reach, .. }: &EndedStep) {
         let full = holding.placement.pages.iter().zip(holding.digests.within(computed));
         full.skip(holding.computed / PAGE_TOKENS).for_each(|(&page, &digest)| pool.publish(page, digest));
-        truncate(pool, &mut holding.placement.pages, known.div_ceil(PAGE_TOKENS));
+        truncate(pool, &mut holding.placement.pages, reach.div_ceil(PAGE_TOKENS));
     }
 
     fn held(&self, holding: &Holding) -> Vec<PageId> {

@@ -73,6 +73,11 @@ impl PrefixDigests {
         Self { root: scope.map(|scope| scope.root(tenant)), digests: Vec::new() }
     }
 
+    /// Returns false if the sequence shares nothing.
+    pub fn are_kept(&self) -> bool {
+        self.root.is_some()
+    }
+
     /// Adds the digests of any new full pages. `tokens` must begin with those of every earlier call.
     pub fn update(&mut self, tokens: &[u32]) {
         let Some(root) = self.root else { return };

@@ -3,10 +3,12 @@
 //! A snapshot is a copy of the state at the end of a page. Its pages are cached and evicted like any others, under
 //! digests that come from that page's.
 
-use super::group::{Group, Holding, fill, truncate};
+use std::ops::Range;
+
+use super::group::{BegunStep, EndedStep, Group, Holding, fill, truncate};
 use super::pool::PagePool;
 use super::prefix::PageDigest;
-use crate::tensor::{LOGGED_ROWS, PAGE_TOKENS, PageId, StatePlacement};
+use crate::tensor::{LOGGED_ROWS, PAGE_TOKENS, PageId, Placement, StatePlacement};
 
 /// A snapshot this often bounds what is computed again after a preemption, or for a chat's next turn.
 const SNAPSHOT_INTERVAL: usize = 256;
@@ -25,6 +27,28 @@ impl RecurrentGroup {
         let Some(last) = prefix.last() else { return Some(Vec::new()) };
         (0..self.state_pages).map(|part| pool.find(&last.of_snapshot(part))).collect()
     }
+
+    /// Gives pages to the snapshots that are due in a step. One that the step doesn't reach stays for the next.
+    fn reserve_snapshots(&self, pool: &mut PagePool, holding: &mut Holding, step: &BegunStep) {
+        let (Holding { tenant, digests, placement, branch, .. }, BegunStep { settled, positions, known }) =
+            (holding, step);
+        let snapshots = &mut placement.state.snapshots;
+        let last_pages = if known - positions.start > 1 { (known - 1) / PAGE_TOKENS } else { 0 };
+        let reserved = snapshots.last().map_or(0, |(position, _)| *position);
+        for pages in reserved.max(*settled) / PAGE_TOKENS + 1..=positions.end / PAGE_TOKENS {
+            let (position, prefix) = (pages * PAGE_TOKENS, digests.within(pages * PAGE_TOKENS));
+            let is_wanted = position.is_multiple_of(SNAPSHOT_INTERVAL)
+                || position == *branch
+                || (pages..pages + LAST_PAGES).contains(&last_pages);
+            // A page whose tokens are still being decided has no digest to look for.
+            let is_cached = || prefix.len() == pages && self.snapshot(pool, prefix).is_some();
+            if is_wanted && pool.available() >= self.state_pages && !is_cached() {
+                let mut copy = Vec::new();
+                fill(pool, *tenant, &mut copy, self.state_pages);
+                snapshots.push((position, copy));
+            }
+        }
+    }
 }
 
 impl Group for RecurrentGroup {
@@ -40,11 +64,10 @@ impl Group for RecurrentGroup {
     fn resume(&self, pool: &mut PagePool, Holding { digests, placement, computed, .. }: &mut Holding) {
         let source = self.snapshot(pool, digests.within(*computed)).expect("the prefix is resumable");
         source.iter().for_each(|&page| pool.share(page));
-        placement.state =
-            StatePlacement { source, position: *computed, settled: *computed, ..StatePlacement::default() };
+        placement.state = StatePlacement { source, position: *computed, ..StatePlacement::default() };
     }
 
-    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, _: usize) -> bool {
+    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, _: Range<usize>) -> bool {
         fill(pool, holding.tenant, &mut holding.placement.state.pages, self.state_pages)
     }
 
@@ -56,36 +79,26 @@ impl Group for RecurrentGroup {
         if has_log { wanted.min(LOGGED_ROWS) } else { 0 }
     }
 
-    fn begin_step(&self, pool: &mut PagePool, holding: &mut Holding, end: usize, known: usize) {
-        let Holding { tenant, digests, placement, computed, branch } = holding;
-        let state = &mut placement.state;
-        if end == *computed {
-            return;
+    fn begin_step(&self, pool: &mut PagePool, holding: &mut Holding, step: &BegunStep, placement: &mut Placement) {
+        if holding.digests.are_kept() {
+            self.reserve_snapshots(pool, holding, step);
         }
-        state.settled = end;
-        let last_pages = if known - *computed > 1 { (known - 1) / PAGE_TOKENS } else { 0 };
-        for pages in state.position / PAGE_TOKENS + 1..=digests.within(end).len() {
-            let position = pages * PAGE_TOKENS;
-            let is_wanted = position.is_multiple_of(SNAPSHOT_INTERVAL)
-                || position == *branch
-                || (pages..pages + LAST_PAGES).contains(&last_pages);
-            if is_wanted
-                && pool.available() >= self.state_pages
-                && self.snapshot(pool, digests.within(position)).is_none()
-            {
-                let mut copy = Vec::new();
-                fill(pool, *tenant, &mut copy, self.state_pages);
-                state.snapshots.push((position, copy));
-            }
+        let (held, state, span) =
+            (&holding.placement.state, &mut placement.state, step.settled + 1..=step.positions.end);
+        (state.position, state.settled) = (step.settled, step.positions.end);
+        state.snapshots = held.snapshots.iter().filter(|(position, _)| span.contains(position)).cloned().collect();
+        if held.position < step.settled {
+            // The step under way takes the state out of its source.
+            state.source.clear();
         }
     }
 
-    fn keep(&self, pool: &mut PagePool, Holding { digests, placement, .. }: &mut Holding, _: usize, _: usize) {
+    fn keep(&self, pool: &mut PagePool, Holding { digests, placement, .. }: &mut Holding, step: &EndedStep) {
         let state = &mut placement.state;
-        if std::mem::replace(&mut state.position, state.settled) < state.settled {
+        if std::mem::replace(&mut state.position, step.settled) < step.settled {
             truncate(pool, &mut state.source, 0);
         }
-        for (position, mut pages) in state.snapshots.drain(..) {
+        for (position, mut pages) in state.snapshots.extract_if(.., |(position, _)| *position <= step.settled) {
             let digest = *digests.within(position).last().expect("a snapshot is taken at a page's end");
             pages.iter().enumerate().for_each(|(part, &page)| pool.publish(page, digest.of_snapshot(part)));
             truncate(pool, &mut pages, 0);

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::group::{Group, Holding, fill, truncate};
+use super::group::{EndedStep, Group, Holding, fill, truncate};
 use super::pool::PagePool;
 use super::prefix::PageDigest;
 use crate::tensor::{PAGE_TOKENS, PageId, WINDOWED_STEP_ROWS};
@@ -59,8 +59,8 @@ impl Group for WindowedGroup {
         placement.windows.push([vec![0; self.first_page(*computed)], cached].concat());
     }
 
-    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, known: usize) -> bool {
-        let count = self.needed(holding.computed, known).end;
+    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, unplanned: Range<usize>) -> bool {
+        let count = self.needed(unplanned.start, unplanned.end).end;
         fill(pool, holding.tenant, &mut holding.placement.windows[self.table], count)
     }
 
@@ -70,12 +70,12 @@ impl Group for WindowedGroup {
         wanted.min(pages.len() * PAGE_TOKENS - known)
     }
 
-    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, computed: usize, known: usize) {
+    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, &EndedStep { computed, reach, .. }: &EndedStep) {
         let pages = &mut holding.placement.windows[self.table];
         let full = pages.iter().zip(holding.digests.within(computed)).skip(holding.computed / PAGE_TOKENS);
         full.for_each(|(&page, digest)| pool.publish(page, digest.of_window(self.table)));
         pages[self.first_page(holding.computed)..self.first_page(computed)].iter().for_each(|&page| pool.release(page));
-        truncate(pool, pages, known.div_ceil(PAGE_TOKENS));
+        truncate(pool, pages, reach.div_ceil(PAGE_TOKENS));
     }
 
     fn held(&self, holding: &Holding) -> Vec<PageId> {

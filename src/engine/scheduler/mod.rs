@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use planner::Planner;
 pub use queue::TenantLimits;
-use queue::TenantQueue;
+use queue::{QueueKey, TenantQueue};
 use sequence::Sequence;
 pub use time_share::StepCost;
 use time_share::TimeShares;
@@ -84,6 +84,18 @@ pub struct Work {
     pub placement: Placement,
 }
 
+impl Work {
+    /// Fits work that was planned ahead to what the step before it decided. The sequence now has `known` tokens, and at
+    /// most `remaining` may follow.
+    pub fn follow(&mut self, known: usize, remaining: usize) {
+        if self.positions.end > known {
+            self.positions = known - 1..known;
+            self.placement.end_at(known);
+        }
+        self.draft_room = self.draft_room.min(remaining.saturating_sub(1));
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Plan {
     pub work: Vec<Work>,
@@ -104,8 +116,11 @@ pub struct Load {
 }
 
 /// Call [`Self::plan`], run the step, [`Self::charge_step`], [`Self::advance`] each sequence in it that didn't fail,
-/// and [`Self::remove`] those that ended. Sequences may be added and removed while a step runs; the next plan must wait
-/// for it.
+/// and [`Self::remove`] those that ended. While a step runs, sequences may be added and removed, and
+/// [`Self::plan_ahead`] may plan one more.
+///
+/// Steps run in the order of their plans. So a removed sequence's pages can go into a new plan at once, even if an older
+/// one still has them.
 pub struct Scheduler {
     config: SchedulerConfig,
     cache: Cache,
@@ -113,6 +128,8 @@ pub struct Scheduler {
     queues: BTreeMap<TenantId, TenantQueue>,
     time_shares: TimeShares,
     steps: u64,
+    /// False if the next plan must wait for the last step to end.
+    may_plan_ahead: bool,
 }
 
 impl Scheduler {
@@ -124,6 +141,7 @@ impl Scheduler {
             queues: BTreeMap::new(),
             time_shares: TimeShares::default(),
             steps: 0,
+            may_plan_ahead: false,
         }
     }
 
@@ -204,8 +222,19 @@ impl Scheduler {
         Load { running, waiting, pages_in_use: self.cache.pool().held_by(tenant), state_bytes }
     }
 
-    /// Plans the next step, or returns `None` if there is nothing to do.
+    /// Plans a step while none is under way, or returns `None` if there is nothing to do.
     pub fn plan(&mut self) -> Option<Plan> {
-        Some(Planner::new(self).plan()).filter(|plan| !plan.work.is_empty())
+        let preempted_tenants = self.secure_pages();
+        Planner::new(self, &preempted_tenants, false).plan()
+    }
+
+    /// Plans the step after the one that is under way. Each of its works must [`Work::follow`] that one's results, and
+    /// is left out if its sequence has ended.
+    ///
+    /// Returns `None` if there is nothing to do, or if the plan has to wait: only [`Self::plan`] preempts.
+    pub fn plan_ahead(&mut self) -> Option<Plan> {
+        let mut running = self.queues.values().flat_map(|queue| &queue.running);
+        let has_pages = |key: &QueueKey| self.sequences[&key.id].reserve_known_tokens(&mut self.cache);
+        if self.may_plan_ahead && running.all(has_pages) { Planner::new(self, &[], true).plan() } else { None }
     }
 }

@@ -47,13 +47,20 @@ pub struct Planner<'a> {
     scheduler: &'a mut Scheduler,
     tenants: Vec<TenantPlan>,
     budget: usize,
+    /// The step before this one is still under way.
+    is_ahead: bool,
     plan: Plan,
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(scheduler: &'a mut Scheduler) -> Self {
-        let preempted_tenants = scheduler.secure_pages();
+    /// Every running sequence must have the pages for its known tokens.
+    pub fn new(scheduler: &'a mut Scheduler, preempted_tenants: &[TenantId], is_ahead: bool) -> Self {
+        scheduler.may_plan_ahead = true;
         scheduler.cache.begin_plan();
+        let running = scheduler.queues.values().flat_map(|queue| &queue.running);
+        running
+            .filter(|key| scheduler.sequences[&key.id].is_under_way())
+            .for_each(|key| scheduler.cache.expect(key.id));
         let Scheduler { queues, sequences, config, time_shares, .. } = &*scheduler;
         // A tenant that lacks pages is overdue once others have had as many rows as its first sequence needs. The
         // others then start no new sequence until that one fits.
@@ -62,7 +69,8 @@ impl<'a> Planner<'a> {
         };
         let overdue = queues.iter().filter(|(_, queue)| is_overdue(queue)).max_by_key(|(_, queue)| queue.passed_over);
         let tenant_plan = |((&tenant, queue), row_limit): ((&TenantId, &TenantQueue), usize)| {
-            let mut unserved: Vec<_> = queue.running.iter().copied().collect();
+            let mut unserved: Vec<_> =
+                queue.running.iter().copied().filter(|key| sequences[&key.id].wanted_rows() > 0).collect();
             unserved.sort_by_cached_key(|key| std::cmp::Reverse(sequences[&key.id].service_order()));
             let admits = !preempted_tenants.contains(&tenant) && overdue.is_none_or(|(&first, _)| first == tenant);
             let is_overdue = overdue.is_some_and(|(&first, _)| first == tenant);
@@ -81,10 +89,11 @@ impl<'a> Planner<'a> {
             tenants.iter().flat_map(|tenant| &tenant.unserved).any(|key| sequences[&key.id].wanted_rows() == 1);
         let short = config.shared_token_budget.min(config.token_budget);
         let budget = if tenants.len() > 1 && decodes { short } else { config.token_budget };
-        Self { scheduler, tenants, budget, plan: Plan { preempted: preempted_tenants.len(), ..Plan::default() } }
+        let plan = Plan { preempted: preempted_tenants.len(), ..Plan::default() };
+        Self { scheduler, tenants, budget, is_ahead, plan }
     }
 
-    pub fn plan(mut self) -> Plan {
+    pub fn plan(mut self) -> Option<Plan> {
         let quantum = if self.tenants.len() > 1 { QUANTUM_ROWS } else { self.budget };
         while let Some(index) = self.least_served().filter(|_| self.budget > 0) {
             if self.tenants[index].grants.last().is_none_or(|grant| grant.rows == grant.wanted)
@@ -105,7 +114,7 @@ impl<'a> Planner<'a> {
         }
         self.plan.draft_allowances = self.allot_draft_rows();
         self.level_service_counters();
-        self.into_work()
+        Some(self.into_work()).filter(|plan| !plan.work.is_empty())
     }
 
     fn queue(&mut self, index: usize) -> &mut TenantQueue {
@@ -138,7 +147,7 @@ impl<'a> Planner<'a> {
         };
         let sequence = &self.scheduler.sequences[&id];
         if sequence.wanted_rows() > 1 {
-            self.budget = self.budget.min(self.scheduler.config.budget_at(sequence.computed()));
+            self.budget = self.budget.min(self.scheduler.config.budget_at(sequence.unplanned().start));
         }
         self.scheduler.cache.expect(id);
         self.tenants[index].grants.push(Grant {
@@ -204,6 +213,11 @@ impl<'a> Planner<'a> {
         let TenantPlan { tenant, is_overdue, .. } = self.tenants[index];
         let displaced = || self.scheduler.displaced_for(tenant, needed).filter(|_| is_overdue);
         let Some(victims) = self.scheduler.victims_for(tenant, needed).or_else(displaced) else { return false };
+        if self.is_ahead {
+            // The victims may be in the step under way.
+            self.scheduler.may_plan_ahead = false;
+            return false;
+        }
         for id in victims {
             if needed <= self.scheduler.cache.pool().available() {
                 break;
@@ -264,23 +278,20 @@ impl<'a> Planner<'a> {
     }
 
     fn into_work(self) -> Plan {
-        let Self {
-            scheduler: Scheduler { sequences, cache, config, time_shares, steps, .. }, tenants, mut plan, ..
-        } = self;
+        let Self { scheduler, tenants, is_ahead, mut plan, .. } = self;
+        let Scheduler { sequences, cache, config, time_shares, steps, may_plan_ahead, .. } = scheduler;
         *steps += 1;
+        let rows: usize = tenants.iter().map(|tenant| tenant.granted_rows).sum();
         for (allowance, tenant) in tenants.into_iter().enumerate() {
-            time_shares.plan_rows(tenant.tenant, tenant.granted_rows);
+            time_shares.plan_rows(tenant.tenant, tenant.granted_rows, is_ahead);
+            let max_drafts = config.max_draft_tokens.min(plan.draft_allowances[allowance]);
             for Grant { id, rows, .. } in tenant.grants {
                 let sequence = sequences.get_mut(&id).expect("planned sequences exist");
-                let mut work = Work { allowance, ..sequence.take_work(rows, *steps) };
-                if work.decides {
-                    let wanted = config.max_draft_tokens.min(plan.draft_allowances[allowance]);
-                    work.draft_room = sequence.reserve_drafts(wanted, cache);
-                }
-                work.placement = cache.begin_step(id, work.positions.end, sequence.known_tokens());
-                plan.work.push(work);
+                plan.work.push(Work { allowance, ..sequence.take_work(rows, max_drafts, *steps, cache) });
             }
         }
+        // Beside a step of many prompt rows, a plan takes no time, and a request that comes meanwhile can be in it.
+        *may_plan_ahead &= rows - plan.work.len() <= config.shared_token_budget;
         plan
     }
 }

@@ -1,18 +1,26 @@
 //! One sequence's tokens, and how far it has got.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::queue::QueueKey;
 use super::{NewSequence, Work};
-use crate::engine::cache::{Cache, Resumable};
+use crate::engine::cache::{BegunStep, Cache, EndedStep, Resumable};
 use crate::engine::ids::TenantId;
 
 /// Scoring a cached position runs at most the output head, which is about this many times cheaper than a whole row.
 const CACHED_SCORES_PER_TOKEN: usize = 8;
 
-/// The scheduler's record of one sequence. It keeps `computed <= planned <= tokens.len()`, and between steps
-/// `computed < tokens.len()`.
+/// A sequence's part in a step whose results haven't come.
+#[derive(Clone, Copy)]
+struct Turn {
+    /// The end of the step's known tokens. While the last of them is being decided, this is the most that it can be.
+    end: usize,
+    draft_room: usize,
+}
+
+/// The scheduler's record of one sequence. It keeps `computed < tokens.len()`.
 pub struct Sequence {
     pub tenant: TenantId,
     pub key: QueueKey,
@@ -24,8 +32,10 @@ pub struct Sequence {
     max_len: usize,
     /// The cache holds the model's results for this many positions.
     computed: usize,
-    /// What `computed` will be after the step in progress, drafts aside.
-    planned: usize,
+    /// That count without the drafts that the last step kept.
+    settled: usize,
+    /// A plan finds at most one, and may add a second.
+    turns: VecDeque<Turn>,
     /// The most that `computed` was at a preemption.
     furthest: usize,
     /// The prompt positions that are still to be scored. Preemption doesn't undo scoring.
@@ -46,7 +56,8 @@ impl Sequence {
             prompt: new.prompt,
             tokens: Vec::new(),
             computed: 0,
-            planned: 0,
+            settled: 0,
+            turns: VecDeque::new(),
             furthest: 0,
             is_running: false,
             has_run: false,
@@ -82,26 +93,43 @@ impl Sequence {
     /// Starts the sequence after its cached prefix. The cache must have the pages that `resumable` needs.
     pub fn start(&mut self, resumable: &Resumable, cache: &mut Cache) {
         cache.resume(self.key.id, resumable);
-        (self.computed, self.is_running, self.has_run) = (resumable.tokens, true, true);
+        (self.computed, self.settled) = (resumable.tokens, resumable.tokens);
+        (self.is_running, self.has_run) = (true, true);
         assert!(self.reserve_known_tokens(cache), "the pages were counted");
     }
 
+    pub fn is_under_way(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
+    /// Returns the turn under way, if it decides a token.
+    fn deciding(&self) -> Option<Turn> {
+        self.turns.front().copied().filter(|turn| turn.end == self.tokens.len())
+    }
+
+    /// Returns the positions that no step has been given. If the next token is still being decided, that is its
+    /// position should every draft be kept, or nothing if the reply must end with it.
+    pub fn unplanned(&self) -> Range<usize> {
+        let known = self.tokens.len();
+        match self.deciding() {
+            Some(_) if known + 1 >= self.max_len => known..known,
+            Some(Turn { draft_room, .. }) => known + draft_room..known + draft_room + 1,
+            None => self.turns.front().map_or(self.computed, |turn| turn.end)..known,
+        }
+    }
+
     pub fn reserve_known_tokens(&self, cache: &mut Cache) -> bool {
-        cache.reserve(self.key.id, self.tokens.len())
+        cache.reserve(self.key.id, self.unplanned())
     }
 
     /// Counts the cached positions that are still to be scored.
     fn unscored_cached(&self) -> usize {
-        self.computed.min(self.unscored.end).saturating_sub(self.unscored.start)
+        self.unplanned().start.min(self.unscored.end).saturating_sub(self.unscored.start)
     }
 
     /// Counts the rows of budget that the sequence needs to reach its next token.
     pub fn wanted_rows(&self) -> usize {
-        self.unscored_cached().div_ceil(CACHED_SCORES_PER_TOKEN) + self.tokens.len() - self.computed
-    }
-
-    pub fn computed(&self) -> usize {
-        self.computed
+        self.unscored_cached().div_ceil(CACHED_SCORES_PER_TOKEN) + self.unplanned().len()
     }
 
     /// Counts the positions that it had computed before a preemption, and must compute again.
@@ -109,40 +137,41 @@ impl Sequence {
         self.furthest.saturating_sub(self.computed)
     }
 
-    /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions.
-    pub fn take_work(&mut self, rows: usize, step: u64) -> Work {
-        let (id, unscored_cached) = (self.key.id, self.unscored_cached());
+    /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions. If those reach the
+    /// sequence's end, it makes room for up to `max_drafts`.
+    pub fn take_work(&mut self, rows: usize, max_drafts: usize, step: u64, cache: &mut Cache) -> Work {
+        let (id, unscored_cached, Range { start, end: known }) =
+            (self.key.id, self.unscored_cached(), self.unplanned());
         let caught_up = unscored_cached.min(rows * CACHED_SCORES_PER_TOKEN);
-        self.planned = self.computed + rows - caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
+        let end = start + rows - caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
         self.last_step = step;
 
-        let reach = if caught_up < unscored_cached { self.unscored.start + caught_up } else { self.planned };
+        let reach = if caught_up < unscored_cached { self.unscored.start + caught_up } else { end };
         let scoring = self.unscored.start..reach.clamp(self.unscored.start, self.unscored.end);
         self.unscored.start = scoring.end;
-        let decides = self.planned == self.tokens.len();
-        Work {
-            id,
-            positions: self.computed..self.planned,
-            scoring,
-            decides,
-            draft_room: 0,
-            allowance: 0,
-            placement: Default::default(),
-        }
-    }
 
-    /// Makes room for up to `wanted` drafts, and returns how many there is room for.
-    pub fn reserve_drafts(&self, wanted: usize, cache: &mut Cache) -> usize {
-        let wanted = wanted.min(self.max_len.saturating_sub(self.tokens.len() + 1));
-        cache.reserve_drafts(self.key.id, self.tokens.len(), wanted)
+        let (decides, fewest_known) = (end == known, self.tokens.len() + usize::from(self.deciding().is_some()));
+        let wanted_drafts = max_drafts.min(self.max_len.saturating_sub(fewest_known + 1));
+        let draft_room = if decides { cache.reserve_drafts(id, known, wanted_drafts) } else { 0 };
+        let settled = self.turns.front().map_or(self.settled, |turn| turn.end);
+        let placement = cache.begin_step(id, &BegunStep { settled, positions: start..end, known });
+        self.turns.push_back(Turn { end, draft_room });
+        Work { id, positions: start..end, scoring, decides, draft_room, allowance: 0, placement }
     }
 
     pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {
+        self.settled = self.turns.pop_front().expect("the sequence was in the step").end;
         // Every emitted token but the last was a kept draft, and so has had its row.
-        self.computed = self.planned + emitted.len().saturating_sub(1);
+        self.computed = self.settled + emitted.len().saturating_sub(1);
         self.tokens.extend(emitted);
         assert!(self.tokens.len() <= self.max_len);
-        cache.keep(self.key.id, &self.tokens, self.computed);
+        let mut reach = self.tokens.len();
+        if let Some(next) = self.turns.front_mut() {
+            next.end = next.end.min(self.tokens.len());
+            next.draft_room = next.draft_room.min(self.max_len.saturating_sub(next.end + 1));
+            reach = reach.max(next.end + next.draft_room);
+        }
+        cache.keep(self.key.id, &self.tokens, &EndedStep { settled: self.settled, computed: self.computed, reach });
     }
 
     /// A prompt's scores all come from the weights that decide the reply's first token, so until then they start anew.
@@ -153,6 +182,7 @@ impl Sequence {
     }
 
     pub fn preempt(&mut self, cache: &mut Cache) {
+        assert!(!self.is_under_way());
         cache.release(self.key.id);
         (self.furthest, self.computed, self.is_running) = (self.furthest.max(self.computed), 0, false);
     }

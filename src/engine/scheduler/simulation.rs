@@ -1,4 +1,5 @@
-//! Simulates the scheduler under seeded arrivals from three tenants, cancellations, preemption and rejected drafts.
+//! Simulates the scheduler under seeded arrivals from three tenants, cancellations, preemption and rejected drafts,
+//! with steps planned one at a time or ahead.
 //!
 //! The fake model keeps a real paged cache: each position stores a hash of its token and of all that it read. A page
 //! that is lost, shared wrongly or left holding a rejected draft changes the tokens that follow. Windows and
@@ -108,6 +109,10 @@ struct Tally {
     cached_tokens: usize,
     kept_drafts: usize,
     refused_drafts: usize,
+    planned_ahead: usize,
+    /// Snapshots that lay among the drafts of the step before a plan, and that those did or did not reach.
+    reached_snapshots: usize,
+    missed_snapshots: usize,
 }
 
 struct World<'a> {
@@ -117,7 +122,12 @@ struct World<'a> {
     shape: PageGroups,
     cache: Vec<u64>,
     live: BTreeMap<SequenceId, Request>,
+    /// The executor may hear of a cancellation only after the steps that were planned before it.
+    cancelled: HashMap<SequenceId, Request>,
     started: HashSet<SequenceId>,
+    longest_reply: usize,
+    plans_ahead: bool,
+    ahead: Option<Plan>,
     tally: &'a mut Tally,
 }
 
@@ -125,7 +135,7 @@ impl World<'_> {
     fn arrive(&mut self, id: SequenceId) {
         let random = &mut self.random;
         let prompt: Vec<u32> = (0..random.random_range(1..70)).map(|_| u32::from(random.random_ratio(1, 30))).collect();
-        let (max_tokens, salt) = (random.random_range(1..50), random.random_range(0..2));
+        let (max_tokens, salt) = (random.random_range(1..self.longest_reply), random.random_range(0..2));
         let scores_prompt = random.random_ratio(1, 3);
         let (tenant, priority) = (random.random_range(0..self.limits.len()), random.random_range(0..3));
         // A page that crossed tenants would change the tokens too.
@@ -150,10 +160,8 @@ impl World<'_> {
         self.live.remove(&id).expect("a request ends once")
     }
 
-    fn step(&mut self) {
-        let Some(plan) = self.scheduler.plan() else {
-            return assert!(self.live.is_empty(), "idle while requests wait");
-        };
+    fn plan(&mut self, is_ahead: bool) -> Option<Plan> {
+        let plan = if is_ahead { self.scheduler.plan_ahead() } else { self.scheduler.plan() }?;
         self.audit();
         let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
         let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
@@ -171,30 +179,56 @@ impl World<'_> {
             assert!(self.started.insert(id));
             self.tally.cached_tokens += cached_tokens;
         }
+        self.tally.planned_ahead += usize::from(is_ahead);
+        Some(plan)
+    }
 
-        let (mut outcomes, mut allowances) = (Vec::new(), plan.draft_allowances.clone());
-        for work in &plan.work {
-            let length = self.random.random_range(0..=work.draft_room.min(allowances[work.allowance]));
-            allowances[work.allowance] -= length;
+    fn run(&mut self, Plan { work, mut draft_allowances, .. }: Plan) -> Vec<(SequenceId, Vec<u32>)> {
+        let mut outcomes = Vec::new();
+        for mut work in work {
+            let Some(request) = self.live.get_mut(&work.id).or(self.cancelled.get_mut(&work.id)) else { continue };
+            let (snapshots, remaining) =
+                (work.placement.state.snapshots.len(), request.alone.len() - request.tokens.len());
+            if remaining == 0 {
+                continue;
+            }
+            let was_undecided = work.positions.end > request.tokens.len();
+            work.follow(request.tokens.len(), remaining);
+            self.tally.reached_snapshots += usize::from(was_undecided) * work.placement.state.snapshots.len();
+            self.tally.missed_snapshots += snapshots - work.placement.state.snapshots.len();
+
+            let length = self.random.random_range(0..=work.draft_room.min(draft_allowances[work.allowance]));
+            draft_allowances[work.allowance] -= length;
             self.scheduler.charge_drafts(work.id, length);
             let drafts: Vec<u32> = (0..length).map(|_| u32::from(self.random.random_ratio(1, 8))).collect();
-            let emitted = self.live.get_mut(&work.id).unwrap().run(work, &drafts, &self.shape, &mut self.cache);
+            let emitted = request.run(&work, &drafts, &self.shape, &mut self.cache);
+            request.tokens.extend(&emitted);
+            assert!(request.alone.starts_with(&request.tokens));
             self.tally.kept_drafts += emitted.len().saturating_sub(1);
             self.tally.refused_drafts += length - emitted.len().saturating_sub(1);
             outcomes.push((work.id, emitted));
         }
+        outcomes
+    }
+
+    fn step(&mut self) {
+        let Some(plan) = self.ahead.take().or_else(|| self.plan(false)) else {
+            return assert!(self.live.is_empty(), "idle while requests wait");
+        };
+        if self.plans_ahead && self.random.random_ratio(9, 10) {
+            self.ahead = self.plan(true);
+        }
+        let outcomes = self.run(plan);
         // A client leaves while the step runs.
-        if self.random.random_ratio(1, 40) {
+        if !self.live.is_empty() && self.random.random_ratio(1, self.longest_reply as u32) {
             let id = *self.live.keys().nth(self.random.random_range(0..self.live.len())).unwrap();
-            self.end(id);
+            let request = self.end(id);
+            self.cancelled.insert(id, request);
             self.tally.cancelled += 1;
         }
         for (id, emitted) in outcomes {
             self.scheduler.advance(id, &emitted);
-            let Some(request) = self.live.get_mut(&id) else { continue };
-            request.tokens.extend(emitted);
-            assert!(request.alone.starts_with(&request.tokens));
-            if request.tokens.len() == request.alone.len() {
+            if self.live.get(&id).is_some_and(|request| request.tokens.len() == request.alone.len()) {
                 self.end(id);
                 self.tally.finished += 1;
             }
@@ -222,7 +256,7 @@ impl World<'_> {
 
 #[test]
 fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
-    const SEEDS: u64 = 400;
+    const SEEDS: u64 = 800;
     const REQUESTS: u64 = 40;
     let mut tally = Tally::default();
     for seed in 0..SEEDS {
@@ -230,7 +264,9 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let windows = if seed % 4 >= 2 { vec![random.random_range(1..40), 20] } else { Vec::new() };
         let shape = PageGroups { windows, state_pages: seed as usize % 2 * 2, log_pages: seed as usize % 2 };
-        let pages = shape.pages_for(120) + random.random_range(0..22);
+        // Only a long reply comes to a snapshot of its own.
+        let (plans_ahead, longest_reply) = (seed >= SEEDS / 2, if seed % 7 == 0 { 320 } else { 50 });
+        let pages = shape.pages_for(70 + longest_reply) + random.random_range(0..longest_reply / 2);
         let config = SchedulerConfig {
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
             shared_token_budget: random.random_range(1..32),
@@ -254,7 +290,11 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             shape,
             cache,
             live: BTreeMap::new(),
+            cancelled: HashMap::new(),
             started: HashSet::new(),
+            longest_reply,
+            plans_ahead,
+            ahead: None,
             tally: &mut tally,
         };
         for id in 0..REQUESTS {
@@ -265,8 +305,8 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         assert_eq!(world.scheduler.load(), Load { running: 0, waiting: 0, pages_in_use: 0, state_bytes: 0 });
     }
     assert_eq!((tally.finished + tally.cancelled) as u64, SEEDS * REQUESTS);
-    let Tally { finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts } = tally;
-    assert!(
-        [finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts].iter().all(|&count| count > 200)
-    );
+    let Tally { finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts, .. } = tally;
+    let counts = [finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts, tally.planned_ahead];
+    assert!(counts.iter().all(|&count| count > 200), "{tally:?}");
+    assert!(tally.reached_snapshots > 20 && tally.missed_snapshots > 20, "{tally:?}");
 }

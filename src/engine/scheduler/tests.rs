@@ -18,6 +18,8 @@ struct Bench {
     limits: [TenantLimits; 2],
     generated: [usize; 2],
     added: u64,
+    plans_ahead: bool,
+    ahead: Option<Plan>,
 }
 
 impl Bench {
@@ -29,7 +31,8 @@ impl Bench {
             max_draft_tokens: 0,
         };
         let scheduler = Scheduler::new(config, Cache::new(pages, PageGroups::default(), true));
-        Self { scheduler, live: HashMap::new(), limits: [TenantLimits::default(); 2], generated: [0; 2], added: 0 }
+        let (live, limits, generated, added, plans_ahead, ahead) = Default::default();
+        Self { scheduler, live, limits, generated, added, plans_ahead, ahead }
     }
 
     fn add_prompt(&mut self, tenant: TenantId, priority: i64, prompt: Vec<u32>, max_tokens: usize) -> SequenceId {
@@ -61,9 +64,15 @@ impl Bench {
         }
     }
 
-    fn step(&mut self) -> Plan {
+    fn begin_step(&mut self) -> Plan {
         assert!(self.scheduler.steps < MAX_STEPS, "gave up waiting for the sequences to get their rows");
-        let plan = self.scheduler.plan().expect("work is waiting");
+        let plan = self.ahead.take().or_else(|| self.scheduler.plan()).expect("work is waiting");
+        self.ahead = self.plans_ahead.then(|| self.scheduler.plan_ahead()).flatten();
+        plan
+    }
+
+    fn step(&mut self) -> Plan {
+        let plan = self.begin_step();
         self.apply(&plan);
         plan
     }
@@ -86,6 +95,10 @@ fn rows(plan: &Plan) -> usize {
     plan.work.iter().map(|work| work.positions.len()).sum()
 }
 
+fn positions(plan: &Plan) -> Vec<Range<usize>> {
+    plan.work.iter().map(|work| work.positions.clone()).collect()
+}
+
 fn decides(plan: &Plan, id: SequenceId) -> bool {
     plan.work.iter().any(|work| work.id == id && work.decides)
 }
@@ -96,15 +109,15 @@ fn common_pages_are_computed_once_for_each_tenant() {
     for tenant in [FLOOD, FLOOD, FLOOD, OTHER] {
         bench.add_prompt(tenant, 0, vec![7; 70], 4);
     }
-    let positions = |plan: Plan| plan.work.into_iter().map(|work| work.positions).collect::<Vec<_>>();
-    assert_eq!(positions(bench.step()), [0..70, 0..70]);
-    assert_eq!(positions(bench.step()), [70..71, 64..70, 64..70, 70..71]);
+    assert_eq!(positions(&bench.step()), [0..70, 0..70]);
+    assert_eq!(positions(&bench.step()), [70..71, 64..70, 64..70, 70..71]);
 }
 
 #[test]
 fn tokens_follow_the_weights_whether_rows_or_pages_are_scarce() {
-    for (pages, weight) in [(10_000, 2.0), (60, 2.0), (10_000, 1.0), (10_000, 0.2)] {
-        let mut bench = Bench::new(pages);
+    let cases = [(10_000, 2.0), (60, 2.0), (10_000, 1.0), (10_000, 0.2)];
+    for (plans_ahead, (pages, weight)) in cases.into_iter().flat_map(|case| [(false, case), (true, case)]) {
+        let mut bench = Bench { plans_ahead, ..Bench::new(pages) };
         bench.limits[1].weight = weight;
         for _ in 0..3000 {
             // Asking for more gets no more.
@@ -114,7 +127,7 @@ fn tokens_follow_the_weights_whether_rows_or_pages_are_scarce() {
             assert!(pages == 60 || rows(&plan) >= SHORT, "rows were left idle");
         }
         let ratio = bench.generated[1] as f64 / bench.generated[0] as f64;
-        assert!((ratio / weight - 1.0).abs() < 0.05, "{pages} pages, weight {weight}: {ratio}");
+        assert!((ratio / weight - 1.0).abs() < 0.05, "{pages} pages, weight {weight}, {plans_ahead}: {ratio}");
     }
 }
 
@@ -215,12 +228,16 @@ fn drafts_get_only_what_real_work_leaves_and_count_against_their_tenant() {
 
 /// Runs a flood whose rows each take `row_cost` base times beside a light stream. Returns how many base times the light
 /// stream's tokens took, on average and at most, and the flood's share of the time.
-fn slowdown_beside(row_cost: f64, streams: usize, max_tokens: usize, is_charged: bool) -> (f64, f64, f64) {
-    let (mut bench, base) = (Bench::new(10_000), Duration::from_millis(10));
+fn slowdown_beside(
+    (row_cost, streams, max_tokens): (f64, usize, usize),
+    is_charged: bool,
+    plans_ahead: bool,
+) -> (f64, f64, f64) {
+    let (mut bench, base) = (Bench { plans_ahead, ..Bench::new(10_000) }, Duration::from_millis(10));
     let (light, mut steps) = (bench.add(OTHER, 1, 5000), Vec::new());
     for _ in 0..600 {
         bench.top_up(FLOOD, streams, 2, max_tokens);
-        let plan = bench.scheduler.plan().expect("work is waiting");
+        let plan = bench.begin_step();
         assert!(decides(&plan, light));
         let added = (rows(&plan) - 1) as f64 * row_cost;
         let tenants = [(OTHER, Duration::ZERO)].into_iter().chain((added > 0.0).then(|| (FLOOD, base.mul_f64(added))));
@@ -236,12 +253,13 @@ fn slowdown_beside(row_cost: f64, streams: usize, max_tokens: usize, is_charged:
 
 #[test]
 fn costly_rows_are_paid_for_by_their_own_tenant() {
-    assert!(slowdown_beside(1.5, 100, 40, false).0 > 30.0);
-    for (row_cost, streams, max_tokens) in [(0.1, 100, 40), (1.5, 100, 40), (5.0, 1, 40), (1.5, 30, 1)] {
-        let (mean, longest, share) = slowdown_beside(row_cost, streams, max_tokens, true);
+    assert!(slowdown_beside((1.5, 100, 40), false, false).0 > 30.0);
+    let floods = [(0.1, 100, 40), (1.5, 100, 40), (5.0, 1, 40), (1.5, 30, 1)];
+    for (plans_ahead, flood @ (row_cost, ..)) in floods.into_iter().flat_map(|flood| [(false, flood), (true, flood)]) {
+        let (mean, longest, share) = slowdown_beside(flood, true, plans_ahead);
         assert!(
             mean < 1.6 && longest <= 1.0 + row_cost.max(0.51) && share > 0.3,
-            "{row_cost}: {mean} {longest} {share}"
+            "{row_cost}, {plans_ahead}: {mean} {longest} {share}"
         );
     }
 }
@@ -314,4 +332,51 @@ fn a_full_context_that_had_to_wait_still_makes_way_for_each_short_request() {
         waits.push(waited);
     }
     assert!(waits.len() > 5 && waits.iter().all(|&rows| rows < 800), "{waits:?}");
+}
+
+#[test]
+fn a_plan_made_ahead_has_room_for_any_outcome_and_follows_the_one_that_comes() {
+    for emitted in 1..=5 {
+        let mut bench = Bench::new(100);
+        bench.scheduler.config.max_draft_tokens = 4;
+        let [goes_on, _ends] = [7, 1].map(|max_tokens| bench.add(FLOOD, 12, max_tokens));
+        assert_eq!(bench.scheduler.plan().unwrap().work[0].draft_room, 4);
+        let [mut work] = bench.scheduler.plan_ahead().unwrap().work.try_into().unwrap();
+        assert_eq!((work.id, work.placement.pages.len()), (goes_on, 2));
+        work.follow(12 + emitted, 7 - emitted);
+        assert_eq!((work.positions, work.draft_room), (11 + emitted..12 + emitted, 4.min(6 - emitted)));
+    }
+}
+
+#[test]
+fn a_plan_made_ahead_waits_for_the_common_pages_that_are_under_way() {
+    let mut bench = Bench { plans_ahead: true, ..Bench::new(40) };
+    for max_tokens in [1, 4] {
+        bench.add_prompt(FLOOD, 0, vec![7; 20], max_tokens);
+    }
+    bench.add(FLOOD, 2, 4);
+    assert_eq!([(); 3].map(|()| positions(&bench.step())), [vec![0..20, 0..2], vec![2..3], vec![3..4, 16..20]]);
+}
+
+#[test]
+fn no_plan_is_made_ahead_of_a_long_step() {
+    for (prompt_tokens, plans_ahead) in [(SHORT, true), (2 * SHORT, false)] {
+        let mut bench = Bench::new(1000);
+        bench.top_up(FLOOD, 100, 1, 10);
+        bench.add(FLOOD, prompt_tokens, 10);
+        bench.scheduler.plan().unwrap();
+        assert_eq!(bench.scheduler.plan_ahead().is_some(), plans_ahead);
+    }
+}
+
+#[test]
+fn planning_ahead_stops_for_a_tenant_that_needs_anothers_pages() {
+    let mut bench = Bench { plans_ahead: true, ..Bench::new(40) };
+    (0..20).for_each(|_| _ = bench.add(FLOOD, 17, 15));
+    (0..4).for_each(|_| drop(bench.step()));
+    assert!(bench.ahead.is_some() && bench.scheduler.load().pages_in_use == 40);
+    let light = bench.add(OTHER, 4, 4);
+    let plans = [(); 3].map(|()| bench.step());
+    assert!(plans[2].preempted == 1 && decides(&plans[2], light));
+    assert!(bench.ahead.is_some(), "it goes on afterwards");
 }

@@ -34,8 +34,8 @@ struct Share {
     lead: f64,
     last_seconds: f64,
     seconds_per_row: f64,
-    /// The rows that the step in progress has for the tenant.
-    planned_rows: usize,
+    /// The tenant's rows in the step under way, and in the one that is planned ahead.
+    planned_rows: [usize; 2],
 }
 
 #[derive(Default)]
@@ -47,8 +47,8 @@ pub struct TimeShares {
 type Queues = BTreeMap<TenantId, TenantQueue>;
 
 impl TimeShares {
-    pub fn plan_rows(&mut self, tenant: TenantId, rows: usize) {
-        self.shares.entry(tenant).or_default().planned_rows = rows;
+    pub fn plan_rows(&mut self, tenant: TenantId, rows: usize, is_ahead: bool) {
+        self.shares.entry(tenant).or_default().planned_rows[usize::from(is_ahead)] = rows;
     }
 
     pub fn charge(&mut self, tenant: TenantId, weight: f64, time: Duration) {
@@ -56,7 +56,10 @@ impl TimeShares {
     }
 
     pub fn charge_step(&mut self, cost: &StepCost, queues: &Queues) {
-        self.base_seconds = cost.base.as_secs_f64();
+        // A step that failed, or whose sequences had all ended, has measured nothing.
+        if !cost.tenants.is_empty() {
+            self.base_seconds = cost.base.as_secs_f64();
+        }
         self.shares.values_mut().for_each(|share| share.last_seconds = 0.0);
         for (&tenant, &time) in &cost.tenants {
             self.charge(tenant, queues.get(&tenant).map_or(1.0, |queue| queue.limits.weight), time);
@@ -64,11 +67,14 @@ impl TimeShares {
             share.last_seconds = time.as_secs_f64();
             // The estimate rises at once and falls by halves, since a step that is too long hurts and a short one doesn't.
             share.seconds_per_row =
-                (share.last_seconds / share.planned_rows.max(1) as f64).max(share.seconds_per_row / 2.0);
+                (share.last_seconds / share.planned_rows[0].max(1) as f64).max(share.seconds_per_row / 2.0);
         }
         let served = self.running(queues).map(|(_, share, weight)| share.lead + USED_BASE * self.base_seconds / weight);
         let level = served.min_by(f64::total_cmp).unwrap_or(0.0);
-        self.shares.values_mut().for_each(|share| share.lead = (share.lead - level).max(0.0));
+        for share in self.shares.values_mut() {
+            share.lead = (share.lead - level).max(0.0);
+            share.planned_rows = [share.planned_rows[1], 0];
+        }
     }
 
     fn running<'a>(&'a self, queues: &'a Queues) -> impl Iterator<Item = (TenantId, &'a Share, f64)> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::data::{StartedSequence, StepOutput};
+use super::data::{StartedSequence, StepInput, StepOutput};
 use super::division::TimeDivider;
 use super::prompt_scoring::score_prompts;
 use super::sequence::{PlannedSequence, SequenceState};
@@ -14,7 +14,7 @@ use crate::engine::draft::Speculator;
 use crate::engine::ids::SequenceId;
 use crate::engine::load::NewWeights;
 use crate::engine::runner::ModelRunner;
-use crate::engine::scheduler::Plan;
+use crate::engine::scheduler::{Plan, Work};
 use crate::engine::version::WeightVersion;
 use crate::sampling::RowLayout;
 use crate::tensor::Batch;
@@ -41,10 +41,11 @@ pub struct Executor<B: Backend> {
 }
 
 impl<B: Backend> Executor<B> {
-    /// Gets drafts, and lays out every sequence's rows in one batch.
+    /// Gets drafts, and lays out every sequence's rows in one batch. A sequence that was forgotten since the plan was
+    /// made is left out.
     pub fn prepare(&mut self, Plan { work, draft_allowances, .. }: Plan) -> PreparedStep {
-        let mut take = |id| self.sequences.remove(&id).expect("a planned sequence was added");
-        let mut sequences: Vec<_> = work.into_iter().map(|work| PlannedSequence::new(take(work.id), work)).collect();
+        let take = |work: Work| Some(PlannedSequence::new(self.sequences.remove(&work.id)?, work));
+        let mut sequences: Vec<_> = work.into_iter().filter_map(take).collect();
 
         let known_rows = sequences.iter().map(|sequence| sequence.work.positions.len()).sum();
         let requests: Vec<_> = sequences.iter().filter_map(PlannedSequence::draft_request).collect();
@@ -109,9 +110,19 @@ impl<B: Backend> Executor<B> {
     }
 
     pub fn add_sequence(&mut self, started: StartedSequence) {
+        if self.sequences.is_empty() {
+            // The device's wait for a first request is no step's.
+            self.runner.take_traffic();
+        }
         self.sequences.insert(started.id, SequenceState::new(started, Arc::clone(&self.token_bytes)));
     }
 
+    /// Returns false if every sequence of the step was forgotten since its plan was made.
+    pub fn has_work_in(&self, StepInput { started, plan, .. }: &StepInput) -> bool {
+        !started.is_empty() || plan.work.iter().any(|work| self.sequences.contains_key(&work.id))
+    }
+
+    /// Drops a sequence that has ended, unless that was done before.
     pub fn forget(&mut self, id: SequenceId) {
         // A step that failed took its sequences with it.
         let state = self.sequences.remove(&id);

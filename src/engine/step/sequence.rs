@@ -87,7 +87,8 @@ pub struct PlannedSequence {
 }
 
 impl PlannedSequence {
-    pub fn new(state: SequenceState, work: Work) -> Self {
+    pub fn new(state: SequenceState, mut work: Work) -> Self {
+        work.follow(state.tokens.len(), state.max_tokens() - state.usage.generated_tokens);
         let (draft, prompt_logprobs, scoring_time, verdict) = Default::default();
         Self { state, work, draft, prompt_logprobs, scoring_time, logit_rows: 0..0, verdict }
     }

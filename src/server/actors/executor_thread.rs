@@ -28,10 +28,18 @@ pub struct WeightSwap {
     pub done: oneshot::Sender<ControlOutcome>,
 }
 
+#[derive(Default)]
 pub struct StepResults {
-    /// There is one entry for each sequence in the step's plan.
+    /// There is an entry for each sequence in the step's plan that hadn't ended.
     pub results: Vec<(SequenceId, Result<Progress, Failure>)>,
     pub cost: StepCost,
+}
+
+impl StepResults {
+    fn ended(&self) -> Vec<SequenceId> {
+        let goes_on = |result: &Result<Progress, _>| result.as_ref().is_ok_and(|progress| progress.finish.is_none());
+        self.results.iter().filter(|(_, result)| !goes_on(result)).map(|(id, _)| *id).collect()
+    }
 }
 
 /// What the executor's thread reports to the scheduler's actor.
@@ -90,8 +98,15 @@ impl<B: Backend> ExecutorThread<B> {
                     self.accounts.metrics.training.swap_time.record(began.elapsed());
                     done.send(ControlOutcome { requests, _unused: Some(weights) }).ok();
                 }
+                ExecutorCommand::Step(input) if !self.executor.has_work_in(&input) => {
+                    events.do_send(ExecutorEvent::StepDone(StepResults::default()));
+                }
                 ExecutorCommand::Step(input) => {
-                    events.do_send(ExecutorEvent::StepDone(self.guarded_step(input, &healthy)?))
+                    let results = self.guarded_step(input, &healthy)?;
+                    let ended = results.ended();
+                    events.do_send(ExecutorEvent::StepDone(results));
+                    // The next step may have been planned with them in it.
+                    ended.into_iter().for_each(|id| self.executor.forget(id));
                 }
             }
         }

@@ -24,6 +24,8 @@ use crate::text::TokenBytes;
 pub struct ActorOptions {
     /// A step that takes longer stops the engine.
     pub step_timeout: Duration,
+    /// A step is planned while the one before it runs.
+    pub plans_ahead: bool,
     pub dump_folder: Option<PathBuf>,
 }
 
@@ -48,7 +50,14 @@ impl EngineHandle {
         let status = Arc::new(Mutex::new(EngineStatus { pause: None, version: Arc::clone(&info.first_version) }));
         let scheduler = SchedulerActor::create(|context| {
             let commands = ExecutorThread { executor, dump, accounts }.spawn(context.address().recipient());
-            SchedulerActor::new(dispatcher, commands, options.step_timeout, Arc::clone(&status), metrics)
+            SchedulerActor::new(
+                dispatcher,
+                commands,
+                options.step_timeout,
+                options.plans_ahead,
+                Arc::clone(&status),
+                metrics,
+            )
         });
         let controls = EngineControls { scheduler: scheduler.clone().recipient(), status };
         Self { controls, scheduler, token_bytes: Arc::clone(info.tokenizer.bytes()), next_sequence: AtomicU64::new(0) }

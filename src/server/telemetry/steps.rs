@@ -16,7 +16,9 @@ pub struct StepMetrics {
     /// The first counter is for bytes copied to the device, and the second for bytes copied to the host.
     device_bytes: [Counter; 2],
     graph_replays: Counter,
+    device_idle: Histogram,
     pub scheduling: Histogram,
+    pub planned_ahead: Counter,
 }
 
 impl StepMetrics {
@@ -49,9 +51,15 @@ impl StepMetrics {
             graph_replays: registry.counter(
                 "verirow_device_graph_replays_total",
                 &[],
-                "Passes that a GPU ran as a graph.",
+                "Graphs of launches that a GPU replayed.",
             ),
+            device_idle: histogram("verirow_device_idle_seconds", "Time that a GPU waited for the host, in a step."),
             scheduling: histogram("verirow_schedule_seconds", "Time to take in a step's results and plan the next."),
+            planned_ahead: registry.counter(
+                "verirow_steps_planned_ahead_total",
+                &[],
+                "Steps planned while the one before them ran.",
+            ),
         }
     }
 
@@ -68,6 +76,7 @@ impl StepMetrics {
         self.device_bytes[0].increment(step.traffic.bytes_to_device as u64);
         self.device_bytes[1].increment(step.traffic.bytes_to_host as u64);
         self.graph_replays.increment(step.traffic.graph_replays as u64);
+        self.device_idle.record(step.traffic.idle);
         for (phase, time) in self.phases.iter().zip([times.draft, times.forward, times.sample, times.logprobs]) {
             phase.record(time);
         }

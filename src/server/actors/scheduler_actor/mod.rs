@@ -1,4 +1,4 @@
-//! Drives the dispatcher: sends one step at a time to the executor's thread, and each result on to its request.
+//! Drives the dispatcher: sends steps to the executor's thread, and each result on to its request.
 
 mod orders;
 
@@ -83,8 +83,12 @@ struct Tracked {
 pub struct SchedulerActor {
     dispatcher: Dispatcher,
     executor: Sender<ExecutorCommand>,
-    step_began: Option<Instant>,
+    /// Counts the steps that the executor was sent, and hasn't reported on.
+    steps_under_way: usize,
+    /// The time at which the executor could begin the first of them.
+    step_began: Instant,
     step_timeout: Duration,
+    plans_ahead: bool,
     shut_down: bool,
     orders: Orders,
     sequences: HashMap<SequenceId, Tracked>,
@@ -98,6 +102,7 @@ impl SchedulerActor {
         dispatcher: Dispatcher,
         executor: Sender<ExecutorCommand>,
         step_timeout: Duration,
+        plans_ahead: bool,
         status: Arc<Mutex<EngineStatus>>,
         metrics: Arc<Metrics>,
     ) -> Self {
@@ -105,8 +110,10 @@ impl SchedulerActor {
         Self {
             dispatcher,
             executor,
-            step_began: None,
+            steps_under_way: 0,
+            step_began: Instant::now(),
             step_timeout,
+            plans_ahead,
             shut_down: false,
             orders,
             sequences,
@@ -115,20 +122,14 @@ impl SchedulerActor {
         }
     }
 
-    fn step_if_idle(&mut self) {
-        if self.step_began.is_none() {
+    fn send_steps(&mut self) {
+        if self.steps_under_way == 0 {
             self.carry_out_orders();
         }
         // A send fails only if the executor has stopped, and it says so itself.
         self.dispatcher.take_ended().for_each(|id| _ = self.executor.send(ExecutorCommand::Forget(id)));
-        if self.step_began.is_none() && self.orders.pause != Some(Pause::Frozen) {
-            for tenant in self.tenants.values() {
-                self.dispatcher.scheduler.set_limits(tenant.id, tenant.limits());
-                self.dispatcher.scheduler.charge_time(tenant.id, tenant.threads.take_machine_time());
-            }
-            if let Some(input) = self.dispatcher.next_step() {
-                self.begin_step(input);
-            }
+        while let Some(input) = self.plan_step() {
+            self.send_step(input);
         }
         let scheduler = &self.dispatcher.scheduler;
         self.metrics.queue.set(scheduler.load());
@@ -140,7 +141,22 @@ impl SchedulerActor {
         });
     }
 
-    fn begin_step(&mut self, input: StepInput) {
+    fn plan_step(&mut self) -> Option<StepInput> {
+        let plan = match self.steps_under_way {
+            _ if self.orders.pause == Some(Pause::Frozen) => return None,
+            0 => Dispatcher::next_step,
+            // An order is carried out only once no step is under way.
+            1 if self.plans_ahead && !self.orders.are_pending() => Dispatcher::step_ahead,
+            _ => return None,
+        };
+        for tenant in self.tenants.values() {
+            self.dispatcher.scheduler.set_limits(tenant.id, tenant.limits());
+            self.dispatcher.scheduler.charge_time(tenant.id, tenant.threads.take_machine_time());
+        }
+        plan(&mut self.dispatcher)
+    }
+
+    fn send_step(&mut self, input: StepInput) {
         let now = Instant::now();
         for started in &input.started {
             let Tracked { submission, timeline, .. } =
@@ -150,7 +166,12 @@ impl SchedulerActor {
             self.metrics.requests.started(&ticket.tenant.metrics, timeline, now, started.cached_tokens);
         }
         self.metrics.queue.preempted(input.plan.preempted);
-        self.step_began = Some(now);
+        if self.steps_under_way == 0 {
+            self.step_began = now;
+        } else {
+            self.metrics.steps.planned_ahead.increment(1);
+        }
+        self.steps_under_way += 1;
         self.executor.send(ExecutorCommand::Step(input)).ok();
     }
 
@@ -183,8 +204,8 @@ impl SchedulerActor {
         if self.orders.are_pending() {
             deliver(&mut updates);
         }
-        self.step_began = None;
-        self.step_if_idle();
+        (self.steps_under_way, self.step_began) = (self.steps_under_way - 1, now);
+        self.send_steps();
         self.metrics.steps.scheduling.record(now.elapsed());
         deliver(&mut updates);
     }
@@ -206,7 +227,7 @@ impl Actor for SchedulerActor {
 
     fn started(&mut self, context: &mut Context<Self>) {
         context.run_interval(WATCH_INTERVAL, |actor, context| {
-            if actor.step_began.is_some_and(|began| began.elapsed() > actor.step_timeout) {
+            if actor.steps_under_way > 0 && actor.step_began.elapsed() > actor.step_timeout {
                 Self::give_up(StopCause::Hung, context);
             }
         });
@@ -234,7 +255,7 @@ impl Handler<Submission> for SchedulerActor {
             self.sequences.insert(id, Tracked { submission: Arc::clone(&submission), choice, timeline });
         }
         self.dispatcher.submit(*first_sequence, request);
-        self.step_if_idle();
+        self.send_steps();
     }
 }
 
@@ -246,7 +267,7 @@ impl Handler<Abandon> for SchedulerActor {
             self.dispatcher.end(id);
             self.untrack(id, EndReason::Abort);
         }
-        self.step_if_idle();
+        self.send_steps();
     }
 }
 

@@ -16,7 +16,7 @@ use crate::server::telemetry::EndReason;
 
 pub(super) struct Orders {
     pub pause: Option<Pause>,
-    /// These wait for the running step to end.
+    /// These wait for the steps under way to end.
     pending: VecDeque<Order>,
     awaiting_idle: Vec<oneshot::Sender<ControlOutcome>>,
     is_draining: bool,
@@ -38,7 +38,7 @@ impl Handler<Order> for SchedulerActor {
 
     fn handle(&mut self, order: Order, _: &mut Context<Self>) {
         self.orders.pending.push_back(order);
-        self.step_if_idle();
+        self.send_steps();
     }
 }
 
