@@ -59,6 +59,6 @@ def test_the_bundle_reports_each_part_and_goes_on_after_a_failure(tmp_path: Path
 
     status, text = report()
     assert status == 0 and text.count(": passed in") == 4, text
-    assert all(sign in text for sign in ("1 passed", "matmul_1x8", "80 rows:", "tokens a second")), text
+    assert all(sign in text for sign in ("1 passed", "matmul_1x8", "80 rows:", "tokens a second", "for the host")), text
     status, text = report(SHIM_WRONG_FRAGMENTS="1")
     assert status == 1 and text.count(": FAILED in") == 4, text

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import random_model
-from serving import check_same_bits, distance, prompts, score, serve
+from serving import check_same_bits, distance, idle_time, prompts, score, serve
 from workload import PROMPT_TOKENS, add_options, complete, model_folder
 
 FLAGS = "--speculation off --no-prefix-cache"
@@ -39,6 +39,10 @@ def time_verirow(options: argparse.Namespace, url: str) -> None:
             f"  {streams} at once: {streams * options.tokens / plain:.1f} tokens a second; the top 20 logprobs cost "
             f"{with_logprobs / plain - 1:.1%}, and sampling with top_p {sampled / plain - 1:.1%}"
         )
+        before = idle_time(url)
+        greedy()
+        seconds, steps = (total - earlier for total, earlier in zip(idle_time(url), before, strict=True))
+        print(f"    the GPU waits {seconds / steps * 1e6:.0f} microseconds a step for the host")
     (seconds,) = median_seconds(options.rounds, partial(complete, url, 4, options.prefill, 1))
     print(f"  prefill of 4 prompts of {options.prefill}: {4 * options.prefill / seconds:.0f} tokens a second")
 

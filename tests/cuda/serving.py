@@ -38,6 +38,13 @@ def post(url: str, body: dict[str, Any]) -> bytes:
         return bytes(reply.read())
 
 
+def idle_time(url: str) -> tuple[float, float]:
+    """Returns the seconds for which the GPU has waited for the host, and the count of steps."""
+    with OPENER.open(f"{url}/metrics") as reply:
+        values = {line.split("{")[0]: line.split()[-1] for line in reply.read().decode().splitlines() if line}
+    return float(values["verirow_device_idle_seconds_sum"]), float(values["verirow_device_idle_seconds_count"])
+
+
 def score(url: str, tokens: list[int]) -> list[float]:
     """Returns the logprob of each token but the first."""
     reply = json.loads(post(url, {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}))

@@ -104,7 +104,7 @@ fn every_token_has_its_own_row() {
 #[test]
 fn nothing_about_the_run_changes_a_bit() {
     let setups = [
-        ("--max-batch-tokens 7".to_owned(), "verirow_device_graph_replays_total"),
+        ("--max-batch-tokens 7 --plan-ahead off".to_owned(), "verirow_device_graph_replays_total"),
         ("--kv-cache-tokens 208 --draft-tokens 2".to_owned(), "vllm:num_preemptions_total"),
     ];
     check_setups("--device cuda --max-model-len 208", &setups, |_, _| ());

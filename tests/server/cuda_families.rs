@@ -85,6 +85,17 @@ fn the_fast_precision_has_its_own_fingerprint_and_stays_near() {
     assert!(exact.contains("-n2-cuda_sm") && fast == exact.replace("kvf32", "kvf32-fast"), "{exact} and {fast}");
 }
 
+#[test]
+fn the_opening_of_a_pass_is_a_graph_of_its_own() {
+    let server = Server::start(fixture("gemma4"), &format!("{EXACT} --speculation off"));
+    let request = json!({"prompt": [5], "max_tokens": 8, "ignore_eos": true});
+    let [warm, replayed] = [(); 2].map(|()| {
+        server.post(COMPLETIONS, &request);
+        server.metric("verirow_device_graph_replays_total", &[])
+    });
+    assert_eq!(replayed - warm, 2.0 * 8.0);
+}
+
 /// These four have every kind of block among them.
 #[test]
 fn a_hybrid_with_experts_keeps_its_bits() {

@@ -25,6 +25,7 @@ mod other_formats;
 mod own_row;
 mod padded_head;
 mod pausing;
+mod planning_ahead;
 mod precision;
 mod predictions;
 mod real_model;

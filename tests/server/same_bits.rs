@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::planning_ahead::{AHEAD, PLANNED_AHEAD};
 use crate::support::*;
 
 pub fn requests() -> Vec<Value> {
@@ -59,6 +60,8 @@ fn check_every_setup(precision: &str) {
         ("--max-batch-tokens 33 --draft-tokens 5".to_owned(), "vllm:spec_decode_num_accepted_tokens_total"),
         ("--kv-cache-tokens 208 --draft-tokens 3".to_owned(), "vllm:num_preemptions_total"),
         ("--kv-cache-tokens 208 --no-prefix-cache".to_owned(), "vllm:num_preemptions_total"),
+        (format!("{AHEAD} --max-batch-tokens 33 --draft-tokens 5"), PLANNED_AHEAD),
+        (format!("{AHEAD} --kv-cache-tokens 208 --draft-tokens 3"), "vllm:num_preemptions_total"),
     ];
     let sets = ["portable", "avx2", "avx512", "neon"].into_iter().filter(|set| has_kernels(set));
     setups.extend(sets.map(|set| (format!("--cpu-kernels {set}"), cached)));

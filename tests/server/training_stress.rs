@@ -8,6 +8,7 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 use verirow::rollout::weight_versions;
 
+use crate::planning_ahead::{AHEAD, PLANNED_AHEAD};
 use crate::support::*;
 
 const VERSIONS: u64 = 3;
@@ -55,10 +56,19 @@ fn give_orders(server: &Server, broadcasts: &Broadcasts, random: &mut ChaCha8Rng
 
 #[test]
 fn every_logprob_is_that_of_its_named_version() {
+    check_versions("");
+}
+
+#[test]
+fn so_it_is_when_steps_are_planned_ahead() {
+    assert!(check_versions(AHEAD).metric(PLANNED_AHEAD, &[]) > ORDERS as f64);
+}
+
+fn check_versions(planning: &str) -> Server {
     let (broadcasts, folders) =
         (Broadcasts::new(), Vec::from_iter((0..VERSIONS).map(|step| TinyModel::at_step(step).save())));
     let flags = "--max-model-len 400 --kv-cache-tokens 1200 --max-batch-tokens 48 --draft-model self --draft-tokens 3";
-    let server = Server::start(folders[0].path(), &format!("{} {flags}", broadcasts.flag()));
+    let server = Server::start(folders[0].path(), &format!("{} {flags} {planning}", broadcasts.flag()));
     (0..VERSIONS)
         .rev()
         .for_each(|step| server.update(&broadcasts.weights(&step.to_string(), &TinyModel::at_step(step))));
@@ -115,4 +125,5 @@ fn every_logprob_is_that_of_its_named_version() {
     let of_drafts = ["accepted", "rejected"].map(|outcome| server.metric("verirow_draft_tokens_total", &[outcome]));
     assert!(mixed > 0 && seen.len() > 4 && of_drafts[0] > 0.0 && of_drafts[1] > 0.0);
     server.wait_for_metric("vllm:kv_cache_usage_perc", &[], 0.0);
+    server
 }

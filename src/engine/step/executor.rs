@@ -20,6 +20,9 @@ use crate::sampling::RowLayout;
 use crate::tensor::Batch;
 use crate::text::TokenBytes;
 
+/// A state takes kilobytes, and every step moves its sequences out and back while the device waits.
+type SequenceStates = HashMap<SequenceId, Box<SequenceState>>;
+
 /// A step that is ready to launch. It owns its sequences until it is collected, so a step that fails leaves none of
 /// them half advanced.
 pub struct PreparedStep {
@@ -35,7 +38,7 @@ pub struct Executor<B: Backend> {
     runner: ModelRunner<B>,
     speculator: Speculator<ModelRunner<B>>,
     token_bytes: Arc<TokenBytes>,
-    sequences: HashMap<SequenceId, SequenceState>,
+    sequences: SequenceStates,
     batch: Batch,
     pub(super) time_divider: TimeDivider,
 }
@@ -114,7 +117,7 @@ impl<B: Backend> Executor<B> {
             // The device's wait for a first request is no step's.
             self.runner.take_traffic();
         }
-        self.sequences.insert(started.id, SequenceState::new(started, Arc::clone(&self.token_bytes)));
+        self.sequences.insert(started.id, Box::new(SequenceState::new(started, Arc::clone(&self.token_bytes))));
     }
 
     /// Returns false if every sequence of the step was forgotten since its plan was made.
@@ -161,7 +164,7 @@ impl<B: Backend> Executor<B> {
 
     pub(in crate::engine) fn host_logits_and_sequences(
         &mut self,
-    ) -> backend::Result<(HostLogits<'_>, &HashMap<SequenceId, SequenceState>)> {
+    ) -> backend::Result<(HostLogits<'_>, &SequenceStates)> {
         Ok((self.runner.host_logits()?, &self.sequences))
     }
 

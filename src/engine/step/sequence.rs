@@ -77,7 +77,7 @@ impl SequenceState {
 
 /// A sequence in the step that is in progress.
 pub struct PlannedSequence {
-    pub state: SequenceState,
+    pub state: Box<SequenceState>,
     pub work: Work,
     pub draft: ChosenDraft,
     pub prompt_logprobs: Vec<Result<TokenLogprobs, RowError>>,
@@ -87,7 +87,7 @@ pub struct PlannedSequence {
 }
 
 impl PlannedSequence {
-    pub fn new(state: SequenceState, mut work: Work) -> Self {
+    pub fn new(state: Box<SequenceState>, mut work: Work) -> Self {
         work.follow(state.tokens.len(), state.max_tokens() - state.usage.generated_tokens);
         let (draft, prompt_logprobs, scoring_time, verdict) = Default::default();
         Self { state, work, draft, prompt_logprobs, scoring_time, logit_rows: 0..0, verdict }

@@ -20,6 +20,9 @@ use tokio::sync::mpsc;
 use super::*;
 use crate::deadline::{TIMEOUT, with_timeout};
 
+/// The failing sequence's next step is then planned before it fails.
+const AHEAD: &str = "--plan-ahead on --shared-batch-tokens 64";
+
 #[derive(Parser)]
 struct Flags {
     #[command(flatten)]
@@ -74,8 +77,9 @@ impl Server {
 #[test]
 fn a_failed_step_fails_its_requests_and_leaves_the_cache_sound() {
     let wanted = Server::start("").complete(b'a').1["choices"].take();
-    for (cue, cause) in [(PANIC, "panicked"), (ERROR, "could not allocate")] {
-        let server = Server::start("");
+    for (cue, cause, flags) in [(PANIC, "panicked", ""), (ERROR, "could not allocate", ""), (PANIC, "panicked", AHEAD)]
+    {
+        let server = Server::start(flags);
         let (status, reply) = server.complete(cue);
         assert!(status == 500 && reply["error"]["message"].as_str().unwrap().contains(cause), "{reply}");
         for cached_tokens in [0, 48] {
@@ -95,7 +99,7 @@ fn a_failed_step_fails_its_requests_and_leaves_the_cache_sound() {
 
 #[test]
 fn an_engine_that_cannot_go_on_answers_everyone_and_ends_the_server_with_an_error() {
-    for (cue, flags) in [(CORRUPT, ""), (HANG, "--step-timeout 1")] {
+    for (cue, flags) in [(CORRUPT, ""), (HANG, "--step-timeout 1"), (CORRUPT, AHEAD)] {
         let server = Server::start(flags);
         // An unfinished request keeps the server up for long enough to ask for its health.
         let mut lingerer = TcpStream::connect(server.address).unwrap();
