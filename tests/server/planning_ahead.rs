@@ -1,5 +1,7 @@
 //! `--plan-ahead`: a step that was planned before the last one's tokens were known computes what any other would.
 
+use std::time::{Duration, Instant};
+
 use serde_json::json;
 
 use crate::families::{changed_fixture, fixture};
@@ -17,8 +19,21 @@ fn it_is_on_for_a_gpu_and_off_for_a_cpu() {
         let server = Server::start(folder.path(), &format!("{flags} --speculation off"));
         server.post(COMPLETIONS, &json!({"prompt": "abc", "max_tokens": 10, "ignore_eos": true}));
         assert_eq!([server.metric(STEPS, &[]), server.metric(PLANNED_AHEAD, &[])], [10.0, wanted], "{flags}");
-        assert_eq!(server.metric("verirow_device_idle_seconds_sum", &[]) > 0.0, flags.contains("cuda"));
     }
+}
+
+#[test]
+fn a_gpus_wait_for_a_request_is_not_a_wait_for_the_host() {
+    let folder = TinyModel::random().save();
+    let (server, mut in_requests) = (Server::start(folder.path(), "--device cuda"), Duration::ZERO);
+    for _ in 0..2 {
+        std::thread::sleep(Duration::from_millis(200) + in_requests);
+        let start = Instant::now();
+        server.post(COMPLETIONS, &json!({"prompt": "abc", "max_tokens": 4, "ignore_eos": true}));
+        in_requests += start.elapsed();
+    }
+    let idle = server.metric("verirow_device_idle_seconds_sum", &[]);
+    assert!(idle > 0.0 && idle < in_requests.as_secs_f64(), "{idle}");
 }
 
 /// No plan can foresee these endings. The last step that was planned has no sequence left.

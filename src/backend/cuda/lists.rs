@@ -6,7 +6,7 @@ use super::stream::Stream;
 use crate::backend::Result;
 use crate::backend::staging::Staging;
 
-/// A pass may send each of these once, since its kernels run only after all are sent.
+/// A pass may send each of these once, since an upload overtakes the launches that are still queued.
 #[derive(Default)]
 pub struct Lists {
     pub words: Vec<u32>,

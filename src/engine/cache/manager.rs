@@ -16,7 +16,7 @@ use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, Placement, WINDOWED_STEP_RO
 #[derive(Debug, PartialEq)]
 pub struct Resumable {
     pub tokens: usize,
-    /// True if more would be resumable after the step being planned, thanks to another sequence in it.
+    /// True if more would be resumable soon, thanks to another sequence in a step that is planned or under way.
     pub grows_this_step: bool,
     /// The main table has this many tokens, though another group may lack what it takes to go on from there.
     shared_tokens: usize,
@@ -155,6 +155,12 @@ impl Cache {
         self.groups.iter().flat_map(|group| group.held(&self.holdings[&id])).collect()
     }
 
+    /// Counts the pages that a sequence holds for positions after its `known` tokens.
+    pub fn pages_beyond(&self, id: SequenceId, known: usize) -> usize {
+        let Placement { pages, windows, .. } = &self.holdings[&id].placement;
+        windows.iter().chain([pages]).map(|table| table.len().saturating_sub(known.div_ceil(PAGE_TOKENS))).sum()
+    }
+
     /// Counts the pages that preempting the sequence would make available.
     pub fn unshared_pages(&self, id: SequenceId) -> usize {
         self.held(id).into_iter().filter(|&page| self.pool.holders(page) == 1).count()
@@ -200,6 +206,25 @@ mod tests {
         assert_eq!(run(cache, &tokens, 99).0, 32);
         assert_eq!(run(cache, &tokens, 99).0, 96);
         assert_eq!(run(cache, &tokens[..96], 95).0, 80, "the last token's row is needed");
+    }
+
+    /// The sequence may end before the step that was planned ahead runs.
+    #[test]
+    fn a_snapshot_among_kept_drafts_is_offered_only_after_the_step_that_writes_it() {
+        let shape = PageGroups { state_pages: 3, log_pages: 1, ..PageGroups::default() };
+        let (cache, tokens) = (&mut Cache::new(400, shape, true), Vec::from_iter(0..260));
+        let [writer, reader] = [0, 1].map(SequenceId);
+        [writer, reader].into_iter().for_each(|id| cache.add(id, TenantId(0), CacheScope::new("")));
+        let resumable = cache.resumable(writer, &tokens[..250]);
+        cache.resume(writer, &resumable);
+        assert!(cache.reserve(writer, 0..263));
+        cache.begin_step(writer, &BegunStep { settled: 0, positions: 0..250, known: 250 });
+        let ahead = cache.begin_step(writer, &BegunStep { settled: 250, positions: 262..263, known: 263 });
+        assert!(ahead.state.snapshots.iter().map(|(position, _)| position).eq(&[256]));
+        for (settled, computed, resumed) in [(250, 258, 240), (259, 259, 256)] {
+            cache.keep(writer, &tokens[..=computed], &EndedStep { settled, computed, reach: 260 });
+            assert_eq!(cache.resumable(reader, &tokens).tokens, resumed);
+        }
     }
 
     #[test]

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use planner::Planner;
 pub use queue::TenantLimits;
-use queue::{QueueKey, TenantQueue};
+use queue::TenantQueue;
 use sequence::Sequence;
 pub use time_share::StepCost;
 use time_share::TimeShares;
@@ -231,10 +231,16 @@ impl Scheduler {
     /// Plans the step after the one that is under way. Each of its works must [`Work::follow`] that one's results, and
     /// is left out if its sequence has ended.
     ///
-    /// Returns `None` if there is nothing to do, or if the plan has to wait: only [`Self::plan`] preempts.
+    /// Returns `None` if there is nothing to do, or if a plan that waits would be better. This one preempts nobody: a
+    /// sequence that needs that to start is passed over, and the plan after this waits.
     pub fn plan_ahead(&mut self) -> Option<Plan> {
-        let mut running = self.queues.values().flat_map(|queue| &queue.running);
-        let has_pages = |key: &QueueKey| self.sequences[&key.id].reserve_known_tokens(&mut self.cache);
-        if self.may_plan_ahead && running.all(has_pages) { Planner::new(self, &[], true).plan() } else { None }
+        let Self { queues, sequences, cache, may_plan_ahead, .. } = self;
+        let is_ready = |queue: &TenantQueue| {
+            queue.running.iter().map(|key| &sequences[&key.id]).all(|sequence| {
+                // A waiting sequence may need the place of one that must end in the step under way.
+                (queue.waiting.is_empty() || sequence.wanted_rows() > 0) && sequence.reserve_known_tokens(cache)
+            })
+        };
+        if *may_plan_ahead && queues.values().all(is_ready) { Planner::new(self, &[], true).plan() } else { None }
     }
 }

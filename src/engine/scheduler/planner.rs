@@ -212,12 +212,14 @@ impl<'a> Planner<'a> {
         }
         let TenantPlan { tenant, is_overdue, .. } = self.tenants[index];
         let displaced = || self.scheduler.displaced_for(tenant, needed).filter(|_| is_overdue);
-        let Some(victims) = self.scheduler.victims_for(tenant, needed).or_else(displaced) else { return false };
+        let victims = self.scheduler.victims_for(tenant, needed).or_else(displaced);
         if self.is_ahead {
-            // The victims may be in the step under way.
-            self.scheduler.may_plan_ahead = false;
+            // Victims may be in the step under way, and drafts give their pages back only when no step is.
+            let available = || self.scheduler.cache.pool().available() + self.scheduler.draft_pages();
+            self.scheduler.may_plan_ahead &= victims.is_none() && needed > available();
             return false;
         }
+        let Some(victims) = victims else { return false };
         for id in victims {
             if needed <= self.scheduler.cache.pool().available() {
                 break;
@@ -290,7 +292,7 @@ impl<'a> Planner<'a> {
                 plan.work.push(Work { allowance, ..sequence.take_work(rows, max_drafts, *steps, cache) });
             }
         }
-        // Beside a step of many prompt rows, a plan takes no time, and a request that comes meanwhile can be in it.
+        // Planning is short beside a step of many prompt rows, so the next plan waits for the requests that come meanwhile.
         *may_plan_ahead &= rows - plan.work.len() <= config.shared_token_budget;
         plan
     }

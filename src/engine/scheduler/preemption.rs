@@ -37,6 +37,12 @@ impl Scheduler {
         preempted_tenants
     }
 
+    /// Counts the pages that running sequences hold for drafts.
+    pub(super) fn draft_pages(&self) -> usize {
+        let running = self.queues.values().flat_map(|queue| &queue.running);
+        running.map(|key| self.cache.pages_beyond(key.id, self.sequences[&key.id].known_tokens())).sum()
+    }
+
     /// Returns the sequence to preempt next. Tenants with only one running sequence yield last, the newest sequence
     /// first, so that the oldest always finishes.
     fn first_to_yield(&self) -> SequenceId {

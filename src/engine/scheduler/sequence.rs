@@ -34,7 +34,7 @@ pub struct Sequence {
     computed: usize,
     /// That count without the drafts that the last step kept.
     settled: usize,
-    /// A plan finds at most one, and may add a second.
+    /// Its turns in the step under way and in the one that is planned ahead, in that order.
     turns: VecDeque<Turn>,
     /// The most that `computed` was at a preemption.
     furthest: usize,

@@ -350,12 +350,15 @@ fn a_plan_made_ahead_has_room_for_any_outcome_and_follows_the_one_that_comes() {
 
 #[test]
 fn a_plan_made_ahead_waits_for_the_common_pages_that_are_under_way() {
-    let mut bench = Bench { plans_ahead: true, ..Bench::new(40) };
-    for max_tokens in [1, 4] {
-        bench.add_prompt(FLOOD, 0, vec![7; 20], max_tokens);
-    }
-    bench.add(FLOOD, 2, 4);
-    assert_eq!([(); 3].map(|()| positions(&bench.step())), [vec![0..20, 0..2], vec![2..3], vec![3..4, 16..20]]);
+    let mut bench = Bench::new(40);
+    bench.add_prompt(FLOOD, 0, vec![7; 20], 4);
+    let first = bench.begin_step();
+    // Its priority has it considered before the sequence that computes its page.
+    let second = bench.add_prompt(FLOOD, -1, vec![7; 20], 4);
+    bench.ahead = bench.scheduler.plan_ahead();
+    bench.apply(&first);
+    assert!(!decides(&bench.step(), second));
+    assert_eq!(positions(&bench.step()), [16..20, 21..22]);
 }
 
 #[test]
@@ -379,4 +382,26 @@ fn planning_ahead_stops_for_a_tenant_that_needs_anothers_pages() {
     let plans = [(); 3].map(|()| bench.step());
     assert!(plans[2].preempted == 1 && decides(&plans[2], light));
     assert!(bench.ahead.is_some(), "it goes on afterwards");
+}
+
+#[test]
+fn a_sequence_that_must_end_hands_its_place_on_at_once() {
+    let mut bench = Bench { plans_ahead: true, ..Bench::new(100) };
+    bench.limits[0].max_running = 1;
+    bench.add(OTHER, 1, 100);
+    let queued = [(); 5].map(|()| bench.add(FLOOD, 4, 1));
+    assert!(queued.into_iter().all(|id| decides(&bench.step(), id)));
+}
+
+#[test]
+fn the_room_for_drafts_keeps_no_request_out() {
+    for (prompt_tokens, fits) in [(120, true), (130, false)] {
+        let mut bench = Bench { plans_ahead: true, ..Bench::new(10) };
+        bench.scheduler.config.max_draft_tokens = 32;
+        bench.add(FLOOD, 20, 100);
+        bench.step();
+        let second = bench.add(FLOOD, prompt_tokens, 1);
+        let steps = [(); 3].map(|()| (decides(&bench.step(), second), bench.ahead.is_some()));
+        assert_eq!([steps[2].0, steps[1].1], [fits, !fits]);
+    }
 }

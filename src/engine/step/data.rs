@@ -1,5 +1,6 @@
 //! What goes into a step, and what comes out.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,8 +29,9 @@ pub struct StepInput {
 }
 
 impl StepInput {
-    pub fn sequence_ids(&self) -> Vec<SequenceId> {
-        self.plan.work.iter().map(|work| work.id).collect()
+    /// Lists the sequences that fail if the step does. One may start without work, if the same plan preempted it.
+    pub fn sequence_ids(&self) -> BTreeSet<SequenceId> {
+        self.plan.work.iter().map(|work| work.id).chain(self.started.iter().map(|started| started.id)).collect()
     }
 }
 

@@ -20,7 +20,7 @@ use crate::sampling::RowLayout;
 use crate::tensor::Batch;
 use crate::text::TokenBytes;
 
-/// A state takes kilobytes, and every step moves its sequences out and back while the device waits.
+/// States are boxed, because each takes kilobytes, and every step moves its sequences out and back while the device waits.
 type SequenceStates = HashMap<SequenceId, Box<SequenceState>>;
 
 /// A step that is ready to launch. It owns its sequences until it is collected, so a step that fails leaves none of
@@ -113,10 +113,6 @@ impl<B: Backend> Executor<B> {
     }
 
     pub fn add_sequence(&mut self, started: StartedSequence) {
-        if self.sequences.is_empty() {
-            // The device's wait for a first request is no step's.
-            self.runner.take_traffic();
-        }
         self.sequences.insert(started.id, Box::new(SequenceState::new(started, Arc::clone(&self.token_bytes))));
     }
 
@@ -173,8 +169,12 @@ impl<B: Backend> Executor<B> {
         let start = Instant::now();
         let row = self.runner.probe();
         self.time_divider.record_pass(1, start.elapsed());
-        // Neither the probe nor what came before it is part of the next step.
-        self.runner.take_traffic();
+        self.discard_traffic();
         row
+    }
+
+    /// Keeps what the device did so far, and how long it waited, out of the next step's output.
+    pub fn discard_traffic(&mut self) {
+        self.runner.take_traffic();
     }
 }

@@ -15,6 +15,8 @@ use crate::engine::{Executor, Failure, LogitDump, NewWeights, Progress, Sequence
 
 pub enum ExecutorCommand {
     Step(StepInput),
+    /// Steps begin again, after a time without requests or a pause.
+    Wake,
     Forget(SequenceId),
     Swap(WeightSwap),
 }
@@ -30,7 +32,7 @@ pub struct WeightSwap {
 
 #[derive(Default)]
 pub struct StepResults {
-    /// There is an entry for each sequence in the step's plan that hadn't ended.
+    /// There is an entry for each sequence in the step's plan, but one that ended since may be left out.
     pub results: Vec<(SequenceId, Result<Progress, Failure>)>,
     pub cost: StepCost,
 }
@@ -91,6 +93,7 @@ impl<B: Backend> ExecutorThread<B> {
         let mut healthy = self.probe().ok_or(StopCause::FirstPassFailed)?;
         for command in commands {
             match command {
+                ExecutorCommand::Wake => self.executor.discard_traffic(),
                 ExecutorCommand::Forget(id) => self.executor.forget(id),
                 ExecutorCommand::Swap(WeightSwap { mut weights, requests, began, done }) => {
                     self.executor.swap_weights(&mut weights);

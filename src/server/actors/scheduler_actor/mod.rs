@@ -87,6 +87,10 @@ pub struct SchedulerActor {
     steps_under_way: usize,
     /// The time at which the executor could begin the first of them.
     step_began: Instant,
+    /// The sequences that the second of them starts, each with its cached tokens.
+    starting: Vec<(SequenceId, usize)>,
+    /// No step followed the last one.
+    is_resting: bool,
     step_timeout: Duration,
     plans_ahead: bool,
     shut_down: bool,
@@ -112,6 +116,8 @@ impl SchedulerActor {
             executor,
             steps_under_way: 0,
             step_began: Instant::now(),
+            starting: Vec::new(),
+            is_resting: true,
             step_timeout,
             plans_ahead,
             shut_down: false,
@@ -131,6 +137,7 @@ impl SchedulerActor {
         while let Some(input) = self.plan_step() {
             self.send_step(input);
         }
+        self.is_resting = self.steps_under_way == 0;
         let scheduler = &self.dispatcher.scheduler;
         self.metrics.queue.set(scheduler.load());
         self.tenants.retain(|&id, tenant| {
@@ -157,22 +164,29 @@ impl SchedulerActor {
     }
 
     fn send_step(&mut self, input: StepInput) {
-        let now = Instant::now();
-        for started in &input.started {
-            let Tracked { submission, timeline, .. } =
-                self.sequences.get_mut(&started.id).expect("planned sequences are tracked");
-            let ticket = &submission.accepted.ticket;
-            ticket.start(now);
-            self.metrics.requests.started(&ticket.tenant.metrics, timeline, now, started.cached_tokens);
-        }
+        self.starting.extend(&input.plan.started);
         self.metrics.queue.preempted(input.plan.preempted);
         if self.steps_under_way == 0 {
-            self.step_began = now;
+            self.begin_step(Instant::now());
         } else {
             self.metrics.steps.planned_ahead.increment(1);
         }
         self.steps_under_way += 1;
+        if std::mem::take(&mut self.is_resting) {
+            self.executor.send(ExecutorCommand::Wake).ok();
+        }
         self.executor.send(ExecutorCommand::Step(input)).ok();
+    }
+
+    /// Notes that the executor has come to the last step that it was sent.
+    fn begin_step(&mut self, now: Instant) {
+        self.step_began = now;
+        for (id, cached_tokens) in self.starting.drain(..) {
+            let Some(Tracked { submission, timeline, .. }) = self.sequences.get_mut(&id) else { continue };
+            let ticket = &submission.accepted.ticket;
+            ticket.start(now);
+            self.metrics.requests.started(&ticket.tenant.metrics, timeline, now, cached_tokens);
+        }
     }
 
     fn finish_step(&mut self, StepResults { results, cost }: StepResults) {
@@ -204,7 +218,10 @@ impl SchedulerActor {
         if self.orders.are_pending() {
             deliver(&mut updates);
         }
-        (self.steps_under_way, self.step_began) = (self.steps_under_way - 1, now);
+        self.steps_under_way -= 1;
+        if self.steps_under_way > 0 {
+            self.begin_step(now);
+        }
         self.send_steps();
         self.metrics.steps.scheduling.record(now.elapsed());
         deliver(&mut updates);
