@@ -59,6 +59,9 @@ pub fn check_family(name: &str, device: &str, setups: &[String]) {
     );
     assert_eq!(bits(&small.post(COMPLETIONS, &crowd)), bits(&alone.post(COMPLETIONS, &crowd)), "{name} {flags}");
     assert!(small.metric(PREEMPTIONS, &[]) > 0.0, "{name} {flags}");
+    // A crowd may evict every snapshot before it is used, by the order of arrival. A request that comes twice can't.
+    (0..2).for_each(|_| assert_eq!(bits(&small.post(COMPLETIONS, &requests[0])), wanted[0], "{name} {flags}"));
+    assert!(small.metric(HITS, &[]) > 0.0, "{name} {flags}");
     check(&small, &flags);
 
     let echoed = small.post(COMPLETIONS, &merged(&requests[3], json!({"echo": true})));
