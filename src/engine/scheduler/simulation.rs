@@ -163,6 +163,7 @@ impl World<'_> {
     fn plan(&mut self, is_ahead: bool) -> Option<Plan> {
         let plan = if is_ahead { self.scheduler.plan_ahead() } else { self.scheduler.plan() }?;
         self.audit();
+        assert!(plan.work.iter().all(|work| self.live.contains_key(&work.id)), "a sequence that has ended got rows");
         let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
         let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
         let SchedulerConfig { token_budget, shared_token_budget, max_draft_tokens, .. } = self.scheduler.config;
@@ -220,7 +221,7 @@ impl World<'_> {
         }
         let outcomes = self.run(plan);
         // A client leaves while the step runs.
-        if !self.live.is_empty() && self.random.random_ratio(1, self.longest_reply as u32) {
+        if !self.live.is_empty() && self.random.random_ratio(1, self.longest_reply as u32 * 4 / 5) {
             let id = *self.live.keys().nth(self.random.random_range(0..self.live.len())).unwrap();
             let request = self.end(id);
             self.cancelled.insert(id, request);
@@ -266,7 +267,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         let shape = PageGroups { windows, state_pages: seed as usize % 2 * 2, log_pages: seed as usize % 2 };
         // Only a long reply comes to a snapshot of its own.
         let (plans_ahead, longest_reply) = (seed >= SEEDS / 2, if seed % 7 == 0 { 320 } else { 50 });
-        let pages = shape.pages_for(70 + longest_reply) + random.random_range(0..longest_reply / 2);
+        let pages = shape.pages_for(70 + longest_reply) + random.random_range(0..22 * longest_reply / 50);
         let config = SchedulerConfig {
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
             shared_token_budget: random.random_range(1..32),
