@@ -50,18 +50,21 @@ pub struct Stream {
 impl Stream {
     /// Compiles and loads the kernels.
     pub fn new(gpu: Arc<Gpu>, target: Target) -> Result<Self> {
-        let (mut functions, queue, graphs, traffic): (HashMap<_, _>, _, _, _) = Default::default();
+        let mut functions = HashMap::new();
         for module in compiler::compile(target)? {
             functions.extend(module.kernels.iter().copied().zip(gpu.load_kernels(&module.cubin, &module.kernels)?));
         }
-        Ok(Self { gpu, target, functions, queue, is_opening: true, graphs, traffic, idle_since: None })
+        Ok(Self::with_kernels(gpu, target, functions))
     }
 
     /// Opens a second stream with the same kernels.
     pub fn sibling(&self) -> Result<Self> {
+        Ok(Self::with_kernels(self.gpu.with_new_stream()?, self.target, self.functions.clone()))
+    }
+
+    fn with_kernels(gpu: Arc<Gpu>, target: Target, functions: HashMap<&'static str, Function>) -> Self {
         let (queue, graphs, traffic) = Default::default();
-        let (gpu, functions) = (self.gpu.with_new_stream()?, self.functions.clone());
-        Ok(Self { gpu, target: self.target, functions, queue, is_opening: true, graphs, traffic, idle_since: None })
+        Self { gpu, target, functions, queue, is_opening: true, graphs, traffic, idle_since: None }
     }
 
     /// Queues a launch, unless its grid is empty.
@@ -84,10 +87,12 @@ impl Stream {
 
     /// Sends the queue to the device, without waiting for it.
     pub fn flush(&mut self) -> Result<()> {
-        let has_work = !self.queue.is_empty();
+        if self.queue.is_empty() {
+            return Ok(());
+        }
         let Self { gpu, target, functions, queue, is_opening, graphs, traffic, idle_since } = self;
-        *is_opening &= !has_work;
-        traffic.idle += idle_since.take_if(|_| has_work).map(|since| since.elapsed()).unwrap_or_default();
+        *is_opening = false;
+        traffic.idle += idle_since.take().map(|since| since.elapsed()).unwrap_or_default();
         let queue = queue.drain(..);
         let send = |(launch, arguments): &(Launch, Arguments), overlaps| {
             gpu.launch(functions[launch.kernel], launch.geometry, overlaps, arguments.words())

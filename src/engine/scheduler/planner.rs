@@ -57,10 +57,11 @@ impl<'a> Planner<'a> {
     pub fn new(scheduler: &'a mut Scheduler, preempted_tenants: &[TenantId], is_ahead: bool) -> Self {
         scheduler.may_plan_ahead = true;
         scheduler.cache.begin_plan();
-        let running = scheduler.queues.values().flat_map(|queue| &queue.running);
-        running
-            .filter(|key| scheduler.sequences[&key.id].is_under_way())
-            .for_each(|key| scheduler.cache.expect(key.id));
+        if is_ahead {
+            let running = scheduler.queues.values().flat_map(|queue| &queue.running);
+            let under_way = running.filter(|key| scheduler.sequences[&key.id].is_under_way());
+            under_way.for_each(|key| scheduler.cache.expect(key.id));
+        }
         let Scheduler { queues, sequences, config, time_shares, .. } = &*scheduler;
         // A tenant that lacks pages is overdue once others have had as many rows as its first sequence needs. The
         // others then start no new sequence until that one fits.

@@ -1,6 +1,5 @@
 //! What goes into a step, and what comes out.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +29,8 @@ pub struct StepInput {
 
 impl StepInput {
     /// Lists the sequences that fail if the step does. One may start without work, if the same plan preempted it.
-    pub fn sequence_ids(&self) -> BTreeSet<SequenceId> {
+    /// One that starts with work is listed twice, which is harmless, since a sequence ends only once.
+    pub fn sequence_ids(&self) -> Vec<SequenceId> {
         self.plan.work.iter().map(|work| work.id).chain(self.started.iter().map(|started| started.id)).collect()
     }
 }

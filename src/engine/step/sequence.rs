@@ -73,6 +73,10 @@ impl SequenceState {
     fn max_tokens(&self) -> usize {
         self.request.max_tokens_of(self.choice)
     }
+
+    fn remaining_tokens(&self) -> usize {
+        self.max_tokens() - self.usage.generated_tokens
+    }
 }
 
 /// A sequence in the step that is in progress.
@@ -88,7 +92,7 @@ pub struct PlannedSequence {
 
 impl PlannedSequence {
     pub fn new(state: Box<SequenceState>, mut work: Work) -> Self {
-        work.follow(state.tokens.len(), state.max_tokens() - state.usage.generated_tokens);
+        work.follow(state.tokens.len(), state.remaining_tokens());
         let (draft, prompt_logprobs, scoring_time, verdict) = Default::default();
         Self { state, work, draft, prompt_logprobs, scoring_time, logit_rows: 0..0, verdict }
     }
@@ -106,7 +110,7 @@ impl PlannedSequence {
             tokens: &state.tokens,
             prediction: state.prediction.as_ref(),
             generated: state.usage.generated_tokens,
-            remaining: state.max_tokens() - state.usage.generated_tokens,
+            remaining: state.remaining_tokens(),
             computed: work.positions.start,
             placement: &work.placement,
             sampler: &state.sampler,
