@@ -22,6 +22,12 @@ pub fn requests() -> Vec<Value> {
     options.into_iter().enumerate().map(request).collect()
 }
 
+/// Under load the controller may never try a drafter, going by the times that it measures. A new server has measured
+/// none, so as its first request this one is sure to get a trial.
+pub fn opening_request() -> Value {
+    json!({"prompt": "a", "max_tokens": 12, "logprobs": 2, "seed": 6, "ignore_eos": true})
+}
+
 pub fn has_kernels(set: &str) -> bool {
     match set {
         #[cfg(target_arch = "x86_64")]
@@ -75,12 +81,14 @@ pub fn check_setups(precision: &str, setups: &[(String, &str)], then: impl Fn(&S
     let alone = Server::start(folder.path(), &format!("{precision} --speculation off --no-prefix-cache --threads 1"));
     let wanted: Vec<String> = requests.iter().map(|request| bits(&alone.post(COMPLETIONS, request))).collect();
     assert_ne!(bits(&alone.post(COMPLETIONS, &merged(&requests[1], json!({"seed": 9})))), wanted[1]);
+    let opening = bits(&alone.post(COMPLETIONS, &opening_request()));
 
     // This request's choices are certain to share steps, and to outgrow the small cache.
     let crowd = json!({"prompt": "abcab", "n": 6, "max_tokens": 150, "ignore_eos": true});
     for (flags, evidence) in setups {
         let flags = format!("{precision} {flags}");
         let server = Server::start(folder.path(), &flags);
+        assert_eq!(bits(&server.post(COMPLETIONS, &opening_request())), opening, "{flags}");
         let bodies = [std::slice::from_ref(&crowd), &requests].concat();
         let cold = server.post_together(COMPLETIONS, &bodies).split_off(1);
         let warm: Vec<_> = requests.iter().map(|request| server.post(COMPLETIONS, request)).collect();

@@ -8,6 +8,7 @@ use tempfile::TempDir;
 
 use crate::cuda::EXACT;
 use crate::families::{changed_fixture, fixture, read_json};
+use crate::same_bits::opening_request;
 use crate::support::*;
 
 const ALLOWED_IDS: [u32; 3] = [40, 90, 200];
@@ -67,7 +68,8 @@ fn requests() -> Vec<Value> {
 }
 
 fn all_bits(server: &Server) -> Vec<String> {
-    server.post_together(COMPLETIONS, &requests()).iter().map(bits).collect()
+    let opening = server.post(COMPLETIONS, &opening_request());
+    server.post_together(COMPLETIONS, &requests()).iter().chain([&opening]).map(bits).collect()
 }
 
 #[test]

@@ -175,6 +175,21 @@ fn a_fixed_length_loses_where_the_controller_does_not() {
 }
 
 #[test]
+fn a_new_draft_model_is_tried_at_once_for_one_stream_and_not_while_rows_are_costly() {
+    for (has_experts, prompt_seconds) in [(false, 1e-6), (false, 10.0), (true, 1e-6), (true, 10.0)] {
+        let tried_rows = |streams| {
+            let mut world = World::new(CPU, streams, [None, Some(0.02)]);
+            world.controller = Controller::new(DraftSizing::Adaptive, 2, has_experts);
+            world.controller.record_step(2, prompt_seconds);
+            let mut outcome = Outcome::default();
+            world.step(&mut outcome);
+            outcome.longest_pass
+        };
+        assert!(tried_rows(1) > 0 && tried_rows(16) == 0, "{has_experts} {prompt_seconds}");
+    }
+}
+
+#[test]
 fn it_follows_the_better_drafter_as_the_text_changes() {
     let mut world = World::new(Machine { draft_share: 0.2, ..CPU }, 1, [None; 2]);
     for (rates, better) in [([0.1, 0.8], MODEL), ([0.97, 0.8], LOOKUP), ([0.1, 0.05], LOOKUP), ([0.1, 0.8], MODEL)] {
