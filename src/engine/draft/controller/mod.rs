@@ -39,7 +39,7 @@ const LEAST_EXPECTED_TOKENS: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DraftSizing {
     Adaptive,
-    /// Every draft has this length, as far as there is room.
+    /// Every draft has this length, as far as there is room. No choice depends on a measured time, so runs repeat.
     Fixed(usize),
 }
 
@@ -229,7 +229,7 @@ impl Controller {
 
     fn pass_planner<'a>(&'a self, pricing: &'a RowPricing, drafter: usize) -> PassPlanner<'a> {
         let stats = &self.drafter_stats[drafter];
-        PassPlanner { pricing, curve: &stats.curve, block: stats.block.max(1) }
+        PassPlanner { pricing, curve: &stats.curve, block: stats.block.max(1), is_fixed: self.is_fixed() }
     }
 
     fn first_pass(
@@ -257,7 +257,12 @@ impl Controller {
         let (stats, pass_planner) = (&self.drafter_stats[drafter], self.pass_planner(pricing, drafter));
         let trial = pass_planner.first_pass(std::slice::from_ref(nearest));
         let trial_seconds = stats.curve.seconds(nearest.backlog as f64) + TRIAL_PASSES * stats.curve.seconds(1.0);
-        let is_due = stats.curve.timings < FIRST_TIMINGS || trial_seconds < TRIAL_SHARE * stats.idle_seconds;
+        let is_new = stats.curve.timings < FIRST_TIMINGS;
+        let is_due = if self.is_fixed() {
+            is_new
+        } else {
+            (is_new || trial_seconds < TRIAL_SHARE * stats.idle_seconds) && pricing.price_of_row(0) <= TRIAL_PRICE
+        };
         if self.is_fixed() {
             let expected = |chances: &[f32]| chances.iter().sum::<f32>();
             candidates.retain(|one| expected(&one.chances(one.room)) > expected(&proposals[one.index].chances));
@@ -266,7 +271,7 @@ impl Controller {
         } else {
             pass_planner.select(&mut candidates, &draft_chances(step, proposals).collect::<Vec<_>>());
         }
-        if !candidates.is_empty() || !is_due || pricing.price_of_row(0) > TRIAL_PRICE {
+        if !candidates.is_empty() || !is_due {
             return pass_planner.first_pass(&candidates);
         }
         let sequence_acceptance =

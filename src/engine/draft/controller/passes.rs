@@ -38,6 +38,8 @@ pub struct PassPlanner<'a> {
     pub curve: &'a CostCurve,
     /// The number of tokens that one pass adds to a draft.
     pub block: usize,
+    /// With a fixed draft length, the curve has no say in how many rows a pass catches up.
+    pub is_fixed: bool,
 }
 
 /// Returns the last pair before the first elements of the pairs stop rising.
@@ -95,7 +97,8 @@ impl PassPlanner<'_> {
 
     /// Returns the work for a first pass. A long backlog is spread over several steps, so that no stream waits long.
     pub fn first_pass(&self, served: &[DraftCandidate]) -> Vec<PassWork> {
-        let affordable = if self.curve.timings == 0 { 0 } else { self.curve.rows_within(self.pricing.step_seconds(0)) };
+        let is_timed = !self.is_fixed && self.curve.timings > 0;
+        let affordable = if is_timed { self.curve.rows_within(self.pricing.step_seconds(0)) } else { 0 };
         let mut spare = affordable.max(LEAST_CATCH_UP_ROWS);
         let mut pass_work: Vec<_> =
             served.iter().map(|candidate| PassWork { index: candidate.index, rows: candidate.backlog }).collect();

@@ -175,6 +175,18 @@ fn a_fixed_length_loses_where_the_controller_does_not() {
 }
 
 #[test]
+fn with_a_fixed_length_no_choice_depends_on_the_machines_times() {
+    for (streams, rates) in [(1, [0.9, 0.6]), (8, [0.9, 0.6]), (2, [0.3, 0.8])] {
+        let [first, second] = [CPU, Machine { draft_share: 0.01, ..GPU }].map(|machine| {
+            let world = World::sized(DraftSizing::Fixed(4), machine, streams, rates.map(Some));
+            let outcome = World { backlogs: vec![500; streams], ..world }.run(600);
+            (outcome.rows, outcome.longest_pass)
+        });
+        assert_eq!(first, second, "{streams} streams");
+    }
+}
+
+#[test]
 fn a_new_draft_model_is_tried_at_once_for_one_stream_and_not_while_rows_are_costly() {
     for (has_experts, prompt_seconds) in [(false, 1e-6), (false, 10.0), (true, 1e-6), (true, 10.0)] {
         let tried_rows = |streams| {
