@@ -3,12 +3,14 @@
 use std::io::{self, Write};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, bounded};
 
 const QUEUED_LINES: usize = 4096;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+/// A fatal error is the only account of why the process ended, so it waits longer for a slow reader.
+const LAST_LINE_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum Message {
     Line(Vec<u8>),
@@ -42,12 +44,23 @@ impl Write for LogQueue {
 
     /// Waits a short while for the queued lines to be written.
     fn flush(&mut self) -> io::Result<()> {
-        let (waiter, written) = bounded(0);
-        if QUEUE.send_timeout(Message::Flush(waiter), FLUSH_TIMEOUT).is_ok() {
-            written.recv_timeout(FLUSH_TIMEOUT).ok();
-        }
+        flush_by(Instant::now() + FLUSH_TIMEOUT);
         Ok(())
     }
+}
+
+fn flush_by(deadline: Instant) {
+    let (waiter, written) = bounded(0);
+    if QUEUE.send_deadline(Message::Flush(waiter), deadline).is_ok() {
+        written.recv_deadline(deadline).ok();
+    }
+}
+
+/// Writes the line with which the process ends. Unlike any other, it waits for room in the queue.
+pub fn write_last_line(line: String) {
+    let deadline = Instant::now() + LAST_LINE_TIMEOUT;
+    QUEUE.send_deadline(Message::Line(line.into()), deadline).ok();
+    flush_by(deadline);
 }
 
 pub fn dropped_lines() -> u64 {

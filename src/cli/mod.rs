@@ -15,7 +15,7 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 use logging::LogFormat;
 
-use crate::log_queue::LogQueue;
+use crate::log_queue::{self, LogQueue};
 
 type Error = Box<dyn std::error::Error>;
 
@@ -68,10 +68,10 @@ pub fn run() -> ExitCode {
         // Its 1 means that a reply is false.
         Command::Audit(arguments) => (audit::run(*arguments), ExitCode::from(2)),
     };
-    if let Err(error) = &outcome {
-        LogQueue.write_all(format!("error: {error}\n").as_bytes()).ok();
+    match &outcome {
+        Ok(_) => drop(LogQueue.flush()),
+        Err(error) => log_queue::write_last_line(format!("error: {error}\n")),
     }
-    LogQueue.flush().ok();
     outcome.unwrap_or(on_error)
 }
 

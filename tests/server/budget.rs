@@ -1,6 +1,8 @@
 //! Tests that large requests are served in little memory, or refused at once by the limit that they pass.
 
+use std::io::Write;
 use std::process::Stdio;
+use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
@@ -100,7 +102,8 @@ fn a_cached_grammar_is_charged_once_and_for_as_long_as_it_is_kept() {
             Some(server.metric("verirow_tenant_memory_bytes", &[])).filter(|&bytes| bytes < 400e3)
         })
     };
-    let first = charged_after("[ab]+");
+    // A part of a request's charges may outlast its reply by a moment, so the lowest reading counts.
+    let first = (0..3).map(|_| charged_after("[ab]+")).fold(f64::MAX, f64::min);
     assert!(first > 0.0);
     wait_until("a repeated grammar to add nothing", || charged_after("[ab]+") <= first);
     assert!(charged_after("[bc]+") > 1.5 * first);
@@ -139,4 +142,18 @@ fn a_log_that_nobody_reads_loses_lines_and_stops_nothing() {
     assert!((1.0..2000.0).contains(&server.metric("verirow_log_lines_dropped_total", &[])));
     server.signal("TERM");
     assert_eq!(server.exit_code(), Some(0));
+}
+
+#[test]
+fn a_fatal_error_waits_for_a_log_that_is_read_late() {
+    let (empty, (mut log, mut pipe)) = (tempfile::tempdir().unwrap(), std::io::pipe().unwrap());
+    let stderr = pipe.try_clone().unwrap();
+    // This is more than a pipe holds, so it stays full until it is read.
+    std::thread::spawn(move || pipe.write_all(&[b' '; 1 << 21]));
+    let mut server = command(empty.path(), "").stderr(stderr).spawn().unwrap();
+    std::thread::sleep(Duration::from_secs(3));
+    let reading = std::thread::spawn(move || std::io::read_to_string(&mut log).unwrap());
+    assert_eq!(exit_status("a server without a model", &mut server).code(), Some(1));
+    let message = reading.join().unwrap();
+    assert!(message.trim().starts_with("error: ") && message.contains("config.json"), "{:?}", message.trim());
 }

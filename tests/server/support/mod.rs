@@ -18,4 +18,4 @@ pub use server::{CHAT, CHAT_BATCH, COMPLETIONS, GENERATE, MESSAGES, RESPONSES, S
 pub use tiny_model::{Precision, STRIDE, TinyModel, write_tensors};
 pub use tiny_tokenizer::{END_ID, THINKING_IDS, VOCABULARY, byte_ids, respelled_tokenizer, token_id, tokenizer_json};
 pub use training::{Broadcasts, GENERATED, TinyAdapter, endless_rollout, largest_gap, sampled_logprobs};
-pub use waiting::{output_of, wait_for, wait_until};
+pub use waiting::{exit_status, output_of, wait_for, wait_until};
