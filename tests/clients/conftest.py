@@ -38,3 +38,10 @@ def serving(model: str, *flags: str) -> Iterator[str]:
 def url() -> Iterator[str]:
     with serving(MODEL, "--return-sampling-mask") as address:
         yield address
+
+
+@pytest.fixture
+def drafting_url() -> Iterator[str]:
+    """A server that is certain to draft. Without a fixed length, that depends on the times that it measures."""
+    with serving(MODEL, "--draft-tokens", "3") as address:
+        yield address

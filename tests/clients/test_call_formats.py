@@ -52,7 +52,9 @@ def asking(family: str, parent: Path) -> Iterator[Any]:
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "added_tokens_decoder": declared}))
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
-    with serving(str(folder), "--chat-template", str(TEMPLATES / f"{family}.jinja")) as url:
+    # A template that prints the date would give the same seed other replies each day.
+    flags = ("--chat-template", str(TEMPLATES / f"{family}.jinja"), "--template-date", "2026-12-29")
+    with serving(str(folder), *flags) as url:
 
         def ask(biases: dict[str, int], **options: Any) -> Any:
             chosen = dict.fromkeys(ids, -100) | dict.fromkeys(favoured, 100) | biases

@@ -50,11 +50,11 @@ def test_alerts_fire_when_they_should() -> None:
         subprocess.run(["promtool", *arguments], cwd=DEPLOY / "prometheus", check=True)
 
 
-def test_every_query_returns_data(url: str, tmp_path: Path) -> None:
+def test_every_query_returns_data(drafting_url: str, tmp_path: Path) -> None:
     config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
     config["global"]["scrape_interval"] = "1s"
     config["rule_files"] = []
-    config["scrape_configs"][0]["static_configs"][0]["targets"] = [url.removeprefix("http://")]
+    config["scrape_configs"][0]["static_configs"][0]["targets"] = [drafting_url.removeprefix("http://")]
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -63,7 +63,8 @@ def test_every_query_returns_data(url: str, tmp_path: Path) -> None:
         try:
             assert not without_data(address, ["up == 1"])
             subprocess.run(
-                [f"{BINARY}-loadtest", "run", "mixed", "--url", url, "--requests", "8", "--seed", "2"], check=True
+                [f"{BINARY}-loadtest", "run", "mixed", "--url", drafting_url, "--requests", "8", "--seed", "2"],
+                check=True,
             )
             assert not without_data(address, queries())
             assert not has_data(address, "rate(verirow_no_such_total[10m])")

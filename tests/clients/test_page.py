@@ -243,8 +243,8 @@ def test_picking_the_end_token_ends_the_reply(page: Page, url: str) -> None:
     assert continued(page, 2).locator(".token").count() == count
 
 
-def test_kept_drafts_are_marked_and_counted(page: Page, url: str) -> None:
-    visit(page, url, max_tokens=24, temperature=0)
+def test_kept_drafts_are_marked_and_counted(page: Page, drafting_url: str) -> None:
+    visit(page, drafting_url, max_tokens=24, temperature=0)
     reply = send(page, "Repeat this: " + "one two three four five, " * 4)
     kept = reply.locator(".token.kept")
     assert kept.count() == int(figure(reply, "Drafts kept").split()[0]) > 0
@@ -261,10 +261,10 @@ def test_stop_keeps_the_tokens_so_far(page: Page, url: str) -> None:
     page.locator("#input").fill(QUESTION)
     page.keyboard.press("Enter")
     expect(page.locator(".token").first).to_be_visible()
-    page.get_by_role("button", name="Stop").click()
+    page.get_by_role("button", name="Stop", exact=True).click()
     expect(finished_reply(page).locator(".ending")).to_have_text("Stopped")
     expect(page.locator(".token").first).to_be_visible()
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send", exact=True)).to_be_visible()
 
 
 @pytest.mark.parametrize("ending", ["stop", "lost server"])
@@ -273,8 +273,9 @@ def test_a_message_without_a_reply_comes_back_before_the_next_one(page: Page, ur
     waiting = []
     page.route("**/v1/chat/completions", lambda route: waiting.append(route))
     page.locator("#input").fill("first")
-    with page.expect_request("**/v1/chat/completions"):
-        page.keyboard.press("Enter")
+    page.keyboard.press("Enter")
+    while not waiting:
+        page.wait_for_timeout(10)
     page.keyboard.type("sec")
     if ending == "stop":
         page.locator("#send").click()

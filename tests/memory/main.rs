@@ -26,8 +26,10 @@ const FLAGS: &str = "--port 0 --threads 2 --max-model-len 4096 --kv-cache-tokens
 fn serve() -> ExitCode {
     std::thread::spawn(|| {
         for _ in std::io::stdin().lines() {
-            println!("heap {} {}", HEAP.peak_usage(), HEAP.current_usage());
+            let (peak, now) = (HEAP.peak_usage(), HEAP.current_usage());
+            // The next request starts as soon as the line is read, and a later reset would erase its peak.
             HEAP.reset_peak_usage();
+            println!("heap {peak} {now}");
         }
     });
     verirow::run()

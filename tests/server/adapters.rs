@@ -47,20 +47,10 @@ fn check_adapters(device: &str, nats: f64, setups: &[String]) {
     let exact_copy = "--draft-model self --draft-quantization none --draft-tokens 3";
     for flags in setups.iter().map(String::as_str).chain([exact_copy]) {
         let server = start_with_adapters(&format!("{device} {flags} {}", Broadcasts::new().flag()));
-        // The pause makes sure that they share their steps.
+        let twice = [requests.clone(), requests.clone()].concat();
         for _cold_and_warm in 0..2 {
-            server.order("/pause?mode=keep&clear_cache=false");
-            std::thread::scope(|scope| {
-                let replies =
-                    scope.spawn(|| server.post_together(COMPLETIONS, &[requests.clone(), requests.clone()].concat()));
-                server.wait_for_metric("vllm:num_requests_waiting", &[], 8.0);
-                server.order("/resume");
-                assert_eq!(
-                    Vec::from_iter(replies.join().unwrap().iter().map(bits)),
-                    [wanted.clone(), wanted.clone()].concat(),
-                    "{flags}"
-                );
-            });
+            let replies = server.admit_together(twice.len(), || server.post_together(COMPLETIONS, &twice));
+            assert_eq!(Vec::from_iter(replies.iter().map(bits)), [wanted.clone(), wanted.clone()].concat(), "{flags}");
         }
         assert!(server.metric("vllm:prefix_cache_hits_total", &[]) > 0.0);
         if flags == exact_copy {

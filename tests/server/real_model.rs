@@ -9,7 +9,7 @@ use crate::support::*;
 fn greedy_text_and_logprobs_match_transformers() {
     let fixture: Value = serde_json::from_str(include_str!("../fixtures/smollm2.json")).unwrap();
     let dumps = tempfile::tempdir().unwrap();
-    let mut start = command(fixture["model"].as_str().unwrap(), "--dump-logits");
+    let mut start = command(fixture["model"].as_str().unwrap(), "--draft-tokens 4 --dump-logits");
     start.arg(dumps.path());
     let server = Server::spawn(start);
     if cfg!(target_os = "linux") {
@@ -53,6 +53,8 @@ fn greedy_text_and_logprobs_match_transformers() {
 fn fast_precision_is_within_a_millionth_of_a_nat_of_exact() {
     let fixture: Value = serde_json::from_str(include_str!("../fixtures/smollm2.json")).unwrap();
     let (folder, model) = (tempfile::tempdir().unwrap(), fixture["model"].as_str().unwrap());
+    // A server's start has the time for a download.
+    drop(Server::start(model, ""));
     let licence = concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE");
     let text = json!({"text": std::fs::read_to_string(licence).unwrap()});
     std::fs::write(folder.path().join("texts.jsonl"), text.to_string()).unwrap();

@@ -198,10 +198,15 @@ fn one_batch_of_every_option_gives_each_request_what_it_gets_alone() {
     };
     let alone = Server::start(folder.path(), "--no-prefix-cache --speculation off --threads 1");
     let wanted: Vec<_> = requests.iter().map(|request| answer(&alone, request)).collect();
-    let server = Server::start(folder.path(), "--draft-tokens 3 --max-batch-tokens 40 --threads 2");
-    std::thread::scope(|scope| {
-        let replies = requests.each_ref().map(|request| scope.spawn(|| answer(&server, request)));
-        assert!(replies.into_iter().map(|reply| reply.join().unwrap()).eq(wanted));
+    let broadcasts = Broadcasts::new();
+    let flags = format!("--draft-tokens 3 --max-batch-tokens 40 --threads 2 {}", broadcasts.flag());
+    let server = Server::start(folder.path(), &flags);
+    // Three of the requests have two sequences.
+    server.admit_together(requests.len() + 3, || {
+        std::thread::scope(|scope| {
+            let replies = requests.each_ref().map(|request| scope.spawn(|| answer(&server, request)));
+            assert!(replies.into_iter().map(|reply| reply.join().unwrap()).eq(wanted));
+        });
     });
     let sequences = ["sum", "count"].map(|part| server.metric(&format!("verirow_step_sequences_{part}"), &[]));
     assert!(sequences[0] > 2.0 * sequences[1], "they shared steps: {sequences:?}");

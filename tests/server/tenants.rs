@@ -29,6 +29,14 @@ fn start(more: &str, flags: &str) -> (Server, TempDir) {
     (Server::spawn(command), folder)
 }
 
+/// Returns the log once it holds `text`. A line may be written after the reply or the metric that it tells of.
+fn log_with(folder: &TempDir, text: &str) -> String {
+    wait_for(&format!("the log to hold {text}"), || {
+        let log = fs::read_to_string(folder.path().join("log")).unwrap();
+        Some(log).filter(|log| log.contains(text) && log.ends_with('\n'))
+    })
+}
+
 fn short() -> Value {
     json!({"prompt": "abc", "max_tokens": 2})
 }
@@ -102,7 +110,7 @@ fn the_cache_is_private_and_metrics_and_logs_name_the_tenant_but_no_secret() {
         assert!((server.metric(name, &[]) / whole - 1.0).abs() < 1e-3);
     }
 
-    let log = fs::read_to_string(folder.path().join("log")).unwrap();
+    let log = log_with(&folder, r#"a \"b\""#);
     assert!(!log.contains("SECRET") && !server.get("/metrics").1.contains("SECRET"), "{log}");
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(
@@ -123,7 +131,7 @@ fn sighup_reloads_the_file_and_a_bad_one_changes_nothing() {
     fs::write(&file, TENANTS.replace("keys", "kyes")).unwrap();
     server.signal("HUP");
     server.wait_for_metric("verirow_tenants_file_ok", &[], 0.0);
-    assert!(fs::read_to_string(folder.path().join("log")).unwrap().contains("tenant `one`: the field `kyes`"));
+    log_with(&folder, "tenant `one`: the field `kyes`");
     server.key = ONE;
     server.post(COMPLETIONS, &short());
 
@@ -182,11 +190,8 @@ fn a_tenants_memory_is_bounded_and_comes_back() {
     let (mut server, _folder) = start("", "--tenant-memory-mib 1");
     server.key = TWO;
     let head = "POST /tokenize HTTP/1.1\r\nAuthorization: Bearer abc\r\nContent-Length: 9000000\r\n\r\n";
-    // The large request is itself refused if it passes the limit while a short one is in flight, so the test retries.
-    let hoarder = wait_for("a hoarded body to shut its tenant out", || {
-        let hoarder = server.send_raw(&format!("{head}{}", " ".repeat(2 << 20)));
-        (0..100).any(|_| server.try_post(COMPLETIONS, &short()).0 != 200).then_some(hoarder)
-    });
+    let hoarder = server.send_raw(&format!("{head}{}", " ".repeat(2 << 20)));
+    server.wait_until("verirow_tenant_memory_bytes", &["two"], |bytes| bytes >= f64::from(2 << 20));
     assert!(
         server.try_post(COMPLETIONS, &short()).1["error"]["message"].as_str().unwrap().contains("--tenant-memory-mib")
     );

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import multiprocessing
+import random
 import re
 import subprocess
 import sys
@@ -65,6 +66,8 @@ def trainer_logprobs(model: Any, turn: TurnRecord) -> torch.Tensor:
 @pytest.mark.parametrize("top_k", [0, 40])
 def test_trls_async_client_trains_an_adapter(top_k: int, tmp_path: Path) -> None:
     torch.manual_seed(0)
+    # TRL draws each request's seed from here.
+    random.seed(0)
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(TINY_MODEL, dtype=torch.float32), lora)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)

@@ -116,6 +116,17 @@ impl Server {
         serde_json::from_str(&text).unwrap()
     }
 
+    /// Pauses the server until `send` has queued this many sequences, so that they are certain to share steps.
+    pub fn admit_together<T: Send>(&self, sequences: usize, send: impl FnOnce() -> T + Send) -> T {
+        self.order("/pause?mode=keep&clear_cache=false");
+        std::thread::scope(|scope| {
+            let replies = scope.spawn(send);
+            self.wait_for_metric("vllm:num_requests_waiting", &[], sequences as f64);
+            self.order("/resume");
+            replies.join().unwrap()
+        })
+    }
+
     pub fn update(&self, folder: &Path) {
         assert_eq!(self.post("/update_weights", &json!({"weight_dir": folder})), json!({"status": "ok"}));
     }
