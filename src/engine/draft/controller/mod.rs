@@ -254,30 +254,34 @@ impl Controller {
             }
             return candidates.iter().map(|candidate| PassWork { index: candidate.index, rows: 0 }).collect();
         }
-        let (stats, pass_planner) = (&self.drafter_stats[drafter], self.pass_planner(pricing, drafter));
-        let trial = pass_planner.first_pass(std::slice::from_ref(nearest));
-        let trial_seconds = stats.curve.seconds(nearest.backlog as f64) + TRIAL_PASSES * stats.curve.seconds(1.0);
-        let is_new = stats.curve.timings < FIRST_TIMINGS;
-        let is_due = if self.is_fixed() {
-            is_new
-        } else {
-            (is_new || trial_seconds < TRIAL_SHARE * stats.idle_seconds) && pricing.price_of_row(0) <= TRIAL_PRICE
-        };
+        let (nearest, pass_planner) = (*nearest, self.pass_planner(pricing, drafter));
         if self.is_fixed() {
             let expected = |chances: &[f32]| chances.iter().sum::<f32>();
             candidates.retain(|one| expected(&one.chances(one.room)) > expected(&proposals[one.index].chances));
-        } else if stats.curve.timings == 0 {
+        } else if pass_planner.curve.timings == 0 {
             candidates.clear();
         } else {
             pass_planner.select(&mut candidates, &draft_chances(step, proposals).collect::<Vec<_>>());
         }
-        if !candidates.is_empty() || !is_due {
+        if !candidates.is_empty() || !self.is_trial_due(pricing, drafter, nearest.backlog) {
             return pass_planner.first_pass(&candidates);
         }
+        let trial = pass_planner.first_pass(&[nearest]);
         let sequence_acceptance =
-            self.sequence_acceptance.entry((step.sequences[trial[0].index].id, drafter)).or_default();
+            self.sequence_acceptance.entry((step.sequences[nearest.index].id, drafter)).or_default();
         self.drafter_stats[drafter].acceptance.start_over(sequence_acceptance);
         trial
+    }
+
+    /// Says whether a draft model that no sequence chose should run anyway, for one that is `backlog` rows behind.
+    fn is_trial_due(&self, pricing: &RowPricing, drafter: usize, backlog: usize) -> bool {
+        let DrafterStats { curve, idle_seconds, .. } = &self.drafter_stats[drafter];
+        let is_new = curve.timings < FIRST_TIMINGS;
+        if self.is_fixed() {
+            return is_new;
+        }
+        let trial_seconds = curve.seconds(backlog as f64) + TRIAL_PASSES * curve.seconds(1.0);
+        (is_new || trial_seconds < TRIAL_SHARE * idle_seconds) && pricing.price_of_row(0) <= TRIAL_PRICE
     }
 
     /// Returns the work for the drafter's next pass. A draft stops early once its tokens are unlikely to be accepted.

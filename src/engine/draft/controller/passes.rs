@@ -9,6 +9,7 @@ const PLANNED_PASSES: usize = 8;
 const LEAST_CATCH_UP_ROWS: usize = 32;
 
 /// A sequence that the drafter could serve.
+#[derive(Clone, Copy)]
 pub struct DraftCandidate {
     pub index: usize,
     pub backlog: usize,
