@@ -273,7 +273,9 @@ def test_a_message_without_a_reply_comes_back_before_the_next_one(page: Page, ur
     waiting = []
     page.route("**/v1/chat/completions", lambda route: waiting.append(route))
     page.locator("#input").fill("first")
-    page.keyboard.press("Enter")
+    with page.expect_request("**/v1/chat/completions"):
+        page.keyboard.press("Enter")
+    # The route's handler may run after the request's event.
     while not waiting:
         page.wait_for_timeout(10)
     page.keyboard.type("sec")

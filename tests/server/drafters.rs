@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::same_bits::{check_setups, requests};
+use crate::same_bits::{check_setups, opening_request, requests};
 use crate::support::*;
 
 const DRAFTER_ROWS: &str = "verirow_drafter_rows_total";
@@ -41,6 +41,17 @@ fn every_drafter_gives_the_bits_of_none_in_a_crowd_and_under_preemption() {
             assert!(!flags.contains("--draft-tokens") || drafted(server, drafter).iter().all(|&count| count > 0.0));
         });
     }
+}
+
+#[test]
+fn a_server_with_the_default_flags_keeps_drafts() {
+    let folder = TinyModel::random().save();
+    let request = merged(&opening_request(), json!({"allowed_token_ids": byte_ids("abc")}));
+    let wanted = Server::start(folder.path(), "--speculation off").post(COMPLETIONS, &request);
+    let prediction = json!({"prediction": {"type": "content", "content": wanted["choices"][0]["text"]}});
+    let server = Server::start(folder.path(), "");
+    assert_eq!(bits(&server.post(COMPLETIONS, &merged(&request, prediction))), bits(&wanted));
+    assert!(drafted(&server, "prediction")[0] > 0.0);
 }
 
 /// Any slip in the noise, the sampling options, the cache or its reuse would make an exact copy guess wrong.

@@ -50,6 +50,7 @@ struct Outcome {
     by_allowance: [usize; 2],
     longest: usize,
     longest_pass: usize,
+    passes: usize,
 }
 
 impl World {
@@ -111,6 +112,7 @@ impl World {
                 machine.draft_share * machine.seconds(rows)
             };
             (seconds, outcome.longest_pass) = (seconds + took, outcome.longest_pass.max(rows));
+            outcome.passes += 1;
             TimedPass { rows, seconds: took * *speed * random.random_range(0.85..1.15) }
         };
         let step = DraftingStep { known_rows: streams, allowances, sequences: &sequences };
@@ -180,7 +182,7 @@ fn with_a_fixed_length_no_choice_depends_on_the_machines_times() {
         let [first, second] = [CPU, Machine { draft_share: 0.01, ..GPU }].map(|machine| {
             let world = World::sized(DraftSizing::Fixed(4), machine, streams, rates.map(Some));
             let outcome = World { backlogs: vec![500; streams], ..world }.run(600);
-            (outcome.rows, outcome.longest_pass)
+            (outcome.rows, outcome.longest_pass, outcome.passes)
         });
         assert_eq!(first, second, "{streams} streams");
     }
