@@ -25,8 +25,8 @@ def first_line(process: subprocess.Popen[str]) -> str:
 
 
 @contextmanager
-def serving(model: str, *flags: str) -> Iterator[str]:
-    command = [BINARY, "serve", "--port", "0", "--model", model, *flags]
+def serving(model: str, *flags: str, port: int = 0) -> Iterator[str]:
+    command = [BINARY, "serve", "--port", str(port), "--model", model, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield first_line(server).split()[-1]

@@ -6,82 +6,37 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-import httpx
-import numpy
 import pytest
-import safetensors.numpy
-from conftest import FIXTURES, serving
-from playwright.sync_api import Locator, Page, expect, sync_playwright
+from conftest import serving
+from page_harness import (
+    MARKUP,
+    QUESTION,
+    SEED,
+    TINY_MODEL,
+    answer_with,
+    chat_chunk,
+    continued,
+    figure,
+    finished_reply,
+    holding,
+    page,
+    percent,
+    pick,
+    post,
+    score,
+    send,
+    shown_percents,
+    tab,
+    visit,
+)
+from playwright.sync_api import Locator, Page, expect
 
-TINY_MODEL = FIXTURES / "families" / "llama3"
-QUESTION = "Name a colour."
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-# Above 2^53, where a JavaScript number would round it.
-SEED = 18446744073709551557
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def tab() -> Iterator[Page]:
-    """One for all tests, since opening one takes longer than most of them."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path="/usr/bin/chromium", args=["--disable-gpu"])
-        yield browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-
-
-@pytest.fixture
-def page(tab: Page) -> Iterator[Page]:
-    """Fails the test if the page logs an error, or asks another origin for anything."""
-    errors, addresses = [], []
-    listeners = {
-        "pageerror": lambda error: errors.append(str(error)),
-        "console": lambda message: message.type == "error" and errors.append(message.text),
-        "request": lambda request: addresses.append(request.url),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    tab.set_viewport_size({"width": 1000, "height": 700})
-    tab.mouse.move(0, 0)
-    yield tab
-    tab.unroute_all()
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert [error for error in errors if "status of 401" not in error] == []
-    assert [address for address in addresses if not address.startswith(tab.url)] == []
-
-
-def visit(page: Page, url: str, **settings: object) -> None:
-    page.goto(url)
-    expect(page.locator("#model")).to_contain_text("tokens of context")
-    for name, value in {"max_tokens": 8, "seed": SEED, **settings}.items():
-        page.locator(f"[name={name}]").fill(str(value))
-
-
-def finished_reply(page: Page) -> Locator:
-    reply = page.locator(".reply:visible").last
-    expect(reply).to_have_attribute("aria-busy", "false")
-    return reply
-
-
-def send(page: Page, text: str) -> Locator:
-    page.locator("#input").fill(text)
-    page.keyboard.press("Enter")
-    return finished_reply(page)
-
-
-def score(page: Page, text: str) -> Locator:
-    page.get_by_label("Score a text").check()
-    return send(page, text)
-
-
-def continued(page: Page, version: int) -> Locator:
-    expect(page.locator(".versions")).to_contain_text(f"Version {version} of")
-    return finished_reply(page)
+# pytest finds these fixtures by their names in this module.
+__all__ = ["page", "tab"]
 
 
 def tab_to(page: Page, selector: str, key: str) -> None:
@@ -90,24 +45,6 @@ def tab_to(page: Page, selector: str, key: str) -> None:
         if page.evaluate("selector => document.activeElement.matches(selector)", selector):
             return
     pytest.fail(f"{key} doesn't reach {selector}")
-
-
-def figure(reply: Locator, name: str) -> str:
-    return reply.locator(f"dt:text-is('{name}') + dd").inner_text()
-
-
-def percent(logprob: float) -> str:
-    value = 100 * math.exp(logprob)
-    return "<0.01%" if value < 0.01 else f"{value:.2f}%"
-
-
-def shown_percents(reply: Locator) -> list[str]:
-    names = reply.locator(".token").evaluate_all("tokens => tokens.map(token => token.ariaLabel)")
-    return [name.rpartition(", ")[2] for name in names]
-
-
-def post(url: str, path: str, **body: object) -> Any:
-    return httpx.post(url + path, json=body, timeout=60).raise_for_status().json()
 
 
 def entries_of(chunks: list[Any]) -> list[Any]:
@@ -124,6 +61,12 @@ def ask(url: str) -> tuple[list[int], list[Any]]:
     return reply["prompt_token_ids"], entries_of([reply])
 
 
+def history_sent_with(page: Page, message: str) -> list[str]:
+    with page.expect_request("**/v1/chat/completions") as request:
+        send(page, message)
+    return [sent["content"] for sent in request.value.post_data_json["messages"]]
+
+
 def copied_curl(page: Page, reply: Locator) -> str:
     reply.get_by_role("button", name="Copy as curl").click()
     expect(page.get_by_role("status")).to_have_text("Copied")
@@ -133,19 +76,6 @@ def copied_curl(page: Page, reply: Locator) -> str:
 def run_curl(command: str, **variables: str) -> list[Any]:
     output = subprocess.check_output(["sh", "-c", command], env=os.environ | variables, text=True, timeout=60)
     return [json.loads(line.removeprefix("data: ")) for line in output.split("\n") if line.startswith("data: {")]
-
-
-def answer_with(page: Page, path: str, *events: object) -> None:
-    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
-    page.route(f"**{path}", lambda route: route.fulfill(content_type="text/event-stream", body=body))
-
-
-def chat_chunk(*tokens: tuple[str, str]) -> dict[str, Any]:
-    lists: dict[str, list[Any]] = {"content": [], "reasoning_content": [], "other": []}
-    for position, (channel, text) in enumerate(tokens):
-        own = {"token": text, "token_id": 100 + position, "logprob": -1.0, "bytes": list(text.encode())}
-        lists[channel].append(own | {"position": position, "top_logprobs": [own]})
-    return {"choices": [{"logprobs": lists}]}
 
 
 def test_a_chat_shows_the_probabilities_that_the_api_gives(page: Page, url: str) -> None:
@@ -163,10 +93,7 @@ def test_a_chat_shows_the_probabilities_that_the_api_gives(page: Page, url: str)
     assert shown[:5] == [percent(other["logprob"]) for other in entries[1]["top_logprobs"]]
 
     first_answer = reply.locator(".content").text_content()
-    with page.expect_request("**/v1/chat/completions") as second:
-        send(page, "Another.")
-    history = [message["content"] for message in second.value.post_data_json["messages"]]
-    assert history == [QUESTION, first_answer, "Another."]
+    assert history_sent_with(page, "Another.") == [QUESTION, first_answer, "Another."]
 
     page.locator(".token").first.click()
     page.locator("#alternatives button").nth(1).click()
@@ -174,6 +101,23 @@ def test_a_chat_shows_the_probabilities_that_the_api_gives(page: Page, url: str)
     expect(page.locator(".message")).to_have_text([QUESTION])
     page.get_by_label("Previous version").click()
     expect(page.locator(".message")).to_have_text([QUESTION, "Another."])
+
+
+def test_the_servers_flags_change_nothing_that_is_shown_or_sent(page: Page) -> None:
+    def observe(*flags: str, port: int = 0) -> list[object]:
+        with serving(str(TINY_MODEL), *flags, port=port) as url:
+            visit(page, url, temperature=0.5, top_k=3)
+            reply = send(page, QUESTION)
+            seen = [reply.locator(".content").text_content(), shown_percents(reply), history_sent_with(page, "More.")]
+            # A completion's alternatives have no ids, so this pick uses every kind of request to that route.
+            pick(page, score(page, "a cat sat").locator(".token").last, 1)
+            reply = continued(page, 2)
+            return [*seen, reply.locator(".content").text_content(), shown_percents(reply)]
+
+    flags = ["--logprobs-mode", "processed", "--return-tokens-as-token-ids", "--return-sampling-mask"]
+    flags += ["--max-logprobs", "1", "--enable-force-include-usage"]
+    plain = observe()
+    assert observe(*flags, port=urlsplit(page.url).port) == plain
 
 
 def test_the_keyboard_alone_continues_from_an_alternative(page: Page, url: str) -> None:
@@ -270,14 +214,9 @@ def test_stop_keeps_the_tokens_so_far(page: Page, url: str) -> None:
 @pytest.mark.parametrize("ending", ["stop", "lost server"])
 def test_a_message_without_a_reply_comes_back_before_the_next_one(page: Page, url: str, ending: str) -> None:
     visit(page, url)
-    waiting = []
-    page.route("**/v1/chat/completions", lambda route: waiting.append(route))
     page.locator("#input").fill("first")
-    with page.expect_request("**/v1/chat/completions"):
+    with holding(page, "/v1/chat/completions") as waiting:
         page.keyboard.press("Enter")
-    # The route's handler may run after the request's event.
-    while not waiting:
-        page.wait_for_timeout(10)
     page.keyboard.type("sec")
     if ending == "stop":
         page.locator("#send").click()
@@ -287,6 +226,87 @@ def test_a_message_without_a_reply_comes_back_before_the_next_one(page: Page, ur
     page.locator("#input").focus()
     page.keyboard.type("ond")
     expect(page.locator("#input")).to_have_value("first\n\nsecond")
+
+
+def test_switching_versions_before_the_first_token_leaves_no_turn_behind(page: Page, url: str) -> None:
+    visit(page, url, max_tokens=2)
+    pick(page, send(page, QUESTION).locator(".token").first, 1)
+    answer = continued(page, 2).locator(".content").text_content()
+    page.locator("#input").fill("Unanswered.")
+    with holding(page, "/v1/chat/completions"):
+        page.keyboard.press("Enter")
+    page.get_by_label("Previous version").click()
+    expect(page.locator("#input")).to_have_value("Unanswered.")
+    page.get_by_label("Next version").click()
+    assert history_sent_with(page, "More.") == [QUESTION, answer, "More."]
+    expect(page.locator(".message")).to_have_text([QUESTION, "More."])
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [[("other", "<think>"), ("reasoning_content", "Hm")], [("other", "<|im_end|>")], [("content", "\n")]],
+    ids=["reasoning", "end token", "white space"],
+)
+def test_a_reply_without_an_answer_is_left_out_of_the_history(page: Page, url: str, tokens: list[Any]) -> None:
+    visit(page, url)
+    answer_with(page, "/v1/chat/completions", chat_chunk(*tokens))
+    send(page, "Unanswered.")
+    answer_with(page, "/v1/chat/completions", chat_chunk(("content", "Red.")))
+    assert history_sent_with(page, QUESTION) == [QUESTION]
+    assert history_sent_with(page, "More.") == [QUESTION, "Red.", "More."]
+    assert [note.is_visible() for note in page.locator(".left-out").all()] == [True, False, False]
+
+
+def test_a_reply_that_the_server_aborted_does_not_look_complete(page: Page, url: str) -> None:
+    visit(page, url)
+    answer_with(page, "/v1/chat/completions", chat_chunk(("content", "Re"), finish_reason="abort"))
+    reply = send(page, QUESTION)
+    assert reply.locator(".content").text_content() == "Re"
+    assert reply.locator(".ending").text_content() == "Cut off by an error"
+    expect(page.get_by_role("alert")).to_contain_text("aborted")
+
+
+def check_typing_goes_on(page: Page, typed: str) -> None:
+    page.keyboard.type(" more")
+    assert page.locator("#input").input_value() == f"{typed} more"
+
+
+def test_a_pick_leaves_the_focus_with_a_user_who_has_begun_to_type(page: Page, url: str) -> None:
+    visit(page, url, max_tokens=2)
+    reply = send(page, QUESTION)
+    with holding(page, "/v1/completions") as held:
+        pick(page, reply.locator(".token").first, 1)
+    page.locator("#input").fill("some")
+    held[0].continue_()
+    continued(page, 2)
+    check_typing_goes_on(page, "some")
+
+
+@pytest.mark.parametrize("occasion", ["load", "message"])
+def test_a_refused_key_leaves_the_focus_in_the_message(page: Page, occasion: str) -> None:
+    with serving(str(TINY_MODEL), "--api-key", "sk-page-test") as url:
+        if occasion == "load":
+            with holding(page, "/v1/models") as held:
+                page.goto(url)
+            page.locator("#input").fill("some")
+            held[0].continue_()
+        else:
+            page.goto(url)
+            expect(page.get_by_label("API key")).to_be_focused()
+            page.keyboard.insert_text("sk-wrong")
+            page.locator("#input").fill("some")
+            page.keyboard.press("Enter")
+            expect(page.locator("#input")).to_have_value("some")
+        expect(page.get_by_role("alert")).to_contain_text("Enter an API key")
+        check_typing_goes_on(page, "some")
+
+
+def test_a_bad_setting_is_named_and_leaves_the_focus_in_the_message(page: Page, url: str) -> None:
+    visit(page, url, temperature=3)
+    page.locator("#input").fill("some")
+    page.keyboard.press("Enter")
+    check_typing_goes_on(page, "some")
+    expect(page.get_by_role("alert")).to_contain_text("Temperature: ")
 
 
 def test_markup_stays_text_in_messages_reasoning_replies_and_errors(page: Page, url: str) -> None:
@@ -362,29 +382,3 @@ def test_a_narrow_screen_holds_everything(page: Page, url: str) -> None:
     assert page.locator("html, #scroller").evaluate_all("all => all.every(box => box.scrollWidth <= box.clientWidth)")
     page.get_by_role("button", name="Settings").click()
     expect(page.get_by_label("Temperature")).to_be_visible()
-
-
-def test_the_menu_switches_among_adapters(page: Page, tmp_path: Path) -> None:
-    width = json.loads((TINY_MODEL / "config.json").read_text("utf-8"))["hidden_size"]
-    random = numpy.random.default_rng(0)
-    shapes = {"A": (2, width), "B": (width, 2)}
-    tensors = {
-        f"model.layers.0.self_attn.o_proj.lora_{side}.weight": random.normal(0, 0.3, shape).astype("float32")
-        for side, shape in shapes.items()
-    }
-    safetensors.numpy.save_file(tensors, tmp_path / "adapter_model.safetensors")
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
-    with serving(str(TINY_MODEL), "--updates-from", str(tmp_path)) as url:
-        visit(page, url)
-        menu = page.get_by_label("Adapter")
-        expect(menu).to_be_hidden()
-        plain = score(page, "a cat sat").inner_text()
-        httpx.post(f"{url}/load_lora_adapter", json={"lora_name": MARKUP, "lora_path": str(tmp_path)})
-        page.evaluate("window.dispatchEvent(new Event('focus'))")
-        expect(menu.locator("option")).to_have_text(["No adapter", MARKUP])
-        menu.select_option(MARKUP)
-        with page.expect_response("**/v1/completions") as response:
-            adapted = send(page, "a cat sat").inner_text()
-        assert response.value.json()["model"] == MARKUP and adapted != plain
-        menu.select_option("")
-        assert send(page, "a cat sat").inner_text() == plain

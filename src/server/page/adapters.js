@@ -4,8 +4,8 @@ import { byId, element } from "./dom.js";
 
 const menu = byId("adapter");
 
-/** Returns the request's field for the chosen adapter, or none for the model itself. */
-export const chosenModel = () => (menu.value ? { model: menu.value } : {});
+/** Returns the chosen adapter's name, or undefined for the model itself. */
+export const chosenAdapter = () => menu.value || undefined;
 
 /** A chosen adapter that is gone stays chosen, so that no reply comes from other weights than the menu shows. */
 export function listAdapters(names) {

@@ -7,7 +7,7 @@ import { BANDS } from "./format.js";
 import { chat, continueFrom, score } from "./generate.js";
 import { closePopover, popoverIsOpen, watchTokens } from "./popover.js";
 import { Reply } from "./reply.js";
-import { askForKey, onKeyChange, settingsAreValid, systemMessage } from "./settings.js";
+import { askForKey, checkSettings, onKeyChange, systemMessage } from "./settings.js";
 import { Thread } from "./thread.js";
 import { contentOf } from "./tokens.js";
 
@@ -22,6 +22,8 @@ const threads = { chat: new Thread(byId("chat"), stop), score: new Thread(byId("
 const modeButton = (name) => byId("modes").querySelector(`[value=${name}]`);
 let mode = "chat";
 let running;
+/** The entry of `/v1/models`, as JSON, for which the page last looked up the chat template. */
+let knownModel;
 let followsEnd = true;
 let lastScrollTop = 0;
 let scrollFrame;
@@ -45,6 +47,33 @@ function showError(error) {
   if (needsKey) askForKey();
 }
 
+function settingsAreValid() {
+  const error = checkSettings();
+  if (error) showError(error);
+  return !error;
+}
+
+function allowChat(allowed) {
+  modeButton("chat").disabled = !allowed;
+  byId("no-template").hidden = allowed;
+  if (!allowed) mode = "score";
+  showControls();
+}
+
+/** Shows the model and the adapters that the server has now, and returns the model's name. */
+async function refreshModel(signal) {
+  const [model, ...adapters] = (await call({ path: "v1/models" }, signal)).data;
+  listAdapters(adapters.map(({ id }) => id));
+  byId("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString("en")} tokens of context`;
+  // The tokenizer's settings can be large. The entry has the server's start time, so it changes when they may have.
+  const entry = JSON.stringify(model);
+  if (entry !== knownModel) {
+    allowChat(Boolean((await call({ path: "tokenizer_info" }, signal)).chat_template));
+    knownModel = entry;
+  }
+  return model.id;
+}
+
 /** Scrolls to the end of the reply, at most once a frame, because reading the height lays out the whole reply. */
 function followEnd() {
   cancelAnimationFrame(scrollFrame);
@@ -60,11 +89,15 @@ async function run(reply, fill) {
   showError(null);
   showControls();
   try {
-    await fill(controller.signal);
+    // The server may have restarted with another model since the last request.
+    const servedModel = await refreshModel(controller.signal);
+    await fill(servedModel, controller.signal);
     announce(contentOf(reply.tokens));
   } catch (error) {
     reply.ending = controller.signal.aborted ? "Stopped" : "Cut off by an error";
     if (!controller.signal.aborted) showError(error);
+    // If it was the page that refused the rest of a stream, the server is still generating it.
+    controller.abort();
   }
   if (running === controller) running = undefined;
   reply.finish();
@@ -77,11 +110,11 @@ async function submit() {
   if (running || !text || !settingsAreValid()) return;
   const thread = threads[mode];
   const reply = new Reply(followEnd);
-  let fill = (signal) => score(reply, text, signal);
+  let fill = (servedModel, signal) => score(reply, text, servedModel, signal);
   if (mode === "chat") {
     const system = systemMessage() ? [{ role: "system", content: systemMessage() }] : [];
     const messages = [...system, ...thread.messages(), { role: "user", content: text }];
-    fill = (signal) => chat(reply, messages, signal);
+    fill = (servedModel, signal) => chat(reply, messages, servedModel, signal);
   }
   thread.addTurn(mode === "chat" ? text : undefined, reply);
   input.value = "";
@@ -102,30 +135,24 @@ function pick({ reply: source, index }, alternative) {
   // The source stays in view until the new version has tokens, so a failure changes nothing.
   const reply = new Reply((added) => {
     if (!added.at(-1)?.picked) return followEnd();
-    thread.addVersion(source, reply);
-    reply.nodes[index].focus();
     closePopover();
+    // The new version takes the focus only from the one that it replaces, since the user may be typing by now.
+    const sourceHasFocus = source.node.contains(document.activeElement);
+    thread.addVersion(source, reply);
+    if (sourceHasFocus) {
+      reply.nodes[index].focus();
+      // Focusing a token opens its alternatives, which would cover the continuation.
+      closePopover();
+    }
     followsEnd = !reply.node.parentNode.nextSibling;
   });
-  run(reply, (signal) => continueFrom(reply, source, index, alternative, signal));
+  run(reply, (servedModel, signal) => continueFrom(reply, source, index, alternative, servedModel, signal));
 }
 
-async function fetchModels() {
-  const [model, ...adapters] = (await call({ path: "v1/models" })).data;
-  listAdapters(adapters.map(({ id }) => id));
-  return model;
-}
-
-async function describeModel() {
+async function connect() {
+  showError(null);
   try {
-    const model = await fetchModels();
-    byId("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString("en")} tokens of context`;
-    showError(null);
-    if ((await call({ path: "tokenizer_info" })).chat_template) return;
-    modeButton("chat").disabled = true;
-    byId("no-template").hidden = false;
-    mode = "score";
-    showControls();
+    await refreshModel();
   } catch (error) {
     showError(error);
   }
@@ -161,8 +188,8 @@ scroller.addEventListener("scroll", () => {
 
 byId("legend").append(...BANDS.map(({ name }, band) => element("li", { "data-band": band }, name)));
 watchTokens(pick);
-onKeyChange(describeModel);
-// A trainer may have loaded adapters meanwhile. Any error shows with the next request.
-for (const target of [window, byId("adapter")]) target.addEventListener("focus", () => fetchModels().catch(() => {}));
+onKeyChange(connect);
+// The server may have restarted, or a trainer may have loaded adapters. Any error shows with the next request.
+for (const target of [window, byId("adapter")]) target.addEventListener("focus", () => refreshModel().catch(() => {}));
 showControls();
-describeModel();
+connect();

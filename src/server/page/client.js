@@ -13,7 +13,7 @@ export class ApiError extends Error {
 const serialize = (body) => JSON.stringify(body).replace(/"seed":"(-?\d+)"/, '"seed":$1');
 
 function parse(json) {
-  const withExactSeed = json.replace(/"seed":(\d+)(?=[,}])/, '"seed":"$1"');
+  const withExactSeed = json.replace(/"seed":(\d+)(?=[,}])/g, '"seed":"$1"');
   // JavaScript moves keys that look like integers to the front, unless they are marked.
   return JSON.parse(withExactSeed.replace(/([{,])"(\d+)":/g, '$1"\\u0000$2":'));
 }

@@ -1,11 +1,14 @@
 // The three ways to fill a reply: chat, score a text, and continue from an alternative.
 
-import { chosenModel } from "./adapters.js";
+import { chosenAdapter } from "./adapters.js";
 import { call, entriesOf, stream } from "./client.js";
+import { cutForeignTokens, originOf, requireSameModel, requireSameWeights } from "./origin.js";
 import { alternativeCount, sampling } from "./settings.js";
 import { bytesOf, chatTokens, completionTokens } from "./tokens.js";
 
 const COMPLETIONS = "v1/completions";
+// The server's flags can change the defaults of these fields, so every request sets them.
+const RAW_TEXT_LOGPROBS = { logprobs_mode: "raw", return_tokens_as_token_ids: false };
 const STREAMED = {
   stream: true,
   stream_options: { include_usage: true, continuous_usage_stats: true },
@@ -13,12 +16,24 @@ const STREAMED = {
   return_kept_drafts: true,
 };
 
-async function streamInto(reply, request, tokensOf, signal) {
+/** Returns the fields that all requests have. A request without a `model` is for the model itself. */
+const commonFields = (adapter) => ({ model: adapter, ...RAW_TEXT_LOGPROBS });
+
+/** An aborted request has the status 200, so it would otherwise look complete. */
+function requireNotAborted(choice) {
+  if (choice.finish_reason === "abort") throw new Error("The server aborted the request.");
+}
+
+async function streamInto(reply, request, tokensOf, servedModel, signal) {
   const started = performance.now();
+  const firstGenerated = reply.tokens.length;
   let generated = 0;
   let first;
   for await (const chunk of stream(request, signal)) {
     const [choice = {}] = chunk.choices;
+    reply.origin ??= originOf(chunk, request.body.model, servedModel);
+    cutForeignTokens(reply, choice, firstGenerated);
+    requireSameWeights(reply.origin, chunk);
     const tokens = tokensOf(choice);
     tokens.forEach((token, index) => (token.kept = choice.kept_drafts?.includes(generated + index) ?? false));
     generated += tokens.length;
@@ -33,30 +48,39 @@ async function streamInto(reply, request, tokensOf, signal) {
     reply.usage = chunk.usage ?? reply.usage;
     if (choice.finish_reason === "length") reply.ending = "Reached the token limit";
     reply.add(tokens);
+    requireNotAborted(choice);
   }
 }
 
-export function chat(reply, messages, signal) {
-  reply.model = chosenModel();
-  const body = { ...reply.model, messages, ...sampling(), logprobs: true, top_logprobs: alternativeCount(), ...STREAMED };
-  return streamInto(reply, { path: "v1/chat/completions", body }, chatTokens, signal);
+export function chat(reply, messages, servedModel, signal) {
+  const logprobs = { logprobs: true, top_logprobs: alternativeCount() };
+  const body = { ...commonFields(chosenAdapter()), messages, ...sampling(), ...logprobs, ...STREAMED };
+  return streamInto(reply, { path: "v1/chat/completions", body }, chatTokens, servedModel, signal);
 }
 
-export async function score(reply, prompt, signal) {
-  reply.model = chosenModel();
-  const body = { ...reply.model, prompt, echo: true, max_tokens: 0, logprobs: alternativeCount(), return_token_ids: true };
-  const request = { path: COMPLETIONS, body };
-  const [choice] = (await call(request, signal)).choices;
+export async function score(reply, prompt, servedModel, signal) {
+  const adapter = chosenAdapter();
+  const scoring = { echo: true, max_tokens: 0, logprobs: alternativeCount(), return_token_ids: true };
+  const request = { path: COMPLETIONS, body: { ...commonFields(adapter), prompt, ...scoring } };
+  const response = await call(request, signal);
+  const [choice] = response.choices;
+  requireNotAborted(choice);
   const tokens = completionTokens(choice);
+  reply.origin = originOf(response, adapter, servedModel);
   reply.request = request;
   reply.promptIds = choice.prompt_token_ids.slice(0, -tokens.length);
   reply.add(tokens);
 }
 
-/** `context` has the prompt, and the model if it is an adapter. */
-async function nextToken(context, fields, signal) {
-  const body = { ...context, max_tokens: 1, temperature: 0, repetition_penalty: 1, ...fields };
-  return (await call({ path: COMPLETIONS, body }, signal)).choices[0];
+/** Asks for the token after `prompt`, and fails unless the weights of `origin` gave it. */
+async function nextToken({ origin, prompt }, fields, signal) {
+  const greedy = { max_tokens: 1, temperature: 0, repetition_penalty: 1 };
+  const body = { ...commonFields(origin.adapter), prompt, ...greedy, ...fields };
+  const response = await call({ path: COMPLETIONS, body }, signal);
+  const [choice] = response.choices;
+  requireNotAborted(choice);
+  requireSameWeights(origin, response);
+  return choice;
 }
 
 /** Finds an alternative's id by asking for its row again with ids as names. The same bits give the same order. */
@@ -87,19 +111,23 @@ function joiner(before, replaced) {
 }
 
 /** Fills `reply` with the tokens of `source` before `index`, then the alternative, then what the model adds. */
-export async function continueFrom(reply, source, index, alternative, signal) {
-  const [before, replaced] = [source.tokens.slice(0, index), source.tokens[index]];
+export async function continueFrom(reply, source, index, alternative, servedModel, signal) {
+  // The alternative came from the source's model and adapter, whichever adapter is chosen now.
+  const { origin } = source;
+  requireSameModel(origin, servedModel);
+  const before = source.tokens.slice(0, index);
+  const replaced = source.tokens[index];
   const prompt = [...source.promptIds, ...before.map((token) => token.id)];
-  // The alternative came from the source's adapter, whichever is chosen now.
-  reply.model = source.model;
-  const context = { ...reply.model, prompt };
+  const context = { origin, prompt };
   const id = alternative.id ?? (await idOf(alternative, replaced, context, signal));
   // Only the server knows whether this token is in the text, and whether it ends the reply.
   const forced = await nextToken(context, { allowed_token_ids: [id], logprobs: alternativeCount() }, signal);
   const join = joiner(before, replaced);
+  reply.origin = origin;
   reply.promptIds = source.promptIds;
   reply.add([...before, { ...join(completionTokens(forced)[0]), picked: true }]);
   if (forced.finish_reason === "stop") return;
-  const body = { ...reply.model, prompt: [...prompt, id], ...sampling(), logprobs: alternativeCount(), ...STREAMED };
-  await streamInto(reply, { path: COMPLETIONS, body }, (choice) => completionTokens(choice).map(join), signal);
+  const rest = { prompt: [...prompt, id], ...sampling(), logprobs: alternativeCount(), ...STREAMED };
+  const request = { path: COMPLETIONS, body: { ...commonFields(origin.adapter), ...rest } };
+  await streamInto(reply, request, (choice) => completionTokens(choice).map(join), servedModel, signal);
 }

@@ -21,6 +21,7 @@ const FILES: &[(&str, &str)] = files![
     "dom.js",
     "format.js",
     "generate.js",
+    "origin.js",
     "popover.js",
     "reply.js",
     "settings.js",

@@ -4,6 +4,7 @@ import { curlCommand } from "./client.js";
 import { announce, button, copy, element } from "./dom.js";
 import { bandOf, percent, visible } from "./format.js";
 import { setSeed } from "./settings.js";
+import { hasAnswer } from "./tokens.js";
 
 const COPY_LABEL = "Copy as curl";
 const places = new WeakMap();
@@ -27,11 +28,19 @@ function tokenElement({ text, label, channel, logprob, kept, picked }) {
   return node;
 }
 
+/** Returns the rows of a description list, without those that have no value. */
+function descriptions(values) {
+  const row = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+  return Object.entries(values).filter(([, value]) => value).map(row);
+}
+
 export class Reply {
   tokens = [];
   nodes = [];
   /** The ids that come before `tokens`. */
   promptIds;
+  /** The `{model, adapter, fingerprint}` that made every token. */
+  origin;
   request;
   usage;
   firstTokenMs;
@@ -45,11 +54,12 @@ export class Reply {
   #reasoning = element("div", { class: "tokens reasoning" });
   #content = element("div", { class: "tokens content" });
   #figures = element("dl", { class: "figures" });
+  #origin = element("dl", { class: "origin" });
   #ending = element("span", { class: "ending" });
   #copy = button({ class: "quiet" }, () => this.#copyCurl(), COPY_LABEL);
   #reuseSeed = button({ class: "quiet" }, () => this.#useSeed(), "Use this seed");
   #actions = element("div", { class: "actions", hidden: "" }, this.#copy, this.#reuseSeed);
-  footer = element("footer", {}, this.#figures, this.#actions, this.#ending);
+  footer = element("footer", {}, this.#figures, this.#origin, this.#actions, this.#ending);
   node = element("div", { class: "reply", "aria-busy": true }, this.#reasoning, this.#content, this.footer);
 
   constructor(onGrowth) {
@@ -72,8 +82,19 @@ export class Reply {
     this.#onGrowth(tokens);
   }
 
+  /** Keeps only the first `count` tokens. */
+  truncate(count) {
+    for (const node of this.nodes.splice(count)) node.remove();
+    this.tokens.splice(count);
+    const scored = this.tokens.filter(({ logprob }) => logprob !== null);
+    this.#scored = scored.length;
+    this.#totalLogprob = scored.reduce((sum, { logprob }) => sum + logprob, 0);
+    if (this.nodes.length) this.setTabStop(this.nodes[0]);
+  }
+
   finish() {
     this.node.setAttribute("aria-busy", false);
+    this.node.classList.toggle("unanswered", !hasAnswer(this.tokens));
     this.#showFooter();
   }
 
@@ -103,8 +124,9 @@ export class Reply {
       "Drafts kept": this.#draftsKept(),
       Seed: this.request?.body.seed,
     };
-    const figure = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
-    this.#figures.replaceChildren(...Object.entries(figures).filter(([, value]) => value).map(figure));
+    this.#figures.replaceChildren(...descriptions(figures));
+    const { model, adapter, fingerprint } = this.origin ?? {};
+    this.#origin.replaceChildren(...descriptions({ Model: model, Adapter: adapter, Fingerprint: fingerprint }));
     this.#ending.textContent = this.ending;
     this.#actions.hidden = !this.request;
     this.#reuseSeed.hidden = !figures.Seed;

@@ -28,13 +28,19 @@ export function setSeed(seed) {
   fields.seed.value = seed;
 }
 
-/** Returns whether the settings are valid, and points the user at the first bad field if there is one. */
-export function settingsAreValid() {
-  if (!form.checkValidity()) showPanel(true);
-  return form.reportValidity();
+/**
+ * Returns an error that names the first bad field, if there is one, and opens the panel. The browser's own report would
+ * move the focus to that field, and whatever the user types next with it.
+ */
+export function checkSettings() {
+  const field = form.querySelector("input:invalid");
+  if (!field) return undefined;
+  showPanel(true);
+  return new Error(`${field.labels[0].textContent.trim()}: ${field.validationMessage}`);
 }
 
 export function askForKey() {
   showPanel(true);
-  fields.key.focus();
+  // The server may answer while the user types elsewhere, and that text must not land in the key.
+  if (document.activeElement === document.body) fields.key.focus();
 }

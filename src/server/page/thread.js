@@ -2,7 +2,9 @@
 // loses nothing.
 
 import { button, element } from "./dom.js";
-import { contentOf } from "./tokens.js";
+import { contentOf, hasAnswer } from "./tokens.js";
+
+const LEFT_OUT = "This reply has no answer, so later messages are sent without this turn.";
 
 export class Thread {
   /** Each turn is `{message, versions, shown, node}`. A scored text has no message. */
@@ -17,8 +19,10 @@ export class Thread {
     this.#onSwitch = onSwitch;
   }
 
+  /** Returns the history. A turn with no answer is left out whole, since many templates need alternating roles. */
   messages() {
-    return this.#turns.flatMap(({ message, shown }) => [
+    const answered = this.#turns.filter(({ shown }) => hasAnswer(shown.tokens));
+    return answered.flatMap(({ message, shown }) => [
       { role: "user", content: message },
       { role: "assistant", content: contentOf(shown.tokens) },
     ]);
@@ -26,7 +30,10 @@ export class Thread {
 
   addTurn(message, reply) {
     const node = element("article", { class: "turn" }, reply.node);
-    if (message !== undefined) node.prepend(element("p", { class: "message" }, message));
+    if (message !== undefined) {
+      node.prepend(element("p", { class: "message" }, message));
+      node.append(element("p", { class: "left-out" }, LEFT_OUT));
+    }
     this.#turns.push({ message, versions: [reply], shown: reply, node });
     this.#list.append(node);
   }
@@ -55,7 +62,8 @@ export class Thread {
   #show(turn, reply) {
     if (turn.message !== undefined) {
       const later = this.#turns.splice(this.#turns.indexOf(turn) + 1);
-      this.#setAside.set(turn.shown, later);
+      // A turn that still waits for its first token has just been stopped, and its message goes back into the box.
+      this.#setAside.set(turn.shown, later.filter(({ shown }) => shown.tokens.length));
       later.forEach(({ node }) => node.remove());
       const restored = this.#setAside.get(reply) ?? [];
       this.#turns.push(...restored);

@@ -64,3 +64,6 @@ export function contentOf(tokens) {
   const text = tokens.map((token) => (token.channel === "content" ? token.text : "")).join("");
   return tokens.some((token) => token.channel === "reasoning") ? text.trimStart() : text;
 }
+
+/** A reply has no answer if it ended within its reasoning, or has only white space and tokens that are in no text. */
+export const hasAnswer = (tokens) => contentOf(tokens).trim() !== "";
