@@ -76,7 +76,7 @@ impl Check {
         step: Result<Progress, Failure>,
     ) -> Result<Self, Verdict> {
         let index = (id.0 - self.first.0) as usize;
-        let taken = match step.and_then(|progress| self.builder.push(index, progress, |_| Ok(()))) {
+        let taken = match step.and_then(|progress| self.builder.push(index, progress)) {
             Ok(None) => Ok(()),
             Ok(Some(sized)) => self.choices[index]
                 .take(sized.delta)

@@ -37,9 +37,9 @@ pub struct ReplyArguments {
     #[arg(long, env = "VERIROW_MAX_LOGPROBS", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
     max_logprobs: usize,
 
-    /// The most logprobs in one reply
-    #[arg(long, env = "VERIROW_MAX_LOGPROB_CELLS", value_name = "N", default_value_t = 16_000_000, value_parser = count(1, 1 << 40))]
-    max_logprob_cells: usize,
+    /// Refuse a request whose reply could have more logprobs than this [default: as many as memory holds]
+    #[arg(long, env = "VERIROW_MAX_LOGPROB_CELLS", value_name = "N", value_parser = count(1, 1 << 40))]
+    max_logprob_cells: Option<usize>,
 
     /// The logprobs of a request that names no mode [default: raw, and processed on /inference/v1/generate]
     #[arg(long, env = "VERIROW_LOGPROBS_MODE", value_name = "MODE")]
@@ -98,7 +98,7 @@ impl ReplyArguments {
     pub fn limits(&self) -> Limits {
         Limits {
             max_logprobs: self.max_logprobs,
-            max_logprob_cells: self.max_logprob_cells,
+            max_logprob_cells: self.max_logprob_cells.unwrap_or(usize::MAX),
             return_sampling_mask: self.return_sampling_mask,
             logprobs_mode: self.logprobs_mode.map(|mode| match mode {
                 Mode::Raw => LogprobMode::Raw,

@@ -53,7 +53,6 @@ impl Dispatcher {
                 max_tokens: request.max_tokens_of(choice),
                 scope: request.cache_scope,
                 scores_prompt: request.prompt_logprobs.is_some(),
-                state_bytes: request.sequence_bytes(choice),
             });
         }
     }

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
-use super::{COMPACT_FORMAT, IMPOSSIBLE};
-use crate::sampling::{Alternative, TokenLogprobs};
+use super::COMPACT_FORMAT;
+use crate::sampling::{Alternative, IMPOSSIBLE, Support, TokenLogprobs};
 use crate::streamed::{Base64Words, StreamedList};
 
 /// Returns a logprob as it is written to JSON. Widening lets a client that parses doubles read exactly the f32.
@@ -26,7 +26,7 @@ pub struct Layout {
     /// The number of alternatives that were asked for, at most the vocabulary. `None` asks for no logprobs at all.
     pub top: Option<usize>,
     pub compact: bool,
-    /// With a mask, each record's `top` is its whole support.
+    /// With a mask, each record must have its support.
     pub mask: Option<MaskForm>,
 }
 
@@ -113,20 +113,16 @@ fn each<T, F: Fn(&TokenLogprobs) -> T>(records: &Records, make: F) -> impl Itera
     (0..records.len()).map(move |index| make(&records[index]))
 }
 
-/// Yields the tokens that could have been drawn. A token at [`IMPOSSIBLE`] or below is left out: it can't be told from
-/// an impossible one, and couldn't have been drawn.
-fn possible(record: &TokenLogprobs) -> impl Iterator<Item = Alternative> {
-    record.top.iter().copied().filter(|token| token.logprob > IMPOSSIBLE)
-}
-
-/// Returns the possible tokens by ascending id.
-fn support(record: &TokenLogprobs) -> Vec<Alternative> {
-    let mut support: Vec<_> = possible(record).collect();
-    support.sort_unstable_by_key(|token| token.id);
-    support
+fn support(record: &TokenLogprobs) -> &Support {
+    record.support.as_deref().expect("a request for a mask gets each row's support")
 }
 
 impl Layout {
+    /// Returns whether the reply gives the logprob of each token in a mask.
+    pub fn lists_support_logprobs(self) -> bool {
+        self.compact || self.top.is_some_and(|top| top > 0)
+    }
+
     pub fn encode(self, records: Vec<TokenLogprobs>) -> Fields {
         let records = &Rc::new(records);
         let native = |top| {
@@ -137,11 +133,11 @@ impl Layout {
             Native { content: StreamedList::new(each(records, row)) }
         };
         let mask = |form| {
-            let rows = each(records, |record| support(record).iter().map(|token| token.id).collect::<Vec<_>>());
+            let rows = each(records, |record| support(record).ids());
             match form {
                 MaskForm::Lists => Mask::Lists(StreamedList::new(rows)),
                 MaskForm::Packed => {
-                    let counts: Vec<_> = records.iter().map(|record| possible(record).count()).collect();
+                    let counts: Vec<_> = records.iter().map(|record| support(record).count()).collect();
                     Mask::Packed {
                         ids: Int32Array::new(counts.iter().sum(), rows.flatten()),
                         counts: Int32Array::new(counts.len(), counts.into_iter().map(|count| count as u32)),
@@ -159,7 +155,7 @@ impl Layout {
     /// Returns the sampled token, and then the others by rank.
     fn ranked_row(self, record: &TokenLogprobs, top: usize) -> Vec<Alternative> {
         if self.mask.is_some() && top > 0 {
-            return record.chosen_first(&record.top).filter(|token| token.logprob > IMPOSSIBLE).collect();
+            return record.chosen_first(&support(record).ranked()).filter(|token| token.logprob > IMPOSSIBLE).collect();
         }
         let mut row: Vec<_> = record.chosen_first(record.alternatives(top)).collect();
         if row.len() < top && record.named.is_empty() {
@@ -171,16 +167,25 @@ impl Layout {
         row
     }
 
+    /// Returns a row's ids and logprobs, in the order of the compact form.
+    fn compact_row(self, record: &TokenLogprobs, top: usize) -> Vec<(u32, f32)> {
+        if self.mask.is_some() {
+            return support(record).ids().into_iter().zip(support(record).logprobs()).collect();
+        }
+        self.ranked_row(record, top).into_iter().map(|token| (token.id, token.logprob)).collect()
+    }
+
     fn compact(self, records: &Records, top: usize) -> Compact {
-        let row = move |record: &_| if self.mask.is_some() { support(record) } else { self.ranked_row(record, top) };
-        let (mut offsets, mut widest) = (vec![0], 0);
+        let row = move |record: &_| self.compact_row(record, top);
+        let mut offsets = vec![0];
+        let mut widest = 0;
         for record in records.iter() {
-            let width = if self.mask.is_some() { possible(record).count() } else { row(record).len() };
+            let width = if self.mask.is_some() { support(record).count() } else { row(record).len() };
             offsets.push(offsets[offsets.len() - 1] + width);
             widest = widest.max(width);
         }
-        let ids = each(records, row).flatten().map(|token| token.id);
-        let values = each(records, row).flatten().map(|token| token.logprob.max(IMPOSSIBLE).to_bits());
+        let ids = each(records, row).flatten().map(|(id, _)| id);
+        let values = each(records, row).flatten().map(|(_, logprob)| logprob.max(IMPOSSIBLE).to_bits());
         let num_top_logprobs = if self.mask.is_some() { widest } else { top };
         Compact { data: Base64Words::new(ids.chain(values)), format: COMPACT_FORMAT, offsets, num_top_logprobs }
     }

@@ -28,8 +28,8 @@ pub use routes::{RoutedExperts, routed_experts};
 use serde_json::Value;
 pub use versions::{VersionSpan, weight_versions};
 
-/// The logprob that every route reports for an impossible token, because JSON has no infinity.
-pub(crate) const IMPOSSIBLE: f32 = -9999.0;
+use crate::sampling::IMPOSSIBLE;
+
 const COMPACT_FORMAT: &str = "u32-f32-le-v1";
 
 /// How a choice carries its logprobs.

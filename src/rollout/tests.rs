@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::encode::{Layout, MaskForm};
 use super::*;
-use crate::sampling::{Alternative, TokenLogprobs};
+use crate::sampling::{Alternative, Softmax, Support, TokenLogprobs};
 
 /// A whole distribution, best first, and the place of its sampled token.
 #[derive(Clone, Debug)]
@@ -39,8 +39,11 @@ fn encoded(positions: &[Position], layout: Layout) -> Value {
             position.ranked.iter().zip(1..).map(|(&Candidate { id, logprob }, rank)| Alternative { id, logprob, rank });
         let mut top: Vec<_> = all.collect();
         let chosen = top[position.sampled];
-        top.truncate(layout.top.filter(|_| layout.mask.is_none()).unwrap_or(usize::MAX));
-        TokenLogprobs { chosen, top, named: Vec::new() }
+        // Under this softmax, each logit is its own logprob.
+        let logits = top.iter().map(|token| (token.id, token.logprob)).collect();
+        let support = Support::new(logits, Softmax::new(0.0, 1.0, 1.0), layout.lists_support_logprobs());
+        top.truncate(layout.top.filter(|_| layout.mask.is_none()).unwrap_or(0));
+        TokenLogprobs { chosen, top, named: Vec::new(), support: layout.mask.map(|_| Box::new(support)) }
     };
     let records: Vec<_> = positions.iter().map(record).collect();
     let mut choice: Value =

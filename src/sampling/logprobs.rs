@@ -1,14 +1,19 @@
 //! What a request asks to know about a token's probabilities, and the record that answers it.
 
+use super::support::Support;
+
+/// JSON has no infinity, so a reply gives this logprob to an impossible token.
+pub const IMPOSSIBLE: f32 = -9999.0;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogprobMode {
     /// The model's own distribution, before any processor.
     Raw,
     /// The distribution that the token was drawn from; for a greedy request, before temperature and cutoffs.
     Processed,
-    /// The processed distribution, listing every token that could have been drawn. A greedy request could draw only
-    /// one.
-    Support,
+    /// The processed distribution, with every token that could have been drawn in place of the best. A greedy request
+    /// could draw only one.
+    Support { with_logprobs: bool },
 }
 
 #[derive(Clone, Debug)]
@@ -40,16 +45,19 @@ pub struct TokenLogprobs {
     /// The best tokens come first, ties go by rising id, and impossible tokens are left out.
     pub top: Vec<Alternative>,
     pub named: Vec<Alternative>,
+    pub support: Option<Box<Support>>,
 }
 
 impl TokenLogprobs {
+    /// Counts the record's logprobs, not counting a support.
     pub fn cells(&self) -> usize {
         1 + self.top.len() + self.named.len()
     }
 
     /// Returns a copy with at most `top` alternatives, and without the named tokens.
     pub fn only_best(&self, top: usize) -> Self {
-        Self { chosen: self.chosen, top: self.top.iter().take(top).copied().collect(), named: Vec::new() }
+        let top = self.top.iter().take(top).copied().collect();
+        Self { chosen: self.chosen, top, named: Vec::new(), support: None }
     }
 
     /// Returns the named tokens if there are any, and otherwise the best `top`.

@@ -12,17 +12,19 @@ mod noise;
 mod params;
 mod report;
 mod sampler;
+mod support;
 mod verify;
 
 pub use batched::{BatchedRows, DevicePick, DeviceReportJob, PickJob, decide_batched};
 pub use collector::{LogprobCollector, PromptRow, RecordMismatch};
 pub use edits::RowEdits;
 pub use layout::{RowError, RowLayout};
-pub use logprobs::{Alternative, LogprobMode, LogprobSpec, TokenLogprobs};
+pub use logprobs::{Alternative, IMPOSSIBLE, LogprobMode, LogprobSpec, TokenLogprobs};
 #[cfg(test)]
 pub use noise::NoiseKey;
 pub use noise::{BLOCK_TOKENS, Noise};
 pub use params::SamplingParams;
 pub use report::{Distribution, RankedLogit, Report, ReportJob, Softmax};
 pub use sampler::{Pick, RowSampler};
+pub use support::Support;
 pub use verify::{DecideTimes, Verdict, Verification};

@@ -58,6 +58,17 @@ impl SamplingParams {
         rules.into_iter().find(|(.., holds)| !holds).map(|(name, wanted, _)| (name, wanted))
     }
 
+    /// Returns the most tokens that can be drawn from one row, but for ties with the last of the `top_k`.
+    pub fn widest_support(&self, vocabulary: usize) -> usize {
+        if self.is_greedy() {
+            return 1;
+        }
+        // A penalty near zero rounds many logits to the same value, so the ties would be no exception.
+        let top_k = self.top_k.filter(|_| self.repetition_penalty >= 1.0);
+        let allowed = self.allowed_ids.as_ref().map(Vec::len);
+        top_k.into_iter().chain(allowed).fold(vocabulary, usize::min)
+    }
+
     pub(super) fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0 || self.frequency_penalty != 0.0 || self.presence_penalty != 0.0
     }

@@ -2,9 +2,10 @@
 
 use super::logprobs::{Alternative, LogprobMode, LogprobSpec, TokenLogprobs};
 use super::params::SamplingParams;
+use super::support::Support;
 
 /// Turns a row's logits into logprobs.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Softmax {
     peak: f64,
     temperature: f64,
@@ -50,6 +51,7 @@ pub struct ReportJob<'a> {
     pub named_ids: &'a [u32],
     /// If this is true, the record puts all the mass on `token`, whatever the distribution says.
     is_certain: bool,
+    mode: LogprobMode,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +75,14 @@ pub struct Report {
 
 impl<'a> ReportJob<'a> {
     pub(super) fn for_prompt(spec: &'a LogprobSpec, token: u32) -> Self {
-        Self { distribution: Distribution::Raw, token, top: spec.top, named_ids: &spec.named_ids, is_certain: false }
+        Self {
+            distribution: Distribution::Raw,
+            token,
+            top: spec.top,
+            named_ids: &spec.named_ids,
+            is_certain: false,
+            mode: spec.mode,
+        }
     }
 
     pub(super) fn for_pick(spec: &'a LogprobSpec, token: u32, params: &SamplingParams) -> Self {
@@ -82,10 +91,10 @@ impl<'a> ReportJob<'a> {
             (LogprobMode::Raw, _) => raw,
             (LogprobMode::Processed, true) => Self { distribution: Distribution::Edited, ..raw },
             (LogprobMode::Processed, false) => Self { distribution: drawn, ..raw },
-            (LogprobMode::Support, true) => {
+            (LogprobMode::Support { .. }, true) => {
                 Self { distribution: Distribution::Edited, top: 1, is_certain: true, ..raw }
             }
-            (LogprobMode::Support, false) => Self { distribution: drawn, top: usize::MAX, ..raw },
+            (LogprobMode::Support { .. }, false) => Self { distribution: drawn, top: usize::MAX, ..raw },
         }
     }
 
@@ -100,15 +109,18 @@ impl<'a> ReportJob<'a> {
                 rank,
             }
         };
-        TokenLogprobs {
+        let mut record = TokenLogprobs {
             chosen: entry(self.token, report.chosen),
-            top: report
-                .top
-                .into_iter()
-                .zip(1..)
-                .map(|((id, logit), rank)| entry(id, RankedLogit { logit, rank }))
-                .collect(),
+            top: Vec::new(),
             named: self.named_ids.iter().zip(report.named).map(|(&id, ranked)| entry(id, ranked)).collect(),
+            support: None,
+        };
+        if let LogprobMode::Support { with_logprobs } = self.mode {
+            record.support = Some(Box::new(Support::new(report.top, softmax, with_logprobs)));
+        } else {
+            let ranked = report.top.into_iter().zip(1..);
+            record.top = ranked.map(|((id, logit), rank)| entry(id, RankedLogit { logit, rank })).collect();
         }
+        record
     }
 }

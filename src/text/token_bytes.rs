@@ -71,6 +71,7 @@ pub struct TokenBytes {
     tokens: Vec<Token>,
     /// This is true if the tokenizer adds a space before each text, which decoding must remove.
     strips_leading_space: bool,
+    longest: usize,
 }
 
 impl TokenBytes {
@@ -95,7 +96,8 @@ impl TokenBytes {
             };
             tokens[id as usize] = Token { bytes: bytes.into(), special: token.special, shadowed: false };
         }
-        let mut table = Self { tokens, strips_leading_space };
+        let longest = tokens.iter().map(|token| token.bytes.len()).max().unwrap_or(0);
+        let mut table = Self { tokens, strips_leading_space, longest };
         let mut ids: Vec<u32> = (0..table.vocabulary() as u32).collect();
         ids.sort_by_key(|id| spelled_as_byte.contains(id));
         let mut labels = HashSet::new();
@@ -113,6 +115,11 @@ impl TokenBytes {
 
     pub fn bytes(&self, id: u32) -> &[u8] {
         &self.tokens[id as usize].bytes
+    }
+
+    /// Returns the length in bytes of the longest token.
+    pub fn longest(&self) -> usize {
+        self.longest
     }
 
     pub fn is_special(&self, id: u32) -> bool {

@@ -39,7 +39,7 @@ fn choices_share_an_echo_and_a_reply_is_never_whole_in_memory() {
 #[test]
 fn a_reply_that_could_never_fit_is_refused_before_any_work() {
     let folder = TinyModel::endless().save();
-    let server = Server::start(folder.path(), "--max-logprob-cells 1000000000000");
+    let server = Server::start(folder.path(), "");
     let params = json!({"max_tokens": 199_000, "n": 4096, "logprobs": 265});
     let (status, reply) = server.try_post(GENERATE, &json!({"token_ids": [97], "sampling_params": params}));
     assert_eq!((status, &reply["error"]["code"]), (413, &json!("request_too_large")));

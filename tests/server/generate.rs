@@ -132,8 +132,8 @@ fn limits_are_errors_and_never_cuts() {
         let (status, reply) = server.try_post(GENERATE, &request(params));
         assert!(status == 400 && reply["error"]["message"].as_str().unwrap().contains(phrase), "{reply}");
     }
-    let chunks = server.stream(GENERATE, &request(json!({"extra_args": {"prl_replay": true}})));
-    assert_eq!(chunks.last().unwrap()["error"]["code"], "too_many_logprobs");
+    let streamed = merged(&request(json!({"extra_args": {"prl_replay": true}})), json!({"stream": true}));
+    assert_eq!(server.try_post(GENERATE, &streamed).1["error"]["code"], "too_many_logprobs");
     let (status, reply) = server.try_post(GENERATE, &merged(&request(json!({})), json!({"token_ids": vec![1; 512]})));
     assert!(status == 400 && reply["error"]["message"].as_str().unwrap().contains("maximum context length"));
     server.wait_for_metric("vllm:kv_cache_usage_perc", &[], 0.0);

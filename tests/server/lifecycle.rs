@@ -47,7 +47,7 @@ fn a_row_with_nan_fails_its_own_request_only() {
 #[test]
 fn a_client_that_trickles_or_stops_reading_times_out_and_delays_nobody() {
     let folder = TinyModel::endless().save();
-    let server = Server::start(folder.path(), "--client-timeout 2 --max-logprob-cells 1000000000");
+    let server = Server::start(folder.path(), "--client-timeout 2");
     let silent = server.send_raw("");
     let mut second_head = server.send_raw("GET /health HTTP/1.1\r\n\r\n");
     second_head.peek(&mut [0]).expect("the first reply comes");

@@ -4,6 +4,7 @@ mod adapters;
 mod any_request;
 mod api;
 mod audit;
+mod backpressure;
 mod bad_input;
 mod budget;
 mod chat_batches;

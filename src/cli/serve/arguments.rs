@@ -57,9 +57,10 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_TENANTS", value_name = "FILE")]
     pub tenants: Option<PathBuf>,
 
-    /// The memory that one tenant's bodies, queue and unread replies may take
-    #[arg(long, env = "VERIROW_TENANT_MEMORY_MIB", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
-    pub tenant_memory_mib: usize,
+    /// The memory that one tenant's queue, sequences and unread replies may take [default: all that requests may take,
+    /// or half of it with several tenants]
+    #[arg(long, env = "VERIROW_TENANT_MEMORY_MIB", value_name = "N", value_parser = count(1, 1 << 24))]
+    pub tenant_memory_mib: Option<usize>,
 
     /// Let pages from this origin, such as https://app.example.com, call the API; `*` allows any [default: none]
     #[arg(long, env = "VERIROW_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
@@ -166,6 +167,7 @@ impl ServeArguments {
         ActorOptions {
             step_timeout: self.step_timeout,
             plans_ahead: self.plan_ahead,
+            max_draft_tokens: self.engine_options().max_draft_tokens(),
             dump_folder: self.dump_logits.clone(),
         }
     }

@@ -94,7 +94,7 @@ async fn serve<B: Backend>(
     let request_bytes = memory::bytes_for_requests(&info, arguments.compute.device, options.token_budget);
     tracing::info!("requests may take {} MiB together", request_bytes >> 20);
     metrics.server.request_memory_limit.set(request_bytes as f64);
-    let pool = MemoryPool::new(request_bytes, arguments.tenant_memory_mib << 20);
+    let pool = MemoryPool::new(request_bytes, arguments.tenant_memory_mib.map(|mib| mib << 20));
     let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), pool));
     let engine = EngineHandle::start(engine, arguments.actor_options(), Arc::clone(&tenants), Arc::clone(&metrics));
     metrics.training.adapters.set(adapters.list().len() as f64);

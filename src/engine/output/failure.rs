@@ -11,8 +11,6 @@ pub enum Failure {
     /// The request's own constraints leave no way to go on.
     #[error(transparent)]
     Impossible(RowError),
-    #[error("the reply would hold more than {0} logprobs")]
-    TooManyCells(usize),
     #[error(transparent)]
     Row(RowError),
     #[error(transparent)]

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use super::events::{Channel, ChoiceUsage, Finish};
+use crate::engine::request::{piece_bytes, record_bytes, route_bytes};
 use crate::engine::version::WeightVersion;
 use crate::sampling::TokenLogprobs;
+use crate::text::TokenBytes;
 
 #[derive(Clone, Copy)]
 pub struct VerifiedDraft {
@@ -43,8 +45,8 @@ pub struct Progress {
     pub finish: Option<Finish>,
     pub draft: Option<VerifiedDraft>,
     pub usage: ChoiceUsage,
-    /// The memory that the step added to the sequence's state, which lasts until the sequence ends.
-    pub added_state_bytes: usize,
+    /// The memory that the step added to the state of the sequence's grammar.
+    pub added_grammar_bytes: usize,
 }
 
 impl Progress {
@@ -61,7 +63,7 @@ impl Progress {
             finish: None,
             draft: None,
             usage: ChoiceUsage::default(),
-            added_state_bytes: 0,
+            added_grammar_bytes: 0,
         }
     }
 
@@ -74,11 +76,14 @@ impl Progress {
         self.prompt_logprobs.iter().chain(self.emitted.iter().filter_map(|token| token.logprobs.as_ref()))
     }
 
-    pub(super) fn cells(&self) -> usize {
-        self.records().map(TokenLogprobs::cells).sum()
+    /// Returns what the step's tokens, logprobs and experts take in the reply.
+    pub fn reply_bytes(&self, tokens: &TokenBytes) -> usize {
+        let pieces: usize = self.emitted.iter().map(|token| piece_bytes(tokens.bytes(token.id).len())).sum();
+        let records: usize = self.records().map(record_bytes).sum();
+        pieces + records + route_bytes(self.routes.len())
     }
 
-    pub(super) fn is_past_prompt(&self) -> bool {
+    pub fn is_past_prompt(&self) -> bool {
         !self.emitted.is_empty() || self.finish.is_some()
     }
 

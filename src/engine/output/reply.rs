@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::call_splitter::CallSplitter;
-use super::events::{ChoiceUsage, Delta, Finish, PromptReport};
+use super::events::{ChoiceUsage, Delta, Finish, Piece, PromptReport};
 use super::failure::Failure;
 use super::progress::Progress;
 use super::transcript::Transcript;
-use crate::engine::request::{ValidRequest, piece_bytes, record_bytes, route_bytes};
+use crate::engine::request::{ValidRequest, piece_bytes, record_bytes, route_bytes, text_bytes};
 use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
@@ -18,7 +18,6 @@ struct Choice {
     transcript: Transcript,
     splitter: CallSplitter,
     scored_positions: usize,
-    scored_cells: usize,
     /// Its prompt's report, from when it got past the prompt until it is sent.
     report: Option<Arc<PromptReport>>,
     usage: ChoiceUsage,
@@ -26,8 +25,6 @@ struct Choice {
     routes: Vec<u8>,
     has_begun: bool,
     has_sent: bool,
-    /// The memory of what has yet to go into a delta.
-    held_bytes: usize,
 }
 
 /// What a prompt's choices share. With the same weights, each choice scores the prompt to the same bits, so the first
@@ -55,8 +52,8 @@ pub struct ReplyBuilder {
     token_bytes: Arc<TokenBytes>,
     choices: Vec<Choice>,
     prompts: Vec<SharedPrompt>,
-    /// Counts the logprobs that have come so far.
-    cells: usize,
+    /// The memory that the choices and prompts hold together.
+    held_bytes: usize,
     unfinished: usize,
 }
 
@@ -64,29 +61,24 @@ impl ReplyBuilder {
     pub fn new(request: Arc<ValidRequest>, token_bytes: Arc<TokenBytes>) -> Self {
         let choices = (0..request.choices()).map(|_| Choice::default()).collect();
         let prompts = request.prompts.iter().map(|_| SharedPrompt::default()).collect();
-        Self { unfinished: request.choices(), request, token_bytes, choices, prompts, cells: 0 }
+        Self { unfinished: request.choices(), request, token_bytes, choices, prompts, held_bytes: 0 }
     }
 
     pub fn is_finished(&self) -> bool {
         self.unfinished == 0
     }
 
-    /// Returns the next delta of the choice at `index`, or `None` while it has nothing final to send. `charge` is asked
-    /// for memory before the reply keeps it.
-    pub fn push<E: From<Failure>>(
-        &mut self,
-        index: usize,
-        mut progress: Progress,
-        mut charge: impl FnMut(usize) -> Result<(), E>,
-    ) -> Result<Option<SizedDelta>, E> {
+    /// Returns the memory of all that has yet to go into a delta.
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    /// Returns the next delta of the choice at `index`, or `None` while it has nothing final to send.
+    pub fn push(&mut self, index: usize, mut progress: Progress) -> Result<Option<SizedDelta>, Failure> {
         if !progress.prompt_logprobs.is_empty() && progress.first_scored == 0 {
             self.restart_scores(index, &progress.version);
         }
-        self.cells += progress.cells();
-        if self.cells > self.request.max_logprob_cells {
-            return Err(Failure::TooManyCells(self.request.max_logprob_cells).into());
-        }
-        self.add_scores(index, std::mem::take(&mut progress.prompt_logprobs), &mut charge)?;
+        self.add_scores(index, std::mem::take(&mut progress.prompt_logprobs));
         let is_aborted = progress.finish == Some(Finish::Abort);
         if !is_aborted {
             self.choices[index].usage = progress.usage;
@@ -96,17 +88,11 @@ impl ReplyBuilder {
         }
         // A choice that is aborted within its prompt says nothing about it.
         if !std::mem::replace(&mut self.choices[index].has_begun, true) && !is_aborted {
-            self.begin(index, &mut charge)?;
+            self.begin(index)?;
         }
 
         let (request, tokens, choice) = (&self.request, &*self.token_bytes, &mut self.choices[index]);
-        let sizes = progress.emitted.iter().map(|token| {
-            piece_bytes(tokens.bytes(token.id).len())
-                + token.logprobs.as_ref().map_or(0, |record| record_bytes(record.cells()))
-        });
-        let bytes: usize = sizes.sum();
-        charge(bytes + route_bytes(progress.routes.len()))?;
-        choice.held_bytes += bytes;
+        self.held_bytes += progress.reply_bytes(tokens);
         choice.routes.append(&mut progress.routes);
         choice.versions.push(&progress.version, progress.emitted.len());
         let (mut pieces, mut calls) = (choice.transcript.push(&mut progress, tokens), Vec::new());
@@ -127,11 +113,12 @@ impl ReplyBuilder {
         if pieces.is_empty() && calls.is_empty() && progress.finish.is_none() && !echoes {
             return Ok(None);
         }
-        let (is_first, mut bytes) =
-            (!std::mem::replace(&mut choice.has_sent, true), std::mem::take(&mut choice.held_bytes));
+        let is_first = !std::mem::replace(&mut choice.has_sent, true);
+        let mut bytes = pieces.iter().map(|piece| size_of_piece(piece, tokens)).sum();
         shared.choices_sent += usize::from(is_first);
         if is_first && shared.choices_sent == request.choices_per_prompt {
-            (shared.report, bytes) = (None, bytes + shared.held_bytes);
+            shared.report = None;
+            bytes += std::mem::take(&mut shared.held_bytes);
         }
         let mut delta = Delta {
             choice: index,
@@ -149,67 +136,60 @@ impl ReplyBuilder {
             bytes += route_bytes(choice.routes.len());
             (delta.versions, delta.routes) = (std::mem::take(&mut choice.versions), std::mem::take(&mut choice.routes));
         }
+        self.held_bytes -= bytes;
         Ok(Some(SizedDelta { delta, bytes }))
     }
 
     /// Drops the scores that a choice had so far, and those that its prompt has from other weights.
     fn restart_scores(&mut self, index: usize, version: &Arc<WeightVersion>) {
         let (choice, shared) = (&mut self.choices[index], &mut self.prompts[index / self.request.choices_per_prompt]);
-        self.cells -= std::mem::take(&mut choice.scored_cells);
         choice.scored_positions = 0;
         if shared.version.replace(Arc::clone(version)).is_some_and(|old| old.fingerprint != version.fingerprint) {
             (shared.logprobs, shared.report, shared.scored_positions) = (Vec::new(), None, 0);
+            self.held_bytes -= std::mem::take(&mut shared.held_bytes);
         }
     }
 
-    fn add_scores<E>(
-        &mut self,
-        index: usize,
-        records: Vec<TokenLogprobs>,
-        charge: &mut impl FnMut(usize) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let (choice, shared) = (&mut self.choices[index], &mut self.prompts[index / self.request.choices_per_prompt]);
+    fn add_scores(&mut self, index: usize, records: Vec<TokenLogprobs>) {
+        let choice = &mut self.choices[index];
+        let shared = &mut self.prompts[index / self.request.choices_per_prompt];
         let known = shared.scored_positions.saturating_sub(choice.scored_positions).min(records.len());
-        let bytes = records[known..].iter().map(|record| record_bytes(record.cells())).sum();
-        charge(bytes)?;
+        let bytes: usize = records[known..].iter().map(record_bytes).sum();
+        self.held_bytes += bytes;
         shared.held_bytes += bytes;
         choice.scored_positions += records.len();
-        choice.scored_cells += records.iter().map(TokenLogprobs::cells).sum::<usize>();
         shared.scored_positions += records.len() - known;
         shared.logprobs.extend(records.into_iter().skip(known));
-        Ok(())
     }
 
     /// Completes the prompt's report, if this choice is the first to get past the prompt, and starts the choice's text.
-    fn begin<E: From<Failure>>(
-        &mut self,
-        index: usize,
-        charge: &mut impl FnMut(usize) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let (request, tokens, prompt_index) =
-            (&self.request, &*self.token_bytes, index / self.request.choices_per_prompt);
-        let (choice, shared, prompt) =
-            (&mut self.choices[index], &mut self.prompts[prompt_index], &request.prompts[prompt_index]);
+    fn begin(&mut self, index: usize) -> Result<(), Failure> {
+        let request = &self.request;
+        let tokens = &*self.token_bytes;
+        let choice = &mut self.choices[index];
+        let shared = &mut self.prompts[index / request.choices_per_prompt];
+        let prompt = &request.prompts[index / request.choices_per_prompt];
         if request.prompt_logprobs.is_some() && choice.scored_positions != prompt.tokens.len() - 1 {
-            return Err(Failure::PromptRecords.into());
+            return Err(Failure::PromptRecords);
         }
-        let (echo, size) = (request.output.echo, |ids: &[u32]| -> usize {
-            ids.iter().map(|&id| piece_bytes(tokens.bytes(id).len())).sum()
-        });
+        let echo = request.output.echo;
         if shared.report.is_none() && (echo || request.prompt_logprobs.is_some()) {
-            let bytes = if echo { size(&prompt.tokens) } else { 0 };
-            charge(bytes)?;
-            shared.held_bytes += bytes;
             let echoed = if echo { Transcript::echo(prompt, tokens) } else { Vec::new() };
+            let bytes = text_bytes(&prompt.tokens[..echoed.len()], tokens);
+            self.held_bytes += bytes;
+            shared.held_bytes += bytes;
             shared.report = Some(Arc::new(PromptReport { logprobs: std::mem::take(&mut shared.logprobs), echoed }));
         }
         choice.report = shared.report.clone();
         let echoed = shared.report.as_ref().map_or(0, |report| report.echoed.len());
         if echo && echoed < prompt.tokens.len() {
-            choice.held_bytes = size(&prompt.tokens[echoed..]);
-            charge(choice.held_bytes)?;
+            self.held_bytes += text_bytes(&prompt.tokens[echoed..], tokens);
             choice.transcript = Transcript::after_echo(prompt, echoed, tokens);
         }
         Ok(())
     }
+}
+
+fn size_of_piece(piece: &Piece, tokens: &TokenBytes) -> usize {
+    piece_bytes(tokens.bytes(piece.id).len()) + piece.logprobs.as_ref().map_or(0, record_bytes)
 }

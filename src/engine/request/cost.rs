@@ -1,8 +1,9 @@
 //! The memory that a request takes in the engine and in its reply. Each figure is a peak, with the slack of lists that
 //! double as they grow, and `tests/memory` holds them to a counting allocator.
 
-use super::{GenerationRequest, ValidRequest};
-use crate::sampling::{Alternative, LogprobMode, LogprobSpec, TokenLogprobs};
+use super::{GenerationRequest, Prompt, ValidRequest};
+use crate::sampling::{Alternative, LogprobMode, Support, TokenLogprobs};
+use crate::text::TokenBytes;
 
 /// A choice takes this much from the moment that it is queued.
 const QUEUED_CHOICE_BYTES: usize = 2048;
@@ -10,21 +11,60 @@ const QUEUED_CHOICE_BYTES: usize = 2048;
 const PREPARED_CHOICES: usize = 65;
 const STARTED_SEQUENCE_BYTES: usize = 8192;
 /// Most of this is the lookup drafter's automaton. The rest is the lists of tokens and the counts for penalties.
-pub const STATE_BYTES_PER_TOKEN: usize = 512;
-const USUAL_TOKEN_BYTES: usize = 4;
+const STATE_BYTES_PER_TOKEN: usize = 512;
+/// A grammar's state is certain to find this much room to grow. Beyond that it depends on what memory is free.
+const GRAMMAR_GROWTH_BYTES: usize = 8 << 20;
 
 /// Returns the memory of a token in a reply, until it is written.
 pub fn piece_bytes(token_bytes: usize) -> usize {
-    384 + 6 * token_bytes
+    400 + 6 * token_bytes
 }
 
-pub fn record_bytes(cells: usize) -> usize {
+/// Returns the memory of these tokens in a reply, without their logprobs.
+pub fn text_bytes(ids: &[u32], tokens: &TokenBytes) -> usize {
+    ids.iter().map(|&id| piece_bytes(tokens.bytes(id).len())).sum()
+}
+
+fn bytes_of_cells(cells: usize) -> usize {
     2 * size_of::<TokenLogprobs>() + cells * size_of::<Alternative>()
+}
+
+pub fn record_bytes(record: &TokenLogprobs) -> usize {
+    bytes_of_cells(record.cells()) + record.support.as_deref().map_or(0, Support::bytes)
 }
 
 /// Returns the memory of experts' ids in a reply: a list that doubles, and its copy with a header.
 pub fn route_bytes(stored_bytes: usize) -> usize {
     4 * stored_bytes
+}
+
+/// The sizes that are asked for in every step, and so are worked out once.
+pub(super) struct ReplySizes {
+    /// Counts the most tokens in a row's sampling support.
+    pub support_tokens: usize,
+    /// The most that one generated token takes in the reply.
+    token_bytes: usize,
+    /// The size of each prompt's echo.
+    echo_bytes: Vec<usize>,
+    position_route_bytes: usize,
+}
+
+impl ReplySizes {
+    pub fn new(request: &GenerationRequest, tokens: &TokenBytes, position_route_bytes: usize) -> Self {
+        let mut support_tokens = 0;
+        let mut record = request.logprobs.as_ref().map_or(0, |spec| bytes_of_cells(spec.cells()));
+        if let Some(LogprobMode::Support { with_logprobs }) = request.logprobs.as_ref().map(|spec| spec.mode) {
+            support_tokens = request.sampling.widest_support(tokens.vocabulary());
+            record += Support::most_bytes(support_tokens, tokens.vocabulary(), with_logprobs);
+        }
+        let echo = |prompt: &Prompt| if request.output.echo { text_bytes(&prompt.tokens, tokens) } else { 0 };
+        Self {
+            support_tokens,
+            token_bytes: piece_bytes(tokens.longest()) + record + route_bytes(position_route_bytes),
+            echo_bytes: request.prompts.iter().map(echo).collect(),
+            position_route_bytes,
+        }
+    }
 }
 
 impl ValidRequest {
@@ -40,42 +80,60 @@ impl ValidRequest {
         self.choices().min(PREPARED_CHOICES) * longest * 2 * size_of::<u32>()
     }
 
-    /// Returns what a choice takes from its first step on: its state, and the records that are on their way to the
-    /// reply. Each step then reports what it adds.
-    pub fn sequence_bytes(&self, choice: usize) -> usize {
-        let prompt = self.prompt_of(choice).len();
-        let scored = self.prompt_logprobs.as_ref().map_or(0, |spec| prompt * record_bytes(spec.cells()));
-        // Writing a row sorts a copy of it.
-        let generated = self.logprobs.as_ref().map_or(0, |spec| 4 * record_bytes(self.widest_record(spec)));
+    /// Returns what a running choice takes in the engine with so many generated tokens, but for its grammar's growth.
+    pub fn state_bytes(&self, choice: usize, generated: usize) -> usize {
+        let tokens = self.prompt_of(choice).len() + generated;
+        // A row is copied as it is reported, and again as it is written.
+        let widest_row = self.logprobs.as_ref().map(|spec| spec.cells() + self.sizes().support_tokens);
+        let row_copies = widest_row.map_or(0, |cells| 4 * bytes_of_cells(cells));
         let grammar = self.grammar.as_ref().map_or(0, |grammar| grammar.sequence_bytes());
-        STARTED_SEQUENCE_BYTES
-            + prompt * (STATE_BYTES_PER_TOKEN + 2 * self.position_route_bytes())
-            + scored
-            + generated
-            + grammar
+        STARTED_SEQUENCE_BYTES + tokens * STATE_BYTES_PER_TOKEN + row_copies + grammar
     }
 
-    fn widest_record(&self, spec: &LogprobSpec) -> usize {
-        let support = match spec.mode {
-            LogprobMode::Support => self.sampling.top_k.unwrap_or(usize::MAX).min(self.vocabulary()),
-            LogprobMode::Raw | LogprobMode::Processed => 0,
+    pub fn grammar_growth_bytes(&self) -> usize {
+        if self.grammar.is_some() { GRAMMAR_GROWTH_BYTES } else { 0 }
+    }
+
+    /// Returns the most that one generated token takes in the reply.
+    pub fn token_bytes(&self) -> usize {
+        self.sizes().token_bytes
+    }
+
+    pub fn echo_bytes(&self, choice: usize) -> usize {
+        self.sizes().echo_bytes[choice / self.choices_per_prompt]
+    }
+
+    /// Returns what the reply keeps of a choice's prompt: its echo and its scores, which the prompt's choices share.
+    fn report_bytes(&self, choice: usize) -> usize {
+        let score = self.prompt_logprobs.as_ref().map_or(0, |spec| bytes_of_cells(spec.cells()));
+        self.echo_bytes(choice) + self.prompt_of(choice).len() * score
+    }
+
+    fn prompt_route_bytes(&self, choice: usize) -> usize {
+        route_bytes(self.prompt_of(choice).len() * self.sizes().position_route_bytes)
+    }
+
+    /// Returns the most that a choice sends to the reply before its first token.
+    pub fn prompt_bytes(&self, choice: usize) -> usize {
+        self.report_bytes(choice) + self.prompt_route_bytes(choice)
+    }
+
+    /// Returns the memory in which the request is certain to finish, if its choices run one at a time and each reaches
+    /// its `max_tokens`. A reply that `is_kept_whole` holds all its choices. A stream may hold one, since its text can be
+    /// withheld for any number of tokens.
+    pub fn peak_bytes(&self, is_kept_whole: bool) -> usize {
+        let choices = 0..self.choices();
+        let running = |choice| {
+            let state = self.state_bytes(choice, self.max_tokens_of(choice));
+            state + self.grammar_growth_bytes() + self.prompt_bytes(choice)
         };
-        spec.cells() + support
-    }
-
-    /// Returns what the reply takes by the request's own numbers, if it is kept `whole` or else written as it comes.
-    /// An open-ended reply and a sampling support are counted only later, as they come.
-    pub fn declared_reply_bytes(&self, whole: bool) -> usize {
-        let record = |spec: Option<&LogprobSpec>| spec.map_or(0, |spec| record_bytes(spec.cells()));
-        let echoed = if self.output.echo { piece_bytes(USUAL_TOKEN_BYTES) } else { 0 };
-        let prompts =
-            self.prompts.iter().map(|prompt| prompt.tokens.len() * (echoed + record(self.prompt_logprobs.as_deref())));
-        if !whole {
-            return prompts.max().unwrap_or(0);
-        }
-        let is_open_ended = self.max_tokens == GenerationRequest::REST_OF_CONTEXT;
-        let generated: usize =
-            (0..self.choices()).map(|choice| if is_open_ended { 1 } else { self.max_tokens_of(choice) }).sum();
-        prompts.sum::<usize>() + generated * (piece_bytes(USUAL_TOKEN_BYTES) + record(self.logprobs.as_ref()))
+        let reply = |choice: usize| {
+            let is_shared = is_kept_whole && !choice.is_multiple_of(self.choices_per_prompt);
+            let report = if is_shared { 0 } else { self.report_bytes(choice) };
+            report + self.prompt_route_bytes(choice) + self.max_tokens_of(choice) * self.token_bytes()
+        };
+        let replies = choices.clone().map(reply);
+        let replies = if is_kept_whole { replies.sum() } else { replies.max().unwrap_or(0) };
+        replies + choices.map(running).max().unwrap_or(0)
     }
 }

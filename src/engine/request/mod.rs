@@ -5,7 +5,7 @@ mod valid;
 
 use std::sync::Arc;
 
-pub(super) use cost::{STATE_BYTES_PER_TOKEN, piece_bytes, record_bytes, route_bytes};
+pub(super) use cost::{piece_bytes, record_bytes, route_bytes, text_bytes};
 pub use valid::{InvalidRequest, ValidRequest};
 
 use super::adapter::Adapter;
@@ -81,7 +81,7 @@ pub struct GenerationRequest {
     pub exposes_prompt_logits: bool,
     /// Unless it is `None`, the reply has the experts of the positions from this one on, if the model keeps them.
     pub first_route: Option<usize>,
-    /// The request fails rather than report more logprobs than this.
+    /// The request is refused if its reply could have more logprobs than this.
     pub max_logprob_cells: usize,
     pub output: OutputRules,
     pub cache_scope: CacheScope,

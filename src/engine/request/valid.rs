@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::cost::ReplySizes;
 use super::{GenerationRequest, Prompt};
 use crate::engine::adapter::Adapter;
 use crate::engine::info::ModelInfo;
@@ -21,7 +22,7 @@ pub enum InvalidRequest {
     UnknownToken(u32),
     #[error("the sampling parameter `{0}` is out of range")]
     SamplingParameter(&'static str),
-    #[error("the reply would hold more than {0} logprobs")]
+    #[error("the reply could hold more than {0} logprobs")]
     TooManyCells(usize),
 }
 
@@ -42,9 +43,8 @@ impl Prompt {
 pub struct ValidRequest {
     request: GenerationRequest,
     applied_adapter: Option<Arc<Adapter>>,
-    position_route_bytes: usize,
     max_model_len: usize,
-    vocabulary: usize,
+    sizes: ReplySizes,
 }
 
 impl ValidRequest {
@@ -65,8 +65,9 @@ impl ValidRequest {
             request.cache_scope = request.cache_scope.with_adapter(adapter.digest);
         }
         let position_route_bytes = request.first_route.and(model.routing.as_ref()).map_or(0, Routing::position_bytes);
-        let valid = Self { request, applied_adapter, position_route_bytes, max_model_len, vocabulary };
-        if valid.declared_cells() > valid.max_logprob_cells {
+        let sizes = ReplySizes::new(&request, model.tokenizer.bytes(), position_route_bytes);
+        let valid = Self { request, applied_adapter, max_model_len, sizes };
+        if valid.most_cells() > valid.max_logprob_cells {
             return Err(InvalidRequest::TooManyCells(valid.max_logprob_cells));
         }
         Ok(valid)
@@ -77,12 +78,8 @@ impl ValidRequest {
         self.applied_adapter.as_ref()
     }
 
-    pub(super) fn position_route_bytes(&self) -> usize {
-        self.position_route_bytes
-    }
-
-    pub(super) fn vocabulary(&self) -> usize {
-        self.vocabulary
+    pub(super) fn sizes(&self) -> &ReplySizes {
+        &self.sizes
     }
 
     /// Returns `max_tokens`, as far as the context has room.
@@ -90,17 +87,13 @@ impl ValidRequest {
         self.max_tokens.min(self.max_model_len - self.prompt_of(choice).len())
     }
 
-    /// Counts the logprobs that the request's own numbers allow. Refusing on this count, and not midway, spares the
-    /// work and keeps failures from depending on what was sampled. The logprobs of an open-ended reply or of a sampling
-    /// support are counted later, as they come.
-    fn declared_cells(&self) -> usize {
-        let width = |spec: Option<&LogprobSpec>| spec.map_or(0, LogprobSpec::cells);
-        let is_open_ended = self.max_tokens == GenerationRequest::REST_OF_CONTEXT;
-        let of_choice = |choice| {
-            let generated = if is_open_ended { 1 } else { self.max_tokens_of(choice) };
-            let scored = self.prompt_of(choice).len() - 1;
-            generated * width(self.logprobs.as_ref()) + scored * width(self.prompt_logprobs.as_deref())
-        };
+    /// Counts the logprobs of the longest and widest reply that the request allows. Refusing on this count, and not
+    /// midway, keeps failures from depending on what was sampled.
+    fn most_cells(&self) -> usize {
+        let generated_width = self.logprobs.as_ref().map_or(0, LogprobSpec::cells) + self.sizes.support_tokens;
+        let scored_width = self.prompt_logprobs.as_deref().map_or(0, LogprobSpec::cells);
+        let of_choice =
+            |choice| self.max_tokens_of(choice) * generated_width + (self.prompt_of(choice).len() - 1) * scored_width;
         (0..self.choices()).map(of_choice).sum()
     }
 }

@@ -14,7 +14,7 @@ mod simulation;
 mod tests;
 mod time_share;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -63,8 +63,6 @@ pub struct NewSequence {
     pub scope: CacheScope,
     /// Each prompt token after the first is to get its logprobs.
     pub scores_prompt: bool,
-    /// The memory that the sequence takes outside the cache, from its first step to its end.
-    pub state_bytes: usize,
 }
 
 /// One sequence's part in a step.
@@ -109,10 +107,9 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
     pub running: usize,
+    /// The count includes the sequences that are held.
     pub waiting: usize,
     pub pages_in_use: usize,
-    /// The sum of [`NewSequence::state_bytes`] over the sequences that have started.
-    pub state_bytes: usize,
 }
 
 /// Call [`Self::plan`], run the step, [`Self::charge_step`], [`Self::advance`] each sequence in it that didn't fail,
@@ -126,6 +123,8 @@ pub struct Scheduler {
     cache: Cache,
     sequences: HashMap<SequenceId, Sequence>,
     queues: BTreeMap<TenantId, TenantQueue>,
+    /// Each tenant's held sequences. They are in no queue, so they have no bearing on other tenants' rows or pages.
+    held: HashMap<TenantId, HashSet<SequenceId>>,
     time_shares: TimeShares,
     steps: u64,
     /// False if the next plan must wait for the last step to end.
@@ -139,6 +138,7 @@ impl Scheduler {
             cache,
             sequences: HashMap::new(),
             queues: BTreeMap::new(),
+            held: HashMap::new(),
             time_shares: TimeShares::default(),
             steps: 0,
             may_plan_ahead: false,
@@ -160,18 +160,48 @@ impl Scheduler {
 
     /// Ends a sequence, finished or not. Its full pages stay in the prefix cache. Returns false if it had ended before.
     pub fn remove(&mut self, id: SequenceId) -> bool {
-        let Some(sequence) = self.sequences.remove(&id) else { return false };
+        if !self.sequences.contains_key(&id) {
+            return false;
+        }
+        self.dequeue(id);
+        self.sequences.remove(&id);
         self.cache.remove(id);
-        let queue = self.queues.get_mut(&sequence.tenant).expect("a sequence's tenant has a queue");
-        queue.running.remove(&sequence.key);
-        queue.waiting.remove(&sequence.key);
-        if sequence.has_run() {
-            queue.state_bytes -= sequence.state_bytes;
-        }
-        if queue.is_empty() {
-            self.queues.remove(&sequence.tenant);
-        }
         true
+    }
+
+    /// Keeps a sequence out of all steps until it is released. It gives up its pages, so it must not be in a step that is
+    /// under way.
+    pub fn hold(&mut self, id: SequenceId) {
+        if self.sequences[&id].is_running() {
+            self.preempt(id);
+        }
+        self.dequeue(id);
+        self.held.entry(self.sequences[&id].tenant).or_default().insert(id);
+    }
+
+    /// Puts a held sequence back among the waiting ones, in its old place.
+    pub fn release(&mut self, id: SequenceId) {
+        self.dequeue(id);
+        let sequence = &self.sequences[&id];
+        self.queues.entry(sequence.tenant).or_default().waiting.insert(sequence.key);
+    }
+
+    /// Takes a sequence out of whichever set has it: running, waiting or held.
+    fn dequeue(&mut self, id: SequenceId) {
+        let Sequence { tenant, key, .. } = &self.sequences[&id];
+        if let Some(queue) = self.queues.get_mut(tenant) {
+            queue.running.remove(key);
+            queue.waiting.remove(key);
+            if queue.is_empty() {
+                self.queues.remove(tenant);
+            }
+        }
+        if let Some(held) = self.held.get_mut(tenant) {
+            held.remove(&id);
+            if held.is_empty() {
+                self.held.remove(tenant);
+            }
+        }
     }
 
     /// Records that the sequence's planned work is done. `emitted` has its accepted draft tokens, and then one token
@@ -212,14 +242,17 @@ impl Scheduler {
 
     pub fn load(&self) -> Load {
         let running = self.queues.values().map(|queue| queue.running.len()).sum();
-        let state_bytes = self.queues.values().map(|queue| queue.state_bytes).sum();
-        Load { running, waiting: self.sequences.len() - running, pages_in_use: self.cache.pool().in_use(), state_bytes }
+        Load { running, waiting: self.sequences.len() - running, pages_in_use: self.cache.pool().in_use() }
     }
 
     pub fn load_of(&self, tenant: TenantId) -> Load {
-        let counts = |queue: &TenantQueue| (queue.running.len(), queue.waiting.len(), queue.state_bytes);
-        let (running, waiting, state_bytes) = self.queues.get(&tenant).map(counts).unwrap_or_default();
-        Load { running, waiting, pages_in_use: self.cache.pool().held_by(tenant), state_bytes }
+        let queue = self.queues.get(&tenant);
+        let held = self.held.get(&tenant).map_or(0, HashSet::len);
+        Load {
+            running: queue.map_or(0, |queue| queue.running.len()),
+            waiting: queue.map_or(0, |queue| queue.waiting.len()) + held,
+            pages_in_use: self.cache.pool().held_by(tenant),
+        }
     }
 
     /// Plans a step while none is under way, or returns `None` if there is nothing to do.

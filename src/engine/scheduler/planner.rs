@@ -168,16 +168,7 @@ impl<'a> Planner<'a> {
             if queue.running.len() >= queue.limits.max_running || to_beat.is_some_and(|other| other <= key.priority) {
                 return None;
             }
-            let room = if queue.running.is_empty() {
-                usize::MAX
-            } else {
-                queue.limits.max_state_bytes.saturating_sub(queue.state_bytes)
-            };
             let Scheduler { sequences, cache, .. } = &mut *self.scheduler;
-            let added_bytes = Some(&sequences[&key.id]).filter(|new| !new.has_run()).map_or(0, |new| new.state_bytes);
-            if added_bytes > room {
-                return None;
-            }
             let resumable = sequences.get_mut(&key.id).expect("waiting sequences exist").resumable(cache);
             // If the sequence waits one step, more of its prefix is a cache hit.
             if resumable.grows_this_step {
@@ -198,7 +189,6 @@ impl<'a> Planner<'a> {
             let queue = self.queue(index);
             queue.waiting.remove(&key);
             queue.running.insert(key);
-            queue.state_bytes += added_bytes;
             if queue.passed_over > 0 {
                 queue.protected_rows = lost_rows + std::mem::take(&mut queue.passed_over).min(LONGEST_TURN_ROWS);
             }

@@ -9,13 +9,11 @@ pub struct TenantLimits {
     pub weight: f64,
     /// The most sequences that hold pages at once.
     pub max_running: usize,
-    /// A sequence waits if its state would take the tenant past this, unless nothing of the tenant's is running.
-    pub max_state_bytes: usize,
 }
 
 impl Default for TenantLimits {
     fn default() -> Self {
-        Self { weight: 1.0, max_running: usize::MAX, max_state_bytes: usize::MAX }
+        Self { weight: 1.0, max_running: usize::MAX }
     }
 }
 
@@ -40,7 +38,6 @@ pub struct TenantQueue {
     pub passed_over: usize,
     /// After such a wait, the tenant gets this many more rows before it can be made to give up all its pages.
     pub protected_rows: usize,
-    pub state_bytes: usize,
 }
 
 impl TenantQueue {

@@ -24,7 +24,6 @@ struct Turn {
 pub struct Sequence {
     pub tenant: TenantId,
     pub key: QueueKey,
-    pub state_bytes: usize,
     prompt: Arc<[u32]>,
     /// The prompt and the reply so far. The list is empty until the sequence is first considered for a step, so that
     /// choices in the queue share one prompt.
@@ -52,7 +51,6 @@ impl Sequence {
             unscored: 0..if new.scores_prompt { new.prompt.len() - 1 } else { 0 },
             tenant: new.tenant,
             key: QueueKey { priority: new.priority, id: new.id },
-            state_bytes: new.state_bytes,
             prompt: new.prompt,
             tokens: Vec::new(),
             computed: 0,

@@ -106,6 +106,7 @@ struct Tally {
     finished: usize,
     cancelled: usize,
     preempted: usize,
+    held: usize,
     cached_tokens: usize,
     kept_drafts: usize,
     refused_drafts: usize,
@@ -125,6 +126,7 @@ struct World<'a> {
     /// The executor may hear of a cancellation only after the steps that were planned before it.
     cancelled: HashMap<SequenceId, Request>,
     started: HashSet<SequenceId>,
+    held: Vec<SequenceId>,
     longest_reply: usize,
     plans_ahead: bool,
     ahead: Option<Plan>,
@@ -150,13 +152,13 @@ impl World<'_> {
             max_tokens,
             scope,
             scores_prompt,
-            state_bytes: 1,
         });
         self.scheduler.set_limits(tenant, limits);
     }
 
     fn end(&mut self, id: SequenceId) -> Request {
         self.scheduler.remove(id);
+        self.held.retain(|&held| held != id);
         self.live.remove(&id).expect("a request ends once")
     }
 
@@ -164,6 +166,7 @@ impl World<'_> {
         let plan = if is_ahead { self.scheduler.plan_ahead() } else { self.scheduler.plan() }?;
         self.audit();
         assert!(plan.work.iter().all(|work| self.live.contains_key(&work.id)), "a sequence that has ended got rows");
+        assert!(plan.work.iter().all(|work| !self.held.contains(&work.id)), "a held sequence got rows");
         let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
         let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
         let SchedulerConfig { token_budget, shared_token_budget, max_draft_tokens, .. } = self.scheduler.config;
@@ -212,9 +215,27 @@ impl World<'_> {
         outcomes
     }
 
+    /// Now and then holds a sequence back, or releases one, as a server that is short of memory does.
+    fn hold_or_release(&mut self) {
+        if self.ahead.is_none() && !self.live.is_empty() && self.random.random_ratio(1, 40) {
+            let id = *self.live.keys().nth(self.random.random_range(0..self.live.len())).unwrap();
+            if !self.held.contains(&id) {
+                self.scheduler.hold(id);
+                self.held.push(id);
+                self.tally.held += 1;
+            }
+        }
+        if let Some(id) = self.held.pop_if(|_| self.random.random_ratio(1, 10)) {
+            self.scheduler.release(id);
+            let tenant = self.scheduler.sequences[&id].tenant;
+            self.scheduler.set_limits(tenant, self.limits[tenant.0 as usize]);
+        }
+    }
+
     fn step(&mut self) {
+        self.hold_or_release();
         let Some(plan) = self.ahead.take().or_else(|| self.plan(false)) else {
-            return assert!(self.live.is_empty(), "idle while requests wait");
+            return assert_eq!(self.live.len(), self.held.len(), "idle while requests wait");
         };
         if self.plans_ahead && self.random.random_ratio(9, 10) {
             self.ahead = self.plan(true);
@@ -246,7 +267,7 @@ impl World<'_> {
         assert_eq!(pool.in_use(), holders.len());
         assert_eq!(
             queues.values().map(|queue| queue.running.len() + queue.waiting.len()).sum::<usize>(),
-            self.live.len()
+            self.live.len() - self.held.len()
         );
         for (&tenant, queue) in queues {
             let held: HashSet<_> = queue.running.iter().flat_map(|key| pages_of(&key.id)).collect();
@@ -280,8 +301,8 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         );
         let mut limits = vec![
             TenantLimits::default(),
-            TenantLimits { weight: 3.0, max_running: 2, ..TenantLimits::default() },
-            TenantLimits { weight: 0.5, max_running: 9, max_state_bytes: 5 },
+            TenantLimits { weight: 3.0, max_running: 2 },
+            TenantLimits { weight: 0.5, max_running: 9 },
         ];
         limits.truncate(random.random_range(1..=3));
         let mut world = World {
@@ -293,6 +314,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             live: BTreeMap::new(),
             cancelled: HashMap::new(),
             started: HashSet::new(),
+            held: Vec::new(),
             longest_reply,
             plans_ahead,
             ahead: None,
@@ -303,11 +325,12 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             (0..world.random.random_range(0..6)).for_each(|_| world.step());
         }
         (0..20_000).for_each(|_| world.step());
-        assert_eq!(world.scheduler.load(), Load { running: 0, waiting: 0, pages_in_use: 0, state_bytes: 0 });
+        assert_eq!(world.scheduler.load(), Load { running: 0, waiting: 0, pages_in_use: 0 });
     }
     assert_eq!((tally.finished + tally.cancelled) as u64, SEEDS * REQUESTS);
     let Tally { finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts, .. } = tally;
-    let counts = [finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts, tally.planned_ahead];
+    let counts =
+        [finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts, tally.planned_ahead, tally.held];
     assert!(counts.iter().all(|&count| count > 200), "{tally:?}");
     assert!(tally.reached_snapshots > 20 && tally.missed_snapshots > 20, "{tally:?}");
 }

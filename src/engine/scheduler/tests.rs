@@ -7,7 +7,6 @@ const BUDGET: usize = 256;
 const SHORT: usize = 32;
 /// A test fails after this many steps, which is far more than any needs.
 const MAX_STEPS: u64 = 20_000;
-const STATE_BYTES: usize = 1000;
 const FLOOD: TenantId = TenantId(0);
 const OTHER: TenantId = TenantId(1);
 
@@ -38,16 +37,7 @@ impl Bench {
     fn add_prompt(&mut self, tenant: TenantId, priority: i64, prompt: Vec<u32>, max_tokens: usize) -> SequenceId {
         self.added += 1;
         let (id, prompt, scope) = (SequenceId(self.added), prompt.into(), CacheScope::new(""));
-        self.scheduler.add(NewSequence {
-            id,
-            tenant,
-            priority,
-            prompt,
-            max_tokens,
-            scope,
-            scores_prompt: false,
-            state_bytes: STATE_BYTES,
-        });
+        self.scheduler.add(NewSequence { id, tenant, priority, prompt, max_tokens, scope, scores_prompt: false });
         self.scheduler.set_limits(tenant, self.limits[tenant.0 as usize]);
         self.live.insert(id, (tenant, max_tokens));
         id
@@ -301,16 +291,22 @@ fn a_short_request_displaces_a_full_context_which_still_finishes() {
 }
 
 #[test]
-fn sequences_wait_for_memory_but_one_always_runs() {
-    for (max_state_bytes, running) in [(0, 1), (3 * STATE_BYTES + 1, 3)] {
-        let mut bench = Bench::new(1000);
-        bench.limits[0].max_state_bytes = max_state_bytes;
-        bench.top_up(FLOOD, 10, 4, 5);
-        assert_eq!((bench.step().work.len(), bench.scheduler.load().state_bytes), (running, running * STATE_BYTES));
-        while !bench.live.is_empty() {
-            assert!(bench.step().work.len() <= running);
-        }
+fn a_held_sequence_gives_up_its_pages_and_shortens_nobodys_steps() {
+    let mut bench = Bench::new(1000);
+    let held = bench.add(FLOOD, 4, 5);
+    bench.step();
+    bench.scheduler.hold(held);
+    assert_eq!(bench.scheduler.load_of(FLOOD), Load { running: 0, waiting: 1, pages_in_use: 0 });
+    assert!(bench.scheduler.plan().is_none());
+
+    bench.add(OTHER, 4, 5);
+    bench.add(OTHER, 2 * BUDGET, 1);
+    assert_eq!([rows(&bench.step()), rows(&bench.step())], [BUDGET; 2]);
+    bench.scheduler.release(held);
+    while !bench.live.is_empty() {
+        bench.step();
     }
+    assert_eq!(bench.generated, [5, 6]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::engine::adapter::RowAdapters;
 use crate::engine::cache::RememberedRoutes;
 use crate::engine::draft::{ChosenDraft, DraftRequest, Owner, Prediction};
 use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, VerifiedDraft};
-use crate::engine::request::{STATE_BYTES_PER_TOKEN, ValidRequest};
+use crate::engine::request::ValidRequest;
 use crate::engine::scheduler::Work;
 use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::{LogprobCollector, RowError, RowSampler, TokenLogprobs, Verdict, Verification};
@@ -218,7 +218,7 @@ impl PlannedSequence {
         state.usage.prediction = state.prediction.as_ref().map(Prediction::outcome);
         let draft =
             VerifiedDraft { drafter: self.draft.drafter, is_greedy: state.sampler.is_greedy(), tokens: drafted, kept };
-        let added_state_bytes = progress.emitted.len() * STATE_BYTES_PER_TOKEN + state.sampler.take_grammar_growth();
-        Ok(Progress { draft: (drafted > 0).then_some(draft), usage: state.usage, added_state_bytes, ..progress })
+        let added_grammar_bytes = state.sampler.take_grammar_growth();
+        Ok(Progress { draft: (drafted > 0).then_some(draft), usage: state.usage, added_grammar_bytes, ..progress })
     }
 }

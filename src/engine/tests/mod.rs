@@ -46,12 +46,13 @@ fn generate_with(
     for step in 0..MAX_STEPS {
         before_step(engine, step);
         let Some(output) = engine.step().unwrap() else {
+            assert_eq!(builder.held_bytes(), 0);
             assert!(builder.is_finished() && engine.dispatcher.scheduler.load() == Load::default());
             return choices;
         };
         for sequence in output.sequences {
             let choice = (sequence.id.0 - first.0) as usize;
-            let sized = builder.push(choice, sequence.result.unwrap(), |_| Ok::<_, Failure>(())).unwrap();
+            let sized = builder.push(choice, sequence.result.unwrap()).unwrap();
             sized.into_iter().for_each(|sized| choices[choice].append(sized.delta));
         }
     }
@@ -165,8 +166,7 @@ fn a_prompts_scores_are_all_from_the_weights_that_decide_its_first_token() {
             looks_up: false,
         };
         let request = with_logprobs(&Vec::from_iter(10..70), 1, SamplingParams::default());
-        // The limit has no room for scores that are counted twice.
-        let request = GenerationRequest { choices_per_prompt: 2, max_logprob_cells: 2 * 60 * 4, ..request };
+        let request = GenerationRequest { choices_per_prompt: 2, ..request };
         generate_with(&mut Engine::new(loaded, options), request, |engine, step| {
             if step == update_at {
                 engine.dispatcher.adopt("new".to_owned(), weights.fingerprint.clone());

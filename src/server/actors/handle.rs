@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, AsyncContext};
+use futures_util::stream;
 use parking_lot::Mutex;
 
 use super::accounting::StepAccounts;
@@ -13,7 +14,7 @@ use super::controls::{EngineControls, EngineStatus, Pause};
 use super::error::RequestError;
 use super::executor_thread::ExecutorThread;
 use super::request_actor::Reply;
-use super::scheduler_actor::{AcceptedRequest, SchedulerActor, ShutDown};
+use super::scheduler_actor::{AcceptedRequest, Backpressure, MemoryFreed, SchedulerActor, ShutDown};
 use crate::backend::Backend;
 use crate::engine::{Engine, LogitDump, SequenceId, ValidRequest};
 use crate::server::budget::Purpose;
@@ -26,6 +27,7 @@ pub struct ActorOptions {
     pub step_timeout: Duration,
     /// A step is planned while the one before it runs.
     pub plans_ahead: bool,
+    pub max_draft_tokens: usize,
     pub dump_folder: Option<PathBuf>,
 }
 
@@ -45,13 +47,22 @@ impl EngineHandle {
         metrics: Arc<Metrics>,
     ) -> Self {
         let Engine { info, dispatcher, executor, .. } = engine;
+        let memory = Arc::clone(&tenants.memory);
         let dump = |folder| LogitDump { folder, layout: executor.layout() };
         let (dump, accounts) = (options.dump_folder.map(dump), StepAccounts { metrics: Arc::clone(&metrics), tenants });
         let status = Arc::new(Mutex::new(EngineStatus { pause: None, version: Arc::clone(&info.first_version) }));
+        let steps_ahead = if options.plans_ahead { 2 } else { 1 };
+        let tokens_ahead = steps_ahead * (1 + options.max_draft_tokens);
+        let backpressure = Backpressure::new(tokens_ahead, Arc::clone(info.tokenizer.bytes()));
         let scheduler = SchedulerActor::create(|context| {
+            context.add_message_stream(stream::unfold(memory, async |memory| {
+                memory.freed().await;
+                Some((MemoryFreed, memory))
+            }));
             let commands = ExecutorThread { executor, dump, accounts }.spawn(context.address().recipient());
             SchedulerActor::new(
                 dispatcher,
+                backpressure,
                 commands,
                 options.step_timeout,
                 options.plans_ahead,
@@ -85,18 +96,18 @@ impl EngineHandle {
         if self.controls.status().pause == Some(Pause::Closed) {
             return Err(RequestError::Paused);
         }
-        let (budget, sizes) = (&ticket.budget, (0..request.choices()).map(|choice| request.sequence_bytes(choice)));
-        let (queued, sequence) = (request.queued_bytes(), sizes.max().unwrap_or(0));
-        budget
-            .check_fits(queued + request.prepared_bytes() + sequence + request.declared_reply_bytes(is_kept_whole))?;
+        let budget = &ticket.budget;
+        let peak = request.peak_bytes(is_kept_whole);
+        budget.check_fits(request.queued_bytes() + request.prepared_bytes() + peak)?;
         let charges = [
-            budget.charge(Purpose::Queue, queued)?,
+            budget.charge(Purpose::Queue, request.queued_bytes())?,
             budget.charge(Purpose::Work, request.prepared_bytes())?,
-            budget.charge(Purpose::NextSequence, sequence)?,
+            budget.charge(Purpose::Headroom, peak)?,
         ];
         ticket.pay_for_prompt(request.prompt_tokens())?;
         let first_sequence = SequenceId(self.next_sequence.fetch_add(request.choices() as u64, Ordering::Relaxed));
-        let accepted = AcceptedRequest { request, ticket, arrived, first_sequence, _charges: Arc::new(charges) };
+        let accepted =
+            AcceptedRequest { request, ticket, arrived, first_sequence, is_kept_whole, _charges: Arc::new(charges) };
         Ok(Reply::start(accepted, self.scheduler.clone(), Arc::clone(&self.token_bytes)))
     }
 }

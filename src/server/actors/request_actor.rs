@@ -9,6 +9,7 @@ use super::error::RequestError;
 use super::scheduler_actor::{Abandon, AcceptedRequest, SchedulerActor, Submission, Update};
 use crate::engine::{Delta, Progress, ReplyBuilder, SizedDelta};
 use crate::server::budget::{Charge, Purpose};
+use crate::server::tenant::Activity;
 use crate::text::TokenBytes;
 
 pub struct HeldDelta {
@@ -21,6 +22,7 @@ pub struct HeldDelta {
 pub struct Reply {
     events: mpsc::UnboundedReceiver<Result<HeldDelta, RequestError>>,
     actor: Addr<RequestActor>,
+    activity: Activity,
 }
 
 impl Reply {
@@ -29,26 +31,25 @@ impl Reply {
         scheduler: Addr<SchedulerActor>,
         token_bytes: Arc<TokenBytes>,
     ) -> Self {
-        // The channel is unbounded, so that a slow reader never stalls a step. The budget bounds what piles up.
+        // The channel is unbounded, so that a slow reader never stalls a step. What piles up is charged, and the
+        // scheduler holds the request back when memory is short.
         let (sender, events) = mpsc::unbounded_channel();
+        let activity = accepted.ticket.tenant.activity.clone();
         let actor = RequestActor {
             builder: ReplyBuilder::new(Arc::clone(&accepted.request), token_bytes),
-            unsent: accepted.ticket.budget.empty_charge(Purpose::Queue),
-            states: accepted
-                .sequences()
-                .map(|_| accepted.ticket.budget.empty_charge(Purpose::Work))
-                .map(Some)
-                .collect(),
+            unsent: accepted.ticket.budget.empty_charge(Purpose::Sequences),
             accepted,
             scheduler,
             events: sender,
         };
-        Self { events, actor: actor.start() }
+        Self { events, actor: actor.start(), activity }
     }
 
     /// Returns the next delta, or `None` once every choice has finished. An error ends the whole request.
     pub async fn next(&mut self) -> Option<Result<HeldDelta, RequestError>> {
-        self.events.recv().await
+        let next = self.events.recv().await;
+        self.activity.note();
+        next
     }
 }
 
@@ -68,17 +69,23 @@ struct RequestActor {
     builder: ReplyBuilder,
     /// Pays for what the builder holds and has yet to put into a delta.
     unsent: Charge,
-    /// Each pays for what a choice's state has gained in the engine, until that choice ends.
-    states: Vec<Option<Charge>>,
     events: mpsc::UnboundedSender<Result<HeldDelta, RequestError>>,
 }
 
 impl RequestActor {
     /// Takes in a step's progress, and returns a delta, or `None` while there is nothing final to send.
-    fn absorb(&mut self, choice: usize, progress: Progress) -> Result<Option<HeldDelta>, RequestError> {
-        self.states[choice].take_if(|_| progress.finish.is_some());
-        self.states[choice].iter_mut().try_for_each(|state| state.grow(progress.added_state_bytes))?;
-        let sized = self.builder.push(choice, progress, |bytes| self.unsent.grow(bytes).map_err(RequestError::from))?;
+    fn absorb(
+        &mut self,
+        choice: usize,
+        progress: Progress,
+        charge: Option<Charge>,
+    ) -> Result<Option<HeldDelta>, RequestError> {
+        if let Some(charge) = charge {
+            self.unsent.merge(charge);
+        }
+        let sized = self.builder.push(choice, progress)?;
+        // Every choice has paid for its prompt's scores and echo, of which the builder keeps only one copy.
+        self.unsent.force_to(self.builder.held_bytes() + sized.as_ref().map_or(0, |sized| sized.bytes));
         Ok(sized.map(|SizedDelta { delta, bytes }| HeldDelta { delta, charge: self.unsent.split(bytes) }))
     }
 }
@@ -104,11 +111,11 @@ impl Drop for RequestActor {
 impl Handler<Update> for RequestActor {
     type Result = ();
 
-    fn handle(&mut self, Update { choice, result }: Update, context: &mut Context<Self>) {
+    fn handle(&mut self, Update { choice, result, charge }: Update, context: &mut Context<Self>) {
         if context.state().stopping() {
             return;
         }
-        let Some(event) = result.and_then(|progress| self.absorb(choice, progress)).transpose() else { return };
+        let Some(event) = result.and_then(|progress| self.absorb(choice, progress, charge)).transpose() else { return };
         let ticket = &self.accepted.ticket;
         if event.is_err() || self.builder.is_finished() {
             // The request leaves its tenant's count before the client hears, so that the client's next request finds

@@ -5,4 +5,4 @@ mod charge;
 mod pool;
 
 pub use charge::{Budget, Charge};
-pub use pool::{MemoryPool, Purpose, Shortage, TenantMemory};
+pub use pool::{Margin, MemoryPool, Purpose, Shortage, TenantMemory};

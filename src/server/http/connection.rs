@@ -1,19 +1,20 @@
 //! A socket that gives up on a client that is too slow to send a request's head, or that stops reading. actix times
 //! only a connection's first head, and no write.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
 use crate::server::telemetry::Metrics;
+use crate::server::tenant::Activity;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Stage {
@@ -23,13 +24,20 @@ enum Stage {
     Answering,
 }
 
-/// Lets a request's handler tell its connection that the head has arrived.
+/// Lets a request's handler tell its connection that the head has arrived, and whose request it is.
 #[derive(Clone, Default)]
-pub struct ConnectionState(Rc<Cell<Stage>>);
+pub struct ConnectionState {
+    stage: Rc<Cell<Stage>>,
+    tenant: Rc<RefCell<Activity>>,
+}
 
 impl ConnectionState {
     pub fn set_answering(&self, answering: bool) {
-        self.0.set(if answering { Stage::Answering } else { Stage::Idle });
+        self.stage.set(if answering { Stage::Answering } else { Stage::Idle });
+    }
+
+    pub fn set_tenant(&self, activity: Activity) {
+        self.tenant.replace(activity);
     }
 }
 
@@ -51,8 +59,21 @@ impl Connection {
         #[cfg(target_os = "linux")]
         socket2::SockRef::from(&stream).set_tcp_notsent_lowat(64 << 10).ok();
         metrics.server.connections.increment(1);
-        let state = ConnectionState(Rc::new(Cell::new(Stage::ReadingHead)));
+        let state = ConnectionState { stage: Rc::new(Cell::new(Stage::ReadingHead)), tenant: Rc::default() };
         Self { stream, state, timeout, head_deadline: Box::pin(sleep(timeout)), write_deadline: None, metrics }
+    }
+
+    /// The deadline is put off for as long as the tenant gets on with other replies.
+    fn poll_write_deadline(&mut self, context: &mut Context) -> Poll<()> {
+        let deadline = self.write_deadline.get_or_insert_with(|| Box::pin(sleep(self.timeout)));
+        while deadline.as_mut().poll(context).is_ready() {
+            let put_off = self.state.tenant.borrow().latest().map(|latest| latest + self.timeout);
+            match put_off.filter(|&time| time > Instant::now()) {
+                Some(time) => deadline.as_mut().reset(time.into()),
+                None => return Poll::Ready(()),
+            }
+        }
+        Poll::Pending
     }
 
     fn timed_out<T>(&self) -> Poll<io::Result<T>> {
@@ -70,11 +91,11 @@ impl Drop for Connection {
 impl AsyncRead for Connection {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let read = Pin::new(&mut self.stream).poll_read(context, buffer);
-        if read.is_ready() && self.state.0.get() == Stage::Idle {
-            self.state.0.set(Stage::ReadingHead);
+        if read.is_ready() && self.state.stage.get() == Stage::Idle {
+            self.state.stage.set(Stage::ReadingHead);
             self.head_deadline = Box::pin(sleep(self.timeout));
         }
-        if self.state.0.get() == Stage::ReadingHead && self.head_deadline.as_mut().poll(context).is_ready() {
+        if self.state.stage.get() == Stage::ReadingHead && self.head_deadline.as_mut().poll(context).is_ready() {
             return self.timed_out();
         }
         read
@@ -83,11 +104,10 @@ impl AsyncRead for Connection {
 
 impl AsyncWrite for Connection {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let (written, timeout) = (Pin::new(&mut self.stream).poll_write(context, bytes), self.timeout);
+        let written = Pin::new(&mut self.stream).poll_write(context, bytes);
         if written.is_ready() {
             self.write_deadline = None;
-        } else if self.write_deadline.get_or_insert_with(|| Box::pin(sleep(timeout))).as_mut().poll(context).is_ready()
-        {
+        } else if self.poll_write_deadline(context).is_ready() {
             // A zero linger resets the connection, so that the kernel drops what is unsent.
             socket2::SockRef::from(&self.stream).set_linger(Some(Duration::ZERO)).ok();
             return self.timed_out();

@@ -100,6 +100,7 @@ impl Exchange {
             return Err(ApiError::unauthorized(keys != [None; 2]));
         };
         let in_flight = runtime.traffic.enter().ok_or(RequestError::ShuttingDown)?;
+        self.connection.set_tenant(tenant.activity.clone());
         let caller =
             Caller { ticket: Arc::new(Ticket::new(tenant, self.id.clone())), may_train, late_status: Arc::default() };
         request.extensions_mut().insert(caller.clone());

@@ -38,7 +38,7 @@ pub async fn generate(call: Call, payload: web::Payload, read: RequestReader) ->
         return send_whole(call, charges, writer, reply, choices).await;
     }
     let (kept, writer) =
-        (keeps_deltas.then(|| call.budget().empty_charge(Purpose::Queue)), Arc::new(Mutex::new(writer)));
+        (keeps_deltas.then(|| call.budget().empty_charge(Purpose::Sequences)), Arc::new(Mutex::new(writer)));
     Ok(EventStream { call, reply, writer, writing: None, kept, last_sent: Instant::now(), _charges: charges }.respond())
 }
 
@@ -50,7 +50,7 @@ async fn send_whole(
     choices: usize,
 ) -> Result<HttpResponse, ApiError> {
     let mut choices: Vec<_> = (0..choices).map(|_| Delta::default()).collect();
-    let mut held = call.budget().empty_charge(Purpose::Queue);
+    let mut held = call.budget().empty_charge(Purpose::Sequences);
     while let Some(HeldDelta { delta, charge }) = reply.next().await.transpose()? {
         held.merge(charge);
         choices[delta.choice].append(delta);

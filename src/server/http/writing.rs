@@ -74,6 +74,7 @@ impl<T: Send + 'static> Writing<T> {
     pub async fn next(&mut self) -> Result<Written<T>, ApiError> {
         // The thread makes a piece for each that is taken, so this limits how many of a tenant's threads are busy.
         let _permit = self.tenant.threads.permit(Job::Reply).await;
+        self.tenant.activity.note();
         self.pieces.recv().await.ok_or_else(|| ApiError::internal("writing the reply failed"))
     }
 }

@@ -35,7 +35,7 @@ pub struct Tenants {
     /// A reload swaps all the keys at once, so they are under one lock.
     roster: RwLock<Roster>,
     metrics: Arc<Metrics>,
-    memory: Arc<MemoryPool>,
+    pub memory: Arc<MemoryPool>,
 }
 
 impl Tenants {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::account::{Account, Policy, Refusal};
+use super::activity::Activity;
 use super::threads::TenantThreads;
 use crate::engine::{TenantId, TenantLimits};
 use crate::server::budget::{Budget, MemoryPool, TenantMemory};
@@ -17,6 +18,7 @@ pub struct Tenant {
     pub metrics: TenantMetrics,
     pub memory: Arc<TenantMemory>,
     pub threads: TenantThreads,
+    pub activity: Activity,
     account: Mutex<Account>,
 }
 
@@ -24,7 +26,15 @@ impl Tenant {
     pub(super) fn new(id: TenantId, name: &str, metrics: TenantMetrics, pool: Arc<MemoryPool>) -> Self {
         let account = Mutex::new(Account::new(Policy::default(), Instant::now()));
         let memory = TenantMemory::new(pool, id, metrics.memory.clone());
-        Self { id, name: name.to_owned(), metrics, memory, threads: TenantThreads::default(), account }
+        Self {
+            id,
+            name: name.to_owned(),
+            metrics,
+            memory,
+            threads: TenantThreads::default(),
+            activity: Activity::default(),
+            account,
+        }
     }
 
     pub(super) fn set_policy(&self, policy: Policy) {
@@ -34,8 +44,7 @@ impl Tenant {
 
     pub fn limits(&self) -> TenantLimits {
         let Policy { weight, max_concurrent, .. } = self.account.lock().policy;
-        let max_state_bytes = self.memory.sequence_limit();
-        TenantLimits { weight, max_running: max_concurrent.unwrap_or(usize::MAX), max_state_bytes }
+        TenantLimits { weight, max_running: max_concurrent.unwrap_or(usize::MAX) }
     }
 }
 

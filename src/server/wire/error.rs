@@ -66,8 +66,8 @@ impl ApiError {
 
     pub fn too_many_logprobs(cause: impl Display) -> Self {
         let message = format!(
-            "Too many logprobs: {cause} (the server's --max-logprob-cells). Ask for fewer tokens, choices or \
-             alternatives, or narrow a sampling mask with top_k or top_p."
+            "Too many logprobs: {cause} (the server's --max-logprob-cells). Set a lower max_tokens, ask for fewer \
+             choices or alternatives, or narrow a sampling mask with top_k."
         );
         Self::new(StatusCode::BAD_REQUEST, message).with_param("logprobs").with_code("too_many_logprobs")
     }
@@ -123,7 +123,6 @@ impl From<Failure> for ApiError {
                 Self::new(StatusCode::BAD_REQUEST, format!("The reply can't be finished: {failure}."))
                     .with_code("impossible_reply")
             }
-            Failure::TooManyCells(_) => Self::too_many_logprobs(failure),
             _ => Self::internal(failure),
         }
     }
@@ -133,9 +132,14 @@ impl From<Shortage> for ApiError {
     fn from(shortage: Shortage) -> Self {
         match shortage {
             Shortage::TooLarge { .. } => {
-                let advice = "Send less text, ask for fewer choices, tokens or logprobs, or stream the reply.";
+                let advice = "Set a lower max_tokens, send less text, ask for fewer choices or logprobs, narrow a \
+                    sampling mask with top_k, or stream the reply.";
                 Self::new(StatusCode::PAYLOAD_TOO_LARGE, format!("The request is too large: {shortage}. {advice}"))
                     .with_code("request_too_large")
+            }
+            Shortage::Grammar => {
+                Self::new(StatusCode::BAD_REQUEST, format!("The reply can't be finished: {shortage}."))
+                    .with_code("impossible_reply")
             }
             _ => Self::at_limit(shortage, 1),
         }

@@ -16,7 +16,7 @@ use super::reply_writer::{Accepted, LARGE_DELTA_ITEMS, Output, ReplyWriter, writ
 use super::service::Service;
 use super::usage::Usage;
 use crate::engine::{ChoiceUsage, Delta, Finish, Piece, ValidRequest, WeightVersion};
-use crate::sampling::LogprobSpec;
+use crate::sampling::{LogprobSpec, Support, TokenLogprobs};
 use crate::streamed::StreamedList;
 use crate::tool_calls::ToolCall;
 
@@ -92,7 +92,8 @@ impl Context {
     pub fn items_in(&self, delta: &Delta) -> usize {
         // A row with few possible tokens may be filled up to the width that was asked for.
         let asked = self.request.logprobs.as_ref().map_or(1, LogprobSpec::cells);
-        let width = |piece: &Piece| piece.logprobs.as_ref().map_or(0, |record| record.cells()).max(asked);
+        let listed = |record: &TokenLogprobs| record.cells() + record.support.as_deref().map_or(0, Support::count);
+        let width = |piece: &Piece| piece.logprobs.as_ref().map_or(0, listed).max(asked);
         let of_prompt = if delta.is_first { self.request.prompt_of(delta.choice).len() } else { 0 };
         let of_report = if delta.prompt.is_some() { LARGE_DELTA_ITEMS + 1 } else { 0 };
         of_report + of_prompt / 16 + delta.routes.len() / 64 + delta.pieces.iter().map(width).sum::<usize>()

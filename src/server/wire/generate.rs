@@ -125,7 +125,8 @@ impl Format for GenerateFormat {
         let masked = replay || (service.limits.return_sampling_mask && can_mask && !generation.sampling.is_greedy());
         let form = if (replay || packed) && !streamed { MaskForm::Packed } else { MaskForm::Lists };
 
-        let logprobs = generation.logprobs.counts(if masked { top.or(Some(0)) } else { top });
+        let layout = Layout { top, compact, mask: masked.then_some(form) };
+        let logprobs = generation.logprobs.counts(if masked { Some(0) } else { top });
         let prompt = PendingPrompt { field: token_ids.field.path(), read: Box::new(|_| Ok(token_ids.get()?.0.into())) };
         let route = RouteOptions {
             id_prefix: "generate-tokens",
@@ -135,7 +136,7 @@ impl Format for GenerateFormat {
             max_tokens: params.max_tokens.map_or(GenerationRequest::REST_OF_CONTEXT, |limit| limit.0),
             defaults: &SamplingParams::default(),
             logprobs,
-            mode: if masked { LogprobMode::Support } else { mode },
+            mode: if masked { LogprobMode::Support { with_logprobs: layout.lists_support_logprobs() } } else { mode },
             output: Default::default(),
             structure: generation.structure.structure()?,
         };
@@ -144,7 +145,7 @@ impl Format for GenerateFormat {
             request_id: body.request_id.unwrap_or(&request.id).to_owned(),
             with_text: body.output_mode == Some(OutputMode::Text),
             view: TokenView::new(service, &delivery, logprobs),
-            layout: Layout { top, compact, mask: masked.then_some(form) },
+            layout,
         };
         Ok(Parsed { request, stream: delivery.stream(), format })
     }

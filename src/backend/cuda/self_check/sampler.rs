@@ -38,7 +38,7 @@ fn check_rows<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout
         ),
         (
             SamplingParams { seed: 2, temperature: 0.7, min_p: 0.01, top_k: Some(40), top_p: 0.9, ..plain() },
-            LogprobMode::Support,
+            LogprobMode::Support { with_logprobs: true },
         ),
     ];
     for (row, (params, mode)) in (0..ROWS).cycle().zip(cases) {
@@ -54,9 +54,11 @@ fn check_rows<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout
                 SamplerWorker::default().decide(backend.stage(logits, layout)?, &mut sequence[0]);
             }
             let taken = collector.take(&verdict.tokens).unwrap_or_default().into_iter();
-            records.push(
-                taken.flat_map(|record| [vec![record.chosen], record.top, record.named].concat()).collect::<Vec<_>>(),
-            );
+            let entries = taken.flat_map(|record| {
+                let support = record.support.map(|support| support.ranked()).unwrap_or_default();
+                [vec![record.chosen], record.top, record.named, support].concat()
+            });
+            records.push(entries.collect::<Vec<_>>());
         }
         let agree = records[0].iter().zip(&records[1]).all(|(a, b)| {
             (a.id, a.rank) == (b.id, b.rank) && (a.logprob == b.logprob || (a.logprob - b.logprob).abs() < 1e-5)

@@ -1,5 +1,6 @@
 //! Drives the dispatcher: sends steps to the executor's thread, and each result on to its request.
 
+mod backpressure;
 mod orders;
 
 use std::collections::HashMap;
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, Recipient};
+pub use backpressure::Backpressure;
 use crossbeam_channel::Sender;
 use orders::Orders;
 use parking_lot::Mutex;
@@ -15,7 +17,7 @@ use super::controls::{EngineStatus, Pause};
 use super::error::RequestError;
 use super::executor_thread::{ExecutorCommand, ExecutorEvent, StepResults, StopCause};
 use crate::engine::{Dispatcher, Finish, Load, Progress, SequenceId, StepInput, TenantId, ValidRequest};
-use crate::server::budget::Charge;
+use crate::server::budget::{Charge, Shortage};
 use crate::server::telemetry::{EndReason, Metrics, Timeline};
 use crate::server::tenant::{Tenant, Ticket};
 
@@ -28,6 +30,8 @@ pub struct AcceptedRequest {
     pub ticket: Arc<Ticket>,
     pub arrived: Instant,
     pub first_sequence: SequenceId,
+    /// No part of the reply is freed before its end.
+    pub is_kept_whole: bool,
     pub _charges: Arc<[Charge]>,
 }
 
@@ -46,7 +50,7 @@ pub struct Submission {
 
 impl Submission {
     fn fail(&self, error: RequestError) {
-        self.updates.do_send(Update { choice: 0, result: Err(error) });
+        self.updates.do_send(Update { choice: 0, result: Err(error), charge: None });
     }
 }
 
@@ -72,7 +76,14 @@ pub struct ShutDown;
 pub struct Update {
     pub choice: usize,
     pub result: Result<Progress, RequestError>,
+    /// Pays for what the progress adds to the reply.
+    pub charge: Option<Charge>,
 }
+
+/// Memory was freed while a sequence was waiting for some.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct MemoryFreed;
 
 struct Tracked {
     submission: Arc<Submission>,
@@ -82,6 +93,7 @@ struct Tracked {
 
 pub struct SchedulerActor {
     dispatcher: Dispatcher,
+    backpressure: Backpressure,
     executor: Sender<ExecutorCommand>,
     /// Counts the steps that the executor was sent, and hasn't reported on.
     steps_under_way: usize,
@@ -104,6 +116,7 @@ pub struct SchedulerActor {
 impl SchedulerActor {
     pub fn new(
         dispatcher: Dispatcher,
+        backpressure: Backpressure,
         executor: Sender<ExecutorCommand>,
         step_timeout: Duration,
         plans_ahead: bool,
@@ -113,6 +126,7 @@ impl SchedulerActor {
         let ((sequences, tenants), orders) = (Default::default(), Orders::new(status));
         Self {
             dispatcher,
+            backpressure,
             executor,
             steps_under_way: 0,
             step_began: Instant::now(),
@@ -131,7 +145,9 @@ impl SchedulerActor {
     fn send_steps(&mut self) {
         if self.steps_under_way == 0 {
             self.carry_out_orders();
+            self.metrics.queue.preempted(self.backpressure.hold(&mut self.dispatcher));
         }
+        self.release_sequences();
         // A send fails only if the executor has stopped, and it says so itself.
         self.dispatcher.take_ended().for_each(|id| _ = self.executor.send(ExecutorCommand::Forget(id)));
         while let Some(input) = self.plan_step() {
@@ -143,17 +159,32 @@ impl SchedulerActor {
         self.tenants.retain(|&id, tenant| {
             let load = scheduler.load_of(id);
             tenant.metrics.set_load(load);
-            tenant.memory.set_running_sequences(load.state_bytes);
             load != Load::default()
         });
+    }
+
+    fn release_sequences(&mut self) {
+        loop {
+            let outgrown = self.backpressure.release(&mut self.dispatcher);
+            if outgrown.is_empty() {
+                return;
+            }
+            for id in outgrown {
+                self.sequences[&id].submission.fail(Shortage::Grammar.into());
+                self.dispatcher.end(id);
+                self.untrack(id, EndReason::Error);
+            }
+        }
     }
 
     fn plan_step(&mut self) -> Option<StepInput> {
         let plan = match self.steps_under_way {
             _ if self.orders.pause == Some(Pause::Frozen) => return None,
             0 => Dispatcher::next_step,
-            // An order is carried out only once no step is under way.
-            1 if self.plans_ahead && !self.orders.are_pending() => Dispatcher::step_ahead,
+            // An order is carried out, and a sequence is held back, only once no step is under way.
+            1 if self.plans_ahead && !self.orders.are_pending() && self.backpressure.covers_next_step() => {
+                Dispatcher::step_ahead
+            }
             _ => return None,
         };
         for tenant in self.tenants.values() {
@@ -202,13 +233,14 @@ impl SchedulerActor {
                 (&submission.accepted.ticket, result.as_ref().map_or(0, |progress| progress.emitted.len()));
             ticket.pay_for_generated(tokens, now);
             self.metrics.requests.emitted(&ticket.tenant.metrics, &mut tracked.timeline, now, tokens);
+            let charge = result.as_ref().ok().map(|progress| self.backpressure.advance(id, progress));
             match result.as_ref().map(|progress| &progress.finish) {
                 Ok(None) => {}
                 Ok(Some(Finish::Length)) => self.untrack(id, EndReason::Length),
                 Ok(Some(_)) => self.untrack(id, EndReason::Stop),
                 Err(_) => self.untrack(id, EndReason::Error),
             }
-            updates.push((submission, Update { choice, result: result.map_err(RequestError::Failed) }));
+            updates.push((submission, Update { choice, result: result.map_err(RequestError::Failed), charge }));
         }
         // An abort must reach a request after its last tokens. Otherwise the model starts its next step before any text
         // is made.
@@ -228,6 +260,7 @@ impl SchedulerActor {
     }
 
     fn untrack(&mut self, id: SequenceId, reason: EndReason) {
+        self.backpressure.remove(id);
         if let Some(tracked) = self.sequences.remove(&id) {
             self.metrics.requests.ended(&tracked.timeline, Instant::now(), reason);
         }
@@ -262,7 +295,7 @@ impl Handler<Submission> for SchedulerActor {
             return submission.fail(RequestError::Paused);
         }
         let submission = Arc::new(submission);
-        let AcceptedRequest { request, ticket, arrived, first_sequence, .. } = &submission.accepted;
+        let AcceptedRequest { request, ticket, arrived, .. } = &submission.accepted;
         if self.tenants.insert(ticket.tenant.id, Arc::clone(&ticket.tenant)).is_none() {
             // Work from a time when the tenant had no sequences may be long past, so only its last moments count.
             ticket.tenant.threads.forget_time_beyond(arrived.elapsed());
@@ -271,7 +304,7 @@ impl Handler<Submission> for SchedulerActor {
             let timeline = Timeline::new(*arrived, request.prompt_of(choice).len(), request.max_tokens_of(choice));
             self.sequences.insert(id, Tracked { submission: Arc::clone(&submission), choice, timeline });
         }
-        self.dispatcher.submit(*first_sequence, request);
+        self.backpressure.submit(&submission.accepted, &mut self.dispatcher);
         self.send_steps();
     }
 }
@@ -284,6 +317,14 @@ impl Handler<Abandon> for SchedulerActor {
             self.dispatcher.end(id);
             self.untrack(id, EndReason::Abort);
         }
+        self.send_steps();
+    }
+}
+
+impl Handler<MemoryFreed> for SchedulerActor {
+    type Result = ();
+
+    fn handle(&mut self, _: MemoryFreed, _: &mut Context<Self>) {
         self.send_steps();
     }
 }

@@ -102,7 +102,11 @@ impl SchedulerActor {
         let requests = count_requests(named.iter().map(|id| &self.sequences[id]));
         for id in named {
             let (Tracked { submission, choice, .. }, version) = (&self.sequences[&id], self.dispatcher.version());
-            submission.updates.do_send(Update { choice: *choice, result: Ok(Progress::aborted(version)) });
+            submission.updates.do_send(Update {
+                choice: *choice,
+                result: Ok(Progress::aborted(version)),
+                charge: None,
+            });
             self.dispatcher.end(id);
             self.untrack(id, EndReason::Abort);
         }
