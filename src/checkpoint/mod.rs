@@ -3,6 +3,7 @@
 mod entry;
 mod gguf;
 mod hub;
+mod torch;
 mod unused;
 mod update_root;
 mod weights;

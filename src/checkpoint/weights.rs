@@ -7,12 +7,13 @@ use std::rc::Rc;
 
 use memmap2::Mmap;
 use safetensors::SafeTensors;
+use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
 use super::entry::{Entry, map_file};
 use super::unused::{UnusedWeights, is_skipped_tensor, is_weights_file};
 use super::update_root::copy_file;
-use super::{Checkpoint, GgufTensors, LoadError, Source};
+use super::{Checkpoint, GgufTensors, LoadError, Source, torch};
 use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -81,6 +82,23 @@ impl<'a> Weights<'a> {
         Ok(weights.fetched())
     }
 
+    /// Does what [`Self::open`] does, but a drafter without safetensors may have PyTorch's own file.
+    pub fn of_drafter(
+        checkpoint: &'a Checkpoint,
+        renames: &[(&str, &str)],
+        unused: UnusedWeights,
+    ) -> Result<Self, LoadError> {
+        let has_safetensors = checkpoint.has(SINGLE_FILE)?
+            || checkpoint.has(INDEX_FILE)?
+            || checkpoint.files()?.iter().any(|file| is_weights_file(file));
+        if has_safetensors || !checkpoint.has(torch::FILE)? {
+            return Self::open(checkpoint, None, renames, unused);
+        }
+        let mut weights = Self::empty(checkpoint, unused);
+        weights.add_shard(torch::FILE, renames)?;
+        Ok(weights.fetched())
+    }
+
     pub fn of_adapter(checkpoint: &'a Checkpoint) -> Result<Self, LoadError> {
         let mut weights = Self::empty(checkpoint, UnusedWeights::Refuse);
         weights.add_shard(ADAPTER_FILE, &[])?;
@@ -117,11 +135,9 @@ impl<'a> Weights<'a> {
         let path = checkpoint.find(file)?.ok_or_else(|| checkpoint.missing(file))?;
         let map = if checkpoint.is_update() { copy_file(&path) } else { map_file(&path) };
         let map = map.map_err(|error| checkpoint.error(file, error))?;
-        let (header_bytes, metadata) = SafeTensors::read_metadata(&map)
-            .map_err(|error| checkpoint.error(file, format!("not a whole safetensors file ({error})")))?;
-        let data = size_of::<u64>() + header_bytes;
-        for (name, info) in metadata.tensors() {
-            let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
+        let tensors = if file == torch::FILE { torch::list_tensors(&map) } else { list_safetensors(&map) };
+        for (name, info) in tensors.map_err(|cause| checkpoint.error(file, cause))? {
+            let bytes = info.data_offsets.0..info.data_offsets.1;
             let encoding = match info.dtype {
                 safetensors::Dtype::BF16 => Ok(Encoding::Float(Dtype::Bf16)),
                 safetensors::Dtype::F16 => Ok(Encoding::Float(Dtype::F16)),
@@ -241,6 +257,18 @@ impl<'a> Weights<'a> {
         let unread = Vec::from_iter(self.unread.borrow().iter().cloned());
         self.unused.report(self.checkpoint, &unread, "this architecture has no use for such a tensor")
     }
+}
+
+/// The offsets that it returns count from the start of the file.
+fn list_safetensors(file: &[u8]) -> Result<Vec<(String, TensorInfo)>, String> {
+    let (header_bytes, metadata) =
+        SafeTensors::read_metadata(file).map_err(|error| format!("not a whole safetensors file ({error})"))?;
+    let data = size_of::<u64>() + header_bytes;
+    let placed = |info: &TensorInfo| TensorInfo {
+        data_offsets: (data + info.data_offsets.0, data + info.data_offsets.1),
+        ..info.clone()
+    };
+    Ok(metadata.tensors().into_iter().map(|(name, info)| (name, placed(info))).collect())
 }
 
 fn renamed(name: &str, renames: &[(&str, &str)]) -> String {

@@ -39,7 +39,7 @@ impl DrafterSpec {
     }
 
     pub fn open_weights(checkpoint: &Checkpoint, unused: UnusedWeights) -> Result<Weights<'_>, LoadError> {
-        Weights::open(checkpoint, None, &RENAMES, unused)
+        Weights::of_drafter(checkpoint, &RENAMES, unused)
     }
 
     /// Returns `None` for a drafter that makes one token a pass.
