@@ -11,6 +11,15 @@ use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::RowLayout;
 use crate::tensor::{Batch, Pointwise, Quantization};
 
+/// A place in the forward pass whose states a drafter may read.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tap {
+    /// The residual stream after so many layers.
+    Residual(usize),
+    /// What the final norm makes of it after the last.
+    Normed,
+}
+
 /// It holds only weights, so that several networks can share a back end, its buffers and even a cache.
 pub struct Network<B: Backend> {
     pub layout: RowLayout,
@@ -70,8 +79,7 @@ impl<B: Backend> Network<B> {
 
     /// Runs all rows through the layers, and leaves each row's final state in the cache.
     ///
-    /// `tap` is shown the residual stream as it enters each layer, with that layer's index. The final states
-    /// count as entering a layer after the last.
+    /// `tap` is shown the states at every [`Tap`], in order.
     pub fn forward(
         &self,
         backend: &mut B,
@@ -79,7 +87,7 @@ impl<B: Backend> Network<B> {
         adapted: &[AdaptedRows<B::Adapter>],
         cache: &mut ModelCache<B>,
         activations: &mut Activations<B::Rows>,
-        mut tap: impl FnMut(&mut B, usize, &B::Rows),
+        mut tap: impl FnMut(&mut B, Tap, &B::Rows),
     ) {
         let Activations { stream, layer_inputs } = activations;
         backend.begin_pass(batch, &self.ropes);
@@ -92,11 +100,12 @@ impl<B: Backend> Network<B> {
         }
         let mut pass = Pass { backend, batch, adapted, pages: &mut cache.0, layer_inputs, only_keys: false };
         for (index, layer) in self.layers.iter().enumerate() {
-            tap(pass.backend, index, &stream.residual);
+            tap(pass.backend, Tap::Residual(index), &stream.residual);
             layer.forward(&mut pass, stream);
         }
+        tap(backend, Tap::Residual(self.layers.len()), &stream.residual);
         self.final_norm.forward(backend, &stream.residual, &mut stream.normed);
-        tap(backend, self.layers.len(), &stream.normed);
+        tap(backend, Tap::Normed, &stream.normed);
         backend.store_states(&stream.normed, batch, &mut cache.0);
     }
 

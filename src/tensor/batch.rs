@@ -76,6 +76,8 @@ impl KvDtype {
 pub struct Segment {
     pub rows: Range<usize>,
     pub first_position: usize,
+    /// So many of the positions before its first hold a drafter's own rows of the same step.
+    pub drafts_before: usize,
     pub state: StatePlacement,
     page_table: Range<usize>,
     windows: Vec<Vec<PageId>>,
@@ -123,7 +125,7 @@ impl Batch {
         let page_table = self.page_tables.len()..self.page_tables.len() + pages.len();
         self.page_tables.extend(pages);
         let (state, windows) = Default::default();
-        self.segments.push(Segment { rows, first_position, state, page_table, windows });
+        self.segments.push(Segment { rows, first_position, drafts_before: 0, state, page_table, windows });
         self.head_slots.len() - head_rows..self.head_slots.len()
     }
 
@@ -139,6 +141,12 @@ impl Batch {
         let segment = self.segments.last_mut().expect("it was just added");
         (segment.windows, segment.state) = (placement.windows.clone(), placement.state.clone());
         logit_rows
+    }
+
+    /// Adds a drafter's row, which follows `drafts_before` of its own rows from `anchor` on.
+    pub fn push_draft(&mut self, token: u32, anchor: usize, drafts_before: usize, pages: &[PageId]) {
+        self.push([token], anchor + drafts_before, pages, 1);
+        self.segments.last_mut().expect("it was just added").drafts_before = drafts_before;
     }
 
     pub fn tokens(&self) -> &[u32] {

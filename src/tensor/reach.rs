@@ -9,7 +9,8 @@ pub enum Span {
     /// A row sees the positions up to its own.
     #[default]
     Causal,
-    /// The same without position zero, in a drafter that pairs each token with the state before it.
+    /// The same without position zero, in a drafter that pairs each token with the state before it. As in
+    /// training, its window stays where it was for the first draft, so it grows by each later one.
     AfterFirst,
     /// A segment is a block of drafts. An anchored window ends where the block begins, and the block is seen whole.
     Block { is_causal: bool, is_anchored: bool },
@@ -33,7 +34,7 @@ impl Reach {
         let (behind, last) = ((position + 1).saturating_sub(self.window)..position + 1, first + segment.rows.len());
         match self.span {
             Span::Causal | Span::Block { is_causal: true, is_anchored: false } => behind,
-            Span::AfterFirst => behind.start.max(1)..behind.end,
+            Span::AfterFirst => behind.start.saturating_sub(segment.drafts_before).max(1)..behind.end,
             Span::Block { is_causal, is_anchored: true } => {
                 first.saturating_sub(self.window)..if is_causal { behind.end } else { last }
             }

@@ -146,6 +146,14 @@ def test_a_draft_model_has_its_own_revision(box: Machine) -> None:
         assert (box.cache / "models--acme--draft/snapshots" / commit / WEIGHTS).exists()
 
 
+def test_a_drafter_that_has_only_a_pickle_is_downloaded_and_then_works_offline(box: Machine) -> None:
+    drafts = box.hub.repos["acme/draft"] = Repo()
+    commit = drafts.push({path.name: path.read_bytes() for path in (FIXTURES / "drafters/eagle3-flat").iterdir()})
+    assert box.serve(ID, "--draft-model", "acme/draft") == local_logprobs()
+    assert (box.cache / "models--acme--draft/snapshots" / commit / "pytorch_model.bin").exists()
+    assert box.serve(ID, "--draft-model", "acme/draft", **OFFLINE) == local_logprobs()
+
+
 def test_one_gguf_file_is_taken_from_a_repository(box: Machine) -> None:
     box.repo.push({"tiny.gguf": b"GGUF\x01\0\0\0"})
     assert f"{ID}/tiny.gguf: GGUF version 1 is not supported" in box.refusal(f"{ID}/tiny.gguf")

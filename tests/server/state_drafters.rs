@@ -142,7 +142,7 @@ fn kept_drafts(server: &Server, salt: &str) -> Vec<Value> {
 
 #[test]
 fn on_cuda_each_drafts_what_it_drafts_on_the_cpu() {
-    for name in ["dflash-sliding", "dflash2", "dspark", "eagle3", "mtp-experts"] {
+    for name in ["dflash-sliding", "dflash2", "dspark", "eagle3", "eagle3-sliding", "mtp-experts"] {
         let (pair, short) = (Pair::new(name), json!({"max_tokens": 10, "temperature": 1, "seed": 5, "n": 2}));
         let unquantized = if pair.label == "mtp" { "" } else { "--draft-quantization none" };
         let [on_cpu, on_gpu] = ["", EXACT].map(|device| {
@@ -195,6 +195,13 @@ fn a_drafter_for_another_model_or_of_an_unknown_kind_is_refused_by_name() {
         ("eagle3", "qwen3", json!({"eagle_aux_hidden_state_layer_ids": "all"}), "must be a list of layers"),
         ("eagle3", "qwen3", json!({"speculators_model_type": "medusa"}), "\"medusa\" is not supported"),
         ("eagle3", "qwen3", json!({"norm_before_fc": false}), "input_norm.weight"),
+        ("eagle3-early", "qwen3", json!({"speculators_version": "0.9.0"}), "its target is a \"LlamaForCausalLM\""),
+        (
+            "eagle3-specforge",
+            "qwen3",
+            json!({"eagle_config": {"use_aux_hidden_state": false}}),
+            "`use_aux_hidden_state`",
+        ),
         ("dspark", "qwen3", json!({"markov_head_type": "rnn"}), "`markov_head_type` \"rnn\" is not supported"),
         ("dspark", "qwen3", json!({"mask_token_id": null}), "`mask_token_id` must be"),
     ] {
@@ -204,6 +211,22 @@ fn a_drafter_for_another_model_or_of_an_unknown_kind_is_refused_by_name() {
         let message = refusal(command(fixture(target), &pair.flag()));
         assert!(message.contains(cause), "{message}");
     }
+}
+
+#[test]
+fn a_drafters_pickle_is_read_only_without_safetensors_and_is_refused_by_name_if_it_is_cut_short() {
+    let pair = Pair::new("eagle3-flat");
+    let file = pair.drafter.path().join("pytorch_model.bin");
+    let whole = fs::read(&file).unwrap();
+    fs::write(&file, &whole[..whole.len() / 2]).unwrap();
+    let message = refusal(command(pair.target.path(), &pair.flag()));
+    assert!(message.contains("pytorch_model.bin: not a whole file"), "{message}");
+
+    let same_shapes = fixtures().join("drafters/eagle3-specforge/model.safetensors");
+    fs::copy(same_shapes, pair.drafter.path().join("model.safetensors")).unwrap();
+    let server = pair.start("--draft-tokens 2");
+    server.post(COMPLETIONS, &requests()[1]);
+    assert!(pair.outcomes(&server).iter().sum::<f64>() > 0.0);
 }
 
 #[test]

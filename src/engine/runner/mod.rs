@@ -35,8 +35,8 @@ impl<B: Backend> Device<B> {
         cache: &mut ModelCache<B>,
     ) {
         let Self { backend, activations, drafter_buffers, logits } = self;
-        network.forward(backend, batch, &adapters.on::<B>(), cache, activations, |backend, layer, rows| {
-            reader.into_iter().for_each(|reader| reader.tap(backend, layer, rows, drafter_buffers));
+        network.forward(backend, batch, &adapters.on::<B>(), cache, activations, |backend, place, rows| {
+            reader.into_iter().for_each(|reader| reader.tap(backend, place, rows, drafter_buffers));
         });
         network.project_logits(backend, cache, batch.head_slots(), activations, logits);
     }

@@ -159,8 +159,46 @@ fn a_tap_that_is_off_by_one_or_a_setting_that_is_missed_moves_the_logits() {
         ("eagle3", "/eagle_aux_hidden_state_layer_ids", json!([0, 1, 3])),
         ("eagle3", "/norm_before_residual", json!(false)),
         ("eagle3-qwen3", "/norm_output", json!(false)),
+        ("dflash-modelopt", "/dflash_config/use_swa", json!(false)),
+        ("dflash-modelopt", "/dflash_config/causal", json!(true)),
+        ("eagle3-sliding", "/transformer_layer_config/sliding_window", json!(7)),
+        ("eagle3-early", "/eagle_aux_hidden_state_layer_ids", json!([0, 1, 2])),
     ] {
         let findings = compare(&expected, name, |config| *config.pointer_mut(pointer).unwrap() = value.clone());
         assert!(findings.distance > 30.0 * TOLERANCE, "{name} {pointer}: {findings:?}");
+    }
+}
+
+#[test]
+fn other_forms_of_the_same_taps_give_the_same_logits() {
+    const IDS: &str = "eagle_aux_hidden_state_layer_ids";
+    let expected = expected();
+    let unnamed_target = json!({"verifier": {"architectures": []}});
+    let converted = |version: &str| {
+        json!({
+            "architectures": ["Eagle3Speculator"],
+            "speculators_version": version,
+            "speculators_config": unnamed_target,
+            IDS: null,
+        })
+    };
+    for (name, changes) in [
+        // Model Optimizer may list its layers in any order.
+        ("eagle3-specforge", json!({"eagle_config": {IDS: [2, 0, 1]}})),
+        // There is no layer 3 to have an output, so these are inputs.
+        ("eagle3-specforge", json!({"eagle_config": {IDS: [1, 2, 3]}})),
+        // A copy of the trainer's numbers at the top doesn't change what they mean.
+        ("eagle3-specforge", json!({IDS: [0, 1, 2]})),
+        ("eagle3-early", json!({"speculators_version": "0.4.0.dev32", "speculators_config": unnamed_target})),
+        ("eagle3-early", converted("0.1.0")),
+        // This one's taps are the usual default.
+        ("eagle3", json!({IDS: null})),
+        ("eagle3", converted("0.9.0")),
+        // A conversion of the authors' own drafter doesn't norm the residual, and keeps their taps.
+        ("eagle3-flat", json!({"speculators_version": "0.3.0", "architectures": ["Eagle3Speculator"]})),
+    ] {
+        let change = |config: &mut Value| config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        let findings = compare(&expected, name, change);
+        assert!(findings.distance < TOLERANCE && findings.rows > 30, "{name} {changes}: {findings:?}");
     }
 }

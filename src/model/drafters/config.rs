@@ -1,16 +1,16 @@
-//! Knows a drafter by its `config.json`, in the form of its authors or of the `speculators` package.
+//! Knows a drafter by its `config.json`, in the form that any of its trainers writes.
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::block::{BlockLayout, BlockSpec};
 use super::chain::{ChainSpec, EagleSpec};
 use super::half_layer::FilterShape;
 use super::spec::{DrafterSpec, Form, attention_layers};
+use super::taps;
 use super::transition::TransitionSpec;
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::model::config::{Config, ConfigError, Result};
-use crate::model::families::{Architecture, CONFIG_FILE, describe_drafter};
+use crate::model::families::{Architecture, CONFIG_FILE, describe_drafter, layer_count};
 use crate::model::spec::ModelSpec;
 use crate::tensor::{Pointwise, Span};
 
@@ -33,9 +33,7 @@ impl DrafterSpec {
         if checkpoint.has(MASK_FILE)? {
             return Err(checkpoint.error(MASK_FILE, "a mask that is kept outside the embedding is not supported"));
         }
-        let nested = ["transformer_layer_config", "dflash_config", "eagle_config"].map(|key| Config(&json[key]));
-        let flat = nested.iter().fold(json.clone(), |outer, inner| inner.with_defaults(outer));
-        describe(name, Config(&flat), target).map(Some).map_err(refusal)
+        describe(name, &json, target).map(Some).map_err(refusal)
     }
 }
 
@@ -50,29 +48,56 @@ fn kind_of(json: &Value) -> Result<Option<&'static str>> {
     Ok(by_class.or(json["draft_vocab_size"].is_number().then_some("eagle3")))
 }
 
-fn describe(name: &'static str, config: Config, target: &Architecture) -> Result<DrafterSpec> {
+/// Returns the config with its nested parts at the top, and with each trainer's keys in the usual spelling.
+fn flattened(json: &Value) -> Result<Value> {
+    let nested = ["transformer_layer_config", "dflash_config", "eagle_config"].map(|key| Config(&json[key]));
+    let mut flat = nested.iter().fold(json.clone(), |outer, inner| inner.with_defaults(outer));
+    // SpecForge's configs may keep the target's type, but this class always has Llama's layer.
+    if json["architectures"][0] == "LlamaForCausalLMEagle3" {
+        flat["model_type"] = "llama".into();
+    }
+    // Model Optimizer makes every layer slide this way, though its `layer_types` call them full.
+    if flat["use_swa"] == true && !has_sliding_layer(&flat) {
+        flat["layer_types"] = vec!["sliding_attention"; layer_count(Config(&flat))?].into();
+        if !flat["swa_window_size"].is_null() {
+            flat["sliding_window"] = flat["swa_window_size"].clone();
+        }
+        flat["sliding_window_non_causal"] = true.into();
+    }
+    if flat["is_causal"].is_null() {
+        flat["is_causal"] = flat["causal"].clone();
+    }
+    Ok(flat)
+}
+
+fn has_sliding_layer(json: &Value) -> bool {
+    json["layer_types"].as_array().is_some_and(|kinds| kinds.contains(&json!("sliding_attention")))
+}
+
+fn describe(name: &'static str, json: &Value, target: &Architecture) -> Result<DrafterSpec> {
+    let flat = flattened(json)?;
+    let config = Config(&flat);
     let is_eagle = name == "eagle3";
     if !["llama", "qwen3"].contains(&config.0["model_type"].as_str().unwrap_or("llama")) {
         return Err(ConfigError::Unsupported { key: "model_type", value: config.0["model_type"].clone() });
     }
     let has_head_norms = !is_eagle || config.0["model_type"] == "qwen3";
-    let mut body = describe_drafter(Config(&layer_config(config)?), has_head_norms)?;
+    let mut body = describe_drafter(Config(&layer_config(config, is_eagle)?), has_head_norms)?;
     check_target(config, &body, target)?;
     let layers = target.spec.layers.len();
-    let (form, default_taps) = match is_eagle {
-        true => (Form::Chain(eagle(config, &mut body)?), vec![2, layers / 2, layers.saturating_sub(3)]),
-        false => (Form::Block(block(name, config, &mut body)?), spread_taps(body.layers.len(), layers)),
+    let form =
+        if is_eagle { Form::Chain(eagle(config, &mut body)?) } else { Form::Block(block(name, config, &mut body)?) };
+    let taps = match taps::named(json, layers)? {
+        Some(named) => named,
+        None if is_eagle => taps::eagle_default(json, layers)?,
+        None => taps::block_default(body.layers.len(), layers)?,
     };
-    let taps = read_taps(config)?.unwrap_or(default_taps);
-    if let Some(tap) = taps.iter().find(|&&tap| tap > layers) {
-        return Err(ConfigError::OtherTarget(format!("it reads the input of layer {tap}, and the model has {layers}")));
-    }
     let head_rows = config.size("draft_vocab_size", Some(body.stride))?;
     Ok(DrafterSpec { name, body, taps, tap_width: target.spec.hidden, head_rows, form })
 }
 
 /// Returns the config of the layers as the drafters' packages apply it.
-fn layer_config(config: Config) -> Result<Value> {
+fn layer_config(config: Config, is_eagle: bool) -> Result<Value> {
     let mut json = config.0.clone();
     if json["rope_parameters"]["sliding_attention"].is_object() {
         json["rope_parameters"] = json["rope_parameters"]["sliding_attention"].take();
@@ -82,7 +107,10 @@ fn layer_config(config: Config) -> Result<Value> {
     if let Some(rope) = json["rope_parameters"].as_object_mut() {
         rope.remove("partial_rotary_factor");
     }
-    if json["layer_types"].as_array().is_some_and(|kinds| kinds.contains(&json!("sliding_attention"))) {
+    if is_eagle {
+        // Llama's own layers can't slide, so the window is given to this one afterwards.
+        json["layer_types"] = Value::Null;
+    } else if has_sliding_layer(&json) {
         json["use_sliding_window"] = true.into();
     }
     if json["head_dim"].is_null() && json["model_type"] != "qwen3" {
@@ -103,32 +131,23 @@ fn check_target(config: Config, body: &ModelSpec, target: &Architecture) -> Resu
         return Err(ConfigError::OtherTarget(format!("its target's `{key}` is {wanted}, and the model's is {found}")));
     }
     let class = &config.0["speculators_config"]["verifier"]["architectures"][0];
-    if class.is_string() && !target.classes().any(|known| class == known) {
+    // Early releases of `speculators` call every target Llama.
+    let is_placeholder = class == "LlamaForCausalLM" && taps::is_early_speculators(config.0);
+    if class.is_string() && !is_placeholder && !target.classes().any(|known| class == known) {
         let found = target.classes().next().unwrap_or_default();
         return Err(ConfigError::OtherTarget(format!("its target is a {class}, and the model is a {found}")));
     }
     Ok(())
 }
 
-/// The first key names a layer for its output, and the others for its input.
-fn read_taps(config: Config) -> Result<Option<Vec<usize>>> {
-    let keys = [("target_layer_ids", 1), ("aux_hidden_state_layer_ids", 0), ("eagle_aux_hidden_state_layer_ids", 0)];
-    let Some((key, shift)) = keys.into_iter().find(|(key, _)| !config.0[key].is_null()) else { return Ok(None) };
-    let ids = Vec::<i16>::deserialize(&config.0[key]).ok().filter(|ids| !ids.is_empty());
-    let taps = ids.and_then(|ids| ids.into_iter().map(|id| usize::try_from(i32::from(id) + shift).ok()).collect());
-    taps.map(Some).ok_or_else(|| ConfigError::invalid(key, "a list of layers", config.0[key].clone()))
-}
-
-/// DFlash's default is one tap for each of its own layers.
-fn spread_taps(count: usize, layers: usize) -> Vec<usize> {
-    let spaced = |index| (1.0 + index as f64 * (layers as f64 - 4.0) / (count as f64 - 1.0)).round_ties_even() as usize;
-    (0..count).map(|index| 1 + if count == 1 { layers / 2 } else { spaced(index) }).collect()
-}
-
 fn eagle(config: Config, body: &mut ModelSpec) -> Result<ChainSpec> {
     config.require("num_hidden_layers", 1)?;
+    config.require("use_aux_hidden_state", true)?;
+    let window = config.layer_window(0, config.sliding_window(None)?, false)?;
     for attention in attention_layers(body) {
-        (attention.span, attention.inputs) = (Span::AfterFirst, 2 * attention.inputs);
+        attention.span = Span::AfterFirst;
+        attention.window = window;
+        attention.inputs *= 2;
     }
     Ok(ChainSpec::Eagle(EagleSpec {
         norms_all_taps: config.flag("norm_before_fc", false)?,

@@ -8,6 +8,7 @@ mod config;
 mod half_layer;
 mod network;
 mod spec;
+mod taps;
 mod transition;
 mod vocabulary;
 

@@ -9,7 +9,7 @@ use crate::backend::{Backend, RopeTable};
 use crate::checkpoint::{LoadError, Weights};
 use crate::model::blocks::{Loader, Pass};
 use crate::model::cache::ModelCache;
-use crate::model::network::Network;
+use crate::model::network::{Network, Tap};
 use crate::tensor::{Batch, Quantization};
 
 /// These serve only training. DSpark's confidence head doesn't know the request's noise, which says more.
@@ -27,7 +27,7 @@ enum Body<B: Backend> {
 }
 
 pub struct StateDrafter<B: Backend> {
-    taps: Vec<usize>,
+    taps: Vec<Tap>,
     tap_width: usize,
     ropes: Vec<RopeTable<B::Vector>>,
     vocabulary: Vocabulary<B>,
@@ -67,9 +67,9 @@ impl<B: Backend> StateDrafter<B> {
         weights.check_all_read().map(|()| drafter)
     }
 
-    /// Keeps what enters the target's `layer`, if the drafter reads it.
-    pub fn tap(&self, backend: &mut B, layer: usize, rows: &B::Rows, buffers: &mut DrafterBuffers<B::Rows>) {
-        for (index, _) in self.taps.iter().enumerate().filter(|&(_, &tap)| tap == layer) {
+    /// Keeps the target's states at `place`, if the drafter reads them.
+    pub fn tap(&self, backend: &mut B, place: Tap, rows: &B::Rows, buffers: &mut DrafterBuffers<B::Rows>) {
+        for (index, _) in self.taps.iter().enumerate().filter(|&(_, &tap)| tap == place) {
             backend.place_columns(rows, index * self.tap_width, self.taps.len() * self.tap_width, &mut buffers.tapped);
         }
     }

@@ -5,6 +5,7 @@ use super::chain::ChainSpec;
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, Weights};
 use crate::model::blocks::{AttentionSpec, MixerSpec};
 use crate::model::families::Architecture;
+use crate::model::network::Tap;
 use crate::model::spec::ModelSpec;
 use crate::tensor::{CacheNeeds, Span};
 
@@ -21,8 +22,8 @@ pub struct DrafterSpec {
     pub name: &'static str,
     /// The layers, described as if they were a model.
     pub(super) body: ModelSpec,
-    /// The target's layers whose inputs it reads, side by side. Each has `tap_width` columns.
-    pub(super) taps: Vec<usize>,
+    /// The target's states that it reads, side by side. Each has `tap_width` columns.
+    pub(super) taps: Vec<Tap>,
     pub(super) tap_width: usize,
     /// Its head may have fewer rows than the target's.
     pub(super) head_rows: usize,
@@ -34,7 +35,7 @@ impl DrafterSpec {
     pub fn of_own_head<'a>(target: &Architecture, weights: &Weights<'a>) -> Option<(Self, Weights<'a>)> {
         let (weights, mut body) = (weights.of_draft_head(&RENAMES)?, target.draft_head()?);
         attention_layers(&mut body).for_each(|attention| attention.span = Span::AfterFirst);
-        let (taps, tap_width, head_rows) = (vec![target.spec.layers.len()], body.hidden, body.stride);
+        let (taps, tap_width, head_rows) = (vec![Tap::Normed], body.hidden, body.stride);
         Some((Self { name: "mtp", body, taps, tap_width, head_rows, form: Form::Chain(ChainSpec::Mtp) }, weights))
     }
 

@@ -22,6 +22,7 @@ mod smollm3;
 
 use std::collections::BTreeSet;
 
+pub(super) use decoder::layer_count;
 use family::Family;
 use serde_json::Value;
 

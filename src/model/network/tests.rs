@@ -24,9 +24,11 @@ fn tapped_rows(family: &str, tokens: &[u32]) -> Vec<Vec<f32>> {
     let cache = &mut ModelCache::new(backend, &format, format.groups.pages_for(tokens.len())).unwrap();
     let (mut batch, mut rows) = (Batch::default(), Vec::new());
     batch.push_placed(tokens.iter().copied(), 0, &Placement::consecutive(&format.groups, 0, tokens.len()), 0);
-    network.forward(backend, &batch, &[], cache, &mut Activations::default(), |_, layer, residual| {
-        assert_eq!(layer, rows.len());
-        rows.push(residual.values()[(tokens.len() - 1) * spec.hidden..].to_vec());
+    network.forward(backend, &batch, &[], cache, &mut Activations::default(), |_, place, residual| {
+        if let Tap::Residual(layer) = place {
+            assert_eq!(layer, rows.len());
+            rows.push(residual.values()[(tokens.len() - 1) * spec.hidden..].to_vec());
+        }
     });
     rows
 }
@@ -38,7 +40,7 @@ fn the_tap_shows_what_enters_each_layer() {
     for (family, case) in expected["cases"].as_object().unwrap() {
         let tapped = tapped_rows(family, &Vec::deserialize(&case["token_ids"]).unwrap());
         let wanted = Vec::<Vec<f32>>::deserialize(&case["last_layer_inputs"]).unwrap();
-        // The last tap is of the final states.
+        // The last tap is of what leaves the last layer.
         assert_eq!(tapped.len(), wanted.len() + 1);
         // 4-bit weights meet activations of 12 bits.
         let tolerance = if family.ends_with("mxfp4") { 0.05 } else { 1e-3 };

@@ -35,7 +35,7 @@ impl TappedPages {
         drafted: &[u32],
         batch: &mut Batch,
     ) {
-        batch.push([*drafted.last().unwrap_or(&tokens[computed])], computed + drafted.len(), &placement.pages, 1);
+        batch.push_draft(*drafted.last().unwrap_or(&tokens[computed]), computed, drafted.len(), &placement.pages);
     }
 
     /// Returns false if the spare pages have run out.
