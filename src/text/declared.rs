@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
+use tokenizers::{AddedToken, Tokenizer};
 
+use super::class::Class;
 use crate::checkpoint::{Checkpoint, LoadError};
 
 const FILE: &str = "tokenizer_config.json";
@@ -14,8 +15,6 @@ const DECLARED: &str = "added_tokens_decoder";
 /// transformers adds missing named tokens in this order, and any others after them.
 const USUAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-/// For these models, transformers ignores a Llama tokenizer's class.
-const OWN_CLASS_MODELS: [&str; 3] = ["mistral", "olmo2", "qwen2"];
 
 type Fields = Map<String, Value>;
 
@@ -47,7 +46,7 @@ fn added_token(token: &Value, is_special: bool) -> Option<AddedToken> {
 impl Settings {
     /// Reads the settings and makes `tokenizer` follow them. Also returns a description of what that changed, which is
     /// empty for a checkpoint whose files agree.
-    pub fn apply(checkpoint: &Checkpoint, tokenizer: &mut Tokenizer, rows: usize) -> Result<(Self, String), LoadError> {
+    pub fn apply(checkpoint: &Checkpoint, tokenizer: &mut Tokenizer) -> Result<(Self, String), LoadError> {
         let config: Fields = checkpoint.json(FILE)?.unwrap_or_default();
         let map: Fields = checkpoint.json("special_tokens_map.json")?.unwrap_or_default();
         let (mut merged, mut effective) = (config.clone(), config);
@@ -73,10 +72,9 @@ impl Settings {
             let token = |text: String| AddedToken::from(&text, special.iter().any(|token| token.content == text));
             ids.into_iter().filter(|(_, id)| !known.contains_key(id)).map(|(text, id)| (id, token(text))).collect()
         };
-        let model_type = checkpoint.json::<Value>("config.json")?.unwrap_or_default()["model_type"].take();
-        let mut changes =
-            apply_class(tokenizer, &mut effective, &model_type).map_err(|error| fail(error.to_string()))?;
-        changes += &add_tokens(tokenizer, declared, special_tokens(&effective), rows).map_err(fail)?;
+        let class = Class::find(&effective, &checkpoint.json::<Value>("config.json")?.unwrap_or_default());
+        let mut changes = class.apply(tokenizer, &mut effective).map_err(|error| fail(error.to_string()))?;
+        changes += &add_tokens(tokenizer, declared, special_tokens(&effective)).map_err(fail)?;
 
         let mut named = named_in(&effective);
         named
@@ -101,7 +99,6 @@ fn add_tokens(
     tokenizer: &mut Tokenizer,
     declared: BTreeMap<u32, AddedToken>,
     special: Vec<AddedToken>,
-    rows: usize,
 ) -> Result<String, String> {
     let (known, normalizes) = (tokenizer.get_added_tokens_decoder(), tokenizer.get_normalizer().is_some());
     let is_known = |id: &u32, token: &AddedToken| {
@@ -128,54 +125,6 @@ fn add_tokens(
                 "the token {content:?} is declared with the id {wanted}, but tokenizer.json gives it {id}"
             ));
         }
-        if id as usize >= rows {
-            return Err(format!("the token {content:?} gets the id {id}, but the model has only {rows} rows"));
-        }
     }
     Ok(json!(new).to_string())
-}
-
-/// Replaces the steps of `tokenizer.json` that transformers takes from the class instead.
-fn apply_class(tokenizer: &mut Tokenizer, settings: &mut Fields, model_type: &Value) -> tokenizers::Result<String> {
-    let class =
-        settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default().trim_end_matches("Fast").to_owned();
-    let (prefix_space, legacy) =
-        ["add_prefix_space", "legacy"].map(|key| settings.get(key).and_then(Value::as_bool)).into();
-    let steps = |tokenizer: &Tokenizer| {
-        json!([tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()])
-    };
-    let before = steps(tokenizer);
-    let is_byte_level = before.to_string().contains(r#""ByteLevel""#);
-
-    if class == "GPT2Tokenizer" && prefix_space == Some(true) {
-        let mut splitter = before[1].clone();
-        let last = if splitter["type"] == "Sequence" {
-            splitter["pretokenizers"].as_array_mut().and_then(|all| all.last_mut())
-        } else {
-            Some(&mut splitter)
-        };
-        last.filter(|last| last["type"] == "ByteLevel").ok_or("`add_prefix_space` needs a byte-level tokenizer")?["add_prefix_space"] =
-            true.into();
-        tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(splitter)?));
-    } else if class == "LlamaTokenizer" && !is_byte_level && !OWN_CLASS_MODELS.iter().any(|name| model_type == name) {
-        let scheme = match (prefix_space, legacy) {
-            (Some(false), _) => "never",
-            (_, Some(true)) => "always",
-            _ => "first",
-        };
-        let splitter = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
-        let mut decoders = vec![
-            json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
-            json!({"type": "ByteFallback"}),
-            json!({"type": "Fuse"}),
-        ];
-        decoders.extend((scheme != "never").then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
-        tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
-        tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(splitter)?));
-        tokenizer.with_decoder(Some(DecoderWrapper::deserialize(json!({"type": "Sequence", "decoders": decoders}))?));
-        for (name, text) in [("unk_token", "<unk>"), ("bos_token", "<s>"), ("eos_token", "</s>")] {
-            settings.entry(name).or_insert(text.into());
-        }
-    }
-    Ok(Some(steps(tokenizer)).filter(|after| *after != before).map_or(String::new(), |after| after.to_string()))
 }

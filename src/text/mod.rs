@@ -1,6 +1,7 @@
 //! Converts between text and tokens.
 
 mod chat;
+mod class;
 mod control;
 mod declared;
 mod harmony;

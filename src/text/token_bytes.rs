@@ -75,10 +75,13 @@ pub struct TokenBytes {
 }
 
 impl TokenBytes {
-    pub(super) fn new(tokenizer: &tokenizers::Tokenizer) -> Result<Self, String> {
+    /// Leaves out added tokens with an id from `rows` on, which the model can neither read nor write.
+    pub(super) fn new(tokenizer: &tokenizers::Tokenizer, rows: usize) -> Result<Self, String> {
         let decoder = serde_json::to_value(tokenizer.get_decoder()).map_err(|error| error.to_string())?;
         let (spelling, strips_leading_space) = Spelling::of(&decoder)?;
-        let (vocabulary, added) = (tokenizer.get_vocab(false), tokenizer.get_added_tokens_decoder());
+        let vocabulary = tokenizer.get_vocab(false);
+        let mut added = tokenizer.get_added_tokens_decoder();
+        added.retain(|&id, _| (id as usize) < rows);
         let highest = vocabulary.values().chain(added.keys()).max().ok_or("the vocabulary is empty")?;
         let mut tokens = vec![Token::default(); *highest as usize + 1];
         let mut spelled_as_byte = HashSet::new();
@@ -108,7 +111,7 @@ impl TokenBytes {
         Ok(table)
     }
 
-    /// Returns the highest id plus one, added tokens included.
+    /// Returns the highest id plus one, including the added tokens that the model has a row for.
     pub fn vocabulary(&self) -> usize {
         self.tokens.len()
     }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 use tokenizers::normalizer::Range;
-use tokenizers::{Model, ModelWrapper, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+use tokenizers::{
+    Encoding, Model, ModelWrapper, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::control::{ControlTokens, PromptText};
@@ -25,11 +27,15 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     bytes: Arc<TokenBytes>,
     settings: Settings,
+    /// This is true for a GGUF file whose tokens strip white space. llama.cpp strips ASCII white space only, where the
+    /// tokenizers library strips all of Unicode's.
+    strips_ascii_only: bool,
     digest: u128,
 }
 
 impl Tokenizer {
-    /// `rows` counts the ids that the model has an embedding for.
+    /// `rows` counts the ids that the model has an embedding for. An added token past them is left out of the
+    /// vocabulary, and a text that has it can't be encoded.
     pub fn load(checkpoint: &Checkpoint, rows: usize) -> Result<Self, LoadError> {
         let json = checkpoint.text(FILE)?.ok_or_else(|| checkpoint.missing(FILE))?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| checkpoint.error(FILE, error))?;
@@ -38,37 +44,62 @@ impl Tokenizer {
         if matches!(inner.get_model(), ModelWrapper::BPE(model) if model.dropout.is_some_and(|share| share > 0.0)) {
             return Err(checkpoint.error(FILE, "`dropout` would tokenize at random, and is not supported"));
         }
-        let (settings, changes) = Settings::apply(checkpoint, &mut inner, rows)?;
-        let bytes = TokenBytes::new(&inner).map_err(|cause| checkpoint.error(FILE, cause))?;
-        Ok(Self { inner, bytes: Arc::new(bytes), settings, digest: xxh3_128((json + &changes).as_bytes()) })
+        let (settings, changes) = Settings::apply(checkpoint, &mut inner)?;
+        let bytes = TokenBytes::new(&inner, rows).map_err(|cause| checkpoint.error(FILE, cause))?;
+        let strips_ascii_only = checkpoint.gguf_architecture().is_some()
+            && inner.get_added_vocabulary().get_added_tokens_decoder().values().any(|token| token.rstrip);
+        let digest = xxh3_128((json + &changes).as_bytes());
+        Ok(Self { inner, bytes: Arc::new(bytes), settings, strips_ascii_only, digest })
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TokenizerError> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(TokenizerError)?;
-        Ok(encoding.get_ids().to_vec())
+        let encoding = if self.strips_ascii_only {
+            self.encode_in_parts(text, &[], None, add_special_tokens)
+        } else {
+            self.inner.encode_fast(text, add_special_tokens)
+        };
+        self.checked_ids(&encoding.map_err(TokenizerError)?)
     }
 
     pub fn encode_prompt(&self, prompt: &PromptText, add_special_tokens: bool) -> Result<Vec<u32>, TokenizerError> {
-        match &prompt.controls {
-            None => self.encode(&prompt.text, add_special_tokens),
-            Some(controls) => self.encode_guarded(prompt, controls, add_special_tokens).map_err(TokenizerError),
-        }
+        let Some(controls) = prompt.controls.as_deref() else { return self.encode(&prompt.text, add_special_tokens) };
+        let encoding = self.encode_in_parts(&prompt.text, &prompt.typed, Some(controls), add_special_tokens);
+        self.checked_ids(&encoding.map_err(TokenizerError)?)
     }
 
-    /// Runs the tokenizers library's own pipeline, except that control tokens that were typed into a message stay text.
-    fn encode_guarded(
+    fn has_row(&self, id: u32) -> bool {
+        (id as usize) < self.bytes.vocabulary()
+    }
+
+    /// Returns the ids, or an error that names a token for which the model has no row.
+    fn checked_ids(&self, encoding: &Encoding) -> Result<Vec<u32>, TokenizerError> {
+        if let Some(&id) = encoding.get_ids().iter().find(|&&id| !self.has_row(id)) {
+            let token = self.inner.id_to_token(id).unwrap_or_default();
+            let cause = format!("the token {token:?} has the id {id}, for which the model's embedding has no row");
+            return Err(TokenizerError(cause.into()));
+        }
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// Runs the tokenizers library's own pipeline, with two exceptions. A token of `controls` that covers one of the
+    /// `typed` offsets stays text, and a GGUF file's tokens strip what they strip in llama.cpp.
+    fn encode_in_parts(
         &self,
-        prompt: &PromptText,
-        controls: &ControlTokens,
+        text: &str,
+        typed: &[usize],
+        controls: Option<&ControlTokens>,
         add_special_tokens: bool,
-    ) -> tokenizers::Result<Vec<u32>> {
-        let (inner, PromptText { text, typed, .. }) = (&self.inner, prompt);
+    ) -> tokenizers::Result<Encoding> {
+        let inner = &self.inner;
+        let is_control = |id: u32| controls.is_some_and(|controls| controls.contains(id));
         let extracted = inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
-        let (mut parts, mut plain_from) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut plain_from = 0;
         for (_, (start, end), tokens) in extracted.get_splits(OffsetReferential::Original, OffsetType::Byte) {
             let was_typed =
                 || typed.get(typed.partition_point(|&offset| offset < start)).is_some_and(|&offset| offset < end);
-            if tokens.iter().flatten().any(|token| !(controls.contains(token.id) && was_typed())) {
+            if let Some(token) = tokens.iter().flatten().find(|token| !(is_control(token.id) && was_typed())) {
+                let end = end - self.overstripped_bytes(token);
                 parts.extend([(plain_from..start, None), (start..end, tokens.clone())]);
                 plain_from = end;
             }
@@ -76,7 +107,7 @@ impl Tokenizer {
         parts.push((plain_from..text.len(), None));
         parts.retain(|(range, _)| !range.is_empty());
 
-        let mut pieces = PreTokenizedString::from(text.as_str());
+        let mut pieces = PreTokenizedString::from(text);
         pieces.split(|_, whole| {
             let slice = |(range, tokens): &(std::ops::Range<usize>, Option<Vec<_>>)| {
                 Some((whole.slice(Range::Original(range.clone()))?, tokens.clone()))
@@ -87,11 +118,22 @@ impl Tokenizer {
         inner.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
         pieces.tokenize(|piece| {
             let tokens = inner.get_model().tokenize(piece.get())?;
-            let forged = tokens.iter().any(|token| controls.contains(token.id));
+            let forged = tokens.iter().any(|token| is_control(token.id));
             if forged { Err("this tokenizer can't spell a typed control token as text".into()) } else { Ok(tokens) }
         })?;
         let encoding = pieces.into_encoding(None, 0, OffsetType::None)?;
-        Ok(inner.post_process(encoding, None, add_special_tokens)?.get_ids().to_vec())
+        inner.post_process(encoding, None, add_special_tokens)
+    }
+
+    /// Returns how many bytes of white space an added token has taken that llama.cpp would leave to the text after it.
+    fn overstripped_bytes(&self, token: &Token) -> usize {
+        const C_WHITE_SPACE: [char; 6] = [' ', '\t', '\n', '\x0b', '\x0c', '\r'];
+        if !self.strips_ascii_only {
+            return 0;
+        }
+        let content = self.inner.id_to_token(token.id).unwrap_or_default();
+        let stripped = token.value.strip_prefix(content.as_str()).unwrap_or_default();
+        stripped.trim_start_matches(C_WHITE_SPACE).len()
     }
 
     pub(super) fn control_tokens(&self, written: &str) -> Result<ControlTokens, aho_corasick::BuildError> {
@@ -116,7 +158,8 @@ impl Tokenizer {
         let mut tokens = 0;
         while text.len() > PIECE_BYTES && tokens + text.len() > limit && tokens <= limit {
             let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
-            tokens += self.encode(piece, false).map_or(0, |ids| ids.len().saturating_sub(TOKENS_PER_CUT));
+            let count = self.inner.encode_fast(piece, false).map_or(0, |encoding| encoding.len());
+            tokens += count.saturating_sub(TOKENS_PER_CUT);
             text = rest;
         }
         tokens > limit
@@ -156,7 +199,7 @@ impl Tokenizer {
     }
 
     pub(super) fn id_of(&self, text: &str) -> Option<u32> {
-        self.inner.token_to_id(text)
+        self.inner.token_to_id(text).filter(|&id| self.has_row(id))
     }
 
     pub(super) fn added_texts(&self) -> impl Iterator<Item = &str> {
@@ -165,7 +208,7 @@ impl Tokenizer {
 
     /// Returns the id of the added token whose text is exactly `text`, if there is one.
     pub fn marker_id(&self, text: &str) -> Option<u32> {
-        self.inner.get_added_vocabulary().get_vocab().get(text).copied()
+        self.inner.get_added_vocabulary().get_vocab().get(text).copied().filter(|&id| self.has_row(id))
     }
 
     pub fn end_id(&self) -> Option<u32> {

@@ -357,10 +357,6 @@ REFUSED: dict[str, tuple[str, Folder]] = {
     # transformers takes null for false, and attends both ways.
     "a null is_causal": ("is_causal", configured("llama3", is_causal=None)),
     "a tied flag over a head of another shape": (HEAD, storing("llama3", {HEAD: TABLE[:-1]})),
-    "a declared token that has no row": (
-        "<new>",
-        Folder("llama3", {SETTINGS: {"eos_token": "</s>"} | declaring({267: token("<new>")})}),
-    ),
     # transformers gives these the next free id, which isn't the one that was trained.
     "a declared token after a gap": ("<new>", roomy(declaring({270: token("<new>")}))),
     "a declared token whose id is taken": ("<new>", roomy(declaring({3: token("<new>", special=True)}))),

@@ -56,8 +56,9 @@ pub fn check_padding(flags: &str, tolerance: f64) {
 #[test]
 fn a_head_narrower_than_the_tokenizer_is_refused_by_name() {
     let mut model = TinyModel::random();
-    model.config["vocab_size"] = (VOCABULARY - 1).into();
+    // An added token may lack a row, so the head ends one before the last of the other tokens.
+    model.config["vocab_size"] = (VOCABULARY - 5).into();
     let folder = model.save();
-    let wanted = format!("the head of {} has 264 rows, fewer than the 265 ids", folder.path().display());
+    let wanted = format!("the head of {} has 260 rows, fewer than the 261 ids", folder.path().display());
     assert!(refusal(command(folder.path(), "")).contains(&wanted));
 }

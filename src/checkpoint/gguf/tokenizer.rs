@@ -12,6 +12,21 @@ const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
 /// Pieces are limited in length, because finding a piece's merges takes quadratic time.
 const MAX_PIECE_BYTES: usize = 256;
+/// Some converters gave these end tokens the normal type, and llama.cpp reads them as control tokens all the same. It
+/// does so for `</s>` too, but that is a piece of ordinary text in Qwen's vocabulary.
+const ALWAYS_CONTROL: [&str; 9] = [
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<eos>",
+];
+/// All of Phi-3's other added tokens strip the white space after them.
+const PHI3_UNSTRIPPING: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 pub struct Vocabulary<'a> {
     metadata: &'a Map<String, Value>,
@@ -46,12 +61,25 @@ impl<'a> Vocabulary<'a> {
     pub fn added(&self, role: &str) -> Option<(usize, &'a str)> {
         let is_llama =
             ["model", "pre"].iter().any(|key| self.get(key).as_str().is_some_and(|name| name.starts_with("llama")));
-        let adds = self.get(&format!("add_{role}_token")).as_bool().unwrap_or(role == "bos" && is_llama);
+        let usually_starts = is_llama || *self.get("pre") == "tekken";
+        // Gemma 4 needs its start token, although its first files say that none is added.
+        let always_starts = *self.get("model") == "gemma4";
+        let stated = self.get(&format!("add_{role}_token")).as_bool();
+        let adds = if role == "bos" { always_starts || stated.unwrap_or(usually_starts) } else { stated == Some(true) };
         self.named(role).filter(|_| adds)
     }
 
     fn kind(&self, id: usize) -> u64 {
-        self.types[id].as_u64().unwrap_or(NORMAL)
+        match self.types[id].as_u64().unwrap_or(NORMAL) {
+            NORMAL if ALWAYS_CONTROL.contains(&self.tokens[id]) => CONTROL,
+            kind => kind,
+        }
+    }
+
+    /// GGUF has no key for a token that strips white space, so llama.cpp knows Phi-3's tokens by the model's name.
+    fn is_named_phi3(&self) -> bool {
+        let name = self.metadata.get("general.name").and_then(Value::as_str).unwrap_or_default().to_ascii_lowercase();
+        name.contains("phi-3") || name.contains("phi3")
     }
 
     pub fn control_id(&self, text: &str) -> Option<usize> {
@@ -79,9 +107,11 @@ impl<'a> Vocabulary<'a> {
             ids.entry(token).or_insert(id.into());
         }
         tokenizer["model"]["vocab"] = ids.into();
+        let is_phi3 = self.is_named_phi3();
         let added = |id: usize| {
+            let strips = is_phi3 && !PHI3_UNSTRIPPING.contains(&self.tokens[id]);
             json!({"id": id, "content": self.tokens[id], "special": self.kind(id) != USER_DEFINED, "single_word": false,
-                   "lstrip": false, "rstrip": false, "normalized": false})
+                   "lstrip": false, "rstrip": strips, "normalized": false})
         };
         let is_added = |id: &usize| [UNKNOWN, CONTROL, USER_DEFINED].contains(&self.kind(*id));
         tokenizer["added_tokens"] = (0..self.tokens.len()).filter(is_added).map(added).collect();
@@ -147,20 +177,15 @@ impl<'a> Vocabulary<'a> {
         let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut encoding = vec![replace(" ", "▁")];
         let mut decoding = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-        let mut splitter = Value::Null;
-        if *self.get("add_space_prefix") != false {
-            // Mistral's later tokenizers put a space before the text only, and older ones after each control token too.
-            if self.control_id("[INST]").is_some() {
-                splitter = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
-            } else {
-                encoding.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
-            }
+        if *self.get("model") == "llama" && *self.get("add_space_prefix") != false {
+            // llama.cpp puts a space before the text and after each added token, even where there is one already.
+            encoding.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
             decoding.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
         let unknown = self.named("unknown").map(|(_, text)| text);
         json!({
             "normalizer": {"type": "Sequence", "normalizers": encoding},
-            "pre_tokenizer": splitter,
+            "pre_tokenizer": null,
             "decoder": {"type": "Sequence", "decoders": decoding},
             "model": {"type": "BPE", "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
         })

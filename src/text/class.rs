@@ -1,0 +1,100 @@
+//! The class that transformers' `AutoTokenizer` picks for a folder, and the steps that it takes from that class.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
+
+/// For these model types, transformers takes `tokenizer.json` as it is, whichever class the folder names.
+const GENERIC_MODELS: [&str; 7] = ["granite", "granitemoe", "mistral", "mixtral", "olmo2", "olmo3", "phi3"];
+/// These model types get Qwen's class, whichever class the folder names.
+const ALWAYS_QWEN_MODELS: [&str; 4] = ["qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"];
+
+#[derive(Clone, Copy)]
+pub enum Class {
+    /// `tokenizer.json` has all the steps. Gemma's class is one of these, since it has the steps of Gemma's files.
+    Generic,
+    /// These are the classes of GPT-2 and Qwen. The splits stay those of `tokenizer.json`, which the model was trained
+    /// with, although transformers 5 replaces them.
+    ByteLevel,
+    Llama,
+}
+
+impl Class {
+    /// `settings` are the contents of `tokenizer_config.json`, and `config` those of `config.json`.
+    pub fn find(settings: &Map<String, Value>, config: &Value) -> Self {
+        let model_type = config["model_type"].as_str().unwrap_or_default();
+        let named = settings.get("tokenizer_class").and_then(Value::as_str).or(config["tokenizer_class"].as_str());
+        // transformers doesn't run a folder's own code unasked, but it trusts the class that such a folder names.
+        let has_own_code =
+            settings.get("auto_map").is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
+        match named.map(|name| name.trim_end_matches("Fast")) {
+            _ if !has_own_code && GENERIC_MODELS.contains(&model_type) => Self::Generic,
+            _ if !has_own_code && ALWAYS_QWEN_MODELS.contains(&model_type) => Self::ByteLevel,
+            Some("GPT2Tokenizer" | "Qwen2Tokenizer" | "Qwen3_5Tokenizer") => Self::ByteLevel,
+            Some("LlamaTokenizer") => Self::Llama,
+            None if model_type.starts_with("qwen") => Self::ByteLevel,
+            _ => Self::Generic,
+        }
+    }
+
+    /// Replaces the steps of `tokenizer.json` that transformers takes from the class instead, and adds the class's
+    /// default names to `settings`. Returns a description of the new steps, which is empty if they are the old ones.
+    pub fn apply(self, tokenizer: &mut Tokenizer, settings: &mut Map<String, Value>) -> tokenizers::Result<String> {
+        let prefix_space = settings.get("add_prefix_space").and_then(Value::as_bool);
+        let is_legacy = settings.get("legacy").and_then(Value::as_bool) == Some(true);
+        let before = steps(tokenizer);
+        match self {
+            Self::ByteLevel => set_prefix_space(tokenizer, prefix_space == Some(true))?,
+            // Some folders name this class over Llama 3's tokenizer, and transformers then takes the file as it is.
+            Self::Llama if !before.to_string().contains(r#""ByteLevel""#) => {
+                set_llama_steps(tokenizer, prefix_space != Some(false), is_legacy)?;
+                for (name, text) in [("unk_token", "<unk>"), ("bos_token", "<s>"), ("eos_token", "</s>")] {
+                    settings.entry(name).or_insert(text.into());
+                }
+            }
+            Self::Generic | Self::Llama => {}
+        }
+        let after = steps(tokenizer);
+        Ok(if after == before { String::new() } else { after.to_string() })
+    }
+}
+
+fn steps(tokenizer: &Tokenizer) -> Value {
+    json!([tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()])
+}
+
+fn set_prefix_space(tokenizer: &mut Tokenizer, adds_space: bool) -> tokenizers::Result<()> {
+    let mut splitter = json!(tokenizer.get_pre_tokenizer());
+    let last = if splitter["type"] == "Sequence" {
+        splitter["pretokenizers"].as_array_mut().and_then(|all| all.last_mut())
+    } else {
+        Some(&mut splitter)
+    };
+    let Some(byte_level) = last.filter(|last| last["type"] == "ByteLevel") else {
+        return if adds_space { Err("`add_prefix_space` needs a byte-level tokenizer".into()) } else { Ok(()) };
+    };
+    if byte_level["add_prefix_space"] != adds_space {
+        byte_level["add_prefix_space"] = adds_space.into();
+        tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(splitter)?));
+    }
+    Ok(())
+}
+
+fn set_llama_steps(tokenizer: &mut Tokenizer, adds_space: bool, is_legacy: bool) -> tokenizers::Result<()> {
+    let scheme = match (adds_space, is_legacy) {
+        (false, _) => "never",
+        (true, true) => "always",
+        (true, false) => "first",
+    };
+    let splitter = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+    let mut decoders = vec![
+        json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Fuse"}),
+    ];
+    decoders.extend(adds_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+    tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
+    tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(splitter)?));
+    tokenizer.with_decoder(Some(DecoderWrapper::deserialize(json!({"type": "Sequence", "decoders": decoders}))?));
+    Ok(())
+}
