@@ -21,7 +21,7 @@ pub struct Client {
     agent: Agent,
     /// The server's base URL, without `/v1`.
     pub url: String,
-    metrics_url: String,
+    metrics_url: Option<String>,
     /// It starts the server, which then runs only while it is being measured.
     command: Option<String>,
     pub accounts: Accounts,
@@ -40,7 +40,6 @@ impl Client {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
         let config = Agent::config_builder().http_status_as_error(false).tls_config(tls);
         let url = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
-        let metrics_url = metrics_url.unwrap_or_else(|| format!("{url}/metrics"));
         let mut client = Self {
             agent: config.build().into(),
             url,
@@ -53,7 +52,7 @@ impl Client {
         let _server = client.start_server()?;
         let models = client.models().or_else(|failure| match model {
             Some(_) => Ok(Value::Null),
-            None => Err(format!("{}/v1/models: {}", client.url, failure.label())),
+            None => Err(format!("{}/v1/models: {}", client.shown_url(), failure.label())),
         })?;
         let first = &models["data"][0];
         client.model =
@@ -73,8 +72,23 @@ impl Client {
         self.command.as_deref().map(|command| ServerProcess::start(command, || self.models().is_ok())).transpose()
     }
 
-    pub fn metrics_page(&self) -> Option<String> {
-        let body = body_of(prepare(self.agent.get(&self.metrics_url), None, LOOKUP_TIMEOUT).call()).ok()?;
+    /// Reports are passed around, so they must not have a password.
+    pub fn shown_url(&self) -> String {
+        let authority = self.url.parse::<http::Uri>().ok().and_then(|uri| uri.authority().cloned());
+        match authority.as_ref().and_then(|authority| authority.as_str().rsplit_once('@')) {
+            Some((credentials, _)) => self.url.replacen(&format!("{credentials}@"), "", 1),
+            None => self.url.clone(),
+        }
+    }
+
+    /// A key goes only to the server's own URL, so with another one for metrics there is no page for it.
+    pub fn metrics_page(&self, key: Option<&str>) -> Option<String> {
+        let url = match &self.metrics_url {
+            Some(_) if key.is_some() => return None,
+            Some(url) => url.clone(),
+            None => format!("{}/metrics", self.url),
+        };
+        let body = body_of(prepare(self.agent.get(url), key, LOOKUP_TIMEOUT).call()).ok()?;
         std::io::read_to_string(body.into_reader()).ok()
     }
 

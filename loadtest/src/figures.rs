@@ -10,6 +10,9 @@ use crate::scrape::{CACHE_USAGE, MEMORY, Scrape};
 /// Figures by name. One that couldn't be measured is absent.
 pub type Figures = BTreeMap<String, f64>;
 
+/// JSON has no infinity, so this stands for a figure without a finite value, such as the time of a scrape that got no answer.
+pub const UNBOUNDED: f64 = f64::MAX;
+
 /// Returns the percentile at `share`, from 0 to 1, interpolated between the two nearest values.
 pub fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
     let mut sorted: Vec<f64> = values.into_iter().collect();
@@ -31,7 +34,7 @@ pub fn measure(side: &Side, rounds: &[Round]) -> Figures {
     let mut add = |group: &str, values: Vec<(String, Option<f64>)>| {
         let measured =
             values.into_iter().filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_nan())?)));
-        figures.extend(measured.map(|(name, value)| (format!("{group}.{name}"), value.min(f64::MAX))));
+        figures.extend(measured.map(|(name, value)| (format!("{group}.{name}"), value.clamp(-UNBOUNDED, UNBOUNDED))));
     };
     for (group, tenant) in names.chain([(ALL, None)]) {
         add(group, of_samples(rounds, tenant));

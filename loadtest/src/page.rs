@@ -27,7 +27,7 @@ impl Page {
 
     pub fn add(&mut self, report: &Report, sides: &[Side], rounds: &[Vec<Round>]) {
         let drawn = sides.iter().zip(rounds).filter_map(|(side, rounds)| {
-            Some(json!({"title": format!("{} at {}, last round", side.name, side.client.url), "plots": plots(side, rounds.last()?)}))
+            Some(json!({"title": format!("{} at {}, last round", side.name, side.client.shown_url()), "plots": plots(side, rounds.last()?)}))
         });
         let (title, cells, findings) = (report.title(), report.cells(), report.findings());
         self.reports.push(json!({"title": title, "passed": report.passed, "cells": cells, "findings": findings, "sides": drawn.collect::<Value>()}));

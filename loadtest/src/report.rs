@@ -54,6 +54,7 @@ struct Verdict {
 /// Formats a value with at least three significant digits, or with one if it is huge. Whole numbers get no decimals.
 pub fn shown(value: f64) -> String {
     match value.abs() {
+        size if size.is_nan() || size >= figures::UNBOUNDED => "no value".to_owned(),
         size if size >= 1e15 => format!("{value:.0e}"),
         size if size >= 100.0 || size.fract() == 0.0 => format!("{value:.0}"),
         size => format!("{value:.*}", (2.0 - size.log10().floor()) as usize),
@@ -104,7 +105,7 @@ impl Measured {
         }
         Self {
             scenario: side.name.to_owned(),
-            url: side.client.url.clone(),
+            url: side.client.shown_url(),
             tenants: scenario.tenants.iter().map(|tenant| tenant.name.clone()).collect(),
             per_second: percentile(rounds.iter().map(rate), 0.5).unwrap_or_default(),
             per_second_by_round: rounds.iter().map(rate).collect(),
@@ -244,6 +245,11 @@ mod tests {
         // The logarithms are 1, 2 and 3, whose interval is 2 ± 2.484 by any table of Student's t.
         let [low, high] = ratio_interval(&[1.0_f64, 2.0, 3.0].map(f64::exp), &[1.0; 3]).unwrap().map(f64::ln);
         assert!((low + 0.484).abs() < 1e-3 && (high - 4.484).abs() < 1e-3 && ratio_interval(&[2.0], &[1.0]).is_none());
+    }
+
+    #[test]
+    fn a_figure_without_a_finite_value_is_shown_as_none() {
+        assert_eq!([figures::UNBOUNDED, f64::INFINITY, 3e15].map(shown), ["no value", "no value", "3e15"]);
     }
 
     #[test]

@@ -80,12 +80,13 @@ impl<'a> Side<'a> {
     }
 
     pub fn explain(&self, failure: &Failure) -> String {
-        format!("{}: {}: {}", self.name, self.client.url, failure.label())
+        format!("{}: {}: {}", self.name, self.client.shown_url(), failure.label())
     }
 
     pub fn run(&self, seed: u64, label: &str) -> Round<'a> {
         let tenants = &self.scenario.tenants;
-        let before = Some(Scrape::take(self.client, Instant::now())).filter(|scrape| scrape.took.is_finite());
+        let before =
+            Some(Scrape::take(self.client, &self.accounts, Instant::now())).filter(|scrape| scrape.took.is_finite());
         let mut scrapes = Vec::from_iter(before);
         let queue = |tenant: usize| Mutex::new(self.jobs(tenant, seed).take(tenants[tenant].requests.get()));
         let queues: Vec<_> = (0..tenants.len()).map(queue).collect();
@@ -108,7 +109,7 @@ impl<'a> Side<'a> {
             running.watch(label, &mut scrapes);
         });
         for _ in 0..if scrapes.is_empty() { 0 } else { SETTLING_TICKS } {
-            scrapes.push(Scrape::take(self.client, running.start));
+            scrapes.push(Scrape::take(self.client, &self.accounts, running.start));
             if scrapes[scrapes.len() - 1].sum(CACHE_USAGE, &[]).is_none_or(|usage| usage == 0.0) {
                 break;
             }
@@ -188,7 +189,7 @@ impl<'a> Running<'a, '_> {
             }
             thread::sleep(TICK);
             if !scrapes.is_empty() {
-                scrapes.push(Scrape::take(self.side.client, self.start));
+                scrapes.push(Scrape::take(self.side.client, &self.side.accounts, self.start));
             }
         }
         if is_terminal {

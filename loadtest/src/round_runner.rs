@@ -67,7 +67,7 @@ impl RoundRunner {
     }
 
     fn time_full_step(&mut self, side: &Side) -> Result<Option<f64>, Failure> {
-        let Some(rows) = Scrape::take(side.client, Instant::now()).sum("verirow_step_budget_rows", &[]) else {
+        let Some(rows) = Scrape::take(side.client, &[], Instant::now()).sum("verirow_step_budget_rows", &[]) else {
             return Ok(None);
         };
         let kind = Kind {

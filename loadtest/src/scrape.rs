@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use crate::accounts::Account;
 use crate::client::Client;
 
 pub const RUNNING: &str = "vllm:num_requests_running";
 pub const WAITING: &str = "vllm:num_requests_waiting";
 pub const CACHE_USAGE: &str = "vllm:kv_cache_usage_perc";
 pub const MEMORY: &str = "process_resident_memory_bytes";
+const TENANT: &str = "tenant";
+const TENANT_WEIGHT: &str = "verirow_tenant_weight";
 
 pub struct Scrape {
     /// The time of the reading, in seconds from the round's start.
@@ -20,10 +23,31 @@ pub struct Scrape {
 }
 
 impl Scrape {
-    pub fn take(client: &Client, round_start: Instant) -> Self {
-        let (asked, page) = (Instant::now(), client.metrics_page());
+    pub fn take(client: &Client, accounts: &[&Account], round_start: Instant) -> Self {
+        let asked = Instant::now();
+        let page = client.metrics_page(None);
         let took = page.as_ref().map_or(f64::INFINITY, |_| asked.elapsed().as_secs_f64());
-        Self::parse(&page.unwrap_or_default(), round_start.elapsed().as_secs_f64(), took)
+        let mut scrape = Self::parse(&page.unwrap_or_default(), round_start.elapsed().as_secs_f64(), took);
+        for account in accounts {
+            // On the API's port, a tenant's own series take its key.
+            if let Account { name: Some(name), key: Some(key) } = account
+                && scrape.sum(TENANT_WEIGHT, &[]).is_some()
+                && scrape.sum(TENANT_WEIGHT, &[(TENANT, name)]).is_none()
+                && let Some(page) = client.metrics_page(Some(key))
+            {
+                scrape.add_tenant(Self::parse(&page, scrape.at, took));
+            }
+        }
+        scrape
+    }
+
+    /// Adds one tenant's series. They take the place of the sums over all tenants, which would count them twice.
+    fn add_tenant(&mut self, own: Self) {
+        for (name, series) in own.series.into_iter().filter(|(name, _)| name.starts_with("verirow_tenant_")) {
+            let known = self.series.entry(name).or_default();
+            known.retain(|(labels, _)| labels.contains(&format!("{TENANT}=")));
+            known.extend(series);
+        }
     }
 
     pub fn parse(page: &str, at: f64, took: f64) -> Self {

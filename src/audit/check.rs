@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
-use super::chunks;
-use super::difference::{judge, quoted};
+use super::difference::quoted;
 use super::record::{Claim, Record};
 use super::verdict::Verdict;
 use crate::backend::Backend;
@@ -20,8 +17,7 @@ struct Choice {
 }
 
 pub struct Check {
-    reply: Value,
-    is_in_chunks: bool,
+    record: Record,
     replay: Replay,
     builder: ReplyBuilder,
     first: SequenceId,
@@ -35,9 +31,12 @@ impl Check {
         let predictions = claims.iter().map(|claim| claim.likely_tokens(service).into()).collect();
         let time =
             ["created", "created_at"].into_iter().find_map(|key| record.reply[key].as_f64()).map(|time| time as i64);
-        let replay =
-            Replay::new(service, RecordedRequest { path: &record.path, body: &record.request, time, predictions })
-                .map_err(|error| Verdict::Unknown(format!("the request is refused: {error}")))?;
+        let seeds = record.chosen_seeds();
+        let replay = Replay::new(
+            service,
+            RecordedRequest { path: &record.path, body: &record.request, time, predictions, seeds },
+        )
+        .map_err(|error| Verdict::Unknown(format!("the request is refused: {error}")))?;
         let request = &replay.request;
         record.check_fingerprint(&service.info.first_version.fingerprint_with(request.applied_adapter()))?;
         if record.reply["seed"].as_u64().is_some_and(|seed| seed != request.sampling.seed) {
@@ -52,8 +51,7 @@ impl Check {
             _ => {}
         }
         Ok(Self {
-            is_in_chunks: record.request["stream"] == true && record.has_choices(),
-            reply: record.reply,
+            record,
             builder: ReplyBuilder::new(Arc::clone(request), Arc::clone(service.info.tokenizer.bytes())),
             first: engine.submit(Arc::clone(request)),
             choices: claims
@@ -95,8 +93,7 @@ impl Check {
         }
         let tokens = self.choices.iter().map(|choice| choice.own.usage.generated_tokens).sum();
         let own = (self.replay.write)(self.choices.into_iter().map(|choice| choice.own).collect());
-        let own = if self.is_in_chunks { chunks::join(vec![own]) } else { own };
-        Err(judge(&self.reply, &own).unwrap_or(Verdict::Holds { tokens }))
+        Err(self.record.judge(own).unwrap_or(Verdict::Holds { tokens }))
     }
 }
 

@@ -2,38 +2,74 @@
 
 use serde_json::{Map, Value};
 
+use super::difference::{is_empty, quoted};
+
 /// Each chunk has a further part of these texts. Any other text is whole.
 const GROWING_TEXTS: [&str; 5] = ["text", "content", "reasoning", "reasoning_content", "arguments"];
+/// A later chunk may have another value of these. Each other field that chunks repeat must stay the same.
+const CHANGING: [&str; 7] = [
+    "id",
+    "model",
+    "system_fingerprint",
+    "completion_tokens",
+    "total_tokens",
+    "prompt_tokens_details",
+    "completion_tokens_details",
+];
 
-pub fn join(chunks: Vec<Value>) -> Value {
+/// Returns the joined reply, or else says how the chunks contradict each other.
+pub fn join(chunks: Vec<Value>) -> Result<Value, String> {
     let mut whole = Value::Object(Map::new());
-    chunks.into_iter().filter(Value::is_object).for_each(|chunk| add(&mut whole, chunk, ""));
-    whole
+    for (index, chunk) in chunks.into_iter().enumerate().filter(|(_, chunk)| chunk.is_object()) {
+        add(&mut whole, chunk, "").map_err(|cause| format!("chunk {index}: {cause}"))?;
+    }
+    Ok(whole)
 }
 
-fn add(whole: &mut Value, part: Value, key: &str) {
+fn add(whole: &mut Value, part: Value, key: &str) -> Result<(), String> {
     match (whole, part) {
         (_, Value::Null) => {}
+        (whole, part) if CHANGING.contains(&key) => *whole = part,
         (Value::Object(members), Value::Object(later)) => {
             for (key, value) in later {
                 let key = if key == "delta" { "message".to_owned() } else { key };
-                let empty =
-                    value.is_object().then(|| Map::new().into()).or(value.is_array().then(|| Value::Array(Vec::new())));
-                add(members.entry(&key).or_insert(empty.unwrap_or_default()), value, &key);
+                let member = members.entry(&key).or_insert(Value::Null);
+                if member.is_null() && value.is_object() {
+                    *member = Map::new().into();
+                } else if member.is_null() && is_indexed(&key) && value.is_array() {
+                    *member = Value::Array(Vec::new());
+                }
+                add(member, value, &key)?;
             }
         }
-        (Value::Array(items), Value::Array(later)) if key == "choices" || key == "tool_calls" => {
+        (Value::Array(items), Value::Array(later)) if is_indexed(key) => {
             for item in later {
                 let index = item["index"].as_u64();
                 let place = items.partition_point(|known| known["index"].as_u64() < index);
                 if items.get(place).is_none_or(|known| known["index"] != item["index"]) {
                     items.insert(place, Map::new().into());
                 }
-                add(&mut items[place], item, "");
+                if items[place]["finish_reason"].is_string() && has_tokens(&item) {
+                    return Err(format!("choice {} goes on after its `finish_reason`", item["index"]));
+                }
+                add(&mut items[place], item, "")?;
             }
         }
-        (Value::Array(items), Value::Array(later)) => items.extend(later),
+        // A chat's stream has the prompt's ids in two chunks.
+        (Value::Array(items), Value::Array(later)) if key != "prompt_token_ids" => items.extend(later),
         (Value::String(text), Value::String(later)) if GROWING_TEXTS.contains(&key) => *text += &later,
-        (whole, part) => *whole = part,
+        (whole, part) if whole.is_null() || *whole == part => *whole = part,
+        (whole, part) => return Err(format!("`{key}` is {}, and was {} before", quoted(&part), quoted(whole))),
     }
+    Ok(())
+}
+
+/// Some proxies repeat a finished choice, without its tokens, in the chunk that has the usage.
+fn has_tokens(choice: &Value) -> bool {
+    let paths = ["/text", "/token_ids", "/logprobs", "/delta/content", "/delta/reasoning_content", "/delta/tool_calls"];
+    paths.iter().filter_map(|path| choice.pointer(path)).any(|part| !is_empty(part))
+}
+
+fn is_indexed(key: &str) -> bool {
+    key == "choices" || key == "tool_calls"
 }

@@ -1,84 +1,137 @@
-//! Finds where a recorded reply differs from the true one.
+//! Finds where a recorded reply differs from the one that the server would give.
 //!
-//! Clients add nulls and drop what is empty or unknown to them, so a record need not have every field. All that it has
-//! must be true.
+//! Everything is compared, but for the two short lists below. Clients add nulls and drop what is empty, so null, an empty
+//! text, an empty list and no field at all count as the same.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::verdict::Verdict;
 
 /// These differ from run to run, or from server to server.
-const UNCHECKED: [&str; 15] = [
+const VARYING: [&str; 14] = [
     "id",
-    "object",
-    "created",
-    "model",
+    "item_id",
     "request_id",
-    "role",
+    "created",
+    "created_at",
+    "model",
+    "store",
     "kept_drafts",
     "weight_versions",
     "prompt_tokens_details",
     "completion_tokens_details",
-    "provider_specific_fields",
-    "created_at",
     "input_tokens_details",
-    "input_tokens",
     "cache_read_input_tokens",
+    "provider_specific_fields",
 ];
-/// To leave out or add one of these changes what the reply says.
-const SUBSTANCE: [&str; 9] =
-    ["output", "thinking", "input", "text", "message", "content", "reasoning_content", "tool_calls", "arguments"];
-/// Without one of these, a reply that has it can't be checked.
-const NEEDED: [&str; 4] = ["status", "choices", "logprobs", "finish_reason"];
+/// OpenAI's and Anthropic's formats lack these, so a client may drop them. If they are there, they must be true.
+const EXTENSIONS: [&str; 10] = [
+    "seed",
+    "token_id",
+    "token_ids",
+    "position",
+    "other",
+    "other_logprobs",
+    "prompt_token_ids",
+    "prompt_logprobs",
+    "reasoning",
+    "routed_experts",
+];
+/// Without one of these, a reply that should have it can't be checked.
+const NEEDED: [&str; 5] = ["status", "choices", "logprobs", "finish_reason", "usage"];
+/// A server's flags can add these to a reply.
+const OF_FLAGS: [&str; 2] = ["routed_experts", "sampling_mask"];
 const QUOTED_BYTES: usize = 40;
 
-fn is_empty(value: &Value) -> bool {
+pub fn is_empty(value: &Value) -> bool {
     value.is_null() || *value == "" || value.as_array().is_some_and(Vec::is_empty)
 }
 
-/// Returns what the differences come to, a false claim before one that can't be checked.
-pub fn judge(recorded: &Value, own: &Value) -> Option<Verdict> {
-    let mut doubt = None;
-    compare(recorded, own, "", &mut doubt).err().map(Verdict::Fails).or(doubt.map(Verdict::Unknown))
+/// Returns what the differences come to, a false claim before one that can't be checked. The ids of calls follow from the
+/// seed, so they are compared only if the record `has_seed`.
+pub fn judge(recorded: &Value, own: &Value, has_seed: bool) -> Option<Verdict> {
+    let mut comparison = Comparison { has_seed, doubt: None };
+    let difference = comparison.values(recorded, own, "").err();
+    difference.map(Verdict::Fails).or(comparison.doubt.map(Verdict::Unknown))
 }
 
-fn compare(recorded: &Value, own: &Value, path: &str, doubt: &mut Option<String>) -> Result<(), String> {
-    match (recorded, own) {
-        (Value::Object(claimed), Value::Object(members)) => {
-            let keys = members.keys().chain(claimed.keys().filter(|key| !members.contains_key(*key)));
-            // Among logprobs, a key may be a token that is spelled like a field.
-            let is_field = |key: &str, names: &[&str]| !path.contains("logprobs") && names.contains(&key);
-            for key in keys.map(String::as_str).filter(|key| !is_field(key, &UNCHECKED)) {
-                let is_needed = is_field(key, &NEEDED);
-                let (recorded, own) = (&recorded[key], &own[key]);
-                let path = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
-                // The members of a map of logprobs are tokens, and no fields.
-                let is_substance = SUBSTANCE.contains(&key) || own.is_f64() || own["logprob"].is_f64();
-                match (is_empty(recorded), is_empty(own)) {
-                    (true, true) => {}
-                    // A call's input is the model's own, so no part of it may be left out.
-                    _ if key == "input" && recorded != own => return Err(mismatch(recorded, own, &path)),
-                    (true, false) if is_needed => _ = doubt.get_or_insert(format!("the reply lacks `{path}`")),
-                    (true, false) if !is_substance && recorded.is_null() => {}
-                    (false, true) if !is_substance && !members.contains_key(key) && !recorded.is_f64() => {
-                        doubt.get_or_insert(format!("this set-up's replies have no `{path}`; give the server's flags"));
-                    }
-                    _ => compare(recorded, own, &path, doubt)?,
+struct Comparison {
+    has_seed: bool,
+    /// The first thing that the record lacks for a verdict.
+    doubt: Option<String>,
+}
+
+impl Comparison {
+    fn values(&mut self, recorded: &Value, own: &Value, path: &str) -> Result<(), String> {
+        match (recorded, own) {
+            (Value::Object(claimed), Value::Object(members)) => self.objects(claimed, members, path),
+            (Value::Array(claimed), Value::Array(items)) => {
+                for (index, (recorded, own)) in claimed.iter().zip(items).enumerate() {
+                    self.values(recorded, own, &format!("{path}[{index}]"))?;
                 }
+                if claimed.len() == items.len() {
+                    return Ok(());
+                }
+                Err(format!("`{path}` has {} items, and should have {}", claimed.len(), items.len()))
             }
-            Ok(())
+            _ if recorded == own => Ok(()),
+            _ => Err(mismatch(recorded, own, path)),
         }
-        (Value::Array(claimed), Value::Array(items)) => {
-            for (index, (recorded, own)) in claimed.iter().zip(items).enumerate() {
-                compare(recorded, own, &format!("{path}[{index}]"), doubt)?;
-            }
-            let (found, wanted) = (claimed.len(), items.len());
-            if found == wanted { Ok(()) } else { Err(format!("`{path}` has {found} items, and should have {wanted}")) }
-        }
-        // JSON doesn't tell 0 from 0.0.
-        _ if recorded == own || (own.is_f64() && recorded.as_f64() == own.as_f64()) => Ok(()),
-        _ => Err(mismatch(recorded, own, path)),
     }
+
+    fn objects(
+        &mut self,
+        claimed: &Map<String, Value>,
+        members: &Map<String, Value>,
+        path: &str,
+    ) -> Result<(), String> {
+        // The keys of a completion's alternatives are tokens, even if one is spelled like a field.
+        let has_fields = !(path.contains("top_logprobs[") && members.values().all(Value::is_number));
+        let added = claimed.keys().filter(|key| !members.contains_key(*key));
+        for key in members.keys().chain(added).map(String::as_str) {
+            let path = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
+            let recorded = claimed.get(key).unwrap_or(&Value::Null);
+            let own = members.get(key).unwrap_or(&Value::Null);
+            match key {
+                _ if !has_fields => self.values(recorded, own, &path)?,
+                _ if self.varies(key, members) || (is_empty(recorded) && is_empty(own)) => {}
+                // A call's input is the model's own, so not even a null may be added or left out.
+                "input" if recorded != own => return Err(mismatch(recorded, own, &path)),
+                "input_tokens" => self.values(&with_cached(claimed), &with_cached(members), &path)?,
+                _ if is_empty(recorded) && NEEDED.contains(&key) => self.doubts(format!("the reply lacks `{path}`")),
+                _ if recorded.is_null() && is_extension(key, members) => {}
+                _ if is_empty(own) && OF_FLAGS.contains(&key) => {
+                    self.doubts(format!("this set-up's replies have no `{path}`; give the server's flags"));
+                }
+                _ => self.values(recorded, own, &path)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn varies(&self, key: &str, object: &Map<String, Value>) -> bool {
+        let is_call = object.contains_key("function") || object.get("type").is_some_and(|kind| kind == "tool_use");
+        let is_call_id = key == "call_id" || (key == "id" && is_call);
+        // A stream opens before any weights have decided a token. The final fingerprint is checked on its own.
+        let is_opening = object.get("status").is_some_and(|status| status == "in_progress")
+            || (object.contains_key("stop_sequence") && object.get("stop_reason").is_some_and(Value::is_null));
+        if is_call_id { !self.has_seed } else { VARYING.contains(&key) || (key == "system_fingerprint" && is_opening) }
+    }
+
+    fn doubts(&mut self, cause: String) {
+        self.doubt.get_or_insert(cause);
+    }
+}
+
+/// `stop_reason` is Anthropic's own field, and an extension beside OpenAI's `finish_reason`.
+fn is_extension(key: &str, object: &Map<String, Value>) -> bool {
+    EXTENSIONS.contains(&key) || (key == "stop_reason" && object.contains_key("finish_reason"))
+}
+
+/// Returns a usage's input tokens. Anthropic's format counts the cached ones apart, and only the sum is the same in every run.
+fn with_cached(usage: &Map<String, Value>) -> Value {
+    let count = |key| usage.get(key).and_then(Value::as_u64);
+    count("input_tokens").map(|tokens| tokens.saturating_add(count("cache_read_input_tokens").unwrap_or(0))).into()
 }
 
 fn mismatch(recorded: &Value, own: &Value, path: &str) -> String {

@@ -1,4 +1,5 @@
-//! Joins the typed events of `/v1/responses` and `/v1/messages` into the whole reply.
+//! Reads the typed events of `/v1/responses` and `/v1/messages`: the whole reply that they claim, and the form in which two
+//! streams can be compared.
 
 use serde_json::{Value, json};
 
@@ -17,6 +18,46 @@ fn member<'a>(value: &'a mut Value, key: &str) -> &'a mut Value {
         *value = json!({});
     }
     &mut value[key]
+}
+
+/// The members of a delta event that have a further part of a text or a list.
+const GROWING_PATHS: [&str; 5] = ["/delta", "/delta/text", "/delta/thinking", "/delta/partial_json", "/logprobs"];
+
+/// Merges each run of deltas into one event, since where they were cut depends on the run. Deltas that differ in anything
+/// else stay apart, and so don't match a true stream.
+pub fn merge_deltas(events: Vec<Value>) -> Value {
+    let mut merged: Vec<Value> = Vec::new();
+    for mut event in events.into_iter().filter(|event| event["type"] != "ping") {
+        if let Some(members) = event.as_object_mut() {
+            members.shift_remove("sequence_number");
+        }
+        let is_delta =
+            event["type"].as_str().is_some_and(|kind| kind.ends_with(".delta") || kind == "content_block_delta");
+        match merged.last_mut().filter(|last| is_delta && without_parts(last) == without_parts(&event)) {
+            Some(last) => {
+                for path in GROWING_PATHS {
+                    if let Some((whole, part)) = last.pointer_mut(path).zip(event.pointer(path)) {
+                        extend(whole, part);
+                    }
+                }
+            }
+            None => merged.push(event),
+        }
+    }
+    merged.into()
+}
+
+/// Returns a copy of an event in which each growing member is null.
+fn without_parts(event: &Value) -> Value {
+    let copy =
+        |(key, value): (&String, &Value)| (key.clone(), if key == "logprobs" { Value::Null } else { value.clone() });
+    let mut rest: Value = event.as_object().into_iter().flatten().map(copy).collect();
+    for path in GROWING_PATHS {
+        if let Some(part) = rest.pointer_mut(path).filter(|part| part.is_string()) {
+            *part = Value::Null;
+        }
+    }
+    rest
 }
 
 /// The texts are taken from the deltas, since those are what a client has read.

@@ -7,6 +7,7 @@ mod check;
 mod chunks;
 mod difference;
 mod events;
+mod numbers;
 mod record;
 mod verdict;
 

@@ -1,18 +1,30 @@
 //! One line of the file: a request, and what its reply claims.
 
-use serde::Deserialize;
-use serde_json::Value;
+use std::collections::HashSet;
 
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::difference::judge;
 use super::verdict::Verdict;
-use super::{chunks, events};
+use super::{chunks, events, numbers};
 use crate::lines::parse_json;
 use crate::server::{Service, messages, responses};
+
+const MIXED_WEIGHTS: &str = "the weights changed during the reply";
 
 pub struct Record {
     pub path: String,
     pub request: Value,
-    /// A stream's chunks are joined.
+    /// A stream's chunks or events are joined.
     pub reply: Value,
+    /// The events of a typed stream, each run of deltas merged.
+    events: Option<Value>,
+    /// True for a stream of chunks whose request didn't ask for the usage, and which has none.
+    omits_usage: bool,
+    /// The request had no seed, so the server chose them.
+    was_unseeded: bool,
+    has_seed: bool,
 }
 
 /// What a choice says that the model generated.
@@ -25,6 +37,11 @@ pub enum Claim {
     },
 }
 
+/// Returns whether a route's reply is a list of items or blocks, and its stream typed events.
+fn is_typed(path: &str) -> bool {
+    [responses::PATH, messages::PATH].contains(&path)
+}
+
 fn unknown<T>(cause: impl Into<String>) -> Result<T, Verdict> {
     Err(Verdict::Unknown(cause.into()))
 }
@@ -34,16 +51,40 @@ impl Record {
     pub fn read(line: &str, service: &Service) -> Result<Self, Verdict> {
         let mut json = parse_json(line).map_err(Verdict::Unknown)?;
         let mut take = |key: &str| json.get_mut(key).map(Value::take).unwrap_or_default();
-        let (Value::String(path), mut request @ Value::Object(_), reply @ (Value::Object(_) | Value::Array(_))) =
+        let (Value::String(path), mut request @ Value::Object(_), mut reply @ (Value::Object(_) | Value::Array(_))) =
             (take("path"), take("request"), take("reply"))
         else {
             return unknown("a record needs a `path`, a `request` and a `reply`");
         };
+        // A number's spelling can reach the prompt through a tool's schema, so a request that is untouched stays so.
+        if numbers::were_rewritten(&reply) {
+            numbers::normalize(&mut request);
+        }
+        numbers::normalize(&mut reply);
         request["stream"] = reply.is_array().into();
+        let mut events = None;
+        let mut omits_usage = false;
         let reply = match reply {
-            Value::Array(all) if path == responses::PATH => events::join_response(&all),
-            Value::Array(all) if path == messages::PATH => events::join_message(&all),
-            Value::Array(all) => chunks::join(all),
+            Value::Array(all) if is_typed(&path) => {
+                let joined =
+                    if path == responses::PATH { events::join_response(&all) } else { events::join_message(&all) };
+                events = Some(events::merge_deltas(all));
+                joined
+            }
+            Value::Array(all) => {
+                let fingerprints: HashSet<_> =
+                    all.iter().filter_map(|chunk| chunk["system_fingerprint"].as_str()).collect();
+                if fingerprints.len() > 1 {
+                    return unknown(MIXED_WEIGHTS);
+                }
+                let joined = chunks::join(all).map_err(Verdict::Fails)?;
+                let asked =
+                    ["include_usage", "continuous_usage_stats"].map(|key| request["stream_options"][key] == true);
+                omits_usage = asked == [false; 2] && joined["usage"].is_null();
+                // A server may add the usage unasked, so the true stream always has it.
+                request["stream_options"] = json!({"include_usage": true});
+                joined
+            }
             whole => whole,
         };
         if !reply["error"].is_null() {
@@ -54,20 +95,44 @@ impl Record {
         }
         let options =
             if request["sampling_params"].is_object() { &mut request["sampling_params"] } else { &mut request };
-        if options["seed"].is_null() || options["seed"] == -1 {
-            if !reply["seed"].is_u64() && options["temperature"].as_f64() != Some(0.0) {
+        let was_unseeded = options["seed"].is_null() || options["seed"].as_f64() == Some(-1.0);
+        if was_unseeded {
+            let reported = reply["seed"].as_u64().or(reply["choices"][0]["seed"].as_u64());
+            if reported.is_none() && options["temperature"].as_f64() != Some(0.0) {
                 return unknown("neither the request nor the reply has the `seed`");
             }
-            options["seed"] = reply["seed"].clone();
+            options["seed"] = reported.into();
         }
-        Ok(Self { path, request, reply })
+        let has_seed = !options["seed"].is_null();
+        Ok(Self { path, request, reply, events, omits_usage, was_unseeded, has_seed })
+    }
+
+    /// Returns the seeds that the choices report, if the server chose them.
+    pub fn chosen_seeds(&self) -> Option<Vec<Option<u64>>> {
+        self.was_unseeded.then(|| self.choices().iter().map(|choice| choice["seed"].as_u64()).collect())
+    }
+
+    /// Compares the reply with `own`, the one that the server would give. Returns `None` if they agree.
+    pub fn judge(&self, mut own: Value) -> Option<Verdict> {
+        numbers::normalize(&mut own);
+        match (&self.events, own) {
+            (Some(recorded), Value::Array(own)) => judge(recorded, &events::merge_deltas(own), self.has_seed),
+            (_, Value::Array(own)) => {
+                let mut own = chunks::join(own).expect("the server's own chunks agree");
+                if self.omits_usage {
+                    own["usage"] = Value::Null;
+                }
+                judge(&self.reply, &own, self.has_seed)
+            }
+            (_, own) => judge(&self.reply, &own, self.has_seed),
+        }
     }
 
     pub fn check_fingerprint(&self, of_model: &str) -> Result<(), Verdict> {
         let is_mixed = self.choices().iter().any(|choice| !choice["system_fingerprints"].is_null());
         match self.reply["system_fingerprint"].as_str() {
             None => unknown("the reply has no `system_fingerprint`"),
-            Some(_) if is_mixed => unknown("the weights changed during the reply"),
+            Some(_) if is_mixed => unknown(MIXED_WEIGHTS),
             Some(found) if found != of_model => {
                 unknown(format!("its fingerprint is {found}, and this set-up's is {of_model}"))
             }
@@ -84,8 +149,8 @@ impl Record {
     }
 
     /// A reply of the other routes is itself the one choice.
-    pub fn has_choices(&self) -> bool {
-        ![responses::PATH, messages::PATH].contains(&self.path.as_str())
+    fn has_choices(&self) -> bool {
+        !is_typed(&self.path)
     }
 
     pub fn claims(&self) -> Vec<Claim> {

@@ -5,6 +5,7 @@ mod gguf;
 mod hub;
 mod torch;
 mod unused;
+mod update_checks;
 mod update_root;
 mod weights;
 
@@ -18,6 +19,7 @@ use hub::{HubName, Repository};
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 pub use unused::UnusedWeights;
+pub use update_checks::UpdateChecks;
 pub use update_root::{PathError, UpdateRoot};
 pub use weights::{FP8, Weights};
 
@@ -150,7 +152,7 @@ impl Checkpoint {
         Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
     }
 
-    fn is_update(&self) -> bool {
+    pub fn is_update(&self) -> bool {
         matches!(self.source, Source::Update(..))
     }
 

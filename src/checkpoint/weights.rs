@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use memmap2::Mmap;
@@ -12,6 +12,7 @@ use serde::Deserialize;
 
 use super::entry::{Entry, map_file};
 use super::unused::{UnusedWeights, is_skipped_tensor, is_weights_file};
+use super::update_checks::FileStamp;
 use super::update_root::copy_file;
 use super::{Checkpoint, GgufTensors, LoadError, Source, torch};
 use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
@@ -21,6 +22,9 @@ const ADAPTER_FILE: &str = "adapter_model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The names of MXFP4's codes end so. They are two to a byte.
 const PACKED_ENDING: &str = "_blocks";
+/// PyTorch puts these into the names of a model that is compiled, sharded or recomputes its activations.
+const WRAPPERS: [&str; 3] = ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."];
+const HEAD_PREFIX: &str = "mtp.";
 pub const FP8: &str = "F8_E4M3";
 
 #[derive(Deserialize)]
@@ -32,6 +36,7 @@ pub struct Weights<'a> {
     checkpoint: &'a Checkpoint,
     /// The safetensors files. A GGUF file is mapped by its checkpoint.
     shards: Vec<Rc<Mmap>>,
+    pub(super) stamps: BTreeMap<String, FileStamp>,
     entries: HashMap<String, Entry>,
     /// The tensors of an MTP head, under their names within it.
     head_entries: HashMap<String, Entry>,
@@ -107,7 +112,7 @@ impl<'a> Weights<'a> {
 
     fn empty(checkpoint: &'a Checkpoint, unused: UnusedWeights) -> Self {
         let (shards, entries, head_entries, unread, repeated) = Default::default();
-        Self { checkpoint, shards, entries, head_entries, unread, repeated, unused }
+        Self { checkpoint, shards, stamps: BTreeMap::new(), entries, head_entries, unread, repeated, unused }
     }
 
     /// Returns the tensors of the model's MTP head, if it has one.
@@ -133,6 +138,8 @@ impl<'a> Weights<'a> {
     fn add_shard(&mut self, file: &str, renames: &[(&str, &str)]) -> Result<(), LoadError> {
         let checkpoint = self.checkpoint;
         let path = checkpoint.find(file)?.ok_or_else(|| checkpoint.missing(file))?;
+        let stamp = FileStamp::of(&path).map_err(|error| checkpoint.error(file, error))?;
+        self.stamps.insert(file.to_owned(), stamp);
         let map = if checkpoint.is_update() { copy_file(&path) } else { map_file(&path) };
         let map = map.map_err(|error| checkpoint.error(file, error))?;
         let tensors = if file == torch::FILE { torch::list_tensors(&map) } else { list_safetensors(&map) };
@@ -146,8 +153,9 @@ impl<'a> Weights<'a> {
             };
             let entry =
                 Entry { shard: self.shards.len(), encoding, shape: info.shape.clone(), bytes, interleaved_head: None };
+            let name = WRAPPERS.iter().fold(name, |name, wrapper| name.replace(wrapper, ""));
             if is_skipped_tensor(&name) {
-                self.head_entries.extend(name.strip_prefix("mtp.").map(|within| (within.to_owned(), entry)));
+                self.head_entries.extend(name.strip_prefix(HEAD_PREFIX).map(|within| (within.to_owned(), entry)));
                 continue;
             }
             let name = renamed(&name, renames);
@@ -240,11 +248,34 @@ impl<'a> Weights<'a> {
             return Err(fail(format!("its shape is {:?}, but the model's settings imply {shape:?}", entry.shape)));
         }
         self.skip(name);
-        let file = match &self.checkpoint.source {
+        Ok((entry, &self.file_of(entry)[entry.bytes.clone()]))
+    }
+
+    fn file_of(&self, entry: &Entry) -> &[u8] {
+        match &self.checkpoint.source {
             Source::Gguf(gguf) => &gguf.parts[entry.shard],
-            _ => &*self.shards[entry.shard],
-        };
-        Ok((entry, &file[entry.bytes.clone()]))
+            _ => &self.shards[entry.shard],
+        }
+    }
+
+    /// Yields every tensor with its name and its bytes, an MTP head's too, in the order of the files.
+    pub(super) fn stored(&self) -> impl Iterator<Item = (String, &Entry, &[u8])> {
+        let of_head = self.head_entries.iter().map(|(name, entry)| (format!("{HEAD_PREFIX}{name}"), entry));
+        let mut all: Vec<_> = self.entries.iter().map(|(name, entry)| (name.clone(), entry)).chain(of_head).collect();
+        all.sort_by_key(|(_, entry)| (entry.shard, entry.bytes.start));
+        all.into_iter().map(|(name, entry)| (name, entry, &self.file_of(entry)[entry.bytes.clone()]))
+    }
+
+    pub(super) fn has_only_zeros_after(&self, entry: &Entry) -> bool {
+        self.file_of(entry)[entry.bytes.end..].iter().all(|&byte| byte == 0)
+    }
+
+    /// Returns the folder with its links resolved, unless the weights are from the Hub or a GGUF file.
+    pub(super) fn folder(&self) -> Option<PathBuf> {
+        match &self.checkpoint.source {
+            Source::Folder(folder) | Source::Update(folder, _) => folder.canonicalize().ok(),
+            Source::Hub(_) | Source::Gguf(_) => None,
+        }
     }
 
     /// Lets a tensor that transformers passes over lie unread.

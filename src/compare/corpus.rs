@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Error;
 use crate::engine::ModelInfo;
@@ -74,8 +74,17 @@ impl Corpus {
     }
 }
 
+/// Trainers' data sets have these beside a `prompt` or `messages`.
+const UNSCORED_FIELDS: [&str; 5] = ["completion", "chosen", "rejected", "tools", "chat_template_kwargs"];
+
 fn parse(line: &str) -> Result<Content, String> {
     let json = parse_json(line)?;
+    let is_given = |key: &&str| !json[key].is_null() && json[key] != json!([]) && json[key] != json!({});
+    if let Some(key) = UNSCORED_FIELDS.into_iter().find(is_given) {
+        return Err(format!(
+            "`{key}` would be left out of the text; put all that is to be scored in `text` or `messages`"
+        ));
+    }
     if let Some(messages) = json["messages"].as_array().filter(|messages| !messages.is_empty()) {
         return match messages.iter().position(|message| !message["role"].is_string() || !message["content"].is_string())
         {

@@ -69,11 +69,20 @@ impl RemoteModel {
     }
 
     pub(super) fn name(&self) -> String {
-        format!("{} at {}", self.model, self.url)
+        format!("{} at {}", self.model, self.shown_url())
+    }
+
+    /// Reports are passed around, so they must not have a password.
+    fn shown_url(&self) -> String {
+        let authority = self.url.parse::<ureq::http::Uri>().ok().and_then(|uri| uri.authority().cloned());
+        match authority.as_ref().and_then(|authority| authority.as_str().rsplit_once('@')) {
+            Some((credentials, _)) => self.url.replacen(&format!("{credentials}@"), "", 1),
+            None => self.url.clone(),
+        }
     }
 
     fn error(&self, cause: impl std::fmt::Display) -> Error {
-        format!("{}: {cause}", self.url).into()
+        format!("{}: {cause}", self.shown_url()).into()
     }
 
     fn call(&self, route: &str, body: Option<Value>) -> Result<Value, Error> {

@@ -153,6 +153,8 @@ pub struct Summary {
 pub fn figure(value: f64) -> String {
     match value.abs() {
         0.0 => "0".to_owned(),
+        // JSON has no infinity, so a figure that overflows is kept as the largest float.
+        size if size.is_nan() || size >= f64::MAX => "no value".to_owned(),
         size @ 0.001..1e6 => format!("{value:.*}", (2.0 - size.log10().floor()).max(0.0) as usize),
         _ => format!("{value:.2e}"),
     }
@@ -167,8 +169,12 @@ impl Summary {
         };
         let kl =
             self.setup.kl_top_k.map_or("KL in nats, exact".to_owned(), |k| format!("KL in nats, top-{k} lower bound"));
-        let perplexities =
-            format!("reference {:.4}, candidate {:.4}", self.reference_perplexity, self.candidate_perplexity);
+        let perplexity = |value: f64| if value < 1e6 { format!("{value:.4}") } else { figure(value) };
+        let perplexities = format!(
+            "reference {}, candidate {}",
+            perplexity(self.reference_perplexity),
+            perplexity(self.candidate_perplexity)
+        );
         let facts = [
             ("Reference", self.setup.reference.clone()),
             ("Candidate", self.setup.candidate.clone()),

@@ -12,6 +12,8 @@ pub struct Adapter {
     pub name: String,
     /// The Hub id or path that it was loaded from.
     pub source: String,
+    /// Tells this load of the adapter from others, in a reply's versions. An adapter that is the model itself has none.
+    pub label: Option<String>,
     /// The hash of its content.
     pub digest: u128,
     pub bytes: usize,

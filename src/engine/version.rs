@@ -20,6 +20,13 @@ impl WeightVersion {
         Self { number: 0, label: "default".to_owned(), fingerprint }
     }
 
+    pub fn label_with(&self, adapter: Option<&Arc<Adapter>>) -> String {
+        match adapter.and_then(|adapter| adapter.label.as_ref()) {
+            Some(of_adapter) => format!("{}+{of_adapter}", self.label),
+            None => self.label.clone(),
+        }
+    }
+
     pub fn fingerprint_with(&self, adapter: Option<&Arc<Adapter>>) -> String {
         let suffix = adapter.map(|adapter| format!("-lora-{:016x}", adapter.digest as u64));
         self.fingerprint.clone() + &suffix.unwrap_or_default()

@@ -118,6 +118,10 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
         Ok(Grammar { compiled, alphabet: Arc::clone(&self.alphabet), compile_time })
     }
 
+    pub fn forget_tenant(&self, tenant: &Tenant) {
+        self.cache.remove(tenant);
+    }
+
     fn build<Shortage>(
         &self,
         source: &Source,

@@ -1,4 +1,4 @@
-//! The sampling defaults and end-of-sequence ids that a checkpoint recommends.
+//! What a checkpoint says about generating: its sampling defaults, where a reply ends, and the tokens that it forbids.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -17,7 +17,16 @@ enum Ids {
 }
 
 #[derive(Deserialize)]
+#[serde(untagged, expecting = "`stop_strings` must be a string or a list of them")]
+enum Texts {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Deserialize)]
 struct File {
+    stop_strings: Option<Texts>,
+    suppress_tokens: Option<Vec<u32>>,
     eos_token_id: Option<Ids>,
     temperature: Option<f32>,
     top_k: Option<i64>,
@@ -35,12 +44,21 @@ struct ModelFile {
 pub struct GenerationDefaults {
     pub sampling: SamplingParams,
     pub end_ids: Vec<u32>,
+    /// These apply to a request that has no `stop`.
+    pub stop_strings: Vec<String>,
+    /// No reply may have these tokens. Like any processor, that changes no raw logprob.
+    pub suppressed_ids: Vec<u32>,
 }
 
 impl GenerationDefaults {
     pub fn identity(&self) -> String {
         let SamplingParams { temperature, top_k, top_p, min_p, repetition_penalty, .. } = self.sampling;
-        serde_json::json!([self.end_ids, temperature, top_k, top_p, min_p, repetition_penalty]).to_string()
+        let shared = json!([self.end_ids, temperature, top_k, top_p, min_p, repetition_penalty]);
+        // Users store fingerprints, so these two show only for a model that has them.
+        if self.stop_strings.is_empty() && self.suppressed_ids.is_empty() {
+            return shared.to_string();
+        }
+        json!([shared, self.stop_strings, self.suppressed_ids]).to_string()
     }
 
     /// Loads the defaults. The end ids come from `generation_config.json`, or else from `config.json`, and include the
@@ -67,6 +85,13 @@ impl GenerationDefaults {
         };
         end_ids.extend(tokenizer_end.filter(|id| !end_ids.contains(id)));
         end_ids.retain(|&id| (id as usize) < vocabulary);
+        let mut suppressed_ids = file.suppress_tokens.unwrap_or_default();
+        suppressed_ids.retain(|&id| (id as usize) < vocabulary);
+        let stop_strings = match file.stop_strings {
+            Some(Texts::One(text)) => vec![text],
+            Some(Texts::Many(texts)) => texts,
+            None => Vec::new(),
+        };
 
         let neutral = SamplingParams::default();
         let sampling = SamplingParams {
@@ -79,7 +104,7 @@ impl GenerationDefaults {
         };
         match sampling.broken_rule() {
             Some((key, wanted)) => Err(checkpoint.error(name, format!("`{key}` must be {wanted}"))),
-            None => Ok(Self { sampling, end_ids }),
+            None => Ok(Self { sampling, end_ids, stop_strings, suppressed_ids }),
         }
     }
 }
@@ -87,10 +112,20 @@ impl GenerationDefaults {
 /// Returns a setting with which transformers' `generate` would edit the distribution in a way that the sampler lacks.
 fn unsupported_rule(json: &Value) -> Option<&'static str> {
     let lists =
-        ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"].map(|key| (key, json!([])));
-    let zeros = ["no_repeat_ngram_size", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"].map(|key| (key, json!(0)));
-    let ones = ["typical_p", "guidance_scale"].map(|key| (key, json!(1)));
-    let unset = ["forced_bos_token_id", "forced_eos_token_id", "watermarking_config"].map(|key| (key, Value::Null));
+        ["begin_suppress_tokens", "bad_words_ids", "force_words_ids", "sequence_bias"].map(|key| (key, json!([])));
+    let zeros =
+        ["no_repeat_ngram_size", "min_new_tokens", "min_length", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"]
+            .map(|key| (key, json!(0)));
+    let ones = ["typical_p", "guidance_scale", "num_beams", "encoder_repetition_penalty"].map(|key| (key, json!(1)));
+    let unset = [
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "watermarking_config",
+        "top_h",
+        "dola_layers",
+        "exponential_decay_length_penalty",
+    ]
+    .map(|key| (key, Value::Null));
     let is_neutral = |value: &Value, neutral: &Value| {
         value.is_null() || value == neutral || (value.is_number() && value.as_f64() == neutral.as_f64())
     };

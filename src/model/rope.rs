@@ -85,11 +85,12 @@ impl Rope {
             other => other,
         })?;
         if let Some(lost) = newer.and_then(|newer| newer["rope_theta"].as_f64()).filter(|&lost| lost != rope.theta) {
-            tracing::warn!(
-                "`rope_scaling` replaces `rope_parameters`, as in transformers, so theta is {} and not {lost}; \
-                 to keep it, put `rope_theta` into `rope_scaling`",
-                rope.theta
-            );
+            // transformers goes on with its default theta, which no trained model survives.
+            if parameters["rope_theta"].is_null() && config.0["rope_theta"].is_null() {
+                let wanted =
+                    format!("given a `rope_theta`, since it replaces `rope_parameters` with its theta of {lost}");
+                return Err(ConfigError::invalid("rope_scaling", wanted, scaling.cloned().unwrap_or_default()));
+            }
         }
         Ok(rope)
     }

@@ -5,6 +5,8 @@
 pub struct SamplingParams {
     pub allowed_ids: Option<Vec<u32>>,
     pub logit_bias: Vec<(u32, f32)>,
+    /// The checkpoint forbids these tokens.
+    pub suppressed_ids: Vec<u32>,
     /// `ending_ids` can't be chosen until this many tokens have been generated.
     pub min_tokens: usize,
     pub ending_ids: Vec<u32>,
@@ -24,6 +26,7 @@ impl Default for SamplingParams {
         Self {
             allowed_ids: None,
             logit_bias: Vec::new(),
+            suppressed_ids: Vec::new(),
             min_tokens: 0,
             ending_ids: Vec::new(),
             repetition_penalty: 1.0,

@@ -40,7 +40,12 @@ pub struct RowSampler {
 impl RowSampler {
     /// `choice` is the index among the choices of one prompt.
     pub fn new(params: Arc<SamplingParams>, choice: usize, prompt: &[u32]) -> Self {
-        let mut key = NoiseKey::new(params.seed, choice);
+        Self::with_seed(params.seed, params, choice, prompt)
+    }
+
+    /// Does what [`Self::new`] does, with `seed` in place of that of `params`.
+    pub fn with_seed(seed: u64, params: Arc<SamplingParams>, choice: usize, prompt: &[u32]) -> Self {
+        let mut key = NoiseKey::new(seed, choice);
         prompt.iter().for_each(|&token| key.absorb(token));
         let penalized = if params.repetition_penalty == 1.0 { &[] } else { prompt };
         let counts = penalized.iter().map(|&token| (token, 0)).collect();
@@ -136,6 +141,7 @@ impl RowSampler {
 
         edits.clear();
         edits.extend(params.logit_bias.iter().map(|&(id, bias)| Edit { bias, ..Edit::none(id) }));
+        edits.extend(params.suppressed_ids.iter().map(|&id| Edit { bias: f32::NEG_INFINITY, ..Edit::none(id) }));
         if let Some(BudgetDemand::AnyBut(id)) = demand {
             edits.push(Edit { bias: f32::NEG_INFINITY, ..Edit::none(id) });
         }

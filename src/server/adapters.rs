@@ -18,6 +18,8 @@ struct Lists {
     named: Vec<ListedAdapter>,
     /// An adapter that has lost its name takes memory until its last request ends.
     loaded: Vec<Weak<Adapter>>,
+    /// Counts the loads since start-up.
+    loads: u64,
 }
 
 #[derive(Default)]
@@ -45,15 +47,19 @@ impl Adapters {
 
     /// Returns what the limits leave for an adapter under `name`, or `None` if there may be no further one.
     pub fn room_for(&self, name: &str) -> Option<AdapterLimits> {
-        let (limits, Lists { named, loaded }) = (self.limits?, &*self.lists.read());
+        let (limits, Lists { named, loaded, .. }) = (self.limits?, &*self.lists.read());
         let taken: usize = loaded.iter().filter_map(Weak::upgrade).map(|adapter| adapter.bytes).sum();
         let others = named.iter().filter(|listed| listed.adapter.name != name).count();
         (others < limits.count).then(|| AdapterLimits { bytes: limits.bytes.saturating_sub(taken), ..limits })
     }
 
     /// Adds an adapter, in place of any other of its name.
-    pub fn insert(&self, adapter: Adapter) {
-        let (adapter, Lists { named, loaded }) = (Arc::new(adapter), &mut *self.lists.write());
+    pub fn insert(&self, mut adapter: Adapter) {
+        let Lists { named, loaded, loads } = &mut *self.lists.write();
+        *loads += 1;
+        // The count begins anew when the server restarts, so the label also has the end of the content's hash.
+        adapter.label.get_or_insert_with(|| format!("{}@{loads}.{:08x}", adapter.name, adapter.digest as u32));
+        let adapter = Arc::new(adapter);
         named.retain(|listed| listed.adapter.name != adapter.name);
         loaded.retain(|adapter| adapter.strong_count() > 0);
         loaded.push(Arc::downgrade(&adapter));

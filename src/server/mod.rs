@@ -13,7 +13,7 @@ mod wire;
 pub use actors::{ActorOptions, Control, EngineHandle};
 pub use adapters::Adapters;
 pub use budget::MemoryPool;
-pub use http::{Listeners, Origin, Runtime, Traffic, serve};
+pub use http::{BrowserGuard, HostName, Listeners, Origin, Runtime, Traffic, serve};
 pub use telemetry::{Metrics, MetricsSetup};
 pub use tenant::{TenantSpec, Tenants, TenantsError};
 pub use updates::Updates;

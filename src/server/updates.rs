@@ -39,6 +39,7 @@ pub struct WeightUpdate {
 pub struct AdapterUpdate {
     pub name: String,
     pub folder: String,
+    pub label: Option<String>,
     pub may_replace: bool,
 }
 
@@ -116,10 +117,14 @@ impl Loading {
         }
     }
 
-    fn adapter(&mut self, AdapterUpdate { name, folder, may_replace }: AdapterUpdate) -> Result<(), UpdateError> {
+    fn adapter(
+        &mut self,
+        AdapterUpdate { name, folder, label, may_replace }: AdapterUpdate,
+    ) -> Result<(), UpdateError> {
         let checkpoint = Checkpoint::open_within(&self.root, &folder)?;
         let room = self.adapters.room_for(&name).ok_or(UpdateError::TooManyAdapters)?;
-        let adapter = self.loader.adapter(&name, &checkpoint, room)?;
+        let mut adapter = self.loader.adapter(&name, &checkpoint, room)?;
+        adapter.label = label;
         // A call that is repeated finds its own adapter there.
         if !may_replace && self.adapters.get(&name).is_some_and(|old| old.adapter.digest != adapter.digest) {
             return Err(UpdateError::NameTaken);

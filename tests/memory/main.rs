@@ -20,7 +20,7 @@ use support::{Server, TinyModel, tokenizer_json, wait_until};
 static HEAP: PeakAlloc = PeakAlloc;
 
 const CASES: u64 = 150;
-const FLAGS: &str = "--port 0 --threads 2 --max-model-len 4096 --kv-cache-tokens 16384";
+const FLAGS: &str = "--port 0 --metrics-port 0 --threads 2 --max-model-len 4096 --kv-cache-tokens 16384";
 
 /// Runs the server. For each line on standard input, it prints the heap's peak since the last line and its size now.
 fn serve() -> ExitCode {

@@ -171,13 +171,17 @@ fn an_edited_reseeded_or_shortened_reply_fails_at_its_token() {
 #[test]
 fn a_record_that_lacks_what_the_check_needs_is_neither_true_nor_false() {
     let removed: Edit = |value| *value = Value::Null;
+    let without_seeds: Edit = |reply| {
+        reply["seed"] = Value::Null;
+        reply["choices"][0]["seed"] = Value::Null;
+    };
     check_edits(
         2,
         "can't be checked",
         &[
             (0, "/reply/system_fingerprint", |text| *text = "other\nline 1 fails".into(), "its fingerprint is other"),
             (0, "/reply/system_fingerprint", removed, "no `system_fingerprint`"),
-            (2, "/reply/seed", removed, "has the `seed`"),
+            (2, "/reply", without_seeds, "has the `seed`"),
             (0, "/reply/choices/0/logprobs", removed, "lacks `choices[0].logprobs`"),
             (0, "/reply/choices", removed, "lacks `choices`"),
             (0, "/reply", |reply| *reply = json!({"error": {}}), "is an error"),

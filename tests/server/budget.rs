@@ -114,7 +114,8 @@ fn a_short_request_does_not_wait_for_another_tenants_that_fills_the_cache() {
     let folder = TinyModel::endless().save();
     let tenants = "tenant = [{ name = 'long', keys = ['long'] }, { name = 'short', keys = ['short'] }]";
     std::fs::write(folder.path().join("tenants.toml"), tenants).unwrap();
-    let mut command = command(folder.path(), "--tenants tenants.toml --kv-cache-tokens 16000 --max-batch-tokens 8");
+    let mut command =
+        command(folder.path(), "--tenants tenants.toml --metrics-port 0 --kv-cache-tokens 16000 --max-batch-tokens 8");
     command.current_dir(&folder);
     let mut server = Server::spawn(command);
     server.key = Some("long");

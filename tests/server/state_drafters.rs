@@ -185,6 +185,32 @@ fn after_an_update_each_drafts_what_it_drafts_in_a_fresh_server() {
 }
 
 #[test]
+fn an_update_of_the_head_alone_drops_the_old_heads_state_from_requests_in_flight_and_from_the_cache() {
+    let old = Pair::new("mtp");
+    let new = Pair::new("mtp");
+    spoil(&new.target.path().join("mtp.safetensors"));
+    // With one row in each step, the many choices are still in flight when the pause comes.
+    let server = old.start(&format!("--max-batch-tokens 1 --updates-from {}", new.target.path().display()));
+    let body = json!({"prompt": vec![40; 70], "max_tokens": 1});
+    let cached_tokens = || server.post(COMPLETIONS, &body)["usage"]["prompt_tokens_details"]["cached_tokens"].clone();
+    assert!(cached_tokens() == 0 && cached_tokens() != 0);
+    let long = json!({"prompt": [90], "max_tokens": 190, "ignore_eos": true, "n": 4096});
+    let in_flight = server.send_without_reading(COMPLETIONS, &long);
+    server.wait_for_tokens();
+    server.order("/pause?mode=keep&clear_cache=false");
+    assert!(server.metric("vllm:num_requests_running", &[]) > 0.0);
+    let fingerprint =
+        || serde_json::from_str::<Value>(&server.get("/weight_info").1).unwrap()["system_fingerprint"].clone();
+    let before = fingerprint();
+    server.update(new.target.path());
+    assert_eq!(fingerprint(), before);
+    server.wait_for_metric("vllm:num_requests_running", &[], 0.0);
+    drop(in_flight);
+    server.order("/resume");
+    assert_eq!(cached_tokens(), 0);
+}
+
+#[test]
 fn a_drafter_for_another_model_or_of_an_unknown_kind_is_refused_by_name() {
     for (name, target, change, cause) in [
         ("dflash", "qwen3", json!({"num_target_layers": 36}), "`num_hidden_layers` is 36, and the model's is 3"),

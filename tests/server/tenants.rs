@@ -1,5 +1,6 @@
 //! Tests the tenants' keys, limits and privacy.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 
 use serde_json::{Value, json};
@@ -24,7 +25,8 @@ const TWO: Option<&str> = Some("abc");
 fn start(more: &str, flags: &str) -> (Server, TempDir) {
     let folder = TinyModel::endless().save();
     fs::write(folder.path().join("tenants.toml"), format!("{TENANTS}{more}")).unwrap();
-    let mut command = command(folder.path(), &format!("--tenants tenants.toml --log-format json {flags}"));
+    let mut command =
+        command(folder.path(), &format!("--tenants tenants.toml --metrics-port 0 --log-format json {flags}"));
     command.current_dir(&folder).env("VERIROW_LOG", "trace").stderr(File::create(folder.path().join("log")).unwrap());
     (Server::spawn(command), folder)
 }
@@ -55,7 +57,7 @@ fn every_route_of_the_model_needs_a_key_before_its_body_is_read() {
             assert!(status == 401 && text.contains("invalid_api_key"), "{path}: {text}");
         }
         assert_eq!(["/tokenizer_info", "/v1/models", "/v1/%6dodels"].map(|path| server.get(path).0), [401; 3]);
-        assert_eq!(["/health", "/metrics"].map(|path| server.get(path).0), [200; 2]);
+        assert_eq!([server.get("/health").0, server.get_beside_metrics("/metrics").0], [200; 2]);
     }
     let unsent = read_to_end(server.send_raw("POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n"));
     assert!(unsent.starts_with("HTTP/1.1 401") && unsent.contains("www-authenticate: Bearer"), "{unsent}");
@@ -74,10 +76,8 @@ fn one_key_and_a_port_for_metrics() {
     server.key = Some("sk-1");
     assert_eq!(server.get("/metrics").0, 404);
     server.post(COMPLETIONS, &short());
-    let line = server.greeting.find_map(|line| Some(line.strip_prefix("Metrics are at http://")?.to_owned()));
-    server.address = line.unwrap().replace("/metrics", "");
     server.wait_for_metric("verirow_tenant_requests_total", &["\"default\"", "\"ok\""], 1.0);
-    assert_eq!([server.get("/v1/models").0, server.get("/health").0], [404, 200]);
+    assert_eq!(["/v1/models", "/health"].map(|path| server.get_beside_metrics(path).0), [404, 200]);
     assert!(refusal(command(folder.path(), "--api-key=")).contains("not empty"));
 }
 
@@ -111,7 +111,7 @@ fn the_cache_is_private_and_metrics_and_logs_name_the_tenant_but_no_secret() {
     }
 
     let log = log_with(&folder, r#"a \"b\""#);
-    assert!(!log.contains("SECRET") && !server.get("/metrics").1.contains("SECRET"), "{log}");
+    assert!(!log.contains("SECRET") && !server.get_beside_metrics("/metrics").1.contains("SECRET"), "{log}");
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(
         lines.iter().any(|line| line["request_id"] == "a \"b\"" && line["tenant"] == "two" && line["status"] == 200)
@@ -205,11 +205,59 @@ fn a_tenants_memory_is_bounded_and_comes_back() {
 }
 
 #[test]
-fn listening_beyond_loopback_without_keys_is_warned_of() {
-    let empty = tempfile::tempdir().unwrap();
-    for (flags, warns) in [("--host 0.0.0.0", true), ("--host 0.0.0.0 --api-key k", false), ("", false)] {
-        // The folder has no model, so the server never begins to serve.
-        let output = output_of(command(empty.path(), flags).env("VERIROW_LOG", "warn"));
-        assert_eq!(String::from_utf8_lossy(&output.stderr).contains("without keys"), warns);
+fn on_the_apis_port_a_scrape_sees_sums_and_a_tenants_own_series_take_its_key() {
+    let folder = TinyModel::random().save();
+    let file = folder.path().join("tenants.toml");
+    fs::write(&file, TENANTS).unwrap();
+    let mut server = Server::start(folder.path(), &format!("--tenants {}", file.display()));
+    for (key, tokens) in [(ONE, 3), (TWO, 5)] {
+        server.key = key;
+        server.post(COMPLETIONS, &json!({"prompt": "abc", "max_tokens": tokens, "ignore_eos": true}));
     }
+    for (key, tokens, names) in
+        [(None, 8.0, &[][..]), (Some("wrong"), 8.0, &[]), (ONE, 3.0, &["one"]), (TWO, 5.0, &["two"])]
+    {
+        server.key = key;
+        assert_eq!(server.metric("verirow_tenant_tokens_total", &["generated"]), tokens);
+        let page = server.get("/metrics").1;
+        let named: BTreeSet<_> = page.split("tenant=\"").skip(1).filter_map(|rest| rest.split('"').next()).collect();
+        assert!(named.iter().eq(names), "{named:?}");
+    }
+    server.key = None;
+    assert_eq!(server.metric("verirow_tenant_queue_time_seconds_bucket", &["+Inf"]), 2.0);
+}
+
+#[test]
+fn a_removed_tenant_leaves_nothing_and_a_new_one_of_its_name_starts_empty() {
+    let folder = TinyModel::endless().save();
+    let file = folder.path().join("tenants.toml");
+    fs::write(&file, TENANTS).unwrap();
+    let mut server = Server::start(folder.path(), &format!("--tenants {}", file.display()));
+    let reload = |server: &mut Server, text: &str, count: f64| {
+        fs::write(&file, text).unwrap();
+        server.signal("HUP");
+        server.key = None;
+        server.wait_for_metric("verirow_tenant_weight", &[], count);
+    };
+    let request = json!({"input": "abc".repeat(20), "max_output_tokens": 4, "structured_outputs": {"regex": "[ab]+"}});
+    server.key = ONE;
+    let stored = format!("{RESPONSES}/{}", server.post(RESPONSES, &request)["id"].as_str().unwrap());
+    let cached_tokens =
+        |server: &Server| server.post(RESPONSES, &request)["usage"]["input_tokens_details"]["cached_tokens"].clone();
+    assert!(cached_tokens(&server) != 0 && server.get(&stored).0 == 200);
+
+    // The tenant's last request outlasts the reload, and so does what the tenant holds.
+    let running = server.send_without_reading(COMPLETIONS, &endless());
+    server.wait_for_metric("vllm:num_requests_running", &[], 1.0);
+    reload(&mut server, &TENANTS.replace("one", "other"), 3.0);
+    drop(running);
+    server.wait_for_metric("verirow_tenant_weight", &[], 2.0);
+    assert_eq!(server.metric("verirow_tenant_memory_bytes", &[]), 0.0);
+    assert_eq!(server.metric("verirow_tenant_requests_total", &["\"ok"]), 3.0, "a sum must never fall");
+
+    reload(&mut server, &format!("{TENANTS}weight = 5"), 6.0);
+    server.key = ONE;
+    assert_eq!(server.metric("verirow_tenant_tokens_total", &["one"]), 0.0);
+    assert!(server.get(&stored).0 == 404 && cached_tokens(&server) == 0);
+    assert_eq!(server.metric("verirow_grammars_total", &["compiled"]), 2.0);
 }

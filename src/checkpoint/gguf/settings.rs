@@ -172,6 +172,7 @@ impl Header {
         let sampling = |key: &str| self.get(&format!("general.sampling.{key}"));
         json!({
             "eos_token_id": named.chain(usual).collect::<std::collections::BTreeSet<_>>(),
+            "suppress_tokens": self.get("tokenizer.ggml.suppress_tokens"),
             "temperature": sampling("temp"),
             "top_k": sampling("top_k"),
             "top_p": sampling("top_p"),

@@ -22,6 +22,9 @@ use settings::Settings;
 
 /// A cached file up to this size is hashed at every start. A larger one is held to its length.
 const REHASHED_BYTES: u64 = 64 << 20;
+/// A model loads without these files, but then gives other results. Python's client may have fetched only some of a commit,
+/// so without the Hub, one of these counts as absent only if the cache has marked it so.
+const SETTINGS_FILES: [&str; 2] = ["generation_config.json", "tokenizer_config.json"];
 
 pub struct Repository {
     cache: RepositoryCache,
@@ -93,6 +96,17 @@ impl Repository {
         let exists = match &self.access {
             Access::Offline(cause) if path.exists() && hashes_right(&path) == Some(false) => {
                 return Err(format!("its copy in the Hugging Face cache is damaged, and {cause}"));
+            }
+            Access::Offline(cause) if !path.exists() && SETTINGS_FILES.contains(&file) => {
+                if !self.cache.is_marked_absent(&self.commit, file) {
+                    let folder = self.folder();
+                    return Err(format!(
+                        "{}; if the model has no such file, give {} as the model",
+                        not_cached(cause),
+                        folder.display()
+                    ));
+                }
+                false
             }
             Access::Offline(_) => path.exists(),
             Access::Online { client, .. } => self.update(client, file, &path).map_err(|error| error.to_string())?,

@@ -14,7 +14,7 @@ use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::count;
 use crate::cli::replies::ReplyArguments;
 use crate::engine::{AdapterLimits, EngineOptions, LoadOptions};
-use crate::server::{ActorOptions, Origin, TenantSpec, TenantsError};
+use crate::server::{ActorOptions, BrowserGuard, HostName, Origin, TenantSpec, TenantsError};
 
 #[derive(Args)]
 pub struct ServeArguments {
@@ -56,6 +56,15 @@ pub struct ServeArguments {
     /// A TOML file of tenants with their keys and limits; SIGHUP reloads it
     #[arg(long, env = "VERIROW_TENANTS", value_name = "FILE")]
     pub tenants: Option<PathBuf>,
+
+    /// Listen beyond loopback without keys, so that anyone who can reach the server may use it
+    #[arg(long, env = "VERIROW_NO_AUTH", value_parser = BoolishValueParser::new())]
+    pub no_auth: bool,
+
+    /// A further name in the Host header that a server without keys answers to; `*` allows any [default: localhost and
+    /// IP addresses]
+    #[arg(long, env = "VERIROW_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<HostName>,
 
     /// The memory that one tenant's queue, sequences and unread replies may take [default: all that requests may take,
     /// or half of it with several tenants]
@@ -136,6 +145,10 @@ impl ServeArguments {
 
     pub fn has_keys(&self) -> bool {
         self.api_key.is_some() || self.tenants.is_some()
+    }
+
+    pub fn browser_guard(&self) -> Option<BrowserGuard> {
+        (!self.has_keys()).then(|| BrowserGuard { hosts: self.allow_host.clone(), origins: self.allow_origin.clone() })
     }
 
     /// Returns `None` if the server can have no adapters.

@@ -1,5 +1,6 @@
 //! A running server's signals, and how it ends.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix_server::Server;
@@ -9,7 +10,8 @@ use tokio::time::{interval, sleep};
 
 use super::ServeArguments;
 use crate::cli::Error;
-use crate::server::{Control, Runtime};
+use crate::engine::TenantId;
+use crate::server::{Control, Runtime, Service};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -59,6 +61,19 @@ pub fn reload_tenants(arguments: &ServeArguments, runtime: &Runtime) {
         Err(cause) => tracing::error!("the old tenants stay, because the file is bad: {cause}"),
     }
     runtime.metrics.server.tenants_file_ok.set(u8::from(is_ok));
+}
+
+/// Frees all that each tenant held, once a reload has removed it and its last request has ended.
+pub async fn forget_removed_tenants(
+    mut removed: mpsc::UnboundedReceiver<TenantId>,
+    runtime: Arc<Runtime>,
+    service: Arc<Service>,
+) {
+    while let Some(tenant) = removed.recv().await {
+        service.forget_tenant(tenant);
+        runtime.metrics.forget_tenant(tenant);
+        drop(runtime.engine.controls.send(Control::ForgetTenant(tenant)));
+    }
 }
 
 /// Serves until a stop signal comes, which is a success, or until the engine or the HTTP server stops, which is an

@@ -47,10 +47,12 @@ fn run_on<B: Backend>(
     }
     let listeners = Listeners::bind(&arguments.host, arguments.port, arguments.metrics_port)?;
     let address = listeners.main.local_addr()?;
-    if !arguments.has_keys() && !address.ip().to_canonical().is_loopback() {
-        tracing::warn!(
-            "listening on {address} without keys: anyone who can reach it can use the model; set --api-key or --tenants"
+    if !arguments.has_keys() && !arguments.no_auth && !address.ip().to_canonical().is_loopback() {
+        let cause = format!(
+            "anyone who can reach {address} could use the server, since it has no keys; give --api-key or --tenants, \
+             or --no-auth to allow that"
         );
+        return Err(cause.into());
     }
     // The usual soft limit of 1,024 files is less than one full queue of connections.
     rlimit::increase_nofile_limit(1 << 20).ok();
@@ -95,7 +97,8 @@ async fn serve<B: Backend>(
     tracing::info!("requests may take {} MiB together", request_bytes >> 20);
     metrics.server.request_memory_limit.set(request_bytes as f64);
     let pool = MemoryPool::new(request_bytes, arguments.tenant_memory_mib.map(|mib| mib << 20));
-    let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), pool));
+    let (removals, removed_tenants) = tokio::sync::mpsc::unbounded_channel();
+    let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), pool, removals));
     let engine = EngineHandle::start(engine, arguments.actor_options(), Arc::clone(&tenants), Arc::clone(&metrics));
     metrics.training.adapters.set(adapters.list().len() as f64);
     let updates = arguments.training.update_root()?.zip(loader).map(|(root, loader)| {
@@ -109,6 +112,7 @@ async fn serve<B: Backend>(
         metrics,
         client_timeout: arguments.client_timeout,
         origins: arguments.allow_origin.clone(),
+        browser_guard: arguments.browser_guard(),
     });
     if reload {
         lifecycle::reload_tenants(arguments, &runtime);
@@ -117,7 +121,8 @@ async fn serve<B: Backend>(
     if let Some(listener) = &listeners.metrics {
         greeting += &format!("\nMetrics are at http://{}/metrics", listener.local_addr()?);
     }
-    let service = Service::new(info, adapters, model_name, arguments.replies.limits());
+    let service = Arc::new(Service::new(info, adapters, model_name, arguments.replies.limits()));
+    actix::spawn(lifecycle::forget_removed_tenants(removed_tenants, Arc::clone(&runtime), Arc::clone(&service)));
     let server = server::serve(listeners, service, Arc::clone(&runtime))?;
     // Whoever waits for the greeting finds the start-up's log lines written.
     LogQueue.flush().ok();

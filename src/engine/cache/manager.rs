@@ -141,6 +141,10 @@ impl Cache {
         self.pool.unpublish_all();
     }
 
+    pub fn forget_tenant(&mut self, tenant: TenantId) {
+        self.pool.forget_tenant(tenant);
+    }
+
     pub fn begin_plan(&mut self) {
         self.expected.clear();
     }

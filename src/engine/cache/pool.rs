@@ -104,6 +104,18 @@ impl PagePool {
         self.free.extend(std::mem::take(&mut self.evictable).into_values());
     }
 
+    /// Frees the cached pages of a tenant that holds none.
+    pub fn forget_tenant(&mut self, tenant: TenantId) {
+        let owned: Vec<_> = self.evictable.extract_if(.., |_, id| self.pages[*id as usize].tenant == tenant).collect();
+        for (_, id) in owned {
+            if let Some(digest) = self.pages[id as usize].digest.take() {
+                self.cached.remove(&digest);
+            }
+            self.free.push(id);
+        }
+        self.held.remove(&tenant);
+    }
+
     pub fn release(&mut self, id: PageId) {
         let page = &mut self.pages[id as usize];
         page.holders = page.holders.checked_sub(1).expect("a page is released once by each holder");

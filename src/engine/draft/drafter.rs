@@ -107,4 +107,7 @@ pub trait Drafter<Target>: Send {
     fn extend(&mut self, target: &mut Target, jobs: &mut [DraftJob]) -> backend::Result<usize>;
     /// Drops what the drafter keeps for a sequence that has ended. `reply` is `None` if the sequence's step failed.
     fn forget(&mut self, id: SequenceId, reply: Option<(Owner, &[u32])>);
+
+    /// Drops whatever is remembered of a tenant's earlier sequences.
+    fn forget_tenant(&mut self, _: TenantId) {}
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::controller::{Controller, DraftChoice, DraftSizing, DraftableSequence, DraftingStep, PassWork, TimedPass};
 use super::drafter::{Draft, DraftJob, DraftRequest, Drafter, Owner};
 use crate::backend;
-use crate::engine::ids::SequenceId;
+use crate::engine::ids::{SequenceId, TenantId};
 
 /// A drafter that fails this often in a row is left alone until the server restarts.
 const MAX_FAILURES: usize = 3;
@@ -164,6 +164,15 @@ impl<Target> Speculator<Target> {
             });
         }
     }
+
+    pub fn forget_tenant(&mut self, tenant: TenantId) {
+        for guarded in &mut self.drafters {
+            guarded.call(|drafter| {
+                drafter.forget_tenant(tenant);
+                Ok(())
+            });
+        }
+    }
 }
 
 /// Cuts a draft at the first token that the target couldn't take.
@@ -181,7 +190,6 @@ mod tests {
 
     use super::*;
     use crate::backend::BackendError;
-    use crate::engine::ids::TenantId;
     use crate::sampling::RowSampler;
     use crate::tensor::Placement;
 

@@ -59,6 +59,6 @@ impl Blueprint {
         }
         let weights = Box::new(backend.load_adapter(read.updates)?);
         backend.finish_loading()?;
-        Ok(Adapter { name: name.to_owned(), source: checkpoint.name().to_owned(), digest, bytes, weights })
+        Ok(Adapter { name: name.to_owned(), source: checkpoint.name().to_owned(), label: None, digest, bytes, weights })
     }
 }

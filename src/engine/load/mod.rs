@@ -22,7 +22,7 @@ use super::info::ModelInfo;
 use super::runner::{Device, ModelRunner, Networks};
 use super::version::WeightVersion;
 use crate::backend::Backend;
-use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights};
+use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, UpdateChecks};
 use crate::model::{AdapterConfig, Architecture, GenerationDefaults, Network, Precision};
 use crate::sampling::RowLayout;
 use crate::tensor::{PageFormat, PageGroups};
@@ -69,7 +69,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     }
     let tokenizer = Arc::new(Tokenizer::load(sources.of_text()?, spec.stride)?);
     let layout = RowLayout::new(name, tokenizer.bytes().vocabulary(), spec.stride).map_err(LoadError::new)?;
-    let template = ChatTemplate::load(sources.of_text()?, &tokenizer, &options.template)?;
+    let template = ChatTemplate::load(sources.of_template()?, &tokenizer, &options.template)?;
     let defaults = GenerationDefaults::load(checkpoint, tokenizer.end_id(), layout.vocabulary())?;
     let adapter_files = options.adapters.iter().map(open_adapter).collect::<Result<Vec<_>, _>>()?;
 
@@ -166,6 +166,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
             unused_weights: options.unused_weights,
             draft: options.draft.filter(|spec| draft.is_some() && !matches!(spec.source, DraftSource::Named(_))),
             began_as_gguf: weights.is_gguf(),
+            checks: UpdateChecks::new(&weights),
         }) as _
     });
     let runner = ModelRunner::new(backend, Networks { target, draft }, cache);

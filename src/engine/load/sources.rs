@@ -29,4 +29,12 @@ impl Sources {
             _ => Ok(&self.model),
         }
     }
+
+    /// An adapter may have a template of its own without a tokenizer.
+    pub fn of_template(&self) -> Result<&Checkpoint, LoadError> {
+        match &self.adapter {
+            Some(adapter) if adapter.has("chat_template.jinja")? => Ok(adapter),
+            _ => self.of_text(),
+        }
+    }
 }

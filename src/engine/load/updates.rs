@@ -5,7 +5,7 @@ use std::any::Any;
 use super::blueprint::{AdapterLimits, Blueprint};
 use super::draft_files::{DraftFiles, DraftSource, DraftSpec};
 use crate::backend::Backend;
-use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights};
+use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, UpdateChecks, Weights};
 use crate::engine::adapter::Adapter;
 use crate::engine::cache::{CacheStore, StoreSpec};
 use crate::engine::runner::{Device, DraftNetwork, Networks};
@@ -39,6 +39,7 @@ pub(super) struct SiblingLoader<B: Backend> {
     /// A drafter that is a copy of the target is loaded anew with it, and so is its head if the update has one.
     pub draft: Option<DraftSpec>,
     pub began_as_gguf: bool,
+    pub checks: UpdateChecks,
 }
 
 impl<B: Backend> SiblingLoader<B> {
@@ -72,17 +73,17 @@ impl<B: Backend> SiblingLoader<B> {
         Ok(())
     }
 
-    fn load_networks(&mut self, checkpoint: &Checkpoint) -> Result<Networks<B>, LoadError> {
+    fn load_networks(&mut self, checkpoint: &Checkpoint, weights: &Weights) -> Result<Networks<B>, LoadError> {
         let (Blueprint { architecture, layout, precision, .. }, backend) = (&self.blueprint, &mut self.device.backend);
-        let (spec, weights) = (&architecture.spec, architecture.open_weights(checkpoint, self.unused_weights)?);
+        let spec = &architecture.spec;
         if precision.quantization.is_some() && weights.is_quantized() {
             return Err(checkpoint.error("tensors", "they are already quantized, and the server has --quantization"));
         }
         let from = |source| self.draft.as_ref().filter(|draft| draft.source == source);
         let copy = from(DraftSource::Copy);
-        let head = from(DraftSource::OwnHead).and_then(|draft| DraftFiles::of_own_head(draft, architecture, &weights));
-        let needed = spec.loaded_bytes(&weights, precision.quantization)?
-            + copy.map_or(Ok(0), |copy| spec.loaded_bytes(&weights, copy.quantization))?
+        let head = from(DraftSource::OwnHead).and_then(|draft| DraftFiles::of_own_head(draft, architecture, weights));
+        let needed = spec.loaded_bytes(weights, precision.quantization)?
+            + copy.map_or(Ok(0), |copy| spec.loaded_bytes(weights, copy.quantization))?
             + head.as_ref().map_or(Ok(0), DraftFiles::weight_bytes)?;
         let free = backend.free_memory();
         if needed > free {
@@ -93,7 +94,7 @@ impl<B: Backend> SiblingLoader<B> {
             );
             return Err(checkpoint.error("too little memory", cause));
         }
-        let mut load = |quantization| Network::load(backend, &weights, spec, *layout, quantization);
+        let mut load = |quantization| Network::load(backend, weights, spec, *layout, quantization);
         let target = load(precision.quantization)?;
         let copy = copy.map(|copy| load(copy.quantization).map(DraftNetwork::Model));
         Ok(Networks { target, draft: copy.or_else(|| Some(head?.load(backend, self.context))).transpose()? })
@@ -103,9 +104,11 @@ impl<B: Backend> SiblingLoader<B> {
 impl<B: Backend> WeightLoader for SiblingLoader<B> {
     fn weights(&mut self, checkpoint: &Checkpoint) -> Result<NewWeights, LoadError> {
         self.check_rest(checkpoint)?;
-        let networks = self.load_networks(checkpoint);
+        let weights = self.blueprint.architecture.open_weights(checkpoint, self.unused_weights)?;
+        let networks = self.load_networks(checkpoint, &weights);
         self.device.backend.finish_loading()?;
         let (networks, mut store) = (networks?, CacheStore::new(&mut self.device.backend, &self.probe_store, 0)?);
+        self.checks.check(&weights)?;
         let probe = self.device.probe(&networks.target, &mut store)?;
         let logits = probe.as_chunks().0.iter().take(self.blueprint.layout.vocabulary());
         if !logits.copied().map(f32::from_le_bytes).all(f32::is_finite) {
@@ -113,6 +116,7 @@ impl<B: Backend> WeightLoader for SiblingLoader<B> {
         }
         let fingerprint = self.blueprint.fingerprint(&self.device.backend, networks.target.digest);
         let has_mtp_head = networks.reader().is_some();
+        self.checks.remember(&weights);
         Ok(NewWeights { fingerprint, probe, has_mtp_head, networks: Box::new(networks) })
     }
 

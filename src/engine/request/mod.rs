@@ -39,6 +39,8 @@ pub struct Prompt {
     pub tokens: Arc<[u32]>,
     /// The tokenizer added this many tokens at the start, which an echo doesn't show.
     pub added_prefix: usize,
+    /// The prompt's choices are sampled with this seed in place of the request's.
+    pub seed: Option<u64>,
 }
 
 impl Prompt {
@@ -46,13 +48,13 @@ impl Prompt {
     pub fn truncated(self, most: usize, keeps_end: bool) -> Self {
         let start = if keeps_end { self.tokens.len().saturating_sub(most) } else { 0 };
         let tokens = self.tokens[start..].iter().take(most).copied().collect();
-        Self { tokens, added_prefix: self.added_prefix.saturating_sub(start) }
+        Self { tokens, added_prefix: self.added_prefix.saturating_sub(start), ..self }
     }
 }
 
 impl From<Vec<u32>> for Prompt {
     fn from(tokens: Vec<u32>) -> Self {
-        Self { tokens: tokens.into(), added_prefix: 0 }
+        Self { tokens: tokens.into(), added_prefix: 0, seed: None }
     }
 }
 
@@ -124,6 +126,10 @@ impl GenerationRequest {
 
     pub fn prompt_of(&self, choice: usize) -> &Arc<[u32]> {
         &self.prompts[choice / self.choices_per_prompt].tokens
+    }
+
+    pub fn seed_of(&self, choice: usize) -> u64 {
+        self.prompts[choice / self.choices_per_prompt].seed.unwrap_or(self.sampling.seed)
     }
 
     pub fn prediction_of(&self, choice: usize) -> Option<&Arc<[u32]>> {

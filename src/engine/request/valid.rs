@@ -112,6 +112,7 @@ fn token_ids(request: &GenerationRequest) -> impl Iterator<Item = &u32> {
     (request.prompts.iter().flat_map(|prompt| prompt.tokens.iter()))
         .chain(sampling.allowed_ids.iter().flatten())
         .chain(&sampling.ending_ids)
+        .chain(&sampling.suppressed_ids)
         .chain(sampling.logit_bias.iter().map(|(id, _)| id))
         .chain(specs.flat_map(|spec| &spec.named_ids))
 }

@@ -240,6 +240,12 @@ impl Scheduler {
         self.cache.forget_prefixes();
     }
 
+    /// Frees the cached pages and the accounts of a tenant that has no sequences.
+    pub fn forget_tenant(&mut self, tenant: TenantId) {
+        self.cache.forget_tenant(tenant);
+        self.time_shares.forget(tenant);
+    }
+
     pub fn load(&self) -> Load {
         let running = self.queues.values().map(|queue| queue.running.len()).sum();
         Load { running, waiting: self.sequences.len() - running, pages_in_use: self.cache.pool().in_use() }

@@ -55,6 +55,10 @@ impl TimeShares {
         self.shares.entry(tenant).or_default().lead += time.as_secs_f64() / weight;
     }
 
+    pub fn forget(&mut self, tenant: TenantId) {
+        self.shares.remove(&tenant);
+    }
+
     pub fn charge_step(&mut self, cost: &StepCost, queues: &Queues) {
         // A step that failed, or whose sequences had all ended, has measured nothing.
         if !cost.tenants.is_empty() {

@@ -11,7 +11,7 @@ use super::sequence::{PlannedSequence, SequenceState};
 use crate::backend::{self, Backend, HostLogits};
 use crate::engine::adapter::RowAdapters;
 use crate::engine::draft::Speculator;
-use crate::engine::ids::SequenceId;
+use crate::engine::ids::{SequenceId, TenantId};
 use crate::engine::load::NewWeights;
 use crate::engine::runner::ModelRunner;
 use crate::engine::scheduler::{Plan, Work};
@@ -127,6 +127,11 @@ impl<B: Backend> Executor<B> {
         let state = self.sequences.remove(&id);
         self.speculator.forget(id, state.as_ref().map(|state| (state.owner, state.reply())));
         self.runner.cache.forget(id);
+    }
+
+    /// Drops what the drafters remember of a tenant's replies.
+    pub fn forget_tenant(&mut self, tenant: TenantId) {
+        self.speculator.forget_tenant(tenant);
     }
 
     /// Swaps the served weights for those in `weights`, which then holds the old ones.

@@ -41,7 +41,9 @@ impl SequenceState {
         let thinking =
             || request.thinking_of(choice, &token_bytes).with_header_in_answer(request.output.calls.is_some());
         let constraint = request.grammar.as_ref().map(|grammar| grammar.start(thinking()));
-        let sampler = RowSampler::new(Arc::clone(&request.sampling), choice % request.choices_per_prompt, prompt);
+        let within_prompt = choice % request.choices_per_prompt;
+        let sampler =
+            RowSampler::with_seed(request.seed_of(choice), Arc::clone(&request.sampling), within_prompt, prompt);
         Self {
             owner: Owner { tenant: request.tenant, scope: request.cache_scope.short_key(request.tenant) },
             tokens: prompt.to_vec(),

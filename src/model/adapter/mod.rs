@@ -65,6 +65,10 @@ impl AdapterUpdates {
             if !down.iter().chain(&up).all(|value| value.is_finite()) {
                 return Err(fail("it has a value that is not finite"));
             }
+            // `lora_B` begins as zeros, but with zeros in `lora_A` neither could ever have been trained.
+            if checkpoint.is_update() && down.iter().all(|&value| value == 0.0) {
+                return Err(fail("its `lora_A` is all zeros; is the file still being written?"));
+            }
             if modules.insert(ours, ModuleUpdate { rank, down, up }).is_some() {
                 return Err(fail("the adapter has this module under two names"));
             }

@@ -44,7 +44,8 @@ impl StepAccounts {
         for (id, usage) in by_tenant {
             let logprobs = times.logprobs.mul_f64(share(usage.logprob_rows, logprob_rows));
             let of_common = common.mul_f64(if rows > 0 { share(usage.rows, rows) } else { share(1, tenants) });
-            let tenant = self.tenants.get(id);
+            // A removed tenant is gone if its last request was abandoned during the step.
+            let Some(tenant) = self.tenants.get(id) else { continue };
             tenant.metrics.stepped(times.cost.tenants[&id] + of_common, logprobs);
             tenant.metrics.drafted(usage.draft_tokens, usage.kept_drafts);
         }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::error::RequestError;
-use crate::engine::{NewWeights, WeightVersion};
+use crate::engine::{NewWeights, TenantId, WeightVersion};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pause {
@@ -31,6 +31,8 @@ pub enum Control {
     ResetCache {
         restarts: bool,
     },
+    /// Frees what the engine keeps for a tenant that has no requests and will have none.
+    ForgetTenant(TenantId),
     /// Without `weights`, it only names the served ones anew.
     Adopt {
         label: String,
@@ -41,7 +43,7 @@ pub enum Control {
 
 #[derive(Default)]
 pub struct ControlOutcome {
-    /// Counts the requests that were aborted, or that were in flight at an update.
+    /// Counts the requests that were aborted, that were in flight at an update, or that a wait for idleness left.
     pub requests: usize,
     /// Weights that are no longer served. Freeing them takes time, which the caller spends, and not a step.
     pub(super) _unused: Option<NewWeights>,

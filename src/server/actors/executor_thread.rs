@@ -11,13 +11,16 @@ use tokio::sync::oneshot;
 use super::accounting::StepAccounts;
 use super::controls::ControlOutcome;
 use crate::backend::{self, Backend};
-use crate::engine::{Executor, Failure, LogitDump, NewWeights, Progress, SequenceId, StepCost, StepInput, run_step};
+use crate::engine::{
+    Executor, Failure, LogitDump, NewWeights, Progress, SequenceId, StepCost, StepInput, TenantId, run_step,
+};
 
 pub enum ExecutorCommand {
     Step(StepInput),
     /// Steps begin again, after a time without requests or a pause.
     Wake,
     Forget(SequenceId),
+    ForgetTenant(TenantId),
     Swap(WeightSwap),
 }
 
@@ -95,6 +98,7 @@ impl<B: Backend> ExecutorThread<B> {
             match command {
                 ExecutorCommand::Wake => self.executor.discard_traffic(),
                 ExecutorCommand::Forget(id) => self.executor.forget(id),
+                ExecutorCommand::ForgetTenant(tenant) => self.executor.forget_tenant(tenant),
                 ExecutorCommand::Swap(WeightSwap { mut weights, requests, began, done }) => {
                     self.executor.swap_weights(&mut weights);
                     healthy = std::mem::take(&mut weights.probe);

@@ -35,7 +35,7 @@ impl FromStr for Origin {
     }
 }
 
-fn allows(origins: &[Origin], origin: &HeaderValue) -> bool {
+pub fn allows(origins: &[Origin], origin: &HeaderValue) -> bool {
     origins.iter().any(|Origin(allowed)| allowed == "*" || allowed == origin)
 }
 

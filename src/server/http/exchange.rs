@@ -10,7 +10,7 @@ use std::time::Instant;
 use actix_web::body::{BodySize, BoxBody, MessageBody};
 use actix_web::dev::{ServiceRequest, ServiceResponse};
 use actix_web::http::StatusCode;
-use actix_web::http::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use actix_web::http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use actix_web::middleware::Next;
 use actix_web::{HttpMessage, ResponseError, web};
 use parking_lot::Mutex;
@@ -34,6 +34,17 @@ const OPEN_ROUTES: [&str; 5] = ["/health", "/metrics", "/openapi.json", "/", "/p
 
 fn runtime(request: &ServiceRequest) -> &web::Data<Runtime> {
     request.app_data::<web::Data<Runtime>>().expect("every app has the runtime")
+}
+
+fn keys(headers: &HeaderMap) -> [Option<&[u8]>; 2] {
+    let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+    [bearer.map(str::as_bytes), headers.get(API_KEY).map(HeaderValue::as_bytes)]
+}
+
+/// Returns what the key in a request's headers allows.
+pub fn access(runtime: &Runtime, headers: &HeaderMap) -> Option<Access> {
+    keys(headers).into_iter().find_map(|key| runtime.tenants.authenticate(key))
 }
 
 /// What a handler knows of its request's exchange.
@@ -87,17 +98,16 @@ impl Exchange {
     }
 
     fn admit(&mut self, request: &ServiceRequest) -> Result<(), ApiError> {
+        let runtime = runtime(request);
+        if let Some(guard) = &runtime.browser_guard {
+            guard.check(request.headers(), self.needs_key())?;
+        }
         if !self.needs_key() {
             return Ok(());
         }
-        let runtime = runtime(request);
-        let credentials = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-        let keys = [bearer.map(str::as_bytes), request.headers().get(API_KEY).map(HeaderValue::as_bytes)];
-        let Some(Access { tenant, may_train }) = keys.into_iter().find_map(|key| runtime.tenants.authenticate(key))
-        else {
+        let Some(Access { tenant, may_train }) = access(runtime, request.headers()) else {
             runtime.metrics.server.unauthorized.increment(1);
-            return Err(ApiError::unauthorized(keys != [None; 2]));
+            return Err(ApiError::unauthorized(keys(request.headers()) != [None; 2]));
         };
         let in_flight = runtime.traffic.enter().ok_or(RequestError::ShuttingDown)?;
         self.connection.set_tenant(tenant.activity.clone());

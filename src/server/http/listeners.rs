@@ -55,8 +55,8 @@ impl Listeners {
     }
 }
 
-pub fn serve(listeners: Listeners, service: Service, runtime: Arc<Runtime>) -> io::Result<Server> {
-    let shared = (web::Data::new(service), web::Data::from(runtime));
+pub fn serve(listeners: Listeners, service: Arc<Service>, runtime: Arc<Runtime>) -> io::Result<Server> {
+    let shared = (web::Data::from(service), web::Data::from(runtime));
     let builder = Server::build().workers(HTTP_WORKERS).disable_signals().shutdown_timeout(FLUSH_SECONDS);
     let routes = RouteSet { api: true, metrics: listeners.metrics.is_none() };
     let mut builder = listen(builder, listeners.main, routes, shared.clone())?;

@@ -1,5 +1,6 @@
 //! The HTTP plumbing: connections, keys, routes, and sending replies. It knows the wire formats only by their traits.
 
+mod browser_guard;
 mod call;
 mod connection;
 mod cors;
@@ -16,6 +17,7 @@ mod traffic;
 mod training;
 mod writing;
 
+pub use browser_guard::{BrowserGuard, HostName};
 pub use cors::Origin;
 pub use listeners::{Listeners, serve};
 pub use runtime::Runtime;

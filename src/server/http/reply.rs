@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::call::{Call, RequestCharges};
 use super::writing::{Writing, Written, respond};
-use crate::engine::Delta;
+use crate::engine::{Delta, WeightVersion};
 use crate::server::actors::{HeldDelta, Reply};
 use crate::server::budget::{Charge, Purpose};
 use crate::server::wire::{Accepted, ApiError, Output, ReplyWriter, RequestReader, written};
@@ -33,13 +33,16 @@ pub async fn generate(call: Call, payload: web::Payload, read: RequestReader) ->
         ticket.tenant.threads.add_time(grammar.compile_time.unwrap_or_default());
     }
     let (choices, keeps_deltas) = (request.choices(), !is_streamed || writer.keeps_deltas());
+    // This is read first, so that it is never later than the weights that decide the reply.
+    let served = call.runtime.engine.controls.status().version;
     let reply = call.runtime.engine.submit(request, ticket, arrived, keeps_deltas)?;
     if !is_streamed {
         return send_whole(call, charges, writer, reply, choices).await;
     }
     let (kept, writer) =
         (keeps_deltas.then(|| call.budget().empty_charge(Purpose::Sequences)), Arc::new(Mutex::new(writer)));
-    Ok(EventStream { call, reply, writer, writing: None, kept, last_sent: Instant::now(), _charges: charges }.respond())
+    Ok(EventStream { call, reply, writer, writing: None, kept, last_sent: Instant::now(), _charges: charges }
+        .respond(served))
 }
 
 async fn send_whole(
@@ -71,9 +74,9 @@ struct EventStream {
 }
 
 impl EventStream {
-    fn respond(self) -> HttpResponse {
-        let opening =
-            Some(Bytes::from(written(|output| self.writer.lock().opening(output)))).filter(|bytes| !bytes.is_empty());
+    fn respond(self, served: Arc<WeightVersion>) -> HttpResponse {
+        let opening = Some(Bytes::from(written(|output| self.writer.lock().opening(served, output))))
+            .filter(|bytes| !bytes.is_empty());
         let events = stream::unfold(Some(self), |stream| async move {
             let mut stream = stream?;
             let end = match stream.next().await {

@@ -42,7 +42,10 @@ impl RouteSet {
         });
         let mut routes = Vec::from_iter(generating.into_iter().chain(api).filter(|_| self.api));
         routes.push((Method::GET, "/health", web::to(status::health)));
-        routes.extend(self.metrics.then(|| (Method::GET, "/metrics", web::to(status::metrics))));
+        if self.metrics {
+            let handler = if self.api { web::to(status::metrics) } else { web::to(status::metrics_of_each_tenant) };
+            routes.push((Method::GET, "/metrics", handler));
+        }
         routes
     }
 

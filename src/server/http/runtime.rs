@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::browser_guard::BrowserGuard;
 use super::cors::Origin;
 use super::traffic::Traffic;
 use crate::server::actors::EngineHandle;
@@ -21,4 +22,6 @@ pub struct Runtime {
     pub client_timeout: Duration,
     /// Pages from these other sites may call the API.
     pub origins: Vec<Origin>,
+    /// A server with keys needs none, since another site's page has no key.
+    pub browser_guard: Option<BrowserGuard>,
 }

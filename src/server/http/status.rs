@@ -1,13 +1,15 @@
 //! The routes that describe the server.
 
 use actix_web::http::StatusCode;
-use actix_web::{HttpResponse, web};
+use actix_web::{HttpRequest, HttpResponse, web};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::exchange;
 use super::runtime::Runtime;
 use crate::server::actors::RequestError;
 use crate::server::adapters::ListedAdapter;
+use crate::server::telemetry::TenantView;
 use crate::server::wire::{ApiError, Service, server_info, tokenize};
 
 #[derive(Serialize, JsonSchema)]
@@ -82,6 +84,16 @@ pub async fn health(runtime: web::Data<Runtime>) -> Result<HttpResponse, ApiErro
     Ok(HttpResponse::Ok().json(Health { status: "ok" }))
 }
 
-pub async fn metrics(runtime: web::Data<Runtime>) -> HttpResponse {
-    HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(runtime.metrics.render())
+/// Anyone may scrape the API's port, so there a tenant's series take its key.
+pub async fn metrics(runtime: web::Data<Runtime>, request: HttpRequest) -> HttpResponse {
+    let access = exchange::access(&runtime, request.headers());
+    metrics_page(&runtime, access.map_or(TenantView::Sums, |access| TenantView::Own(access.tenant.id)))
+}
+
+pub async fn metrics_of_each_tenant(runtime: web::Data<Runtime>) -> HttpResponse {
+    metrics_page(&runtime, TenantView::Each)
+}
+
+fn metrics_page(runtime: &Runtime, view: TenantView) -> HttpResponse {
+    HttpResponse::Ok().content_type("text/plain; version=0.0.4; charset=utf-8").body(runtime.metrics.render(view))
 }

@@ -7,19 +7,24 @@ mod registry;
 mod requests;
 mod server;
 mod steps;
+mod tenant_series;
 mod tenants;
 mod training;
 
 use drafts::DraftMetrics;
+use parking_lot::Mutex;
 use queue::QueueMetrics;
 use registry::Registry;
 use requests::RequestMetrics;
 pub use requests::{EndReason, Timeline};
 use server::ServerMetrics;
 use steps::StepMetrics;
+use tenant_series::TenantSeries;
+pub use tenant_series::TenantView;
 pub use tenants::{Limit, MemoryMetrics, Outcome, TenantMetrics};
 use training::TrainingMetrics;
 
+use crate::engine::TenantId;
 use crate::{host, log_queue};
 
 /// The settings that show in labels, or that decide which series exist.
@@ -43,6 +48,7 @@ pub struct Metrics {
     pub server: ServerMetrics,
     pub training: TrainingMetrics,
     registry: Registry,
+    tenants: Mutex<TenantSeries>,
 }
 
 impl Metrics {
@@ -56,21 +62,29 @@ impl Metrics {
             server: ServerMetrics::new(&registry),
             training: TrainingMetrics::new(&registry),
             registry,
+            tenants: Mutex::default(),
         }
     }
 
-    pub fn tenant(&self, name: &str) -> TenantMetrics {
-        TenantMetrics::new(&self.registry, name)
+    pub fn add_tenant(&self, id: TenantId, name: &str) -> TenantMetrics {
+        self.tenants.lock().add(id, name, self.registry.sibling())
     }
 
-    pub fn render(&self) -> String {
+    pub fn forget_tenant(&self, id: TenantId) {
+        self.tenants.lock().remove(id);
+    }
+
+    pub fn render(&self, view: TenantView) -> String {
         host::resident_bytes().into_iter().for_each(|bytes| self.server.resident_bytes.set(bytes as f64));
         self.server.dropped_log_lines.absolute(log_queue::dropped_lines());
-        self.registry.handle().render()
+        let mut page = self.registry.handle().render();
+        self.tenants.lock().render(view, &mut page);
+        page
     }
 
     /// Folds histogram samples into their buckets. Without this call, the samples pile up while nobody scrapes.
     pub fn upkeep(&self) {
         self.registry.handle().run_upkeep();
+        self.tenants.lock().upkeep();
     }
 }

@@ -30,6 +30,11 @@ impl Registry {
         }
     }
 
+    /// Returns an empty registry with the same common labels.
+    pub fn sibling(&self) -> Self {
+        Self::new(&self.model_name)
+    }
+
     pub fn handle(&self) -> PrometheusHandle {
         self.recorder.handle()
     }

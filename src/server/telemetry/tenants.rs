@@ -1,4 +1,4 @@
-//! One tenant's metrics. Their `tenant` label is the name that the operator gave the tenant.
+//! One tenant's metrics. They get their `tenant` label as they are rendered.
 
 use std::time::Duration;
 
@@ -65,13 +65,12 @@ pub struct TenantMetrics {
 }
 
 impl TenantMetrics {
-    pub(super) fn new(registry: &Registry, tenant: &str) -> Self {
-        let tenant = ("tenant", tenant);
-        let counter = |name, label, help| registry.counter(name, &[tenant, label], help);
-        let histogram = |name, help| registry.histogram(name, &[tenant], help);
+    pub(super) fn new(registry: &Registry) -> Self {
+        let counter = |name, label, help| registry.counter(name, &[label], help);
+        let histogram = |name, help| registry.histogram(name, &[], help);
         let tokens = |kind| counter("verirow_tenant_tokens_total", ("kind", kind), "A tenant's tokens.");
         let sequences =
-            |state| registry.gauge("verirow_tenant_sequences", &[tenant, ("state", state)], "A tenant's sequences.");
+            |state| registry.gauge("verirow_tenant_sequences", &[("state", state)], "A tenant's sequences.");
         let refusals = |reason| {
             counter("verirow_tenant_refusals_total", ("reason", reason), "Refusals, by the limit that was reached.")
         };
@@ -81,10 +80,10 @@ impl TenantMetrics {
             }),
             refusals: REFUSALS.map(refusals),
             memory: MemoryMetrics {
-                bytes: registry.gauge("verirow_tenant_memory_bytes", &[tenant], "The memory charged to a tenant."),
+                bytes: registry.gauge("verirow_tenant_memory_bytes", &[], "The memory charged to a tenant."),
                 peak_bytes: registry.gauge(
                     "verirow_tenant_memory_peak_bytes",
-                    &[tenant],
+                    &[],
                     "The most memory ever charged to a tenant.",
                 ),
                 refusals: refusals("memory"),
@@ -100,8 +99,8 @@ impl TenantMetrics {
             step_time: histogram("verirow_tenant_step_seconds", "A tenant's part of a step's time."),
             logprob_time: histogram("verirow_tenant_logprob_seconds", "A tenant's part of a step's logprob time."),
             sequences: ["running", "waiting"].map(sequences),
-            weight: registry.gauge("verirow_tenant_weight", &[tenant], "A tenant's weight."),
-            pages: registry.gauge("verirow_tenant_kv_pages", &[tenant], "KV pages that a tenant's sequences hold."),
+            weight: registry.gauge("verirow_tenant_weight", &[], "A tenant's weight."),
+            pages: registry.gauge("verirow_tenant_kv_pages", &[], "KV pages that a tenant's sequences hold."),
         }
     }
 

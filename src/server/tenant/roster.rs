@@ -1,11 +1,12 @@
 //! The current tenants, and which tenant each key belongs to.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
 use parking_lot::RwLock;
 use subtle::{ConditionallySelectable, ConstantTimeEq};
+use tokio::sync::mpsc::UnboundedSender;
 
 use super::file::{KeyDigest, TenantSpec, digest};
 use super::ticket::Tenant;
@@ -22,25 +23,34 @@ pub struct Access {
 
 #[derive(Default)]
 struct Roster {
-    /// A tenant's name keeps its id across reloads, and with the id its account and its cache.
-    ids: HashMap<String, TenantId>,
+    /// A tenant keeps its account and its cache for as long as every reload has its name.
+    by_name: HashMap<String, Arc<Tenant>>,
+    /// No id is used twice, so a new tenant finds nothing of an earlier one with its name.
+    next_id: u32,
     keys: Vec<(KeyDigest, Access)>,
     /// The tenant of every caller, on a server without keys.
     open: Option<Access>,
 }
 
 pub struct Tenants {
-    /// Holds every tenant since start-up.
-    by_id: DashMap<TenantId, Arc<Tenant>>,
+    /// A removed tenant is found here until its last request ends.
+    by_id: DashMap<TenantId, Weak<Tenant>>,
     /// A reload swaps all the keys at once, so they are under one lock.
     roster: RwLock<Roster>,
     metrics: Arc<Metrics>,
     pub memory: Arc<MemoryPool>,
+    removals: UnboundedSender<TenantId>,
 }
 
 impl Tenants {
-    pub fn new(specs: Vec<TenantSpec>, metrics: Arc<Metrics>, memory: Arc<MemoryPool>) -> Self {
-        let tenants = Self { by_id: DashMap::new(), roster: RwLock::default(), metrics, memory };
+    /// `removals` gets the id of each tenant that is gone for good: a reload has removed it, and its requests have ended.
+    pub fn new(
+        specs: Vec<TenantSpec>,
+        metrics: Arc<Metrics>,
+        memory: Arc<MemoryPool>,
+        removals: UnboundedSender<TenantId>,
+    ) -> Self {
+        let tenants = Self { by_id: DashMap::new(), roster: RwLock::default(), metrics, memory, removals };
         tenants.replace(specs);
         tenants
     }
@@ -48,25 +58,35 @@ impl Tenants {
     /// Replaces the tenants' keys and limits. Requests that were already accepted go on, even if their key or tenant is
     /// gone.
     pub fn replace(&self, specs: Vec<TenantSpec>) {
-        let Roster { ids, keys, open } = &mut *self.roster.write();
-        (*keys, *open) = (Vec::new(), None);
+        let roster = &mut *self.roster.write();
+        let mut earlier = std::mem::take(&mut roster.by_name);
+        roster.keys.clear();
+        roster.open = None;
+        self.by_id.retain(|_, tenant| tenant.strong_count() > 0);
         self.memory.divide_among(specs.len());
         for spec in specs {
-            let next_id = TenantId(ids.len() as u32);
-            let (id, name) = (*ids.entry(spec.name.clone()).or_insert(next_id), &spec.name);
-            let create = || Arc::new(Tenant::new(id, name, self.metrics.tenant(name), Arc::clone(&self.memory)));
-            let tenant = self.by_id.entry(id).or_insert_with(create);
+            let tenant = earlier.remove(&spec.name).unwrap_or_else(|| self.add(&spec.name, &mut roster.next_id));
             tenant.set_policy(spec.policy);
             let access = |may_train| Access { tenant: Arc::clone(&tenant), may_train };
-            keys.extend(spec.keys.iter().map(|key| (*key, access(spec.training_keys.contains(key)))));
+            roster.keys.extend(spec.keys.iter().map(|key| (*key, access(spec.training_keys.contains(key)))));
             if spec.keys.is_empty() {
-                *open = Some(access(true));
+                roster.open = Some(access(true));
             }
+            roster.by_name.insert(spec.name, tenant);
         }
     }
 
-    pub fn get(&self, id: TenantId) -> Arc<Tenant> {
-        Arc::clone(&self.by_id.get(&id).expect("ids come from here, and no tenant is ever removed"))
+    fn add(&self, name: &str, next_id: &mut u32) -> Arc<Tenant> {
+        let id = TenantId(*next_id);
+        *next_id += 1;
+        let metrics = self.metrics.add_tenant(id, name);
+        let tenant = Arc::new(Tenant::new(id, name, metrics, Arc::clone(&self.memory), self.removals.clone()));
+        self.by_id.insert(id, Arc::downgrade(&tenant));
+        tenant
+    }
+
+    pub fn get(&self, id: TenantId) -> Option<Arc<Tenant>> {
+        self.by_id.get(&id)?.upgrade()
     }
 
     /// Returns what `key` allows. The time taken doesn't depend on which key matches, or on how much of

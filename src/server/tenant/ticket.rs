@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use tokio::sync::mpsc::UnboundedSender;
 
 use super::account::{Account, Policy, Refusal};
 use super::activity::Activity;
@@ -20,10 +21,24 @@ pub struct Tenant {
     pub threads: TenantThreads,
     pub activity: Activity,
     account: Mutex<Account>,
+    removals: UnboundedSender<TenantId>,
+}
+
+/// The roster and every request hold their tenant, so nothing more can be stored for it after this.
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        self.removals.send(self.id).ok();
+    }
 }
 
 impl Tenant {
-    pub(super) fn new(id: TenantId, name: &str, metrics: TenantMetrics, pool: Arc<MemoryPool>) -> Self {
+    pub(super) fn new(
+        id: TenantId,
+        name: &str,
+        metrics: TenantMetrics,
+        pool: Arc<MemoryPool>,
+        removals: UnboundedSender<TenantId>,
+    ) -> Self {
         let account = Mutex::new(Account::new(Policy::default(), Instant::now()));
         let memory = TenantMemory::new(pool, id, metrics.memory.clone());
         Self {
@@ -34,6 +49,7 @@ impl Tenant {
             threads: TenantThreads::default(),
             activity: Activity::default(),
             account,
+            removals,
         }
     }
 

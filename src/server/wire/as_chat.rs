@@ -7,13 +7,13 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::body::to_json;
-use super::chat::ChatFormat;
+use super::chat::{ChatFormat, ChatRequest};
 use super::error::ApiError;
 use super::format::Context;
 use super::outline::Outline;
-use super::reading::{Field, Result};
+use super::reading::{Declared, Field, Result};
 use super::service::Service;
-use super::tokenize;
+use super::{tokenize, unread};
 
 #[derive(Serialize, JsonSchema)]
 pub struct TokenCount {
@@ -29,20 +29,36 @@ pub struct ChatBody<'a> {
 }
 
 impl<'a> ChatBody<'a> {
-    /// Takes over all of the fields of `source` but for the route's `own`.
-    pub fn new(source: Field<'a>, own: &[&str], names: &'static [(&'static str, &'static str)]) -> Result<Self> {
+    /// Takes over all of the fields of `source` but for the route's `own`. `Request` declares the route's fields.
+    pub fn new<Request: Declared>(
+        source: Field<'a>,
+        own: &[&str],
+        names: &'static [(&'static str, &'static str)],
+    ) -> Result<Self> {
+        unread::refuse(&source, |name| Request::declares(name) || ChatRequest::declares(name))?;
         source.hold_copies(source.value, 3)?;
         let shared = source.object()?.iter().filter(|(name, _)| !own.contains(&name.as_str()));
         Ok(Self { fields: shared.map(|(name, value)| (name.clone(), value.clone())).collect(), source, names })
     }
 
-    /// A null changes nothing.
-    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
-        self.fields.extend(Some((name.to_owned(), value.into())).filter(|(_, value)| !value.is_null()));
+    /// Sets a field to what the route's own field `origin` says. A null changes nothing. The request may also have the
+    /// field under a chat's name, but not with another value.
+    pub fn set(&mut self, name: &str, value: impl Into<Value>, origin: &str) -> Result<()> {
+        let value = value.into();
+        if value.is_null() {
+            return Ok(());
+        }
+        let given = self.fields.get(name).filter(|given| !given.is_null());
+        let is_same = |given: &Value| *given == value || (given.is_number() && given.as_f64() == value.as_f64());
+        if given.is_some_and(|given| !is_same(given)) {
+            return Err(ApiError::invalid(name, format!("can't be used beside `{origin}`, which says otherwise")));
+        }
+        self.fields.insert(name.to_owned(), value);
+        Ok(())
     }
 
-    pub fn set_schema(&mut self, schema: &Value) {
-        self.set("response_format", json!({"type": "json_schema", "json_schema": {"schema": schema}}));
+    pub fn set_schema(&mut self, schema: &Value, origin: &str) -> Result<()> {
+        self.set("response_format", json!({"type": "json_schema", "json_schema": {"schema": schema}}), origin)
     }
 
     /// The request's own `chat_template_kwargs` come first.

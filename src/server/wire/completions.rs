@@ -81,13 +81,15 @@ fn read_prompt<'a>(prompt: &Lazy<'a, TextOrIds<'a>>, add_special_tokens: bool, l
     let Field { service, parsing, .. } = prompt.field;
     let tokens = parsing.encode(prompt.field.path(), &text, add_special_tokens, limit)?;
     let added_prefix = if add_special_tokens { service.info.tokenizer.added_prefix_len() } else { 0 };
-    Ok(Prompt { tokens: tokens.into(), added_prefix })
+    Ok(Prompt { added_prefix, ..tokens.into() })
 }
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "CompletionChoice")]
 pub struct Choice {
     index: usize,
+    /// The seed that this choice was sampled with. It differs from the reply's if a request without one repeats a prompt.
+    seed: u64,
     text: String,
     logprobs: Option<Logprobs>,
     token_ids: Option<Vec<u32>>,
@@ -167,7 +169,6 @@ impl Format for CompletionFormat {
         });
         let route = RouteOptions {
             id_prefix: "cmpl",
-            alias: None,
             model: body.model,
             prompts: pending.collect(),
             max_tokens: limit.map_or(DEFAULT_MAX_TOKENS, |limit| limit.0),
@@ -195,6 +196,7 @@ impl Format for CompletionFormat {
         let (view, offset) = (self.view, &mut self.offsets[delta.choice]);
         Choice {
             index: delta.choice,
+            seed: context.request.seed_of(delta.choice),
             ending: Ending::of(&delta),
             provenance: Provenance::of(context, &delta, view.with_versions),
             kept_drafts: view.kept_drafts(&delta),

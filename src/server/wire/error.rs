@@ -10,6 +10,8 @@ use serde_json::Value;
 use crate::engine::Failure;
 use crate::server::budget::Shortage;
 
+const CONTEXT_OVERFLOW: &str = "context_length_exceeded";
+
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
@@ -61,7 +63,11 @@ impl ApiError {
             "The prompt is too long: `{field}` has {tokens} tokens, and this model's maximum context length is {limit} \
              tokens, the reply included."
         );
-        Self::new(StatusCode::BAD_REQUEST, message).with_param(field).with_code("context_length_exceeded")
+        Self::new(StatusCode::BAD_REQUEST, message).with_param(field).with_code(CONTEXT_OVERFLOW)
+    }
+
+    pub fn is_context_overflow(&self) -> bool {
+        self.code == Some(CONTEXT_OVERFLOW)
     }
 
     pub fn too_many_logprobs(cause: impl Display) -> Self {

@@ -11,9 +11,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::error::ApiError;
 use super::options::UsageReporting;
 use super::parsing::Parsing;
-use super::reading::{Field, FromField, Result};
+use super::reading::{Declared, Field, FromField, Result};
 use super::reply_writer::{Accepted, LARGE_DELTA_ITEMS, Output, ReplyWriter, write_event};
 use super::service::Service;
+use super::unread;
 use super::usage::Usage;
 use crate::engine::{ChoiceUsage, Delta, Finish, Piece, ValidRequest, WeightVersion};
 use crate::sampling::{LogprobSpec, Support, TokenLogprobs};
@@ -27,10 +28,15 @@ pub trait Format: Sized + Send + 'static {
     /// If true, a stream begins with an empty delta for each choice, in order. OpenAI's SDK needs that for chat: it
     /// indexes choices by arrival, and counts the logprobs of a later choice's first chunk twice.
     const OPENS_CHOICES: bool = false;
-    type Request<'a>: FromField<'a>;
+    type Request<'a>: FromField<'a> + Declared;
     type Choice: Serialize + JsonSchema;
     /// Holds further fields at the top of a reply or chunk.
     type Header: Serialize + JsonSchema;
+
+    /// Refuses the fields that would change the result on another route, or elsewhere in this one's body.
+    fn refuse_unread(body: &Field) -> Result<()> {
+        unread::refuse(body, Self::Request::declares)
+    }
 
     fn parse(parsing: &Parsing, request: Self::Request<'_>) -> Result<Parsed<Self>>;
     /// Returns the format's own top-level fields. `first` is a delta of the first choice, if this reply or chunk has
@@ -85,7 +91,7 @@ impl Context {
         let prompt = Vec::from_iter(
             self.request.prompt_of(choice).iter().chain(&[choice as u32]).flat_map(|id| id.to_le_bytes()),
         );
-        call.id(xxh3_64_with_seed(&prompt, self.request.sampling.seed))
+        call.id(xxh3_64_with_seed(&prompt, self.request.seed_of(choice)))
     }
 
     /// Counts a delta's tokens and logprobs, as a measure of the time to write it.
@@ -156,7 +162,10 @@ struct ChoiceWriter<F> {
 }
 
 pub fn accept<F: Format>(body: Field, service: Arc<Service>) -> Result<Accepted> {
-    let (time, parsed) = (body.parsing.time, F::parse(body.parsing, body.read()?)?);
+    let time = body.parsing.time;
+    let request = body.clone().read()?;
+    F::refuse_unread(&body)?;
+    let parsed = F::parse(body.parsing, request)?;
     let forced = service.limits.force_include_usage.then_some(UsageReporting { at_end: true, in_every_chunk: true });
     let (context, Parsed { request, stream, format }) = (Context::new(service, &parsed, time), parsed);
     let writer = ChoiceWriter {

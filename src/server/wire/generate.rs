@@ -11,8 +11,9 @@ use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Delivery, LogprobsMode, MaxTokens, WideAlternatives};
 use super::parsing::Parsing;
 use super::provenance::Provenance;
-use super::reading::{Lazy, Result, ServedModel, TokenIds, UNLIMITED, keywords, request_type};
+use super::reading::{Declared, Field, Lazy, Result, ServedModel, TokenIds, UNLIMITED, keywords, request_type};
 use super::token_view::{PromptFields, TokenView};
+use super::unread;
 use crate::engine::{Channel, Delta, GenerationRequest};
 use crate::rollout::encode::{Fields, Layout, MaskForm};
 use crate::sampling::{LogprobMode, SamplingParams};
@@ -22,7 +23,6 @@ request_type! {
     pub struct GenerateRequest<'a> {
         token_ids: Lazy<'a, TokenIds<1, UNLIMITED>>,
         sampling_params: GenerateParams<'a>,
-        request_id: Option<&'a str>,
         output_mode: Option<OutputMode>,
         /// The kind of logprobs to report, if `sampling_params` has no `logprobs_mode`.
         logprobs_mode: Option<LogprobsMode>,
@@ -30,7 +30,6 @@ request_type! {
     includes { delivery: Delivery<'a> }
     checks { model: Option<ServedModel> }
     refuses ["features", "content_parts", "kv_transfer_params", "ec_transfer_params"]
-    refuses ["response_format", "structured_outputs"] with "On this route it goes in `sampling_params`."
 }
 
 keywords! {
@@ -39,7 +38,7 @@ keywords! {
 
 request_type! {
     #[schemars(rename = "SamplingParams")]
-    struct GenerateParams<'a> {
+    pub struct GenerateParams<'a> {
         /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
         /// prompt.
         max_tokens: Option<MaxTokens>,
@@ -48,12 +47,11 @@ request_type! {
         extra_args: Option<ExtraArgs>,
     }
     includes { generation: GenerationFields<'a> }
-    refuses ["prompt_logprob_token_ids", "repetition_detection", "trace_decode_token_ids", "watermarking"]
 }
 
 request_type! {
     #[derive(Default)]
-    struct ExtraArgs {
+    pub struct ExtraArgs {
         /// Returns each token's sampling support, packed.
         prl_replay: Option<bool>,
         /// Returns the logprobs as one base64 block.
@@ -68,6 +66,8 @@ request_type! {
 #[schemars(rename = "GenerateChoice")]
 pub struct Choice {
     index: usize,
+    /// The seed that this choice was sampled with.
+    seed: u64,
     token_ids: Vec<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<String>,
@@ -101,6 +101,25 @@ impl Format for GenerateFormat {
     type Choice = Choice;
     type Header = Header;
 
+    fn refuse_unread(body: &Field) -> Result<()> {
+        let in_params = |member: &Field, name: &str| {
+            let error = member.unread();
+            if GenerateParams::declares(name) {
+                error.with_advice("On this route it goes in `sampling_params`.")
+            } else {
+                error
+            }
+        };
+        unread::refuse_with(body, GenerateRequest::declares, in_params)?;
+        let Some(params) = body.get("sampling_params") else { return Ok(()) };
+        let in_body = |member: &Field, name: &str| {
+            let error = member.unread();
+            if GenerateRequest::declares(name) { error.with_advice("It goes beside `sampling_params`.") } else { error }
+        };
+        // prime-rl sends `return_token_ids` here, and every choice has its ids anyway.
+        unread::refuse_with(&params, |name| GenerateParams::declares(name) || name == "return_token_ids", in_body)
+    }
+
     fn parse(parsing: &Parsing, body: GenerateRequest) -> Result<Parsed<Self>> {
         let service = parsing.service;
         let GenerateRequest { token_ids, sampling_params: params, delivery, .. } = body;
@@ -130,7 +149,6 @@ impl Format for GenerateFormat {
         let prompt = PendingPrompt { field: token_ids.field.path(), read: Box::new(|_| Ok(token_ids.get()?.0.into())) };
         let route = RouteOptions {
             id_prefix: "generate-tokens",
-            alias: body.request_id,
             model: body.model,
             prompts: vec![prompt],
             max_tokens: params.max_tokens.map_or(GenerationRequest::REST_OF_CONTEXT, |limit| limit.0),
@@ -142,7 +160,7 @@ impl Format for GenerateFormat {
         };
         let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
         let format = Self {
-            request_id: body.request_id.unwrap_or(&request.id).to_owned(),
+            request_id: delivery.request_id.unwrap_or(&request.id).to_owned(),
             with_text: body.output_mode == Some(OutputMode::Text),
             view: TokenView::new(service, &delivery, logprobs),
             layout,
@@ -162,6 +180,7 @@ impl Format for GenerateFormat {
         let (token_ids, text) = (delta.generated_ids(), self.with_text.then(|| delta.text(Channel::Content)));
         let (ending, provenance) = (Ending::of(&delta), Provenance::of(context, &delta, true));
         let records: Vec<_> = delta.pieces.into_iter().filter_map(|piece| piece.logprobs).collect();
-        Choice { index: delta.choice, token_ids, text, logprobs: self.layout.encode(records), ending, provenance }
+        let seed = context.request.seed_of(delta.choice);
+        Choice { index: delta.choice, seed, token_ids, text, logprobs: self.layout.encode(records), ending, provenance }
     }
 }

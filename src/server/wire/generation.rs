@@ -1,10 +1,12 @@
 //! Joins the fields that all generating routes share with a route's own, into a request for the engine.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::error::ApiError;
 use super::options::{
     Delivery, LogprobCounts, LogprobFields, Prediction, SamplingFields, StopFields, Structure, StructureFields,
+    random_seed,
 };
 use super::parsing::{MAX_TOKENS, Parsing};
 use super::reading::{Count, Integer, Lazy, OrOff, Result, ServedModel, keywords, request_type};
@@ -48,7 +50,6 @@ pub struct PendingPrompt<'a> {
 /// What a route reads for itself.
 pub struct RouteOptions<'a> {
     pub id_prefix: &'static str,
-    pub alias: Option<&'a str>,
     pub model: Option<ServedModel>,
     pub prompts: Vec<PendingPrompt<'a>>,
     pub max_tokens: usize,
@@ -65,9 +66,11 @@ impl GenerationFields<'_> {
         let service = parsing.service;
         let (end_ids, max_tokens) = (&service.info.defaults.end_ids, route.max_tokens);
         let choices_per_prompt = self.sampling.choices_per_prompt(route.prompts.len())?;
-        let output = self.stopping.into_rules(end_ids, route.output);
-        let sampling =
-            self.sampling.into_params(route.defaults, max_tokens, [&end_ids[..], &output.stop_ids].concat())?;
+        let output = self.stopping.into_rules(&service.info.defaults, route.output);
+        let is_seeded = self.sampling.given_seed().is_some();
+        let ending_ids = [&end_ids[..], &output.stop_ids].concat();
+        let suppressed_ids = &service.info.defaults.suppressed_ids;
+        let sampling = self.sampling.into_params(route.defaults, max_tokens, ending_ids, suppressed_ids)?;
         let specs = self.logprobs.specs(route.logprobs, route.mode, output.echo)?;
         let salt = delivery.cache_salt.unwrap_or_default();
 
@@ -93,7 +96,12 @@ impl GenerationFields<'_> {
             Ok(prompt)
         };
         let compile = |Structure { field, source }| parsing.grammar(&field, salt, &source);
-        let prompts: Vec<_> = route.prompts.into_iter().map(read_prompt).collect::<Result<_>>()?;
+        let mut prompts: Vec<_> = route.prompts.into_iter().map(read_prompt).collect::<Result<_>>()?;
+        match &parsing.claimed_seeds {
+            Some(seeds) => seed_repeats(&mut prompts, |prompt| *seeds.get(prompt * choices_per_prompt)?),
+            None if !is_seeded => seed_repeats(&mut prompts, |_| Some(random_seed())),
+            None => {}
+        }
         let shortest = prompts.iter().map(|prompt| prompt.tokens.len()).min().unwrap_or(0);
         let has_routes = service.limits.route_form.is_some();
         let last_start = if has_routes { shortest } else { usize::MAX };
@@ -101,7 +109,7 @@ impl GenerationFields<'_> {
         let request = GenerationRequest {
             id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
             tenant: parsing.budget.tenant(),
-            alias: route.alias.map(str::to_owned),
+            alias: delivery.request_id.map(str::to_owned),
             adapter: route.model.and_then(|model| model.0),
             prompts,
             choices_per_prompt,
@@ -123,6 +131,17 @@ impl GenerationFields<'_> {
             priority: delivery.priority.as_ref().map_or(0, |priority| priority.0 as i64),
         };
         ValidRequest::new(request, &service.info).map_err(|error| refusal(error, "body"))
+    }
+}
+
+/// Gives each prompt that repeats an earlier one the seed that `seed_of` has for its index. Noise depends on the seed and
+/// the tokens, so with one seed the repeats would be one draw.
+fn seed_repeats(prompts: &mut [Prompt], seed_of: impl Fn(usize) -> Option<u64>) {
+    let mut seen = HashSet::new();
+    for (index, prompt) in prompts.iter_mut().enumerate() {
+        if !seen.insert(Arc::clone(&prompt.tokens)) {
+            prompt.seed = seed_of(index);
+        }
     }
 }
 

@@ -27,6 +27,7 @@ mod service;
 mod token_view;
 pub mod tokenize;
 pub mod training;
+mod unread;
 mod usage;
 
 pub use as_chat::TokenCount;

@@ -67,6 +67,8 @@ pub struct Parsing<'a> {
     pub time: i64,
     /// In an audit, these are the choices' predictions. Any ids will do, since a draft ends before one that the model lacks.
     pub claimed_tokens: Option<Vec<Arc<[u32]>>>,
+    /// In an audit of a request that had no seed, these are the seeds that its choices report.
+    pub claimed_seeds: Option<Vec<Option<u64>>>,
     /// Pays for what lasts until the request has been read.
     held: RefCell<Charge>,
     values: Cell<usize>,
@@ -80,6 +82,7 @@ impl<'a> Parsing<'a> {
             budget,
             time,
             claimed_tokens: None,
+            claimed_seeds: None,
             held: RefCell::new(budget.empty_charge(Purpose::Work)),
             values: Cell::new(0),
         }

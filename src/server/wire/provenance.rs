@@ -37,7 +37,7 @@ impl Provenance {
         let is_mixed = delta.versions.has_other_than(version);
         let fingerprints = spans.clone().map(|(version, _)| version.fingerprint_with(request.applied_adapter()));
         let spans = spans.map(|(version, tokens)| WeightSpan {
-            version: version.label.clone(),
+            version: version.label_with(request.applied_adapter()),
             start: tokens.start,
             end: tokens.end,
         });

@@ -9,9 +9,9 @@ use super::error::{ApiError, shown};
 use super::generating::GENERATING_ROUTES;
 use super::parsing::Parsing;
 use super::reading::Field;
-use super::reply_writer::{Accepted, written};
+use super::reply_writer::{Accepted, ReplyWriter, written};
 use super::service::Service;
-use crate::engine::{Delta, ValidRequest};
+use crate::engine::{Delta, ValidRequest, WeightVersion};
 use crate::server::budget::Budget;
 
 pub struct RecordedRequest<'a> {
@@ -20,11 +20,13 @@ pub struct RecordedRequest<'a> {
     /// The time of the request, in Unix seconds.
     pub time: Option<i64>,
     pub predictions: Vec<Arc<[u32]>>,
+    /// If the request had no seed, these are the seeds that its choices report.
+    pub seeds: Option<Vec<Option<u64>>>,
 }
 
 pub struct Replay {
     pub request: Arc<ValidRequest>,
-    /// Turns each choice's deltas, joined, into the whole reply. That of a stream of chunks is one chunk.
+    /// Turns each choice's deltas, joined, into the reply: its body, or the list of a stream's chunks or events.
     pub write: Box<dyn FnOnce(Vec<Delta>) -> Value>,
 }
 
@@ -36,11 +38,29 @@ impl Replay {
         let (_, accept) = GENERATING_ROUTES.into_iter().find(|(path, _)| *path == recorded.path).ok_or_else(unknown)?;
         let budget = Budget::alone(crate::host::memory_limit());
         let mut parsing = Parsing::new(service, &budget);
-        (parsing.time, parsing.claimed_tokens) = (recorded.time.unwrap_or(parsing.time), Some(recorded.predictions));
-        let Accepted { request, mut writer, .. } = accept(Field::body(recorded.body, &parsing), Arc::clone(service))?;
+        parsing.time = recorded.time.unwrap_or(parsing.time);
+        parsing.claimed_tokens = Some(recorded.predictions);
+        parsing.claimed_seeds = recorded.seeds;
+        let Accepted { request, is_streamed, mut writer } =
+            accept(Field::body(recorded.body, &parsing), Arc::clone(service))?;
+        let served = Arc::clone(&service.info.first_version);
         let write = move |choices| {
+            if is_streamed {
+                return stream(&mut *writer, served, choices);
+            }
             serde_json::from_slice(&written(|output| writer.whole(choices, output))).expect("a reply is JSON")
         };
         Ok(Self { request, write: Box::new(write) })
     }
+}
+
+fn stream(writer: &mut dyn ReplyWriter, served: Arc<WeightVersion>, choices: Vec<Delta>) -> Value {
+    let bytes = written(|output| {
+        writer.opening(served, output)?;
+        choices.into_iter().try_for_each(|delta| writer.events(delta, output))?;
+        writer.closing(output)
+    });
+    let data = bytes.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data: "));
+    let events = data.filter(|data| *data != b"[DONE]");
+    events.map(|data| serde_json::from_slice::<Value>(data).expect("an event is JSON")).collect()
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::error::ApiError;
-use crate::engine::{Delta, ValidRequest};
+use crate::engine::{Delta, ValidRequest, WeightVersion};
 
 /// A delta with more tokens and logprobs than this is too much to write on an async thread, or into one buffer.
 pub(super) const LARGE_DELTA_ITEMS: usize = 128;
@@ -29,8 +29,8 @@ pub trait ReplyWriter: Send {
         false
     }
 
-    /// Writes the events that a stream begins with, before any token.
-    fn opening(&mut self, _: &mut Output) -> io::Result<()> {
+    /// Writes the events that a stream begins with, before any token. `served` are the weights at that time.
+    fn opening(&mut self, _served: Arc<WeightVersion>, _: &mut Output) -> io::Result<()> {
         Ok(())
     }
 

@@ -36,11 +36,11 @@ fn not_found(id: &str) -> ApiError {
 }
 
 impl ResponseStore {
-    /// Keeps the response if its tenant has the memory, at the cost of the oldest.
-    pub(super) fn insert(&self, budget: &Budget, id: String, conversation: Box<str>, json: Bytes) {
+    /// Keeps the response at the cost of the oldest. Returns false if it is larger than the tenant's whole store.
+    pub(super) fn insert(&self, budget: &Budget, id: String, conversation: Box<str>, json: Bytes) -> bool {
         let (bytes, limit) = (ENTRY_BYTES + conversation.len() + json.len(), budget.response_store_limit());
         if bytes > limit {
-            return;
+            return false;
         }
         let mut latest = self.0.entry(budget.tenant()).or_default();
         let mut total = bytes + latest.iter().map(|stored| stored.bytes).sum::<usize>();
@@ -48,9 +48,14 @@ impl ResponseStore {
             total -= latest.pop_front().map_or(0, |oldest| oldest.bytes);
         }
         let mut charge = budget.of_same_tenant().empty_charge(Purpose::Work);
-        if charge.try_grow(bytes).is_ok() {
-            latest.push_back(Arc::new(StoredResponse { id, conversation, json, bytes, _charge: charge }));
-        }
+        // The store has its own limit, so a shortage of the moment is no reason to lose the response.
+        charge.force_to(bytes);
+        latest.push_back(Arc::new(StoredResponse { id, conversation, json, bytes, _charge: charge }));
+        true
+    }
+
+    pub(super) fn forget_tenant(&self, tenant: TenantId) {
+        self.0.remove(&tenant);
     }
 
     pub fn get(&self, tenant: TenantId, id: &str) -> Result<Arc<StoredResponse>, ApiError> {

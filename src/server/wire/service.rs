@@ -76,6 +76,11 @@ impl Service {
         }
     }
 
+    pub fn forget_tenant(&self, tenant: TenantId) {
+        self.responses.forget_tenant(tenant);
+        self.grammars.forget_tenant(&tenant);
+    }
+
     /// Returns `None` for a model that doesn't reason.
     pub(super) fn thinking_budget(&self, most: usize) -> Option<ThinkingBudget> {
         let (markers, tokenizer) = (self.thinking_markers?, &self.info.tokenizer);

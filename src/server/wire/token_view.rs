@@ -1,5 +1,6 @@
 //! How a reply spells tokens, and what it says about its prompt.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -96,7 +97,10 @@ impl TokenView {
             let (view, service) = (*self, Arc::clone(&context.service));
             let maps = (0..report.logprobs.len()).map(move |position| {
                 let record = &report.logprobs[position];
-                let entries = record.chosen_first(&record.top[..top.min(record.top.len())]).map(|token| {
+                let mut listed = record.top[..top.min(record.top.len())].to_vec();
+                let best: HashSet<u32> = listed.iter().map(|token| token.id).collect();
+                listed.extend(record.named.iter().filter(|token| !best.contains(&token.id)));
+                let entries = record.chosen_first(&listed).map(|token| {
                     let decoded_token = view.name(token.id, || service.tokens().label(token.id));
                     (token.id, PromptEntry { logprob: wire_logprob(token.logprob), rank: token.rank, decoded_token })
                 });

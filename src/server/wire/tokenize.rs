@@ -22,6 +22,8 @@ request_type! {
     }
     includes { template: Lazy<'a, TemplateFields<'a>> }
     checks { model: Option<ServedModel> }
+    refuses ["truncate_prompt_tokens"]
+    refuses ["system", "instructions", "input"] with "This route takes a chat's `messages`, or a `prompt`."
 }
 
 request_type! {
@@ -29,6 +31,7 @@ request_type! {
         tokens: TokenIds<0, MAX_TOKENS>,
     }
     checks { model: Option<ServedModel> }
+    refuses ["skip_special_tokens"]
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -49,6 +52,9 @@ pub type Conversion = fn(Field) -> Result<String>;
 
 pub(super) fn encode(body: &Field, request: &TokenizeRequest) -> Result<Vec<u32>> {
     let (field, text) = match (&request.messages, &request.prompt) {
+        (Some(_), Some(prompt)) if !prompt.field.is_off() => {
+            return Err(prompt.field.invalid("can't be used beside `messages`"));
+        }
         (Some(messages), _) => {
             let template = request.template.get()?;
             (&messages.field, template.render(messages, &template.tools.options()?.listed)?)

@@ -1,9 +1,11 @@
 //! The bodies and queries of the training routes.
 
+use std::collections::HashSet;
+
 use actix_web::http::StatusCode;
 
 use super::error::{ApiError, shown};
-use super::reading::{Field, Lazy, List, Result, Text, UNLIMITED, keywords, request_type};
+use super::reading::{Declared, Field, Lazy, List, Result, Text, UNLIMITED, keywords, request_type};
 use crate::server::updates::{AdapterUpdate, WeightUpdate};
 
 type Folder<'a> = Text<'a, 4096>;
@@ -25,11 +27,43 @@ pub enum PauseMode {
 
 pub struct Query<'a>(pub &'a str);
 
+/// Refuses every member of a body but those that `is_read`. A route that destroys work must not take a misspelt or
+/// misplaced field for none, and then do its default.
+fn refuse_others(body: &Field, is_read: impl Fn(&str) -> bool, advice: &str) -> Result<()> {
+    match body.object()?.keys().find(|name| !is_read(name)) {
+        Some(name) => Err(unknown(name, "field of this route's body").with_advice(advice)),
+        None => Ok(()),
+    }
+}
+
+fn unknown(name: &str, kind: &str) -> ApiError {
+    const QUOTED_BYTES: usize = 80;
+    ApiError::invalid(&name[..name.floor_char_boundary(QUOTED_BYTES)], format!("is no {kind}, and nothing was done"))
+}
+
+/// Reads the body of a route whose options are in the query.
+pub fn empty_body(body: Field) -> Result<()> {
+    refuse_others(&body, |_| false, "Its options go in the query.")
+}
+
 impl Query<'_> {
+    /// Refuses every parameter but the `known` ones, and any that is given twice.
+    pub fn refuse_others(&self, known: &[&str]) -> Result<()> {
+        let mut seen = HashSet::new();
+        for (name, _) in url::form_urlencoded::parse(self.0.as_bytes()) {
+            if !known.contains(&&*name) {
+                return Err(unknown(&name, "parameter of this route's query"));
+            }
+            if let Some(name) = seen.replace(name) {
+                return Err(ApiError::invalid(&name, "is given twice"));
+            }
+        }
+        Ok(())
+    }
+
     /// Takes any case, since Python's clients write `False`.
     fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)], default: T) -> Result<T> {
-        let Some((_, given)) = url::form_urlencoded::parse(self.0.as_bytes()).filter(|(key, _)| key == name).last()
-        else {
+        let Some((_, given)) = url::form_urlencoded::parse(self.0.as_bytes()).find(|(key, _)| key == name) else {
             return Ok(default);
         };
         choices.iter().find(|(text, _)| text.eq_ignore_ascii_case(&given)).map(|&(_, value)| value).ok_or_else(|| {
@@ -60,6 +94,7 @@ request_type! {
 
 impl PauseGeneration {
     pub fn mode(body: Field) -> Result<SglangPauseMode> {
+        refuse_others(&body, Self::declares, "It takes `mode`.")?;
         Ok(body.read::<Self>()?.mode.unwrap_or(SglangPauseMode::Abort))
     }
 }
@@ -73,6 +108,7 @@ request_type! {
 
 impl AbortRequests<'_> {
     pub fn ids(body: Field) -> Result<Vec<String>> {
+        refuse_others(&body, AbortRequests::declares, "It takes `request_ids`.")?;
         Ok(body.read::<AbortRequests>()?.request_ids.into_iter().flat_map(|ids| ids.0).map(str::to_owned).collect())
     }
 }
@@ -90,6 +126,7 @@ request_type! {
         weight_dir: Folder<'a>,
         /// The label in `weight_versions`. It is the folder's name by default.
         weight_version: Option<Name<'a>>,
+        abort_all_requests: Option<bool>,
     }
 }
 
@@ -99,7 +136,8 @@ impl UpdateWeights<'_> {
         if body.get("update_info").is_some() {
             return Err(transfer_refusal().with_param("update_info"));
         }
-        body.read().map(|UpdateWeights { weight_dir, weight_version }| weight_update(weight_dir, weight_version, None))
+        let UpdateWeights { weight_dir, weight_version, abort_all_requests } = body.read()?;
+        Ok(weight_update(weight_dir, weight_version, abort_all_requests))
     }
 }
 
@@ -113,12 +151,14 @@ request_type! {
     }
     checks { method: RpcMethod }
     refuses ["args"]
+    refuses ["weight_version", "abort_all_requests"] with "Use /update_weights."
 }
 
 request_type! {
     struct ReloadArguments<'a> {
         weights_path: Folder<'a>,
     }
+    refuses ["weight_version", "abort_all_requests"] with "Use /update_weights."
 }
 
 impl CollectiveRpc<'_> {
@@ -134,6 +174,7 @@ request_type! {
         weight_version: Option<Name<'a>>,
         abort_all_requests: Option<bool>,
     }
+    refuses ["manifest"]
 }
 
 impl UpdateFromDisk<'_> {
@@ -164,12 +205,14 @@ request_type! {
         lora_path: Folder<'a>,
         /// Replaces another adapter of this name.
         load_inplace: Option<bool>,
+        /// The adapter's part of the label in `weight_versions`.
+        weight_version: Option<Name<'a>>,
     }
 }
 
 impl LoadAdapter<'_> {
     pub fn update(body: Field) -> Result<AdapterUpdate> {
-        let LoadAdapter { lora_name, lora_path, load_inplace } = body.read()?;
+        let LoadAdapter { lora_name, lora_path, load_inplace, weight_version } = body.read()?;
         let name = lora_name.get()?.0;
         if name.is_empty() || name == lora_name.field.service.model_name {
             return Err(lora_name.field.must_be("neither empty nor the model's own name"));
@@ -177,6 +220,7 @@ impl LoadAdapter<'_> {
         Ok(AdapterUpdate {
             name: name.to_owned(),
             folder: lora_path.0.to_owned(),
+            label: weight_version.map(|label| label.0.to_owned()),
             may_replace: load_inplace == Some(true),
         })
     }

@@ -33,7 +33,10 @@ pub fn entries(choice: &Value) -> Vec<&Value> {
 /// Returns the parts of a reply that must never vary for one seeded request. Floats print so as to round-trip, so equal
 /// text means equal bits.
 pub fn bits(reply: &Value) -> String {
-    format!("{} {} {}", reply["choices"], reply["usage"]["completion_tokens"], reply["system_fingerprint"])
+    let mut choices = reply["choices"].clone();
+    // A greedy request needs no seed, and then reports a random one.
+    choices.as_array_mut().into_iter().flatten().for_each(|choice| choice["seed"] = Value::Null);
+    format!("{choices} {} {}", reply["usage"]["completion_tokens"], reply["system_fingerprint"])
 }
 
 /// Returns the numbers of accepted and rejected draft tokens.

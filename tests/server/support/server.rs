@@ -86,6 +86,8 @@ pub struct Server {
     child: Child,
     agent: ureq::Agent,
     pub address: String,
+    /// Metrics are read from here if it is set, and else from the API's port with the current key.
+    metrics_address: Option<String>,
     /// The API key that is sent with every request that follows.
     pub key: Option<&'static str>,
     /// The remaining lines that the server prints at its start.
@@ -102,13 +104,18 @@ impl Server {
             ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(TIMEOUT)).proxy(None);
         let mut child = command.spawn().unwrap();
         let greeting = Printed::of(&mut child);
-        Self { child, agent: config.build().into(), address: String::new(), key: None, greeting }
+        Self { child, agent: config.build().into(), address: String::new(), metrics_address: None, key: None, greeting }
     }
 
     pub fn spawn(command: Command) -> Self {
+        let has_metrics_port = command.get_args().any(|argument| argument == "--metrics-port");
         let mut server = Self::launch(command);
         server.address =
             server.greeting.next().expect("the server starts").rsplit_once("http://").unwrap().1.to_owned();
+        if has_metrics_port {
+            let url = server.greeting.find_map(|line| Some(line.strip_prefix("Metrics are at http://")?.to_owned()));
+            server.metrics_address = Some(url.unwrap().replace("/metrics", ""));
+        }
         server
     }
 
@@ -138,11 +145,20 @@ impl Server {
         self.key.map(|key| format!("Bearer {key}")).unwrap_or_default()
     }
 
-    pub fn get(&self, path: &str) -> (u16, String) {
+    fn get_from(&self, address: &str, path: &str) -> (u16, String) {
         Self::read(
             path,
-            self.agent.get(format!("http://{}{path}", self.address)).header("Authorization", self.bearer()).call(),
+            self.agent.get(format!("http://{address}{path}")).header("Authorization", self.bearer()).call(),
         )
+    }
+
+    pub fn get(&self, path: &str) -> (u16, String) {
+        self.get_from(&self.address, path)
+    }
+
+    /// Gets a path from the port that has the metrics.
+    pub fn get_beside_metrics(&self, path: &str) -> (u16, String) {
+        self.get_from(self.metrics_address.as_ref().unwrap_or(&self.address), path)
     }
 
     pub fn post_text(&self, path: &str, body: &str) -> (u16, String) {
@@ -173,9 +189,9 @@ impl Server {
     pub fn send_raw(&self, text: &str) -> TcpStream {
         let mut client = TcpStream::connect_timeout(&self.address.parse().unwrap(), TIMEOUT).unwrap();
         client.set_read_timeout(Some(TIMEOUT)).and_then(|()| client.set_write_timeout(Some(TIMEOUT))).unwrap();
-        client
-            .write_all(text.replace(" HTTP/1.1\r\n", " HTTP/1.1\r\nHost: x\r\n").as_bytes())
-            .expect("the server takes the request");
+        let host = if text.contains("\r\nHost: ") { "" } else { "Host: localhost\r\n" };
+        let text = text.replace(" HTTP/1.1\r\n", &format!(" HTTP/1.1\r\n{host}"));
+        client.write_all(text.as_bytes()).expect("the server takes the request");
         client
     }
 
@@ -210,7 +226,7 @@ impl Server {
 
     /// Returns the sum of the series of `name` that have all of `labels`.
     pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
-        let page = self.get("/metrics").1;
+        let page = self.get_beside_metrics("/metrics").1;
         let named = page.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{')?.rsplit_once(' '));
         let values = named.filter(|(found, _)| labels.iter().all(|label| found.contains(label)));
         values

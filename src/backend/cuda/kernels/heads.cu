@@ -81,8 +81,7 @@ KERNEL(store_heads, StoreArguments, 128) {
     if (head < layer.query_heads) return prepare_head(a, own, a.query_norm, [&](u32 index, float value) { own[index] = value; });
 
     u16 *keys = layer.keys(slot / PAGE_TOKENS, head - layer.query_heads) + slot % PAGE_TOKENS * layer.head_dim;
-    // A 16-bit cache saturates, as on the CPU. In a 32-bit one, a value beyond f16 fails its request.
-    const auto bounded = [&](float value) { return a.planes == 1 ? within(value, LARGEST_F16) : value; };
+    // A key or a value beyond f16 fails its request.
     const auto store = [&](u16 *to, float value) {
         const u32 rounded = narrow_pair(value, 0.0f);
         to[0] = (u16)rounded;
@@ -92,14 +91,14 @@ KERNEL(store_heads, StoreArguments, 128) {
     // score they mask.
     u32 faults = 0;
     for (u32 index = threadIdx.x % WARP; index < layer.head_dim; index += WARP) {
-        const float value = bounded(own[layer.kv_heads * layer.head_dim + index]);
+        const float value = own[layer.kv_heads * layer.head_dim + index];
         const bool is_sound = fabsf(value) <= LARGEST_F16;
         store(keys + a.planes * layer.plane_size() + index, is_sound ? value : 0.0f);
         faults += !is_sound;
     }
     faults = across_lanes(faults, Sum());
     prepare_head(a, own, a.key_norm, [&](u32 index, float value) {
-        const bool is_sound = !faults && fabsf(bounded(value)) <= LARGEST_F16;
-        store(keys + index, is_sound ? bounded(value) : INFINITE - INFINITE);
+        const bool is_sound = !faults && fabsf(value) <= LARGEST_F16;
+        store(keys + index, is_sound ? value : INFINITE - INFINITE);
     });
 }

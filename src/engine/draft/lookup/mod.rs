@@ -13,7 +13,7 @@ use replies::{Replies, symbol};
 
 use super::drafter::{Draft, DraftJob, DraftRequest, Drafter, Owner};
 use crate::backend;
-use crate::engine::ids::SequenceId;
+use crate::engine::ids::{SequenceId, TenantId};
 
 /// A match longer than this earns no more confidence.
 const LONGEST_MATCH: usize = 48;
@@ -82,13 +82,18 @@ impl<Target> Drafter<Target> for LookupDrafter {
             replies.add(owner, reply);
         }
     }
+
+    fn forget_tenant(&mut self, tenant: TenantId) {
+        if let Some(replies) = &mut self.replies {
+            replies.forget(tenant);
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::engine::cache::CacheScope;
-    use crate::engine::ids::TenantId;
 
     fn owner(tenant: u32, salt: &str) -> Owner {
         Owner { tenant: TenantId(tenant), scope: CacheScope::new(salt).short_key(TenantId(tenant)) }
@@ -127,5 +132,7 @@ mod tests {
         for stranger in [owner(0, "b"), owner(1, "a")] {
             assert!(propose(drafter, stranger, &[9, 1, 2, 3], 8).is_empty());
         }
+        Drafter::<()>::forget_tenant(drafter, TenantId(0));
+        assert!(propose(drafter, owner(0, "a"), &[9, 1, 2, 3], 8).is_empty());
     }
 }

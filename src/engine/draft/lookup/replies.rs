@@ -46,6 +46,10 @@ impl Replies {
         self.stores.get(&owner.tenant).into_iter().flat_map(|store| &store.generations)
     }
 
+    pub fn forget(&mut self, tenant: TenantId) {
+        self.stores.remove(&tenant);
+    }
+
     pub fn add(&mut self, owner: Owner, reply: &[u32]) {
         let (store, reply) =
             (self.stores.entry(owner.tenant).or_default(), &reply[..reply.len().min(GENERATION_TOKENS)]);

@@ -148,8 +148,7 @@ impl SchedulerActor {
             self.metrics.queue.preempted(self.backpressure.hold(&mut self.dispatcher));
         }
         self.release_sequences();
-        // A send fails only if the executor has stopped, and it says so itself.
-        self.dispatcher.take_ended().for_each(|id| _ = self.executor.send(ExecutorCommand::Forget(id)));
+        self.forget_ended();
         while let Some(input) = self.plan_step() {
             self.send_step(input);
         }
@@ -161,6 +160,11 @@ impl SchedulerActor {
             tenant.metrics.set_load(load);
             load != Load::default()
         });
+    }
+
+    fn forget_ended(&mut self) {
+        // A send fails only if the executor has stopped, and it says so itself.
+        self.dispatcher.take_ended().for_each(|id| _ = self.executor.send(ExecutorCommand::Forget(id)));
     }
 
     fn release_sequences(&mut self) {

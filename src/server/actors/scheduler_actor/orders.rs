@@ -49,7 +49,10 @@ impl SchedulerActor {
             self.carry_out(order);
         }
         if self.sequences.is_empty() || self.orders.pause != Some(Pause::Closed) {
-            self.orders.awaiting_idle.drain(..).for_each(|done| _ = done.send(ControlOutcome::default()));
+            for done in self.orders.awaiting_idle.drain(..) {
+                let requests = count_requests(self.sequences.values());
+                done.send(ControlOutcome { requests, _unused: None }).ok();
+            }
         }
     }
 
@@ -62,6 +65,12 @@ impl SchedulerActor {
             Control::AwaitIdle => return self.orders.awaiting_idle.push(done),
             Control::Abort(ids) => outcome.requests = self.abort(&ids),
             Control::ResetCache { restarts } => self.dispatcher.scheduler.reset_cache(restarts),
+            Control::ForgetTenant(tenant) => {
+                // A sequence leaves its reply with the drafters as it is forgotten, so that must come first.
+                self.forget_ended();
+                self.dispatcher.scheduler.forget_tenant(tenant);
+                self.executor.send(ExecutorCommand::ForgetTenant(tenant)).ok();
+            }
             Control::Adopt { label, weights, aborts } => return self.adopt(label, weights, aborts, done),
         }
         self.publish_status();
@@ -81,6 +90,10 @@ impl SchedulerActor {
         }
         let served = self.dispatcher.version().fingerprint.clone();
         self.dispatcher.adopt(label, weights.as_ref().map_or(&served, |weights| &weights.fingerprint).clone());
+        if weights.as_ref().is_some_and(|weights| weights.has_mtp_head) {
+            // The head's keys and values lie in the same pages, and the fingerprint says nothing of the head.
+            self.dispatcher.scheduler.reset_cache(true);
+        }
         self.publish_status();
         match weights {
             // The executor takes its commands in order, so every later step has the new weights.

@@ -7,17 +7,24 @@ use serde_json::json;
 use super::trainer::Trainer;
 use crate::server::actors::{Control, Pause};
 use crate::server::wire::ApiError;
-use crate::server::wire::training::{AbortRequests, PauseGeneration, PauseMode, Query, SglangPauseMode};
+use crate::server::wire::training::{AbortRequests, PauseGeneration, PauseMode, Query, SglangPauseMode, empty_body};
 
 type Reply = Result<HttpResponse, ApiError>;
 
-pub async fn pause(trainer: Trainer, request: HttpRequest) -> Reply {
+pub async fn pause(trainer: Trainer, request: HttpRequest, payload: web::Payload) -> Reply {
     let query = Query(request.query_string());
+    query.refuse_others(&["mode", "clear_cache"])?;
+    trainer.read(payload, empty_body).await?;
     let (mode, clears_cache) = (query.pause_mode()?, query.flag("clear_cache", true)?);
     trainer.control(Control::Pause(if mode == PauseMode::Keep { Pause::Frozen } else { Pause::Closed })).await?;
     match mode {
         PauseMode::Abort => _ = trainer.control(Control::Abort(Vec::new())).await?,
-        PauseMode::Wait => _ = trainer.control(Control::AwaitIdle).await?,
+        PauseMode::Wait => {
+            if trainer.control(Control::AwaitIdle).await? > 0 {
+                let message = "Another call ended or changed the pause while requests were still in flight.";
+                return Err(ApiError::new(StatusCode::CONFLICT, message).with_code("pause_interrupted"));
+            }
+        }
         PauseMode::Keep => {}
     }
     if clears_cache {
@@ -26,7 +33,8 @@ pub async fn pause(trainer: Trainer, request: HttpRequest) -> Reply {
     Ok(HttpResponse::Ok().json(json!({"status": "paused"})))
 }
 
-pub async fn pause_generation(trainer: Trainer, payload: web::Payload) -> Reply {
+pub async fn pause_generation(trainer: Trainer, request: HttpRequest, payload: web::Payload) -> Reply {
+    Query(request.query_string()).refuse_others(&[])?;
     let mode = trainer.read(payload, PauseGeneration::mode).await?;
     trainer.control(Control::Pause(Pause::Frozen)).await?;
     match mode {
@@ -49,13 +57,18 @@ pub async fn is_paused(Trainer(call): Trainer) -> HttpResponse {
     HttpResponse::Ok().json(json!({"is_paused": call.runtime.engine.controls.status().pause.is_some()}))
 }
 
-pub async fn abort(trainer: Trainer, payload: web::Payload) -> Reply {
+pub async fn abort(trainer: Trainer, request: HttpRequest, payload: web::Payload) -> Reply {
+    Query(request.query_string()).refuse_others(&[])?;
     let aborted = trainer.control(Control::Abort(trainer.read(payload, AbortRequests::ids).await?)).await?;
     Ok(HttpResponse::Ok().json(json!({"status": "aborted", "aborted": aborted})))
 }
 
-pub async fn reset_cache(trainer: Trainer, request: HttpRequest) -> Reply {
-    let restarts = Query(request.query_string()).flag("reset_running_requests", false)?;
+pub async fn reset_cache(trainer: Trainer, request: HttpRequest, payload: web::Payload) -> Reply {
+    let query = Query(request.query_string());
+    // There is no external cache, and the call never has to wait.
+    query.refuse_others(&["reset_running_requests", "reset_external", "timeout"])?;
+    trainer.read(payload, empty_body).await?;
+    let restarts = query.flag("reset_running_requests", false)?;
     trainer.control(Control::ResetCache { restarts }).await?;
     Ok(HttpResponse::Ok().json(json!({"success": true})))
 }

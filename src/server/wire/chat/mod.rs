@@ -79,7 +79,6 @@ impl<'a> ChatFields<'a> {
         });
         let route = RouteOptions {
             id_prefix,
-            alias: None,
             model,
             prompts: prompts.collect(),
             max_tokens: limit.map_or(GenerationRequest::REST_OF_CONTEXT, |limit| limit.0),

@@ -17,6 +17,8 @@ use crate::tool_calls::ToolCall;
 #[schemars(rename = "ChatChoice")]
 pub struct Choice {
     index: usize,
+    /// The seed that this choice was sampled with. It differs from the reply's if a request without one repeats a prompt.
+    seed: u64,
     #[serde(flatten)]
     text: Text,
     logprobs: Option<Logprobs>,
@@ -134,6 +136,7 @@ impl Choice {
         };
         Self {
             index: delta.choice,
+            seed: context.request.seed_of(delta.choice),
             ending: Ending::of(&delta),
             provenance: Provenance::of(context, &delta, view.with_versions),
             kept_drafts: view.kept_drafts(&delta),

@@ -29,6 +29,7 @@ request_type! {
         function: Function<'a>,
     }
     checks { r#type: Option<ToolType> }
+    refuses ["parameters", "input_schema", "strict"] with "A chat's tool has its `parameters` and `strict` in `function`."
 }
 
 keywords! {
@@ -45,6 +46,7 @@ request_type! {
         #[schemars(with = "Option<bool>")]
         strict: Option<Field<'a>>,
     }
+    refuses ["input_schema"] with "Use `parameters`."
 }
 
 struct FunctionName<'a>(&'a str);

@@ -16,6 +16,9 @@ request_type! {
         role: Speaker,
         content: Blocks<'a>,
     }
+    refuses [
+        "tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking", "name",
+    ] with "On this route a message has only `role` and `content`, whose blocks carry calls, results and thinking."
 }
 
 #[derive(JsonSchema)]

@@ -1,6 +1,7 @@
 //! A message and its blocks, whole or as events.
 
 use std::io;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -8,7 +9,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::error::AnthropicError;
-use crate::engine::{Delta, Finish, Piece};
+use crate::engine::{Delta, Finish, Piece, WeightVersion};
 use crate::server::wire::error::ApiError;
 use crate::server::wire::outline::{Change, Entries, Extensions, Outline, Segment, text_of};
 use crate::server::wire::reply_writer::{Output, ReplyWriter, write_event};
@@ -212,7 +213,8 @@ impl ReplyWriter for MessageWriter {
         true
     }
 
-    fn opening(&mut self, output: &mut Output) -> io::Result<()> {
+    fn opening(&mut self, served: Arc<WeightVersion>, output: &mut Output) -> io::Result<()> {
+        self.0.context.version = served;
         Event::MessageStart { message: Box::new(self.message()) }.send(output)
     }
 

@@ -83,6 +83,8 @@ request_type! {
     /// Its `name`, `description`, `input_schema`, `input_examples` and `strict` go to the chat's function.
     struct CustomTool {}
     checks { r#type: Option<CustomType> }
+    refuses ["parameters", "function"] with "On this route a tool has its own `name` and `input_schema`."
+    refuses ["examples"] with "Use `input_examples`."
 }
 
 keywords! {
@@ -99,24 +101,27 @@ request_type! {
 
 impl<'a> CountRequest<'a> {
     pub(super) fn as_chat(&self, body: &Field<'a>) -> Result<ChatBody<'a>> {
-        let (mut chat, mut conversation) = (ChatBody::new(body.clone(), &OWN_FIELDS, &NAMES)?, Conversation::default());
+        let (mut chat, mut conversation) =
+            (ChatBody::new::<MessagesRequest>(body.clone(), &OWN_FIELDS, &NAMES)?, Conversation::default());
         if let Some(text) = self.system.as_ref().map(|text| text.joined("\n")).filter(|text| !text.is_empty()) {
             conversation.say("system", &text);
         }
         self.messages.0.iter().try_for_each(|turn| turn.add_to(&mut conversation))?;
-        chat.set("messages", conversation.0);
-        chat.set("continue_final_message", self.messages.0.last().is_some_and(Turn::is_assistants).then_some(true));
+        chat.set("messages", conversation.0, "messages")?;
+        let continues = self.messages.0.last().is_some_and(Turn::is_assistants);
+        chat.set("continue_final_message", continues.then_some(true), "messages")?;
         if let Some(ThinkingOptions { r#type: kind, budget_tokens }) = &self.thinking {
             chat.set_variable("enable_thinking", *kind != ThinkingType::Disabled);
             // A template may ignore the variable.
-            chat.set(
-                "thinking_token_budget",
-                if *kind == ThinkingType::Disabled { Some(0) } else { budget_tokens.as_ref().map(|budget| budget.0) },
-            );
+            let budget =
+                if *kind == ThinkingType::Disabled { Some(0) } else { budget_tokens.as_ref().map(|budget| budget.0) };
+            chat.set("thinking_token_budget", budget, "thinking")?;
         }
         if let Some(OutputConfig { effort, format }) = &self.output_config {
-            chat.set("reasoning_effort", effort.as_ref().map(|effort| effort.0));
-            format.iter().for_each(|format| chat.set_schema(format.schema.field.value));
+            chat.set("reasoning_effort", effort.as_ref().map(|effort| effort.0), "output_config.effort")?;
+            if let Some(format) = format {
+                chat.set_schema(format.schema.field.value, "output_config.format")?;
+            }
         }
         let keys = [
             ("name", "name"),
@@ -130,18 +135,16 @@ impl<'a> CountRequest<'a> {
             .iter()
             .flat_map(|tools| &tools.0)
             .map(|tool| tool.get().map(|_| function_tool(&tool.field, &keys)));
-        chat.set("tools", tools.collect::<Result<Value>>()?);
+        chat.set("tools", tools.collect::<Result<Value>>()?, "tools")?;
         if let Some(ToolUseChoice { r#type: mode, name, disable_parallel_tool_use }) = self.tool_choice {
-            chat.set("parallel_tool_calls", disable_parallel_tool_use.map(|is_single| !is_single));
-            chat.set(
-                "tool_choice",
-                match mode {
-                    ToolUseMode::Auto => json!("auto"),
-                    ToolUseMode::Any => json!("required"),
-                    ToolUseMode::Tool => json!({"function": {"name": name}}),
-                    ToolUseMode::None => json!("none"),
-                },
-            );
+            chat.set("parallel_tool_calls", disable_parallel_tool_use.map(|is_single| !is_single), "tool_choice")?;
+            let choice = match mode {
+                ToolUseMode::Auto => json!("auto"),
+                ToolUseMode::Any => json!("required"),
+                ToolUseMode::Tool => json!({"function": {"name": name}}),
+                ToolUseMode::None => json!("none"),
+            };
+            chat.set("tool_choice", choice, "tool_choice")?;
         }
         Ok(chat)
     }
@@ -150,7 +153,9 @@ impl<'a> CountRequest<'a> {
 impl<'a> MessagesRequest<'a> {
     pub(super) fn as_chat(&self, body: &Field<'a>) -> Result<ChatBody<'a>> {
         let mut chat = self.prompt.as_chat(body)?;
-        chat.set("stop", self.stop_sequences.as_ref().map(|texts| Value::from_iter(texts.0.iter().map(|text| text.0))));
+        let stop = self.stop_sequences.as_ref().map(|texts| Value::from_iter(texts.0.iter().map(|text| text.0)));
+        chat.set("stop", stop, "stop_sequences")?;
+        chat.set("max_completion_tokens", self.max_tokens.0, "max_tokens")?;
         Ok(chat)
     }
 }

@@ -11,6 +11,8 @@ request_type! {
         pub cache_salt: Option<&'a str>,
         /// A lower priority goes first, among one tenant's requests.
         pub priority: Option<Integer<{ i64::MIN as i128 }, { i64::MAX as i128 }>>,
+        /// The client's own name for the request, by which `/abort_requests` finds it.
+        pub request_id: Option<&'a str>,
         pub return_token_ids: Option<bool>,
         /// Spells every token `token_id:N`.
         pub return_tokens_as_token_ids: Option<bool>,

@@ -17,7 +17,8 @@ request_type! {
         pub logprobs_mode: Option<LogprobsMode>,
         /// Scores the prompt, with this many alternatives.
         prompt_logprobs: Option<WideAlternatives>,
-        /// The token ids whose logprobs are reported at each position, in place of the top k. They need `logprobs`.
+        /// The token ids whose logprobs are reported at each position: in place of the top k with `logprobs`, and
+        /// beside them with `prompt_logprobs`. They need one of the two.
         logprob_token_ids: Option<Lazy<'a, TokenIds<0, 1024>>>,
     }
 }
@@ -123,14 +124,15 @@ impl LogprobFields<'_> {
     pub fn specs(&self, counts: LogprobCounts, mode: LogprobMode, echo: bool) -> Result<Specs> {
         let (mut named_ids, mut seen) = (self.named_ids()?, HashSet::new());
         named_ids.retain(|&id| seen.insert(id));
-        if let Some(named) = self.logprob_token_ids.as_ref().filter(|_| !named_ids.is_empty() && counts.top.is_none()) {
-            return Err(named.field.invalid("needs `logprobs`"));
+        let is_unused = !named_ids.is_empty() && counts.top.is_none() && counts.prompt_top.is_none();
+        if let Some(named) = self.logprob_token_ids.as_ref().filter(|_| is_unused) {
+            return Err(named.field.invalid("needs `logprobs` or `prompt_logprobs`"));
         }
         let top = counts.top.map(|top| if named_ids.is_empty() { top } else { 0 });
-        let prompt = top.filter(|_| echo).max(counts.prompt_top).map(|top| {
-            let named_ids = if echo { named_ids.clone() } else { Vec::new() };
-            Arc::new(LogprobSpec { mode: LogprobMode::Raw, top, named_ids })
-        });
+        let prompt = top
+            .filter(|_| echo)
+            .max(counts.prompt_top)
+            .map(|top| Arc::new(LogprobSpec { mode: LogprobMode::Raw, top, named_ids: named_ids.clone() }));
         Ok(Specs { generated: top.map(|top| LogprobSpec { mode, top, named_ids }), prompt })
     }
 }

@@ -14,6 +14,10 @@ pub const MAX_CHOICES: usize = 4096;
 /// A seed that the server picks is below this limit, so that any JSON parser reads it exactly.
 const RANDOM_SEED_LIMIT: u64 = 1 << 53;
 
+pub fn random_seed() -> u64 {
+    rand::random_range(0..RANDOM_SEED_LIMIT)
+}
+
 pub type MaxTokens = Count<0, { GenerationRequest::REST_OF_CONTEXT }>;
 
 request_type! {
@@ -39,7 +43,8 @@ request_type! {
     }
     refuses [
         "bad_words", "logits_processors", "prompt_embeds",
-        "use_beam_search",
+        "use_beam_search", "prompt_logprob_token_ids", "prompt_logprob_start", "repetition_detection",
+        "trace_decode_token_ids", "watermarking",
     ]
 }
 
@@ -79,6 +84,10 @@ impl SamplingFields<'_> {
         self.temperature.as_ref().is_some_and(|temperature| temperature.0 == 0.0)
     }
 
+    pub fn given_seed(&self) -> Option<u64> {
+        self.seed.as_ref().filter(|seed| seed.0 != -1).map(|seed| seed.0 as u64)
+    }
+
     pub fn choices_per_prompt(&self, prompts: usize) -> Result<usize> {
         let choices = self.n.as_ref().map_or(Ok(1), |n| n.at_most(MAX_CHOICES / prompts))?;
         self.best_of
@@ -93,21 +102,26 @@ impl SamplingFields<'_> {
         defaults: &SamplingParams,
         max_tokens: usize,
         ending_ids: Vec<u32>,
+        suppressed_ids: &[u32],
     ) -> Result<SamplingParams> {
+        let seed = self.given_seed();
         let min_tokens = self.min_tokens.map_or(Ok(0), |least| least.at_most(max_tokens))?;
         let read_allowed = |allowed: Lazy<TokenIds<_, _>>| {
             let field = &allowed.field;
             field.check_count(field.value.as_array().map_or(0, Vec::len), 0..=field.service.tokens().vocabulary())?;
             let TokenIds(ids) = allowed.get()?;
+            if ids.iter().all(|id| suppressed_ids.contains(id)) {
+                return Err(field.invalid("has only ids that the model's `suppress_tokens` forbids"));
+            }
             let only_ends = min_tokens > 0 && ids.iter().all(|id| ending_ids.contains(id));
             if only_ends { Err(field.invalid("has only ids that `min_tokens` forbids")) } else { Ok(ids) }
         };
-        let seed = self.seed.filter(|seed| seed.0 != -1);
         Ok(SamplingParams {
             allowed_ids: self.allowed_token_ids.map(read_allowed).transpose()?,
             logit_bias: self.logit_bias.map_or_else(Vec::new, |bias| bias.0),
             min_tokens,
             ending_ids,
+            suppressed_ids: suppressed_ids.to_vec(),
             repetition_penalty: (self.repetition_penalty)
                 .map_or(defaults.repetition_penalty, |penalty| (penalty.0 as f32).max(f32::MIN_POSITIVE)),
             frequency_penalty: self.frequency_penalty.map_or(0.0, |penalty| penalty.0),
@@ -116,7 +130,7 @@ impl SamplingFields<'_> {
             min_p: self.min_p.map_or(defaults.min_p, |p| p.0),
             top_k: self.top_k.map_or(defaults.top_k, |Integer(k)| (k > 0).then_some(k as usize)),
             top_p: self.top_p.map_or(defaults.top_p, |p| p.0),
-            seed: seed.map_or_else(|| rand::random_range(0..RANDOM_SEED_LIMIT), |seed| seed.0 as u64),
+            seed: seed.unwrap_or_else(random_seed),
         })
     }
 }

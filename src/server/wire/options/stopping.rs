@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde_json::Value;
 
 use crate::engine::OutputRules;
+use crate::model::GenerationDefaults;
 use crate::server::wire::reading::{Field, FromField, List, Result, Text, TokenIds, request_type};
 use crate::text::StopStrings;
 
@@ -37,15 +38,15 @@ impl<'a> FromField<'a> for Stop<'a> {
 }
 
 impl StopFields<'_> {
-    /// Fills in the rules for stopping, beside those that the route has set. `end_ids` are the model's own.
-    pub fn into_rules(self, end_ids: &[u32], route: OutputRules) -> OutputRules {
+    /// Fills in the rules for stopping, beside those that the route has set.
+    pub fn into_rules(self, model: &GenerationDefaults, route: OutputRules) -> OutputRules {
         let stop_strings = match self.stop {
-            None => Vec::new(),
+            None => model.stop_strings.iter().map(|text| Text(text)).collect(),
             Some(Stop::One(text)) => vec![text],
             Some(Stop::Many(List(texts))) => texts,
         };
         OutputRules {
-            end_ids: if self.ignore_eos == Some(true) { Vec::new() } else { end_ids.to_vec() },
+            end_ids: if self.ignore_eos == Some(true) { Vec::new() } else { model.end_ids.clone() },
             stop_ids: self.stop_token_ids.map_or_else(Vec::new, |ids| ids.0),
             stop_strings: StopStrings::new(stop_strings.into_iter().map(|text| text.0.to_owned()).collect()),
             show_stop: self.include_stop_str_in_output == Some(true),

@@ -109,9 +109,11 @@ impl StructureFields<'_> {
 
 fn response_structure<'a>(lazy: &Lazy<'a, ResponseFormat<'a>>, spacing: &JsonSpacing) -> Result<Option<Structure>> {
     let format = lazy.get()?;
+    let refuse =
+        |name| lazy.field.get(name).filter(|member| !member.is_off()).map_or(Ok(()), |member| Err(member.unread()));
     let given = match format.r#type.get()? {
-        ResponseType::Text => return Ok(None),
-        ResponseType::JsonObject => format.schema,
+        ResponseType::Text => return refuse("schema").and(refuse("json_schema")).map(|()| None),
+        ResponseType::JsonObject => refuse("json_schema").map(|()| format.schema)?,
         ResponseType::JsonSchema => {
             Some(format.json_schema.ok_or_else(|| lazy.field.missing("json_schema"))?.get()?.schema)
         }

@@ -24,6 +24,14 @@ macro_rules! request_type {
             $($(#[serde(flatten)] $part_visibility $part: $part_type,)+)?
         }
 
+        impl $(<$lifetime>)? $crate::server::wire::reading::Declared for $name $(<$lifetime>)? {
+            fn declares(name: &str) -> bool {
+                let own: &[&str] = &[$($(stringify!($check),)+)? $(stringify!($field),)* $($($refused,)+)*];
+                own.iter().any(|field| field.trim_start_matches("r#") == name)
+                    $($(|| <$part_type as $crate::server::wire::reading::Declared>::declares(name))+)?
+            }
+        }
+
         impl<'a> $crate::server::wire::reading::FromField<'a> for $name $(<$lifetime>)? {
             fn read(field: $crate::server::wire::reading::Field<'a>) -> $crate::server::wire::reading::Result<Self> {
                 field.object()?;

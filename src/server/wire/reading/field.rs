@@ -23,6 +23,12 @@ pub trait FromField<'a>: JsonSchema + Sized {
     }
 }
 
+/// A type that `request_type!` declared.
+pub trait Declared {
+    /// Returns whether the type reads or refuses a member of this name.
+    fn declares(name: &str) -> bool;
+}
+
 fn copy_bytes(value: &Value) -> usize {
     const MEMBER_BYTES: usize = 96;
     const OBJECT_BYTES: usize = 256;
@@ -81,6 +87,11 @@ impl<'a> Field<'a> {
     pub fn unsupported(&self) -> ApiError {
         self.invalid(format!("is not supported by this server; got {}", shown(self.value)))
             .with_code("unsupported_parameter")
+    }
+
+    /// Makes the error for a field that this API knows, in a place where nothing reads it.
+    pub fn unread(&self) -> ApiError {
+        self.invalid("is not read here, and leaving it out would change the result").with_code("unsupported_parameter")
     }
 
     pub fn integer(&self, range: RangeInclusive<i128>) -> Result<i128> {
@@ -152,14 +163,18 @@ impl<'a> Field<'a> {
         self.get(name).map_or_else(|| T::absent().ok_or_else(|| self.missing(name)), T::read)
     }
 
-    /// Refuses a feature that this server lacks, unless the value is false or empty and so asks for nothing.
-    pub fn refuse(&self) -> Result<()> {
-        let is_off = match self.value {
+    /// Returns whether the value is false or empty, and so asks for nothing.
+    pub fn is_off(&self) -> bool {
+        match self.value {
             Value::Array(items) => items.is_empty(),
             Value::Object(members) => members.is_empty(),
             value => *value == false || *value == "",
-        };
-        if is_off { Ok(()) } else { Err(self.unsupported()) }
+        }
+    }
+
+    /// Refuses a feature that this server lacks, unless the value asks for nothing.
+    pub fn refuse(&self) -> Result<()> {
+        if self.is_off() { Ok(()) } else { Err(self.unsupported()) }
     }
 
     pub fn refuse_members<'n>(&self, names: impl IntoIterator<Item = &'n str>) -> Result<()> {

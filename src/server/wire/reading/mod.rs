@@ -7,5 +7,5 @@ mod field;
 mod types;
 
 pub(super) use declare::{inline_schema, keywords, request_type};
-pub use field::{Field, FromField, Result};
+pub use field::{Declared, Field, FromField, Result};
 pub use types::{Count, Integer, Lazy, List, Number, OrOff, Positive, ServedModel, Text, TokenIds, UNLIMITED};

@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, json_schema};
 use serde_json::{Map, Value};
 
 use super::declare::inline_schema;
-use super::field::{Field, FromField, Result};
+use super::field::{Declared, Field, FromField, Result};
 use crate::engine::Adapter;
 use crate::server::wire::error::ApiError;
 
@@ -72,6 +72,12 @@ impl<'a, T: FromField<'a>> Lazy<'a, T> {
 impl<'a, T: FromField<'a>> FromField<'a> for Lazy<'a, T> {
     fn read(field: Field<'a>) -> Result<Self> {
         Ok(Self { field, target: PhantomData })
+    }
+}
+
+impl<T: Declared> Declared for Lazy<'_, T> {
+    fn declares(name: &str) -> bool {
+        T::declares(name)
     }
 }
 

@@ -41,7 +41,14 @@ impl<'a> FromField<'a> for InputItem<'a> {
     fn read(field: Field<'a>) -> Result<Self> {
         match field.member("type")? {
             None | Some(ItemType::Message) => field.read().map(Self::Message),
-            Some(ItemType::Reasoning) => field.read().map(Self::Reasoning),
+            Some(ItemType::Reasoning) => {
+                let has_text =
+                    ["content", "summary"].iter().any(|name| field.get(name).is_some_and(|text| !text.is_off()));
+                if !has_text {
+                    field.refuse_members(["encrypted_content"])?;
+                }
+                field.read().map(Self::Reasoning)
+            }
             Some(ItemType::Call) => field.read().map(Self::Call),
             Some(ItemType::Output) => field.read().map(Self::Output),
         }
@@ -57,6 +64,9 @@ request_type! {
         role: InputRole,
         content: InputText<'a>,
     }
+    refuses [
+        "tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking", "name",
+    ] with "On this route calls, their outputs and reasoning are items of their own."
 }
 
 request_type! {

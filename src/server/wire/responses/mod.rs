@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 pub use reply::Response;
 pub use request::ResponsesRequest;
+use request::Truncation;
 use writer::{Keeping, ResponseWriter};
 
 use super::body::to_json;
@@ -30,7 +31,15 @@ pub fn accept(body: Field, service: Arc<Service>) -> Result<Accepted> {
             _charge: charge,
         })
     });
-    let (keeping, outline) = (keeping.transpose()?, request.as_chat(&body, conversation)?.accept("resp", service)?);
+    let keeping = keeping.transpose()?;
+    let outline = request.as_chat(&body, conversation)?.accept("resp", service).map_err(|error| {
+        if request.truncation != Some(Truncation::Auto) || !error.is_context_overflow() {
+            return error;
+        }
+        let advice =
+            "`truncation` can't be \"auto\" then, since this server drops no input; use `truncate_prompt_tokens`.";
+        error.with_advice(advice).with_param("truncation")
+    })?;
     Ok(outline.accepted(|outline| ResponseWriter::new(outline, request::settings(body.value), keeping)))
 }
 

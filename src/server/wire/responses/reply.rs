@@ -31,6 +31,8 @@ pub struct Response<'a> {
     incomplete_details: Value,
     output: StreamedList<'a, Item<'a>>,
     usage: Option<ResponseUsage>,
+    /// Whether the response is stored. At its end this is false if it was too large for the store.
+    store: bool,
     #[serde(flatten)]
     #[schemars(skip)]
     settings: &'a Settings,
@@ -151,7 +153,7 @@ impl<'a> Item<'a> {
 }
 
 impl<'a> Response<'a> {
-    pub(super) fn of(outline: &'a Outline, settings: &'a Settings, extent: Extent) -> Self {
+    pub(super) fn of(outline: &'a Outline, settings: &'a Settings, store: bool, extent: Extent) -> Self {
         let Outline { context, rest, segments, .. } = outline;
         let (input_tokens, output_tokens) = (context.request.prompt_tokens(), rest.usage.generated_tokens);
         let usage = ResponseUsage {
@@ -182,6 +184,7 @@ impl<'a> Response<'a> {
             },
             output: StreamedList::new((0..items).map(move |index| Item::of(outline, index, extent))),
             usage: (extent != Extent::Empty).then_some(usage),
+            store,
             settings,
             extensions: outline.extensions(extent == Extent::Whole),
         }

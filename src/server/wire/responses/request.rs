@@ -15,7 +15,7 @@ use crate::server::wire::token_view::Ordered;
 
 const LOGPROBS: &str = "message.output_text.logprobs";
 /// These would be misread as a chat's.
-const OWN_FIELDS: [&str; 5] = ["input", "instructions", "text", "tools", "tool_choice"];
+const OWN_FIELDS: [&str; 6] = ["input", "instructions", "messages", "text", "tools", "tool_choice"];
 const NAMES: [(&str, &str); 4] = [
     ("messages", "input"),
     (".function", ""),
@@ -44,12 +44,19 @@ request_type! {
         tools: Option<List<Lazy<'a, FunctionTool<'a>>, 0, 512>>,
         tool_choice: Option<FunctionChoice<'a>>,
         parallel_tool_calls: Option<bool>,
+        /// The server never drops input, so with `auto` too, a conversation that is too long is refused.
+        pub truncation: Option<Truncation>,
         chat_template_kwargs: Option<&'a Map<String, Value>>,
     }
     includes { generation: GenerationFields<'a>, delivery: Delivery<'a> }
     checks { model: Option<ServedModel> }
     refuses ["background", "context_management", "conversation", "moderation", "prompt"]
+    refuses ["system"] with "Use `instructions`."
     refuses ["messages"] with "On this route they go in `input`."
+}
+
+keywords! {
+    pub enum Truncation { Auto = "auto", Disabled = "disabled" }
 }
 
 request_type! {
@@ -78,6 +85,7 @@ request_type! {
         r#type: TextFormatType,
         schema: Option<Lazy<'a, SchemaValue>>,
     }
+    refuses ["json_schema"] with "On this route the schema is `text.format.schema`."
 }
 
 keywords! {
@@ -90,6 +98,8 @@ request_type! {
         name: &'a str,
     }
     checks { r#type: FunctionType }
+    refuses ["input_schema", "function"] with "On this route a tool has its own `name` and `parameters`."
+    refuses ["input_examples", "examples"]
 }
 
 #[derive(JsonSchema)]
@@ -126,23 +136,30 @@ impl<'a> ResponsesRequest<'a> {
     }
 
     pub(super) fn as_chat(&self, body: &Field<'a>, Conversation(mut messages): Conversation) -> Result<ChatBody<'a>> {
-        let mut chat = ChatBody::new(body.clone(), &OWN_FIELDS, &NAMES)?;
+        let mut chat = ChatBody::new::<Self>(body.clone(), &OWN_FIELDS, &NAMES)?;
         if let Some(text) = self.instructions.filter(|text| !text.is_empty()) {
             messages.insert(0, json!({"role": "system", "content": text}));
         }
-        chat.set("messages", messages);
-        chat.set("max_completion_tokens", self.max_output_tokens.as_ref().map(|limit| limit.0));
+        chat.set("messages", messages, "input")?;
+        for name in ["max_tokens", "max_completion_tokens"] {
+            chat.set(name, self.max_output_tokens.as_ref().map(|limit| limit.0), "max_output_tokens")?;
+        }
         let is_included = self.include.as_ref().is_some_and(|names| names.0.contains(&LOGPROBS));
-        chat.set("logprobs", (is_included || self.top_logprobs.as_ref().is_some_and(|top| top.0 > 0)).then_some(true));
-        chat.set("reasoning_effort", self.reasoning.as_ref().and_then(|options| Some(options.effort.as_ref()?.0)));
-        match self.text.as_ref().and_then(|text| text.format.as_ref()) {
-            Some(TextFormat { r#type: TextFormatType::JsonSchema, schema }) => {
-                chat.set_schema(schema.as_ref().ok_or_else(|| body.missing("text.format.schema"))?.field.value);
+        chat.set("logprobs", is_included.then_some(true), "include")?;
+        let has_alternatives = self.top_logprobs.as_ref().is_some_and(|top| top.0 > 0);
+        chat.set("logprobs", has_alternatives.then_some(true), "top_logprobs")?;
+        let effort = self.reasoning.as_ref().and_then(|options| Some(options.effort.as_ref()?.0));
+        chat.set("reasoning_effort", effort, "reasoning.effort")?;
+        if let Some(TextFormat { r#type: kind, schema }) = self.text.as_ref().and_then(|text| text.format.as_ref()) {
+            match (kind, schema) {
+                (TextFormatType::Text, None) => {}
+                (TextFormatType::Text, Some(schema)) => return Err(schema.field.unread()),
+                (TextFormatType::JsonSchema, None) => return Err(body.missing("text.format.schema")),
+                (TextFormatType::JsonObject, None) => {
+                    chat.set("response_format", json!({"type": "json_object"}), "text.format")?
+                }
+                (_, Some(schema)) => chat.set_schema(schema.field.value, "text.format")?,
             }
-            Some(TextFormat { r#type: TextFormatType::JsonObject, .. }) => {
-                chat.set("response_format", json!({"type": "json_object"}))
-            }
-            _ => {}
         }
         let keys = ["name", "description", "parameters", "strict"].map(|key| (key, key));
         let tools = self
@@ -150,14 +167,12 @@ impl<'a> ResponsesRequest<'a> {
             .iter()
             .flat_map(|tools| &tools.0)
             .map(|tool| tool.get().map(|_| function_tool(&tool.field, &keys)));
-        chat.set("tools", tools.collect::<Result<Value>>()?);
-        chat.set(
-            "tool_choice",
-            self.tool_choice.as_ref().map(|choice| match choice {
-                FunctionChoice::Mode(mode) => json!(mode),
-                FunctionChoice::Named(FunctionTool { name, .. }) => json!({"function": {"name": name}}),
-            }),
-        );
+        chat.set("tools", tools.collect::<Result<Value>>()?, "tools")?;
+        let choice = self.tool_choice.as_ref().map(|choice| match choice {
+            FunctionChoice::Mode(mode) => json!(mode),
+            FunctionChoice::Named(FunctionTool { name, .. }) => json!({"function": {"name": name}}),
+        });
+        chat.set("tool_choice", choice, "tool_choice")?;
         Ok(chat)
     }
 }
@@ -166,12 +181,7 @@ pub type Settings = Ordered<&'static str, Box<RawValue>>;
 
 /// Returns the fields of a request that its response repeats.
 pub fn settings(body: &Value) -> Settings {
-    let defaults = [
-        ("tools", json!([])),
-        ("tool_choice", json!("auto")),
-        ("parallel_tool_calls", json!(true)),
-        ("store", json!(true)),
-    ];
+    let defaults = [("tools", json!([])), ("tool_choice", json!("auto")), ("parallel_tool_calls", json!(true))];
     let others = [
         "instructions",
         "previous_response_id",

@@ -1,6 +1,7 @@
 //! Writes a response whole or as typed events, and stores it.
 
 use std::io;
+use std::sync::Arc;
 
 use actix_web::http::StatusCode;
 use serde::Serialize;
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::reply::{Extent, Item, Part, Response, entries, item_id};
 use super::request::Settings;
-use crate::engine::Delta;
+use crate::engine::{Delta, WeightVersion};
 use crate::server::budget::{Budget, Charge};
 use crate::server::wire::as_chat::Conversation;
 use crate::server::wire::body::to_json;
@@ -102,12 +103,14 @@ pub struct ResponseWriter {
     outline: Outline,
     settings: Settings,
     keeping: Option<Keeping>,
+    /// The response has been stored, or is going to be.
+    is_stored: bool,
     sent_events: usize,
 }
 
 impl ResponseWriter {
     pub fn new(outline: Outline, settings: Settings, keeping: Option<Keeping>) -> Self {
-        Self { outline, settings, keeping, sent_events: 0 }
+        Self { outline, settings, is_stored: keeping.is_some(), keeping, sent_events: 0 }
     }
 
     /// This comes before the reply's end is written, since the client may go on from it at once.
@@ -123,10 +126,11 @@ impl ResponseWriter {
         }
         let (earlier, turn) = (&conversation[..conversation.len() - 1], to_json(&turn.0));
         let conversation = [earlier, if earlier == "[" { "" } else { "," }, &turn[1..]].concat();
-        let json = to_json(&Response::of(&self.outline, &self.settings, Extent::WithoutLogprobs))
+        let json = to_json(&Response::of(&self.outline, &self.settings, self.is_stored, Extent::WithoutLogprobs))
             .into_bytes()
             .into_boxed_slice();
-        context.service.responses.insert(budget, context.request.id.clone(), conversation.into(), json.into());
+        self.is_stored =
+            context.service.responses.insert(budget, context.request.id.clone(), conversation.into(), json.into());
     }
 }
 
@@ -134,18 +138,19 @@ impl ReplyWriter for ResponseWriter {
     fn whole(&mut self, choices: Vec<Delta>, output: &mut Output) -> io::Result<()> {
         choices.into_iter().for_each(|delta| drop(self.outline.push(delta)));
         self.store();
-        Ok(serde_json::to_writer(output, &Response::of(&self.outline, &self.settings, Extent::Whole))?)
+        Ok(serde_json::to_writer(output, &Response::of(&self.outline, &self.settings, self.is_stored, Extent::Whole))?)
     }
 
     fn keeps_deltas(&self) -> bool {
         true
     }
 
-    fn opening(&mut self, output: &mut Output) -> io::Result<()> {
+    fn opening(&mut self, served: Arc<WeightVersion>, output: &mut Output) -> io::Result<()> {
+        self.outline.context.version = served;
         let mut events = Events(&mut self.sent_events, output);
-        ["created", "in_progress"]
-            .into_iter()
-            .try_for_each(|name| events.send_response(name, Response::of(&self.outline, &self.settings, Extent::Empty)))
+        ["created", "in_progress"].into_iter().try_for_each(|name| {
+            events.send_response(name, Response::of(&self.outline, &self.settings, self.is_stored, Extent::Empty))
+        })
     }
 
     fn is_large(&self, delta: &Delta) -> bool {
@@ -159,7 +164,7 @@ impl ReplyWriter for ResponseWriter {
         }
         let mut events = Events(&mut self.sent_events, output);
         changes.into_iter().try_for_each(|(index, change)| events.send_change(&self.outline, index, change))?;
-        let response = is_over.then(|| Response::of(&self.outline, &self.settings, Extent::Whole));
+        let response = is_over.then(|| Response::of(&self.outline, &self.settings, self.is_stored, Extent::Whole));
         response.map_or(Ok(()), |response| events.send_response(response.status, response))
     }
 
@@ -169,7 +174,7 @@ impl ReplyWriter for ResponseWriter {
             status if status.is_client_error() => "invalid_prompt",
             _ => "server_error",
         };
-        let mut response = Response::of(&self.outline, &self.settings, Extent::Empty);
+        let mut response = Response::of(&self.outline, &self.settings, false, Extent::Empty);
         (response.status, response.error) = ("failed", json!({"code": code, "message": error.message}));
         // OpenAI's SDK raises only for an event that has an `error` of its own.
         let fields = serde_json::to_value(error.body())?;

@@ -1,0 +1,128 @@
+//! Finds updates that a trainer has not written whole: files that are well formed, but hold values that are not finite,
+//! zeros that were never overwritten, or the weights of an earlier step.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::LoadError;
+use super::entry::Entry;
+use super::weights::{FP8, Weights};
+use crate::tensor::{Dtype, Encoding};
+
+/// Training leaves single zeros, and 2:4 sparsity two in a row, but not this many.
+const UNWRITTEN_VALUES: usize = 4;
+/// Codes of a byte or less are zero more often than floats are, so more of them must be.
+const UNWRITTEN_BYTES: usize = 8;
+
+/// Changes whenever a file is written anew.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct FileStamp {
+    inode: u64,
+    bytes: u64,
+    modified: SystemTime,
+}
+
+impl FileStamp {
+    pub fn of(path: &Path) -> std::io::Result<Self> {
+        let metadata = path.metadata()?;
+        Ok(Self { inode: metadata.ino(), bytes: metadata.len(), modified: metadata.modified()? })
+    }
+}
+
+/// What is known of the weights that were served so far.
+pub struct UpdateChecks {
+    /// For each tensor that the server began with, the number of zeros that it ends in. Zeros that a model was published
+    /// with are no fault, and a trainer may go back to them.
+    first_zero_tails: HashMap<String, usize>,
+    /// The files of each folder, as they were when it was last taken.
+    folders: HashMap<PathBuf, BTreeMap<String, FileStamp>>,
+}
+
+impl UpdateChecks {
+    pub fn new(first: &Weights) -> Self {
+        let tail = |(name, entry, bytes): (String, &Entry, &[u8])| (name, zero_tail(entry, bytes));
+        let mut checks = Self { first_zero_tails: first.stored().map(tail).collect(), folders: HashMap::new() };
+        checks.remember(first);
+        checks
+    }
+
+    /// Notes that these weights were taken.
+    pub fn remember(&mut self, weights: &Weights) {
+        self.folders.retain(|folder, _| folder.is_dir());
+        self.folders.extend(weights.folder().map(|folder| (folder, weights.stamps.clone())));
+    }
+
+    pub fn check(&self, weights: &Weights) -> Result<(), LoadError> {
+        self.check_all_rewritten(weights)?;
+        for (name, entry, bytes) in weights.stored() {
+            if !is_finite(&name, entry, bytes) {
+                return Err(weights.error(&name, "it has a value that is not finite".to_owned()));
+            }
+            let zeros = zero_tail(entry, bytes);
+            let first_zeros = self.first_zero_tails.get(&name).copied().unwrap_or(0);
+            let new_zeros = zeros.saturating_sub(first_zeros);
+            let width = value_bytes(entry);
+            if new_zeros > 0 && zeros * width == bytes.len() {
+                return Err(
+                    weights.error(&name, "it has become all zeros; is the file still being written?".to_owned())
+                );
+            }
+            let is_long = new_zeros >= UNWRITTEN_VALUES && new_zeros * width >= UNWRITTEN_BYTES;
+            if is_long && weights.has_only_zeros_after(entry) {
+                let cause =
+                    format!("its file ends in zeros from its last {zeros} values on; is it still being written?");
+                return Err(weights.error(&name, cause));
+            }
+        }
+        Ok(())
+    }
+
+    /// A folder that is used again must be as it was, which is a repeated call, or else have every shard written anew.
+    fn check_all_rewritten(&self, weights: &Weights) -> Result<(), LoadError> {
+        let Some(earlier) = weights.folder().and_then(|folder| self.folders.get(&folder)) else { return Ok(()) };
+        let stale = weights.stamps.iter().find(|(file, stamp)| earlier.get(*file) == Some(stamp));
+        match stale {
+            Some((file, _)) if weights.stamps != *earlier => {
+                let cause = "it is as it was when this folder was last loaded, and other shards were written anew; write \
+                    all of them, or use a new folder";
+                Err(weights.error(file, cause.to_owned()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn value_bytes(entry: &Entry) -> usize {
+    match entry.encoding {
+        Ok(Encoding::Float(Dtype::F32)) => 4,
+        Ok(Encoding::Float(Dtype::Bf16 | Dtype::F16)) => 2,
+        _ => 1,
+    }
+}
+
+/// Counts the values at a tensor's end whose bytes are all zero.
+fn zero_tail(entry: &Entry, bytes: &[u8]) -> usize {
+    bytes.iter().rev().take_while(|&&byte| byte == 0).count() / value_bytes(entry)
+}
+
+fn is_finite(name: &str, entry: &Entry, bytes: &[u8]) -> bool {
+    // These loops don't stop at the first fault, so that they run on vectors.
+    let halves_lack = |exponent: u16| {
+        let halves = bytes.as_chunks().0.iter().map(|&half| u16::from_le_bytes(half));
+        halves.fold(true, |is_finite, half| is_finite & (half & exponent != exponent))
+    };
+    match &entry.encoding {
+        Ok(Encoding::Float(Dtype::Bf16)) => halves_lack(half::bf16::INFINITY.to_bits()),
+        Ok(Encoding::Float(Dtype::F16)) => halves_lack(half::f16::INFINITY.to_bits()),
+        Ok(Encoding::Float(Dtype::F32)) => {
+            let values = bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value));
+            values.fold(true, |is_finite, value| is_finite & value.is_finite())
+        }
+        // E4M3 is NaN if all its bits but the sign are set, and MXFP4's scale if all are.
+        Err(kind) if kind == FP8 => !bytes.contains(&0x7f) && !bytes.contains(&0xff),
+        Err(_) if name.ends_with("_scales") => !bytes.contains(&0xff),
+        _ => true,
+    }
+}

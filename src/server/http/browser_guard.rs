@@ -1,0 +1,79 @@
+//! Keeps other sites' pages from using a server that has no keys.
+//!
+//! A browser sends a page's plain POST to any address, loopback included, and hides only the reply. A site can also point
+//! its own name at this machine (DNS rebinding), and then counts as the server's own origin.
+
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use actix_web::http::StatusCode;
+use actix_web::http::header::{HOST, HeaderMap, ORIGIN};
+use actix_web::http::uri::Authority;
+
+use super::cors::{self, Origin};
+use crate::server::wire::ApiError;
+
+const FETCH_SITE: &str = "sec-fetch-site";
+
+/// A name by which clients may reach the server, or `*` for any.
+#[derive(Clone)]
+pub struct HostName(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a host is a name without a scheme or a port, such as llm.example.com, or else *")]
+pub struct InvalidHostName;
+
+impl FromStr for HostName {
+    type Err = InvalidHostName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidHostName> {
+        let name = text.trim();
+        let is_plain = name.parse::<Authority>().is_ok_and(|authority| authority.host() == name);
+        if name == "*" || is_plain { Ok(Self(canonical(name))) } else { Err(InvalidHostName) }
+    }
+}
+
+fn canonical(name: &str) -> String {
+    name.trim_end_matches('.').to_ascii_lowercase()
+}
+
+pub struct BrowserGuard {
+    pub hosts: Vec<HostName>,
+    pub origins: Vec<Origin>,
+}
+
+impl BrowserGuard {
+    /// `acts` is false for the routes that another site may link to.
+    pub fn check(&self, headers: &HeaderMap, acts: bool) -> Result<(), ApiError> {
+        let host = headers.get(HOST).map(|host| host.to_str().unwrap_or_default());
+        if host.is_some_and(|host| !self.answers_to(host)) {
+            let message = "This server has no keys, so it answers only to localhost and to IP addresses. Give the name in \
+                the request's Host header to --allow-host.";
+            return Err(ApiError::new(StatusCode::FORBIDDEN, message).with_code("host_not_allowed"));
+        }
+        let is_foreign = match headers.get(ORIGIN) {
+            Some(origin) => {
+                let authority = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+                let is_own =
+                    authority.zip(host).is_some_and(|((_, authority), host)| authority.eq_ignore_ascii_case(host));
+                !is_own && !cors::allows(&self.origins, origin)
+            }
+            // A browser names no origin for an image or a link, and `GET /flush_cache` acts.
+            None => acts && headers.get(FETCH_SITE).is_some_and(|site| site == "cross-site" || site == "same-site"),
+        };
+        if is_foreign {
+            let message = "This server has no keys, so it refuses other sites' pages. Give the page's origin to \
+                --allow-origin.";
+            return Err(ApiError::new(StatusCode::FORBIDDEN, message).with_code("origin_not_allowed"));
+        }
+        Ok(())
+    }
+
+    fn answers_to(&self, host: &str) -> bool {
+        let Ok(authority) = host.parse::<Authority>() else { return false };
+        let name = canonical(authority.host());
+        let is_address = name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+        let is_loopback = name == "localhost" || name.ends_with(".localhost");
+        is_address || is_loopback || self.hosts.iter().any(|HostName(allowed)| allowed == "*" || *allowed == name)
+    }
+}

@@ -1,0 +1,97 @@
+//! Refuses a field that would change the result, where nothing reads it. Fields that mean nothing to this API are ignored.
+
+use serde_json::json;
+
+use super::chat::ChatRequest;
+use super::completions::CompletionRequest;
+use super::error::ApiError;
+use super::generate::{ExtraArgs, GenerateParams, GenerateRequest};
+use super::messages::MessagesRequest;
+use super::reading::{Declared, Field, Result};
+use super::responses::ResponsesRequest;
+
+/// Some route reads these, but they change no token, text or logprob of another's reply.
+const HARMLESS: [&str; 5] = ["store", "parallel_tool_calls", "output_mode", "kv_transfer_params", "ec_transfer_params"];
+
+/// vLLM, SGLang or OpenAI read these on the routes that we share with them, and none of our routes does.
+const OF_OTHER_SERVERS: [&str; 26] = [
+    "beam_width",
+    "custom_logit_processor",
+    "extra_body",
+    "extra_key",
+    "function_call",
+    "include_reasoning",
+    "input_ids",
+    "max_new_tokens",
+    "min_new_tokens",
+    "modalities",
+    "no_stop_trim",
+    "previous_input_messages",
+    "reasoning_ended",
+    "return_hidden_states",
+    "return_routed_experts",
+    "return_sampling_mask",
+    "routed_experts_start_len",
+    "sampling_logprobs_mode",
+    "sampling_seed",
+    "separate_reasoning",
+    "session_params",
+    "stop_regex",
+    "structural_tag",
+    "verbosity",
+    "vllm_xargs",
+    "web_search_options",
+];
+
+fn changes_a_result(name: &str) -> bool {
+    let declarations = [
+        ChatRequest::declares,
+        CompletionRequest::declares,
+        GenerateRequest::declares,
+        GenerateParams::declares,
+        ExtraArgs::declares,
+        ResponsesRequest::declares,
+        MessagesRequest::declares,
+    ];
+    let is_ours = declarations.iter().any(|declares| declares(name));
+    OF_OTHER_SERVERS.contains(&name) || (is_ours && !HARMLESS.contains(&name))
+}
+
+/// Returns whether the value asks for what the server does without the field. Clients often send their defaults.
+fn is_neutral(name: &str, member: &Field) -> bool {
+    let value = member.value;
+    match name {
+        "include_reasoning" | "separate_reasoning" | "add_generation_prompt" => *value == true,
+        "top_logprobs" | "routed_experts_start_len" | "priority" => *value == 0 || member.is_off(),
+        "beam_width" | "n" => *value == 1,
+        "function_call" | "tool_choice" => *value == "none" || *value == "auto",
+        "modalities" => *value == json!(["text"]),
+        "truncation" => *value == "disabled",
+        "verbosity" => *value == "medium",
+        // Anthropic's own agents ask that all earlier thinking be kept.
+        "context_management" => {
+            let edits = value["edits"].as_array();
+            member.is_off() || edits.is_some_and(|edits| edits.iter().all(|edit| edit["keep"] == "all"))
+        }
+        _ => member.is_off(),
+    }
+}
+
+/// Refuses the first member of `object` that would change the result, and of which `is_read` says no.
+pub fn refuse(object: &Field, is_read: impl Fn(&str) -> bool) -> Result<()> {
+    refuse_with(object, is_read, |member, _| member.unread())
+}
+
+/// Does what [`refuse`] does, with the error that `error` makes of the member and its name.
+pub fn refuse_with(
+    object: &Field,
+    is_read: impl Fn(&str) -> bool,
+    error: impl Fn(&Field, &str) -> ApiError,
+) -> Result<()> {
+    for name in object.object()?.keys().filter(|name| !is_read(name) && changes_a_result(name)) {
+        if let Some(member) = object.get(name).filter(|member| !is_neutral(name, member)) {
+            return Err(error(&member, name));
+        }
+    }
+    Ok(())
+}
