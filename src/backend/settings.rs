@@ -5,8 +5,16 @@ use crate::tensor::Reach;
 /// The frequencies of the pairs of a head's dimensions that turn.
 pub struct RopeTable<Vector> {
     pub frequencies: Vector,
+    /// With LongRoPE, these take their place in the rows of a sequence that is past the original context.
+    pub long_frequencies: Option<Vector>,
     /// Cosines and sines are multiplied by this.
     pub magnitude: f32,
+}
+
+impl<Vector> RopeTable<Vector> {
+    pub fn long_or_usual(&self) -> &Vector {
+        self.long_frequencies.as_ref().unwrap_or(&self.frequencies)
+    }
 }
 
 pub struct AttentionOp<'a, Vector> {

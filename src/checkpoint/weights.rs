@@ -195,9 +195,12 @@ impl<'a> Weights<'a> {
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.entries
-            .iter()
-            .any(|(name, entry)| matches!(entry.encoding, Ok(Encoding::Blocks(_))) || name.ends_with(PACKED_ENDING))
+        self.has_weight_only() || self.entries.values().any(|entry| matches!(entry.encoding, Ok(Encoding::Blocks(_))))
+    }
+
+    /// Returns whether any tensor is quantized in a form that transformers multiplies by unrounded activations.
+    pub fn has_weight_only(&self) -> bool {
+        self.entries.keys().any(|name| name.ends_with(PACKED_ENDING))
     }
 
     pub fn names(&self) -> BTreeSet<&str> {

@@ -9,6 +9,7 @@ mod plots;
 mod remote;
 mod summary;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -121,29 +122,42 @@ fn compare_window<B: Backend>(
 ) -> Result<(), Error> {
     // The last token is only predicted, and so needs no row.
     let fed = &tokens[..tokens.len() - 1];
-    reference.submit(fed)?;
     let listed = match candidate {
-        Candidate::Local(model) => model.submit(fed).map(|()| Vec::new())?,
+        Candidate::Local(_) => Vec::new(),
         Candidate::Remote(model) => model.score(tokens)?,
     };
-    let (scratch, mut positions) = (&mut DivergenceScratch::default(), 0..0);
-    while let Some((rows, ours)) = reference.next_rows()? {
-        positions = positions.end..positions.end + rows;
-        let theirs = match candidate {
-            Candidate::Local(model) => {
-                let step = model.next_rows()?.filter(|&(their_rows, _)| their_rows == rows);
-                Some(step.expect("both engines take steps of one size").1)
-            }
-            Candidate::Remote(_) => None,
-        };
-        for (row, position) in positions.clone().enumerate() {
-            let (reference, next) = (ours.row(row)?, tokens[position + 1]);
-            let divergence = match theirs {
-                Some(theirs) => Divergence::exact(reference, theirs.row(row)?, next, scratch),
-                None => Divergence::bounded(reference, &listed[position], next, scratch),
-            };
-            each(position + 1, divergence)?;
+    // With LongRoPE, the rows within the original context come from a pass that ends there.
+    let of_candidate = if let Candidate::Local(model) = candidate { model.0.info.short_rope_tokens } else { None };
+    let short_ends = [reference.0.info.short_rope_tokens, of_candidate].into_iter().flatten();
+    let pass_ends: BTreeSet<usize> = short_ends.filter(|&end| end < fed.len()).chain([fed.len()]).collect();
+    let scratch = &mut DivergenceScratch::default();
+    let mut scored = 0;
+    for end in pass_ends {
+        reference.submit(&fed[..end])?;
+        if let Candidate::Local(model) = candidate {
+            model.submit(&fed[..end])?;
         }
+        let mut positions = 0..0;
+        while let Some((rows, ours)) = reference.next_rows()? {
+            positions = positions.end..positions.end + rows;
+            let theirs = match candidate {
+                Candidate::Local(model) => {
+                    let step = model.next_rows()?.filter(|&(their_rows, _)| their_rows == rows);
+                    Some(step.expect("both engines take steps of one size").1)
+                }
+                Candidate::Remote(_) => None,
+            };
+            for (row, position) in positions.clone().enumerate().filter(|&(_, position)| position >= scored) {
+                let reference = ours.row(row)?;
+                let next = tokens[position + 1];
+                let divergence = match theirs {
+                    Some(theirs) => Divergence::exact(reference, theirs.row(row)?, next, scratch),
+                    None => Divergence::bounded(reference, &listed[position], next, scratch),
+                };
+                each(position + 1, divergence)?;
+            }
+        }
+        scored = end;
     }
     Ok(())
 }

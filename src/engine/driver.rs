@@ -52,6 +52,7 @@ impl<B: Backend> Engine<B> {
             token_budget: options.token_budget,
             shared_token_budget: options.shared_token_budget,
             doubling_position: info.doubling_position,
+            short_rope_tokens: info.short_rope_tokens.unwrap_or(usize::MAX),
             max_draft_tokens: options.max_draft_tokens(),
         };
         let scheduler = Scheduler::new(config, Cache::new(info.capacity.pages, groups, options.prefix_cache));

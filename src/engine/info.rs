@@ -24,6 +24,8 @@ pub struct ModelInfo {
     pub precision: Precision,
     /// At this position a row costs twice as much as the first.
     pub doubling_position: usize,
+    /// With LongRoPE, a sequence that is longer than this is computed anew with the long factors.
+    pub short_rope_tokens: Option<usize>,
     /// The weights that it was loaded with.
     pub first_version: Arc<WeightVersion>,
     /// If an adapter was given as the model, this applies to every request that names no other.

@@ -25,6 +25,7 @@ pub struct Network<B: Backend> {
     pub layout: RowLayout,
     /// The hash of the weights as they were stored.
     pub digest: u128,
+    pub has_weight_only: bool,
     pub products: Vec<ProductLayout>,
     pub(super) embedding: B::Matrix,
     embedding_scale: Option<f32>,
@@ -65,6 +66,7 @@ impl<B: Backend> Network<B> {
         Ok(Self {
             layout,
             digest,
+            has_weight_only: weights.has_weight_only(),
             products: loader.products,
             embedding,
             embedding_scale,

@@ -49,12 +49,13 @@ enum Scaling {
         low: f32,
         high: f32,
     },
-    /// LongRoPE has one divisor for each pair within the original context, and another beyond it.
+    /// LongRoPE has one divisor for each pair in a sequence within the original context, and another in a longer one.
     Long {
         short: Vec<f32>,
         long: Vec<f32>,
         original_context: f32,
-        is_long: bool,
+        /// The served context is longer than the original.
+        is_extended: bool,
     },
     /// Only the first pairs turn.
     Proportional {
@@ -153,18 +154,27 @@ impl Rope {
         Ok(Self { theta, width, scaling, magnitude })
     }
 
-    /// transformers changes LongRoPE's divisors when a sequence passes the original context, so that a position's
-    /// result would depend on what follows it. Here they depend on the longest context that is served.
+    /// Notes the longest context that is served. Within the original one, LongRoPE needs only its short divisors.
     pub fn serve(&mut self, context: usize) {
-        if let Scaling::Long { original_context, is_long, .. } = &mut self.scaling {
-            *is_long = context as f32 > *original_context;
+        if let Scaling::Long { original_context, is_extended, .. } = &mut self.scaling {
+            *is_extended = context as f32 > *original_context;
         }
     }
 
     /// Returns the radians per position of each pair of dimensions, rounded to f32 where transformers rounds.
     pub fn frequencies(&self) -> Vec<f32> {
-        let period = |pair: usize| libm::pow(self.theta, f64::from((2 * pair) as f32 / self.width as f32)) as f32;
-        (0..self.width / 2).map(|pair| self.scaled(pair, period(pair))).collect()
+        (0..self.width / 2).map(|pair| self.scaled(pair, self.period(pair))).collect()
+    }
+
+    /// Returns LongRoPE's original context and the frequencies of a longer sequence, if one can be served.
+    pub fn long_form(&self) -> Option<(usize, Vec<f32>)> {
+        let Scaling::Long { long, original_context, is_extended: true, .. } = &self.scaling else { return None };
+        let frequencies = long.iter().enumerate().map(|(pair, divisor)| 1.0 / (divisor * self.period(pair)));
+        Some((*original_context as usize, frequencies.collect()))
+    }
+
+    fn period(&self, pair: usize) -> f32 {
+        libm::pow(self.theta, f64::from((2 * pair) as f32 / self.width as f32)) as f32
     }
 
     /// `period` is the number of positions in which the pair would turn by one radian.
@@ -175,9 +185,7 @@ impl Rope {
             Scaling::Divisors(ref divisors) => frequency / divisors[pair],
             Scaling::Linear { factor } => frequency / factor,
             Scaling::Proportional { pairs, factor } => f32::from(pair < pairs) * frequency / factor,
-            Scaling::Long { ref short, ref long, is_long, .. } => {
-                1.0 / (if is_long { long } else { short }[pair] * period)
-            }
+            Scaling::Long { ref short, .. } => 1.0 / (short[pair] * period),
             Scaling::Llama3 { factor, low, high, original_context } => {
                 let turns = original_context / (TAU / frequency);
                 let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
@@ -258,7 +266,7 @@ impl Parameters<'_> {
         let (factor, context) = (self.extension()?, self.original_context()?);
         let (short, long) = (self.divisors("short_factor", width)?, self.divisors("long_factor", width)?);
         let magnitude = (1.0 + libm::log(factor.max(1.0)) / libm::log(context)).sqrt();
-        let scaling = Scaling::Long { short, long, original_context: context as f32, is_long: false };
+        let scaling = Scaling::Long { short, long, original_context: context as f32, is_extended: false };
         Ok((scaling, Config(self.json).positive("attention_factor", magnitude)?))
     }
 }

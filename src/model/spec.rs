@@ -69,8 +69,10 @@ impl ModelSpec {
         let is_basic =
             |rope: &Rope| *rope == self.ropes[0] && rope.magnitude == 1.0 && rope.width == self.heads.head_dim;
         let ropes = || self.ropes.iter().map(|rope| json!([rope.frequencies(), rope.magnitude])).collect();
+        let long_forms: Vec<_> = self.ropes.iter().filter_map(Rope::long_form).collect();
         identity([
             ("rope", (!self.ropes.iter().all(is_basic)).then(ropes)),
+            ("long_rope", (!long_forms.is_empty()).then(|| json!(long_forms))),
             ("embedding_scale", self.embedding_scale.map(Value::from)),
             ("logit_function", self.logit_function.map(|function| format!("{function:?}").into())),
             ("norm_offset", self.final_norm.adds_one.then_some(true.into())),
@@ -95,9 +97,18 @@ impl ModelSpec {
         self.ropes.iter_mut().for_each(|rope| rope.serve(context));
     }
 
+    /// Returns the longest sequence that has LongRoPE's short factors, if a longer one can be served.
+    pub fn short_rope_tokens(&self) -> Option<usize> {
+        self.ropes.iter().find_map(Rope::long_form).map(|(tokens, _)| tokens)
+    }
+
     pub(super) fn load_ropes<B: Backend>(&self, backend: &mut B) -> backend::Result<Vec<RopeTable<B::Vector>>> {
         let load = |rope: &Rope| {
-            Ok(RopeTable { frequencies: backend.load_vector(rope.frequencies())?, magnitude: rope.magnitude })
+            Ok(RopeTable {
+                frequencies: backend.load_vector(rope.frequencies())?,
+                long_frequencies: rope.long_form().map(|(_, long)| backend.load_vector(long)).transpose()?,
+                magnitude: rope.magnitude,
+            })
         };
         self.ropes.iter().map(load).collect()
     }

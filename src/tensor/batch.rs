@@ -88,6 +88,7 @@ pub struct Segment {
 pub struct Batch {
     tokens: Vec<u32>,
     positions: Vec<usize>,
+    uses_long_rope: Vec<bool>,
     cache_slots: Vec<usize>,
     segments: Vec<Segment>,
     page_tables: Vec<PageId>,
@@ -98,6 +99,7 @@ impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.positions.clear();
+        self.uses_long_rope.clear();
         self.cache_slots.clear();
         self.segments.clear();
         self.page_tables.clear();
@@ -119,6 +121,7 @@ impl Batch {
         assert!(head_rows <= rows.len());
         for position in first_position..first_position + rows.len() {
             self.positions.push(position);
+            self.uses_long_rope.push(false);
             self.cache_slots.push(cache_slot(pages, position));
         }
         self.head_slots.extend(&self.cache_slots[rows.end - head_rows..]);
@@ -140,6 +143,7 @@ impl Batch {
         let logit_rows = self.push(tokens, first_position, &placement.pages, head_rows);
         let segment = self.segments.last_mut().expect("it was just added");
         (segment.windows, segment.state) = (placement.windows.clone(), placement.state.clone());
+        self.uses_long_rope[segment.rows.clone()].fill(placement.uses_long_rope);
         logit_rows
     }
 
@@ -155,6 +159,11 @@ impl Batch {
 
     pub fn positions(&self) -> &[usize] {
         &self.positions
+    }
+
+    /// Returns for each row whether it is rotated with LongRoPE's long factors.
+    pub fn uses_long_rope(&self) -> &[bool] {
+        &self.uses_long_rope
     }
 
     /// Returns each row's [`cache_slot`].

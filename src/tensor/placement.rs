@@ -10,6 +10,8 @@ pub struct Placement {
     /// The windows' tables are indexed alike. Their entries behind the window mean nothing.
     pub windows: Vec<Vec<PageId>>,
     pub state: StatePlacement,
+    /// All the keys in these pages are rotated with LongRoPE's long factors, and so must new rows be.
+    pub uses_long_rope: bool,
 }
 
 /// The recurrent layers' state, and what a pass is to do with it.
@@ -47,6 +49,7 @@ impl Placement {
             pages: take(per_table),
             windows: groups.windows.iter().map(|_| take(per_table)).collect(),
             state: StatePlacement { pages: take(groups.state_pages), settled: positions, ..StatePlacement::default() },
+            uses_long_rope: false,
         }
     }
 }

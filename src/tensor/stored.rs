@@ -58,6 +58,8 @@ pub struct StoredTensor<'a> {
     pub columns: usize,
     /// See [`Quantization::is_sensitive`](super::Quantization::is_sensitive).
     pub is_sensitive: bool,
+    /// transformers multiplies these quantized weights by unrounded activations, and so does exact arithmetic.
+    pub is_weight_only: bool,
     bytes: &'a [u8],
     /// If this is set, each head has this many rows, and its two halves are stored interleaved.
     interleaved_head: Option<usize>,
@@ -66,7 +68,7 @@ pub struct StoredTensor<'a> {
 impl<'a> StoredTensor<'a> {
     pub fn new(encoding: Encoding, rows: usize, columns: usize, bytes: &'a [u8]) -> Self {
         assert!(columns.is_multiple_of(encoding.unit().0) && bytes.len() == rows * encoding.bytes_for(columns));
-        Self { encoding, rows, columns, is_sensitive: false, bytes, interleaved_head: None }
+        Self { encoding, rows, columns, is_sensitive: false, is_weight_only: false, bytes, interleaved_head: None }
     }
 
     /// Undoes the interleaving of query and key rows that were stored for rotation in neighbouring pairs.
@@ -126,7 +128,12 @@ impl<'a> StoredTensor<'a> {
 /// A matrix that is read where it is stored, or that had to be rewritten first.
 pub enum HeldTensor<'a> {
     Stored(StoredTensor<'a>),
-    Rewritten { encoding: Encoding, columns: usize, bytes: Vec<u8> },
+    /// MXFP4 in this form is weight-only, since that of a GGUF file is read where it is stored.
+    Rewritten {
+        encoding: Encoding,
+        columns: usize,
+        bytes: Vec<u8>,
+    },
 }
 
 impl HeldTensor<'_> {
@@ -134,7 +141,8 @@ impl HeldTensor<'_> {
         match *self {
             Self::Stored(tensor) => tensor,
             Self::Rewritten { encoding, columns, ref bytes } => {
-                StoredTensor::new(encoding, bytes.len() / encoding.bytes_for(columns), columns, bytes)
+                let tensor = StoredTensor::new(encoding, bytes.len() / encoding.bytes_for(columns), columns, bytes);
+                StoredTensor { is_weight_only: encoding == Encoding::Blocks(Quant::Mxfp4), ..tensor }
             }
         }
     }

@@ -93,10 +93,6 @@ COMPUTED: dict[str, tuple[Folder, Folder]] = {
         configured("qwen3", rope_scaling=LINEAR),
         configured("qwen3", rope_parameters=LINEAR | {"rope_theta": 900.0}),
     ),
-    "rope_scaling takes the family's theta": (
-        configured("qwen3", rope_scaling=LINEAR, rope_theta=GONE),
-        configured("qwen3", rope_parameters=LINEAR | {"rope_theta": 900.0}),
-    ),
     "rope_scaling has its own theta": (
         configured("qwen3", rope_scaling=LINEAR | {"rope_theta": 50.0}),
         configured("qwen3", rope_scaling=LINEAR),
@@ -304,19 +300,22 @@ TEMPLATED: dict[str, Folder] = {
 }
 
 GENERATION_RULES = {
-    "suppress_tokens": [5],
     "begin_suppress_tokens": [5],
     "bad_words_ids": [[5, 6]],
     "sequence_bias": [[[5], -9.0]],
     "no_repeat_ngram_size": 2,
     "forced_bos_token_id": 5,
     "min_new_tokens": 4,
+    "min_length": 4,
+    "num_beams": 2,
+    "top_h": 0.4,
     "typical_p": 0.5,
 }
 
 # What the refusal must name, and the folder. No flag serves these.
 REFUSED: dict[str, tuple[str, Folder]] = {
     "dynamic beside rope_parameters": ("dynamic", configured("qwen3", rope_scaling=LINEAR | {"rope_type": "dynamic"})),
+    "rope_scaling that loses the theta": ("rope_theta", configured("qwen3", rope_scaling=LINEAR, rope_theta=GONE)),
     "a partial rotation beside rope_parameters": (
         "partial_rotary_factor",
         configured("qwen3", rope_scaling=LINEAR | {"partial_rotary_factor": 0.5}),

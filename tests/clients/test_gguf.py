@@ -59,7 +59,7 @@ def test_a_file_from_llama_cpps_converter_matches_transformers(file: Path) -> No
     with serving(str(file)) as url:
         reply = post(url, "/v1/completions", prompt=case["token_ids"], echo=True, logprobs=0, max_tokens=0)
     distance = np.abs(np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:]) - case["logprobs"]).max()
-    # MXFP4 meets activations of 12 bits, where the others have 24.
+    # A GGUF file's MXFP4 meets activations of 12 bits, where the others have 24.
     assert distance < (0.03 if file.stem.endswith("mxfp4") else 1e-4)
 
 
@@ -161,7 +161,7 @@ def test_mixed_types_give_the_logprobs_of_their_dequantized_values(tmp_path: Pat
 
 def test_a_real_q8_0_file_chats_as_quantizing_at_load_does(tmp_path: Path, url: str) -> None:
     folder = Path(hf_hub_download(MODEL, "model.safetensors")).parent
-    request = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    request = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0, "seed": 1}
     choices = []
     for model in ([write(tmp_path / "m.gguf", folder, "smollm", all_as(Type.Q8_0))], [MODEL, "--quantization", "q8_0"]):
         with serving(*model) as address:

@@ -231,6 +231,9 @@ def test_the_server_uses_what_python_downloaded(box: Machine) -> None:
 def test_a_snapshot_that_python_took_in_part_is_completed(box: Machine) -> None:
     box.python(f"hf.snapshot_download('{ID}', allow_patterns=['config.json', 'tokenizer.json', '{WEIGHTS}'])")
     box.hub.reset()
+    # Without the settings files, the model would serve with other defaults and end ids.
+    refusal = box.refusal(**OFFLINE)
+    assert "_config.json" in refusal and NOT_CACHED in refusal
     assert box.serve(f"{ID}@{box.commit}") == local_logprobs()
     fetched = {request.file for request in box.hub.downloads()}
     assert fetched == FILES.keys() - {"config.json", "tokenizer.json", WEIGHTS}

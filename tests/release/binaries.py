@@ -94,12 +94,3 @@ class Build:
             finally:
                 process.kill()
                 process.wait(DEADLINE_SECONDS)
-
-    def refusal(self, model: Path, *flags: str | Path, naming: str) -> dict[str, object]:
-        """How a start fails, and whether the error names what is at fault."""
-        try:
-            with self.serve(model, *flags):
-                return {"status": "it serves"}
-        except Exited as exited:
-            is_named = naming in exited.log.replace(str(model), "")
-            return {"status": exited.status} | ({f"names {naming}": True} if is_named else {})

@@ -28,12 +28,22 @@ def widened(values: np.ndarray) -> np.ndarray:
     return (values.astype(np.uint32) << 16 | low_bits).view(np.float32)
 
 
-def read_tensors(family: str) -> Tensors:
+def read_file(family: str) -> tuple[dict[str, Any], bytes]:
+    """Returns the header's entries and the data of a family's safetensors file."""
     data = (FAMILIES / family / "model.safetensors").read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
-    entries = changed(json.loads(data[8:start]), {"__metadata__": GONE})
+    return changed(json.loads(data[8:start]), {"__metadata__": GONE}), data[start:]
+
+
+def ramp(rows: int, columns: int) -> np.ndarray:
+    """Returns small values that differ from their neighbours, and that every machine computes alike."""
+    return ((np.arange(rows * columns) * 37 % 23 - 11) / 64).astype(np.float32).reshape(rows, columns)
+
+
+def read_tensors(family: str) -> Tensors:
+    entries, data = read_file(family)
     return {
-        name: np.frombuffer(data[start:][slice(*entry["data_offsets"])], np.uint16).reshape(entry["shape"]).copy()
+        name: np.frombuffer(data[slice(*entry["data_offsets"])], np.uint16).reshape(entry["shape"]).copy()
         for name, entry in sorted(entries.items())
     }
 
@@ -71,6 +81,24 @@ class Variants:
 
     def with_tensors(self, family: str, tensors: Tensors, **config: object) -> Path:
         return self.folder(family, {"model.safetensors": tensor_file(tensors)}, **config)
+
+    def adapter(self, family: str) -> Path:
+        """Returns the folder of a LoRA adapter on the attention's output projections, which names its base model."""
+        rank = 2
+        tensors = {}
+        for name, entry in sorted(read_file(family)[0].items()):
+            is_of_text_model = not any(part in name for part in ("vision", "visual", "audio", "mtp"))
+            if name.endswith("self_attn.o_proj.weight") and is_of_text_model:
+                outputs, inputs = entry["shape"]
+                module = "base_model.model." + name.removesuffix(".weight")
+                tensors[f"{module}.lora_A.weight"] = ramp(rank, inputs)
+                tensors[f"{module}.lora_B.weight"] = ramp(outputs, rank)
+        config = {"peft_type": "LORA", "r": rank, "lora_alpha": 4, "base_model_name_or_path": str(FAMILIES / family)}
+        folder = self.new_path()
+        folder.mkdir()
+        (folder / "adapter_config.json").write_text(json.dumps(config), "utf-8")
+        (folder / "adapter_model.safetensors").write_bytes(tensor_file(tensors))
+        return folder
 
     def sharded(self, family: str, files: dict[str, Any] | None = None) -> Path:
         tensors = read_tensors(family)

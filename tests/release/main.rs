@@ -1,4 +1,4 @@
-//! A program that was written against `verirow::rollout` at 98b08ec. It must compile, and read the recorded replies.
+//! A program that was written against `verirow::rollout` at c0d3765. It must compile, and read the recorded replies.
 
 use std::error::Error;
 use std::fmt::{Debug, Display};
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use verirow::rollout::{Candidate, DecodeError, Format, Problem, Row, Selection, decode};
 
 fn recorded(case: &str) -> Value {
-    let replies: Value = serde_json::from_str(include_str!("98b08ec/replies.json")).unwrap();
+    let replies: Value = serde_json::from_str(include_str!("c0d3765/replies.json")).unwrap();
     replies[case]["body"]["choices"][0].clone()
 }
 

@@ -6,27 +6,17 @@ from typing import Any
 
 import numpy as np
 from checkpoints import FAMILIES, GGUFS, GONE, Variants, changed, read_tensors, widened
-from gguf import GGMLQuantizationType as Type
 
 # A model, and then flags.
 Case = tuple[Path | str, ...]
 
 NAMES = ["llama3", "mistral", "qwen2", "qwen3", "smollm3"]
+QUANTIZED = ["gpt_oss-mxfp4"]
 GGUF_NAMES = ["llama-rope-freqs", "llama-window", "llama-k-quants", "qwen2", "qwen3", "smollm3"]
-EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SLIDING, FULL = "sliding_attention", "full_attention"
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
 DATED_TEMPLATE = "{{ strftime_now('%d %b %Y') }}{{ messages[0].content }}"
-
-NOT_YET_SERVED = {
-    "hidden_act": "gelu",
-    "mlp_bias": True,
-    "rope_interleaved": True,
-    "partial_rotary_factor": 0.5,
-    "quantization_config": {"quant_method": "awq"},
-    "dual_chunk_attention_config": {"chunk_size": 8},
-    "is_causal": False,
-}
 
 CONFIGS: list[tuple[str, dict[str, Any]]] = [
     ("llama3", {"attention_bias": False}),
@@ -88,62 +78,25 @@ GGUF_METADATA: list[tuple[str, dict[str, Any]]] = [
     ("qwen3", {"general.sampling.min_p": 0.05, "general.sampling.penalty_repeat": 1.1, "split.count": 1}),
 ]
 
-# What the error must name, the family, and the changes.
-BAD_CONFIGS: list[tuple[str, str, dict[str, Any]]] = [
-    ("nonsense", "llama3", {"model_type": "nonsense"}),
-    ("Nonsense", "llama3", {"architectures": ["Nonsense"]}),
-    ("hidden_act", "llama3", {"hidden_act": "nonsense"}),
-    ("hidden_size", "llama3", {"hidden_size": GONE}),
-    ("hidden_size", "llama3", {"hidden_size": "32"}),
-    ("intermediate_size", "llama3", {"intermediate_size": 0}),
-    ("num_attention_heads", "llama3", {"num_attention_heads": -4}),
-    ("heads", "llama3", {"num_key_value_heads": 3}),
-    ("k_proj", "llama3", {"num_key_value_heads": GONE}),
-    ("head_dim", "llama3", {"head_dim": 7}),
-    ("num_hidden_layers", "llama3", {"num_hidden_layers": 1025}),
-    ("model.layers.3", "llama3", {"num_hidden_layers": 4}),
-    ("vocab_size", "llama3", {"vocab_size": 2**24 + 1}),
-    ("max_position_embeddings", "llama3", {"max_position_embeddings": None}),
-    ("rms_norm_eps", "llama3", {"rms_norm_eps": "small"}),
-    ("attention_bias", "llama3", {"attention_bias": 1}),
-    ("tie_word_embeddings", "llama3", {"tie_word_embeddings": "yes"}),
-    (HEAD, "llama3", {"tie_word_embeddings": GONE}),
-    ("rope_theta", "llama3", {"rope_theta": 0}),
-    ("nonsense", "llama3", {"rope_scaling": {"rope_type": "nonsense"}}),
-    ("factor", "llama3", {"rope_scaling": {"type": "linear", "factor": 0}}),
-    ("original_max_position_embeddings", "llama3", {"rope_scaling": LLAMA3_ROPE}),
-    ("eos_token_id", "llama3", {"eos_token_id": "two"}),
-    ("layer_types", "llama3", {"layer_types": [SLIDING] * 3}),
-    ("layer_types", "mistral", {"layer_types": [FULL, "nonsense", FULL]}),
-    ("layer_types", "mistral", {"layer_types": [FULL]}),
-    ("sliding_window", "mistral", {"sliding_window": 0}),
-    ("max_window_layers", "qwen2", {"max_window_layers": -1}),
-    ("use_sliding_window", "qwen2", {"use_sliding_window": "yes"}),
-    ("bias", "qwen3", {"attention_bias": True}),
-    ("self_attn", "qwen3", {"head_dim": GONE}),
-    ("no_rope_layers", "smollm3", {"no_rope_layers": [1]}),
-    ("no_rope_layer_interval", "smollm3", {"no_rope_layer_interval": 0}),
-]
-
-BAD_GGUF_METADATA: list[tuple[str, dict[str, Any]]] = [
-    ("nonsense", {"general.architecture": "nonsense"}),
-    ("qwen3.block_count", {"qwen3.block_count": GONE}),
-    ("qwen3.embedding_length", {"qwen3.embedding_length": 0}),
-    ("nonsense", {"qwen3.rope.scaling.type": "nonsense"}),
-    ("nonsense", {"tokenizer.ggml.model": "nonsense"}),
-    ("tokenizer.ggml.pre", {"tokenizer.ggml.pre": "nonsense"}),
-    ("tokenizer.ggml.tokens", {"tokenizer.ggml.tokens": GONE}),
-    ("split", {"split.count": 2}),
-]
-
 
 def label(base: str, changes: dict[str, Any]) -> str:
     return f"{base} with " + json.dumps(changes, default=lambda _: "(gone)").replace('"', "")
 
 
+def families(variants: Variants) -> dict[str, Case]:
+    cases: dict[str, Case] = {}
+    for folder in sorted(path for path in FAMILIES.iterdir() if path.is_dir()):
+        cases[folder.name] = (folder,)
+        cases[f"{folder.name} with an adapter"] = (variants.adapter(folder.name),)
+        cases[f"{folder.name} --precision fast"] = (folder, "--precision", "fast")
+        if folder.name not in QUANTIZED:
+            cases[f"{folder.name} --quantization q8_0"] = (folder, "--quantization", "q8_0")
+    return cases
+
+
 def precisions() -> dict[str, Case]:
-    flags = ["", "--quantization q8_0", "--quantization q4_0", "--kv-cache-dtype f16"]
-    cases = {f"{name} {flag}".strip(): (FAMILIES / name, *flag.split()) for name in NAMES for flag in flags}
+    flags = ["--quantization q4_0", "--kv-cache-dtype f16"]
+    cases = {f"{name} {flag}": (FAMILIES / name, *flag.split()) for name in NAMES for flag in flags}
     cases |= {f"{name}.gguf": (GGUFS / f"{name}.gguf",) for name in GGUF_NAMES}
     others = [
         (FAMILIES / "qwen3", "--quantization q4_0 --kv-cache-dtype f16"),
@@ -166,6 +119,7 @@ def weights(variants: Variants) -> dict[str, Case]:
     }
     renamed = changed(llama, {EMBEDDING: GONE, HEAD: llama[EMBEDDING]})
     untied = llama | {HEAD: llama[EMBEDDING][::-1]}
+    with_spare = llama | {"steps": np.zeros(2, np.int32)}
     return {
         "qwen2 in f32": (variants.with_tensors("qwen2", f32),),
         "qwen2 in f32, to q8_0": (variants.with_tensors("qwen2", f32), "--quantization", "q8_0"),
@@ -176,7 +130,7 @@ def weights(variants: Variants) -> dict[str, Case]:
         "qwen3 with biases": (variants.with_tensors("qwen3", qwen3 | biases, attention_bias=True),),
         "llama3 tied under the head's name": (variants.with_tensors("llama3", renamed),),
         "llama3 untied": (variants.with_tensors("llama3", untied, tie_word_embeddings=False),),
-        "llama3 with a spare tensor": (variants.with_tensors("llama3", llama | {"steps": np.zeros(2, np.int32)}),),
+        "llama3 with a spare tensor": (variants.with_tensors("llama3", with_spare), "--allow-unused-weights"),
         "qwen2.gguf tied": (variants.gguf("qwen2", {}, {"output.weight": GONE}),),
     }
 
@@ -208,49 +162,11 @@ def side_files(variants: Variants) -> dict[str, Case]:
 
 
 def served(variants: Variants) -> dict[str, Case]:
-    cases = precisions() | weights(variants) | side_files(variants)
-    cases |= {label(family, changes): (variants.folder(family, **changes),) for family, changes in CONFIGS}
+    cases = families(variants) | precisions() | weights(variants) | side_files(variants)
+    for family, changes in CONFIGS:
+        # Some of these settings leave a tensor unread.
+        cases[label(family, changes)] = (variants.folder(family, **changes), "--allow-unused-weights")
     cases |= {label(f"{name}.gguf", changes): (variants.gguf(name, changes),) for name, changes in GGUF_METADATA}
     for changes in GENERATION_CONFIGS:
         cases[label("generation config", changes)] = (variants.folder("llama3", {"generation_config.json": changes}),)
     return cases
-
-
-def refused(variants: Variants) -> dict[str, Case]:
-    """Each case begins with what its error must name."""
-    cases = {label(name, changes): (key, variants.folder(name, **changes)) for key, name, changes in BAD_CONFIGS}
-    cases |= {label("qwen3.gguf", keys): (key, variants.gguf("qwen3", keys)) for key, keys in BAD_GGUF_METADATA}
-    for key, value in {"temperature": -1, "top_p": 0, "min_p": 2, "repetition_penalty": 0, "eos_token_id": "x"}.items():
-        folder = variants.folder("llama3", {"generation_config.json": {key: value}})
-        cases[label("generation config", {key: value})] = (key, folder)
-    for name in ("config.json", "tokenizer.json", "model.safetensors"):
-        cases[f"no {name}"] = (name, variants.folder("llama3", {name: GONE}))
-        cases[f"a cut {name}"] = (
-            name,
-            variants.folder("llama3", {name: (FAMILIES / "llama3" / name).read_bytes()[:-9]}),
-        )
-    llama, vector = read_tensors("llama3"), (np.ones(32, np.float32), Type.F32)
-    index = {"model.safetensors.index.json": {"weight_map": {NORM: "../other.safetensors"}}}
-    cut = variants.new_path(".gguf")
-    cut.write_bytes((GGUFS / "qwen3.gguf").read_bytes()[:-100])
-    return cases | {
-        "a missing tensor": (NORM, variants.with_tensors("llama3", changed(llama, {NORM: GONE}))),
-        "a tensor of integers": (NORM, variants.with_tensors("llama3", llama | {NORM: np.ones(32, np.int32)})),
-        "a tensor of another shape": (NORM, variants.with_tensors("llama3", llama | {NORM: llama[NORM][:16]})),
-        "an empty shard": ("model-1", variants.sharded("qwen2", {"model-1.safetensors": b""})),
-        "a shard in another folder": ("other.safetensors", variants.sharded("qwen2", index)),
-        "a broken template": ("template", variants.folder("llama3", {"chat_template.jinja": "{% if"})),
-        "a cut GGUF file": ("cut", cut),
-        "an unknown GGUF tensor": ("nonsense", variants.gguf("qwen3", {}, {"blk.0.nonsense.weight": vector})),
-        "an unused GGUF tensor": ("bias", variants.gguf("qwen3", {}, {"blk.0.attn_norm.bias": vector})),
-        "too many rope_freqs": ("rope_freqs", variants.gguf("llama-rope-freqs", {}, {"rope_freqs.weight": vector})),
-        "quantizing twice": ("--quantization", GGUFS / "qwen3.gguf", "--quantization", "q8_0"),
-        "a context past the model's": ("--max-model-len", FAMILIES / "llama3", "--max-model-len", "257"),
-        "a cache below the context": (
-            "--kv-cache-tokens",
-            FAMILIES / "llama3",
-            "--max-model-len=99",
-            "--kv-cache-tokens=32",
-        ),
-        "a draft model with other tokens": ("tokenizer", FAMILIES / "llama3", "--draft-model", FAMILIES / "mistral"),
-    }

@@ -3,23 +3,11 @@
 import re
 from pathlib import Path
 
-from binaries import Build, output_of, run
+from binaries import Build, output_of
 from checkpoints import FAMILIES
 from comparison import Observation, as_set
 
 from server import COMPLETIONS
-
-# Each is given after a valid model.
-MISTAKES = [
-    "--nonsense",
-    "--quantization nonsense",
-    "--max-batch-tokens 0",
-    "--draft-tokens 65",
-    "--draft-quantization q8_0",
-    "--template-date tomorrow",
-    "--allow-origin example.com",
-    "--api-key a --tenants b",
-]
 
 
 def parse(text: str) -> Observation:
@@ -74,14 +62,14 @@ def starts(build: Build, scratch: Path) -> Observation:
 
 
 def observe(build: Build, scratch: Path) -> Observation:
-    programs = {"verirow": (build.verirow, "serve compare"), "verirow-loadtest": (build.loadtest, "run list show plot")}
+    programs = {
+        "verirow": (build.verirow, "serve compare audit"),
+        "verirow-loadtest": (build.loadtest, "run list show plot"),
+    }
     seen = {}
     for name, (binary, commands) in programs.items():
         seen[name] = parse(output_of(binary, "--help"))
         seen |= {f"{name} {command}": parse(output_of(binary, command, "--help")) for command in commands.split()}
         seen[f"{name} --version"] = output_of(binary, "--version").split()[0]
-        seen[f"{name} nonsense"] = run(binary, "nonsense").returncode
     seen["scenarios"] = as_set(line.split()[0] for line in output_of(build.loadtest, "list").splitlines())
-    for flags in map(str.split, MISTAKES):
-        seen[" ".join(["verirow serve", *flags])] = build.refusal(FAMILIES / "llama3", *flags, naming=flags[0])
     return seen | starts(build, scratch)

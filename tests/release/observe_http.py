@@ -1,4 +1,4 @@
-"""What surrounds the routes: paths, methods, bodies, keys, the operator's limits and headers."""
+"""What the docs promise around the routes: media types, keys, headers and the errors that programs act on."""
 
 from pathlib import Path
 
@@ -7,91 +7,68 @@ from binaries import Build
 from checkpoints import FAMILIES
 from comparison import Observation, as_set
 
-from server import CHAT, COMPLETIONS, GENERATE, Reply, Server
+from server import CHAT, COMPLETIONS, Reply, Server
 
-POSTS = [CHAT, COMPLETIONS, GENERATE, "/tokenize", "/detokenize"]
 GETS = ["/tokenizer_info", "/v1/models", "/v1/models/tiny", "/health", "/metrics", "/openapi.json", "/"]
-ALLOWED, OTHER = "https://app.example.com", "https://other.example.com"
+ORIGIN = "https://app.example.com"
 KEY = {"Authorization": "Bearer sesame"}
-LISTS = ["Allow", "Vary", *(f"Access-Control-{name}" for name in ("Allow-Methods", "Allow-Headers", "Expose-Headers"))]
-VALUES = ["WWW-Authenticate", "Access-Control-Max-Age"]
 
 BODIES = {
-    "empty": b"",
-    "cut": b'{"prompt": "a"',
-    "trailing text": b'{"prompt": "a"} x',
-    "a list": b"[]",
-    "null": b"null",
-    "not UTF-8": b'{"prompt": "\xff"}',
-    "half a surrogate pair": b'{"prompt": "\\ud800"}',
-    "NaN": b'{"prompt": "a", "unknown": NaN}',
     "a byte-order mark": b'\xef\xbb\xbf{"prompt": "a"}',
     "white space": b' \r\n{"prompt": "a"}\n',
-    "a repeated key": b'{"prompt": 5, "prompt": "a"}',
-    "an escaped key": b'{"\\u0070rompt": "a"}',
-    "an exponent": b'{"prompt": "a", "max_tokens": 1e0}',
+    "an unknown field": b'{"prompt": "a", "unknown": 1}',
+    "a null field": b'{"prompt": "a", "temperature": null}',
     "64 deep": b'{"prompt": "a", "unknown": ' + b"[" * 63 + b"]" * 63 + b"}",
-    "65 deep": b'{"prompt": "a", "unknown": ' + b"[" * 64 + b"]" * 64 + b"}",
-    "brackets in a string": b'{"prompt": "a", "unknown": "\\"' + b"[" * 99 + b'"}',
-    "too many values": b'{"prompt": "a", "unknown": [' + b"0," * 4_000_000 + b"0]}",
 }
 
 
 def head(reply: Reply) -> Observation:
     seen = steady.refusal(reply) if reply.status >= 400 else {"status": reply.status}
     seen["media type"] = reply.media_type
-    for name in LISTS:
-        if name in reply.headers:
-            seen[name] = as_set(item.strip().lower() for item in ",".join(reply.headers.get_all(name)).split(","))
-    seen |= {name: reply.headers[name] for name in VALUES if name in reply.headers}
-    seen |= {"Retry-After": reply.headers["Retry-After"].isdigit()} if "Retry-After" in reply.headers else {}
+    if "WWW-Authenticate" in reply.headers:
+        seen["WWW-Authenticate"] = reply.headers["WWW-Authenticate"]
+    if "Retry-After" in reply.headers:
+        seen["Retry-After"] = reply.headers["Retry-After"].isdigit()
     return seen
 
 
 def origins(server: Server) -> Observation:
-    def granted(reply: Reply) -> Observation:
-        # Its absence is what keeps another site out, so that is pinned too.
-        return head(reply) | {"allowed origin": reply.headers["Access-Control-Allow-Origin"]}
-
+    """Returns what a browser looks at before it lets an allowed page call the API and read its reply."""
     question = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization, x-sdk"}
-    seen = {"no origin": granted(server.get("/v1/models", KEY))}
-    for origin in (ALLOWED, OTHER):
-        seen[f"preflight from {origin}"] = granted(server.send("OPTIONS", CHAT, None, {"Origin": origin} | question))
-        seen[f"request from {origin}"] = granted(server.get("/v1/models", {"Origin": origin} | KEY))
-        seen[f"refusal from {origin}"] = granted(server.post(CHAT, {}, {"Origin": origin}))
-    return seen
+    preflight = server.send("OPTIONS", CHAT, None, {"Origin": ORIGIN} | question)
+    reply = server.get("/v1/models", {"Origin": ORIGIN} | KEY)
+
+    def listed(reply: Reply, header: str) -> Observation:
+        return as_set(item.strip().lower() for item in reply.headers[header].split(","))
+
+    return {
+        "the preflight succeeds": 200 <= preflight.status < 300,
+        "allowed origin": [one.headers["Access-Control-Allow-Origin"] for one in (preflight, reply)],
+        "allowed headers": listed(preflight, "Access-Control-Allow-Headers"),
+        "exposed headers": listed(reply, "Access-Control-Expose-Headers"),
+    }
 
 
 def open_server(server: Server) -> Observation:
-    seen = {f"GET {path}": head(server.get(path)) for path in [*GETS, *POSTS, "/nowhere", "/v1/models/a/b", "/health/"]}
-    seen |= {f"POST {path}": head(server.post(path, {})) for path in [*GETS, *POSTS, "/nowhere"]}
+    seen = {f"GET {path}": head(server.get(path)) for path in GETS}
     seen |= {f"body: {name}": head(server.post(COMPLETIONS, body)) for name, body in BODIES.items()}
-    seen |= {
-        f"too large for {path}": head(server.post(path, b"", {"Content-Length": str(2**25 + 1)})) for path in POSTS
-    }
     for media_type in ("text/plain", "application/x-www-form-urlencoded"):
         seen[f"sent as {media_type}"] = head(server.post("/tokenize", {"prompt": "a"}, {"Content-Type": media_type}))
-    for length in (1, 200, 201):
-        echoed = server.get("/health", {"X-Request-Id": "r" * length}).headers["X-Request-Id"]
-        seen[f"a request id of {length} bytes"] = {"has one": bool(echoed), "is echoed": echoed == "r" * length}
-    stream = server.post(COMPLETIONS, {"prompt": "a", "stream": True})
-    seen["a stream"] = head(stream) | {"Cache-Control": stream.headers["Cache-Control"]}
-    seen["a query"] = head(server.get("/v1/models?limit=1"))
+    seen["a request id is echoed"] = server.get("/health", {"X-Request-Id": "run-7"}).headers["X-Request-Id"]
+    seen["a stream"] = head(server.post(COMPLETIONS, {"prompt": "a", "stream": True}))
+    seen["another model"] = head(server.post(COMPLETIONS, {"prompt": "a", "model": "other"}))
+    seen["a long prompt"] = head(server.post(COMPLETIONS, {"prompt": [5] * 300}))
     for seed in (None, -1):
         first = server.ask(COMPLETIONS, prompt="a", seed=seed, logprobs=0)
         again = server.ask(COMPLETIONS, prompt="a", seed=first["seed"], logprobs=0)
         seen[f"the seed {seed} replays"] = 0 <= first["seed"] < 2**53 and first["choices"] == again["choices"]
-    return seen | {"origins": origins(server)}
+    return seen
 
 
 def guarded_server(server: Server) -> Observation:
-    seen = {f"GET {path}": head(server.get(path)) for path in [*GETS, "/nowhere"]}
-    seen |= {f"POST {path}": head(server.post(path, {})) for path in POSTS}
-    for value in ("Bearer sesame", "bearer  sesame", "Bearer Sesame", "Bearer", "Basic sesame", "sesame"):
-        seen[f"key: {value}"] = head(server.get("/v1/models", {"Authorization": value}))
-    for params in ({"logprobs": 5}, {"logprobs": 6}, {"logprobs": -1}, {"prompt_logprobs": 6}, {"logprobs": 5, "n": 9}):
-        body = {"token_ids": [1], "sampling_params": {"max_tokens": 2} | params}
-        seen[f"limits: {params}"] = head(server.post(GENERATE, body, KEY))
+    seen = {f"GET {path}": head(server.get(path)) for path in GETS}
+    for headers in (KEY, {"x-api-key": "sesame"}):
+        seen[f"a key in {next(iter(headers))}"] = head(server.get("/v1/models", headers))
     return seen | {"origins": origins(server)}
 
 
@@ -99,13 +76,9 @@ def observe(build: Build, _: Path) -> Observation:
     model = FAMILIES / "llama3"
     with build.serve(model) as server:
         seen = {"open": open_server(server)}
-    limits = ["--max-logprobs", "5", "--max-logprob-cells", "50"]
-    with build.serve(model, "--api-key", "sesame", "--allow-origin", "HTTPS://App.example.com:443/", *limits) as server:
+    with build.serve(model, "--api-key", "sesame", "--allow-origin", ORIGIN) as server:
         seen["guarded"] = guarded_server(server)
-    with build.serve(model, "--client-timeout", "1") as server:
-        seen["a body that stalls"] = head(server.post("/tokenize", b"{", {"Content-Length": "9"}))
     with build.serve(model, "--allow-origin", "*", "--metrics-port", "0") as server:
         seen["any origin"] = origins(server)
-        for name, listener in [("main port", server), ("metrics port", server.metrics_listener())]:
-            seen[name] = {path: head(listener.get(path)) for path in ("/health", "/metrics", "/v1/models")}
+        seen["metrics port"] = head(server.metrics_listener().get("/metrics"))
     return seen

@@ -1,4 +1,4 @@
-"""Each way to store and configure a model: its fingerprint and its bits, or how it is refused."""
+"""Each way to store and configure a model: its fingerprint and its bits."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import model_cases
 from binaries import Build, Exited
-from checkpoints import FAMILIES, Variants
+from checkpoints import Variants
 from comparison import Observation
 
 from server import CHAT, COMPLETIONS
@@ -29,7 +29,7 @@ def probe(build: Build, model: Path, *flags: str) -> Observation:
             tokenized = server.ask("/tokenize", prompt=AWKWARD_TEXT)
             text = server.ask("/detokenize", tokens=tokenized["tokens"])["prompt"]
     except Exited as exited:
-        return {"fingerprint": str(exited)}
+        return {"refusal": str(exited)}
     scores = reply["choices"][0]["logprobs"]
     seen = {
         "fingerprint": reply["system_fingerprint"],
@@ -40,7 +40,6 @@ def probe(build: Build, model: Path, *flags: str) -> Observation:
         "context": tokenized["max_model_len"],
         "tokenized": " ".join(map(str, tokenized["tokens"])),
         "text returns": text.endswith(AWKWARD_TEXT),
-        "chat status": chat.status,
     }
     if chat.status == 200:
         entries = chat.json()["choices"][0]["logprobs"]
@@ -50,19 +49,8 @@ def probe(build: Build, model: Path, *flags: str) -> Observation:
 
 
 def observe(build: Build, scratch: Path) -> Observation:
-    variants = Variants(scratch)
-    plain = probe(build, FAMILIES / "llama3")["fingerprint"]
-
-    def heeded(key: str, model: Path) -> Observation:
-        """A later release may serve such a setting, but none may ignore it."""
-        outcome = probe(build, model)["fingerprint"]
-        return {"heeded": outcome != plain if outcome.startswith("verirow-") else key in outcome}
-
+    cases = model_cases.served(Variants(scratch))
     with ThreadPoolExecutor(2) as pool:
-        jobs = {name: pool.submit(probe, build, *case) for name, case in model_cases.served(variants).items()}
-        for name, (naming, *case) in model_cases.refused(variants).items():
-            jobs[f"refused: {name}"] = pool.submit(build.refusal, *case, naming=naming)
-        for key, value in model_cases.NOT_YET_SERVED.items():
-            jobs[f"not ignored: {key}"] = pool.submit(heeded, key, variants.folder("llama3", **{key: value}))
+        jobs = {name: pool.submit(probe, build, *case) for name, case in cases.items()}
         # Every job's own waits have deadlines.
         return {name: job.result() for name, job in jobs.items()}

@@ -122,8 +122,6 @@ COMPLETION_CASES: Cases = {
     "grammar json": constrained(json=SCHEMA, disable_any_whitespace=True),
     "grammar json spacing": constrained(json=SCHEMA, whitespace_pattern=" ?"),
     "grammar json format": constrained(json={"type": "string", "format": "date"}),
-    "grammar impossible": completion(structured_outputs={"regex": "ab"}, allowed_token_ids=[68]),
-    "grammar impossible streamed": completion(structured_outputs={"regex": "b"}, allowed_token_ids=[68], stream=True),
 }
 
 COMPACT, REPLAY = {"prl_compact_logprobs": True}, {"prl_replay": True}

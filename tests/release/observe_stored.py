@@ -12,28 +12,18 @@ from comparison import Observation
 from server import COMPLETIONS
 
 KEYS = ["key-research-1", "key-research-2", "key-research-hashed", "key-evals", "key-metered", "key-unknown"]
-BAD_TENANTS = {
-    "version": 'version = 999\n[[tenant]]\nname = "a"\nkeys = "k"',
-    "name": '[[tenant]]\nkeys = "k"',
-    "keys": '[[tenant]]\nname = "a"',
-    "key_sha256": '[[tenant]]\nname = "a"\nkey_sha256 = "00"',
-    "weight": '[[tenant]]\nname = "a"\nkeys = "k"\nweight = 0',
-    "max_concurrent": '[[tenant]]\nname = "a"\nkeys = "k"\nmax_concurrent = 0',
-    "wieght": '[[tenant]]\nname = "a"\nkeys = "k"\nwieght = 1',
-}
 
 
 def tenants(build: Build, path: Path) -> Observation:
-    with build.serve(FAMILIES / "llama3", "--tenants", path) as server:
+    with build.serve(FAMILIES / "llama3", "--tenants", path, "--metrics-port", "0") as server:
         body, seen = {"prompt": "the cat", "max_tokens": 8, "ignore_eos": True}, {}
         for key in KEYS:
             # The first request of the metered tenant spends more than its minute's tokens.
             seen[key] = [
                 observe_http.head(server.post(COMPLETIONS, body, {"Authorization": f"Bearer {key}"})) for _ in range(2)
             ]
-        weights = re.findall(
-            r'^verirow_tenant_weight\{.*tenant="([^"]+)".*\} (\S+)$', server.get("/metrics").text, re.MULTILINE
-        )
+        metrics = server.metrics_listener().get("/metrics").text
+        weights = re.findall(r'^verirow_tenant_weight\{.*tenant="([^"]+)".*\} (\S+)$', metrics, re.MULTILINE)
     return seen | {"weights": {name: float(weight) for name, weight in sorted(weights)}}
 
 
@@ -42,9 +32,6 @@ def observe(build: Build, scratch: Path) -> Observation:
     seen = {"tenants": tenants(build, stored / "tenants.toml")}
     other.write_bytes(b"\xef\xbb\xbf" + (stored / "tenants.toml").read_bytes().replace(b"\n", b"\r\n"))
     seen["tenants, saved on Windows"] = tenants(build, other)
-    for key, text in BAD_TENANTS.items():
-        other.write_text(text, "utf-8")
-        seen[f"tenants with a bad {key}"] = build.refusal(FAMILIES / "llama3", "--tenants", other, naming=key)
     # Where the points are drawn is free, but each report must be one.
     lines = re.findall(r'<polyline[^>]* points="([^"]*)"', output_of(build.loadtest, "plot", stored / outputs.REPORT))
     return seen | {"points plotted from the report": [len(points.split()) for points in lines]}

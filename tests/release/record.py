@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import audit_records
 import outputs
 import recordings
 from binaries import Build
@@ -21,6 +22,8 @@ def record(release: str, build: Build) -> None:
     # What a release wrote stays as it was, since users' copies do.
     if not (stored / outputs.REPORT).exists():
         outputs.write(build, stored)
+        with tempfile.TemporaryDirectory() as scratch:
+            audit_records.write(build, stored, Path(scratch))
     for part, observe in recordings.PARTS.items():
         with tempfile.TemporaryDirectory() as scratch:
             shutil.copytree(stored, Path(scratch, "stored"))

@@ -6,7 +6,6 @@ from typing import Any
 
 import observe_flags
 import observe_http
-import observe_inputs
 import observe_metrics
 import observe_models
 import observe_openapi
@@ -21,7 +20,6 @@ LINE_CHARACTERS = 600
 PARTS = {
     "replies": observe_replies.observe,
     "models": observe_models.observe,
-    "inputs": observe_inputs.observe,
     "http": observe_http.observe,
     "openapi": observe_openapi.observe,
     "flags": observe_flags.observe,
@@ -32,6 +30,11 @@ PARTS = {
 
 def releases() -> list[str]:
     return sorted(path.parent.name for path in FOLDER.glob("*/stored"))
+
+
+def recorded_parts() -> list[tuple[str, str]]:
+    """Only the latest release has all parts. Of an earlier one, what users stored must still open."""
+    return sorted((path.parent.name, path.stem) for path in FOLDER.glob("*/*.json"))
 
 
 def load(release: str, part: str) -> Observation:

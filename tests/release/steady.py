@@ -18,16 +18,14 @@ def steady(value: Any, key: str = "") -> Any:
     if key in VARYING:
         return kind_of(value)
     if isinstance(value, dict):
-        fields = {name: steady(item, name) for name, item in value.items()}
-        # Clients cut `data` out of the body by the bytes before it.
-        return fields | {"(first key)": next(iter(value), None)} if key == "compact_logprobs" else fields
+        return {name: steady(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [in_order(item) if is_ordered(key, item) else steady(item) for item in value]
     return value
 
 
 def is_ordered(key: str, item: object) -> bool:
-    """Clients take the first key of these maps for the real token."""
+    """The docs promise that the first key of these maps is the chosen token."""
     if not isinstance(item, dict):
         return False
     return key == "prompt_logprobs" or (key == "top_logprobs" and all(type(one) is float for one in item.values()))

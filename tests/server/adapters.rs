@@ -201,6 +201,11 @@ fn an_adapters_folder_is_a_model_to_serve_and_to_compare() {
     let served = Server::start(&folder, "").post(COMPLETIONS, &request(None));
     assert_eq!(bits(&served), bits(&start_with_adapters("").post(COMPLETIONS, &request(Some("all")))));
 
+    let with_template = broadcasts.adapter("b", &adapter);
+    std::fs::write(with_template.join("chat_template.jinja"), "cab{{ messages[0].content }}").unwrap();
+    let chat = json!({"messages": [{"role": "user", "content": "a"}]});
+    assert_eq!(ids(&Server::start(&with_template, "").post("/tokenize", &chat)["tokens"]), byte_ids("caba"));
+
     let (texts, merged) =
         (base.path().join("texts.txt"), adapter.merged_into(TinyModel::random()).save_as(Precision::F32, 1));
     std::fs::write(&texts, "abcbbacabccabacbbcab").unwrap();

@@ -8,7 +8,8 @@ use crate::support::*;
 fn each_mistake_is_named() {
     let folder = TinyModel::random().save();
     let server = Server::start(folder.path(), "");
-    let base = json!({"messages": [{"role": "user", "content": "abc"}], "prompt": "abc", "max_tokens": 4});
+    let chat_body = json!({"messages": [{"role": "user", "content": "abc"}], "max_tokens": 4});
+    let completion_body = json!({"prompt": "abc", "max_tokens": 4});
     let both = [
         (json!({"temperature": 2.5}), "`temperature` must be a number from 0 to 2; got 2.5."),
         (json!({"temperature": "hot"}), "`temperature` must be a number from 0 to 2; got \"hot\"."),
@@ -67,7 +68,8 @@ fn each_mistake_is_named() {
         .map(|case| (CHAT, case))
         .chain(both.iter().chain(&completions).map(|case| (COMPLETIONS, case)));
     for (route, (options, message)) in cases {
-        let (status, reply) = server.try_post(route, &merged(&base, options.clone()));
+        let base = if route == CHAT { &chat_body } else { &completion_body };
+        let (status, reply) = server.try_post(route, &merged(base, options.clone()));
         assert!(
             status == 400 && reply["error"]["message"].as_str().unwrap().starts_with(message),
             "{options}: {reply}"
@@ -75,7 +77,7 @@ fn each_mistake_is_named() {
         assert_eq!(reply["error"]["param"], message.split('`').nth(1).unwrap());
         assert_eq!(reply["error"]["type"], "invalid_request_error");
     }
-    server.post(CHAT, &base);
+    server.post(CHAT, &chat_body);
 }
 
 #[test]

@@ -134,13 +134,15 @@ fn a_server_as_the_candidate_gives_a_lower_bound_and_says_so() {
     let [reference, candidate] = models.each_ref().map(TinyModel::save);
     let exact = Run::new("texts.txt", LONG, &reference, candidate.path(), "");
     let server = Server::start(candidate.path(), "");
-    let bound = |top_k| Run::new("texts.txt", LONG, &reference, format!("http://{}/v1", server.address), top_k);
+    let url = format!("http://user:hunter2@{}/v1", server.address);
+    let bound = |top_k| Run::new("texts.txt", LONG, &reference, &url, top_k);
     let (tight, loose) = (bound(""), bound("--top-k 1"));
     assert_eq!(
         (&exact.summary()["kl_kind"], &tight.summary()["kl_kind"]),
         (&"exact".into(), &"top_k_lower_bound".into())
     );
     assert!(tight.read("report.html").contains("lower bound"));
+    assert!(!tight.read("report.html").contains("hunter2") && !tight.read("summary.json").contains("hunter2"));
     for name in ["candidate_logprob", "candidate_top1"] {
         assert_eq!(tight.column(name), exact.column(name));
     }
@@ -171,6 +173,7 @@ fn bad_lines_and_other_tokenizers_are_refused() {
     );
     assert!(refused("a.jsonl", b"{\"body\": \"ab\"}\n", same).contains("line 1: it needs a string `text`"));
     assert!(refused("a.txt", b"ab\ncaf\xe9\n", same).contains("line 2: it is not UTF-8"));
+    assert!(refused("a.jsonl", b"{\"prompt\": \"ab\", \"completion\": \"c\"}\n", same).contains("`completion`"));
     assert!(refused("a.txt", b"\r\n", same).contains("it has no text"));
 
     let other = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/families/llama3");

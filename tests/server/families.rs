@@ -42,9 +42,7 @@ fn logprobs_match_transformers_and_each_setting_matters() {
         let reply = Server::start(fixture(name), "").post(COMPLETIONS, &request);
         let choice = &reply["choices"][0];
         assert_eq!(choice["logprobs"]["token_ids"], case["token_ids"], "{name}");
-        // MXFP4 meets activations of 12 bits, where the others have 24.
-        let tolerance = if name.ends_with("mxfp4") { 0.03 } else { 1e-4 };
-        assert!(distance(&choice["logprobs"]) < tolerance, "{name}: {}", distance(&choice["logprobs"]));
+        assert!(distance(&choice["logprobs"]) < 1e-4, "{name}: {}", distance(&choice["logprobs"]));
         println!("{name}: {:.1e} nats", distance(&choice["logprobs"]));
         // In transformers, each of these slips in reading the weights moves the logprobs by this much.
         let slips = case["moved_by"].as_object().unwrap();

@@ -108,7 +108,8 @@ fn each_kind_of_grammar_holds_on_each_route() {
             let request = merged(&constrained(structure.clone()), json!({"seed": seed, "temperature": 2}));
             let reply = server.post(COMPLETIONS, &request);
             assert!(holds(text(&reply)), "{structure}: {:?}", text(&reply));
-            let body = json!({"token_ids": byte_ids("abcab"), "sampling_params": request, "output_mode": "text"});
+            let params = merged(&request, json!({"prompt": null}));
+            let body = json!({"token_ids": byte_ids("abcab"), "sampling_params": params, "output_mode": "text"});
             assert_eq!(text(&server.post(GENERATE, &body)), text(&reply));
         }
     }
@@ -211,7 +212,7 @@ fn a_grammar_under_another_name_or_in_another_place_is_never_ignored() {
         (COMPLETIONS, json!({"structured_outputs": {"choices": ["a"]}}), "structured_outputs.choices"),
         (
             GENERATE,
-            json!({"token_ids": [97], "sampling_params": {}, "structured_outputs": {"regex": "a"}}),
+            json!({"prompt": null, "token_ids": [97], "sampling_params": {}, "structured_outputs": {"regex": "a"}}),
             "structured_outputs",
         ),
     ];

@@ -108,7 +108,9 @@ fn check_versions(planning: &str) -> Server {
             for (index, span) in weight_versions(choice).unwrap().into_iter().enumerate() {
                 let (step, model) =
                     named[choice["system_fingerprints"].get(index).unwrap_or(&reply["system_fingerprint"])];
-                assert_eq!((span.version, model.is_some()), (step.to_string(), reply["model"] == "policy"));
+                let (of_weights, of_adapter) = span.version.split_once('+').unwrap_or((&span.version, ""));
+                assert_eq!(of_weights, step.to_string());
+                assert_eq!([model.is_some(), of_adapter.starts_with("policy@")], [reply["model"] == "policy"; 2]);
                 let scores = judges[step].scores(model, &tokens[..prompt.len() + span.tokens.end]);
                 assert_eq!(scores[prompt.len() - 1..][span.tokens.clone()], logprobs[span.tokens]);
                 if index == 0 && choice["index"] == 0 && !reply["prompt_logprobs"].is_null() {

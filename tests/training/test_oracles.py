@@ -32,7 +32,12 @@ def reference(model: Any, name: str) -> torch.Tensor:
     vocabulary = transformers.PreTrainedTokenizerFast(tokenizer_file=str(FAMILIES / name / "tokenizer.json")).vocab_size
     tokens = torch.tensor([CASES[name]["token_ids"]])
     with torch.no_grad():
-        logprobs = model(input_ids=tokens).logits[0, :-1, :vocabulary].double().log_softmax(-1)
+        logits = model(input_ids=tokens).logits[0, :-1]
+        # With LongRoPE, what follows a row must not choose its factors.
+        if model.config.model_type == "phi3":
+            original = model.config.original_max_position_embeddings
+            logits[:original] = model(input_ids=tokens[:, :original]).logits[0]
+    logprobs = logits[:, :vocabulary].double().log_softmax(-1)
     return logprobs.gather(1, tokens[0, 1:, None])[:, 0]
 
 

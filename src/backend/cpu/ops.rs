@@ -209,7 +209,7 @@ impl Backend for CpuBackend {
         self.experts.routes.clear();
         self.rotations.resize_with(ropes.len(), Rotation::default);
         for (rotation, rope) in self.rotations.iter_mut().zip(ropes) {
-            rotation.prepare(&mut self.pool, batch.positions(), &rope.frequencies, rope.magnitude);
+            rotation.prepare(&mut self.pool, batch, [&rope.frequencies, rope.long_or_usual()], rope.magnitude);
         }
     }
 

@@ -52,6 +52,9 @@ fn planes(dtype: KvDtype) -> usize {
 }
 
 /// What the attention layers of a pass share.
+/// This bit of a position is set in a row that is rotated with LongRoPE's long factors, as in `heads.cu`.
+const LONG_ROPE: u32 = 1 << 31;
+
 #[derive(Default)]
 pub struct AttentionPass {
     positions: Lists,
@@ -65,15 +68,21 @@ pub struct AttentionPass {
 impl AttentionPass {
     pub fn begin(&mut self, stream: &mut Stream, batch: &Batch, ropes: &[RopeTable<Allocation>]) -> Result<()> {
         self.plans.values_mut().for_each(|(_, is_current)| *is_current = false);
-        let positions =
-            self.positions.send_for_rows(stream, batch.positions().iter().map(|&position| position as u32), 0)?;
+        let rows = batch.positions().iter().zip(batch.uses_long_rope());
+        let marked = rows.map(|(&position, &is_long)| position as u32 | if is_long { LONG_ROPE } else { 0 });
+        let positions = self.positions.send_for_rows(stream, marked, 0)?;
         self.rotations.resize_with(ropes.len().max(self.rotations.len()), Default::default);
-        for ((table, pairs), RopeTable { frequencies, magnitude }) in self.rotations.iter_mut().zip(ropes) {
+        for ((table, pairs), rope) in self.rotations.iter_mut().zip(ropes) {
             let rows = padded(batch.tokens().len());
-            *pairs = frequencies.words;
-            let pointers = [positions, frequencies.address, stream.reserve(table, 2 * rows * *pairs)?];
+            *pairs = rope.frequencies.words;
+            let pointers = [
+                positions,
+                rope.frequencies.address,
+                rope.long_or_usual().address,
+                stream.reserve(table, 2 * rows * *pairs)?,
+            ];
             let launch = Launch::new("find_rotations", [rows, 1, 1], pairs.next_power_of_two().clamp(WARP, 64));
-            stream.launch(launch, Arguments::new(&pointers, &[*pairs]).floats(&[*magnitude]));
+            stream.launch(launch, Arguments::new(&pointers, &[*pairs]).floats(&[rope.magnitude]));
         }
         Ok(())
     }

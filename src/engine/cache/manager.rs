@@ -66,6 +66,11 @@ impl Cache {
         self.holdings.remove(&id);
     }
 
+    /// Says which of LongRoPE's factors a sequence that holds nothing goes on with. Pages are shared only with the same.
+    pub fn set_long_rope(&mut self, id: SequenceId, is_long: bool) {
+        holding_mut(&mut self.holdings, id).digests.set_long_rope(is_long);
+    }
+
     /// Says how much of `tokens` every group of layers can resume. The last token never counts, as its row is needed.
     pub fn resumable(&mut self, id: SequenceId, tokens: &[u32]) -> Resumable {
         let holding = holding_mut(&mut self.holdings, id);

@@ -65,12 +65,18 @@ impl CacheScope {
 pub struct PrefixDigests {
     /// Without a root the sequence has no digests, and so shares nothing.
     root: Option<PageDigest>,
+    uses_long_rope: bool,
     digests: Vec<PageDigest>,
 }
 
 impl PrefixDigests {
     pub fn new(scope: Option<CacheScope>, tenant: TenantId) -> Self {
-        Self { root: scope.map(|scope| scope.root(tenant)), digests: Vec::new() }
+        Self { root: scope.map(|scope| scope.root(tenant)), uses_long_rope: false, digests: Vec::new() }
+    }
+
+    pub fn set_long_rope(&mut self, is_long: bool) {
+        self.uses_long_rope = is_long;
+        self.digests.clear();
     }
 
     /// Returns false if the sequence shares nothing.
@@ -80,7 +86,10 @@ impl PrefixDigests {
 
     /// Adds the digests of any new full pages. `tokens` must begin with those of every earlier call.
     pub fn update(&mut self, tokens: &[u32]) {
-        let Some(root) = self.root else { return };
+        let Some(mut root) = self.root else { return };
+        if self.uses_long_rope && self.digests.is_empty() {
+            root = PageDigest(Sha256::new_with_prefix(b"long").chain_update(root.0).finalize().into());
+        }
         for page in tokens[self.digests.len() * PAGE_TOKENS..].chunks_exact(PAGE_TOKENS) {
             self.digests.push(self.digests.last().unwrap_or(&root).followed_by(page));
         }

@@ -7,8 +7,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::engine::adapter::Adapter;
-use crate::model::{AdapterUpdates, Architecture, Precision, ProductLayout};
+use crate::model::{AdapterUpdates, Architecture, Network, Precision, ProductLayout};
 use crate::sampling::RowLayout;
+use crate::tensor::Arithmetic;
 use crate::text::Tokenizer;
 
 #[derive(Clone, Copy)]
@@ -36,8 +37,12 @@ pub(super) struct Blueprint {
 }
 
 impl Blueprint {
-    pub fn fingerprint<B: Backend>(&self, backend: &B, weight_digest: u128) -> String {
-        let text = format!("{weight_digest:x} {:x}\n{}", self.tokenizer.digest(), self.identities.join("\n"));
+    pub fn fingerprint<B: Backend>(&self, backend: &B, network: &Network<B>) -> String {
+        let mut text = format!("{:x} {:x}\n{}", network.digest, self.tokenizer.digest(), self.identities.join("\n"));
+        // Users have stored fingerprints for these weights with rounded activations, which give other bits.
+        if network.has_weight_only && backend.kind() == "cpu" && self.precision.arithmetic == Arithmetic::Exact {
+            text += "\nunrounded activations";
+        }
         let digest = xxh3_64(text.as_bytes());
         format!("verirow-n{}-{}-{}-{digest:016x}", B::NUMERICS_VERSION, backend.kind(), self.precision.label())
     }

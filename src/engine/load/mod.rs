@@ -123,6 +123,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     backend.finish_loading()?;
 
     let (doubling_position, has_experts) = (spec.doubling_position(), spec.routing().is_some());
+    let short_rope_tokens = spec.short_rope_tokens();
     let blueprint = Blueprint {
         identities: [spec.identity(), defaults.identity(), template.as_ref().map_or("", ChatTemplate::identity).into()],
         architecture,
@@ -152,7 +153,8 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         reserved_bytes,
         precision,
         doubling_position,
-        first_version: Arc::new(WeightVersion::first(blueprint.fingerprint(&backend, target.digest))),
+        short_rope_tokens,
+        first_version: Arc::new(WeightVersion::first(blueprint.fingerprint(&backend, &target))),
         own_adapter,
         routing: store.routing,
     };

@@ -114,7 +114,7 @@ impl<B: Backend> WeightLoader for SiblingLoader<B> {
         if !logits.copied().map(f32::from_le_bytes).all(f32::is_finite) {
             return Err(checkpoint.error("tensors", "they give logits that are not finite"));
         }
-        let fingerprint = self.blueprint.fingerprint(&self.device.backend, networks.target.digest);
+        let fingerprint = self.blueprint.fingerprint(&self.device.backend, &networks.target);
         let has_mtp_head = networks.reader().is_some();
         self.checks.remember(&weights);
         Ok(NewWeights { fingerprint, probe, has_mtp_head, networks: Box::new(networks) })

@@ -79,7 +79,8 @@ pub struct GenerationRequest {
     pub logprobs: Option<LogprobSpec>,
     /// Says which logprobs to report for the prompt. They are always raw, since no prompt token is sampled.
     pub prompt_logprobs: Option<Arc<LogprobSpec>>,
-    /// Each prompt position that a step feeds gets a row of logits, which the caller can read after that step.
+    /// Each prompt position that a step feeds gets a row of logits, which the caller can read after that step. With
+    /// LongRoPE, all rows have the factors of the whole prompt.
     pub exposes_prompt_logits: bool,
     /// Unless it is `None`, the reply has the experts of the positions from this one on, if the model keeps them.
     pub first_route: Option<usize>,

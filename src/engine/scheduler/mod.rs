@@ -38,6 +38,8 @@ pub struct SchedulerConfig {
     pub shared_token_budget: usize,
     /// The position at which attention makes a row cost twice as much as the first.
     pub doubling_position: usize,
+    /// A sequence that is longer than this has LongRoPE's long factors. It is `usize::MAX` for a model without them.
+    pub short_rope_tokens: usize,
     pub max_draft_tokens: usize,
 }
 
@@ -148,7 +150,7 @@ impl Scheduler {
     pub fn add(&mut self, new: NewSequence) {
         assert!(!new.prompt.is_empty() && self.cache.fits(new.prompt.len() + new.max_tokens));
         self.cache.add(new.id, new.tenant, new.scope);
-        let sequence = Sequence::new(new);
+        let sequence = Sequence::new(new, self.config.short_rope_tokens);
         self.queues.entry(sequence.tenant).or_default().waiting.insert(sequence.key);
         self.sequences.insert(sequence.key.id, sequence);
     }
@@ -263,6 +265,11 @@ impl Scheduler {
 
     /// Plans a step while none is under way, or returns `None` if there is nothing to do.
     pub fn plan(&mut self) -> Option<Plan> {
+        let running = self.queues.values().flat_map(|queue| &queue.running);
+        let outgrown: Vec<_> = running.map(|key| key.id).filter(|id| self.sequences[id].needs_other_rope()).collect();
+        for id in outgrown {
+            self.preempt(id);
+        }
         let preempted_tenants = self.secure_pages();
         Planner::new(self, &preempted_tenants, false).plan()
     }
@@ -277,7 +284,9 @@ impl Scheduler {
         let is_ready = |queue: &TenantQueue| {
             queue.running.iter().map(|key| &sequences[&key.id]).all(|sequence| {
                 // A waiting sequence may need the place of one that must end in the step under way.
-                (queue.waiting.is_empty() || sequence.wanted_rows() > 0) && sequence.reserve_known_tokens(cache)
+                // One that is about to change its rope can do so only between steps.
+                let may_sit_out = queue.waiting.is_empty() && !sequence.may_change_rope();
+                (may_sit_out || sequence.wanted_rows() > 0) && sequence.reserve_known_tokens(cache)
             })
         };
         if *may_plan_ahead && queues.values().all(is_ready) { Planner::new(self, &[], true).plan() } else { None }

@@ -232,7 +232,8 @@ impl<'a> Planner<'a> {
     /// Divides the rest of the budget, least served first, into draft allowances for the tenants whose sequences decide
     /// a token. Only the rows that get used are charged, after the step.
     fn allot_draft_rows(&self) -> Vec<usize> {
-        let deciding = |tenant: &TenantPlan| tenant.grants.iter().filter(|grant| grant.rows == grant.wanted).count();
+        let decides = |grant: &&Grant| grant.rows == grant.wanted && self.scheduler.sequences[&grant.id].can_decide();
+        let deciding = |tenant: &TenantPlan| tenant.grants.iter().filter(decides).count();
         let most = |tenant: &TenantPlan| {
             (deciding(tenant) * self.scheduler.config.max_draft_tokens).min(tenant.row_limit - tenant.granted_rows)
         };

@@ -1,4 +1,8 @@
 //! One sequence's tokens, and how far it has got.
+//!
+//! With LongRoPE, each row must be what its own prefix gives alone. So rows within the original context are computed with
+//! the short factors, for as long as any of them has a token to decide or to score. Then the sequence starts again from
+//! its first position with the long factors, under another key in the cache.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -39,13 +43,15 @@ pub struct Sequence {
     furthest: usize,
     /// The prompt positions that are still to be scored. Preemption doesn't undo scoring.
     unscored: Range<usize>,
+    short_rope_tokens: usize,
+    uses_long_rope: bool,
     is_running: bool,
     has_run: bool,
     last_step: u64,
 }
 
 impl Sequence {
-    pub fn new(new: NewSequence) -> Self {
+    pub fn new(new: NewSequence, short_rope_tokens: usize) -> Self {
         Self {
             max_len: new.prompt.len() + new.max_tokens,
             unscored: 0..if new.scores_prompt { new.prompt.len() - 1 } else { 0 },
@@ -57,6 +63,8 @@ impl Sequence {
             settled: 0,
             turns: VecDeque::new(),
             furthest: 0,
+            short_rope_tokens,
+            uses_long_rope: false,
             is_running: false,
             has_run: false,
             last_step: 0,
@@ -85,7 +93,36 @@ impl Sequence {
         if self.tokens.is_empty() {
             self.tokens = self.prompt.to_vec();
         }
-        cache.resumable(self.key.id, &self.tokens)
+        if self.needs_other_rope() {
+            self.uses_long_rope = !self.uses_long_rope;
+            cache.set_long_rope(self.key.id, self.uses_long_rope);
+        }
+        cache.resumable(self.key.id, self.computable_tokens())
+    }
+
+    /// Returns whether the sequence must start again with LongRoPE's other factors. Call it only between its steps.
+    pub fn needs_other_rope(&self) -> bool {
+        let scores_short_rows = !self.unscored.is_empty() && self.unscored.start < self.short_rope_tokens;
+        let needs_long = self.known_tokens() > self.short_rope_tokens && !scores_short_rows;
+        needs_long != self.uses_long_rope
+    }
+
+    /// Returns false while the sequence only scores the part of its prompt that has LongRoPE's short factors.
+    pub fn can_decide(&self) -> bool {
+        self.tokens.len() <= self.position_limit()
+    }
+
+    pub fn may_change_rope(&self) -> bool {
+        self.position_limit() < self.max_len
+    }
+
+    /// Returns the end of the positions that can be computed with the current factors.
+    fn position_limit(&self) -> usize {
+        if self.uses_long_rope { usize::MAX } else { self.short_rope_tokens }
+    }
+
+    fn computable_tokens(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len().min(self.position_limit())]
     }
 
     /// Starts the sequence after its cached prefix. The cache must have the pages that `resumable` needs.
@@ -106,13 +143,14 @@ impl Sequence {
     }
 
     /// Returns the positions that no step has been given. If the next token is still being decided, that is its
-    /// position should every draft be kept, or nothing if the reply must end with it.
+    /// position should every draft be kept, or nothing if the reply must end with it or the rope may change.
     pub fn unplanned(&self) -> Range<usize> {
         let known = self.tokens.len();
         match self.deciding() {
             Some(_) if known + 1 >= self.max_len => known..known,
+            Some(Turn { draft_room, .. }) if known + draft_room >= self.position_limit() => known..known,
             Some(Turn { draft_room, .. }) => known + draft_room..known + draft_room + 1,
-            None => self.turns.front().map_or(self.computed, |turn| turn.end)..known,
+            None => self.turns.front().map_or(self.computed, |turn| turn.end)..self.computable_tokens().len(),
         }
     }
 
@@ -148,11 +186,14 @@ impl Sequence {
         let scoring = self.unscored.start..reach.clamp(self.unscored.start, self.unscored.end);
         self.unscored.start = scoring.end;
 
-        let (decides, fewest_known) = (end == known, self.tokens.len() + usize::from(self.deciding().is_some()));
-        let wanted_drafts = max_drafts.min(self.max_len.saturating_sub(fewest_known + 1));
+        let decides = end == known && self.can_decide();
+        let fewest_known = self.tokens.len() + usize::from(self.deciding().is_some());
+        let wanted_drafts =
+            max_drafts.min(self.max_len.saturating_sub(fewest_known + 1)).min(self.position_limit() - known);
         let draft_room = if decides { cache.reserve_drafts(id, known, wanted_drafts) } else { 0 };
         let settled = self.turns.front().map_or(self.settled, |turn| turn.end);
-        let placement = cache.begin_step(id, &BegunStep { settled, positions: start..end, known });
+        let mut placement = cache.begin_step(id, &BegunStep { settled, positions: start..end, known });
+        placement.uses_long_rope = self.uses_long_rope;
         self.turns.push_back(Turn { end, draft_room });
         Work { id, positions: start..end, scoring, decides, draft_room, allowance: 0, placement }
     }
@@ -163,13 +204,17 @@ impl Sequence {
         self.computed = self.settled + emitted.len().saturating_sub(1);
         self.tokens.extend(emitted);
         assert!(self.tokens.len() <= self.max_len);
-        let mut reach = self.tokens.len();
+        let mut reach = self.computable_tokens().len();
         if let Some(next) = self.turns.front_mut() {
             next.end = next.end.min(self.tokens.len());
             next.draft_room = next.draft_room.min(self.max_len.saturating_sub(next.end + 1));
             reach = reach.max(next.end + next.draft_room);
         }
-        cache.keep(self.key.id, &self.tokens, &EndedStep { settled: self.settled, computed: self.computed, reach });
+        cache.keep(
+            self.key.id,
+            self.computable_tokens(),
+            &EndedStep { settled: self.settled, computed: self.computed, reach },
+        );
     }
 
     /// A prompt's scores all come from the weights that decide the reply's first token, so until then they start anew.

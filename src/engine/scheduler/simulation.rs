@@ -22,6 +22,11 @@ fn entry(salt: u64, earlier: impl Iterator<Item = u64>, token: u32) -> u64 {
     mix(earlier.fold(salt, mix), token.into())
 }
 
+/// LongRoPE's long factors change what every position stores.
+fn rope_salt(salt: u64, is_long: bool) -> u64 {
+    if is_long { !salt } else { salt }
+}
+
 /// Returns the fake model's next token. There are only two tokens, so that sequences often share prefixes.
 fn token_after(entry: u64) -> u32 {
     u32::from(entry.is_multiple_of(5))
@@ -38,10 +43,16 @@ struct Request {
 }
 
 impl Request {
-    fn new(prompt: Vec<u32>, max_tokens: usize, salt: u64, scores_prompt: bool) -> Self {
-        let (mut alone, mut entries) = (prompt.clone(), Vec::new());
+    fn new(prompt: Vec<u32>, max_tokens: usize, salt: u64, scores_prompt: bool, short_rope_tokens: usize) -> Self {
+        let mut alone = prompt.clone();
+        let mut entries = Vec::new();
+        let mut by_rope = [Vec::new(), Vec::new()];
         while alone.len() < prompt.len() + max_tokens {
-            entries.push(entry(salt, entries.iter().copied(), alone[entries.len()]));
+            let position = entries.len();
+            for (chain, is_long) in by_rope.iter_mut().zip([false, true]) {
+                chain.push(entry(rope_salt(salt, is_long), chain.iter().copied(), alone[position]));
+            }
+            entries.push(by_rope[usize::from(position >= short_rope_tokens)][position]);
             if entries.len() == alone.len() {
                 alone.push(token_after(entries[entries.len() - 1]));
             }
@@ -56,7 +67,8 @@ impl Request {
         };
         for (position, &token) in (work.positions.start..).zip(self.tokens[work.positions.clone()].iter().chain(drafts))
         {
-            cache[slot(position)] = entry(self.salt, (0..position).map(|earlier| cache[slot(earlier)]), token);
+            let salt = rope_salt(self.salt, work.placement.uses_long_rope);
+            cache[slot(position)] = entry(salt, (0..position).map(|earlier| cache[slot(earlier)]), token);
         }
         if !work.positions.is_empty() {
             check_other_groups(work, drafts.len(), shape, cache);
@@ -141,7 +153,16 @@ impl World<'_> {
         let scores_prompt = random.random_ratio(1, 3);
         let (tenant, priority) = (random.random_range(0..self.limits.len()), random.random_range(0..3));
         // A page that crossed tenants would change the tokens too.
-        self.live.insert(id, Request::new(prompt.clone(), max_tokens, salt + 2 * tenant as u64, scores_prompt));
+        self.live.insert(
+            id,
+            Request::new(
+                prompt.clone(),
+                max_tokens,
+                salt + 2 * tenant as u64,
+                scores_prompt,
+                self.scheduler.config.short_rope_tokens,
+            ),
+        );
         let (limits, tenant, scope) =
             (self.limits[tenant], TenantId(tenant as u32), CacheScope::new(&salt.to_string()));
         self.scheduler.add(NewSequence {
@@ -293,6 +314,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
             shared_token_budget: random.random_range(1..32),
             doubling_position: usize::MAX,
+            short_rope_tokens: if seed % 3 == 0 { random.random_range(1..90) } else { usize::MAX },
             max_draft_tokens: random.random_range(0..20),
         };
         let (scheduler, cache) = (

@@ -27,6 +27,7 @@ impl Bench {
             token_budget: BUDGET,
             shared_token_budget: SHORT,
             doubling_position: usize::MAX,
+            short_rope_tokens: usize::MAX,
             max_draft_tokens: 0,
         };
         let scheduler = Scheduler::new(config, Cache::new(pages, PageGroups::default(), true));

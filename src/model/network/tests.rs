@@ -23,7 +23,9 @@ fn tapped_rows(family: &str, tokens: &[u32]) -> Vec<Vec<f32>> {
     let format = PageFormat::new(&spec.cache_needs(), KvDtype::F32, usize::MAX);
     let cache = &mut ModelCache::new(backend, &format, format.groups.pages_for(tokens.len())).unwrap();
     let (mut batch, mut rows) = (Batch::default(), Vec::new());
-    batch.push_placed(tokens.iter().copied(), 0, &Placement::consecutive(&format.groups, 0, tokens.len()), 0);
+    let uses_long_rope = spec.short_rope_tokens().is_some();
+    let placement = Placement { uses_long_rope, ..Placement::consecutive(&format.groups, 0, tokens.len()) };
+    batch.push_placed(tokens.iter().copied(), 0, &placement, 0);
     network.forward(backend, &batch, &[], cache, &mut Activations::default(), |_, place, residual| {
         if let Tap::Residual(layer) = place {
             assert_eq!(layer, rows.len());
@@ -42,9 +44,7 @@ fn the_tap_shows_what_enters_each_layer() {
         let wanted = Vec::<Vec<f32>>::deserialize(&case["last_layer_inputs"]).unwrap();
         // The last tap is of what leaves the last layer.
         assert_eq!(tapped.len(), wanted.len() + 1);
-        // 4-bit weights meet activations of 12 bits.
-        let tolerance = if family.ends_with("mxfp4") { 0.05 } else { 1e-3 };
-        assert!(tapped.iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) < tolerance), "{family}");
+        assert!(tapped.iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) < 1e-3), "{family}");
         // A tap that was off by one layer would be far from these.
         assert!(tapped[1..].iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) > 0.5), "{family}");
     }

@@ -179,3 +179,26 @@ fn a_row_of_any_width_is_padded_and_its_nan_stays_its_own() {
         assert!(output[20..].iter().all(|value| value.is_nan()));
     }
 }
+
+#[test]
+fn weight_only_mxfp4_has_the_bits_of_the_same_weights_as_floats() {
+    const INPUTS: usize = 96;
+    const OUTPUTS: usize = 37;
+    let encoding = Encoding::Blocks(Quant::Mxfp4);
+    let noise = random(5, encoding.bytes_for(OUTPUTS * INPUTS), 128.0);
+    let mut bytes: Vec<_> = noise.into_iter().map(|value| value as i8 as u8).collect();
+    bytes.iter_mut().step_by(encoding.unit().1).for_each(|exponent| *exponent = 115 + *exponent % 16);
+    let rounding = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
+    let mut weight_only = rounding;
+    weight_only.is_weight_only = true;
+    let values = rounding.values();
+    let floats = StoredTensor::new(F32, OUTPUTS, INPUTS, bytemuck::cast_slice(&values));
+    for isa in Isa::available() {
+        for rows in 1..=17 {
+            let input = random(rows as u64, rows * INPUTS, 2.0);
+            let [widened, wanted, rounded] =
+                [weight_only, floats, rounding].map(|tensor| bits(&product(&pack(isa, &[tensor], None), &input, 2)));
+            assert!(widened == wanted && rounded != wanted, "{rows} rows");
+        }
+    }
+}

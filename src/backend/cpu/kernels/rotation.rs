@@ -1,6 +1,7 @@
 //! The rotation that queries and keys get on their way into attention.
 
 use super::pool::Pool;
+use crate::tensor::Batch;
 
 const ROWS_PER_TASK: usize = 4;
 
@@ -13,11 +14,14 @@ pub struct Rotation {
 }
 
 impl Rotation {
-    pub fn prepare(&mut self, pool: &mut Pool, positions: &[usize], frequencies: &[f32], magnitude: f32) {
-        self.pairs = frequencies.len();
+    /// The rows that use LongRoPE's long factors get the second of the frequencies.
+    pub fn prepare(&mut self, pool: &mut Pool, batch: &Batch, [usual, long]: [&[f32]; 2], magnitude: f32) {
+        let positions = batch.positions();
+        self.pairs = usual.len();
         self.table.resize(positions.len() * 2 * self.pairs, 0.0);
         let pairs = self.pairs;
         pool.for_chunks(&mut self.table, 2 * pairs, |index, row| {
+            let frequencies = if batch.uses_long_rope()[index] { long } else { usual };
             for (pair, frequency) in frequencies.iter().enumerate() {
                 // The angle is rounded to f32, as it was when the model was trained.
                 let (sin, cos) = libm::sincosf(positions[index] as f32 * frequency);

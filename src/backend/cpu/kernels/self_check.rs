@@ -43,7 +43,10 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
     let exact = encodings.chain(Quant::ALL.map(Encoding::Blocks)).map(|encoding| (encoding, Arithmetic::Exact));
     let fast =
         [Encoding::Float(Dtype::Bf16), Encoding::Blocks(Quant::Q8_0)].map(|encoding| (encoding, Arithmetic::Fast));
-    for (encoding, arithmetic) in exact.chain(fast) {
+    let usual = exact.chain(fast).map(|(encoding, arithmetic)| (encoding, arithmetic, false));
+    for (encoding, arithmetic, is_weight_only) in
+        usual.chain([(Encoding::Blocks(Quant::Mxfp4), Arithmetic::Exact, true)])
+    {
         let mut bytes: Vec<u8> = noise(OUTPUTS * encoding.bytes_for(INPUTS)).collect();
         // Clearing the top exponent bit keeps every float below two, whatever its type.
         let top_exponent_bit = (f16::from_f32(2.0).to_bits() >> 8) as u8;
@@ -52,7 +55,8 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
             // Its scale is a power of two in one byte.
             bytes.iter_mut().step_by(encoding.unit().1).for_each(|exponent| *exponent = 120 + *exponent % 8);
         }
-        let stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
+        let mut stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
+        stored.is_weight_only = is_weight_only;
         let matrix =
             Packer { isa, pool, arena, quantization: None, arithmetic }.gated([stored; 2], Gating::default())?;
         for rows in [1, 3, 8, 10, 12] {

@@ -24,8 +24,10 @@ struct LayerHeads {
 };
 
 struct RotationArguments {
+    // The top bit is set in a row that takes `long_frequencies`.
     const u32 *positions;
     const float *frequencies;
+    const float *long_frequencies;
     // Each row gets a cosine and a sine for each pair.
     float2 *rotations;
     u32 pairs;
@@ -33,10 +35,13 @@ struct RotationArguments {
 };
 
 KERNEL(find_rotations, RotationArguments, 64) {
+    constexpr u32 LONG_ROPE = 1u << 31;
     take_turn();
+    const u32 marked = a.positions[blockIdx.x];
+    const float *frequencies = marked & LONG_ROPE ? a.long_frequencies : a.frequencies;
     FOR_EACH_IN_BLOCK(pair, a.pairs) {
         float sine, cosine;
-        sincosf((float)a.positions[blockIdx.x] * a.frequencies[pair], &sine, &cosine);
+        sincosf((float)(marked & ~LONG_ROPE) * frequencies[pair], &sine, &cosine);
         a.rotations[(u64)blockIdx.x * a.pairs + pair] = float2{cosine * a.magnitude, sine * a.magnitude};
     }
 }

@@ -94,7 +94,11 @@ impl<B: Backend> Sample<B> {
             norm: vector(backend, 8, HIDDEN, 1.0)?,
             head_norms: [vector(backend, 9, HEADS.head_dim, 1.0)?, vector(backend, 10, HEADS.head_dim, 1.0)?],
             sinks: vector(backend, 11, HEADS.query_heads, 3.0)?,
-            ropes: [RopeTable { frequencies: vector(backend, 12, HEADS.head_dim / 2 - 1, 1.0)?, magnitude: 1.1 }],
+            ropes: [RopeTable {
+                frequencies: vector(backend, 12, HEADS.head_dim / 2 - 1, 1.0)?,
+                long_frequencies: None,
+                magnitude: 1.1,
+            }],
             placement: Placement::consecutive(&format.groups, 0, TOKENS),
             cache: backend.new_pages(&format, format.groups.pages_for(TOKENS))?,
         })

@@ -73,6 +73,7 @@ impl MirroredPages {
             pages: pages.to_vec(),
             windows: Vec::new(),
             state: state.unwrap_or_default(),
+            uses_long_rope: sequence.placement.uses_long_rope,
         };
         if let Some(&token) = drafted.last() {
             if self.states.is_some() && drafted.len() > LOGGED_ROWS {

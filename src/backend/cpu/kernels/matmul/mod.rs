@@ -10,6 +10,7 @@ mod panels;
 mod quant_panel;
 mod stripes;
 mod tile;
+mod widening_tile;
 
 use std::ops::Range;
 
@@ -97,6 +98,7 @@ fn multiply_section(
     let registers = isa.lanes_and_registers().1;
     let (tile_rows, row_size) = match first.form {
         Form::Float(_) => (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP)),
+        Form::WidenedMxfp4 => (widening_tile::tile_rows(registers), width),
         Form::Blocks(quant) => {
             (integer_tile::tile_rows(registers, quant.shape()), activations::words_per_row(quant.shape(), width))
         }
@@ -109,7 +111,7 @@ fn multiply_section(
     tiles.clear();
     tiles.extend(groups.iter().flat_map(|group| tiling_of(group).tiles()));
     match first.form {
-        Form::Float(_) => {
+        Form::Float(_) | Form::WidenedMxfp4 => {
             pack_tiles(pool, input, width, tiles, row_size, floats, |rows, tile| {
                 float_tile::pack_rows(rows, width, tile)
             });
@@ -179,6 +181,7 @@ impl Kernel for PanelPass<'_> {
             let input = rows.start * self.row_size..rows.end * self.row_size;
             match self.section.form {
                 Form::Float(dtype) => Tile { input: &floats[input], pieces, sums }.multiply(simd, dtype, rows.len()),
+                Form::WidenedMxfp4 => Tile { input: &floats[input], pieces, sums }.multiply_mxfp4(simd, rows.len()),
                 Form::Blocks(quant) => Tile { input: &words[input], pieces, sums }.multiply(simd, quant, rows.len()),
                 Form::Fast(integers) => {
                     Tile { input: &words[input], pieces, sums }.multiply_fast(simd, integers, rows.len())

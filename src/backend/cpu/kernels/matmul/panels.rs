@@ -20,11 +20,14 @@ pub(super) enum Form {
     Float(Dtype),
     Blocks(Quant),
     Fast(Integers),
+    /// The panel is that of [`Quant::Mxfp4`], and its weights are widened to floats.
+    WidenedMxfp4,
 }
 
 impl Form {
-    fn new(encoding: Encoding, arithmetic: Arithmetic) -> Self {
+    fn new(encoding: Encoding, arithmetic: Arithmetic, is_weight_only: bool) -> Self {
         match (encoding, arithmetic) {
+            (Encoding::Blocks(Quant::Mxfp4), Arithmetic::Exact) if is_weight_only => Self::WidenedMxfp4,
             (Encoding::Float(_), Arithmetic::Fast) => Self::Fast(Integers::Halves),
             (Encoding::Blocks(Quant::Q8_0), Arithmetic::Fast) => Self::Fast(Integers::Bytes),
             (Encoding::Float(dtype), _) => Self::Float(dtype),
@@ -36,6 +39,7 @@ impl Form {
         let (inputs_in_piece, piece_bytes) = match self {
             Self::Float(dtype) => (DEPTH_STEP, DEPTH_STEP * 2 * lanes * dtype.bytes()),
             Self::Blocks(quant) => (quant.shape().block, QuantPanel::new(quant, lanes).block_bytes()),
+            Self::WidenedMxfp4 => return Self::Blocks(Quant::Mxfp4).panel_size(inputs, lanes),
             Self::Fast(integers) => return integers.panel_size(inputs, lanes),
         };
         PanelSize { pieces: inputs.div_ceil(inputs_in_piece), piece_bytes }
@@ -119,12 +123,13 @@ impl Packer<'_> {
             None if parts.iter().all(|part| part.encoding == parts[0].encoding) => parts[0].encoding,
             None => Encoding::Float(Dtype::F32),
         };
-        let (isa, form) = (self.isa, Form::new(encoding, self.arithmetic));
+        let (isa, form) = (self.isa, Form::new(encoding, self.arithmetic, parts[0].is_weight_only));
         let stripes = Stripes::new((self.pool, self.arena), form.panel_size(inputs, lanes), panels, |panel, bytes| {
             let rows: Vec<_> = (0..2 * lanes).map(|column| source(panel, column)).collect();
             match form {
                 Form::Float(dtype) => float_panel::fill(dtype, &rows, bytes),
                 Form::Blocks(quant) => QuantPanel::new(quant, lanes).fill(&rows, quantization, bytes),
+                Form::WidenedMxfp4 => QuantPanel::new(Quant::Mxfp4, lanes).fill(&rows, None, bytes),
                 Form::Fast(integers) => isa.run(FillPanel { integers, rows: &rows, quantization, panel: bytes }),
             }
         })?;
@@ -166,6 +171,7 @@ impl PackedMatrix {
         match section.form {
             Form::Float(dtype) => float_panel::read_column(dtype, lanes, panel, column, out),
             Form::Blocks(quant) => QuantPanel::new(quant, lanes).read_column(panel, column, out),
+            Form::WidenedMxfp4 => QuantPanel::new(Quant::Mxfp4, lanes).read_column(panel, column, out),
             Form::Fast(integers) => fast_panel::read_column(integers, self.isa, panel, column, out),
         }
     }
