@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::blocks::{FeedForwardSpec, Identity, LayerInputsSpec, LayerSpec, NormSpec, identity};
+use super::fingerprint;
 use super::rope::Rope;
 use crate::backend::{self, Backend, RopeTable};
 use crate::tensor::{CacheNeeds, HeadShape, Pointwise};
@@ -60,8 +61,7 @@ impl ModelSpec {
         let (HeadShape { query_heads, kv_heads, .. }, epsilon) = (self.heads, self.final_norm.epsilon);
         let layers: Vec<_> = self.layers.iter().map(LayerSpec::identity).collect();
         let shared = json!([query_heads, kv_heads, epsilon, self.ropes[0].frequencies(), layers]);
-        let settings = self.settings();
-        if settings.is_empty() { shared } else { json!([shared, settings]) }.to_string()
+        fingerprint::config_text(shared, self.settings())
     }
 
     /// Returns what the model has outside its layers that Llama lacks.
@@ -74,7 +74,7 @@ impl ModelSpec {
             ("rope", (!self.ropes.iter().all(is_basic)).then(ropes)),
             ("long_rope", (!long_forms.is_empty()).then(|| json!(long_forms))),
             ("embedding_scale", self.embedding_scale.map(Value::from)),
-            ("logit_function", self.logit_function.map(|function| format!("{function:?}").into())),
+            ("logit_function", self.logit_function.map(|function| fingerprint::function_name(function).into())),
             ("norm_offset", self.final_norm.adds_one.then_some(true.into())),
             ("fp8_block", self.fp8_block.map(|block| json!(block))),
         ])

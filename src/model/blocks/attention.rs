@@ -8,7 +8,7 @@ use super::loader::Loader;
 use super::norm::NormSpec;
 use crate::backend::{AttentionOp, Backend};
 use crate::checkpoint::LoadError;
-use crate::model::digest::TensorRole;
+use crate::model::fingerprint::TensorRole;
 use crate::tensor::{HeadShape, Pointwise, Reach, Span};
 
 /// The norms of the queries and of the keys, which come before the rotation and share an epsilon.

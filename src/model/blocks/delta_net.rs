@@ -8,7 +8,7 @@ use super::loader::Loader;
 use super::norm::{Norm, NormSpec};
 use crate::backend::{Backend, Recurrence};
 use crate::checkpoint::LoadError;
-use crate::model::digest::TensorRole;
+use crate::model::fingerprint::TensorRole;
 use crate::tensor::{DeltaShape, Pointwise};
 
 pub struct DeltaNetSpec {

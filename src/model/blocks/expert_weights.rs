@@ -4,7 +4,7 @@ use super::interleaved::InterleavedTensor;
 use super::loader::Loader;
 use crate::backend::{Backend, Expert};
 use crate::checkpoint::LoadError;
-use crate::model::digest::TensorRole;
+use crate::model::fingerprint::TensorRole;
 use crate::tensor::{Activation, Gating, HeldTensor, StoredTensor};
 
 type Loaded<B> = Expert<<B as Backend>::Matrix, <B as Backend>::Vector>;

@@ -9,6 +9,7 @@ use super::loader::Loader;
 use super::mlp::{GatedMlp, GatedMlpSpec};
 use crate::backend::{self, Backend};
 use crate::checkpoint::LoadError;
+use crate::model::fingerprint::activation_name;
 use crate::tensor::Pointwise;
 
 /// An MLP that every row goes through, and whose result is multiplied by the sigmoid of one output of `gate`.
@@ -32,7 +33,7 @@ impl ExpertsSpec {
     pub(super) fn identity(&self) -> Identity {
         identity([(
             "experts",
-            Some(json!([self.per_row, self.renormalizes, format!("{:?}", self.weights.activation)])),
+            Some(json!([self.per_row, self.renormalizes, activation_name(self.weights.activation)])),
         )])
     }
 

@@ -3,7 +3,7 @@
 use super::loader::Loader;
 use crate::backend::Backend;
 use crate::checkpoint::LoadError;
-use crate::model::digest::TensorRole;
+use crate::model::fingerprint::TensorRole;
 use crate::tensor::{Encoding, HeldTensor, Quant, StoredTensor};
 
 const BLOCK: usize = 32;

@@ -4,7 +4,7 @@ use super::fp8;
 use super::projection::ProductLayout;
 use crate::backend::{Backend, BackendError};
 use crate::checkpoint::{FP8, LoadError, Weights};
-use crate::model::digest::{TensorRole, WeightDigest};
+use crate::model::fingerprint::{TensorRole, WeightDigest};
 use crate::tensor::{HeldTensor, Quantization, StoredTensor};
 
 impl From<BackendError> for LoadError {

@@ -6,6 +6,7 @@ use super::loader::Loader;
 use super::projection::{ModuleRun, ProductLayout, Projection};
 use crate::backend::Backend;
 use crate::checkpoint::LoadError;
+use crate::model::fingerprint::activation_name;
 use crate::tensor::{Activation, Gating};
 
 /// The names of the input projections' modules.
@@ -26,7 +27,7 @@ impl GatedMlpSpec {
     pub(super) fn identity(&self) -> Identity {
         identity([(
             "activation",
-            (self.activation != Activation::Silu).then(|| format!("{:?}", self.activation).into()),
+            (self.activation != Activation::Silu).then(|| activation_name(self.activation).into()),
         )])
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::loader::Loader;
 use crate::backend::Backend;
 use crate::checkpoint::LoadError;
-use crate::model::digest::TensorRole;
+use crate::model::fingerprint::TensorRole;
 
 pub struct NormSpec {
     /// The module's name in transformers, without `.weight`.
