@@ -3,15 +3,16 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::backend::{CpuBackend, Isa};
-use crate::engine::{self, LoadOptions};
+use crate::api::{self, Limits, Service};
+use crate::backend::{AnyBackend, CpuBackend, Isa};
+use crate::engine::{EngineBuilder, LoadOptions};
 use crate::model;
-use crate::server::{self, Limits, Service, TenantSpec};
+use crate::server::TenantSpec;
 
 /// Returns a function that parses a body as every route would for this model.
 pub fn request_parser(folder: &Path) -> impl Fn(&[u8]) + Send + Sync + use<> {
-    let backend = CpuBackend::new(Isa::best(), 1).expect("a back end");
-    let info = engine::load(&folder.to_string_lossy(), backend, LoadOptions::default()).expect("a model").info;
+    let backend = AnyBackend::Cpu(Box::new(CpuBackend::new(Isa::best(), 1).expect("a back end")));
+    let info = EngineBuilder::load(&folder.to_string_lossy(), backend, LoadOptions::default()).expect("a model").info;
     let limits = Limits {
         max_logprobs: 1024,
         max_logprob_cells: 100_000,
@@ -22,8 +23,8 @@ pub fn request_parser(folder: &Path) -> impl Fn(&[u8]) + Send + Sync + use<> {
         route_form: None,
         allow_control_tokens: false,
     };
-    let service = Arc::new(Service::new(Arc::new(info), Arc::default(), "tiny".to_owned(), limits));
-    move |bytes| server::parse_on_every_route(&service, bytes)
+    let service = Arc::new(Service::new(info, "tiny".to_owned(), limits));
+    move |bytes| api::parse_on_every_route(&service, bytes)
 }
 
 /// Reads `bytes` as each kind of file that configures a server.

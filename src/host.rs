@@ -6,7 +6,8 @@ use rustix::time::{ClockId, clock_gettime};
 use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 fn of_own_process<T>(read: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
-    let (mut system, own) = (System::new(), sysinfo::get_current_pid().ok()?);
+    let mut system = System::new();
+    let own = sysinfo::get_current_pid().ok()?;
     let memory = ProcessRefreshKind::nothing().with_memory().without_tasks();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
     read(system.process(own)?)

@@ -3,8 +3,11 @@
 //! The product is the `verirow` command and its HTTP API; see the README. For clients, [`rollout`] decodes and checks
 //! the logprobs of the token-in, token-out route.
 
+mod api;
 mod audit;
 mod backend;
+mod budget;
+mod chat;
 mod checkpoint;
 mod cli;
 mod compare;
@@ -27,7 +30,9 @@ mod streamed;
 mod tensor;
 mod text;
 mod tls;
-mod tool_calls;
 
 #[doc(hidden)]
 pub use cli::run;
+// The engine is a library for this crate's own entry points. It is no part of the documented API.
+#[doc(hidden)]
+pub use engine::{Engine, EngineBuilder};

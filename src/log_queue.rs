@@ -1,68 +1,51 @@
-//! Standard error behind a bounded queue. If nobody reads it, lines are dropped and counted, and no thread waits.
+//! The log's way to standard error. A server puts a bounded queue in between, so that no thread waits if nobody reads it.
 
 use std::io::{self, Write};
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::OnceLock;
+use std::time::Duration;
 
-use crossbeam_channel::{Sender, bounded};
+use parking_lot::Mutex;
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
 const QUEUED_LINES: usize = 4096;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// A fatal error is the only account of why the process ended, so it waits longer for a slow reader.
 const LAST_LINE_TIMEOUT: Duration = Duration::from_secs(10);
 
-enum Message {
-    Line(Vec<u8>),
-    /// Dropping the sender tells its owner that the lines before it are written.
-    Flush(Sender<()>),
+static QUEUE: OnceLock<NonBlocking> = OnceLock::new();
+static FLUSH_GUARD: Mutex<Option<WorkerGuard>> = Mutex::new(None);
+
+pub fn writer() -> Box<dyn Write> {
+    match QUEUE.get() {
+        Some(queue) => Box::new(queue.clone()),
+        None => Box::new(io::stderr()),
+    }
 }
 
-static DROPPED: AtomicU64 = AtomicU64::new(0);
-static QUEUE: LazyLock<Sender<Message>> = LazyLock::new(|| {
-    let (sender, messages) = bounded(QUEUED_LINES);
-    let write = |message| match message {
-        Message::Line(line) if io::stderr().write_all(&line).is_err() => _ = DROPPED.fetch_add(1, Ordering::Relaxed),
-        Message::Line(_) => {}
-        Message::Flush(waiter) => drop(waiter),
-    };
-    let thread = std::thread::Builder::new().name("log".to_owned());
-    thread.spawn(move || messages.into_iter().for_each(write)).expect("a thread for the log");
-    sender
-});
+/// From now on, lines go through the queue. Those that don't fit are dropped and counted.
+pub fn start() {
+    QUEUE.get_or_init(|| {
+        let builder = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).thread_name("log");
+        let (queue, guard) = builder.finish(io::stderr());
+        *FLUSH_GUARD.lock() = Some(guard);
+        queue
+    });
+}
 
-/// Each write must be a whole line.
-pub struct LogQueue;
-
-impl Write for LogQueue {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if QUEUE.try_send(Message::Line(line.to_vec())).is_err() {
-            DROPPED.fetch_add(1, Ordering::Relaxed);
+/// Writes the queued lines and then `last_line`, but gives up if standard error isn't read.
+pub fn finish(last_line: Option<String>) {
+    let timeout = if last_line.is_some() { LAST_LINE_TIMEOUT } else { FLUSH_TIMEOUT };
+    let (finished, wait) = crossbeam_channel::bounded::<()>(0);
+    std::thread::spawn(move || {
+        drop(FLUSH_GUARD.lock().take());
+        if let Some(line) = last_line {
+            writeln!(io::stderr(), "{line}").ok();
         }
-        Ok(line.len())
-    }
-
-    /// Waits a short while for the queued lines to be written.
-    fn flush(&mut self) -> io::Result<()> {
-        flush_by(Instant::now() + FLUSH_TIMEOUT);
-        Ok(())
-    }
-}
-
-fn flush_by(deadline: Instant) {
-    let (waiter, written) = bounded(0);
-    if QUEUE.send_deadline(Message::Flush(waiter), deadline).is_ok() {
-        written.recv_deadline(deadline).ok();
-    }
-}
-
-/// Writes the line with which the process ends. Unlike any other, it waits for room in the queue.
-pub fn write_last_line(line: String) {
-    let deadline = Instant::now() + LAST_LINE_TIMEOUT;
-    QUEUE.send_deadline(Message::Line(line.into()), deadline).ok();
-    flush_by(deadline);
+        drop(finished);
+    });
+    wait.recv_timeout(timeout).ok();
 }
 
 pub fn dropped_lines() -> u64 {
-    DROPPED.load(Ordering::Relaxed)
+    QUEUE.get().map_or(0, |queue| queue.error_counter().dropped_lines() as u64)
 }

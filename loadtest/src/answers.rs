@@ -116,7 +116,8 @@ impl<'a> Reader<'a> {
             error => return Err(broken(format!("error event: {}", error["message"]))),
         }
         self.is_strict |= chunk["system_fingerprint"].as_str().is_some_and(|name| name.starts_with("verirow-"));
-        let (elapsed, mut has_tokens) = (self.sent.elapsed().as_secs_f64(), false);
+        let elapsed = self.sent.elapsed().as_secs_f64();
+        let mut has_tokens = false;
         for part in items(&chunk["choices"]) {
             let index = part["index"].as_u64().unwrap_or(0);
             let mut choice = self.choices.remove(&index).unwrap_or_default();
@@ -144,14 +145,16 @@ impl<'a> Reader<'a> {
         if let Some(selection) = selection {
             let rows =
                 rollout::decode(part, selection).map_err(|error| wrong(format!("a rollout: {:?}", error.problem())))?;
-            (choice.entries, choice.has_logprobs) = (rows.len(), true);
+            choice.entries = rows.len();
+            choice.has_logprobs = true;
         }
         choice.parts.insert(String::new(), part.to_string());
         Ok(true)
     }
 
     fn absorb_text(&self, part: &Value, choice: &mut Choice) -> Result<bool, Failure> {
-        let (message, logprobs) = (part.get("delta").unwrap_or(&part["message"]), &part["logprobs"]);
+        let message = part.get("delta").unwrap_or(&part["message"]);
+        let logprobs = &part["logprobs"];
         let texts = [&part["text"], &message["content"], &message["reasoning_content"]]
             .map(|text| text.as_str().unwrap_or_default());
         for (lane, text) in texts.iter().enumerate() {
@@ -188,7 +191,8 @@ impl<'a> Reader<'a> {
             return Err(broken("a choice ended without a finish_reason"));
         }
         let count = |name: &str| self.usage[name].as_u64().ok_or_else(|| wrong("the answer reported no usage"));
-        let (prompt_tokens, generated_tokens) = (count("prompt_tokens")?, count("completion_tokens")?);
+        let prompt_tokens = count("prompt_tokens")?;
+        let generated_tokens = count("completion_tokens")?;
         if self.wants_logprobs() {
             if !self.choices.values().all(|choice| choice.has_logprobs) {
                 return Err(wrong("logprobs were asked for, and none came"));

@@ -35,7 +35,8 @@ impl Head {
 /// Checks a chunk's choice, or a whole reply's, and returns its entries' positions.
 pub fn chat(message: &Value, logprobs: &Value, top: Head) -> Result<Vec<u64>, &'static str> {
     for lane in ["content", "reasoning_content"] {
-        let (text, entries) = (message[lane].as_str().unwrap_or_default(), items(&logprobs[lane]));
+        let text = message[lane].as_str().unwrap_or_default();
+        let entries = items(&logprobs[lane]);
         let tokens: String = entries.iter().filter_map(|entry| entry["token"].as_str()).collect();
         let bytes = entries.iter().flat_map(|entry| items(&entry["bytes"])).filter_map(Value::as_u64);
         let bytes: Vec<u8> = bytes.map(|byte| byte as u8).collect();
@@ -74,7 +75,8 @@ pub fn completion(text: &str, sent: usize, logprobs: &Value, top: Head) -> Resul
     let end = Value::from(sent + text.chars().count());
     let shown =
         tokens.iter().zip(offsets).zip(offsets.iter().skip(1).chain([&end])).filter(|((_, from), to)| from != to);
-    let (mut joined, mut at) = (String::new(), sent);
+    let mut joined = String::new();
+    let mut at = sent;
     for ((token, from), _) in shown {
         ensure(*from == at, "an offset is wrong")?;
         let token = token.as_str().unwrap_or_default();

@@ -119,7 +119,8 @@ impl Client {
         };
         let mut fields = kind.request.clone();
         fields.entry("seed").or_insert(json!(seed));
-        let (mut body, reader) = (Value::from(fields), Reader::new(kind, Instant::now()));
+        let mut body = Value::from(fields);
+        let reader = Reader::new(kind, Instant::now());
         let endings: Vec<String> = kind.endings.iter().map(|ending| format!("{prompt}{ending}")).collect();
         let (path, field, prompt) = match kind.route {
             Route::Chat => ("/v1/chat/completions", "messages", json!([{"role": "user", "content": prompt}])),

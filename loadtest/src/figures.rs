@@ -18,7 +18,8 @@ pub fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f
     let mut sorted: Vec<f64> = values.into_iter().collect();
     sorted.sort_by(f64::total_cmp);
     let place = share * sorted.len().checked_sub(1)? as f64;
-    let (low, high) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    let low = sorted[place.floor() as usize];
+    let high = sorted[place.ceil() as usize];
     Some(if low == high { low } else { low + (high - low) * place.fract() })
 }
 
@@ -56,7 +57,8 @@ fn of_samples(rounds: &[Round], tenant: Option<usize>) -> Vec<(String, Option<f6
     let answers: Vec<(&Sample, &Answer)> =
         samples.iter().filter_map(|&sample| Some((sample, sample.outcome.as_ref().ok()?))).collect();
     let count = |failure| samples.iter().filter(|sample| sample.outcome.as_ref().err() == Some(&failure)).count();
-    let (refused, left) = (count(Failure::Refused), count(Failure::Left));
+    let refused = count(Failure::Refused);
+    let left = count(Failure::Left);
     let seconds: f64 = rounds.iter().map(|round| span(round.samples.iter().filter(is_own))).sum();
     let peak = |round: &Round| {
         let mut changes: Vec<_> =

@@ -178,7 +178,8 @@ fn run_scenarios<'a>(arguments: &'a RunArguments, page: &mut Page) -> Result<Vec
     let scenarios: Vec<Vec<_>> =
         arguments.scenarios.iter().map(|name| arguments.load(name)).collect::<Result<_, _>>()?;
     let against = arguments.against.as_ref().map(|name| arguments.load(name)).transpose()?;
-    let (scenarios, against) = (scenarios.concat(), against.and_then(|mut points| points.pop()));
+    let scenarios = scenarios.concat();
+    let against = against.and_then(|mut points| points.pop());
     let title = |(name, scenario): &(&str, Scenario)| match scenario.sweep[..] {
         [] => (*name).to_owned(),
         _ => format!("{name} with {} at once", scenario.streams()),
@@ -212,7 +213,8 @@ fn run_scenarios<'a>(arguments: &'a RunArguments, page: &mut Page) -> Result<Vec
     rlimit::increase_nofile_limit(1 << 16).ok();
 
     let seed = arguments.seed.unwrap_or_else(rand::random);
-    let (mut runner, mut failed) = (RoundRunner::new(seed), Vec::new());
+    let mut runner = RoundRunner::new(seed);
+    let mut failed = Vec::new();
     for first @ (name, scenario) in &scenarios {
         let mut sides = vec![runner.prepare(name, scenario, &client)?];
         if peer.is_some() || against.is_some() {

@@ -29,7 +29,9 @@ impl Page {
         let drawn = sides.iter().zip(rounds).filter_map(|(side, rounds)| {
             Some(json!({"title": format!("{} at {}, last round", side.name, side.client.shown_url()), "plots": plots(side, rounds.last()?)}))
         });
-        let (title, cells, findings) = (report.title(), report.cells(), report.findings());
+        let title = report.title();
+        let cells = report.cells();
+        let findings = report.findings();
         self.reports.push(json!({"title": title, "passed": report.passed, "cells": cells, "findings": findings, "sides": drawn.collect::<Value>()}));
     }
 

@@ -64,8 +64,8 @@ pub fn shown(value: f64) -> String {
 impl Verdict {
     /// Judges a threshold, which fails if its figure wasn't measured.
     fn of(Threshold { figure, at_least, at_most, times }: &Threshold, figures: &Figures) -> Self {
-        let (value, unit) =
-            (figures.get(figure).copied(), times.as_ref().map_or(Some(&1.0), |other| figures.get(other)));
+        let value = figures.get(figure).copied();
+        let unit = times.as_ref().map_or(Some(&1.0), |other| figures.get(other));
         let holds = |(value, unit): (f64, &f64)| {
             at_least.is_none_or(|least| value >= least * unit) && at_most.is_none_or(|most| value <= most * unit)
         };
@@ -229,7 +229,8 @@ fn ratio_interval(first: &[f64], second: &[f64]) -> Option<[f64; 2]> {
     /// By the degrees of freedom. The last is a little too wide for any more.
     const QUANTILES: [f64; 10] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228];
     let logs = Vec::from_iter(first.iter().zip(second).map(|(a, b)| (a / b).ln()));
-    let (quantile, count) = (QUANTILES[logs.len().checked_sub(2)?.min(QUANTILES.len() - 1)], logs.len() as f64);
+    let quantile = QUANTILES[logs.len().checked_sub(2)?.min(QUANTILES.len() - 1)];
+    let count = logs.len() as f64;
     let mean = logs.iter().sum::<f64>() / count;
     let error = (logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0) / count).sqrt();
     Some([-quantile, quantile].map(|reach| (mean + reach * error).exp()))

@@ -67,7 +67,8 @@ struct Running<'a, 's> {
 
 impl<'a> Side<'a> {
     pub fn jobs(&self, tenant: usize, seed: u64) -> Jobs<'a> {
-        let (scenario, seed) = (self.scenario, seed.wrapping_add(tenant as u64));
+        let scenario = self.scenario;
+        let seed = seed.wrapping_add(tenant as u64);
         Jobs::new(scenario, &scenario.tenants[tenant], self.rates[tenant], self.client.context, seed)
     }
 
@@ -156,7 +157,8 @@ impl<'a> Running<'a, '_> {
                 break;
             }
             self.in_flight.fetch_add(1, SeqCst);
-            let (sent, outcome) = (self.now(), self.side.send(tenant, &job, self.start));
+            let sent = self.now();
+            let outcome = self.side.send(tenant, &job, self.start);
             self.in_flight.fetch_sub(1, SeqCst);
             self.samples.lock().expect("no stream panics").push(Sample {
                 tenant,
@@ -177,7 +179,8 @@ impl<'a> Running<'a, '_> {
                 let samples = self.samples.lock().expect("no stream panics");
                 (samples.len(), samples.iter().filter(|sample| sample.outcome.is_ok()).count())
             };
-            let (seconds, in_flight) = (self.now(), self.in_flight.load(SeqCst));
+            let seconds = self.now();
+            let in_flight = self.in_flight.load(SeqCst);
             let line = format!(
                 "{label}: {seconds:.0} s, {in_flight} in flight, {answered} answered, {} not",
                 ended - answered

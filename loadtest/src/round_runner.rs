@@ -51,7 +51,8 @@ impl RoundRunner {
                 side.scenario.needs(&format!("{}.slowdown", tenant.name)).then(|| time_alone(side, index, &mut jobs));
             side.token_seconds_alone.push(alone.transpose()?);
             if let Some(factor) = tenant.times_capacity {
-                let (start, shared) = (Instant::now(), &*side);
+                let start = Instant::now();
+                let shared = &*side;
                 let answered = thread::scope(|scope| {
                     let send = |job| scope.spawn(move || shared.send(index, &job, start).is_ok());
                     let requests: Vec<_> = jobs.take(CAPACITY_REQUESTS).map(send).collect();
@@ -92,7 +93,8 @@ impl RoundRunner {
             for index in (0..sides.len()).map(|turn| (turn + round) % sides.len()) {
                 // Two servers get the same prompts. One server would find them in its cache the second time.
                 let seed = seeds[if sides[index].client.url == sides[0].client.url { index } else { 0 }];
-                let (side, server) = (&sides[index], sides[index].client.start_server()?);
+                let side = &sides[index];
+                let server = sides[index].client.start_server()?;
                 if server.is_some() {
                     warm_up(side, 0, &mut side.jobs(0, !seed)).map_err(|failure| side.explain(&failure))?;
                 }

@@ -23,7 +23,8 @@ impl ServerProcess {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .spawn();
-        let (mut server, start) = (Self(child.map_err(|error| format!("`{command}`: {error}"))?), Instant::now());
+        let mut server = Self(child.map_err(|error| format!("`{command}`: {error}"))?);
+        let start = Instant::now();
         while !is_ready() {
             if let Ok(Some(status)) = server.0.try_wait() {
                 return Err(format!("`{command}` ended with {status}"));

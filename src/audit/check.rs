@@ -5,14 +5,14 @@ use std::sync::Arc;
 use super::difference::quoted;
 use super::record::{Claim, Record};
 use super::verdict::Verdict;
-use crate::backend::Backend;
-use crate::engine::{Channel, Delta, Dispatcher, Engine, Failure, Piece, Progress, ReplyBuilder, SequenceId};
-use crate::server::{RecordedRequest, Replay, Service};
+use crate::api::{RecordedRequest, Replay, Service};
+use crate::engine::{Channel, Delta, Engine, Failure, OutputToken, Progress, ReplyBuilder, SequenceId};
 
 struct Choice {
     claim: Claim,
     own: Delta,
-    /// The bytes of the claimed reasoning and content that have been found true.
+    /// The bytes of the claimed reasoning and content that have been found true. An echo counts among them from the
+    /// start, since it is checked with the whole reply.
     checked_bytes: [usize; 2],
 }
 
@@ -25,7 +25,7 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn start<B: Backend>(engine: &mut Engine<B>, service: &Arc<Service>, line: &str) -> Result<Self, Verdict> {
+    pub fn start(engine: &mut Engine, service: &Arc<Service>, line: &str) -> Result<Self, Verdict> {
         let record = Record::read(line, service)?;
         let claims = record.claims();
         let predictions = claims.iter().map(|claim| claim.likely_tokens(service).into()).collect();
@@ -40,7 +40,8 @@ impl Check {
         let request = &replay.request;
         record.check_fingerprint(&service.info.first_version.fingerprint_with(request.applied_adapter()))?;
         if record.reply["seed"].as_u64().is_some_and(|seed| seed != request.sampling.seed) {
-            let (found, asked) = (&record.reply["seed"], request.sampling.seed);
+            let found = &record.reply["seed"];
+            let asked = request.sampling.seed;
             return Err(Verdict::Fails(format!("the reply has the seed {found}, and the request {asked}")));
         }
         match (claims.len(), request.choices()) {
@@ -53,10 +54,11 @@ impl Check {
         Ok(Self {
             record,
             builder: ReplyBuilder::new(Arc::clone(request), Arc::clone(service.info.tokenizer.bytes())),
-            first: engine.submit(Arc::clone(request)),
+            first: engine.submit(Arc::clone(request)).expect("an audit never pauses"),
             choices: claims
                 .into_iter()
-                .map(|claim| Choice { claim, own: Delta::default(), checked_bytes: [0; 2] })
+                .zip(&replay.echoed_bytes)
+                .map(|(claim, &echoed)| Choice { claim, own: Delta::default(), checked_bytes: [0, echoed] })
                 .collect(),
             replay,
         })
@@ -69,7 +71,7 @@ impl Check {
     /// Takes in what a step did for one choice. Returns the verdict as soon as there is one.
     pub fn advance(
         mut self,
-        dispatcher: &mut Dispatcher,
+        engine: &mut Engine,
         id: SequenceId,
         step: Result<Progress, Failure>,
     ) -> Result<Self, Verdict> {
@@ -85,7 +87,7 @@ impl Check {
             Err(failure) => Err(Verdict::Unknown(failure.to_string())),
         };
         if let Err(verdict) = taken {
-            (0..self.choices.len()).for_each(|choice| dispatcher.end(self.first.of_choice(choice)));
+            (0..self.choices.len()).for_each(|choice| engine.cancel(self.first.of_choice(choice)));
             return Err(verdict);
         }
         if !self.builder.is_finished() {
@@ -100,7 +102,7 @@ impl Check {
 impl Choice {
     /// Holds each new token to the claim, so that a false reply stops at once and isn't generated to its end.
     fn take(&mut self, delta: Delta) -> Result<(), String> {
-        delta.all_pieces().try_for_each(|piece| self.check(piece))?;
+        delta.all_output_tokens().try_for_each(|output_token| self.check(output_token))?;
         self.own.append(delta);
         let tokens = self.own.usage.generated_tokens;
         match &self.claim {
@@ -111,7 +113,7 @@ impl Choice {
         }
     }
 
-    fn check(&mut self, &Piece { id, position, channel, ref text, .. }: &Piece) -> Result<(), String> {
+    fn check(&mut self, &OutputToken { id, position, channel, ref text, .. }: &OutputToken) -> Result<(), String> {
         let picked = || format!("the seed picks {id} ({})", quoted(&text.as_str().into()));
         let claimed = match (&self.claim, channel) {
             (Claim::Tokens(ids), _) => match position.map(|position| ids.get(position)) {
@@ -122,7 +124,7 @@ impl Choice {
             (Claim::Text { .. }, Channel::Other) => return Ok(()),
             (Claim::Text { reasoning, content }, _) => {
                 let side = usize::from(channel == Channel::Content);
-                let rest = &[reasoning, content][side][self.checked_bytes[side]..];
+                let rest = [reasoning, content][side].get(self.checked_bytes[side]..).unwrap_or_default();
                 if rest.starts_with(text) {
                     self.checked_bytes[side] += text.len();
                     return Ok(());

@@ -65,7 +65,8 @@ pub fn join_response(events: &[Value]) -> Value {
     let mut response =
         events.iter().rfind(|event| event["response"].is_object()).map_or(json!({}), |event| event["response"].clone());
     for (index, item) in response["output"].as_array_mut().into_iter().flatten().enumerate() {
-        let (mut text, mut logprobs) = (json!(""), json!([]));
+        let mut text = json!("");
+        let mut logprobs = json!([]);
         for event in events.iter().filter(|event| event["output_index"] == index && event["delta"].is_string()) {
             extend(&mut text, &event["delta"]);
             extend(&mut logprobs, &event["logprobs"]);
@@ -82,7 +83,8 @@ pub fn join_response(events: &[Value]) -> Value {
 }
 
 pub fn join_message(events: &[Value]) -> Value {
-    let (mut message, mut blocks) = (json!({}), Vec::new());
+    let mut message = json!({});
+    let mut blocks = Vec::new();
     for event in events {
         let block = event["index"].as_u64().and_then(|index| blocks.get_mut(index as usize));
         match (event["type"].as_str(), block) {

@@ -19,11 +19,10 @@ use check::Check;
 pub use verdict::Tally;
 use verdict::Verdict;
 
-use crate::backend::Backend;
+use crate::api::Service;
 use crate::engine::{DraftSizing, Engine, EngineOptions};
 use crate::lines::LineFile;
 use crate::progress::Progress;
-use crate::server::Service;
 
 /// Each step checks up to this many tokens of one choice.
 const DRAFT_TOKENS: usize = 63;
@@ -32,7 +31,7 @@ const OPEN_RECORDS: usize = 64;
 
 pub fn engine_options(token_budget: usize) -> EngineOptions {
     let draft_sizing = Some(DraftSizing::Fixed(DRAFT_TOKENS));
-    EngineOptions { token_budget, shared_token_budget: token_budget, prefix_cache: true, draft_sizing, looks_up: false }
+    EngineOptions { draft_sizing, ..EngineOptions::with_token_budget(token_budget) }
 }
 
 struct OpenRecord {
@@ -42,14 +41,17 @@ struct OpenRecord {
 }
 
 /// Writes a line to `findings` for each record that doesn't hold, in the file's order.
-pub fn run<B: Backend>(
-    engine: &mut Engine<B>,
+pub fn run(
+    engine: &mut Engine,
     service: &Arc<Service>,
     file: &LineFile,
     findings: &mut impl Write,
 ) -> Result<Tally, Box<dyn std::error::Error>> {
     let progress = Progress::of_bytes("auditing", file.0.metadata().map_err(|error| file.error(error))?.len());
-    let (mut lines, mut open, mut tally, mut done_bytes) = (file.lines()?, VecDeque::new(), Tally::default(), 0);
+    let mut lines = file.lines()?;
+    let mut open = VecDeque::new();
+    let mut tally = Tally::default();
+    let mut done_bytes = 0;
     loop {
         for line in lines.by_ref().take(OPEN_RECORDS - open.len()) {
             let (line, text) = line?;
@@ -62,7 +64,7 @@ pub fn run<B: Backend>(
             let has = |record: &&mut OpenRecord| record.state.as_ref().is_ok_and(|check| check.has(sequence.id));
             let Some(OpenRecord { state, .. }) = open.iter_mut().find(has) else { continue };
             let check = std::mem::replace(state, Err(Verdict::Holds { tokens: 0 }));
-            *state = check.and_then(|check| check.advance(&mut engine.dispatcher, sequence.id, sequence.result));
+            *state = check.and_then(|check| check.advance(engine, sequence.id, sequence.result));
         }
         while let Some(OpenRecord { line, bytes, state: Err(verdict) }) = open.front() {
             tally.add(verdict);

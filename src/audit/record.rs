@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::difference::judge;
 use super::verdict::Verdict;
 use super::{chunks, events, numbers};
+use crate::api::{Service, messages, responses};
 use crate::lines::parse_json;
-use crate::server::{Service, messages, responses};
 
 const MIXED_WEIGHTS: &str = "the weights changed during the reply";
 
@@ -90,7 +90,7 @@ impl Record {
         if !reply["error"].is_null() {
             return unknown("the reply is an error");
         }
-        if request["model"].as_str().is_some_and(|name| service.adapters.get(name).is_none()) {
+        if request["model"].as_str().is_some_and(|name| service.info.adapters.get(name).is_none()) {
             request["model"] = Value::Null;
         }
         let options =

@@ -1,18 +1,22 @@
 //! The ops that a device must provide for a model to run on it.
 
+mod any;
 mod cpu;
 mod cuda;
+#[cfg(test)]
+pub mod faulty;
 mod settings;
 mod staging;
 
 use std::ops::Range;
 use std::time::Duration;
 
+pub use any::AnyBackend;
 pub use cpu::{CpuBackend, Divergence, DivergenceScratch, HostLogits, InstructionSet, Isa, agrees_with_portable};
 pub use cuda::{CudaBackend, CudaKernels};
 pub use settings::{Adaptation, AdaptedRows, AttentionOp, Expert, Experts, Recurrence, RopeTable, RowFilter};
 
-use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification};
+use crate::sampling::{PromptRow, RowError, RowLayout, SampleTimes, Verification};
 use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// Names the cache in an allocation error.
@@ -52,7 +56,7 @@ pub struct Sizing {
 
 /// No row's result may depend on the other rows of its batch. Outputs are reused buffers that only ever grow.
 ///
-/// The ops of a pass may only be queued, so they return nothing. [`Self::decide`], [`Self::score`] and [`Self::stage`]
+/// The ops of a pass may only be queued, so they return nothing. [`Self::sample`], [`Self::score`] and [`Self::stage`]
 /// wait for the pass, and fail if any of its ops did.
 pub trait Backend: Sized + Send + 'static {
     type Matrix: Send;
@@ -151,7 +155,7 @@ pub trait Backend: Sized + Send + 'static {
     /// Sends each row to the experts with its best `scores`, and adds up their weighted results.
     fn mix_experts(&mut self, experts: &Self::Experts, scores: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
     /// Runs each sequence's rows through its recurrent state. A row of `projected` begins with the layer's input.
-    fn recur(
+    fn gated_delta_rule(
         &mut self,
         recurrence: &Recurrence<Self::Vector>,
         batch: &Batch,
@@ -186,14 +190,14 @@ pub trait Backend: Sized + Send + 'static {
     fn end_pass(&mut self) {}
 
     /// Turns rows into tokens and logprobs where the rows are. The times leave out the wait for the pass.
-    fn decide(
+    fn sample(
         &mut self,
         logits: &Self::Logits,
         layout: RowLayout,
         sequences: &mut [Verification],
-    ) -> Result<DecideTimes>;
+    ) -> Result<SampleTimes>;
     /// Waits for the last pass, and returns the experts that it chose, as `[layer with experts][row][choice]`.
-    fn routes(&mut self) -> Result<&[u32]>;
+    fn routed_experts(&mut self) -> Result<&[u32]>;
     /// Gives prompt rows their logprobs where the rows are. The time leaves out the wait for the pass.
     fn score(&mut self, logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration>;
     /// This is the only way for whole rows to reach the host: in place if the device shares its memory, else by a copy.

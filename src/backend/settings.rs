@@ -1,6 +1,6 @@
 //! What the larger ops are told about their layer.
 
-use crate::tensor::Reach;
+use crate::tensor::AttentionMask;
 
 /// The frequencies of the pairs of a head's dimensions that turn.
 pub struct RopeTable<Vector> {
@@ -23,7 +23,7 @@ pub struct AttentionOp<'a, Vector> {
     /// False for a layer that has only queries, and reads the keys and values of an earlier one.
     pub stores_keys: bool,
     /// It is `None` if the pass only stores keys and values. The output then means nothing.
-    pub reach: Option<Reach>,
+    pub attention_mask: Option<AttentionMask>,
     /// The index of the layer's table among those that the pass began with.
     pub rope: Option<usize>,
     /// The weights of a norm over each query head and each key head, before the rotation.

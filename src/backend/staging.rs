@@ -126,7 +126,8 @@ mod tests {
                     self.allocations.len() - 1
                 });
             self.allocations[place][..host.len()].copy_from_slice(host);
-            (buffer.allocation, self.copies) = (Some(place), self.copies + 1);
+            buffer.allocation = Some(place);
+            self.copies += 1;
             Ok(Address::Device(place))
         }
 
@@ -149,7 +150,9 @@ mod tests {
 
     #[test]
     fn unified_memory_is_wrapped_in_place() {
-        let (memory, mut staging, rows) = (&mut Fake::<true>::default(), Staging::default(), [1, 2, 3]);
+        let memory = &mut Fake::<true>::default();
+        let mut staging = Staging::default();
+        let rows = [1, 2, 3];
         assert_eq!(staging.on_device(memory, &rows).unwrap().address, Address::Host(rows.as_ptr()));
         let buffer = Buffer { shared: vec![4, 5, 6], allocation: None };
         assert!(std::ptr::eq(staging.on_host(memory, &buffer, 2).unwrap(), &buffer.shared[..2]));
@@ -158,14 +161,16 @@ mod tests {
 
     #[test]
     fn discrete_memory_is_copied_into_one_buffer_that_only_grows() {
-        let (memory, mut staging) = (&mut Discrete::default(), Staging::default());
+        let memory = &mut Discrete::default();
+        let mut staging = Staging::default();
         for (words, allocations) in [(4, 1), (2, 1), (4, 1), (9, 2), (1, 2), (9, 2)] {
             let rows: Vec<u32> = (words as u32..).take(words).collect();
             assert_eq!(memory.read(Address::Host(rows.as_ptr()), words), None, "it refuses a host address");
             let address = staging.on_device(memory, &rows).unwrap().address;
             assert_eq!((memory.read(address, words), memory.allocations.len()), (Some(&rows[..]), allocations));
         }
-        let (buffer, mut back) = (std::mem::take(&mut staging.on_device), Staging::default());
+        let buffer = std::mem::take(&mut staging.on_device);
+        let mut back = Staging::default();
         let first = back.on_host(memory, &buffer, 9).unwrap().as_ptr();
         for words in [2, 9] {
             let rows = back.on_host(memory, &buffer, words).unwrap();
@@ -175,7 +180,8 @@ mod tests {
 
     #[test]
     fn staging_prompt_rows_leaves_live_sampling_rows_intact() {
-        let (memory, [mut sampling, mut prompt]) = (&mut Discrete::default(), [Staging::default(), Staging::default()]);
+        let memory = &mut Discrete::default();
+        let [mut sampling, mut prompt] = [Staging::default(), Staging::default()];
         let live = sampling.on_device(memory, &[1, 2]).unwrap();
         // This line would not compile with `sampling`, which `live` still borrows.
         let scored = prompt.on_device(memory, &[7, 8]).unwrap();

@@ -55,7 +55,8 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// `name` is a folder or a GGUF file, or else a name on the Hub.
     pub fn open(name: &str) -> Result<Self, LoadError> {
-        let (path, fail) = (Path::new(name), |cause: String| LoadError::new(format!("{name}: {cause}")));
+        let path = Path::new(name);
+        let fail = |cause: String| LoadError::new(format!("{name}: {cause}"));
         let map = |path: &Path| entry::map_file(path).map_err(|error| error.to_string());
         let source = if path.is_dir() {
             Source::Folder(path.to_owned())

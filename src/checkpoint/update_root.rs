@@ -42,7 +42,8 @@ impl UpdateRoot {
 pub fn copy_file(path: &Path) -> io::Result<Mmap> {
     let mut file = File::open(path)?;
     let before = file.metadata()?;
-    let (bytes, free) = (usize::try_from(before.len()).unwrap_or(usize::MAX), host::free_bytes());
+    let bytes = usize::try_from(before.len()).unwrap_or(usize::MAX);
+    let free = host::free_bytes();
     if bytes > free {
         let cause = format!("too little memory: reading it takes {} MiB, and {} are free", bytes >> 20, free >> 20);
         return Err(io::Error::other(cause));
@@ -51,7 +52,8 @@ pub fn copy_file(path: &Path) -> io::Result<Mmap> {
     // The advice may fail: without huge pages, the copy only takes longer.
     #[cfg(target_os = "linux")]
     copy.advise(memmap2::Advice::HugePage).ok();
-    let (read, after) = (file.read_exact(&mut copy), file.metadata()?);
+    let read = file.read_exact(&mut copy);
+    let after = file.metadata()?;
     if (after.len(), after.modified()?) != (before.len(), before.modified()?) {
         return Err(io::Error::other("it changed while it was being read"));
     }

@@ -118,7 +118,8 @@ impl<'a> Weights<'a> {
     /// Returns the tensors of the model's MTP head, if it has one.
     pub fn of_draft_head(&self, renames: &[(&str, &str)]) -> Option<Self> {
         let entries = self.head_entries.iter().map(|(name, entry)| (renamed(name, renames), entry.clone()));
-        let (entries, shards) = (HashMap::from_iter(entries), self.shards.clone());
+        let entries = HashMap::from_iter(entries);
+        let shards = self.shards.clone();
         let unread = RefCell::new(entries.keys().cloned().collect());
         (!entries.is_empty()).then(|| Self { shards, entries, unread, ..Self::empty(self.checkpoint, self.unused) })
     }
@@ -217,7 +218,8 @@ impl<'a> Weights<'a> {
 
     /// Returns the tensor `name`, or an error if it doesn't have `shape`. All but its last dimension count as rows.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, LoadError> {
-        let ((entry, bytes), fail) = (self.read(name, shape)?, |cause: String| self.checkpoint.error(name, cause));
+        let (entry, bytes) = self.read(name, shape)?;
+        let fail = |cause: String| self.checkpoint.error(name, cause);
         let unsupported = |kind| fail(format!("its type is {kind}; supported are BF16, F16 and F32"));
         let columns = shape[1..].last().copied().unwrap_or(1);
         let encoding = entry.encoding.clone().map_err(unsupported)?;

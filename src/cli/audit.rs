@@ -9,14 +9,13 @@ use clap::Args;
 
 use super::Error;
 use super::checkpoint::CheckpointArguments;
-use super::compute::{ComputeArguments, Device, PrecisionArguments};
+use super::compute::{ComputeArguments, PrecisionArguments};
 use super::replies::ReplyArguments;
+use crate::api::Service;
 use crate::audit;
-use crate::backend::Backend;
 use crate::checkpoint::Checkpoint;
-use crate::engine::{self, Engine, LoadOptions};
+use crate::engine::{EngineBuilder, LoadOptions};
 use crate::lines::LineFile;
-use crate::server::{Adapters, Service};
 
 #[derive(Args)]
 #[command(after_help = "The exit status is 0 if every reply holds, 1 if any doesn't, and 2 if that can't be told.")]
@@ -53,24 +52,12 @@ pub fn run(arguments: AuditArguments) -> Result<ExitCode, Error> {
     arguments.replies.check(&arguments.model)?;
     let precision = arguments.precision.precision(arguments.compute.device);
     let options = LoadOptions { precision, ..arguments.replies.add_to(arguments.checkpoint.load_options()) };
-    match arguments.compute.device {
-        Device::Cpu => run_on(&arguments, &file, arguments.compute.cpu_backend(precision)?, options),
-        Device::Cuda => run_on(&arguments, &file, arguments.compute.cuda_backend(precision)?, options),
-    }
-}
-
-fn run_on<B: Backend>(
-    arguments: &AuditArguments,
-    file: &LineFile,
-    backend: B,
-    options: LoadOptions,
-) -> Result<ExitCode, Error> {
+    let backend = arguments.compute.backend(precision)?;
     let source = Checkpoint::name_at_revision(&arguments.model, arguments.revision.as_deref())?;
-    let mut loaded = engine::load(&source, backend, options)?;
-    let adapters = Arc::new(Adapters::new(None, std::mem::take(&mut loaded.adapters)));
-    let mut engine = Engine::new(loaded, audit::engine_options(arguments.replies.max_batch_tokens));
-    let service = Service::new(Arc::clone(&engine.info), adapters, arguments.model.clone(), arguments.replies.limits());
-    let tally = audit::run(&mut engine, &Arc::new(service), file, &mut std::io::stdout())?;
+    let builder = EngineBuilder::load(&source, backend, options)?;
+    let mut engine = builder.build(&audit::engine_options(arguments.replies.max_batch_tokens));
+    let service = Service::new(Arc::clone(engine.info()), arguments.model.clone(), arguments.replies.limits());
+    let tally = audit::run(&mut engine, &Arc::new(service), &file, &mut std::io::stdout())?;
     writeln!(std::io::stdout(), "{tally}")?;
     Ok(tally.exit_code().into())
 }

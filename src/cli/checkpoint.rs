@@ -6,9 +6,9 @@ use chrono::NaiveDate;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 
+use crate::chat::TemplateOptions;
 use crate::checkpoint::UnusedWeights;
 use crate::engine::LoadOptions;
-use crate::text::TemplateOptions;
 
 #[derive(Args)]
 pub struct CheckpointArguments {

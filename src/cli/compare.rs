@@ -7,9 +7,8 @@ use clap::Args;
 use super::checkpoint::CheckpointArguments;
 use super::compute::{ComputeArguments, Device, PrecisionArguments};
 use super::{Error, count};
-use crate::backend::Backend;
 use crate::compare::{self, Candidate, Corpus, InputFormat, RemoteModel};
-use crate::engine::{self, LoadOptions};
+use crate::engine::{EngineBuilder, LoadOptions};
 use crate::model::Precision;
 
 #[derive(Args)]
@@ -61,16 +60,6 @@ pub struct CompareArguments {
 }
 
 pub fn run(arguments: CompareArguments) -> Result<(), Error> {
-    match arguments.compute.device {
-        Device::Cpu => run_on(&arguments, ComputeArguments::cpu_backend),
-        Device::Cuda => run_on(&arguments, ComputeArguments::cuda_backend),
-    }
-}
-
-fn run_on<B: Backend>(
-    arguments: &CompareArguments,
-    backend: fn(&ComputeArguments, Precision) -> Result<B, Error>,
-) -> Result<(), Error> {
     // The corpus is opened first, so that a mistake in it is reported before any model is downloaded.
     let corpus = Corpus::open(&arguments.input, arguments.input_format)?;
     let is_remote = ["http://", "https://"].iter().any(|scheme| arguments.candidate.starts_with(scheme));
@@ -80,17 +69,17 @@ fn run_on<B: Backend>(
         return Err("--precision, --quantization and --kv-cache-dtype can't apply to a URL".into());
     }
     // A precision that the device lacks is refused before the reference is downloaded.
-    let candidate_backend = (!is_remote).then(|| backend(&arguments.compute, precision)).transpose()?;
+    let candidate_backend = (!is_remote).then(|| arguments.compute.backend(precision)).transpose()?;
     let load = |name: &str, backend, precision| {
         let options = LoadOptions { precision, ..arguments.checkpoint.load_options() };
-        engine::load(name, backend, options)
+        EngineBuilder::load(name, backend, options)
     };
-    let reference =
-        load(&arguments.reference, backend(&arguments.compute, Precision::default())?, Precision::default())?;
+    let reference = load(&arguments.reference, arguments.compute.backend(Precision::default())?, Precision::default())?;
     let candidate = if let Some(backend) = candidate_backend {
         Candidate::Local(Box::new(load(&arguments.candidate, backend, precision)?))
     } else {
-        let (key, model) = (arguments.candidate_api_key.clone(), arguments.candidate_model.clone());
+        let key = arguments.candidate_api_key.clone();
+        let model = arguments.candidate_model.clone();
         Candidate::Remote(RemoteModel::connect(&arguments.candidate, key, model, arguments.top_k, &reference.info)?)
     };
     let summary = compare::run(reference, candidate, &corpus, arguments.window, &arguments.output)?;

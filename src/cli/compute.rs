@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use clap::{Args, ValueEnum};
 
 use super::{Error, count};
-use crate::backend::{CpuBackend, CudaBackend, CudaKernels, InstructionSet, Isa, agrees_with_portable};
+use crate::backend::{AnyBackend, CpuBackend, CudaBackend, CudaKernels, InstructionSet, Isa, agrees_with_portable};
 use crate::model::Precision;
 use crate::tensor::{Arithmetic, KvDtype, Quantization};
 
@@ -58,7 +58,14 @@ impl ComputeArguments {
         Err(format!("--cpu-kernels {}: this CPU lacks those instructions, or computes them wrongly", set.name()).into())
     }
 
-    pub fn cuda_backend(&self, precision: Precision) -> Result<CudaBackend, Error> {
+    pub fn backend(&self, precision: Precision) -> Result<AnyBackend, Error> {
+        Ok(match self.device {
+            Device::Cpu => AnyBackend::Cpu(Box::new(self.cpu_backend(precision)?)),
+            Device::Cuda => AnyBackend::Cuda(Box::new(self.cuda_backend(precision)?)),
+        })
+    }
+
+    fn cuda_backend(&self, precision: Precision) -> Result<CudaBackend, Error> {
         if precision.quantization == Some(Quantization::Q4K) {
             return Err("--device cuda has no kernels for --quantization q4_k; use q8_0 or q4_0".into());
         }

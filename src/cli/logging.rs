@@ -8,7 +8,7 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::log_queue::LogQueue;
+use crate::log_queue;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
@@ -18,7 +18,7 @@ pub enum LogFormat {
 
 pub fn init(format: LogFormat) {
     let filter = EnvFilter::try_from_env("VERIROW_LOG").unwrap_or_else(|_| EnvFilter::new("error,verirow=info"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(|| LogQueue);
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(log_queue::writer);
     // The library would write its own errors straight to standard error, which may be full or closed.
     let logs = logs.log_internal_errors(false);
     // Libraries are capped at warnings, because their lower levels log the data that they handle, prompts included.

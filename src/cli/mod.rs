@@ -8,14 +8,13 @@ mod logging;
 mod replies;
 mod serve;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 use logging::LogFormat;
 
-use crate::log_queue::{self, LogQueue};
+use crate::log_queue;
 
 type Error = Box<dyn std::error::Error>;
 
@@ -68,10 +67,7 @@ pub fn run() -> ExitCode {
         // Its 1 means that a reply is false.
         Command::Audit(arguments) => (audit::run(*arguments), ExitCode::from(2)),
     };
-    match &outcome {
-        Ok(_) => drop(LogQueue.flush()),
-        Err(error) => log_queue::write_last_line(format!("error: {error}\n")),
-    }
+    log_queue::finish(outcome.as_ref().err().map(|error| format!("error: {error}")));
     outcome.unwrap_or(on_error)
 }
 

@@ -6,10 +6,10 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
 use super::count;
+use crate::api::Limits;
 use crate::engine::{CapacityRequest, LoadOptions};
 use crate::rollout::routes::RouteForm;
 use crate::sampling::LogprobMode;
-use crate::server::Limits;
 
 #[derive(Args)]
 pub struct ReplyArguments {
@@ -90,7 +90,7 @@ impl ReplyArguments {
         LoadOptions {
             capacity: CapacityRequest { max_model_len: self.max_model_len, kv_cache_tokens: self.kv_cache_tokens },
             adapters: self.lora_modules.clone(),
-            keeps_routes: self.enable_return_routed_experts.is_some(),
+            caches_routed_experts: self.enable_return_routed_experts.is_some(),
             ..options
         }
     }

@@ -5,9 +5,9 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::Error;
+use crate::chat::TemplateInput;
 use crate::engine::ModelInfo;
 use crate::lines::{LineFile, parse_json};
-use crate::text::Chat;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum InputFormat {
@@ -60,13 +60,13 @@ impl Corpus {
     }
 
     pub(super) fn tokenize(&self, text: &Text, info: &ModelInfo) -> Result<Vec<u32>, Error> {
-        let (rendered, add_special_tokens) = match (&text.content, &info.template) {
+        let (rendered, add_special_tokens) = match (&text.content, &info.chat.template) {
             (Content::Plain(plain), _) => (plain.clone(), true),
             (Content::Messages(_), None) => {
                 return Err(self.file.line_error(text.line, format!("{} has no chat template", info.source)));
             }
             (Content::Messages(messages), Some(template)) => {
-                let chat = Chat { messages: messages.clone(), ..Chat::default() };
+                let chat = TemplateInput { messages: messages.clone(), ..TemplateInput::default() };
                 (template.render(chat).map_err(|cause| self.file.line_error(text.line, cause))?, false)
             }
         };

@@ -3,35 +3,32 @@
 use std::sync::Arc;
 
 use super::Error;
-use crate::backend::{Backend, HostLogits};
-use crate::engine::{Engine, EngineOptions, GenerationRequest, Loaded, ValidRequest};
+use crate::backend::HostLogits;
+use crate::engine::{Engine, EngineBuilder, EngineOptions, Outputs, PromptScores, Request, ValidRequest};
 
-pub struct LocalModel<B: Backend>(pub Engine<B>);
+pub struct LocalModel(pub Engine);
 
-impl<B: Backend> LocalModel<B> {
+impl LocalModel {
     /// Starts an engine in which each step but a text's last feeds `step_rows` positions, so that two models can go
     /// through a text together.
-    pub fn new(loaded: Loaded<B>, step_rows: usize) -> Self {
+    pub fn new(model: EngineBuilder, step_rows: usize) -> Self {
         // The prefix cache is off, because a cached position would get no row of logits.
-        let options = EngineOptions {
-            token_budget: step_rows,
-            shared_token_budget: step_rows,
-            prefix_cache: false,
-            draft_sizing: None,
-            looks_up: false,
-        };
-        Self(Engine::new(loaded, options))
+        Self(model.build(&EngineOptions { prefix_cache: false, ..EngineOptions::with_token_budget(step_rows) }))
     }
 
     pub fn submit(&mut self, tokens: &[u32]) -> Result<(), Error> {
-        let request = GenerationRequest { exposes_prompt_logits: true, ..GenerationRequest::new(tokens.to_vec(), 0) };
-        self.0.submit(Arc::new(ValidRequest::new(request, &self.0.info)?));
+        let outputs = Outputs { tokens: None, prompt_scores: Some(PromptScores::Logits) };
+        let request = ValidRequest::new(Request::new(tokens.to_vec(), outputs), self.0.info())?;
+        self.0.submit(Arc::new(request))?;
         Ok(())
     }
 
     /// Runs a step, and returns how many positions it fed and their logits, or `None` at the end of the text.
     pub fn next_rows(&mut self) -> Result<Option<(usize, HostLogits<'_>)>, Error> {
-        let Some(output) = self.0.step()? else { return Ok(None) };
-        Ok(Some((output.rows(), self.0.executor.host_logits()?)))
+        let Some(step) = self.0.step()? else { return Ok(None) };
+        for event in step.sequences {
+            event.result?;
+        }
+        Ok(Some((step.rows, self.0.host_logits()?)))
     }
 }

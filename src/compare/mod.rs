@@ -19,8 +19,8 @@ use output::Output;
 pub use remote::RemoteModel;
 use summary::{Setup, Summary};
 
-use crate::backend::{Backend, Divergence, DivergenceScratch};
-use crate::engine::{Loaded, ModelInfo};
+use crate::backend::{Divergence, DivergenceScratch};
+use crate::engine::{EngineBuilder, ModelInfo};
 use crate::model::Precision;
 use crate::progress::Progress;
 
@@ -31,7 +31,7 @@ pub enum Candidate<Local> {
     Remote(RemoteModel),
 }
 
-impl<B: Backend> Candidate<Loaded<B>> {
+impl Candidate<EngineBuilder> {
     fn context(&self) -> usize {
         match self {
             Self::Local(model) => model.info.capacity.max_model_len,
@@ -45,14 +45,11 @@ fn local_name(ModelInfo { source, precision, .. }: &ModelInfo) -> String {
 }
 
 /// Starts the local models' engines, with a step size that both have room for.
-fn start<B: Backend>(
-    reference: Loaded<B>,
-    candidate: Candidate<Loaded<B>>,
-) -> (LocalModel<B>, Candidate<LocalModel<B>>) {
-    let rows = reference.runner.prompt_tile_rows();
+fn start(reference: EngineBuilder, candidate: Candidate<EngineBuilder>) -> (LocalModel, Candidate<LocalModel>) {
+    let rows = reference.info.prompt_tile_rows;
     match candidate {
         Candidate::Local(model) => {
-            let rows = rows.min(model.runner.prompt_tile_rows());
+            let rows = rows.min(model.info.prompt_tile_rows);
             (LocalModel::new(reference, rows), Candidate::Local(Box::new(LocalModel::new(*model, rows))))
         }
         Candidate::Remote(model) => (LocalModel::new(reference, rows), Candidate::Remote(model)),
@@ -61,9 +58,9 @@ fn start<B: Backend>(
 
 /// Runs the comparison, and writes its three files into `folder`. Memory use depends on the longest line, not on the
 /// number of lines.
-pub fn run<B: Backend>(
-    reference: Loaded<B>,
-    candidate: Candidate<Loaded<B>>,
+pub fn run(
+    reference: EngineBuilder,
+    candidate: Candidate<EngineBuilder>,
     corpus: &Corpus,
     window: Option<usize>,
     folder: &Path,
@@ -93,8 +90,9 @@ pub fn run<B: Backend>(
     let setup = Setup { reference: reference.info.source.clone(), candidate: candidate_name, window, kl_top_k };
     let mut output = Output::create(folder, setup, reference.info.tokenizer.bytes().clone())?;
     let (mut reference, mut candidate) = start(reference, candidate);
-    let info = Arc::clone(&reference.0.info);
-    let (progress, mut done) = (Progress::of_tokens("comparing", total as u64), 0);
+    let info = Arc::clone(reference.0.info());
+    let progress = Progress::of_tokens("comparing", total as u64);
+    let mut done = 0;
     for text in corpus.texts()? {
         let text = text?;
         let tokens = corpus.tokenize(&text, &info)?;
@@ -114,9 +112,9 @@ pub fn run<B: Backend>(
 }
 
 /// Scores `tokens` with both models, and calls `each` with the index and divergence of every token but the first.
-fn compare_window<B: Backend>(
-    reference: &mut LocalModel<B>,
-    candidate: &mut Candidate<LocalModel<B>>,
+fn compare_window(
+    reference: &mut LocalModel,
+    candidate: &mut Candidate<LocalModel>,
     tokens: &[u32],
     mut each: impl FnMut(usize, Divergence) -> Result<(), Error>,
 ) -> Result<(), Error> {
@@ -127,8 +125,8 @@ fn compare_window<B: Backend>(
         Candidate::Remote(model) => model.score(tokens)?,
     };
     // With LongRoPE, the rows within the original context come from a pass that ends there.
-    let of_candidate = if let Candidate::Local(model) = candidate { model.0.info.short_rope_tokens } else { None };
-    let short_ends = [reference.0.info.short_rope_tokens, of_candidate].into_iter().flatten();
+    let of_candidate = if let Candidate::Local(model) = candidate { model.0.info().short_rope_tokens } else { None };
+    let short_ends = [reference.0.info().short_rope_tokens, of_candidate].into_iter().flatten();
     let pass_ends: BTreeSet<usize> = short_ends.filter(|&end| end < fed.len()).chain([fed.len()]).collect();
     let scratch = &mut DivergenceScratch::default();
     let mut scored = 0;

@@ -56,7 +56,8 @@ impl Output {
             let text = self.text.push(self.token_bytes.bytes(tokens[0]));
             self.passages.push(line, 0, ShownToken { text, divergence: None });
         }
-        let (id, Divergence { kl, logprobs, best_ids, margin }) = (tokens[position], divergence);
+        let id = tokens[position];
+        let Divergence { kl, logprobs, best_ids, margin } = divergence;
         let text = self.text.push(self.token_bytes.bytes(id));
         self.passages.push(line, position, ShownToken { text, divergence: Some(divergence) });
         self.tally.push(divergence);
@@ -80,7 +81,8 @@ impl Output {
 
     pub fn finish(mut self) -> Result<Summary, Error> {
         self.passages.trim();
-        let (folder, summary) = (&self.folder, self.tally.summary(self.setup));
+        let folder = &self.folder;
+        let summary = self.tally.summary(self.setup);
         let page = page::render(&summary, &self.tally.kl, &self.passages, &self.token_bytes)?;
         let mut write = || {
             self.records.flush()?;

@@ -49,6 +49,8 @@ fn passage(passage: &Passage, tokens: &TokenBytes) -> Value {
             "tip": format!("KL {kl}\nlogprob {from} → {to}\ntop-1 {best:?} → {other:?}\nmargin {margin}"),
         })
     });
-    let (line, first, mean) = (passage.line, passage.first_position, figure(passage.mean_kl()));
+    let line = passage.line;
+    let first = passage.first_position;
+    let mean = figure(passage.mean_kl());
     json!({"heading": format!("Line {line}, from token {first}: mean KL {mean}"), "spans": spans.collect::<Vec<_>>()})
 }

@@ -35,7 +35,9 @@ impl Histogram {
     fn push(&mut self, value: f64) {
         let bucket = (value.log10() * BUCKETS_PER_DECADE).floor() as i32;
         *(if value > 0.0 { self.buckets.entry(bucket).or_default() } else { &mut self.zeros }) += 1;
-        (self.count, self.sum, self.max) = (self.count + 1, self.sum + value, self.max.max(value));
+        self.count += 1;
+        self.sum += value;
+        self.max = self.max.max(value);
     }
 
     /// Yields each bucket's middle value and count, in ascending order.
@@ -47,7 +49,8 @@ impl Histogram {
 
     fn spread(&self) -> Spread {
         let at = |share: f64| {
-            let (rank, mut seen) = ((share * self.count as f64).ceil() as u64, 0);
+            let rank = (share * self.count as f64).ceil() as u64;
+            let mut seen = 0;
             let reached = self.values().find(|(_, count)| {
                 seen += count;
                 seen >= rank

@@ -3,18 +3,30 @@
 use std::sync::Arc;
 
 use super::adapter::Adapter;
+use super::adapter_registry::Adapters;
 use super::cache::Capacity;
+use super::ids::TenantId;
 use super::version::WeightVersion;
+use crate::chat::ChatModel;
+use crate::grammar::Grammars;
 use crate::model::{GenerationDefaults, Precision, Routing};
-use crate::text::{ChatTemplate, Tokenizer};
+use crate::tensor::PageGroups;
+use crate::text::Tokenizer;
 
 pub struct ModelInfo {
     /// The Hub id or path that the model was loaded from.
     pub source: String,
     pub tokenizer: Arc<Tokenizer>,
-    pub template: Option<ChatTemplate>,
+    pub chat: ChatModel,
+    /// Compiles grammars for this tokenizer, and caches them for each tenant.
+    pub grammars: Grammars<TenantId>,
+    /// The adapters that requests can name.
+    pub adapters: Adapters,
     pub defaults: GenerationDefaults,
     pub capacity: Capacity,
+    pub(super) page_groups: PageGroups,
+    /// The most prompt positions that should have logits at once.
+    pub prompt_tile_rows: usize,
     /// The back end's memory that the cache takes when it is full.
     pub cache_bytes: usize,
     /// The host memory of the scores and routes that a full cache remembers.

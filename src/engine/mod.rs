@@ -1,40 +1,48 @@
-//! The synchronous core: requests in, tokens and logprobs out. It knows no sockets, actors, accounts or metrics.
+//! The synchronous engine: requests in, tokens and logprobs out. It knows no sockets, actors, JSON or metrics.
 //!
-//! An [`Engine`] is a [`Dispatcher`], which plans steps, and an [`Executor`], which runs them. Offline commands and
-//! tests call [`Engine::step`]; the server takes the two apart and drives each from a thread of its own.
+//! [`EngineBuilder`] loads a model and makes an [`Engine`], whose methods submit, step, cancel, pause and update on the
+//! calling thread. An engine has two halves that exchange messages. The [`EngineCore`] schedules steps and carries out
+//! commands, and holds no tensors. The [`Executor`] runs the model. The server gives each half a thread of its own, and
+//! passes the same messages between them.
 
 mod adapter;
+mod adapter_registry;
+mod builder;
 mod cache;
-mod dispatcher;
+mod control;
 mod draft;
-mod driver;
-mod dump;
 mod ids;
 mod info;
 mod load;
+mod options;
 mod output;
 mod request;
 mod runner;
 mod scheduler;
 mod step;
+mod sync_engine;
 #[cfg(test)]
 mod tests;
 mod version;
 
 pub use adapter::Adapter;
+pub use adapter_registry::ListedAdapter;
+pub use builder::EngineBuilder;
 pub use cache::{CacheScope, CapacityRequest};
-pub use dispatcher::Dispatcher;
+pub use control::{
+    Command, CommandId, CommandOutcome, EngineCore, Event, Pause, SequenceEvent, UpdateError, Updater, WeightUpdate,
+};
 pub use draft::{DraftSizing, DrafterPass, remembered_reply_bytes};
-pub use driver::{Engine, EngineOptions};
-pub use dump::LogitDump;
 pub use ids::{SequenceId, TenantId};
 pub use info::ModelInfo;
-pub use load::{AdapterLimits, DraftSource, DraftSpec, LoadOptions, Loaded, NewWeights, WeightLoader, load};
+pub use load::{AdapterLimits, DraftSource, DraftSpec, LoadOptions};
+pub use options::EngineOptions;
 pub use output::{
-    Channel, ChoiceUsage, Delta, Failure, Finish, Piece, Progress, PromptReport, ReplyBuilder, SizedDelta,
+    Channel, ChoiceUsage, Delta, Failure, Finish, OutputToken, Progress, PromptReport, ReplyBuilder, SizedDelta,
     VerifiedDraft,
 };
-pub use request::{GenerationRequest, InvalidRequest, OutputRules, Prompt, ValidRequest};
-pub use scheduler::{Load, StepCost, TenantLimits};
-pub use step::{Executor, StepInput, StepOutput, StepTimes, run_step};
+pub use request::{InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens, ValidRequest};
+pub use scheduler::{Load, TenantLimits};
+pub use step::{EngineDead, Executor, ExecutorReply, ExecutorRequest, StepInput, StepOutcome, StepOutput, StepTimes};
+pub use sync_engine::{Engine, EngineParts};
 pub use version::WeightVersion;

@@ -85,7 +85,8 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
         charge: impl Fn(usize) -> Result<Charged, Shortage>,
     ) -> Result<Grammar, CompileError<Shortage>> {
         let charge = |bytes| charge(bytes).map_err(CompileError::Memory);
-        let (translating, mut translation) = (charge(source.translating_bytes())?, Translation::default());
+        let translating = charge(source.translating_bytes())?;
+        let mut translation = Translation::default();
         let lark = source.lark(&mut translation).map_err(CompileError::Source);
         drop(translating);
         let key = source.digest(salt, lark.as_deref().ok());
@@ -130,13 +131,14 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
         time: &mut Duration,
         charge: impl Fn(usize) -> Result<Charged, CompileError<Shortage>>,
     ) -> Result<Compiled, CompileError<Shortage>> {
-        let (source_bytes, explain) = (lark.len(), |error: String| CompileError::Compiler(source.explain(&error)));
+        let source_bytes = lark.len();
+        let explain = |error: String| CompileError::Compiler(source.explain(&error));
         let _scanning = charge(compiling_bytes(source_bytes, 0))?;
         let expanded_bytes = on_a_deep_stack(time, || check_expansion(&lark)).map_err(explain)?;
         let _compiling = charge(compiling_bytes(0, expanded_bytes) - compiling_bytes(0, 0))?;
         let fresh = on_a_deep_stack(time, || self.compile(lark)).map_err(explain)?;
-        let (bytes, copy_bytes) =
-            (compiled_bytes(&fresh.parser, source_bytes), copy_bytes(&fresh.parser, source_bytes));
+        let bytes = compiled_bytes(&fresh.parser, source_bytes);
+        let copy_bytes = copy_bytes(&fresh.parser, source_bytes);
         let distinct =
             (!distinct_keys.is_empty()).then(|| DistinctItems::new(distinct_keys.iter().map(String::as_str)));
         Ok(Compiled { _charge: charge(bytes)?, fresh: fresh.into(), distinct, bytes, copy_bytes })
@@ -161,9 +163,11 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
             Arc::new(Vocabulary::new(Arc::clone(&self.tokenizer), &self.alphabet.end_ids, &self.markers));
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(short_cause)?;
         let limits = factory.quiet().limits_mut();
-        (limits.max_grammar_size, limits.max_lexer_states, limits.verbose_errors) =
-            (MAX_SYMBOLS, MAX_LEXER_STATES, false);
-        (limits.step_max_items, limits.max_items_in_row) = (MAX_ITEMS_PER_MASK, MAX_ITEMS_PER_POSITION);
+        limits.max_grammar_size = MAX_SYMBOLS;
+        limits.max_lexer_states = MAX_LEXER_STATES;
+        limits.verbose_errors = false;
+        limits.step_max_items = MAX_ITEMS_PER_MASK;
+        limits.max_items_in_row = MAX_ITEMS_PER_POSITION;
         Ok(factory)
     }
 }

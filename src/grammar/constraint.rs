@@ -85,7 +85,8 @@ impl Grammar {
     pub fn start(&self, thinking: Thinking) -> Constraint {
         let parser = self.compiled.fresh.lock().deep_clone();
         let growth = GrowthMeter::new(&parser.parser);
-        let (matcher, alphabet) = (OwnMatcher(Matcher::new(Ok(parser))), Arc::clone(&self.alphabet));
+        let matcher = OwnMatcher(Matcher::new(Ok(parser)));
+        let alphabet = Arc::clone(&self.alphabet);
         let distinct = self.compiled.distinct.clone();
         let mut constraint = Constraint { matcher, distinct, thinking, alphabet, forced: Ok(Vec::new()), growth };
         constraint.find_forced();

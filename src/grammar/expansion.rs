@@ -34,7 +34,8 @@ fn item_length(text: &str, first: char) -> usize {
 /// Collects the definitions by name. Those that share a name in nested grammars count as one, which can only
 /// overestimate the length.
 fn definitions(mut text: &str) -> HashMap<&str, Definition<'_>> {
-    let (mut definitions, mut current) = (HashMap::<_, Definition>::new(), "");
+    let mut definitions = HashMap::<_, Definition>::new();
+    let mut current = "";
     while let Some(first) = text.chars().next() {
         let item;
         (item, text) = text.split_at(item_length(text, first));
@@ -64,6 +65,7 @@ pub fn longest_definition(lark: &str) -> usize {
         known.insert(name, bytes);
         bytes
     }
-    let (all, mut known) = (definitions(lark), HashMap::new());
+    let all = definitions(lark);
+    let mut known = HashMap::new();
     all.keys().map(|name| length(name, &all, &mut known)).max().unwrap_or(0)
 }

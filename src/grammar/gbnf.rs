@@ -26,7 +26,8 @@ pub fn is_gbnf(text: &str) -> bool {
 /// Parses the quoted string or character class at the start of `text`, and returns it with the text after it.
 fn characters(text: &str) -> Result<(Item<'_>, &str), String> {
     let is_class = text.starts_with('[');
-    let (mut letters, mut found) = (text[1..].chars(), String::new());
+    let mut letters = text[1..].chars();
+    let mut found = String::new();
     let unclosed =
         || format!("{} is never closed", text.lines().next().unwrap_or_default().chars().take(40).collect::<String>());
     loop {
@@ -65,7 +66,8 @@ fn escaped(kind: char, letters: &mut Chars) -> Result<char, String> {
 }
 
 fn items(whole: &str) -> Result<Vec<Item<'_>>, String> {
-    let (mut items, mut text) = (Vec::new(), whole);
+    let mut items = Vec::new();
+    let mut text = whole;
     loop {
         text = text.trim_start();
         let Some(first) = text.chars().next() else { return Ok(items) };
@@ -115,7 +117,8 @@ fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
 /// recursion needs.
 pub fn to_lark(text: &str) -> Result<String, String> {
     let items = items(text)?;
-    let (mut numbers, mut starts) = (HashMap::new(), Vec::new());
+    let mut numbers = HashMap::new();
+    let mut starts = Vec::new();
     for (index, pair) in items.windows(2).enumerate() {
         if let [Item::Name(name), Item::Defines] = pair {
             if numbers.insert(*name, starts.len()).is_some() {

@@ -32,7 +32,9 @@ pub(super) const REAL_DATE: &str = "(([1-9]...|.[1-9]..|..[1-9].|...[1-9])-(0[13
 
 /// Rewrites `schema`, which must be an object, into one that llguidance enforces correctly.
 pub fn enforceable(schema: &Value, patterns: &mut PatternBudget) -> Result<Value, String> {
-    let (mut schema, mut tags, mut has_merged_objects) = (schema.clone(), Vec::new(), false);
+    let mut schema = schema.clone();
+    let mut tags = Vec::new();
+    let mut has_merged_objects = false;
     visit(&mut schema, &mut |node| {
         has_merged_objects |= merges_objects(node);
         check_keywords(node)?;

@@ -61,7 +61,8 @@ impl Walk<'_> {
 /// more than once.
 pub fn visit(root: &mut Value, visitor: Visitor) -> Result<(), String> {
     let mut walk = Walk { visitor, pointers: vec![String::new()], has_other_references: false };
-    let (mut seen, mut takes_all_definitions) = (HashSet::new(), false);
+    let mut seen = HashSet::new();
+    let mut takes_all_definitions = false;
     while let Some(pointer) = walk.pointers.pop() {
         if let Some(part) = root.pointer_mut(&pointer).filter(|_| seen.insert(pointer.clone())) {
             walk.descend(part).map_err(|(rest, cause)| format!("at #{pointer}{rest}, {cause}"))?;

@@ -55,7 +55,8 @@ fn gbnf_takes_exactly_its_sentences_where_a_rule_could_also_go_on() {
 
 #[test]
 fn a_bound_that_an_f64_cannot_hold_is_never_passed() {
-    let (low, high) = ((1_i128 << 53) + 1, (1_i128 << 60) - 1);
+    let low = (1_i128 << 53) + 1;
+    let high = (1_i128 << 60) - 1;
     let takes = of_schema(json!({"type": "integer", "minimum": low as i64, "maximum": high as i64}));
     assert!(!takes(&(low - 1).to_string()) && !takes(&(high + 1).to_string()));
     assert!(takes(&(low + 100).to_string()) && takes(&(high - 10_000).to_string()));
@@ -74,10 +75,8 @@ fn a_date_is_a_day_of_the_calendar() {
     let [date, moment] = ["date", "date-time"].map(|format| of_schema(json!({"type": "string", "format": format})));
     for year in [0, 4, 1900, 2000, 2023, 2024, 2100] {
         for (month, day) in (1..=12).flat_map(|month| [1, 19, 28, 29, 30, 31].map(|day| (month, day))) {
-            let (text, is_real) = (
-                format!("{year:04}-{month:02}-{day:02}"),
-                year > 0 && NaiveDate::from_ymd_opt(year, month, day).is_some(),
-            );
+            let text = format!("{year:04}-{month:02}-{day:02}");
+            let is_real = year > 0 && NaiveDate::from_ymd_opt(year, month, day).is_some();
             assert_eq!(
                 [date(&format!("\"{text}\"")), moment(&format!("\"{text}T23:59:59Z\""))],
                 [is_real; 2],
@@ -101,7 +100,8 @@ fn what_schema_libraries_write_is_enforced() {
     let tree = json!({"type": "array", "items": union, "$defs": {
         "Größe[0]": variant("leaf", json!({})), "not": variant("not", json!({"of": union})), "unused": {"not": {}},
     }});
-    let (a, b) = (json!({"properties": {"a": {"type": "null"}}}), json!({"properties": {"b": {"type": "null"}}}));
+    let a = json!({"properties": {"a": {"type": "null"}}});
+    let b = json!({"properties": {"b": {"type": "null"}}});
     let cases = [
         (tree, r#"[{"kind":"not","of":{"kind":"leaf"}}]"#, "[{}]"),
         (json!({"type": "string", "format": "path"}), "\"/a\"", "1"),

@@ -31,7 +31,8 @@ impl Vocabulary {
     /// Tokenizes `lead` followed by `text`, and returns the last tokens if they spell exactly `text`.
     fn spelled_after(&self, lead: &str, text: &str) -> Option<Vec<u32>> {
         let mut ids = self.tokenizer.encode(&[lead, text].concat(), false).ok()?;
-        let (mut rest, mut first) = (text.as_bytes(), ids.len());
+        let mut rest = text.as_bytes();
+        let mut first = ids.len();
         while !rest.is_empty() {
             first = first.checked_sub(1)?;
             rest = rest.strip_suffix(self.trie.token(ids[first]))?;

@@ -84,7 +84,8 @@ impl<'a> Config<'a> {
 
     /// Refuses any value of `key` but `supported`.
     pub fn require(self, key: &'static str, supported: impl Into<Value>) -> Result<()> {
-        let (value, supported) = (&self.0[key], supported.into());
+        let value = &self.0[key];
+        let supported = supported.into();
         let is_same_number = value.as_f64().is_some_and(|number| supported.as_f64() == Some(number));
         if value.is_null() || *value == supported || is_same_number {
             Ok(())

@@ -22,6 +22,6 @@ pub use families::Architecture;
 #[cfg(fuzzing)]
 pub use families::read_as_every_family;
 pub use generation::GenerationDefaults;
-pub use network::Network;
+pub use network::{Network, Tap};
 pub use precision::Precision;
 pub use spec::{ModelSpec, Routing};

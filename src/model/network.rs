@@ -49,7 +49,8 @@ impl<B: Backend> Network<B> {
         let mut loader = Loader::new(backend, weights, spec.hidden, quantization, spec.fp8_block);
         let mut table = |name: &str| loader.table(name, spec.stride, spec.hidden);
         let tables = spec.tables(weights)?;
-        let (embedding, head) = (table(tables.embedding)?, tables.head.map(table).transpose()?);
+        let embedding = table(tables.embedding)?;
+        let head = tables.head.map(table).transpose()?;
         let layer_inputs =
             spec.layer_inputs.as_ref().map(|inputs| inputs.load(&mut loader, spec.stride)).transpose()?;
         loader.digest.end_section();
@@ -62,7 +63,8 @@ impl<B: Backend> Network<B> {
         let ropes = spec.load_ropes(loader.backend)?;
         spec.unread_tensors.iter().for_each(|name| weights.skip(name));
         weights.check_all_read()?;
-        let (digest, &ModelSpec { embedding_scale, logit_function, .. }) = (loader.digest.finish(), spec);
+        let digest = loader.digest.finish();
+        let &ModelSpec { embedding_scale, logit_function, .. } = spec;
         Ok(Self {
             layout,
             digest,

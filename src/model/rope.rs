@@ -12,7 +12,7 @@ const SHARE: &str = "partial_rotary_factor";
 
 /// What a family makes of `partial_rotary_factor`.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Turning {
+pub enum PartialRotary {
     /// Every dimension turns.
     #[default]
     Whole,
@@ -72,8 +72,9 @@ fn given<'a>(config: Config<'a>, key: &str) -> Option<&'a Value> {
 
 impl Rope {
     /// Reads the rope that all layers share.
-    pub fn read(config: Config, default_theta: f64, head_dim: usize, turning: Turning) -> Result<Self> {
-        let (scaling, newer) = (given(config, "rope_scaling"), given(config, "rope_parameters"));
+    pub fn read(config: Config, default_theta: f64, head_dim: usize, partial_rotary: PartialRotary) -> Result<Self> {
+        let scaling = given(config, "rope_scaling");
+        let newer = given(config, "rope_parameters");
         let theta = config.number("rope_theta", default_theta)?;
         // As in transformers, `rope_scaling` replaces all of `rope_parameters`.
         let mut parameters = scaling.or(newer).cloned().unwrap_or_else(|| json!({"rope_type": "default"}));
@@ -81,7 +82,7 @@ impl Rope {
             parameters.extend(given(config, CONTEXT).map(|outer| (CONTEXT.to_owned(), outer.clone())));
             parameters.entry(SHARE).or_insert(config.0[SHARE].clone());
         }
-        let rope = Self::parse(config, theta, &parameters, head_dim, turning).map_err(|error| match error {
+        let rope = Self::parse(config, theta, &parameters, head_dim, partial_rotary).map_err(|error| match error {
             ConfigError::RopeType(_) => ConfigError::RopeType(scaling.or(newer).cloned().unwrap_or_default()),
             other => other,
         })?;
@@ -118,21 +119,28 @@ impl Rope {
             }
             // transformers doesn't look for this key within a layer type.
             Config(&parameters).require("truncate", true)?;
-            Self::parse(config, thetas[index], &parameters, head_dims[index], Turning::Whole)
+            Self::parse(config, thetas[index], &parameters, head_dims[index], PartialRotary::Whole)
         };
         (0..KINDS.len()).map(read).collect()
     }
 
     /// `parameters` may override `theta`.
-    fn parse(config: Config, theta: f64, parameters: &Value, head_dim: usize, turning: Turning) -> Result<Self> {
+    fn parse(
+        config: Config,
+        theta: f64,
+        parameters: &Value,
+        head_dim: usize,
+        partial_rotary: PartialRotary,
+    ) -> Result<Self> {
         let theta = parameters["rope_theta"].as_f64().unwrap_or(theta);
         if theta <= 0.0 {
             return Err(ConfigError::invalid("rope_theta", "positive", theta));
         }
         let kind = parameters["rope_type"].as_str().or(parameters["type"].as_str());
         let share = parameters[SHARE].as_f64().unwrap_or(1.0);
-        let (turned, is_proportional) = ((head_dim as f64 * share) as usize, kind == Some("proportional"));
-        let is_whole = turning == Turning::Whole && !is_proportional;
+        let turned = (head_dim as f64 * share) as usize;
+        let is_proportional = kind == Some("proportional");
+        let is_whole = partial_rotary == PartialRotary::Whole && !is_proportional;
         if (is_whole && share != 1.0) || !(2..=head_dim).contains(&turned) || !turned.is_multiple_of(2) {
             return Err(ConfigError::Unsupported { key: SHARE, value: share.into() });
         }
@@ -243,16 +251,20 @@ impl Parameters<'_> {
     }
 
     fn yarn(&self, theta: f64, width: usize) -> Result<(Scaling, f32)> {
-        let (factor, context) = (self.extension()?, self.original_context()?);
+        let factor = self.extension()?;
+        let context = self.original_context()?;
         let pair_with_turns = |key, default: f64| {
             let turns = self.optional(key).unwrap_or(default);
             width as f64 * libm::log(context / (turns * std::f64::consts::TAU)) / (2.0 * libm::log(theta))
         };
-        let (mut low, mut high) = (pair_with_turns("beta_fast", 32.0), pair_with_turns("beta_slow", 1.0));
+        let mut low = pair_with_turns("beta_fast", 32.0);
+        let mut high = pair_with_turns("beta_slow", 1.0);
         if Config(self.json).flag("truncate", true)? {
-            (low, high) = (low.floor(), high.ceil());
+            low = low.floor();
+            high = high.ceil();
         }
-        let (low, high) = (low.max(0.0) as f32, high.min(width as f64 - 1.0) as f32);
+        let low = low.max(0.0) as f32;
+        let high = high.min(width as f64 - 1.0) as f32;
         let grown = |weight: f64| 0.1 * weight * libm::log(factor.max(1.0)) + 1.0;
         let magnitude = match (self.optional("mscale"), self.optional("mscale_all_dim")) {
             (Some(own), Some(of_all)) => grown(own) / grown(of_all),
@@ -263,8 +275,10 @@ impl Parameters<'_> {
     }
 
     fn long(&self, width: usize) -> Result<(Scaling, f32)> {
-        let (factor, context) = (self.extension()?, self.original_context()?);
-        let (short, long) = (self.divisors("short_factor", width)?, self.divisors("long_factor", width)?);
+        let factor = self.extension()?;
+        let context = self.original_context()?;
+        let short = self.divisors("short_factor", width)?;
+        let long = self.divisors("long_factor", width)?;
         let magnitude = (1.0 + libm::log(factor.max(1.0)) / libm::log(context)).sqrt();
         let scaling = Scaling::Long { short, long, original_context: context as f32, is_extended: false };
         Ok((scaling, Config(self.json).positive("attention_factor", magnitude)?))

@@ -58,7 +58,8 @@ impl ModelSpec {
     ///
     /// Users store fingerprints, so a new setting may show here only for models that use it.
     pub fn identity(&self) -> String {
-        let (HeadShape { query_heads, kv_heads, .. }, epsilon) = (self.heads, self.final_norm.epsilon);
+        let HeadShape { query_heads, kv_heads, .. } = self.heads;
+        let epsilon = self.final_norm.epsilon;
         let layers: Vec<_> = self.layers.iter().map(LayerSpec::identity).collect();
         let shared = json!([query_heads, kv_heads, epsilon, self.ropes[0].frequencies(), layers]);
         fingerprint::config_text(shared, self.settings())

@@ -15,7 +15,9 @@ impl ModelSpec {
     /// Fine-tunes often train the head and leave the config saying that it is tied. transformers then uses the stored
     /// head.
     pub(super) fn tables(&self, weights: &Weights) -> Result<Tables<'_>, LoadError> {
-        let (embedding, head, shape) = (self.embedding.as_str(), self.head.as_str(), [self.stride, self.hidden]);
+        let embedding = self.embedding.as_str();
+        let head = self.head.as_str();
+        let shape = [self.stride, self.hidden];
         let is_tied = match (weights.has(embedding), weights.has(head)) {
             _ if !self.ties_head => false,
             (false, _) => return Ok(Tables { embedding: head, head: None }),
@@ -43,7 +45,8 @@ fn have_equal_values(first: StoredTensor, second: StoredTensor) -> bool {
     if first.encoding == second.encoding && first.bytes() == second.bytes() {
         return true;
     }
-    let (mut of_first, mut of_second) = (vec![0.0; first.columns], vec![0.0; first.columns]);
+    let mut of_first = vec![0.0; first.columns];
+    let mut of_second = vec![0.0; first.columns];
     (0..first.rows).all(|row| {
         first.read_row(row, &mut of_first);
         second.read_row(row, &mut of_second);

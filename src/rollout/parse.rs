@@ -118,7 +118,8 @@ fn masks(mask: &Value) -> Result<Vec<Vec<u32>>> {
         return rows.iter().map(|row| integers(row, "a row of sampling_mask")).collect();
     }
     let array = |name: &str| {
-        let (array, what) = (&mask[name], format!("sampling_mask.{name}"));
+        let array = &mask[name];
+        let what = format!("sampling_mask.{name}");
         let values = words(array, &what)?;
         let described = array["dtype"] == "int32" && array["shape"] == serde_json::json!([values.len()]);
         if !described || values.iter().any(|&value| value > i32::MAX as u32) {

@@ -1,6 +1,7 @@
 //! Writes and reads the experts that a choice's positions were sent to, in vLLM's form and in prime-rl's.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use npyz::{DType, NpyHeader, Order};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -22,7 +23,7 @@ pub(crate) enum RouteForm {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
 #[schemars(rename = "RoutedExperts")]
-pub(crate) enum WireRoutes {
+pub(crate) enum WireRoutedExperts {
     Npy(String),
     /// `data` comes first: clients cut it out of the body by the bytes before it.
     Packed {
@@ -33,7 +34,7 @@ pub(crate) enum WireRoutes {
     },
 }
 
-impl WireRoutes {
+impl WireRoutedExperts {
     /// `ids` are little-endian, and begin at the position `start`.
     pub(crate) fn new(form: RouteForm, ids: &[u8], shape: [usize; 3], id_bytes: usize, start: usize) -> Self {
         let (_, name, spelling) = TYPES[id_bytes - 1];
@@ -52,8 +53,12 @@ impl WireRoutes {
             }
             Self::Npy(data) => {
                 let file = BASE64_STANDARD.decode(data).ok()?;
-                let (dtype, shape, ids) = npy::parse(&file)?;
-                (ids.to_vec(), shape.try_into().ok()?, dtype.to_owned(), None)
+                // Reading the header leaves the array's data.
+                let mut ids = &file[..];
+                let header = NpyHeader::from_reader(&mut ids).ok().filter(|header| header.order() == Order::C)?;
+                let DType::Plain(dtype) = header.dtype() else { return None };
+                let shape = <[u64; 3]>::try_from(header.shape()).ok()?.map(|size| size as usize);
+                (ids.to_vec(), shape, dtype.to_string(), None)
             }
         };
         let (id_bytes, ..) = TYPES.into_iter().find(|&(_, name, spelling)| dtype == name || dtype == spelling)?;
@@ -83,8 +88,8 @@ pub fn routed_experts(choice: &Value) -> Result<RoutedExperts, DecodeError> {
     let wire = Some(&choice["routed_experts"]).filter(|wire| !wire.is_null());
     let wire = wire.ok_or_else(|| DecodeError::new(Problem::Missing, "the choice has no routed_experts"))?;
     let message = "routed_experts must be base64 of uint8 or uint16, in its stated shape of three dimensions";
-    WireRoutes::deserialize(wire)
+    WireRoutedExperts::deserialize(wire)
         .ok()
-        .and_then(WireRoutes::decode)
+        .and_then(WireRoutedExperts::decode)
         .ok_or_else(|| DecodeError::new(Problem::Malformed, message))
 }

@@ -182,12 +182,13 @@ fn each_kind_of_damage_is_told_apart() {
 
 #[test]
 fn experts_are_read_and_written_as_numpy_does() {
-    use super::routes::{RouteForm, WireRoutes};
+    use super::routes::{RouteForm, WireRoutedExperts};
     // `numpy.save` wrote this for [[[1, 300]], [[0, 511]]] as uint16.
     const FILE: &str = "k05VTVBZAQB2AHsnZGVzY3InOiAnPHUyJywgJ2ZvcnRyYW5fb3JkZXInOiBGYWxzZSwgJ3NoYXBlJzogKDIsIDEsIDIp\
         LCB9ICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgIAoBACwBAAD/AQ==";
     let ids = [1_u16, 300, 0, 511];
-    let written = |form| json!({"routed_experts": WireRoutes::new(form, bytemuck::cast_slice(&ids), [2, 1, 2], 2, 7)});
+    let written =
+        |form| json!({"routed_experts": WireRoutedExperts::new(form, bytemuck::cast_slice(&ids), [2, 1, 2], 2, 7)});
     assert_eq!(written(RouteForm::Vllm)["routed_experts"], FILE);
     for (form, start) in [(RouteForm::Vllm, None), (RouteForm::PrimeRl, Some(7))] {
         assert_eq!(routed_experts(&written(form)), Ok(RoutedExperts { shape: [2, 1, 2], ids: ids.into(), start }));

@@ -12,7 +12,7 @@ use super::noise::NoiseKey;
 use super::params::SamplingParams;
 use super::report::{Report, ReportJob};
 use super::sampler::{Pick, RowSampler};
-use super::verify::{DecideTimes, Verification};
+use super::verify::{SampleTimes, Verification};
 
 pub struct PickJob {
     pub row: usize,
@@ -56,7 +56,9 @@ fn add_pick_jobs(sequence: &mut Verification, vocabulary: usize, jobs: &mut Vec<
         let mut edits = RowEdits::default();
         sampler.next_edits(vocabulary, &mut edits)?;
         let draft = sequence.drafts.get(index).filter(|&&draft| !edits.masks(draft));
-        let (params, noise_key, max_lead) = (Arc::clone(sampler.params()), sampler.noise_key(), sampler.max_lead());
+        let params = Arc::clone(sampler.params());
+        let noise_key = sampler.noise_key();
+        let max_lead = sampler.max_lead();
         jobs.push(PickJob { row, params, edits, noise_key, max_lead });
         let Some(&draft) = draft else { break };
         ahead.get_or_insert_with(|| sequence.sampler.clone()).advance(draft);
@@ -64,10 +66,13 @@ fn add_pick_jobs(sequence: &mut Verification, vocabulary: usize, jobs: &mut Vec<
     Ok(())
 }
 
-pub fn decide_batched<R: BatchedRows>(rows: &mut R, sequences: &mut [Verification]) -> Result<DecideTimes, R::Error> {
-    let (start, mut jobs, mut planned) = (Instant::now(), Vec::new(), Vec::new());
+pub fn sample_batched<R: BatchedRows>(rows: &mut R, sequences: &mut [Verification]) -> Result<SampleTimes, R::Error> {
+    let start = Instant::now();
+    let mut jobs = Vec::new();
+    let mut planned = Vec::new();
     for sequence in &mut *sequences {
-        let (first, began) = (jobs.len(), Instant::now());
+        let first = jobs.len();
+        let began = Instant::now();
         let fault = add_pick_jobs(sequence, rows.vocabulary(), &mut jobs).err();
         planned.push((first..jobs.len(), fault, began.elapsed()));
     }
@@ -78,15 +83,16 @@ pub fn decide_batched<R: BatchedRows>(rows: &mut R, sequences: &mut [Verificatio
             Some(picked) => picked.as_ref().map(|picked| picked.pick).map_err(RowError::clone),
             None => Err(fault.clone().expect("without a fault, jobs end only at a draft that can't be picked")),
         });
-        sequence.verdict.time += *planning_time;
+        sequence.verify_result.time += *planning_time;
     }
     let sample = start.elapsed();
 
     let mut report_jobs = Vec::new();
     for (sequence, (own_jobs, ..)) in sequences.iter().zip(&planned) {
         let Some(collector) = &sequence.collector else { continue };
-        for (index, &token) in own_jobs.clone().zip(&sequence.verdict.tokens) {
-            let (job, picked) = (collector.job(token, sequence.sampler.params()), picks[index].as_ref().ok());
+        for (index, &token) in own_jobs.clone().zip(&sequence.verify_result.tokens) {
+            let job = collector.job(token, sequence.sampler.params());
+            let picked = picks[index].as_ref().ok();
             report_jobs.push(DeviceReportJob {
                 job,
                 row: jobs[index].row,
@@ -95,11 +101,11 @@ pub fn decide_batched<R: BatchedRows>(rows: &mut R, sequences: &mut [Verificatio
         }
     }
     let mut reports = rows.report(&report_jobs)?.into_iter();
-    for Verification { collector, verdict, sampler, .. } in sequences {
+    for Verification { collector, verify_result, sampler, .. } in sequences {
         let Some(collector) = collector else { continue };
-        for (&token, report) in verdict.tokens.iter().zip(&mut reports) {
+        for (&token, report) in verify_result.tokens.iter().zip(&mut reports) {
             collector.record(token, sampler.params(), report);
         }
     }
-    Ok(DecideTimes { sample, logprobs: start.elapsed() - sample })
+    Ok(SampleTimes { sample, logprobs: start.elapsed() - sample })
 }

@@ -18,6 +18,10 @@ impl Edit {
         Self { id, bias: -0.0, repetition: None, subtracted: [0.0; 2] }
     }
 
+    pub(super) fn ban(id: u32) -> Self {
+        Self { bias: f32::NEG_INFINITY, ..Self::none(id) }
+    }
+
     fn apply(&self, logit: f32) -> f32 {
         let logit = logit + self.bias;
         let Some(penalty) = self.repetition.filter(|_| logit != f32::NEG_INFINITY) else { return logit };

@@ -26,7 +26,7 @@ pub struct LogprobSpec {
 
 impl LogprobSpec {
     /// Returns the most logprobs that one record can hold, not counting a support.
-    pub fn cells(&self) -> usize {
+    pub fn entries(&self) -> usize {
         1 + self.top + self.named_ids.len()
     }
 }
@@ -50,7 +50,7 @@ pub struct TokenLogprobs {
 
 impl TokenLogprobs {
     /// Counts the record's logprobs, not counting a support.
-    pub fn cells(&self) -> usize {
+    pub fn entries(&self) -> usize {
         1 + self.top.len() + self.named.len()
     }
 

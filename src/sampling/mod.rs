@@ -15,7 +15,7 @@ mod sampler;
 mod support;
 mod verify;
 
-pub use batched::{BatchedRows, DevicePick, DeviceReportJob, PickJob, decide_batched};
+pub use batched::{BatchedRows, DevicePick, DeviceReportJob, PickJob, sample_batched};
 pub use collector::{LogprobCollector, PromptRow, RecordMismatch};
 pub use edits::RowEdits;
 pub use layout::{RowError, RowLayout};
@@ -27,4 +27,4 @@ pub use params::SamplingParams;
 pub use report::{Distribution, RankedLogit, Report, ReportJob, Softmax};
 pub use sampler::{Pick, RowSampler};
 pub use support::Support;
-pub use verify::{DecideTimes, Verdict, Verification};
+pub use verify::{SampleTimes, Verification, VerifyResult};

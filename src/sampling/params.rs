@@ -4,6 +4,8 @@
 #[derive(Clone, Debug)]
 pub struct SamplingParams {
     pub allowed_ids: Option<Vec<u32>>,
+    /// Each word's last token is forbidden where the reply so far ends with its other tokens. No word is empty.
+    pub bad_words: Vec<Vec<u32>>,
     pub logit_bias: Vec<(u32, f32)>,
     /// The checkpoint forbids these tokens.
     pub suppressed_ids: Vec<u32>,
@@ -25,6 +27,7 @@ impl Default for SamplingParams {
     fn default() -> Self {
         Self {
             allowed_ids: None,
+            bad_words: Vec::new(),
             logit_bias: Vec::new(),
             suppressed_ids: Vec::new(),
             min_tokens: 0,
@@ -56,6 +59,7 @@ impl SamplingParams {
             ("repetition_penalty", "above 0", (f32::MIN_POSITIVE..=f32::MAX).contains(&self.repetition_penalty)),
             ("frequency_penalty", "finite", self.frequency_penalty.is_finite()),
             ("presence_penalty", "finite", self.presence_penalty.is_finite()),
+            ("bad_words", "without an empty word", self.bad_words.iter().all(|word| !word.is_empty())),
             ("logit_bias", "finite", self.logit_bias.iter().all(|(_, bias)| bias.is_finite())),
         ];
         rules.into_iter().find(|(.., holds)| !holds).map(|(name, wanted, _)| (name, wanted))

@@ -86,7 +86,8 @@ impl<'a> ReportJob<'a> {
     }
 
     pub(super) fn for_pick(spec: &'a LogprobSpec, token: u32, params: &SamplingParams) -> Self {
-        let (raw, drawn) = (Self::for_prompt(spec, token), Distribution::Drawn { temperature: params.temperature });
+        let raw = Self::for_prompt(spec, token);
+        let drawn = Distribution::Drawn { temperature: params.temperature };
         match (spec.mode, params.is_greedy()) {
             (LogprobMode::Raw, _) => raw,
             (LogprobMode::Processed, true) => Self { distribution: Distribution::Edited, ..raw },

@@ -29,6 +29,8 @@ pub struct RowSampler {
     /// Counts how often each token was generated, with zero for one that is only in the prompt. The map is empty if no
     /// penalty is on.
     counts: HashMap<u32, u32>,
+    /// The reply's last tokens, as many as the longest bad word has.
+    recent: Vec<u32>,
     /// The constraint sees only tokens that were picked, so a rejected draft leaves nothing in it to roll back.
     constraint: Option<Constraint>,
     thinking_budget: Option<ThinkingBudget>,
@@ -53,6 +55,7 @@ impl RowSampler {
             key,
             generated: 0,
             counts,
+            recent: Vec::new(),
             params,
             constraint: None,
             thinking_budget: None,
@@ -119,13 +122,18 @@ impl RowSampler {
         if self.params.has_penalties() {
             *self.counts.entry(token).or_default() += 1;
         }
+        if let Some(longest) = self.params.bad_words.iter().map(Vec::len).max() {
+            self.recent.push(token);
+            self.recent.drain(..self.recent.len().saturating_sub(longest));
+        }
         self.constraint.iter_mut().for_each(|constraint| constraint.advance(token));
         self.thinking_budget.iter_mut().for_each(|budget| budget.advance(token));
     }
 
     /// Writes the mask, bias and penalties of the next row.
     pub fn next_edits(&mut self, vocabulary: usize, out: &mut RowEdits) -> Result<(), RowError> {
-        let (params, RowEdits { mask, edits }) = (&*self.params, out);
+        let params = &*self.params;
+        let RowEdits { mask, edits } = out;
         mask.clear();
         if let Some(constraint) = &mut self.constraint {
             constraint.write_mask(mask)?;
@@ -141,12 +149,17 @@ impl RowSampler {
 
         edits.clear();
         edits.extend(params.logit_bias.iter().map(|&(id, bias)| Edit { bias, ..Edit::none(id) }));
-        edits.extend(params.suppressed_ids.iter().map(|&id| Edit { bias: f32::NEG_INFINITY, ..Edit::none(id) }));
+        edits.extend(params.suppressed_ids.iter().map(|&id| Edit::ban(id)));
+        for (&last, beginning) in params.bad_words.iter().filter_map(|word| word.split_last()) {
+            if self.recent.ends_with(beginning) {
+                edits.push(Edit::ban(last));
+            }
+        }
         if let Some(BudgetDemand::AnyBut(id)) = demand {
-            edits.push(Edit { bias: f32::NEG_INFINITY, ..Edit::none(id) });
+            edits.push(Edit::ban(id));
         }
         if self.generated < params.min_tokens {
-            edits.extend(params.ending_ids.iter().map(|&id| Edit { bias: f32::NEG_INFINITY, ..Edit::none(id) }));
+            edits.extend(params.ending_ids.iter().map(|&id| Edit::ban(id)));
         }
         let may_repeat = !edits.is_empty();
         edits.extend(self.counts.iter().map(|(&id, &count)| {

@@ -9,16 +9,16 @@ use super::sampler::{Pick, RowSampler};
 
 /// How a back end's time on a batch of rows was divided.
 #[derive(Clone, Copy, Default)]
-pub struct DecideTimes {
+pub struct SampleTimes {
     pub sample: Duration,
     pub logprobs: Duration,
 }
 
 #[derive(Default)]
-pub struct Verdict {
+pub struct VerifyResult {
     /// The accepted drafts, then the replacement of the first rejected draft or the token after the last draft.
     pub tokens: Vec<u32>,
-    pub kept_drafts: usize,
+    pub accepted_drafts: usize,
     /// The last pick's [`Pick::lead`].
     pub lead: f32,
     /// The reason why the row after `tokens` decided nothing. It doesn't count if the reply ends before that row.
@@ -33,7 +33,7 @@ pub struct Verification<'a> {
     pub drafts: &'a [u32],
     pub sampler: &'a mut RowSampler,
     pub collector: Option<&'a mut LogprobCollector>,
-    pub verdict: &'a mut Verdict,
+    pub verify_result: &'a mut VerifyResult,
 }
 
 impl Verification<'_> {
@@ -46,24 +46,25 @@ impl Verification<'_> {
         mut pick: impl FnMut(usize, &mut RowSampler, Option<&mut LogprobCollector>) -> Result<Pick, RowError>,
     ) {
         assert_eq!(self.rows.len(), self.drafts.len() + 1);
-        let (start, verdict) = (Instant::now(), &mut *self.verdict);
-        *verdict = Verdict::default();
+        let start = Instant::now();
+        let verify_result = &mut *self.verify_result;
+        *verify_result = VerifyResult::default();
         for row in self.rows.clone() {
             let Pick { token, lead } = match pick(row, self.sampler, self.collector.as_deref_mut()) {
                 Ok(picked) => picked,
                 Err(fault) => {
-                    verdict.fault = Some(fault);
+                    verify_result.fault = Some(fault);
                     break;
                 }
             };
             self.sampler.advance(token);
-            verdict.tokens.push(token);
-            verdict.lead = lead;
-            if self.drafts.get(verdict.kept_drafts) != Some(&token) {
+            verify_result.tokens.push(token);
+            verify_result.lead = lead;
+            if self.drafts.get(verify_result.accepted_drafts) != Some(&token) {
                 break;
             }
-            verdict.kept_drafts += 1;
+            verify_result.accepted_drafts += 1;
         }
-        verdict.time = start.elapsed();
+        verify_result.time = start.elapsed();
     }
 }

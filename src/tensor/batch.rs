@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::placement::{Placement, StatePlacement};
+use super::page_table::{PageTable, StateSlots};
 
 /// The number of positions in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 16;
@@ -78,7 +78,7 @@ pub struct Segment {
     pub first_position: usize,
     /// So many of the positions before its first hold a drafter's own rows of the same step.
     pub drafts_before: usize,
-    pub state: StatePlacement,
+    pub state: StateSlots,
     page_table: Range<usize>,
     windows: Vec<Vec<PageId>>,
 }
@@ -133,17 +133,18 @@ impl Batch {
     }
 
     /// Does what [`Self::push`] does, for a sequence that may have windows and a recurrent state.
-    pub fn push_placed(
+    pub fn push_paged(
         &mut self,
         tokens: impl IntoIterator<Item = u32>,
         first_position: usize,
-        placement: &Placement,
+        page_table: &PageTable,
         head_rows: usize,
     ) -> Range<usize> {
-        let logit_rows = self.push(tokens, first_position, &placement.pages, head_rows);
+        let logit_rows = self.push(tokens, first_position, &page_table.pages, head_rows);
         let segment = self.segments.last_mut().expect("it was just added");
-        (segment.windows, segment.state) = (placement.windows.clone(), placement.state.clone());
-        self.uses_long_rope[segment.rows.clone()].fill(placement.uses_long_rope);
+        segment.windows = page_table.windows.clone();
+        segment.state = page_table.state.clone();
+        self.uses_long_rope[segment.rows.clone()].fill(page_table.uses_long_rope);
         logit_rows
     }
 

@@ -23,7 +23,7 @@ pub struct DeltaShape {
     /// The convolution reads this many positions, the row's own last.
     pub taps: usize,
     /// Value heads take the key heads in turn, as in GGUF files. Otherwise neighbours share one.
-    pub heads_take_turns: bool,
+    pub has_tiled_heads: bool,
 }
 
 impl DeltaShape {
@@ -31,7 +31,7 @@ impl DeltaShape {
     pub const COLUMN_STEP: usize = 64;
 
     pub fn key_head_of(&self, value_head: usize) -> usize {
-        if self.heads_take_turns {
+        if self.has_tiled_heads {
             value_head % self.key_heads
         } else {
             value_head / (self.value_heads / self.key_heads)
@@ -81,7 +81,7 @@ pub struct KvPlace {
 
 /// A place in one of the pages of a recurrent state, or of its log.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Spot {
+pub struct PageOffset {
     pub page: usize,
     pub offset: usize,
 }
@@ -90,10 +90,10 @@ pub struct Spot {
 pub struct RecurrentPlace {
     pub shape: DeltaShape,
     /// One for each value head.
-    pub matrices: Vec<Spot>,
+    pub matrices: Vec<PageOffset>,
     /// The inputs of the rows before the state's position that the convolution still reads, oldest first.
-    pub history: Vec<Spot>,
-    pub log: Vec<Spot>,
+    pub history: Vec<PageOffset>,
+    pub log: Vec<PageOffset>,
 }
 
 /// The pages that a sequence needs beside its main table.
@@ -145,22 +145,23 @@ impl PageFormat {
         let state_pieces = needs.recurrent.iter().flat_map(|shape| [shape.matrix_words(), shape.input_width()]);
         let words = kv_pieces.chain(state_pieces).fold(main, usize::max).next_multiple_of(ALIGNMENT);
 
-        let (mut windows, mut kv) = (Vec::new(), Vec::new());
-        let (mut main, mut further) =
-            (Filler { words, next: Spot::default() }, Filler { words, next: Spot::default() });
+        let mut windows = Vec::new();
+        let mut kv = Vec::new();
+        let mut main = Filler { words, next: PageOffset::default() };
+        let mut further = Filler { words, next: PageOffset::default() };
         main.take(PAGE_TOKENS * needs.hidden);
         for &(heads, window) in &needs.attention {
             let Some(window) = window_of(window) else {
                 kv.push(KvPlace { heads, table: None, offset: main.take(layer_words(heads)).offset });
                 continue;
             };
-            let Spot { page: table, offset } = further.take(layer_words(heads));
+            let PageOffset { page: table, offset } = further.take(layer_words(heads));
             windows.resize(table + 1, 0);
             windows[table] = window.max(windows[table]);
             kv.push(KvPlace { heads, table: Some(table), offset });
         }
 
-        let [mut state, mut log] = [Filler { words, next: Spot::default() }; 2];
+        let [mut state, mut log] = [Filler { words, next: PageOffset::default() }; 2];
         let place = |&shape: &DeltaShape| RecurrentPlace {
             shape,
             matrices: (0..shape.value_heads).map(|_| state.take(shape.matrix_words())).collect(),
@@ -195,15 +196,15 @@ impl PageFormat {
 #[derive(Clone, Copy)]
 struct Filler {
     words: usize,
-    next: Spot,
+    next: PageOffset,
 }
 
 impl Filler {
-    fn take(&mut self, words: usize) -> Spot {
+    fn take(&mut self, words: usize) -> PageOffset {
         let fits = self.next.offset + words <= self.words;
-        let spot = if fits { self.next } else { Spot { page: self.next.page + 1, offset: 0 } };
-        self.next = Spot { offset: (spot.offset + words).next_multiple_of(ALIGNMENT), ..spot };
-        spot
+        let page_offset = if fits { self.next } else { PageOffset { page: self.next.page + 1, offset: 0 } };
+        self.next = PageOffset { offset: (page_offset.offset + words).next_multiple_of(ALIGNMENT), ..page_offset };
+        page_offset
     }
 
     fn pages(&self) -> usize {

@@ -153,8 +153,8 @@ impl QuantBlock {
                 for (group, (nibbles, codes)) in
                     bytes[8..].chunks_exact(16).zip(self.codes.chunks_exact_mut(32)).enumerate()
                 {
-                    let (low, high) =
-                        (bytes[4 + group / 2] >> (4 * (group % 2)) & 15, bytes[2 + group / 4] >> (2 * (group % 4)) & 3);
+                    let low = bytes[4 + group / 2] >> (4 * (group % 2)) & 15;
+                    let high = bytes[2 + group / 4] >> (2 * (group % 4)) & 3;
                     self.group_scales[group] = (high << 4 | low) as i8 - 32;
                     split_nibbles(nibbles, codes);
                 }
@@ -167,10 +167,8 @@ impl QuantBlock {
             }
             Quant::Q3K => {
                 self.group_scales = std::array::from_fn(|group| {
-                    let (low, high) = (
-                        bytes[96 + group % 8] >> (4 * (group / 8)) & 15,
-                        bytes[104 + group % 4] >> (2 * (group / 4)) & 3,
-                    );
+                    let low = bytes[96 + group % 8] >> (4 * (group / 8)) & 15;
+                    let high = bytes[104 + group % 4] >> (2 * (group / 4)) & 3;
                     (high << 4 | low) as i8 - 32
                 });
                 // Its codes are centred on 4, and here on 8.
@@ -194,8 +192,11 @@ impl QuantBlock {
     /// the high bits of the last four.
     fn read_six_bit_factors(&mut self, bytes: &[u8]) {
         for group in 0..4 {
-            let (scale, min, nibbles) = (bytes[group], bytes[4 + group], bytes[8 + group]);
-            (self.group_scales[group], self.group_mins[group]) = ((scale & 63) as i8, (min & 63) as i8);
+            let scale = bytes[group];
+            let min = bytes[4 + group];
+            let nibbles = bytes[8 + group];
+            self.group_scales[group] = (scale & 63) as i8;
+            self.group_mins[group] = (min & 63) as i8;
             self.group_scales[4 + group] = (scale >> 6 << 4 | nibbles & 15) as i8;
             self.group_mins[4 + group] = (min >> 6 << 4 | nibbles >> 4) as i8;
         }
@@ -226,6 +227,7 @@ fn two_bits(bytes: &[u8], index: usize) -> u8 {
 fn split_nibbles(bytes: &[u8], codes: &mut [u8]) {
     let (low, high) = codes.split_at_mut(bytes.len());
     for ((low, high), byte) in low.iter_mut().zip(high).zip(bytes) {
-        (*low, *high) = (byte & 15, byte >> 4);
+        *low = byte & 15;
+        *high = byte >> 4;
     }
 }

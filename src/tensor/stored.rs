@@ -102,14 +102,16 @@ impl<'a> StoredTensor<'a> {
 
     /// Decodes one row into the first `columns` values of `out`.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        let (bytes, out) = (self.row_bytes(row), &mut out[..self.columns]);
+        let bytes = self.row_bytes(row);
+        let out = &mut out[..self.columns];
         match self.encoding {
             // Each type has its own loop, so that each is vectorized.
             Encoding::Float(Dtype::Bf16) => widen::<2>(bytes, out, |bytes| Dtype::Bf16.widen(bytes)),
             Encoding::Float(Dtype::F16) => widen::<2>(bytes, out, |bytes| Dtype::F16.widen(bytes)),
             Encoding::Float(Dtype::F32) => widen::<4>(bytes, out, |bytes| Dtype::F32.widen(bytes)),
             Encoding::Blocks(quant) => {
-                let (shape, mut block) = (quant.shape(), QuantBlock::default());
+                let shape = quant.shape();
+                let mut block = QuantBlock::default();
                 for (bytes, out) in bytes.chunks_exact(shape.stored_bytes).zip(out.chunks_exact_mut(shape.block)) {
                     block.read(quant, bytes);
                     block.dequantize(shape, out);

@@ -10,14 +10,16 @@ use aho_corasick::{AhoCorasick, BuildError, Match, MatchKind};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Map, Value};
 
-use super::chat::{Chat, ChatError};
-
 /// A chat may take at most this many marks, which bounds their memory.
 const MAX_MARKS: usize = 1 << 20;
 const MARK_BYTES: usize = 12;
 /// Templates write these too, but clients replay them within messages, where templates look for them.
 const MARKERS_WITHIN_TURNS: [&str; 6] =
     ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
+
+#[derive(Debug, thiserror::Error)]
+#[error("more than {MAX_MARKS} of their characters could begin a control token")]
+pub struct TooManyMarks;
 
 pub struct PromptText {
     pub text: String,
@@ -89,27 +91,25 @@ impl ControlTokens {
     }
 
     /// Returns exactly what `render` gives, unless a control token in it came from a message or a variable.
-    pub fn guard(
+    pub fn guard<E: From<TooManyMarks>>(
         self: &Arc<Self>,
-        chat: Chat,
-        render: impl Fn(Chat) -> Result<String, ChatError>,
-    ) -> Result<PromptText, ChatError> {
+        messages: Vec<Value>,
+        variables: Map<String, Value>,
+        render: impl Fn(Vec<Value>, Map<String, Value>) -> Result<String, E>,
+    ) -> Result<PromptText, E> {
         // The mark is random letters and digits, so it passes a template's filters and a client can't guess it.
         let mark = Alphanumeric.sample_string(&mut rand::rng(), MARK_BYTES);
         let mut marker = Marker { tokens: self, mark: &mark, count: 0 };
-        let marked = Chat {
-            messages: chat.messages.iter().map(|message| marker.value(message)).collect(),
-            variables: marker.fields(&chat.variables),
-            ..chat
-        };
+        let marked_messages = messages.iter().map(|message| marker.value(message)).collect();
+        let marked_variables = marker.fields(&variables);
         if marker.count > MAX_MARKS {
-            return Err(ChatError::TooManyMarks(MAX_MARKS));
+            return Err(TooManyMarks.into());
         }
-        let plain = render(chat)?;
+        let plain = render(messages, variables)?;
         if marker.count == 0 {
             return Ok(plain.into());
         }
-        let marked = render(marked)?;
+        let marked = render(marked_messages, marked_variables)?;
         let of_template = self.find(&marked, true).filter(|found| !marked[..found.start()].ends_with(&mark));
         if of_template.map(|found| found.pattern()).eq(self.find(&plain, true).map(|found| found.pattern())) {
             return Ok(plain.into());
@@ -134,12 +134,14 @@ impl Marker<'_> {
     /// templates look for them.
     fn text(&mut self, text: &str) -> String {
         let mut harmless = self.tokens.find(text, false).map(|found| found.start()).peekable();
-        let (mut marked, mut copied) = (String::new(), 0);
+        let mut marked = String::new();
+        let mut copied = 0;
         for (offset, _) in text.match_indices(&self.tokens.openers[..]) {
             while harmless.next_if(|&start| start < offset).is_some() {}
             if harmless.peek() != Some(&offset) && self.count <= MAX_MARKS {
                 marked.extend([&text[copied..offset], self.mark]);
-                (copied, self.count) = (offset, self.count + 1);
+                copied = offset;
+                self.count += 1;
             }
         }
         marked + &text[copied..]

@@ -49,7 +49,8 @@ impl Settings {
     pub fn apply(checkpoint: &Checkpoint, tokenizer: &mut Tokenizer) -> Result<(Self, String), LoadError> {
         let config: Fields = checkpoint.json(FILE)?.unwrap_or_default();
         let map: Fields = checkpoint.json("special_tokens_map.json")?.unwrap_or_default();
-        let (mut merged, mut effective) = (config.clone(), config);
+        let mut merged = config.clone();
+        let mut effective = config;
         map.iter().for_each(|(name, token)| _ = merged.entry(name).or_insert(token.clone()));
         if checkpoint.gguf_architecture().is_some() {
             return Ok((Self { named: named_in(&merged), merged }, String::new()));
@@ -68,7 +69,8 @@ impl Settings {
         } else {
             effective.extend(map);
             let ids: BTreeMap<String, u32> = checkpoint.json("added_tokens.json")?.unwrap_or_default();
-            let (known, special) = (tokenizer.get_added_tokens_decoder(), special_tokens(&effective));
+            let known = tokenizer.get_added_tokens_decoder();
+            let special = special_tokens(&effective);
             let token = |text: String| AddedToken::from(&text, special.iter().any(|token| token.content == text));
             ids.into_iter().filter(|(_, id)| !known.contains_key(id)).map(|(text, id)| (id, token(text))).collect()
         };
@@ -100,7 +102,8 @@ fn add_tokens(
     declared: BTreeMap<u32, AddedToken>,
     special: Vec<AddedToken>,
 ) -> Result<String, String> {
-    let (known, normalizes) = (tokenizer.get_added_tokens_decoder(), tokenizer.get_normalizer().is_some());
+    let known = tokenizer.get_added_tokens_decoder();
+    let normalizes = tokenizer.get_normalizer().is_some();
     let is_known = |id: &u32, token: &AddedToken| {
         known.get(id).is_some_and(|known| {
             *known == token.clone().normalized(if normalizes { token.normalized } else { known.normalized })

@@ -1,28 +1,22 @@
 //! Converts between text and tokens.
 
-mod chat;
 mod class;
 mod control;
 mod declared;
 mod harmony;
-mod jinja;
 mod special_stops;
 mod spelled_markers;
 mod stop_strings;
-mod template;
 mod thinking;
 mod thinking_budget;
 mod token_bytes;
 mod tokenizer;
 mod utf8;
 
-pub use chat::Chat;
-pub use control::{ControlTokens, PromptText};
-pub use jinja::python_style_json;
+pub use control::{ControlTokens, PromptText, TooManyMarks};
 pub use special_stops::{SpecialStop, SpecialStops};
 pub use spelled_markers::ClosingMatch;
 pub use stop_strings::{StopMatcher, StopStrings};
-pub use template::{ChatTemplate, TemplateOptions};
 pub use thinking::{Next, Part, Placing, Thinking, ThinkingMarkers};
 pub use thinking_budget::{BudgetDemand, ThinkingBudget};
 pub use token_bytes::TokenBytes;

@@ -17,7 +17,9 @@ impl Spelling {
     /// Reads the `decoder` of a `tokenizer.json`. Returns its spelling, and whether it drops a text's first space.
     fn of(decoder: &Value) -> Result<(Self, bool), String> {
         let steps = decoder["decoders"].as_array().map_or(std::slice::from_ref(decoder), Vec::as_slice);
-        let (mut space_marker, mut byte_fallback, mut strips_space) = (None, false, false);
+        let mut space_marker = None;
+        let mut byte_fallback = false;
+        let mut strips_space = false;
         for step in steps {
             match step["type"].as_str() {
                 Some("ByteLevel") => return Ok((Self::ByteLevel(byte_level_alphabet()), false)),

@@ -136,7 +136,7 @@ impl Tokenizer {
         stripped.trim_start_matches(C_WHITE_SPACE).len()
     }
 
-    pub(super) fn control_tokens(&self, written: &str) -> Result<ControlTokens, aho_corasick::BuildError> {
+    pub fn control_tokens(&self, written: &str) -> Result<ControlTokens, aho_corasick::BuildError> {
         ControlTokens::new(&self.inner, written)
     }
 
@@ -188,7 +188,7 @@ impl Tokenizer {
     }
 
     /// Returns the named tokens as [`Self::settings`] list them.
-    pub(super) fn listed_tokens(&self) -> Map<String, Value> {
+    pub fn listed_tokens(&self) -> Map<String, Value> {
         named_in(&self.settings.merged)
     }
 

@@ -26,7 +26,8 @@ const FLAGS: &str = "--port 0 --metrics-port 0 --threads 2 --max-model-len 4096 
 fn serve() -> ExitCode {
     std::thread::spawn(|| {
         for _ in std::io::stdin().lines() {
-            let (peak, now) = (HEAP.peak_usage(), HEAP.current_usage());
+            let peak = HEAP.peak_usage();
+            let now = HEAP.current_usage();
             // The next request starts as soon as the line is read, and a later reset would erase its peak.
             HEAP.reset_peak_usage();
             println!("heap {peak} {now}");
@@ -51,7 +52,8 @@ impl Counted {
     /// Returns how far the heap grew for a request, and the most that was charged for it.
     fn measure(&mut self, tenant: u64, Case { path, body, .. }: &Case) -> (usize, usize) {
         self.server.key = Some(format!("key-{tenant}").leak());
-        let (body, (_, before)) = (body.to_string(), self.heap());
+        let body = body.to_string();
+        let (_, before) = self.heap();
         let (status, reply) = self.server.post_text(path, &body);
         let (peak, _) = self.heap();
         assert!(status == 200 && !reply.contains("data: {\"error\""), "{status} {reply:.300} for {body:.300}");
@@ -66,15 +68,18 @@ fn main() -> ExitCode {
         return serve();
     }
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (seed, cases) = (setting("MEMORY_TEST_SEED", 0), setting("MEMORY_TEST_CASES", CASES));
-    let (folder, mut tokenizer) = (TinyModel::endless().save(), tokenizer_json());
+    let seed = setting("MEMORY_TEST_SEED", 0);
+    let cases = setting("MEMORY_TEST_CASES", CASES);
+    let folder = TinyModel::endless().save();
+    let mut tokenizer = tokenizer_json();
     // Splitting into words is what makes tokenizing costly.
     tokenizer["pre_tokenizer"]["use_regex"] = true.into();
     let tenants: String = (0..=cases).map(|id| format!("[[tenant]]\nname = 't{id}'\nkeys = ['key-{id}']\n")).collect();
     std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
     std::fs::write(folder.path().join("tenants.toml"), tenants).unwrap();
 
-    let ((commands, input), mut command) = (std::io::pipe().unwrap(), Command::new(std::env::current_exe().unwrap()));
+    let (commands, input) = std::io::pipe().unwrap();
+    let mut command = Command::new(std::env::current_exe().unwrap());
     let model = std::env::var_os("MEMORY_TEST_MODEL").unwrap_or(folder.path().into());
     command.arg("serve").args(FLAGS.split(' ')).arg("--model").arg(model).arg("--tenants");
     command.arg(folder.path().join("tenants.toml")).env("VERIROW_LOG", "off").stdin(commands).stdout(Stdio::piped());
@@ -82,7 +87,8 @@ fn main() -> ExitCode {
 
     // The engine's buffers and the grammar compiler's tables are made once, and are no request's.
     requests::warm_up().iter().for_each(|case| _ = counted.measure(cases, case));
-    let (mut failures, mut closest) = (0, 0.0_f64);
+    let mut failures = 0;
+    let mut closest = 0.0_f64;
     for (tenant, case) in (0..cases).zip(Requests::new(seed)) {
         let (used, charged) = counted.measure(tenant, &case);
         let share = used as f64 / charged as f64;
@@ -90,7 +96,8 @@ fn main() -> ExitCode {
         if used > charged {
             println!("  too much, for {} {:.600}", case.path, case.body.to_string());
         }
-        (failures, closest) = (failures + usize::from(used > charged), closest.max(share));
+        failures += usize::from(used > charged);
+        closest = closest.max(share);
     }
     assert_eq!(failures, 0, "requests took more memory than was charged for them");
     // Charges that were far too high would pass too, and refuse what fits.

@@ -48,7 +48,9 @@ impl Requests {
 
     fn text(&mut self, most_bytes: usize) -> String {
         let letters: Vec<_> = ALPHABETS.choose(&mut self.random).unwrap().chars().collect();
-        let (bytes, mut text, in_turn) = (self.size(most_bytes), String::new(), self.flag());
+        let bytes = self.size(most_bytes);
+        let mut text = String::new();
+        let in_turn = self.flag();
         for index in 0.. {
             text.push(if in_turn {
                 letters[index % letters.len()]
@@ -143,7 +145,8 @@ impl Iterator for Requests {
                 ("chat", CHAT, merged(&self.chat(messages), self.sampling(1000, 2000)))
             }
             3 => {
-                let (stream, replay) = (self.flag(), self.flag());
+                let stream = self.flag();
+                let replay = self.flag();
                 let extra = json!({"prl_replay": replay, "prl_compact_logprobs": !stream && self.flag()});
                 let own = json!({"logprobs": self.size(265), "extra_args": extra, "top_k": self.size(300)});
                 let params = merged(&own, self.sampling(64, 2000));
@@ -174,7 +177,8 @@ impl Iterator for Requests {
                 ("large options", COMPLETIONS, merged(&own, self.sampling(64, 256)))
             }
             9 => {
-                let (count, name) = (self.size(8), |index| format!("f{index}"));
+                let count = self.size(8);
+                let name = |index| format!("f{index}");
                 let tool = |index| json!({"function": {"name": name(index), "parameters": self.schema(3)}});
                 let own = json!({"tools": (0..count.min(3)).map(tool).collect::<Value>(), "tool_choice": "required"});
                 let messages = json!([user("a".into())]);

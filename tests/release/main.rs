@@ -54,7 +54,8 @@ fn functions_and_fields_keep_their_types() {
 
 #[test]
 fn a_head_is_read_alike_from_both_formats() {
-    let (native, compact) = (recorded("generate native"), recorded("generate compact"));
+    let native = recorded("generate native");
+    let compact = recorded("generate compact");
     assert_eq!(Format::detect(&native), Ok(Format::Native));
     assert_eq!(Format::detect(&compact), Ok(Format::Compact));
     let rows = decode(&native, Selection::Head(2)).unwrap();

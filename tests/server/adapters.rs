@@ -30,10 +30,8 @@ fn request(model: Option<&str>) -> Value {
 }
 
 fn check_adapters(device: &str, nats: f64, setups: &[String]) {
-    let (alone, tokens) = (
-        start_with_adapters(&format!("{device} --speculation off --no-prefix-cache")),
-        byte_ids("abcbbacabccabacbbcab"),
-    );
+    let alone = start_with_adapters(&format!("{device} --speculation off --no-prefix-cache"));
+    let tokens = byte_ids("abcbbacabccabacbbcab");
     for (name, adapter) in NAMES[1..].iter().zip(adapters()) {
         let models = [adapter.merged_into(TinyModel::random()), TinyModel::random()];
         let [apart, moved] = models.map(|model| largest_gap(&alone.scores(*name, &tokens), &model.scores(&tokens)));
@@ -77,7 +75,8 @@ fn cuda_serves_adapters_too() {
 
 #[test]
 fn a_quantized_base_takes_adapters() {
-    let (server, tokens) = (start_with_adapters("--quantization q8_0"), byte_ids("abcbbacabccabacbbcab"));
+    let server = start_with_adapters("--quantization q8_0");
+    let tokens = byte_ids("abcbbacabccabacbbcab");
     let models = [adapters()[1].merged_into(TinyModel::random()), TinyModel::random()];
     let [apart, moved] = models.map(|model| largest_gap(&server.scores(NAMES[2], &tokens), &model.scores(&tokens)));
     assert!(apart < moved / 5.0, "{apart} and {moved}");
@@ -88,13 +87,14 @@ fn a_quantized_base_takes_adapters() {
 
 #[test]
 fn a_new_adapter_under_an_old_name_is_safe_and_a_request_finishes_on_its_own() {
-    let (broadcasts, [old, new, _]) = (Broadcasts::new(), adapters());
+    let broadcasts = Broadcasts::new();
+    let [old, new, _] = adapters();
     let server =
         Server::start(TinyModel::endless().save().path(), &format!("{} --kv-cache-tokens 200000", broadcasts.flag()));
     server.load_adapter("policy", &broadcasts.adapter("latest", &old));
     server.load_adapter("reference", &broadcasts.folder("latest"));
-    let (first, same) =
-        (server.post(COMPLETIONS, &request(Some("policy"))), server.post(COMPLETIONS, &request(Some("reference"))));
+    let first = server.post(COMPLETIONS, &request(Some("policy")));
+    let same = server.post(COMPLETIONS, &request(Some("reference")));
     assert!(bits(&first) == bits(&same) && same["usage"]["prompt_tokens_details"]["cached_tokens"] == 32);
     assert_eq!([&first["model"], &same["model"]], ["policy", "reference"]);
 
@@ -103,7 +103,8 @@ fn a_new_adapter_under_an_old_name_is_safe_and_a_request_finishes_on_its_own() {
             scope.spawn(|| server.post(GENERATE, &merged(&endless_rollout(&[97], 1), json!({"model": "policy"}))));
         server.wait_for_tokens();
         server.load_adapter("policy", &broadcasts.adapter("latest", &new));
-        let (second, fresh) = (server.post(COMPLETIONS, &request(Some("policy"))), start_with_adapters(""));
+        let second = server.post(COMPLETIONS, &request(Some("policy")));
+        let fresh = start_with_adapters("");
         assert_eq!(bits(&second), bits(&fresh.post(COMPLETIONS, &request(Some("wide")))));
         assert_ne!(second["system_fingerprint"], first["system_fingerprint"]);
         assert_eq!(server.post_text("/v1/unload_lora_adapter", r#"{"lora_name": "policy"}"#).0, 200);
@@ -190,8 +191,9 @@ fn what_can_not_be_honoured_or_held_is_refused_by_name() {
 
 #[test]
 fn an_adapters_folder_is_a_model_to_serve_and_to_compare() {
-    let (broadcasts, base, mut adapter) =
-        (Broadcasts::new(), TinyModel::random().save(), TinyAdapter::on_every_module(1, 4));
+    let broadcasts = Broadcasts::new();
+    let base = TinyModel::random().save();
+    let mut adapter = TinyAdapter::on_every_module(1, 4);
     assert!(refusal(command(broadcasts.adapter("a", &adapter), "")).contains("base_model_name_or_path"));
     adapter.config["base_model_name_or_path"] = json!(base.path());
     // prime-rl leaves PEFT's prefix out.
@@ -206,12 +208,12 @@ fn an_adapters_folder_is_a_model_to_serve_and_to_compare() {
     let chat = json!({"messages": [{"role": "user", "content": "a"}]});
     assert_eq!(ids(&Server::start(&with_template, "").post("/tokenize", &chat)["tokens"]), byte_ids("caba"));
 
-    let (texts, merged) =
-        (base.path().join("texts.txt"), adapter.merged_into(TinyModel::random()).save_as(Precision::F32, 1));
+    let texts = base.path().join("texts.txt");
+    let merged = adapter.merged_into(TinyModel::random()).save_as(Precision::F32, 1);
     std::fs::write(&texts, "abcbbacabccabacbbcab").unwrap();
     let [apart, moved] = [merged.path(), base.path()].map(|reference| {
-        let (mut compare, output) =
-            (std::process::Command::new(env!("CARGO_BIN_EXE_verirow")), broadcasts.folder("out"));
+        let mut compare = std::process::Command::new(env!("CARGO_BIN_EXE_verirow"));
+        let output = broadcasts.folder("out");
         compare.arg("compare").arg(&texts).arg("--reference").arg(reference).arg("--candidate").arg(&folder);
         assert!(output_of(compare.arg("--output").arg(&output)).status.success());
         crate::families::read_json(output.join("summary.json"))["kl"]["mean"].as_f64().unwrap()

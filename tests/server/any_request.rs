@@ -74,7 +74,8 @@ fn options(body: &mut Value) -> &mut Value {
 fn valid_requests_are_served_and_a_bad_field_is_named() {
     let folder = TinyModel::random().save();
     let server = Server::start(folder.path(), "");
-    let (random, fields) = (&mut ChaCha8Rng::seed_from_u64(1), fields());
+    let random = &mut ChaCha8Rng::seed_from_u64(1);
+    let fields = fields();
     for route in [CHAT, COMPLETIONS, GENERATE].repeat(250) {
         let mut body = request(random, route);
         let choices = options(&mut body)["n"].as_u64().unwrap_or(1) as usize;

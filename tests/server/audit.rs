@@ -76,16 +76,15 @@ fn true_replies_hold_on_every_route_however_the_file_was_saved() {
 #[test]
 fn hybrids_experts_adapters_and_dated_templates_can_be_audited() {
     let flags = "--max-model-len 192 --enable-return-routed-experts";
-    let (model, request) = (
-        fixture("qwen3_5_moe-multimodal"),
-        json!({"prompt": "a cat", "max_tokens": 500, "logprobs": 1, "ignore_eos": true}),
-    );
+    let model = fixture("qwen3_5_moe-multimodal");
+    let request = json!({"prompt": "a cat", "max_tokens": 500, "logprobs": 1, "ignore_eos": true});
     let routed = [record(&Server::start(&model, flags), COMPLETIONS, request.clone())];
     assert_eq!(audit(&model, flags, &routed).0, 0);
     let (status, printed) = audit(&model, "--max-model-len 192", &routed);
     assert!(status == 2 && printed.contains("no `choices[0].routed_experts`"), "{printed}");
 
-    let (folder, files) = (TinyModel::random().save(), Broadcasts::new());
+    let folder = TinyModel::random().save();
+    let files = Broadcasts::new();
     let flags =
         format!("--lora-modules tuned={}", files.adapter("tuned", &TinyAdapter::on_every_module(1, 4)).display());
     let adapted = [record(

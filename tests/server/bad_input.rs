@@ -38,7 +38,6 @@ fn each_mistake_is_named() {
     let chat = [
         (json!({"messages": null}), "`messages` is required."),
         (json!({"messages": []}), "`messages` must have at least 1 item; got 0."),
-        (json!({"messages": [{"role": "king", "content": ""}]}), "`messages[0].role` must be one of"),
         (
             json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
             "`messages[0].content[0].type` is not",

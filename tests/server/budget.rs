@@ -147,7 +147,8 @@ fn a_log_that_nobody_reads_loses_lines_and_stops_nothing() {
 
 #[test]
 fn a_fatal_error_waits_for_a_log_that_is_read_late() {
-    let (empty, (mut log, mut pipe)) = (tempfile::tempdir().unwrap(), std::io::pipe().unwrap());
+    let empty = tempfile::tempdir().unwrap();
+    let (mut log, mut pipe) = std::io::pipe().unwrap();
     let stderr = pipe.try_clone().unwrap();
     // This is more than a pipe holds, so it stays full until it is read.
     std::thread::spawn(move || pipe.write_all(&[b' '; 1 << 21]));

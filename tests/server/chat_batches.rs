@@ -18,7 +18,8 @@ fn each_conversation_gets_the_choices_of_its_own_chat() {
     let folder = TinyModel::random().save();
     let server = Server::start(folder.path(), "");
     let batch = server.post(CHAT_BATCH, &merged(&options(), json!({"messages": conversations()})));
-    let (choices, mut prompt_tokens) = (list(&batch["choices"]), 0);
+    let choices = list(&batch["choices"]);
+    let mut prompt_tokens = 0;
     assert!(choices.len() == 6 && choices[0]["token_ids"] != choices[2]["token_ids"], "{batch}");
     for (number, messages) in conversations().into_iter().enumerate() {
         let alone = server.post(CHAT, &merged(&options(), json!({"messages": messages})));

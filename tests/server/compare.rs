@@ -89,7 +89,8 @@ fn kl_and_the_summary_match_an_f64_reference() {
     };
     assert!(distance(&run.column("margin"), &p.iter().map(|row| ranked(row).1).collect::<Vec<_>>()) < 1e-4);
 
-    let (summary, count) = (run.summary(), kl.len() as f64);
+    let summary = run.summary();
+    let count = kl.len() as f64;
     let flips = p.iter().zip(&q).filter(|(p, q)| ranked(p).0 != ranked(q).0).count() as u64;
     assert!(
         flips > 0
@@ -136,7 +137,8 @@ fn a_server_as_the_candidate_gives_a_lower_bound_and_says_so() {
     let server = Server::start(candidate.path(), "");
     let url = format!("http://user:hunter2@{}/v1", server.address);
     let bound = |top_k| Run::new("texts.txt", LONG, &reference, &url, top_k);
-    let (tight, loose) = (bound(""), bound("--top-k 1"));
+    let tight = bound("");
+    let loose = bound("--top-k 1");
     assert_eq!(
         (&exact.summary()["kl_kind"], &tight.summary()["kl_kind"]),
         (&"exact".into(), &"top_k_lower_bound".into())

@@ -74,13 +74,15 @@ fn every_sampling_option_gives_the_tokens_and_logprobs_of_the_cpu() {
 #[test]
 fn a_long_context_matches_the_reference_and_scores_as_it_generated() {
     let model = TinyModel::endless();
-    let (folder, prompt) = (model.save(), byte_ids(&"abcbbacabcc".repeat(52)));
+    let folder = model.save();
+    let prompt = byte_ids(&"abcbbacabcc".repeat(52));
     for (flags, tolerance) in [(EXACT, NATS), (CUDA, 0.02), (&format!("{CUDA} --precision fast"), 0.05)] {
         let server = Server::start(folder.path(), flags);
         let request =
             json!({"prompt": prompt, "max_tokens": 12, "logprobs": 0, "temperature": 2, "seed": 1, "ignore_eos": true});
         let generated = server.post(COMPLETIONS, &request)["choices"][0]["logprobs"].take();
-        let (tokens, served) = (ids(&generated["token_ids"]), floats(&generated["token_logprobs"]));
+        let tokens = ids(&generated["token_ids"]);
+        let served = floats(&generated["token_logprobs"]);
         for ((row, &token), served) in model.deciding_rows(&prompt, &tokens).iter().zip(&tokens).zip(&served) {
             assert!((log_softmax(&row[..VOCABULARY])[token as usize] - served).abs() < tolerance, "{flags}");
         }
@@ -169,7 +171,8 @@ fn with_head_rows(count: usize) -> TinyModel {
 #[test]
 fn the_bytes_of_a_step_do_not_grow_with_the_vocabulary() {
     let bytes = |vocabulary: usize| {
-        let (folder, mut tokenizer) = (with_head_rows(vocabulary).save(), tokenizer_json());
+        let folder = with_head_rows(vocabulary).save();
+        let mut tokenizer = tokenizer_json();
         for token in tokenizer["added_tokens"].clone().as_array().unwrap() {
             tokenizer["model"]["vocab"][token["content"].as_str().unwrap()] = token["id"].clone();
         }
@@ -243,7 +246,8 @@ fn a_missing_library_an_old_gpu_a_wrong_result_and_no_memory_each_say_so() {
             std::fs::copy(SHIM_FOLDER.join(present), half.path().join(present)).unwrap();
             let mut start = command("acme/never-downloaded", "--device cuda");
             let message = output_of(start.env("LD_LIBRARY_PATH", half.path()));
-            let (code, message) = (message.status.code(), String::from_utf8(message.stderr).unwrap());
+            let code = message.status.code();
+            let message = String::from_utf8(message.stderr).unwrap();
             assert!(
                 code == Some(1) && message.lines().count() == 1 && message.contains(&format!("could not find {name}")),
                 "{message}"

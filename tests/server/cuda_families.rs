@@ -39,7 +39,8 @@ fn round_block(block: &mut [f32], bits: u32) {
 /// The GPU rounds each quantized weight to an f16, which moves the logprobs far less than quantizing does.
 #[test]
 fn quantized_weights_give_the_logprobs_of_their_values() {
-    let (folder, prompt) = (TinyModel::random().save(), byte_ids("abcbbacabccabacbbcab"));
+    let folder = TinyModel::random().save();
+    let prompt = byte_ids("abcbbacabccabacbbcab");
     let wanted = |model: TinyModel| {
         let rows = model.deciding_rows(&prompt[..1], &prompt[1..]);
         json!(Vec::from_iter(
@@ -66,7 +67,8 @@ fn quantized_weights_give_the_logprobs_of_their_values() {
 fn gguf_files_match_transformers() {
     let expected = read_json(fixture("expected.json"));
     for name in ["qwen3_5_moe-multimodal", "gpt_oss-mxfp4"] {
-        let (case, file) = (&expected["cases"][name], fixtures().join(format!("gguf/{name}.gguf")));
+        let case = &expected["cases"][name];
+        let file = fixtures().join(format!("gguf/{name}.gguf"));
         let distance = distance(&scores(&Server::start(file, EXACT), &case["token_ids"]), &case["logprobs"]);
         assert!(distance < NATS, "{name}: {distance}");
     }

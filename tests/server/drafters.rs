@@ -71,7 +71,8 @@ fn an_exact_copy_is_never_refused() {
 
 #[test]
 fn drafters_take_turns_within_one_reply() {
-    let (target, draft) = (TinyModel::random().save(), TinyModel::scripted(&byte_ids("aba")).save());
+    let target = TinyModel::random().save();
+    let draft = TinyModel::scripted(&byte_ids("aba")).save();
     let request = json!({"prompt": "abcab", "max_tokens": 300, "logprobs": 2, "seed": 1, "ignore_eos": true});
     let server = Server::start(target.path(), &format!("--draft-tokens 2 --draft-model {}", draft.path().display()));
     let plain = Server::start(target.path(), "--speculation off");
@@ -92,7 +93,8 @@ fn a_draft_model_reuses_a_prefix_within_its_scope_and_self_runs_no_prompt() {
         server.metric(DRAFTER_ROWS, &[]) - before
     };
     let start = |source: &str| Server::start(folder.path(), &format!("--draft-tokens 1 --draft-model {source}"));
-    let (model, copy) = (start(folder.path().to_str().unwrap()), start("self"));
+    let model = start(folder.path().to_str().unwrap());
+    let copy = start("self");
     let [cold, warm, other] = ["a", "a", "b"].map(|salt| rows(&model, salt));
     assert!(cold >= 27.0 && warm <= cold - 16.0 && other >= 27.0, "{cold} {warm} {other}");
     assert!((1.0..4.0).contains(&rows(&copy, "a")));
@@ -100,7 +102,8 @@ fn a_draft_model_reuses_a_prefix_within_its_scope_and_self_runs_no_prompt() {
 
 #[test]
 fn a_draft_model_of_nans_or_with_a_short_context_costs_only_speed() {
-    let (mut broken, mut short) = (TinyModel::random(), relative());
+    let mut broken = TinyModel::random();
+    let mut short = relative();
     broken.tensors.get_mut("model.norm.weight").unwrap()[0][1] = f32::NAN;
     short.config["max_position_embeddings"] = 50.into();
     for model in [broken, short] {
@@ -112,7 +115,8 @@ fn a_draft_model_of_nans_or_with_a_short_context_costs_only_speed() {
 
 #[test]
 fn a_draft_model_with_another_tokenizer_is_refused() {
-    let (target, draft) = (TinyModel::random().save(), TinyModel::random().save());
+    let target = TinyModel::random().save();
+    let draft = TinyModel::random().save();
     let mut tokenizer = tokenizer_json();
     let vocabulary = &mut tokenizer["model"]["vocab"];
     (vocabulary["a"], vocabulary["b"]) = (Value::from(98), Value::from(97));

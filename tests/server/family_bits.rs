@@ -23,7 +23,8 @@ fn requests() -> Vec<Value> {
 /// Every server gets the flags of `device`. Each of `setups` is tried beside those that any device has.
 pub fn check_family(name: &str, device: &str, setups: &[String]) {
     let start = |flags: &str| Server::start(fixture(name), &format!("{device} --max-model-len 192 {flags}"));
-    let (alone, requests) = (start("--speculation off --no-prefix-cache --threads 1"), requests());
+    let alone = start("--speculation off --no-prefix-cache --threads 1");
+    let requests = requests();
     let replies: Vec<_> = requests.iter().map(|request| alone.post(COMPLETIONS, request)).collect();
     let wanted: Vec<_> = replies.iter().map(bits).collect();
     let check = |server: &Server, flags: &str| {
@@ -53,10 +54,8 @@ pub fn check_family(name: &str, device: &str, setups: &[String]) {
     let too_small = refusal(command(fixture(name), &format!("{device} --max-model-len 192 --kv-cache-tokens 16")));
     let smallest = too_small.split("which takes ").nth(1).unwrap().split_whitespace().next().unwrap();
     let flags = format!("--kv-cache-tokens {smallest} --draft-tokens 3");
-    let (small, crowd) = (
-        start(&flags),
-        json!({"prompt": "a", "n": 6, "max_tokens": 180, "ignore_eos": true, "seed": 4, "logprobs": 0}),
-    );
+    let small = start(&flags);
+    let crowd = json!({"prompt": "a", "n": 6, "max_tokens": 180, "ignore_eos": true, "seed": 4, "logprobs": 0});
     assert_eq!(bits(&small.post(COMPLETIONS, &crowd)), bits(&alone.post(COMPLETIONS, &crowd)), "{name} {flags}");
     assert!(small.metric(PREEMPTIONS, &[]) > 0.0, "{name} {flags}");
     // A crowd may evict every snapshot before it is used, by the order of arrival. A request that comes twice can't.

@@ -33,7 +33,8 @@ fn a_support_is_the_nucleus_with_the_samplers_own_probabilities() {
         for (row, logits) in served.iter().zip(model.deciding_rows(&byte_ids("abcabcbbacab"), &tokens)) {
             let tempered = log_softmax(&logits[..VOCABULARY].iter().map(|logit| logit / 1.5).collect::<Vec<_>>());
             let kept: Vec<f64> = row.candidates.iter().map(|token| tempered[token.id as usize]).collect();
-            let (mass, last) = (kept.iter().map(|value| value.exp()).sum::<f64>(), kept[kept.len() - 1]);
+            let mass = kept.iter().map(|value| value.exp()).sum::<f64>();
+            let last = kept[kept.len() - 1];
             assert!(mass > top_p - 1e-5 && mass - last.exp() < top_p + 1e-5);
             assert!(tempered.iter().filter(|&&value| value > last + 1e-4).count() < kept.len());
             assert!(top_p < 1.0 || kept.len() == VOCABULARY);

@@ -40,7 +40,8 @@ fn raw_logprobs_ignore_the_mask_and_processed_ones_reflect_it_at_every_verify_ro
     for (seed, mode) in (0..12).zip(["raw", "processed"].into_iter().cycle()) {
         let request = merged(&constrained(json!({"regex": regex})), json!({"seed": seed, "logprobs_mode": mode}));
         let logprobs = &server.post(COMPLETIONS, &request)["choices"][0]["logprobs"];
-        let (tokens, served) = (ids(&logprobs["token_ids"]), floats(&logprobs["token_logprobs"]));
+        let tokens = ids(&logprobs["token_ids"]);
+        let served = floats(&logprobs["token_logprobs"]);
         assert_eq!(tokens.len(), 25);
         for (position, row) in model.deciding_rows(&byte_ids("abcab"), &tokens).iter().enumerate() {
             let allowed = allowed(position, tokens[position.saturating_sub(1)]);

@@ -96,7 +96,8 @@ fn requests_that_outlast_the_grace_period_are_told_so() {
     let [whole, streamed] = [false, true].map(|stream| server.send_without_reading(COMPLETIONS, &body(stream)));
     server.wait_for_metric("vllm:num_requests_running", &[], 2.0);
     server.signal("TERM");
-    let (streamed, whole) = (read_to_end(streamed), read_to_end(whole));
+    let streamed = read_to_end(streamed);
+    let whole = read_to_end(whole);
     assert!(whole.starts_with("HTTP/1.1 503") && whole.contains("shutting_down"), "{whole}");
     assert!(streamed.contains("shutting_down") && streamed.contains("[DONE]"));
     assert_eq!(server.exit_code(), Some(0));

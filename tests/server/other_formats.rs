@@ -13,7 +13,8 @@ fn requests(seed: usize) -> [(&'static str, Value); 3] {
         json!({"type": "object", "properties": {"a": {"type": "string", "pattern": "^[abc]{50}$"}}, "required": ["a"]});
     let bias = json!({THINKING_IDS[0].to_string(): 100, THINKING_IDS[1].to_string(): -100});
     let shared = json!({"seed": seed, "temperature": 1.5, "top_logprobs": 2, "logit_bias": bias, "thinking_token_budget": 6, "parallel_tool_calls": false});
-    let (system, user) = (json!({"role": "system", "content": "c"}), json!({"role": "user", "content": "abcab"}));
+    let system = json!({"role": "system", "content": "c"});
+    let user = json!({"role": "user", "content": "abcab"});
     let mut bodies = [
         json!({"messages": [system, user], "max_tokens": 200, "logprobs": true}),
         json!({"instructions": "c", "input": "abcab", "max_output_tokens": 200}),
@@ -53,12 +54,12 @@ fn a_seeded_reply_has_the_text_and_logprobs_of_the_same_chat_streamed_or_not() {
     for seed in 0..4 {
         let [chat, response, message] = requests(seed).map(|(path, body)| server.post(path, &body));
         let [_, of_response, of_message] = requests(seed).map(|(path, body)| server.stream(path, &body));
-        let (choice, blocks) = (&chat["choices"][0], &message["content"]);
+        let choice = &chat["choices"][0];
+        let blocks = &message["content"];
         assert_eq!(list(&choice["logprobs"]["reasoning_content"]).len(), 6, "{choice}");
         for (index, channel, key) in [(0, "reasoning_content", "thinking"), (1, "content", "text")] {
-            let (part, at) = (&response["output"][index]["content"][0], |event: &&Value| {
-                event["output_index"] == index || event["index"] == index
-            });
+            let part = &response["output"][index]["content"][0];
+            let at = |event: &&Value| event["output_index"] == index || event["index"] == index;
             let of_text = |event: &&Value| event["type"].as_str().unwrap().ends_with("text.delta");
             let forms = [
                 joined([(&part["text"], &part["logprobs"])].into_iter()),

@@ -24,7 +24,8 @@ fn check(model: &TinyModel, reply: &Value, greedy: bool, tolerance: f64, seen: &
     let rows: Vec<_> = PROMPTS.iter().zip(&tokens).map(normalized).collect();
     for (slot, choice) in list(&reply["choices"]).iter().enumerate() {
         for (position, served) in floats(&choice["logprobs"]["token_logprobs"]).into_iter().enumerate() {
-            let (token, row) = (tokens[slot][position] as usize, &rows[slot][position]);
+            let token = tokens[slot][position] as usize;
+            let row = &rows[slot][position];
             assert!(
                 (served - row[token]).abs() < tolerance,
                 "slot {slot}, token {position}: {served} for {}",

@@ -12,7 +12,8 @@ fn padding_is_never_chosen_listed_or_normalized_over() {
 /// Checks that the padding is ignored. The dumped logits must be within `tolerance` of the reference's.
 pub fn check_padding(flags: &str, tolerance: f64) {
     let model = TinyModel::random();
-    let (folder, dumps) = (model.save(), tempfile::tempdir().unwrap());
+    let folder = model.save();
+    let dumps = tempfile::tempdir().unwrap();
     let mut start = command(folder.path(), &format!("{flags} --draft-tokens 4 --dump-logits"));
     start.arg(dumps.path());
     let server = Server::spawn(start);
@@ -35,15 +36,16 @@ pub fn check_padding(flags: &str, tolerance: f64) {
                 let (real, padding) = row.split_at(VOCABULARY);
                 assert!(padding.iter().all(|padding| real.iter().all(|real| padding > real)));
 
-                let (wanted, over_stride) = (log_softmax(real), log_softmax(row));
+                let wanted = log_softmax(real);
+                let over_stride = log_softmax(row);
                 let mut ranking: Vec<usize> = (0..VOCABULARY).collect();
                 ranking.sort_by(|&a, &b| real[b].total_cmp(&real[a]));
                 let listed = list(&entry["top_logprobs"]);
                 assert!(listed.iter().map(|entry| &entry["token_id"]).eq(ranking[..20].iter()));
                 assert_eq!(entry["token_id"], tokens[position]);
                 for entry in listed.iter().chain([entry]) {
-                    let (id, served) =
-                        (entry["token_id"].as_u64().unwrap() as usize, entry["logprob"].as_f64().unwrap());
+                    let id = entry["token_id"].as_u64().unwrap() as usize;
+                    let served = entry["logprob"].as_f64().unwrap();
                     assert!((served - wanted[id]).abs() <= 1e-6 * wanted[id].abs().max(1.0));
                     assert!((served - over_stride[id]).abs() > 1.0);
                 }

@@ -45,8 +45,8 @@ fn a_kept_pause_freezes_requests_and_queues_new_ones() {
         for (pause, body, resume, running) in pauses {
             server.wait_for_tokens();
             (0..2).for_each(|_| assert_eq!(server.post_text(pause, body).0, 200));
-            let (generated, queued) =
-                (server.metric(GENERATED, &[]), scope.spawn(|| server.post(COMPLETIONS, &short())));
+            let generated = server.metric(GENERATED, &[]);
+            let queued = scope.spawn(|| server.post(COMPLETIONS, &short()));
             server.wait_for_metric(WAITING, &[], 2.0 - running);
             assert!(is_paused(&server) && server.get("/health").0 == 200);
             assert_eq!(

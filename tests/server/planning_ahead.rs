@@ -25,7 +25,8 @@ fn it_is_on_for_a_gpu_and_off_for_a_cpu() {
 #[test]
 fn a_gpus_wait_for_a_request_is_not_a_wait_for_the_host() {
     let folder = TinyModel::random().save();
-    let (server, mut in_requests) = (Server::start(folder.path(), "--device cuda"), Duration::ZERO);
+    let server = Server::start(folder.path(), "--device cuda");
+    let mut in_requests = Duration::ZERO;
     for _ in 0..2 {
         std::thread::sleep(Duration::from_millis(200) + in_requests);
         let start = Instant::now();
@@ -47,7 +48,8 @@ fn a_reply_that_stops_gets_no_further_row() {
     assert!(list(&reply["choices"]).iter().all(|choice| choice["finish_reason"] == "stop"));
     let lengths =
         Vec::from_iter(list(&reply["choices"]).iter().map(|choice| ids(&choice["logprobs"]["token_ids"]).len()));
-    let (shortest, longest) = (*lengths.iter().min().unwrap(), *lengths.iter().max().unwrap());
+    let shortest = *lengths.iter().min().unwrap();
+    let longest = *lengths.iter().max().unwrap();
     assert!(shortest < longest);
     let rows: usize = lengths.iter().map(|length| 3 + length - 1).sum();
     let counted = ["vllm:iteration_tokens_total_sum", STEPS, PLANNED_AHEAD].map(|name| server.metric(name, &[]));

@@ -8,7 +8,8 @@ use crate::support::*;
 fn distance(server: &Server, model: &TinyModel) -> (f64, String) {
     let tokens = byte_ids(&"abcbbacab cab".repeat(6));
     let reply = server.post(COMPLETIONS, &json!({"prompt": tokens, "echo": true, "logprobs": 0, "max_tokens": 0}));
-    let (served, rows) = (&list(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..], model.logits(&tokens));
+    let served = &list(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..];
+    let rows = model.logits(&tokens);
     let error = |at: usize| {
         (served[at].as_f64().unwrap() - log_softmax(&rows[at][..VOCABULARY])[tokens[at + 1] as usize]).abs()
     };

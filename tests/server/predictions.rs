@@ -8,7 +8,8 @@ const STEPS: &str = "verirow_draft_choices_total";
 
 #[test]
 fn a_prediction_saves_steps_across_its_mistakes_and_changes_no_bit() {
-    let (folder, letters) = (TinyModel::random().save(), byte_ids("ABCDEFGHIJKLMNOPQRSTUVWXYZ"));
+    let folder = TinyModel::random().save();
+    let letters = byte_ids("ABCDEFGHIJKLMNOPQRSTUVWXYZ");
     let request = json!({"messages": [{"role": "user", "content": "abc"}], "max_tokens": 120, "seed": 3, "logprobs": true,
         "allowed_token_ids": letters, "temperature": 2, "frequency_penalty": 0.5});
     let plain = Server::start(folder.path(), "--speculation off");
@@ -23,7 +24,8 @@ fn a_prediction_saves_steps_across_its_mistakes_and_changes_no_bit() {
         let body = merged(&request, json!({"prediction": {"type": "content", "content": content}}));
         let reply = server.post(CHAT, &body);
         assert_eq!(bits(&reply), bits(&wanted));
-        let (accepted, steps) = (drafts(&reply).0, server.metric(STEPS, &[]));
+        let accepted = drafts(&reply).0;
+        let steps = server.metric(STEPS, &[]);
         assert!(
             (least_accepted..=least_accepted + 12).contains(&accepted) && steps <= most_steps,
             "{accepted} {steps}"

@@ -22,11 +22,13 @@ fn greedy_text_and_logprobs_match_transformers() {
     assert!(cases.iter().any(|case| case["prompt_tokens"].as_u64() > Some(1000)));
     let base = json!({"temperature": 0, "max_tokens": fixture["new_tokens"], "logprobs": true, "top_logprobs": 20});
     let requests: Vec<Value> = cases.iter().map(|case| merged(&base, json!({"messages": case["messages"]}))).collect();
-    let (mut worst, mut worst_relative) = (0.0_f64, 0.0_f64);
+    let mut worst = 0.0_f64;
+    let mut worst_relative = 0.0_f64;
     for (case, reply) in cases.iter().zip(server.post_together(CHAT, &requests)) {
         assert_eq!(reply["choices"][0]["message"]["content"], case["text"]);
         assert_eq!(reply["usage"]["prompt_tokens"], case["prompt_tokens"]);
-        let (entries, dump) = (entries(&reply["choices"][0]), Dump::read(dumps.path(), &reply, 0));
+        let entries = entries(&reply["choices"][0]);
+        let dump = Dump::read(dumps.path(), &reply, 0);
         assert_eq!(entries.len(), list(&case["top_ids"]).len());
         for (position, entry) in entries.into_iter().enumerate() {
             assert_eq!(entry["token_id"], case["top_ids"][position][0]);
@@ -52,7 +54,8 @@ fn greedy_text_and_logprobs_match_transformers() {
 #[test]
 fn fast_precision_is_within_a_millionth_of_a_nat_of_exact() {
     let fixture: Value = serde_json::from_str(include_str!("../fixtures/smollm2.json")).unwrap();
-    let (folder, model) = (tempfile::tempdir().unwrap(), fixture["model"].as_str().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let model = fixture["model"].as_str().unwrap();
     // A server's start has the time for a download.
     drop(Server::start(model, ""));
     let licence = concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE");

@@ -123,7 +123,8 @@ fn a_reply_continued_from_its_first_half_gives_its_second_half() {
     let prompt = byte_ids("abcab");
     let whole =
         server.post(COMPLETIONS, &json!({"prompt": prompt, "max_tokens": 40, "logprobs": 0, "ignore_eos": true}));
-    let (seed, whole) = (whole["seed"].as_u64().unwrap(), &whole["choices"][0]["logprobs"]);
+    let seed = whole["seed"].as_u64().unwrap();
+    let whole = &whole["choices"][0]["logprobs"];
     assert!(seed < 1 << 53);
     let longer = [&prompt, &ids(&whole["token_ids"])[..20]].concat();
     let request = json!({"prompt": longer, "max_tokens": 20, "logprobs": 0, "ignore_eos": true, "seed": seed});

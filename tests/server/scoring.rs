@@ -16,7 +16,8 @@ fn scoring(prompt: impl Into<Value>) -> Value {
 
 #[test]
 fn each_prompt_token_is_scored_by_the_row_before_it() {
-    let (model, prompt) = (TinyModel::random(), long_prompt());
+    let model = TinyModel::random();
+    let prompt = long_prompt();
     let folder = model.save();
     let server = Server::start(folder.path(), "--max-batch-tokens 50");
     let reply =
@@ -34,7 +35,8 @@ fn each_prompt_token_is_scored_by_the_row_before_it() {
 
     let rows: Vec<_> = model.logits(&prompt).iter().map(|row| log_softmax(&row[..VOCABULARY])).collect();
     for (position, &token) in prompt.iter().enumerate().skip(1) {
-        let (row, served) = (&rows[position - 1], choice["logprobs"]["token_logprobs"][position].as_f64().unwrap());
+        let row = &rows[position - 1];
+        let served = choice["logprobs"]["token_logprobs"][position].as_f64().unwrap();
         assert!((served - row[token as usize]).abs() < 1e-4);
         assert!((served - rows[position][token as usize]).abs() > 1e-4, "a shift by one would show");
         let map = choice["prompt_logprobs"][position].as_object().unwrap();
@@ -43,7 +45,8 @@ fn each_prompt_token_is_scored_by_the_row_before_it() {
         let rank = |id: usize| row.iter().filter(|&&other| other >= row[id]).count();
         assert_eq!(map.len(), 30 + usize::from(rank(token as usize) > 30));
         for (id, entry) in map {
-            let (id, served) = (id.parse::<usize>().unwrap(), entry["logprob"].as_f64().unwrap());
+            let id = id.parse::<usize>().unwrap();
+            let served = entry["logprob"].as_f64().unwrap();
             assert!((served - row[id]).abs() < 1e-4 && entry["rank"].as_u64().unwrap().abs_diff(rank(id) as u64) <= 1);
         }
         assert!((3..=4).contains(&choice["logprobs"]["top_logprobs"][position].as_object().unwrap().len()));
@@ -53,7 +56,8 @@ fn each_prompt_token_is_scored_by_the_row_before_it() {
 #[test]
 fn scoring_a_speculated_sampled_reply_returns_its_logprobs_bit_for_bit() {
     let folder = TinyModel::random().save();
-    let (server, prompt) = (Server::start(folder.path(), "--draft-tokens 4"), long_prompt());
+    let server = Server::start(folder.path(), "--draft-tokens 4");
+    let prompt = long_prompt();
     let request =
         json!({"prompt": prompt, "max_tokens": 90, "logprobs": 3, "temperature": 0.8, "top_p": 0.9, "seed": 2});
     let reply = server.post(COMPLETIONS, &request);
@@ -148,7 +152,8 @@ fn the_three_routes_agree_and_name_tokens_as_asked() {
     let completion = merged(&options, json!({"prompt": prompt, "logprobs": 5, "return_tokens_as_token_ids": true}));
     let generate = json!({"token_ids": prompt, "sampling_params": options, "return_token_ids": true, "return_tokens_as_token_ids": true});
     let streamed = server.stream(CHAT, &chat);
-    let (chat, generate) = (server.post(CHAT, &chat), server.post(GENERATE, &generate));
+    let chat = server.post(CHAT, &chat);
+    let generate = server.post(GENERATE, &generate);
     let completion = &server.post(COMPLETIONS, &completion)["choices"][0];
     assert_eq!(list(&completion["prompt_logprobs"]).len(), list(&prompt).len());
     for reply in [&chat, &generate, &streamed[1]] {
@@ -173,7 +178,8 @@ fn an_impossible_token_is_minus_9999() {
 #[test]
 fn one_batch_of_every_option_gives_each_request_what_it_gets_alone() {
     let folder = TinyModel::random().save();
-    let (prompt, messages) = (long_prompt(), json!([{"role": "user", "content": "abcabcbbacabcabcab"}]));
+    let prompt = long_prompt();
+    let messages = json!([{"role": "user", "content": "abcabcbbacabcabcab"}]);
     let base = json!({"max_tokens": 150, "seed": 6, "ignore_eos": true, "temperature": 0.9});
     let generate = |params| (GENERATE, json!({"token_ids": prompt, "sampling_params": merged(&base, params)}));
     let requests = [

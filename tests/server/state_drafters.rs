@@ -116,7 +116,8 @@ fn adapter_for(target: &Path) -> TinyAdapter {
 #[test]
 fn each_kind_drafts_for_an_adapter_beside_its_base_in_either_precision() {
     for (name, precision) in [("dflash", "exact"), ("dflash2", "fast"), ("eagle3", "fast"), ("mtp", "exact")] {
-        let (pair, broadcasts) = (Pair::new(name), Broadcasts::new());
+        let pair = Pair::new(name);
+        let broadcasts = Broadcasts::new();
         let adapter = broadcasts.adapter("tuned", &adapter_for(pair.target.path()));
         let flags = format!("--precision {precision} --lora-modules tuned={}", adapter.display());
         let both = [json!({}), json!({"model": "tuned"})].map(|model| merged(&requests()[1], model));
@@ -143,7 +144,8 @@ fn kept_drafts(server: &Server, salt: &str) -> Vec<Value> {
 #[test]
 fn on_cuda_each_drafts_what_it_drafts_on_the_cpu() {
     for name in ["dflash-sliding", "dflash2", "dspark", "eagle3", "eagle3-sliding", "mtp-experts"] {
-        let (pair, short) = (Pair::new(name), json!({"max_tokens": 10, "temperature": 1, "seed": 5, "n": 2}));
+        let pair = Pair::new(name);
+        let short = json!({"max_tokens": 10, "temperature": 1, "seed": 5, "n": 2});
         let unquantized = if pair.label == "mtp" { "" } else { "--draft-quantization none" };
         let [on_cpu, on_gpu] = ["", EXACT].map(|device| {
             let server = pair.start(&format!("{device} {unquantized} --draft-tokens 3"));
@@ -166,10 +168,12 @@ fn spoil(file: &Path) {
 #[test]
 fn after_an_update_each_drafts_what_it_drafts_in_a_fresh_server() {
     for name in ["dflash", "eagle3", "mtp"] {
-        let (old, new) = (Pair::new(name), Pair::new(name));
+        let old = Pair::new(name);
+        let new = Pair::new(name);
         spoil(&new.target.path().join(if name == "mtp" { "mtp.safetensors" } else { "model.safetensors" }));
         let flags = format!("--draft-tokens 2 --no-prefix-cache --updates-from {}", new.target.path().display());
-        let (server, wanted) = (old.start(&flags), kept_drafts(&new.start(&flags), ""));
+        let server = old.start(&flags);
+        let wanted = kept_drafts(&new.start(&flags), "");
         let before = kept_drafts(&server, "before");
         server.update(new.target.path());
         let after = kept_drafts(&server, "after");

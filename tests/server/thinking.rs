@@ -58,7 +58,8 @@ fn olmos_markers_are_plain_text_that_shares_tokens_with_its_neighbours() {
     let spelled: [&[u8]; 8] = [b"so", b"</", b"th", b".</", b"think", b">\n\n", b">The", b" end"];
     let id = |text: &str| 200 + spelled.iter().position(|bytes| *bytes == text.as_bytes()).unwrap() as u32;
     let start = |script: &[u32], template: &str| {
-        let (folder, mut tokenizer) = (TinyModel::scripted(script).save(), respelled_tokenizer(200, &spelled));
+        let folder = TinyModel::scripted(script).save();
+        let mut tokenizer = respelled_tokenizer(200, &spelled);
         tokenizer["added_tokens"].as_array_mut().unwrap().truncate(2);
         std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
         std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
@@ -66,7 +67,8 @@ fn olmos_markers_are_plain_text_that_shares_tokens_with_its_neighbours() {
     };
     let template = "{# <function_calls> #}{{ messages[0].content }}<|start|><think>{{ rest }}";
     let script = |last| [&[62][..], &["so", "</", "th", ".</", "think", last, " end"].map(id)].concat();
-    let (spaced, joined) = (start(&script(">\n\n"), template), start(&script(">The"), template));
+    let spaced = start(&script(">\n\n"), template);
+    let joined = start(&script(">The"), template);
     let base = json!({"messages": [{"role": "user", "content": "</think>"}], "temperature": 0, "logprobs": true});
     let regex = json!({"structured_outputs": {"regex": " end"}, "logit_bias": {id(">\n\n").to_string(): 1}});
     let cases: [(_, Value, Option<&str>, &str, &[&str]); 7] = [

@@ -110,7 +110,8 @@ fn calls_are_cut_out_of_the_content_wherever_the_tokens_divide() {
         b">\xc3",
         b"\xa7a <tool_call>{\"name\": 1}</tool_call>",
     ]);
-    let (servers, greedy) = (servers(&folder), merged(&request(), json!({"temperature": 0})));
+    let servers = servers(&folder);
+    let greedy = merged(&request(), json!({"temperature": 0}));
     let choice = &reply_in_every_form(&servers, &greedy)["choices"][0];
     assert_eq!(functions(&choice["message"]["tool_calls"]), [("f", "{\"a\": \"é\"}"), ("fg", "{}")]);
     assert_eq!(choice["message"]["content"], "Voilà.ça <tool_call>{\"name\": 1}</tool_call>");
@@ -172,7 +173,8 @@ fn a_call_that_ends_unclosed_reasoning_is_a_call() {
     for (ending, is_call) in [(&[][..], true), (&[close], true), (&[close, 111, 107], false), (&[46], false)] {
         let mut model = TinyModel::scripted(&[&[10, open, 104, 240, 241][..], ending].concat());
         model.config["max_position_embeddings"] = 4096.into();
-        let (folder, call) = (model.save(), [&b" <tool_call>{\"name\""[..], b": \"f\"}</tool_call>"]);
+        let folder = model.save();
+        let call = [&b" <tool_call>{\"name\""[..], b": \"f\"}</tool_call>"];
         std::fs::write(folder.path().join("tokenizer.json"), respelled_tokenizer(240, &call).to_string()).unwrap();
         let request = merged(&request(), json!({"temperature": 0, "logit_bias": null}));
         let message = &reply_in_every_form(&servers(&folder), &request)["choices"][0]["message"];
@@ -193,7 +195,8 @@ fn a_long_call_is_streamed_in_parts_and_stays_a_call_if_it_is_cut_off() {
         b"\xa9y",
         b"\"}}</tool_call>",
     ]);
-    let (servers, greedy) = (servers(&folder), merged(&request(), json!({"temperature": 0})));
+    let servers = servers(&folder);
+    let greedy = merged(&request(), json!({"temperature": 0}));
     let whole = reply_in_every_form(&servers, &greedy)["choices"][0]["message"].take();
     let parts = |max_tokens: usize| {
         let chunks = servers[1].stream(CHAT, &merged(&greedy, json!({"max_tokens": max_tokens})));

@@ -12,13 +12,15 @@ fn get(server: &Server, path: &str) -> Value {
 
 #[test]
 fn only_a_marked_key_may_train_and_only_with_the_flag() {
-    let (broadcasts, model) = (Broadcasts::new(), TinyModel::random().save());
+    let broadcasts = Broadcasts::new();
+    let model = TinyModel::random().save();
     let tenants = model.path().join("tenants.toml");
     std::fs::write(&tenants, "[[tenant]]\nname = 'lab'\nkeys = ['sk-user']\ntraining_keys = ['sk-trainer']").unwrap();
     let flags = format!("--tenants {}", tenants.display());
-    let (mut off, mut on) =
-        (Server::start(model.path(), &flags), Server::start(model.path(), &format!("{flags} {}", broadcasts.flag())));
-    let (plain, all) = (get(&off, "/openapi.json")["paths"].take(), get(&on, "/openapi.json")["paths"].take());
+    let mut off = Server::start(model.path(), &flags);
+    let mut on = Server::start(model.path(), &format!("{flags} {}", broadcasts.flag()));
+    let plain = get(&off, "/openapi.json")["paths"].take();
+    let all = get(&on, "/openapi.json")["paths"].take();
     let routes = Vec::from_iter(all.as_object().unwrap().iter().filter(|(path, _)| plain.get(path).is_none()));
     assert!(routes.len() > 15);
     for (path, operations) in routes {
@@ -38,7 +40,8 @@ fn only_a_marked_key_may_train_and_only_with_the_flag() {
 
 #[test]
 fn nothing_outside_the_folder_is_read_or_revealed() {
-    let (broadcasts, outside) = (Broadcasts::new(), TinyModel::at_step(1).save());
+    let broadcasts = Broadcasts::new();
+    let outside = TinyModel::at_step(1).save();
     let server =
         Server::start(TinyModel::at_step(0).save().path(), &format!("{} --max-model-len 64", broadcasts.flag()));
     let inside = broadcasts.folder("run");
@@ -78,8 +81,10 @@ fn direct_transfers_are_refused_with_the_way_that_works() {
 #[test]
 fn the_servers_mode_is_every_routes_default_and_is_what_it_reports() {
     let model = TinyModel::random();
-    let (folder, row) = (model.save(), &model.logits(&[97])[0][..VOCABULARY]);
-    let (raw, processed) = (log_softmax(row), log_softmax(&Vec::from_iter(row.iter().map(|logit| logit / 2.0))));
+    let folder = model.save();
+    let row = &model.logits(&[97])[0][..VOCABULARY];
+    let raw = log_softmax(row);
+    let processed = log_softmax(&Vec::from_iter(row.iter().map(|logit| logit / 2.0)));
     let cases = [
         ("", "raw_logprobs", [&raw, &processed]),
         ("--logprobs-mode raw_logprobs", "raw_logprobs", [&raw, &raw]),

@@ -65,8 +65,8 @@ fn so_it_is_when_steps_are_planned_ahead() {
 }
 
 fn check_versions(planning: &str) -> Server {
-    let (broadcasts, folders) =
-        (Broadcasts::new(), Vec::from_iter((0..VERSIONS).map(|step| TinyModel::at_step(step).save())));
+    let broadcasts = Broadcasts::new();
+    let folders = Vec::from_iter((0..VERSIONS).map(|step| TinyModel::at_step(step).save()));
     let flags = "--max-model-len 400 --kv-cache-tokens 1200 --max-batch-tokens 48 --draft-model self --draft-tokens 3";
     let server = Server::start(folders[0].path(), &format!("{} {flags} {planning}", broadcasts.flag()));
     (0..VERSIONS)
@@ -76,7 +76,9 @@ fn check_versions(planning: &str) -> Server {
     let is_over = AtomicBool::new(false);
     let replies: Vec<_> = std::thread::scope(|scope| {
         let client = |seed| {
-            let (server, is_over, mut random) = (&server, &is_over, ChaCha8Rng::seed_from_u64(seed));
+            let server = &server;
+            let is_over = &is_over;
+            let mut random = ChaCha8Rng::seed_from_u64(seed);
             let rollouts = std::iter::repeat_with(move || roll_out(server, &mut random));
             scope.spawn(|| Vec::from_iter(rollouts.take_while(|_| !is_over.load(Ordering::Relaxed)).flatten()))
         };
@@ -101,10 +103,12 @@ fn check_versions(planning: &str) -> Server {
             named.insert(reply["system_fingerprint"].clone(), (step, model));
         }
     }
-    let (mut mixed, mut seen) = (0, HashSet::new());
+    let mut mixed = 0;
+    let mut seen = HashSet::new();
     for (prompt, reply) in &replies {
         for choice in list(&reply["choices"]) {
-            let (tokens, logprobs) = ([prompt.clone(), ids(&choice["token_ids"])].concat(), sampled_logprobs(choice));
+            let tokens = [prompt.clone(), ids(&choice["token_ids"])].concat();
+            let logprobs = sampled_logprobs(choice);
             for (index, span) in weight_versions(choice).unwrap().into_iter().enumerate() {
                 let (step, model) =
                     named[choice["system_fingerprints"].get(index).unwrap_or(&reply["system_fingerprint"])];

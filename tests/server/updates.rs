@@ -30,8 +30,8 @@ fn check_update(first: &Path, second: &Path, flags: &str) -> Server {
     std::fs::copy(second.join("model.safetensors"), folder.join("model.safetensors")).unwrap();
     server.update(&folder);
     std::fs::remove_dir_all(folder).unwrap();
-    let (after, fresh) =
-        (server.post(COMPLETIONS, &request()), Server::start(second, flags).post(COMPLETIONS, &request()));
+    let after = server.post(COMPLETIONS, &request());
+    let fresh = Server::start(second, flags).post(COMPLETIONS, &request());
     assert_eq!(bits(&after), bits(&fresh), "{flags}");
     assert_ne!(after["system_fingerprint"], before[0]["system_fingerprint"]);
     let of_prompt = |reply: &Value| reply["choices"][0]["logprobs"]["token_logprobs"][20].clone();
@@ -87,7 +87,8 @@ fn snapshots_and_windows_do_not_outlive_their_weights() {
 
 #[test]
 fn a_rollout_in_flight_goes_on_as_each_version_would() {
-    let (broadcasts, prompt) = (Broadcasts::new(), byte_ids(&"abcbbacab".repeat(4)));
+    let broadcasts = Broadcasts::new();
+    let prompt = byte_ids(&"abcbbacab".repeat(4));
     let folders = [0, 1, 2].map(|step| TinyModel::at_step(step).save());
     let server = Server::start(folders[0].path(), &format!("{} {CONTEXT} --draft-tokens 3", broadcasts.flag()));
     let plain = json!({"prompt": prompt, "max_tokens": 150_000, "ignore_eos": true});
@@ -110,8 +111,9 @@ fn a_rollout_in_flight_goes_on_as_each_version_would() {
     });
 
     let choice = &reply["choices"][0];
-    let (tokens, logprobs, spans) =
-        (ids(&choice["token_ids"]), sampled_logprobs(choice), weight_versions(choice).unwrap());
+    let tokens = ids(&choice["token_ids"]);
+    let logprobs = sampled_logprobs(choice);
+    let spans = weight_versions(choice).unwrap();
     assert_eq!(Vec::from_iter(spans.iter().map(|span| &span.version)), ["default", "step_1", "step_2"]);
     assert_eq!(
         (&choice["finish_reason"], &reply["usage"]["completion_tokens"]),
@@ -126,7 +128,8 @@ fn a_rollout_in_flight_goes_on_as_each_version_would() {
         assert_eq!(fresh["system_fingerprint"], *fingerprint);
     }
     // A reply that has met several versions says so unasked, and each chunk has its own fingerprint.
-    let (first, last) = (&chunks[0], chunks.last().unwrap());
+    let first = &chunks[0];
+    let last = chunks.last().unwrap();
     assert_eq!(last["choices"][0]["system_fingerprints"], choice["system_fingerprints"]);
     assert_eq!(first["system_fingerprint"], choice["system_fingerprints"][0]);
     assert_eq!([&last["system_fingerprint"], &reply["system_fingerprint"]], [&choice["system_fingerprints"][2]; 2]);
@@ -136,7 +139,8 @@ fn a_rollout_in_flight_goes_on_as_each_version_would() {
 
 #[test]
 fn each_spelling_updates_and_can_be_repeated() {
-    let (broadcasts, base) = (Broadcasts::new(), TinyModel::at_step(0).save());
+    let broadcasts = Broadcasts::new();
+    let base = TinyModel::at_step(0).save();
     let server = Server::start(base.path(), &format!("{} {CONTEXT}", broadcasts.flag()));
     let first = weight_info(&server);
     assert_eq!(first["weight_version"], "default");
@@ -152,7 +156,8 @@ fn each_spelling_updates_and_can_be_repeated() {
     for (step, (path, body, label)) in (1..).zip(calls) {
         broadcasts.weights("latest", &TinyModel::at_step(step));
         server.post(path, &body);
-        let (reply, info) = (server.post(COMPLETIONS, &request()), weight_info(&server));
+        let reply = server.post(COMPLETIONS, &request());
+        let info = weight_info(&server);
         assert!(info["weight_version"].as_str().unwrap().starts_with(label), "{info}");
         let fresh = Server::start(TinyModel::at_step(step).save().path(), CONTEXT).post(COMPLETIONS, &request());
         assert_eq!((bits(&reply), &info["system_fingerprint"]), (bits(&fresh), &fresh["system_fingerprint"]));
@@ -217,9 +222,11 @@ fn bad_updates(broadcasts: &Broadcasts) -> Vec<(PathBuf, &'static str)> {
 
 #[test]
 fn a_bad_update_names_its_cause_and_leaves_the_old_weights() {
-    let (broadcasts, base) = (Broadcasts::new(), TinyModel::at_step(0).save());
+    let broadcasts = Broadcasts::new();
+    let base = TinyModel::at_step(0).save();
     let server = Server::start(base.path(), &format!("{} {CONTEXT}", broadcasts.flag()));
-    let (before, cases) = (server.post(COMPLETIONS, &request()), bad_updates(&broadcasts));
+    let before = server.post(COMPLETIONS, &request());
+    let cases = bad_updates(&broadcasts);
     for (folder, cause) in &cases {
         let (status, reply) = server.try_post("/update_weights", &json!({"weight_dir": folder}));
         assert!(status == 400 && reply["error"]["message"].as_str().unwrap().contains(cause), "{cause}: {reply}");
@@ -233,7 +240,8 @@ fn a_bad_update_names_its_cause_and_leaves_the_old_weights() {
     // Numbered shards need no index, and a whole checkpoint is as good as bare weights.
     write_shards(&broadcasts.folder("shards"), &TinyModel::at_step(1), 3);
     server.update(&broadcasts.folder("shards"));
-    let (from_shards, whole) = (weight_info(&server), broadcasts.folder("whole"));
+    let from_shards = weight_info(&server);
+    let whole = broadcasts.folder("whole");
     for file in TinyModel::at_step(1).save_as(Precision::Bf16, 2).path().read_dir().unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), whole.join(file.file_name())).unwrap();
     }
@@ -244,7 +252,8 @@ fn a_bad_update_names_its_cause_and_leaves_the_old_weights() {
 
 #[test]
 fn a_dump_names_the_weights_and_the_adapter_of_its_rows() {
-    let (broadcasts, base) = (Broadcasts::new(), TinyModel::at_step(0).save());
+    let broadcasts = Broadcasts::new();
+    let base = TinyModel::at_step(0).save();
     let dumps = broadcasts.folder("dumps");
     let server =
         Server::start(base.path(), &format!("{} {CONTEXT} --dump-logits {}", broadcasts.flag(), dumps.display()));

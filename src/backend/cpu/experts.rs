@@ -37,8 +37,11 @@ impl ExpertMixer {
         output: &mut [f32],
     ) {
         let Self { routes, choices, order, grouped, activations } = self;
-        let (count, per_row, first) = (experts.all.len(), experts.per_row, &experts.all[0].gate_and_up);
-        let (width, pairs) = (first.inputs(), scores.len() / count * per_row);
+        let count = experts.all.len();
+        let per_row = experts.per_row;
+        let first = &experts.all[0].gate_and_up;
+        let width = first.inputs();
+        let pairs = scores.len() / count * per_row;
         choices.resize(pairs, Choice::default());
         pool.for_chunks(choices, per_row, |row, choices| route(experts, &scores[row * count..][..count], choices));
         routes.extend(choices.iter().map(|choice| choice.expert as u32));
@@ -47,7 +50,8 @@ impl ExpertMixer {
         order.sort_by_key(|&choice| choices[choice].expert);
         order.iter().enumerate().for_each(|(place, &choice)| choices[choice].place = place);
 
-        let (grouped, activations) = (grown(grouped, pairs * width), grown(activations, pairs * first.outputs()));
+        let grouped = grown(grouped, pairs * width);
+        let activations = grown(activations, pairs * first.outputs());
         pool.for_chunks(grouped, width, |place, row| {
             row.copy_from_slice(&input[order[place] / per_row * width..][..width])
         });

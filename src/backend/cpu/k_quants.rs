@@ -19,8 +19,10 @@ pub fn to_q4_k(pool: &mut Pool, tensor: StoredTensor) -> io::Result<HeldTensor<'
         _ => GgmlDType::Q8_0,
     };
     let encoding = Encoding::Blocks(quant);
-    let (columns, row_bytes) = (tensor.columns.next_multiple_of(encoding.unit().0), encoding.bytes_for(tensor.columns));
-    let (mut bytes, failure) = (vec![0; tensor.rows * row_bytes], Mutex::new(None));
+    let columns = tensor.columns.next_multiple_of(encoding.unit().0);
+    let row_bytes = encoding.bytes_for(tensor.columns);
+    let mut bytes = vec![0; tensor.rows * row_bytes];
+    let failure = Mutex::new(None);
     pool.for_chunks(&mut bytes, row_bytes, |row, bytes| {
         let mut values = vec![0.0; columns];
         tensor.read_row(row, &mut values);
@@ -59,7 +61,8 @@ mod tests {
             );
             stored.is_sensitive = is_sensitive;
             let blocks = to_q4_k(&mut Pool::new(2).unwrap(), stored).unwrap();
-            let (read, mut second_row) = (blocks.view(), vec![0.0; 512]);
+            let read = blocks.view();
+            let mut second_row = vec![0.0; 512];
             read.read_row(1, &mut second_row);
             let errors = second_row.iter().zip(&values[columns..2 * columns]).map(|(read, value)| (read - value).abs());
             let worst = errors.fold(0.0, f32::max);

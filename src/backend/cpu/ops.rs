@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::experts::ExpertMixer;
 use super::k_quants::to_q4_k;
 use super::kernels::{
-    self, Arena, AttentionScratch, DeltaWeights, Epilogue, Isa, MatmulScratch, PackedMatrix, Packer, PageStore, Pool,
-    RecurrenceScratch, Rotation, Sight, UpdatedRows,
+    self, Arena, AttentionParams, AttentionScratch, DeltaWeights, Epilogue, Isa, MatmulScratch, PackedMatrix, Packer,
+    PageStore, Pool, RecurrenceScratch, Rotation, UpdatedRows,
 };
 use super::sampler::{HostLogits, SamplerWorker};
 use crate::backend::staging::{HostMemory, Staging};
@@ -16,7 +16,7 @@ use crate::backend::{
     Adaptation, AdaptedRows, AttentionOp, Backend, BackendError, CACHE_MEMORY, Experts, Recurrence, Result, RopeTable,
     RowFilter, Sizing,
 };
-use crate::sampling::{DecideTimes, PromptRow, RowLayout, Verification};
+use crate::sampling::{PromptRow, RowLayout, SampleTimes, Verification};
 use crate::tensor::{
     Arithmetic, Batch, Gating, HeldTensor, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor,
 };
@@ -36,7 +36,8 @@ pub struct CpuRows {
 impl CpuRows {
     /// Returns the rows, which still hold whatever an earlier use left in them.
     fn reshape(&mut self, rows: usize, width: usize) -> &mut [f32] {
-        (self.rows, self.width) = (rows, width);
+        self.rows = rows;
+        self.width = width;
         if self.buffer.len() < rows * width {
             self.buffer.resize(rows * width, 0.0);
         }
@@ -219,7 +220,8 @@ impl Backend for CpuBackend {
     }
 
     fn rms_norm(&mut self, input: &CpuRows, weight: &Vec<f32>, epsilon: f32, out: &mut CpuRows) {
-        let (isa, chunk) = (self.isa, ROWS_PER_TASK * input.width);
+        let isa = self.isa;
+        let chunk = ROWS_PER_TASK * input.width;
         self.pool.for_chunks(out.reshape(input.rows, input.width), chunk, |task, out| {
             out.copy_from_slice(&input.values()[task * chunk..][..out.len()]);
             kernels::rms_norm(isa, out, weight, epsilon);
@@ -227,7 +229,8 @@ impl Backend for CpuBackend {
     }
 
     fn rms_norm_columns(&mut self, rows: &mut CpuRows, columns: Range<usize>, weight: &Vec<f32>, epsilon: f32) {
-        let (isa, width) = (self.isa, rows.width);
+        let isa = self.isa;
+        let width = rows.width;
         self.pool.for_chunks(rows.values_mut(), ROWS_PER_TASK * width, |_, rows| {
             rows.chunks_exact_mut(width)
                 .for_each(|row| kernels::rms_norm(isa, &mut row[columns.clone()], weight, epsilon));
@@ -255,8 +258,10 @@ impl Backend for CpuBackend {
         let updated = groups.iter().filter_map(|&AdaptedRows { adapter, rows }| {
             Some(UpdatedRows { rows, update: adapter[product].as_ref()? })
         });
-        let (groups, width) = (Vec::from_iter(updated), weights.outputs());
-        let (Self { isa, pool, matmul, low_rank, gate_addends, .. }, out) = (self, out.reshape(input.rows, width));
+        let groups = Vec::from_iter(updated);
+        let width = weights.outputs();
+        let Self { isa, pool, matmul, low_rank, gate_addends, .. } = self;
+        let out = out.reshape(input.rows, width);
         if weights.is_gated() && !groups.is_empty() {
             let addends = gate_addends.reshape(input.rows, 2 * width);
             kernels::store_low_rank(*isa, pool, low_rank, &groups, input.values(), (addends, 2 * width));
@@ -281,7 +286,8 @@ impl Backend for CpuBackend {
     }
 
     fn multiply_rows(&mut self, rows: &mut CpuRows, factors: &CpuRows, columns: Range<usize>, function: Pointwise) {
-        let (isa, width) = (self.isa, rows.width);
+        let isa = self.isa;
+        let width = rows.width;
         assert!([1, width].contains(&columns.len()));
         self.pool.for_chunks(rows.values_mut(), width, |row, values| {
             let mut factors = factors.values()[row * factors.width..][columns.clone()].to_vec();
@@ -303,7 +309,8 @@ impl Backend for CpuBackend {
     }
 
     fn filter_rows(&mut self, filter: RowFilter<Vec<f32>>, offsets: &CpuRows, input: &CpuRows, out: &mut CpuRows) {
-        let (RowFilter { weights, taps, first_offset, group, block }, width) = (filter, input.width);
+        let RowFilter { weights, taps, first_offset, group, block } = filter;
+        let width = input.width;
         self.pool.for_chunks(out.reshape(input.rows, width), width, |row, out| {
             out.fill(0.0);
             for tap in 0..taps.min(row % block + 1) {
@@ -321,7 +328,7 @@ impl Backend for CpuBackend {
         self.experts.mix(&mut self.pool, &mut self.matmul, experts, [scores.values(), input.values()], out);
     }
 
-    fn recur(
+    fn gated_delta_rule(
         &mut self,
         Recurrence { layer, convolution, decay_rates, decay_biases }: &Recurrence<Vec<f32>>,
         batch: &Batch,
@@ -330,8 +337,19 @@ impl Backend for CpuBackend {
         out: &mut CpuRows,
     ) {
         let out = out.reshape(projected.rows, pages.format.recurrent[*layer].shape.value_width());
-        let (weights, scratch) = (DeltaWeights { convolution, decay_rates, decay_biases }, &mut self.recurrence);
-        kernels::recur(self.isa, &mut self.pool, scratch, pages, *layer, weights, batch, projected.values(), out);
+        let weights = DeltaWeights { convolution, decay_rates, decay_biases };
+        let scratch = &mut self.recurrence;
+        kernels::gated_delta_rule(
+            self.isa,
+            &mut self.pool,
+            scratch,
+            pages,
+            *layer,
+            weights,
+            batch,
+            projected.values(),
+            out,
+        );
     }
 
     fn attend(
@@ -343,7 +361,10 @@ impl Backend for CpuBackend {
         out: &mut CpuRows,
     ) {
         let AttentionOp { layer, score_divisor, .. } = op;
-        let (isa, heads, pool, width) = (self.isa, pages.format.kv[layer].heads, &mut self.pool, qkv.width);
+        let isa = self.isa;
+        let heads = pages.format.kv[layer].heads;
+        let pool = &mut self.pool;
+        let width = qkv.width;
         if let Some([query_norm, key_norm]) = op.head_norms {
             pool.for_chunks(qkv.values_mut(), width, |_, row| {
                 let (queries, rest) = row.split_at_mut(heads.query_width());
@@ -358,10 +379,11 @@ impl Backend for CpuBackend {
         if op.stores_keys {
             pages.write(isa, pool, layer, batch, qkv.values());
         }
-        let Some(reach) = op.reach else { return };
-        let sight = Sight { layer, reach, score_divisor, sinks: op.sinks.map(Vec::as_slice) };
+        let Some(attention_mask) = op.attention_mask else { return };
+        let attention_params =
+            AttentionParams { layer, attention_mask, score_divisor, sinks: op.sinks.map(Vec::as_slice) };
         let out = out.reshape(qkv.rows, heads.query_width());
-        kernels::attend(isa, pool, &mut self.attention, pages, sight, batch, qkv.values(), out);
+        kernels::attend(isa, pool, &mut self.attention, pages, attention_params, batch, qkv.values(), out);
     }
 
     fn store_states(&mut self, rows: &CpuRows, batch: &Batch, pages: &mut PageStore) {
@@ -390,25 +412,26 @@ impl Backend for CpuBackend {
         });
     }
 
-    fn decide(&mut self, logits: &CpuLogits, layout: RowLayout, sequences: &mut [Verification]) -> Result<DecideTimes> {
+    fn sample(&mut self, logits: &CpuLogits, layout: RowLayout, sequences: &mut [Verification]) -> Result<SampleTimes> {
         let start = Instant::now();
         let logits = self.host(logits, layout)?;
-        self.samplers.iter_mut().for_each(|worker| worker.times = DecideTimes::default());
-        self.pool.for_items(&mut self.samplers, sequences, |worker, sequence| worker.decide(logits, sequence));
+        self.samplers.iter_mut().for_each(|worker| worker.times = SampleTimes::default());
+        self.pool.for_items(&mut self.samplers, sequences, |worker, sequence| worker.sample(logits, sequence));
         // Threads sample and record in turn while a row is in their cache, so the wall time is split in proportion.
         let logprobs: Duration = self.samplers.iter().map(|worker| worker.times.logprobs).sum();
         let both = logprobs + self.samplers.iter().map(|worker| worker.times.sample).sum::<Duration>();
         let wall = start.elapsed();
         let logprobs = if both.is_zero() { both } else { wall.mul_f64(logprobs.div_duration_f64(both)) };
-        Ok(DecideTimes { sample: wall.saturating_sub(logprobs), logprobs })
+        Ok(SampleTimes { sample: wall.saturating_sub(logprobs), logprobs })
     }
 
-    fn routes(&mut self) -> Result<&[u32]> {
+    fn routed_experts(&mut self) -> Result<&[u32]> {
         Ok(&self.experts.routes)
     }
 
     fn score(&mut self, logits: &CpuLogits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration> {
-        let (start, logits) = (Instant::now(), self.host(logits, layout)?);
+        let start = Instant::now();
+        let logits = self.host(logits, layout)?;
         self.pool.for_items(&mut self.samplers, rows, |worker, row| worker.score(logits, row));
         Ok(start.elapsed())
     }

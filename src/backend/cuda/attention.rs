@@ -11,7 +11,7 @@ use super::rows::CudaRows;
 use super::stream::{Buffer, Stream};
 use super::unbuilt::unbuilt;
 use crate::backend::{AttentionOp, Result, RopeTable};
-use crate::tensor::{Batch, KvDtype, KvPlace, PageFormat, Reach};
+use crate::tensor::{AttentionMask, Batch, KvDtype, KvPlace, PageFormat};
 
 /// These must match the constants in `attention.cu`.
 const SLICE: usize = 128;
@@ -33,7 +33,8 @@ impl BlockShape {
     pub fn fitting(stream: &Stream, head_dim: usize, dtype: KvDtype) -> Result<Self> {
         let dims = head_dim.next_multiple_of(16);
         let [line, value_line] = [dims, dims.min(SLICE)].map(|dims| 2 * dims + 16);
-        let (chunk, of_warp) = (planes(dtype) * CHUNK * (line + value_line), stream.target.parts * WARP_QUERIES * line);
+        let chunk = planes(dtype) * CHUNK * (line + value_line);
+        let of_warp = stream.target.parts * WARP_QUERIES * line;
         let shapes = [4, 2, 1].map(|warps| Self { warps, shared_bytes: chunk + warps * of_warp });
         let cause = match shapes.into_iter().find(|shape| shape.shared_bytes <= stream.gpu.shared_bytes) {
             _ if !head_dim.is_multiple_of(4) => "which is no multiple of 4",
@@ -96,13 +97,15 @@ impl AttentionPass {
         pages: &CudaPages,
         out: &mut CudaRows,
     ) -> Result<()> {
-        let (KvPlace { heads, table, offset }, dtype) = (pages.format.kv[op.layer], pages.format.dtype);
-        let (block, rows) = (BlockShape::fitting(stream, heads.head_dim, dtype)?, qkv.padded_rows());
-        let (task_blocks, partial_words) =
-            (heads.kv_heads * heads.head_dim.div_ceil(SLICE), heads.query_heads * (heads.head_dim + 4));
+        let KvPlace { heads, table, offset } = pages.format.kv[op.layer];
+        let dtype = pages.format.dtype;
+        let block = BlockShape::fitting(stream, heads.head_dim, dtype)?;
+        let rows = qkv.padded_rows();
+        let task_blocks = heads.kv_heads * heads.head_dim.div_ceil(SLICE);
+        let partial_words = heads.query_heads * (heads.head_dim + 4);
         let key = PlanKey {
             table,
-            reach: op.reach.unwrap_or(Reach::causal(1)),
+            attention_mask: op.attention_mask.unwrap_or(AttentionMask::causal(1)),
             group: heads.query_heads / heads.kv_heads,
             tile_queries: block.warps * WARP_QUERIES,
             wanted_tasks: (BLOCKS_PER_MULTIPROCESSOR * stream.gpu.multiprocessors).div_ceil(task_blocks),
@@ -113,10 +116,8 @@ impl AttentionPass {
             plan.write(key, batch);
             *is_current = plan.lists.send(stream).map(|_| true)?;
         }
-        let (partials, output) = (
-            stream.reserve(&mut self.partials, plan.partials * partial_words)?,
-            out.reshape(stream, qkv.rows, heads.query_width())?,
-        );
+        let partials = stream.reserve(&mut self.partials, plan.partials * partial_words)?;
+        let output = out.reshape(stream, qkv.rows, heads.query_width())?;
         let lists = plan.lists.address;
         let layer = Arguments::new(
             &[qkv.address_mut(), pages.address().after_words(offset), lists],
@@ -135,7 +136,7 @@ impl AttentionPass {
             store.moving(rows * (8 * heads.query_width() + 2 * (4 + dtype.bytes()) * heads.kv_width())),
             layer.and(&[rotations, query_norm, key_norm], &[pairs, stored_heads, planes(dtype)]).floats(&[op.epsilon]),
         );
-        if op.reach.is_none() {
+        if op.attention_mask.is_none() {
             return Ok(());
         }
 

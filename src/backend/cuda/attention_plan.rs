@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::launch::{NONE, padded, push_padded};
 use super::lists::Lists;
-use crate::tensor::{Batch, Reach, Segment, cache_slot};
+use crate::tensor::{AttentionMask, Batch, Segment, cache_slot};
 
 /// `CHUNK` of `attention.cu`.
 pub const CHUNK: usize = 64;
@@ -17,7 +17,7 @@ const IDLE_TASK: [u32; TASK_WORDS] = [0, 0, 0, 1, 0, 0];
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PlanKey {
     pub table: Option<usize>,
-    pub reach: Reach,
+    pub attention_mask: AttentionMask,
     /// The query heads of one KV head, and the queries of one task.
     pub group: usize,
     pub tile_queries: usize,
@@ -42,7 +42,7 @@ pub struct Plan {
 impl PlanKey {
     /// Returns the positions that some of a sequence's rows see.
     fn seen(self, segment: &Segment, rows: Range<usize>) -> Range<usize> {
-        self.reach.seen(segment, rows.start).start..self.reach.seen(segment, rows.end - 1).end
+        self.attention_mask.seen(segment, rows.start).start..self.attention_mask.seen(segment, rows.end - 1).end
     }
 
     fn chunks(self, segment: &Segment, rows: Range<usize>) -> Range<usize> {
@@ -62,15 +62,19 @@ impl PlanKey {
 
 impl Plan {
     pub fn write(&mut self, key: PlanKey, batch: &Batch) {
-        let (segments, mut tasks) = (batch.segments().iter().filter(|segment| !segment.rows.is_empty()), Vec::new());
+        let segments = batch.segments().iter().filter(|segment| !segment.rows.is_empty());
+        let mut tasks = Vec::new();
         let work: usize = segments.clone().flat_map(|segment| key.tiles(segment)).map(|(_, chunks)| chunks.len()).sum();
         let share = work.div_ceil(key.wanted_tasks);
         let mut tables = Vec::new();
-        (self.partials, self.keys_read, self.scores) = (0, 0, 0);
+        self.partials = 0;
+        self.keys_read = 0;
+        self.scores = 0;
         self.lists.words.clear();
         for segment in segments {
-            let (table, rows, tiles) =
-                (batch.table(segment, key.table), segment.rows.len(), key.tiles(segment).count());
+            let table = batch.table(segment, key.table);
+            let rows = segment.rows.len();
+            let tiles = key.tiles(segment).count();
             let chunks = key.chunks(segment, 0..rows).len();
             // Partial results cost memory traffic, which pays only where few tiles would each run long.
             let is_split = chunks > share
@@ -78,7 +82,8 @@ impl Plan {
                 && self.partials + rows * chunks <= key.max_partials;
             for (row, position) in (segment.first_position..).take(rows).enumerate() {
                 let first_partial = if is_split { self.partials as u32 } else { NONE };
-                let (slot, seen) = (cache_slot(table, position), key.reach.seen(segment, row));
+                let slot = cache_slot(table, position);
+                let seen = key.attention_mask.seen(segment, row);
                 self.lists.push(&[slot as u32, seen.start as u32, seen.end as u32 - 1, first_partial]);
                 self.partials += if is_split { key.chunks(segment, row..row + 1).len() } else { 0 };
                 self.scores += seen.len();
@@ -87,7 +92,8 @@ impl Plan {
             for (queries, chunks) in key.tiles(segment) {
                 let length = if is_split { share } else { chunks.len() };
                 for first in chunks.clone().step_by(length) {
-                    let (row, end) = (segment.rows.start, chunks.end.min(first + length));
+                    let row = segment.rows.start;
+                    let end = chunks.end.min(first + length);
                     tasks.push([row, tables.len(), queries.start, queries.len(), first, end].map(|word| word as u32));
                 }
             }

@@ -63,7 +63,8 @@ pub fn is_present() -> bool {
 
 /// Returns NVRTC's version. Call it only if [`is_present`] is true.
 pub fn version() -> String {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the pointers are to locals.
     _ = unsafe { sys::nvrtcVersion(&mut major, &mut minor) };
     format!("{major}.{minor}")
@@ -89,7 +90,8 @@ fn cubin(source: &str, Target { capability, is_hopper, parts }: Target) -> Resul
     let program = result::create_program(&source, Some(c"kernels.cu")).map_err(|error| failure(error.to_string()))?;
     let architecture = format!("--gpu-architecture=sm_{capability}{}", if is_hopper { "a" } else { "" });
     let options = [&architecture, "--std=c++17", "--fmad=false", "--ptxas-options=--warn-on-spills"];
-    let (mut size, mut cubin) = (0, Vec::new());
+    let mut size = 0;
+    let mut cubin = Vec::new();
     // SAFETY: the program lives until the last line, and the cubin's buffer has the size that NVRTC asked for.
     unsafe {
         let compiled = result::compile_program(program, &options)

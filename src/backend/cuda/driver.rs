@@ -68,7 +68,10 @@ impl Gpu {
 
     /// Opens the first visible GPU. Call it only if [`Self::has_driver`] is true.
     pub fn open() -> Result<Arc<Self>> {
-        let (mut device, mut name, mut numbers, mut context) = (0, [0_u8; 256], [0; 4], null_mut());
+        let mut device = 0;
+        let mut name = [0_u8; 256];
+        let mut numbers = [0; 4];
+        let mut context = null_mut();
         let attributes = [
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
@@ -86,13 +89,15 @@ impl Gpu {
             check("open the GPU", sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        let (capability, multiprocessors, shared_bytes) =
-            (10 * numbers[0] + numbers[1], numbers[2] as usize, numbers[3] as usize);
+        let capability = 10 * numbers[0] + numbers[1];
+        let multiprocessors = numbers[2] as usize;
+        let shared_bytes = numbers[3] as usize;
         Self { context, stream: null_mut(), name, capability, multiprocessors, shared_bytes }.with_new_stream()
     }
 
     pub fn with_new_stream(&self) -> Result<Arc<Self>> {
-        let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut stream = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a local.
         self.call("make a stream", || unsafe { sys::cuStreamCreate(&mut stream, flags) })?;
         Ok(Arc::new(Self { stream, name: self.name.clone(), ..*self }))
@@ -106,7 +111,8 @@ impl Gpu {
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the pointers are to locals.
         self.call("measure its memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }).map(|()| free)
     }
@@ -114,7 +120,8 @@ impl Gpu {
     /// Allocates device memory. If there is too little, the error quotes `what`, which names the memory's purpose and
     /// the flag that would shrink it.
     pub fn allocate(self: &Arc<Self>, words: usize, what: &'static str) -> Result<Allocation> {
-        let (mut address, mut result) = (0, CUresult::CUDA_SUCCESS);
+        let mut address = 0;
+        let mut result = CUresult::CUDA_SUCCESS;
         let allocated = self.call("allocate memory", || {
             // SAFETY: the pointer is to a local.
             result = unsafe { sys::cuMemAlloc_v2(&mut address, words.max(1).saturating_mul(4)) };
@@ -134,11 +141,13 @@ impl Gpu {
 
     /// Loads `cubin` and returns the named kernels. The module stays loaded for as long as the process lives.
     pub fn load_kernels(&self, cubin: &[u8], names: &[&str]) -> Result<Vec<Function>> {
-        let (mut module, doing) = (null_mut(), "load the kernels (is NVRTC newer than the driver?)");
+        let mut module = null_mut();
+        let doing = "load the kernels (is NVRTC newer than the driver?)";
         // SAFETY: the image is whole, as NVRTC gave it.
         self.call(doing, || unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) })?;
         let find = |name: &&str| {
-            let (mut function, name) = (null_mut(), CString::new(*name).expect("a name has no NUL"));
+            let mut function = null_mut();
+            let name = CString::new(*name).expect("a name has no NUL");
             // SAFETY: the module is loaded, and the name ends in NUL.
             self.call("find a kernel", || unsafe { sys::cuModuleGetFunction(&mut function, module, name.as_ptr()) })?;
             self.allow_all_shared_memory(function).map(|()| Function(function))
@@ -149,7 +158,8 @@ impl Gpu {
     /// Kernels that divide the cache and shared memory alike can be on one multiprocessor together.
     fn allow_all_shared_memory(&self, function: sys::CUfunction) -> Result<()> {
         use CUfunction_attribute::*;
-        let (mut fixed, doing) = (0, "give a kernel its shared memory");
+        let mut fixed = 0;
+        let doing = "give a kernel its shared memory";
         // SAFETY: the function is loaded, and the pointer is to a local.
         self.call(doing, || unsafe {
             sys::cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
@@ -211,7 +221,8 @@ impl Gpu {
 
     /// Records the launches of `launch_all` without running them.
     pub fn capture(self: &Arc<Self>, launch_all: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (mut graph, mut runnable) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut runnable = null_mut();
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is never destroyed.
         self.call("record a graph", || unsafe { sys::cuStreamBeginCapture_v2(self.stream, mode) })?;
@@ -300,14 +311,18 @@ impl Allocation {
     }
 
     pub fn write(&self, first: usize, host: &[u32]) -> Result<()> {
-        let (to, bytes, stream) = (self.part(first, host.len()), size_of_val(host), self.gpu.stream);
+        let to = self.part(first, host.len());
+        let bytes = size_of_val(host);
+        let stream = self.gpu.stream;
         // SAFETY: both ranges are in bounds, and the driver has read pageable memory by the time that it returns.
         self.gpu
             .call("copy to the GPU", || unsafe { sys::cuMemcpyHtoDAsync_v2(to, host.as_ptr().cast(), bytes, stream) })
     }
 
     pub fn read(&self, host: &mut [u32]) -> Result<()> {
-        let (from, bytes, stream) = (self.part(0, host.len()), size_of_val(host), self.gpu.stream);
+        let from = self.part(0, host.len());
+        let bytes = size_of_val(host);
+        let stream = self.gpu.stream;
         // SAFETY: both ranges are in bounds, and `host` stays borrowed until the stream is idle.
         self.gpu.call("copy from the GPU", || unsafe {
             sys::cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), from, bytes, stream)
@@ -317,7 +332,9 @@ impl Allocation {
 
     /// Copies `words` words within the allocation. The two ranges must not overlap.
     pub fn copy_within(&self, from: usize, to: usize, words: usize) -> Result<()> {
-        let (from, to, stream) = (self.part(from, words), self.part(to, words), self.gpu.stream);
+        let from = self.part(from, words);
+        let to = self.part(to, words);
+        let stream = self.gpu.stream;
         // SAFETY: both ranges are in bounds.
         self.gpu.call("copy on the GPU", || unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, 4 * words, stream) })
     }

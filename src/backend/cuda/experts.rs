@@ -3,7 +3,7 @@
 use super::arena::WEIGHT_MEMORY;
 use super::driver::{Allocation, DeviceAddress};
 use super::launch::{Arguments, Launch, WARP};
-use super::matmul::{Product, Schedule, Variant};
+use super::matmul::{Gemm, Schedule, Variant};
 use super::matrix::{CudaMatrix, MatrixShape};
 use super::operand::OperandBuffer;
 use super::rows::CudaRows;
@@ -80,10 +80,13 @@ impl ExpertMixer {
         [scores, input]: [&CudaRows; 2],
         out: &mut CudaRows,
     ) -> Result<()> {
-        let (Experts { all, per_row, renormalizes, scales }, parts) = (&layer.experts, stream.target.parts);
-        let (count, rows, [gated, down]) =
-            (all.len(), input.padded_rows(), [&all[0].gate_and_up, &all[0].down].map(|matrix| matrix.shape));
-        let (choice_count, used) = (rows * per_row, count.min(rows * per_row));
+        let Experts { all, per_row, renormalizes, scales } = &layer.experts;
+        let parts = stream.target.parts;
+        let count = all.len();
+        let rows = input.padded_rows();
+        let [gated, down] = [&all[0].gate_and_up, &all[0].down].map(|matrix| matrix.shape);
+        let choice_count = rows * per_row;
+        let used = count.min(rows * per_row);
         // Experts get uneven shares, so a group has room for more than the mean.
         let expected = (3 * choice_count).div_ceil(2 * used).min(rows) * parts;
         let fastest = |shape: MatrixShape| Variant::fastest(stream, shape, used, expected);
@@ -114,7 +117,7 @@ impl ExpertMixer {
             let operand = operands.begin(stream, places, shape.inputs)?;
             let narrow = Launch::new("narrow_choices", [choice_count, 1, 1], operand.threads());
             stream.launch(narrow, operand.arguments().and(&[source, choices], &[readers]));
-            let product = Product {
+            let product = Gemm {
                 operand,
                 rows: places,
                 shape,
@@ -126,8 +129,8 @@ impl ExpertMixer {
             };
             product.launch(stream, Schedule::new(stream, variant, shape, places * parts));
         }
-        let (output, threads) =
-            (out.reshape(stream, input.rows, input.width)?, input.width.next_power_of_two().clamp(WARP, MIX_THREADS));
+        let output = out.reshape(stream, input.rows, input.width)?;
+        let threads = input.width.next_power_of_two().clamp(WARP, MIX_THREADS);
         stream.launch(
             Launch::new("mix_choices", [rows, input.width.div_ceil(threads), 1], threads),
             Arguments::new(&[grouped, choices, layer.list(2), output], &[input.width, *per_row]),

@@ -31,7 +31,8 @@ pub fn log(
     }
     for ((kernel, least_bytes, operations), mut times) in times {
         times.sort_unstable();
-        let (launches, median_seconds) = (times.len(), times[times.len() / 2].as_secs_f64());
+        let launches = times.len();
+        let median_seconds = times[times.len() / 2].as_secs_f64();
         tracing::trace!(kernel, launches, median_seconds, least_bytes, operations);
     }
     Ok(())

@@ -85,7 +85,8 @@ pub fn push_padded<const WORDS: usize>(
     records: &[[u32; WORDS]],
     filler: [u32; WORDS],
 ) -> [usize; 2] {
-    let (start, count) = (words.len(), records.len().next_power_of_two());
+    let start = words.len();
+    let count = records.len().next_power_of_two();
     words.extend(records.iter().chain(std::iter::repeat(&filler)).take(count).flatten());
     [start, count]
 }

@@ -68,7 +68,8 @@ impl LowRankPass {
         width: usize,
         out: Option<DeviceAddress>,
     ) -> Result<DeviceAddress> {
-        let (rows, rank) = (input.padded_rows(), adaptation.highest_rank());
+        let rows = input.padded_rows();
+        let rank = adaptation.highest_rank();
         if self.adapters.words.is_empty() {
             self.adapters.words.resize(2 * rows, 0);
             let addresses = self.adapters.words.as_chunks_mut().0;

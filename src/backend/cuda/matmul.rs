@@ -81,7 +81,8 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(stream: &Stream, variant: Variant, shape: MatrixShape, columns: usize) -> Self {
-        let (multiprocessors, stage) = (stream.gpu.multiprocessors, variant.stage_bytes(shape.format));
+        let multiprocessors = stream.gpu.multiprocessors;
+        let stage = variant.stage_bytes(shape.format);
         let patches = columns.div_ceil(variant.columns) * shape.tiles.div_ceil(variant.tiles);
         // Narrow blocks leave room for the next product's, which then fetch their weights early.
         let (sharers, own) = match (variant.columns, shape.format) {
@@ -99,7 +100,7 @@ impl Schedule {
     }
 }
 
-pub struct Product {
+pub struct Gemm {
     pub operand: Operand,
     pub rows: usize,
     pub shape: MatrixShape,
@@ -112,7 +113,7 @@ pub struct Product {
     pub accumulates: bool,
 }
 
-impl Product {
+impl Gemm {
     pub fn launch(self, stream: &mut Stream, Schedule { variant, blocks, stages, prefetched_steps }: Schedule) {
         let Self { operand, rows, shape, matrix, routes, addends, output, accumulates } = self;
         let epilogue = match (shape.activation, accumulates) {

@@ -112,12 +112,14 @@ impl MatrixLoader {
         tensors: &[StoredTensor],
         quantization: Option<Quantization>,
     ) -> Result<CudaMatrix> {
-        let (mut parts, mut outputs) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut outputs = 0;
         for &tensor in tensors {
             parts.push(Part { tensor, first_output: outputs, spacing: RUN });
             outputs += tensor.rows;
         }
-        let (format, inputs) = (format_of(&parts, quantization)?, tensors[0].columns);
+        let format = format_of(&parts, quantization)?;
+        let inputs = tensors[0].columns;
         let shape = MatrixShape { format, inputs, outputs, tiles: outputs.div_ceil(TILE), activation: None };
         self.load(stream, shape, &parts, &[], quantization)
     }
@@ -130,8 +132,8 @@ impl MatrixLoader {
         quantization: Option<Quantization>,
     ) -> Result<CudaMatrix> {
         let parts = [0, 1].map(|index| Part { tensor: tensors[index], first_output: index * RUN, spacing: 2 * RUN });
-        let (format, StoredTensor { rows: outputs, columns: inputs, .. }) =
-            (format_of(&parts, quantization)?, tensors[0]);
+        let format = format_of(&parts, quantization)?;
+        let StoredTensor { rows: outputs, columns: inputs, .. } = tensors[0];
         let shape =
             MatrixShape { format, inputs, outputs, tiles: outputs.div_ceil(TILE / 2), activation: Some(activation) };
         self.load(stream, shape, &parts, biases.as_ref().map_or(&[], |biases| biases), quantization)
@@ -145,7 +147,8 @@ impl MatrixLoader {
         part_biases: &[Vec<f32>],
         quantization: Option<Quantization>,
     ) -> Result<CudaMatrix> {
-        let (mut scales, mut biases) = (vec![0.0; shape.tiles * TILE], vec![0.0; shape.tiles * TILE]);
+        let mut scales = vec![0.0; shape.tiles * TILE];
+        let mut biases = vec![0.0; shape.tiles * TILE];
         for (part, part_biases) in parts.iter().zip(part_biases) {
             part_biases.iter().enumerate().for_each(|(row, &bias)| biases[part.output(row)] = bias);
         }
@@ -166,8 +169,10 @@ impl MatrixLoader {
 
     /// Sends 16-bit rows as they are stored, and has the device scale them and put them in their tiles.
     fn pack(&mut self, stream: &mut Stream, shape: MatrixShape, part: Part, matrix: DeviceAddress) -> Result<()> {
-        let (Part { tensor, first_output, spacing }, row_words) = (part, shape.inputs / 2);
-        let (piece_rows, is_bf16) = (PIECE_WORDS.div_ceil(row_words), tensor.encoding == Encoding::Float(Dtype::Bf16));
+        let Part { tensor, first_output, spacing } = part;
+        let row_words = shape.inputs / 2;
+        let piece_rows = PIECE_WORDS.div_ceil(row_words);
+        let is_bf16 = tensor.encoding == Encoding::Float(Dtype::Bf16);
         for first_row in (0..tensor.rows).step_by(piece_rows) {
             let rows = piece_rows.min(tensor.rows - first_row);
             self.piece.resize(rows * row_words, 0);
@@ -193,12 +198,14 @@ fn quantized_tiles(
     quantization: Option<Quantization>,
     scales: &mut [f32],
 ) -> Vec<u32> {
-    let (mut sources, mut words) = (vec![None; scales.len()], vec![0; shape.words()]);
+    let mut sources = vec![None; scales.len()];
+    let mut words = vec![0; shape.words()];
     for part in parts {
         (0..part.tensor.rows).for_each(|row| sources[part.output(row)] = Some((&part.tensor, row)));
     }
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(words.len().div_ceil(1 << 16));
-    let (share, strip) = (shape.tiles.div_ceil(threads), shape.words() / shape.tiles);
+    let share = shape.tiles.div_ceil(threads);
+    let strip = shape.words() / shape.tiles;
     let shares = words.chunks_mut(share * strip).zip(scales.chunks_mut(share * TILE)).zip(sources.chunks(share * TILE));
     std::thread::scope(|scope| {
         for ((words, scales), sources) in shares {

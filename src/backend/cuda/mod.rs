@@ -60,7 +60,8 @@ impl CudaBackend {
             )));
         }
         let gpu = Gpu::open()?;
-        let (name, capability) = (gpu.name.clone(), gpu.capability);
+        let name = gpu.name.clone();
+        let capability = gpu.capability;
         if capability < LEAST_CAPABILITY {
             return Err(BackendError::Device(format!(
                 "{name} is sm_{capability}, and the kernels need sm_{LEAST_CAPABILITY} or later"
@@ -73,7 +74,8 @@ impl CudaBackend {
             )));
         }
         let parts = if arithmetic == Arithmetic::Exact { 2 } else { 1 };
-        let (stream, nvrtc) = (Stream::new(gpu, Target { capability, is_hopper, parts })?, compiler::version());
+        let stream = Stream::new(gpu, Target { capability, is_hopper, parts })?;
+        let nvrtc = compiler::version();
         let mut backend = Self::new(stream, format!("cuda_sm{capability}_nvrtc{nvrtc}"), isa);
         self_check::run(&mut backend, isa, arithmetic)?;
         tracing::info!(gpu = name, capability, nvrtc, "the GPU's start-up check against the CPU passed");

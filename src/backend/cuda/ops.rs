@@ -10,7 +10,7 @@ use super::experts::{CudaExperts, ExpertMixer};
 use super::launch::{Arguments, NONE};
 use super::lists::Lists;
 use super::low_rank::{CudaAdapter, LowRankPass};
-use super::matmul::{Product, Schedule, Variant};
+use super::matmul::{Gemm, Schedule, Variant};
 use super::matrix::{CudaMatrix, MatrixLoader};
 use super::operand::OperandBuffer;
 use super::pages::CudaPages;
@@ -25,7 +25,7 @@ use crate::backend::{
     Adaptation, AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable, RowFilter,
     Sizing,
 };
-use crate::sampling::{DecideTimes, PromptRow, RowError, RowLayout, Verification, decide_batched};
+use crate::sampling::{PromptRow, RowError, RowLayout, SampleTimes, Verification, sample_batched};
 use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
 /// This much of the GPU's memory is always left for a step's buffers and for graphs.
@@ -89,21 +89,25 @@ impl CudaBackend {
         accumulates: bool,
         out: &mut CudaRows,
     ) {
-        let (forced_schedule, shape, rows) = (self.forced_schedule, weights.shape, input.padded_rows());
+        let forced_schedule = self.forced_schedule;
+        let shape = weights.shape;
+        let rows = input.padded_rows();
         self.op(|stream, Buffers { operands, low_rank, .. }| {
             assert_eq!(input.width, shape.inputs);
             assert!(!accumulates || [out.rows, out.width] == [input.rows, shape.outputs]);
-            let (output, operand) =
-                (out.reshape(stream, input.rows, shape.outputs)?, input.narrowed(stream, operands)?);
+            let output = out.reshape(stream, input.rows, shape.outputs)?;
+            let operand = input.narrowed(stream, operands)?;
             let columns = rows * stream.target.parts;
             let schedule = forced_schedule
                 .unwrap_or_else(|| Schedule::new(stream, Variant::fastest(stream, shape, 1, columns), shape, columns));
-            let (matrix, routes, is_gated) = (weights.address(), DeviceAddress::NULL, shape.activation.is_some());
+            let matrix = weights.address();
+            let routes = DeviceAddress::NULL;
+            let is_gated = shape.activation.is_some();
             let addends = match adaptation.filter(|_| is_gated) {
                 Some(adaptation) => low_rank.apply(stream, adaptation, input, 2 * shape.outputs, None)?,
                 None => DeviceAddress::NULL,
             };
-            Product { operand, rows, shape, matrix, routes, addends, output, accumulates }.launch(stream, schedule);
+            Gemm { operand, rows, shape, matrix, routes, addends, output, accumulates }.launch(stream, schedule);
             if let Some(adaptation) = adaptation.filter(|_| !is_gated) {
                 low_rank.apply(stream, adaptation, input, shape.outputs, Some(output))?;
             }
@@ -117,7 +121,8 @@ impl CudaBackend {
             self.stream.discard();
             return Err(fault);
         }
-        let (rows, stride) = (logits.rows, layout.stride());
+        let rows = logits.rows;
+        let stride = layout.stride();
         if logits.width == stride {
             Ok(())
         } else {
@@ -241,7 +246,8 @@ impl Backend for CudaBackend {
     /// A pass may look its tokens up in several tables, but no other tokens.
     fn embed(&mut self, table: &CudaMatrix, tokens: &[u32], out: &mut CudaRows) {
         self.op(|stream, buffers| {
-            let (shape, output) = (table.shape, out.reshape(stream, tokens.len(), table.shape.inputs)?);
+            let shape = table.shape;
+            let output = out.reshape(stream, tokens.len(), table.shape.inputs)?;
             let pointers = [table.address(), buffers.tokens.send_for_rows(stream, tokens.iter().copied(), 0)?, output];
             let launch = out.each_row("embed", (shape.inputs / 2).next_power_of_two().clamp(32, 512), 6);
             stream.launch(launch, Arguments::new(&pointers, &[shape.inputs, shape.tiles, shape.format as usize]));
@@ -322,7 +328,7 @@ impl Backend for CudaBackend {
         });
     }
 
-    fn recur(
+    fn gated_delta_rule(
         &mut self,
         recurrence: &Recurrence<Allocation>,
         batch: &Batch,
@@ -330,7 +336,9 @@ impl Backend for CudaBackend {
         pages: &mut CudaPages,
         out: &mut CudaRows,
     ) {
-        self.op(|stream, buffers| buffers.recurrence.recur(stream, recurrence, batch, projected, pages, out));
+        self.op(|stream, buffers| {
+            buffers.recurrence.gated_delta_rule(stream, recurrence, batch, projected, pages, out)
+        });
     }
 
     fn attend(
@@ -381,17 +389,17 @@ impl Backend for CudaBackend {
         self.op(|stream, _| stream.flush());
     }
 
-    fn decide(
+    fn sample(
         &mut self,
         logits: &CudaLogits,
         layout: RowLayout,
         sequences: &mut [Verification],
-    ) -> Result<DecideTimes> {
-        let (times, waited) = self.with_rows(logits, layout, |rows| decide_batched(rows, sequences))?;
-        Ok(DecideTimes { sample: times.sample.saturating_sub(waited), ..times })
+    ) -> Result<SampleTimes> {
+        let (times, waited) = self.with_rows(logits, layout, |rows| sample_batched(rows, sequences))?;
+        Ok(SampleTimes { sample: times.sample.saturating_sub(waited), ..times })
     }
 
-    fn routes(&mut self) -> Result<&[u32]> {
+    fn routed_experts(&mut self) -> Result<&[u32]> {
         self.buffers.experts.chosen_experts(&mut self.stream)
     }
 

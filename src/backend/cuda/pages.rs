@@ -11,21 +11,23 @@ pub struct CudaPages {
     memory: Allocation,
     pub format: PageFormat,
     /// For each recurrent layer, the spots of its matrices, of its history and of its log.
-    spots: Vec<Allocation>,
+    page_offsets: Vec<Allocation>,
 }
 
 impl CudaPages {
     pub fn new(stream: &Stream, format: &PageFormat, count: usize) -> Result<Self> {
-        let list_spots = |RecurrentPlace { matrices, history, log, .. }: &RecurrentPlace| {
-            let spots = matrices.iter().chain(history).chain(log);
-            let words = Vec::from_iter(spots.flat_map(|spot| [spot.page as u32, spot.offset as u32]));
+        let list_page_offsets = |RecurrentPlace { matrices, history, log, .. }: &RecurrentPlace| {
+            let page_offsets = matrices.iter().chain(history).chain(log);
+            let words = Vec::from_iter(
+                page_offsets.flat_map(|page_offset| [page_offset.page as u32, page_offset.offset as u32]),
+            );
             let list = stream.gpu.allocate(words.len(), CACHE_MEMORY)?;
             list.write(0, &words).map(|()| list)
         };
         Ok(Self {
             memory: stream.gpu.allocate(format.words.saturating_mul(count), CACHE_MEMORY)?,
             format: format.clone(),
-            spots: format.recurrent.iter().map(list_spots).collect::<Result<_>>()?,
+            page_offsets: format.recurrent.iter().map(list_page_offsets).collect::<Result<_>>()?,
         })
     }
 
@@ -33,8 +35,8 @@ impl CudaPages {
         self.memory.address
     }
 
-    pub fn spots(&self, layer: usize) -> DeviceAddress {
-        self.spots[layer].address
+    pub fn page_offsets(&self, layer: usize) -> DeviceAddress {
+        self.page_offsets[layer].address
     }
 
     /// Copies the keys and values in a page of a window's table, or of the main one. They lie side by side.

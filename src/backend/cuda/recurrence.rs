@@ -10,7 +10,7 @@ use super::rows::CudaRows;
 use super::stream::{Buffer, Stream};
 use super::unbuilt::unbuilt;
 use crate::backend::{Recurrence, Result};
-use crate::tensor::{Batch, DeltaShape, LOGGED_ROWS, Segment};
+use crate::tensor::{Batch, CachedInput, DeltaShape, InputSource, RecurrentPlan, Segment, StatePages};
 
 /// A column's keys lie in the registers of this many lanes, and are at most so many.
 const COLUMN_LANES: usize = 8;
@@ -28,6 +28,7 @@ pub fn check_shape(DeltaShape { key_dim, .. }: DeltaShape) -> Result<()> {
 #[derive(Default)]
 struct Plan {
     is_current: bool,
+    shared: RecurrentPlan,
     lists: Lists,
     lines: usize,
     /// Each of these lists has its first word and its padded length.
@@ -38,60 +39,68 @@ struct Plan {
     first_table_word: usize,
 }
 
+/// Where a sequence's lists of pages begin among the tables that the kernels read.
+struct TableOffsets {
+    own: u32,
+    source: u32,
+    log: u32,
+    /// Each snapshot's position, and where its pages are listed.
+    snapshots: Vec<[u32; 2]>,
+}
+
 impl Plan {
-    fn write(&mut self, [first_history_spot, history]: [u32; 2], batch: &Batch) {
-        let first_log_spot = first_history_spot + history;
-        let (mut line_ups, mut keeps, mut first_lines, mut runs) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    /// Writes the shared [`RecurrentPlan`] as the kernels' lists. A layer numbers its spots with the heads' matrices
+    /// first, then the rows of history, and then those of the log.
+    fn write(&mut self, [first_history_offset, history]: [u32; 2], batch: &Batch) {
+        let plan = &mut self.shared;
+        plan.write(batch, history as usize);
         // Page tables and snapshots come last, so that their lengths move no list.
         let mut tables = Lists::default();
-        for Segment { rows, first_position, state, .. } in
-            batch.segments().iter().filter(|segment| !segment.rows.is_empty())
-        {
-            let end = first_position + rows.len();
-            assert!(state.settled == state.position || (*first_position..=end).contains(&state.settled));
-            assert!((end - state.settled).max(first_position - state.position) <= LOGGED_ROWS);
-            let [position, first_position, settled, end] =
-                [state.position, *first_position, state.settled, end].map(|at| at as u32);
-            let (pages, log) = (tables.push(&state.pages), tables.push(&state.log));
+        let mut offsets = Vec::new();
+        let mut runs = Vec::new();
+        for sequence in &plan.sequences {
+            let Segment { rows, first_position, state, .. } = &batch.segments()[sequence.segment];
+            let own = tables.push(&state.pages);
+            let log = tables.push(&state.log);
             let source = match state.source.is_empty() {
-                _ if position == 0 => NONE,
-                true => pages,
+                _ if state.position == 0 => NONE,
+                true => own,
                 false => tables.push(&state.source),
             };
-
-            let start = line_ups.len() as u32;
-            let of_history =
-                (0..history).map(|row| [source, if source == NONE { NONE } else { first_history_spot + row }]);
-            let logged = (0..first_position - position).map(|row| [log, first_log_spot + row]);
-            let inputs = of_history.chain(logged).chain(rows.clone().map(|row| [NONE, row as u32]));
-            line_ups.extend(inputs.zip(start..).map(|([pages, spot], line)| [line, pages, spot]));
-
-            let snapshots =
-                Vec::from_iter(state.snapshots.iter().map(|(mark, pages)| [*mark as u32, tables.push(pages)]));
-            for &[mark, pages] in snapshots.iter().chain(&[[settled, pages]]) {
-                keeps.extend((0..history).map(|row| [start + mark - position + row, pages, first_history_spot + row]));
-            }
-            keeps.extend(
-                (0..end - settled).map(|row| [start + history + settled - position + row, log, first_log_spot + row]),
-            );
-
-            let (first_prepared, first_row, count) =
-                (first_lines.len() as u32, rows.start as u32, snapshots.len() as u32);
-            let snapshots = tables.push(snapshots.as_flattened());
+            let snapshots: Vec<_> =
+                state.snapshots.iter().map(|(position, pages)| [*position as u32, tables.push(pages)]).collect();
             runs.push([
-                first_prepared,
-                first_row,
-                position,
-                first_position,
-                settled,
-                end,
+                sequence.first_computed as u32,
+                rows.start as u32,
+                state.position as u32,
+                *first_position as u32,
+                state.committed as u32,
+                (first_position + rows.len()) as u32,
                 source,
-                pages,
-                snapshots,
-                count,
+                own,
+                tables.push(snapshots.as_flattened()),
+                snapshots.len() as u32,
             ]);
-            first_lines.extend((start..start + end - position).map(|line| [line]));
+            offsets.push(TableOffsets { own, source, log, snapshots });
         }
+        let cache_move = |index: usize, CachedInput { sequence, pages, row }| {
+            let offsets: &TableOffsets = &offsets[sequence];
+            let history_offset = first_history_offset + row as u32;
+            match pages {
+                StatePages::Own => [index as u32, offsets.own, history_offset],
+                StatePages::Source => [index as u32, offsets.source, history_offset],
+                StatePages::Snapshot(snapshot) => [index as u32, offsets.snapshots[snapshot][1], history_offset],
+                StatePages::Log => [index as u32, offsets.log, history_offset + history],
+            }
+        };
+        let gather_move = |(index, source): (usize, &InputSource)| match *source {
+            InputSource::Zeros => [index as u32, NONE, NONE],
+            InputSource::Cache(input) => cache_move(index, input),
+            InputSource::Row(row) => [index as u32, NONE, row as u32],
+        };
+        let line_ups: Vec<_> = plan.inputs.iter().enumerate().map(gather_move).collect();
+        let keeps: Vec<_> = plan.stores.iter().map(|&(index, input)| cache_move(index, input)).collect();
+        let first_lines: Vec<_> = plan.first_inputs.iter().map(|&index| [index as u32]).collect();
         let words = &mut self.lists.words;
         words.clear();
         self.lines = line_ups.len();
@@ -116,7 +125,7 @@ impl RecurrencePass {
         self.plans.values_mut().for_each(|plan| plan.is_current = false);
     }
 
-    pub fn recur(
+    pub fn gated_delta_rule(
         &mut self,
         stream: &mut Stream,
         Recurrence { layer, convolution, decay_rates, decay_biases }: &Recurrence<Allocation>,
@@ -126,7 +135,7 @@ impl RecurrencePass {
         out: &mut CudaRows,
     ) -> Result<()> {
         let shape = pages.format.recurrent[*layer].shape;
-        let DeltaShape { key_heads, value_heads, key_dim, value_dim, taps, heads_take_turns } = shape;
+        let DeltaShape { key_heads, value_heads, key_dim, value_dim, taps, has_tiled_heads } = shape;
         let key = [value_heads as u32, taps as u32 - 1];
         let plan = self.plans.entry(key).or_default();
         if !plan.is_current {
@@ -148,10 +157,10 @@ impl RecurrencePass {
         for (kernel, [first_word, count], [y, z]) in kernels {
             let [tables, work] = [plan.first_table_word, first_word].map(|word| plan.lists.address.after_words(word));
             let arguments =
-                Arguments::new(&[pages.address(), pages.spots(*layer), tables, work, projected.address()], &[])
+                Arguments::new(&[pages.address(), pages.page_offsets(*layer), tables, work, projected.address()], &[])
                     .and(&[convolution.address, decay_rates.address, decay_biases.address], &[])
                     .and(&[lines, prepared, output], &[pages.format.words, projected.width, stride])
-                    .and(&[], &[key_heads, value_heads, key_dim, value_dim, taps, heads_take_turns.into()]);
+                    .and(&[], &[key_heads, value_heads, key_dim, value_dim, taps, has_tiled_heads.into()]);
             stream.launch(Launch::new(kernel, [count, y, z], THREADS), arguments);
         }
         Ok(())

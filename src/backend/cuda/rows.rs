@@ -58,9 +58,11 @@ impl CudaRows {
 
     /// Returns the rows' address. They still hold whatever an earlier use left in them.
     pub fn reshape(&mut self, stream: &mut Stream, rows: usize, width: usize) -> Result<DeviceAddress> {
-        (self.rows, self.width) = (0, 0);
+        self.rows = 0;
+        self.width = 0;
         stream.reserve(&mut self.buffer, padded(rows) * width)?;
-        (self.rows, self.width) = (rows, width);
+        self.rows = rows;
+        self.width = width;
         Ok(self.address_mut())
     }
 
@@ -98,7 +100,8 @@ impl CudaRows {
     }
 
     pub fn norm_runs(&mut self, stream: &mut Stream, columns: Range<usize>, weight: &Allocation, epsilon: f32) {
-        let (rows, run) = (self.padded_rows(), weight.words);
+        let rows = self.padded_rows();
+        let run = weight.words;
         let launch =
             Launch::new("rms_norm_runs", [rows, columns.len() / run, 1], (run / 8).next_power_of_two().clamp(32, 512));
         let pointers = [self.address_mut().after_words(columns.start), weight.address];
@@ -134,7 +137,8 @@ impl CudaRows {
 
     /// Updates each value with `function` of one of `others`.
     pub fn update(&mut self, stream: &mut Stream, update: Update, others: Others, function: Pointwise) {
-        let ((code, parameter), [row_step, column_step]) = (function_code(function), others.steps);
+        let (code, parameter) = function_code(function);
+        let [row_step, column_step] = others.steps;
         let grid = [self.padded_rows(), self.width.div_ceil(UPDATE_THREADS * UPDATES_PER_THREAD), 1];
         let counts = [self.width, row_step, column_step, update as usize, code];
         let arguments = Arguments::new(&[self.address_mut(), others.first], &counts).floats(&[parameter]);

@@ -85,7 +85,8 @@ impl BatchedRows for DeviceRows<'_> {
     }
 
     fn pick(&mut self, jobs: &[PickJob]) -> Result<Vec<std::result::Result<DevicePick, RowError>>> {
-        let (mut words, mut edited) = (vec![0; jobs.len() * PICK_JOB], 0);
+        let mut words = vec![0; jobs.len() * PICK_JOB];
+        let mut edited = 0;
         self.buffers.edited_rows.clear();
         for (index, PickJob { row, params, edits, noise_key, max_lead }) in jobs.iter().enumerate() {
             let edited_row = if edits.is_empty() { NONE } else { edited };
@@ -124,7 +125,9 @@ impl BatchedRows for DeviceRows<'_> {
     }
 
     fn report(&mut self, jobs: &[DeviceReportJob]) -> Result<Vec<Report>> {
-        let (mut words, mut planned, mut result_words) = (vec![0; jobs.len() * REPORT_JOB], Vec::new(), 0);
+        let mut words = vec![0; jobs.len() * REPORT_JOB];
+        let mut planned = Vec::new();
+        let mut result_words = 0;
         for (index, DeviceReportJob { job, row, picked }) in jobs.iter().enumerate() {
             let picked = picked.filter(|_| job.distribution != Distribution::Raw);
             let edited_row = picked.map(|(pick, _)| self.buffers.edited_rows[pick]).filter(|&row| row != NONE);
@@ -132,7 +135,8 @@ impl BatchedRows for DeviceRows<'_> {
                 (Distribution::Drawn { .. }, Some((_, picked))) => (picked.floor, picked.survivors),
                 _ => (f32::MIN, self.vocabulary()),
             };
-            let (row, top) = (edited_row.map_or_else(|| self.checked(*row), Ok)?, job.top.min(possible));
+            let row = edited_row.map_or_else(|| self.checked(*row), Ok)?;
+            let top = job.top.min(possible);
             let counts = [top, words.len(), job.named_ids.len(), result_words].map(|count| count as u32);
             let floats = [job.distribution.temperature(), floor].map(f32::to_bits);
             let fields = [&[row, edited_row.is_some().into(), job.token][..], &counts, &floats].concat();

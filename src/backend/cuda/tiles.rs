@@ -52,7 +52,8 @@ impl QuantizedRow {
     /// Without `quantization`, the tensor's own blocks are read.
     pub fn read(&mut self, tensor: StoredTensor, row: usize, quantization: Option<Quantization>) {
         let Self { codes, scales, values } = self;
-        let (mut block, length) = (QuantBlock::default(), tensor.columns.next_multiple_of(STEP));
+        let mut block = QuantBlock::default();
+        let length = tensor.columns.next_multiple_of(STEP);
         codes.clear();
         scales.clear();
         let mut push = |block: &QuantBlock| {
@@ -85,11 +86,14 @@ impl QuantizedRow {
         let shift = wanted - largest.unwrap_or(wanted);
         let factor = libm::ldexpf(1.0, shift);
         // Four threads have the output, each with two pairs of every 16 inputs.
-        let (first_thread, is_second) = (output / 16 * 32 + output % 8 * 4, output / 8 % 2);
+        let first_thread = output / 16 * 32 + output % 8 * 4;
+        let is_second = output / 8 % 2;
         let blocks = self.codes.chunks_exact(STEP).zip(self.scales.chunks_exact(STEP / BLOCK));
         for (tile, (codes, scales)) in steps.chunks_exact_mut(format.tile_words()).zip(blocks) {
             for (index, pair) in codes.as_chunks::<2>().0.iter().enumerate() {
-                let (part, half, thread) = (index / 8, index / 4 % 2, first_thread + index % 4);
+                let part = index / 8;
+                let half = index / 4 % 2;
+                let thread = first_thread + index % 4;
                 let pair = u32::from(pair[0]) | u32::from(pair[1]) << 16;
                 if format == Format::Q8_0 {
                     tile[part / 2 * CODE_WORDS + 4 * thread + part % 2 * 2 + half] |= pair << (8 * is_second);

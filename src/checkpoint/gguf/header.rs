@@ -39,10 +39,12 @@ impl Header {
         if !(2..=3).contains(&version) {
             return Err(format!("GGUF version {version} is not supported (only 2 and 3, little-endian)"));
         }
-        let (tensor_count, key_count) = (reader.count()?, reader.count()?);
+        let tensor_count = reader.count()?;
+        let key_count = reader.count()?;
         let mut metadata = Map::new();
         for _ in 0..key_count {
-            let (key, kind) = (reader.name()?, reader.u32()?);
+            let key = reader.name()?;
+            let kind = reader.u32()?;
             metadata.insert(key, reader.value(kind, 0)?);
         }
         let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>, _>>()?;
@@ -149,7 +151,8 @@ impl<'a> Reader<'a> {
             7 => (self.array()? != [0]).into(),
             8 => self.string()?.into(),
             9 if depth < MAX_NESTING => {
-                let (kind, count) = (self.u32()?, self.count()?);
+                let kind = self.u32()?;
+                let count = self.count()?;
                 (0..count).map(|_| self.value(kind, depth + 1)).collect::<Result<_, _>>()?
             }
             10 => self.u64()?.into(),
@@ -161,14 +164,16 @@ impl<'a> Reader<'a> {
 
     /// Reads one tensor's description. Its byte range is still counted from the start of the data section.
     fn tensor(&mut self) -> Result<TensorInfo, String> {
-        let (name, dimensions) = (self.name()?, self.u32()?);
+        let name = self.name()?;
+        let dimensions = self.u32()?;
         let damaged = || format!("the header is damaged: the tensor {name:?} has an impossible shape or place");
         if !(1..=MAX_DIMENSIONS).contains(&dimensions) {
             return Err(damaged());
         }
         let mut shape = (0..dimensions).map(|_| Ok(self.u64()? as usize)).collect::<Result<Vec<_>, String>>()?;
         let encoding = encoding(self.u32()?).map_err(|cause| format!("the tensor {name:?} {cause}"))?;
-        let (start, (unit, unit_bytes)) = (self.u64()? as usize, encoding.unit());
+        let start = self.u64()? as usize;
+        let (unit, unit_bytes) = encoding.unit();
         let size =
             shape[1..].iter().chain([&unit_bytes]).try_fold(shape[0] / unit, |size, &factor| size.checked_mul(factor));
         let end =

@@ -60,7 +60,8 @@ impl<File: Deref<Target = [u8]>> Gguf<File> {
 
     /// Returns the text of the settings file `name`, if the metadata stands for such a file.
     pub fn text(&self, name: &str) -> Result<Option<String>, String> {
-        let (header, vocabulary) = (&self.header, || Vocabulary::new(&self.header.metadata));
+        let header = &self.header;
+        let vocabulary = || Vocabulary::new(&self.header.metadata);
         let json = match name {
             "config.json" => header.model_config(&self.parts)?,
             "tokenizer.json" => vocabulary()?.to_json()?,
@@ -73,7 +74,8 @@ impl<File: Deref<Target = [u8]>> Gguf<File> {
 
     /// Returns the tensors under the names that transformers gives them.
     pub fn entries(&self, family: &GgufTensors) -> Result<HashMap<String, Entry>, String> {
-        let (mut entries, head_dim) = (HashMap::new(), self.header.head_dim()? as usize);
+        let mut entries = HashMap::new();
+        let head_dim = self.header.head_dim()? as usize;
         for tensor in self
             .header
             .tensors

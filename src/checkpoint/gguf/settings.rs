@@ -84,8 +84,8 @@ impl Header {
             )),
             Some(_) => Err(format!("{name} must have one value for each pair of a head's dimensions")),
         };
-        let ([all, short, long], setting) =
-            (ROPE_TENSORS.map(divisors), |key: &str| self.of_model(&format!("rope.scaling.{key}")));
+        let [all, short, long] = ROPE_TENSORS.map(divisors);
+        let setting = |key: &str| self.of_model(&format!("rope.scaling.{key}"));
         let factor =
             Some(setting("factor")).filter(|factor| !factor.is_null()).unwrap_or(self.of_model("rope.scale_linear"));
         Ok(match (all?, long?, setting("type").as_str()) {
@@ -106,7 +106,8 @@ impl Header {
 
     /// Translates the keys that all architectures share. The member `gguf` has all the keys, for a family to read its own.
     pub fn model_config(&self, parts: &[impl Deref<Target = [u8]>]) -> Result<Value, String> {
-        let (head_dim, prefix) = (self.head_dim()?, format!("{}.", self.architecture_name()));
+        let head_dim = self.head_dim()?;
+        let prefix = format!("{}.", self.architecture_name());
         let rotated = self.of_model("rope.dimension_count").as_u64().unwrap_or(head_dim);
         let tensor = |name: &str| self.tensors.iter().find(|tensor| tensor.name == name);
         let own = self

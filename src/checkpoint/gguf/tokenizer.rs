@@ -116,7 +116,8 @@ impl<'a> Vocabulary<'a> {
         let is_added = |id: &usize| [UNKNOWN, CONTROL, USER_DEFINED].contains(&self.kind(*id));
         tokenizer["added_tokens"] = (0..self.tokens.len()).filter(is_added).map(added).collect();
 
-        let (mut single, mut specials) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
+        let mut single = vec![json!({"Sequence": {"id": "A", "type_id": 0}})];
+        let mut specials = Map::new();
         for role in ["bos", "eos"] {
             if let Some((id, text)) = self.added(role) {
                 single.insert(

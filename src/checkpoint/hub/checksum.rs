@@ -9,7 +9,8 @@ use sha2::{Digest, Sha256};
 
 /// Returns whether the file has the hash that `etag` states, or `None` if that ETag is no hash, as on some mirrors.
 pub fn matches_etag(path: &Path, etag: &str) -> std::io::Result<Option<bool>> {
-    let (file, is_hex) = (File::open(path)?, etag.bytes().all(|digit| digit.is_ascii_hexdigit()));
+    let file = File::open(path)?;
+    let is_hex = etag.bytes().all(|digit| digit.is_ascii_hexdigit());
     let digest = match etag.len() {
         64 if is_hex => hex_digest(Sha256::new(), file)?,
         40 if is_hex => hex_digest(Sha1::new_with_prefix(format!("blob {}\0", file.metadata()?.len())), file)?,

@@ -1,8 +1,12 @@
 //! What can go wrong between the Hub and the cache, and which of it is worth another try.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
-const TRIES: u32 = 5;
+use backon::{BlockingRetryable, ExponentialBuilder};
+
+const TRIES: usize = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
@@ -41,17 +45,17 @@ impl HubError {
 pub fn retrying<T>(
     subject: &str,
     is_worth_retrying: fn(&HubError) -> bool,
-    mut attempt: impl FnMut() -> Result<T, HubError>,
+    attempt: impl FnMut() -> Result<T, HubError>,
 ) -> Result<T, HubError> {
-    for failures in 0..TRIES - 1 {
-        let error = match attempt() {
-            Err(error) if is_worth_retrying(&error) => error,
-            outcome => return outcome,
-        };
-        let asked = if let HubError::Status { retry_after, .. } = error { retry_after } else { None };
-        let pause = asked.unwrap_or(FIRST_PAUSE * (1 << failures)).min(LONGEST_PAUSE);
-        tracing::warn!("{subject}: {error}; trying again in {:.2} s", pause.as_secs_f64());
-        std::thread::sleep(pause);
-    }
-    attempt()
+    let pause = Rc::new(Cell::new(Duration::ZERO));
+    let chosen = Rc::clone(&pause);
+    let sleep = move |_| std::thread::sleep(chosen.get());
+    // The Hub's `Retry-After` takes the place of the backoff's own pause.
+    let choose_pause = |error: &HubError, backoff: Duration| {
+        let asked = if let HubError::Status { retry_after, .. } = error { *retry_after } else { None };
+        pause.set(asked.unwrap_or(backoff).min(LONGEST_PAUSE));
+        tracing::warn!("{subject}: {error}; trying again in {:.2} s", pause.get().as_secs_f64());
+    };
+    let backoff = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(TRIES - 1);
+    attempt.retry(backoff).when(is_worth_retrying).notify(choose_pause).sleep(sleep).call()
 }

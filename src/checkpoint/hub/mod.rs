@@ -43,7 +43,9 @@ enum Access {
 impl Repository {
     /// Settles which commit is served: the one that the revision names now, or else the one that it named last.
     pub fn open(name: &HubName) -> Result<Self, String> {
-        let (id, revision, settings) = (name.id, name.revision.unwrap_or("main"), Settings::from_environment()?);
+        let id = name.id;
+        let revision = name.revision.unwrap_or("main");
+        let settings = Settings::from_environment()?;
         if !is_inner_path(revision) {
             return Err(format!("{revision:?} is not the name of a branch, tag or commit"));
         }
@@ -55,7 +57,8 @@ impl Repository {
         } else {
             // With a copy at hand, a start doesn't wait for a network that is down.
             let is_worth_retrying = if cached.is_some() { HubError::is_overload } else { HubError::is_passing };
-            let (client, known_file) = (Box::new(Client::new(id, settings)), name.gguf_file.unwrap_or("config.json"));
+            let client = Box::new(Client::new(id, settings));
+            let known_file = name.gguf_file.unwrap_or("config.json");
             match (retrying(id, is_worth_retrying, || client.resolve(revision, known_file)), cached) {
                 (Ok(Revision { commit, files }), _) => (commit, Access::Online { client, files }),
                 (Err(error @ HubError::NoRevision), _) => return Err(format!("{error}: {revision}")),
@@ -116,7 +119,8 @@ impl Repository {
 
     /// Brings a file to `path` if the commit has it, and returns whether it has.
     fn update(&self, client: &Client, file: &str, path: &Path) -> Result<bool, HubError> {
-        let (cache, commit) = (&self.cache, self.commit.as_str());
+        let cache = &self.cache;
+        let commit = self.commit.as_str();
         if path.exists() && self.is_intact(client, file, path) {
             return Ok(true);
         }

@@ -13,8 +13,8 @@ use crate::cli::checkpoint::CheckpointArguments;
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::count;
 use crate::cli::replies::ReplyArguments;
-use crate::engine::{AdapterLimits, EngineOptions, LoadOptions};
-use crate::server::{ActorOptions, BrowserGuard, HostName, Origin, TenantSpec, TenantsError};
+use crate::engine::{EngineOptions, LoadOptions};
+use crate::server::{BrowserGuard, HostName, Origin, TenantSpec, TenantsError};
 
 #[derive(Args)]
 pub struct ServeArguments {
@@ -151,16 +151,11 @@ impl ServeArguments {
         (!self.has_keys()).then(|| BrowserGuard { hosts: self.allow_host.clone(), origins: self.allow_origin.clone() })
     }
 
-    /// Returns `None` if the server can have no adapters.
-    pub fn adapter_limits(&self) -> Option<AdapterLimits> {
-        (self.training.takes_updates() || !self.replies.lora_modules.is_empty()).then(|| self.training.adapter_limits())
-    }
-
     pub fn load_options(&self) -> LoadOptions {
         LoadOptions {
             precision: self.precision.precision(self.compute.device),
             draft: self.speculation.draft_spec(self.compute.device),
-            adapter_limits: self.adapter_limits().unwrap_or_default(),
+            adapter_limits: self.training.adapter_limits(),
             takes_updates: self.training.takes_updates(),
             ..self.replies.add_to(self.checkpoint.load_options())
         }
@@ -173,14 +168,7 @@ impl ServeArguments {
             prefix_cache: !self.no_prefix_cache,
             draft_sizing: self.speculation.sizing(),
             looks_up: true,
-        }
-    }
-
-    pub fn actor_options(&self) -> ActorOptions {
-        ActorOptions {
-            step_timeout: self.step_timeout,
-            plans_ahead: self.plan_ahead,
-            max_draft_tokens: self.engine_options().max_draft_tokens(),
+            async_scheduling: self.plan_ahead,
             dump_folder: self.dump_logits.clone(),
         }
     }

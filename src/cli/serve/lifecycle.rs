@@ -9,9 +9,10 @@ use tokio::sync::mpsc;
 use tokio::time::{interval, sleep};
 
 use super::ServeArguments;
+use crate::api::Service;
 use crate::cli::Error;
-use crate::engine::TenantId;
-use crate::server::{Control, Runtime, Service};
+use crate::engine::{Command, TenantId};
+use crate::server::Runtime;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -36,7 +37,8 @@ impl Signals {
             (SignalKind::hangup(), Signal::Reload),
         ];
         for (kind, meaning) in meanings {
-            let (mut signals, sender) = (signal(kind)?, sender.clone());
+            let mut signals = signal(kind)?;
+            let sender = sender.clone();
             actix::spawn(async move { while signals.recv().await.is_some() && sender.send(meaning).is_ok() {} });
         }
         Ok(Self(receiver))
@@ -72,7 +74,7 @@ pub async fn forget_removed_tenants(
     while let Some(tenant) = removed.recv().await {
         service.forget_tenant(tenant);
         runtime.metrics.forget_tenant(tenant);
-        drop(runtime.engine.controls.send(Control::ForgetTenant(tenant)));
+        drop(runtime.engine.controls.send(Command::ForgetTenant(tenant)));
     }
 }
 
@@ -84,8 +86,10 @@ pub async fn supervise(
     arguments: &ServeArguments,
     mut signals: Signals,
 ) -> Result<(), Error> {
-    let (handle, mut serving) = (server.handle(), actix::spawn(server));
-    let (mut watch, mut upkeep) = (interval(WATCH_INTERVAL), interval(UPKEEP_INTERVAL));
+    let handle = server.handle();
+    let mut serving = actix::spawn(server);
+    let mut watch = interval(WATCH_INTERVAL);
+    let mut upkeep = interval(UPKEEP_INTERVAL);
     while runtime.engine.is_alive() {
         tokio::select! {
             ended = &mut serving => return Err(format!("the HTTP server stopped: {:?}", ended?).into()),
@@ -100,7 +104,7 @@ pub async fn supervise(
 
     runtime.traffic.drain();
     // No trainer can reach the server any more to end a pause.
-    drop(runtime.engine.controls.send(Control::Drain));
+    drop(runtime.engine.controls.send(Command::Drain));
     let grace = if runtime.engine.is_alive() { arguments.shutdown_grace } else { Duration::ZERO };
     tracing::info!(in_flight = runtime.traffic.in_flight(), grace_seconds = grace.as_secs(), "draining");
     tokio::select! {

@@ -17,31 +17,22 @@ pub use arguments::ServeArguments;
 use lifecycle::{Signal, Signals};
 
 use super::Error;
-use super::compute::Device;
-use crate::backend::Backend;
-use crate::engine::{self, Engine, LoadOptions, Loaded};
-use crate::log_queue::LogQueue;
+use crate::api::Service;
+use crate::backend::AnyBackend;
+use crate::budget::MemoryPool;
+use crate::engine::{EngineBuilder, LoadOptions};
+use crate::log_queue;
 use crate::server::{
-    self, Adapters, EngineHandle, Listeners, MemoryPool, Metrics, MetricsSetup, Runtime, Service, TenantSpec, Tenants,
-    Traffic, Updates,
+    self, EngineHandle, Listeners, Metrics, MetricsSetup, Runtime, TenantSpec, Tenants, Traffic, Updates,
 };
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
     // The flags and the tenants file are checked first, so that a mistake is reported before any download.
-    let (options, tenants) = (arguments.load_options(), arguments.tenant_specs()?);
+    let options = arguments.load_options();
+    let tenants = arguments.tenant_specs()?;
     arguments.replies.check(arguments.model_name())?;
     arguments.training.check(arguments.replies.lora_modules.len())?;
-    match arguments.compute.device {
-        Device::Cpu => run_on(&arguments, (arguments.compute.cpu_backend(options.precision)?, options), tenants),
-        Device::Cuda => run_on(&arguments, (arguments.compute.cuda_backend(options.precision)?, options), tenants),
-    }
-}
-
-fn run_on<B: Backend>(
-    arguments: &ServeArguments,
-    model: (B, LoadOptions),
-    tenants: Vec<TenantSpec>,
-) -> Result<(), Error> {
+    let backend = arguments.compute.backend(options.precision)?;
     if let Some(folder) = &arguments.dump_logits {
         std::fs::create_dir_all(folder).map_err(|error| format!("--dump-logits {}: {error}", folder.display()))?;
     }
@@ -56,19 +47,20 @@ fn run_on<B: Backend>(
     }
     // The usual soft limit of 1,024 files is less than one full queue of connections.
     rlimit::increase_nofile_limit(1 << 20).ok();
-    actix::System::new().block_on(async { serve(arguments, model, tenants, listeners, Signals::of_process()?).await })
+    actix::System::new()
+        .block_on(async { serve(&arguments, (backend, options), tenants, listeners, Signals::of_process()?).await })
 }
 
-async fn serve<B: Backend>(
+async fn serve(
     arguments: &ServeArguments,
-    (backend, options): (B, LoadOptions),
+    (backend, options): (AnyBackend, LoadOptions),
     tenants: Vec<TenantSpec>,
     listeners: Listeners,
     mut signals: Signals,
 ) -> Result<(), Error> {
     let mut loading = std::pin::pin!(load(arguments, backend, options));
     let mut reload = false;
-    let mut loaded = loop {
+    let builder = loop {
         tokio::select! {
             loaded = &mut loading => break loaded?,
             signal = signals.next() => match signal {
@@ -78,9 +70,9 @@ async fn serve<B: Backend>(
         }
     };
 
-    let adapters = Arc::new(Adapters::new(arguments.adapter_limits(), std::mem::take(&mut loaded.adapters)));
-    let (options, loader) = (arguments.engine_options(), loaded.loader.take());
-    let engine = Engine::new(loaded, options);
+    let options = arguments.engine_options();
+    let mut engine = builder.build_parts(&options);
+    let updater = engine.updater.take();
     let info = Arc::clone(&engine.info);
     let model_name = arguments.model_name().to_owned();
     let metrics = Arc::new(Metrics::new(&MetricsSetup {
@@ -99,11 +91,14 @@ async fn serve<B: Backend>(
     let pool = MemoryPool::new(request_bytes, arguments.tenant_memory_mib.map(|mib| mib << 20));
     let (removals, removed_tenants) = tokio::sync::mpsc::unbounded_channel();
     let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), pool, removals));
-    let engine = EngineHandle::start(engine, arguments.actor_options(), Arc::clone(&tenants), Arc::clone(&metrics));
-    metrics.training.adapters.set(adapters.list().len() as f64);
-    let updates = arguments.training.update_root()?.zip(loader).map(|(root, loader)| {
-        Updates::new(root, loader, engine.controls.clone(), Arc::clone(&adapters), Arc::clone(&metrics))
-    });
+    let engine =
+        EngineHandle::start(engine, &options, arguments.step_timeout, Arc::clone(&tenants), Arc::clone(&metrics));
+    metrics.training.adapters.set(info.adapters.list().len() as f64);
+    let updates = arguments
+        .training
+        .update_root()?
+        .zip(updater)
+        .map(|(root, updater)| Updates::new(root, updater, engine.controls.clone(), Arc::clone(&metrics)));
     let runtime = Arc::new(Runtime {
         engine,
         updates,
@@ -117,27 +112,28 @@ async fn serve<B: Backend>(
     if reload {
         lifecycle::reload_tenants(arguments, &runtime);
     }
-    let mut greeting = greeting(listeners.main.local_addr()?, info.template.is_some(), arguments.has_keys());
+    let mut greeting = greeting(listeners.main.local_addr()?, info.chat.template.is_some(), arguments.has_keys());
     if let Some(listener) = &listeners.metrics {
         greeting += &format!("\nMetrics are at http://{}/metrics", listener.local_addr()?);
     }
-    let service = Arc::new(Service::new(info, adapters, model_name, arguments.replies.limits()));
+    let service = Arc::new(Service::new(info, model_name, arguments.replies.limits()));
     actix::spawn(lifecycle::forget_removed_tenants(removed_tenants, Arc::clone(&runtime), Arc::clone(&service)));
+    // Until now the log was written directly, so whoever waits for the greeting finds the start-up's lines.
+    log_queue::start();
     let server = server::serve(listeners, service, Arc::clone(&runtime))?;
-    // Whoever waits for the greeting finds the start-up's log lines written.
-    LogQueue.flush().ok();
     // A closed standard output is no reason not to serve.
     writeln!(std::io::stdout(), "{greeting}").ok();
     lifecycle::supervise(server, &runtime, arguments, signals).await
 }
 
 /// Loads the model on a thread of its own, so that a signal can still be handled during a download.
-async fn load<B: Backend>(arguments: &ServeArguments, backend: B, options: LoadOptions) -> Result<Loaded<B>, Error> {
-    let (start, name) = (Instant::now(), arguments.model_source()?);
+async fn load(arguments: &ServeArguments, backend: AnyBackend, options: LoadOptions) -> Result<EngineBuilder, Error> {
+    let start = Instant::now();
+    let name = arguments.model_source()?;
     let (sender, loaded) = tokio::sync::oneshot::channel();
     std::thread::Builder::new()
         .name("loader".to_owned())
-        .spawn(move || drop(sender.send(engine::load(&name, backend, options))))?;
+        .spawn(move || drop(sender.send(EngineBuilder::load(&name, backend, options))))?;
     let loaded = loaded.await.map_err(|_| "loading the model panicked")??;
     let info = &loaded.info;
     tracing::info!(

@@ -3,14 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use super::group::{BegunStep, EndedStep, Group, Holding};
+use super::group::{Allocation, BegunStep, EndedStep, Group};
 use super::paged::PagedGroup;
 use super::pool::PagePool;
 use super::prefix::{CacheScope, PageDigest, PrefixDigests};
 use super::recurrent::RecurrentGroup;
 use super::windowed::WindowedGroup;
 use crate::engine::ids::{SequenceId, TenantId};
-use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, Placement, WINDOWED_STEP_ROWS};
+use crate::engine::request::Prompt;
+use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, PageTable, WINDOWED_STEP_ROWS};
 
 /// Describes how much of a sequence is in the prefix cache, and so need not be computed.
 #[derive(Debug, PartialEq)]
@@ -26,7 +27,7 @@ pub struct Cache {
     pool: PagePool,
     shape: PageGroups,
     groups: Vec<Box<dyn Group>>,
-    holdings: HashMap<SequenceId, Holding>,
+    allocations: HashMap<SequenceId, Allocation>,
     reuses_prefixes: bool,
     /// Sequences of the steps that are planned or under way are about to compute these pages.
     expected: HashSet<PageDigest>,
@@ -41,8 +42,8 @@ impl Cache {
         if shape.state_pages > 0 {
             groups.push(Box::new(RecurrentGroup { state_pages: shape.state_pages, log_pages: shape.log_pages }));
         }
-        let (holdings, expected) = Default::default();
-        Self { pool: PagePool::new(pages), shape, groups, holdings, reuses_prefixes, expected }
+        let (allocations, expected) = Default::default();
+        Self { pool: PagePool::new(pages), shape, groups, allocations, reuses_prefixes, expected }
     }
 
     /// Returns true if a sequence of `positions` could run alone.
@@ -55,29 +56,31 @@ impl Cache {
         if self.shape.windows.is_empty() { usize::MAX } else { WINDOWED_STEP_ROWS }
     }
 
-    pub fn add(&mut self, id: SequenceId, tenant: TenantId, scope: CacheScope) {
-        let digests = PrefixDigests::new(self.reuses_prefixes.then_some(scope), tenant);
-        self.holdings.insert(id, Holding { tenant, digests, placement: Placement::default(), computed: 0, branch: 0 });
+    pub fn add(&mut self, id: SequenceId, tenant: TenantId, scope: CacheScope, prompt: Prompt) {
+        let digests = PrefixDigests::new(self.reuses_prefixes.then_some(scope), tenant, prompt);
+        self.allocations
+            .insert(id, Allocation { tenant, digests, page_table: PageTable::default(), computed: 0, branch: 0 });
     }
 
     /// Ends a sequence. Its full pages stay for later ones, until their memory is needed.
     pub fn remove(&mut self, id: SequenceId) {
         self.release(id);
-        self.holdings.remove(&id);
+        self.allocations.remove(&id);
     }
 
     /// Says which of LongRoPE's factors a sequence that holds nothing goes on with. Pages are shared only with the same.
     pub fn set_long_rope(&mut self, id: SequenceId, is_long: bool) {
-        holding_mut(&mut self.holdings, id).digests.set_long_rope(is_long);
+        allocation_mut(&mut self.allocations, id).digests.set_long_rope(is_long);
     }
 
     /// Says how much of `tokens` every group of layers can resume. The last token never counts, as its row is needed.
     pub fn resumable(&mut self, id: SequenceId, tokens: &[u32]) -> Resumable {
-        let holding = holding_mut(&mut self.holdings, id);
-        holding.digests.update(tokens);
-        let reusable = holding.digests.within(tokens.len() - 1);
+        let allocation = allocation_mut(&mut self.allocations, id);
+        allocation.digests.update(tokens);
+        let reusable = allocation.digests.within(tokens.len() - 1);
         let shared = PagedGroup.resumable(&self.pool, reusable);
-        let (mut prefix, others) = (&reusable[..shared], &self.groups[1..]);
+        let mut prefix = &reusable[..shared];
+        let others = &self.groups[1..];
         // One group's answer may be a length that another can't resume from, so they are asked until all agree.
         while let Some(pages) =
             others.iter().map(|group| group.resumable(&self.pool, prefix)).find(|&pages| pages < prefix.len())
@@ -94,51 +97,53 @@ impl Cache {
 
     /// Counts the unheld pages that it takes to resume a sequence, and to reserve for its `known` tokens.
     pub fn pages_to_resume(&self, id: SequenceId, resumable: &Resumable, known: usize) -> usize {
-        let prefix = self.holdings[&id].digests.within(resumable.tokens);
+        let prefix = self.allocations[&id].digests.within(resumable.tokens);
         self.groups.iter().map(|group| group.pages_to_resume(&self.pool, prefix, known)).sum()
     }
 
     /// Starts a sequence that holds nothing, after as many tokens as [`Self::resumable`] gave.
     pub fn resume(&mut self, id: SequenceId, resumable: &Resumable) {
-        let holding = holding_mut(&mut self.holdings, id);
-        (holding.computed, holding.branch) = (resumable.tokens, resumable.shared_tokens);
-        self.groups.iter().for_each(|group| group.resume(&mut self.pool, holding));
+        let allocation = allocation_mut(&mut self.allocations, id);
+        allocation.computed = resumable.tokens;
+        allocation.branch = resumable.shared_tokens;
+        self.groups.iter().for_each(|group| group.resume(&mut self.pool, allocation));
     }
 
     /// Makes room to go on with the `unplanned` positions, out of pages that nobody holds. Returns false if there are
     /// too few.
     pub fn reserve(&mut self, id: SequenceId, unplanned: Range<usize>) -> bool {
-        let holding = holding_mut(&mut self.holdings, id);
-        self.groups.iter().all(|group| group.reserve(&mut self.pool, holding, unplanned.clone()))
+        let allocation = allocation_mut(&mut self.allocations, id);
+        self.groups.iter().all(|group| group.reserve(&mut self.pool, allocation, unplanned.clone()))
     }
 
     /// Makes room for up to `wanted` drafts after `known` tokens, and returns how many there is room for.
     pub fn reserve_drafts(&mut self, id: SequenceId, known: usize, wanted: usize) -> usize {
-        let holding = holding_mut(&mut self.holdings, id);
-        self.groups.iter().fold(wanted, |room, group| group.reserve_drafts(&mut self.pool, holding, known, room))
+        let allocation = allocation_mut(&mut self.allocations, id);
+        self.groups.iter().fold(wanted, |room, group| group.reserve_drafts(&mut self.pool, allocation, known, room))
     }
 
-    pub fn begin_step(&mut self, id: SequenceId, step: &BegunStep) -> Placement {
-        let holding = holding_mut(&mut self.holdings, id);
-        let mut placement = holding.placement.clone();
-        self.groups.iter().for_each(|group| group.begin_step(&mut self.pool, holding, step, &mut placement));
-        placement
+    pub fn begin_step(&mut self, id: SequenceId, step: &BegunStep) -> PageTable {
+        let allocation = allocation_mut(&mut self.allocations, id);
+        let mut page_table = allocation.page_table.clone();
+        self.groups.iter().for_each(|group| group.begin_step(&mut self.pool, allocation, step, &mut page_table));
+        page_table
     }
 
     /// Keeps what a step computed for `tokens`, and drops the rows of rejected drafts after them.
     pub fn keep(&mut self, id: SequenceId, tokens: &[u32], step: &EndedStep) {
-        let holding = holding_mut(&mut self.holdings, id);
-        assert!(step.computed <= holding.placement.pages.len() * PAGE_TOKENS);
-        holding.digests.update(tokens);
-        self.groups.iter().for_each(|group| group.keep(&mut self.pool, holding, step));
-        holding.computed = step.computed;
+        let allocation = allocation_mut(&mut self.allocations, id);
+        assert!(step.computed <= allocation.page_table.pages.len() * PAGE_TOKENS);
+        allocation.digests.update(tokens);
+        self.groups.iter().for_each(|group| group.keep(&mut self.pool, allocation, step));
+        allocation.computed = step.computed;
     }
 
     /// Releases all the pages that a sequence holds. The sequence may be resumed later.
     pub fn release(&mut self, id: SequenceId) {
         self.held(id).into_iter().rev().for_each(|page| self.pool.release(page));
-        let holding = holding_mut(&mut self.holdings, id);
-        (holding.placement, holding.computed) = (Placement::default(), 0);
+        let allocation = allocation_mut(&mut self.allocations, id);
+        allocation.page_table = PageTable::default();
+        allocation.computed = 0;
     }
 
     /// Makes all that is cached so far impossible to resume from.
@@ -156,17 +161,17 @@ impl Cache {
 
     /// Notes that the sequence is in a step that is planned or under way, so that others can wait for its pages.
     pub fn expect(&mut self, id: SequenceId) {
-        let Holding { digests, computed, .. } = &self.holdings[&id];
+        let Allocation { digests, computed, .. } = &self.allocations[&id];
         self.expected.extend(digests.within(usize::MAX).iter().skip(computed / PAGE_TOKENS));
     }
 
     pub fn held(&self, id: SequenceId) -> Vec<PageId> {
-        self.groups.iter().flat_map(|group| group.held(&self.holdings[&id])).collect()
+        self.groups.iter().flat_map(|group| group.held(&self.allocations[&id])).collect()
     }
 
     /// Counts the pages that a sequence holds for positions after its `known` tokens.
     pub fn pages_beyond(&self, id: SequenceId, known: usize) -> usize {
-        let Placement { pages, windows, .. } = &self.holdings[&id].placement;
+        let PageTable { pages, windows, .. } = &self.allocations[&id].page_table;
         windows.iter().chain([pages]).map(|table| table.len().saturating_sub(known.div_ceil(PAGE_TOKENS))).sum()
     }
 
@@ -181,8 +186,8 @@ impl Cache {
     }
 }
 
-fn holding_mut(holdings: &mut HashMap<SequenceId, Holding>, id: SequenceId) -> &mut Holding {
-    holdings.get_mut(&id).expect("the sequence was added")
+fn allocation_mut(allocations: &mut HashMap<SequenceId, Allocation>, id: SequenceId) -> &mut Allocation {
+    allocations.get_mut(&id).expect("the sequence was added")
 }
 
 #[cfg(test)]
@@ -192,16 +197,17 @@ mod tests {
     /// Computes the first `kept` of `tokens` as a sequence, and ends it. Returns the tokens that it could resume, and the
     /// most pages that it held.
     fn run(cache: &mut Cache, tokens: &[u32], kept: usize) -> (usize, usize) {
-        let (id, mut most_pages) = (SequenceId(0), 0);
-        cache.add(id, TenantId(0), CacheScope::new(""));
+        let id = SequenceId(0);
+        let mut most_pages = 0;
+        cache.add(id, TenantId(0), CacheScope::new(""), tokens.to_vec().into());
         let resumable = cache.resumable(id, tokens);
         cache.resume(id, &resumable);
         for start in (resumable.tokens..kept).step_by(WINDOWED_STEP_ROWS) {
             let end = kept.min(start + WINDOWED_STEP_ROWS);
             assert!(cache.reserve(id, start..tokens.len()));
             most_pages = most_pages.max(cache.pool.held_by(TenantId(0)));
-            cache.begin_step(id, &BegunStep { settled: start, positions: start..end, known: tokens.len() });
-            cache.keep(id, tokens, &EndedStep { settled: end, computed: end, reach: tokens.len() });
+            cache.begin_step(id, &BegunStep { committed: start, positions: start..end, known: tokens.len() });
+            cache.keep(id, tokens, &EndedStep { committed: end, computed: end, reach: tokens.len() });
         }
         cache.remove(id);
         assert_eq!(cache.pool.in_use(), 0);
@@ -210,7 +216,8 @@ mod tests {
 
     #[test]
     fn only_pages_that_were_kept_whole_can_be_resumed() {
-        let (cache, tokens) = (&mut Cache::new(20, PageGroups::default(), true), Vec::from_iter(0..100));
+        let cache = &mut Cache::new(20, PageGroups::default(), true);
+        let tokens = Vec::from_iter(0..100);
         assert_eq!(run(cache, &tokens, 47).0, 0);
         assert_eq!(run(cache, &tokens, 99).0, 32);
         assert_eq!(run(cache, &tokens, 99).0, 96);
@@ -221,17 +228,18 @@ mod tests {
     #[test]
     fn a_snapshot_among_kept_drafts_is_offered_only_after_the_step_that_writes_it() {
         let shape = PageGroups { state_pages: 3, log_pages: 1, ..PageGroups::default() };
-        let (cache, tokens) = (&mut Cache::new(400, shape, true), Vec::from_iter(0..260));
+        let cache = &mut Cache::new(400, shape, true);
+        let tokens = Vec::from_iter(0..260);
         let [writer, reader] = [0, 1].map(SequenceId);
-        [writer, reader].into_iter().for_each(|id| cache.add(id, TenantId(0), CacheScope::new("")));
+        [writer, reader].into_iter().for_each(|id| cache.add(id, TenantId(0), CacheScope::new(""), vec![0].into()));
         let resumable = cache.resumable(writer, &tokens[..250]);
         cache.resume(writer, &resumable);
         assert!(cache.reserve(writer, 0..263));
-        cache.begin_step(writer, &BegunStep { settled: 0, positions: 0..250, known: 250 });
-        let ahead = cache.begin_step(writer, &BegunStep { settled: 250, positions: 262..263, known: 263 });
+        cache.begin_step(writer, &BegunStep { committed: 0, positions: 0..250, known: 250 });
+        let ahead = cache.begin_step(writer, &BegunStep { committed: 250, positions: 262..263, known: 263 });
         assert!(ahead.state.snapshots.iter().map(|(position, _)| position).eq(&[256]));
-        for (settled, computed, resumed) in [(250, 258, 240), (259, 259, 256)] {
-            cache.keep(writer, &tokens[..=computed], &EndedStep { settled, computed, reach: 260 });
+        for (committed, computed, resumed) in [(250, 258, 240), (259, 259, 256)] {
+            cache.keep(writer, &tokens[..=computed], &EndedStep { committed, computed, reach: 260 });
             assert_eq!(cache.resumable(reader, &tokens).tokens, resumed);
         }
     }
@@ -239,7 +247,8 @@ mod tests {
     #[test]
     fn a_window_holds_only_itself_and_a_step() {
         let shape = PageGroups { windows: vec![33; 5], ..PageGroups::default() };
-        let (cache, tokens) = (&mut Cache::new(shape.pages_for(3200), shape, true), Vec::from_iter(0..3200));
+        let cache = &mut Cache::new(shape.pages_for(3200), shape, true);
+        let tokens = Vec::from_iter(0..3200);
         assert_eq!(run(cache, &tokens, 3199), (0, 200 + 5 * (2 + 16)));
         assert_eq!(run(cache, &tokens, 3199).0, 3184);
         assert_eq!(run(cache, &tokens[..1600], 1599).0, 0, "the windows there were evicted");
@@ -248,7 +257,8 @@ mod tests {
     #[test]
     fn a_state_resumes_at_an_interval_near_a_prompts_end_or_at_a_branch() {
         let shape = PageGroups { state_pages: 3, log_pages: 1, ..PageGroups::default() };
-        let (cache, tokens) = (&mut Cache::new(400, shape, true), Vec::from_iter(0..1000));
+        let cache = &mut Cache::new(400, shape, true);
+        let tokens = Vec::from_iter(0..1000);
         let mut resumed = |shared: usize, ending: u32| {
             run(
                 cache,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::group::{EndedStep, Group, Holding, fill, truncate};
+use super::group::{Allocation, EndedStep, Group, fill, truncate};
 use super::pool::PagePool;
 use super::prefix::PageDigest;
 use crate::tensor::{PAGE_TOKENS, PageId};
@@ -22,28 +22,28 @@ impl Group for PagedGroup {
         known.div_ceil(PAGE_TOKENS) - cached_pages(pool, prefix).filter(|&page| pool.holders(page) > 0).count()
     }
 
-    fn resume(&self, pool: &mut PagePool, Holding { digests, placement, computed, .. }: &mut Holding) {
-        placement.pages = cached_pages(pool, digests.within(*computed)).collect();
-        assert_eq!(placement.pages.len() * PAGE_TOKENS, *computed, "the prefix is resumable");
-        placement.pages.iter().for_each(|&page| pool.share(page));
+    fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
+        page_table.pages = cached_pages(pool, digests.within(*computed)).collect();
+        assert_eq!(page_table.pages.len() * PAGE_TOKENS, *computed, "the prefix is resumable");
+        page_table.pages.iter().for_each(|&page| pool.share(page));
     }
 
-    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, unplanned: Range<usize>) -> bool {
-        fill(pool, holding.tenant, &mut holding.placement.pages, unplanned.end.div_ceil(PAGE_TOKENS))
+    fn reserve(&self, pool: &mut PagePool, allocation: &mut Allocation, unplanned: Range<usize>) -> bool {
+        fill(pool, allocation.tenant, &mut allocation.page_table.pages, unplanned.end.div_ceil(PAGE_TOKENS))
     }
 
-    fn reserve_drafts(&self, pool: &mut PagePool, holding: &mut Holding, known: usize, wanted: usize) -> usize {
-        self.reserve(pool, holding, known..known + wanted);
-        wanted.min(holding.placement.pages.len() * PAGE_TOKENS - known)
+    fn reserve_drafts(&self, pool: &mut PagePool, allocation: &mut Allocation, known: usize, wanted: usize) -> usize {
+        self.reserve(pool, allocation, known..known + wanted);
+        wanted.min(allocation.page_table.pages.len() * PAGE_TOKENS - known)
     }
 
-    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, &EndedStep { computed, reach, .. }: &EndedStep) {
-        let full = holding.placement.pages.iter().zip(holding.digests.within(computed));
-        full.skip(holding.computed / PAGE_TOKENS).for_each(|(&page, &digest)| pool.publish(page, digest));
-        truncate(pool, &mut holding.placement.pages, reach.div_ceil(PAGE_TOKENS));
+    fn keep(&self, pool: &mut PagePool, allocation: &mut Allocation, &EndedStep { computed, reach, .. }: &EndedStep) {
+        let full = allocation.page_table.pages.iter().zip(allocation.digests.within(computed));
+        full.skip(allocation.computed / PAGE_TOKENS).for_each(|(&page, &digest)| pool.publish(page, digest));
+        truncate(pool, &mut allocation.page_table.pages, reach.div_ceil(PAGE_TOKENS));
     }
 
-    fn held(&self, holding: &Holding) -> Vec<PageId> {
-        holding.placement.pages.clone()
+    fn held(&self, allocation: &Allocation) -> Vec<PageId> {
+        allocation.page_table.pages.clone()
     }
 }

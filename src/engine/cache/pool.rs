@@ -76,7 +76,8 @@ impl PagePool {
         if let Some(digest) = page.digest.take() {
             self.cached.remove(&digest);
         }
-        (page.holders, page.tenant) = (1, tenant);
+        page.holders = 1;
+        page.tenant = tenant;
         *self.held.entry(tenant).or_default() += 1;
         Some(id)
     }

@@ -3,6 +3,7 @@
 use sha2::{Digest, Sha256};
 
 use crate::engine::ids::TenantId;
+use crate::engine::request::Prompt;
 use crate::tensor::PAGE_TOKENS;
 
 /// Identifies a full page by its tokens, all tokens before them and their scope. The hash is cryptographic, so that
@@ -27,11 +28,9 @@ impl PageDigest {
         self
     }
 
-    fn followed_by(self, tokens: &[u32]) -> Self {
-        let mut hasher = Sha256::new_with_prefix(b"page");
-        hasher.update(self.0);
-        tokens.iter().for_each(|token| hasher.update(token.to_le_bytes()));
-        Self(hasher.finalize().into())
+    /// Starts the hash of the page after this one.
+    fn next_hasher(self) -> Sha256 {
+        Sha256::new_with_prefix(b"page").chain_update(self.0)
     }
 }
 
@@ -57,7 +56,7 @@ impl CacheScope {
 
     /// Returns the digest that precedes the first page.
     fn root(self, tenant: TenantId) -> PageDigest {
-        self.0.followed_by(&[tenant.0])
+        PageDigest(self.0.next_hasher().chain_update(tenant.0.to_le_bytes()).finalize().into())
     }
 }
 
@@ -65,13 +64,14 @@ impl CacheScope {
 pub struct PrefixDigests {
     /// Without a root the sequence has no digests, and so shares nothing.
     root: Option<PageDigest>,
+    prompt: Prompt,
     uses_long_rope: bool,
     digests: Vec<PageDigest>,
 }
 
 impl PrefixDigests {
-    pub fn new(scope: Option<CacheScope>, tenant: TenantId) -> Self {
-        Self { root: scope.map(|scope| scope.root(tenant)), uses_long_rope: false, digests: Vec::new() }
+    pub fn new(scope: Option<CacheScope>, tenant: TenantId, prompt: Prompt) -> Self {
+        Self { root: scope.map(|scope| scope.root(tenant)), prompt, uses_long_rope: false, digests: Vec::new() }
     }
 
     pub fn set_long_rope(&mut self, is_long: bool) {
@@ -84,14 +84,21 @@ impl PrefixDigests {
         self.root.is_some()
     }
 
-    /// Adds the digests of any new full pages. `tokens` must begin with those of every earlier call.
+    /// Adds the digests of any new full pages. `tokens` are the prompt's ids and the reply so far, or a prefix of them.
     pub fn update(&mut self, tokens: &[u32]) {
         let Some(mut root) = self.root else { return };
         if self.uses_long_rope && self.digests.is_empty() {
             root = PageDigest(Sha256::new_with_prefix(b"long").chain_update(root.0).finalize().into());
         }
-        for page in tokens[self.digests.len() * PAGE_TOKENS..].chunks_exact(PAGE_TOKENS) {
-            self.digests.push(self.digests.last().unwrap_or(&root).followed_by(page));
+        for page in self.digests.len()..tokens.len() / PAGE_TOKENS {
+            let positions = page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS;
+            let first_generated = self.prompt.tokens().len().clamp(positions.start, positions.end);
+            let mut hasher = self.digests.last().unwrap_or(&root).next_hasher();
+            self.prompt.hash_into(positions.start..first_generated, &mut hasher);
+            for token in &tokens[first_generated..positions.end] {
+                hasher.update(token.to_le_bytes());
+            }
+            self.digests.push(PageDigest(hasher.finalize().into()));
         }
     }
 

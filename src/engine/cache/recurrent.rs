@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use super::group::{BegunStep, EndedStep, Group, Holding, fill, truncate};
+use super::group::{Allocation, BegunStep, EndedStep, Group, fill, truncate};
 use super::pool::PagePool;
 use super::prefix::PageDigest;
-use crate::tensor::{LOGGED_ROWS, PAGE_TOKENS, PageId, Placement, StatePlacement};
+use crate::tensor::{LOGGED_ROWS, PAGE_TOKENS, PageId, PageTable, StateSlots};
 
 /// A snapshot this often bounds what is computed again after a preemption, or for a chat's next turn.
 const SNAPSHOT_INTERVAL: usize = 256;
@@ -29,14 +29,15 @@ impl RecurrentGroup {
     }
 
     /// Gives pages to the snapshots that are due in a step. One that the step doesn't reach stays for the next.
-    fn reserve_snapshots(&self, pool: &mut PagePool, holding: &mut Holding, step: &BegunStep) {
-        let (Holding { tenant, digests, placement, branch, .. }, BegunStep { settled, positions, known }) =
-            (holding, step);
-        let snapshots = &mut placement.state.snapshots;
+    fn reserve_snapshots(&self, pool: &mut PagePool, allocation: &mut Allocation, step: &BegunStep) {
+        let Allocation { tenant, digests, page_table, branch, .. } = allocation;
+        let BegunStep { committed, positions, known } = step;
+        let snapshots = &mut page_table.state.snapshots;
         let last_pages = if known - positions.start > 1 { (known - 1) / PAGE_TOKENS } else { 0 };
         let reserved = snapshots.last().map_or(0, |(position, _)| *position);
-        for pages in reserved.max(*settled) / PAGE_TOKENS + 1..=positions.end / PAGE_TOKENS {
-            let (position, prefix) = (pages * PAGE_TOKENS, digests.within(pages * PAGE_TOKENS));
+        for pages in reserved.max(*committed) / PAGE_TOKENS + 1..=positions.end / PAGE_TOKENS {
+            let position = pages * PAGE_TOKENS;
+            let prefix = digests.within(pages * PAGE_TOKENS);
             let is_wanted = position.is_multiple_of(SNAPSHOT_INTERVAL)
                 || position == *branch
                 || (pages..pages + LAST_PAGES).contains(&last_pages);
@@ -61,52 +62,60 @@ impl Group for RecurrentGroup {
             + self.snapshot(pool, prefix).into_iter().flatten().filter(|&page| pool.holders(page) == 0).count()
     }
 
-    fn resume(&self, pool: &mut PagePool, Holding { digests, placement, computed, .. }: &mut Holding) {
+    fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
         let source = self.snapshot(pool, digests.within(*computed)).expect("the prefix is resumable");
         source.iter().for_each(|&page| pool.share(page));
-        placement.state = StatePlacement { source, position: *computed, ..StatePlacement::default() };
+        page_table.state = StateSlots { source, position: *computed, ..StateSlots::default() };
     }
 
-    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, _: Range<usize>) -> bool {
-        fill(pool, holding.tenant, &mut holding.placement.state.pages, self.state_pages)
+    fn reserve(&self, pool: &mut PagePool, allocation: &mut Allocation, _: Range<usize>) -> bool {
+        fill(pool, allocation.tenant, &mut allocation.page_table.state.pages, self.state_pages)
     }
 
-    fn reserve_drafts(&self, pool: &mut PagePool, holding: &mut Holding, _: usize, wanted: usize) -> usize {
-        let log = &mut holding.placement.state.log;
+    fn reserve_drafts(&self, pool: &mut PagePool, allocation: &mut Allocation, _: usize, wanted: usize) -> usize {
+        let log = &mut allocation.page_table.state.log;
         let has_log = wanted > 0
             && log.len() + pool.available() >= self.log_pages
-            && fill(pool, holding.tenant, log, self.log_pages);
+            && fill(pool, allocation.tenant, log, self.log_pages);
         if has_log { wanted.min(LOGGED_ROWS) } else { 0 }
     }
 
-    fn begin_step(&self, pool: &mut PagePool, holding: &mut Holding, step: &BegunStep, placement: &mut Placement) {
-        if holding.digests.are_kept() {
-            self.reserve_snapshots(pool, holding, step);
+    fn begin_step(
+        &self,
+        pool: &mut PagePool,
+        allocation: &mut Allocation,
+        step: &BegunStep,
+        page_table: &mut PageTable,
+    ) {
+        if allocation.digests.are_kept() {
+            self.reserve_snapshots(pool, allocation, step);
         }
-        let (held, state, span) =
-            (&holding.placement.state, &mut placement.state, step.settled + 1..=step.positions.end);
-        (state.position, state.settled) = (step.settled, step.positions.end);
+        let held = &allocation.page_table.state;
+        let state = &mut page_table.state;
+        let span = step.committed + 1..=step.positions.end;
+        state.position = step.committed;
+        state.committed = step.positions.end;
         state.snapshots = held.snapshots.iter().filter(|(position, _)| span.contains(position)).cloned().collect();
-        if held.position < step.settled {
+        if held.position < step.committed {
             // The step under way takes the state out of its source.
             state.source.clear();
         }
     }
 
-    fn keep(&self, pool: &mut PagePool, Holding { digests, placement, .. }: &mut Holding, step: &EndedStep) {
-        let state = &mut placement.state;
-        if std::mem::replace(&mut state.position, step.settled) < step.settled {
+    fn keep(&self, pool: &mut PagePool, Allocation { digests, page_table, .. }: &mut Allocation, step: &EndedStep) {
+        let state = &mut page_table.state;
+        if std::mem::replace(&mut state.position, step.committed) < step.committed {
             truncate(pool, &mut state.source, 0);
         }
-        for (position, mut pages) in state.snapshots.extract_if(.., |(position, _)| *position <= step.settled) {
+        for (position, mut pages) in state.snapshots.extract_if(.., |(position, _)| *position <= step.committed) {
             let digest = *digests.within(position).last().expect("a snapshot is taken at a page's end");
             pages.iter().enumerate().for_each(|(part, &page)| pool.publish(page, digest.of_snapshot(part)));
             truncate(pool, &mut pages, 0);
         }
     }
 
-    fn held(&self, holding: &Holding) -> Vec<PageId> {
-        let StatePlacement { pages, log, source, snapshots, .. } = &holding.placement.state;
+    fn held(&self, allocation: &Allocation) -> Vec<PageId> {
+        let StateSlots { pages, log, source, snapshots, .. } = &allocation.page_table.state;
         [source, pages, log].into_iter().chain(snapshots.iter().map(|(_, pages)| pages)).flatten().copied().collect()
     }
 }

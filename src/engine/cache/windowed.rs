@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::group::{EndedStep, Group, Holding, fill, truncate};
+use super::group::{Allocation, EndedStep, Group, fill, truncate};
 use super::pool::PagePool;
 use super::prefix::PageDigest;
 use crate::tensor::{PAGE_TOKENS, PageId, WINDOWED_STEP_ROWS};
@@ -53,33 +53,35 @@ impl Group for WindowedGroup {
         self.needed(prefix.len() * PAGE_TOKENS, known).len() - held
     }
 
-    fn resume(&self, pool: &mut PagePool, Holding { digests, placement, computed, .. }: &mut Holding) {
+    fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
         let cached: Vec<_> = self.in_sight(pool, digests.within(*computed)).collect();
         cached.iter().for_each(|&page| pool.share(page));
-        placement.windows.push([vec![0; self.first_page(*computed)], cached].concat());
+        page_table.windows.push([vec![0; self.first_page(*computed)], cached].concat());
     }
 
-    fn reserve(&self, pool: &mut PagePool, holding: &mut Holding, unplanned: Range<usize>) -> bool {
+    fn reserve(&self, pool: &mut PagePool, allocation: &mut Allocation, unplanned: Range<usize>) -> bool {
         let count = self.needed(unplanned.start, unplanned.end).end;
-        fill(pool, holding.tenant, &mut holding.placement.windows[self.table], count)
+        fill(pool, allocation.tenant, &mut allocation.page_table.windows[self.table], count)
     }
 
-    fn reserve_drafts(&self, pool: &mut PagePool, holding: &mut Holding, known: usize, wanted: usize) -> usize {
-        let pages = &mut holding.placement.windows[self.table];
-        fill(pool, holding.tenant, pages, (known + wanted).div_ceil(PAGE_TOKENS));
+    fn reserve_drafts(&self, pool: &mut PagePool, allocation: &mut Allocation, known: usize, wanted: usize) -> usize {
+        let pages = &mut allocation.page_table.windows[self.table];
+        fill(pool, allocation.tenant, pages, (known + wanted).div_ceil(PAGE_TOKENS));
         wanted.min(pages.len() * PAGE_TOKENS - known)
     }
 
-    fn keep(&self, pool: &mut PagePool, holding: &mut Holding, &EndedStep { computed, reach, .. }: &EndedStep) {
-        let pages = &mut holding.placement.windows[self.table];
-        let full = pages.iter().zip(holding.digests.within(computed)).skip(holding.computed / PAGE_TOKENS);
+    fn keep(&self, pool: &mut PagePool, allocation: &mut Allocation, &EndedStep { computed, reach, .. }: &EndedStep) {
+        let pages = &mut allocation.page_table.windows[self.table];
+        let full = pages.iter().zip(allocation.digests.within(computed)).skip(allocation.computed / PAGE_TOKENS);
         full.for_each(|(&page, digest)| pool.publish(page, digest.of_window(self.table)));
-        pages[self.first_page(holding.computed)..self.first_page(computed)].iter().for_each(|&page| pool.release(page));
+        pages[self.first_page(allocation.computed)..self.first_page(computed)]
+            .iter()
+            .for_each(|&page| pool.release(page));
         truncate(pool, pages, reach.div_ceil(PAGE_TOKENS));
     }
 
-    fn held(&self, holding: &Holding) -> Vec<PageId> {
-        let pages = holding.placement.windows.get(self.table);
-        pages.map_or_else(Vec::new, |pages| pages[self.first_page(holding.computed)..].to_vec())
+    fn held(&self, allocation: &Allocation) -> Vec<PageId> {
+        let pages = allocation.page_table.windows.get(self.table);
+        pages.map_or_else(Vec::new, |pages| pages[self.first_page(allocation.computed)..].to_vec())
     }
 }

@@ -1,30 +1,20 @@
 //! What a drafter is given, and what it gives back.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::prediction::Prediction;
-use crate::backend;
+use crate::backend::{self, Backend};
 use crate::engine::adapter::Adapter;
-use crate::engine::cache::CachedSequence;
 use crate::engine::ids::{SequenceId, TenantId};
-use crate::model::BlockLayout;
+use crate::engine::runner::ModelRunner;
+use crate::model::Tap;
 use crate::sampling::RowSampler;
-use crate::tensor::Placement;
+use crate::tensor::{Batch, PageTable};
 
 /// A draft ends once it is less likely than this to be kept whole.
 const HOPELESS: f32 = 0.005;
-
-/// Describes the runner's draft network.
-#[derive(Clone, Copy)]
-pub struct DraftModel {
-    pub name: &'static str,
-    /// A copy of the target takes its adapters.
-    pub is_copy: bool,
-    pub max_positions: usize,
-    /// It is `None` if a pass makes one token.
-    pub block: Option<BlockLayout>,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Draft {
@@ -72,7 +62,7 @@ pub struct DraftRequest<'a> {
     /// The target has the keys, values and final states of the positions before this one.
     pub computed: usize,
     /// The placement has space for `tokens` and for `room` draft tokens.
-    pub placement: &'a Placement,
+    pub page_table: &'a PageTable,
     /// The sequence's sampler, in the state in which it will pick the next token.
     pub sampler: &'a RowSampler,
     pub room: usize,
@@ -80,10 +70,21 @@ pub struct DraftRequest<'a> {
     pub allowance: usize,
 }
 
+/// The part of a [`DraftRequest`] that says where a sequence is in the cache.
+#[derive(Clone, Copy)]
+pub struct CachedSequence<'a> {
+    pub id: SequenceId,
+    /// A hash of the tenant, the request's `cache_salt` and its adapter.
+    pub scope: u64,
+    pub tokens: &'a [u32],
+    pub computed: usize,
+    pub page_table: &'a PageTable,
+}
+
 impl<'a> DraftRequest<'a> {
     pub fn cached(&self) -> CachedSequence<'a> {
-        let &Self { id, owner, tokens, computed, placement, .. } = self;
-        CachedSequence { id, scope: owner.scope, tokens, computed, placement }
+        let &Self { id, owner, tokens, computed, page_table, .. } = self;
+        CachedSequence { id, scope: owner.scope, tokens, computed, page_table }
     }
 }
 
@@ -96,8 +97,26 @@ pub struct DraftJob<'a> {
     pub draft: &'a mut Draft,
 }
 
-/// A source of draft tokens. `Target` is the served model, which lends a drafter its back end and its cache.
-pub trait Drafter<Target>: Send {
+/// The served model, which lends a drafter its device and its cache. Tests put a stand-in in its place.
+pub trait DraftTarget {
+    type Backend;
+    /// The back end's type for hidden states.
+    type Rows;
+}
+
+impl<B: Backend> DraftTarget for ModelRunner<B> {
+    type Backend = B;
+    type Rows = B::Rows;
+}
+
+#[cfg(test)]
+impl DraftTarget for () {
+    type Backend = ();
+    type Rows = ();
+}
+
+/// A source of draft tokens. A drafter owns all its state: its weights, its KV cache and whatever it has learned.
+pub trait Drafter<Target: DraftTarget>: Send {
     /// Returns the drafter's label in the metrics.
     fn name(&self) -> &'static str;
     /// Counts the rows that the drafter must run for a first token, which is 0 if it has no model. Returns `None` if it
@@ -110,4 +129,13 @@ pub trait Drafter<Target>: Send {
 
     /// Drops whatever is remembered of a tenant's earlier sequences.
     fn forget_tenant(&mut self, _: TenantId) {}
+
+    /// Is called during the target's forward pass, with the hidden states at each [`Tap`].
+    fn read_hidden_states(&mut self, _: &mut Target::Backend, _: Tap, _: &Target::Rows) {}
+
+    /// Is called after the target's forward pass over a batch.
+    fn finish_target_pass(&mut self, _: &mut Target, _: &Batch) {}
+
+    /// Exchanges the drafter's network with one from a weight update, if its weights follow the target's.
+    fn swap_weights(&mut self, _: &mut dyn Any) {}
 }

@@ -1,13 +1,13 @@
 //! Drafts the tokens that a grammar forces, which are known before the model runs. They still get their rows, and their
 //! logprobs.
 
-use super::drafter::{DraftJob, DraftRequest, Drafter, Owner};
+use super::drafter::{DraftJob, DraftRequest, DraftTarget, Drafter, Owner};
 use crate::backend;
 use crate::engine::ids::SequenceId;
 
 pub struct ForcedDrafter;
 
-impl<Target> Drafter<Target> for ForcedDrafter {
+impl<Target: DraftTarget> Drafter<Target> for ForcedDrafter {
     fn name(&self) -> &'static str {
         "grammar"
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::drafter::{DraftJob, DraftRequest, Drafter, Owner};
+use super::drafter::{DraftJob, DraftRequest, DraftTarget, Drafter, Owner};
 use crate::backend;
 use crate::engine::ids::SequenceId;
 
@@ -30,7 +30,9 @@ impl Prediction {
     /// Moves past the last token of `reply`.
     pub fn follow(&mut self, reply: &[u32]) {
         if self.tokens.get(self.next) == reply.last() {
-            (self.next, self.run, self.foreseen) = (self.next + 1, self.run + 1, self.foreseen + 1);
+            self.next += 1;
+            self.run += 1;
+            self.foreseen += 1;
             if self.run > FIRST_RUN {
                 self.anchor = self.next;
             }
@@ -58,7 +60,7 @@ impl Prediction {
 
 pub struct PredictionDrafter;
 
-impl<Target> Drafter<Target> for PredictionDrafter {
+impl<Target: DraftTarget> Drafter<Target> for PredictionDrafter {
     fn name(&self) -> &'static str {
         "prediction"
     }
@@ -88,7 +90,8 @@ mod tests {
     /// Returns the reply with a dot for each character that wasn't foreseen.
     fn foreseen(predicted: &str, reply: &str) -> String {
         let ids = |text: &str| Vec::from_iter(text.chars().map(u32::from));
-        let (mut prediction, tokens) = (Prediction::new(ids(predicted).into()), ids(reply));
+        let mut prediction = Prediction::new(ids(predicted).into());
+        let tokens = ids(reply);
         let mark = |(index, letter): (usize, char)| {
             let is_next = prediction.rest().first() == Some(&tokens[index]);
             prediction.follow(&tokens[..=index]);

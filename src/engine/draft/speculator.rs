@@ -1,22 +1,25 @@
 //! Runs the drafters for a step as the controller asks, and keeps their faults away from the step.
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use super::controller::{Controller, DraftChoice, DraftSizing, DraftableSequence, DraftingStep, PassWork, TimedPass};
-use super::drafter::{Draft, DraftJob, DraftRequest, Drafter, Owner};
+use super::drafter::{Draft, DraftJob, DraftRequest, DraftTarget, Drafter, Owner};
 use crate::backend;
 use crate::engine::ids::{SequenceId, TenantId};
+use crate::model::Tap;
+use crate::tensor::Batch;
 
 /// A drafter that fails this often in a row is left alone until the server restarts.
 const MAX_FAILURES: usize = 3;
 
-struct GuardedDrafter<Target> {
+struct GuardedDrafter<Target: DraftTarget> {
     drafter: Box<dyn Drafter<Target>>,
     failures: usize,
 }
 
-impl<Target> GuardedDrafter<Target> {
+impl<Target: DraftTarget> GuardedDrafter<Target> {
     /// Calls the drafter, and returns `None` if it fails now or has failed too often.
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Drafter<Target>) -> backend::Result<T>) -> Option<T> {
         if self.failures >= MAX_FAILURES {
@@ -51,7 +54,7 @@ pub struct DrafterPass {
     pub rows: Option<usize>,
 }
 
-pub struct Speculator<Target> {
+pub struct Speculator<Target: DraftTarget> {
     drafters: Vec<GuardedDrafter<Target>>,
     controller: Controller,
     vocabulary: usize,
@@ -60,7 +63,7 @@ pub struct Speculator<Target> {
     drafts: Vec<Vec<Draft>>,
 }
 
-impl<Target> Speculator<Target> {
+impl<Target: DraftTarget> Speculator<Target> {
     /// Makes a speculator for `drafters`, which must be ordered from the cheapest to the costliest.
     pub fn new(
         drafters: Vec<Box<dyn Drafter<Target>>>,
@@ -122,7 +125,8 @@ impl<Target> Speculator<Target> {
             };
             let mut jobs: Vec<_> = pass_work.iter().filter_map(job).collect();
             let lengths: Vec<_> = jobs.iter().map(|job| job.draft.tokens.len()).collect();
-            let (start, guarded) = (Instant::now(), &mut drafters[drafter]);
+            let start = Instant::now();
+            let guarded = &mut drafters[drafter];
             let rows = guarded.call(|drafter| drafter.extend(target, &mut jobs));
             if rows.is_some() {
                 guarded.failures = 0;
@@ -147,6 +151,24 @@ impl<Target> Speculator<Target> {
     pub fn record_outcome(&mut self, index: usize, id: SequenceId, emitted: &[u32]) {
         for (drafter, drafts) in self.drafts.iter().enumerate() {
             self.controller.record_outcome(id, drafter, &drafts[index], emitted);
+        }
+    }
+
+    pub fn read_hidden_states(&mut self, backend: &mut Target::Backend, tap: Tap, rows: &Target::Rows) {
+        for guarded in &mut self.drafters {
+            guarded.drafter.read_hidden_states(backend, tap, rows);
+        }
+    }
+
+    pub fn finish_target_pass(&mut self, target: &mut Target, batch: &Batch) {
+        for guarded in &mut self.drafters {
+            guarded.drafter.finish_target_pass(target, batch);
+        }
+    }
+
+    pub fn swap_weights(&mut self, weights: &mut dyn Any) {
+        for guarded in &mut self.drafters {
+            guarded.drafter.swap_weights(weights);
         }
     }
 
@@ -191,13 +213,18 @@ mod tests {
     use super::*;
     use crate::backend::BackendError;
     use crate::sampling::RowSampler;
-    use crate::tensor::Placement;
+    use crate::tensor::PageTable;
 
     type Script = fn(&mut Draft) -> backend::Result<usize>;
 
     struct Scripted(Script);
 
-    /// This drafter's target is only a counter of its passes.
+    /// The target in these tests is only a counter of the drafter's passes.
+    impl DraftTarget for usize {
+        type Backend = ();
+        type Rows = ();
+    }
+
     impl Drafter<usize> for Scripted {
         fn name(&self) -> &'static str {
             "scripted"
@@ -227,12 +254,13 @@ mod tests {
             generated: 0,
             remaining: 9,
             computed: 0,
-            placement: &Placement { pages: vec![0], ..Placement::default() },
+            page_table: &PageTable { pages: vec![0], ..PageTable::default() },
             sampler: &RowSampler::new(Arc::default(), 0, &[1]),
             room: 3,
             allowance: 0,
         }];
-        let (mut passes, mut last) = (0, Vec::new());
+        let mut passes = 0;
+        let mut last = Vec::new();
         (0..10).for_each(|_| last = speculator.propose(&mut passes, &request, 1, &[7]).remove(0).tokens);
         (last, passes)
     }

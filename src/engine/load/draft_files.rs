@@ -1,13 +1,15 @@
 //! Loads a second network beside the served one, to draft for it.
 
-use crate::backend::Backend;
+use std::any::Any;
+
+use crate::backend::{self, Backend};
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, Weights};
-use crate::engine::cache::DraftContextSpec;
-use crate::engine::draft::DraftModel;
-use crate::engine::runner::DraftNetwork;
+use crate::engine::cache::StoreSpec;
+use crate::engine::draft::{DraftModelDrafter, Drafter, HiddenStateDrafter, SelfDrafter};
+use crate::engine::runner::ModelRunner;
 use crate::model::{Architecture, DrafterSpec, ModelSpec, Network, StateDrafter};
 use crate::sampling::RowLayout;
-use crate::tensor::{KvDtype, PageFormat, Quantization};
+use crate::tensor::{KvDtype, PageGroups, Quantization};
 use crate::text::Tokenizer;
 
 #[derive(Clone, PartialEq)]
@@ -28,7 +30,7 @@ pub struct DraftSpec {
 
 enum Kind {
     Model { spec: ModelSpec, layout: RowLayout, is_copy: bool },
-    Reader(DrafterSpec),
+    HiddenStates(DrafterSpec),
 }
 
 /// A drafter that has been checked against the target, but takes no memory yet.
@@ -46,12 +48,14 @@ impl<'a> DraftFiles<'a> {
         (target, tokenizer): (&Architecture, &Tokenizer),
         unused: UnusedWeights,
     ) -> Result<Self, LoadError> {
-        let (name, is_copy) = (checkpoint.name(), draft.source == DraftSource::Copy);
+        let name = checkpoint.name();
+        let is_copy = draft.source == DraftSource::Copy;
         if let Some(spec) = DrafterSpec::read(checkpoint, target)? {
             let weights = DrafterSpec::open_weights(checkpoint, unused)?;
-            return Ok(Self { weights, kind: Kind::Reader(spec), quantization: draft.quantization });
+            return Ok(Self { weights, kind: Kind::HiddenStates(spec), quantization: draft.quantization });
         }
-        let (architecture, vocabulary) = (Architecture::read(checkpoint)?, tokenizer.bytes().vocabulary());
+        let architecture = Architecture::read(checkpoint)?;
+        let vocabulary = tokenizer.bytes().vocabulary();
         if !is_copy {
             let own = Tokenizer::load(checkpoint, architecture.spec.stride)?;
             if !own.bytes().agrees_with(tokenizer.bytes()) {
@@ -71,49 +75,78 @@ impl<'a> DraftFiles<'a> {
     /// Returns `None` if the target's `weights` have no MTP head.
     pub fn of_own_head(draft: &DraftSpec, target: &Architecture, weights: &Weights<'a>) -> Option<Self> {
         let (spec, weights) = DrafterSpec::of_own_head(target, weights)?;
-        Some(Self { weights, kind: Kind::Reader(spec), quantization: draft.quantization })
+        Some(Self { weights, kind: Kind::HiddenStates(spec), quantization: draft.quantization })
     }
 
     pub fn weight_bytes(&self) -> Result<usize, LoadError> {
         match &self.kind {
             Kind::Model { spec, .. } => spec.loaded_bytes(&self.weights, self.quantization),
-            Kind::Reader(_) => Ok(self.weights.loaded_bytes(|_| self.quantization, None)),
+            Kind::HiddenStates(_) => Ok(self.weights.loaded_bytes(|_| self.quantization, None)),
         }
     }
 
-    pub fn context(&self, target_dtype: KvDtype) -> DraftContextSpec {
+    /// Returns the memory of the drafter's own KV cache, beside a target's cache of `pages`.
+    pub fn cache_bytes<B: Backend>(&self, target_dtype: KvDtype, pages: usize) -> usize {
         match &self.kind {
-            Kind::Model { is_copy: true, .. } => DraftContextSpec::Borrowed,
-            Kind::Model { spec, .. } => DraftContextSpec::mirrored(spec),
-            Kind::Reader(spec) => DraftContextSpec::Tapped(PageFormat::new(&spec.cache_needs(), target_dtype, 0)),
+            Kind::Model { is_copy: true, .. } => 0,
+            Kind::Model { spec, .. } => DraftModelDrafter::<B>::cache_bytes(spec, pages),
+            Kind::HiddenStates(spec) => HiddenStateDrafter::<B>::cache_bytes(spec, target_dtype, pages),
         }
     }
 
-    pub fn model(&self) -> DraftModel {
+    /// Returns how many spare pages the drafter needs in the target's cache.
+    pub fn spare_pages<B: Backend>(&self, target: &PageGroups) -> usize {
+        if matches!(self.kind, Kind::Model { is_copy: true, .. }) { SelfDrafter::<B>::spare_pages(target) } else { 0 }
+    }
+
+    pub fn load<B: Backend>(self, backend: &mut B, context: usize) -> Result<DraftWeights<B>, LoadError> {
         match self.kind {
-            Kind::Model { ref spec, is_copy, .. } => DraftModel {
-                name: if is_copy { "self" } else { "model" },
-                is_copy,
-                max_positions: spec.max_positions,
-                block: None,
-            },
-            // Their configs state the length that they were trained on, and they still help beyond it.
-            Kind::Reader(ref spec) => {
-                DraftModel { name: spec.name, is_copy: false, max_positions: usize::MAX, block: spec.block() }
+            Kind::Model { mut spec, layout, is_copy } => {
+                spec.serve(context);
+                let network = Network::load(backend, &self.weights, &spec, layout, self.quantization)?;
+                Ok(DraftWeights::Model { network, spec, is_copy })
+            }
+            Kind::HiddenStates(mut spec) => {
+                spec.serve(context);
+                let network = StateDrafter::load(backend, &self.weights, &spec, self.quantization)?;
+                Ok(DraftWeights::HiddenStates { network, spec })
             }
         }
     }
+}
 
-    pub fn load<B: Backend>(self, backend: &mut B, context: usize) -> Result<DraftNetwork<B>, LoadError> {
-        match self.kind {
-            Kind::Model { mut spec, layout, .. } => {
-                spec.serve(context);
-                Network::load(backend, &self.weights, &spec, layout, self.quantization).map(DraftNetwork::Model)
+/// A drafter's network on the back end, without a KV cache.
+#[expect(clippy::large_enum_variant, reason = "There is one for each drafter, and it lasts only while it loads.")]
+pub(super) enum DraftWeights<B: Backend> {
+    Model { network: Network<B>, spec: ModelSpec, is_copy: bool },
+    HiddenStates { network: StateDrafter<B>, spec: DrafterSpec },
+}
+
+impl<B: Backend> DraftWeights<B> {
+    /// Makes the drafter, beside a target's cache of `pages`.
+    pub fn into_drafter(
+        self,
+        backend: &mut B,
+        target: &StoreSpec,
+        target_dtype: KvDtype,
+        pages: usize,
+    ) -> backend::Result<Box<dyn Drafter<ModelRunner<B>>>> {
+        Ok(match self {
+            Self::Model { network, spec, is_copy: true } => {
+                Box::new(SelfDrafter::new(network, spec.max_positions, target.spare_range(pages)))
             }
-            Kind::Reader(mut spec) => {
-                spec.serve(context);
-                StateDrafter::load(backend, &self.weights, &spec, self.quantization).map(DraftNetwork::Reader)
+            Self::Model { network, spec, .. } => Box::new(DraftModelDrafter::new(backend, network, &spec, pages)?),
+            Self::HiddenStates { network, spec } => {
+                Box::new(HiddenStateDrafter::new(backend, network, &spec, target_dtype, pages)?)
             }
+        })
+    }
+
+    /// Returns the network in the form that [`Drafter::swap_weights`] takes.
+    pub fn into_update(self) -> Box<dyn Any + Send> {
+        match self {
+            Self::Model { network, .. } => Box::new(network),
+            Self::HiddenStates { network, .. } => Box::new(network),
         }
     }
 }

@@ -1,32 +1,34 @@
 //! Loads a checkpoint onto a back end, with its cache and everything else that serving it takes.
 
-mod blueprint;
 mod draft_files;
+mod model_layout;
 mod sources;
 mod updates;
 
 use std::sync::Arc;
 
-pub use blueprint::AdapterLimits;
-use blueprint::Blueprint;
-use draft_files::DraftFiles;
+use draft_files::{DraftFiles, DraftWeights};
 pub use draft_files::{DraftSource, DraftSpec};
+pub use model_layout::AdapterLimits;
+use model_layout::ModelLayout;
 use sources::Sources;
 use updates::SiblingLoader;
 pub use updates::{NewWeights, WeightLoader};
 
-use super::adapter::Adapter;
+use super::adapter_registry::Adapters;
 use super::cache::{CacheStore, CapacityRequest, StoreSpec};
-use super::draft::DraftModel;
+use super::draft::Drafter;
 use super::info::ModelInfo;
-use super::runner::{Device, ModelRunner, Networks};
+use super::runner::{Device, ModelRunner};
 use super::version::WeightVersion;
 use crate::backend::Backend;
+use crate::chat::{ChatModel, ChatTemplate, TemplateOptions};
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, UpdateChecks};
+use crate::grammar::Grammars;
 use crate::model::{AdapterConfig, Architecture, GenerationDefaults, Network, Precision};
 use crate::sampling::RowLayout;
-use crate::tensor::{PageFormat, PageGroups};
-use crate::text::{ChatTemplate, TemplateOptions, Tokenizer};
+use crate::tensor::{PAGE_TOKENS, PageFormat};
+use crate::text::Tokenizer;
 
 #[derive(Clone, Default)]
 pub struct LoadOptions {
@@ -40,31 +42,35 @@ pub struct LoadOptions {
     pub adapter_limits: AdapterLimits,
     /// Weights and adapters will be loaded while the model is served.
     pub takes_updates: bool,
-    pub keeps_routes: bool,
+    pub caches_routed_experts: bool,
 }
 
 pub struct Loaded<B: Backend> {
     pub info: ModelInfo,
-    pub runner: ModelRunner<B>,
-    pub adapters: Vec<Adapter>,
+    pub model: LoadedModel<B>,
     /// It is `None` unless the options ask for updates.
     pub loader: Option<Box<dyn WeightLoader>>,
-    pub(super) draft_model: Option<DraftModel>,
-    pub(super) groups: PageGroups,
-    pub(super) has_experts: bool,
+}
+
+/// All that the executor holds on the back end.
+pub struct LoadedModel<B: Backend> {
+    pub runner: ModelRunner<B>,
+    pub drafter: Option<Box<dyn Drafter<ModelRunner<B>>>>,
+    pub has_experts: bool,
 }
 
 pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Result<Loaded<B>, LoadError> {
     let sources = Sources::open(name)?;
     let checkpoint = &sources.model;
     let mut architecture = Architecture::read(checkpoint)?;
-    let (spec, precision) = (&architecture.spec, options.precision);
+    let spec = &architecture.spec;
+    let precision = options.precision;
     // Only a window that is shorter than the context can give up pages.
     let context = options.capacity.max_model_len.unwrap_or(spec.max_positions);
-    let target = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, context);
-    backend.check_format(&target)?;
-    let routing = spec.routing().filter(|_| options.keeps_routes);
-    if options.keeps_routes && routing.is_none() {
+    let format = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, context);
+    backend.check_format(&format)?;
+    let routing = spec.routing().filter(|_| options.caches_routed_experts);
+    if options.caches_routed_experts && routing.is_none() {
         return Err(LoadError::new(format!("{name} has no experts; leave out --enable-return-routed-experts")));
     }
     let tokenizer = Arc::new(Tokenizer::load(sources.of_text()?, spec.stride)?);
@@ -98,33 +104,40 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     if draft_bytes > own_bytes / 2 {
         tracing::warn!("the draft model is over half the model's size, and is unlikely to pay for its memory");
     }
-    let mut store = StoreSpec { target, draft: draft.as_ref().map(|draft| draft.context(precision.kv_dtype)), routing };
+    let spare_pages = draft.as_ref().map_or(0, |draft| draft.spare_pages::<B>(&format.groups));
+    let store = StoreSpec { format, spare_pages, routing };
+    let draft_cache_bytes = |pages| draft.as_ref().map_or(0, |draft| draft.cache_bytes::<B>(precision.kv_dtype, pages));
+    let cache_bytes = |pages| store.bytes_for(pages) + draft_cache_bytes(pages);
     let spare_bytes = backend.memory_limit().saturating_sub(own_bytes + draft_bytes);
     let reserved_bytes = options.reserved_bytes(own_bytes + draft_bytes, spare_bytes);
-    let affordable_tokens = store.tokens_within(spare_bytes - reserved_bytes);
+    // A page's worth of tokens takes one page in each table.
+    let bytes_per_page_of_tokens = (cache_bytes(1) - cache_bytes(0)) * store.format.groups.tables();
+    let bytes_for_pages = (spare_bytes - reserved_bytes).saturating_sub(cache_bytes(0));
+    let affordable_tokens = bytes_for_pages / bytes_per_page_of_tokens * PAGE_TOKENS;
     let capacity = options
         .capacity
-        .resolve(spec.max_positions, &store.target.groups, affordable_tokens, B::SIZING.cache_share)
+        .resolve(spec.max_positions, &store.format.groups, affordable_tokens, B::SIZING.cache_share)
         .map_err(LoadError::new)?;
     architecture.spec.serve(capacity.max_model_len);
     let spec = &architecture.spec;
 
     let mut target = Network::load(&mut backend, &weights, spec, layout, precision.quantization)?;
-    let mut draft_model = draft.as_ref().map(DraftFiles::model);
+    let mut draft_cache_bytes = draft_cache_bytes(capacity.pages);
     let draft = match draft.map(|draft| draft.load(&mut backend, capacity.max_model_len)).transpose() {
         // Nobody asked for the head, so it mustn't keep the model from being served.
         Err(error) if own_head.is_some() => {
             tracing::warn!("the model's MTP head stays unused: {error}");
-            (draft_model, store.draft) = (None, None);
+            draft_cache_bytes = 0;
             None
         }
         loaded => loaded?,
     };
     backend.finish_loading()?;
 
-    let (doubling_position, has_experts) = (spec.doubling_position(), spec.routing().is_some());
+    let doubling_position = spec.doubling_position();
+    let has_experts = spec.routing().is_some();
     let short_rope_tokens = spec.short_rope_tokens();
-    let blueprint = Blueprint {
+    let model_layout = ModelLayout {
         identities: [spec.identity(), defaults.identity(), template.as_ref().map_or("", ChatTemplate::identity).into()],
         architecture,
         products: std::mem::take(&mut target.products),
@@ -132,47 +145,59 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         precision,
         tokenizer: Arc::clone(&tokenizer),
     };
-    let load_own = |adapter| blueprint.load_adapter(&mut backend, name, adapter, AdapterLimits::default());
+    let load_own = |adapter| model_layout.load_adapter(&mut backend, name, adapter, AdapterLimits::default());
     let own_adapter = sources.adapter.as_ref().map(load_own).transpose()?.map(Arc::new);
-    let (mut adapters, mut limits) = (Vec::new(), options.adapter_limits);
+    let mut adapters = Vec::new();
+    let mut limits = options.adapter_limits;
     for ((name, _), files) in options.adapters.iter().zip(&adapter_files) {
-        let adapter = blueprint.load_adapter(&mut backend, name, files, limits)?;
+        let adapter = model_layout.load_adapter(&mut backend, name, files, limits)?;
         limits.bytes -= adapter.bytes;
         adapters.push(adapter);
     }
+    let has_adapter_limits = options.takes_updates || !adapters.is_empty();
+    let adapters = Adapters::new(has_adapter_limits.then_some(options.adapter_limits), adapters);
+    let into_drafter =
+        |draft: DraftWeights<B>| draft.into_drafter(&mut backend, &store, precision.kv_dtype, capacity.pages);
+    let drafter = draft.map(into_drafter).transpose()?;
     let cache = CacheStore::new(&mut backend, &store, capacity.pages)?;
 
+    let first_version = Arc::new(WeightVersion::first(model_layout.fingerprint(&backend, &target)));
+    let sibling = options.takes_updates.then(|| backend.sibling()).transpose()?;
+    let runner = ModelRunner::new(backend, target, cache);
+    let chat = ChatModel::new(template, &tokenizer);
     let info = ModelInfo {
         source: name.to_owned(),
+        grammars: Grammars::new(Arc::clone(&tokenizer), defaults.end_ids.clone(), chat.marker_ids()),
         tokenizer,
-        template,
+        chat,
+        adapters,
         defaults,
         capacity,
-        cache_bytes: store.bytes_for(capacity.pages),
+        page_groups: store.format.groups.clone(),
+        prompt_tile_rows: runner.prompt_tile_rows(),
+        cache_bytes: store.bytes_for(capacity.pages) + draft_cache_bytes,
         remembered_bytes: store.remembered_bytes(capacity.pages),
         reserved_bytes,
         precision,
         doubling_position,
         short_rope_tokens,
-        first_version: Arc::new(WeightVersion::first(blueprint.fingerprint(&backend, &target))),
+        first_version,
         own_adapter,
         routing: store.routing,
     };
-    let groups = store.target.groups.clone();
-    let loader = options.takes_updates.then(|| backend.sibling()).transpose()?.map(|sibling| {
+    let loader = sibling.map(|sibling| {
         Box::new(SiblingLoader {
             device: Device::new(sibling),
-            blueprint,
-            probe_store: StoreSpec { target: store.target, draft: None, routing: None },
+            model_layout,
+            probe_store: StoreSpec { format: store.format, spare_pages: 0, routing: None },
             context: capacity.max_model_len,
             unused_weights: options.unused_weights,
-            draft: options.draft.filter(|spec| draft.is_some() && !matches!(spec.source, DraftSource::Named(_))),
+            draft: options.draft.filter(|spec| drafter.is_some() && !matches!(spec.source, DraftSource::Named(_))),
             began_as_gguf: weights.is_gguf(),
             checks: UpdateChecks::new(&weights),
         }) as _
     });
-    let runner = ModelRunner::new(backend, Networks { target, draft }, cache);
-    Ok(Loaded { info, runner, adapters, loader, draft_model, groups, has_experts })
+    Ok(Loaded { info, model: LoadedModel { runner, drafter, has_experts }, loader })
 }
 
 /// Reads the config too, so that an adapter that can't be served is refused before the model's weights are downloaded.

@@ -2,13 +2,13 @@
 
 use std::any::Any;
 
-use super::blueprint::{AdapterLimits, Blueprint};
 use super::draft_files::{DraftFiles, DraftSource, DraftSpec};
+use super::model_layout::{AdapterLimits, ModelLayout};
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, UpdateChecks, Weights};
 use crate::engine::adapter::Adapter;
 use crate::engine::cache::{CacheStore, StoreSpec};
-use crate::engine::runner::{Device, DraftNetwork, Networks};
+use crate::engine::runner::Device;
 use crate::model::{Architecture, Network};
 use crate::text::Tokenizer;
 
@@ -19,8 +19,9 @@ pub struct NewWeights {
     pub probe: Vec<u8>,
     /// The fingerprint says nothing of this head, since it changes no bit.
     pub has_mtp_head: bool,
-    /// The [`Networks`], whose back end the server doesn't know.
-    pub(in crate::engine) networks: Box<dyn Any + Send>,
+    /// The networks' types depend on the back end, which only the executor knows.
+    pub(in crate::engine) target: Box<dyn Any + Send>,
+    pub(in crate::engine) drafter: Option<Box<dyn Any + Send>>,
 }
 
 /// It works on its caller's thread, and a failure leaves the engine as it was.
@@ -30,9 +31,15 @@ pub trait WeightLoader: Send {
     fn adapter(&mut self, name: &str, checkpoint: &Checkpoint, limits: AdapterLimits) -> Result<Adapter, LoadError>;
 }
 
+struct Networks<B: Backend> {
+    target: Network<B>,
+    drafter: Option<Box<dyn Any + Send>>,
+    has_mtp_head: bool,
+}
+
 pub(super) struct SiblingLoader<B: Backend> {
     pub device: Device<B>,
-    pub blueprint: Blueprint,
+    pub model_layout: ModelLayout,
     pub probe_store: StoreSpec,
     pub context: usize,
     pub unused_weights: UnusedWeights,
@@ -45,7 +52,7 @@ pub(super) struct SiblingLoader<B: Backend> {
 impl<B: Backend> SiblingLoader<B> {
     /// Only weights are taken from an update, so whatever else it has must be what is served.
     fn check_rest(&self, checkpoint: &Checkpoint) -> Result<(), LoadError> {
-        let Blueprint { architecture, tokenizer, .. } = &self.blueprint;
+        let ModelLayout { architecture, tokenizer, .. } = &self.model_layout;
         let differs =
             |file| Err(checkpoint.error(file, "it differs from the served model's, and only weights can change"));
         if self.began_as_gguf {
@@ -74,7 +81,8 @@ impl<B: Backend> SiblingLoader<B> {
     }
 
     fn load_networks(&mut self, checkpoint: &Checkpoint, weights: &Weights) -> Result<Networks<B>, LoadError> {
-        let (Blueprint { architecture, layout, precision, .. }, backend) = (&self.blueprint, &mut self.device.backend);
+        let ModelLayout { architecture, layout, precision, .. } = &self.model_layout;
+        let backend = &mut self.device.backend;
         let spec = &architecture.spec;
         if precision.quantization.is_some() && weights.is_quantized() {
             return Err(checkpoint.error("tensors", "they are already quantized, and the server has --quantization"));
@@ -96,31 +104,37 @@ impl<B: Backend> SiblingLoader<B> {
         }
         let mut load = |quantization| Network::load(backend, weights, spec, *layout, quantization);
         let target = load(precision.quantization)?;
-        let copy = copy.map(|copy| load(copy.quantization).map(DraftNetwork::Model));
-        Ok(Networks { target, draft: copy.or_else(|| Some(head?.load(backend, self.context))).transpose()? })
+        let has_mtp_head = head.is_some();
+        let drafter: Option<Box<dyn Any + Send>> = match (copy, head) {
+            (Some(copy), _) => Some(Box::new(load(copy.quantization)?)),
+            (None, Some(head)) => Some(head.load(backend, self.context)?.into_update()),
+            (None, None) => None,
+        };
+        Ok(Networks { target, drafter, has_mtp_head })
     }
 }
 
 impl<B: Backend> WeightLoader for SiblingLoader<B> {
     fn weights(&mut self, checkpoint: &Checkpoint) -> Result<NewWeights, LoadError> {
         self.check_rest(checkpoint)?;
-        let weights = self.blueprint.architecture.open_weights(checkpoint, self.unused_weights)?;
+        let weights = self.model_layout.architecture.open_weights(checkpoint, self.unused_weights)?;
         let networks = self.load_networks(checkpoint, &weights);
         self.device.backend.finish_loading()?;
-        let (networks, mut store) = (networks?, CacheStore::new(&mut self.device.backend, &self.probe_store, 0)?);
+        let networks = networks?;
+        let mut store = CacheStore::new(&mut self.device.backend, &self.probe_store, 0)?;
         self.checks.check(&weights)?;
         let probe = self.device.probe(&networks.target, &mut store)?;
-        let logits = probe.as_chunks().0.iter().take(self.blueprint.layout.vocabulary());
+        let logits = probe.as_chunks().0.iter().take(self.model_layout.layout.vocabulary());
         if !logits.copied().map(f32::from_le_bytes).all(f32::is_finite) {
             return Err(checkpoint.error("tensors", "they give logits that are not finite"));
         }
-        let fingerprint = self.blueprint.fingerprint(&self.device.backend, &networks.target);
-        let has_mtp_head = networks.reader().is_some();
+        let fingerprint = self.model_layout.fingerprint(&self.device.backend, &networks.target);
         self.checks.remember(&weights);
-        Ok(NewWeights { fingerprint, probe, has_mtp_head, networks: Box::new(networks) })
+        let Networks { target, drafter, has_mtp_head } = networks;
+        Ok(NewWeights { fingerprint, probe, has_mtp_head, target: Box::new(target), drafter })
     }
 
     fn adapter(&mut self, name: &str, checkpoint: &Checkpoint, limits: AdapterLimits) -> Result<Adapter, LoadError> {
-        self.blueprint.load_adapter(&mut self.device.backend, name, checkpoint, limits)
+        self.model_layout.load_adapter(&mut self.device.backend, name, checkpoint, limits)
     }
 }

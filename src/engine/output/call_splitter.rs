@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::events::{Channel, Piece};
+use super::events::{Channel, OutputToken};
+use crate::chat::tool_calls::{CallReader, Place, Reading, Stretch, TextEnd, ToolCall};
 use crate::text::TokenBytes;
-use crate::tool_calls::{CallReader, Place, Reading, Stretch, TextEnd, ToolCall};
 
 /// A call is read from its start each time, so a long one is read again only when it has grown by this share.
 const REREAD_DIVISOR: usize = 64;
@@ -36,18 +36,20 @@ impl CallSplitter {
     pub fn push(
         &mut self,
         reader: &CallReader,
-        mut pieces: Vec<Piece>,
+        mut output_tokens: Vec<OutputToken>,
         end: TextEnd,
         tokens: &TokenBytes,
-    ) -> (Vec<Piece>, Vec<ToolCall>) {
-        let answers = |piece: &Piece| piece.channel == Channel::Content && !piece.text.trim_ascii().is_empty();
-        if let Some(scan) = self.reasoning.take_if(|_| reader.has_headers() || pieces.iter().any(answers)) {
-            pieces.splice(..0, scan.held.into_iter().map(|(_, piece)| piece));
+    ) -> (Vec<OutputToken>, Vec<ToolCall>) {
+        let answers = |output_token: &OutputToken| {
+            output_token.channel == Channel::Content && !output_token.text.trim_ascii().is_empty()
+        };
+        if let Some(scan) = self.reasoning.take_if(|_| reader.has_headers() || output_tokens.iter().any(answers)) {
+            output_tokens.splice(..0, scan.held.into_iter().map(|(_, output_token)| output_token));
         }
         for scan in self.reasoning.iter_mut().chain([&mut self.content]) {
-            pieces = scan.push(reader, pieces, end, &mut self.calls, tokens);
+            output_tokens = scan.push(reader, output_tokens, end, &mut self.calls, tokens);
         }
-        (pieces, std::mem::take(&mut self.calls.new_parts))
+        (output_tokens, std::mem::take(&mut self.calls.new_parts))
     }
 }
 
@@ -83,7 +85,7 @@ struct Scan {
     /// The channel's text so far, with the call format's markers even if they are hidden tokens.
     text: String,
     /// The pieces that aren't final yet, each with its byte range in `text`.
-    held: VecDeque<(Range<usize>, Piece)>,
+    held: VecDeque<(Range<usize>, OutputToken)>,
     /// The call reader has consumed `text` up to this byte.
     read: usize,
     /// It had to wait at this length of `text`.
@@ -105,7 +107,7 @@ impl Scan {
                 .held
                 .iter()
                 .find(|(place, _)| place.end > self.read)
-                .and_then(|(_, piece)| piece.position)
+                .and_then(|(_, output_token)| output_token.position)
                 .unwrap_or(0);
             match reading {
                 Reading::Waiting(calls) => {
@@ -119,7 +121,8 @@ impl Scan {
                         sent.add(calls, position, reader.most_calls);
                         sent.sent_bytes.clear();
                     }
-                    (self.read, self.place) = (self.read + bytes, place);
+                    self.read += bytes;
+                    self.place = place;
                 }
             }
         }
@@ -128,17 +131,19 @@ impl Scan {
     fn push(
         &mut self,
         reader: &CallReader,
-        pieces: Vec<Piece>,
+        output_tokens: Vec<OutputToken>,
         end: TextEnd,
         sent: &mut SentCalls,
         tokens: &TokenBytes,
-    ) -> Vec<Piece> {
-        for piece in pieces {
+    ) -> Vec<OutputToken> {
+        for output_token in output_tokens {
             let start = self.text.len();
-            if piece.channel == self.channel || (piece.channel == Channel::Other && reader.is_marker(piece.id)) {
-                self.text.push_str(&piece.text);
+            if output_token.channel == self.channel
+                || (output_token.channel == Channel::Other && reader.is_marker(output_token.id))
+            {
+                self.text.push_str(&output_token.text);
             }
-            self.held.push_back((start..self.text.len(), piece));
+            self.held.push_back((start..self.text.len(), output_token));
         }
         if end == TextEnd::Open && self.text.len() < self.waited_at + (self.waited_at - self.read) / REREAD_DIVISOR {
             return Vec::new();
@@ -152,8 +157,9 @@ impl Scan {
             self.hide(self.read..self.text.len(), count, tokens);
         }
         // The first bytes of a character have no text, and wait with the token that completes it.
-        let is_open = |(place, piece): &(Range<usize>, Piece)| {
-            place.end > self.read || (place.end == self.read && piece.text.is_empty() && self.read < self.text.len())
+        let is_open = |(place, output_token): &(Range<usize>, OutputToken)| {
+            place.end > self.read
+                || (place.end == self.read && output_token.text.is_empty() && self.read < self.text.len())
         };
         let mut ready = self.held.iter().position(is_open).unwrap_or(self.held.len());
         while ready > 0
@@ -162,30 +168,35 @@ impl Scan {
         {
             ready -= 1;
         }
-        self.held.drain(..ready).map(|(_, piece)| piece).collect()
+        self.held.drain(..ready).map(|(_, output_token)| output_token).collect()
     }
 
     /// Takes `span` out of the first `count` pieces. A token that is only partly in it is trimmed to the rest, as for a stop string.
     fn hide(&mut self, span: Range<usize>, count: usize, tokens: &TokenBytes) {
-        for (place, piece) in self.held.iter_mut().take(count).filter(|(_, piece)| piece.channel == self.channel) {
+        for (place, output_token) in
+            self.held.iter_mut().take(count).filter(|(_, output_token)| output_token.channel == self.channel)
+        {
             if place.end <= span.start || place.start >= span.end {
                 continue;
             }
             let cut = span.start.max(place.start) - place.start..span.end.min(place.end) - place.start;
             // The call's last token may also hold the first bytes of the next character.
-            let goes_on = place.end >= span.end && piece.bytes.last().is_some_and(|byte| !byte.is_ascii());
+            let goes_on = place.end >= span.end && output_token.bytes.last().is_some_and(|byte| !byte.is_ascii());
             if cut.len() == place.len() && !goes_on {
-                (piece.channel, piece.text, piece.bytes) =
-                    (Channel::Other, tokens.label(piece.id), tokens.bytes(piece.id).into());
+                output_token.channel = Channel::Other;
+                output_token.text = tokens.label(output_token.id);
+                output_token.bytes = tokens.bytes(output_token.id).into();
                 continue;
             }
             // A call begins and ends with ASCII, which is in a piece's text and its bytes alike.
-            let before = |end: usize| piece.text[..end].bytes().filter(u8::is_ascii).count();
-            let ascii: Vec<_> = (0..piece.bytes.len()).filter(|&at| piece.bytes[at].is_ascii()).collect();
+            let before = |end: usize| output_token.text[..end].bytes().filter(u8::is_ascii).count();
+            let ascii: Vec<_> = (0..output_token.bytes.len()).filter(|&at| output_token.bytes[at].is_ascii()).collect();
             let first = if cut.start == 0 { 0 } else { ascii.get(before(cut.start)).copied().unwrap_or(0) };
             let end = before(cut.end).checked_sub(1).and_then(|last| ascii.get(last)).map_or(first, |last| last + 1);
-            piece.bytes.drain(first..if place.end < span.end { piece.bytes.len() } else { end.max(first) });
-            piece.text.replace_range(cut.clone(), "");
+            output_token
+                .bytes
+                .drain(first..if place.end < span.end { output_token.bytes.len() } else { end.max(first) });
+            output_token.text.replace_range(cut.clone(), "");
             *place = if cut.end == place.len() {
                 place.start..place.end - cut.len()
             } else {
@@ -195,8 +206,8 @@ impl Scan {
     }
 }
 
-fn ends_within_character(piece: &Piece, next: &Piece) -> bool {
-    piece.channel == next.channel
-        && piece.channel != Channel::Other
+fn ends_within_character(output_token: &OutputToken, next: &OutputToken) -> bool {
+    output_token.channel == next.channel
+        && output_token.channel != Channel::Other
         && next.bytes.first().is_some_and(|byte| byte & 0xc0 == 0x80)
 }

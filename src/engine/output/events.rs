@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::chat::tool_calls::ToolCall;
 use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::TokenLogprobs;
-use crate::tool_calls::ToolCall;
 
 /// Which text a generated token belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub enum Channel {
 
 /// One generated token, or one of an echoed prompt.
 #[derive(Debug)]
-pub struct Piece {
+pub struct OutputToken {
     pub id: u32,
     /// The token's index among the generated tokens, or `None` for a token of the prompt.
     pub position: Option<usize>,
@@ -38,7 +38,7 @@ pub struct PromptReport {
     pub logprobs: Vec<TokenLogprobs>,
     /// With `echo`, these come before each choice's own pieces. Tokens that leave a character open at the prompt's end
     /// are among a choice's own, since their text depends on what follows.
-    pub echoed: Vec<Piece>,
+    pub echoed: Vec<OutputToken>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -68,7 +68,7 @@ pub struct Delta {
     pub is_first: bool,
     /// The first delta has the report, if the request asks for an echo or for prompt logprobs.
     pub prompt: Option<Arc<PromptReport>>,
-    pub pieces: Vec<Piece>,
+    pub output_tokens: Vec<OutputToken>,
     /// The tool calls, or their parts, that are new in this delta.
     pub calls: Vec<ToolCall>,
     /// The number of tool calls in the choice so far.
@@ -80,45 +80,56 @@ pub struct Delta {
     pub version: Option<Arc<WeightVersion>>,
     /// Only the last delta has these two, for the whole choice.
     pub versions: VersionSpans,
-    pub routes: Vec<u8>,
+    pub routed_experts: Vec<u8>,
 }
 
 impl Delta {
     /// Yields the echoed pieces, and then the choice's own.
-    pub fn all_pieces(&self) -> impl Iterator<Item = &Piece> {
-        self.prompt.iter().flat_map(|prompt| &prompt.echoed).chain(&self.pieces)
+    pub fn all_output_tokens(&self) -> impl Iterator<Item = &OutputToken> {
+        self.prompt.iter().flat_map(|prompt| &prompt.echoed).chain(&self.output_tokens)
     }
 
-    /// Returns the logprobs of the piece at `index` of [`Self::all_pieces`].
+    /// Returns the logprobs of the piece at `index` of [`Self::all_output_tokens`].
     pub fn logprobs_at(&self, index: usize) -> Option<&TokenLogprobs> {
         let echoed = self.prompt.as_ref().map_or(0, |prompt| prompt.echoed.len());
-        match index.checked_sub(echoed).map(|own| &self.pieces[own]) {
-            Some(piece) if piece.position.is_some() => piece.logprobs.as_ref(),
+        match index.checked_sub(echoed).map(|own| &self.output_tokens[own]) {
+            Some(output_token) if output_token.position.is_some() => output_token.logprobs.as_ref(),
             _ => self.prompt.as_ref()?.logprobs.get(index.checked_sub(1)?),
         }
     }
 
     pub fn text(&self, channel: Channel) -> String {
-        self.all_pieces().filter(|piece| piece.channel == channel).map(|piece| piece.text.as_str()).collect()
+        self.all_output_tokens()
+            .filter(|output_token| output_token.channel == channel)
+            .map(|output_token| output_token.text.as_str())
+            .collect()
     }
 
     pub fn generated_ids(&self) -> Vec<u32> {
-        self.pieces.iter().filter(|piece| piece.position.is_some()).map(|piece| piece.id).collect()
+        self.output_tokens
+            .iter()
+            .filter(|output_token| output_token.position.is_some())
+            .map(|output_token| output_token.id)
+            .collect()
     }
 
     pub fn append(&mut self, later: Self) {
         if later.is_first {
             *self = later;
         } else {
-            self.pieces.extend(later.pieces);
+            self.output_tokens.extend(later.output_tokens);
             for call in later.calls {
                 match self.calls.iter_mut().rfind(|earlier| earlier.index == call.index) {
                     Some(earlier) => earlier.arguments += &call.arguments,
                     None => self.calls.push(call),
                 }
             }
-            (self.finish, self.usage, self.call_count) = (later.finish, later.usage, later.call_count);
-            (self.version, self.versions, self.routes) = (later.version, later.versions, later.routes);
+            self.finish = later.finish;
+            self.usage = later.usage;
+            self.call_count = later.call_count;
+            self.version = later.version;
+            self.versions = later.versions;
+            self.routed_experts = later.routed_experts;
         }
     }
 }

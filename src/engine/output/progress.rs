@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::events::{Channel, ChoiceUsage, Finish};
-use crate::engine::request::{piece_bytes, record_bytes, route_bytes};
+use crate::engine::request::{output_token_bytes, record_bytes, route_bytes};
 use crate::engine::version::WeightVersion;
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
@@ -14,7 +14,7 @@ pub struct VerifiedDraft {
     pub drafter: usize,
     pub is_greedy: bool,
     pub tokens: usize,
-    pub kept: usize,
+    pub accepted: usize,
 }
 
 pub struct Emitted {
@@ -36,7 +36,7 @@ pub struct Progress {
     pub first_scored: usize,
     pub emitted: Vec<Emitted>,
     /// The experts of further positions, if the request asks for them.
-    pub routes: Vec<u8>,
+    pub routed_experts: Vec<u8>,
     /// This many bytes at the end of the content may begin a stop string. Once the reply has finished, this many are
     /// cut off.
     pub withheld_bytes: usize,
@@ -57,7 +57,7 @@ impl Progress {
             prompt_logprobs: Vec::new(),
             first_scored: 0,
             emitted: Vec::new(),
-            routes: Vec::new(),
+            routed_experts: Vec::new(),
             withheld_bytes: 0,
             withheld_reasoning_bytes: 0,
             finish: None,
@@ -78,9 +78,10 @@ impl Progress {
 
     /// Returns what the step's tokens, logprobs and experts take in the reply.
     pub fn reply_bytes(&self, tokens: &TokenBytes) -> usize {
-        let pieces: usize = self.emitted.iter().map(|token| piece_bytes(tokens.bytes(token.id).len())).sum();
+        let output_tokens: usize =
+            self.emitted.iter().map(|token| output_token_bytes(tokens.bytes(token.id).len())).sum();
         let records: usize = self.records().map(record_bytes).sum();
-        pieces + records + route_bytes(self.routes.len())
+        output_tokens + records + route_bytes(self.routed_experts.len())
     }
 
     pub fn is_past_prompt(&self) -> bool {

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::call_splitter::CallSplitter;
-use super::events::{ChoiceUsage, Delta, Finish, Piece, PromptReport};
+use super::events::{ChoiceUsage, Delta, Finish, OutputToken, PromptReport};
 use super::failure::Failure;
 use super::progress::Progress;
 use super::transcript::Transcript;
-use crate::engine::request::{ValidRequest, piece_bytes, record_bytes, route_bytes, text_bytes};
+use crate::chat::tool_calls::TextEnd;
+use crate::engine::request::{ValidRequest, output_token_bytes, record_bytes, route_bytes, text_bytes};
 use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
-use crate::tool_calls::TextEnd;
 
 #[derive(Default)]
 struct Choice {
@@ -22,7 +22,7 @@ struct Choice {
     report: Option<Arc<PromptReport>>,
     usage: ChoiceUsage,
     versions: VersionSpans,
-    routes: Vec<u8>,
+    routed_experts: Vec<u8>,
     has_begun: bool,
     has_sent: bool,
 }
@@ -91,18 +91,21 @@ impl ReplyBuilder {
             self.begin(index)?;
         }
 
-        let (request, tokens, choice) = (&self.request, &*self.token_bytes, &mut self.choices[index]);
+        let request = &self.request;
+        let tokens = &*self.token_bytes;
+        let choice = &mut self.choices[index];
         self.held_bytes += progress.reply_bytes(tokens);
-        choice.routes.append(&mut progress.routes);
+        choice.routed_experts.append(&mut progress.routed_experts);
         choice.versions.push(&progress.version, progress.emitted.len());
-        let (mut pieces, mut calls) = (choice.transcript.push(&mut progress, tokens), Vec::new());
-        if let Some(reader) = &request.output.calls {
+        let mut output_tokens = choice.transcript.push(&mut progress, tokens);
+        let mut calls = Vec::new();
+        if let Some(reader) = &request.output_rules.calls {
             let end = match progress.finish {
                 None => TextEnd::Open,
                 Some(Finish::Length | Finish::Abort) => TextEnd::Cut,
                 Some(_) => TextEnd::Whole,
             };
-            (pieces, calls) = choice.splitter.push(reader, pieces, end, tokens);
+            (output_tokens, calls) = choice.splitter.push(reader, output_tokens, end, tokens);
         }
         self.unfinished -= usize::from(progress.finish.is_some());
 
@@ -110,11 +113,11 @@ impl ReplyBuilder {
         // An echo is sent whole, so it waits if it ends inside a character.
         let prompt_tokens = request.prompt_of(index).len();
         let echoes = choice.report.as_ref().is_some_and(|report| report.echoed.len() == prompt_tokens);
-        if pieces.is_empty() && calls.is_empty() && progress.finish.is_none() && !echoes {
+        if output_tokens.is_empty() && calls.is_empty() && progress.finish.is_none() && !echoes {
             return Ok(None);
         }
         let is_first = !std::mem::replace(&mut choice.has_sent, true);
-        let mut bytes = pieces.iter().map(|piece| size_of_piece(piece, tokens)).sum();
+        let mut bytes = output_tokens.iter().map(|output_token| size_of_output_token(output_token, tokens)).sum();
         shared.choices_sent += usize::from(is_first);
         if is_first && shared.choices_sent == request.choices_per_prompt {
             shared.report = None;
@@ -124,7 +127,7 @@ impl ReplyBuilder {
             choice: index,
             is_first,
             prompt: choice.report.take(),
-            pieces,
+            output_tokens,
             calls,
             call_count: choice.splitter.call_count(),
             finish: progress.finish,
@@ -133,8 +136,9 @@ impl ReplyBuilder {
             ..Delta::default()
         };
         if delta.finish.is_some() {
-            bytes += route_bytes(choice.routes.len());
-            (delta.versions, delta.routes) = (std::mem::take(&mut choice.versions), std::mem::take(&mut choice.routes));
+            bytes += route_bytes(choice.routed_experts.len());
+            delta.versions = std::mem::take(&mut choice.versions);
+            delta.routed_experts = std::mem::take(&mut choice.routed_experts);
         }
         self.held_bytes -= bytes;
         Ok(Some(SizedDelta { delta, bytes }))
@@ -142,10 +146,13 @@ impl ReplyBuilder {
 
     /// Drops the scores that a choice had so far, and those that its prompt has from other weights.
     fn restart_scores(&mut self, index: usize, version: &Arc<WeightVersion>) {
-        let (choice, shared) = (&mut self.choices[index], &mut self.prompts[index / self.request.choices_per_prompt]);
+        let choice = &mut self.choices[index];
+        let shared = &mut self.prompts[index / self.request.choices_per_prompt];
         choice.scored_positions = 0;
         if shared.version.replace(Arc::clone(version)).is_some_and(|old| old.fingerprint != version.fingerprint) {
-            (shared.logprobs, shared.report, shared.scored_positions) = (Vec::new(), None, 0);
+            shared.logprobs = Vec::new();
+            shared.report = None;
+            shared.scored_positions = 0;
             self.held_bytes -= std::mem::take(&mut shared.held_bytes);
         }
     }
@@ -169,27 +176,27 @@ impl ReplyBuilder {
         let choice = &mut self.choices[index];
         let shared = &mut self.prompts[index / request.choices_per_prompt];
         let prompt = &request.prompts[index / request.choices_per_prompt];
-        if request.prompt_logprobs.is_some() && choice.scored_positions != prompt.tokens.len() - 1 {
+        if request.outputs.prompt_logprobs().is_some() && choice.scored_positions != prompt.tokens().len() - 1 {
             return Err(Failure::PromptRecords);
         }
-        let echo = request.output.echo;
-        if shared.report.is_none() && (echo || request.prompt_logprobs.is_some()) {
+        let echo = request.output_rules.echo;
+        if shared.report.is_none() && (echo || request.outputs.prompt_logprobs().is_some()) {
             let echoed = if echo { Transcript::echo(prompt, tokens) } else { Vec::new() };
-            let bytes = text_bytes(&prompt.tokens[..echoed.len()], tokens);
+            let bytes = text_bytes(&prompt.tokens()[..echoed.len()], tokens);
             self.held_bytes += bytes;
             shared.held_bytes += bytes;
             shared.report = Some(Arc::new(PromptReport { logprobs: std::mem::take(&mut shared.logprobs), echoed }));
         }
         choice.report = shared.report.clone();
         let echoed = shared.report.as_ref().map_or(0, |report| report.echoed.len());
-        if echo && echoed < prompt.tokens.len() {
-            self.held_bytes += text_bytes(&prompt.tokens[echoed..], tokens);
+        if echo && echoed < prompt.tokens().len() {
+            self.held_bytes += text_bytes(&prompt.tokens()[echoed..], tokens);
             choice.transcript = Transcript::after_echo(prompt, echoed, tokens);
         }
         Ok(())
     }
 }
 
-fn size_of_piece(piece: &Piece, tokens: &TokenBytes) -> usize {
-    piece_bytes(tokens.bytes(piece.id).len()) + piece.logprobs.as_ref().map_or(0, record_bytes)
+fn size_of_output_token(output_token: &OutputToken, tokens: &TokenBytes) -> usize {
+    output_token_bytes(tokens.bytes(output_token.id).len()) + output_token.logprobs.as_ref().map_or(0, record_bytes)
 }

@@ -22,12 +22,12 @@ pub struct OutputTracker {
 impl OutputTracker {
     pub fn new(request: Arc<ValidRequest>, choice: usize, token_bytes: Arc<TokenBytes>) -> Self {
         Self {
-            stops: StopMatcher::new(request.output.stop_strings.clone()),
-            special_stops: SpecialStops::new(request.output.stop_strings.clone()),
+            stops: StopMatcher::new(request.output_rules.stop_strings.clone()),
+            special_stops: SpecialStops::new(request.output_rules.stop_strings.clone()),
             max_tokens: request.max_tokens_of(choice),
             generated: 0,
             thinking: request.thinking_of(choice, &token_bytes),
-            at_text_start: request.output.starts_text,
+            at_text_start: request.output_rules.starts_text,
             request,
             token_bytes,
         }
@@ -35,7 +35,7 @@ impl OutputTracker {
 
     /// Adds the next token to `progress`, which must not be finished.
     pub fn push(&mut self, id: u32, was_draft: bool, logprobs: Option<TokenLogprobs>, progress: &mut Progress) {
-        let rules = &self.request.output;
+        let rules = &self.request.output_rules;
         self.generated += 1;
         if rules.end_ids.contains(&id) {
             progress.finish = Some(Finish::EndOfSequence);
@@ -52,7 +52,8 @@ impl OutputTracker {
         };
         let mut emitted = Emitted { id, channel, was_draft, hidden_bytes: 0, retracted_bytes, logprobs };
 
-        let (mut cut_bytes, mut bytes) = (0, self.token_bytes.bytes(id));
+        let mut cut_bytes = 0;
+        let mut bytes = self.token_bytes.bytes(id);
         if channel != Channel::Other {
             let shown = self.token_bytes.shown_bytes(id, &mut self.at_text_start);
             emitted.hidden_bytes = skipped_bytes.max(bytes.len() - shown.len());

@@ -1,20 +1,20 @@
 //! Turns one choice's tokens into pieces of text. A token's text and its logprobs are held back together, so the two
 //! can't drift apart.
 
-use super::events::{Channel, Piece};
+use super::events::{Channel, OutputToken};
 use super::progress::Progress;
 use crate::engine::request::Prompt;
 use crate::text::{TokenBytes, Utf8Stream};
 
 #[derive(Default)]
 pub struct Transcript {
-    held: Vec<Piece>,
+    held: Vec<OutputToken>,
     generated: usize,
 }
 
 impl Transcript {
     /// Returns the pieces of a prompt, as far as no reply can change their text.
-    pub fn echo(prompt: &Prompt, tokens: &TokenBytes) -> Vec<Piece> {
+    pub fn echo(prompt: &Prompt, tokens: &TokenBytes) -> Vec<OutputToken> {
         let mut whole = Self::after_echo(prompt, 0, tokens);
         let settled = whole.decode(whole.held.len(), tokens);
         whole.held.truncate(settled);
@@ -23,10 +23,11 @@ impl Transcript {
 
     /// Starts with the prompt's tokens from `echoed` on, so that a character may begin there and end in the reply.
     pub fn after_echo(prompt: &Prompt, echoed: usize, tokens: &TokenBytes) -> Self {
-        let (mut held, mut at_start) = (Vec::with_capacity(prompt.tokens.len() - echoed), true);
-        for (index, &id) in prompt.tokens.iter().enumerate() {
+        let mut held = Vec::with_capacity(prompt.tokens().len() - echoed);
+        let mut at_start = true;
+        for (index, &id) in prompt.tokens().iter().enumerate() {
             let shown = tokens.shown_bytes(id, &mut at_start);
-            held.extend((index >= echoed).then(|| Piece {
+            held.extend((index >= echoed).then(|| OutputToken {
                 id,
                 position: None,
                 was_draft: false,
@@ -40,9 +41,9 @@ impl Transcript {
     }
 
     /// Takes the tokens out of `progress`, and returns the pieces that are final.
-    pub fn push(&mut self, progress: &mut Progress, tokens: &TokenBytes) -> Vec<Piece> {
+    pub fn push(&mut self, progress: &mut Progress, tokens: &TokenBytes) -> Vec<OutputToken> {
         for emitted in progress.emitted.drain(..) {
-            self.held.push(Piece {
+            self.held.push(OutputToken {
                 id: emitted.id,
                 position: Some(self.generated),
                 channel: emitted.channel,
@@ -59,9 +60,9 @@ impl Transcript {
             self.decode(self.held.len(), tokens);
             self.held.len()
         } else {
-            let of_content = self.pieces_before(Channel::Content, progress.withheld_bytes);
+            let of_content = self.output_tokens_before(Channel::Content, progress.withheld_bytes);
             self.decode(
-                of_content.min(self.pieces_before(Channel::Reasoning, progress.withheld_reasoning_bytes)),
+                of_content.min(self.output_tokens_before(Channel::Reasoning, progress.withheld_reasoning_bytes)),
                 tokens,
             )
         };
@@ -69,7 +70,7 @@ impl Transcript {
     }
 
     /// Counts the held pieces that have no part in a channel's last `bytes`.
-    fn pieces_before(&self, channel: Channel, mut bytes: usize) -> usize {
+    fn output_tokens_before(&self, channel: Channel, mut bytes: usize) -> usize {
         let mut count = self.held.len();
         while bytes > 0 && count > 0 {
             count -= 1;
@@ -82,13 +83,14 @@ impl Transcript {
 
     /// Takes the last `bytes` out of a channel. A token with nothing left goes to [`Channel::Other`].
     fn cut(&mut self, channel: Channel, mut bytes: usize, tokens: &TokenBytes) {
-        let first = self.pieces_before(channel, bytes);
-        for piece in self.held[first..].iter_mut().rev().filter(|piece| piece.channel == channel) {
-            if piece.bytes.len() > bytes {
-                piece.bytes.truncate(piece.bytes.len() - bytes);
+        let first = self.output_tokens_before(channel, bytes);
+        for output_token in self.held[first..].iter_mut().rev().filter(|output_token| output_token.channel == channel) {
+            if output_token.bytes.len() > bytes {
+                output_token.bytes.truncate(output_token.bytes.len() - bytes);
             } else {
-                bytes -= piece.bytes.len();
-                (piece.channel, piece.bytes) = (Channel::Other, tokens.bytes(piece.id).to_vec());
+                bytes -= output_token.bytes.len();
+                output_token.channel = Channel::Other;
+                output_token.bytes = tokens.bytes(output_token.id).to_vec();
             }
         }
     }
@@ -96,7 +98,9 @@ impl Transcript {
     /// Gives the first `count` pieces their text as if nothing followed, and returns how many of them end between
     /// characters, and so keep that text whatever follows.
     fn decode(&mut self, count: usize, tokens: &TokenBytes) -> usize {
-        let (mut stream, mut settled, mut last_shown) = (Utf8Stream::default(), 0, None::<usize>);
+        let mut stream = Utf8Stream::default();
+        let mut settled = 0;
+        let mut last_shown = None::<usize>;
         for index in 0..count {
             let channel = self.held[index].channel;
             if channel == Channel::Other {

@@ -1,7 +1,7 @@
 //! The memory that a request takes in the engine and in its reply. Each figure is a peak, with the slack of lists that
 //! double as they grow, and `tests/memory` holds them to a counting allocator.
 
-use super::{GenerationRequest, Prompt, ValidRequest};
+use super::{Prompt, Request, ValidRequest};
 use crate::sampling::{Alternative, LogprobMode, Support, TokenLogprobs};
 use crate::text::TokenBytes;
 
@@ -16,21 +16,21 @@ const STATE_BYTES_PER_TOKEN: usize = 512;
 const GRAMMAR_GROWTH_BYTES: usize = 8 << 20;
 
 /// Returns the memory of a token in a reply, until it is written.
-pub fn piece_bytes(token_bytes: usize) -> usize {
+pub fn output_token_bytes(token_bytes: usize) -> usize {
     400 + 6 * token_bytes
 }
 
 /// Returns the memory of these tokens in a reply, without their logprobs.
 pub fn text_bytes(ids: &[u32], tokens: &TokenBytes) -> usize {
-    ids.iter().map(|&id| piece_bytes(tokens.bytes(id).len())).sum()
+    ids.iter().map(|&id| output_token_bytes(tokens.bytes(id).len())).sum()
 }
 
-fn bytes_of_cells(cells: usize) -> usize {
-    2 * size_of::<TokenLogprobs>() + cells * size_of::<Alternative>()
+fn bytes_of_logprob_entries(entries: usize) -> usize {
+    2 * size_of::<TokenLogprobs>() + entries * size_of::<Alternative>()
 }
 
 pub fn record_bytes(record: &TokenLogprobs) -> usize {
-    bytes_of_cells(record.cells()) + record.support.as_deref().map_or(0, Support::bytes)
+    bytes_of_logprob_entries(record.entries()) + record.support.as_deref().map_or(0, Support::bytes)
 }
 
 /// Returns the memory of experts' ids in a reply: a list that doubles, and its copy with a header.
@@ -46,23 +46,23 @@ pub(super) struct ReplySizes {
     token_bytes: usize,
     /// The size of each prompt's echo.
     echo_bytes: Vec<usize>,
-    position_route_bytes: usize,
+    routed_expert_bytes_per_position: usize,
 }
 
 impl ReplySizes {
-    pub fn new(request: &GenerationRequest, tokens: &TokenBytes, position_route_bytes: usize) -> Self {
+    pub fn new(request: &Request, tokens: &TokenBytes, routed_expert_bytes_per_position: usize) -> Self {
         let mut support_tokens = 0;
-        let mut record = request.logprobs.as_ref().map_or(0, |spec| bytes_of_cells(spec.cells()));
-        if let Some(LogprobMode::Support { with_logprobs }) = request.logprobs.as_ref().map(|spec| spec.mode) {
+        let mut record = request.outputs.logprobs().map_or(0, |spec| bytes_of_logprob_entries(spec.entries()));
+        if let Some(LogprobMode::Support { with_logprobs }) = request.outputs.logprobs().map(|spec| spec.mode) {
             support_tokens = request.sampling.widest_support(tokens.vocabulary());
             record += Support::most_bytes(support_tokens, tokens.vocabulary(), with_logprobs);
         }
-        let echo = |prompt: &Prompt| if request.output.echo { text_bytes(&prompt.tokens, tokens) } else { 0 };
+        let echo = |prompt: &Prompt| if request.output_rules.echo { text_bytes(prompt.tokens(), tokens) } else { 0 };
         Self {
             support_tokens,
-            token_bytes: piece_bytes(tokens.longest()) + record + route_bytes(position_route_bytes),
+            token_bytes: output_token_bytes(tokens.longest()) + record + route_bytes(routed_expert_bytes_per_position),
             echo_bytes: request.prompts.iter().map(echo).collect(),
-            position_route_bytes,
+            routed_expert_bytes_per_position,
         }
     }
 }
@@ -76,7 +76,7 @@ impl ValidRequest {
 
     /// Returns what the scheduler may take for choices that are about to start.
     pub fn prepared_bytes(&self) -> usize {
-        let longest = self.prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
+        let longest = self.prompts.iter().map(|prompt| prompt.tokens().len()).max().unwrap_or(0);
         self.choices().min(PREPARED_CHOICES) * longest * 2 * size_of::<u32>()
     }
 
@@ -84,8 +84,8 @@ impl ValidRequest {
     pub fn state_bytes(&self, choice: usize, generated: usize) -> usize {
         let tokens = self.prompt_of(choice).len() + generated;
         // A row is copied as it is reported, and again as it is written.
-        let widest_row = self.logprobs.as_ref().map(|spec| spec.cells() + self.sizes().support_tokens);
-        let row_copies = widest_row.map_or(0, |cells| 4 * bytes_of_cells(cells));
+        let widest_row = self.outputs.logprobs().map(|spec| spec.entries() + self.sizes().support_tokens);
+        let row_copies = widest_row.map_or(0, |entries| 4 * bytes_of_logprob_entries(entries));
         let grammar = self.grammar.as_ref().map_or(0, |grammar| grammar.sequence_bytes());
         STARTED_SEQUENCE_BYTES + tokens * STATE_BYTES_PER_TOKEN + row_copies + grammar
     }
@@ -105,17 +105,17 @@ impl ValidRequest {
 
     /// Returns what the reply keeps of a choice's prompt: its echo and its scores, which the prompt's choices share.
     fn report_bytes(&self, choice: usize) -> usize {
-        let score = self.prompt_logprobs.as_ref().map_or(0, |spec| bytes_of_cells(spec.cells()));
+        let score = self.outputs.prompt_logprobs().map_or(0, |spec| bytes_of_logprob_entries(spec.entries()));
         self.echo_bytes(choice) + self.prompt_of(choice).len() * score
     }
 
-    fn prompt_route_bytes(&self, choice: usize) -> usize {
-        route_bytes(self.prompt_of(choice).len() * self.sizes().position_route_bytes)
+    fn prompt_routed_expert_bytes(&self, choice: usize) -> usize {
+        route_bytes(self.prompt_of(choice).len() * self.sizes().routed_expert_bytes_per_position)
     }
 
     /// Returns the most that a choice sends to the reply before its first token.
     pub fn prompt_bytes(&self, choice: usize) -> usize {
-        self.report_bytes(choice) + self.prompt_route_bytes(choice)
+        self.report_bytes(choice) + self.prompt_routed_expert_bytes(choice)
     }
 
     /// Returns the memory in which the request is certain to finish, if its choices run one at a time and each reaches
@@ -130,7 +130,7 @@ impl ValidRequest {
         let reply = |choice: usize| {
             let is_shared = is_kept_whole && !choice.is_multiple_of(self.choices_per_prompt);
             let report = if is_shared { 0 } else { self.report_bytes(choice) };
-            report + self.prompt_route_bytes(choice) + self.max_tokens_of(choice) * self.token_bytes()
+            report + self.prompt_routed_expert_bytes(choice) + self.max_tokens_of(choice) * self.token_bytes()
         };
         let replies = choices.clone().map(reply);
         let replies = if is_kept_whole { replies.sum() } else { replies.max().unwrap_or(0) };

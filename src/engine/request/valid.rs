@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::cost::ReplySizes;
-use super::{GenerationRequest, Prompt};
+use super::{Prompt, Request};
 use crate::engine::adapter::Adapter;
 use crate::engine::info::ModelInfo;
 use crate::model::Routing;
@@ -23,13 +23,13 @@ pub enum InvalidRequest {
     #[error("the sampling parameter `{0}` is out of range")]
     SamplingParameter(&'static str),
     #[error("the reply could hold more than {0} logprobs")]
-    TooManyCells(usize),
+    TooManyLogprobEntries(usize),
 }
 
 impl Prompt {
     /// Checks that the prompt isn't empty, and that it leaves room for a reply if there is to be one.
     pub fn check_length(&self, max_tokens: usize, max_model_len: usize) -> Result<(), InvalidRequest> {
-        match self.tokens.len() {
+        match self.tokens().len() {
             0 => Err(InvalidRequest::EmptyPrompt),
             tokens if tokens + max_tokens.min(1) > max_model_len => {
                 Err(InvalidRequest::PromptTooLong { tokens, max_model_len })
@@ -41,19 +41,23 @@ impl Prompt {
 
 /// A request that fits the model that it was checked against. Only [`Self::new`] can make one.
 pub struct ValidRequest {
-    request: GenerationRequest,
+    request: Request,
     applied_adapter: Option<Arc<Adapter>>,
     max_model_len: usize,
     sizes: ReplySizes,
 }
 
 impl ValidRequest {
-    pub fn new(mut request: GenerationRequest, model: &ModelInfo) -> Result<Self, InvalidRequest> {
-        let (max_model_len, vocabulary) = (model.capacity.max_model_len, model.tokenizer.bytes().vocabulary());
+    pub fn new(mut request: Request, model: &ModelInfo) -> Result<Self, InvalidRequest> {
+        let max_model_len = model.capacity.max_model_len;
+        let vocabulary = model.tokenizer.bytes().vocabulary();
         if request.choices() == 0 {
             return Err(InvalidRequest::NoChoices);
         }
-        request.prompts.iter().try_for_each(|prompt| prompt.check_length(request.max_tokens, max_model_len))?;
+        request
+            .prompts
+            .iter()
+            .try_for_each(|prompt| prompt.check_length(request.outputs.max_tokens(), max_model_len))?;
         if let Some(&id) = token_ids(&request).find(|&&id| id as usize >= vocabulary) {
             return Err(InvalidRequest::UnknownToken(id));
         }
@@ -64,11 +68,12 @@ impl ValidRequest {
         if let Some(adapter) = &applied_adapter {
             request.cache_scope = request.cache_scope.with_adapter(adapter.digest);
         }
-        let position_route_bytes = request.first_route.and(model.routing.as_ref()).map_or(0, Routing::position_bytes);
-        let sizes = ReplySizes::new(&request, model.tokenizer.bytes(), position_route_bytes);
+        let routed_expert_bytes_per_position =
+            request.routed_experts_start.and(model.routing.as_ref()).map_or(0, Routing::position_bytes);
+        let sizes = ReplySizes::new(&request, model.tokenizer.bytes(), routed_expert_bytes_per_position);
         let valid = Self { request, applied_adapter, max_model_len, sizes };
-        if valid.most_cells() > valid.max_logprob_cells {
-            return Err(InvalidRequest::TooManyCells(valid.max_logprob_cells));
+        if valid.max_entries() > valid.max_logprob_cells {
+            return Err(InvalidRequest::TooManyLogprobEntries(valid.max_logprob_cells));
         }
         Ok(valid)
     }
@@ -84,14 +89,14 @@ impl ValidRequest {
 
     /// Returns `max_tokens`, as far as the context has room.
     pub fn max_tokens_of(&self, choice: usize) -> usize {
-        self.max_tokens.min(self.max_model_len - self.prompt_of(choice).len())
+        self.outputs.max_tokens().min(self.max_model_len - self.prompt_of(choice).len())
     }
 
     /// Counts the logprobs of the longest and widest reply that the request allows. Refusing on this count, and not
     /// midway, keeps failures from depending on what was sampled.
-    fn most_cells(&self) -> usize {
-        let generated_width = self.logprobs.as_ref().map_or(0, LogprobSpec::cells) + self.sizes.support_tokens;
-        let scored_width = self.prompt_logprobs.as_deref().map_or(0, LogprobSpec::cells);
+    fn max_entries(&self) -> usize {
+        let generated_width = self.outputs.logprobs().map_or(0, LogprobSpec::entries) + self.sizes.support_tokens;
+        let scored_width = self.outputs.prompt_logprobs().map_or(0, LogprobSpec::entries);
         let of_choice =
             |choice| self.max_tokens_of(choice) * generated_width + (self.prompt_of(choice).len() - 1) * scored_width;
         (0..self.choices()).map(of_choice).sum()
@@ -99,20 +104,22 @@ impl ValidRequest {
 }
 
 impl Deref for ValidRequest {
-    type Target = GenerationRequest;
+    type Target = Request;
 
-    fn deref(&self) -> &GenerationRequest {
+    fn deref(&self) -> &Request {
         &self.request
     }
 }
 
 /// Yields every id that will be used as an index.
-fn token_ids(request: &GenerationRequest) -> impl Iterator<Item = &u32> {
-    let (sampling, specs) = (&request.sampling, request.logprobs.iter().chain(request.prompt_logprobs.as_deref()));
-    (request.prompts.iter().flat_map(|prompt| prompt.tokens.iter()))
+fn token_ids(request: &Request) -> impl Iterator<Item = &u32> {
+    let sampling = &request.sampling;
+    let specs = request.outputs.logprobs().into_iter().chain(request.outputs.prompt_logprobs());
+    (request.prompts.iter().flat_map(|prompt| prompt.tokens().iter()))
         .chain(sampling.allowed_ids.iter().flatten())
         .chain(&sampling.ending_ids)
         .chain(&sampling.suppressed_ids)
+        .chain(sampling.bad_words.iter().flatten())
         .chain(sampling.logit_bias.iter().map(|(id, _)| id))
         .chain(specs.flat_map(|spec| &spec.named_ids))
 }

@@ -16,7 +16,6 @@ mod time_share;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
 use planner::Planner;
@@ -28,7 +27,8 @@ use time_share::TimeShares;
 
 use super::cache::{Cache, CacheScope};
 use super::ids::{SequenceId, TenantId};
-use crate::tensor::Placement;
+use super::request::Prompt;
+use crate::tensor::PageTable;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SchedulerConfig {
@@ -59,7 +59,7 @@ pub struct NewSequence {
     /// Among a tenant's sequences, the one with the lower priority value goes first.
     pub priority: i64,
     /// The prompt must not be empty.
-    pub prompt: Arc<[u32]>,
+    pub prompt: Prompt,
     /// The prompt and all that may follow it must fit the cache.
     pub max_tokens: usize,
     pub scope: CacheScope,
@@ -69,28 +69,28 @@ pub struct NewSequence {
 
 /// One sequence's part in a step.
 #[derive(Debug)]
-pub struct Work {
+pub struct ScheduledSequence {
     pub id: SequenceId,
     /// The positions of the known tokens that this step feeds to the model.
     pub positions: Range<usize>,
     /// Prompt positions whose rows score the token after them, whether they are fed now or were cached.
     pub scoring: Range<usize>,
     /// True if `positions` reach the end of the sequence, so that the last one's row decides a token.
-    pub decides: bool,
-    /// This many draft tokens may follow: `placement` has room for them, and so has the reply.
+    pub samples: bool,
+    /// This many draft tokens may follow: `page_table` has room for them, and so has the reply.
     pub draft_room: usize,
     /// The index in [`Plan::draft_allowances`] of the allowance that pays for this sequence's drafts.
     pub allowance: usize,
-    pub placement: Placement,
+    pub page_table: PageTable,
 }
 
-impl Work {
+impl ScheduledSequence {
     /// Fits work that was planned ahead to what the step before it decided. The sequence now has `known` tokens, and at
     /// most `remaining` may follow.
     pub fn follow(&mut self, known: usize, remaining: usize) {
         if self.positions.end > known {
             self.positions = known - 1..known;
-            self.placement.end_at(known);
+            self.page_table.end_at(known);
         }
         self.draft_room = self.draft_room.min(remaining.saturating_sub(1));
     }
@@ -98,7 +98,7 @@ impl Work {
 
 #[derive(Debug, Default)]
 pub struct Plan {
-    pub work: Vec<Work>,
+    pub work: Vec<ScheduledSequence>,
     /// Each tenant's allowance of rows for all its drafts, out of what the known tokens leave of the budget.
     pub draft_allowances: Vec<usize>,
     /// Sequences that run for the first time, with the number of prompt tokens found in the cache.
@@ -130,7 +130,7 @@ pub struct Scheduler {
     time_shares: TimeShares,
     steps: u64,
     /// False if the next plan must wait for the last step to end.
-    may_plan_ahead: bool,
+    may_schedule_async: bool,
 }
 
 impl Scheduler {
@@ -143,13 +143,14 @@ impl Scheduler {
             held: HashMap::new(),
             time_shares: TimeShares::default(),
             steps: 0,
-            may_plan_ahead: false,
+            may_schedule_async: false,
         }
     }
 
     pub fn add(&mut self, new: NewSequence) {
-        assert!(!new.prompt.is_empty() && self.cache.fits(new.prompt.len() + new.max_tokens));
-        self.cache.add(new.id, new.tenant, new.scope);
+        let prompt_tokens = new.prompt.tokens().len();
+        assert!(prompt_tokens > 0 && self.cache.fits(prompt_tokens + new.max_tokens));
+        self.cache.add(new.id, new.tenant, new.scope, new.prompt.clone());
         let sequence = Sequence::new(new, self.config.short_rope_tokens);
         self.queues.entry(sequence.tenant).or_default().waiting.insert(sequence.key);
         self.sequences.insert(sequence.key.id, sequence);
@@ -274,13 +275,13 @@ impl Scheduler {
         Planner::new(self, &preempted_tenants, false).plan()
     }
 
-    /// Plans the step after the one that is under way. Each of its works must [`Work::follow`] that one's results, and
+    /// Plans the step after the one that is under way. Each of its works must [`ScheduledSequence::follow`] that one's results, and
     /// is left out if its sequence has ended.
     ///
     /// Returns `None` if there is nothing to do, or if a plan that waits would be better. This one preempts nobody: a
     /// sequence that needs that to start is passed over, and the plan after this waits.
     pub fn plan_ahead(&mut self) -> Option<Plan> {
-        let Self { queues, sequences, cache, may_plan_ahead, .. } = self;
+        let Self { queues, sequences, cache, may_schedule_async, .. } = self;
         let is_ready = |queue: &TenantQueue| {
             queue.running.iter().map(|key| &sequences[&key.id]).all(|sequence| {
                 // A waiting sequence may need the place of one that must end in the step under way.
@@ -289,6 +290,6 @@ impl Scheduler {
                 (may_sit_out || sequence.wanted_rows() > 0) && sequence.reserve_known_tokens(cache)
             })
         };
-        if *may_plan_ahead && queues.values().all(is_ready) { Planner::new(self, &[], true).plan() } else { None }
+        if *may_schedule_async && queues.values().all(is_ready) { Planner::new(self, &[], true).plan() } else { None }
     }
 }

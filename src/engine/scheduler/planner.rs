@@ -4,7 +4,7 @@
 use std::ops::Bound;
 
 use super::queue::{QueueKey, TenantQueue};
-use super::{Plan, Scheduler, Work};
+use super::{Plan, ScheduledSequence, Scheduler};
 use crate::engine::ids::{SequenceId, TenantId};
 
 /// While several tenants have sequences, each gets at most this many rows at a time.
@@ -55,7 +55,7 @@ pub struct Planner<'a> {
 impl<'a> Planner<'a> {
     /// Every running sequence must have the pages for its known tokens.
     pub fn new(scheduler: &'a mut Scheduler, preempted_tenants: &[TenantId], is_ahead: bool) -> Self {
-        scheduler.may_plan_ahead = true;
+        scheduler.may_schedule_async = true;
         scheduler.cache.begin_plan();
         if is_ahead {
             let running = scheduler.queues.values().flat_map(|queue| &queue.running);
@@ -115,7 +115,7 @@ impl<'a> Planner<'a> {
         }
         self.plan.draft_allowances = self.allot_draft_rows();
         self.level_service_counters();
-        Some(self.into_work()).filter(|plan| !plan.work.is_empty())
+        Some(self.into_scheduled()).filter(|plan| !plan.work.is_empty())
     }
 
     fn queue(&mut self, index: usize) -> &mut TenantQueue {
@@ -207,7 +207,7 @@ impl<'a> Planner<'a> {
         if self.is_ahead {
             // Victims may be in the step under way, and drafts give their pages back only when no step is.
             let available = || self.scheduler.cache.pool().available() + self.scheduler.draft_pages();
-            self.scheduler.may_plan_ahead &= victims.is_none() && needed > available();
+            self.scheduler.may_schedule_async &= victims.is_none() && needed > available();
             return false;
         }
         let Some(victims) = victims else { return false };
@@ -232,10 +232,10 @@ impl<'a> Planner<'a> {
     /// Divides the rest of the budget, least served first, into draft allowances for the tenants whose sequences decide
     /// a token. Only the rows that get used are charged, after the step.
     fn allot_draft_rows(&self) -> Vec<usize> {
-        let decides = |grant: &&Grant| grant.rows == grant.wanted && self.scheduler.sequences[&grant.id].can_decide();
-        let deciding = |tenant: &TenantPlan| tenant.grants.iter().filter(decides).count();
+        let samples = |grant: &&Grant| grant.rows == grant.wanted && self.scheduler.sequences[&grant.id].can_sample();
+        let sampling = |tenant: &TenantPlan| tenant.grants.iter().filter(samples).count();
         let most = |tenant: &TenantPlan| {
-            (deciding(tenant) * self.scheduler.config.max_draft_tokens).min(tenant.row_limit - tenant.granted_rows)
+            (sampling(tenant) * self.scheduler.config.max_draft_tokens).min(tenant.row_limit - tenant.granted_rows)
         };
         let most: Vec<_> = self.tenants.iter().map(most).collect();
         if let [most] = most[..] {
@@ -271,9 +271,9 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn into_work(self) -> Plan {
+    fn into_scheduled(self) -> Plan {
         let Self { scheduler, tenants, is_ahead, mut plan, .. } = self;
-        let Scheduler { sequences, cache, config, time_shares, steps, may_plan_ahead, .. } = scheduler;
+        let Scheduler { sequences, cache, config, time_shares, steps, may_schedule_async, .. } = scheduler;
         *steps += 1;
         let rows: usize = tenants.iter().map(|tenant| tenant.granted_rows).sum();
         for (allowance, tenant) in tenants.into_iter().enumerate() {
@@ -281,11 +281,12 @@ impl<'a> Planner<'a> {
             let max_drafts = config.max_draft_tokens.min(plan.draft_allowances[allowance]);
             for Grant { id, rows, .. } in tenant.grants {
                 let sequence = sequences.get_mut(&id).expect("planned sequences exist");
-                plan.work.push(Work { allowance, ..sequence.take_work(rows, max_drafts, *steps, cache) });
+                plan.work
+                    .push(ScheduledSequence { allowance, ..sequence.take_scheduled(rows, max_drafts, *steps, cache) });
             }
         }
         // Planning is short beside a step of many prompt rows, so the next plan waits for the requests that come meanwhile.
-        *may_plan_ahead &= rows - plan.work.len() <= config.shared_token_budget;
+        *may_schedule_async &= rows - plan.work.len() <= config.shared_token_budget;
         plan
     }
 }

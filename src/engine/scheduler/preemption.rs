@@ -65,7 +65,8 @@ impl Scheduler {
                 (other, (queue, self.cache.pool().held_by(other), queue.running.iter().skip(1).rev()))
             })
             .collect();
-        let (mut victims, mut available) = (Vec::new(), self.cache.pool().available());
+        let mut victims = Vec::new();
+        let mut available = self.cache.pool().available();
         while available < needed {
             let weighted = holders.iter().map(|(&other, (queue, held, _))| (queue.weighted_pages(*held), other));
             let (_, largest_holder) = weighted.max_by(|a, b| a.0.total_cmp(&b.0))?;
@@ -73,7 +74,8 @@ impl Scheduler {
             let next = spare.next().map(|key| (key.id, self.cache.unshared_pages(key.id)));
             match next.filter(|(_, freed)| queue.weighted_pages(*held - freed) >= claim) {
                 Some((id, freed)) => {
-                    (*held, available) = (*held - freed, available + freed);
+                    *held -= freed;
+                    available += freed;
                     victims.push(id);
                 }
                 None => drop(holders.remove(&largest_holder)),
@@ -86,7 +88,8 @@ impl Scheduler {
     /// and has none. That is the largest holder, if it holds more than `tenant` will and has had its turn. Its full
     /// pages stay cached, so it recomputes little more than what `tenant` overwrites.
     pub(super) fn displaced_for(&self, tenant: TenantId, needed: usize) -> Option<Vec<SequenceId>> {
-        let (pool, claim) = (self.cache.pool(), self.queues[&tenant].weighted_pages(needed));
+        let pool = self.cache.pool();
+        let claim = self.queues[&tenant].weighted_pages(needed);
         let holders =
             self.queues.iter().map(|(&other, queue)| (queue.weighted_pages(pool.held_by(other)), other, queue));
         let (weighted_pages, holder, queue) = holders.max_by(|a, b| a.0.total_cmp(&b.0))?;

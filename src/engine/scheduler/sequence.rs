@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::queue::QueueKey;
-use super::{NewSequence, Work};
+use super::{NewSequence, ScheduledSequence};
 use crate::engine::cache::{BegunStep, Cache, EndedStep, Resumable};
 use crate::engine::ids::TenantId;
 
@@ -18,7 +18,7 @@ const CACHED_SCORES_PER_TOKEN: usize = 8;
 
 /// A sequence's part in a step whose results haven't come.
 #[derive(Clone, Copy)]
-struct Turn {
+struct InFlight {
     /// The end of the step's known tokens. While the last of them is being decided, this is the most that it can be.
     end: usize,
     draft_room: usize,
@@ -36,9 +36,9 @@ pub struct Sequence {
     /// The cache holds the model's results for this many positions.
     computed: usize,
     /// That count without the drafts that the last step kept.
-    settled: usize,
+    committed: usize,
     /// Its turns in the step under way and in the one that is planned ahead, in that order.
-    turns: VecDeque<Turn>,
+    in_flight_steps: VecDeque<InFlight>,
     /// The most that `computed` was at a preemption.
     furthest: usize,
     /// The prompt positions that are still to be scored. Preemption doesn't undo scoring.
@@ -52,16 +52,17 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(new: NewSequence, short_rope_tokens: usize) -> Self {
+        let prompt = Arc::clone(new.prompt.tokens());
         Self {
-            max_len: new.prompt.len() + new.max_tokens,
-            unscored: 0..if new.scores_prompt { new.prompt.len() - 1 } else { 0 },
+            max_len: prompt.len() + new.max_tokens,
+            unscored: 0..if new.scores_prompt { prompt.len() - 1 } else { 0 },
             tenant: new.tenant,
             key: QueueKey { priority: new.priority, id: new.id },
-            prompt: new.prompt,
+            prompt,
             tokens: Vec::new(),
             computed: 0,
-            settled: 0,
-            turns: VecDeque::new(),
+            committed: 0,
+            in_flight_steps: VecDeque::new(),
             furthest: 0,
             short_rope_tokens,
             uses_long_rope: false,
@@ -108,7 +109,7 @@ impl Sequence {
     }
 
     /// Returns false while the sequence only scores the part of its prompt that has LongRoPE's short factors.
-    pub fn can_decide(&self) -> bool {
+    pub fn can_sample(&self) -> bool {
         self.tokens.len() <= self.position_limit()
     }
 
@@ -128,29 +129,34 @@ impl Sequence {
     /// Starts the sequence after its cached prefix. The cache must have the pages that `resumable` needs.
     pub fn start(&mut self, resumable: &Resumable, cache: &mut Cache) {
         cache.resume(self.key.id, resumable);
-        (self.computed, self.settled) = (resumable.tokens, resumable.tokens);
-        (self.is_running, self.has_run) = (true, true);
+        self.computed = resumable.tokens;
+        self.committed = resumable.tokens;
+        self.is_running = true;
+        self.has_run = true;
         assert!(self.reserve_known_tokens(cache), "the pages were counted");
     }
 
     pub fn is_under_way(&self) -> bool {
-        !self.turns.is_empty()
+        !self.in_flight_steps.is_empty()
     }
 
     /// Returns the turn under way, if it decides a token.
-    fn deciding(&self) -> Option<Turn> {
-        self.turns.front().copied().filter(|turn| turn.end == self.tokens.len())
+    fn sampling(&self) -> Option<InFlight> {
+        self.in_flight_steps.front().copied().filter(|in_flight| in_flight.end == self.tokens.len())
     }
 
     /// Returns the positions that no step has been given. If the next token is still being decided, that is its
     /// position should every draft be kept, or nothing if the reply must end with it or the rope may change.
     pub fn unplanned(&self) -> Range<usize> {
         let known = self.tokens.len();
-        match self.deciding() {
+        match self.sampling() {
             Some(_) if known + 1 >= self.max_len => known..known,
-            Some(Turn { draft_room, .. }) if known + draft_room >= self.position_limit() => known..known,
-            Some(Turn { draft_room, .. }) => known + draft_room..known + draft_room + 1,
-            None => self.turns.front().map_or(self.computed, |turn| turn.end)..self.computable_tokens().len(),
+            Some(InFlight { draft_room, .. }) if known + draft_room >= self.position_limit() => known..known,
+            Some(InFlight { draft_room, .. }) => known + draft_room..known + draft_room + 1,
+            None => {
+                self.in_flight_steps.front().map_or(self.computed, |in_flight| in_flight.end)
+                    ..self.computable_tokens().len()
+            }
         }
     }
 
@@ -175,9 +181,16 @@ impl Sequence {
 
     /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions. If those reach the
     /// sequence's end, it makes room for up to `max_drafts`.
-    pub fn take_work(&mut self, rows: usize, max_drafts: usize, step: u64, cache: &mut Cache) -> Work {
-        let (id, unscored_cached, Range { start, end: known }) =
-            (self.key.id, self.unscored_cached(), self.unplanned());
+    pub fn take_scheduled(
+        &mut self,
+        rows: usize,
+        max_drafts: usize,
+        step: u64,
+        cache: &mut Cache,
+    ) -> ScheduledSequence {
+        let id = self.key.id;
+        let unscored_cached = self.unscored_cached();
+        let Range { start, end: known } = self.unplanned();
         let caught_up = unscored_cached.min(rows * CACHED_SCORES_PER_TOKEN);
         let end = start + rows - caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
         self.last_step = step;
@@ -186,26 +199,26 @@ impl Sequence {
         let scoring = self.unscored.start..reach.clamp(self.unscored.start, self.unscored.end);
         self.unscored.start = scoring.end;
 
-        let decides = end == known && self.can_decide();
-        let fewest_known = self.tokens.len() + usize::from(self.deciding().is_some());
+        let samples = end == known && self.can_sample();
+        let fewest_known = self.tokens.len() + usize::from(self.sampling().is_some());
         let wanted_drafts =
             max_drafts.min(self.max_len.saturating_sub(fewest_known + 1)).min(self.position_limit() - known);
-        let draft_room = if decides { cache.reserve_drafts(id, known, wanted_drafts) } else { 0 };
-        let settled = self.turns.front().map_or(self.settled, |turn| turn.end);
-        let mut placement = cache.begin_step(id, &BegunStep { settled, positions: start..end, known });
-        placement.uses_long_rope = self.uses_long_rope;
-        self.turns.push_back(Turn { end, draft_room });
-        Work { id, positions: start..end, scoring, decides, draft_room, allowance: 0, placement }
+        let draft_room = if samples { cache.reserve_drafts(id, known, wanted_drafts) } else { 0 };
+        let committed = self.in_flight_steps.front().map_or(self.committed, |in_flight| in_flight.end);
+        let mut page_table = cache.begin_step(id, &BegunStep { committed, positions: start..end, known });
+        page_table.uses_long_rope = self.uses_long_rope;
+        self.in_flight_steps.push_back(InFlight { end, draft_room });
+        ScheduledSequence { id, positions: start..end, scoring, samples, draft_room, allowance: 0, page_table }
     }
 
     pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {
-        self.settled = self.turns.pop_front().expect("the sequence was in the step").end;
+        self.committed = self.in_flight_steps.pop_front().expect("the sequence was in the step").end;
         // Every emitted token but the last was a kept draft, and so has had its row.
-        self.computed = self.settled + emitted.len().saturating_sub(1);
+        self.computed = self.committed + emitted.len().saturating_sub(1);
         self.tokens.extend(emitted);
         assert!(self.tokens.len() <= self.max_len);
         let mut reach = self.computable_tokens().len();
-        if let Some(next) = self.turns.front_mut() {
+        if let Some(next) = self.in_flight_steps.front_mut() {
             next.end = next.end.min(self.tokens.len());
             next.draft_room = next.draft_room.min(self.max_len.saturating_sub(next.end + 1));
             reach = reach.max(next.end + next.draft_room);
@@ -213,7 +226,7 @@ impl Sequence {
         cache.keep(
             self.key.id,
             self.computable_tokens(),
-            &EndedStep { settled: self.settled, computed: self.computed, reach },
+            &EndedStep { committed: self.committed, computed: self.computed, reach },
         );
     }
 
@@ -227,6 +240,8 @@ impl Sequence {
     pub fn preempt(&mut self, cache: &mut Cache) {
         assert!(!self.is_under_way());
         cache.release(self.key.id);
-        (self.furthest, self.computed, self.is_running) = (self.furthest.max(self.computed), 0, false);
+        self.furthest = self.furthest.max(self.computed);
+        self.computed = 0;
+        self.is_running = false;
     }
 }

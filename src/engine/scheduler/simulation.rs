@@ -61,13 +61,13 @@ impl Request {
     }
 
     /// Feeds the planned tokens and `drafts` through `cache`, and returns the emitted tokens.
-    fn run(&mut self, work: &Work, drafts: &[u32], shape: &PageGroups, cache: &mut [u64]) -> Vec<u32> {
+    fn run(&mut self, work: &ScheduledSequence, drafts: &[u32], shape: &PageGroups, cache: &mut [u64]) -> Vec<u32> {
         let slot = |position: usize| {
-            work.placement.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+            work.page_table.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
         };
         for (position, &token) in (work.positions.start..).zip(self.tokens[work.positions.clone()].iter().chain(drafts))
         {
-            let salt = rope_salt(self.salt, work.placement.uses_long_rope);
+            let salt = rope_salt(self.salt, work.page_table.uses_long_rope);
             cache[slot(position)] = entry(salt, (0..position).map(|earlier| cache[slot(earlier)]), token);
         }
         if !work.positions.is_empty() {
@@ -76,18 +76,23 @@ impl Request {
         for position in work.scoring.clone() {
             assert_eq!((self.unscored.next(), cache[slot(position)]), (Some(position), self.entries[position]));
         }
-        assert!(!work.decides || self.unscored.is_empty());
+        assert!(!work.samples || self.unscored.is_empty());
         let pick = |row: usize| token_after(cache[slot(work.positions.end - 1 + row)]);
-        let kept = (0..drafts.len()).take_while(|&row| pick(row) == drafts[row]).count();
-        (0..if work.decides { kept + 1 } else { 0 }).map(pick).collect()
+        let accepted = (0..drafts.len()).take_while(|&row| pick(row) == drafts[row]).count();
+        (0..if work.samples { accepted + 1 } else { 0 }).map(pick).collect()
     }
 }
 
 /// Reads and writes the windows and the state as a pass does. They must hold what the main table does.
-fn check_other_groups(Work { positions, placement, .. }: &Work, drafts: usize, shape: &PageGroups, cache: &mut [u64]) {
+fn check_other_groups(
+    ScheduledSequence { positions, page_table, .. }: &ScheduledSequence,
+    drafts: usize,
+    shape: &PageGroups,
+    cache: &mut [u64],
+) {
     let entries: Vec<_> =
-        (0..positions.end + drafts).map(|position| cache[cache_slot(&placement.pages, position)]).collect();
-    for (pages, window) in placement.windows.iter().zip(&shape.windows) {
+        (0..positions.end + drafts).map(|position| cache[cache_slot(&page_table.pages, position)]).collect();
+    for (pages, window) in page_table.windows.iter().zip(&shape.windows) {
         assert!(
             ((positions.start + 1).saturating_sub(*window)..positions.start)
                 .all(|seen| cache[cache_slot(pages, seen)] == entries[seen])
@@ -97,16 +102,16 @@ fn check_other_groups(Work { positions, placement, .. }: &Work, drafts: usize, s
     if shape.state_pages == 0 {
         return;
     }
-    let (state, first_slots) =
-        (&placement.state, |pages: &[PageId]| Vec::from_iter(pages.iter().map(|&page| page as usize * PAGE_TOKENS)));
+    let state = &page_table.state;
+    let first_slots = |pages: &[PageId]| Vec::from_iter(pages.iter().map(|&page| page as usize * PAGE_TOKENS));
     let source = first_slots(if state.source.is_empty() { &state.pages } else { &state.source });
     assert!(state.position == 0 || source.iter().all(|&slot| cache[slot] == entries[state.position - 1]));
     assert!(
         (state.position..positions.start)
             .all(|logged| cache[cache_slot(&state.log, logged - state.position)] == entries[logged])
     );
-    assert_eq!(state.settled, positions.end);
-    for (position, pages) in state.snapshots.iter().chain([&(state.settled, state.pages.clone())]) {
+    assert_eq!(state.committed, positions.end);
+    for (position, pages) in state.snapshots.iter().chain([&(state.committed, state.pages.clone())]) {
         assert!(*position > state.position && pages.len() == shape.state_pages);
         first_slots(pages).into_iter().for_each(|slot| cache[slot] = entries[position - 1]);
     }
@@ -120,8 +125,8 @@ struct Tally {
     preempted: usize,
     held: usize,
     cached_tokens: usize,
-    kept_drafts: usize,
-    refused_drafts: usize,
+    accepted_drafts: usize,
+    rejected_drafts: usize,
     planned_ahead: usize,
     /// Snapshots that lay among the drafts of the step before a plan, and that those did or did not reach.
     reached_snapshots: usize,
@@ -140,7 +145,7 @@ struct World<'a> {
     started: HashSet<SequenceId>,
     held: Vec<SequenceId>,
     longest_reply: usize,
-    plans_ahead: bool,
+    schedules_async: bool,
     ahead: Option<Plan>,
     tally: &'a mut Tally,
 }
@@ -149,9 +154,11 @@ impl World<'_> {
     fn arrive(&mut self, id: SequenceId) {
         let random = &mut self.random;
         let prompt: Vec<u32> = (0..random.random_range(1..70)).map(|_| u32::from(random.random_ratio(1, 30))).collect();
-        let (max_tokens, salt) = (random.random_range(1..self.longest_reply), random.random_range(0..2));
+        let max_tokens = random.random_range(1..self.longest_reply);
+        let salt = random.random_range(0..2);
         let scores_prompt = random.random_ratio(1, 3);
-        let (tenant, priority) = (random.random_range(0..self.limits.len()), random.random_range(0..3));
+        let tenant = random.random_range(0..self.limits.len());
+        let priority = random.random_range(0..3);
         // A page that crossed tenants would change the tokens too.
         self.live.insert(
             id,
@@ -163,8 +170,9 @@ impl World<'_> {
                 self.scheduler.config.short_rope_tokens,
             ),
         );
-        let (limits, tenant, scope) =
-            (self.limits[tenant], TenantId(tenant as u32), CacheScope::new(&salt.to_string()));
+        let limits = self.limits[tenant];
+        let tenant = TenantId(tenant as u32);
+        let scope = CacheScope::new(&salt.to_string());
         self.scheduler.add(NewSequence {
             id,
             tenant,
@@ -188,15 +196,16 @@ impl World<'_> {
         self.audit();
         assert!(plan.work.iter().all(|work| self.live.contains_key(&work.id)), "a sequence that has ended got rows");
         assert!(plan.work.iter().all(|work| !self.held.contains(&work.id)), "a held sequence got rows");
-        let cached_scores = |work: &Work| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
+        let cached_scores =
+            |work: &ScheduledSequence| (work.scoring.start..work.scoring.end.min(work.positions.start)).len();
         let known: usize = plan.work.iter().map(|work| work.positions.len() + cached_scores(work).div_ceil(8)).sum();
         let SchedulerConfig { token_budget, shared_token_budget, max_draft_tokens, .. } = self.scheduler.config;
         let allotted = known + plan.draft_allowances.iter().sum::<usize>();
-        let deciding = plan.work.iter().filter(|work| work.decides).count();
+        let sampling = plan.work.iter().filter(|work| work.samples).count();
         let budgets = [token_budget, shared_token_budget.min(token_budget)];
         assert!(allotted <= token_budget);
         assert!(
-            budgets.contains(&allotted) || allotted - known == deciding * max_draft_tokens,
+            budgets.contains(&allotted) || allotted - known == sampling * max_draft_tokens,
             "rows were left unused"
         );
         self.tally.preempted += plan.preempted;
@@ -212,15 +221,15 @@ impl World<'_> {
         let mut outcomes = Vec::new();
         for mut work in work {
             let Some(request) = self.live.get_mut(&work.id).or(self.cancelled.get_mut(&work.id)) else { continue };
-            let (snapshots, remaining) =
-                (work.placement.state.snapshots.len(), request.alone.len() - request.tokens.len());
+            let snapshots = work.page_table.state.snapshots.len();
+            let remaining = request.alone.len() - request.tokens.len();
             if remaining == 0 {
                 continue;
             }
-            let was_undecided = work.positions.end > request.tokens.len();
+            let was_unsampled = work.positions.end > request.tokens.len();
             work.follow(request.tokens.len(), remaining);
-            self.tally.reached_snapshots += usize::from(was_undecided) * work.placement.state.snapshots.len();
-            self.tally.missed_snapshots += snapshots - work.placement.state.snapshots.len();
+            self.tally.reached_snapshots += usize::from(was_unsampled) * work.page_table.state.snapshots.len();
+            self.tally.missed_snapshots += snapshots - work.page_table.state.snapshots.len();
 
             let length = self.random.random_range(0..=work.draft_room.min(draft_allowances[work.allowance]));
             draft_allowances[work.allowance] -= length;
@@ -229,8 +238,8 @@ impl World<'_> {
             let emitted = request.run(&work, &drafts, &self.shape, &mut self.cache);
             request.tokens.extend(&emitted);
             assert!(request.alone.starts_with(&request.tokens));
-            self.tally.kept_drafts += emitted.len().saturating_sub(1);
-            self.tally.refused_drafts += length - emitted.len().saturating_sub(1);
+            self.tally.accepted_drafts += emitted.len().saturating_sub(1);
+            self.tally.rejected_drafts += length - emitted.len().saturating_sub(1);
             outcomes.push((work.id, emitted));
         }
         outcomes
@@ -258,7 +267,7 @@ impl World<'_> {
         let Some(plan) = self.ahead.take().or_else(|| self.plan(false)) else {
             return assert_eq!(self.live.len(), self.held.len(), "idle while requests wait");
         };
-        if self.plans_ahead && self.random.random_ratio(9, 10) {
+        if self.schedules_async && self.random.random_ratio(9, 10) {
             self.ahead = self.plan(true);
         }
         let outcomes = self.run(plan);
@@ -281,7 +290,8 @@ impl World<'_> {
 
     fn audit(&self) {
         let Scheduler { cache, sequences, queues, .. } = &self.scheduler;
-        let (pool, pages_of) = (cache.pool(), |&id| cache.held(id));
+        let pool = cache.pool();
+        let pages_of = |&id| cache.held(id);
         let mut holders: HashMap<PageId, usize> = HashMap::new();
         sequences.keys().flat_map(pages_of).for_each(|page| *holders.entry(page).or_default() += 1);
         assert!(holders.iter().all(|(&page, &count)| pool.holders(page) == count && (page as usize) < pool.capacity()));
@@ -308,7 +318,8 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         let windows = if seed % 4 >= 2 { vec![random.random_range(1..40), 20] } else { Vec::new() };
         let shape = PageGroups { windows, state_pages: seed as usize % 2 * 2, log_pages: seed as usize % 2 };
         // Only a long reply comes to a snapshot of its own.
-        let (plans_ahead, longest_reply) = (seed >= SEEDS / 2, if seed % 7 == 0 { 320 } else { 50 });
+        let schedules_async = seed >= SEEDS / 2;
+        let longest_reply = if seed % 7 == 0 { 320 } else { 50 };
         let pages = shape.pages_for(70 + longest_reply) + random.random_range(0..22 * longest_reply / 50);
         let config = SchedulerConfig {
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
@@ -317,10 +328,8 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             short_rope_tokens: if seed % 3 == 0 { random.random_range(1..90) } else { usize::MAX },
             max_draft_tokens: random.random_range(0..20),
         };
-        let (scheduler, cache) = (
-            Scheduler::new(config, Cache::new(pages, shape.clone(), random.random_ratio(4, 5))),
-            vec![0; pages * PAGE_TOKENS],
-        );
+        let scheduler = Scheduler::new(config, Cache::new(pages, shape.clone(), random.random_ratio(4, 5)));
+        let cache = vec![0; pages * PAGE_TOKENS];
         let mut limits = vec![
             TenantLimits::default(),
             TenantLimits { weight: 3.0, max_running: 2 },
@@ -338,7 +347,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             started: HashSet::new(),
             held: Vec::new(),
             longest_reply,
-            plans_ahead,
+            schedules_async,
             ahead: None,
             tally: &mut tally,
         };
@@ -350,9 +359,17 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         assert_eq!(world.scheduler.load(), Load { running: 0, waiting: 0, pages_in_use: 0 });
     }
     assert_eq!((tally.finished + tally.cancelled) as u64, SEEDS * REQUESTS);
-    let Tally { finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts, .. } = tally;
-    let counts =
-        [finished, cancelled, preempted, cached_tokens, kept_drafts, refused_drafts, tally.planned_ahead, tally.held];
+    let Tally { finished, cancelled, preempted, cached_tokens, accepted_drafts, rejected_drafts, .. } = tally;
+    let counts = [
+        finished,
+        cancelled,
+        preempted,
+        cached_tokens,
+        accepted_drafts,
+        rejected_drafts,
+        tally.planned_ahead,
+        tally.held,
+    ];
     assert!(counts.iter().all(|&count| count > 200), "{tally:?}");
     assert!(tally.reached_snapshots > 20 && tally.missed_snapshots > 20, "{tally:?}");
 }

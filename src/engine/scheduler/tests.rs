@@ -17,7 +17,7 @@ struct Bench {
     limits: [TenantLimits; 2],
     generated: [usize; 2],
     added: u64,
-    plans_ahead: bool,
+    schedules_async: bool,
     ahead: Option<Plan>,
 }
 
@@ -31,13 +31,15 @@ impl Bench {
             max_draft_tokens: 0,
         };
         let scheduler = Scheduler::new(config, Cache::new(pages, PageGroups::default(), true));
-        let (live, limits, generated, added, plans_ahead, ahead) = Default::default();
-        Self { scheduler, live, limits, generated, added, plans_ahead, ahead }
+        let (live, limits, generated, added, schedules_async, ahead) = Default::default();
+        Self { scheduler, live, limits, generated, added, schedules_async, ahead }
     }
 
     fn add_prompt(&mut self, tenant: TenantId, priority: i64, prompt: Vec<u32>, max_tokens: usize) -> SequenceId {
         self.added += 1;
-        let (id, prompt, scope) = (SequenceId(self.added), prompt.into(), CacheScope::new(""));
+        let id = SequenceId(self.added);
+        let prompt = prompt.into();
+        let scope = CacheScope::new("");
         self.scheduler.add(NewSequence { id, tenant, priority, prompt, max_tokens, scope, scores_prompt: false });
         self.scheduler.set_limits(tenant, self.limits[tenant.0 as usize]);
         self.live.insert(id, (tenant, max_tokens));
@@ -58,7 +60,7 @@ impl Bench {
     fn begin_step(&mut self) -> Plan {
         assert!(self.scheduler.steps < MAX_STEPS, "gave up waiting for the sequences to get their rows");
         let plan = self.ahead.take().or_else(|| self.scheduler.plan()).expect("work is waiting");
-        self.ahead = self.plans_ahead.then(|| self.scheduler.plan_ahead()).flatten();
+        self.ahead = self.schedules_async.then(|| self.scheduler.plan_ahead()).flatten();
         plan
     }
 
@@ -70,10 +72,10 @@ impl Bench {
 
     fn apply(&mut self, plan: &Plan) {
         for work in &plan.work {
-            self.scheduler.advance(work.id, if work.decides { &[7] } else { &[] });
+            self.scheduler.advance(work.id, if work.samples { &[7] } else { &[] });
             let (tenant, left) = self.live.get_mut(&work.id).unwrap();
-            self.generated[tenant.0 as usize] += usize::from(work.decides);
-            *left -= usize::from(work.decides);
+            self.generated[tenant.0 as usize] += usize::from(work.samples);
+            *left -= usize::from(work.samples);
             if *left == 0 {
                 self.live.remove(&work.id);
                 self.scheduler.remove(work.id);
@@ -90,8 +92,8 @@ fn positions(plan: &Plan) -> Vec<Range<usize>> {
     plan.work.iter().map(|work| work.positions.clone()).collect()
 }
 
-fn decides(plan: &Plan, id: SequenceId) -> bool {
-    plan.work.iter().any(|work| work.id == id && work.decides)
+fn samples(plan: &Plan, id: SequenceId) -> bool {
+    plan.work.iter().any(|work| work.id == id && work.samples)
 }
 
 #[test]
@@ -107,8 +109,8 @@ fn common_pages_are_computed_once_for_each_tenant() {
 #[test]
 fn tokens_follow_the_weights_whether_rows_or_pages_are_scarce() {
     let cases = [(10_000, 2.0), (60, 2.0), (10_000, 1.0), (10_000, 0.2)];
-    for (plans_ahead, (pages, weight)) in cases.into_iter().flat_map(|case| [(false, case), (true, case)]) {
-        let mut bench = Bench { plans_ahead, ..Bench::new(pages) };
+    for (schedules_async, (pages, weight)) in cases.into_iter().flat_map(|case| [(false, case), (true, case)]) {
+        let mut bench = Bench { schedules_async, ..Bench::new(pages) };
         bench.limits[1].weight = weight;
         for _ in 0..3000 {
             // Asking for more gets no more.
@@ -118,7 +120,7 @@ fn tokens_follow_the_weights_whether_rows_or_pages_are_scarce() {
             assert!(pages == 60 || rows(&plan) >= SHORT, "rows were left idle");
         }
         let ratio = bench.generated[1] as f64 / bench.generated[0] as f64;
-        assert!((ratio / weight - 1.0).abs() < 0.05, "{pages} pages, weight {weight}, {plans_ahead}: {ratio}");
+        assert!((ratio / weight - 1.0).abs() < 0.05, "{pages} pages, weight {weight}, {schedules_async}: {ratio}");
     }
 }
 
@@ -130,14 +132,15 @@ fn a_light_tenant_starts_at_once_and_decodes_in_every_short_step() {
         bench.top_up(FLOOD, count, prompt_tokens, 200);
         assert_eq!(rows(&bench.step()), BUDGET, "a tenant that is alone gets the whole budget");
         (0..10).for_each(|_| drop(bench.step()));
-        let (light, mut spent) = (bench.add(OTHER, 40, 16), 0);
-        while let Some(plan) = Some(bench.step()).filter(|plan| !decides(plan, light)) {
+        let light = bench.add(OTHER, 40, 16);
+        let mut spent = 0;
+        while let Some(plan) = Some(bench.step()).filter(|plan| !samples(plan, light)) {
             spent += rows(&plan);
         }
         assert!(spent <= 2 * SHORT);
         while bench.live.contains_key(&light) {
             let plan = bench.step();
-            assert!(decides(&plan, light) && rows(&plan) <= SHORT);
+            assert!(samples(&plan, light) && rows(&plan) <= SHORT);
         }
     }
 }
@@ -147,7 +150,7 @@ fn steps_shrink_as_a_prompt_deepens_so_that_each_costs_about_the_same() {
     let mut bench = Bench::new(1000);
     bench.scheduler.config.doubling_position = 1000;
     bench.add(FLOOD, 9000, 1);
-    while let Some(work) = bench.step().work.pop().filter(|work| !work.decides) {
+    while let Some(work) = bench.step().work.pop().filter(|work| !work.samples) {
         let cost = work.positions.len() * (1000 + work.positions.start) / 1000;
         assert!((BUDGET..BUDGET + 9).contains(&cost) || (cost > BUDGET && work.positions.len() == SHORT), "{work:?}");
     }
@@ -187,8 +190,8 @@ fn priority_orders_a_tenants_own_sequences_and_no_others() {
     let [late, early] = [5, -5].map(|priority| bench.add_prompt(FLOOD, priority, vec![1; 200], 1));
     let other = bench.add_prompt(OTHER, i64::MAX, vec![1; 50], 1);
     let plan = bench.step();
-    assert!(decides(&plan, early) && decides(&plan, other) && plan.work.len() == 2);
-    assert!(decides(&bench.step(), late));
+    assert!(samples(&plan, early) && samples(&plan, other) && plan.work.len() == 2);
+    assert!(samples(&bench.step(), late));
 }
 
 #[test]
@@ -198,7 +201,7 @@ fn more_decodes_than_rows_take_turns() {
     bench.step();
     bench.add(OTHER, 2, 100);
     let plans: Vec<_> = (0..3).map(|_| bench.step()).collect();
-    assert!(streams.iter().all(|&id| plans.iter().any(|plan| decides(plan, id))));
+    assert!(streams.iter().all(|&id| plans.iter().any(|plan| samples(plan, id))));
 }
 
 #[test]
@@ -214,7 +217,7 @@ fn drafts_get_only_what_real_work_leaves_and_count_against_their_tenant() {
     assert_eq!(bench.step().draft_allowances, [10, 11]);
     bench.add(FLOOD, 100, 1);
     let plan = bench.step();
-    assert!(rows(&plan) == SHORT && plan.draft_allowances == [0, 0] && decides(&plan, light));
+    assert!(rows(&plan) == SHORT && plan.draft_allowances == [0, 0] && samples(&plan, light));
 }
 
 /// Runs a flood whose rows each take `row_cost` base times beside a light stream. Returns how many base times the light
@@ -222,14 +225,16 @@ fn drafts_get_only_what_real_work_leaves_and_count_against_their_tenant() {
 fn slowdown_beside(
     (row_cost, streams, max_tokens): (f64, usize, usize),
     is_charged: bool,
-    plans_ahead: bool,
+    schedules_async: bool,
 ) -> (f64, f64, f64) {
-    let (mut bench, base) = (Bench { plans_ahead, ..Bench::new(10_000) }, Duration::from_millis(10));
-    let (light, mut steps) = (bench.add(OTHER, 1, 5000), Vec::new());
+    let mut bench = Bench { schedules_async, ..Bench::new(10_000) };
+    let base = Duration::from_millis(10);
+    let light = bench.add(OTHER, 1, 5000);
+    let mut steps = Vec::new();
     for _ in 0..600 {
         bench.top_up(FLOOD, streams, 2, max_tokens);
         let plan = bench.begin_step();
-        assert!(decides(&plan, light));
+        assert!(samples(&plan, light));
         let added = (rows(&plan) - 1) as f64 * row_cost;
         let tenants = [(OTHER, Duration::ZERO)].into_iter().chain((added > 0.0).then(|| (FLOOD, base.mul_f64(added))));
         if is_charged {
@@ -238,26 +243,30 @@ fn slowdown_beside(
         bench.apply(&plan);
         steps.push(1.0 + added);
     }
-    let (settled, whole) = (&steps[300..], steps.iter().sum::<f64>());
-    (whole / steps.len() as f64, settled.iter().copied().fold(0.0, f64::max), 1.0 - steps.len() as f64 / whole)
+    let committed = &steps[300..];
+    let whole = steps.iter().sum::<f64>();
+    (whole / steps.len() as f64, committed.iter().copied().fold(0.0, f64::max), 1.0 - steps.len() as f64 / whole)
 }
 
 #[test]
 fn costly_rows_are_paid_for_by_their_own_tenant() {
     assert!(slowdown_beside((1.5, 100, 40), false, false).0 > 30.0);
     let floods = [(0.1, 100, 40), (1.5, 100, 40), (5.0, 1, 40), (1.5, 30, 1)];
-    for (plans_ahead, flood @ (row_cost, ..)) in floods.into_iter().flat_map(|flood| [(false, flood), (true, flood)]) {
-        let (mean, longest, share) = slowdown_beside(flood, true, plans_ahead);
+    for (schedules_async, flood @ (row_cost, ..)) in
+        floods.into_iter().flat_map(|flood| [(false, flood), (true, flood)])
+    {
+        let (mean, longest, share) = slowdown_beside(flood, true, schedules_async);
         assert!(
             mean < 1.6 && longest <= 1.0 + row_cost.max(0.51) && share > 0.3,
-            "{row_cost}, {plans_ahead}: {mean} {longest} {share}"
+            "{row_cost}, {schedules_async}: {mean} {longest} {share}"
         );
     }
 }
 
 #[test]
 fn costly_rows_make_short_steps_once_another_tenant_has_come() {
-    let (mut bench, base) = (Bench::new(10_000), Duration::from_millis(10));
+    let mut bench = Bench::new(10_000);
+    let base = Duration::from_millis(10);
     let flood_step = |bench: &mut Bench| {
         bench.top_up(FLOOD, 100, 2, 40);
         let plan = bench.scheduler.plan().expect("work is waiting");
@@ -282,7 +291,7 @@ fn a_short_request_displaces_a_full_context_which_still_finishes() {
         let long = bench.add(FLOOD, prompt_tokens, 1600 - prompt_tokens);
         (0..steps_before).for_each(|_| drop(bench.step()));
         let short = bench.add(OTHER, 100, 20);
-        assert!((0..20).any(|_| decides(&bench.step(), short)) && bench.live.contains_key(&long));
+        assert!((0..20).any(|_| samples(&bench.step(), short)) && bench.live.contains_key(&long));
         while bench.live.contains_key(&long) {
             bench.top_up(OTHER, 2, 100, 20);
             bench.step();
@@ -322,7 +331,8 @@ fn a_full_context_that_had_to_wait_still_makes_way_for_each_short_request() {
     let mut waits = Vec::new();
     while bench.live.contains_key(&long) {
         bench.step();
-        let (short, mut waited) = (bench.add(OTHER, 30, 10), 0);
+        let short = bench.add(OTHER, 30, 10);
+        let mut waited = 0;
         while bench.live.contains_key(&short) {
             waited += rows(&bench.step());
         }
@@ -339,7 +349,7 @@ fn a_plan_made_ahead_has_room_for_any_outcome_and_follows_the_one_that_comes() {
         let [goes_on, _ends] = [7, 1].map(|max_tokens| bench.add(FLOOD, 12, max_tokens));
         assert_eq!(bench.scheduler.plan().unwrap().work[0].draft_room, 4);
         let [mut work] = bench.scheduler.plan_ahead().unwrap().work.try_into().unwrap();
-        assert_eq!((work.id, work.placement.pages.len()), (goes_on, 2));
+        assert_eq!((work.id, work.page_table.pages.len()), (goes_on, 2));
         work.follow(12 + emitted, 7 - emitted);
         assert_eq!((work.positions, work.draft_room), (11 + emitted..12 + emitted, 4.min(6 - emitted)));
     }
@@ -354,51 +364,51 @@ fn a_plan_made_ahead_waits_for_the_common_pages_that_are_under_way() {
     let second = bench.add_prompt(FLOOD, -1, vec![7; 20], 4);
     bench.ahead = bench.scheduler.plan_ahead();
     bench.apply(&first);
-    assert!(!decides(&bench.step(), second));
+    assert!(!samples(&bench.step(), second));
     assert_eq!(positions(&bench.step()), [16..20, 21..22]);
 }
 
 #[test]
 fn no_plan_is_made_ahead_of_a_long_step() {
-    for (prompt_tokens, plans_ahead) in [(SHORT, true), (2 * SHORT, false)] {
+    for (prompt_tokens, schedules_async) in [(SHORT, true), (2 * SHORT, false)] {
         let mut bench = Bench::new(1000);
         bench.top_up(FLOOD, 100, 1, 10);
         bench.add(FLOOD, prompt_tokens, 10);
         bench.scheduler.plan().unwrap();
-        assert_eq!(bench.scheduler.plan_ahead().is_some(), plans_ahead);
+        assert_eq!(bench.scheduler.plan_ahead().is_some(), schedules_async);
     }
 }
 
 #[test]
 fn planning_ahead_stops_for_a_tenant_that_needs_anothers_pages() {
-    let mut bench = Bench { plans_ahead: true, ..Bench::new(40) };
+    let mut bench = Bench { schedules_async: true, ..Bench::new(40) };
     (0..20).for_each(|_| _ = bench.add(FLOOD, 17, 15));
     (0..4).for_each(|_| drop(bench.step()));
     assert!(bench.ahead.is_some() && bench.scheduler.load().pages_in_use == 40);
     let light = bench.add(OTHER, 4, 4);
     let plans = [(); 3].map(|()| bench.step());
-    assert!(plans[2].preempted == 1 && decides(&plans[2], light));
+    assert!(plans[2].preempted == 1 && samples(&plans[2], light));
     assert!(bench.ahead.is_some(), "it goes on afterwards");
 }
 
 #[test]
 fn a_sequence_that_must_end_hands_its_place_on_at_once() {
-    let mut bench = Bench { plans_ahead: true, ..Bench::new(100) };
+    let mut bench = Bench { schedules_async: true, ..Bench::new(100) };
     bench.limits[0].max_running = 1;
     bench.add(OTHER, 1, 100);
     let queued = [(); 5].map(|()| bench.add(FLOOD, 4, 1));
-    assert!(queued.into_iter().all(|id| decides(&bench.step(), id)));
+    assert!(queued.into_iter().all(|id| samples(&bench.step(), id)));
 }
 
 #[test]
 fn the_room_for_drafts_keeps_no_request_out() {
     for (prompt_tokens, fits) in [(120, true), (130, false)] {
-        let mut bench = Bench { plans_ahead: true, ..Bench::new(10) };
+        let mut bench = Bench { schedules_async: true, ..Bench::new(10) };
         bench.scheduler.config.max_draft_tokens = 32;
         bench.add(FLOOD, 20, 100);
         bench.step();
         let second = bench.add(FLOOD, prompt_tokens, 1);
-        let steps = [(); 3].map(|()| (decides(&bench.step(), second), bench.ahead.is_some()));
+        let steps = [(); 3].map(|()| (samples(&bench.step(), second), bench.ahead.is_some()));
         assert_eq!([steps[2].0, steps[1].1], [fits, !fits]);
     }
 }

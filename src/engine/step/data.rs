@@ -11,7 +11,7 @@ use crate::engine::output::{Failure, Progress};
 use crate::engine::request::ValidRequest;
 use crate::engine::scheduler::Plan;
 use crate::engine::version::WeightVersion;
-use crate::sampling::DecideTimes;
+use crate::sampling::SampleTimes;
 
 /// A sequence that runs for the first time.
 pub struct StartedSequence {
@@ -53,7 +53,7 @@ pub struct SequenceWork {
     pub may_draft: bool,
     pub search_time: Duration,
     /// The time of one thread, of which several work at once.
-    pub decide_time: Duration,
+    pub sample_time: Duration,
     pub scoring_time: Duration,
 }
 
@@ -64,11 +64,11 @@ pub struct StepOutput {
     pub drafter_passes: Vec<DrafterPass>,
     /// True if any prompt position got a score in this step, whether computed or remembered.
     pub scored_prompts: bool,
-    /// The part of [`Self::decide_times`] that went into the logprobs of prompts.
+    /// The part of [`Self::sample_times`] that went into the logprobs of prompts.
     pub prompt_logprob_time: Duration,
     /// Counts the prompt positions that went through the head to be scored.
     pub projected_prompt_rows: usize,
-    pub decide_times: DecideTimes,
+    pub sample_times: SampleTimes,
     pub traffic: DeviceTraffic,
 }
 

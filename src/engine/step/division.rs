@@ -38,10 +38,11 @@ impl TimeDivider {
     pub fn divide(&mut self, output: &StepOutput, draft: Duration, model: Duration) -> Vec<Duration> {
         let sequences = &output.sequences;
         let total = |time: fn(&SequenceOutput) -> Duration| sequences.iter().map(time).sum::<Duration>();
-        let (search, scoring) = (total(|one| one.work.search_time), total(|one| one.work.scoring_time));
-        let decide =
-            (output.decide_times.sample + output.decide_times.logprobs).saturating_sub(output.prompt_logprob_time);
-        let pass = model.saturating_sub(decide + scoring);
+        let search = total(|one| one.work.search_time);
+        let scoring = total(|one| one.work.scoring_time);
+        let sample =
+            (output.sample_times.sample + output.sample_times.logprobs).saturating_sub(output.prompt_logprob_time);
+        let pass = model.saturating_sub(sample + scoring);
         self.record_pass(output.rows(), pass);
 
         let mut times: Vec<_> = sequences.iter().map(|one| one.work.search_time + one.work.scoring_time).collect();
@@ -52,7 +53,7 @@ impl TimeDivider {
             }
         };
         spread(draft.saturating_sub(search), &|one| f64::from(one.work.may_draft));
-        spread(decide, &|one| one.work.decide_time.as_secs_f64());
+        spread(sample, &|one| one.work.sample_time.as_secs_f64());
         // Attention makes a row cost more, the later its position.
         spread(pass.saturating_sub(self.base()), &|one| {
             one.rows as f64 * (self.doubling_position + one.work.first_position + one.rows / 2) as f64

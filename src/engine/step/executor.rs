@@ -10,11 +10,13 @@ use super::prompt_scoring::score_prompts;
 use super::sequence::{PlannedSequence, SequenceState};
 use crate::backend::{self, Backend, HostLogits};
 use crate::engine::adapter::RowAdapters;
-use crate::engine::draft::Speculator;
+use crate::engine::draft::{DraftSizing, Drafter, ForcedDrafter, LookupDrafter, PredictionDrafter, Speculator};
 use crate::engine::ids::{SequenceId, TenantId};
-use crate::engine::load::NewWeights;
+use crate::engine::info::ModelInfo;
+use crate::engine::load::{LoadedModel, NewWeights};
+use crate::engine::options::EngineOptions;
 use crate::engine::runner::ModelRunner;
-use crate::engine::scheduler::{Plan, Work};
+use crate::engine::scheduler::{Plan, ScheduledSequence};
 use crate::engine::version::WeightVersion;
 use crate::sampling::RowLayout;
 use crate::tensor::Batch;
@@ -34,7 +36,7 @@ pub struct LaunchedStep {
     sequences: Vec<PlannedSequence>,
 }
 
-pub struct Executor<B: Backend> {
+pub struct ModelExecutor<B: Backend> {
     runner: ModelRunner<B>,
     speculator: Speculator<ModelRunner<B>>,
     token_bytes: Arc<TokenBytes>,
@@ -43,11 +45,11 @@ pub struct Executor<B: Backend> {
     pub(super) time_divider: TimeDivider,
 }
 
-impl<B: Backend> Executor<B> {
+impl<B: Backend> ModelExecutor<B> {
     /// Gets drafts, and lays out every sequence's rows in one batch. A sequence that was forgotten since the plan was
     /// made is left out.
     pub fn prepare(&mut self, Plan { work, draft_allowances, .. }: Plan) -> PreparedStep {
-        let take = |work: Work| Some(PlannedSequence::new(self.sequences.remove(&work.id)?, work));
+        let take = |work: ScheduledSequence| Some(PlannedSequence::new(self.sequences.remove(&work.id)?, work));
         let mut sequences: Vec<_> = work.into_iter().filter_map(take).collect();
 
         let known_rows = sequences.iter().map(|sequence| sequence.work.positions.len()).sum();
@@ -64,7 +66,9 @@ impl<B: Backend> Executor<B> {
 
     /// Starts the forward pass. On a device that runs by itself, this returns at once.
     pub fn launch(&mut self, PreparedStep { adapters, sequences }: PreparedStep) -> LaunchedStep {
-        self.runner.launch(&self.batch, &adapters);
+        self.runner.launch(&self.batch, &adapters, |backend, tap, rows| {
+            self.speculator.read_hidden_states(backend, tap, rows);
+        });
         LaunchedStep { sequences }
     }
 
@@ -75,15 +79,17 @@ impl<B: Backend> Executor<B> {
         version: &Arc<WeightVersion>,
     ) -> backend::Result<StepOutput> {
         let mut verifications: Vec<_> = sequences.iter_mut().filter_map(PlannedSequence::verification).collect();
-        let mut decide_times = self.runner.decide(&mut verifications)?;
-        self.runner.remember_routes(&self.batch)?;
-        self.runner.write_draft_context(&self.batch);
+        let mut sample_times = self.runner.sample(&mut verifications)?;
+        self.runner.cache_routed_experts(&self.batch)?;
+        self.speculator.finish_target_pass(&mut self.runner, &self.batch);
         let scoring = score_prompts(&mut self.runner, &mut sequences)?;
         let prompt_logprob_time = scoring.as_ref().map_or(Duration::ZERO, |scoring| scoring.time);
-        decide_times.logprobs += prompt_logprob_time;
+        sample_times.logprobs += prompt_logprob_time;
 
-        let outputs =
-            sequences.iter_mut().map(|sequence| sequence.commit(version, self.runner.cache.routes.as_ref())).collect();
+        let outputs = sequences
+            .iter_mut()
+            .map(|sequence| sequence.commit(version, self.runner.cache.routed_experts.as_ref()))
+            .collect();
         for (index, sequence) in sequences.iter().filter(|sequence| sequence.may_draft()).enumerate() {
             self.speculator.record_outcome(index, sequence.work.id, sequence.emitted());
         }
@@ -94,22 +100,35 @@ impl<B: Backend> Executor<B> {
             scored_prompts: scoring.is_some(),
             prompt_logprob_time,
             projected_prompt_rows: scoring.map_or(0, |scoring| scoring.projected_rows),
-            decide_times,
+            sample_times,
             traffic: self.runner.take_traffic(),
         })
     }
 }
 
 /// These methods are called between steps.
-impl<B: Backend> Executor<B> {
-    pub(in crate::engine) fn new(
-        runner: ModelRunner<B>,
-        speculator: Speculator<ModelRunner<B>>,
-        token_bytes: Arc<TokenBytes>,
-        doubling_position: usize,
-    ) -> Self {
-        let time_divider = TimeDivider::new(doubling_position);
-        Self { runner, speculator, token_bytes, sequences: HashMap::new(), batch: Batch::default(), time_divider }
+impl<B: Backend> ModelExecutor<B> {
+    pub(in crate::engine) fn new(model: LoadedModel<B>, info: &ModelInfo, options: &EngineOptions) -> Self {
+        // The speculator needs the drafters in order of cost, from the cheapest on.
+        let mut drafters: Vec<Box<dyn Drafter<ModelRunner<B>>>> = Vec::new();
+        if options.draft_sizing.is_some() {
+            drafters.push(Box::new(ForcedDrafter));
+            drafters.push(Box::new(PredictionDrafter));
+            if options.looks_up {
+                drafters.push(Box::new(LookupDrafter::new(options.prefix_cache)));
+            }
+            drafters.extend(model.drafter);
+        }
+        let token_bytes = Arc::clone(info.tokenizer.bytes());
+        let sizing = options.draft_sizing.unwrap_or(DraftSizing::Adaptive);
+        Self {
+            runner: model.runner,
+            speculator: Speculator::new(drafters, sizing, token_bytes.vocabulary(), model.has_experts),
+            token_bytes,
+            sequences: HashMap::new(),
+            batch: Batch::default(),
+            time_divider: TimeDivider::new(info.doubling_position),
+        }
     }
 
     pub fn add_sequence(&mut self, started: StartedSequence) {
@@ -126,7 +145,6 @@ impl<B: Backend> Executor<B> {
         // A step that failed took its sequences with it.
         let state = self.sequences.remove(&id);
         self.speculator.forget(id, state.as_ref().map(|state| (state.owner, state.reply())));
-        self.runner.cache.forget(id);
     }
 
     /// Drops what the drafters remember of a tenant's replies.
@@ -136,8 +154,11 @@ impl<B: Backend> Executor<B> {
 
     /// Swaps the served weights for those in `weights`, which then holds the old ones.
     pub fn swap_weights(&mut self, weights: &mut NewWeights) {
-        self.runner
-            .swap_networks(weights.networks.downcast_mut().expect("an engine's weights are on its own back end"));
+        let target = weights.target.downcast_mut().expect("an engine's weights are on its own back end");
+        std::mem::swap(&mut self.runner.network, target);
+        if let Some(of_drafter) = &mut weights.drafter {
+            self.speculator.swap_weights(&mut **of_drafter);
+        }
     }
 
     /// Tells the speculator how long the launch and the collection of a step took, for its cost model.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::sequence::PlannedSequence;
 use crate::backend::{self, Backend};
-use crate::engine::cache::REMEMBERED_TOP;
+use crate::engine::cache::CACHED_TOP_LOGPROBS;
 use crate::engine::runner::ModelRunner;
 use crate::sampling::{LogprobSpec, PromptRow, RowError, TokenLogprobs};
 use crate::tensor::cache_slot;
@@ -34,14 +34,16 @@ pub fn score_prompts<B: Backend>(
     if sequences.iter().all(|sequence| sequence.work.scoring.is_empty()) {
         return Ok(None);
     }
-    let (start, mut misses) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut misses = Vec::new();
     for (sequence, PlannedSequence { state, work, prompt_logprobs, scoring_time, .. }) in
         sequences.iter_mut().enumerate()
     {
-        let Some(spec) = &state.request.prompt_logprobs else { continue };
+        let Some(spec) = state.request.outputs.prompt_logprobs() else { continue };
         let began = Instant::now();
         for (record, position) in work.scoring.clone().enumerate() {
-            let (slot, token) = (cache_slot(&work.placement.pages, position), state.tokens[position + 1]);
+            let slot = cache_slot(&work.page_table.pages, position);
+            let token = state.tokens[position + 1];
             let known = runner.cache.recall_score(slot, token, spec);
             if known.is_none() {
                 misses.push(Miss { slot, token, sequence, record });
@@ -68,7 +70,7 @@ fn score_tile<B: Backend>(
 ) -> backend::Result<Duration> {
     let row_of = |(row, miss): (usize, &Miss)| {
         let mut spec = spec_of(&sequences[miss.sequence]).clone();
-        spec.top = spec.top.max(REMEMBERED_TOP);
+        spec.top = spec.top.max(CACHED_TOP_LOGPROBS);
         PromptRow { row, token: miss.token, spec, logprobs: None }
     };
     let mut rows: Vec<_> = tile.iter().enumerate().map(row_of).collect();
@@ -76,7 +78,7 @@ fn score_tile<B: Backend>(
     for (miss, row) in tile.iter().zip(rows) {
         let sequence = &mut sequences[miss.sequence];
         sequence.prompt_logprobs[miss.record] = row.logprobs.expect("the back end scores every row").map(|record| {
-            runner.cache.remember_score(miss.slot, &record);
+            runner.cache.cache_prompt_logprob(miss.slot, &record);
             let asked = record.only_best(spec_of(sequence).top);
             TokenLogprobs { named: record.named, ..asked }
         });
@@ -85,5 +87,5 @@ fn score_tile<B: Backend>(
 }
 
 fn spec_of(sequence: &PlannedSequence) -> &LogprobSpec {
-    sequence.state.request.prompt_logprobs.as_ref().expect("only a scoring sequence misses")
+    sequence.state.request.outputs.prompt_logprobs().expect("only a scoring sequence misses")
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use super::data::{SequenceOutput, SequenceWork, StartedSequence};
 use crate::engine::adapter::RowAdapters;
-use crate::engine::cache::RememberedRoutes;
+use crate::engine::cache::RoutedExpertsCache;
 use crate::engine::draft::{ChosenDraft, DraftRequest, Owner, Prediction};
 use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, VerifiedDraft};
 use crate::engine::request::ValidRequest;
-use crate::engine::scheduler::Work;
+use crate::engine::scheduler::ScheduledSequence;
 use crate::engine::version::{VersionSpans, WeightVersion};
-use crate::sampling::{LogprobCollector, RowError, RowSampler, TokenLogprobs, Verdict, Verification};
+use crate::sampling::{LogprobCollector, RowError, RowSampler, TokenLogprobs, Verification, VerifyResult};
 use crate::tensor::{Batch, cache_slot};
 use crate::text::TokenBytes;
 
@@ -24,7 +24,7 @@ pub struct SequenceState {
     pub tokens: Vec<u32>,
     pub versions: VersionSpans,
     /// The experts of the positions before this one have been reported, or aren't wanted.
-    next_route: Option<usize>,
+    next_routed_position: Option<usize>,
     prediction: Option<Prediction>,
     sampler: RowSampler,
     collector: Option<LogprobCollector>,
@@ -39,7 +39,7 @@ impl SequenceState {
     ) -> Self {
         let prompt = request.prompt_of(choice);
         let thinking =
-            || request.thinking_of(choice, &token_bytes).with_header_in_answer(request.output.calls.is_some());
+            || request.thinking_of(choice, &token_bytes).with_header_in_answer(request.output_rules.calls.is_some());
         let constraint = request.grammar.as_ref().map(|grammar| grammar.start(thinking()));
         let within_prompt = choice % request.choices_per_prompt;
         let sampler =
@@ -48,12 +48,12 @@ impl SequenceState {
             owner: Owner { tenant: request.tenant, scope: request.cache_scope.short_key(request.tenant) },
             tokens: prompt.to_vec(),
             versions: VersionSpans::default(),
-            next_route: request.first_route,
+            next_routed_position: request.routed_experts_start,
             prediction: request.prediction_of(choice).cloned().map(Prediction::new),
             sampler: sampler
                 .with_constraint(constraint)
                 .with_thinking_budget(request.thinking_budget.as_ref().map(|budget| budget.after(prompt))),
-            collector: request.logprobs.clone().map(LogprobCollector::new),
+            collector: request.outputs.logprobs().cloned().map(LogprobCollector::new),
             output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
             usage: ChoiceUsage { cached_tokens, ..ChoiceUsage::default() },
             request,
@@ -84,19 +84,19 @@ impl SequenceState {
 /// A sequence in the step that is in progress.
 pub struct PlannedSequence {
     pub state: Box<SequenceState>,
-    pub work: Work,
+    pub work: ScheduledSequence,
     pub draft: ChosenDraft,
     pub prompt_logprobs: Vec<Result<TokenLogprobs, RowError>>,
     pub scoring_time: Duration,
     logit_rows: Range<usize>,
-    verdict: Verdict,
+    verify_result: VerifyResult,
 }
 
 impl PlannedSequence {
-    pub fn new(state: Box<SequenceState>, mut work: Work) -> Self {
+    pub fn new(state: Box<SequenceState>, mut work: ScheduledSequence) -> Self {
         work.follow(state.tokens.len(), state.remaining_tokens());
-        let (draft, prompt_logprobs, scoring_time, verdict) = Default::default();
-        Self { state, work, draft, prompt_logprobs, scoring_time, logit_rows: 0..0, verdict }
+        let (draft, prompt_logprobs, scoring_time, verify_result) = Default::default();
+        Self { state, work, draft, prompt_logprobs, scoring_time, logit_rows: 0..0, verify_result }
     }
 
     pub fn may_draft(&self) -> bool {
@@ -114,7 +114,7 @@ impl PlannedSequence {
             generated: state.usage.generated_tokens,
             remaining: state.remaining_tokens(),
             computed: work.positions.start,
-            placement: &work.placement,
+            page_table: &work.page_table,
             sampler: &state.sampler,
             room: work.draft_room,
             allowance: work.allowance,
@@ -126,28 +126,28 @@ impl PlannedSequence {
     }
 
     /// Counts the sequence's last rows in this step that may each decide a token.
-    fn deciding_rows(&self) -> usize {
-        if self.work.decides && self.state.max_tokens() > 0 { self.draft.tokens.len() + 1 } else { 0 }
+    fn sampled_rows(&self) -> usize {
+        if self.work.samples && self.state.max_tokens() > 0 { self.draft.tokens.len() + 1 } else { 0 }
     }
 
     pub fn push_rows(&mut self, batch: &mut Batch, adapters: &mut RowAdapters) {
-        let Work { positions, placement, .. } = &self.work;
+        let ScheduledSequence { positions, page_table, .. } = &self.work;
         let tokens = self.state.tokens[positions.clone()].iter().chain(&self.draft.tokens).copied();
-        let head_rows = if self.state.request.exposes_prompt_logits { self.rows() } else { self.deciding_rows() };
+        let head_rows = if self.state.request.outputs.has_prompt_logits() { self.rows() } else { self.sampled_rows() };
         let first_row = batch.tokens().len();
         adapters.push(self.state.request.applied_adapter(), first_row..first_row + self.rows());
-        self.logit_rows = batch.push_placed(tokens, positions.start, placement, head_rows);
+        self.logit_rows = batch.push_paged(tokens, positions.start, page_table, head_rows);
     }
 
     /// Returns what the sampler needs to verify the draft, or `None` if the step decides no token for this sequence.
     pub fn verification(&mut self) -> Option<Verification<'_>> {
-        let rows = self.logit_rows.end - self.deciding_rows()..self.logit_rows.end;
+        let rows = self.logit_rows.end - self.sampled_rows()..self.logit_rows.end;
         (!rows.is_empty()).then(|| Verification {
             rows,
             drafts: &self.draft.tokens,
             sampler: &mut self.state.sampler,
             collector: self.state.collector.as_mut(),
-            verdict: &mut self.verdict,
+            verify_result: &mut self.verify_result,
         })
     }
 
@@ -156,8 +156,13 @@ impl PlannedSequence {
         &self.state.tokens[self.work.positions.end..]
     }
 
-    pub fn commit(&mut self, version: &Arc<WeightVersion>, routes: Option<&RememberedRoutes>) -> SequenceOutput {
-        let (id, tenant) = (self.work.id, self.state.request.tenant);
+    pub fn commit(
+        &mut self,
+        version: &Arc<WeightVersion>,
+        routed_experts: Option<&RoutedExpertsCache>,
+    ) -> SequenceOutput {
+        let id = self.work.id;
+        let tenant = self.state.request.tenant;
         SequenceOutput {
             id,
             tenant,
@@ -167,41 +172,44 @@ impl PlannedSequence {
                 first_position: self.work.positions.start,
                 may_draft: self.may_draft(),
                 search_time: self.draft.search_time,
-                decide_time: self.verdict.time,
+                sample_time: self.verify_result.time,
                 scoring_time: self.scoring_time,
             },
             result: self
                 .commit_tokens(version)
-                .map(|progress| Progress { routes: self.new_routes(routes), ..progress }),
+                .map(|progress| Progress { routed_experts: self.new_routed_experts(routed_experts), ..progress }),
         }
     }
 
     /// Returns the experts of the positions that led to this step's tokens, and that haven't been reported yet.
-    fn new_routes(&mut self, routes: Option<&RememberedRoutes>) -> Vec<u8> {
-        let (Some(routes), Some(next), true) = (routes, &mut self.state.next_route, self.work.decides) else {
+    fn new_routed_experts(&mut self, routed_experts: Option<&RoutedExpertsCache>) -> Vec<u8> {
+        let (Some(routed_experts), Some(next), true) =
+            (routed_experts, &mut self.state.next_routed_position, self.work.samples)
+        else {
             return Vec::new();
         };
         let positions = *next..self.state.tokens.len() - 1;
         *next = positions.end.max(*next);
         positions
-            .flat_map(|position| routes.recall(cache_slot(&self.work.placement.pages, position)))
+            .flat_map(|position| routed_experts.recall(cache_slot(&self.work.page_table.pages, position)))
             .copied()
             .collect()
     }
 
     /// Commits the step's tokens up to the one that ends the reply.
     fn commit_tokens(&mut self, version: &Arc<WeightVersion>) -> Result<Progress, Failure> {
-        let (Verdict { tokens, kept_drafts, fault, .. }, state) = (std::mem::take(&mut self.verdict), &mut self.state);
+        let VerifyResult { tokens, accepted_drafts, fault, .. } = std::mem::take(&mut self.verify_result);
+        let state = &mut self.state;
         let records = state.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose()?.into_iter().flatten();
         let mut progress = Progress {
             prompt_logprobs: self.prompt_logprobs.drain(..).collect::<Result<_, _>>()?,
-            finish: (self.work.decides && state.max_tokens() == 0).then_some(Finish::Length),
+            finish: (self.work.samples && state.max_tokens() == 0).then_some(Finish::Length),
             first_scored: self.work.scoring.start,
             ..Progress::new(version)
         };
         for (index, token) in tokens.into_iter().enumerate() {
-            state.output.push(token, index < kept_drafts, records.next(), &mut progress);
+            state.output.push(token, index < accepted_drafts, records.next(), &mut progress);
             state.push(token);
             if progress.finish.is_some() {
                 break;
@@ -210,16 +218,21 @@ impl PlannedSequence {
         if let (Some(fault), None) = (fault, &progress.finish) {
             return Err(fault.into());
         }
-        let (drafted, kept) = (self.draft.tokens.len(), kept_drafts.min(progress.emitted.len()));
-        if self.work.decides {
+        let drafted = self.draft.tokens.len();
+        let accepted = accepted_drafts.min(progress.emitted.len());
+        if self.work.samples {
             state.versions.push(version, progress.emitted.len());
         }
         state.usage.generated_tokens += progress.emitted.len();
-        state.usage.accepted_drafts += kept;
-        state.usage.rejected_drafts += drafted - kept;
+        state.usage.accepted_drafts += accepted;
+        state.usage.rejected_drafts += drafted - accepted;
         state.usage.prediction = state.prediction.as_ref().map(Prediction::outcome);
-        let draft =
-            VerifiedDraft { drafter: self.draft.drafter, is_greedy: state.sampler.is_greedy(), tokens: drafted, kept };
+        let draft = VerifiedDraft {
+            drafter: self.draft.drafter,
+            is_greedy: state.sampler.is_greedy(),
+            tokens: drafted,
+            accepted,
+        };
         let added_grammar_bytes = state.sampler.take_grammar_growth();
         Ok(Progress { draft: (drafted > 0).then_some(draft), usage: state.usage, added_grammar_bytes, ..progress })
     }

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::data::{StepInput, StepOutput};
-use super::executor::Executor;
+use super::executor::ModelExecutor;
 use crate::backend::{self, Backend};
 use crate::engine::scheduler::StepCost;
-use crate::sampling::DecideTimes;
+use crate::sampling::SampleTimes;
 
+#[derive(Default)]
 pub struct StepTimes {
     pub draft: Duration,
     pub forward: Duration,
@@ -19,19 +20,25 @@ pub struct StepTimes {
 }
 
 /// Runs a whole step, and tells the executor what it cost.
-pub fn run_step<B: Backend>(executor: &mut Executor<B>, input: StepInput) -> backend::Result<(StepOutput, StepTimes)> {
+pub fn run_step<B: Backend>(
+    executor: &mut ModelExecutor<B>,
+    input: StepInput,
+) -> backend::Result<(StepOutput, StepTimes)> {
     let mut tenants: HashMap<_, Duration> = HashMap::new();
     for started in input.started {
-        let (tenant, start) = (started.request.tenant, Instant::now());
+        let tenant = started.request.tenant;
+        let start = Instant::now();
         executor.add_sequence(started);
         *tenants.entry(tenant).or_default() += start.elapsed();
     }
-    let (setup, start) = (tenants.values().sum::<Duration>(), Instant::now());
+    let setup = tenants.values().sum::<Duration>();
+    let start = Instant::now();
     let prepared = executor.prepare(input.plan);
     let launched_at = Instant::now();
     let launched = executor.launch(prepared);
     let output = executor.collect(launched, &input.version)?;
-    let (draft, model_time) = (launched_at - start, launched_at.elapsed());
+    let draft = launched_at - start;
+    let model_time = launched_at.elapsed();
 
     // Scoring takes time that a step's count of rows doesn't explain.
     if !output.scored_prompts {
@@ -40,8 +47,8 @@ pub fn run_step<B: Backend>(executor: &mut Executor<B>, input: StepInput) -> bac
     for (sequence, time) in output.sequences.iter().zip(executor.time_divider.divide(&output, draft, model_time)) {
         *tenants.entry(sequence.tenant).or_default() += time;
     }
-    let DecideTimes { sample, logprobs } = output.decide_times;
-    let (forward, cost) =
-        (model_time.saturating_sub(sample + logprobs), StepCost { base: executor.time_divider.base(), tenants });
+    let SampleTimes { sample, logprobs } = output.sample_times;
+    let forward = model_time.saturating_sub(sample + logprobs);
+    let cost = StepCost { base: executor.time_divider.base(), tenants };
     Ok((output, StepTimes { draft, forward, sample: sample + setup, logprobs, cost }))
 }

@@ -6,6 +6,8 @@ use std::path::Path;
 use serde_json::json;
 
 use super::*;
+use crate::engine::load::{Loaded, load};
+use crate::engine::step::ModelExecutor;
 
 const DRAFTERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/drafters");
 const TOLERANCE: f32 = 1e-3;
@@ -44,8 +46,10 @@ fn copy_files(from: &str, to: &Path, rename: impl Fn(&str) -> &str) {
 
 /// `change` edits the drafter's config.
 fn load_pair(name: &str, case: &Case, change: impl Fn(&mut Value)) -> Loaded<CpuBackend> {
-    let (folder, mut target) = (tempfile::tempdir().unwrap(), format!("{FIXTURES}/{}", case.target));
-    let (path, config) = (folder.path().to_str().unwrap().to_owned(), folder.path().join("config.json"));
+    let folder = tempfile::tempdir().unwrap();
+    let mut target = format!("{FIXTURES}/{}", case.target);
+    let path = folder.path().to_str().unwrap().to_owned();
+    let config = folder.path().join("config.json");
     copy_files(&format!("{DRAFTERS}/{name}"), folder.path(), |file| file);
     let source = if config.exists() {
         let mut json = serde_json::from_slice(&fs::read(&config).unwrap()).unwrap();
@@ -58,7 +62,14 @@ fn load_pair(name: &str, case: &Case, change: impl Fn(&mut Value)) -> Loaded<Cpu
         DraftSource::OwnHead
     };
     let options = LoadOptions { draft: Some(DraftSpec { source, quantization: None }), ..LoadOptions::default() };
-    load(&target, CpuBackend::new(Isa::best(), 2).unwrap(), options).unwrap()
+    load(&target, cpu(), options).unwrap()
+}
+
+/// The halves of an engine, with the executor's own methods in reach, so that a test can look in between them.
+struct OpenEngine {
+    info: ModelInfo,
+    core: EngineCore,
+    executor: ModelExecutor<CpuBackend>,
 }
 
 #[derive(Debug, Default)]
@@ -72,7 +83,7 @@ struct Findings {
 
 impl Findings {
     /// Generates the case's reply, and compares the last row that the drafter picks from in each step.
-    fn add_reply(&mut self, engine: &mut Engine<CpuBackend>, expected: &Expected, case: &Case, length: usize) {
+    fn add_reply(&mut self, engine: &mut OpenEngine, id: SequenceId, expected: &Expected, case: &Case, length: usize) {
         let sampling = SamplingParams {
             temperature: 0.0,
             allowed_ids: Some(expected.allowed_ids.clone()),
@@ -80,10 +91,12 @@ impl Findings {
         };
         let (prompt, reply) = case.token_ids.split_at(expected.prompt_tokens);
         let request =
-            GenerationRequest { sampling: Arc::new(sampling), ..GenerationRequest::new(prompt.to_vec(), reply.len()) };
-        engine.submit(Arc::new(ValidRequest::new(request, &engine.info).unwrap()));
+            Request { sampling: Arc::new(sampling), ..Request::new(prompt.to_vec(), tokens_only(reply.len())) };
+        engine.core.submit(id, &Arc::new(ValidRequest::new(request, &engine.info).unwrap())).unwrap();
         let mut tokens = Vec::new();
-        while let Some(input) = engine.dispatcher.next_step() {
+        while engine.core.schedule() {
+            let last_request = std::iter::from_fn(|| engine.core.next_executor_request()).last();
+            let Some(ExecutorRequest::Step(input)) = last_request else { panic!("a step was scheduled") };
             input.started.into_iter().for_each(|started| engine.executor.add_sequence(started));
             let room = input.plan.work[0].draft_room.min(length);
             let prepared = engine.executor.prepare(input.plan);
@@ -93,18 +106,19 @@ impl Findings {
                 engine.executor.host_logits().unwrap().export_row(0, &mut bytes).unwrap();
                 let logit = |column: usize| f32::from_le_bytes(bytes.as_chunks().0[column]);
                 for (&column, wanted) in expected.columns.iter().zip(&round.logits[room.min(round.logits.len()) - 1]) {
-                    let (found, wanted) =
-                        (logit(column) - logit(expected.columns[0]), wanted.unwrap_or(f32::NEG_INFINITY));
+                    let found = logit(column) - logit(expected.columns[0]);
+                    let wanted = wanted.unwrap_or(f32::NEG_INFINITY);
                     self.distance =
                         self.distance.max(if found == wanted { 0.0 } else { (found - wanted).abs().min(f32::MAX) });
                 }
                 self.rows += 1;
             }
             let launched = engine.executor.launch(prepared);
-            let output = engine.executor.collect(launched, &input.version).unwrap().sequences.remove(0);
-            engine.dispatcher.advance(output.id, &output.result);
-            let progress = output.result.unwrap();
-            let (drafted, kept) = progress.draft.map_or((0, 0), |draft| (draft.tokens, draft.kept));
+            let output = engine.executor.collect(launched, &input.version).unwrap();
+            engine.core.handle_reply(ExecutorReply::Step(StepOutcome::Ran { output, times: StepTimes::default() }));
+            let Some(Event::Sequence(event)) = engine.core.next_event() else { panic!("the step has a sequence") };
+            let progress = event.result.unwrap();
+            let (drafted, kept) = progress.draft.map_or((0, 0), |draft| (draft.tokens, draft.accepted));
             if let Some(round) = round.filter(|_| self.distance < TOLERANCE) {
                 let drafts = &round.drafts[..room.min(round.drafts.len())];
                 let right = drafts.iter().zip(&reply[tokens.len()..]).take_while(|(draft, token)| draft == token);
@@ -119,19 +133,17 @@ impl Findings {
 }
 
 fn compare(expected: &Expected, name: &str, change: impl Fn(&mut Value)) -> Findings {
-    let (case, mut findings) = (&expected.cases[name], Findings::default());
+    let case = &expected.cases[name];
+    let mut findings = Findings::default();
     for length in 1..=4 {
         let draft_sizing = Some(DraftSizing::Fixed(length));
-        let options = EngineOptions {
-            token_budget: 24,
-            shared_token_budget: 24,
-            prefix_cache: true,
-            draft_sizing,
-            looks_up: false,
-        };
-        let mut engine = Engine::new(load_pair(name, case, &change), options);
+        let options = EngineOptions { draft_sizing, ..EngineOptions::with_token_budget(24) };
+        let Loaded { info, model, .. } = load_pair(name, case, &change);
+        let core = EngineCore::new(&info, &options);
+        let executor = ModelExecutor::new(model, &info, &options);
+        let mut engine = OpenEngine { info, core, executor };
         // The second reply finds its prompt in the cache.
-        (0..2).for_each(|_| findings.add_reply(&mut engine, expected, case, length));
+        (0..2).for_each(|id| findings.add_reply(&mut engine, SequenceId(id), expected, case, length));
     }
     findings
 }

@@ -64,7 +64,8 @@ impl<'a> Writer<'a> {
             .rules
             .iter()
             .flat_map(|rule| if let Rule::Items(range, _) = rule { [range.start, range.end] } else { [0; 2] });
-        let ((least, mut most), prefix) = (case.size(), ends.filter(|&end| end != UNBOUNDED).max().unwrap_or(0));
+        let (least, mut most) = case.size();
+        let prefix = ends.filter(|&end| end != UNBOUNDED).max().unwrap_or(0);
         if prefix > MAX_PREFIX_ITEMS {
             return Err(format!("an array's rules tell more than {MAX_PREFIX_ITEMS} of its items apart"));
         }
@@ -89,8 +90,10 @@ impl<'a> Writer<'a> {
     }
 
     fn distinct_items(&mut self, case: &Case<'a>) -> Result<Vec<Form>> {
-        let (cases, mut extendable, mut values, mut lists_all) =
-            (self.cases(&case.item(0))?, Vec::new(), Vec::<Value>::new(), true);
+        let cases = self.cases(&case.item(0))?;
+        let mut extendable = Vec::new();
+        let mut values = Vec::<Value>::new();
+        let mut lists_all = true;
         for item in cases.iter() {
             let listed = self.solver.listed_values(item)?.map(|listed| listed.into_iter().cloned().collect());
             if let Some(listed) = listed.or_else(|| few_integers(item, MAX_SEQUENCES)) {

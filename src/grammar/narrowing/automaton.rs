@@ -48,7 +48,8 @@ fn class(letters: &[char]) -> String {
 type Edges = BTreeMap<(usize, usize), Vec<String>>;
 
 fn explore(matcher: &mut Regex, with_wide: bool) -> Option<(Edges, usize)> {
-    let (mut states, mut edges) = (vec![matcher.initial_state()], Edges::from([((0, 2), vec![String::new()])]));
+    let mut states = vec![matcher.initial_state()];
+    let mut edges = Edges::from([((0, 2), vec![String::new()])]);
     let mut index = 0;
     while let Some(&state) = states.get(index) {
         let mut letters = BTreeMap::<_, Vec<_>>::new();

@@ -83,7 +83,8 @@ impl<'a> Solver<'a> {
             return Ok(known.clone());
         }
         self.known.insert(terms.clone(), None);
-        let (rules, mut found) = (Vec::from_iter(terms.iter().copied().map(Rule::Holds)), Vec::new());
+        let rules = Vec::from_iter(terms.iter().copied().map(Rule::Holds));
+        let mut found = Vec::new();
         for kind in Kind::ALL {
             let case = Case { kind, rules: Vec::new() };
             let open = OpenCase { case, choices: VecDeque::new(), negated: VecDeque::new(), seen: Vec::new() };
@@ -143,7 +144,8 @@ impl<'a> Solver<'a> {
         found: &mut Vec<Case<'a>>,
     ) -> Result<bool> {
         self.spend(1 + (open.case.rules.len() + open.seen.len()) / 4)?;
-        let (mut open, count) = (open.clone(), found.len());
+        let mut open = open.clone();
+        let count = found.len();
         if self.add_all(&mut open, rules)? && self.may_hold(&open.case)? {
             self.deeper(|solver| solver.split(open, breadth, found))?;
         }

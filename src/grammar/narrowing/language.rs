@@ -168,7 +168,8 @@ pub struct Patterns {
 impl Patterns {
     /// Returns strings that match `pattern`, or with `is_negated` strings that don't.
     pub fn language(&mut self, pattern: &str, is_negated: bool) -> Result<RegexAst> {
-        let (mut translation, shown) = (Translation::default(), &pattern[..pattern.floor_char_boundary(80)]);
+        let mut translation = Translation::default();
+        let shown = &pattern[..pattern.floor_char_boundary(80)];
         let language = translation.search(pattern).map_err(|problem| format!("the pattern `{shown}` {problem}"))?;
         self.work += bytes_of(&language);
         Ok(match is_negated {
@@ -197,7 +198,8 @@ impl Patterns {
             self.matchers.insert(pattern.to_owned(), matcher);
         }
         let matcher = self.matchers.get_mut(pattern).expect("it was just added");
-        let (before, is_match) = (matcher.cost(), matcher.is_match(text));
+        let before = matcher.cost();
+        let is_match = matcher.is_match(text);
         self.work += 1 + (matcher.cost() - before) as usize;
         Ok(is_match)
     }

@@ -28,13 +28,15 @@ fn format_languages(format: &str) -> Result<Vec<RegexAst>> {
 impl<'a> Writer<'a> {
     /// Returns the names that `propertyNames` lists, and the language of the others, which is empty without any.
     fn allowed_names(&mut self, terms: &[Term]) -> Result<(Vec<&'a str>, Vec<RegexAst>)> {
-        let (mut listed, mut languages) = (Vec::new(), Vec::new());
+        let mut listed = Vec::new();
+        let mut languages = Vec::new();
         for case in self.cases(terms)?.iter().filter(|case| case.kind == Kind::String) {
             if let Some(values) = self.solver.listed_values(case)? {
                 listed.extend(values.into_iter().filter_map(Value::as_str));
                 continue;
             }
-            let (mut factors, (least, most)) = (self.solver.factors(case)?, case.size());
+            let mut factors = self.solver.factors(case)?;
+            let (least, most) = case.size();
             for rule in &case.rules {
                 if let Rule::Format(format) = rule {
                     factors.extend(format_languages(format)?);
@@ -54,7 +56,8 @@ impl<'a> Writer<'a> {
         names: &[&str],
         allowed: Option<RegexAst>,
     ) -> Result<Map<String, Value>> {
-        let (mut patterns, mut written) = (Vec::new(), Map::new());
+        let mut patterns = Vec::new();
+        let mut written = Map::new();
         for &(pattern, _) in case.members().flat_map(|members| &members.patterns) {
             patterns.extend((!patterns.contains(&pattern)).then_some(pattern));
         }
@@ -111,15 +114,16 @@ impl<'a> Writer<'a> {
     }
 
     pub fn object(&mut self, case: &Case<'a>) -> Result<Option<Form>> {
-        let (name_terms, (least, most)) = (case.name_terms(), case.size());
+        let name_terms = case.name_terms();
+        let (least, most) = case.size();
         let (listed, languages) =
             if name_terms.is_empty() { Default::default() } else { self.allowed_names(&name_terms)? };
         let constrained =
             case.rules.iter().filter_map(|rule| if let Rule::Member(name, _) = rule { Some(*name) } else { None });
         let mut seen = HashSet::new();
         let mut names = Vec::from_iter(case.names().chain(listed).filter(|name| seen.insert(*name)));
-        let (required, has_names) =
-            (HashSet::<_>::from_iter(case.required()), case.members().any(|members| !members.named.is_empty()));
+        let required = HashSet::<_>::from_iter(case.required());
+        let has_names = case.members().any(|members| !members.named.is_empty());
 
         let others = Vec::from_iter(case.members().filter_map(|members| members.other));
         let has_patterns = !name_terms.is_empty() || case.members().any(|members| !members.patterns.is_empty());
@@ -136,7 +140,9 @@ impl<'a> Writer<'a> {
         };
         let mut other = is_open.then(|| self.definition(&others, ""));
 
-        let (mut members, mut optional, mut needed) = (Vec::new(), Vec::new(), Vec::new());
+        let mut members = Vec::new();
+        let mut optional = Vec::new();
+        let mut needed = Vec::new();
         for name in names {
             let terms = self.solver.member(case, name)?;
             let definition = self.solver.is_possible(&terms)?.then(|| self.definition(&terms, name));
@@ -149,10 +155,12 @@ impl<'a> Writer<'a> {
             }
         }
         let Some(room) = most.checked_sub(needed.len()) else { return Ok(None) };
-        let (mut schema, missing) = (json!({"type": "object"}), least.saturating_sub(needed.len()));
+        let mut schema = json!({"type": "object"});
+        let missing = least.saturating_sub(needed.len());
         if !optional.is_empty() && (missing > 0 || most != UNBOUNDED) {
             // llguidance counts optional members only up to one, and only in a closed object.
-            (patterns, other) = (Map::new(), None);
+            patterns = Map::new();
+            other = None;
             if missing <= 1 && (room == 1 || room >= optional.len()) && optional.len() <= MAX_ALTERNATIVE_MEMBERS {
                 schema["minProperties"] = least.into();
                 if room == 1 {

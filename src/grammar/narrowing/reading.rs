@@ -112,8 +112,8 @@ impl<'a> Reader<'a> {
     }
 
     fn rules(&mut self, schema: &'a Value) -> Result<Vec<Rule<'a>>> {
-        let (keywords, mut rules) =
-            (schema.as_object().ok_or("a schema must be an object, true or false")?, Vec::new());
+        let keywords = schema.as_object().ok_or("a schema must be an object, true or false")?;
+        let mut rules = Vec::new();
         let is_ignored = |keyword: &str| keyword != "$ref" && keywords.contains_key("$ref");
         for (keyword, value) in keywords {
             match keyword.as_str() {

@@ -24,7 +24,8 @@ fn excluded<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Value> {
 
 /// Returns the case's range, cut at each number that it excludes.
 fn ranges(case: &Case) -> Vec<(Bound, Bound)> {
-    let (mut low, mut high) = ((f64::NEG_INFINITY, false), (f64::INFINITY, false));
+    let mut low = (f64::NEG_INFINITY, false);
+    let mut high = (f64::INFINITY, false);
     for rule in &case.rules {
         match *rule {
             Rule::Bound { limit, is_upper: false, is_exclusive } if (limit, is_exclusive) > low => {
@@ -54,7 +55,8 @@ fn steps<'c>(case: &'c Case) -> impl Iterator<Item = f64> + 'c {
 
 /// Returns the integers of a case that has at most `most`.
 pub fn few_integers(case: &Case, most: usize) -> Option<Vec<Value>> {
-    let (ranges, mut integers) = (ranges(case), Vec::new());
+    let ranges = ranges(case);
+    let mut integers = Vec::new();
     if case.kind != Kind::Integer || steps(case).next().is_some() || ranges.last()?.1.0 - ranges[0].0.0 > most as f64 {
         return None;
     }
@@ -72,7 +74,8 @@ pub fn numbers(cases: &[&Case]) -> Vec<Value> {
         let of_case = cases.iter().filter(move |case| case.kind == kind);
         of_case.flat_map(|case| ranges(case).into_iter().map(|range| (range, Vec::from_iter(steps(case)))))
     };
-    let (mut integers, mut schemas) = (Vec::from_iter(of_kind(Kind::Integer)), Vec::new());
+    let mut integers = Vec::from_iter(of_kind(Kind::Integer));
+    let mut schemas = Vec::new();
     for fractions in of_kind(Kind::Fraction) {
         let count = integers.len();
         integers.retain(|other| *other != fractions);
@@ -142,7 +145,8 @@ impl<'a> Solver<'a> {
     }
 
     pub fn string(&mut self, case: &Case<'a>) -> Result<Value> {
-        let (mut schema, (least, most)) = (json!({"type": "string"}), case.size());
+        let mut schema = json!({"type": "string"});
+        let (least, most) = case.size();
         if least > 0 {
             schema["minLength"] = least.into();
         }

@@ -82,9 +82,10 @@ impl<'a> Solver<'a> {
     }
 
     fn holds(&mut self, rule: &Rule<'a>, value: &Value) -> Result<bool> {
-        let (number, text) = (value.as_f64().unwrap_or_default(), value.as_str().unwrap_or_default());
-        let (items, members) =
-            (value.as_array().map_or(&[][..], Vec::as_slice), || value.as_object().into_iter().flatten());
+        let number = value.as_f64().unwrap_or_default();
+        let text = value.as_str().unwrap_or_default();
+        let items = value.as_array().map_or(&[][..], Vec::as_slice);
+        let members = || value.as_object().into_iter().flatten();
         self.spend(1 + items.len().pow(2) / 16)?;
         Ok(match *rule {
             Rule::Kinds(ref kinds) => kinds.contains(&Kind::of(value)),
@@ -111,7 +112,8 @@ impl<'a> Solver<'a> {
             }
             Rule::Required(name) => value.get(name).is_some(),
             Rule::Members(_) | Rule::Member(..) | Rule::Names(_) => {
-                let (case, mut failures) = (Case { kind: Kind::Object, rules: vec![rule.clone()] }, 0);
+                let case = Case { kind: Kind::Object, rules: vec![rule.clone()] };
+                let mut failures = 0;
                 for (name, member) in members() {
                     let terms = self.member(&case, name)?;
                     failures += self.count_fitting(terms.into_iter().map(|term| (!term, member)))?;

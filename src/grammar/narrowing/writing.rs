@@ -65,8 +65,10 @@ impl<'a> Writer<'a> {
         if terms.is_empty() {
             return Ok(vec![json!({}).into()]);
         }
-        let (cases, mut forms, mut constants, mut of_numbers) =
-            (self.cases(terms)?, Vec::new(), Vec::new(), Vec::new());
+        let cases = self.cases(terms)?;
+        let mut forms = Vec::new();
+        let mut constants = Vec::new();
+        let mut of_numbers = Vec::new();
         for case in cases.iter() {
             match (self.solver.listed_values(case)?, case.kind) {
                 (Some(values), _) => constants.extend(values),
@@ -88,11 +90,13 @@ impl<'a> Writer<'a> {
 
 /// Drops the forms that need a definition without any finite value.
 fn keep_finite(definitions: &mut [Vec<Form>]) {
-    let (mut is_finite, mut has_grown) = (vec![false; definitions.len()], true);
+    let mut is_finite = vec![false; definitions.len()];
+    let mut has_grown = true;
     while std::mem::take(&mut has_grown) {
         for (number, forms) in definitions.iter().enumerate().rev() {
             if !is_finite[number] && forms.iter().any(|form| form.needs.iter().all(|&need| is_finite[need])) {
-                (is_finite[number], has_grown) = (true, true);
+                is_finite[number] = true;
+                has_grown = true;
             }
         }
     }
@@ -122,7 +126,8 @@ fn link(mut definitions: Vec<Vec<Form>>) -> Value {
             _ => json!({"$ref": format!("#/$defs/{number}")}),
         }
     };
-    let (uses, mut written) = (Vec::from_iter(definitions.iter_mut().enumerate().map(use_of)), Map::new());
+    let uses = Vec::from_iter(definitions.iter_mut().enumerate().map(use_of));
+    let mut written = Map::new();
     for (number, forms) in definitions.into_iter().enumerate().filter(|(number, _)| uses[*number].get("$ref").is_some())
     {
         let mut schemas = Vec::from_iter(forms.into_iter().map(|form| form.schema));
@@ -141,7 +146,8 @@ pub fn narrow(schema: &Value, key: &str) -> Result<Narrowed> {
     let mut writer =
         Writer { solver: Solver::new(&parts), definitions: Vec::new(), numbers: HashMap::new(), uses: BTreeSet::new() };
     writer.definition(&[root], key);
-    let (mut definitions, mut bytes) = (Vec::new(), 0);
+    let mut definitions = Vec::new();
+    let mut bytes = 0;
     while let Some(terms) = writer.definitions.get(definitions.len()).cloned() {
         let forms = writer.forms(&terms)?;
         bytes += 32 + forms.iter().map(|form| form.schema.to_string().len()).sum::<usize>();

@@ -36,13 +36,14 @@ impl AdapterUpdates {
         renames: &[(&str, &str)],
         max_rank: usize,
     ) -> Result<Self, LoadError> {
-        let (config, weights) = (AdapterConfig::read(checkpoint)?, Weights::of_adapter(checkpoint)?);
+        let config = AdapterConfig::read(checkpoint)?;
+        let weights = Weights::of_adapter(checkpoint)?;
         let runs = products.iter().flat_map(|product| product.runs.iter().map(move |run| (run, product.inputs)));
         let shapes: HashMap<_, _> = runs.map(|(run, inputs)| (&run.module, [run.module_outputs, inputs])).collect();
         let mut modules = BTreeMap::new();
         for stem in stems(checkpoint, &weights)? {
-            let (module, fail) =
-                (stem.strip_prefix(PEFT_PREFIX).unwrap_or(stem), |cause: &str| checkpoint.error(stem, cause));
+            let module = stem.strip_prefix(PEFT_PREFIX).unwrap_or(stem);
+            let fail = |cause: &str| checkpoint.error(stem, cause);
             let ours = renames.iter().fold(module.to_owned(), |name, (stored, ours)| name.replace(stored, ours));
             let Some(&[outputs, inputs]) = shapes.get(&ours) else {
                 return Err(fail(
@@ -56,10 +57,11 @@ impl AdapterUpdates {
             if !(1..=max_rank).contains(&rank) {
                 return Err(fail(&format!("its rank is {rank}, and must be from 1 to {max_rank} (--max-lora-rank)")));
             }
-            let read =
-                |ending: &str, shape| weights.tensor(&format!("{stem}{ending}"), shape).map(|tensor| tensor.values());
-            let (down, mut up) =
-                (read(TENSOR_ENDINGS[0], &[rank, inputs])?, read(TENSOR_ENDINGS[1], &[outputs, rank])?);
+            let read = |ending: &str, shape: &[usize]| {
+                weights.tensor(&format!("{stem}{ending}"), shape).map(|tensor| tensor.values())
+            };
+            let down = read(TENSOR_ENDINGS[0], &[rank, inputs])?;
+            let mut up = read(TENSOR_ENDINGS[1], &[outputs, rank])?;
             let scale = config.scale_of(module);
             up.iter_mut().for_each(|value| *value *= scale);
             if !down.iter().chain(&up).all(|value| value.is_finite()) {
@@ -102,7 +104,8 @@ fn stems<'a>(checkpoint: &Checkpoint, weights: &'a Weights) -> Result<BTreeSet<&
 
 fn arrange(product: &ProductLayout, modules: &BTreeMap<String, ModuleUpdate>) -> Option<LowRank> {
     let mut update = LowRank { inputs: product.inputs, down: Vec::new(), parts: Vec::new() };
-    let (mut first_ranks, mut outputs) = (HashMap::new(), 0..0);
+    let mut first_ranks = HashMap::new();
+    let mut outputs = 0..0;
     for runs in product.runs.chunk_by(|a, b| a.module == b.module) {
         outputs = outputs.end..outputs.end + runs.iter().map(|run| run.rows.len()).sum::<usize>();
         let Some(&ModuleUpdate { rank, ref down, ref up }) = modules.get(&runs[0].module) else { continue };

@@ -9,7 +9,7 @@ use super::norm::NormSpec;
 use crate::backend::{AttentionOp, Backend};
 use crate::checkpoint::LoadError;
 use crate::model::fingerprint::TensorRole;
-use crate::tensor::{HeadShape, Pointwise, Reach, Span};
+use crate::tensor::{AttentionMask, HeadShape, Pointwise, Span};
 
 /// The norms of the queries and of the keys, which come before the rotation and share an epsilon.
 pub enum QkNorms<N> {
@@ -88,7 +88,7 @@ impl AttentionSpec {
         Ok(Attention {
             layer,
             stores_keys: self.keys == KeySource::Own,
-            reach: Reach { window: self.window.unwrap_or(usize::MAX), span: self.span },
+            attention_mask: AttentionMask { window: self.window.unwrap_or(usize::MAX), span: self.span },
             rope: self.rope,
             heads,
             qk_norms,
@@ -103,7 +103,8 @@ impl AttentionSpec {
     }
 
     fn with_gates_last(&self) -> Arrangement {
-        let (mut runs, HeadShape { query_heads, head_dim, .. }) = (self.qkv.in_order(), self.heads);
+        let mut runs = self.qkv.in_order();
+        let HeadShape { query_heads, head_dim, .. } = self.heads;
         if self.is_gated {
             let run = |index: usize| (0, index * head_dim..(index + 1) * head_dim);
             runs.splice(..1, (0..query_heads).map(|head| run(2 * head)));
@@ -116,7 +117,7 @@ impl AttentionSpec {
 struct Attention<B: Backend> {
     layer: usize,
     stores_keys: bool,
-    reach: Reach,
+    attention_mask: AttentionMask,
     rope: Option<usize>,
     heads: HeadShape,
     qk_norms: QkNorms<B::Vector>,
@@ -131,9 +132,11 @@ struct Attention<B: Backend> {
 
 impl<B: Backend> Block<B> for Attention<B> {
     fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
-        let (&Self { layer, stores_keys, rope, heads, epsilon, score_divisor, .. }, ([qkv, attended], _)) =
-            (self, take(scratch));
-        let (keys, values, gates) = (heads.query_width(), heads.query_width() + heads.kv_width(), heads.qkv_width());
+        let &Self { layer, stores_keys, rope, heads, epsilon, score_divisor, .. } = self;
+        let ([qkv, attended], _) = take(scratch);
+        let keys = heads.query_width();
+        let values = heads.query_width() + heads.kv_width();
+        let gates = heads.qkv_width();
         self.qkv.forward(pass, input, Output::Store(qkv));
         let mut head_norms = None;
         match &self.qk_norms {
@@ -148,8 +151,9 @@ impl<B: Backend> Block<B> for Attention<B> {
         if let Some(ones) = &self.value_norm {
             pass.backend.rms_norm_columns(qkv, values..gates, ones, epsilon);
         }
-        let (sinks, reach) = (self.sinks.as_ref(), (!pass.only_keys).then_some(self.reach));
-        let op = AttentionOp { layer, stores_keys, reach, rope, head_norms, epsilon, score_divisor, sinks };
+        let sinks = self.sinks.as_ref();
+        let attention_mask = (!pass.only_keys).then_some(self.attention_mask);
+        let op = AttentionOp { layer, stores_keys, attention_mask, rope, head_norms, epsilon, score_divisor, sinks };
         pass.backend.attend(op, pass.batch, qkv, pass.pages, attended);
         if pass.only_keys {
             return;

@@ -31,8 +31,11 @@ impl DeltaNetSpec {
     }
 
     pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<impl Block<B> + use<B>, LoadError> {
-        let (shape, name) = (self.shape, |part: &str| format!("{}.{part}", self.module));
-        let (channels, heads, values) = (shape.channels(), shape.value_heads, shape.value_width());
+        let shape = self.shape;
+        let name = |part: &str| format!("{}.{part}", self.module);
+        let channels = shape.channels();
+        let heads = shape.value_heads;
+        let values = shape.value_width();
         let is_fused = loader.weights.has(&name("in_proj_qkvz.weight"));
         let inputs: &[_] = match is_fused {
             true => &[("in_proj_qkvz", channels + values), ("in_proj_ba", 2 * heads)],
@@ -56,7 +59,7 @@ impl DeltaNetSpec {
         let first_product = loader.products.len();
         let input = input.load_arranged(loader, loader.hidden, loader.quantization, arrangement)?;
         let output = LinearSpec::new(name("out_proj"), loader.hidden).load(loader, values)?;
-        if shape.heads_take_turns && heads != shape.key_heads {
+        if shape.has_tiled_heads && heads != shape.key_heads {
             // An adapter has the heads in another order than such a file.
             loader.products[first_product..].iter_mut().for_each(|product| product.runs.clear());
         }
@@ -89,10 +92,11 @@ struct DeltaNet<B: Backend> {
 
 impl<B: Backend> Block<B> for DeltaNet<B> {
     fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
-        let (([projected, mixed], _), gates, values) =
-            (take(scratch), self.shape.input_width(), self.shape.value_width());
+        let ([projected, mixed], _) = take(scratch);
+        let gates = self.shape.input_width();
+        let values = self.shape.value_width();
         self.input.forward(pass, input, Output::Store(projected));
-        pass.backend.recur(&self.recurrence, pass.batch, projected, pass.pages, mixed);
+        pass.backend.gated_delta_rule(&self.recurrence, pass.batch, projected, pass.pages, mixed);
         pass.backend.rms_norm_columns(mixed, 0..values, &self.norm.weight, self.norm.epsilon);
         pass.backend.multiply_rows(mixed, projected, gates..gates + values, Pointwise::Silu);
         self.output.forward(pass, mixed, output);

@@ -53,7 +53,8 @@ impl ExpertWeightsSpec {
 
     /// GGUF has one tensor for each projection of all experts.
     fn load_stacked<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
-        let (mut matrices, mut biases) = (Vec::new(), Vec::new());
+        let mut matrices = Vec::new();
+        let mut biases = Vec::new();
         for (projection, [outputs, inputs]) in PROJECTIONS.into_iter().zip(self.shapes(loader.hidden)) {
             matrices.push(loader.tensor(
                 TensorRole::Matrix,
@@ -77,7 +78,9 @@ impl ExpertWeightsSpec {
     }
 
     fn load_fused<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
-        let (count, size, hidden) = (self.count, self.intermediate, loader.hidden);
+        let count = self.count;
+        let size = self.intermediate;
+        let hidden = loader.hidden;
         let both = loader.tensor(TensorRole::Matrix, &self.name("gate_up_proj"), &[count, 2 * size, hidden])?;
         let down = ["down_proj.weight", "down_proj"].map(|part| self.name(part));
         let down = loader.tensor(
@@ -91,7 +94,9 @@ impl ExpertWeightsSpec {
     }
 
     fn load_interleaved<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Vec<Loaded<B>>, LoadError> {
-        let (count, size, hidden) = (self.count, self.intermediate, loader.hidden);
+        let count = self.count;
+        let size = self.intermediate;
+        let hidden = loader.hidden;
         let both_biases = loader.values(&self.name("gate_up_proj_bias"), &[count, 2 * size])?;
         let down_biases = loader.values(&self.name("down_proj_bias"), &[count, hidden])?;
         let both = InterleavedTensor::read(loader, &self.name("gate_up_proj"), [count, 2 * size, hidden])?;

@@ -29,7 +29,8 @@ impl<'a> InterleavedTensor<'a> {
         name: &str,
         [experts, outputs, inputs]: [usize; 3],
     ) -> Result<Self, LoadError> {
-        let (codes, blocks) = (format!("{name}_blocks"), inputs / BLOCK);
+        let codes = format!("{name}_blocks");
+        let blocks = inputs / BLOCK;
         let form = if loader.weights.has(&codes) && inputs.is_multiple_of(BLOCK) {
             let codes = loader.codes(&codes, "U8", &[experts, outputs, blocks, BLOCK / 2])?;
             Form::Mxfp4 { codes, scales: loader.codes(&format!("{name}_scales"), "U8", &[experts, outputs, blocks])? }
@@ -41,18 +42,20 @@ impl<'a> InterleavedTensor<'a> {
 
     /// Returns the matrix of every `step`-th output of one expert, from `first` on.
     pub fn outputs(&self, expert: usize, first: usize, step: usize) -> HeldTensor<'static> {
-        let (mut bytes, outputs) = (Vec::new(), (first..self.outputs).step_by(step));
+        let mut bytes = Vec::new();
+        let outputs = (first..self.outputs).step_by(step);
         let encoding = match self.form {
             Form::Transposed(all) => {
-                let (own, size) =
-                    (all.slice(expert * self.inputs..(expert + 1) * self.inputs), all.encoding.bytes_for(1));
+                let own = all.slice(expert * self.inputs..(expert + 1) * self.inputs);
+                let size = all.encoding.bytes_for(1);
                 for output in outputs {
                     (0..self.inputs).for_each(|input| bytes.extend(&own.row_bytes(input)[output * size..][..size]));
                 }
                 all.encoding
             }
             Form::Mxfp4 { codes, scales } => {
-                let (per_row, rows) = (self.inputs / BLOCK, outputs.map(|output| expert * self.outputs + output));
+                let per_row = self.inputs / BLOCK;
+                let rows = outputs.map(|output| expert * self.outputs + output);
                 for block in rows.flat_map(|row| row * per_row..(row + 1) * per_row) {
                     // GGUF's block has the scale, and then each code of the first half with one of the second.
                     let code = |index: usize| codes[(block * BLOCK + index) / 2] >> (4 * (index % 2)) & 15;

@@ -91,14 +91,14 @@ impl LayerSpec {
             FeedForwardSpec::Experts(experts) => experts.identity(),
             FeedForwardSpec::MlpAndExperts(both) => both.experts.identity(),
         });
-        let placement = |norm: &NormPlacement| match norm {
+        let page_table = |norm: &NormPlacement| match norm {
             NormPlacement::Before(_) => None,
             NormPlacement::After(_) => Some("after".into()),
             NormPlacement::Around(_) => Some("around".into()),
         };
         settings.extend(identity([
-            ("mixer_norm", placement(&self.mixer.norm)),
-            ("feed_forward_norm", placement(&self.feed_forward.norm)),
+            ("mixer_norm", page_table(&self.mixer.norm)),
+            ("feed_forward_norm", page_table(&self.feed_forward.norm)),
             ("branch_scale", self.branch_scale.map(Value::from)),
         ]));
         settings

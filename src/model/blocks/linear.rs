@@ -39,7 +39,8 @@ impl LinearSpec {
         quantization: Option<Quantization>,
         arrangement: Arrangement,
     ) -> Result<Linear<B>, LoadError> {
-        let (mut weights, mut biases) = (Vec::new(), Vec::new());
+        let mut weights = Vec::new();
+        let mut biases = Vec::new();
         for (module, outputs) in &self.modules {
             weights.push(loader.matrix(module, *outputs, inputs)?);
             if self.has_bias {

@@ -36,7 +36,8 @@ impl GatedMlpSpec {
     }
 
     pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<GatedMlp<B>, LoadError> {
-        let (size, hidden) = (self.intermediate, loader.hidden);
+        let size = self.intermediate;
+        let hidden = loader.hidden;
         let run = |module: &String, module_outputs| ModuleRun {
             module: module.clone(),
             module_outputs,
@@ -45,7 +46,8 @@ impl GatedMlpSpec {
         let (first, second);
         let (parts, runs) = match &self.gate_and_up {
             GateAndUp::Apart([gate, up]) => {
-                (first, second) = (loader.matrix(gate, size, hidden)?, loader.matrix(up, size, hidden)?);
+                first = loader.matrix(gate, size, hidden)?;
+                second = loader.matrix(up, size, hidden)?;
                 ([first.view(), second.view()], vec![run(gate, size), run(up, size)])
             }
             GateAndUp::Fused(both) => {

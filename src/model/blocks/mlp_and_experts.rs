@@ -19,7 +19,8 @@ pub struct MlpAndExpertsSpec {
 
 impl MlpAndExpertsSpec {
     pub(super) fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<impl Block<B> + use<B>, LoadError> {
-        let (scale, root) = (loader.values(&self.router_scale, &[loader.hidden])?, (loader.hidden as f32).sqrt());
+        let scale = loader.values(&self.router_scale, &[loader.hidden])?;
+        let root = (loader.hidden as f32).sqrt();
         let weight = loader.backend.load_vector(scale.iter().map(|scale| scale / root).collect())?;
         Ok(MlpAndExperts {
             router_norm: Norm { weight, epsilon: self.expert_norms[0].epsilon },

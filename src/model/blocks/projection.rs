@@ -43,7 +43,8 @@ impl<B: Backend> Projection<B> {
         input: &B::Rows,
         output: &mut Output<B::Rows>,
     ) {
-        let (weights, adaptation) = (&self.weights, Adaptation { groups: adapted, product: self.product });
+        let weights = &self.weights;
+        let adaptation = Adaptation { groups: adapted, product: self.product };
         match (output, adapted.is_empty()) {
             (Output::AddTo(rows), true) => backend.project_onto(input, weights, rows),
             (Output::Store(rows), true) => backend.project(input, weights, rows),

@@ -32,13 +32,13 @@ impl BlockSpec {
         &self,
         loader: &mut Loader<B>,
         body: &ModelSpec,
-        tapped_width: usize,
+        aux_hidden_width: usize,
         head_rows: usize,
     ) -> Result<BlockNetwork<B>, LoadError> {
         let layers = body.layers.iter().enumerate().map(|layer| HalfLayer::load_both(loader, layer, self.filter));
         Ok(BlockNetwork {
             layers: layers.collect::<Result<_, _>>()?,
-            fusion: LinearSpec::new("fc".to_owned(), body.hidden).load(loader, tapped_width)?,
+            fusion: LinearSpec::new("fc".to_owned(), body.hidden).load(loader, aux_hidden_width)?,
             context_norm: body.final_norm.named("hidden_norm").load(loader)?,
             final_norm: body.final_norm.named("norm").load(loader)?,
             embedding_scale: self.embedding_scale,
@@ -60,9 +60,9 @@ pub struct BlockNetwork<B: Backend> {
 
 impl<B: Backend> BlockNetwork<B> {
     /// Every layer makes its keys and values from the same rows.
-    pub(super) fn write_context(&self, pass: &mut Pass<B>, tapped: &B::Rows, stream: &mut DrafterStream<B::Rows>) {
+    pub(super) fn write_context(&self, pass: &mut Pass<B>, aux_hidden: &B::Rows, stream: &mut DrafterStream<B::Rows>) {
         let DrafterStream { residual, normed, scratch, .. } = stream;
-        self.fusion.forward(pass, tapped, Output::Store(residual));
+        self.fusion.forward(pass, aux_hidden, Output::Store(residual));
         self.context_norm.forward(pass.backend, residual, normed);
         for [attention, _] in &self.layers {
             attention.block.forward(pass, normed, scratch, Output::Store(residual));

@@ -3,7 +3,7 @@
 #[derive(Default)]
 pub struct DrafterBuffers<Rows> {
     /// The taps of the target's last pass, side by side.
-    pub(super) tapped: Rows,
+    pub(super) aux_hidden: Rows,
     pub(super) stream: DrafterStream<Rows>,
     /// It stays empty, since no drafter has inputs for each layer.
     pub(super) layer_inputs: Rows,

@@ -37,7 +37,9 @@ impl ChainSpec {
         taps: usize,
         tap_width: usize,
     ) -> Result<ChainNetwork<B>, LoadError> {
-        let (hidden, norm, all) = (body.hidden, &body.final_norm, taps * tap_width);
+        let hidden = body.hidden;
+        let norm = &body.final_norm;
+        let all = taps * tap_width;
         let fusion = LinearSpec::new("fc".to_owned(), hidden);
         let (inlet, state_norm, norms_output) = match self {
             Self::Mtp => {
@@ -58,7 +60,8 @@ impl ChainSpec {
             }
         };
         let [attention, feed_forward] = HalfLayer::load_both(loader, (0, &body.layers[0]), None)?;
-        let (state_norm, final_norm) = (norm.named(state_norm).load(loader)?, norm.named("norm").load(loader)?);
+        let state_norm = norm.named(state_norm).load(loader)?;
+        let final_norm = norm.named("norm").load(loader)?;
         Ok(ChainNetwork { hidden, inlet, state_norm, attention, feed_forward, final_norm, norms_output })
     }
 }
@@ -85,13 +88,13 @@ impl<B: Backend> ChainNetwork<B> {
         &self,
         pass: &mut Pass<B>,
         tables: Tables<B>,
-        tapped: &mut B::Rows,
+        aux_hidden: &mut B::Rows,
         stream: &mut DrafterStream<B::Rows>,
     ) {
-        let mut states = &*tapped;
+        let mut states = &*aux_hidden;
         if let Inlet::Eagle { tap_norms, fusion, .. } = &self.inlet {
-            tap_norms.iter().for_each(|(norm, columns)| norm.in_place(pass.backend, tapped, columns.clone()));
-            fusion.forward(pass, tapped, Output::Store(&mut stream.residual));
+            tap_norms.iter().for_each(|(norm, columns)| norm.in_place(pass.backend, aux_hidden, columns.clone()));
+            fusion.forward(pass, aux_hidden, Output::Store(&mut stream.residual));
             states = &stream.residual;
         }
         pass.backend.store_states(states, pass.batch, pass.pages);
@@ -109,8 +112,8 @@ impl<B: Backend> ChainNetwork<B> {
     }
 
     fn attend(&self, pass: &mut Pass<B>, tables: &Tables<B>, stream: &mut DrafterStream<B::Rows>) {
-        let (DrafterStream { residual, normed, spare: [states, embedded, pairs], scratch, .. }, batch) =
-            (&mut *stream, pass.batch);
+        let DrafterStream { residual, normed, spare: [states, embedded, pairs], scratch, .. } = &mut *stream;
+        let batch = pass.batch;
         let slots_before = batch.segments().iter().flat_map(|segment| {
             let positions = &batch.positions()[segment.rows.clone()];
             positions.iter().map(|position| cache_slot(batch.pages(segment), position.saturating_sub(1)))

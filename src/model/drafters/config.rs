@@ -121,7 +121,8 @@ fn layer_config(config: Config, is_eagle: bool) -> Result<Value> {
 }
 
 fn check_target(config: Config, body: &ModelSpec, target: &Architecture) -> Result<()> {
-    let (spec, layers) = (&target.spec, target.spec.layers.len());
+    let spec = &target.spec;
+    let layers = target.spec.layers.len();
     let sizes = [
         ("hidden_size", config.size("target_hidden_size", Some(body.hidden))?, spec.hidden),
         ("vocab_size", body.stride, spec.stride),
@@ -158,8 +159,8 @@ fn eagle(config: Config, body: &mut ModelSpec) -> Result<ChainSpec> {
 }
 
 fn block(name: &str, config: Config, body: &mut ModelSpec) -> Result<BlockSpec> {
-    let (is_anchored, sliding_is_causal) =
-        (!config.0[KIND].is_null(), !config.flag("sliding_window_non_causal", false)?);
+    let is_anchored = !config.0[KIND].is_null();
+    let sliding_is_causal = !config.flag("sliding_window_non_causal", false)?;
     for attention in attention_layers(body) {
         let is_causal = config.flag("is_causal", attention.window.is_some() && sliding_is_causal)?;
         attention.span = Span::Block { is_causal, is_anchored };
@@ -173,7 +174,8 @@ fn block(name: &str, config: Config, body: &mut ModelSpec) -> Result<BlockSpec> 
     let mask =
         mask.ok_or_else(|| ConfigError::invalid("mask_token_id", "a token's id", config.0["mask_token_id"].clone()))?;
     let given = |key| (!config.0[key].is_null()).then(|| config.positive(key, 1.0)).transpose();
-    let (scale, cap) = (given("output_multiplier")?, given("final_logit_softcapping")?);
+    let scale = given("output_multiplier")?;
+    let cap = given("final_logit_softcapping")?;
     Ok(BlockSpec {
         layout: BlockLayout { rows, first_row, mask: mask as u32 },
         embedding_scale: given("input_embedding_scale")?,
@@ -184,7 +186,8 @@ fn block(name: &str, config: Config, body: &mut ModelSpec) -> Result<BlockSpec> 
 }
 
 fn filter(config: Config, hidden: usize, block: usize) -> Result<FilterShape> {
-    let (taps, group) = (config.size("conv_kernel_size", Some(2))?, config.size("conv_group_size", Some(16))?);
+    let taps = config.size("conv_kernel_size", Some(2))?;
+    let group = config.size("conv_group_size", Some(16))?;
     if !hidden.is_multiple_of(group) {
         return Err(ConfigError::invalid("conv_group_size", "a divisor of `hidden_size`", group));
     }
@@ -193,7 +196,8 @@ fn filter(config: Config, hidden: usize, block: usize) -> Result<FilterShape> {
 
 fn transition(name: &str, config: Config) -> Result<Option<TransitionSpec>> {
     if name == "dflash2" {
-        let (rank, candidates) = (config.size("selector_rank", Some(256))?, config.size("selector_top_k", Some(16))?);
+        let rank = config.size("selector_rank", Some(256))?;
+        let candidates = config.size("selector_top_k", Some(16))?;
         return Ok(Some(TransitionSpec::Selector { rank, candidates }));
     }
     if name != "dspark" || config.count("markov_rank", 256)? == 0 {

@@ -54,9 +54,10 @@ impl<B: Backend> HalfLayer<B> {
         (index, layer): (usize, &LayerSpec),
         filter: Option<FilterShape>,
     ) -> Result<[Self; 2], LoadError> {
-        let (attention, feed_forward) = (layer.mixer.block.load(loader)?, layer.feed_forward.block.load(loader)?);
-        let mut load = |placement: &NormPlacement, block, name: &str| {
-            let NormPlacement::Before(norm) = placement else { unreachable!("a drafter's norms come first") };
+        let attention = layer.mixer.block.load(loader)?;
+        let feed_forward = layer.feed_forward.block.load(loader)?;
+        let mut load = |page_table: &NormPlacement, block, name: &str| {
+            let NormPlacement::Before(norm) = page_table else { unreachable!("a drafter's norms come first") };
             let filters = filter.map(|shape| Filters::load(loader, format!("model.layers.{index}.{name}_conv"), shape));
             Ok::<_, LoadError>(Self { norm: norm.load(loader)?, block, filters: filters.transpose()? })
         };

@@ -59,7 +59,7 @@ impl<B: Backend> StateDrafter<B> {
             ropes: body.load_ropes(loader.backend)?,
             vocabulary: Vocabulary::load(loader, head_rows, [body.stride, tap_width])?,
             body: match &spec.form {
-                Form::Block(block) => Body::Block(block.load(loader, body, spec.tapped_width(), head_rows)?),
+                Form::Block(block) => Body::Block(block.load(loader, body, spec.aux_hidden_width(), head_rows)?),
                 Form::Chain(chain) => Body::Chain(chain.load(loader, body, taps.len(), tap_width)?),
             },
         };
@@ -70,18 +70,23 @@ impl<B: Backend> StateDrafter<B> {
     /// Keeps the target's states at `place`, if the drafter reads them.
     pub fn tap(&self, backend: &mut B, place: Tap, rows: &B::Rows, buffers: &mut DrafterBuffers<B::Rows>) {
         for (index, _) in self.taps.iter().enumerate().filter(|&(_, &tap)| tap == place) {
-            backend.place_columns(rows, index * self.tap_width, self.taps.len() * self.tap_width, &mut buffers.tapped);
+            backend.place_columns(
+                rows,
+                index * self.tap_width,
+                self.taps.len() * self.tap_width,
+                &mut buffers.aux_hidden,
+            );
         }
     }
 
     /// Stores the keys and values for the batch of the target's last pass.
     pub fn write_context(&self, DraftPass { backend, target, batch, cache, buffers }: DraftPass<B>) {
-        let DrafterBuffers { tapped, stream, layer_inputs } = buffers;
+        let DrafterBuffers { aux_hidden, stream, layer_inputs } = buffers;
         backend.begin_pass(batch, &self.ropes);
         let pass = &mut Pass { backend, batch, adapted: &[], pages: &mut cache.0, layer_inputs, only_keys: true };
         match &self.body {
-            Body::Block(block) => block.write_context(pass, tapped, stream),
-            Body::Chain(chain) => chain.write_context(pass, self.vocabulary.tables(target), tapped, stream),
+            Body::Block(block) => block.write_context(pass, aux_hidden, stream),
+            Body::Chain(chain) => chain.write_context(pass, self.vocabulary.tables(target), aux_hidden, stream),
         }
         backend.end_pass();
     }

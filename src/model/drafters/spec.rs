@@ -33,9 +33,12 @@ pub struct DrafterSpec {
 impl DrafterSpec {
     /// Returns the target's MTP head and its tensors, if `weights` have one.
     pub fn of_own_head<'a>(target: &Architecture, weights: &Weights<'a>) -> Option<(Self, Weights<'a>)> {
-        let (weights, mut body) = (weights.of_draft_head(&RENAMES)?, target.draft_head()?);
+        let weights = weights.of_draft_head(&RENAMES)?;
+        let mut body = target.draft_head()?;
         attention_layers(&mut body).for_each(|attention| attention.span = Span::AfterFirst);
-        let (taps, tap_width, head_rows) = (vec![Tap::Normed], body.hidden, body.stride);
+        let taps = vec![Tap::Normed];
+        let tap_width = body.hidden;
+        let head_rows = body.stride;
         Some((Self { name: "mtp", body, taps, tap_width, head_rows, form: Form::Chain(ChainSpec::Mtp) }, weights))
     }
 
@@ -57,7 +60,7 @@ impl DrafterSpec {
         self.body.serve(context);
     }
 
-    pub(super) fn tapped_width(&self) -> usize {
+    pub(super) fn aux_hidden_width(&self) -> usize {
         self.taps.len() * self.tap_width
     }
 }

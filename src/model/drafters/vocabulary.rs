@@ -20,11 +20,14 @@ pub struct Vocabulary<B: Backend> {
 impl<B: Backend> Vocabulary<B> {
     /// `target` has the shape of the target's tables.
     pub fn load(loader: &mut Loader<B>, head_rows: usize, target: [usize; 2]) -> Result<Self, LoadError> {
-        let ([stride, _], hidden, weights) = (target, loader.hidden, loader.weights);
+        let [stride, _] = target;
+        let hidden = loader.hidden;
+        let weights = loader.weights;
         let mut table = |name, rows| {
             (weights.has(name) || [rows, hidden] != target).then(|| loader.table(name, rows, hidden)).transpose()
         };
-        let (embedding, head) = (table(EMBEDDING, stride)?, table(HEAD, head_rows)?);
+        let embedding = table(EMBEDDING, stride)?;
+        let head = table(HEAD, head_rows)?;
         if head_rows == stride && !weights.has(OFFSETS) {
             return Ok(Self { embedding, head, columns: None });
         }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::layer_parts::LayerParts;
 use crate::model::blocks::{LayerSpec, NormSpec};
 use crate::model::config::{Config, ConfigError, Result};
-use crate::model::rope::{Rope, Turning};
+use crate::model::rope::{PartialRotary, Rope};
 use crate::model::spec::ModelSpec;
 use crate::tensor::{Activation, HeadShape};
 
@@ -16,23 +16,32 @@ const UNSUPPORTED_KEYS: [&str; 4] =
     ["dual_chunk_attention_config", "per_layer_config", "configuration_files", "transformers_weights"];
 
 /// The values of keys that a config leaves out, and what no key says. The default is Llama's.
-pub struct Traits {
+pub struct ConfigDefaults {
     /// Without one, the heads share the hidden size evenly.
     pub head_dim: Option<usize>,
     pub norm_epsilon: f64,
     pub rope_theta: f64,
     pub ties_head: bool,
-    pub turning: Turning,
+    pub partial_rotary: PartialRotary,
     /// The ropes of full and of sliding layers, in a family whose layers don't share one.
     pub ropes: Option<Vec<Rope>>,
     pub activation: Activation,
     pub norms_add_one: bool,
 }
 
-impl Default for Traits {
+impl Default for ConfigDefaults {
     fn default() -> Self {
-        let (head_dim, ties_head, turning, ropes, activation, norms_add_one) = Default::default();
-        Self { head_dim, norm_epsilon: 1e-6, rope_theta: 1e4, ties_head, turning, ropes, activation, norms_add_one }
+        let (head_dim, ties_head, partial_rotary, ropes, activation, norms_add_one) = Default::default();
+        Self {
+            head_dim,
+            norm_epsilon: 1e-6,
+            rope_theta: 1e4,
+            ties_head,
+            partial_rotary,
+            ropes,
+            activation,
+            norms_add_one,
+        }
     }
 }
 
@@ -53,16 +62,16 @@ impl Biases {
 /// Describes a model that has Llama's embedding, final norm and head, around the layers that `layer` builds.
 pub fn describe(
     config: Config,
-    traits: Traits,
+    config_defaults: ConfigDefaults,
     layer: impl FnMut(LayerParts) -> Result<LayerSpec>,
 ) -> Result<ModelSpec> {
-    match traits.activation {
+    match config_defaults.activation {
         Activation::Gelu => config.require("hidden_activation", "gelu_pytorch_tanh")?,
         _ => config.require("hidden_act", "silu")?,
     }
     config.require("mlp_bias", false)?;
     config.require("rope_interleaved", false)?;
-    if traits.turning == Turning::Whole {
+    if config_defaults.partial_rotary == PartialRotary::Whole {
         config.require("partial_rotary_factor", 1.0)?;
     }
     UNSUPPORTED_KEYS.into_iter().try_for_each(|key| config.require(key, Value::Null))?;
@@ -71,23 +80,27 @@ pub fn describe(
         return Err(ConfigError::Unsupported { key: "is_causal", value: value.clone() });
     }
 
-    let (hidden, intermediate) = (config.size("hidden_size", None)?, config.size("intermediate_size", None)?);
-    let heads = read_heads(config, traits.head_dim)?;
-    let epsilon = config.number("rms_norm_eps", traits.norm_epsilon)? as f32;
-    let (activation, adds_one, has_sliding_rope) = (traits.activation, traits.norms_add_one, traits.ropes.is_some());
+    let hidden = config.size("hidden_size", None)?;
+    let intermediate = config.size("intermediate_size", None)?;
+    let heads = read_heads(config, config_defaults.head_dim)?;
+    let epsilon = config.number("rms_norm_eps", config_defaults.norm_epsilon)? as f32;
+    let activation = config_defaults.activation;
+    let adds_one = config_defaults.norms_add_one;
+    let has_sliding_rope = config_defaults.ropes.is_some();
     let parts =
         |index| LayerParts { index, hidden, intermediate, heads, epsilon, adds_one, activation, has_sliding_rope };
     let layers = (0..layer_count(config)?).map(parts).map(layer);
-    let shared_rope = || Ok(vec![Rope::read(config, traits.rope_theta, heads.head_dim, traits.turning)?]);
+    let shared_rope =
+        || Ok(vec![Rope::read(config, config_defaults.rope_theta, heads.head_dim, config_defaults.partial_rotary)?]);
     Ok(ModelSpec {
-        ropes: traits.ropes.map_or_else(shared_rope, Ok)?,
+        ropes: config_defaults.ropes.map_or_else(shared_rope, Ok)?,
         hidden,
         stride: config.size("vocab_size", None)?,
         max_positions: config.size("max_position_embeddings", None)?,
         heads,
         embedding: "model.embed_tokens.weight".to_owned(),
         head: "lm_head.weight".to_owned(),
-        ties_head: config.flag("tie_word_embeddings", traits.ties_head)?,
+        ties_head: config.flag("tie_word_embeddings", config_defaults.ties_head)?,
         embedding_scale: None,
         layer_inputs: None,
         layers: layers.collect::<Result<_>>()?,

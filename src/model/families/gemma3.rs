@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, Names, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES};
 use super::layer_parts::LayerParts;
@@ -27,12 +27,13 @@ fn describe(config: Config) -> Result<ModelSpec> {
     let config = Config(&json);
     config.require("use_bidirectional_attention", false)?;
     config.require("attn_logit_softcapping", Value::Null)?;
-    let (biases, window) = (Biases::from_attention_bias(config)?, config.sliding_window(None)?);
+    let biases = Biases::from_attention_bias(config)?;
+    let window = config.sliding_window(None)?;
     let full_interval = config.size("sliding_window_pattern", Some(6))?;
     let score_divisor = Some(config.positive("query_pre_attn_scalar", 256.0)?.sqrt());
     let thetas = [config.number("rope_theta", 1e6)?, config.number("rope_local_base_freq", 1e4)?];
     let ropes = Rope::read_by_layer_type(config, thetas, [config.size("head_dim", None)?; 2])?;
-    let spec = decoder::describe(config, Traits { norms_add_one: true, ..traits(ropes) }, |layer| {
+    let spec = decoder::describe(config, ConfigDefaults { norms_add_one: true, ..config_defaults(ropes) }, |layer| {
         let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(full_interval))?;
         Ok(sandwich_layer(layer, AttentionSpec { score_divisor, ..layer.normed_attention(biases, window) }))
     })?;
@@ -48,8 +49,8 @@ pub fn defaults(vocab_size: usize, layers: usize, window: usize) -> Value {
     })
 }
 
-pub fn traits(ropes: Vec<Rope>) -> Traits {
-    Traits { ties_head: true, ropes: Some(ropes), activation: Activation::Gelu, ..Traits::default() }
+pub fn config_defaults(ropes: Vec<Rope>) -> ConfigDefaults {
+    ConfigDefaults { ties_head: true, ropes: Some(ropes), activation: Activation::Gelu, ..ConfigDefaults::default() }
 }
 
 pub fn sandwich_layer(layer: LayerParts, attention: AttentionSpec) -> LayerSpec {

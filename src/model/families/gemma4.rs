@@ -58,10 +58,12 @@ fn describe(config: Config, default_window: usize, default_input_width: u64) -> 
         json["rope_parameters"] =
             json!({"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}});
     }
-    let (overrides, config) = (json[OVERRIDES].take(), Config(&json));
+    let overrides = json[OVERRIDES].take();
+    let config = Config(&json);
     config.require("use_bidirectional_attention", "vision")?;
     config.require("rope_scaling", Value::Null)?;
-    let (count, window) = (decoder::layer_count(config)?, config.sliding_window(None)?);
+    let count = decoder::layer_count(config)?;
+    let window = config.sliding_window(None)?;
     // The last layer is full, whatever the config says.
     let window_of = |index: usize| {
         Ok(config.layer_window(index, window, !(index + 1).is_multiple_of(6))?.filter(|_| index + 1 < count))
@@ -76,7 +78,7 @@ fn describe(config: Config, default_window: usize, default_input_width: u64) -> 
     };
 
     let mut unread_tensors = Vec::new();
-    let spec = decoder::describe(config, gemma3::traits(ropes), |mut layer| {
+    let spec = decoder::describe(config, gemma3::config_defaults(ropes), |mut layer| {
         let window = windows[layer.index];
         layer.heads = if window.is_none() { full_heads } else { layer.heads };
         let mut attention = attention(config, layer, window)?;
@@ -86,7 +88,8 @@ fn describe(config: Config, default_window: usize, default_input_width: u64) -> 
                 || ConfigError::invalid(SHARED_LAYERS, "low enough to leave a layer of each type", count - unshared);
             attention.keys = KeySource::Shared(source.ok_or_else(too_many)?);
             attention.qkv.modules.truncate(1);
-            (attention.qk_norms, attention.norms_values) = (QkNorms::EachQuery(layer.norm("self_attn.q_norm")), false);
+            attention.qk_norms = QkNorms::EachQuery(layer.norm("self_attn.q_norm"));
+            attention.norms_values = false;
             unread_tensors
                 .extend(["k_proj", "v_proj", "k_norm"].map(|name| layer.module(&format!("self_attn.{name}.weight"))));
             layer.intermediate *= 1 + usize::from(config.flag("use_double_wide_mlp", false)?);

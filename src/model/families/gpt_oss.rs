@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{EXPERT_NAMES, GgufForm, POST_NORM_NAMES, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::blocks::AttentionSpec;
@@ -43,13 +43,20 @@ fn describe(config: Config) -> Result<ModelSpec> {
         alpha: config.positive("swiglu_alpha", 1.702)?,
         limit: config.positive("swiglu_limit", 7.0)?,
     };
-    let traits = Traits { head_dim: Some(64), norm_epsilon: 1e-5, rope_theta: 1.5e5, activation, ..Traits::default() };
-    decoder::describe(config, traits, |layer| {
+    let config_defaults = ConfigDefaults {
+        head_dim: Some(64),
+        norm_epsilon: 1e-5,
+        rope_theta: 1.5e5,
+        activation,
+        ..ConfigDefaults::default()
+    };
+    decoder::describe(config, config_defaults, |layer| {
         let window = config.layer_window(layer.index, window, layer.index.is_multiple_of(2))?;
         let attention =
             AttentionSpec { sinks: Some(layer.module("self_attn.sinks")), ..layer.attention(biases, window) };
         let mut experts = layer.experts(config, [128, 4], layer.intermediate)?;
-        (experts.router.has_bias, experts.weights.is_interleaved) = (true, true);
+        experts.router.has_bias = true;
+        experts.weights.is_interleaved = true;
         Ok(layer.pre_norm_blocks(attention.into(), experts.into()))
     })
 }

@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{EXPERT_NAMES, GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES, copy_keys};
 use super::layer_parts::LayerParts;
@@ -39,7 +39,7 @@ fn describe(config: Config, feed_forward: impl Fn(LayerParts) -> Result<FeedForw
     let biases = Biases::from_attention_bias(config)?;
     let score_divisor = Some(1.0 / config.positive("attention_multiplier", 1.0)?);
     let branch_scale = Some(config.positive("residual_multiplier", 1.0)?);
-    let spec = decoder::describe(config, Traits::default(), |layer| {
+    let spec = decoder::describe(config, ConfigDefaults::default(), |layer| {
         let attention = AttentionSpec { score_divisor, ..layer.attention(biases, None) };
         Ok(LayerSpec { branch_scale, ..layer.pre_norm_blocks(attention.into(), feed_forward(layer)?) })
     })?;

@@ -39,7 +39,8 @@ impl LayerParts {
     }
 
     pub fn attention(&self, biases: Biases, window: Option<usize>) -> AttentionSpec {
-        let (heads, kv_width) = (self.heads, self.heads.kv_width());
+        let heads = self.heads;
+        let kv_width = self.heads.kv_width();
         let qkv =
             [("self_attn.q_proj", heads.query_width()), ("self_attn.k_proj", kv_width), ("self_attn.v_proj", kv_width)];
         AttentionSpec {
@@ -84,7 +85,8 @@ impl LayerParts {
         if per_row > count {
             return Err(ConfigError::invalid("num_experts_per_tok", format!("at most the {count} experts"), per_row));
         }
-        let (module, activation) = (self.module("mlp.experts"), self.activation);
+        let module = self.module("mlp.experts");
+        let activation = self.activation;
         Ok(ExpertsSpec {
             router: self.linear(&[("mlp.gate", count)], false),
             weights: ExpertWeightsSpec { module, count, intermediate, activation, is_interleaved: false },

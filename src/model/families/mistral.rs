@@ -1,6 +1,6 @@
 //! Mistral is Llama with a sliding window, and never a bias.
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::config::{Config, Result};
@@ -14,7 +14,7 @@ pub const FAMILY: Family = Family::new("mistral", "MistralForCausalLM", describe
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let window = config.sliding_window(Some(4096))?;
-    decoder::describe(config, Traits::default(), |layer| {
+    decoder::describe(config, ConfigDefaults::default(), |layer| {
         let window = config.layer_window(layer.index, window, true)?;
         Ok(layer.pre_norm_layer(layer.attention(Biases::None, window)))
     })

@@ -1,6 +1,6 @@
 //! Mixtral is Mistral with experts.
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{EXPERT_NAMES, GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::config::{Config, Result};
@@ -23,8 +23,12 @@ pub const FAMILY: Family = Family {
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let window = config.sliding_window(None)?;
-    decoder::describe(config, Traits { norm_epsilon: 1e-5, rope_theta: 1e6, ..Traits::default() }, |layer| {
-        let experts = layer.experts(config, [8, 2], layer.intermediate)?;
-        Ok(layer.pre_norm_blocks(layer.attention(Biases::None, window).into(), experts.into()))
-    })
+    decoder::describe(
+        config,
+        ConfigDefaults { norm_epsilon: 1e-5, rope_theta: 1e6, ..ConfigDefaults::default() },
+        |layer| {
+            let experts = layer.experts(config, [8, 2], layer.intermediate)?;
+            Ok(layer.pre_norm_blocks(layer.attention(Biases::None, window).into(), experts.into()))
+        },
+    )
 }

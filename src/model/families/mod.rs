@@ -137,7 +137,8 @@ fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
     {
         return Err(ConfigError::RopeType(rope.clone()));
     }
-    let (model_type, class) = (&json["model_type"], &json["architectures"][0]);
+    let model_type = &json["model_type"];
+    let class = &json["architectures"][0];
     let names = |family: &Family| [family.names].into_iter().chain(family.multimodal_names);
     let fits = |family: &&Family| {
         names(family).any(|[known, _]| model_type == known)

@@ -1,6 +1,6 @@
 //! OLMo 2 normalizes each block's output where Llama normalizes its input. Its query and key norms span all heads.
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, is_plain};
 use super::layer_parts::LayerParts;
@@ -13,7 +13,7 @@ pub const FAMILY: Family = Family::new("olmo2", "Olmo2ForCausalLM", describe)
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;
-    decoder::describe(config, Traits { norm_epsilon: 1e-5, ..Traits::default() }, |layer| {
+    decoder::describe(config, ConfigDefaults { norm_epsilon: 1e-5, ..ConfigDefaults::default() }, |layer| {
         Ok(post_norm_layer(layer, biases, None))
     })
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES};
 use super::olmo2;
@@ -19,14 +19,19 @@ pub const FAMILY: Family = Family::new("olmo3", "Olmo3ForCausalLM", describe).wi
 );
 
 fn describe(config: Config) -> Result<ModelSpec> {
-    let (biases, window) = (Biases::from_attention_bias(config)?, config.sliding_window(Some(4096))?);
+    let biases = Biases::from_attention_bias(config)?;
+    let window = config.sliding_window(Some(4096))?;
     // In transformers, `rope_theta` doesn't reach the sliding layers.
     let thetas = [config.number("rope_theta", THETA)?, THETA];
     let ropes = Rope::read_by_layer_type(config, thetas, [decoder::read_heads(config, None)?.head_dim; 2])?;
-    decoder::describe(config, Traits { norm_epsilon: 1e-5, ropes: Some(ropes), ..Traits::default() }, |layer| {
-        let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(4))?;
-        Ok(olmo2::post_norm_layer(layer, biases, window))
-    })
+    decoder::describe(
+        config,
+        ConfigDefaults { norm_epsilon: 1e-5, ropes: Some(ropes), ..ConfigDefaults::default() },
+        |layer| {
+            let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(4))?;
+            Ok(olmo2::post_norm_layer(layer, biases, window))
+        },
+    )
 }
 
 fn from_gguf(config: &mut Value) {

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::blocks::{AttentionSpec, FeedForwardSpec, GateAndUp, GatedMlpSpec};
 use crate::model::config::{Config, Result};
-use crate::model::rope::Turning;
+use crate::model::rope::PartialRotary;
 use crate::model::spec::ModelSpec;
 
 pub const FAMILY: Family = Family::new("phi3", "Phi3ForCausalLM", describe).with_gguf(GgufForm::new(
@@ -25,11 +25,15 @@ fn describe(config: Config) -> Result<ModelSpec> {
         }
     }
     let (config, window) = (Config(&json), config.sliding_window(None)?);
-    decoder::describe(config, Traits { norm_epsilon: 1e-5, turning: Turning::Leading, ..Traits::default() }, |layer| {
-        let qkv = layer.linear(&[("self_attn.qkv_proj", layer.heads.qkv_width())], false);
-        let attention = AttentionSpec { qkv, ..layer.attention(Biases::None, window) };
-        let gate_and_up = GateAndUp::Fused(layer.module("mlp.gate_up_proj"));
-        let mlp = GatedMlpSpec { gate_and_up, ..layer.mlp("mlp", layer.intermediate) };
-        Ok(layer.pre_norm_blocks(attention.into(), FeedForwardSpec::GatedMlp(mlp)))
-    })
+    decoder::describe(
+        config,
+        ConfigDefaults { norm_epsilon: 1e-5, partial_rotary: PartialRotary::Leading, ..ConfigDefaults::default() },
+        |layer| {
+            let qkv = layer.linear(&[("self_attn.qkv_proj", layer.heads.qkv_width())], false);
+            let attention = AttentionSpec { qkv, ..layer.attention(Biases::None, window) };
+            let gate_and_up = GateAndUp::Fused(layer.module("mlp.gate_up_proj"));
+            let mlp = GatedMlpSpec { gate_and_up, ..layer.mlp("mlp", layer.intermediate) };
+            Ok(layer.pre_norm_blocks(attention.into(), FeedForwardSpec::GatedMlp(mlp)))
+        },
+    )
 }

@@ -1,6 +1,6 @@
 //! Qwen2 is Llama with biases on its queries, keys and values. Its later layers may slide.
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES, is_plain};
 use crate::model::config::{Config, Result};
@@ -10,7 +10,7 @@ pub const FAMILY: Family = Family::new("qwen2", "Qwen2ForCausalLM", describe)
     .with_gguf(GgufForm::new("qwen2", &[PROJECTION_NAMES, PRE_NORM_NAMES]).only_for(is_plain));
 
 fn describe(config: Config) -> Result<ModelSpec> {
-    decoder::describe(config, Traits::default(), |layer| {
+    decoder::describe(config, ConfigDefaults::default(), |layer| {
         Ok(layer.pre_norm_layer(layer.attention(Biases::Qkv, window(config, layer.index)?)))
     })
 }

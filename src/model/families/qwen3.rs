@@ -1,6 +1,6 @@
 //! Qwen3 is Llama with a norm over each query head and key head, and with Qwen2's windows.
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, is_plain};
 use super::qwen2;
@@ -12,7 +12,7 @@ pub const FAMILY: Family = Family::new("qwen3", "Qwen3ForCausalLM", describe)
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;
-    decoder::describe(config, Traits { head_dim: Some(128), ..Traits::default() }, |layer| {
+    decoder::describe(config, ConfigDefaults { head_dim: Some(128), ..ConfigDefaults::default() }, |layer| {
         Ok(layer.pre_norm_layer(layer.normed_attention(biases, qwen2::window(config, layer.index)?)))
     })
 }

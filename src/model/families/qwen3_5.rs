@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{
     EXPERT_NAMES, GgufForm, Names, POST_NORM_NAMES, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, copy_keys,
@@ -11,7 +11,7 @@ use super::gguf_form::{
 use super::layer_parts::LayerParts;
 use crate::model::blocks::{AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, MixerSpec, SharedExpertSpec};
 use crate::model::config::{Config, ConfigError, Result};
-use crate::model::rope::Turning;
+use crate::model::rope::PartialRotary;
 use crate::model::spec::ModelSpec;
 use crate::tensor::DeltaShape;
 
@@ -68,9 +68,15 @@ fn describe(config: Config, feed_forward: impl Fn(LayerParts) -> Result<FeedForw
     let json = config.with_defaults(json!({"partial_rotary_factor": 0.25}));
     let config = Config(&json);
     config.require("attention_bias", false)?;
-    let (shape, full_interval) = (read_shape(config)?, config.size("full_attention_interval", Some(4))?);
-    let traits = Traits { head_dim: Some(256), turning: Turning::Leading, norms_add_one: true, ..Traits::default() };
-    decoder::describe(config, traits, |layer| {
+    let shape = read_shape(config)?;
+    let full_interval = config.size("full_attention_interval", Some(4))?;
+    let config_defaults = ConfigDefaults {
+        head_dim: Some(256),
+        partial_rotary: PartialRotary::Leading,
+        norms_add_one: true,
+        ..ConfigDefaults::default()
+    };
+    decoder::describe(config, config_defaults, |layer| {
         let is_full = match config.layer_entry("layer_types", layer.index)? {
             None => (layer.index + 1).is_multiple_of(full_interval),
             Some(kind) if kind == "full_attention" || kind == "linear_attention" => kind == "full_attention",
@@ -94,7 +100,7 @@ fn read_shape(config: Config) -> Result<DeltaShape> {
         key_dim: config.size("linear_key_head_dim", Some(128))?,
         value_dim: config.size("linear_value_head_dim", Some(128))?,
         taps: config.size("linear_conv_kernel_dim", Some(4))?,
-        heads_take_turns: config.0["gguf"].is_object(),
+        has_tiled_heads: config.0["gguf"].is_object(),
     };
     if !shape.value_heads.is_multiple_of(shape.key_heads) || shape.value_heads > MAX_VALUE_HEADS {
         let wanted = format!("a multiple of the {} key heads, up to {MAX_VALUE_HEADS}", shape.key_heads);

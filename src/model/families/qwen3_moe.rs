@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::decoder::{self, Biases, Traits};
+use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{EXPERT_NAMES, GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES};
 use crate::model::blocks::ExpertsSpec;
@@ -20,12 +20,12 @@ pub const FAMILY: Family = Family::new("qwen3_moe", "Qwen3MoeForCausalLM", descr
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;
     let window = if config.flag("use_sliding_window", false)? { config.sliding_window(Some(4096))? } else { None };
-    let (sparse_step, renormalizes) =
-        (config.size("decoder_sparse_step", Some(1))?, config.flag("norm_topk_prob", false)?);
+    let sparse_step = config.size("decoder_sparse_step", Some(1))?;
+    let renormalizes = config.flag("norm_topk_prob", false)?;
     let dense_layers = Option::<Vec<usize>>::deserialize(&config.0[DENSE_LAYERS])
         .map_err(|_| ConfigError::invalid(DENSE_LAYERS, "a list of layers", config.0[DENSE_LAYERS].clone()))?
         .unwrap_or_default();
-    decoder::describe(config, Traits::default(), |layer| {
+    decoder::describe(config, ConfigDefaults::default(), |layer| {
         let attention = layer.normed_attention(biases, window);
         if dense_layers.contains(&layer.index) || !(layer.index + 1).is_multiple_of(sparse_step) {
             return Ok(layer.pre_norm_layer(attention));

@@ -7,25 +7,27 @@ use super::*;
 use crate::backend::{CpuBackend, Isa};
 use crate::checkpoint::{Checkpoint, UnusedWeights};
 use crate::model::Architecture;
-use crate::tensor::{KvDtype, PageFormat, Placement};
+use crate::tensor::{KvDtype, PageFormat, PageTable};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/families");
 
 /// Returns the last token's row as it enters each layer.
-fn tapped_rows(family: &str, tokens: &[u32]) -> Vec<Vec<f32>> {
+fn aux_hidden_rows(family: &str, tokens: &[u32]) -> Vec<Vec<f32>> {
     let checkpoint = Checkpoint::open(&format!("{FIXTURES}/{family}")).unwrap();
-    let (mut architecture, backend) =
-        (Architecture::read(&checkpoint).unwrap(), &mut CpuBackend::new(Isa::best(), 1).unwrap());
+    let mut architecture = Architecture::read(&checkpoint).unwrap();
+    let backend = &mut CpuBackend::new(Isa::best(), 1).unwrap();
     architecture.spec.serve(tokens.len());
-    let (spec, weights) = (&architecture.spec, architecture.open_weights(&checkpoint, UnusedWeights::Refuse).unwrap());
+    let spec = &architecture.spec;
+    let weights = architecture.open_weights(&checkpoint, UnusedWeights::Refuse).unwrap();
     let layout = RowLayout::new(family, spec.stride, spec.stride).unwrap();
     let network = Network::load(backend, &weights, spec, layout, None).unwrap();
     let format = PageFormat::new(&spec.cache_needs(), KvDtype::F32, usize::MAX);
     let cache = &mut ModelCache::new(backend, &format, format.groups.pages_for(tokens.len())).unwrap();
-    let (mut batch, mut rows) = (Batch::default(), Vec::new());
+    let mut batch = Batch::default();
+    let mut rows = Vec::new();
     let uses_long_rope = spec.short_rope_tokens().is_some();
-    let placement = Placement { uses_long_rope, ..Placement::consecutive(&format.groups, 0, tokens.len()) };
-    batch.push_placed(tokens.iter().copied(), 0, &placement, 0);
+    let page_table = PageTable { uses_long_rope, ..PageTable::consecutive(&format.groups, 0, tokens.len()) };
+    batch.push_paged(tokens.iter().copied(), 0, &page_table, 0);
     network.forward(backend, &batch, &[], cache, &mut Activations::default(), |_, place, residual| {
         if let Tap::Residual(layer) = place {
             assert_eq!(layer, rows.len());
@@ -40,13 +42,19 @@ fn the_tap_shows_what_enters_each_layer() {
     let expected: Value = serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/expected.json")).unwrap()).unwrap();
     let distance = |a: &Vec<f32>, b: &Vec<f32>| a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
     for (family, case) in expected["cases"].as_object().unwrap() {
-        let tapped = tapped_rows(family, &Vec::deserialize(&case["token_ids"]).unwrap());
+        let aux_hidden = aux_hidden_rows(family, &Vec::deserialize(&case["token_ids"]).unwrap());
         let wanted = Vec::<Vec<f32>>::deserialize(&case["last_layer_inputs"]).unwrap();
         // The last tap is of what leaves the last layer.
-        assert_eq!(tapped.len(), wanted.len() + 1);
-        assert!(tapped.iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) < 1e-3), "{family}");
+        assert_eq!(aux_hidden.len(), wanted.len() + 1);
+        assert!(
+            aux_hidden.iter().zip(&wanted).all(|(aux_hidden, wanted)| distance(aux_hidden, wanted) < 1e-3),
+            "{family}"
+        );
         // A tap that was off by one layer would be far from these.
-        assert!(tapped[1..].iter().zip(&wanted).all(|(tapped, wanted)| distance(tapped, wanted) > 0.5), "{family}");
+        assert!(
+            aux_hidden[1..].iter().zip(&wanted).all(|(aux_hidden, wanted)| distance(aux_hidden, wanted) > 0.5),
+            "{family}"
+        );
     }
 }
 
@@ -57,7 +65,8 @@ fn the_estimate_of_4_bit_weights_counts_8_bits_for_the_embedding_and_the_head() 
     let weights = architecture.open_weights(&checkpoint, UnusedWeights::Refuse).unwrap();
     let file = std::fs::read(format!("{FIXTURES}/mistral/model.safetensors")).unwrap();
     // In GGUF's formats, 32 values take 18 bytes in Q4_0 and 34 in Q8_0.
-    let (mut wanted, mut all_at_4_bits) = (0, 0);
+    let mut wanted = 0;
+    let mut all_at_4_bits = 0;
     for (name, tensor) in safetensors::SafeTensors::deserialize(&file).unwrap().tensors() {
         let values: usize = tensor.shape().iter().product();
         let bytes = |block: usize| if tensor.shape().len() == 1 { 4 * values } else { values / 32 * block };

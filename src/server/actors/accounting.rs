@@ -29,18 +29,21 @@ impl StepAccounts {
 
         let mut by_tenant: HashMap<_, TenantUsage> = HashMap::new();
         for sequence in &output.sequences {
-            let (usage, progress) = (by_tenant.entry(sequence.tenant).or_default(), sequence.result.as_ref().ok());
+            let usage = by_tenant.entry(sequence.tenant).or_default();
+            let progress = sequence.result.as_ref().ok();
             usage.rows += sequence.rows;
             usage.logprob_rows += progress.map_or(0, Progress::logprob_rows);
             if let Some(draft) = progress.and_then(|progress| progress.draft) {
                 usage.draft_tokens += draft.tokens;
-                usage.kept_drafts += draft.kept;
+                usage.kept_drafts += draft.accepted;
             }
         }
-        let (rows, logprob_rows) = (output.rows(), output.logprob_rows());
+        let rows = output.rows();
+        let logprob_rows = output.logprob_rows();
         let share = |part: usize, whole: usize| part as f64 / whole.max(1) as f64;
         let whole = times.draft + times.forward + times.sample + times.logprobs;
-        let (common, tenants) = (whole.saturating_sub(times.cost.tenants.values().sum()), by_tenant.len());
+        let common = whole.saturating_sub(times.cost.tenants.values().sum());
+        let tenants = by_tenant.len();
         for (id, usage) in by_tenant {
             let logprobs = times.logprobs.mul_f64(share(usage.logprob_rows, logprob_rows));
             let of_common = common.mul_f64(if rows > 0 { share(usage.rows, rows) } else { share(1, tenants) });

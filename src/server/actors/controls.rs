@@ -1,4 +1,4 @@
-//! What a trainer can have the engine do between two steps, and what it can see of it.
+//! Sends commands to the engine, and reads its status.
 
 use std::sync::Arc;
 
@@ -7,53 +7,13 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::error::RequestError;
-use crate::engine::{NewWeights, TenantId, WeightVersion};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Pause {
-    /// No step runs, and new requests wait.
-    Frozen,
-    /// The requests in flight go on, and new ones are refused.
-    Closed,
-}
-
-/// Each can be repeated without harm.
-pub enum Control {
-    Pause(Pause),
-    Resume,
-    /// Resumes for good, so that the server can finish its requests and end.
-    Drain,
-    /// It is answered once no request is in flight, or the pause is no longer [`Pause::Closed`].
-    AwaitIdle,
-    /// Ends the requests with these ids where they are, or all if there are no ids.
-    Abort(Vec<String>),
-    /// With `restarts`, running sequences are computed anew too.
-    ResetCache {
-        restarts: bool,
-    },
-    /// Frees what the engine keeps for a tenant that has no requests and will have none.
-    ForgetTenant(TenantId),
-    /// Without `weights`, it only names the served ones anew.
-    Adopt {
-        label: String,
-        weights: Option<NewWeights>,
-        aborts: bool,
-    },
-}
-
-#[derive(Default)]
-pub struct ControlOutcome {
-    /// Counts the requests that were aborted, that were in flight at an update, or that a wait for idleness left.
-    pub requests: usize,
-    /// Weights that are no longer served. Freeing them takes time, which the caller spends, and not a step.
-    pub(super) _unused: Option<NewWeights>,
-}
+use crate::engine::{Command, CommandOutcome, Pause, WeightVersion};
 
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Order {
-    pub control: Control,
-    pub done: oneshot::Sender<ControlOutcome>,
+pub struct RunCommand {
+    pub command: Command,
+    pub done: oneshot::Sender<CommandOutcome>,
 }
 
 #[derive(Clone)]
@@ -64,7 +24,7 @@ pub struct EngineStatus {
 
 #[derive(Clone)]
 pub struct EngineControls {
-    pub(super) scheduler: Recipient<Order>,
+    pub(super) scheduler: Recipient<RunCommand>,
     /// The scheduler's actor keeps this current, so that reading it waits for no step.
     pub(super) status: Arc<Mutex<EngineStatus>>,
 }
@@ -74,14 +34,14 @@ impl EngineControls {
         self.status.lock().clone()
     }
 
-    /// The control takes effect whether or not the answer is awaited.
-    pub fn send(&self, control: Control) -> oneshot::Receiver<ControlOutcome> {
+    /// The command takes effect whether or not the answer is awaited.
+    pub fn send(&self, command: Command) -> oneshot::Receiver<CommandOutcome> {
         let (done, outcome) = oneshot::channel();
-        self.scheduler.do_send(Order { control, done });
+        self.scheduler.do_send(RunCommand { command, done });
         outcome
     }
 
-    pub async fn apply(&self, control: Control) -> Result<ControlOutcome, RequestError> {
-        self.send(control).await.map_err(|_| RequestError::EngineStopped)
+    pub async fn apply(&self, command: Command) -> Result<CommandOutcome, RequestError> {
+        self.send(command).await.map_err(|_| RequestError::EngineStopped)
     }
 }

@@ -1,7 +1,7 @@
 //! Why a request that was valid gets no whole reply.
 
+use crate::budget::Shortage;
 use crate::engine::Failure;
-use crate::server::budget::Shortage;
 use crate::server::tenant::Refusal;
 
 #[derive(Clone, Debug, thiserror::Error)]

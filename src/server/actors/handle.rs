@@ -1,6 +1,5 @@
 //! Starts the actors around an engine, and is the handlers' way to reach them.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -10,26 +9,16 @@ use futures_util::stream;
 use parking_lot::Mutex;
 
 use super::accounting::StepAccounts;
-use super::controls::{EngineControls, EngineStatus, Pause};
+use super::controls::{EngineControls, EngineStatus};
 use super::error::RequestError;
-use super::executor_thread::ExecutorThread;
+use super::executor_thread;
 use super::request_actor::Reply;
 use super::scheduler_actor::{AcceptedRequest, Backpressure, MemoryFreed, SchedulerActor, ShutDown};
-use crate::backend::Backend;
-use crate::engine::{Engine, LogitDump, SequenceId, ValidRequest};
-use crate::server::budget::Purpose;
+use crate::budget::Purpose;
+use crate::engine::{EngineOptions, EngineParts, Pause, SequenceId, ValidRequest};
 use crate::server::telemetry::Metrics;
-use crate::server::tenant::{Tenants, Ticket};
+use crate::server::tenant::{AdmissionPermit, Tenants};
 use crate::text::TokenBytes;
-
-pub struct ActorOptions {
-    /// A step that takes longer stops the engine.
-    pub step_timeout: Duration,
-    /// A step is planned while the one before it runs.
-    pub plans_ahead: bool,
-    pub max_draft_tokens: usize,
-    pub dump_folder: Option<PathBuf>,
-}
 
 pub struct EngineHandle {
     pub controls: EngineControls,
@@ -40,38 +29,29 @@ pub struct EngineHandle {
 
 impl EngineHandle {
     /// Starts the actors. Call it inside an actix system, since the scheduler's actor runs on the calling thread.
-    pub fn start<B: Backend>(
-        engine: Engine<B>,
-        options: ActorOptions,
+    /// A step that takes longer than `step_timeout` stops the engine.
+    pub fn start(
+        EngineParts { info, core, executor, .. }: EngineParts,
+        options: &EngineOptions,
+        step_timeout: Duration,
         tenants: Arc<Tenants>,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let Engine { info, dispatcher, executor, .. } = engine;
         let memory = Arc::clone(&tenants.memory);
-        let dump = |folder| LogitDump { folder, layout: executor.layout() };
-        let (dump, accounts) = (options.dump_folder.map(dump), StepAccounts { metrics: Arc::clone(&metrics), tenants });
+        let token_bytes = Arc::clone(info.tokenizer.bytes());
+        let accounts = StepAccounts { metrics: Arc::clone(&metrics), tenants };
         let status = Arc::new(Mutex::new(EngineStatus { pause: None, version: Arc::clone(&info.first_version) }));
-        let steps_ahead = if options.plans_ahead { 2 } else { 1 };
-        let tokens_ahead = steps_ahead * (1 + options.max_draft_tokens);
-        let backpressure = Backpressure::new(tokens_ahead, Arc::clone(info.tokenizer.bytes()));
+        let backpressure = Backpressure::new(options.max_tokens_in_flight(), Arc::clone(&token_bytes));
         let scheduler = SchedulerActor::create(|context| {
             context.add_message_stream(stream::unfold(memory, async |memory| {
                 memory.freed().await;
                 Some((MemoryFreed, memory))
             }));
-            let commands = ExecutorThread { executor, dump, accounts }.spawn(context.address().recipient());
-            SchedulerActor::new(
-                dispatcher,
-                backpressure,
-                commands,
-                options.step_timeout,
-                options.plans_ahead,
-                Arc::clone(&status),
-                metrics,
-            )
+            let executor = executor_thread::spawn(executor, accounts, context.address().recipient());
+            SchedulerActor::new(core, backpressure, executor, step_timeout, Arc::clone(&status), metrics)
         });
         let controls = EngineControls { scheduler: scheduler.clone().recipient(), status };
-        Self { controls, scheduler, token_bytes: Arc::clone(info.tokenizer.bytes()), next_sequence: AtomicU64::new(0) }
+        Self { controls, scheduler, token_bytes, next_sequence: AtomicU64::new(0) }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -88,15 +68,15 @@ impl EngineHandle {
     pub fn submit(
         &self,
         request: Arc<ValidRequest>,
-        ticket: Arc<Ticket>,
+        permit: Arc<AdmissionPermit>,
         arrived: Instant,
         is_kept_whole: bool,
     ) -> Result<Reply, RequestError> {
         // The scheduler checks this too, but by then a stream has begun with status 200.
-        if self.controls.status().pause == Some(Pause::Closed) {
+        if self.controls.status().pause == Some(Pause::NewRequests) {
             return Err(RequestError::Paused);
         }
-        let budget = &ticket.budget;
+        let budget = &permit.budget;
         let peak = request.peak_bytes(is_kept_whole);
         budget.check_fits(request.queued_bytes() + request.prepared_bytes() + peak)?;
         let charges = [
@@ -104,10 +84,10 @@ impl EngineHandle {
             budget.charge(Purpose::Work, request.prepared_bytes())?,
             budget.charge(Purpose::Headroom, peak)?,
         ];
-        ticket.pay_for_prompt(request.prompt_tokens())?;
+        permit.pay_for_prompt(request.prompt_tokens())?;
         let first_sequence = SequenceId(self.next_sequence.fetch_add(request.choices() as u64, Ordering::Relaxed));
         let accepted =
-            AcceptedRequest { request, ticket, arrived, first_sequence, is_kept_whole, _charges: Arc::new(charges) };
+            AcceptedRequest { request, permit, arrived, first_sequence, is_kept_whole, _charges: Arc::new(charges) };
         Ok(Reply::start(accepted, self.scheduler.clone(), Arc::clone(&self.token_bytes)))
     }
 }

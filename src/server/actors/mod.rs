@@ -9,7 +9,7 @@ mod handle;
 mod request_actor;
 mod scheduler_actor;
 
-pub use controls::{Control, EngineControls, Pause};
+pub use controls::EngineControls;
 pub use error::RequestError;
-pub use handle::{ActorOptions, EngineHandle};
+pub use handle::EngineHandle;
 pub use request_actor::{HeldDelta, Reply};

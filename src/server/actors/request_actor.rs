@@ -7,8 +7,8 @@ use tokio::sync::mpsc;
 
 use super::error::RequestError;
 use super::scheduler_actor::{Abandon, AcceptedRequest, SchedulerActor, Submission, Update};
+use crate::budget::{Charge, Purpose};
 use crate::engine::{Delta, Progress, ReplyBuilder, SizedDelta};
-use crate::server::budget::{Charge, Purpose};
 use crate::server::tenant::Activity;
 use crate::text::TokenBytes;
 
@@ -34,10 +34,10 @@ impl Reply {
         // The channel is unbounded, so that a slow reader never stalls a step. What piles up is charged, and the
         // scheduler holds the request back when memory is short.
         let (sender, events) = mpsc::unbounded_channel();
-        let activity = accepted.ticket.tenant.activity.clone();
+        let activity = accepted.permit.tenant.activity.clone();
         let actor = RequestActor {
             builder: ReplyBuilder::new(Arc::clone(&accepted.request), token_bytes),
-            unsent: accepted.ticket.budget.empty_charge(Purpose::Sequences),
+            unsent: accepted.permit.budget.empty_charge(Purpose::Sequences),
             accepted,
             scheduler,
             events: sender,
@@ -116,15 +116,15 @@ impl Handler<Update> for RequestActor {
             return;
         }
         let Some(event) = result.and_then(|progress| self.absorb(choice, progress, charge)).transpose() else { return };
-        let ticket = &self.accepted.ticket;
+        let permit = &self.accepted.permit;
         if event.is_err() || self.builder.is_finished() {
             // The request leaves its tenant's count before the client hears, so that the client's next request finds
             // room.
-            ticket.leave();
+            permit.leave();
             context.stop();
         }
         if let Some(error) = event.as_ref().err().filter(|error| error.is_server_fault()) {
-            tracing::error!(request_id = ticket.request_id, tenant = ticket.tenant.name, "{error}");
+            tracing::error!(request_id = permit.request_id, tenant = permit.tenant.name, "{error}");
         }
         self.events.send(event).ok();
     }

@@ -6,12 +6,12 @@
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use actix_web::http::StatusCode;
+use crate::api::ErrorKind;
 use actix_web::http::header::{HOST, HeaderMap, ORIGIN};
 use actix_web::http::uri::Authority;
 
 use super::cors::{self, Origin};
-use crate::server::wire::ApiError;
+use crate::api::ApiError;
 
 const FETCH_SITE: &str = "sec-fetch-site";
 
@@ -49,7 +49,7 @@ impl BrowserGuard {
         if host.is_some_and(|host| !self.answers_to(host)) {
             let message = "This server has no keys, so it answers only to localhost and to IP addresses. Give the name in \
                 the request's Host header to --allow-host.";
-            return Err(ApiError::new(StatusCode::FORBIDDEN, message).with_code("host_not_allowed"));
+            return Err(ApiError::new(ErrorKind::Forbidden, message).with_code("host_not_allowed"));
         }
         let is_foreign = match headers.get(ORIGIN) {
             Some(origin) => {
@@ -64,7 +64,7 @@ impl BrowserGuard {
         if is_foreign {
             let message = "This server has no keys, so it refuses other sites' pages. Give the page's origin to \
                 --allow-origin.";
-            return Err(ApiError::new(StatusCode::FORBIDDEN, message).with_code("origin_not_allowed"));
+            return Err(ApiError::new(ErrorKind::Forbidden, message).with_code("origin_not_allowed"));
         }
         Ok(())
     }

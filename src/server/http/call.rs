@@ -3,16 +3,16 @@
 use std::future::{Ready, ready};
 use std::sync::Arc;
 
-use actix_web::http::StatusCode;
+use crate::api::ErrorKind;
 use actix_web::http::header::CONTENT_LENGTH;
 use actix_web::{FromRequest, HttpMessage, HttpRequest, dev, web};
 use futures_util::StreamExt;
 
 use super::exchange::Caller;
 use super::runtime::Runtime;
-use crate::server::budget::{Budget, Charge, Purpose};
+use crate::api::{ApiError, Field, MAX_BODY_BYTES, Service, parse_body, too_large};
+use crate::budget::{Budget, Charge, Purpose};
 use crate::server::tenant::Job;
-use crate::server::wire::{ApiError, Field, MAX_BODY_BYTES, Service, parse_body, too_large};
 
 /// Parsing a larger body takes long, so it has threads of its own.
 const LARGE_BODY_BYTES: usize = 64 << 10;
@@ -69,7 +69,7 @@ impl FromRequest for Call {
 
 impl Call {
     pub fn budget(&self) -> &Budget {
-        &self.caller.ticket.budget
+        &self.caller.permit.budget
     }
 
     /// Reads the whole body, whatever its content type says.
@@ -78,10 +78,12 @@ impl Call {
             return Err(too_large());
         }
         let read = async {
-            let (mut body, mut charge) = (Vec::new(), self.budget().empty_charge(Purpose::Queue));
+            let mut body = Vec::new();
+            let mut charge = self.budget().empty_charge(Purpose::Queue);
             while let Some(piece) = payload.next().await {
-                let piece = piece
-                    .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("The body broke off: {error}.")))?;
+                let piece = piece.map_err(|error| {
+                    ApiError::new(ErrorKind::InvalidRequest, format!("The body broke off: {error}."))
+                })?;
                 if body.len() + piece.len() > MAX_BODY_BYTES {
                     return Err(too_large());
                 }
@@ -104,7 +106,7 @@ impl Call {
             self.runtime.metrics.server.client_timeouts.increment(1);
             let message =
                 format!("The body took more than {} s to arrive (the server's --client-timeout).", timeout.as_secs());
-            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message))
+            Err(ApiError::new(ErrorKind::Timeout, message))
         })
     }
 
@@ -115,14 +117,18 @@ impl Call {
         Body { bytes, charge }: Body,
         read: impl FnOnce(Field) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<(T, RequestCharges), ApiError> {
-        let (ticket, service) = (Arc::clone(&self.caller.ticket), self.service.clone());
+        let admission = Arc::clone(&self.caller.permit);
+        let service = self.service.clone();
         let job = if bytes.len() > LARGE_BODY_BYTES { Job::LargeBody } else { Job::SmallBody };
-        let permit = ticket.tenant.threads.permit(job).await;
+        let permit = admission.tenant.threads.permit(job).await;
         web::block(move || {
             let _permit = permit;
             let exchange =
-                ticket.budget.charge(Purpose::Work, EXCHANGE_BYTES + (KEPT_PER_BODY_BYTE - 1) * bytes.len())?;
-            let read = ticket.tenant.threads.run(|| parse_body(&service, &ticket.budget, &bytes, read))?;
+                admission.budget.charge(Purpose::Work, EXCHANGE_BYTES + (KEPT_PER_BODY_BYTE - 1) * bytes.len())?;
+            let read = admission
+                .tenant
+                .threads
+                .run(|| parse_body(&service, &admission.budget, Some(&admission.request_id), &bytes, read))?;
             Ok((read, RequestCharges { _body: charge, _exchange: exchange }))
         })
         .await?

@@ -4,14 +4,14 @@ use actix_web::error::BlockingError;
 use actix_web::http::{StatusCode, header};
 use actix_web::{HttpResponse, HttpResponseBuilder, ResponseError};
 
+use crate::api::messages::{self, AnthropicError};
+use crate::api::{ApiError, ErrorKind};
 use crate::server::actors::RequestError;
 use crate::server::tenant::Refusal;
-use crate::server::wire::ApiError;
-use crate::server::wire::messages::{self, AnthropicError};
 
 impl ResponseError for ApiError {
     fn status_code(&self) -> StatusCode {
-        self.status
+        StatusCode::from_u16(self.kind as u16).expect("each kind's number is a status")
     }
 
     fn error_response(&self) -> HttpResponse {
@@ -29,14 +29,14 @@ pub fn response_for(path: &str, error: &ApiError) -> HttpResponse {
 }
 
 fn head_of(error: &ApiError) -> HttpResponseBuilder {
-    let mut response = HttpResponse::build(error.status);
+    let mut response = HttpResponse::build(error.status_code());
     if let Some(seconds) = error.retry_seconds {
         response.insert_header((header::RETRY_AFTER, seconds));
     }
-    match error.status {
-        StatusCode::UNAUTHORIZED => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+    match error.kind {
+        ErrorKind::Unauthorized => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
         // The connection closes, because the rest of the body won't be read or a retry should reach another server.
-        StatusCode::REQUEST_TIMEOUT | StatusCode::SERVICE_UNAVAILABLE => response.force_close(),
+        ErrorKind::Timeout | ErrorKind::Unavailable => response.force_close(),
         _ => &mut response,
     };
     response
@@ -48,10 +48,10 @@ impl From<RequestError> for ApiError {
             RequestError::Failed(failure) => failure.into(),
             RequestError::Refused(refusal) => refusal.into(),
             RequestError::Shortage(shortage) => shortage.into(),
-            RequestError::ShuttingDown => Self::new(StatusCode::SERVICE_UNAVAILABLE, "The server is shutting down.")
+            RequestError::ShuttingDown => Self::new(ErrorKind::Unavailable, "The server is shutting down.")
                 .with_code("shutting_down")
                 .with_retry(1),
-            RequestError::Paused => Self::new(StatusCode::SERVICE_UNAVAILABLE, "The server is paused for training.")
+            RequestError::Paused => Self::new(ErrorKind::Unavailable, "The server is paused for training.")
                 .with_code("paused")
                 .with_retry(1),
             RequestError::EngineStopped | RequestError::Unfinished => Self::internal(error),
@@ -67,6 +67,6 @@ impl From<Refusal> for ApiError {
 
 impl From<BlockingError> for ApiError {
     fn from(_: BlockingError) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "The server failed while handling the request.")
+        Self::new(ErrorKind::Internal, "The server failed while handling the request.")
     }
 }

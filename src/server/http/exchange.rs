@@ -16,13 +16,13 @@ use actix_web::{HttpMessage, ResponseError, web};
 use parking_lot::Mutex;
 
 use super::connection::ConnectionState;
+use super::errors;
 use super::runtime::Runtime;
 use super::traffic::InFlight;
-use super::{cors, errors};
+use crate::api::{ApiError, messages};
 use crate::server::actors::RequestError;
 use crate::server::telemetry::Outcome;
-use crate::server::tenant::{Access, Ticket};
-use crate::server::wire::{ApiError, messages};
+use crate::server::tenant::{Access, AdmissionPermit};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// Anthropic's clients use these two.
@@ -50,7 +50,7 @@ pub fn access(runtime: &Runtime, headers: &HeaderMap) -> Option<Access> {
 /// What a handler knows of its request's exchange.
 #[derive(Clone)]
 pub struct Caller {
-    pub ticket: Arc<Ticket>,
+    pub permit: Arc<AdmissionPermit>,
     pub may_train: bool,
     /// The status of a failure that came after the response's head was sent.
     late_status: Arc<Mutex<Option<StatusCode>>>,
@@ -111,8 +111,11 @@ impl Exchange {
         };
         let in_flight = runtime.traffic.enter().ok_or(RequestError::ShuttingDown)?;
         self.connection.set_tenant(tenant.activity.clone());
-        let caller =
-            Caller { ticket: Arc::new(Ticket::new(tenant, self.id.clone())), may_train, late_status: Arc::default() };
+        let caller = Caller {
+            permit: Arc::new(AdmissionPermit::new(tenant, self.id.clone())),
+            may_train,
+            late_status: Arc::default(),
+        };
         request.extensions_mut().insert(caller.clone());
         self.caller = Some((caller, in_flight));
         Ok(())
@@ -136,15 +139,16 @@ impl Drop for Exchange {
         if !self.needs_key() {
             return;
         }
-        let (ticket, outcome) = (self.caller.as_ref().map(|(caller, _)| &caller.ticket), self.outcome());
-        if let Some(ticket) = ticket {
-            ticket.tenant.metrics.ended(outcome);
-            ticket.budget.abandon();
+        let permit = self.caller.as_ref().map(|(caller, _)| &caller.permit);
+        let outcome = self.outcome();
+        if let Some(permit) = permit {
+            permit.tenant.metrics.ended(outcome);
+            permit.budget.abandon();
         }
-        let (prompt_tokens, generated_tokens) = ticket.map(|ticket| ticket.tokens()).unwrap_or_default();
+        let (prompt_tokens, generated_tokens) = permit.map(|permit| permit.tokens()).unwrap_or_default();
         tracing::info!(
             request_id = self.id,
-            tenant = ticket.map(|ticket| ticket.tenant.name.as_str()),
+            tenant = permit.map(|permit| permit.tenant.name.as_str()),
             route = self.route,
             status = self.status.map(|status| status.as_u16()),
             outcome = outcome.name(),
@@ -179,8 +183,7 @@ pub async fn record(
 ) -> actix_web::Result<ServiceResponse<ExchangeBody>> {
     let exchange = Rc::new(RefCell::new(Exchange::begin(&request)));
     request.extensions_mut().insert(Rc::downgrade(&exchange));
-    let runtime = runtime(&request).clone();
-    let mut response = cors::adjust_responses(&runtime.origins, request, next).await?;
+    let mut response = next.call(request).await?;
     let mut exchange = Rc::into_inner(exchange).expect("others hold it only weakly").into_inner();
     exchange.status = Some(response.status());
     let is_anthropics = exchange.route.as_ref().is_some_and(|route| route.starts_with(messages::PATH));

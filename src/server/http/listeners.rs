@@ -17,10 +17,13 @@ use super::connection::Connection;
 use super::routes::RouteSet;
 use super::runtime::Runtime;
 use super::{cors, exchange};
-use crate::server::wire::Service;
+use crate::api::Service;
 
 /// Few workers are needed, since handlers only move bytes. Tokenizing and large replies go to the blocking pool.
 const HTTP_WORKERS: usize = 2;
+/// A large reply holds a blocking thread while its client reads. The tenants' memory limits how many there are, so this
+/// limit is out of reach, and one tenant's slow readers can't leave another without a thread.
+const MAX_BLOCKING_THREADS: usize = 1 << 20;
 /// An idle connection stays open for longer than clients keep it, so that they never send on one that is being closed.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 /// A client that is still sending a refused body has this long to read why it was refused.
@@ -57,7 +60,11 @@ impl Listeners {
 
 pub fn serve(listeners: Listeners, service: Arc<Service>, runtime: Arc<Runtime>) -> io::Result<Server> {
     let shared = (web::Data::from(service), web::Data::from(runtime));
-    let builder = Server::build().workers(HTTP_WORKERS).disable_signals().shutdown_timeout(FLUSH_SECONDS);
+    let builder = Server::build()
+        .workers(HTTP_WORKERS)
+        .worker_max_blocking_threads(MAX_BLOCKING_THREADS)
+        .disable_signals()
+        .shutdown_timeout(FLUSH_SECONDS);
     let routes = RouteSet { api: true, metrics: listeners.metrics.is_none() };
     let mut builder = listen(builder, listeners.main, routes, shared.clone())?;
     if let Some(listener) = listeners.metrics {
@@ -77,7 +84,8 @@ fn listen(
         let app = App::new().app_data(service.clone()).app_data(runtime.clone()).configure(|app| routes.configure(app));
         let app = app.wrap(middleware::from_fn(exchange::authenticate)).wrap(cors::middleware(&runtime.origins));
         let app = app.wrap(middleware::from_fn(exchange::record)).into_factory();
-        let (runtime, stopping) = (runtime.clone(), stopping.clone());
+        let runtime = runtime.clone();
+        let stopping = stopping.clone();
         let http = HttpService::build()
             .graceful_shutdown_signal(move || {
                 let stopping = stopping.clone();

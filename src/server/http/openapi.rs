@@ -12,10 +12,10 @@ use super::runtime::Runtime;
 use super::status::{Health, ModelEntry, ModelList};
 use super::stored_responses;
 use super::training::{self, TrainingRoute};
-use crate::server::wire::messages::{AnthropicError, CountRequest, MessageReply, MessagesRequest};
-use crate::server::wire::responses::{Response, ResponsesRequest};
-use crate::server::wire::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
-use crate::server::wire::{
+use crate::api::messages::{AnthropicError, CountRequest, MessageReply, MessagesRequest};
+use crate::api::responses::{Response, ResponsesRequest};
+use crate::api::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
+use crate::api::{
     ChatBatchFormat, ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat, INVOCATIONS, TokenCount,
 };
 
@@ -31,7 +31,8 @@ fn json_content(schema: impl Into<Value>) -> Value {
 
 impl Schemas {
     fn operation<Reply: JsonSchema>(&mut self, id: &str, summary: &str) -> Value {
-        let (reply, error) = (self.replies.subschema_for::<Reply>(), self.replies.subschema_for::<ErrorBody>());
+        let reply = self.replies.subschema_for::<Reply>();
+        let error = self.replies.subschema_for::<ErrorBody>();
         let failure = |description| json!({"description": description, "content": json_content(error.clone())});
         json!({"operationId": id, "summary": summary, "responses": {
             "200": {"description": "Success", "content": json_content(reply)},
@@ -68,7 +69,8 @@ fn document(with_training: bool) -> Value {
     let mut health = schemas.operation::<Health>("health", "200 while the server takes requests");
     let mut metrics = schemas.operation::<String>("metrics", "Prometheus metrics, unless they have their own port");
     metrics["responses"]["200"]["content"] = json!({"text/plain": {"schema": {"type": "string"}}});
-    (health["security"], metrics["security"]) = (json!([]), json!([]));
+    health["security"] = json!([]);
+    metrics["security"] = json!([]);
     let mut stored = json!({
         "get": schemas.operation::<Response>("getResponse", "A stored response, without its logprobs"),
         "delete": schemas.operation::<Map<String, Value>>("deleteResponse", "Forget a stored response"),

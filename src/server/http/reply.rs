@@ -11,36 +11,40 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
 use super::call::{Call, RequestCharges};
-use super::writing::{Writing, Written, respond};
+use super::writing::{Writing, Written, respond, respond_with};
+use crate::api::{Accepted, ApiError, Output, ReplyWriter, RequestReader, written};
+use crate::budget::{Charge, Purpose};
 use crate::engine::{Delta, WeightVersion};
 use crate::server::actors::{HeldDelta, Reply};
-use crate::server::budget::{Charge, Purpose};
-use crate::server::wire::{Accepted, ApiError, Output, ReplyWriter, RequestReader, written};
 
 /// A stream is never silent for longer than this, so that no client or proxy takes it for dead.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5);
+/// A whole reply with at most this many choices, all of them small, is written in place.
+const SMALL_REPLY_CHOICES: usize = 4;
 const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
 
 pub async fn generate(call: Call, payload: web::Payload, read: RequestReader) -> Result<HttpResponse, ApiError> {
-    let (arrived, ticket, service) =
-        (Instant::now(), Arc::clone(&call.caller.ticket), call.service.clone().into_inner());
+    let arrived = Instant::now();
+    let permit = Arc::clone(&call.caller.permit);
+    let service = call.service.clone().into_inner();
     let body = call.read_body(payload).await?;
-    ticket.enqueue()?;
+    permit.enqueue()?;
     let (Accepted { request, is_streamed, writer }, charges) =
         call.parse(body, move |body| read(body, service)).await?;
     if let Some(grammar) = &request.grammar {
         call.runtime.metrics.server.grammars[usize::from(grammar.compile_time.is_none())].increment(1);
-        ticket.tenant.threads.add_time(grammar.compile_time.unwrap_or_default());
+        permit.tenant.threads.add_time(grammar.compile_time.unwrap_or_default());
     }
-    let (choices, keeps_deltas) = (request.choices(), !is_streamed || writer.keeps_deltas());
+    let choices = request.choices();
+    let keeps_deltas = !is_streamed || writer.keeps_deltas();
     // This is read first, so that it is never later than the weights that decide the reply.
     let served = call.runtime.engine.controls.status().version;
-    let reply = call.runtime.engine.submit(request, ticket, arrived, keeps_deltas)?;
+    let reply = call.runtime.engine.submit(request, permit, arrived, keeps_deltas)?;
     if !is_streamed {
         return send_whole(call, charges, writer, reply, choices).await;
     }
-    let (kept, writer) =
-        (keeps_deltas.then(|| call.budget().empty_charge(Purpose::Sequences)), Arc::new(Mutex::new(writer)));
+    let kept = keeps_deltas.then(|| call.budget().empty_charge(Purpose::Sequences));
+    let writer = Arc::new(Mutex::new(writer));
     Ok(EventStream { call, reply, writer, writing: None, kept, last_sent: Instant::now(), _charges: charges }
         .respond(served))
 }
@@ -57,6 +61,9 @@ async fn send_whole(
     while let Some(HeldDelta { delta, charge }) = reply.next().await.transpose()? {
         held.merge(charge);
         choices[delta.choice].append(delta);
+    }
+    if choices.len() <= SMALL_REPLY_CHOICES && !choices.iter().any(|choice| writer.is_large(choice)) {
+        return Ok(respond_with(&call, written(|output| writer.whole(choices, output)), charges));
     }
     respond(call, charges, move |output| writer.whole(choices, output).map(|()| drop(held))).await
 }
@@ -114,10 +121,11 @@ impl EventStream {
             let Some(HeldDelta { delta, charge }) = next.transpose()? else { return Ok(None) };
             let mut charge = Some(charge);
             self.kept.iter_mut().for_each(|kept| kept.merge(charge.take().expect("there is one to take it")));
-            let (is_large, writer) = (self.writer.lock().is_large(&delta), Arc::clone(&self.writer));
+            let is_large = self.writer.lock().is_large(&delta);
+            let writer = Arc::clone(&self.writer);
             let write = move |output: &mut Output| writer.lock().events(delta, output).map(|()| drop(charge));
             if is_large {
-                self.writing = Some(Writing::start(&self.call, write)?);
+                self.writing = Some(Writing::start(&self.call, write));
             } else if let Some(bytes) = Some(written(write)).filter(|bytes| !bytes.is_empty()) {
                 return Ok(Some(bytes.into()));
             }

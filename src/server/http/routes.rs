@@ -1,15 +1,13 @@
 //! Which handler has which path.
 
-use std::io::Write;
-
-use actix_web::http::{Method, StatusCode, header};
+use actix_web::http::{Method, header};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};
 
 use super::call::Call;
 use super::{openapi, reply, status, stored_responses, training, writing};
-use crate::server::budget::Purpose;
+use crate::api::{ApiError, ErrorKind, Field, GENERATING_ROUTES, messages, responses, tokenize};
+use crate::budget::Purpose;
 use crate::server::page;
-use crate::server::wire::{ApiError, Field, GENERATING_ROUTES, messages, responses, tokenize};
 
 /// What a listener serves, beside `/health`.
 #[derive(Clone, Copy)]
@@ -57,7 +55,8 @@ impl RouteSet {
             .chain(of_training.map(|route| (route.method, route.path, route.handler)))
             .peekable();
         while let Some((method, path, route)) = routes.next() {
-            let (mut allowed, mut resource) = (method.to_string(), web::resource(path).route(route.method(method)));
+            let mut allowed = method.to_string();
+            let mut resource = web::resource(path).route(route.method(method));
             while let Some((method, _, route)) = routes.next_if(|next| next.1 == path) {
                 allowed = format!("{allowed}, {method}");
                 resource = resource.route(route.method(method));
@@ -71,7 +70,7 @@ impl RouteSet {
         let known: Vec<_> =
             self.routes().iter().map(|(method, path, _)| format!("{method} {}", path.replace(":.+", ""))).collect();
         let message = format!("There is no route {}. The routes are: {}.", request.path(), known.join(", "));
-        ApiError::new(StatusCode::NOT_FOUND, message).error_response()
+        ApiError::new(ErrorKind::NotFound, message).error_response()
     }
 }
 
@@ -81,16 +80,17 @@ async fn convert(
     conversion: tokenize::Conversion,
 ) -> Result<HttpResponse, ApiError> {
     let convert = move |body: Field| {
-        let (budget, json) = (body.parsing.budget, conversion(body)?);
+        let budget = body.parsing.budget;
+        let json = conversion(body)?;
         Ok((budget.charge(Purpose::Queue, json.capacity())?, json))
     };
     let ((charge, json), charges) = call.parse(call.read_body(payload).await?, convert).await?;
-    writing::respond(call, charges, move |output| output.write_all(json.as_bytes()).map(|()| drop(charge))).await
+    Ok(writing::respond_with(&call, json.into_bytes(), (charges, charge)))
 }
 
 async fn wrong_method(request: HttpRequest, allowed: String) -> HttpResponse {
     let message = format!("{} takes {allowed}, not {}.", request.path(), request.method());
-    let mut response = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message).error_response();
+    let mut response = ApiError::new(ErrorKind::MethodNotAllowed, message).error_response();
     let allowed = header::HeaderValue::from_str(&allowed).expect("methods' names are a header value");
     response.headers_mut().insert(header::ALLOW, allowed);
     response

@@ -1,16 +1,16 @@
 //! The routes that describe the server.
 
-use actix_web::http::StatusCode;
+use crate::api::ErrorKind;
 use actix_web::{HttpRequest, HttpResponse, web};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::exchange;
 use super::runtime::Runtime;
+use crate::api::{ApiError, Service, server_info, tokenize};
+use crate::engine::ListedAdapter;
 use crate::server::actors::RequestError;
-use crate::server::adapters::ListedAdapter;
 use crate::server::telemetry::TenantView;
-use crate::server::wire::{ApiError, Service, server_info, tokenize};
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Model")]
@@ -51,7 +51,7 @@ fn description<'a>(service: &'a Service, adapter: Option<&'a ListedAdapter>) -> 
 }
 
 pub async fn models(service: web::Data<Service>) -> HttpResponse {
-    let adapters = service.adapters.list();
+    let adapters = service.info.adapters.list();
     let data = [None].into_iter().chain(adapters.iter().map(Some)).map(|adapter| description(&service, adapter));
     HttpResponse::Ok().json(ModelList { object: "list", data: data.collect() })
 }
@@ -74,9 +74,7 @@ pub async fn tokenizer_info(service: web::Data<Service>) -> HttpResponse {
 
 pub async fn health(runtime: web::Data<Runtime>) -> Result<HttpResponse, ApiError> {
     if !runtime.engine.is_alive() {
-        return Err(
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "The engine has stopped.").with_code("engine_stopped")
-        );
+        return Err(ApiError::new(ErrorKind::Unavailable, "The engine has stopped.").with_code("engine_stopped"));
     }
     if runtime.traffic.is_draining() {
         return Err(RequestError::ShuttingDown.into());

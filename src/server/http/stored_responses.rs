@@ -6,7 +6,7 @@ use actix_web::{HttpResponse, web};
 use serde_json::json;
 
 use super::call::Call;
-use crate::server::wire::ApiError;
+use crate::api::ApiError;
 
 pub const PATH: &str = "/v1/responses/{id}";
 

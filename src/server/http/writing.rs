@@ -1,4 +1,4 @@
-//! Writes a large reply on a thread of its own, no faster than the client reads it.
+//! Writes a large reply on a thread of the blocking pool, no faster than the client reads it.
 //!
 //! A reply's JSON is many times the size of what it is made from. serde can't pause, so its thread waits instead.
 
@@ -7,16 +7,15 @@ use std::sync::Arc;
 
 use actix_web::HttpResponse;
 use actix_web::body::SizedStream;
-use actix_web::http::StatusCode;
 use actix_web::http::header::ContentType;
 use actix_web::web::Bytes;
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
 use super::call::{Call, RequestCharges};
-use crate::server::budget::Purpose;
+use crate::api::{ApiError, Output};
+use crate::budget::Purpose;
 use crate::server::tenant::{Job, Tenant};
-use crate::server::wire::{ApiError, Output};
 
 const PIECE_BYTES: usize = 16 << 10;
 /// A reply up to this size is sent with its length, if its tenant has the memory for that.
@@ -42,18 +41,16 @@ impl<T> Write for PieceSender<'_, T> {
     }
 }
 
-/// Dropping it ends the thread.
+/// Dropping it ends the work, and frees its thread for other work.
 pub struct Writing<T> {
     pieces: mpsc::Receiver<Written<T>>,
     tenant: Arc<Tenant>,
 }
 
 impl<T: Send + 'static> Writing<T> {
-    pub fn start(
-        call: &Call,
-        work: impl FnOnce(&mut Output) -> io::Result<T> + Send + 'static,
-    ) -> Result<Self, ApiError> {
-        let ((sender, pieces), tenant) = (mpsc::channel(1), Arc::clone(&call.caller.ticket.tenant));
+    pub fn start(call: &Call, work: impl FnOnce(&mut Output) -> io::Result<T> + Send + 'static) -> Self {
+        let (sender, pieces) = mpsc::channel(1);
+        let tenant = Arc::clone(&call.caller.permit.tenant);
         let writing = Self { pieces, tenant: Arc::clone(&tenant) };
         let write = move || {
             let mut pieces = PieceSender(&sender);
@@ -65,10 +62,8 @@ impl<T: Send + 'static> Writing<T> {
                 sender.blocking_send(Written::Done(result)).ok();
             }
         };
-        std::thread::Builder::new().name("reply".to_owned()).spawn(write).map(|_| writing).map_err(|error| {
-            let message = format!("The server has no thread left to write the reply: {error}.");
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).with_retry(1)
-        })
+        tokio::task::spawn_blocking(write);
+        writing
     }
 
     pub async fn next(&mut self) -> Result<Written<T>, ApiError> {
@@ -79,15 +74,32 @@ impl<T: Send + 'static> Writing<T> {
     }
 }
 
+/// Responds with JSON that is already written. `charges` pay for it until the client has read it.
+pub fn respond_with(call: &Call, json: Vec<u8>, charges: impl Sized + 'static) -> HttpResponse {
+    let mut rest = Bytes::from(json);
+    let length = rest.len() as u64;
+    let activity = call.caller.permit.tenant.activity.clone();
+    let pieces = std::iter::from_fn(move || {
+        let _charges = &charges;
+        activity.note();
+        let piece = rest.split_to(rest.len().min(PIECE_BYTES));
+        (!piece.is_empty()).then_some(Ok::<_, ApiError>(piece))
+    });
+    HttpResponse::Ok().content_type(ContentType::json()).body(SizedStream::new(length, stream::iter(pieces)))
+}
+
 /// Responds with the JSON that `work` writes.
 pub async fn respond(
     call: Call,
     charges: RequestCharges,
     work: impl FnOnce(&mut Output) -> io::Result<()> + Send + 'static,
 ) -> Result<HttpResponse, ApiError> {
-    let (mut writing, mut response) = (Writing::start(&call, work)?, HttpResponse::Ok());
+    let mut writing = Writing::start(&call, work);
+    let mut response = HttpResponse::Ok();
     response.content_type(ContentType::json());
-    let (mut head, mut length, mut charge) = (Vec::new(), 0, call.budget().empty_charge(Purpose::Work));
+    let mut head = Vec::new();
+    let mut length = 0;
+    let mut charge = call.budget().empty_charge(Purpose::Work);
     let mut is_whole = false;
     while !is_whole && length <= SIZED_REPLY_BYTES && charge.try_grow(PIECE_BYTES).is_ok() {
         match writing.next().await? {

@@ -1,9 +1,9 @@
 //! The page at `/`, from files that are built into the binary.
 
-use actix_web::http::{StatusCode, header};
+use actix_web::http::header;
 use actix_web::{HttpResponse, web};
 
-use super::wire::ApiError;
+use crate::api::{ApiError, ErrorKind};
 
 /// Whatever a model or a user writes, the page runs only its own scripts and talks only to this server.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
@@ -44,6 +44,6 @@ pub async fn index() -> HttpResponse {
 
 pub async fn file(name: web::Path<String>) -> Result<HttpResponse, ApiError> {
     let found = FILES.iter().find(|(known, _)| *known == *name);
-    let (name, text) = found.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "The page has no such file."))?;
+    let (name, text) = found.ok_or_else(|| ApiError::new(ErrorKind::NotFound, "The page has no such file."))?;
     Ok(respond(if name.ends_with(".css") { "css" } else { "javascript" }, text))
 }

@@ -34,8 +34,8 @@ impl DraftMetrics {
     pub(super) fn new(registry: &Registry, setup: &MetricsSetup) -> Self {
         let counter = |name, help| registry.counter(name, &[], help);
         let at_position = |position: usize| {
-            let (name, help) =
-                ("vllm:spec_decode_num_accepted_tokens_per_pos_total", "Draft tokens kept, by position.");
+            let name = "vllm:spec_decode_num_accepted_tokens_per_pos_total";
+            let help = "Draft tokens kept, by position.";
             registry.counter(name, &[("position", &position.to_string())], help)
         };
         let choices = |drafter| {
@@ -100,7 +100,7 @@ impl DraftMetrics {
     }
 
     fn verified(&self, draft: VerifiedDraft, emitted: usize) {
-        let VerifiedDraft { drafter, is_greedy, tokens: drafted, kept: accepted } = draft;
+        let VerifiedDraft { drafter, is_greedy, tokens: drafted, accepted } = draft;
         self.drafts.increment(1);
         self.tokens.increment(drafted as u64);
         self.accepted.increment(accepted as u64);

@@ -21,7 +21,7 @@ use server::ServerMetrics;
 use steps::StepMetrics;
 use tenant_series::TenantSeries;
 pub use tenant_series::TenantView;
-pub use tenants::{Limit, MemoryMetrics, Outcome, TenantMetrics};
+pub use tenants::{Limit, Outcome, TenantMetrics};
 use training::TrainingMetrics;
 
 use crate::engine::TenantId;

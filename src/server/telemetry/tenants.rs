@@ -5,6 +5,7 @@ use std::time::Duration;
 use metrics::{Counter, Gauge, Histogram};
 
 use super::registry::Registry;
+use crate::budget::MemoryMetrics;
 use crate::engine::Load;
 
 const REFUSALS: [&str; 2] = ["queue", "rate"];
@@ -30,19 +31,6 @@ pub enum Outcome {
 impl Outcome {
     pub fn name(self) -> &'static str {
         OUTCOMES[self as usize]
-    }
-}
-
-#[derive(Clone)]
-pub struct MemoryMetrics {
-    pub bytes: Gauge,
-    pub peak_bytes: Gauge,
-    pub refusals: Counter,
-}
-
-impl MemoryMetrics {
-    pub fn unrecorded() -> Self {
-        Self { bytes: Gauge::noop(), peak_bytes: Gauge::noop(), refusals: Counter::noop() }
     }
 }
 

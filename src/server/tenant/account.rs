@@ -112,7 +112,8 @@ mod tests {
         let now = Instant::now();
         let mut account = Account::new(Policy { max_concurrent: Some(2), max_queued: 1, ..Policy::default() }, now);
         assert_eq!((0..5).filter(|_| account.enqueue(now).is_ok()).count(), 3);
-        (account.queued, account.running) = (1, 2);
+        account.queued = 1;
+        account.running = 2;
         assert_eq!(account.enqueue(now).unwrap_err().reason(), Limit::Queue);
         account.running = 1;
         assert_eq!(account.enqueue(now), Ok(()));

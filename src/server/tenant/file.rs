@@ -84,7 +84,8 @@ impl TenantSpec {
         let numbered = tables.ok_or("it has no [[tenant]] table")?.iter().zip(1..);
         let specs: Vec<_> = numbered.map(|(table, number)| Self::parse(table, number)).collect::<Result<_, _>>()?;
 
-        let (mut names, mut owners) = (HashSet::new(), HashMap::new());
+        let mut names = HashSet::new();
+        let mut owners = HashMap::new();
         for Self { name, keys, .. } in &specs {
             if !names.insert(name) {
                 return Err(format!("two tenants are named `{name}`"));

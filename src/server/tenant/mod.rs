@@ -3,13 +3,13 @@
 mod account;
 mod activity;
 mod file;
+mod permit;
 mod roster;
 mod threads;
-mod ticket;
 
 pub use account::Refusal;
 pub use activity::Activity;
 pub use file::{TenantSpec, TenantsError};
+pub use permit::{AdmissionPermit, Tenant};
 pub use roster::{Access, Tenants};
 pub use threads::Job;
-pub use ticket::{Tenant, Ticket};

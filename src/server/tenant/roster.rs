@@ -9,9 +9,9 @@ use subtle::{ConditionallySelectable, ConstantTimeEq};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::file::{KeyDigest, TenantSpec, digest};
-use super::ticket::Tenant;
+use super::permit::Tenant;
+use crate::budget::MemoryPool;
 use crate::engine::TenantId;
-use crate::server::budget::MemoryPool;
 use crate::server::telemetry::Metrics;
 
 /// What a key allows.
@@ -96,7 +96,8 @@ impl Tenants {
         if roster.open.is_some() {
             return roster.open.clone();
         }
-        let (given, mut found) = (digest(key?), u64::MAX);
+        let given = digest(key?);
+        let mut found = u64::MAX;
         for ((known, _), index) in roster.keys.iter().zip(0..) {
             found.conditional_assign(&index, known.ct_eq(&given));
         }

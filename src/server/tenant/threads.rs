@@ -42,7 +42,8 @@ impl TenantThreads {
     /// Runs `work` on the calling thread, which from then on gives way to the model, and notes the time that it took.
     pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
         host::lower_thread_priority();
-        let (start, result) = (host::thread_time(), work());
+        let start = host::thread_time();
+        let result = work();
         self.add_time(host::thread_time().saturating_sub(start));
         result
     }

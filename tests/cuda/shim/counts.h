@@ -14,7 +14,7 @@ struct Counts {
 static Counts counts;
 static bool is_counting;
 
-static void count_product(unsigned threads, unsigned rows, unsigned columns) {
+static void count_gemm(unsigned threads, unsigned rows, unsigned columns) {
     if (threadIdx.x % threads == 0) counts.instructions++, counts.multiply_adds += rows * columns * 16;
 }
 

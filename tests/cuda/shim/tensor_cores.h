@@ -40,7 +40,7 @@ static inline Line described_line(unsigned long long descriptor, unsigned number
 }
 
 // A thread's share of a warpgroup's product. It reads shared memory only when the thread waits for it.
-struct Product {
+struct Gemm {
     float *sums;
     unsigned count;
     unsigned long long left, right;
@@ -57,7 +57,7 @@ struct Product {
     }
 };
 
-static std::deque<std::vector<Product>> product_groups[MAX_THREADS];
+static std::deque<std::vector<Gemm>> gemm_groups[MAX_THREADS];
 
 }  // namespace shim
 
@@ -75,7 +75,7 @@ template <bool TRANSPOSED> static uint4 load_matrices(const char *row) {
 }
 
 static void multiply_tiles(float *sums, const uint4 &left, const uint2 &right) {
-    if (shim::is_counting) return shim::count_product(32, 16, 8);
+    if (shim::is_counting) return shim::count_gemm(32, 16, 8);
     using Fragments = std::pair<uint4, uint4>;
     // The right matrix's columns lie as the first 8 rows of a left one.
     const float4 products = among_lanes<Fragments, float4>({left, {right.x, 0, right.y, 0}}, [](const Fragments *lanes, float4 *out) {
@@ -94,25 +94,25 @@ static void multiply_tiles(float *sums, const uint4 &left, const uint2 &right) {
 static unsigned long long describe_lines(const char *first) { return (first - shim::shared) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
 static void settle(uint4 &) {}
-static void open_product_group() { shim::product_groups[threadIdx.x].emplace_back(); }
-static void close_product_group() {}
+static void open_gemm_group() { shim::gemm_groups[threadIdx.x].emplace_back(); }
+static void close_gemm_group() {}
 
-template <int COUNT> static void begin_product(float (&sums)[COUNT], unsigned long long left, unsigned long long right) {
-    if (shim::is_counting) return shim::count_product(128, 64, 2 * COUNT);
-    shim::product_groups[threadIdx.x].back().push_back({sums, COUNT, left, right});
+template <int COUNT> static void begin_gemm(float (&sums)[COUNT], unsigned long long left, unsigned long long right) {
+    if (shim::is_counting) return shim::count_gemm(128, 64, 2 * COUNT);
+    shim::gemm_groups[threadIdx.x].back().push_back({sums, COUNT, left, right});
 }
 
-template <int COUNT> static void begin_product(float (&sums)[COUNT], const uint4 &left, unsigned long long right) {
-    if (shim::is_counting) return shim::count_product(128, 64, 2 * COUNT);
+template <int COUNT> static void begin_gemm(float (&sums)[COUNT], const uint4 &left, unsigned long long right) {
+    if (shim::is_counting) return shim::count_gemm(128, 64, 2 * COUNT);
     using Rows = std::array<shim::Line, 2>;
     const Rows rows = among_lanes<uint4, Rows>(left, [](const uint4 *lanes, Rows *out) {
         for (int lane = 0; lane < 32; lane++) out[lane] = lane % 4 ? out[lane - 1] : Rows{shim::left_row(lanes, lane / 4), shim::left_row(lanes, lane / 4 + 8)};
     });
-    shim::product_groups[threadIdx.x].back().push_back({sums, COUNT, 0, right, rows});
+    shim::gemm_groups[threadIdx.x].back().push_back({sums, COUNT, 0, right, rows});
 }
 
-template <int PENDING, int COUNT> static void await_product_groups(float (&)[COUNT]) {
-    for (auto &groups = shim::product_groups[threadIdx.x]; groups.size() > PENDING; groups.pop_front()) {
-        for (shim::Product &product : groups.front()) product.finish();
+template <int PENDING, int COUNT> static void await_gemm_groups(float (&)[COUNT]) {
+    for (auto &groups = shim::gemm_groups[threadIdx.x]; groups.size() > PENDING; groups.pop_front()) {
+        for (shim::Gemm &product : groups.front()) product.finish();
     }
 }

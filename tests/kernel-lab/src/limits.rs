@@ -17,7 +17,8 @@ impl Kernel for Arithmetic {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (factor, mut chains) = (simd.splat(black_box(0.5)), black_box([simd.splat(1.0); CHAINS]));
+        let factor = simd.splat(black_box(0.5));
+        let mut chains = black_box([simd.splat(1.0); CHAINS]);
         for _ in 0..ROUNDS {
             for chain in &mut chains {
                 *chain = simd.mul_add(*chain, factor, factor);
@@ -39,7 +40,8 @@ impl Kernel for Read<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         // The odd length keeps the streams in different cache sets.
-        let (length, mut sum) = ((self.floats.len() / self.streams / 16 - 21) * 16, simd.splat(0.0));
+        let length = (self.floats.len() / self.streams / 16 - 21) * 16;
+        let mut sum = simd.splat(0.0);
         for at in (0..length).step_by(16) {
             for stream in 0..self.streams {
                 let line = &self.floats[stream * length + at..];

@@ -19,9 +19,9 @@ mod timing;
 use std::io;
 
 use clap::{Parser, ValueEnum};
-use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool, Sight};
+use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool, AttentionParams};
 use tensor::{
-    Arithmetic, Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, Reach,
+    Arithmetic, Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, AttentionMask,
     StoredTensor,
 };
 use timing::best_seconds;
@@ -52,29 +52,37 @@ struct Lab {
 
 impl Lab {
     fn report(&self, name: &str, rows: usize, seconds: f64, bytes: usize, products: usize) {
-        let (speed, rate) = (bytes as f64 / seconds / 1e9, 2.0 * products as f64 / seconds / 1e9);
-        let (time, of_speed, of_rate) = (1e3 * seconds, 100.0 * speed / self.limits.0, 100.0 * rate / self.limits.1);
+        let speed = bytes as f64 / seconds / 1e9;
+        let rate = 2.0 * products as f64 / seconds / 1e9;
+        let time = 1e3 * seconds;
+        let of_speed = 100.0 * speed / self.limits.0;
+        let of_rate = 100.0 * rate / self.limits.1;
         println!(
             "{name:10}{rows:4} rows {time:8.1} ms {speed:6.1} GB/s {of_speed:4.0}% {rate:6.0} GFLOP/s {of_rate:4.0}%"
         );
     }
 
     fn matmul(&mut self, name: &str, encoding: Encoding, arithmetic: Arithmetic) -> io::Result<()> {
-        let (mut arena, mut matrices, mut scratch) = (Arena::default(), Vec::new(), MatmulScratch::default());
+        let mut arena = Arena::default();
+        let mut matrices = Vec::new();
+        let mut scratch = MatmulScratch::default();
         for (inputs, outputs) in MATRICES.repeat(LAYERS) {
             // These bytes are ordinary numbers in every type.
             let bytes = vec![0x3a; outputs * encoding.bytes_for(inputs)];
-            let (isa, pool) = (self.isa, &mut self.pool);
+            let isa = self.isa;
+            let pool = &mut self.pool;
             let packer = Packer { isa, pool, arena: &mut arena, quantization: None, arithmetic };
             matrices.push(packer.stacked(&[StoredTensor::new(encoding, outputs, inputs, &bytes)])?);
         }
         for rows in self.rows.clone() {
             // A batch of many rows takes long and isn't limited by memory, so it runs on an eighth of the matrices.
             let matrices = &matrices[..matrices.len() / if rows > 32 { 8 } else { 1 }];
-            let (input, mut output) = (vec![0.5; rows * 2560], vec![0.0; rows * 5120]);
+            let input = vec![0.5; rows * 2560];
+            let mut output = vec![0.0; rows * 5120];
             let seconds = best_seconds(|| {
                 for matrix in matrices {
-                    let (input, output) = (&input[..rows * matrix.inputs()], &mut output[..rows * matrix.outputs()]);
+                    let input = &input[..rows * matrix.inputs()];
+                    let output = &mut output[..rows * matrix.outputs()];
                     kernels::matmul(&mut self.pool, &mut scratch, input, matrix, Epilogue::Store, output);
                 }
             });
@@ -90,19 +98,21 @@ impl Lab {
         let pages: Vec<PageId> = (0..(CONTEXT / PAGE_TOKENS) as PageId).collect();
         let needs = CacheNeeds { attention: vec![(HEADS, None); LAYERS], ..CacheNeeds::default() };
         let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), pages.len())?;
-        let (qkv, mut whole) = (vec![0.1; CONTEXT * HEADS.qkv_width()], Batch::default());
+        let qkv = vec![0.1; CONTEXT * HEADS.qkv_width()];
+        let mut whole = Batch::default();
         whole.push([0; CONTEXT], 0, &pages, 0);
         (0..LAYERS).for_each(|layer| store.write(self.isa, &mut self.pool, layer, &whole, &qkv));
         for rows in self.rows.clone().into_iter().filter(|&rows| rows <= CONTEXT) {
-            let (mut batch, mut scratch) = (Batch::default(), AttentionScratch::default());
+            let mut batch = Batch::default();
+            let mut scratch = AttentionScratch::default();
             batch.push(vec![0; rows], CONTEXT - rows, &pages, 0);
-            let (layers, mut output) =
-                (if rows > 32 { LAYERS / 8 } else { LAYERS }, vec![0.0; rows * HEADS.query_width()]);
+            let layers = if rows > 32 { LAYERS / 8 } else { LAYERS };
+            let mut output = vec![0.0; rows * HEADS.query_width()];
             let seconds = best_seconds(|| {
                 for layer in 0..layers {
-                    let sight = Sight { layer, reach: Reach::causal(usize::MAX), score_divisor: 8.0, sinks: None };
+                    let attention_params = AttentionParams { layer, attention_mask: AttentionMask::causal(usize::MAX), score_divisor: 8.0, sinks: None };
                     let qkv = &qkv[..rows * HEADS.qkv_width()];
-                    kernels::attend(self.isa, &mut self.pool, &mut scratch, &store, sight, &batch, qkv, &mut output);
+                    kernels::attend(self.isa, &mut self.pool, &mut scratch, &store, attention_params, &batch, qkv, &mut output);
                 }
             });
             let products = 2 * layers * rows * (CONTEXT - rows / 2) * HEADS.query_width();

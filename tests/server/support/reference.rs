@@ -16,7 +16,8 @@ fn rotate(mut heads: Vec<f64>, position: usize) -> Vec<f64> {
     for head in heads.chunks_mut(HEAD_DIM) {
         for low in 0..HEAD_DIM / 2 {
             let (sin, cos) = (position as f64 * THETA.powf(-2.0 * low as f64 / HEAD_DIM as f64)).sin_cos();
-            let (a, b) = (head[low], head[low + HEAD_DIM / 2]);
+            let a = head[low];
+            let b = head[low + HEAD_DIM / 2];
             (head[low], head[low + HEAD_DIM / 2]) = (a * cos - b * sin, a * sin + b * cos);
         }
     }

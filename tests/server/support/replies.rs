@@ -54,7 +54,8 @@ impl Dump {
     pub fn read(folder: &Path, reply: &Value, choice: usize) -> Self {
         let stem = folder.join(format!("{}-{choice}", reply["id"].as_str().unwrap()));
         let description: Value = serde_json::from_slice(&std::fs::read(stem.with_extension("json")).unwrap()).unwrap();
-        let (stride, count) = (description["stride"].as_u64().unwrap() as usize, list(&description["token_ids"]).len());
+        let stride = description["stride"].as_u64().unwrap() as usize;
+        let count = list(&description["token_ids"]).len();
         let file = std::fs::read(stem.with_extension("npy")).unwrap();
         let (header, data) = file.split_at(10 + usize::from(u16::from_le_bytes([file[8], file[9]])));
         assert!(String::from_utf8_lossy(header).contains(&format!("'shape': ({count}, {stride})")));

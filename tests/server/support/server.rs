@@ -40,7 +40,8 @@ pub struct Printed(Receiver<String>);
 
 impl Printed {
     fn of(child: &mut Child) -> Self {
-        let ((sender, lines), stdout) = (crossbeam_channel::unbounded(), BufReader::new(child.stdout.take().unwrap()));
+        let (sender, lines) = crossbeam_channel::unbounded();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
         std::thread::spawn(move || stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
         Self(lines)
     }
@@ -181,7 +182,8 @@ impl Server {
 
     /// Sends a request and returns its connection. Dropping the connection simulates a client that leaves.
     pub fn send_without_reading(&self, path: &str, body: &Value) -> TcpStream {
-        let (body, bearer) = (body.to_string(), self.bearer());
+        let body = body.to_string();
+        let bearer = self.bearer();
         let headers = format!("Connection: close\r\nAuthorization: {bearer}\r\nContent-Length: {}", body.len());
         self.send_raw(&format!("POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}"))
     }

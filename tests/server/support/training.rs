@@ -19,7 +19,8 @@ pub const GENERATED: &str = "vllm:generation_tokens_total";
 impl TinyModel {
     /// Returns the endless model after `step` steps. Its layers differ, and its weights are still exact in bf16.
     pub fn at_step(step: u64) -> Self {
-        let (mut model, mut random) = (Self::endless(), ChaCha8Rng::seed_from_u64(step));
+        let mut model = Self::endless();
+        let mut random = ChaCha8Rng::seed_from_u64(step);
         for (_, rows) in model.tensors.iter_mut().filter(|(name, _)| step > 0 && name.ends_with("_proj.weight")) {
             rows[1..].iter_mut().flatten().for_each(|value| *value += random.random_range(-4..=4) as f32 / 128.0);
         }
@@ -41,7 +42,8 @@ pub struct TinyAdapter {
 impl TinyAdapter {
     /// Returns an adapter of scale 2 for the modules whose names end in one of `modules`.
     pub fn random(seed: u64, rank: usize, modules: &[&str]) -> Self {
-        let (mut random, mut tensors) = (ChaCha8Rng::seed_from_u64(seed), BTreeMap::new());
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut tensors = BTreeMap::new();
         let mut matrix = |rows, columns| {
             Vec::from_iter((0..rows).map(|_| Vec::from_iter((0..columns).map(|_| random.random_range(-0.06..0.06)))))
         };

@@ -24,12 +24,14 @@ impl Kernel for DeltaRule<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { shape, head, matrix, rows, outputs } = self;
-        let (DeltaShape { key_dim, value_dim, .. }, width) = (shape, VECTORS * S::LANES);
+        let DeltaShape { key_dim, value_dim, .. } = shape;
+        let width = VECTORS * S::LANES;
         let query_at = shape.key_head_of(head) * key_dim;
         for (first, block) in (0..value_dim).step_by(width).zip(matrix.chunks_exact_mut(key_dim * width)) {
             let count = width.min(value_dim - first);
             for (row, output) in rows.chunks_exact(shape.input_width()).zip(outputs.chunks_exact_mut(value_dim)) {
-                let (query, key) = (&row[query_at..][..key_dim], &row[shape.key_width() + query_at..][..key_dim]);
+                let query = &row[query_at..][..key_dim];
+                let key = &row[shape.key_width() + query_at..][..key_dim];
                 let decay = simd.splat(row[shape.channels() + head]);
                 let strength = simd.splat(row[shape.channels() + shape.value_heads + head]);
                 let mut columns = [0.0; DeltaShape::COLUMN_STEP];

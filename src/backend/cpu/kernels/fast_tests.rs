@@ -10,7 +10,8 @@ const INPUTS: usize = 1197;
 const OUTPUTS: usize = 37;
 
 fn pack(isa: Isa, stored: StoredTensor, quantization: Option<Quantization>, arithmetic: Arithmetic) -> PackedMatrix {
-    let (pool, arena) = (&mut Pool::new(2).unwrap(), &mut Arena::default());
+    let pool = &mut Pool::new(2).unwrap();
+    let arena = &mut Arena::default();
     Packer { isa, pool, arena, quantization, arithmetic }.stacked(&[stored]).unwrap()
 }
 
@@ -39,13 +40,18 @@ fn lengths(values: &[f32]) -> Vec<f64> {
 
 #[test]
 fn halves_are_within_their_rounding_of_f64_at_outliers_zeros_and_the_largest_sums() {
-    let (bytes, input) = (encode(&hard_rows(OUTPUTS), Dtype::Bf16), hard_rows(27));
+    let bytes = encode(&hard_rows(OUTPUTS), Dtype::Bf16);
+    let input = hard_rows(27);
     let stored = StoredTensor::new(Encoding::Float(Dtype::Bf16), OUTPUTS, INPUTS, &bytes);
-    let (weights, matrix) = (stored.values(), pack(Isa::best(), stored, None, Arithmetic::Fast));
-    let (output, row_lengths, weight_lengths) = (product(&matrix, &input, 2), lengths(&input), lengths(&weights));
+    let weights = stored.values();
+    let matrix = pack(Isa::best(), stored, None, Arithmetic::Fast);
+    let output = product(&matrix, &input, 2);
+    let row_lengths = lengths(&input);
+    let weight_lengths = lengths(&weights);
     let mut errors = Vec::new();
     for (index, &got) in output.iter().enumerate() {
-        let (row, out) = (index / OUTPUTS, index % OUTPUTS);
+        let row = index / OUTPUTS;
+        let out = index % OUTPUTS;
         let terms = input[row * INPUTS..][..INPUTS].iter().zip(&weights[out * INPUTS..]);
         let wanted: f64 = terms.map(|(&x, &w)| f64::from(x) * f64::from(w)).sum();
         errors.push((f64::from(got) - wanted).abs() / (row_lengths[row] * weight_lengths[out]).max(1e-60));
@@ -65,7 +71,8 @@ fn halves_hold_most_bf16_weights_exactly_and_f32_weights_as_finely_as_they_can()
     let [of_bf16, of_f32] = [Dtype::Bf16, Dtype::F32].map(|dtype| {
         let bytes = encode(&random(1, OUTPUTS * INPUTS, 1.0), dtype);
         let stored = StoredTensor::new(Encoding::Float(dtype), OUTPUTS, INPUTS, &bytes);
-        let (weights, read) = (stored.values(), unpacked(&pack(Isa::best(), stored, None, Arithmetic::Fast)));
+        let weights = stored.values();
+        let read = unpacked(&pack(Isa::best(), stored, None, Arithmetic::Fast));
         let misses = Vec::from_iter(weights.iter().zip(read).map(|(weight, read)| weight - read));
         lengths(&misses).iter().sum::<f64>() / lengths(&weights).iter().sum::<f64>()
     });
@@ -81,7 +88,8 @@ fn halves_hold_most_bf16_weights_exactly_and_f32_weights_as_finely_as_they_can()
 
 #[test]
 fn bytes_keep_the_q8_0_weights_and_round_rows_to_8_bits() {
-    let (bytes, input) = (encode(&random(1, OUTPUTS * INPUTS, 1.0), Dtype::F16), hard_rows(27));
+    let bytes = encode(&random(1, OUTPUTS * INPUTS, 1.0), Dtype::F16);
+    let input = hard_rows(27);
     let stored = StoredTensor::new(Encoding::Float(Dtype::F16), OUTPUTS, INPUTS, &bytes);
     let [exact, fast] = [Arithmetic::Exact, Arithmetic::Fast]
         .map(|arithmetic| pack(Isa::best(), stored, Some(Quantization::Q8_0), arithmetic));
@@ -95,7 +103,8 @@ fn bytes_keep_the_q8_0_weights_and_round_rows_to_8_bits() {
         };
         Vec::from_iter(input.chunks(INPUTS).map(|row| Vec::from_iter(row.chunks(32).flat_map(round))))
     };
-    let (output, weights) = (product(&fast, &input, 2), encode(&unpacked(&exact), Dtype::F32));
+    let output = product(&fast, &input, 2);
+    let weights = encode(&unpacked(&exact), Dtype::F32);
     let weights = StoredTensor::new(Encoding::Float(Dtype::F32), OUTPUTS, INPUTS, &weights);
     let [of_8_bits, of_12_bits] = [127.0, 2047.0].map(|limit| error(&output, &rounded_to(limit), weights));
     // The chain rounds once for each group.
@@ -105,7 +114,8 @@ fn bytes_keep_the_q8_0_weights_and_round_rows_to_8_bits() {
 
 #[test]
 fn either_has_the_same_bits_in_any_batch_on_any_set_and_passes_on_a_nan() {
-    let (floats, mut input) = (encode(&hard_rows(OUTPUTS), Dtype::F32), hard_rows(27));
+    let floats = encode(&hard_rows(OUTPUTS), Dtype::F32);
+    let mut input = hard_rows(27);
     input.extend(random(3, INPUTS - 1, 1.0).into_iter().chain([f32::from_bits(u32::MAX)]));
     // Files may hold the code -128, which no quantizer of ours writes. Each block's scale is 1.
     let blocks = [[0, 0x3c].as_slice(), &[0x80; 16], &[0x7f; 16]].concat().repeat(OUTPUTS * INPUTS.div_ceil(32));

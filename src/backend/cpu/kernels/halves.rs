@@ -39,9 +39,11 @@ pub fn scale_for_length<S: Simd>(simd: S, values: &[f32]) -> f32 {
 pub fn scale_for_weights<S: Simd, const GROUP: usize>(simd: S, values: &[f32]) -> f32 {
     const FRACTION: u32 = (1 << 23) - 1;
     let finest = scale_for_length(simd, values);
-    let (scales, mut losses) = ([finest, f32::from_bits((finest.to_bits() + FRACTION) & !FRACTION)], [0.0; 2]);
+    let scales = [finest, f32::from_bits((finest.to_bits() + FRACTION) & !FRACTION)];
+    let mut losses = [0.0; 2];
     for (loss, scale) in losses.iter_mut().zip(scales) {
-        let (inverse, mut misses) = (inverse(scale), [0.0; GROUP]);
+        let inverse = inverse(scale);
+        let mut misses = [0.0; GROUP];
         for (miss, value) in misses.iter_mut().zip(values) {
             *miss = value * inverse - (value * inverse + ROUNDER - ROUNDER);
         }
@@ -53,7 +55,8 @@ pub fn scale_for_weights<S: Simd, const GROUP: usize>(simd: S, values: &[f32]) -
 /// Returns the Euclidean length of the values, each times `unit`.
 #[inline(always)]
 fn length<S: Simd>(simd: S, values: &[f32], unit: f32) -> f32 {
-    let (unit, (blocks, tail)) = (simd.splat(unit), values.as_chunks::<VIRTUAL_LANES>());
+    let unit = simd.splat(unit);
+    let (blocks, tail) = values.as_chunks::<VIRTUAL_LANES>();
     let mut squares = [simd.splat(0.0); MAX_PARTS];
     for block in blocks {
         add_squares(simd, block, unit, &mut squares);

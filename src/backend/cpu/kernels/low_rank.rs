@@ -94,10 +94,12 @@ struct Task<'a> {
 
 impl<'a> Task<'a> {
     fn split(self) -> impl Iterator<Item = Self> {
-        let (depth, Self { rows, inputs, outputs, weights }) = (self.inputs.len(), self);
+        let depth = self.inputs.len();
+        let Self { rows, inputs, outputs, weights } = self;
         let step = TASK_WEIGHTS.div_ceil(depth).next_multiple_of(BLOCK);
         weights.chunks(step * depth).zip(outputs.clone().step_by(step)).flat_map(move |(weights, first)| {
-            let (inputs, outputs) = (inputs.clone(), first..outputs.end.min(first + step));
+            let inputs = inputs.clone();
+            let outputs = first..outputs.end.min(first + step);
             rows.chunks(TASK_ROWS).map(move |rows| Self {
                 rows,
                 inputs: inputs.clone(),
@@ -116,7 +118,8 @@ fn multiply<'a>(
     (output, output_width): Rows<&mut [f32]>,
     accumulates: bool,
 ) {
-    let (tasks, output) = (Vec::from_iter(products.flat_map(Task::split)), &Disjoint::new(output));
+    let tasks = Vec::from_iter(products.flat_map(Task::split));
+    let output = &Disjoint::new(output);
     pool.for_each(tasks.len(), |index| {
         isa.run(Multiply { task: &tasks[index], input, input_width, output, output_width, accumulates })
     });

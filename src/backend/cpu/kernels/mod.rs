@@ -26,7 +26,7 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
-pub use attention::{AttentionScratch, Sight, attend};
+pub use attention::{AttentionParams, AttentionScratch, attend};
 pub use low_rank::{UpdatedRows, add_low_rank, store_low_rank};
 pub use matmul::{Epilogue, MatmulScratch, PackedMatrix, Packer, RowGroup, matmul, matmul_groups};
 pub use memory::Arena;
@@ -34,7 +34,7 @@ pub use norm::rms_norm;
 pub use page_store::PageStore;
 pub use pointwise::map;
 pub use pool::Pool;
-pub use recurrence::{DeltaWeights, RecurrenceScratch, recur};
+pub use recurrence::{DeltaWeights, RecurrenceScratch, gated_delta_rule};
 pub use rotation::Rotation;
 pub use row_stats::{Ranked, count_at_least, exp_sum, exp_total, ids_at_least, peak, top_k};
 pub use self_check::agrees_with_portable;

@@ -46,7 +46,8 @@ impl HeadLayout {
 
     #[inline(always)]
     pub fn integer_parts(self) -> IntegerParts {
-        let (values, end) = (PAGE_TOKENS * self.head_dim.div_ceil(2), self.length);
+        let values = PAGE_TOKENS * self.head_dim.div_ceil(2);
+        let end = self.length;
         IntegerParts { values, key_scales: end - 2 * PAGE_TOKENS, value_scales: end - PAGE_TOKENS, end }
     }
 }
@@ -104,10 +105,13 @@ impl PageStore {
     }
 
     pub(super) fn head(&self, layer: usize, head: usize) -> HeadLayout {
-        let (KvPlace { heads, offset, .. }, dtype) = (self.format.kv[layer], self.format.dtype);
-        let (words, per_word) = (PageFormat::head_words(heads, dtype), if dtype == KvDtype::F16 { 2 } else { 1 });
+        let KvPlace { heads, offset, .. } = self.format.kv[layer];
+        let dtype = self.format.dtype;
+        let words = PageFormat::head_words(heads, dtype);
+        let per_word = if dtype == KvDtype::F16 { 2 } else { 1 };
         let (start, stride) = self.span(offset + head * words, words);
-        let (head_dim, value_width) = (heads.head_dim, PageFormat::value_width(heads));
+        let head_dim = heads.head_dim;
+        let value_width = PageFormat::value_width(heads);
         HeadLayout {
             head_dim,
             value_width,
@@ -162,15 +166,18 @@ impl PageStore {
         qkv: &[f32],
         fill: impl Fn(PageFill<T>) + Sync,
     ) {
-        let (KvPlace { heads, table, .. }, width) = (self.format.kv[layer], qkv.len() / batch.tokens().len().max(1));
+        let KvPlace { heads, table, .. } = self.format.kv[layer];
+        let width = qkv.len() / batch.tokens().len().max(1);
         let mut runs = Vec::new();
         for segment in batch.segments() {
-            let (mut row, mut position) = (segment.rows.start, segment.first_position);
+            let mut row = segment.rows.start;
+            let mut position = segment.first_position;
             while row < segment.rows.end {
                 let place = position % PAGE_TOKENS;
                 let count = (PAGE_TOKENS - place).min(segment.rows.end - row);
                 runs.push((batch.table(segment, table)[position / PAGE_TOKENS], row, place..place + count));
-                (row, position) = (row + count, position + count);
+                row += count;
+                position += count;
             }
         }
         // Sorting keeps a page to one task, however many sequences write to it.
@@ -179,9 +186,11 @@ impl PageStore {
         let layouts = Vec::from_iter((0..heads.kv_heads).map(|head| self.head(layer, head)));
         let memory = Disjoint::new(self.memory.numbers_mut::<T>());
         pool.for_each(heads.kv_heads * pages.len(), |task| {
-            let (head, runs) = (task / pages.len(), pages[task % pages.len()]);
+            let head = task / pages.len();
+            let runs = pages[task % pages.len()];
             for (page, row, places) in runs {
-                let (layout, start) = (layouts[head], layouts[head].keys_at(*page));
+                let layout = layouts[head];
+                let start = layouts[head].keys_at(*page);
                 let keys = &qkv[row * width + heads.query_width() + head * heads.head_dim..];
                 // SAFETY: each head of each page has one task, and a part of the page to itself.
                 let cached = unsafe { memory.slice(start..start + layout.length) };
@@ -232,18 +241,21 @@ impl Kernel for PageFill<'_, u32> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (HeadLayout { head_dim, value_width, .. }, parts) = (self.layout, self.layout.integer_parts());
+        let HeadLayout { head_dim, value_width, .. } = self.layout;
+        let parts = self.layout.integer_parts();
         let mut words = vec![0; head_dim.div_ceil(2)];
         for (row, place) in self.places.enumerate() {
             let [key, value] = [self.keys, self.values].map(|rows| &rows[row * self.width..][..head_dim]);
-            let (key_scale, value_scale) = (scale_for_length(simd, key), scale_for_peak(value));
+            let key_scale = scale_for_length(simd, key);
+            let value_scale = scale_for_peak(value);
             self.cached[parts.key_scales + place] = key_scale.to_bits();
             self.cached[parts.value_scales + place] = value_scale.to_bits();
             round_pairs(key, key_scale, &mut words);
             for (line, word) in self.cached.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(&words) {
                 line[place] = *word;
             }
-            let (shift, inverse) = (16 * (place % 2), inverse(value_scale));
+            let shift = 16 * (place % 2);
+            let inverse = inverse(value_scale);
             for (word, &value) in self.cached[parts.values + place / 2 * value_width..].iter_mut().zip(value) {
                 *word = *word & !(0xffff << shift) | u32::from(round(value, inverse)) << shift;
             }

@@ -55,8 +55,8 @@ impl Shared {
         let threads = self.shares.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for owner in (thread..threads).chain(0..thread) {
-                let (share, taken) =
-                    (job.tasks * owner / threads..job.tasks * (owner + 1) / threads, &self.shares[owner].taken.0);
+                let share = job.tasks * owner / threads..job.tasks * (owner + 1) / threads;
+                let taken = &self.shares[owner].taken.0;
                 // Reading first spares a finished share a write from every thread.
                 while taken.load(Relaxed) < share.len() {
                     let task = share.start + taken.fetch_add(1, Relaxed);
@@ -72,7 +72,8 @@ impl Shared {
     }
 
     fn serve(&self, thread: usize) {
-        let (mut jobs_seen, is_inside) = (0, &self.shares[thread].is_inside.0);
+        let mut jobs_seen = 0;
+        let is_inside = &self.shares[thread].is_inside.0;
         while !self.closing.load(SeqCst) {
             let is_posted = || self.jobs_posted.load(SeqCst) != jobs_seen;
             if !poll_for(PARK_AFTER, is_posted) {

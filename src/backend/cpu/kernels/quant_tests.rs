@@ -170,7 +170,8 @@ fn parts_of_different_types_each_keep_their_own() {
 fn a_row_of_any_width_is_padded_and_its_nan_stays_its_own() {
     let floats = StoredTensor::new(F32, 20, 50, &FIXTURE[..4000]);
     for (isa, quantization) in Isa::available().flat_map(|isa| [(isa, Quantization::Q8_0), (isa, Quantization::Q4_0)]) {
-        let (matrix, mut input) = (pack(isa, &[floats], Some(quantization)), random(10, 100, 1.0));
+        let matrix = pack(isa, &[floats], Some(quantization));
+        let mut input = random(10, 100, 1.0);
         let weights: Vec<u8> = unpacked(&matrix).into_iter().flat_map(f32::to_le_bytes).collect();
         input[99] = f32::NAN;
         let output = product(&matrix, &input, 1);

@@ -11,7 +11,10 @@ use super::page_store::PageStore;
 use super::pointwise::map;
 use super::pool::{Disjoint, Pool};
 use super::simd::Isa;
-use crate::tensor::{Batch, DeltaShape, PageId, Pointwise, RecurrentPlace, Segment, Spot};
+use crate::tensor::{
+    Batch, CachedInput, DeltaShape, InputSource, PageId, PageOffset, Pointwise, RecurrentPlace, RecurrentPlan, Segment,
+    StatePages,
+};
 
 /// This is added to the squared length of a query or a key.
 const LENGTH_EPSILON: f32 = 1e-6;
@@ -29,13 +32,10 @@ pub struct DeltaWeights<'a> {
 
 #[derive(Default)]
 pub struct RecurrenceScratch {
-    /// For each sequence in turn: the inputs of its history, of its logged rows that count, and of its rows.
+    plan: RecurrentPlan,
+    /// The buffer that the plan gathers the inputs into.
     inputs: Vec<f32>,
-    /// For each row to run, the index among those inputs of the first that its convolution reads.
-    first_taps: Vec<usize>,
     prepared: Vec<f32>,
-    /// Each sequence that has rows, with the index of its first row to run.
-    runs: Vec<(usize, usize)>,
     threads: Vec<HeadScratch>,
 }
 
@@ -53,15 +53,15 @@ struct Pieces {
 }
 
 impl Pieces {
-    fn at(self, pages: &[PageId], spot: Spot) -> Range<usize> {
-        let start = pages[spot.page] as usize * self.page_words + spot.offset;
+    fn at(self, pages: &[PageId], page_offset: PageOffset) -> Range<usize> {
+        let start = pages[page_offset.page] as usize * self.page_words + page_offset.offset;
         start..start + self.words
     }
 }
 
 /// Each row of `projected` begins with the layer's input, and each row of `output` gets all the heads' values.
 #[allow(clippy::too_many_arguments)]
-pub fn recur(
+pub fn gated_delta_rule(
     isa: Isa,
     pool: &mut Pool,
     scratch: &mut RecurrenceScratch,
@@ -72,30 +72,37 @@ pub fn recur(
     projected: &[f32],
     output: &mut [f32],
 ) {
-    let (place, memory) = (&format.recurrent[layer], memory.numbers_mut::<f32>());
-    let (shape, width, page_words) = (place.shape, place.shape.input_width(), format.words);
+    let place = &format.recurrent[layer];
+    let memory = memory.numbers_mut::<f32>();
+    let shape = place.shape;
+    let width = place.shape.input_width();
+    let page_words = format.words;
     scratch.gather(place, Pieces { page_words, words: width }, memory, batch, projected);
-    let RecurrenceScratch { inputs, first_taps, prepared, runs, threads } = scratch;
+    let RecurrenceScratch { plan, inputs, prepared, threads } = scratch;
 
-    prepared.resize(first_taps.len() * width, 0.0);
+    prepared.resize(plan.first_inputs.len() * width, 0.0);
     let key_dim = shape.key_dim as f32;
     // These turn a root mean square into a length, and divide the queries by the root of their size.
     let lengths = [1.0 / key_dim, 1.0 / key_dim.sqrt()].map(|factor| vec![factor; shape.key_dim]);
     pool.for_chunks(prepared, width, |row, out| {
-        prepare(isa, shape, weights, &lengths, &inputs[first_taps[row] * width..][..shape.taps * width], out);
+        prepare(isa, shape, weights, &lengths, &inputs[plan.first_inputs[row] * width..][..shape.taps * width], out);
     });
 
     threads.resize_with(pool.threads(), HeadScratch::default);
-    let (memory, output) = (Disjoint::new(memory), Disjoint::new(output));
+    let memory = Disjoint::new(memory);
+    let output = Disjoint::new(output);
     let matrices = Pieces { page_words, words: shape.matrix_words() };
-    pool.for_each_with(threads, runs.len() * shape.value_heads, |scratch, task| {
-        let ((segment, first_row), head) = (runs[task / shape.value_heads], task % shape.value_heads);
-        let (Segment { rows, first_position, state, .. }, spot) = (&batch.segments()[segment], place.matrices[head]);
+    pool.for_each_with(threads, plan.sequences.len() * shape.value_heads, |scratch, task| {
+        let sequence = plan.sequences[task / shape.value_heads];
+        let head = task % shape.value_heads;
+        let Segment { rows, first_position, state, .. } = &batch.segments()[sequence.segment];
+        let page_offset = place.matrices[head];
         let end = first_position + rows.len();
         scratch.outputs.resize((end - state.position) * shape.value_dim, 0.0);
         let mut advance = |matrix: &mut [f32], positions: Range<usize>| {
-            let (skipped, count) = (positions.start - state.position, positions.len());
-            let rows = &prepared[(first_row + skipped) * width..][..count * width];
+            let skipped = positions.start - state.position;
+            let count = positions.len();
+            let rows = &prepared[(sequence.first_computed + skipped) * width..][..count * width];
             isa.run(DeltaRule {
                 shape,
                 head,
@@ -105,22 +112,23 @@ pub fn recur(
             });
         };
         // SAFETY: a sequence's own pages and new snapshots are no other's, and each of its heads has one task.
-        let writable = |pages| unsafe { memory.slice(matrices.at(pages, spot)) };
-        let (matrix, mut position) = (writable(&state.pages), state.position);
+        let writable = |pages| unsafe { memory.slice(matrices.at(pages, page_offset)) };
+        let matrix = writable(&state.pages);
+        let mut position = state.position;
         if position == 0 {
             matrix.fill(0.0);
         } else if !state.source.is_empty() {
             // SAFETY: no pass writes the pages that it starts from.
-            matrix.copy_from_slice(unsafe { memory.read(matrices.at(&state.source, spot)) });
+            matrix.copy_from_slice(unsafe { memory.read(matrices.at(&state.source, page_offset)) });
         }
         for (mark, pages) in &state.snapshots {
             advance(matrix, std::mem::replace(&mut position, *mark)..*mark);
             writable(pages).copy_from_slice(matrix);
         }
-        advance(matrix, position..state.settled);
-        if state.settled < end {
+        advance(matrix, position..state.committed);
+        if state.committed < end {
             matrix.clone_into(&mut scratch.matrix);
-            advance(&mut scratch.matrix, state.settled..end);
+            advance(&mut scratch.matrix, state.committed..end);
         }
         let values = scratch.outputs.chunks_exact(shape.value_dim).skip(first_position - state.position);
         for (row, values) in rows.clone().zip(values) {
@@ -132,39 +140,26 @@ pub fn recur(
 }
 
 impl RecurrenceScratch {
-    /// Lines up each sequence's inputs, and stores those that later passes need.
+    /// Gathers each sequence's inputs, and stores those that later passes need.
     fn gather(&mut self, place: &RecurrentPlace, pieces: Pieces, memory: &mut [f32], batch: &Batch, projected: &[f32]) {
-        let (width, projected_width) = (pieces.words, projected.len() / batch.tokens().len().max(1));
-        self.inputs.clear();
-        self.first_taps.clear();
-        self.runs.clear();
-        for (index, Segment { rows, first_position, state, .. }) in batch.segments().iter().enumerate() {
-            if rows.is_empty() {
-                continue;
+        let Self { plan, inputs, .. } = self;
+        let width = pieces.words;
+        let projected_width = projected.len() / batch.tokens().len().max(1);
+        plan.write(batch, place.history.len());
+        let words_of = |input: CachedInput| {
+            let rows = if input.pages == StatePages::Log { &place.log } else { &place.history };
+            pieces.at(plan.pages_of(batch, input), rows[input.row])
+        };
+        inputs.clear();
+        for &source in &plan.inputs {
+            match source {
+                InputSource::Zeros => inputs.resize(inputs.len() + width, 0.0),
+                InputSource::Cache(input) => inputs.extend(&memory[words_of(input)]),
+                InputSource::Row(row) => inputs.extend(&projected[row * projected_width..][..width]),
             }
-            let (start, end) = (self.inputs.len() / width, first_position + rows.len());
-            assert!(state.settled == state.position || (*first_position..=end).contains(&state.settled));
-            if state.position == 0 {
-                self.inputs.resize((start + place.history.len()) * width, 0.0);
-            } else {
-                let source = if state.source.is_empty() { &state.pages } else { &state.source };
-                place.history.iter().for_each(|&spot| self.inputs.extend(&memory[pieces.at(source, spot)]));
-            }
-            let logged = &place.log[..first_position - state.position];
-            logged.iter().for_each(|&spot| self.inputs.extend(&memory[pieces.at(&state.log, spot)]));
-            rows.clone().for_each(|row| self.inputs.extend(&projected[row * projected_width..][..width]));
-            self.runs.push((index, self.first_taps.len()));
-            self.first_taps.extend(start..start + end - state.position);
-
-            let mut store = |pages: &[PageId], spots: &[Spot], first: usize| {
-                for (&spot, input) in spots.iter().zip(self.inputs[first * width..].chunks_exact(width)) {
-                    memory[pieces.at(pages, spot)].copy_from_slice(input);
-                }
-            };
-            let history_of = |position: usize| start + position - state.position;
-            state.snapshots.iter().for_each(|(mark, pages)| store(pages, &place.history, history_of(*mark)));
-            store(&state.pages, &place.history, history_of(state.settled));
-            store(&state.log, &place.log[..end - state.settled], history_of(state.settled) + place.history.len());
+        }
+        for &(index, input) in &plan.stores {
+            memory[words_of(input)].copy_from_slice(&inputs[index * width..][..width]);
         }
     }
 }

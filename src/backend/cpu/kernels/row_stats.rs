@@ -59,11 +59,15 @@ impl<const KEEPS: bool> Kernel for Weigh<'_, KEEPS> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> f64 {
         let (blocks, tail) = self.values.as_chunks::<VIRTUAL_LANES>();
-        let (peak, temperature) = (simd.splat(self.peak), simd.splat(self.temperature));
-        let (mut sums, (kept, kept_tail)) = ([simd.zero_sums(); MAX_PARTS], self.weights.as_chunks_mut());
-        let (last, mut last_weights) = (padded_block(tail, f32::NEG_INFINITY), [0.0; VIRTUAL_LANES]);
+        let peak = simd.splat(self.peak);
+        let temperature = simd.splat(self.temperature);
+        let mut sums = [simd.zero_sums(); MAX_PARTS];
+        let (kept, kept_tail) = self.weights.as_chunks_mut();
+        let last = padded_block(tail, f32::NEG_INFINITY);
+        let mut last_weights = [0.0; VIRTUAL_LANES];
         for index in 0..=blocks.len() {
-            let (block, out) = (blocks.get(index).unwrap_or(&last), kept.get_mut(index).unwrap_or(&mut last_weights));
+            let block = blocks.get(index).unwrap_or(&last);
+            let out = kept.get_mut(index).unwrap_or(&mut last_weights);
             for part in 0..S::PARTS {
                 let below_peak = simd.sub(simd.read(&block[part * S::LANES..]), peak);
                 let weights = simd.exp(if KEEPS { simd.div(below_peak, temperature) } else { below_peak });
@@ -90,7 +94,8 @@ impl Kernel for ExpSum<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> f64 {
-        let (peak, temperature) = (simd.splat(self.peak), simd.splat(self.temperature));
+        let peak = simd.splat(self.peak);
+        let temperature = simd.splat(self.temperature);
         let mut sums = [simd.zero_sums(); MAX_PARTS];
         for block in self.blocks {
             for part in 0..S::PARTS {
@@ -139,7 +144,8 @@ pub fn ids_at_least(isa: Isa, values: &[f32], floor: f32, ids: &mut Vec<u32>) {
     ids.clear();
     let visit = |first: u32, hits: u32| {
         // Writing every id and keeping some needs no branch, which matters where most values pass.
-        let (mut found, mut count) = ([0; VIRTUAL_LANES], 0);
+        let mut found = [0; VIRTUAL_LANES];
+        let mut count = 0;
         for lane in 0..VIRTUAL_LANES as u32 {
             found[count % VIRTUAL_LANES] = first + lane;
             count += (hits >> lane & 1) as usize;

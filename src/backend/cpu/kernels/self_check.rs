@@ -5,7 +5,7 @@ use std::io;
 
 use half::f16;
 
-use super::attention::{AttentionScratch, Sight, attend};
+use super::attention::{AttentionParams, AttentionScratch, attend};
 use super::matmul::{Epilogue, MatmulScratch, Packer, matmul};
 use super::memory::Arena;
 use super::norm::rms_norm;
@@ -14,7 +14,8 @@ use super::pool::Pool;
 use super::row_stats::{count_at_least, exp_sum, peak, top_k};
 use super::simd::{InstructionSet, Isa};
 use crate::tensor::{
-    Arithmetic, Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Quant, Reach, StoredTensor,
+    Arithmetic, AttentionMask, Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Quant,
+    StoredTensor,
 };
 
 pub fn agrees_with_portable(isa: Isa) -> io::Result<bool> {
@@ -38,7 +39,9 @@ fn floats(count: usize) -> Vec<f32> {
 fn sample(isa: Isa) -> io::Result<Vec<f32>> {
     const INPUTS: usize = 256;
     const OUTPUTS: usize = 17;
-    let (pool, arena, mut results) = (&mut Pool::new(1)?, &mut Arena::default(), Vec::new());
+    let pool = &mut Pool::new(1)?;
+    let arena = &mut Arena::default();
+    let mut results = Vec::new();
     let encodings = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Encoding::Float).into_iter();
     let exact = encodings.chain(Quant::ALL.map(Encoding::Blocks)).map(|encoding| (encoding, Arithmetic::Exact));
     let fast =
@@ -73,14 +76,21 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
     for dtype in [KvDtype::F32, KvDtype::F16, KvDtype::I16] {
         let needs = CacheNeeds { attention: vec![(heads, None)], ..CacheNeeds::default() };
         let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), 2)?;
-        let (qkv, mut output) = (floats(ROWS * heads.qkv_width()), vec![0.0; ROWS * heads.query_width()]);
+        let qkv = floats(ROWS * heads.qkv_width());
+        let mut output = vec![0.0; ROWS * heads.query_width()];
         store.write(isa, pool, 0, &batch, &qkv);
-        let sight = Sight { layer: 0, reach: Reach::causal(usize::MAX), score_divisor: 5.0, sinks: None };
-        attend(isa, pool, &mut AttentionScratch::default(), &store, sight, &batch, &qkv, &mut output);
+        let attention_params = AttentionParams {
+            layer: 0,
+            attention_mask: AttentionMask::causal(usize::MAX),
+            score_divisor: 5.0,
+            sinks: None,
+        };
+        attend(isa, pool, &mut AttentionScratch::default(), &store, attention_params, &batch, &qkv, &mut output);
         results.extend(output);
     }
 
-    let (mut row, mut best) = (floats(101), Vec::new());
+    let mut row = floats(101);
+    let mut best = Vec::new();
     rms_norm(isa, &mut row, &floats(101), 1e-5);
     top_k(isa, &row, 5, &mut best);
     results.extend(best.iter().map(|ranked| ranked.id as f32));

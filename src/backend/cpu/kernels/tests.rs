@@ -36,12 +36,14 @@ fn chain(input: &[f32], weights: Vec<f32>) -> f32 {
 
 #[test]
 fn each_matmul_output_is_one_scalar_chain_at_any_shape() {
-    let (inputs, outputs) = (139, 101);
+    let inputs = 139;
+    let outputs = 101;
     for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
         let bytes = encode(&random(1, inputs * outputs, 1.0), dtype);
         let stored = StoredTensor::new(Encoding::Float(dtype), outputs, inputs, &bytes);
         for (isa, threads) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 3)]) {
-            let (pool, scratch) = (&mut Pool::new(threads).unwrap(), &mut MatmulScratch::default());
+            let pool = &mut Pool::new(threads).unwrap();
+            let scratch = &mut MatmulScratch::default();
             let matrix =
                 Packer { isa, pool, arena: &mut Arena::default(), quantization: None, arithmetic: Arithmetic::Exact }
                     .stacked(&[stored])
@@ -72,7 +74,8 @@ fn each_matmul_output_is_one_scalar_chain_at_any_shape() {
 
 #[test]
 fn a_gated_matrix_of_mixed_types_gives_silu_times_up() {
-    let (inputs, outputs) = (20, 43);
+    let inputs = 20;
+    let outputs = 43;
     let bytes = [(2, Dtype::Bf16), (3, Dtype::F16)]
         .map(|(seed, dtype)| (dtype, encode(&random(seed, inputs * outputs, 9.0), dtype)));
     let [gate, up] =

@@ -14,7 +14,8 @@ const BANDS_PER_NAT: f32 = 32.0;
 
 /// Returns a weight of at most 1 in units of mass, rounded down. Shifts do that without a conversion's range checks.
 fn mass(weight: f32) -> u64 {
-    let (exponent, mantissa) = (weight.to_bits() >> 23, u64::from(weight.to_bits() & 0x7f_ffff | 1 << 23));
+    let exponent = weight.to_bits() >> 23;
+    let mantissa = u64::from(weight.to_bits() & 0x7f_ffff | 1 << 23);
     mantissa << (MASS_BITS - 23) >> 127_u32.saturating_sub(exponent).min(63)
 }
 
@@ -38,7 +39,8 @@ pub fn apply(
     ranked: &mut Vec<Ranked>,
     survivors: &mut Vec<u32>,
 ) -> bool {
-    let (isa, logits) = (row.isa(), row.logits());
+    let isa = row.isa();
+    let logits = row.logits();
     let top_k = params.top_k.filter(|&k| k < logits.len());
     let mut kept_mass = None;
     if let Some(k) = top_k {
@@ -77,7 +79,9 @@ fn gather_crossing_band(
     wanted: u64,
     ranked: &mut Vec<Ranked>,
 ) -> u64 {
-    let (logits, peak, scale) = (row.logits(), row.peak(), BANDS_PER_NAT / temperature);
+    let logits = row.logits();
+    let peak = row.peak();
+    let scale = BANDS_PER_NAT / temperature;
     // Any mapping would do that never gives a lower logit an earlier band.
     let band_of = |id: u32| {
         let distance = (peak - logits[id as usize]) * scale;
@@ -85,13 +89,15 @@ fn gather_crossing_band(
         (if distance < (BANDS - 1) as f32 { distance } else { (BANDS - 1) as f32 } + 8_388_608.0).to_bits() as usize
             % BANDS
     };
-    let (mut masses, mut last) = ([0; BANDS], 0);
+    let mut masses = [0; BANDS];
+    let mut last = 0;
     for &id in candidates {
         let band = band_of(id);
         masses[band] += mass(weights[id as usize]);
         last = last.max(band);
     }
-    let (mut band, mut above) = (0, 0);
+    let mut band = 0;
+    let mut above = 0;
     while band < last && above + masses[band] < wanted {
         (band, above) = (band + 1, above + masses[band]);
     }

@@ -55,7 +55,8 @@ impl Divergence {
         assert_eq!(reference.logits().len(), candidate.logits().len());
         let q = Normalized::new(candidate, &mut scratch.weights);
         let p = Normalized::new(reference, &mut scratch.weights);
-        let (mut sum, mut total) = (0.0, 0.0);
+        let mut sum = 0.0;
+        let mut total = 0.0;
         for (id, &weight) in (0..).zip(&scratch.weights).filter(|(_, weight)| **weight > 0.0) {
             sum += f64::from(weight) * (p.logprob(id) - q.logprob(id));
             total += f64::from(weight);
@@ -69,10 +70,14 @@ impl Divergence {
     pub fn bounded(reference: Row, listed: &[(u32, f64)], token: u32, scratch: &mut DivergenceScratch) -> Self {
         let p = Normalized::new(reference, &mut scratch.weights);
         let term = |p: f64, log_q: f64| if p > 0.0 { p * (libm::log(p) - log_q) } else { 0.0 };
-        let (mut kl, mut p_rest, mut q_rest) = (0.0, 1.0, 1.0);
+        let mut kl = 0.0;
+        let mut p_rest = 1.0;
+        let mut q_rest = 1.0;
         for &(id, log_q) in listed {
             let mass = libm::exp(p.logprob(id));
-            (kl, p_rest, q_rest) = (kl + term(mass, log_q), p_rest - mass, q_rest - libm::exp(log_q));
+            kl += term(mass, log_q);
+            p_rest -= mass;
+            q_rest -= libm::exp(log_q);
         }
         kl += term(p_rest, libm::log(f64::max(q_rest, 0.0) + LISTED_MASS_SLACK));
         let logprob = listed.iter().find(|(id, _)| *id == token).expect("the token is listed").1;

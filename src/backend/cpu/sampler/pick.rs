@@ -41,7 +41,8 @@ pub fn pick<'a>(
     let PickScratch { edits, edited, weights, ranked, ids } = scratch;
     sampler.next_edits(raw.logits().len(), edits)?;
     let edited = if edits.is_empty() { raw } else { raw.edited(edited, |logits| edits.apply(logits))? };
-    let (best, params) = (edited.argmax(ids), sampler.params());
+    let best = edited.argmax(ids);
+    let params = sampler.params();
     if params.is_greedy() {
         let lead = sampler.max_lead().map_or(0.0, |max_lead| {
             kernels::top_k(edited.isa(), edited.logits(), 2, ranked);

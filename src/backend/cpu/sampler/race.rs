@@ -27,7 +27,8 @@ fn run(mut noise: Noise, weights: &[f32], survivors: Option<&[u32]>, mut leader:
                 rest[..rest.len().min(BLOCK_TOKENS)].partition_point(|&token| token as usize / BLOCK_TOKENS == block);
             let highs = *noise.high_block(block);
             for &token in rest.split_off(..count).expect("they were counted there") {
-                let (high, weight) = (highs[token as usize % BLOCK_TOKENS], weights[token as usize]);
+                let high = highs[token as usize % BLOCK_TOKENS];
+                let weight = weights[token as usize];
                 if could_beat(leader.time, high, weight) && token != first {
                     leader.challenge(&mut noise, token, high, weight);
                 }
@@ -60,7 +61,8 @@ struct Leader {
 
 impl Leader {
     fn alone(noise: &mut Noise, weights: &[f32], token: u32) -> Self {
-        let (mut leader, high) = (Self { token, time: f64::INFINITY }, noise.high_bits(token));
+        let mut leader = Self { token, time: f64::INFINITY };
+        let high = noise.high_bits(token);
         leader.challenge(noise, token, high, weights[token as usize]);
         leader
     }
@@ -69,7 +71,8 @@ impl Leader {
         if !could_beat(self.time, high, weight) {
             return;
         }
-        let (uniform, weight) = (noise.uniform(token, high), f64::from(weight));
+        let uniform = noise.uniform(token, high);
+        let weight = f64::from(weight);
         if uniform / weight > self.time {
             return;
         }

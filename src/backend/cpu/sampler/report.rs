@@ -29,11 +29,13 @@ impl ReportScratch {
     }
 
     fn report(&mut self, row: Row, total: f64, survivors: Option<&[u32]>, job: &ReportJob) -> Report {
-        let (isa, logits) = (row.isa(), row.logits());
+        let isa = row.isa();
+        let logits = row.logits();
         // The tokens that pass the cutoffs are the row's best, so they are a prefix of its ranking.
         kernels::top_k(isa, logits, survivors.map_or(job.top, |ids| ids.len().min(job.top)), &mut self.ranked);
         let ranked_logit = |id: u32| {
-            let (logit, survives) = (logits[id as usize], survivors.is_none_or(|ids| ids.binary_search(&id).is_ok()));
+            let logit = logits[id as usize];
+            let survives = survivors.is_none_or(|ids| ids.binary_search(&id).is_ok());
             // If one of the best is worse than this token, the row needs no second scan.
             let first_worse = Some(self.ranked.partition_point(|ranked| ranked.value >= logit));
             let first_worse = first_worse.filter(|&place| place < self.ranked.len());

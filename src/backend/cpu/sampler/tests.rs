@@ -36,11 +36,12 @@ fn token(mut sampler: RowSampler, row: Row, scratch: &mut PickScratch) -> u32 {
 
 /// Decides one token from `logits`, and returns it with the collector that recorded it.
 fn recorded(mut sampler: RowSampler, logits: &[f32], spec: LogprobSpec) -> (u32, LogprobCollector) {
-    let (mut collector, verdict) = (LogprobCollector::new(spec), &mut Verdict::default());
+    let mut collector = LogprobCollector::new(spec);
+    let verify_result = &mut VerifyResult::default();
     let mut sequence =
-        Verification { rows: 0..1, drafts: &[], sampler: &mut sampler, collector: Some(&mut collector), verdict };
-    SamplerWorker::default().decide(batch(logits, logits.len()), &mut sequence);
-    (verdict.tokens[0], collector)
+        Verification { rows: 0..1, drafts: &[], sampler: &mut sampler, collector: Some(&mut collector), verify_result };
+    SamplerWorker::default().sample(batch(logits, logits.len()), &mut sequence);
+    (verify_result.tokens[0], collector)
 }
 
 fn analytic(logits: &[f32], params: &SamplingParams, generated: &[u32]) -> Vec<f64> {
@@ -93,7 +94,8 @@ fn parameter_sets() -> Vec<SamplingParams> {
 
 #[test]
 fn draws_follow_the_analytic_distribution() {
-    let (row, scratch) = (batch(&LOGITS, LOGITS.len()).row(0).unwrap(), &mut PickScratch::default());
+    let row = batch(&LOGITS, LOGITS.len()).row(0).unwrap();
+    let scratch = &mut PickScratch::default();
     for (index, params) in parameter_sets().iter().enumerate() {
         let mut counts = [0; LOGITS.len()];
         for seed in 0..DRAWS {
@@ -133,22 +135,29 @@ const CHAIN: [[f32; 3]; 3] = [[0.9, 0.0, -0.6], [-0.3, 0.4, 1.1], [0.7, 1.0, -0.
 
 /// Counts how often each three-token reply to [`PROMPT`] comes, when each step drafts token 0 as often as fits.
 fn speculated_replies(params: &SamplingParams, keep_every_draft: bool) -> Vec<u64> {
-    let (mut counts, mut worker) = (vec![0; 27], SamplerWorker::default());
+    let mut counts = vec![0; 27];
+    let mut worker = SamplerWorker::default();
     for seed in 0..DRAWS {
-        let (mut sampler, mut reply) = (sampler(params, seed, &PROMPT), Vec::new());
+        let mut sampler = sampler(params, seed, &PROMPT);
+        let mut reply = Vec::new();
         while reply.len() < 3 {
             let drafts = &[0, 0][reply.len()..];
             let fed = std::iter::once(reply.last().unwrap_or(&2)).chain(drafts);
             let rows: Vec<f32> = fed.flat_map(|&token| CHAIN[token as usize]).collect();
-            let verdict = &mut Verdict::default();
-            let mut sequence =
-                Verification { rows: 0..drafts.len() + 1, drafts, sampler: &mut sampler, collector: None, verdict };
-            worker.decide(batch(&rows, 3), &mut sequence);
-            assert!(!verdict.tokens.is_empty(), "a step decided nothing: {:?}", verdict.fault);
+            let verify_result = &mut VerifyResult::default();
+            let mut sequence = Verification {
+                rows: 0..drafts.len() + 1,
+                drafts,
+                sampler: &mut sampler,
+                collector: None,
+                verify_result,
+            };
+            worker.sample(batch(&rows, 3), &mut sequence);
+            assert!(!verify_result.tokens.is_empty(), "a step decided nothing: {:?}", verify_result.fault);
             reply.extend(if keep_every_draft {
-                [drafts, &verdict.tokens[verdict.kept_drafts..]].concat()
+                [drafts, &verify_result.tokens[verify_result.accepted_drafts..]].concat()
             } else {
-                verdict.tokens.clone()
+                verify_result.tokens.clone()
             });
         }
         counts[reply.iter().fold(0, |index, &token| index * 3 + token as usize)] += 1;
@@ -183,7 +192,8 @@ fn the_far_tail_of_a_wide_row_wins_as_often_as_its_mass() {
         logits[77] = 0.0;
         let row = batch(&logits, WIDTH).row(0).unwrap();
         let tail_wins = |&seed: &u64| token(sampler(&SamplingParams::default(), seed, &PROMPT), row, scratch) != 77;
-        let (wins, expected) = ((0..ROWS).filter(tail_wins).count() as f64, ROWS as f64 * tail_mass);
+        let wins = (0..ROWS).filter(tail_wins).count() as f64;
+        let expected = ROWS as f64 * tail_mass;
         assert!((wins - expected).abs() <= 3.5 * expected.sqrt(), "{wins} wins for {expected}");
     }
 }
@@ -207,7 +217,8 @@ fn the_shortcuts_of_the_race_never_change_its_winner() {
         // A rival wins if its log weight rises by just over the lead, and loses if it rises by just under it.
         let winner = first(&all);
         let rivals: Vec<_> = all.iter().copied().filter(|&id| id != winner).collect();
-        let (second, lead) = (first(&rivals), super::race::lead(key.noise(), &weights, None, winner, 100.0));
+        let second = first(&rivals);
+        let lead = super::race::lead(key.noise(), &weights, None, winner, 100.0);
         for (margin, wanted) in [(0.001, second), (-0.001, winner)] {
             let mut raised = weights.clone();
             raised[second as usize] *= (lead + margin).exp() as f32;
@@ -218,8 +229,10 @@ fn the_shortcuts_of_the_race_never_change_its_winner() {
 
 #[test]
 fn one_seed_draws_independently_on_different_prompts() {
-    let (params, logits) = (SamplingParams::default(), [1.0, 0.3, 0.0, -0.5]);
-    let (row, scratch) = (batch(&logits, 4).row(0).unwrap(), &mut PickScratch::default());
+    let params = SamplingParams::default();
+    let logits = [1.0, 0.3, 0.0, -0.5];
+    let row = batch(&logits, 4).row(0).unwrap();
+    let scratch = &mut PickScratch::default();
     let mut pairs = [0; 16];
     for index in 0..DRAWS as u32 {
         // The prompts are equally long and end alike, so noise keyed by position or last token would repeat itself.
@@ -242,7 +255,8 @@ fn greedy_ties_go_to_the_lower_id() {
 fn a_narrow_stride_a_short_batch_and_a_row_past_the_end_are_refused() {
     let narrow = RowLayout::new("acme/tiny", 10, 8).unwrap_err().to_string();
     assert_eq!(narrow, "the head of acme/tiny has 8 rows, fewer than the 10 ids of its tokenizer");
-    let (layout, values) = (RowLayout::new("test", 6, 8).unwrap(), [0.0; 16]);
+    let layout = RowLayout::new("test", 6, 8).unwrap();
+    let values = [0.0; 16];
     // Fifteen values are enough for two rows of the vocabulary, but not for two rows of the stride.
     let short = HostLogits::new(Isa::best(), &values[..15], 2, layout).err();
     assert_eq!(short, Some(RowError::ShortBatch { rows: 2, stride: 8, values: 15 }));
@@ -252,8 +266,9 @@ fn a_narrow_stride_a_short_batch_and_a_row_past_the_end_are_refused() {
 
 #[test]
 fn records_that_do_not_match_the_tokens_are_refused() {
-    let decide = || recorded(sampler(&SamplingParams::default(), 0, &[]), &LOGITS, spec(LogprobMode::Raw, 1));
-    let (token, take) = (decide().0, |tokens: &[u32]| decide().1.take(tokens));
+    let sample = || recorded(sampler(&SamplingParams::default(), 0, &[]), &LOGITS, spec(LogprobMode::Raw, 1));
+    let token = sample().0;
+    let take = |tokens: &[u32]| sample().1.take(tokens);
     assert!(take(&[token]).is_ok());
     assert!(take(&[]).is_err() && take(&[token; 2]).is_err() && take(&[token + 1]).is_err());
 }

@@ -277,7 +277,7 @@ KERNEL(join_chunks, AttentionArguments, 128) {
     constexpr u32 BATCH = 16;
     const RowPlace row = a.layer.rows[blockIdx.x];
     const u32 output = 4 * (blockIdx.y * blockDim.x + threadIdx.x), size = a.layer.head_dim, head = output / size;
-    take_turn();
+    grid_dependency_sync();
     if (row.first_partial == NONE || head >= a.layer.query_heads) return;
     Softmax softmax;
     float4 mixed = {};

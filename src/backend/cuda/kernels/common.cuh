@@ -6,7 +6,7 @@ constexpr float LOG2_E = 1.44269502f;
 #define INFINITE __uint_as_float(0x7f800000u)
 
 // Begins a kernel that has nothing to do ahead of the kernels before it.
-DEVICE void take_turn() { admit_next_kernel(), await_earlier_kernels(); }
+DEVICE void grid_dependency_sync() { admit_next_kernel(), await_earlier_kernels(); }
 
 // Returns what rounding two floats to the f16 `pair` lost, again in f16. The two pairs together have 22 bits.
 DEVICE u32 rest_of_pair(u32 pair, float first, float second) {

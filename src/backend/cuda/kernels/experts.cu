@@ -20,7 +20,7 @@ struct RouteArguments {
 
 // A warp routes one row. Shared memory has a score and a flag for each expert.
 KERNEL(route_rows, RouteArguments, WARP) {
-    take_turn();
+    grid_dependency_sync();
     Choice *choices = a.choices + blockIdx.x * a.per_row;
     if (a.slots[blockIdx.x] == NONE) {
         FOR_EACH_IN_BLOCK(index, a.per_row) choices[index].expert = NONE;
@@ -65,7 +65,7 @@ struct GroupArguments {
 // One block gives every choice its place. Shared memory has a count and a first place for each expert.
 KERNEL(group_choices, GroupArguments, 1024) {
     __shared__ u32 groups;
-    take_turn();
+    grid_dependency_sync();
     u32 *counts = (u32 *)shared_memory(), *starts = counts + a.experts;
     FOR_EACH_IN_BLOCK(expert, a.experts) counts[expert] = 0;
     if (threadIdx.x == 0) groups = 0;
@@ -95,7 +95,7 @@ struct ChoiceArguments {
 };
 
 KERNEL(narrow_choices, ChoiceArguments, 1024) {
-    take_turn();
+    grid_dependency_sync();
     const Choice choice = a.choices[blockIdx.x];
     if (choice.expert == NONE) return;
     const float *row = a.rows + (u64)(a.per_row ? blockIdx.x / a.per_row : choice.place) * a.operand.inputs;
@@ -112,7 +112,7 @@ struct MixArguments {
 };
 
 KERNEL(mix_choices, MixArguments, 256) {
-    take_turn();
+    grid_dependency_sync();
     const Choice *choices = a.choices + blockIdx.x * a.per_row;
     const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= a.width || choices[0].expert == NONE) return;

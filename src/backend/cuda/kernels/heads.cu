@@ -36,7 +36,7 @@ struct RotationArguments {
 
 KERNEL(find_rotations, RotationArguments, 64) {
     constexpr u32 LONG_ROPE = 1u << 31;
-    take_turn();
+    grid_dependency_sync();
     const u32 marked = a.positions[blockIdx.x];
     const float *frequencies = marked & LONG_ROPE ? a.long_frequencies : a.frequencies;
     FOR_EACH_IN_BLOCK(pair, a.pairs) {
@@ -80,7 +80,7 @@ KERNEL(store_heads, StoreArguments, 128) {
     constexpr float LARGEST_F16 = 65504.0f;
     const LayerHeads &layer = a.layer;
     const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP, slot = layer.rows[blockIdx.x].slot;
-    take_turn();
+    grid_dependency_sync();
     if (slot == NONE || head >= layer.query_heads + a.stored_heads) return;
     float *own = layer.qkv + (u64)blockIdx.x * layer.width + head * layer.head_dim;
     if (head < layer.query_heads) return prepare_head(a, own, a.query_norm, [&](u32 index, float value) { own[index] = value; });

@@ -31,7 +31,7 @@ struct LowRankArguments {
 // A block makes one block of a row's narrow values. Each 16 threads take their own share of the inputs.
 KERNEL(project_down, LowRankArguments, 1024) {
     __shared__ float sums[1024];
-    take_turn();
+    grid_dependency_sync();
     const LowRankUpdate *update = a.update();
     if (!update || blockIdx.y * RANK_BLOCK >= update->padded_rank) return;
     const float *weights = (const float *)a.adapter() + update->down + (u64)blockIdx.y * a.inputs * RANK_BLOCK;
@@ -48,7 +48,7 @@ KERNEL(project_down, LowRankArguments, 1024) {
 
 // A thread makes one output.
 KERNEL(project_up, LowRankArguments, 256) {
-    take_turn();
+    grid_dependency_sync();
     const LowRankUpdate *update = a.update();
     const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= a.width) return;

@@ -62,18 +62,18 @@ template <int COUNT> DEVICE void multiply_step(float (&sums)[COUNT], u32 format,
 #pragma unroll
         for (u32 part = 0; part < 4; part++) settle(fragments[part]);
     }
-    open_product_group();
+    open_gemm_group();
 #pragma unroll
     for (u32 part = 0; part < 4; part++) {
-        if (QUANTIZED) begin_product(sums, fragments[part], describe_lines(columns) + 2 * part);
-        else begin_product(sums, describe_lines(tile) + 2 * part, describe_lines(columns) + 2 * part);
+        if (QUANTIZED) begin_gemm(sums, fragments[part], describe_lines(columns) + 2 * part);
+        else begin_gemm(sums, describe_lines(tile) + 2 * part, describe_lines(columns) + 2 * part);
     }
-    close_product_group();
+    close_gemm_group();
     // The next step's fragments take the same registers.
-    await_product_groups<QUANTIZED ? 0 : 1>(sums);
+    await_gemm_groups<QUANTIZED ? 0 : 1>(sums);
 }
 
-template <int COUNT> DEVICE void finish_products(float (&sums)[COUNT]) { await_product_groups<0>(sums); }
+template <int COUNT> DEVICE void finish_gemms(float (&sums)[COUNT]) { await_gemm_groups<0>(sums); }
 
 #else
 
@@ -107,7 +107,7 @@ template <int COUNT> DEVICE void multiply_step(float (&sums)[COUNT], u32 format,
     }
 }
 
-template <int COUNT> DEVICE void finish_products(float (&)[COUNT]) {}
+template <int COUNT> DEVICE void finish_gemms(float (&)[COUNT]) {}
 
 #endif
 
@@ -227,7 +227,7 @@ template <int TILES, int COLUMNS> struct Matmul {
                 if (step > 0) release(previous);
                 previous = ring.stage;
             }
-            finish_products(sums);
+            finish_gemms(sums);
             release(previous);
             if (!LOOKS_AHEAD) ending = ending_of(patch(index));
             if (a.epilogue == GATE) write<true>(sums, ending);

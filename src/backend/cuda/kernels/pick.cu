@@ -160,7 +160,7 @@ DEVICE Picked pick_from(const Row &row, const PickJob &job) {
 }
 
 KERNEL(pick, PickArguments, 1024) {
-    take_turn();
+    grid_dependency_sync();
     const PickJob &job = ((const PickJob *)a.jobs)[blockIdx.x];
     Row row(a.logits + (u64)job.row * a.stride, a.vocabulary);
     Picked picked = {NOT_FINITE, 0, 0, 0.0f, 0.0f};

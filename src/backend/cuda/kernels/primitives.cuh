@@ -164,12 +164,12 @@ DEVICE u64 describe_lines(const char *first) { return shared_address(first) >> 4
 // Four warps begin to add a 64 x 16 matrix times a 16 x `columns` one to their sums. Each warp's are laid out as those
 // of `multiply_tiles`, for 8 columns after another. The left matrix is in shared memory, or in fragments like those.
 #define WARPGROUP_PRODUCT(columns, count, first, second, third, fourth)                                              \
-    DEVICE void begin_product(float (&sums)[count], u64 left, u64 right) {                                           \
+    DEVICE void begin_gemm(float (&sums)[count], u64 left, u64 right) {                                           \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" NAMES_##count "}, "            \
                      "%" #first ", %" #count ", 1, 1, 1, 0, 0;"                                                      \
                      : SUMS_##count(0) : "l"(right), "l"(left) : "memory");                                          \
     }                                                                                                                \
-    DEVICE void begin_product(float (&sums)[count], const uint4 &left, u64 right) {                                  \
+    DEVICE void begin_gemm(float (&sums)[count], const uint4 &left, u64 right) {                                  \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" NAMES_##count "}, "            \
                      "{%" #first ", %" #second ", %" #third ", %" #fourth "}, %" #count ", 1, 1, 1, 0;"              \
                      : SUMS_##count(0) : "l"(right), "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w) : "memory"); \
@@ -186,11 +186,11 @@ DEVICE void settle(uint4 &fragment) {
     asm volatile("" : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w)::"memory");
 }
 
-DEVICE void open_product_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void close_product_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void open_gemm_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void close_gemm_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for all but the latest PENDING groups of products.
-template <int PENDING, int COUNT> DEVICE void await_product_groups(float (&sums)[COUNT]) {
+template <int PENDING, int COUNT> DEVICE void await_gemm_groups(float (&sums)[COUNT]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     if constexpr (PENDING == 0) {
         // This keeps the compiler from reading the sums any sooner.

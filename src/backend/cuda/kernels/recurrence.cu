@@ -4,20 +4,20 @@
 // through the same operations, wherever its inputs came from.
 
 // A place in one of a state's pages. A layer has one for each head's matrix, each row of history and each logged row.
-struct Spot {
+struct PageOffset {
     u32 page, offset;
 };
 
-// Copies one input between line `line` and spot `spot` of the pages listed at `pages_at`. Without pages, `spot` is a
+// Copies one input between line `line` and spot `page_offset` of the pages listed at `pages_at`. Without pages, `page_offset` is a
 // row of the pass, or NONE for zeros. A move without a line is padding.
 struct Move {
-    u32 line, pages_at, spot;
+    u32 line, pages_at, page_offset;
 };
 
-// One sequence's way through the delta rule, as `StatePlacement` describes it. Indices that end in `at` are into
+// One sequence's way through the delta rule, as `StateSlots` describes it. Indices that end in `at` are into
 // `tables`. A run without rows is padding.
 struct Run {
-    u32 first_prepared, first_row, position, first_position, settled, end;
+    u32 first_prepared, first_row, position, first_position, committed, end;
     // The source is NONE at the sequence's start.
     u32 source_at, pages_at, snapshots_at, snapshots;
 };
@@ -28,45 +28,45 @@ struct Snapshot {
 
 struct RecurrenceArguments {
     float *pages;
-    const Spot *spots;
+    const PageOffset *page_offsets;
     // `work` has the kernel's own list: moves, each prepared row's first line, or runs.
     const u32 *tables, *work;
     const float *projected, *convolution, *decay_rates, *decay_biases;
     float *lines, *prepared, *output;
     // Rows of `lines` and `prepared` are `stride` apart.
     u32 page_words, projected_width, stride;
-    u32 key_heads, value_heads, key_dim, value_dim, taps, heads_take_turns;
+    u32 key_heads, value_heads, key_dim, value_dim, taps, has_tiled_heads;
 
     __device__ u32 key_width() const { return key_heads * key_dim; }
     __device__ u32 channels() const { return 2 * key_width() + value_heads * value_dim; }
     __device__ u32 input_width() const { return channels() + 2 * value_heads; }
 
-    __device__ float *at(u32 pages_at, u32 spot) const {
-        return pages + (u64)tables[pages_at + spots[spot].page] * page_words + spots[spot].offset;
+    __device__ float *at(u32 pages_at, u32 page_offset) const {
+        return pages + (u64)tables[pages_at + page_offsets[page_offset].page] * page_words + page_offsets[page_offset].offset;
     }
 };
 
 KERNEL(line_up_inputs, RecurrenceArguments, 128) {
     const Move move = ((const Move *)a.work)[blockIdx.x];
     const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
-    take_turn();
+    grid_dependency_sync();
     if (move.line == NONE || column >= a.input_width()) return;
     float &to = a.lines[(u64)move.line * a.stride + column];
-    if (move.pages_at != NONE) to = a.at(move.pages_at, move.spot)[column];
-    else to = move.spot == NONE ? 0.0f : a.projected[(u64)move.spot * a.projected_width + column];
+    if (move.pages_at != NONE) to = a.at(move.pages_at, move.page_offset)[column];
+    else to = move.page_offset == NONE ? 0.0f : a.projected[(u64)move.page_offset * a.projected_width + column];
 }
 
 KERNEL(keep_inputs, RecurrenceArguments, 128) {
     const Move move = ((const Move *)a.work)[blockIdx.x];
     const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
-    take_turn();
-    if (move.line != NONE && column < a.input_width()) a.at(move.pages_at, move.spot)[column] = a.lines[(u64)move.line * a.stride + column];
+    grid_dependency_sync();
+    if (move.line != NONE && column < a.input_width()) a.at(move.pages_at, move.page_offset)[column] = a.lines[(u64)move.line * a.stride + column];
 }
 
 // A warp convolves one head of a row's queries, keys or values. A value head's also finds its decay and strength.
 KERNEL(prepare_inputs, RecurrenceArguments, 128) {
     const u32 first_line = a.work[blockIdx.x], head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
-    take_turn();
+    grid_dependency_sync();
     if (first_line == NONE || head >= 2 * a.key_heads + a.value_heads) return;
     const bool is_value = head >= 2 * a.key_heads;
     const u32 value_head = head - 2 * a.key_heads, size = is_value ? a.value_dim : a.key_dim;
@@ -131,10 +131,10 @@ struct DeltaInput {
 
 KERNEL(delta_rule, RecurrenceArguments, 128) {
     const Run run = ((const Run *)a.work)[blockIdx.x];
-    take_turn();
+    grid_dependency_sync();
     if (run.end == 0) return;
     const u32 head = blockIdx.y, wanted = (blockIdx.z * blockDim.x + threadIdx.x) / COLUMN_LANES, column = min(wanted, a.value_dim - 1);
-    const u32 key_head = a.heads_take_turns ? head % a.key_heads : head / (a.value_heads / a.key_heads);
+    const u32 key_head = a.has_tiled_heads ? head % a.key_heads : head / (a.value_heads / a.key_heads);
     // A lane beyond the last column only keeps its warp whole.
     const u32 held_keys = wanted == column ? a.key_dim : 0;
     const auto input_at = [&](u32 position) {
@@ -152,7 +152,7 @@ KERNEL(delta_rule, RecurrenceArguments, 128) {
     DeltaInput next = input_at(run.position);
     for (u32 position = run.position;; position++) {
         for (; snapshot != snapshots_end && snapshot->position == position; snapshot++) state.write(stored(snapshot->pages_at), held_keys);
-        if (position == run.settled) state.write(stored(run.pages_at), held_keys);
+        if (position == run.committed) state.write(stored(run.pages_at), held_keys);
         if (position == run.end) return;
         const DeltaInput input = next;
         next = input_at(position + 1);

@@ -73,7 +73,7 @@ DEVICE u32 list_best(const Row &row, u32 top, float floor, Listed *list) {
 }
 
 KERNEL(report, ReportArguments, 1024) {
-    take_turn();
+    grid_dependency_sync();
     const ReportJob &job = ((const ReportJob *)a.jobs)[blockIdx.x];
     const Row row(job.is_edited ? a.edited + (u64)job.row * a.vocabulary : a.logits + (u64)job.row * a.stride, a.vocabulary);
     Report *out = (Report *)(a.reports + job.report_at), report = {0.0, row.peak, 0, {row.logits[job.token], 0}};

@@ -6,7 +6,7 @@ struct NarrowArguments {
 };
 
 KERNEL(narrow_rows, NarrowArguments, 1024) {
-    take_turn();
+    grid_dependency_sync();
     const float *row = a.rows + (u64)blockIdx.x * a.operand.inputs;
     write_operand(a.operand, blockIdx.x, [&](u32 index) { return read_piece(row, index, a.operand.inputs); });
 }
@@ -58,7 +58,7 @@ struct RunNormArguments {
 };
 
 KERNEL(rms_norm_runs, RunNormArguments, 1024) {
-    take_turn();
+    grid_dependency_sync();
     float *run = a.rows + (u64)blockIdx.x * a.stride + blockIdx.y * a.width;
     double squares = 0;
     FOR_EACH_IN_BLOCK(index, a.width) squares += (double)(run[index] * run[index]);
@@ -88,7 +88,7 @@ struct UpdateArguments {
 };
 
 KERNEL(update_rows, UpdateArguments, 256) {
-    take_turn();
+    grid_dependency_sync();
     float *row = a.rows + (u64)blockIdx.x * a.width;
     const float *others = a.others + (u64)blockIdx.x * a.row_step;
     for (u32 column = blockIdx.y * blockDim.x + threadIdx.x; column < a.width; column += gridDim.y * blockDim.x) {
@@ -107,7 +107,7 @@ struct GatherArguments {
 };
 
 KERNEL(gather_rows, GatherArguments, 256) {
-    take_turn();
+    grid_dependency_sync();
     const float *input = a.input + (u64)(a.rows ? a.rows[blockIdx.x] : blockIdx.x) * a.input_stride;
     for (u32 column = blockIdx.y * blockDim.x + threadIdx.x; column < a.width; column += gridDim.y * blockDim.x) {
         const int from = a.columns ? (int)a.columns[column] : (int)column;
@@ -123,7 +123,7 @@ struct FilterArguments {
 };
 
 KERNEL(filter_rows, FilterArguments, 256) {
-    take_turn();
+    grid_dependency_sync();
     const u64 row = blockIdx.x;
     FOR_EACH_IN_BLOCK(channel, a.width) {
         float sum = 0.0f;
@@ -144,7 +144,7 @@ struct StateArguments {
 
 // Copies between a batch's rows and the final states at the start of the cache's pages.
 KERNEL(move_states, StateArguments, 1024) {
-    take_turn();
+    grid_dependency_sync();
     const u32 slot = a.slots[blockIdx.x];
     if (slot == NONE) return;
     float4 *row = (float4 *)(a.rows + (u64)blockIdx.x * a.width);

@@ -10,7 +10,7 @@ struct PackArguments {
 };
 
 KERNEL(pack_weights, PackArguments, 512) {
-    take_turn();
+    grid_dependency_sync();
     const u32 row = a.first_row + blockIdx.x, output = a.first_output + row / 8 * a.spacing + row % 8;
     const auto read = [&](u32 index) {
         Piece piece;
@@ -35,7 +35,7 @@ struct EmbedArguments {
 };
 
 KERNEL(embed, EmbedArguments, 512) {
-    take_turn();
+    grid_dependency_sync();
     const u32 token = a.tokens[blockIdx.x];
     const float scale = scales_of(a.matrix, a.tiles, a.width, a.format)[token];
     const auto put = [&](u32 input, u32 pair) {

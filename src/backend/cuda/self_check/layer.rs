@@ -7,8 +7,8 @@ use crate::backend::cpu::CpuBackend;
 use crate::backend::{Adaptation, AdaptedRows, AttentionOp, Backend, Expert, Experts, Recurrence, Result, RopeTable};
 use crate::sampling::RowLayout;
 use crate::tensor::{
-    Activation, Arithmetic, Batch, CacheNeeds, DeltaShape, Dtype, Gating, HeadShape, KvDtype, LowRank, LowRankPart,
-    PageFormat, Placement, Pointwise, Reach,
+    Activation, Arithmetic, AttentionMask, Batch, CacheNeeds, DeltaShape, Dtype, Gating, HeadShape, KvDtype, LowRank,
+    LowRankPart, PageFormat, PageTable, Pointwise,
 };
 
 const HIDDEN: usize = 20;
@@ -18,7 +18,7 @@ const EXPERTS: usize = 3;
 const RANK: usize = 3;
 const HEADS: HeadShape = HeadShape { query_heads: 2, kv_heads: 1, head_dim: 8 };
 const DELTA: DeltaShape =
-    DeltaShape { key_heads: 1, value_heads: 2, key_dim: 8, value_dim: 10, taps: 4, heads_take_turns: false };
+    DeltaShape { key_heads: 1, value_heads: 2, key_dim: 8, value_dim: 10, taps: 4, has_tiled_heads: false };
 /// Both chunkings feed the same tokens. The second has padding, attends to chunks apart, and replays a graph.
 const CHUNKINGS: [&[usize]; 2] = [&[TOKENS], &[59, 12, 2, 2, 2, 2]];
 const TOKENS: usize = 79;
@@ -37,7 +37,7 @@ struct Sample<B: Backend> {
     head_norms: [B::Vector; 2],
     sinks: B::Vector,
     ropes: [RopeTable<B::Vector>; 1],
-    placement: Placement,
+    page_table: PageTable,
     cache: B::Pages,
 }
 
@@ -99,21 +99,24 @@ impl<B: Backend> Sample<B> {
                 long_frequencies: None,
                 magnitude: 1.1,
             }],
-            placement: Placement::consecutive(&format.groups, 0, TOKENS),
+            page_table: PageTable::consecutive(&format.groups, 0, TOKENS),
             cache: backend.new_pages(&format, format.groups.pages_for(TOKENS))?,
         })
     }
 
     /// Returns the last rows of logits.
     fn feed(&mut self, backend: &mut B, chunks: &[usize]) -> Result<Vec<f32>> {
-        let Self { matrices: [table, qkv, out, mixer, router], experts, norm, head_norms, placement, cache, .. } = self;
+        let Self { matrices: [table, qkv, out, mixer, router], experts, norm, head_norms, page_table, cache, .. } =
+            self;
         let ([residual, first, second, third], logits) = &mut <([B::Rows; 4], B::Logits)>::default();
-        let (mut batch, mut start) = (Batch::default(), 0);
+        let mut batch = Batch::default();
+        let mut start = 0;
         for &chunk in chunks {
             batch.clear();
-            (placement.state.position, placement.state.settled) = (start, start + chunk);
+            page_table.state.position = start;
+            page_table.state.committed = start + chunk;
             let tokens = (start..start + chunk).map(|position| (position * 7 % VOCABULARY) as u32);
-            batch.push_placed(tokens, start, placement, HEAD_ROWS);
+            batch.push_paged(tokens, start, page_table, HEAD_ROWS);
             let adapted = Vec::from_iter((0..chunk).filter(|row| (start + row) % 3 == 0));
             let groups = &[AdaptedRows { adapter: &self.adapter, rows: &adapted }];
             backend.begin_pass(&batch, &self.ropes);
@@ -124,7 +127,7 @@ impl<B: Backend> Sample<B> {
             let attention = AttentionOp {
                 layer: 0,
                 stores_keys: true,
-                reach: Some(Reach::causal(70)),
+                attention_mask: Some(AttentionMask::causal(70)),
                 rope: Some(0),
                 head_norms: Some(head_norms),
                 epsilon: 1e-5,
@@ -137,7 +140,7 @@ impl<B: Backend> Sample<B> {
             backend.rms_norm_columns(residual, 4..4 + 2 * HEADS.head_dim, &head_norms[0], 1e-5);
 
             backend.project(residual, mixer, first);
-            backend.recur(&self.recurrence, &batch, first, cache, second);
+            backend.gated_delta_rule(&self.recurrence, &batch, first, cache, second);
             backend.multiply_rows(second, first, 3..3 + DELTA.value_width(), Pointwise::Silu);
             backend.add_rows(residual, second);
 
@@ -166,7 +169,8 @@ pub fn check<B: Backend>(backend: &mut B, cpu: &mut CpuBackend, arithmetic: Arit
     {
         let wanted = Sample::new(cpu, dtype, kv_dtype, activation)?.feed(cpu, CHUNKINGS[0])?;
         let mut sample = Sample::new(backend, dtype, kv_dtype, activation)?;
-        let (whole, chunked) = (sample.feed(backend, CHUNKINGS[0])?, sample.feed(backend, CHUNKINGS[1])?);
+        let whole = sample.feed(backend, CHUNKINGS[0])?;
+        let chunked = sample.feed(backend, CHUNKINGS[1])?;
         require_near(&whole, &wanted, tolerance, "the GPU's logits differ from the CPU's")?;
         require(whole == chunked, "the GPU's logits depend on how rows are batched")?;
     }

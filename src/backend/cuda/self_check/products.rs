@@ -18,7 +18,8 @@ const FEW_ROWS: usize = 9;
 const TOLERANCE: f32 = 5e-3;
 
 fn quantized(quant: Quant) -> HeldTensor<'static> {
-    let (encoding, mut bytes) = (Encoding::Blocks(quant), Vec::new());
+    let encoding = Encoding::Blocks(quant);
+    let mut bytes = Vec::new();
     let largest_code = quant.shape().centre() as f32;
     for (block, size) in (0..).zip(values(1, OUTPUTS * INPUTS / quant.shape().block)) {
         match quant {
@@ -40,11 +41,14 @@ pub fn check(backend: &mut CudaBackend) -> Result<()> {
         INPUTS,
     )]) {
         // The rows are the matrix's own, so this checks the embedding too.
-        let (matrix, stored) = (backend.load_matrix(&[weights.view()], None)?, weights.view().values());
+        let matrix = backend.load_matrix(&[weights.view()], None)?;
+        let stored = weights.view().values();
         let outputs = || stored.chunks_exact(INPUTS);
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
         let wanted = Vec::from_iter(outputs().take(ROWS).flat_map(|row| outputs().map(|output| dot(row, output))));
-        let (mut input, mut logits, mut results) = (Default::default(), Default::default(), Vec::new());
+        let mut input = Default::default();
+        let mut logits = Default::default();
+        let mut results = Vec::new();
         for variant in Variant::all(matrix.shape.format) {
             let rows = if variant.columns <= 16 { FEW_ROWS } else { ROWS };
             backend.embed(&matrix, &Vec::from_iter(0..rows as u32), &mut input);

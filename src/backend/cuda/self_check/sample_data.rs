@@ -26,7 +26,8 @@ pub fn tensor(dtype: Dtype, seed: u64, rows: usize, columns: usize) -> HeldTenso
 
 /// Returns the values of the first `rows` rows.
 pub fn on_host<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout, rows: usize) -> Result<Vec<f32>> {
-    let (staged, mut bytes) = (backend.stage(logits, layout)?, Vec::new());
+    let staged = backend.stage(logits, layout)?;
+    let mut bytes = Vec::new();
     (0..rows).try_for_each(|row| staged.export_row(row, &mut bytes))?;
     Ok(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect())
 }

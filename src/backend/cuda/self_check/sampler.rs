@@ -6,7 +6,7 @@ use super::sample_data::{NAME, require, tensor};
 use crate::backend::cpu::SamplerWorker;
 use crate::backend::{Backend, Result};
 use crate::sampling::{
-    LogprobCollector, LogprobMode, LogprobSpec, RowLayout, RowSampler, SamplingParams, Verdict, Verification,
+    LogprobCollector, LogprobMode, LogprobSpec, RowLayout, RowSampler, SamplingParams, Verification, VerifyResult,
 };
 use crate::tensor::{Dtype, Pointwise, Quantization};
 
@@ -16,7 +16,8 @@ const STRIDES: [usize; 2] = [16_440, 70];
 
 pub fn check<B: Backend>(backend: &mut B) -> Result<()> {
     let (mut rows, mut logits) = Default::default();
-    let (first, head) = (tensor(Dtype::F16, 1, ROWS, 20), tensor(Dtype::F16, 2, STRIDES[0], 20));
+    let first = tensor(Dtype::F16, 1, ROWS, 20);
+    let head = tensor(Dtype::F16, 2, STRIDES[0], 20);
     let first = backend.load_matrix(&[first.view()], None)?;
     for stride in STRIDES {
         let head = backend.load_matrix(&[head.view().slice(0..stride)], Some(Quantization::Q4_0))?;
@@ -42,18 +43,25 @@ fn check_rows<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout
         ),
     ];
     for (row, (params, mode)) in (0..ROWS).cycle().zip(cases) {
-        let (sampler, mut records) = (RowSampler::new(Arc::new(params), 0, &[3, 4]), Vec::new());
+        let sampler = RowSampler::new(Arc::new(params), 0, &[3, 4]);
+        let mut records = Vec::new();
         for on_device in [true, false] {
-            let (sampler, verdict) = (&mut sampler.clone(), &mut Verdict::default());
+            let sampler = &mut sampler.clone();
+            let verify_result = &mut VerifyResult::default();
             let mut collector = LogprobCollector::new(LogprobSpec { mode, top: 5, named_ids: vec![3] });
-            let mut sequence =
-                [Verification { rows: row..row + 1, drafts: &[], sampler, collector: Some(&mut collector), verdict }];
+            let mut sequence = [Verification {
+                rows: row..row + 1,
+                drafts: &[],
+                sampler,
+                collector: Some(&mut collector),
+                verify_result,
+            }];
             if on_device {
-                backend.decide(logits, layout, &mut sequence)?;
+                backend.sample(logits, layout, &mut sequence)?;
             } else {
-                SamplerWorker::default().decide(backend.stage(logits, layout)?, &mut sequence[0]);
+                SamplerWorker::default().sample(backend.stage(logits, layout)?, &mut sequence[0]);
             }
-            let taken = collector.take(&verdict.tokens).unwrap_or_default().into_iter();
+            let taken = collector.take(&verify_result.tokens).unwrap_or_default().into_iter();
             let entries = taken.flat_map(|record| {
                 let support = record.support.map(|support| support.ranked()).unwrap_or_default();
                 [vec![record.chosen], record.top, record.named, support].concat()

@@ -22,23 +22,25 @@ fn class(confidence: f32) -> usize {
 /// Decaying counts of accepted and seen draft tokens, which reflect about the last `WINDOW` tokens.
 #[derive(Clone, Copy, Default)]
 struct Tally<const WINDOW: u16> {
-    kept: f32,
+    accepted: f32,
     seen: f32,
 }
 
 impl<const WINDOW: u16> Tally<WINDOW> {
     fn fade(&mut self, share: f32) {
-        (self.kept, self.seen) = (self.kept * share, self.seen * share);
+        self.accepted *= share;
+        self.seen *= share;
     }
 
-    fn add(&mut self, kept: bool) {
+    fn add(&mut self, accepted: bool) {
         self.fade(1.0 - 1.0 / f32::from(WINDOW));
-        (self.kept, self.seen) = (self.kept + f32::from(kept), self.seen + 1.0);
+        self.accepted += f32::from(accepted);
+        self.seen += 1.0;
     }
 
     /// Returns the acceptance rate, smoothed by a `prior` that counts as `weight` tokens.
     fn rate(self, prior: f32, weight: f32) -> f32 {
-        (self.kept + prior * weight) / (self.seen + weight)
+        (self.accepted + prior * weight) / (self.seen + weight)
     }
 }
 
@@ -76,12 +78,12 @@ impl Acceptance {
         confidences.iter().scan(1.0, running).collect()
     }
 
-    pub fn record(&mut self, sequence_acceptance: &mut SequenceAcceptance, confidence: f32, kept: bool) {
+    pub fn record(&mut self, sequence_acceptance: &mut SequenceAcceptance, confidence: f32, accepted: bool) {
         sequence_acceptance.shift = SHIFT_DECAY * sequence_acceptance.shift
-            + SHIFT_STEP * (f32::from(kept) - self.chance(*sequence_acceptance, confidence));
-        sequence_acceptance.tally.add(kept);
-        self.all.add(kept);
-        self.classes[class(confidence)].add(kept);
+            + SHIFT_STEP * (f32::from(accepted) - self.chance(*sequence_acceptance, confidence));
+        sequence_acceptance.tally.add(accepted);
+        self.all.add(accepted);
+        self.classes[class(confidence)].add(accepted);
     }
 
     /// Forgets the sequence's record and nearly all of the overall acceptance rate, so that a new trial is fair.

@@ -75,7 +75,8 @@ impl CostCurve {
 
     pub fn record(&mut self, rows: usize, seconds: f64) {
         self.timings += 1;
-        let (rate, lowest) = (FLOOR_RATE.max(1.0 / self.timings as f64), self.best.errors);
+        let rate = FLOOR_RATE.max(1.0 / self.timings as f64);
+        let lowest = self.best.errors;
         for fit in &mut self.fits {
             let error = seconds.max(1e-9).ln() - fit.log_seconds(rows as f64);
             let counted = if self.timings == 1 { 0.0 } else { (error / USUAL_ERROR).powi(2).ln_1p() };

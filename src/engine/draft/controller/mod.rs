@@ -128,8 +128,9 @@ fn draft_chances<'a>(step: &'a DraftingStep, proposals: &'a [Proposal]) -> impl 
 
 impl Controller {
     pub fn new(sizing: DraftSizing, drafters: usize, has_experts: bool) -> Self {
-        let (curve, drafter_stats, sequence_acceptance) =
-            (CostCurve::new(has_experts), vec![DrafterStats::default(); drafters], HashMap::new());
+        let curve = CostCurve::new(has_experts);
+        let drafter_stats = vec![DrafterStats::default(); drafters];
+        let sequence_acceptance = HashMap::new();
         Self { sizing, curve, drafter_stats, sequence_acceptance, speedups: [Speedup::default(); _] }
     }
 
@@ -161,13 +162,16 @@ impl Controller {
         let curve = self.curve.clone();
         let speedup = self.speedups[Self::load_class(step.known_rows)].factor();
         let pricing = RowPricing::new(&curve, step.known_rows, step.allowances, speedup);
-        let (mut proposals, mut drafting_seconds) = (vec![Proposal::default(); step.sequences.len()], 0.0);
+        let mut proposals = vec![Proposal::default(); step.sequences.len()];
+        let mut drafting_seconds = 0.0;
         for (drafter, drafts) in drafts.iter_mut().enumerate() {
             let mut pass_work = self.first_pass(&pricing, step, drafter, &proposals);
             if pass_work.is_empty() {
                 continue;
             }
-            let (mut trying, mut is_first, mut search_seconds) = (proposals.clone(), true, None);
+            let mut trying = proposals.clone();
+            let mut is_first = true;
+            let mut search_seconds = None;
             while !pass_work.is_empty() {
                 let TimedPass { rows, seconds } = run(drafter, &pass_work, drafts);
                 let stats = &mut self.drafter_stats[drafter];
@@ -176,7 +180,8 @@ impl Controller {
                     stats.idle_seconds = 0.0;
                     drafting_seconds += stats.curve.seconds(pass_work.len() as f64);
                 } else if pass_work.iter().all(|work| work.rows == 0) {
-                    (stats.idle_seconds, search_seconds) = (0.0, Some(seconds));
+                    stats.idle_seconds = 0.0;
+                    search_seconds = Some(seconds);
                     drafting_seconds += seconds;
                 }
                 if std::mem::take(&mut is_first) {
@@ -195,7 +200,8 @@ impl Controller {
                 let gain =
                     self.surplus_of(&pricing, step, &new.chances) - self.surplus_of(&pricing, step, &proposal.chances);
                 if gain > 0.0 {
-                    (*proposal, gained) = (new, gained + gain);
+                    *proposal = new;
+                    gained += gain;
                 }
             }
             if let Some(seconds) = search_seconds {
@@ -204,7 +210,8 @@ impl Controller {
         }
 
         let allocation = pricing.allocate(draft_chances(step, &proposals), self.is_fixed());
-        let (known, seconds) = (step.known_rows as f64, pricing.step_seconds(allocation.rows) + drafting_seconds);
+        let known = step.known_rows as f64;
+        let seconds = pricing.step_seconds(allocation.rows) + drafting_seconds;
         let Speedup(made, plain) = &mut self.speedups[Self::load_class(step.known_rows)];
         *made = SPEEDUP_DECAY * *made + known + allocation.tokens;
         *plain = SPEEDUP_DECAY * *plain + known * seconds / pricing.step_seconds(0);
@@ -254,7 +261,8 @@ impl Controller {
             }
             return candidates.iter().map(|candidate| PassWork { index: candidate.index, rows: 0 }).collect();
         }
-        let (nearest, pass_planner) = (*nearest, self.pass_planner(pricing, drafter));
+        let nearest = *nearest;
+        let pass_planner = self.pass_planner(pricing, drafter);
         if self.is_fixed() {
             let expected = |chances: &[f32]| chances.iter().sum::<f32>();
             candidates.retain(|one| expected(&one.chances(one.room)) > expected(&proposals[one.index].chances));
@@ -295,7 +303,8 @@ impl Controller {
         proposals: &[Proposal],
     ) -> Vec<PassWork> {
         let next_chance = |&PassWork { index, .. }: &PassWork| {
-            let (sequence, draft) = (&step.sequences[index], &drafts[index]);
+            let sequence = &step.sequences[index];
+            let draft = &drafts[index];
             let whole =
                 proposals[index].chances.last().filter(|_| !draft.is_closed && draft.tokens.len() < sequence.room)?;
             Some((index, whole * self.drafter_stats[drafter].acceptance.rate(self.acceptance_of(sequence.id, drafter))))

@@ -114,7 +114,8 @@ impl PassPlanner<'_> {
     /// Cuts `open` down to the drafts that are worth another pass. Each comes with the chance of its next token.
     pub fn retain_worth_extending(&self, open: &mut Vec<(usize, f32)>, allocated_rows: usize) {
         open.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let (mut gain, mut best) = (0.0, (0.0, 0));
+        let mut gain = 0.0;
+        let mut best = (0.0, 0);
         for (count, &(_, chance)) in (1..).zip(&*open) {
             gain += f64::from(chance) - self.pricing.price_of_row(allocated_rows + count - 1);
             let surplus = gain - self.pricing.price_of_time(self.curve.seconds(count as f64));

@@ -73,8 +73,8 @@ impl<'a> RowPricing<'a> {
         draft_chances: impl Iterator<Item = DraftChances<'b>>,
         at_any_price: bool,
     ) -> RowAllocation {
-        let (mut allocation, mut tokens) =
-            (RowAllocation { left: self.allowances.to_vec(), ..RowAllocation::default() }, Vec::new());
+        let mut allocation = RowAllocation { left: self.allowances.to_vec(), ..RowAllocation::default() };
+        let mut tokens = Vec::new();
         let floor = if at_any_price { 0.0 } else { self.price_of_row(0) };
         for (index, (allowance, chances)) in draft_chances.enumerate() {
             let chances_of_draft = chances.iter().map(|&chance| (f64::from(chance), index, allowance));
@@ -90,8 +90,9 @@ impl<'a> RowPricing<'a> {
             if allocation.left[allowance] > 0 {
                 allocation.left[allowance] -= 1;
                 allocation.lengths[index] += 1;
-                (allocation.rows, allocation.tokens, allocation.surplus) =
-                    (allocation.rows + 1, allocation.tokens + chance, allocation.surplus + surplus);
+                allocation.rows += 1;
+                allocation.tokens += chance;
+                allocation.surplus += surplus;
             }
         }
         allocation

@@ -59,13 +59,18 @@ impl World {
     }
 
     fn sized(sizing: DraftSizing, machine: Machine, streams: usize, rates: [Option<f64>; 2]) -> Self {
-        let (controller, random) = (Controller::new(sizing, 2, false), ChaCha8Rng::seed_from_u64(3));
-        let (allowances, backlogs) = (vec![1024], vec![40; streams]);
+        let controller = Controller::new(sizing, 2, false);
+        let random = ChaCha8Rng::seed_from_u64(3);
+        let allowances = vec![1024];
+        let backlogs = vec![40; streams];
         Self { machine, controller, random, rates, block: 1, allowances, backlogs, speed: 1.0, search_share: 0.0 }
     }
 
     fn run(&mut self, steps: usize) -> Outcome {
-        let (mut outcome, mut tokens, mut seconds, streams) = (Outcome::default(), 0, 0.0, self.backlogs.len());
+        let mut outcome = Outcome::default();
+        let mut tokens = 0;
+        let mut seconds = 0.0;
+        let streams = self.backlogs.len();
         for step in 0..steps {
             self.speed = (self.speed * self.random.random_range(0.98..1.02)).clamp(0.7, 1.4);
             if step % 100 == 0 {
@@ -78,14 +83,16 @@ impl World {
                 (0..streams).for_each(|index| self.controller.forget(SequenceId(index as u64)));
             }
             let (emitted, took) = self.step(&mut outcome);
-            (tokens, seconds) = (tokens + emitted, seconds + took);
+            tokens += emitted;
+            seconds += took;
         }
         Outcome { speedup: tokens as f64 / seconds / (streams as f64 / self.machine.seconds(streams)), ..outcome }
     }
 
     fn step(&mut self, outcome: &mut Outcome) -> (usize, f64) {
         let Self { machine, controller, random, rates, block, allowances, backlogs, speed, search_share } = self;
-        let (streams, room) = (backlogs.len(), controller.sizing.max_tokens());
+        let streams = backlogs.len();
+        let room = controller.sizing.max_tokens();
         let sequence = |(index, &backlog): (usize, &usize)| DraftableSequence {
             id: SequenceId(index as u64),
             allowance: index % allowances.len(),
@@ -95,7 +102,8 @@ impl World {
             backlogs: vec![rates[LOOKUP].map(|_| 0), rates[MODEL].map(|_| backlog)],
         };
         let sequences: Vec<_> = backlogs.iter().enumerate().map(sequence).collect();
-        let (mut drafts, mut seconds) = (vec![vec![Draft::default(); streams]; 2], 0.0);
+        let mut drafts = vec![vec![Draft::default(); streams]; 2];
+        let mut seconds = 0.0;
         let run = |drafter: usize, pass_work: &[PassWork], drafts: &mut [Draft]| {
             for &PassWork { index, rows } in pass_work {
                 let lags = drafter == MODEL && drafts[index].tokens.is_empty() && rows < backlogs[index];
@@ -111,7 +119,8 @@ impl World {
             } else {
                 machine.draft_share * machine.seconds(rows)
             };
-            (seconds, outcome.longest_pass) = (seconds + took, outcome.longest_pass.max(rows));
+            seconds += took;
+            outcome.longest_pass = outcome.longest_pass.max(rows);
             outcome.passes += 1;
             TimedPass { rows, seconds: took * *speed * random.random_range(0.85..1.15) }
         };
@@ -122,14 +131,16 @@ impl World {
             vec![DraftChoice { drafter: 0, length: 0 }; streams]
         };
 
-        let (mut tokens, mut used) = (0, [0; 2]);
+        let mut tokens = 0;
+        let mut used = [0; 2];
         for (index, &DraftChoice { drafter, length }) in choices.iter().enumerate() {
-            let kept = drafts[drafter][index].tokens[..length].iter().take_while(|&&token| token == RIGHT).count();
+            let accepted = drafts[drafter][index].tokens[..length].iter().take_while(|&&token| token == RIGHT).count();
             for (drafter, drafts) in drafts.iter().enumerate() {
-                controller.record_outcome(sequences[index].id, drafter, &drafts[index], &vec![RIGHT; kept + 1]);
+                controller.record_outcome(sequences[index].id, drafter, &drafts[index], &vec![RIGHT; accepted + 1]);
             }
-            backlogs[index] += if drafter == MODEL && length > 0 { 1 } else { kept + 1 };
-            (tokens, outcome.longest) = (tokens + kept + 1, outcome.longest.max(length));
+            backlogs[index] += if drafter == MODEL && length > 0 { 1 } else { accepted + 1 };
+            tokens = tokens + accepted + 1;
+            outcome.longest = outcome.longest.max(length);
             outcome.rows[drafter] += length;
             outcome.by_allowance[sequences[index].allowance] += length;
             used[sequences[index].allowance] += length;
@@ -144,7 +155,7 @@ impl World {
 /// Returns the speed-up of the best fixed draft length, in closed form.
 fn best_fixed(machine: Machine, streams: usize, rate: f64, draft_share: f64) -> f64 {
     let speedup = |length: usize| {
-        let tokens: f64 = (0..=length).map(|kept| rate.powi(kept as i32)).sum();
+        let tokens: f64 = (0..=length).map(|accepted| rate.powi(accepted as i32)).sum();
         let drafting = length as f64 * draft_share * machine.seconds(streams);
         tokens * machine.seconds(streams) / (machine.seconds(streams * (length + 1)) + drafting)
     };

@@ -110,7 +110,8 @@ impl Automaton {
             self.count(context, edge);
             context = self.states[context as usize].link;
         }
-        let (old, length) = (self.edges[edge as usize].to, self.states[state as usize].length + 1);
+        let old = self.edges[edge as usize].to;
+        let length = self.states[state as usize].length + 1;
         let is_exact = self.states[old as usize].length == length;
         self.states[new as usize].link = if is_exact { old } else { self.split(state, symbol, old, length) };
     }
@@ -118,7 +119,8 @@ impl Automaton {
     /// Moves the substrings of `old` up to `length`, which now end at one more place, into a state of their own.
     fn split(&mut self, mut from: u32, symbol: u64, old: u32, length: u32) -> u32 {
         let State { link, first_edge, best_edge, .. } = self.states[old as usize];
-        let (short, mut next) = (self.add_state(length, link), first_edge);
+        let short = self.add_state(length, link);
+        let mut next = first_edge;
         while let Some(&Edge { symbol, to, count, sibling }) = self.edges.get(next as usize) {
             let copy = self.add_edge(short, symbol, to);
             self.edges[copy as usize].count = count;
@@ -182,7 +184,9 @@ mod tests {
     #[test]
     fn it_finds_what_a_plain_search_finds() {
         let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(1);
-        let (mut automaton, mut text, mut contested) = (Automaton::default(), Vec::new(), 0);
+        let mut automaton = Automaton::default();
+        let mut text = Vec::new();
+        let mut contested = 0;
         for _ in 0..400 {
             text.push(random.random_range(0..3));
             automaton.push(text[text.len() - 1]);
@@ -195,7 +199,9 @@ mod tests {
                 };
                 let times = |symbol: &u64| all.iter().filter(|other| *other == symbol).count();
                 let symbol = *all.iter().max_by_key(|symbol| times(symbol)).unwrap();
-                let (count, total, length) = (times(&symbol) as u32, all.len() as u32, length as u32);
+                let count = times(&symbol) as u32;
+                let total = all.len() as u32;
+                let length = length as u32;
                 assert_eq!(automaton.follower(found), Some(Follower { symbol, count, total, length }));
                 contested += usize::from(count < total);
             }

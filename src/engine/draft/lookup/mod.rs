@@ -11,7 +11,7 @@ use automaton::{Automaton, Follower, Match};
 pub use replies::remembered_reply_bytes;
 use replies::{Replies, symbol};
 
-use super::drafter::{Draft, DraftJob, DraftRequest, Drafter, Owner};
+use super::drafter::{Draft, DraftJob, DraftRequest, DraftTarget, Drafter, Owner};
 use crate::backend;
 use crate::engine::ids::{SequenceId, TenantId};
 
@@ -58,7 +58,7 @@ impl LookupDrafter {
     }
 }
 
-impl<Target> Drafter<Target> for LookupDrafter {
+impl<Target: DraftTarget> Drafter<Target> for LookupDrafter {
     fn name(&self) -> &'static str {
         "lookup"
     }
@@ -108,7 +108,8 @@ mod tests {
 
     #[test]
     fn the_longest_match_wins_and_then_the_most_frequent_follower() {
-        let (drafter, owner) = (&mut LookupDrafter::new(false), owner(0, ""));
+        let drafter = &mut LookupDrafter::new(false);
+        let owner = owner(0, "");
         assert_eq!(propose(drafter, owner, &[1, 2, 3, 10, 11, 9, 2, 3, 20, 21, 1, 2, 3], 2), [10, 11]);
         assert_eq!(propose(drafter, owner, &[1, 2, 7, 30, 1, 2, 7, 31, 1, 2, 8, 32, 1, 2], 1), [7]);
         assert!(propose(drafter, owner, &[5, 1, 2], 4).is_empty());
@@ -116,7 +117,8 @@ mod tests {
 
     #[test]
     fn a_loop_and_a_long_copy_fill_all_the_room() {
-        let (drafter, owner) = (&mut LookupDrafter::new(false), owner(0, ""));
+        let drafter = &mut LookupDrafter::new(false);
+        let owner = owner(0, "");
         assert_eq!(propose(drafter, owner, &[1, 2].repeat(8), 32), [1, 2].repeat(16));
         let copying: Vec<u32> = (0..60).chain(0..12).collect();
         assert_eq!(propose(drafter, owner, &copying, 32), Vec::from_iter(12..44));

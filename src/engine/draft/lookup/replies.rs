@@ -51,8 +51,8 @@ impl Replies {
     }
 
     pub fn add(&mut self, owner: Owner, reply: &[u32]) {
-        let (store, reply) =
-            (self.stores.entry(owner.tenant).or_default(), &reply[..reply.len().min(GENERATION_TOKENS)]);
+        let store = self.stores.entry(owner.tenant).or_default();
+        let reply = &reply[..reply.len().min(GENERATION_TOKENS)];
         if store.generations[0].end().length as usize + reply.len() > GENERATION_TOKENS {
             store.generations[1] = std::mem::take(&mut store.generations[0]);
         }
@@ -72,7 +72,8 @@ mod tests {
 
     #[test]
     fn tokens_and_tenants_are_bounded() {
-        let (mut replies, owner) = (Replies::default(), |tenant| Owner { tenant: TenantId(tenant), scope: 0 });
+        let mut replies = Replies::default();
+        let owner = |tenant| Owner { tenant: TenantId(tenant), scope: 0 };
         (0..50).for_each(|_| replies.add(owner(0), &[1; 1000]));
         let held: u32 = replies.of(owner(0)).map(|text| text.end().length).sum();
         assert!((GENERATION_TOKENS..=2 * GENERATION_TOKENS).contains(&(held as usize)));

@@ -1,6 +1,6 @@
 //! Charges each sequence for its next steps before they are planned, and holds it back while there is no memory for them.
 //!
-//! A tenant's oldest request may use the [headroom](crate::server::budget::Purpose::Headroom), which has room for its
+//! A tenant's oldest request may use the [headroom](crate::budget::Purpose::Headroom), which has room for its
 //! reply and for one running choice. So its first unfinished choice waits only for replies to be read, and nothing
 //! deadlocks.
 
@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::AcceptedRequest;
-use crate::engine::{Dispatcher, Progress, SequenceId, TenantId, ValidRequest};
-use crate::server::budget::{Charge, Margin, Purpose};
+use crate::budget::{Charge, Margin, Purpose};
+use crate::engine::{EngineCore, Progress, SequenceId, TenantId, ValidRequest};
 use crate::text::TokenBytes;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,10 +118,9 @@ impl Backpressure {
         Self { tokens_ahead, token_bytes, sequences: HashMap::new(), tenants: HashMap::new(), short: BTreeSet::new() }
     }
 
-    /// Submits a request, whose sequences are held until [`Self::release`] finds memory for them.
-    pub fn submit(&mut self, accepted: &AcceptedRequest, dispatcher: &mut Dispatcher) {
-        let &AcceptedRequest { ref request, ref ticket, first_sequence, is_kept_whole, .. } = accepted;
-        dispatcher.submit(first_sequence, request);
+    /// Takes in a request that was just submitted. Its sequences are held until [`Self::release`] finds memory for them.
+    pub fn add(&mut self, accepted: &AcceptedRequest, core: &mut EngineCore) {
+        let &AcceptedRequest { ref request, ref permit, first_sequence, is_kept_whole, .. } = accepted;
         let tenant = self.tenants.entry(request.tenant).or_insert_with(|| TenantSequences {
             live: BTreeSet::new(),
             oldest_request: first_sequence..first_sequence.of_choice(request.choices()),
@@ -133,11 +132,11 @@ impl Backpressure {
                 choice,
                 is_kept_whole,
                 stage: Stage::Unstarted,
-                charge: ticket.budget.empty_charge(Purpose::Sequences),
+                charge: permit.budget.empty_charge(Purpose::Sequences),
                 generated: 0,
                 grammar_bytes: 0,
             };
-            dispatcher.scheduler.hold(id);
+            core.scheduler.hold(id);
             tenant.live.insert(id);
             tenant.waiting.insert(sequence.wait_key(id));
             self.sequences.insert(id, sequence);
@@ -182,12 +181,12 @@ impl Backpressure {
     }
 
     /// Holds back the sequences that lack the memory for another step, and counts them. No step may be under way.
-    pub fn hold(&mut self, dispatcher: &mut Dispatcher) -> usize {
+    pub fn hold(&mut self, core: &mut EngineCore) -> usize {
         let mut held = 0;
         for id in std::mem::take(&mut self.short) {
             if !self.reserve(id, self.tokens_ahead) {
                 self.set_stage(id, Stage::Held);
-                dispatcher.scheduler.hold(id);
+                core.scheduler.hold(id);
                 held += 1;
             }
         }
@@ -198,24 +197,24 @@ impl Backpressure {
     ///
     /// Returns those that must fail: a grammar has no bound that is known beforehand, so a tenant's first sequence may
     /// outgrow the headroom, and then nothing says that its wait would end.
-    pub fn release(&mut self, dispatcher: &mut Dispatcher) -> Vec<SequenceId> {
+    pub fn release(&mut self, core: &mut EngineCore) -> Vec<SequenceId> {
         let waiting_tenants = self.tenants.iter().filter(|(_, tenant)| !tenant.waiting.is_empty());
         let waiting_tenants: Vec<TenantId> = waiting_tenants.map(|(&tenant, _)| tenant).collect();
         let mut outgrown = Vec::new();
         for tenant in waiting_tenants {
             let first = self.tenants[&tenant].first().expect("a tenant with sequences has a first");
-            let is_stuck = self.sequences[&first].stage != Stage::Runnable && !self.try_release(first, dispatcher);
+            let is_stuck = self.sequences[&first].stage != Stage::Runnable && !self.try_release(first, core);
             if is_stuck && self.sequences[&first].has_outgrown_its_peak() {
                 outgrown.push(first);
             }
             while let Some(&(.., id)) = self.tenants[&tenant].waiting.first()
-                && self.try_release(id, dispatcher)
+                && self.try_release(id, core)
             {}
         }
         outgrown
     }
 
-    fn try_release(&mut self, id: SequenceId, dispatcher: &mut Dispatcher) -> bool {
+    fn try_release(&mut self, id: SequenceId, core: &mut EngineCore) -> bool {
         let sequence = &self.sequences[&id];
         // A held sequence may have to compute its context again. It waits until it can double its reply, so that the freed
         // memory lets a few sequences get far, and not all of them a few tokens.
@@ -223,7 +222,7 @@ impl Backpressure {
         let is_released = self.reserve(id, tokens);
         if is_released {
             self.set_stage(id, Stage::Runnable);
-            dispatcher.scheduler.release(id);
+            core.scheduler.release(id);
         }
         is_released
     }

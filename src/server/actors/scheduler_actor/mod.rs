@@ -1,89 +1,32 @@
-//! Drives the dispatcher: sends steps to the executor's thread, and each result on to its request.
+//! Drives the engine's core: passes its messages to the executor's thread, and its events to the requests' actors. It adds
+//! what a server needs around them: backpressure, tenants' accounts, metrics and a timeout.
 
 mod backpressure;
-mod orders;
+mod messages;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message, Recipient};
+use actix::{Actor, ActorContext, AsyncContext, Context, Handler};
 pub use backpressure::Backpressure;
 use crossbeam_channel::Sender;
-use orders::Orders;
+pub use messages::{Abandon, AcceptedRequest, MemoryFreed, ShutDown, Submission, Update};
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
-use super::controls::{EngineStatus, Pause};
+use super::controls::{EngineStatus, RunCommand};
 use super::error::RequestError;
-use super::executor_thread::{ExecutorCommand, ExecutorEvent, StepResults, StopCause};
-use crate::engine::{Dispatcher, Finish, Load, Progress, SequenceId, StepInput, TenantId, ValidRequest};
-use crate::server::budget::{Charge, Shortage};
+use super::executor_thread::ExecutorEvent;
+use crate::budget::Shortage;
+use crate::engine::{
+    CommandId, CommandOutcome, EngineCore, Event, ExecutorReply, ExecutorRequest, Finish, Load, SequenceEvent,
+    SequenceId, StepInput, TenantId,
+};
 use crate::server::telemetry::{EndReason, Metrics, Timeline};
-use crate::server::tenant::{Tenant, Ticket};
+use crate::server::tenant::Tenant;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
-
-/// A request that has been charged to its tenant's account.
-#[derive(Clone)]
-pub struct AcceptedRequest {
-    pub request: Arc<ValidRequest>,
-    pub ticket: Arc<Ticket>,
-    pub arrived: Instant,
-    pub first_sequence: SequenceId,
-    /// No part of the reply is freed before its end.
-    pub is_kept_whole: bool,
-    pub _charges: Arc<[Charge]>,
-}
-
-impl AcceptedRequest {
-    pub fn sequences(&self) -> impl Iterator<Item = SequenceId> {
-        (0..self.request.choices()).map(|choice| self.first_sequence.of_choice(choice))
-    }
-}
-
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Submission {
-    pub accepted: AcceptedRequest,
-    pub updates: Recipient<Update>,
-}
-
-impl Submission {
-    fn fail(&self, error: RequestError) {
-        self.updates.do_send(Update { choice: 0, result: Err(error), charge: None });
-    }
-}
-
-/// However the scheduler lets go of a request, a panic or an unread mailbox included, the request hears of it.
-impl Drop for Submission {
-    fn drop(&mut self) {
-        self.fail(RequestError::EngineStopped);
-    }
-}
-
-/// Ends any of these sequences that are still running or waiting.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Abandon(pub Vec<SequenceId>);
-
-/// Fails every request, now and later, because the server is going down.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct ShutDown;
-
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Update {
-    pub choice: usize,
-    pub result: Result<Progress, RequestError>,
-    /// Pays for what the progress adds to the reply.
-    pub charge: Option<Charge>,
-}
-
-/// Memory was freed while a sequence was waiting for some.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct MemoryFreed;
 
 struct Tracked {
     submission: Arc<Submission>,
@@ -92,125 +35,123 @@ struct Tracked {
 }
 
 pub struct SchedulerActor {
-    dispatcher: Dispatcher,
+    core: EngineCore,
     backpressure: Backpressure,
-    executor: Sender<ExecutorCommand>,
-    /// Counts the steps that the executor was sent, and hasn't reported on.
-    steps_under_way: usize,
-    /// The time at which the executor could begin the first of them.
+    executor: Sender<ExecutorRequest>,
+    /// The time at which the executor could begin the first of the steps in flight.
     step_began: Instant,
-    /// The sequences that the second of them starts, each with its cached tokens.
+    /// The sequences that the second step in flight starts, each with its cached tokens.
     starting: Vec<(SequenceId, usize)>,
-    /// No step followed the last one.
-    is_resting: bool,
     step_timeout: Duration,
-    plans_ahead: bool,
+    /// The time at which the core last took up its commands. A swap of weights is timed from there.
+    commands_began: Instant,
+    swap_began: Instant,
     shut_down: bool,
-    orders: Orders,
+    awaited_commands: HashMap<CommandId, oneshot::Sender<CommandOutcome>>,
+    status: Arc<Mutex<EngineStatus>>,
     sequences: HashMap<SequenceId, Tracked>,
     /// This map holds only the tenants that have sequences.
     tenants: HashMap<TenantId, Arc<Tenant>>,
+    /// These updates are sent once the next step is on its way, so that the model doesn't wait while text is made.
+    unsent: Vec<(Arc<Submission>, Update)>,
     metrics: Arc<Metrics>,
 }
 
 impl SchedulerActor {
     pub fn new(
-        dispatcher: Dispatcher,
+        core: EngineCore,
         backpressure: Backpressure,
-        executor: Sender<ExecutorCommand>,
+        executor: Sender<ExecutorRequest>,
         step_timeout: Duration,
-        plans_ahead: bool,
         status: Arc<Mutex<EngineStatus>>,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let ((sequences, tenants), orders) = (Default::default(), Orders::new(status));
+        let now = Instant::now();
         Self {
-            dispatcher,
+            core,
             backpressure,
             executor,
-            steps_under_way: 0,
-            step_began: Instant::now(),
+            step_began: now,
             starting: Vec::new(),
-            is_resting: true,
             step_timeout,
-            plans_ahead,
+            commands_began: now,
+            swap_began: now,
             shut_down: false,
-            orders,
-            sequences,
-            tenants,
+            awaited_commands: HashMap::new(),
+            status,
+            sequences: HashMap::new(),
+            tenants: HashMap::new(),
+            unsent: Vec::new(),
             metrics,
         }
     }
 
-    fn send_steps(&mut self) {
-        if self.steps_under_way == 0 {
-            self.carry_out_orders();
-            self.metrics.queue.preempted(self.backpressure.hold(&mut self.dispatcher));
+    /// Does all that the core can do now. Every handler that changes anything ends with this.
+    fn drive(&mut self) {
+        if self.core.steps_in_flight() == 0 {
+            self.commands_began = Instant::now();
+            self.core.run_commands();
+            self.take_events();
+            self.metrics.queue.preempted(self.backpressure.hold(&mut self.core));
         }
         self.release_sequences();
-        self.forget_ended();
-        while let Some(input) = self.plan_step() {
-            self.send_step(input);
+        self.forward_to_executor();
+        while self.schedule() {
+            self.forward_to_executor();
         }
-        self.is_resting = self.steps_under_way == 0;
-        let scheduler = &self.dispatcher.scheduler;
-        self.metrics.queue.set(scheduler.load());
-        self.tenants.retain(|&id, tenant| {
-            let load = scheduler.load_of(id);
-            tenant.metrics.set_load(load);
-            load != Load::default()
-        });
-    }
-
-    fn forget_ended(&mut self) {
-        // A send fails only if the executor has stopped, and it says so itself.
-        self.dispatcher.take_ended().for_each(|id| _ = self.executor.send(ExecutorCommand::Forget(id)));
+        self.publish_load();
+        for (submission, update) in self.unsent.drain(..) {
+            submission.updates.do_send(update);
+        }
     }
 
     fn release_sequences(&mut self) {
         loop {
-            let outgrown = self.backpressure.release(&mut self.dispatcher);
+            let outgrown = self.backpressure.release(&mut self.core);
             if outgrown.is_empty() {
                 return;
             }
             for id in outgrown {
                 self.sequences[&id].submission.fail(Shortage::Grammar.into());
-                self.dispatcher.end(id);
+                self.core.cancel(id);
                 self.untrack(id, EndReason::Error);
             }
         }
     }
 
-    fn plan_step(&mut self) -> Option<StepInput> {
-        let plan = match self.steps_under_way {
-            _ if self.orders.pause == Some(Pause::Frozen) => return None,
-            0 => Dispatcher::next_step,
-            // An order is carried out, and a sequence is held back, only once no step is under way.
-            1 if self.plans_ahead && !self.orders.are_pending() && self.backpressure.covers_next_step() => {
-                Dispatcher::step_ahead
-            }
-            _ => return None,
-        };
-        for tenant in self.tenants.values() {
-            self.dispatcher.scheduler.set_limits(tenant.id, tenant.limits());
-            self.dispatcher.scheduler.charge_time(tenant.id, tenant.threads.take_machine_time());
+    fn schedule(&mut self) -> bool {
+        // A sequence can be held back only between steps, so no step may be added while one is short of memory.
+        let has_memory = self.core.steps_in_flight() == 0 || self.backpressure.covers_next_step();
+        if !has_memory || !self.core.may_schedule() {
+            return false;
         }
-        plan(&mut self.dispatcher)
+        for tenant in self.tenants.values() {
+            self.core.scheduler.set_limits(tenant.id, tenant.limits());
+            self.core.scheduler.charge_time(tenant.id, tenant.threads.take_machine_time());
+        }
+        self.core.schedule()
     }
 
-    fn send_step(&mut self, input: StepInput) {
+    fn forward_to_executor(&mut self) {
+        while let Some(request) = self.core.next_executor_request() {
+            match &request {
+                ExecutorRequest::Step(input) => self.note_scheduled(input),
+                ExecutorRequest::SwapWeights(_) => self.swap_began = self.commands_began,
+                _ => {}
+            }
+            // A send fails only if the executor has stopped, and its thread reports that itself.
+            self.executor.send(request).ok();
+        }
+    }
+
+    fn note_scheduled(&mut self, input: &StepInput) {
         self.starting.extend(&input.plan.started);
         self.metrics.queue.preempted(input.plan.preempted);
-        if self.steps_under_way == 0 {
+        if self.core.steps_in_flight() == 1 {
             self.begin_step(Instant::now());
         } else {
             self.metrics.steps.planned_ahead.increment(1);
         }
-        self.steps_under_way += 1;
-        if std::mem::take(&mut self.is_resting) {
-            self.executor.send(ExecutorCommand::Wake).ok();
-        }
-        self.executor.send(ExecutorCommand::Step(input)).ok();
     }
 
     /// Notes that the executor has come to the last step that it was sent.
@@ -218,49 +159,52 @@ impl SchedulerActor {
         self.step_began = now;
         for (id, cached_tokens) in self.starting.drain(..) {
             let Some(Tracked { submission, timeline, .. }) = self.sequences.get_mut(&id) else { continue };
-            let ticket = &submission.accepted.ticket;
-            ticket.start(now);
-            self.metrics.requests.started(&ticket.tenant.metrics, timeline, now, cached_tokens);
+            let permit = &submission.accepted.permit;
+            permit.start(now);
+            self.metrics.requests.started(&permit.tenant.metrics, timeline, now, cached_tokens);
         }
     }
 
-    fn finish_step(&mut self, StepResults { results, cost }: StepResults) {
+    fn take_events(&mut self) {
         let now = Instant::now();
-        self.dispatcher.scheduler.charge_step(&cost);
-        let mut updates = Vec::new();
-        for (id, result) in results {
-            // The sequence may have been abandoned while the step ran.
-            let Some(tracked) = self.sequences.get_mut(&id) else { continue };
-            let (submission, choice) = (Arc::clone(&tracked.submission), tracked.choice);
-            self.dispatcher.advance(id, &result);
-            let (ticket, tokens) =
-                (&submission.accepted.ticket, result.as_ref().map_or(0, |progress| progress.emitted.len()));
-            ticket.pay_for_generated(tokens, now);
-            self.metrics.requests.emitted(&ticket.tenant.metrics, &mut tracked.timeline, now, tokens);
-            let charge = result.as_ref().ok().map(|progress| self.backpressure.advance(id, progress));
-            match result.as_ref().map(|progress| &progress.finish) {
-                Ok(None) => {}
-                Ok(Some(Finish::Length)) => self.untrack(id, EndReason::Length),
-                Ok(Some(_)) => self.untrack(id, EndReason::Stop),
-                Err(_) => self.untrack(id, EndReason::Error),
+        while let Some(event) = self.core.next_event() {
+            match event {
+                Event::Sequence(event) => self.take_sequence_event(event, now),
+                Event::CommandDone(id, outcome) => {
+                    // Whoever sent the command may read the status as soon as it has the outcome.
+                    self.publish_status();
+                    let done = self.awaited_commands.remove(&id).expect("a command completes once");
+                    done.send(outcome).ok();
+                }
             }
-            updates.push((submission, Update { choice, result: result.map_err(RequestError::Failed), charge }));
         }
-        // An abort must reach a request after its last tokens. Otherwise the model starts its next step before any text
-        // is made.
-        let deliver = |updates: &mut Vec<(Arc<Submission>, Update)>| {
-            updates.drain(..).for_each(|(submission, update)| submission.updates.do_send(update));
+    }
+
+    fn take_sequence_event(&mut self, SequenceEvent { id, result }: SequenceEvent, now: Instant) {
+        let Tracked { submission, choice, timeline } = self.sequences.get_mut(&id).expect("a live sequence is tracked");
+        let submission = Arc::clone(submission);
+        let choice = *choice;
+        let end_reason = match result.as_ref().map(|progress| &progress.finish) {
+            Ok(None) => None,
+            Ok(Some(Finish::Abort)) => Some(EndReason::Abort),
+            Ok(Some(Finish::Length)) => Some(EndReason::Length),
+            Ok(Some(_)) => Some(EndReason::Stop),
+            Err(_) => Some(EndReason::Error),
         };
-        if self.orders.are_pending() {
-            deliver(&mut updates);
+        let mut charge = None;
+        if let Ok(progress) = &result
+            && progress.finish != Some(Finish::Abort)
+        {
+            let permit = &submission.accepted.permit;
+            let tokens = progress.emitted.len();
+            permit.pay_for_generated(tokens, now);
+            self.metrics.requests.emitted(&permit.tenant.metrics, timeline, now, tokens);
+            charge = Some(self.backpressure.advance(id, progress));
         }
-        self.steps_under_way -= 1;
-        if self.steps_under_way > 0 {
-            self.begin_step(now);
+        if let Some(reason) = end_reason {
+            self.untrack(id, reason);
         }
-        self.send_steps();
-        self.metrics.steps.scheduling.record(now.elapsed());
-        deliver(&mut updates);
+        self.unsent.push((submission, Update { choice, result: result.map_err(RequestError::Failed), charge }));
     }
 
     fn untrack(&mut self, id: SequenceId, reason: EndReason) {
@@ -270,7 +214,24 @@ impl SchedulerActor {
         }
     }
 
-    fn give_up(cause: StopCause, context: &mut Context<Self>) {
+    fn publish_load(&mut self) {
+        let scheduler = &self.core.scheduler;
+        self.metrics.queue.set(scheduler.load());
+        self.tenants.retain(|&id, tenant| {
+            let load = scheduler.load_of(id);
+            tenant.metrics.set_load(load);
+            load != Load::default()
+        });
+    }
+
+    fn publish_status(&self) {
+        let status = EngineStatus { pause: self.core.pause(), version: Arc::clone(self.core.version()) };
+        self.metrics.training.paused.set(u8::from(status.pause.is_some()));
+        self.metrics.training.version.set(status.version.number as f64);
+        *self.status.lock() = status;
+    }
+
+    fn stop(cause: impl std::fmt::Display, context: &mut Context<Self>) {
         tracing::error!("the engine has stopped: {cause}");
         context.terminate();
     }
@@ -281,10 +242,11 @@ impl Actor for SchedulerActor {
 
     fn started(&mut self, context: &mut Context<Self>) {
         context.run_interval(WATCH_INTERVAL, |actor, context| {
-            if actor.steps_under_way > 0 && actor.step_began.elapsed() > actor.step_timeout {
-                Self::give_up(StopCause::Hung, context);
+            if actor.core.steps_in_flight() > 0 && actor.step_began.elapsed() > actor.step_timeout {
+                Self::stop("a step took longer than --step-timeout", context);
             }
         });
+        self.drive();
     }
 }
 
@@ -295,21 +257,21 @@ impl Handler<Submission> for SchedulerActor {
         if self.shut_down {
             return submission.fail(RequestError::ShuttingDown);
         }
-        if self.orders.pause == Some(Pause::Closed) {
+        let submission = Arc::new(submission);
+        let AcceptedRequest { request, permit, arrived, first_sequence, .. } = &submission.accepted;
+        if self.core.submit(*first_sequence, request).is_err() {
             return submission.fail(RequestError::Paused);
         }
-        let submission = Arc::new(submission);
-        let AcceptedRequest { request, ticket, arrived, .. } = &submission.accepted;
-        if self.tenants.insert(ticket.tenant.id, Arc::clone(&ticket.tenant)).is_none() {
+        if self.tenants.insert(permit.tenant.id, Arc::clone(&permit.tenant)).is_none() {
             // Work from a time when the tenant had no sequences may be long past, so only its last moments count.
-            ticket.tenant.threads.forget_time_beyond(arrived.elapsed());
+            permit.tenant.threads.forget_time_beyond(arrived.elapsed());
         }
         for (choice, id) in submission.accepted.sequences().enumerate() {
             let timeline = Timeline::new(*arrived, request.prompt_of(choice).len(), request.max_tokens_of(choice));
             self.sequences.insert(id, Tracked { submission: Arc::clone(&submission), choice, timeline });
         }
-        self.backpressure.submit(&submission.accepted, &mut self.dispatcher);
-        self.send_steps();
+        self.backpressure.add(&submission.accepted, &mut self.core);
+        self.drive();
     }
 }
 
@@ -318,10 +280,19 @@ impl Handler<Abandon> for SchedulerActor {
 
     fn handle(&mut self, Abandon(sequences): Abandon, _: &mut Context<Self>) {
         for id in sequences {
-            self.dispatcher.end(id);
+            self.core.cancel(id);
             self.untrack(id, EndReason::Abort);
         }
-        self.send_steps();
+        self.drive();
+    }
+}
+
+impl Handler<RunCommand> for SchedulerActor {
+    type Result = ();
+
+    fn handle(&mut self, RunCommand { command, done }: RunCommand, _: &mut Context<Self>) {
+        self.awaited_commands.insert(self.core.enqueue(command), done);
+        self.drive();
     }
 }
 
@@ -329,7 +300,7 @@ impl Handler<MemoryFreed> for SchedulerActor {
     type Result = ();
 
     fn handle(&mut self, _: MemoryFreed, _: &mut Context<Self>) {
-        self.send_steps();
+        self.drive();
     }
 }
 
@@ -338,17 +309,32 @@ impl Handler<ShutDown> for SchedulerActor {
 
     fn handle(&mut self, _: ShutDown, _: &mut Context<Self>) {
         self.shut_down = true;
-        self.sequences.values().for_each(|tracked| tracked.submission.fail(RequestError::ShuttingDown));
+        for tracked in self.sequences.values() {
+            tracked.submission.fail(RequestError::ShuttingDown);
+        }
     }
 }
 
 impl Handler<ExecutorEvent> for SchedulerActor {
     type Result = ();
 
-    fn handle(&mut self, event: ExecutorEvent, context: &mut Context<Self>) {
-        match event {
-            ExecutorEvent::StepDone(results) => self.finish_step(results),
-            ExecutorEvent::Stopped(cause) => Self::give_up(cause, context),
+    fn handle(&mut self, ExecutorEvent(reply): ExecutorEvent, context: &mut Context<Self>) {
+        let reply = match reply {
+            Ok(reply) => reply,
+            Err(cause) => return Self::stop(cause, context),
+        };
+        let now = Instant::now();
+        if matches!(reply, ExecutorReply::WeightsSwapped { .. }) {
+            self.metrics.training.swap_time.record(now - self.swap_began);
+            self.core.handle_reply(reply);
+            return self.take_events();
         }
+        self.core.handle_reply(reply);
+        self.take_events();
+        if self.core.steps_in_flight() > 0 {
+            self.begin_step(now);
+        }
+        self.drive();
+        self.metrics.steps.scheduling.record(now.elapsed());
     }
 }

@@ -1,32 +1,33 @@
 //! Loading and unloading adapters. vLLM's routes answer in plain text.
 
-use actix_web::http::StatusCode;
+use crate::api::ErrorKind;
 use actix_web::http::header::{ContentType, X_CONTENT_TYPE_OPTIONS};
 use actix_web::{HttpResponse, web};
 use serde_json::json;
 
 use super::trainer::{Trainer, refusal};
-use crate::server::updates::AdapterUpdate;
-use crate::server::wire::ApiError;
-use crate::server::wire::training::{LoadAdapter, UnloadAdapter};
+use crate::api::ApiError;
+use crate::api::training::{AdapterUpdateRequest, LoadAdapter, UnloadAdapter};
 
 type Reply = Result<HttpResponse, ApiError>;
 
 async fn insert(trainer: &Trainer, payload: web::Payload, always_replaces: bool) -> Result<String, ApiError> {
     let update = trainer.read(payload, LoadAdapter::update).await?;
-    let (name, may_replace) = (update.name.clone(), update.may_replace || always_replaces);
+    let name = update.name.clone();
+    let may_replace = update.may_replace || always_replaces;
     // Trainers retry on a 404, since a shared file system may show them a folder first.
-    let loaded = trainer.updates().adapter(AdapterUpdate { may_replace, ..update }).await;
-    loaded.map(|()| name).map_err(|error| refusal(error, "lora_path", StatusCode::NOT_FOUND))
+    let loaded = trainer.updates().adapter(AdapterUpdateRequest { may_replace, ..update }).await;
+    loaded.map(|()| name).map_err(|error| refusal(error, "lora_path", ErrorKind::NotFound))
 }
 
 async fn remove(trainer: &Trainer, payload: web::Payload) -> Result<String, ApiError> {
-    let (name, Trainer(call)) = (trainer.read(payload, UnloadAdapter::name).await?, trainer);
-    if !call.service.adapters.remove(&name) {
-        let error = ApiError::new(StatusCode::NOT_FOUND, "`lora_name` names no adapter that is loaded.");
+    let name = trainer.read(payload, UnloadAdapter::name).await?;
+    let Trainer(call) = trainer;
+    if !call.service.info.adapters.remove(&name) {
+        let error = ApiError::new(ErrorKind::NotFound, "`lora_name` names no adapter that is loaded.");
         return Err(error.with_param("lora_name").with_code("model_not_found"));
     }
-    call.runtime.metrics.training.adapters.set(call.service.adapters.list().len() as f64);
+    call.runtime.metrics.training.adapters.set(call.service.info.adapters.list().len() as f64);
     Ok(name)
 }
 

@@ -10,7 +10,7 @@ use actix_web::http::Method;
 use actix_web::{Route, web};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
-use crate::server::wire::training::*;
+use crate::api::training::*;
 
 pub struct TrainingRoute {
     pub method: Method,

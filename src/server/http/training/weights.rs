@@ -1,14 +1,15 @@
 //! Weight updates and their labels.
 
-use actix_web::http::StatusCode;
-use actix_web::{HttpResponse, web};
+use crate::api::ErrorKind;
+use actix_web::{HttpResponse, ResponseError, web};
 use serde_json::json;
 
 use super::trainer::{Trainer, refusal};
-use crate::server::actors::Control;
-use crate::server::updates::WeightUpdate;
-use crate::server::wire::training::{CollectiveRpc, NewVersion, UpdateFromDisk, UpdateWeights, transfer_refusal};
-use crate::server::wire::{ApiError, Field};
+use crate::api::training::{
+    CollectiveRpc, NewVersion, UpdateFromDisk, UpdateWeights, WeightUpdateRequest, transfer_refusal,
+};
+use crate::api::{ApiError, Field};
+use crate::engine::{Command, WeightUpdate};
 
 type Reply = Result<HttpResponse, ApiError>;
 
@@ -16,10 +17,10 @@ async fn load(
     trainer: &Trainer,
     payload: web::Payload,
     field: &str,
-    read: fn(Field) -> Result<WeightUpdate, ApiError>,
+    read: fn(Field) -> Result<WeightUpdateRequest, ApiError>,
 ) -> Result<usize, ApiError> {
     let update = trainer.read(payload, read).await?;
-    trainer.updates().weights(update).await.map_err(|error| refusal(error, field, StatusCode::BAD_REQUEST))
+    trainer.updates().weights(update).await.map_err(|error| refusal(error, field, ErrorKind::InvalidRequest))
 }
 
 pub async fn update(trainer: Trainer, payload: web::Payload) -> Reply {
@@ -40,14 +41,15 @@ pub async fn from_disk(trainer: Trainer, payload: web::Payload) -> HttpResponse 
         Err(error) => {
             let mut body = json!(error.body());
             (body["success"], body["message"]) = (false.into(), error.to_string().into());
-            HttpResponse::build(error.status).json(body)
+            HttpResponse::build(error.status_code()).json(body)
         }
     }
 }
 
 pub async fn relabel(trainer: Trainer, payload: web::Payload) -> Reply {
     let (label, aborts) = trainer.read(payload, NewVersion::label_and_abort).await?;
-    trainer.control(Control::Adopt { label: label.clone(), weights: None, aborts }).await?;
+    let update = WeightUpdate { label: label.clone(), weights: None };
+    trainer.run(Command::UpdateWeights { update, aborts }).await?;
     Ok(HttpResponse::Ok().json(json!({"success": true, "new_version": label})))
 }
 

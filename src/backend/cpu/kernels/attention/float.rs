@@ -62,13 +62,15 @@ impl<T: Cached, const Q: usize, const V: usize> Kernel for Shaped<'_, '_, T, Q, 
         let origin = queries[0].sees.start / PAGE_TOKENS * PAGE_TOKENS;
         let span = queries[Q - 1].sees.end.next_multiple_of(PAGE_TOKENS) - origin;
         let context = Context { pages: &context.pages[origin / PAGE_TOKENS..][..span / PAGE_TOKENS], ..context };
-        let (score_stride, output_stride) = (span + OVERRUN, context.layout.value_width + OVERRUN);
+        let score_stride = span + OVERRUN;
+        let output_stride = context.layout.value_width + OVERRUN;
         if scratch.scores.len() < Q * score_stride {
             scratch.scores.resize(Q * score_stride, 0.0);
         }
         scratch.outputs.clear();
         scratch.outputs.resize(Q * output_stride, 0.0);
-        let (scores, outputs) = (&mut scratch.scores[..], &mut scratch.outputs[..]);
+        let scores = &mut scratch.scores[..];
+        let outputs = &mut scratch.outputs[..];
 
         context.score::<S, Q, V>(simd, std::array::from_fn(|query| queries[query].values), scores, score_stride);
         let sees: [_; Q] =
@@ -129,10 +131,12 @@ impl<T: Cached> Context<'_, T> {
     ) {
         let vectors = self.pages.len() * S::PARTS;
         for first in (0..vectors).step_by(V) {
-            let (mut keys, mut ahead) = ([self.memory; V], [self.memory.as_ptr(); V]);
+            let mut keys = [self.memory; V];
+            let mut ahead = [self.memory.as_ptr(); V];
             for offset in 0..V {
                 let vector = (first + offset).min(vectors - 1);
-                let (page, lane) = (vector / S::PARTS, vector % S::PARTS * S::LANES);
+                let page = vector / S::PARTS;
+                let lane = vector % S::PARTS * S::LANES;
                 keys[offset] = &self.memory[self.start_of(page) + lane..];
                 ahead[offset] =
                     self.memory.as_ptr().wrapping_add(self.start_of(page + RUN_PAGES.max(V / S::PARTS)) + lane);
@@ -176,9 +180,11 @@ impl<T: Cached> Context<'_, T> {
                     let place = position % PAGE_TOKENS;
                     let count = (PAGE_TOKENS - place).min(positions.end - position);
                     let index = self.pages.len() + position / PAGE_TOKENS;
-                    let (start, start_ahead) = (self.start_of(index), self.start_of(index + RUN_PAGES));
-                    let (mut scalars, mut values, mut ahead) =
-                        ([weights; Q], [self.memory; V], [self.memory.as_ptr(); V]);
+                    let start = self.start_of(index);
+                    let start_ahead = self.start_of(index + RUN_PAGES);
+                    let mut scalars = [weights; Q];
+                    let mut values = [self.memory; V];
+                    let mut ahead = [self.memory.as_ptr(); V];
                     for query in 0..Q {
                         scalars[query] = &weights[query * weight_stride + position..];
                     }

@@ -62,7 +62,8 @@ impl Kernel for Sweep<'_, '_> {
     fn run<S: Simd>(self, simd: S) {
         let Self { context, score_divisor, queries, scratch: IntegerScratch { words, softmaxes, outputs, block } } =
             self;
-        let (pairs, stride) = (context.layout.head_dim.div_ceil(2), context.layout.value_width + OVERRUN);
+        let pairs = context.layout.head_dim.div_ceil(2);
+        let stride = context.layout.value_width + OVERRUN;
         let tile_words = pairs * TILE_QUERIES;
         words.resize(queries.len().div_ceil(TILE_QUERIES) * tile_words + pairs, 0);
         let (words, rounded) = words.split_at_mut(queries.len().div_ceil(TILE_QUERIES) * tile_words);
@@ -77,15 +78,18 @@ impl Kernel for Sweep<'_, '_> {
             let factor = scale * std::f32::consts::LOG2_E / score_divisor;
             let mut softmax = Softmax { totals: [0.0; _], peak: f32::MIN, factor };
             if let Some(sink) = query.sink {
-                (softmax.totals[0], softmax.peak) = (1.0, sink * std::f32::consts::LOG2_E);
+                softmax.totals[0] = 1.0;
+                softmax.peak = sink * std::f32::consts::LOG2_E;
             }
             softmaxes.push(softmax);
         }
 
         for origin in (queries[0].sees.start / BLOCK * BLOCK..queries[queries.len() - 1].sees.end).step_by(BLOCK) {
             for (tile, queries) in queries.chunks(TILE_QUERIES).enumerate() {
-                let (words, first) = (&words[tile * tile_words..][..tile_words], tile * TILE_QUERIES);
-                let (softmaxes, outputs) = (&mut softmaxes[first..], &mut outputs[first * stride..]);
+                let words = &words[tile * tile_words..][..tile_words];
+                let first = tile * TILE_QUERIES;
+                let softmaxes = &mut softmaxes[first..];
+                let outputs = &mut outputs[first * stride..];
                 Tile { context, origin, queries, words, softmaxes, outputs, block }.attend(simd);
             }
         }
@@ -167,8 +171,10 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
     /// Scores every position of the pages, and prefetches their values.
     #[inline(always)]
     fn score<S: Simd>(&mut self, simd: S, pages: Range<usize>) {
-        let (tile, vectors) = (&mut self.0, pages.start * S::PARTS..pages.end * S::PARTS);
-        let (memory, parts) = (tile.context.memory, tile.context.layout.integer_parts());
+        let tile = &mut self.0;
+        let vectors = pages.start * S::PARTS..pages.end * S::PARTS;
+        let memory = tile.context.memory;
+        let parts = tile.context.layout.integer_parts();
         for first in vectors.clone().step_by(V) {
             let mut keys = [memory; V];
             for offset in 0..V {
@@ -211,8 +217,10 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
     /// Each stage goes through all the queries, since it ends in a long chain of dependent instructions.
     #[inline(always)]
     fn weigh<S: Simd>(&mut self, simd: S, pages: Range<usize>) -> [Option<Update>; Q] {
-        let (tile, span) = (&mut self.0, pages.start * PAGE_TOKENS..pages.end * PAGE_TOKENS);
-        let (mut scales, parts) = ([0.0; BLOCK], tile.context.layout.integer_parts());
+        let tile = &mut self.0;
+        let span = pages.start * PAGE_TOKENS..pages.end * PAGE_TOKENS;
+        let mut scales = [0.0; BLOCK];
+        let parts = tile.context.layout.integer_parts();
         for page in pages {
             let words = &tile.context.memory[tile.page_at(page) + parts.value_scales..][..PAGE_TOKENS];
             for place in 0..PAGE_TOKENS {
@@ -222,7 +230,8 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
 
         let mut peaks = [0.0; Q];
         for query in 0..Q {
-            let (seen, scores) = (tile.seen(query), &mut tile.block.scores[query]);
+            let seen = tile.seen(query);
+            let scores = &mut tile.block.scores[query];
             if seen != span {
                 scores[..seen.start].fill(f32::NEG_INFINITY);
                 scores[seen.end..BLOCK].fill(f32::NEG_INFINITY);
@@ -238,7 +247,8 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
 
         let mut updates = [None; Q];
         for query in 0..Q {
-            let (seen, softmax) = (tile.seen(query), &mut tile.softmaxes[query]);
+            let seen = tile.seen(query);
+            let softmax = &mut tile.softmaxes[query];
             if seen.is_empty() {
                 continue;
             }
@@ -251,7 +261,8 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
                 own[seen.clone()].copy_from_slice(&scales[seen]);
                 &own
             };
-            let (peak, scores) = (simd.splat(peaks[query]), &mut tile.block.scores[query][span.clone()]);
+            let peak = simd.splat(peaks[query]);
+            let scores = &mut tile.block.scores[query][span.clone()];
             let [mut totals, mut scaled_totals] = [[simd.splat(0.0); MAX_PARTS]; 2];
             let pages = scores.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut();
             for (scores, scales) in pages.zip(scales[span.clone()].as_chunks::<PAGE_TOKENS>().0) {
@@ -264,7 +275,8 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
                     scaled_totals[part] = simd.add(scaled_totals[part], scaled);
                 }
             }
-            let (decay, mut decays) = (simd.rough_exp2(simd.splat(softmax.peak - peaks[query])), [0.0; VIRTUAL_LANES]);
+            let decay = simd.rough_exp2(simd.splat(softmax.peak - peaks[query]));
+            let mut decays = [0.0; VIRTUAL_LANES];
             for part in 0..S::PARTS {
                 let so_far = &mut softmax.totals[part * S::LANES..];
                 simd.write(simd.mul_add(simd.read(so_far), decay, totals[part]), so_far);
@@ -293,8 +305,9 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
     fn mix<S: Simd>(&mut self, simd: S, pages: Range<usize>, updates: [Option<Update>; Q]) {
         const STEPS: usize = PAGE_TOKENS / 2;
         let tile = &mut self.0;
-        let (memory, width, parts) =
-            (tile.context.memory, tile.context.layout.value_width, tile.context.layout.integer_parts());
+        let memory = tile.context.memory;
+        let width = tile.context.layout.value_width;
+        let parts = tile.context.layout.integer_parts();
         for first in (0..width).step_by(V * S::LANES) {
             let mut columns = [0; V];
             for offset in 0..V {

@@ -16,7 +16,7 @@ use query::{Context, Query, TILE_QUERIES};
 use super::page_store::PageStore;
 use super::pool::{Disjoint, Pool};
 use super::simd::Isa;
-use crate::tensor::{Batch, KvDtype, KvPlace, Reach};
+use crate::tensor::{AttentionMask, Batch, KvDtype, KvPlace};
 
 /// The tiles of a task share what is in the L1 cache, if the keys are integers.
 const MOST_TILES_IN_TASK: usize = 8;
@@ -36,10 +36,10 @@ struct Task {
 
 /// What one layer's queries see, and how they weigh it.
 #[derive(Clone, Copy)]
-pub struct Sight<'a> {
+pub struct AttentionParams<'a> {
     /// The index of the keys and values in the pages' format.
     pub layer: usize,
-    pub reach: Reach,
+    pub attention_mask: AttentionMask,
     pub score_divisor: f32,
     /// For each query head, a score that takes part in the softmax and has no value.
     pub sinks: Option<&'a [f32]>,
@@ -52,12 +52,13 @@ pub fn attend(
     pool: &mut Pool,
     scratch: &mut AttentionScratch,
     store: &PageStore,
-    Sight { layer, reach, score_divisor, sinks }: Sight,
+    AttentionParams { layer, attention_mask, score_divisor, sinks }: AttentionParams,
     batch: &Batch,
     qkv: &[f32],
     output: &mut [f32],
 ) {
-    let (KvPlace { heads, table, .. }, width) = (store.format.kv[layer], qkv.len() / batch.tokens().len().max(1));
+    let KvPlace { heads, table, .. } = store.format.kv[layer];
+    let width = qkv.len() / batch.tokens().len().max(1);
     let group = heads.query_heads / heads.kv_heads;
     let size = queries_in_task(store.format.dtype, batch.tokens().len() * heads.query_heads, pool);
     scratch.threads.resize_with(pool.threads(), Default::default);
@@ -69,23 +70,26 @@ pub fn attend(
             scratch.tasks.extend(parts.map(|queries| Task { segment: index, kv_head, queries }));
         }
     }
-    let (tasks, output) = (&scratch.tasks, Disjoint::new(output));
+    let tasks = &scratch.tasks;
+    let output = Disjoint::new(output);
     pool.for_each_with(&mut scratch.threads, tasks.len(), |(of_floats, of_integers), task| {
         let task = &tasks[task];
         let segment = &batch.segments()[task.segment];
         let query = |index: usize| {
-            let (row, head) = (segment.rows.start + index / group, task.kv_head * group + index % group);
+            let row = segment.rows.start + index / group;
+            let head = task.kv_head * group + index % group;
             let place = row * heads.query_width() + head * heads.head_dim;
             Query {
                 values: &qkv[row * width + head * heads.head_dim..][..heads.head_dim],
                 sink: sinks.map(|sinks| sinks[head]),
-                sees: reach.seen(segment, index / group),
+                sees: attention_mask.seen(segment, index / group),
                 // SAFETY: each row's query head belongs to one task.
                 output: unsafe { output.slice(place..place + heads.head_dim) },
             }
         };
         let queries = &mut Vec::from_iter(task.queries.clone().map(query));
-        let (layout, pages) = (store.head(layer, task.kv_head), batch.table(segment, table));
+        let layout = store.head(layer, task.kv_head);
+        let pages = batch.table(segment, table);
         match store.format.dtype {
             KvDtype::F32 => {
                 let context = Context { memory: store.memory.numbers::<f32>(), layout, pages };

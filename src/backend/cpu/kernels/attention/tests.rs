@@ -8,7 +8,8 @@ const HEADS: HeadShape = HeadShape { query_heads: 4, kv_heads: 2, head_dim: 24 }
 const PAGES: usize = 23;
 
 fn attention_in_chunks(isa: Isa, dtype: KvDtype, qkv: &[f32], window: usize, chunk: usize) -> Vec<f32> {
-    let (pool, scratch) = (&mut Pool::new(2).unwrap(), &mut AttentionScratch::default());
+    let pool = &mut Pool::new(2).unwrap();
+    let scratch = &mut AttentionScratch::default();
     let needs = CacheNeeds { hidden: 5, attention: vec![(HEADS, None); 2], ..CacheNeeds::default() };
     let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), PAGES).unwrap();
     // What a page held before must not matter, even if it was NaN.
@@ -16,14 +17,20 @@ fn attention_in_chunks(isa: Isa, dtype: KvDtype, qkv: &[f32], window: usize, chu
     let shuffled = Vec::from_iter((0..PAGES).map(|page| ((page * 7 + 4) % PAGES) as u32));
     everywhere.push([0; PAGES * 16], 0, &shuffled, 0);
     store.write(isa, pool, 1, &everywhere, &vec![f32::NAN; PAGES * 16 * HEADS.qkv_width()]);
-    let sight = Sight { layer: 1, reach: Reach::causal(window), score_divisor: 24_f32.sqrt(), sinks: None };
+    let attention_params = AttentionParams {
+        layer: 1,
+        attention_mask: AttentionMask::causal(window),
+        score_divisor: 24_f32.sqrt(),
+        sinks: None,
+    };
     let mut outputs = Vec::new();
     for (index, rows) in qkv.chunks(chunk * HEADS.qkv_width()).enumerate() {
-        let (mut batch, count) = (Batch::default(), rows.len() / HEADS.qkv_width());
+        let mut batch = Batch::default();
+        let count = rows.len() / HEADS.qkv_width();
         batch.push(vec![0; count], index * chunk, &shuffled, 0);
         store.write(isa, pool, 1, &batch, rows);
         let mut output = vec![0.0; count * HEADS.query_width()];
-        attend(isa, pool, scratch, &store, sight, &batch, rows, &mut output);
+        attend(isa, pool, scratch, &store, attention_params, &batch, rows, &mut output);
         outputs.extend(output);
     }
     outputs
@@ -100,9 +107,11 @@ fn a_nan_that_a_row_sees_reaches_its_output() {
 #[test]
 fn integers_stay_near_f64_over_several_blocks_and_have_the_same_bits_in_any_chunks() {
     const ROWS: usize = 300;
-    let (flat, peaked) = (random(6, ROWS * HEADS.qkv_width(), 1.5), random(6, ROWS * HEADS.qkv_width(), 4.0));
+    let flat = random(6, ROWS * HEADS.qkv_width(), 1.5);
+    let peaked = random(6, ROWS * HEADS.qkv_width(), 4.0);
     // Equal scores and values make the largest sums.
-    let (equal, zeros) = (vec![-1.5; flat.len()], vec![0.0; flat.len()]);
+    let equal = vec![-1.5; flat.len()];
+    let zeros = vec![0.0; flat.len()];
     for (qkv, tolerance) in [(flat, 4e-4), (peaked, 4e-3), (equal, 4e-3), (zeros, 0.0)] {
         for window in [usize::MAX, 150, 2] {
             let first = attention_in_chunks(Isa::best(), KvDtype::I16, &qkv, window, 1);

@@ -52,9 +52,11 @@ impl Kernel for QuantizeRows<'_> {
 impl QuantizeRows<'_> {
     #[inline(always)]
     fn groups<S: Simd, const GROUP: usize, const WIDE: bool>(self) {
-        let (count, size) = (self.rows.len() / self.width, steps(self.shape) + word::COUNT);
+        let count = self.rows.len() / self.width;
+        let size = steps(self.shape) + word::COUNT;
         for (index, row) in self.rows.chunks_exact(self.width).enumerate() {
-            let ((whole, tail), mut padded) = (row.as_chunks::<GROUP>(), [0.0; GROUP]);
+            let (whole, tail) = row.as_chunks::<GROUP>();
+            let mut padded = [0.0; GROUP];
             padded[..tail.len()].copy_from_slice(tail);
             for group in 0..self.width.div_ceil(GROUP) {
                 let words = &mut self.tile[(group * count + index) * size..][..size];
@@ -67,7 +69,8 @@ impl QuantizeRows<'_> {
 #[inline(always)]
 pub fn quantize<S: Simd, const GROUP: usize, const WIDE: bool>(values: &[f32; GROUP], centre: i32, words: &mut [u32]) {
     // A NaN reaches every output through the scale.
-    let (peak, limit) = (peak_magnitude(values), if WIDE { WIDE_LIMIT } else { NARROW_LIMIT });
+    let peak = peak_magnitude(values);
+    let limit = if WIDE { WIDE_LIMIT } else { NARROW_LIMIT };
     let (scale, inverse) = if peak < SMALLEST_PEAK { (0.0, 0.0) } else { (peak / limit, limit / peak) };
     let (packed, rest) = words.split_at_mut(GROUP / if WIDE { 2 } else { 4 });
     if WIDE {
@@ -101,7 +104,8 @@ fn pair_totals(codes: &[[u8; 8]]) -> [i32; 2] {
         let unsigned = u64::from_le_bytes(eight) ^ u64::from_le_bytes([0x80; 8]);
         sums += (unsigned & EVEN_BYTES) + (unsigned >> 8 & EVEN_BYTES);
     }
-    let (sums, offset) = (sums + (sums >> 32), 0x80 * 4 * codes.len() as i32);
+    let sums = sums + (sums >> 32);
+    let offset = 0x80 * 4 * codes.len() as i32;
     [i32::from(sums as u16) - offset, i32::from((sums >> 16) as u16) - offset]
 }
 

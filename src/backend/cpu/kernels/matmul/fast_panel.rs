@@ -62,7 +62,8 @@ impl Integers {
     }
 
     pub fn panel_size(self, inputs: usize, lanes: usize) -> PanelSize {
-        let (groups, steps) = (inputs.div_ceil(self.group()), self.padded(inputs) / self.per_word());
+        let groups = inputs.div_ceil(self.group());
+        let steps = self.padded(inputs) / self.per_word();
         let pieces =
             if self == Self::Bytes { groups } else { groups.div_ceil(LINES_OF_HALVES) + steps / UNROLLED_STEPS };
         PanelSize { pieces, piece_bytes: self.piece_lines() * 4 * lanes }
@@ -97,7 +98,9 @@ impl Kernel for FillPanel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { integers, rows, quantization, panel } = self;
-        let (mut values, mut block, mut words) = (Vec::new(), QuantBlock::default(), [0; Integers::Halves.steps()]);
+        let mut values = Vec::new();
+        let mut block = QuantBlock::default();
+        let mut words = [0; Integers::Halves.steps()];
         for (column, row) in rows.iter().enumerate() {
             let Some((tensor, row)) = *row else { continue };
             if integers == Integers::Halves || quantization.is_some() {
@@ -131,7 +134,8 @@ impl Kernel for FillPanel<'_> {
 }
 
 pub fn read_column(integers: Integers, isa: Isa, panel: &[u8], column: usize, out: &mut [f32]) {
-    let (lanes, offset) = (isa.lanes(), isa.byte_offset());
+    let lanes = isa.lanes();
+    let offset = isa.byte_offset();
     let half_at = |place: usize| u16::from_le_bytes([panel[place], panel[place + 1]]);
     for (group, out) in out.chunks_mut(integers.group()).enumerate() {
         let (scale_at, first) = integers.places(lanes, group, column);

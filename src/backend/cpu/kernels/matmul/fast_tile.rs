@@ -39,9 +39,11 @@ impl Kernel for RoundRows<'_> {
 impl RoundRows<'_> {
     #[inline(always)]
     fn groups<S: Simd, const GROUP: usize>(self, simd: S) {
-        let (count, size) = (self.rows.len() / self.width, self.integers.row_words());
+        let count = self.rows.len() / self.width;
+        let size = self.integers.row_words();
         for (index, row) in self.rows.chunks_exact(self.width).enumerate() {
-            let ((whole, tail), mut padded) = (row.as_chunks::<GROUP>(), [0.0; GROUP]);
+            let (whole, tail) = row.as_chunks::<GROUP>();
+            let mut padded = [0.0; GROUP];
             padded[..tail.len()].copy_from_slice(tail);
             for group in 0..self.width.div_ceil(GROUP) {
                 let values = whole.get(group).unwrap_or(&padded);
@@ -130,8 +132,11 @@ impl<const ROWS: usize, const BYTES: bool> Kernel for Shaped<'_, ROWS, BYTES> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Tile { input, mut pieces, sums } = self.0;
-        let (steps, size, line_bytes) = (Self::INTEGERS.steps(), Self::INTEGERS.row_words(), 4 * S::LANES);
-        let (piece_bytes, run_bytes) = (Self::INTEGERS.piece_lines() * line_bytes, LINES_OF_HALVES * line_bytes);
+        let steps = Self::INTEGERS.steps();
+        let size = Self::INTEGERS.row_words();
+        let line_bytes = 4 * S::LANES;
+        let piece_bytes = Self::INTEGERS.piece_lines() * line_bytes;
+        let run_bytes = LINES_OF_HALVES * line_bytes;
         let mut scale_lines: &[u8] = &[];
         sums[..ROWS * 2 * S::LANES].fill(0.0);
         for rows in input.chunks_exact(ROWS * size) {
@@ -175,7 +180,8 @@ impl<const ROWS: usize, const BYTES: bool> Kernel for Shaped<'_, ROWS, BYTES> {
             for row in 0..ROWS {
                 let of_row = simd.splat(f32::from_bits(rows[row * size + steps + word::SCALE]));
                 for side in 0..2 {
-                    let (chain, scale) = (&mut chains[(row * 2 + side) * S::LANES..], simd.mul(scales[side], of_row));
+                    let chain = &mut chains[(row * 2 + side) * S::LANES..];
+                    let scale = simd.mul(scales[side], of_row);
                     simd.write(simd.mul_add(simd.to_floats(dots[row][side]), scale, simd.read(chain)), chain);
                 }
             }

@@ -15,7 +15,8 @@ fn place_in_line(dtype: Dtype, lanes: usize, column: usize) -> usize {
 
 /// Fills a panel. `rows` gives the stored row of each column, which must have the type `dtype` unless that is f32.
 pub fn fill(dtype: Dtype, rows: &[Option<(StoredTensor, usize)>], panel: &mut [u8]) {
-    let (width, lanes) = (rows.len(), rows.len() / 2);
+    let width = rows.len();
+    let lanes = rows.len() / 2;
     let columns =
         || rows.iter().enumerate().filter_map(|(column, row)| Some((place_in_line(dtype, lanes, column), (*row)?)));
     if dtype == Dtype::F32 {

@@ -13,7 +13,8 @@ pub const fn tile_rows(registers: usize) -> usize {
 
 /// Lays out a tile's `rows` of `width` as `[depth / DEPTH_STEP][row][DEPTH_STEP]`.
 pub fn pack_rows(rows: &[f32], width: usize, tile: &mut [f32]) {
-    let (blocks, count) = (tile.as_chunks_mut::<DEPTH_STEP>().0, rows.len() / width);
+    let blocks = tile.as_chunks_mut::<DEPTH_STEP>().0;
+    let count = rows.len() / width;
     for (index, row) in rows.chunks_exact(width).enumerate() {
         let (whole, tail) = row.as_chunks::<DEPTH_STEP>();
         for (step, block) in whole.iter().enumerate() {

@@ -96,7 +96,9 @@ impl Cursor<'_> {
         rows: &[u32],
     ) -> [[S::Ints; 2]; ROWS] {
         let shape = const { Quant::ALL[QUANT].shape() };
-        let (bits, steps, line_bytes) = (shape.bits, steps(shape), 4 * S::LANES);
+        let bits = shape.bits;
+        let steps = steps(shape);
+        let line_bytes = 4 * S::LANES;
         let size = steps + word::COUNT;
         let mut dots = [[simd.splat_word(0); 2]; ROWS];
         let mut low_bits = dots[0];
@@ -133,7 +135,9 @@ impl Cursor<'_> {
         dots: &mut [[S::Ints; 2]; ROWS],
     ) {
         let shape = const { Quant::ALL[QUANT].shape() };
-        let (bits, extra, size) = (shape.bits, (shape.bits - 4) as u32, steps(shape) + word::COUNT);
+        let bits = shape.bits;
+        let extra = (shape.bits - 4) as u32;
+        let size = steps(shape) + word::COUNT;
         let line = self.take(if shape.table.is_some() && !is_odd { 0 } else { 4 * S::LANES });
         let codes = if let Some(table) = shape.table {
             // SAFETY: the caller vouches for the line.
@@ -208,7 +212,8 @@ impl<const ROWS: usize, const QUANT: usize> Kernel for Shaped<'_, ROWS, QUANT> {
                 for side in 0..2 {
                     let at_centre = simd.sub(simd.mul(scales[side], simd.splat(shape.centre() as f32)), mins[side]);
                     for row in 0..ROWS {
-                        let (words, chain) = (&rows[row * size + steps..], &mut chains[(row * 2 + side) * S::LANES..]);
+                        let words = &rows[row * size + steps..];
+                        let chain = &mut chains[(row * 2 + side) * S::LANES..];
                         let dot = if shape.is_wide() { dots[row][side] } else { simd.quad_totals(dots[row][side]) };
                         let scale = simd.mul(scales[side], simd.splat(f32::from_bits(words[word::SCALE])));
                         let mut sum = simd.mul_add(simd.to_floats(dot), scale, simd.read(chain));

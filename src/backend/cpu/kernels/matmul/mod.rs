@@ -94,7 +94,9 @@ fn multiply_section(
     epilogue: Epilogue,
     output: &Disjoint<f32>,
 ) {
-    let (isa, width, first) = (groups[0].weights.isa, groups[0].weights.inputs(), &groups[0].weights.sections[section]);
+    let isa = groups[0].weights.isa;
+    let width = groups[0].weights.inputs();
+    let first = &groups[0].weights.sections[section];
     let registers = isa.lanes_and_registers().1;
     let (tile_rows, row_size) = match first.form {
         Form::Float(_) => (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP)),
@@ -125,12 +127,17 @@ fn multiply_section(
     }
 
     // A narrow matrix has fewer panels than many cores need, so the tasks divide its rows too.
-    let (scratch, panels) = (&*scratch, first.stripes.panels);
+    let scratch = &*scratch;
+    let panels = first.stripes.panels;
     let most_parts = (scratch.tiles.len() / groups.len() / LEAST_TILES_IN_TASK).max(1);
     let parts = pool.enough_tasks().div_ceil(groups.len() * panels).min(most_parts);
     pool.for_each(groups.len() * panels * parts, |task| {
-        let (group, panel, part) = (&groups[task / parts / panels], task / parts % panels, task % parts);
-        let (weights, section, tiling) = (group.weights, &group.weights.sections[section], tiling_of(group));
+        let group = &groups[task / parts / panels];
+        let panel = task / parts % panels;
+        let part = task % parts;
+        let weights = group.weights;
+        let section = &group.weights.sections[section];
+        let tiling = tiling_of(group);
         let tiles = tiling.count * part / parts..tiling.count * (part + 1) / parts;
         isa.run(PanelPass { scratch, row_size, tiling, tiles, weights, section, panel, epilogue, output });
     });
@@ -174,10 +181,11 @@ impl Kernel for PanelPass<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (MatmulScratch { floats, words, .. }, AlignedSums(sums)) = (self.scratch, &mut AlignedSums([0.0; _]));
+        let MatmulScratch { floats, words, .. } = self.scratch;
+        let AlignedSums(sums) = &mut AlignedSums([0.0; _]);
         for (pass, tile) in self.tiles.clone().enumerate() {
-            let (rows, pieces) =
-                (self.tiling.rows_of(tile), self.section.stripes.read(self.panel, pass, self.tiles.len()));
+            let rows = self.tiling.rows_of(tile);
+            let pieces = self.section.stripes.read(self.panel, pass, self.tiles.len());
             let input = rows.start * self.row_size..rows.end * self.row_size;
             match self.section.form {
                 Form::Float(dtype) => Tile { input: &floats[input], pieces, sums }.multiply(simd, dtype, rows.len()),
@@ -197,10 +205,12 @@ impl Kernel for PanelPass<'_> {
 impl PanelPass<'_> {
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, row: usize, sums: &mut [f32]) {
-        let (outputs, panel) = (self.weights.outputs(), self.panel);
+        let outputs = self.weights.outputs();
+        let panel = self.panel;
         let mut width = 2 * S::LANES;
         if let Some(gating) = &self.weights.gating {
-            let (mut gate, mut up) = (simd.read(sums), simd.read(&sums[S::LANES..]));
+            let mut gate = simd.read(sums);
+            let mut up = simd.read(&sums[S::LANES..]);
             if let Some([of_gate, of_up]) = &gating.biases {
                 gate = simd.add(gate, simd.read(&of_gate[panel * S::LANES..]));
                 up = simd.add(up, simd.read(&of_up[panel * S::LANES..]));

@@ -74,7 +74,9 @@ pub struct Packer<'a> {
 impl Packer<'_> {
     /// Packs a matrix whose outputs are the rows of `parts`, one after another.
     pub fn stacked(mut self, parts: &[StoredTensor]) -> io::Result<PackedMatrix> {
-        let (lanes, mut sections, mut first) = (self.isa.lanes(), Vec::new(), 0);
+        let lanes = self.isa.lanes();
+        let mut sections = Vec::new();
+        let mut first = 0;
         for parts in parts.chunk_by(|a, b| a.encoding == b.encoding) {
             let outputs = first..first + parts.iter().map(|part| part.rows).sum::<usize>();
             first = outputs.end;
@@ -94,7 +96,8 @@ impl Packer<'_> {
 
     /// Packs the two input projections of a gated MLP together, so that one pass yields their activation.
     pub fn gated(mut self, gate_and_up: [StoredTensor; 2], mut gating: Gating) -> io::Result<PackedMatrix> {
-        let (lanes, outputs) = (self.isa.lanes(), gate_and_up[0].rows);
+        let lanes = self.isa.lanes();
+        let outputs = gate_and_up[0].rows;
         gating.biases.iter_mut().flatten().for_each(|bias| bias.resize(outputs.next_multiple_of(lanes), 0.0));
         let section = self.section(&gate_and_up, outputs.div_ceil(lanes), 0..outputs, |panel, column| {
             let row = panel * lanes + column % lanes;
@@ -116,14 +119,17 @@ impl Packer<'_> {
         outputs: std::ops::Range<usize>,
         source: impl Fn(usize, usize) -> Option<(StoredTensor<'t>, usize)> + Sync,
     ) -> io::Result<Section> {
-        let (lanes, inputs, quantization) = (self.isa.lanes(), parts[0].columns, self.quantization);
+        let lanes = self.isa.lanes();
+        let inputs = parts[0].columns;
+        let quantization = self.quantization;
         assert!(parts.iter().all(|part| part.columns == inputs));
         let encoding = match quantization {
             Some(quantization) => Encoding::Blocks(quantization.quant(inputs, parts[0].is_sensitive)),
             None if parts.iter().all(|part| part.encoding == parts[0].encoding) => parts[0].encoding,
             None => Encoding::Float(Dtype::F32),
         };
-        let (isa, form) = (self.isa, Form::new(encoding, self.arithmetic, parts[0].is_weight_only));
+        let isa = self.isa;
+        let form = Form::new(encoding, self.arithmetic, parts[0].is_weight_only);
         let stripes = Stripes::new((self.pool, self.arena), form.panel_size(inputs, lanes), panels, |panel, bytes| {
             let rows: Vec<_> = (0..2 * lanes).map(|column| source(panel, column)).collect();
             match form {
@@ -166,8 +172,10 @@ impl PackedMatrix {
     pub fn read_row(&self, output: usize, out: &mut [f32]) {
         assert!(self.gating.is_none() && out.len() == self.inputs);
         let section = self.sections.iter().find(|section| section.outputs.contains(&output)).expect("a known output");
-        let (lanes, row) = (self.isa.lanes(), output - section.outputs.start);
-        let (panel, column) = (&section.stripes.panel(row / (2 * lanes)), row % (2 * lanes));
+        let lanes = self.isa.lanes();
+        let row = output - section.outputs.start;
+        let panel = &section.stripes.panel(row / (2 * lanes));
+        let column = row % (2 * lanes);
         match section.form {
             Form::Float(dtype) => float_panel::read_column(dtype, lanes, panel, column, out),
             Form::Blocks(quant) => QuantPanel::new(quant, lanes).read_column(panel, column, out),

@@ -47,14 +47,16 @@ impl QuantPanel {
     /// Fills a panel. `rows` gives the stored row of each column, which must already have the panel's type unless
     /// `quantization` is given.
     pub fn fill(self, rows: &[Option<(StoredTensor, usize)>], quantization: Option<Quantization>, panel: &mut [u8]) {
-        let (mut block, mut values) = (QuantBlock::default(), Vec::new());
+        let mut block = QuantBlock::default();
+        let mut values = Vec::new();
         for (column, row) in rows.iter().enumerate() {
             let Some((tensor, row)) = *row else { continue };
             if quantization.is_some() {
                 values.resize(tensor.columns.next_multiple_of(self.shape.block), 0.0);
                 tensor.read_row(row, &mut values);
             }
-            let (stored, size) = (tensor.row_bytes(row), self.shape.stored_bytes);
+            let stored = tensor.row_bytes(row);
+            let size = self.shape.stored_bytes;
             for (index, bytes) in panel.chunks_exact_mut(self.block_bytes()).enumerate() {
                 match quantization {
                     Some(quantization) => quantization.quantize(&values.as_chunks().0[index], &mut block),
@@ -66,7 +68,10 @@ impl QuantPanel {
     }
 
     fn write(self, block: &QuantBlock, column: usize, bytes: &mut [u8]) {
-        let (shape, lanes, side, lane) = (self.shape, self.lanes, column / self.lanes, column % self.lanes);
+        let shape = self.shape;
+        let lanes = self.lanes;
+        let side = column / self.lanes;
+        let lane = column % self.lanes;
         let factors = [(block.scale, &block.group_scales), (block.min, &block.group_mins)];
         for (kind, (factor, of_groups)) in factors.into_iter().enumerate().take(1 + usize::from(shape.has_min)) {
             let place = kind * 2 * lanes + column;
@@ -93,7 +98,8 @@ impl QuantPanel {
                 }
                 continue;
             }
-            let (extra, mut low_bits) = (shape.bits - 4, 0);
+            let extra = shape.bits - 4;
+            let mut low_bits = 0;
             for (quad, codes) in codes.as_chunks::<4>().0.iter().enumerate() {
                 let codes = u32::from_le_bytes(*codes);
                 merge(self.low_bit_lines() + quad, (codes >> extra & 0x0f0f_0f0f) << (4 * side));
@@ -108,7 +114,10 @@ impl QuantPanel {
     }
 
     pub fn read_column(self, panel: &[u8], column: usize, out: &mut [f32]) {
-        let (shape, lanes, side, lane) = (self.shape, self.lanes, column / self.lanes, column % self.lanes);
+        let shape = self.shape;
+        let lanes = self.lanes;
+        let side = column / self.lanes;
+        let lane = column % self.lanes;
         let mut block = QuantBlock::default();
         for (bytes, out) in panel.chunks_exact(self.block_bytes()).zip(out.chunks_mut(shape.block)) {
             // A type without minimums reads other bytes for them, and ignores those.
@@ -122,7 +131,8 @@ impl QuantPanel {
                 let byte =
                     |line: usize, index: usize| bytes[self.group_header_bytes() + 4 * (line * lanes + lane) + index];
                 for (input, code) in codes.iter_mut().enumerate() {
-                    let (extra, quad) = (shape.bits - 4, input / 4);
+                    let extra = shape.bits - 4;
+                    let quad = input / 4;
                     *code = if shape.bits == 8 {
                         byte(input / 2, input % 2 * 2 + side) ^ 0x80
                     } else if shape.table.is_some() {

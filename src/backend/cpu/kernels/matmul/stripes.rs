@@ -35,7 +35,8 @@ impl Stripes {
         let PanelSize { pieces, piece_bytes } = size;
         let stripe_bytes = (panels * pieces).div_ceil(STRIPES) * piece_bytes;
         let mut data = arena.allocate(STRIPES * stripe_bytes)?;
-        let (stripes, mut buffers) = (Disjoint::new(&mut data), vec![Vec::new(); pool.threads()]);
+        let stripes = Disjoint::new(&mut data);
+        let mut buffers = vec![Vec::new(); pool.threads()];
         pool.for_each_with(&mut buffers, panels, |buffer, panel| {
             buffer.clear();
             buffer.resize(pieces * piece_bytes, 0);
@@ -54,16 +55,19 @@ impl Stripes {
     #[inline(always)]
     pub fn read(&self, panel: usize, pass: usize, passes: usize) -> Pieces<'_> {
         let PanelSize { pieces, piece_bytes } = self.size;
-        let (in_stripe, ahead_step) = (pieces * piece_bytes / STRIPES, piece_bytes.div_ceil(STRIPES * passes));
+        let in_stripe = pieces * piece_bytes / STRIPES;
+        let ahead_step = piece_bytes.div_ceil(STRIPES * passes);
         let lead =
             if passes == 1 { STREAM_AHEAD_BYTES.max(piece_bytes) } else { in_stripe + pass * pieces * ahead_step };
-        let (next, ahead) = (panel * pieces, panel * in_stripe + lead);
+        let next = panel * pieces;
+        let ahead = panel * in_stripe + lead;
         Pieces { data: &self.data, next, end: next + pieces, ahead, ahead_step }
     }
 
     /// Returns a copy of a panel, as it was filled.
     pub fn panel(&self, panel: usize) -> Vec<u8> {
-        let (mut pieces, PanelSize { pieces: count, piece_bytes }) = (self.read(panel, 0, 1), self.size);
+        let mut pieces = self.read(panel, 0, 1);
+        let PanelSize { pieces: count, piece_bytes } = self.size;
         Vec::from_iter((0..count).map(|_| pieces.take(piece_bytes).bytes)).concat()
     }
 }
@@ -91,9 +95,11 @@ impl<'a> Pieces<'a> {
     /// A tile states the size of a piece, which it knows at compile time.
     #[inline(always)]
     pub fn take(&mut self, piece_bytes: usize) -> Piece<'a> {
-        let (stripe, place) = (self.next % STRIPES * (self.data.len() / STRIPES), self.next / STRIPES * piece_bytes);
+        let stripe = self.next % STRIPES * (self.data.len() / STRIPES);
+        let place = self.next / STRIPES * piece_bytes;
         let ahead = self.data.as_ptr().wrapping_add(stripe + self.ahead);
-        (self.next, self.ahead) = (self.next + 1, self.ahead + self.ahead_step);
+        self.next += 1;
+        self.ahead += self.ahead_step;
         Piece { bytes: &self.data[stripe + place..stripe + place + piece_bytes], ahead }
     }
 }

@@ -17,7 +17,8 @@ macro_rules! lanewise {
         #[inline(always)]
         fn $name(self, a: Lanes, b: Lanes) -> Lanes {
             from_fn(|lane| {
-                let ($a, $b) = (a[lane], b[lane]);
+                let $a = a[lane];
+                let $b = b[lane];
                 $value
             })
         }

@@ -65,7 +65,8 @@ impl Simd for Avx2 {
         fn nan_mask(a: __m256) -> u32 { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, a)) as u32 }
         fn zero_sums() -> Self::Sums { [_mm256_setzero_pd(); 2] }
         fn add_to_sums(sums: Self::Sums, a: __m256) -> Self::Sums {
-            let (low, high) = (_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let low = _mm256_castps256_ps128(a);
+            let high = _mm256_extractf128_ps::<1>(a);
             [_mm256_add_pd(sums[0], _mm256_cvtps_pd(low)), _mm256_add_pd(sums[1], _mm256_cvtps_pd(high))]
         }
         fn write_sums(sums: Self::Sums, out: &mut [f64]) {
@@ -185,7 +186,8 @@ impl Simd for Avx512 {
         fn nan_mask(a: __m512) -> u32 { _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a).into() }
         fn zero_sums() -> Self::Sums { [_mm512_setzero_pd(); 2] }
         fn add_to_sums(sums: Self::Sums, a: __m512) -> Self::Sums {
-            let (low, high) = (_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a));
+            let low = _mm512_castps512_ps256(a);
+            let high = _mm512_extractf32x8_ps::<1>(a);
             [_mm512_add_pd(sums[0], _mm512_cvtps_pd(low)), _mm512_add_pd(sums[1], _mm512_cvtps_pd(high))]
         }
         fn write_sums(sums: Self::Sums, out: &mut [f64]) {

@@ -1,0 +1,214 @@
+//! `POST /v1/completions`.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::format::{Context, Ending, Format, NoFields, Parsed};
+use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
+use super::options::{Alternatives, Delivery, MAX_CHOICES, MaxTokens};
+use super::provenance::Provenance;
+use super::reading::{Field, FromField, Lazy, List, Result, ServedModel, TokenIds, UNLIMITED, request_type};
+use super::token_view::{Ordered, PromptFields, TokenView};
+use crate::engine::{Channel, Delta, OutputRules, Prompt};
+use crate::rollout::encode::wire_logprob;
+use crate::sampling::{Alternative, LogprobMode, TokenLogprobs};
+use crate::streamed::StreamedList;
+
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+request_type! {
+    #[schemars(example = serde_json::json!({"prompt": "The sky is", "max_tokens": 4, "logprobs": 2, "echo": true}))]
+    pub struct CompletionRequest<'a> {
+        prompt: Prompts<'a>,
+        /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
+        /// prompt.
+        max_tokens: Option<Lazy<'a, MaxTokens>>,
+        /// The most tokens to generate, if `max_tokens` is left out.
+        max_completion_tokens: Option<Lazy<'a, MaxTokens>>,
+        /// The number of alternatives to report for each token, where true means 1.
+        logprobs: Option<Alternatives>,
+        /// If true, the reply's text and logprobs begin with the prompt's.
+        echo: Option<bool>,
+        add_special_tokens: Option<bool>,
+    }
+    includes { generation: GenerationFields<'a>, delivery: Delivery<'a> }
+    checks { model: Option<ServedModel> }
+    refuses ["suffix"]
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum Prompts<'a> {
+    One(Lazy<'a, TextOrIds<'a>>),
+    Many(List<Lazy<'a, TextOrIds<'a>>, 1, MAX_CHOICES>),
+}
+
+impl<'a> FromField<'a> for Prompts<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        match field.value[0] {
+            Value::String(_) | Value::Array(_) => field.read().map(Self::Many),
+            _ => field.read().map(Self::One),
+        }
+    }
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum TextOrIds<'a> {
+    Text(&'a str),
+    Ids(TokenIds<1, UNLIMITED>),
+}
+
+impl<'a> FromField<'a> for TextOrIds<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        match field.value {
+            Value::String(text) => Ok(Self::Text(text)),
+            Value::Array(_) => field.read().map(Self::Ids),
+            _ => Err(field.must_be("a string or a list of token ids")),
+        }
+    }
+}
+
+fn read_prompt<'a>(prompt: &Lazy<'a, TextOrIds<'a>>, add_special_tokens: bool, limit: usize) -> Result<Prompt> {
+    let text = match prompt.get()? {
+        TextOrIds::Ids(TokenIds(ids)) => return Ok(ids.into()),
+        TextOrIds::Text(text) => text.to_owned().into(),
+    };
+    let Field { service, parsing, .. } = prompt.field;
+    let tokens = parsing.encode(prompt.field.path(), &text, add_special_tokens, limit)?;
+    let added_prefix = if add_special_tokens { service.info.tokenizer.added_prefix_len() } else { 0 };
+    let mut prompt = Prompt::from(tokens);
+    prompt.added_prefix = added_prefix;
+    Ok(prompt)
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "CompletionChoice")]
+pub struct Choice {
+    index: usize,
+    /// The seed that this choice was sampled with. It differs from the reply's if a request without one repeats a prompt.
+    seed: u64,
+    text: String,
+    logprobs: Option<Logprobs>,
+    token_ids: Option<Vec<u32>>,
+    /// The positions of the generated tokens that were accepted drafts, if `return_kept_drafts` is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kept_drafts: Option<Vec<usize>>,
+    #[serde(flatten)]
+    prompt: PromptFields,
+    #[serde(flatten)]
+    ending: Ending,
+    #[serde(flatten)]
+    provenance: Provenance,
+}
+
+/// A choice's logprobs, as parallel lists. Only an echoed prompt's first token has nulls, since nothing predicts it.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "CompletionLogprobs")]
+struct Logprobs {
+    tokens: Vec<String>,
+    token_ids: Vec<u32>,
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: StreamedList<'static, Option<Ordered<String, f64>>>,
+    text_offset: Vec<usize>,
+}
+
+impl Logprobs {
+    /// Makes the lists for a delta, and advances `offset`, which counts the characters of the choice's text so far.
+    fn of(context: &Context, delta: Delta, offset: &mut usize, top: usize, view: TokenView) -> Self {
+        let mut text_offset = Vec::new();
+        for output_token in delta.all_output_tokens() {
+            text_offset.push(*offset);
+            if output_token.channel != Channel::Other {
+                *offset += output_token.text.chars().count();
+            }
+        }
+        let count = text_offset.len();
+        let service = Arc::clone(&context.service);
+        let tokens = delta
+            .all_output_tokens()
+            .map(|output_token| view.name(output_token.id, || output_token.text.clone()))
+            .collect();
+        let token_ids = delta.all_output_tokens().map(|output_token| output_token.id).collect();
+        let chosen = |record: &TokenLogprobs| wire_logprob(record.chosen.logprob);
+        let token_logprobs = (0..count).map(|index| delta.logprobs_at(index).map(chosen)).collect();
+        let maps = (0..count).map(move |index| {
+            let label = |id| view.name(id, || service.tokens().unique_label(id));
+            let pair = |token: Alternative| (label(token.id), wire_logprob(token.logprob));
+            delta
+                .logprobs_at(index)
+                .map(|record| Ordered(record.chosen_first(record.alternatives(top)).map(pair).collect()))
+        });
+        Self { tokens, token_ids, token_logprobs, top_logprobs: StreamedList::new(maps), text_offset }
+    }
+}
+
+pub struct CompletionFormat {
+    view: TokenView,
+    /// For each choice, the number of characters sent so far.
+    offsets: Vec<usize>,
+}
+
+impl Format for CompletionFormat {
+    const PATH: &'static str = "/v1/completions";
+    const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
+    type Request<'a> = CompletionRequest<'a>;
+    type Choice = Choice;
+    type Header = NoFields;
+
+    fn parse(&Field { service, parsing, .. }: &Field, body: CompletionRequest) -> Result<Parsed<Self>> {
+        let CompletionRequest { generation, delivery, add_special_tokens, .. } = body;
+        let limit = Lazy::get_optional(&body.max_tokens.or(body.max_completion_tokens))?;
+        let logprobs = generation.logprobs.counts(body.logprobs.and_then(|top| top.0));
+        let prompts = match body.prompt {
+            Prompts::One(prompt) => vec![prompt],
+            Prompts::Many(List(prompts)) => prompts,
+        };
+        let pending = prompts.iter().map(|prompt| PendingPrompt {
+            field: prompt.field.path(),
+            read: Box::new(|limit| read_prompt(prompt, add_special_tokens != Some(false), limit)),
+        });
+        let route = RouteOptions {
+            id_prefix: "cmpl",
+            model: body.model,
+            prompts: pending.collect(),
+            max_tokens: limit.map_or(DEFAULT_MAX_TOKENS, |limit| limit.0),
+            defaults: &service.info.defaults.sampling,
+            logprobs,
+            mode: generation
+                .logprobs
+                .logprobs_mode
+                .map(Into::into)
+                .or(service.limits.logprobs_mode)
+                .unwrap_or(LogprobMode::Raw),
+            output: OutputRules { echo: body.echo == Some(true), ..OutputRules::default() },
+            structure: generation.structure.structure(None)?,
+        };
+        let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
+        let format = Self { view: TokenView::new(service, &delivery, logprobs), offsets: vec![0; request.choices()] };
+        Ok(Parsed { request, stream: delivery.stream(), format })
+    }
+
+    fn header(&self, _: &Context, _: Option<&Delta>) -> NoFields {
+        NoFields {}
+    }
+
+    fn choice(&mut self, context: &Context, delta: Delta) -> Choice {
+        let view = self.view;
+        let offset = &mut self.offsets[delta.choice];
+        Choice {
+            index: delta.choice,
+            seed: context.request.seed_of(delta.choice),
+            ending: Ending::of(&delta),
+            provenance: Provenance::of(context, &delta, view.with_versions),
+            kept_drafts: view.kept_drafts(&delta),
+            text: delta.text(Channel::Content),
+            token_ids: view.token_ids(&delta),
+            prompt: view.prompt_fields(context, &delta).or_null(),
+            logprobs: view.logprobs.top.map(|top| Logprobs::of(context, delta, offset, top, view)),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! From a conversation to the text of its prompt, through the model's chat template.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use crate::api::error::ApiError;
+use crate::api::options::check_agrees;
+use crate::api::parsing::Parsing;
+use crate::api::reading::{Field, Lazy, Result, Text, request_type};
+use crate::budget::Purpose;
+use crate::chat::{Conversation, Ending, Messages, Role, Tools};
+use crate::text::{ControlTokens, PromptText};
+
+/// The values that a template is given are limited, because rendering makes several copies of each.
+const MAX_TEMPLATE_VALUES: usize = 250_000;
+/// Putting a message into the template's form adds about this many values, which aren't held against the client.
+const ADDED_VALUES: usize = 8;
+const RENDERING_BYTES: usize = 256 << 10;
+
+pub type Effort<'a> = Text<'a, 32>;
+
+request_type! {
+    pub struct TemplateFields<'a> {
+        add_generation_prompt: Option<bool>,
+        /// If true, the model continues the last message instead of starting a new one.
+        continue_final_message: Option<bool>,
+        /// The template gets it under this name. It also gets `enable_thinking`, which is false for `none`.
+        reasoning_effort: Option<Effort<'a>>,
+        /// Further variables for the chat template.
+        chat_template_kwargs: Option<Lazy<'a, &'a Map<String, Value>>>,
+    }
+    refuses ["chat_template", "documents"]
+}
+
+impl<'a> TemplateFields<'a> {
+    /// Takes the effort from the route's own field `origin`.
+    pub fn set_effort(&mut self, effort: Effort<'a>, origin: &str) -> Result<()> {
+        let wanted = effort.0;
+        check_agrees("reasoning_effort", self.reasoning_effort.replace(effort).map(|given| given.0), origin, wanted)
+    }
+
+    /// Has the model continue the last message, because of the route's own field `origin`.
+    pub fn continue_last_message(&mut self, origin: &str) -> Result<()> {
+        check_agrees("continue_final_message", self.continue_final_message.replace(true), origin, true)
+    }
+
+    pub fn ending(&self) -> Result<Ending> {
+        match (self.add_generation_prompt, self.continue_final_message == Some(true)) {
+            (Some(true), true) => {
+                Err(ApiError::invalid("continue_final_message", "can't be true while `add_generation_prompt` is"))
+            }
+            (_, true) => Ok(Ending::Continued),
+            (Some(false), false) => Ok(Ending::Closed),
+            (_, false) => Ok(Ending::GenerationPrompt),
+        }
+    }
+
+    /// `enables_thinking` is what a route's own field says. The request's `chat_template_kwargs` override it.
+    pub fn conversation(
+        &self,
+        messages: Messages,
+        tools: Arc<Tools>,
+        enables_thinking: Option<bool>,
+    ) -> Result<Conversation> {
+        let mut variables = Map::new();
+        if let Some(given) = &self.chat_template_kwargs {
+            check_size(&given.field)?;
+            given.field.hold_copies(given.field.value, 1)?;
+            variables.clone_from(given.get()?);
+        }
+        if let Some(enables_thinking) = enables_thinking {
+            let variable = variables.entry("enable_thinking").or_insert(Value::Null);
+            if variable.is_null() {
+                *variable = enables_thinking.into();
+            }
+        }
+        if let Some(Text(effort)) = self.reasoning_effort {
+            variables.entry("reasoning_effort").or_insert(effort.into());
+            variables.entry("enable_thinking").or_insert((effort != "none").into());
+        }
+        Ok(Conversation { messages, tools, ending: self.ending()?, variables })
+    }
+}
+
+/// Renders a conversation as the text of its prompt. An error blames `field`, where the client sent the messages.
+pub fn render(parsing: &Parsing, field: &str, conversation: Conversation) -> Result<PromptText> {
+    let service = parsing.service;
+    let Some(template) = &service.info.chat.template else {
+        return Err(ApiError::invalid(field, "can't be used: this model has no chat template; use /v1/completions"));
+    };
+    if conversation.messages.0.is_empty() {
+        return Err(ApiError::invalid(field, "must have at least 1 item; got 0"));
+    }
+    // A conversation with a custom role is copied for one more rendering.
+    let has_custom_role = conversation.messages.0.iter().any(|message| matches!(message.role, Role::Custom(_)));
+    let renderings = 1 + usize::from(has_custom_role);
+    let tools = Arc::clone(&conversation.tools);
+    let input = conversation.into_template_input(parsing.time);
+    let message_values: usize = input.messages.iter().map(count_values).sum();
+    check_values(field, message_values.saturating_sub(ADDED_VALUES * input.messages.len()))?;
+    check_values("tools", tools.listed().iter().map(count_values).sum())?;
+
+    let values = input.messages.iter().chain(input.variables.values()).chain(tools.listed());
+    let bytes: usize = values.map(|value| rendering_bytes(value, 0, template.controls())).sum();
+    parsing.hold(renderings * bytes)?;
+    let _rendering = parsing.budget.charge(Purpose::Work, RENDERING_BYTES)?;
+    let text = service.info.chat.render(input, tools.listed(), service.limits.allow_control_tokens);
+    text.map_err(|cause| ApiError::invalid(field, format!("were refused by the model's chat template: {cause}")))
+}
+
+/// Refuses a field that has more values than a template may be given.
+pub fn check_size(field: &Field) -> Result<()> {
+    check_values(field.path(), count_values(field.value))
+}
+
+fn check_values(field: &str, values: usize) -> Result<()> {
+    if values > MAX_TEMPLATE_VALUES {
+        let problem = format!("must have at most {MAX_TEMPLATE_VALUES} JSON values in all; got {values}");
+        return Err(ApiError::invalid(field, problem));
+    }
+    Ok(())
+}
+
+/// Returns the memory that rendering takes for a value at `depth`: its copies in the chat, the marked chat and the
+/// template's own values, and its text in the template's strings and the two results, escaped and indented.
+fn rendering_bytes(value: &Value, depth: usize, controls: &ControlTokens) -> usize {
+    const COPIES_OF_TEXT: usize = 12;
+    const VALUE_BYTES: usize = 768;
+    const INDENT_BYTES: usize = 8;
+    let of_text = |text: &str| {
+        let escaped = text.bytes().filter(|&byte| byte < b' ' || byte == b'"' || byte == b'\\').count();
+        COPIES_OF_TEXT * (text.len() + 5 * escaped + controls.mark_bytes(text))
+    };
+    let inner = |value| rendering_bytes(value, depth + 1, controls);
+    VALUE_BYTES
+        + COPIES_OF_TEXT * INDENT_BYTES * depth
+        + match value {
+            Value::String(text) => of_text(text),
+            Value::Array(items) => items.iter().map(inner).sum(),
+            Value::Object(fields) => fields.iter().map(|(name, value)| of_text(name) + inner(value)).sum(),
+            _ => 0,
+        }
+}
+
+fn count_values(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(fields) => fields.values().map(count_values).sum(),
+        _ => 0,
+    }
+}

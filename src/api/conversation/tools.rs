@@ -1,0 +1,82 @@
+//! Reads the parts of a tool that every format has, and names the field that an error about tools is in.
+
+use schemars::json_schema;
+use serde_json::{Map, Value, json};
+
+use crate::api::error::ApiError;
+use crate::api::reading::{Field, FromField, Result, inline_schema};
+use crate::chat::{ToolChoice, ToolDefinition, Tools, ToolsError};
+
+const MAX_NAME_BYTES: usize = 128;
+const NAME_PUNCTUATION: &str = "_-.:/";
+
+pub struct FunctionName<'a>(pub &'a str);
+
+impl<'a> FromField<'a> for FunctionName<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        let name: &str = field.clone().read()?;
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || NAME_PUNCTUATION.contains(letter);
+        if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_plain) {
+            return Ok(Self(name));
+        }
+        Err(field.must_be(format!("1 to {MAX_NAME_BYTES} letters, digits and characters of {NAME_PUNCTUATION}")))
+    }
+}
+
+inline_schema!(impl [] FunctionName<'_>, |_| {
+    let punctuation = NAME_PUNCTUATION.replace('-', r"\-");
+    json_schema!({"type": "string", "pattern": format!("^[A-Za-z0-9{punctuation}]{{1,{MAX_NAME_BYTES}}}$")})
+});
+
+/// `tool` is the whole tool as the client sent it. `for_template` is called once its copies have been charged.
+pub fn tool_definition(
+    tool: &Field,
+    name: FunctionName,
+    parameters: Option<&Map<String, Value>>,
+    is_strict: bool,
+    for_template: impl FnOnce() -> Value,
+) -> Result<ToolDefinition> {
+    // A tool is copied for the prompt, for reading its calls, and for their grammar, which rewrites it.
+    tool.hold_copies(tool.value, 6)?;
+    let parameters = parameters.cloned().into();
+    Ok(ToolDefinition { name: name.0.to_owned(), parameters, is_strict, for_template: for_template() })
+}
+
+/// Returns a flat tool as the nested function that templates expect. Each of `keys` is a key of the tool, and the name
+/// that templates have for it. The keys keep the client's order, since templates print tools whole.
+pub fn tool_for_template(tool: &Field, keys: &[(&str, &str)]) -> Value {
+    let mut function = Map::new();
+    for (key, value) in tool.value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        if let Some((_, name)) = keys.iter().find(|(own, _)| own == key) {
+            function.insert((*name).to_owned(), value.clone());
+        }
+    }
+    json!({"type": "function", "function": function})
+}
+
+/// Checks a request's `tools` against its `tool_choice`. `name_field` is where the format has a chosen tool's name.
+pub fn check_tools(
+    definitions: Vec<ToolDefinition>,
+    choice: ToolChoice,
+    is_parallel: bool,
+    name_field: &str,
+) -> Result<Tools> {
+    Tools::new(definitions, choice, is_parallel).map_err(|error| refusal(error, name_field))
+}
+
+/// `other_field` is the chosen name or the grammar, if the tools are at odds with one of those.
+pub(super) fn refusal(error: ToolsError, other_field: &str) -> ApiError {
+    match error {
+        ToolsError::RepeatedName { index, name } => {
+            ApiError::invalid(&format!("tools[{index}]"), format!("has the name of an earlier tool, `{name}`"))
+        }
+        ToolsError::UnknownChoice => ApiError::invalid(other_field, "must be the name of one of `tools`"),
+        ToolsError::RequiredWithoutTools => ApiError::invalid("tool_choice", "demands a call, which needs `tools`"),
+        ToolsError::GrammarBesideTools => {
+            ApiError::invalid(other_field, "can't be used beside `tools`; a JSON schema can")
+        }
+        ToolsError::Unenforceable(cause) => {
+            ApiError::invalid("tools", format!("can't be enforced: {cause}")).with_code("invalid_grammar")
+        }
+    }
+}

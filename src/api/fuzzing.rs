@@ -1,0 +1,21 @@
+//! Request parsing, for the fuzzer.
+
+use std::sync::Arc;
+
+use super::{GENERATING_ROUTES, Service, messages, parse_body, responses, tokenize};
+use crate::budget::Budget;
+
+const MEMORY_BYTES: usize = 1 << 30;
+
+/// Asserts that any error of a generating request is a 4xx. Whatever the engine's own validation has to refuse gets a
+/// 500, so this also finds gaps in the fields' types.
+pub fn parse_on_every_route(service: &Arc<Service>, bytes: &[u8]) {
+    let budget = &Budget::alone(MEMORY_BYTES);
+    for (_, accept) in GENERATING_ROUTES {
+        let accepted = parse_body(service, budget, None, bytes, |body| accept(body, Arc::clone(service)));
+        assert!(accepted.err().is_none_or(|error| !error.kind.is_server_fault()));
+    }
+    for conversion in [tokenize::tokenize, tokenize::detokenize, messages::count_tokens, responses::count_tokens] {
+        parse_body(service, budget, None, bytes, conversion).ok();
+    }
+}

@@ -1,0 +1,164 @@
+//! Joins the fields that all generating routes share with a route's own, into a request for the engine.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::error::ApiError;
+use super::options::{
+    Delivery, LogprobCounts, LogprobFields, Prediction, SamplingFields, StopFields, Structure, StructureFields,
+    random_seed,
+};
+use super::parsing::{MAX_TOKENS, Parsing};
+use super::reading::{Count, Integer, Lazy, Result, ServedModel, keywords, request_type};
+use crate::engine::{
+    CacheScope, InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens, ValidRequest,
+};
+use crate::sampling::{LogprobMode, SamplingParams};
+
+request_type! {
+    /// The fields that all generating routes share. They are in the body itself on the OpenAI routes, and in
+    /// `sampling_params` on the generate route.
+    pub struct GenerationFields<'a> {
+        /// The first position in `routed_experts`, on a server that returns those.
+        routed_experts_prompt_start: Option<Lazy<'a, Count<0, { u32::MAX as usize }>>>,
+        /// A guess at the reply. Where it is right, the reply comes sooner. It changes no token.
+        prediction: Option<Prediction<'a>>,
+        /// The most tokens of reasoning, after which it is ended for the model. -1 sets no limit.
+        pub thinking_token_budget: Option<Integer<-1, { u32::MAX as i128 }>>,
+        /// Only this many of a prompt's tokens are kept. With -1, as many as leave room for the reply.
+        truncate_prompt_tokens: Option<Integer<-1, { u32::MAX as i128 }>>,
+        /// The side that `truncate_prompt_tokens` cuts off, by default the left.
+        truncation_side: Option<Side>,
+    }
+    includes {
+        pub sampling: SamplingFields<'a>,
+        pub stopping: StopFields<'a>,
+        pub logprobs: LogprobFields<'a>,
+        pub structure: StructureFields<'a>
+    }
+}
+
+keywords! {
+    enum Side { Left = "left", Right = "right" }
+}
+
+/// A prompt that hasn't been tokenized yet. Tokenizing is the costly part, so it comes after the other checks.
+pub struct PendingPrompt<'a> {
+    pub field: &'a str,
+    /// It may refuse a text that has far more tokens than it is given.
+    pub read: Box<dyn FnOnce(usize) -> Result<Prompt> + 'a>,
+}
+
+/// What a route reads for itself.
+pub struct RouteOptions<'a> {
+    pub id_prefix: &'static str,
+    pub model: Option<ServedModel>,
+    pub prompts: Vec<PendingPrompt<'a>>,
+    pub max_tokens: usize,
+    pub defaults: &'a SamplingParams,
+    pub logprobs: LogprobCounts,
+    pub mode: LogprobMode,
+    /// The route's own output rules. The rules for stopping are filled in later, from the shared fields.
+    pub output: OutputRules,
+    pub structure: Option<Structure>,
+}
+
+impl GenerationFields<'_> {
+    pub fn into_request(self, parsing: &Parsing, delivery: &Delivery, route: RouteOptions) -> Result<ValidRequest> {
+        let service = parsing.service;
+        let end_ids = &service.info.defaults.end_ids;
+        let max_tokens = route.max_tokens;
+        let choices_per_prompt = self.sampling.choices_per_prompt(route.prompts.len())?;
+        let output = self.stopping.into_rules(&service.info.defaults, route.output);
+        let is_seeded = self.sampling.given_seed().is_some();
+        let ending_ids = [&end_ids[..], &output.stop_ids].concat();
+        let suppressed_ids = &service.info.defaults.suppressed_ids;
+        let sampling = self.sampling.into_params(route.defaults, max_tokens, ending_ids, suppressed_ids)?;
+        let specs = self.logprobs.specs(route.logprobs, route.mode, output.echo)?;
+        let salt = delivery.cache_salt.unwrap_or_default();
+
+        let context = service.info.capacity.max_model_len;
+        let reply_room = if max_tokens == SampledTokens::REST_OF_CONTEXT { 1 } else { max_tokens };
+        let kept = self
+            .truncate_prompt_tokens
+            .map(|Integer(kept)| usize::try_from(kept).unwrap_or(context.saturating_sub(reply_room)));
+        if kept == Some(0) {
+            let problem = format!(
+                "leaves none of the prompt: the context has {context} tokens, and the reply may take {reply_room}"
+            );
+            return Err(ApiError::invalid("truncate_prompt_tokens", problem));
+        }
+        let thinking_tokens = self.thinking_token_budget.and_then(|budget| usize::try_from(budget.0).ok());
+
+        // Each prompt is checked as it is read, so that none is tokenized in vain.
+        let read_prompt = |PendingPrompt { field, read }| {
+            let prompt = match kept {
+                Some(kept) => read(MAX_TOKENS.max(context))?.truncated(kept, self.truncation_side != Some(Side::Right)),
+                None => read(context)?,
+            };
+            prompt.check_length(max_tokens, context).map_err(|error| refusal(error, field))?;
+            Ok(prompt)
+        };
+        let compile = |Structure { field, source }| parsing.grammar(&field, salt, &source);
+        let mut prompts: Vec<_> = route.prompts.into_iter().map(read_prompt).collect::<Result<_>>()?;
+        match &parsing.claimed_seeds {
+            Some(seeds) => seed_repeats(&mut prompts, |prompt| *seeds.get(prompt * choices_per_prompt)?),
+            None if !is_seeded => seed_repeats(&mut prompts, |_| Some(random_seed())),
+            None => {}
+        }
+        let shortest = prompts.iter().map(|prompt| prompt.tokens().len()).min().unwrap_or(0);
+        let has_routed_experts = service.limits.route_form.is_some();
+        let last_start = if has_routed_experts { shortest } else { usize::MAX };
+        let routed_experts_start = self.routed_experts_prompt_start.map_or(Ok(0), |start| start.at_most(last_start))?;
+        let request = Request {
+            id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
+            tenant: parsing.budget.tenant(),
+            aliases: delivery.request_id.into_iter().chain(parsing.alias).map(str::to_owned).collect(),
+            adapter: route.model.and_then(|model| model.0),
+            prompts,
+            choices_per_prompt,
+            outputs: Outputs {
+                tokens: (max_tokens > 0).then_some(SampledTokens { max_tokens, logprobs: specs.generated }),
+                prompt_scores: specs.prompt.map(PromptScores::Logprobs),
+            },
+            sampling: Arc::new(sampling),
+            grammar: route.structure.map(compile).transpose()?,
+            thinking_budget: thinking_tokens
+                .and_then(|most| service.info.chat.thinking_budget(most, &service.info.tokenizer)),
+            predictions: parsing
+                .claimed_tokens
+                .clone()
+                .map_or_else(|| self.prediction.iter().map(Prediction::tokens).collect(), Ok)?,
+            routed_experts_start: has_routed_experts.then_some(routed_experts_start),
+            max_logprob_cells: service.limits.max_logprob_cells,
+            output_rules: output,
+            cache_scope: CacheScope::new(salt),
+            priority: delivery.priority.as_ref().map_or(0, |priority| priority.0 as i64),
+        };
+        ValidRequest::new(request, &service.info).map_err(|error| refusal(error, "body"))
+    }
+}
+
+/// Gives each prompt that repeats an earlier one the seed that `seed_of` has for its index. Noise depends on the seed and
+/// the tokens, so with one seed the repeats would be one draw.
+fn seed_repeats(prompts: &mut [Prompt], seed_of: impl Fn(usize) -> Option<u64>) {
+    let mut seen = HashSet::new();
+    for (index, prompt) in prompts.iter_mut().enumerate() {
+        if !seen.insert(Arc::clone(prompt.spans())) {
+            prompt.seed = seed_of(index);
+        }
+    }
+}
+
+/// Turns the engine's reason for refusing a request into an API error. `field` is where the prompt came from.
+fn refusal(error: InvalidRequest, field: &str) -> ApiError {
+    match error {
+        InvalidRequest::EmptyPrompt => ApiError::invalid(field, "must have at least 1 token; got 0"),
+        InvalidRequest::PromptTooLong { tokens, max_model_len } => {
+            ApiError::context_overflow(field, tokens, max_model_len)
+        }
+        InvalidRequest::TooManyLogprobEntries(_) => ApiError::too_many_logprobs(error),
+        // The fields' types rule out the rest, so these would be the server's own mistakes.
+        _ => ApiError::internal(error),
+    }
+}

@@ -1,0 +1,47 @@
+//! The wire formats. Each reads its JSON into the engine's one request type, and writes the engine's deltas as JSON. Nothing
+//! here knows HTTP, so `verirow audit` calls it as the server does.
+
+mod body;
+mod chat;
+mod completions;
+mod conversation;
+mod entries;
+mod error;
+mod format;
+#[cfg(fuzzing)]
+mod fuzzing;
+mod generate;
+mod generating;
+mod generation;
+pub mod messages;
+mod options;
+mod output_items;
+mod parsing;
+mod provenance;
+mod reading;
+mod replay;
+mod reply_writer;
+mod response_store;
+pub mod responses;
+pub mod server_info;
+mod service;
+mod token_view;
+pub mod tokenize;
+pub mod training;
+mod unread;
+mod usage;
+
+pub use body::{MAX_BODY_BYTES, parse_body, too_large};
+pub use chat::{ChatBatchFormat, ChatFormat};
+pub use completions::CompletionFormat;
+pub use conversation::TokenCount;
+pub use error::{ApiError, ErrorBody, ErrorKind};
+pub use format::{Envelope, Format};
+#[cfg(fuzzing)]
+pub use fuzzing::parse_on_every_route;
+pub use generate::GenerateFormat;
+pub use generating::{GENERATING_ROUTES, INVOCATIONS, RequestReader};
+pub use reading::Field;
+pub use replay::{RecordedRequest, Replay};
+pub use reply_writer::{Accepted, Output, ReplyWriter, written};
+pub use service::{Limits, Service};

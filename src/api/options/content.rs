@@ -1,0 +1,56 @@
+//! A text that may be given in parts.
+
+use std::borrow::Cow;
+
+use schemars::JsonSchema;
+use serde_json::Value;
+
+use crate::api::reading::{Field, FromField, List, Result, keywords, request_type};
+use crate::chat::Part;
+
+/// The most messages in a request, and the most parts or tool calls in a message.
+pub const MAX_ITEMS: usize = 65_536;
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+pub enum Content<'a> {
+    Text(&'a str),
+    Parts(List<TextPart<'a>, 0, MAX_ITEMS>),
+}
+
+impl<'a> FromField<'a> for Content<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        match field.value {
+            Value::String(text) => Ok(Self::Text(text)),
+            Value::Array(_) => field.read().map(Self::Parts),
+            _ => Err(field.must_be("a string or a list of text parts")),
+        }
+    }
+}
+
+impl<'a> Content<'a> {
+    pub fn into_parts(self) -> Vec<Part> {
+        match self {
+            Self::Text(text) => vec![Part::Text(text.to_owned())],
+            Self::Parts(List(parts)) => parts.iter().map(|part| Part::Text(part.text.to_owned())).collect(),
+        }
+    }
+
+    pub fn joined(&self, separator: &str) -> Cow<'a, str> {
+        match self {
+            Self::Text(text) => Cow::Borrowed(text),
+            Self::Parts(List(parts)) => Vec::from_iter(parts.iter().map(|part| part.text)).join(separator).into(),
+        }
+    }
+}
+
+request_type! {
+    pub struct TextPart<'a> {
+        text: &'a str,
+    }
+    checks { r#type: Option<PartType> }
+}
+
+keywords! {
+    enum PartType { Text = "text" } else unsupported
+}

@@ -1,0 +1,28 @@
+//! The fields that several wire formats have in common.
+
+mod content;
+mod delivery;
+mod logprobs;
+mod prediction;
+mod sampling;
+mod stopping;
+mod structured;
+
+pub use content::{Content, MAX_ITEMS};
+pub use delivery::{Delivery, UsageReporting};
+pub use logprobs::{Alternatives, LogprobCounts, LogprobFields, LogprobsMode, TopLogprobs, WideAlternatives};
+pub use prediction::Prediction;
+pub use sampling::{MAX_CHOICES, MaxTokens, SamplingFields, random_seed};
+pub use stopping::{StopFields, StopString};
+pub use structured::{AnswerSchema, SchemaValue, Structure, StructureFields};
+
+use super::error::ApiError;
+
+/// Responses and Messages have their own names for some of a chat's fields. This refuses the chat's field `name` if its
+/// value is not the one that the route's own field `origin` has.
+pub fn check_agrees<T: PartialEq>(name: &str, given: Option<T>, origin: &str, wanted: T) -> Result<(), ApiError> {
+    if given.is_some_and(|given| given != wanted) {
+        return Err(ApiError::invalid(name, format!("can't be used beside `{origin}`, which says otherwise")));
+    }
+    Ok(())
+}

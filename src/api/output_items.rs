@@ -1,0 +1,188 @@
+//! One choice as a row of segments, for the formats whose replies are lists of items or blocks.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::entries::Entry;
+use super::format::Context;
+use super::provenance::Provenance;
+use super::reply_writer::{Accepted, LARGE_DELTA_ITEMS, ReplyWriter};
+use super::token_view::{PromptFields, TokenView};
+use crate::chat::tool_calls::ToolCall;
+use crate::engine::{Channel, Delta, OutputToken};
+use crate::streamed::StreamedList;
+
+pub enum Segment {
+    Reasoning(Vec<OutputToken>),
+    Text(Vec<OutputToken>),
+    Call(ToolCall),
+}
+
+impl Segment {
+    /// Counts the pieces, or the bytes of a call's arguments.
+    fn len(&self) -> usize {
+        match self {
+            Self::Reasoning(output_tokens) | Self::Text(output_tokens) => output_tokens.len(),
+            Self::Call(call) => call.arguments.len(),
+        }
+    }
+}
+
+pub fn text_of(output_tokens: &[OutputToken]) -> String {
+    output_tokens.iter().map(|output_token| output_token.text.as_str()).collect()
+}
+
+/// What a delta did to the segment with some index.
+pub enum Change {
+    Began,
+    /// It has grown from this length.
+    Grew(usize),
+    Ended,
+}
+
+pub type Entries<'a> = StreamedList<'a, Entry>;
+
+/// What a chat's reply has and these formats lack.
+#[derive(Serialize, JsonSchema)]
+pub struct Extensions<'a> {
+    /// The fingerprint identifies everything that the bits of a reply depend on.
+    system_fingerprint: String,
+    /// The seed that the reply was sampled with. Send it again to get the same reply.
+    seed: u64,
+    /// The tokens that are in no text: the end of the sequence, markers, tool calls and the stop string.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    other_logprobs: Option<Entries<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kept_drafts: Option<&'a [usize]>,
+    #[serde(flatten)]
+    prompt: PromptFields,
+    #[serde(flatten)]
+    provenance: Provenance,
+}
+
+pub struct OutputItems {
+    pub context: Context,
+    pub view: TokenView,
+    pub segments: Vec<Segment>,
+    /// All deltas joined, with only the pieces that are in no segment.
+    pub rest: Delta,
+    token_ids: Vec<u32>,
+    kept_drafts: Option<Vec<usize>>,
+    items: usize,
+}
+
+impl OutputItems {
+    pub fn new(context: Context, view: TokenView) -> Self {
+        Self {
+            context,
+            view,
+            segments: Vec::new(),
+            rest: Delta::default(),
+            token_ids: Vec::new(),
+            kept_drafts: None,
+            items: 0,
+        }
+    }
+
+    pub fn accepted<W: ReplyWriter + 'static>(self, writer: impl FnOnce(Self) -> W) -> Accepted {
+        let request = self.context.request.clone();
+        let is_streamed = self.context.streamed;
+        Accepted { request, is_streamed, writer: Box::new(writer(self)) }
+    }
+
+    /// Any delta may end a segment, which is then written again.
+    pub fn is_large(&self, delta: &Delta) -> bool {
+        let goes_on = |output_token: &OutputToken| {
+            matches!(
+                (self.segments.last(), output_token.channel),
+                (Some(Segment::Reasoning(_)), Channel::Reasoning)
+                    | (Some(Segment::Text(_)), Channel::Content)
+                    | (_, Channel::Other)
+            )
+        };
+        let is_within = delta.finish.is_none()
+            && delta.output_tokens.iter().all(goes_on)
+            && delta.calls.iter().all(|call| call.continues);
+        self.context.items_in(delta) + if is_within { 0 } else { self.items } > LARGE_DELTA_ITEMS
+    }
+
+    fn add_call(&mut self, part: ToolCall) {
+        match self.segments.last_mut() {
+            Some(Segment::Call(call)) if part.continues => call.arguments += &part.arguments,
+            _ => self.segments.push(Segment::Call(part)),
+        }
+    }
+
+    pub fn push(&mut self, mut delta: Delta) -> Vec<(usize, Change)> {
+        let old_count = self.segments.len();
+        let old_length = self.segments.last().map_or(0, Segment::len);
+        self.context.note_version(&delta);
+        self.items += self.context.items_in(&delta);
+        self.token_ids.extend(self.view.token_ids(&delta).unwrap_or_default());
+        self.view
+            .kept_drafts(&delta)
+            .into_iter()
+            .for_each(|kept| self.kept_drafts.get_or_insert_default().extend(kept));
+        let mut calls = std::mem::take(&mut delta.calls).into_iter().peekable();
+        for output_token in std::mem::take(&mut delta.output_tokens) {
+            while let Some(call) = calls.next_if(|call| call.continues || Some(call.position) < output_token.position) {
+                self.add_call(call);
+            }
+            match (self.segments.last_mut(), output_token.channel) {
+                (_, Channel::Other) => delta.output_tokens.push(output_token),
+                (Some(Segment::Reasoning(output_tokens)), Channel::Reasoning)
+                | (Some(Segment::Text(output_tokens)), Channel::Content) => output_tokens.push(output_token),
+                (_, Channel::Reasoning) => self.segments.push(Segment::Reasoning(vec![output_token])),
+                (_, Channel::Content) => self.segments.push(Segment::Text(vec![output_token])),
+            }
+        }
+        calls.for_each(|call| self.add_call(call));
+        self.rest.append(delta);
+        let is_over = self.rest.finish.is_some();
+        if is_over && self.segments.iter().all(|segment| matches!(segment, Segment::Reasoning(_))) {
+            // Clients take a reply without any answer for a fault.
+            self.segments.push(Segment::Text(Vec::new()));
+        }
+        let mut changes = Vec::new();
+        for (index, segment) in self.segments.iter().enumerate().skip(old_count.saturating_sub(1)) {
+            let from = if index < old_count { old_length } else { 0 };
+            changes.extend((index >= old_count).then_some((index, Change::Began)));
+            changes.extend((segment.len() > from).then_some((index, Change::Grew(from))));
+            changes.extend((is_over || index + 1 < self.segments.len()).then_some((index, Change::Ended)));
+        }
+        changes
+    }
+
+    /// Returns `None` if the request asked for no logprobs.
+    pub fn entries<'a>(&'a self, output_tokens: &'a [OutputToken]) -> Option<Entries<'a>> {
+        let view = self.view;
+        let tokens = self.context.service.tokens();
+        view.logprobs.top.map(|top| {
+            StreamedList::new(output_tokens.iter().map(move |output_token| Entry::of(output_token, top, view, tokens)))
+        })
+    }
+
+    pub fn reasoning_tokens(&self) -> usize {
+        self.segments.iter().filter(|segment| matches!(segment, Segment::Reasoning(_))).map(Segment::len).sum()
+    }
+
+    /// Without `has_tokens`, it has only what is small.
+    pub fn extensions(&self, has_tokens: bool) -> Extensions<'_> {
+        let Self { context, view, rest, .. } = self;
+        Extensions {
+            system_fingerprint: context.fingerprint(),
+            seed: context.request.sampling.seed,
+            other_logprobs: self.entries(&rest.output_tokens).filter(|_| has_tokens),
+            token_ids: (view.with_ids && has_tokens).then_some(&self.token_ids),
+            kept_drafts: self.kept_drafts.as_deref().filter(|_| has_tokens),
+            prompt: if has_tokens { view.prompt_fields(context, rest) } else { PromptFields::default() },
+            provenance: if has_tokens {
+                Provenance::of(context, rest, view.with_versions)
+            } else {
+                Provenance::default()
+            },
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! What a choice says of how it was computed: the versions of the weights, and the experts.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::format::Context;
+use crate::engine::Delta;
+use crate::rollout::routes::WireRoutedExperts;
+
+/// A stream has these fields in each choice's last chunk.
+#[derive(Default, Serialize, JsonSchema)]
+pub struct Provenance {
+    /// The generated tokens that each version of the weights decided.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<Vec<WeightSpan>>,
+    /// The fingerprint of each of `weight_versions`, if any differs from the reply's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    system_fingerprints: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<WireRoutedExperts>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct WeightSpan {
+    version: String,
+    start: usize,
+    end: usize,
+}
+
+impl Provenance {
+    /// A choice that the reply's fingerprint doesn't wholly describe lists its versions unasked.
+    pub fn of(context: &Context, delta: &Delta, wants_versions: bool) -> Self {
+        if delta.finish.is_none() {
+            return Self::default();
+        }
+        let Context { service, request, version, .. } = context;
+        let spans = delta.versions.0.iter();
+        let is_mixed = delta.versions.has_other_than(version);
+        let fingerprints = spans.clone().map(|(version, _)| version.fingerprint_with(request.applied_adapter()));
+        let spans = spans.map(|(version, tokens)| WeightSpan {
+            version: version.label_with(request.applied_adapter()),
+            start: tokens.start,
+            end: tokens.end,
+        });
+        let routes = || {
+            let form = service.limits.route_form?;
+            let routing = service.info.routing.as_ref()?;
+            let shape =
+                [delta.routed_experts.len() / routing.position_bytes(), routing.has_experts.len(), routing.per_row];
+            Some(WireRoutedExperts::new(
+                form,
+                &delta.routed_experts,
+                shape,
+                routing.id_bytes(),
+                request.routed_experts_start?,
+            ))
+        };
+        Self {
+            weight_versions: (wants_versions || is_mixed).then(|| spans.collect()),
+            system_fingerprints: is_mixed.then(|| fingerprints.collect()),
+            routed_experts: routes(),
+        }
+    }
+}

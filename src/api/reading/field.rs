@@ -1,0 +1,193 @@
+//! A value in a request, with the path by which an error names it.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use schemars::JsonSchema;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
+
+use crate::api::error::{ApiError, shown};
+use crate::api::parsing::Parsing;
+use crate::api::service::Service;
+use crate::chat::EarlierCall;
+
+pub type Result<T> = std::result::Result<T, ApiError>;
+
+/// A type that a request may declare a field of.
+pub trait FromField<'a>: JsonSchema + Sized {
+    fn read(field: Field<'a>) -> Result<Self>;
+
+    /// Returns the value of a field that was left out, or `None` if it is required.
+    fn absent() -> Option<Self> {
+        None
+    }
+}
+
+/// A type that `request_type!` declared.
+pub trait Declared {
+    /// Returns whether the type reads or refuses a member of this name.
+    fn declares(name: &str) -> bool;
+}
+
+fn copy_bytes(value: &Value) -> usize {
+    const MEMBER_BYTES: usize = 96;
+    const OBJECT_BYTES: usize = 256;
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(copy_bytes).sum(),
+            Value::Object(members) => {
+                OBJECT_BYTES
+                    + members.iter().map(|(name, value)| MEMBER_BYTES + name.len() + copy_bytes(value)).sum::<usize>()
+            }
+            _ => 0,
+        }
+}
+
+#[derive(Clone)]
+pub struct Field<'a> {
+    /// The path looks like `messages[2].content`, and is empty for the body itself.
+    path: String,
+    pub value: &'a Value,
+    /// A field carries the service because some limits depend on the model or on the server's flags.
+    pub service: &'a Service,
+    pub parsing: &'a Parsing<'a>,
+}
+
+impl<'a> Field<'a> {
+    pub fn body(value: &'a Value, parsing: &'a Parsing<'a>) -> Self {
+        Self { path: String::new(), value, service: parsing.service, parsing }
+    }
+
+    pub fn read<T: FromField<'a>>(self) -> Result<T> {
+        T::read(self)
+    }
+
+    pub fn path(&self) -> &str {
+        if self.path.is_empty() { "body" } else { &self.path }
+    }
+
+    pub fn path_of(&self, member: &str) -> String {
+        if self.path.is_empty() { member.to_owned() } else { format!("{}.{member}", self.path) }
+    }
+
+    /// Makes a 400 error whose message is this field's path followed by `problem`.
+    pub fn invalid(&self, problem: impl Display) -> ApiError {
+        ApiError::invalid(self.path(), problem)
+    }
+
+    pub fn must_be(&self, wanted: impl Display) -> ApiError {
+        self.invalid(format!("must be {wanted}; got {}", shown(self.value)))
+    }
+
+    pub fn missing(&self, member: &str) -> ApiError {
+        ApiError::invalid(&self.path_of(member), "is required")
+    }
+
+    pub fn unsupported(&self) -> ApiError {
+        self.invalid(format!("is not supported by this server; got {}", shown(self.value)))
+            .with_code("unsupported_parameter")
+    }
+
+    /// Makes the error for a field that this API knows, in a place where nothing reads it.
+    pub fn unread(&self) -> ApiError {
+        self.invalid("is not read here, and leaving it out would change the result").with_code("unsupported_parameter")
+    }
+
+    pub fn integer(&self, range: RangeInclusive<i128>) -> Result<i128> {
+        // Some clients write 16 as 16.0.
+        let whole_float = || self.value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i128);
+        let integer = self.value.as_number().and_then(|number| number.as_i128()).or_else(whole_float);
+        let wanted = || self.must_be(format!("an integer from {} to {}", range.start(), range.end()));
+        integer.filter(|integer| range.contains(integer)).ok_or_else(wanted)
+    }
+
+    pub fn count(&self, range: RangeInclusive<usize>) -> Result<usize> {
+        Ok(self.integer(*range.start() as i128..=*range.end() as i128)? as usize)
+    }
+
+    pub fn keyword<T: Copy>(&self, known: &[(&str, T)]) -> Result<T> {
+        known.iter().find(|(text, _)| self.value == text).map(|&(_, meaning)| meaning).ok_or_else(|| {
+            let texts: Vec<_> = known.iter().map(|&(text, _)| text).collect();
+            let (last, others) = texts.split_last().expect("there are keywords");
+            self.must_be(format!("one of {} and {last}", others.join(", ")))
+        })
+    }
+
+    pub fn items(&self, count: RangeInclusive<usize>) -> Result<impl Iterator<Item = Self>> {
+        let items = self.value.as_array().ok_or_else(|| self.must_be("a list"))?;
+        self.check_count(items.len(), count)?;
+        Ok(items.iter().enumerate().map(|(index, value)| Self {
+            path: format!("{}[{index}]", self.path),
+            value,
+            ..*self
+        }))
+    }
+
+    pub fn check_count(&self, found: usize, count: RangeInclusive<usize>) -> Result<()> {
+        let (bound, limit) = if found < *count.start() { ("least", count.start()) } else { ("most", count.end()) };
+        let problem =
+            || format!("must have at {bound} {limit} item{}; got {found}", if *limit == 1 { "" } else { "s" });
+        if count.contains(&found) { Ok(()) } else { Err(self.invalid(problem())) }
+    }
+
+    /// Parses the JSON that a string holds. Returns `None` if the value is no string, or its text is no JSON.
+    pub fn inner_json(&self) -> Result<Option<Value>> {
+        let is_json = |text: &&str| serde_json::from_str::<IgnoredAny>(text).is_ok();
+        let Some(text) = self.value.as_str().filter(is_json) else { return Ok(None) };
+        self.parsing.admit_json(self.path(), text.as_bytes())?;
+        Ok(serde_json::from_str(text).ok())
+    }
+
+    /// Returns a tool call's arguments, parsed if they are sent as text.
+    pub fn call_arguments(&self) -> Result<Value> {
+        let Some(text) = self.value.as_str() else { return Ok(self.value.clone()) };
+        if serde_json::from_str::<IgnoredAny>(text).is_ok() {
+            self.parsing.admit_json(self.path(), text.as_bytes())?;
+        }
+        Ok(EarlierCall::parse_arguments(text))
+    }
+
+    /// Charges `copies` of a value before they are made.
+    pub fn hold_copies(&self, value: &Value, copies: usize) -> Result<()> {
+        self.parsing.hold(copies * copy_bytes(value))
+    }
+
+    pub fn object(&self) -> Result<&'a Map<String, Value>> {
+        self.value.as_object().ok_or_else(|| self.must_be("an object"))
+    }
+
+    /// Returns an object's member, unless it is null or left out.
+    pub fn get(&self, name: &str) -> Option<Self> {
+        self.value.get(name).filter(|value| !value.is_null()).map(|value| Self {
+            path: self.path_of(name),
+            value,
+            ..*self
+        })
+    }
+
+    /// Reads the member that is declared as the Rust field `identifier`.
+    pub fn member<T: FromField<'a>>(&self, identifier: &str) -> Result<T> {
+        let name = identifier.trim_start_matches("r#");
+        self.get(name).map_or_else(|| T::absent().ok_or_else(|| self.missing(name)), T::read)
+    }
+
+    /// Returns whether the value is false or empty, and so asks for nothing.
+    pub fn is_off(&self) -> bool {
+        match self.value {
+            Value::Array(items) => items.is_empty(),
+            Value::Object(members) => members.is_empty(),
+            value => *value == false || *value == "",
+        }
+    }
+
+    /// Refuses a feature that this server lacks, unless the value asks for nothing.
+    pub fn refuse(&self) -> Result<()> {
+        if self.is_off() { Ok(()) } else { Err(self.unsupported()) }
+    }
+
+    pub fn refuse_members<'n>(&self, names: impl IntoIterator<Item = &'n str>) -> Result<()> {
+        names.into_iter().filter_map(|name| self.get(name)).try_for_each(|member| member.refuse())
+    }
+}

@@ -1,0 +1,73 @@
+//! Each tenant's latest responses, for `previous_response_id`.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::api::ErrorKind;
+use bytes::Bytes;
+use dashmap::DashMap;
+
+use super::error::{ApiError, shown};
+use crate::budget::{Budget, Charge, Purpose};
+use crate::engine::TenantId;
+
+const MAX_RESPONSES: usize = 4096;
+const ENTRY_BYTES: usize = 512;
+
+pub struct StoredResponse {
+    id: String,
+    /// The conversation up to the response's end, as the JSON of its [`Messages`](crate::chat::Messages).
+    pub conversation: Box<str>,
+    pub json: Bytes,
+    bytes: usize,
+    _charge: Charge,
+}
+
+/// The latest comes last.
+#[derive(Default)]
+pub struct ResponseStore(DashMap<TenantId, VecDeque<Arc<StoredResponse>>>);
+
+fn not_found(id: &str) -> ApiError {
+    let message = format!(
+        "There is no stored response {}. Only a tenant's latest are kept, until the server stops.",
+        shown(&id.into())
+    );
+    ApiError::new(ErrorKind::NotFound, message).with_code("previous_response_not_found")
+}
+
+impl ResponseStore {
+    /// Keeps the response at the cost of the oldest. Returns false if it is larger than the tenant's whole store.
+    pub(super) fn insert(&self, budget: &Budget, id: String, conversation: Box<str>, json: Bytes) -> bool {
+        let bytes = ENTRY_BYTES + conversation.len() + json.len();
+        let limit = budget.response_store_limit();
+        if bytes > limit {
+            return false;
+        }
+        let mut latest = self.0.entry(budget.tenant()).or_default();
+        let mut total = bytes + latest.iter().map(|stored| stored.bytes).sum::<usize>();
+        while total > limit || latest.len() >= MAX_RESPONSES {
+            total -= latest.pop_front().map_or(0, |oldest| oldest.bytes);
+        }
+        let mut charge = budget.of_same_tenant().empty_charge(Purpose::Work);
+        // The store has its own limit, so a shortage of the moment is no reason to lose the response.
+        charge.force_to(bytes);
+        latest.push_back(Arc::new(StoredResponse { id, conversation, json, bytes, _charge: charge }));
+        true
+    }
+
+    pub(super) fn forget_tenant(&self, tenant: TenantId) {
+        self.0.remove(&tenant);
+    }
+
+    pub fn get(&self, tenant: TenantId, id: &str) -> Result<Arc<StoredResponse>, ApiError> {
+        self.0
+            .get(&tenant)
+            .and_then(|latest| latest.iter().rfind(|stored| stored.id == id).cloned())
+            .ok_or_else(|| not_found(id))
+    }
+
+    pub fn remove(&self, tenant: TenantId, id: &str) -> Result<(), ApiError> {
+        self.get(tenant, id)
+            .map(|_| drop(self.0.entry(tenant).and_modify(|latest| latest.retain(|stored| stored.id != id))))
+    }
+}

@@ -1,0 +1,37 @@
+//! `GET /server_info` and `GET /version`, with the parts of vLLM's that trainers check.
+
+use serde_json::{Value, json};
+
+use super::service::Service;
+use crate::sampling::LogprobMode;
+
+/// Clients compare `version` with vLLM's releases to learn which fields they can use, so it begins with the release whose
+/// API we follow.
+const VLLM_API: &str = "0.35.0";
+
+pub fn version() -> Value {
+    let own = env!("CARGO_PKG_VERSION");
+    json!({"version": format!("{VLLM_API}+verirow.{own}"), "verirow_version": own})
+}
+
+pub fn settings(Service { limits, model_name, info, .. }: &Service) -> Value {
+    // Without the flag the routes differ, and a client that took the answer for all of them must not expect too much.
+    let mode = if limits.logprobs_mode == Some(LogprobMode::Processed) { "processed_logprobs" } else { "raw_logprobs" };
+    json!({"vllm_config": {
+        "model_config": {
+            "model": info.source,
+            "served_model_name": model_name,
+            // This is the type of the activations, whatever the weights are stored as.
+            "dtype": "torch.float32",
+            "quantization": info.precision.quantization.map(|quantization| quantization.name()),
+            "max_model_len": info.capacity.max_model_len,
+            "max_logprobs": limits.max_logprobs,
+            "logprobs_mode": mode,
+            "return_sampling_mask": limits.return_sampling_mask && limits.logprobs_mode != Some(LogprobMode::Raw),
+            "enable_return_routed_experts": limits.route_form.is_some(),
+        },
+        "lora_config": info.adapters.limits.map(|limits| json!({"max_lora_rank": limits.rank, "max_loras": limits.count})),
+        "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1, "pipeline_parallel_size": 1},
+        "weight_transfer_config": null,
+    }})
+}

@@ -1,0 +1,45 @@
+//! The `usage` of a reply.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::engine::{ChoiceUsage, Request};
+
+#[derive(Default, Serialize, JsonSchema)]
+pub struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+    completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
+
+/// These count the tokens of the request's `prediction`, or without one, those of the server's drafts.
+#[derive(Default, Serialize, JsonSchema)]
+struct CompletionDetails {
+    accepted_prediction_tokens: usize,
+    rejected_prediction_tokens: usize,
+}
+
+impl Usage {
+    /// Sums the usage of a request's choices. A prompt counts once, however many choices it has.
+    pub fn of(request: &Request, choices: &[ChoiceUsage]) -> Self {
+        let mut usage = Self { prompt_tokens: request.prompt_tokens(), ..Self::default() };
+        for (index, choice) in choices.iter().enumerate() {
+            usage.completion_tokens += choice.generated_tokens;
+            let [accepted, rejected] = choice.prediction.unwrap_or([choice.accepted_drafts, choice.rejected_drafts]);
+            usage.completion_tokens_details.accepted_prediction_tokens += accepted;
+            usage.completion_tokens_details.rejected_prediction_tokens += rejected;
+            if index % request.choices_per_prompt == 0 {
+                usage.prompt_tokens_details.cached_tokens += choice.cached_tokens;
+            }
+        }
+        usage.total_tokens = usage.prompt_tokens + usage.completion_tokens;
+        usage
+    }
+}

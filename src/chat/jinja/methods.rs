@@ -1,0 +1,112 @@
+//! Python's methods, where minijinja-contrib lacks them or gives other results.
+
+use minijinja::value::{Tuple, ValueKind};
+use minijinja::{Error, State, Value};
+use minijinja_contrib::pycompat;
+
+use super::arguments::{bind, flag, invalid, optional_integer, optional_text, text};
+use super::filters::printable_arguments;
+use super::strings;
+
+pub fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
+    if let Some(string) = value.as_str() {
+        state.consume_fuel(string.len() as u64 / 64)?;
+        if method == "format" {
+            let arguments = printable_arguments(arguments, string.contains(':'));
+            return pycompat::unknown_method_callback(state, value, method, &arguments);
+        }
+        if let Some(result) = of_string(string, method, arguments)? {
+            return Ok(result);
+        }
+    }
+    match (value.kind(), method, arguments) {
+        // Templates can't change a value, so it is its own copy.
+        (ValueKind::Map | ValueKind::Seq, "copy", []) => Ok(value.clone()),
+        (ValueKind::Map, "get", [key, default]) if default.is_undefined() => value.get_item(key),
+        (ValueKind::Seq, "index", [wanted]) => value
+            .try_iter()?
+            .position(|item| item == *wanted)
+            .map(Value::from)
+            .ok_or_else(|| invalid("not in the list")),
+        _ => pycompat::unknown_method_callback(state, value, method, arguments),
+    }
+}
+
+fn of_string(string: &str, method: &str, arguments: &[Value]) -> Result<Option<Value>, Error> {
+    let only = |name| bind(arguments, [name]).map(|[argument]| argument);
+    let is_all = |test: fn(char) -> bool| Value::from(!string.is_empty() && string.chars().all(test));
+    Ok(Some(match method {
+        "strip" => string.trim_matches(strings::stripped(optional_text(&only("chars")?)?)).into(),
+        "lstrip" => string.trim_start_matches(strings::stripped(optional_text(&only("chars")?)?)).into(),
+        "rstrip" => string.trim_end_matches(strings::stripped(optional_text(&only("chars")?)?)).into(),
+        "removeprefix" => string.strip_prefix(text(&only("prefix")?)?).unwrap_or(string).into(),
+        "removesuffix" => string.strip_suffix(text(&only("suffix")?)?).unwrap_or(string).into(),
+        "split" | "rsplit" => split(string, method == "split", arguments)?,
+        "splitlines" => strings::lines(string, flag(&only("keepends")?)).into_iter().collect(),
+        "partition" | "rpartition" => partition(string, method == "partition", text(&only("sep")?)?),
+        "find" | "rfind" | "index" | "rindex" | "count" | "startswith" | "endswith" => {
+            search(string, method, arguments)?
+        }
+        "join" => {
+            let items: Vec<_> = only("iterable")?.unwrap_or_default().try_iter()?.map(Some).collect();
+            items.iter().map(text).collect::<Result<Vec<_>, _>>()?.join(string).into()
+        }
+        "title" => strings::title(string).into(),
+        "isspace" => is_all(strings::is_space),
+        // Fractions and Roman numerals are numeric, but no digits.
+        "isdigit" => is_all(|letter| letter.is_numeric() && !matches!(letter, '¼'..='¾' | '⅐'..='↉')),
+        _ => return Ok(None),
+    }))
+}
+
+fn split(string: &str, from_left: bool, arguments: &[Value]) -> Result<Value, Error> {
+    let [separator, most] = bind(arguments, ["sep", "maxsplit"])?;
+    let parts =
+        optional_integer(&most)?.and_then(|most| usize::try_from(most).ok()).map_or(usize::MAX, |most| most + 1);
+    let mut output_tokens = match optional_text(&separator)? {
+        None => strings::words(string, parts, from_left),
+        Some("") => return Err(invalid("empty separator")),
+        Some(separator) if from_left => string.splitn(parts, separator).collect(),
+        Some(separator) => string.rsplitn(parts, separator).collect(),
+    };
+    if !from_left {
+        output_tokens.reverse();
+    }
+    Ok(output_tokens.into_iter().collect())
+}
+
+fn partition(string: &str, from_left: bool, separator: &str) -> Value {
+    let parts = match if from_left { string.split_once(separator) } else { string.rsplit_once(separator) } {
+        Some((before, after)) => [before, separator, after],
+        None if from_left => [string, "", ""],
+        None => ["", "", string],
+    };
+    Tuple::from(parts.map(Value::from)).into()
+}
+
+/// Runs one of the methods that look for a text between two positions.
+fn search(string: &str, method: &str, arguments: &[Value]) -> Result<Value, Error> {
+    let [wanted, start, end] = bind(arguments, ["sub", "start", "end"])?;
+    let span = strings::span(string, optional_integer(&start)?, optional_integer(&end)?);
+    let offset = span.as_ref().map_or(0, |span| span.start);
+    let part = span.map(|span| &string[span]);
+    if method.ends_with("with") {
+        let choices = match &wanted {
+            Some(tuple) if tuple.kind() == ValueKind::Seq => tuple.try_iter()?.map(Some).collect(),
+            _ => vec![wanted],
+        };
+        let fits = |end: &&str| {
+            part.is_some_and(|part| if method == "startswith" { part.starts_with(end) } else { part.ends_with(end) })
+        };
+        return Ok(choices.iter().map(text).collect::<Result<Vec<_>, _>>()?.iter().any(fits).into());
+    }
+    let wanted = text(&wanted)?;
+    if method == "count" {
+        return Ok(part.map_or(0, |part| part.matches(wanted).count()).into());
+    }
+    match part.and_then(|part| if method.starts_with('r') { part.rfind(wanted) } else { part.find(wanted) }) {
+        Some(found) => Ok(string[..offset + found].chars().count().into()),
+        None if method.ends_with("index") => Err(invalid("substring not found")),
+        None => Ok((-1).into()),
+    }
+}

@@ -1,0 +1,15 @@
+//! Conversations, and how a model's chat template turns one into a prompt.
+
+mod conversation;
+mod jinja;
+mod model;
+mod template;
+mod template_input;
+pub mod tool_calls;
+mod tools;
+
+pub use conversation::{Conversation, EarlierCall, Ending, Message, Messages, Part, REASONING_KEYS, Role};
+pub use model::ChatModel;
+pub use template::{ChatTemplate, TemplateOptions};
+pub use template_input::TemplateInput;
+pub use tools::{ToolChoice, ToolDefinition, Tools, ToolsError};

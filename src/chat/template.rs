@@ -1,0 +1,159 @@
+//! Renders a conversation with the model's own Jinja template, as transformers does.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use chrono::NaiveDate;
+use minijinja::Environment;
+use minijinja::value::Serde;
+use serde_json::{Map, Value, json};
+
+use super::jinja;
+use super::template_input::{ChatError, TemplateInput};
+use crate::checkpoint::{Checkpoint, LoadError, read_text};
+use crate::text::{ControlTokens, Tokenizer};
+
+const DEFAULT: &str = "chat template";
+/// Some models have a second template, for chats with tools.
+const TOOL_USE: &str = "tool_use chat template";
+
+#[derive(Clone, Default)]
+pub struct TemplateOptions {
+    /// This template takes the place of the checkpoint's.
+    pub file: Option<PathBuf>,
+    /// This pins what the template takes for today.
+    pub date: Option<NaiveDate>,
+}
+
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    named_tokens: Map<String, Value>,
+    source: String,
+    tool_source: Option<String>,
+    identity: String,
+    controls: Arc<ControlTokens>,
+}
+
+/// Returns the checkpoint's default template and its template for tools. Files win over the tokenizer's settings.
+fn own_sources(checkpoint: &Checkpoint, tokenizer: &Tokenizer) -> Result<[Option<String>; 2], LoadError> {
+    let in_settings = |name: &str| match tokenizer.settings().get("chat_template")? {
+        Value::Array(named) => {
+            named.iter().find(|entry| entry["name"] == name)?["template"].as_str().map(str::to_owned)
+        }
+        template => template.as_str().filter(|_| name == "default").map(str::to_owned),
+    };
+    match [checkpoint.text("chat_template.jinja")?, checkpoint.text("additional_chat_templates/tool_use.jinja")?] {
+        [None, tool_use] => Ok([in_settings("default"), tool_use.or_else(|| in_settings("tool_use"))]),
+        files => Ok(files),
+    }
+}
+
+impl ChatTemplate {
+    /// Returns `None` if neither the options nor the checkpoint have a template.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        tokenizer: &Tokenizer,
+        options: &TemplateOptions,
+    ) -> Result<Option<Self>, LoadError> {
+        let fail = |name: &str, cause: String| match &options.file {
+            Some(file) => LoadError::new(format!("--chat-template {}: {cause}", file.display())),
+            None => checkpoint.error(name, format!("{cause}; --chat-template can replace it")),
+        };
+        let [source, tool_source] = match &options.file {
+            Some(file) => [Some(read_text(file).map_err(|error| fail(DEFAULT, error.to_string()))?), None],
+            None => own_sources(checkpoint, tokenizer)?,
+        };
+        if options.file.is_some() && source.as_ref().is_some_and(|source| source.trim().is_empty()) {
+            return Err(fail(DEFAULT, "the file is empty".to_owned()));
+        }
+        let Some(source) = source else { return Ok(None) };
+        let mut environment = jinja::environment(options.date);
+        let sources = [(DEFAULT, &source)].into_iter().chain(tool_source.as_ref().map(|source| (TOOL_USE, source)));
+        for (name, source) in sources.clone() {
+            jinja::add_template(&mut environment, name, source).map_err(|error| fail(name, error.to_string()))?;
+        }
+
+        let all_source: String = sources.map(|(_, source)| source.as_str()).collect();
+        let identity = identity(&source, tool_source.as_deref(), tokenizer, options.date);
+        let named_tokens = tokenizer.named_tokens().clone();
+        let mut template = Self { environment, named_tokens, source, tool_source, identity, controls: Arc::default() };
+        let written: String =
+            sample_chats().filter_map(|chat| template.render(chat).ok()).chain([all_source]).collect();
+        template.controls =
+            Arc::new(tokenizer.control_tokens(&written).map_err(|error| fail(DEFAULT, error.to_string()))?);
+        Ok(Some(template))
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// Returns the source that renders a chat with tools.
+    pub fn tool_source(&self) -> &str {
+        self.tool_source.as_ref().unwrap_or(&self.source)
+    }
+
+    pub fn controls(&self) -> &Arc<ControlTokens> {
+        &self.controls
+    }
+
+    /// Returns all that a rendering depends on besides the chat: the source, the named tokens and the pinned date.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    pub fn render(&self, chat: TemplateInput) -> Result<String, ChatError> {
+        // The marker is made of private-use characters, which no template treats specially.
+        const CUT_HERE: &str = "\u{f8f0}\u{f8f1}\u{f8f2}";
+        let TemplateInput { mut messages, add_generation_prompt, continue_final_message, variables, time } = chat;
+        if continue_final_message {
+            match messages.last_mut().map(|message| &mut message["content"]) {
+                Some(Value::String(content)) => content.extend([CUT_HERE, " "]),
+                _ => return Err(ChatError::NothingToContinue),
+            }
+        }
+        let mut context = self.named_tokens.clone();
+        context.extend([("tools".to_owned(), Value::Null), ("documents".to_owned(), Value::Null)]);
+        context.extend(variables);
+        context.insert(jinja::TIME.to_owned(), time.into());
+        context.insert("messages".to_owned(), messages.into());
+        context.insert("add_generation_prompt".to_owned(), add_generation_prompt.into());
+        let name = if self.tool_source.is_some() && !context["tools"].is_null() { TOOL_USE } else { DEFAULT };
+        let rendered = self.environment.get_template(name)?.render(Serde(&context))?;
+        if !continue_final_message {
+            return Ok(rendered);
+        }
+        let (open, after) = rendered.rsplit_once(CUT_HERE).ok_or(ChatError::FinalMessageDropped)?;
+        // A template that trims the marker's space would have trimmed the message's own.
+        Ok(if after.starts_with(' ') { open } else { open.trim_end() }.to_owned())
+    }
+}
+
+/// Users store fingerprints, so the parts after the first three are there only for a template that they change.
+fn identity(source: &str, tool_source: Option<&str>, tokenizer: &Tokenizer, date: Option<NaiveDate>) -> String {
+    let mentions = |name: &str| source.contains(name) || tool_source.is_some_and(|source| source.contains(name));
+    let listed = tokenizer.listed_tokens();
+    let named = tokenizer.named_tokens();
+    let differ = listed.keys().chain(named.keys()).any(|name| mentions(name) && listed.get(name) != named.get(name));
+    let date = date.filter(|_| mentions("strftime_now")).map(|date| date.to_string());
+    let mut parts = vec![json!(source), json!(listed), json!(date)];
+    parts.extend(tool_source.map(Value::from).into_iter().chain(differ.then(|| json!(named))));
+    Value::from(parts).to_string()
+}
+
+/// Yields chats with each kind of turn. They bring out the markers that a template puts together from pieces.
+fn sample_chats() -> impl Iterator<Item = TemplateInput> {
+    let call = json!({"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}});
+    let message = move |role: &&str| match *role {
+        "call" => json!({"role": "assistant", "content": "", "tool_calls": [call]}),
+        "tool" => json!({"role": role, "content": ".", "tool_call_id": call["id"]}),
+        _ => json!({"role": role, "content": "."}),
+    };
+    let turns: [&[&str]; 3] = [&["system", "user"], &["user", "assistant", "user"], &["user", "call", "tool"]];
+    let chat = move |roles: &[&str]| TemplateInput {
+        messages: roles.iter().map(&message).collect(),
+        add_generation_prompt: true,
+        ..TemplateInput::default()
+    };
+    turns.into_iter().map(chat)
+}

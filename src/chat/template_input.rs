@@ -1,0 +1,34 @@
+//! A conversation as the JSON that a chat template takes.
+
+use serde_json::{Map, Value};
+
+use crate::text::TooManyMarks;
+
+#[derive(Clone, Default)]
+pub struct TemplateInput {
+    pub messages: Vec<Value>,
+    pub add_generation_prompt: bool,
+    /// If this is true, the last message is left open for the model to continue.
+    pub continue_final_message: bool,
+    /// Further variables for the template.
+    pub variables: Map<String, Value>,
+    /// What the template takes for now, in Unix seconds, unless its date is pinned.
+    pub time: Option<i64>,
+}
+
+/// Says why a chat could not be rendered into a prompt.
+#[derive(Debug, thiserror::Error)]
+pub enum ChatError {
+    #[error("{}", .0.detail().map_or_else(|| .0.to_string(), str::to_owned))]
+    Template(#[from] minijinja::Error),
+    #[error("the final message has no text to continue")]
+    NothingToContinue,
+    #[error("the template drops the final message")]
+    FinalMessageDropped,
+    #[error(transparent)]
+    TooManyMarks(#[from] TooManyMarks),
+    #[error("the template leaves out messages with the role `{0}`")]
+    RoleDropped(String),
+    #[error("this model has no chat template")]
+    NoTemplate,
+}

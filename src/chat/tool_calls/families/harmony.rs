@@ -1,0 +1,46 @@
+//! gpt-oss makes a call as a message whose header has `to=functions.NAME`, after the role or after the channel, and whose
+//! body is the arguments. It makes one call in a turn.
+
+use super::dialect::Dialect;
+use crate::chat::tool_calls::call::Tool;
+use crate::chat::tool_calls::cursor::{Cursor, Step, Stuck};
+use crate::chat::tool_calls::rules::Rules;
+use crate::grammar::literal;
+
+const CHANNEL: &str = "<|channel|>";
+const MESSAGE: &str = "<|message|>";
+const CONSTRAIN: &str = "<|constrain|>";
+const RECIPIENT: &str = "to=functions.";
+
+pub(super) const DIALECT: Dialect = Dialect {
+    has_headers: true,
+    answer_header: &["final", MESSAGE],
+    ..Dialect::new(&[CHANNEL, MESSAGE, "<|call|>"], &[CHANNEL, MESSAGE, CONSTRAIN], read, calls)
+};
+
+fn read(cursor: &mut Cursor) -> Step {
+    cursor.takes("<|start|>assistant")?;
+    let names_recipient_first = cursor.takes(RECIPIENT)?;
+    if !names_recipient_first {
+        cursor.take(CHANNEL)?;
+    }
+    let header = cursor.until(MESSAGE)?;
+    let named = if names_recipient_first { header } else { header.split_once(RECIPIENT).ok_or(Stuck::Malformed)?.1 };
+    let name = named.split([' ', '<']).next().unwrap_or_default();
+    cursor.name(name)?;
+    cursor.json_arguments()?;
+    cursor.finish_call()?;
+    match cursor.close("<|call|>") {
+        Err(Stuck::Unfinished) => Err(Stuck::Unfinished),
+        _ => Ok(()),
+    }
+}
+
+/// The grammar takes over after the token that opens the channel's name.
+fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {
+    rules.any_of(tools, |rules, tool| {
+        let header = format!("commentary {RECIPIENT}{} ", tool.name);
+        let [constrain, message] = [CONSTRAIN, MESSAGE].map(|text| rules.marker(text));
+        Ok(format!("{} {constrain} \"json\" {message} {}", literal(&header), rules.arguments(tool)))
+    })
+}

@@ -1,0 +1,74 @@
+//! The adapters that requests can name, and the limits on them.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::RwLock;
+
+use super::adapter::Adapter;
+use super::load::AdapterLimits;
+
+#[derive(Clone)]
+pub struct ListedAdapter {
+    pub adapter: Arc<Adapter>,
+    /// The time at which it was loaded, in Unix seconds.
+    pub created: i64,
+}
+
+#[derive(Default)]
+struct Lists {
+    named: Vec<ListedAdapter>,
+    /// An adapter that has lost its name takes memory until its last request ends.
+    loaded: Vec<Weak<Adapter>>,
+    /// Counts the loads since start-up.
+    loads: u64,
+}
+
+pub struct Adapters {
+    /// It is `None` for an engine that can have no adapters.
+    pub limits: Option<AdapterLimits>,
+    lists: RwLock<Lists>,
+}
+
+impl Adapters {
+    pub fn new(limits: Option<AdapterLimits>, first: Vec<Adapter>) -> Self {
+        let adapters = Self { limits, lists: RwLock::default() };
+        first.into_iter().for_each(|adapter| adapters.insert(adapter));
+        adapters
+    }
+
+    pub fn get(&self, name: &str) -> Option<ListedAdapter> {
+        self.lists.read().named.iter().find(|listed| listed.adapter.name == name).cloned()
+    }
+
+    /// Lists them from the oldest to the newest.
+    pub fn list(&self) -> Vec<ListedAdapter> {
+        self.lists.read().named.clone()
+    }
+
+    /// Returns what the limits leave for an adapter under `name`, or `None` if there may be no further one.
+    pub fn room_for(&self, name: &str) -> Option<AdapterLimits> {
+        let limits = self.limits?;
+        let Lists { named, loaded, .. } = &*self.lists.read();
+        let taken: usize = loaded.iter().filter_map(Weak::upgrade).map(|adapter| adapter.bytes).sum();
+        let others = named.iter().filter(|listed| listed.adapter.name != name).count();
+        (others < limits.count).then(|| AdapterLimits { bytes: limits.bytes.saturating_sub(taken), ..limits })
+    }
+
+    /// Adds an adapter, in place of any other of its name.
+    pub fn insert(&self, mut adapter: Adapter) {
+        let Lists { named, loaded, loads } = &mut *self.lists.write();
+        *loads += 1;
+        // The count begins anew when the server restarts, so the label also has the end of the content's hash.
+        adapter.label.get_or_insert_with(|| format!("{}@{loads}.{:08x}", adapter.name, adapter.digest as u32));
+        let adapter = Arc::new(adapter);
+        named.retain(|listed| listed.adapter.name != adapter.name);
+        loaded.retain(|adapter| adapter.strong_count() > 0);
+        loaded.push(Arc::downgrade(&adapter));
+        named.push(ListedAdapter { adapter, created: chrono::Utc::now().timestamp() });
+    }
+
+    /// Returns false if there is no such adapter.
+    pub fn remove(&self, name: &str) -> bool {
+        self.lists.write().named.extract_if(.., |listed| listed.adapter.name == name).next().is_some()
+    }
+}

@@ -1,0 +1,71 @@
+//! All of a served model but its weights: what any weights or adapter for it must fit.
+
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::backend::Backend;
+use crate::checkpoint::{Checkpoint, LoadError};
+use crate::engine::adapter::Adapter;
+use crate::model::{AdapterUpdates, Architecture, Network, Precision, ProductLayout};
+use crate::sampling::RowLayout;
+use crate::tensor::Arithmetic;
+use crate::text::Tokenizer;
+
+#[derive(Clone, Copy)]
+pub struct AdapterLimits {
+    pub count: usize,
+    pub rank: usize,
+    /// What all adapters may take together.
+    pub bytes: usize,
+}
+
+impl Default for AdapterLimits {
+    fn default() -> Self {
+        Self { count: usize::MAX, rank: usize::MAX, bytes: usize::MAX }
+    }
+}
+
+pub(super) struct ModelLayout {
+    pub architecture: Architecture,
+    pub products: Vec<ProductLayout>,
+    pub layout: RowLayout,
+    pub precision: Precision,
+    pub tokenizer: Arc<Tokenizer>,
+    /// The identities of the model's settings, its sampling defaults and its template.
+    pub identities: [String; 3],
+}
+
+impl ModelLayout {
+    pub fn fingerprint<B: Backend>(&self, backend: &B, network: &Network<B>) -> String {
+        let mut text = format!("{:x} {:x}\n{}", network.digest, self.tokenizer.digest(), self.identities.join("\n"));
+        // Users have stored fingerprints for these weights with rounded activations, which give other bits.
+        if network.has_weight_only && backend.kind() == "cpu" && self.precision.arithmetic == Arithmetic::Exact {
+            text += "\nunrounded activations";
+        }
+        let digest = xxh3_64(text.as_bytes());
+        format!("verirow-n{}-{}-{}-{digest:016x}", B::NUMERICS_VERSION, backend.kind(), self.precision.label())
+    }
+
+    /// `limits.bytes` is what is left for this adapter.
+    pub fn load_adapter<B: Backend>(
+        &self,
+        backend: &mut B,
+        name: &str,
+        checkpoint: &Checkpoint,
+        limits: AdapterLimits,
+    ) -> Result<Adapter, LoadError> {
+        let read = AdapterUpdates::read(checkpoint, &self.products, &self.architecture.renames(), limits.rank)?;
+        let bytes = read.bytes();
+        let digest = read.digest;
+        if bytes > limits.bytes {
+            let needed = bytes.div_ceil(1 << 20);
+            let left = limits.bytes >> 20;
+            let cause = format!("it takes {needed} MiB, and other adapters leave {left} of --lora-memory-mib");
+            return Err(checkpoint.error("too little memory", cause));
+        }
+        let weights = Box::new(backend.load_adapter(read.updates)?);
+        backend.finish_loading()?;
+        Ok(Adapter { name: name.to_owned(), source: checkpoint.name().to_owned(), label: None, digest, bytes, weights })
+    }
+}

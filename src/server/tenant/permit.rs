@@ -1,0 +1,159 @@
+//! A tenant, and one request's claim on its account.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::account::{Account, Policy, Refusal};
+use super::activity::Activity;
+use super::threads::TenantThreads;
+use crate::budget::{Budget, MemoryPool, TenantMemory};
+use crate::engine::{TenantId, TenantLimits};
+use crate::server::telemetry::TenantMetrics;
+
+pub struct Tenant {
+    pub id: TenantId,
+    pub name: String,
+    pub metrics: TenantMetrics,
+    pub memory: Arc<TenantMemory>,
+    pub threads: TenantThreads,
+    pub activity: Activity,
+    account: Mutex<Account>,
+    removals: UnboundedSender<TenantId>,
+}
+
+/// The roster and every request hold their tenant, so nothing more can be stored for it after this.
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        self.removals.send(self.id).ok();
+    }
+}
+
+impl Tenant {
+    pub(super) fn new(
+        id: TenantId,
+        name: &str,
+        metrics: TenantMetrics,
+        pool: Arc<MemoryPool>,
+        removals: UnboundedSender<TenantId>,
+    ) -> Self {
+        let account = Mutex::new(Account::new(Policy::default(), Instant::now()));
+        let memory = TenantMemory::new(pool, id, metrics.memory.clone());
+        Self {
+            id,
+            name: name.to_owned(),
+            metrics,
+            memory,
+            threads: TenantThreads::default(),
+            activity: Activity::default(),
+            account,
+            removals,
+        }
+    }
+
+    pub(super) fn set_policy(&self, policy: Policy) {
+        self.metrics.weight.set(policy.weight);
+        self.account.lock().policy = policy;
+    }
+
+    pub fn limits(&self) -> TenantLimits {
+        let Policy { weight, max_concurrent, .. } = self.account.lock().policy;
+        TenantLimits { weight, max_running: max_concurrent.unwrap_or(usize::MAX) }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+enum RequestStage {
+    #[default]
+    Outside,
+    Queued(Instant),
+    Running,
+}
+
+#[derive(Default)]
+struct Claim {
+    place: RequestStage,
+    prompt_tokens: usize,
+    generated_tokens: usize,
+}
+
+/// One request's claim on its tenant's queue and token rate. Dropping it gives up its place.
+pub struct AdmissionPermit {
+    pub tenant: Arc<Tenant>,
+    /// The request's id in the logs.
+    pub request_id: String,
+    pub budget: Budget,
+    claim: Mutex<Claim>,
+}
+
+impl AdmissionPermit {
+    pub fn new(tenant: Arc<Tenant>, request_id: String) -> Self {
+        Self { budget: Budget::new(Arc::clone(&tenant.memory)), tenant, request_id, claim: Mutex::default() }
+    }
+
+    fn settle<T>(&self, change: impl FnOnce(&mut Claim, &mut Account) -> T) -> T {
+        change(&mut self.claim.lock(), &mut self.tenant.account.lock())
+    }
+
+    fn ask(&self, ask: impl FnOnce(&mut Claim, &mut Account) -> Result<(), Refusal>) -> Result<(), Refusal> {
+        self.settle(ask).inspect_err(|refusal| self.tenant.metrics.refused(refusal.reason()))
+    }
+
+    pub fn enqueue(&self) -> Result<(), Refusal> {
+        let now = Instant::now();
+        self.ask(|claim, account| account.enqueue(now).map(|()| claim.place = RequestStage::Queued(now)))
+    }
+
+    /// Charges the prompt's tokens to the tenant. The rate is checked again, since a whole burst may have been queued
+    /// before any of it was counted.
+    pub fn pay_for_prompt(&self, tokens: usize) -> Result<(), Refusal> {
+        let now = Instant::now();
+        self.ask(|claim, account| {
+            account.check_rate(now)?;
+            account.spend(tokens, now);
+            claim.prompt_tokens = tokens;
+            Ok(())
+        })
+    }
+
+    pub fn pay_for_generated(&self, tokens: usize, now: Instant) {
+        self.settle(|claim, account| {
+            account.spend(tokens, now);
+            claim.generated_tokens += tokens;
+        });
+    }
+
+    /// Returns the request's counts of prompt tokens and of generated tokens.
+    pub fn tokens(&self) -> (usize, usize) {
+        self.settle(|claim, _| (claim.prompt_tokens, claim.generated_tokens))
+    }
+
+    /// Moves the request from queued to running, when the first of its sequences enters a step.
+    pub fn start(&self, now: Instant) {
+        self.settle(|claim, account| {
+            if let RequestStage::Queued(since) = claim.place {
+                account.queued -= 1;
+                account.running += 1;
+                account.last_wait = now.saturating_duration_since(since);
+                claim.place = RequestStage::Running;
+            }
+        });
+    }
+
+    /// Takes the request out of its tenant's count of queued or running requests.
+    pub fn leave(&self) {
+        self.settle(|claim, account| match std::mem::take(&mut claim.place) {
+            RequestStage::Outside => {}
+            RequestStage::Queued(_) => account.queued -= 1,
+            RequestStage::Running => account.running -= 1,
+        });
+    }
+}
+
+impl Drop for AdmissionPermit {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
