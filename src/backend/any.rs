@@ -2,7 +2,8 @@
 
 use super::{CpuBackend, CudaBackend};
 
-/// The engine's builder matches on this once. All code below it is generic, and all code above it names no back end.
+/// The engine's builder matches on this once. The code below the builder is generic over the back end, and the code
+/// above it never names one.
 pub enum AnyBackend {
     Cpu(Box<CpuBackend>),
     Cuda(Box<CudaBackend>),

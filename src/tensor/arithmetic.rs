@@ -1,6 +1,6 @@
-//! How closely a back end's products follow f32.
+//! The precision of a back end's matrix multiplications.
 
-/// Either keeps every promise of the same bits, under a fingerprint of its own.
+/// Both modes are deterministic and batch-invariant. Their results differ, so each has its own fingerprint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum Arithmetic {
     #[default]

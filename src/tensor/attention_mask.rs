@@ -1,4 +1,4 @@
-//! Which positions a row of attention sees.
+//! The positions that a query row attends to.
 
 use std::ops::Range;
 
@@ -6,19 +6,21 @@ use super::batch::Segment;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Span {
-    /// A row sees the positions up to its own.
+    /// A row attends to the positions up to and including its own.
     #[default]
     Causal,
-    /// The same without position zero, in a drafter that pairs each token with the state before it. As in
-    /// training, its window stays where it was for the first draft, so it grows by each later one.
+    /// Causal attention without position zero, for a drafter that pairs each token with the previous hidden state. As
+    /// in training, the sliding window starts where it did for the first draft token, so it grows by one with each
+    /// later draft token.
     AfterFirst,
-    /// A segment is a block of drafts. An anchored window ends where the block begins, and the block is seen whole.
+    /// The segment is one block of draft tokens. If `is_anchored` is set, the sliding window is measured back from the
+    /// block's start, and never hides a position inside the block.
     Block { is_causal: bool, is_anchored: bool },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct AttentionMask {
-    /// A row sees only positions that are less than this far from its own.
+    /// The size of the sliding window. A row attends only to positions that are less than this far from its own.
     pub window: usize,
     pub span: Span,
 }
@@ -28,7 +30,8 @@ impl AttentionMask {
         Self { window, span: Span::Causal }
     }
 
-    /// Returns what a segment's `row` sees. Neither end falls from one row to the next.
+    /// Returns the positions that `row` of the segment attends to. The range's start and end never decrease from row to
+    /// row.
     pub fn seen(self, segment: &Segment, row: usize) -> Range<usize> {
         let first = segment.first_position;
         let position = segment.first_position + row;

@@ -9,7 +9,7 @@ pub const PAGE_TOKENS: usize = 16;
 
 pub type PageId = u32;
 
-/// Returns the cache slot of a sequence's `position`: its page times [`PAGE_TOKENS`], plus its place in the page.
+/// Returns the cache slot of a sequence's `position`: its page times [`PAGE_TOKENS`], plus its offset in the page.
 pub fn cache_slot(pages: &[PageId], position: usize) -> usize {
     pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
 }
@@ -30,7 +30,7 @@ impl HeadShape {
         self.kv_heads * self.head_dim
     }
 
-    /// Returns the width of a row that has the queries, then the keys, then the values.
+    /// Returns the width of a fused QKV row, which holds the queries, then the keys, then the values.
     pub fn qkv_width(&self) -> usize {
         self.query_width() + 2 * self.kv_width()
     }
@@ -54,7 +54,7 @@ impl KvDtype {
         }
     }
 
-    /// Returns the name that flags take.
+    /// Returns the name used on the command line.
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
@@ -76,7 +76,7 @@ impl KvDtype {
 pub struct Segment {
     pub rows: Range<usize>,
     pub first_position: usize,
-    /// So many of the positions before its first hold a drafter's own rows of the same step.
+    /// The number of positions just before `first_position` that hold the drafter's own rows from the same step.
     pub drafts_before: usize,
     pub state: StateSlots,
     page_table: Range<usize>,
@@ -106,8 +106,10 @@ impl Batch {
         self.head_slots.clear();
     }
 
-    /// Adds a sequence's `tokens` from `first_position` on, and returns where the logits of the last `head_rows` of
-    /// them will be. `pages` covers the sequence from its start; no other sequence may write those that it writes.
+    /// Adds a sequence's `tokens`, starting at `first_position`. Returns the rows of logits that belong to the last
+    /// `head_rows` of those tokens.
+    ///
+    /// `pages` covers the sequence from position zero. No other sequence may write to a page that this one writes to.
     pub fn push(
         &mut self,
         tokens: impl IntoIterator<Item = u32>,
@@ -127,12 +129,18 @@ impl Batch {
         self.head_slots.extend(&self.cache_slots[rows.end - head_rows..]);
         let page_table = self.page_tables.len()..self.page_tables.len() + pages.len();
         self.page_tables.extend(pages);
-        let (state, windows) = Default::default();
-        self.segments.push(Segment { rows, first_position, drafts_before: 0, state, page_table, windows });
+        self.segments.push(Segment {
+            rows,
+            first_position,
+            drafts_before: 0,
+            state: StateSlots::default(),
+            page_table,
+            windows: Vec::new(),
+        });
         self.head_slots.len() - head_rows..self.head_slots.len()
     }
 
-    /// Does what [`Self::push`] does, for a sequence that may have windows and a recurrent state.
+    /// Like [`Self::push`], for a sequence that may also have sliding-window page tables and a recurrent state.
     pub fn push_paged(
         &mut self,
         tokens: impl IntoIterator<Item = u32>,
@@ -148,7 +156,7 @@ impl Batch {
         logit_rows
     }
 
-    /// Adds a drafter's row, which follows `drafts_before` of its own rows from `anchor` on.
+    /// Adds one row for a drafter. The drafter has already written `drafts_before` rows, starting at position `anchor`.
     pub fn push_draft(&mut self, token: u32, anchor: usize, drafts_before: usize, pages: &[PageId]) {
         self.push([token], anchor + drafts_before, pages, 1);
         self.segments.last_mut().expect("it was just added").drafts_before = drafts_before;
@@ -180,12 +188,12 @@ impl Batch {
         &self.page_tables[segment.page_table.clone()]
     }
 
-    /// Returns the pages of a window's table, or of the main one.
+    /// Returns the sliding-window page table with the index `window`, or the main page table for `None`.
     pub fn table<'a>(&'a self, segment: &'a Segment, window: Option<usize>) -> &'a [PageId] {
         window.map_or(self.pages(segment), |window| &segment.windows[window])
     }
 
-    /// Returns the cache slots of the rows that decide a token.
+    /// Returns the cache slots of the rows that go through the LM head.
     pub fn head_slots(&self) -> &[usize] {
         &self.head_slots
     }

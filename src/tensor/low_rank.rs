@@ -1,16 +1,17 @@
-//! What an adapter adds to one product, as every back end reads it.
+//! A LoRA adapter's update to one linear layer, in the layout that every back end reads.
 
 use std::ops::Range;
 
-/// An adapter's matrices lie in blocks of this many outputs, as `[block][input][output]`. The last is filled with zeros.
+/// An adapter's matrices are stored in blocks of this many outputs, as `[block][input][output]`. The last block is
+/// padded with zeros.
 pub const LOW_RANK_BLOCK: usize = 16;
 
 /// Each part adds `up * down * input` to its outputs.
 pub struct LowRank {
     pub inputs: usize,
-    /// The parts' down projections, one after another. Each begins a block.
+    /// The parts' down projections (LoRA's A matrices), concatenated. Each one starts at a block boundary.
     pub down: Vec<f32>,
-    /// No two have an output in common.
+    /// The parts' output ranges do not overlap.
     pub parts: Vec<LowRankPart>,
 }
 
@@ -22,7 +23,7 @@ pub struct LowRankPart {
 }
 
 impl LowRank {
-    /// Counts the outputs of `down`, with those that only fill a block.
+    /// Returns the number of outputs of `down`, including the padding in its blocks.
     pub fn padded_rank(&self) -> usize {
         self.down.len() / self.inputs
     }
@@ -31,12 +32,14 @@ impl LowRank {
         size_of::<f32>() * (self.down.len() + self.parts.iter().map(|part| part.up.len()).sum::<usize>())
     }
 
-    /// Lays a row-major matrix out in blocks.
+    /// Converts a row-major matrix to the block layout of [`LOW_RANK_BLOCK`].
     pub fn in_blocks(matrix: &[f32], inputs: usize) -> Vec<f32> {
         let mut blocks = vec![0.0; (matrix.len() / inputs).next_multiple_of(LOW_RANK_BLOCK) * inputs];
         for (output, row) in matrix.chunks_exact(inputs).enumerate() {
             let lines = &mut blocks.as_chunks_mut::<LOW_RANK_BLOCK>().0[output / LOW_RANK_BLOCK * inputs..];
-            lines.iter_mut().zip(row).for_each(|(line, &value)| line[output % LOW_RANK_BLOCK] = value);
+            for (line, &value) in lines.iter_mut().zip(row) {
+                line[output % LOW_RANK_BLOCK] = value;
+            }
         }
         blocks
     }

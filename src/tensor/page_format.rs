@@ -1,14 +1,15 @@
-//! What a page of the cache holds. All pages have one size, so that one pool serves every kind of layer.
+//! The layout of a KV cache page. All pages have the same size, so that one pool serves every kind of layer.
 //!
-//! A page of a sequence's main table has the final states of its positions, and the keys and values of the layers that
-//! see them all. Windowed layers have further tables, whose pages are given up once they lie behind the window. A
-//! recurrent state is spread over a fixed number of pages.
+//! A page in a sequence's main table holds the final hidden states of its positions, and the keys and values of the
+//! full-attention layers. Sliding-window layers have separate page tables, whose pages are freed once they fall out of
+//! the window. A recurrent state is spread over a fixed number of pages.
 
 use super::batch::{HeadShape, KvDtype, PAGE_TOKENS};
 
-/// A sequence with windows gets at most this many known rows in a step, which bounds what it holds beyond them.
+/// A sequence with sliding-window layers computes at most this many non-draft tokens in a step. This bounds the pages
+/// that it holds beyond its windows.
 pub const WINDOWED_STEP_ROWS: usize = 256;
-/// A recurrent layer can keep the inputs of this many draft rows until it is known which of them count.
+/// A recurrent layer can log the inputs of this many draft tokens until verification accepts or rejects them.
 pub const LOGGED_ROWS: usize = 16;
 /// Everything in a page starts on a cache line.
 const ALIGNMENT: usize = 16;
@@ -20,14 +21,15 @@ pub struct DeltaShape {
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
-    /// The convolution reads this many positions, the row's own last.
+    /// The convolution's kernel size. It reads this many positions, ending with the row's own.
     pub taps: usize,
-    /// Value heads take the key heads in turn, as in GGUF files. Otherwise neighbours share one.
+    /// If set, value head `i` uses key head `i % key_heads`, as in GGUF files. Otherwise consecutive value heads share
+    /// a key head.
     pub has_tiled_heads: bool,
 }
 
 impl DeltaShape {
-    /// A head's matrix has its columns padded to a multiple of this.
+    /// The columns of a head's state matrix are padded to a multiple of this.
     pub const COLUMN_STEP: usize = 64;
 
     pub fn key_head_of(&self, value_head: usize) -> usize {
@@ -46,12 +48,13 @@ impl DeltaShape {
         self.value_heads * self.value_dim
     }
 
-    /// Counts the queries, keys and values, which go through the convolution.
+    /// Returns the number of the convolution's channels, which are the queries, the keys and the values.
     pub fn channels(&self) -> usize {
         2 * self.key_width() + self.value_width()
     }
 
-    /// A row's input has the channels, then each value head's decay, then each one's strength.
+    /// Returns the width of a row's input. It holds the channels, then each value head's decay input, and then each
+    /// value head's update strength (beta).
     pub fn input_width(&self) -> usize {
         self.channels() + 2 * self.value_heads
     }
@@ -61,25 +64,26 @@ impl DeltaShape {
     }
 }
 
-/// What a model's layers keep for later passes.
+/// What a model's layers store in the cache.
 #[derive(Default)]
 pub struct CacheNeeds {
     pub hidden: usize,
-    /// The heads and the window of each layer that has keys and values of its own.
+    /// The head shape and the sliding window of each layer that stores its own keys and values.
     pub attention: Vec<(HeadShape, Option<usize>)>,
     pub recurrent: Vec<DeltaShape>,
 }
 
-/// Offsets and sizes are in 32-bit words.
+/// Where one layer's keys and values are in a page. Offsets and sizes are in 32-bit words.
 #[derive(Clone, Copy, Debug)]
 pub struct KvPlace {
     pub heads: HeadShape,
-    /// The index of the window's table, or `None` for the main one.
+    /// The index of the layer's sliding-window page table, or `None` for the main table.
     pub table: Option<usize>,
     pub offset: usize,
 }
 
-/// A place in one of the pages of a recurrent state, or of its log.
+/// A location in a recurrent state or in its log of draft inputs: an index into the list of pages, and an offset in
+/// that page.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PageOffset {
     pub page: usize,
@@ -89,24 +93,25 @@ pub struct PageOffset {
 #[derive(Clone, Debug)]
 pub struct RecurrentPlace {
     pub shape: DeltaShape,
-    /// One for each value head.
+    /// The state matrix of each value head.
     pub matrices: Vec<PageOffset>,
-    /// The inputs of the rows before the state's position that the convolution still reads, oldest first.
+    /// The convolution state: the inputs of the rows just before the state's position, oldest first.
     pub history: Vec<PageOffset>,
+    /// The inputs of draft tokens that have not been verified yet.
     pub log: Vec<PageOffset>,
 }
 
 /// The pages that a sequence needs beside its main table.
 #[derive(Clone, Debug, Default)]
 pub struct PageGroups {
-    /// The window of each further table.
+    /// The window size of each sliding-window page table.
     pub windows: Vec<usize>,
     pub state_pages: usize,
     pub log_pages: usize,
 }
 
 impl PageGroups {
-    /// Returns true if sequences have nothing but their main table.
+    /// Returns true if sequences need only their main page table.
     pub fn is_plain(&self) -> bool {
         self.windows.is_empty() && self.state_pages == 0
     }
@@ -115,7 +120,8 @@ impl PageGroups {
         1 + self.windows.len()
     }
 
-    /// Counts the pages with which a sequence of `positions` can always run, from its start or from a snapshot.
+    /// Returns the number of pages that is always enough to run a sequence of `positions` tokens, whether it starts
+    /// from position zero or from a snapshot.
     pub fn pages_for(&self, positions: usize) -> usize {
         let whole = positions.div_ceil(PAGE_TOKENS);
         let windowed = |window: &usize| whole.min((window + WINDOWED_STEP_ROWS).div_ceil(PAGE_TOKENS) + 1);
@@ -126,7 +132,7 @@ impl PageGroups {
 #[derive(Clone, Debug)]
 pub struct PageFormat {
     pub dtype: KvDtype,
-    /// The width of a final state. Those are at the start of a page.
+    /// The width of a final hidden state. The hidden states are stored at the start of a page.
     pub hidden: usize,
     pub words: usize,
     pub kv: Vec<KvPlace>,
@@ -135,7 +141,8 @@ pub struct PageFormat {
 }
 
 impl PageFormat {
-    /// A layer whose window is `least_whole_window` or more keeps all positions.
+    /// A layer whose sliding window is at least `least_whole_window` is stored like a full-attention layer, and keeps
+    /// all positions.
     pub fn new(needs: &CacheNeeds, dtype: KvDtype, least_whole_window: usize) -> Self {
         let layer_words = |heads: HeadShape| heads.kv_heads * Self::head_words(heads, dtype);
         let window_of = |window: Option<usize>| window.filter(|&window| window < least_whole_window);
@@ -173,7 +180,7 @@ impl PageFormat {
         Self { dtype, hidden: needs.hidden, words, kv, recurrent, groups }
     }
 
-    /// Returns the width of a row of values, which is padded to whole vectors.
+    /// Returns the width of a row of values, which is padded to whole SIMD vectors.
     pub fn value_width(heads: HeadShape) -> usize {
         heads.head_dim.next_multiple_of(ALIGNMENT)
     }
@@ -181,7 +188,7 @@ impl PageFormat {
     /// Returns the size of one head's keys and values in a page.
     pub fn head_words(heads: HeadShape, dtype: KvDtype) -> usize {
         match dtype {
-            // Integers come in pairs, and each position has two scales.
+            // Each word holds two integers. Each position also has a scale for its key and one for its value.
             KvDtype::I16 => PAGE_TOKENS * (heads.head_dim.div_ceil(2) + Self::value_width(heads) / 2 + 2),
             _ => PAGE_TOKENS * (heads.head_dim + Self::value_width(heads)) * dtype.bytes() / size_of::<f32>(),
         }
@@ -192,7 +199,7 @@ impl PageFormat {
     }
 }
 
-/// Fills pages one after another, and never splits a piece.
+/// A bump allocator over consecutive pages. It never splits an allocation across two pages.
 #[derive(Clone, Copy)]
 struct Filler {
     words: usize,

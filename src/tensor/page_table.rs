@@ -1,4 +1,4 @@
-//! Where one sequence's memory is in the cache.
+//! The cache pages that belong to one sequence.
 
 use super::batch::{PAGE_TOKENS, PageId};
 use super::page_format::PageGroups;
@@ -7,40 +7,43 @@ use super::page_format::PageGroups;
 pub struct PageTable {
     /// The main table has a page for each [`PAGE_TOKENS`] positions, from the sequence's start.
     pub pages: Vec<PageId>,
-    /// The windows' tables are indexed alike. Their entries behind the window mean nothing.
+    /// The page tables of the sliding-window layers, indexed like the main table. Entries that have fallen out of the
+    /// window are invalid.
     pub windows: Vec<Vec<PageId>>,
     pub state: StateSlots,
-    /// All the keys in these pages are rotated with LongRoPE's long factors, and so must new rows be.
+    /// If set, all keys in these pages were rotated with LongRoPE's long factors, and new rows must use them too.
     pub uses_long_rope: bool,
 }
 
-/// The recurrent layers' state, and what a pass is to do with it.
+/// The pages of the recurrent layers' state, and how a forward pass must update them.
 ///
-/// The state never takes in a row that may be refused. Such rows' inputs go to the log, and the next pass first takes
-/// in those of them that lie before its own rows.
+/// A draft token may be rejected, so it is not applied to the state. Its inputs go to the log instead. The next pass
+/// first applies the logged tokens that were accepted, which are those before its own rows.
 #[derive(Clone, Debug, Default)]
 pub struct StateSlots {
     pub pages: Vec<PageId>,
     pub log: Vec<PageId>,
-    /// Unless this is empty, the pass starts from the state that is here, and leaves it as it is.
+    /// If this is not empty, the pass reads its initial state from these pages, and does not modify them.
     pub source: Vec<PageId>,
-    /// The state has taken in this many positions. At zero, no page is read.
+    /// The number of positions that have been applied to the state. At zero, no page is read.
     pub position: usize,
-    /// The pass brings the state to this position. It is `position`, or else lies within or after the pass's rows.
+    /// The pass advances the state to this position. It either equals `position`, or lies between the start and the end
+    /// of the pass's rows, inclusive.
     pub committed: usize,
-    /// The pass also copies the state to these pages, as it is at these positions. They rise, up to `committed`.
+    /// At each of these positions, the pass also copies the state to the given pages. The positions are in ascending
+    /// order, and none exceeds `committed`.
     pub snapshots: Vec<(usize, Vec<PageId>)>,
 }
 
 impl PageTable {
-    /// Adapts the placement to a pass whose known tokens end sooner than was planned.
+    /// Adjusts the state for a pass whose non-draft tokens end at `end`, which is earlier than planned.
     pub fn end_at(&mut self, end: usize) {
         self.state.committed = self.state.committed.min(end);
         self.state.snapshots.retain(|(position, _)| *position <= end);
     }
 
-    /// Lays out a new sequence of `positions` on the pages from `first` on, of which it takes at most
-    /// [`PageGroups::pages_for`]. They must fit one step.
+    /// Builds the page table of a new sequence of `positions` tokens, on consecutive pages starting at `first`. It uses
+    /// at most [`PageGroups::pages_for`] pages. The tokens must fit in one step.
     pub fn consecutive(groups: &PageGroups, first: PageId, positions: usize) -> Self {
         let mut free = first..;
         let mut take = |count| Vec::from_iter(free.by_ref().take(count));

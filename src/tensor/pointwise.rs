@@ -1,4 +1,4 @@
-//! Functions that a back end applies to each value by itself.
+//! Elementwise functions that a back end applies to activations.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pointwise {
@@ -11,13 +11,13 @@ pub enum Pointwise {
     SoftCap(f32),
 }
 
-/// How a gated MLP joins its gate `g` and its up projection `u`.
+/// How a gated MLP combines its gate `g` and its up projection `u`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Activation {
     #[default]
     Silu,
     Gelu,
-    /// `(u + 1) * g * sigmoid(alpha * g)`, with `g` at most `limit`, and `u` within it on both sides.
+    /// `(u + 1) * g * sigmoid(alpha * g)`, where `g` is capped at `limit` and `u` is clamped to `-limit..=limit`.
     ClampedSilu {
         alpha: f32,
         limit: f32,

@@ -1,4 +1,5 @@
-//! GGUF's quantized types, read into one form: unsigned codes, with a scale and perhaps a minimum for each group.
+//! Decodes GGUF's quantized types into one common form: unsigned codes, with a scale and an optional minimum for each
+//! group.
 
 use half::f16;
 
@@ -20,12 +21,12 @@ pub enum Quant {
 }
 
 const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// Twice the values of a 4-bit float, so that they are integers.
+/// The values of a 4-bit float, doubled so that they are integers.
 const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QuantShape {
-    /// The bits of a code in memory. Q2_K and Q3_K are stored with fewer.
+    /// The number of bits that a code takes in memory. Q2_K and Q3_K use fewer in the file.
     pub bits: usize,
     /// The number of values that share a 16-bit scale.
     pub block: usize,
@@ -34,7 +35,7 @@ pub struct QuantShape {
     /// A type without a minimum has codes that are centred on zero.
     pub has_min: bool,
     pub stored_bytes: usize,
-    /// The integer that each code stands for, in a type whose steps are uneven.
+    /// For a type with non-uniform steps, the lookup table from codes to integers.
     pub table: Option<&'static [i8; 16]>,
 }
 
@@ -95,8 +96,8 @@ impl Quant {
     }
 }
 
-/// A value is `scale * group_scale * code - min * group_min`, or without a minimum, the same scales times the code's
-/// distance from the centre. A block of one group has group factors of one.
+/// One decoded block. With a minimum, a value is `scale * group_scale * code - min * group_min`. Without one, it is
+/// `scale * group_scale * (code - centre)`. If the block has only one group, its group factors are one.
 pub struct QuantBlock {
     pub scale: f16,
     pub min: f16,
@@ -119,7 +120,7 @@ impl QuantBlock {
         self.scale = match quant {
             Quant::Q6K | Quant::Q3K => half_at(bytes.len() - 2),
             Quant::Q2K => half_at(80),
-            // A block whose scale is below the range of an f16 has no value above 4e-7.
+            // A scale may underflow the f16, but then no value in the block is above 4e-7.
             Quant::Mxfp4 => f16::from_f32(libm::ldexpf(1.0, i32::from(bytes[0]) - 128)),
             _ => half_at(0),
         };
@@ -171,7 +172,7 @@ impl QuantBlock {
                     let high = bytes[104 + group % 4] >> (2 * (group / 4)) & 3;
                     (high << 4 | low) as i8 - 32
                 });
-                // Its codes are centred on 4, and here on 8.
+                // Q3_K's codes are centred on 4. We add 4 to centre them on 8, like other 4-bit codes.
                 let third_bit = |index: usize| bytes[index % 32] >> (index / 32) & 1;
                 self.codes = std::array::from_fn(|index| 4 + (third_bit(index) << 2 | two_bits(&bytes[32..96], index)));
             }
@@ -188,8 +189,8 @@ impl QuantBlock {
         }
     }
 
-    /// Unpacks the 6-bit group factors. The first four scales and minimums have a byte each, whose two spare bits are
-    /// the high bits of the last four.
+    /// Unpacks the 6-bit group factors. The first four scales and minimums have a byte each. The two spare bits of
+    /// those bytes hold the high bits of the last four.
     fn read_six_bit_factors(&mut self, bytes: &[u8]) {
         for group in 0..4 {
             let scale = bytes[group];
@@ -208,16 +209,19 @@ impl QuantBlock {
             let scale = self.scale.to_f32() * f32::from(self.group_scales[group]);
             let min = self.min.to_f32() * f32::from(self.group_mins[group]);
             for (value, &code) in out.iter_mut().zip(codes) {
-                let centred =
-                    shape.table.map_or(i32::from(code) - shape.centre(), |table| table[usize::from(code)].into())
-                        as f32;
+                let integer = match shape.table {
+                    Some(table) => i32::from(table[usize::from(code)]),
+                    None => i32::from(code) - shape.centre(),
+                };
+                let centred = integer as f32;
                 *value = if shape.has_min { scale * f32::from(code) - min } else { scale * centred };
             }
         }
     }
 }
 
-/// Returns a block's code from 64 bytes, of which each half has four runs of 32 codes, from the low bits up.
+/// Returns the 2-bit code at `index` from 64 packed bytes. Each half of the bytes holds four runs of 32 codes, with the
+/// first run in the lowest bits.
 fn two_bits(bytes: &[u8], index: usize) -> u8 {
     bytes[index / 128 * 32 + index % 32] >> (2 * (index % 128 / 32)) & 3
 }

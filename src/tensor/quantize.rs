@@ -15,15 +15,16 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    /// Returns true for the tensors whose errors cost the most, to which `q4_k` gives more bits, as a Q4_K_M file does
-    /// in half of its layers.
+    /// Returns true for the tensors that are most sensitive to quantization error. `q4_k` gives them more bits, as a
+    /// Q4_K_M file does in half of its layers.
     pub fn is_sensitive(name: &str) -> bool {
         name.contains("v_proj") && !name.contains("qkv_proj") || name.contains("down_proj")
     }
 
-    /// Returns the type of a matrix with this many `columns`.
+    /// Returns the quantized type to use for a matrix with this many `columns`.
     pub fn quant(self, columns: usize, is_sensitive: bool) -> Quant {
-        // As in GGUF files, rows that are no whole K blocks get a type with smaller ones.
+        // As in GGUF files, a row length that is not a multiple of the K block size falls back to a type with smaller
+        // blocks.
         match (self, columns.is_multiple_of(Quant::Q4K.shape().block), is_sensitive) {
             (Self::Q8_0, ..) | (Self::Q4K, false, true) => Quant::Q8_0,
             (Self::Q4_0, ..) => Quant::Q4_0,

@@ -1,13 +1,13 @@
 //! Plans a recurrent layer's pass over a batch, for every back end.
 //!
-//! The layer's convolution reads the inputs of the positions before each row. Those may be in the state's history, in the
-//! log of draft rows, or in this pass. A back end first gathers each sequence's inputs into one run of a buffer. It then
-//! stores the ones that later passes need, and computes the rows.
+//! The layer's convolution reads the inputs of the positions before each row. Those may be in the state's history, in
+//! the log of draft tokens, or in this pass. A back end first gathers each sequence's inputs into a contiguous range of
+//! a buffer. It then stores the inputs that later passes need, and computes the rows.
 
 use super::batch::{Batch, PageId, Segment};
 use super::page_format::LOGGED_ROWS;
 
-/// Names one of the lists of pages in a sequence's [`StateSlots`](super::StatePlacement).
+/// Names one of the lists of pages in a sequence's [`StateSlots`](super::StateSlots).
 #[derive(Clone, Copy, PartialEq)]
 pub enum StatePages {
     Own,
@@ -17,13 +17,13 @@ pub enum StatePages {
     Log,
 }
 
-/// The place of one position's input in the cache.
+/// The location of one position's input in the cache.
 #[derive(Clone, Copy)]
 pub struct CachedInput {
     /// The index in [`RecurrentPlan::sequences`].
     pub sequence: usize,
     pub pages: StatePages,
-    /// The row of the log, or else of the state's history.
+    /// The row in the log if `pages` is `Log`, and otherwise the row in the state's history.
     pub row: usize,
 }
 
@@ -48,9 +48,9 @@ pub struct PlannedState {
 pub struct RecurrentPlan {
     /// The sequences that have rows.
     pub sequences: Vec<PlannedState>,
-    /// Says where each input of the buffer comes from.
+    /// The source of each input in the buffer.
     pub inputs: Vec<InputSource>,
-    /// Each of these copies the input with some index from the buffer into the cache.
+    /// The inputs to copy into the cache, each as its index in the buffer and its destination.
     pub stores: Vec<(usize, CachedInput)>,
     /// For each position to compute, the index of the first input that its convolution reads. A sequence's positions
     /// are the accepted drafts in its log, and then its rows.
@@ -83,13 +83,10 @@ impl RecurrentPlan {
         self.sequences.push(PlannedState { segment: index, first_computed: self.first_inputs.len() });
         self.first_inputs.extend(start..start + end - state.position);
 
+        let is_new = state.position == 0;
         for row in 0..history {
-            let is_new = state.position == 0;
-            self.inputs.push(if is_new {
-                InputSource::Zeros
-            } else {
-                InputSource::Cache(cached(StatePages::Source, row))
-            });
+            let source = if is_new { InputSource::Zeros } else { InputSource::Cache(cached(StatePages::Source, row)) };
+            self.inputs.push(source);
         }
         self.inputs.extend((0..accepted_drafts).map(|row| InputSource::Cache(cached(StatePages::Log, row))));
         self.inputs.extend(rows.clone().map(InputSource::Row));

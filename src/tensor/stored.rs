@@ -58,7 +58,8 @@ pub struct StoredTensor<'a> {
     pub columns: usize,
     /// See [`Quantization::is_sensitive`](super::Quantization::is_sensitive).
     pub is_sensitive: bool,
-    /// transformers multiplies these quantized weights by unrounded activations, and so does exact arithmetic.
+    /// Set for weight-only quantization. transformers multiplies such weights by unquantized activations, and so does
+    /// our exact arithmetic.
     pub is_weight_only: bool,
     bytes: &'a [u8],
     /// If this is set, each head has this many rows, and its two halves are stored interleaved.
@@ -71,20 +72,21 @@ impl<'a> StoredTensor<'a> {
         Self { encoding, rows, columns, is_sensitive: false, is_weight_only: false, bytes, interleaved_head: None }
     }
 
-    /// Undoes the interleaving of query and key rows that were stored for rotation in neighbouring pairs.
+    /// Returns a view that undoes the interleaving of query or key rows, for weights that were stored for a RoPE that
+    /// rotates adjacent pairs.
     pub fn deinterleaved(self, head_rows: usize) -> Self {
         assert!(head_rows.is_multiple_of(2) && self.rows.is_multiple_of(head_rows));
         Self { interleaved_head: Some(head_rows), ..self }
     }
 
-    /// Returns a run of the rows, which must be whole heads if those are interleaved.
+    /// Returns a range of the rows. If the rows are interleaved, the range must cover whole heads.
     pub fn slice(self, rows: Range<usize>) -> Self {
         assert!([rows.start, rows.end].iter().all(|row| row.is_multiple_of(self.interleaved_head.unwrap_or(1))));
         let size = self.encoding.bytes_for(self.columns);
         Self { rows: rows.len(), bytes: &self.bytes[rows.start * size..rows.end * size], ..self }
     }
 
-    /// Returns the run with `index`, of `count` equal ones.
+    /// Splits the rows into `count` equal parts, and returns the part at `index`.
     pub fn part(self, index: usize, count: usize) -> Self {
         self.slice(index * self.rows / count..(index + 1) * self.rows / count)
     }
@@ -95,9 +97,12 @@ impl<'a> StoredTensor<'a> {
     }
 
     pub fn row_bytes(&self, row: usize) -> &'a [u8] {
-        let interleaved = |head: usize| row / head * head + row % (head / 2) * 2 + row % head / (head / 2);
+        let stored_row = match self.interleaved_head {
+            Some(head) => row / head * head + row % (head / 2) * 2 + row % head / (head / 2),
+            None => row,
+        };
         let size = self.encoding.bytes_for(self.columns);
-        &self.bytes[self.interleaved_head.map_or(row, interleaved) * size..][..size]
+        &self.bytes[stored_row * size..][..size]
     }
 
     /// Decodes one row into the first `columns` values of `out`.
@@ -122,15 +127,17 @@ impl<'a> StoredTensor<'a> {
 
     pub fn values(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows * self.columns];
-        values.chunks_exact_mut(self.columns).enumerate().for_each(|(row, out)| self.read_row(row, out));
+        for (row, out) in values.chunks_exact_mut(self.columns).enumerate() {
+            self.read_row(row, out);
+        }
         values
     }
 }
 
-/// A matrix that is read where it is stored, or that had to be rewritten first.
+/// A matrix that is either borrowed from the checkpoint or owned, because it had to be converted first.
 pub enum HeldTensor<'a> {
     Stored(StoredTensor<'a>),
-    /// MXFP4 in this form is weight-only, since that of a GGUF file is read where it is stored.
+    /// Converted MXFP4 is always weight-only. MXFP4 from a GGUF file is not, but it is always `Stored`.
     Rewritten {
         encoding: Encoding,
         columns: usize,

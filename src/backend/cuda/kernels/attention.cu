@@ -1,19 +1,20 @@
 // Paged attention on tensor cores. heads.cu has the layout of the pages.
 //
-// Positions form chunks of 64 from the sequence's start. A query's result for one chunk depends on nothing else, and
-// the chunks are folded in order. One block may do both, or the chunks go to many blocks and `join_chunks` folds them.
-// The operations are the same, so the order of a row's sums follows from its position alone.
+// Positions are grouped into chunks of 64, counted from the sequence's start. A query's result for one chunk does not
+// depend on the other chunks, and the chunks' results are merged in order. Either one block computes and merges them,
+// or they are split across blocks (split-KV) and `join_chunks` merges them. Both paths perform the same operations, so
+// a row's summation order depends only on its position.
 //
-// A block takes a tile of queries, 16 for each warp. They are a sequence's rows, each with the query heads of one KV
-// head, and so share every key.
+// A block handles one tile of queries, with 16 queries for each warp. A tile's queries come from one sequence and from
+// the query heads of one KV head, so they all read the same keys.
 
 constexpr u32 CHUNK = 64, WARP_QUERIES = 16;
-// A block makes this many of a head's outputs. A larger head is scored once for each such slice.
+// A block computes this many of a head's output dimensions. For a larger head, each slice recomputes the scores.
 constexpr u32 SLICE = 128;
-// The exponent of a chunk in which a query sees nothing.
+// The exponent of a chunk that is fully masked for a query.
 constexpr float NO_EXPONENT = -1e30f;
 
-// A tile of queries, and the chunks to attend it to. A task without chunks is padding.
+// A tile of queries, and the range of chunks that it attends to. A task with no chunks is padding.
 struct Task {
     // The sequence's first row in this pass, and the index in `tables` of its page table.
     u32 first_row, table_at;
@@ -25,9 +26,9 @@ struct AttentionArguments {
     const Task *tasks;
     const u32 *tables;
     const float *sinks;
-    // For each chunk of a row and each head, `partials` has the weighted values, the exponent and the total.
+    // For each row, chunk and head, `partials` holds the weighted sum of values, the exponent and the total weight.
     float *partials, *output;
-    // It turns a product of a query and a key into a power of two.
+    // The factor that turns a query-key dot product into a base-2 exponent.
     float score_scale;
 
     __device__ float *partial(const RowPlace &row, u32 chunk, u32 head) const {
@@ -36,7 +37,8 @@ struct AttentionArguments {
     }
 };
 
-// The weights so far add up to `total * 2^exponent`. Exponents are whole numbers, so that rescaling rounds nothing.
+// The state of an online softmax. The weights so far add up to `total * 2^exponent`. Exponents are integers, so that
+// rescaling causes no rounding error.
 struct Softmax {
     float exponent = NO_EXPONENT, total = 0.0f;
 
@@ -45,7 +47,7 @@ struct Softmax {
         __device__ float operator()(float so_far, float of_chunk) const { return fmaf(of_chunk, added, so_far * kept); }
     };
 
-    // Takes in a chunk's weights, and returns how to take in its values.
+    // Merges a chunk's total weight into the state, and returns the factors with which to merge the chunk's values.
     __device__ Fold add(float chunk_exponent, float chunk_total) {
         const float higher = fmaxf(exponent, chunk_exponent);
         const Fold fold = {power_of_two(exponent - higher), power_of_two(chunk_exponent - higher)};
@@ -53,7 +55,7 @@ struct Softmax {
         return fold;
     }
 
-    // Returns the factor that turns the folded values into the head's outputs.
+    // Adds the head's attention sink, if any, and returns the factor that normalizes the merged values.
     __device__ float finish(const float *sinks, u32 head) {
         if (!sinks) return 1.0f / total;
         const float sink = sinks[head] * LOG2_E, whole = fmaxf(ceilf(sink), NO_EXPONENT);
@@ -66,12 +68,13 @@ template <int PLANES> struct Attention {
     const AttentionArguments &a;
     const LayerHeads &layer = a.layer;
     const u32 lane = threadIdx.x % WARP, warps = blockDim.x / WARP;
-    // A short tile keeps one warp busy. Blocks give it to different warps, so that all tensor cores get work.
+    // A short tile needs only one warp. We rotate the warp index by block, so that all tensor cores get work.
     const u32 warp = (threadIdx.x / WARP + blockIdx.x) % warps;
     const u32 slices = (layer.head_dim + SLICE - 1) / SLICE, group = layer.query_heads / layer.kv_heads;
     const u32 kv_head = blockIdx.x / slices % layer.kv_heads, first_dim = blockIdx.x % slices * SLICE;
     const Task task = a.tasks[blockIdx.x / slices / layer.kv_heads];
-    // In shared memory, dimensions are padded to whole products, and lines so that they fall into different banks.
+    // In shared memory, the head dimension is padded to a multiple of 16 for the MMA instruction. Each line has 16 more
+    // bytes to avoid bank conflicts.
     const u32 dims = (layer.head_dim + 15) / 16 * 16, slice_dims = min(SLICE, dims - first_dim);
     const u32 line = 2 * dims + 16, value_line = 2 * min(SLICE, dims) + 16;
     char *const keys = shared_memory(), *const values = keys + PLANES * CHUNK * line;
@@ -80,7 +83,7 @@ template <int PLANES> struct Attention {
     __device__ u32 row_of(u32 query) const { return task.first_row + (task.first_query + query) / group; }
     __device__ u32 head_of(u32 query) const { return kv_head * group + (task.first_query + query) % group; }
 
-    // The tile sees no positions but these. The pages of others may hold anything, or be gone.
+    // The range of positions that the tile attends to. Pages outside it may hold garbage, or may have been freed.
     const u32 first_seen = layer.rows[row_of(0)].first_seen, last_seen = layer.rows[row_of(task.queries - 1)].last_seen;
 
     template <int BYTES> __device__ __forceinline__ void load_pages(char *to, u32 stride, u32 chunk, u32 plane, u32 from, u32 count) const {
@@ -100,7 +103,7 @@ template <int PLANES> struct Attention {
         }
     }
 
-    // Begins to copy `count` dimensions of a chunk's keys or values, from dimension `from` on.
+    // Starts an asynchronous copy of `count` dimensions of a chunk's keys or values, beginning at dimension `from`.
     __device__ __forceinline__ void load(char *to, u32 stride, u32 chunk, u32 first_plane, u32 from, u32 count) const {
 #pragma unroll 1
         for (u32 plane = 0; plane < PLANES; plane++, to += CHUNK * stride) {
@@ -109,7 +112,7 @@ template <int PLANES> struct Attention {
         }
     }
 
-    // Two lanes take each of the warp's queries.
+    // Loads the warp's queries into shared memory. Two lanes load each query.
     __device__ __forceinline__ void load_queries() const {
         const u32 query = min(warp * WARP_QUERIES + lane / 2, task.queries - 1);
         const float *from = layer.qkv + (u64)row_of(query) * layer.width + head_of(query) * layer.head_dim;
@@ -123,7 +126,7 @@ template <int PLANES> struct Attention {
         }
     }
 
-    // Adds the products for 16 columns. That of the two small parts is left out.
+    // Accumulates the products for 16 columns. The product of the two rounding residuals is tiny, and is left out.
     DEVICE void multiply(float *sums, const uint4 (&left)[PARTS], const uint4 (&right)[PLANES]) {
 #pragma unroll
         for (u32 term = 0; term < PARTS + PLANES - 1; term++) {
@@ -150,7 +153,8 @@ template <int PLANES> struct Attention {
         }
     }
 
-    // A lane has two queries, 8 apart. Of each 8 positions or dimensions it has two neighbours.
+    // A lane holds two queries, 8 apart. For each query, it holds two adjacent elements out of every 8 positions or
+    // dimensions.
     struct Query {
         RowPlace row;
         u32 head;
@@ -158,7 +162,7 @@ template <int PLANES> struct Attention {
         Softmax softmax;
     };
 
-    // Turns one query's scores into weights, and returns their exponent and total.
+    // Masks one query's scores and turns them into softmax weights. Returns their exponent and total.
     __device__ __forceinline__ Softmax weigh(float *scores, u32 chunk, const RowPlace &row) const {
         const u32 first = row.first_seen, last = row.last_seen, start = chunk * CHUNK;
         if (start < first || start + CHUNK > last) {
@@ -193,7 +197,7 @@ template <int PLANES> struct Attention {
         const char *value = values + lane % 16 * value_line + lane / 16 * 16;
 #pragma unroll
         for (u32 dim = 0; dim < SLICE; dim += 16) {
-            // Half a slice at a time keeps several products in flight.
+            // We test for the end only once per half slice, which keeps several MMAs in flight.
             if (dim / 64 * 64 >= slice_dims) break;
             float sums[8] = {};
 #pragma unroll
@@ -231,7 +235,7 @@ template <int PLANES> struct Attention {
         load(keys, line, task.first_chunk, 0, 0, dims);
         if (has_queries) load_queries();
         float mixed[SLICE / 2] = {};
-        // Values arrive while keys are scored, and the next keys while values are mixed.
+        // The values load while the scores are computed, and the next chunk's keys load while the values are summed.
         for (u32 chunk = task.first_chunk; chunk < task.end_chunk; chunk++) {
             await_copies(), __syncthreads();
             load(values, value_line, chunk, PLANES, first_dim, slice_dims);
@@ -272,7 +276,7 @@ template <int PLANES> struct Attention {
 KERNEL(attend_f16, AttentionArguments, 128) { Attention<1>{a}.run(); }
 KERNEL(attend_f32, AttentionArguments, 128) { Attention<2>{a}.run(); }
 
-// Folds the partial results of the rows that have some, with one thread for each four outputs.
+// Merges the partial results of the rows whose chunks were split across blocks. A thread computes four outputs.
 KERNEL(join_chunks, AttentionArguments, 128) {
     constexpr u32 BATCH = 16;
     const RowPlace row = a.layer.rows[blockIdx.x];

@@ -1,19 +1,20 @@
-// Arithmetic and reductions that all kernels share. Nothing is fused unless it says `fmaf`.
+// Arithmetic and reductions that all kernels share. A multiply and an add are fused only where the code calls `fmaf`.
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu, NONE = 0xffffffffu, PAGE_TOKENS = 16;
 constexpr float LOG2_E = 1.44269502f;
 #define INFINITE __uint_as_float(0x7f800000u)
 
-// Begins a kernel that has nothing to do ahead of the kernels before it.
+// Lets the next kernel launch early, then waits for earlier kernels to finish.
 DEVICE void grid_dependency_sync() { admit_next_kernel(), await_earlier_kernels(); }
 
-// Returns what rounding two floats to the f16 `pair` lost, again in f16. The two pairs together have 22 bits.
+// Returns the residuals of rounding two floats to the f16 `pair`, also as f16. A rounded value and its residual
+// together have 22 bits of precision.
 DEVICE u32 rest_of_pair(u32 pair, float first, float second) {
     return narrow_pair(first - widen_f16((u16)pair), second - widen_f16((u16)(pair >> 16)));
 }
 
-// NaN stays NaN.
+// Clamps `value` to [-limit, limit]. NaN stays NaN.
 DEVICE float within(float value, float limit) { return value > limit ? limit : value < -limit ? -limit : value; }
 
 // Computes exp with exactly the operations of the CPU kernels.
@@ -54,7 +55,7 @@ template <typename T, typename Join> DEVICE T across_lanes(T value, Join join, i
     return value;
 }
 
-// Reduces a value over the block, in an order that depends on the block's size alone. Every thread gets the result.
+// Reduces a value over the block, in an order that depends only on the block's size. Every thread gets the result.
 template <typename T, typename Join> DEVICE T across_block(T value, Join join) {
     __shared__ T of_warps[WARP];
     value = across_lanes(value, join);

@@ -1,9 +1,10 @@
-// Routes rows to experts, lays them out by expert for the matmul, and adds up their results.
+// Routes rows to experts, groups them by expert for the matmul, and sums each row's weighted results.
 //
-// Nothing comes back to the host, so a pass with experts is one graph too. Where a row lands among its expert's columns
-// varies from run to run, which can't change its sums.
+// Nothing is copied back to the host, so a pass with experts can also be captured in a CUDA graph. A row's column
+// within its expert's groups varies from run to run, but the matmul gives the same sums in any column.
 
-// A padding row's choices have the expert NONE.
+// One routed expert of one row. `place` is the row's index once rows are grouped by expert. For a padding row, `expert`
+// is NONE.
 struct Choice {
     u32 expert, place;
     float weight;
@@ -13,7 +14,7 @@ struct RouteArguments {
     const float *scores, *scales;
     // A padding row has the slot NONE.
     const u32 *slots;
-    // Each row gets its choices in rising order of expert.
+    // The output. Each row's choices are in ascending order of expert id.
     Choice *choices;
     u32 experts, per_row, renormalizes;
 };
@@ -30,7 +31,8 @@ KERNEL(route_rows, RouteArguments, WARP) {
     u32 *is_chosen = (u32 *)scores + a.experts;
     FOR_EACH_IN_BLOCK(id, a.experts) {
         const float score = a.scores[(u64)blockIdx.x * a.experts + id];
-        // NaN makes the peak, and so every weight, NaN. It must not upset the choice.
+        // A NaN score makes the peak NaN, and so every weight. We store it as -inf, so that top-k still picks valid
+        // experts.
         peak = Most()(peak, score), scores[id] = fmaxf(score, -INFINITE), is_chosen[id] = 0;
     }
     peak = across_lanes(peak, Most());
@@ -57,12 +59,13 @@ KERNEL(route_rows, RouteArguments, WARP) {
 
 struct GroupArguments {
     Choice *choices;
-    // It gets the count of groups, and then each group's expert. An expert has as many groups as its rows fill.
+    // The output: the number of groups, followed by each group's expert. An expert gets as many groups as its rows
+    // need.
     u32 *routes;
     u32 count, experts, group_rows;
 };
 
-// One block gives every choice its place. Shared memory has a count and a first place for each expert.
+// Assigns every choice its place, in a single block. Shared memory holds each expert's count and first place.
 KERNEL(group_choices, GroupArguments, 1024) {
     __shared__ u32 groups;
     grid_dependency_sync();
@@ -90,10 +93,11 @@ struct ChoiceArguments {
     Operand operand;
     const float *rows;
     const Choice *choices;
-    // With zero, `rows` are in their places already. Otherwise each is read by this many choices.
+    // If this is zero, `rows` is already grouped by expert. Otherwise each row is read by this many choices.
     u32 per_row;
 };
 
+// Converts each choice's row to f16, and writes it to its place in the matmul's operand.
 KERNEL(narrow_choices, ChoiceArguments, 1024) {
     grid_dependency_sync();
     const Choice choice = a.choices[blockIdx.x];
@@ -111,6 +115,7 @@ struct MixArguments {
     u32 width, per_row;
 };
 
+// Sums the results of each row's experts, weighted by the routing weights.
 KERNEL(mix_choices, MixArguments, 256) {
     grid_dependency_sync();
     const Choice *choices = a.choices + blockIdx.x * a.per_row;

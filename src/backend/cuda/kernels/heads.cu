@@ -1,21 +1,22 @@
 // Prepares a layer's queries, keys and values for attention, and stores the keys and values in their pages.
 //
-// In a page, each head has its keys and then its values, as [plane][position][dimension] of f16. A 16-bit cache has one
-// plane. A 32-bit one has a second with what rounding to the first lost, so that tensor cores can read it as it is.
+// In a page, each head stores its keys and then its values, as f16 in the order [plane][position][dimension]. A 16-bit
+// cache has one plane. A 32-bit cache has a second plane with the rounding residuals of the first, so that tensor cores
+// can read it without conversion.
 
-// What attention knows of a row. A padding row has the slot NONE.
+// A row's cache slot, and the inclusive range of positions that it attends to. A padding row has the slot NONE.
 struct RowPlace {
     u32 slot, first_seen, last_seen;
-    // Unless it is NONE, the row's chunks are attended apart, and their partial results begin at this index.
+    // If the row's chunks are split across blocks, this is the index of its first partial result. Otherwise it is NONE.
     u32 first_partial;
 };
 
 struct LayerHeads {
     float *qkv;
-    // It points at the layer's first head in page zero.
+    // Points to the layer's first head in page zero.
     u16 *pages;
     const RowPlace *rows;
-    // These two strides count f16 values, and `width` those of a row of `qkv`.
+    // The two strides are in f16 values. `width` is the number of floats in a row of `qkv`.
     u32 page_stride, head_stride, width;
     u32 query_heads, kv_heads, head_dim;
 
@@ -24,11 +25,11 @@ struct LayerHeads {
 };
 
 struct RotationArguments {
-    // The top bit is set in a row that takes `long_frequencies`.
+    // Each row's position. The top bit is set if the row uses `long_frequencies`.
     const u32 *positions;
     const float *frequencies;
     const float *long_frequencies;
-    // Each row gets a cosine and a sine for each pair.
+    // The output: a cosine and a sine for each row and each rotated pair of dimensions.
     float2 *rotations;
     u32 pairs;
     float magnitude;
@@ -48,14 +49,14 @@ KERNEL(find_rotations, RotationArguments, 64) {
 
 struct StoreArguments {
     LayerHeads layer;
-    // The norms are null if the layer has none. Without a rotation, `pairs` is zero.
+    // The norms are null if the layer has none. If the layer has no RoPE, `pairs` is zero.
     const float2 *rotations;
     const float *query_norm, *key_norm;
     u32 pairs, stored_heads, planes;
     float epsilon;
 };
 
-// The warp normalizes and rotates one head, and hands `put` each dimension with its value.
+// One warp applies the RMS norm and RoPE to one head, and calls `put` with each dimension and its value.
 template <typename Put> DEVICE void prepare_head(const StoreArguments &a, const float *values, const float *norm, Put put) {
     const u32 lane = threadIdx.x % WARP, size = a.layer.head_dim;
     float scale = 1.0f;
@@ -63,7 +64,7 @@ template <typename Put> DEVICE void prepare_head(const StoreArguments &a, const 
         double squares = 0;
         for (u32 index = lane; index < size; index += WARP) squares += (double)(values[index] * values[index]);
         scale = inverse_root_mean(across_lanes(squares, Sum()), size, a.epsilon);
-        // Lanes are about to overwrite what others have read.
+        // Lanes are about to overwrite values that other lanes read above.
         __syncwarp();
     }
     const auto normalized = [&](u32 index) { return norm ? values[index] * scale * norm[index] : values[index]; };
@@ -75,7 +76,7 @@ template <typename Put> DEVICE void prepare_head(const StoreArguments &a, const 
     for (u32 index = 2 * a.pairs + lane; index < size; index += WARP) put(index, normalized(index));
 }
 
-// A warp takes a query head, or a head's keys and values.
+// Each warp handles either one query head, or the keys and values of one KV head.
 KERNEL(store_heads, StoreArguments, 128) {
     constexpr float LARGEST_F16 = 65504.0f;
     const LayerHeads &layer = a.layer;
@@ -86,14 +87,14 @@ KERNEL(store_heads, StoreArguments, 128) {
     if (head < layer.query_heads) return prepare_head(a, own, a.query_norm, [&](u32 index, float value) { own[index] = value; });
 
     u16 *keys = layer.keys(slot / PAGE_TOKENS, head - layer.query_heads) + slot % PAGE_TOKENS * layer.head_dim;
-    // A key or a value beyond f16 fails its request.
+    // A key or a value outside the range of f16 makes the key NaN, which fails the request.
     const auto store = [&](u16 *to, float value) {
         const u32 rounded = narrow_pair(value, 0.0f);
         to[0] = (u16)rounded;
         if (a.planes == 2) to[layer.plane_size()] = (u16)rest_of_pair(rounded, value, 0.0f);
     };
-    // Earlier rows of a tile multiply this value by zero, and NaN would spread to them. So NaN moves to the key, whose
-    // score they mask.
+    // Earlier rows in a tile multiply this value by a weight of zero, so a NaN value would spread to them. We store
+    // zero instead and make the key NaN, because those rows mask the key's score.
     u32 faults = 0;
     for (u32 index = threadIdx.x % WARP; index < layer.head_dim; index += WARP) {
         const float value = own[layer.kv_heads * layer.head_dim + index];

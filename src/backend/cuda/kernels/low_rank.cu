@@ -1,15 +1,16 @@
-// Adds adapters' updates to rows, in f32. Each row has its own blocks, so its sums depend on no other row.
+// Adds LoRA updates to rows, in f32. Each row has its own thread blocks, so its sums do not depend on other rows.
 //
-// An adapter begins with the place of each product's `Update`, which is 0 if it has none. Places count words from there.
+// An adapter's memory begins with the offset of each linear layer's `LowRankUpdate`, or 0 if the layer has none. All
+// offsets are in words from the adapter's start.
 
-// Matrices lie in blocks of this many outputs, as [block][input][output].
+// Matrices are stored in blocks of this many outputs, as [block][input][output].
 constexpr u32 RANK_BLOCK = 16;
 
 struct UpdatePart {
     u32 first_rank, rank, first_output, outputs, up;
 };
 
-// Its parts follow it.
+// The header of one layer's update. Its `UpdatePart`s follow it in memory.
 struct LowRankUpdate {
     u32 padded_rank, down, parts;
 };
@@ -18,7 +19,7 @@ struct LowRankArguments {
     // Each row's adapter, or null.
     const u32 *const *adapters;
     const float *input;
-    // The rows of `narrow` have room for `rank` values.
+    // `narrow` holds the output of the down projection, with room for `rank` values in each row.
     float *narrow, *output;
     u32 product, inputs, rank, width, accumulates;
 
@@ -28,7 +29,8 @@ struct LowRankArguments {
     }
 };
 
-// A block makes one block of a row's narrow values. Each 16 threads take their own share of the inputs.
+// A thread block computes 16 outputs of one row's down projection. Each group of 16 threads sums its own share of the
+// inputs.
 KERNEL(project_down, LowRankArguments, 1024) {
     __shared__ float sums[1024];
     grid_dependency_sync();
@@ -46,13 +48,13 @@ KERNEL(project_down, LowRankArguments, 1024) {
     a.narrow[(u64)blockIdx.x * a.rank + blockIdx.y * RANK_BLOCK + threadIdx.x] = sum;
 }
 
-// A thread makes one output.
+// Each thread computes one output of the up projection.
 KERNEL(project_up, LowRankArguments, 256) {
     grid_dependency_sync();
     const LowRankUpdate *update = a.update();
     const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= a.width) return;
-    // Adding minus zero changes no bit.
+    // We start from -0, because adding it leaves the bits of an output without an update unchanged.
     float sum = -0.0f;
     for (u32 index = 0; update && index < update->parts; index++) {
         const UpdatePart part = ((const UpdatePart *)(update + 1))[index];

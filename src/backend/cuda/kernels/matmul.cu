@@ -1,8 +1,9 @@
-// Multiplies rows by weights, on tensor cores. operands.cuh has the layout of both.
+// Multiplies activations by weights on tensor cores. operands.cuh describes the layout of both.
 //
-// One warp of a block copies steps into a ring of stages in shared memory, and four warps for each tile of outputs
-// multiply them. Every sum is one chain over the inputs, 16 at a time and in order. That is the same in every variant,
-// and a column's sums don't depend on the other columns, so the row count can't change a bit.
+// The inputs (the K dimension) are processed in steps of 64. One producer warp copies each step into a ring of pipeline
+// stages in shared memory, and four consumer warps for each tile of outputs multiply it. Every variant accumulates each
+// sum over the inputs in order, 16 at a time, and a column's sums don't depend on the other columns. The results are
+// therefore bit-identical for any batch size.
 //
 // This file is compiled twice: with QUANTIZED as 0 for f16 tiles, and as 1 for the other formats.
 
@@ -10,10 +11,11 @@
 enum Epilogue : u32 { STORE, ACCUMULATE, GATE };
 
 constexpr u32 TILE_WARPS = TILE_THREADS / WARP;
-// Blocks that run together cover this many groups of columns, so that both operands are found in the L2 cache.
+// Blocks that run at the same time cover this many groups of columns, so that both operands stay in the L2 cache.
 constexpr u32 BAND = 8;
 
-// Every activation has the form `(u + up_offset) * g * sigmoid(linear * g + cubic * g^3)`, within `limit`.
+// Every activation has the form `(u + up_offset) * g * sigmoid(linear * g + cubic * g^3)`. The gate `g` is capped at
+// `limit`, and the up projection `u` is clamped to [-limit, limit].
 struct Activation {
     float linear, cubic, limit, up_offset;
 
@@ -25,20 +27,22 @@ struct Activation {
 
 struct MatmulArguments {
     Operand operand;
-    // With `routes`, this is a list of the experts' matrices.
+    // The weights. If `routes` is not null, this points to a list of pointers to the experts' matrices instead.
     const char *matrix;
-    // Unless it is null, it has the count of the groups of columns, and then each group's expert.
+    // For a grouped GEMM over experts: the number of groups of columns, followed by each group's expert. Otherwise
+    // null.
     const u32 *routes;
-    // Unless it is null, a gated matrix adds this before its activation. A row has the gate's, and then the up projection's.
+    // Optional values that a gated matrix adds before its activation. Each row holds those for the gate, followed by
+    // those for the up projection.
     const float *addends;
     float *output;
     u32 rows, outputs, tiles, format, epilogue, stages;
-    // While earlier kernels finish, this many steps of weights beyond the stages are brought into the L2 cache.
+    // While earlier kernels finish, we fill the stages and prefetch this many more steps of weights into the L2 cache.
     u32 prefetched_steps;
     Activation activation;
 };
 
-// A place in the ring of stages. `parity` tells a lap from the one before.
+// A position in the ring of stages. `parity` flips on each lap, to match the phase of the stages' barriers.
 struct Ring {
     u32 stage = 0, parity = 0;
     __device__ void advance(u32 stages) {
@@ -54,7 +58,7 @@ DEVICE void copy_lines(char *to, const char *from, u32 bytes, u64 *barrier) {
     if (threadIdx.x % WARP == 0) copy_bulk(to, from, bytes, barrier);
 }
 
-// Begins a step's products, and returns when those of the step before are done.
+// Starts one step's MMAs, and returns once those of the previous step have finished.
 template <int COUNT> DEVICE void multiply_step(float (&sums)[COUNT], u32 format, const char *tile, const char *columns) {
     uint4 fragments[4];
     if (QUANTIZED) {
@@ -69,7 +73,7 @@ template <int COUNT> DEVICE void multiply_step(float (&sums)[COUNT], u32 format,
         else begin_gemm(sums, describe_lines(tile) + 2 * part, describe_lines(columns) + 2 * part);
     }
     close_gemm_group();
-    // The next step's fragments take the same registers.
+    // Quantized weights must also wait for this step, because the next step decodes into the same registers.
     await_gemm_groups<QUANTIZED ? 0 : 1>(sums);
 }
 
@@ -111,7 +115,7 @@ template <int COUNT> DEVICE void finish_gemms(float (&)[COUNT]) {}
 
 #endif
 
-// A block computes patches of TILES tiles by COLUMNS columns, one after another.
+// A persistent block that computes one patch of the output after another. A patch is TILES tiles by COLUMNS columns.
 template <int TILES, int COLUMNS> struct Matmul {
     static constexpr u32 ROWS = COLUMNS / PARTS;
     // Each lane holds the scales of every 32nd row.
@@ -151,8 +155,8 @@ template <int TILES, int COLUMNS> struct Matmul {
         for (u32 tile = 0; tile < TILES; tile++) copy_lines(weights(stage, tile), stored_weights(patch, tile, step), tile_size, filled(stage));
     }
 
-    // No kernel changes the weights, so the first are fetched while the rows are still being made. Returns how many
-    // steps that are.
+    // Starts loading the first weights while earlier kernels are still computing the activations. This is safe because
+    // no kernel in a pass writes weights. Returns the number of steps loaded.
     __device__ u32 load_early() const {
         if (a.routes) return 0;
         const Patch first = patch(blockIdx.x);
@@ -189,8 +193,8 @@ template <int TILES, int COLUMNS> struct Matmul {
         if (lane == 0) arrive(emptied(stage));
     }
 
-    // What a thread needs to turn its sums into outputs. It has two outputs, 8 apart, which in a gated matrix are the
-    // gate and the up projection of one.
+    // The values that a thread's epilogue needs to turn its sums into outputs. A thread has two outputs, 8 apart. In a
+    // gated matrix, they are the gate and the up projection of the same output.
     struct Ending {
         u32 first_row, first_output;
         float row_scales[HELD_SCALES], weight_scales[2], biases[2];
@@ -212,7 +216,8 @@ template <int TILES, int COLUMNS> struct Matmul {
     }
 
     __device__ __forceinline__ void multiply() const {
-        // The larger variants have no registers to hold the ending while they multiply, and their patches take long.
+        // The small variants load the epilogue's values before the main loop. The larger ones have no registers to
+        // spare for that, and their patches take long enough that it matters little.
         constexpr bool LOOKS_AHEAD = TILES == 1;
         await_earlier_kernels();
         Ring ring;
@@ -237,7 +242,7 @@ template <int TILES, int COLUMNS> struct Matmul {
 
     template <bool IS_GATED> __device__ __forceinline__ void write(const float (&sums)[COLUMNS / 2], const Ending &ending) const {
         const u32 output = (IS_GATED ? ending.first_output / 2 : ending.first_output) + lane / 4;
-        // Of each 8 columns a thread has two neighbours, which are two rows or both parts of one.
+        // A thread holds two adjacent columns out of every 8. They are either two rows, or the two parts of one row.
 #pragma unroll
         for (u32 column = 0; column < COLUMNS / 4; column += PARTS) {
             const u32 base = column / 2 * 8 / PARTS, offset = base + (lane % 4 * 2 + column % 2) / PARTS;
@@ -257,7 +262,7 @@ template <int TILES, int COLUMNS> struct Matmul {
 #pragma unroll
             for (u32 half = 0; half < (IS_GATED ? 1 : 2); half++) {
                 if (ending.first_row + offset >= a.rows || output + 8 * half >= a.outputs) continue;
-                // No other thread adds here. An atomic add only spares this one the wait for a load.
+                // No other thread writes to this address. We use an atomic add only to avoid waiting for a load.
                 if (!IS_GATED && a.epilogue == ACCUMULATE) atomicAdd(out + 8 * half, values[half]);
                 else out[8 * half] = values[half];
             }
@@ -292,7 +297,7 @@ MATMUL(1, 32)
 MATMUL(1, 64)
 MATMUL(1, 128)
 MATMUL(2, 128)
-// Decoding takes registers that this variant has not.
+// This variant has no registers to spare for dequantization.
 #if !QUANTIZED
 MATMUL(2, 256)
 #endif

@@ -1,4 +1,6 @@
-// Chooses a token from each row, as the CPU sampler does: processors, cutoffs, and the race on the same ChaCha8 noise.
+// Samples a token from each row of logits in the same way as the CPU sampler. It applies the logits processors and the
+// min_p, top_k and top_p cutoffs, and then runs an exponential race with the same ChaCha8 noise. In the race, each
+// token's arrival time is an exponential variate divided by its weight, and the earliest token wins.
 
 enum Status : u32 { SOUND, NOT_FINITE, NOTHING_ALLOWED };
 
@@ -8,7 +10,8 @@ struct PickJob {
     u32 key[8];
     u32 row, edited_row, mask_at, edits_at, edits, top_k;
     float temperature, min_p;
-    // The lead is measured up to this limit. Zero means that it isn't wanted.
+    // The lead is how far another token's logit would have to rise for that token to win. It is measured up to this
+    // limit, or not at all if the limit is zero.
     float most_lead;
     u32 unused;
 };
@@ -91,7 +94,7 @@ DEVICE Leader race(const Row &row, const PickJob &job, float floor, Leader leade
     return Leader{time, across_block(leader.time == time ? leader.token : NONE, Least())};
 }
 
-// Returns the lowest logit that passes min_p, top_k and top_p. Each keeps all ties at its boundary.
+// Returns the lowest logit that passes min_p, top_k and top_p. Each filter keeps all ties at its boundary.
 DEVICE float cutoff(const Row &row, const PickJob &job) {
     float floor = LOWEST;
     if (job.top_k) {
@@ -107,7 +110,7 @@ DEVICE float cutoff(const Row &row, const PickJob &job) {
     }
     if (job.top_p >= 1.0) return floor;
     const double unit = 1099511627776.0, total = row.total(job.temperature, floor);
-    // All tokens below this weight together weigh less than what top_p drops.
+    // The tokens below this weight can be skipped, because together they weigh less than the mass that top_p drops.
     const float least = (float)(0.99 * (1.0 - job.top_p) * total / row.count), temperature = job.temperature;
     u64 wanted = (u64)ceil(job.top_p * (total * unit));
     return value_of(crossing_key(row.logits, row.count, wanted, ByValue(), [=](float logit) {
@@ -146,7 +149,7 @@ DEVICE Picked pick_from(const Row &row, const PickJob &job) {
     }
     picked.floor = cutoff(row, job);
     picked.survivors = row.count_at_least(picked.floor);
-    // The best token is timed first to set a time to beat, which doesn't change who wins.
+    // We compute the most likely token's arrival first, as a bound that rules out most others. The winner is the same.
     u32 highs[16];
     chacha8(job.key, 0, picked.token / BLOCK_TOKENS, highs);
     const Leader favourite = {arrival(job.key, picked.token, high_bits(highs, picked.token), 1.0f), picked.token};

@@ -1,6 +1,6 @@
 // The hardware instructions that the kernels need. The tests' host shim has its own version of them.
 //
-// HOPPER is 1 where bulk copies, warpgroup products and overlapped launches exist.
+// HOPPER is 1 if the target has bulk copies (TMA), warpgroup MMA (wgmma) and programmatic dependent launch.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -12,7 +12,7 @@ typedef unsigned long long u64;
 // Every kernel takes one struct, whose fields the launch code writes in order.
 #define KERNEL(name, Arguments, ...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Arguments a)
 
-// The shared memory whose size the launch sets.
+// Returns the block's dynamic shared memory.
 DEVICE char *shared_memory() {
     extern __shared__ __align__(1024) char memory[];
     return memory;
@@ -20,14 +20,15 @@ DEVICE char *shared_memory() {
 
 DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Lets the next kernel begin, as far as its own `await_earlier_kernels`.
+// Lets the next kernel launch early and run up to its own `await_earlier_kernels`.
 DEVICE void admit_next_kernel() {
 #if HOPPER
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Before this, a kernel may read only what no kernel of a pass writes, and write only shared memory.
+// Waits for earlier kernels to finish. Before this call, a kernel may write only to shared memory, and may read only
+// data that no kernel in the pass writes.
 DEVICE void await_earlier_kernels() {
 #if HOPPER
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -59,14 +60,14 @@ DEVICE u32 multiply_pairs(u32 pair, u32 factors) {
 
 DEVICE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// It is within 2 units in the last place, and the same on all GPUs of one compute capability.
+// Computes 2^exponent to within 2 ULP. The result is the same on all GPUs of one compute capability.
 DEVICE float power_of_two(float exponent) {
     float value;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));
     return value;
 }
 
-// Loads four 8 x 8 matrices of f16 from shared memory. Each lane names one of their 32 rows.
+// Loads four 8 x 8 matrices of f16 from shared memory. Each lane supplies the address of one of their 32 rows.
 template <bool TRANSPOSED> DEVICE uint4 load_matrices(const char *row) {
     uint4 loaded;
 #define LOAD(form)                                                                      \
@@ -80,24 +81,26 @@ template <bool TRANSPOSED> DEVICE uint4 load_matrices(const char *row) {
     return loaded;
 }
 
-// The warp adds a 16 x 16 matrix times a 16 x 8 one to four `sums`, in the fragments of PTX's m16n8k16.
+// The warp multiplies a 16 x 16 matrix by a 16 x 8 matrix, and each lane accumulates into its four `sums`. The fragment
+// layout is that of PTX's m16n8k16.
 DEVICE void multiply_tiles(float *sums, const uint4 &left, const uint2 &right) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y));
 }
 
-// Begins to copy 8 or 16 bytes to shared memory. Without `is_wanted` it reads nothing, and writes zeros.
+// Starts an asynchronous copy of 8 or 16 bytes to shared memory. If `is_wanted` is false, it reads nothing and writes
+// zeros.
 template <int BYTES> DEVICE void copy_piece(char *to, const void *from, bool is_wanted) {
     const u32 address = shared_address(to), read = is_wanted ? BYTES : 0;
     if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
     else asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
 }
 
-// Waits for the thread's `copy_piece` calls so far.
+// Waits for all of this thread's earlier `copy_piece` calls to complete.
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A barrier in shared memory ends a phase each time that it has counted its arrivals.
+// Initializes an mbarrier in shared memory, which completes a phase after every `arrivals` arrivals.
 DEVICE void make_barrier(u64 *barrier, u32 arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 #if HOPPER
@@ -109,7 +112,7 @@ DEVICE void arrive(u64 *barrier) {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(barrier)) : "memory");
 }
 
-// Arrives once the thread's `copy_piece` calls so far are done.
+// Arrives at the barrier once all of this thread's earlier `copy_piece` calls have completed.
 DEVICE void arrive_after_copies(u64 *barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
@@ -128,7 +131,7 @@ DEVICE void await_phase(u64 *barrier, u32 parity) {
 
 #if HOPPER
 
-// One thread has the copy engine fill shared memory. That counts as one arrival, when the bytes are there.
+// Starts a TMA copy to shared memory from a single thread. It counts as one arrival once the bytes have been written.
 DEVICE void copy_bulk(char *to, const void *from, u32 bytes, u64 *barrier) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
                  "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -139,7 +142,7 @@ DEVICE void prefetch_bulk(const void *from, u32 bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// Describes an operand whose lines have 128 bytes, swizzled, in groups of 8 that are 1,024 bytes apart.
+// Returns the wgmma descriptor of an operand with swizzled 128-byte lines, in groups of 8 that are 1,024 bytes apart.
 DEVICE u64 describe_lines(const char *first) { return shared_address(first) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
 #define NAMES_4 "%0,%1,%2,%3"
@@ -161,8 +164,9 @@ DEVICE u64 describe_lines(const char *first) { return shared_address(first) >> 4
 #define SUMS_64(at) SUMS_32(at), SUMS_32(at + 32)
 #define SUMS_128(at) SUMS_64(at), SUMS_64(at + 64)
 
-// Four warps begin to add a 64 x 16 matrix times a 16 x `columns` one to their sums. Each warp's are laid out as those
-// of `multiply_tiles`, for 8 columns after another. The left matrix is in shared memory, or in fragments like those.
+// Four warps start to multiply a 64 x 16 matrix by a 16 x `columns` matrix, and accumulate into their sums. Each warp's
+// sums have the layout of `multiply_tiles`, repeated for every 8 columns. The left matrix is either in shared memory,
+// or in registers with the fragment layout of `multiply_tiles`.
 #define WARPGROUP_PRODUCT(columns, count, first, second, third, fourth)                                              \
     DEVICE void begin_gemm(float (&sums)[count], u64 left, u64 right) {                                           \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" NAMES_##count "}, "            \
@@ -181,7 +185,7 @@ WARPGROUP_PRODUCT(64, 32, 33, 34, 35, 36)
 WARPGROUP_PRODUCT(128, 64, 65, 66, 67, 68)
 WARPGROUP_PRODUCT(256, 128, 129, 130, 131, 132)
 
-// Keeps the compiler from making a fragment any later than here.
+// Keeps the compiler from moving the computation of a fragment past this point.
 DEVICE void settle(uint4 &fragment) {
     asm volatile("" : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w)::"memory");
 }
@@ -189,11 +193,11 @@ DEVICE void settle(uint4 &fragment) {
 DEVICE void open_gemm_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void close_gemm_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for all but the latest PENDING groups of products.
+// Waits for all wgmma groups except the latest PENDING ones.
 template <int PENDING, int COUNT> DEVICE void await_gemm_groups(float (&sums)[COUNT]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     if constexpr (PENDING == 0) {
-        // This keeps the compiler from reading the sums any sooner.
+        // This keeps the compiler from reading the sums before the wait.
 #pragma unroll
         for (int index = 0; index < COUNT; index++) asm volatile("" : "+f"(sums[index])::"memory");
     }

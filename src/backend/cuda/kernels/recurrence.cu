@@ -1,24 +1,27 @@
-// A Gated DeltaNet layer's pass: a short convolution, then the delta rule, from and to the state in the cache.
+// The forward pass of a Gated DeltaNet layer: a short causal convolution, followed by the delta rule. The state is read
+// from the cache and written back to it.
 //
-// Each sequence's inputs are first lined up: its history, its logged rows that count, and its rows. Every row then goes
-// through the same operations, wherever its inputs came from.
+// Each sequence's inputs are first gathered into consecutive rows of `lines`: its convolution history, its accepted
+// draft tokens from the log, and its new rows. Every row then goes through the same operations, wherever its inputs
+// came from.
 
-// A place in one of a state's pages. A layer has one for each head's matrix, each row of history and each logged row.
+// A location in one of a state's pages. A layer has one for each head's matrix, each row of history and each log row.
 struct PageOffset {
     u32 page, offset;
 };
 
-// Copies one input between line `line` and spot `page_offset` of the pages listed at `pages_at`. Without pages, `page_offset` is a
-// row of the pass, or NONE for zeros. A move without a line is padding.
+// Copies one input between row `line` of `lines` and the cache. The state's pages are listed at `tables[pages_at]`, and
+// `page_offset` is an index into `page_offsets`. If `pages_at` is NONE, `page_offset` is instead a row of this pass, or
+// NONE for zeros. A move whose `line` is NONE is padding.
 struct Move {
     u32 line, pages_at, page_offset;
 };
 
-// One sequence's way through the delta rule, as `StateSlots` describes it. Indices that end in `at` are into
-// `tables`. A run without rows is padding.
+// One sequence's work in the delta rule, as `StateSlots` describes it. Fields whose names end in `_at` are indices into
+// `tables`. A run with no rows is padding.
 struct Run {
     u32 first_prepared, first_row, position, first_position, committed, end;
-    // The source is NONE at the sequence's start.
+    // `source_at` is NONE at the sequence's start, where the state is zero.
     u32 source_at, pages_at, snapshots_at, snapshots;
 };
 
@@ -29,7 +32,7 @@ struct Snapshot {
 struct RecurrenceArguments {
     float *pages;
     const PageOffset *page_offsets;
-    // `work` has the kernel's own list: moves, each prepared row's first line, or runs.
+    // The list in `work` depends on the kernel. It holds moves, each prepared row's first line, or runs.
     const u32 *tables, *work;
     const float *projected, *convolution, *decay_rates, *decay_biases;
     float *lines, *prepared, *output;
@@ -46,6 +49,7 @@ struct RecurrenceArguments {
     }
 };
 
+// Gathers each sequence's inputs into `lines`.
 KERNEL(line_up_inputs, RecurrenceArguments, 128) {
     const Move move = ((const Move *)a.work)[blockIdx.x];
     const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
@@ -56,6 +60,7 @@ KERNEL(line_up_inputs, RecurrenceArguments, 128) {
     else to = move.page_offset == NONE ? 0.0f : a.projected[(u64)move.page_offset * a.projected_width + column];
 }
 
+// Copies the inputs that later passes need from `lines` into the cache.
 KERNEL(keep_inputs, RecurrenceArguments, 128) {
     const Move move = ((const Move *)a.work)[blockIdx.x];
     const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
@@ -63,7 +68,8 @@ KERNEL(keep_inputs, RecurrenceArguments, 128) {
     if (move.line != NONE && column < a.input_width()) a.at(move.pages_at, move.page_offset)[column] = a.lines[(u64)move.line * a.stride + column];
 }
 
-// A warp convolves one head of a row's queries, keys or values. A value head's also finds its decay and strength.
+// Each warp convolves one head of a row's queries, keys or values. For a value head, it also computes the decay and the
+// update strength (beta).
 KERNEL(prepare_inputs, RecurrenceArguments, 128) {
     const u32 first_line = a.work[blockIdx.x], head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
     grid_dependency_sync();
@@ -81,7 +87,7 @@ KERNEL(prepare_inputs, RecurrenceArguments, 128) {
         out[channel] = value, squares += value * value;
     }
     if (!is_value) {
-        // Keys get a length of one, and queries of one over the root of their size.
+        // Keys are L2-normalized. Queries are also scaled by 1 / sqrt(key_dim).
         const float length = sqrtf((across_lanes(squares, Sum()) + 1e-6f) * (head < a.key_heads ? a.key_dim : 1));
         for (u32 channel = first + lane; channel < first + size; channel += WARP) out[channel] /= length;
     } else if (lane == 0) {
@@ -92,7 +98,8 @@ KERNEL(prepare_inputs, RecurrenceArguments, 128) {
     }
 }
 
-// Eight lanes hold one column of a head's matrix, which is stored as [column][key]. Each has every eighth quad of keys.
+// Eight lanes hold one column of a head's state matrix, which is stored as [column][key]. Each lane holds every eighth
+// float4 of the column.
 constexpr u32 COLUMN_LANES = 8, LANE_QUADS = 4;
 
 struct Quads {
@@ -123,7 +130,7 @@ struct Quads {
     DEVICE u32 at(u32 index) { return 4 * (index * COLUMN_LANES + threadIdx.x % COLUMN_LANES); }
 };
 
-// What one column needs of one row.
+// The inputs that one column of the state needs from one row.
 struct DeltaInput {
     Quads query, key;
     float value, decay, strength;
@@ -135,7 +142,7 @@ KERNEL(delta_rule, RecurrenceArguments, 128) {
     if (run.end == 0) return;
     const u32 head = blockIdx.y, wanted = (blockIdx.z * blockDim.x + threadIdx.x) / COLUMN_LANES, column = min(wanted, a.value_dim - 1);
     const u32 key_head = a.has_tiled_heads ? head % a.key_heads : head / (a.value_heads / a.key_heads);
-    // A lane beyond the last column only keeps its warp whole.
+    // A lane beyond the last column touches no state. It runs only because the warp's shuffles need every lane.
     const u32 held_keys = wanted == column ? a.key_dim : 0;
     const auto input_at = [&](u32 position) {
         const float *row = a.prepared + (u64)(run.first_prepared + min(position, run.end - 1) - run.position) * a.stride;

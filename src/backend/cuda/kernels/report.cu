@@ -1,5 +1,5 @@
-// Finds what a row's logprobs are made from: its maximum, its softmax total, and the logits of the chosen, the named
-// and the best tokens.
+// Computes the values from which the host derives a row's logprobs: the maximum logit, the softmax denominator, and the
+// logits of the sampled token, of the tokens requested by id ("named") and of the top tokens.
 
 // Offsets are in words, from the start of the jobs and of the reports.
 struct ReportJob {
@@ -17,7 +17,7 @@ struct Ranked {
     u32 rank;
 };
 
-// The header of a report. The named tokens follow it, and then the best tokens in no particular order.
+// The header of a report. It is followed by the named tokens, and then by the top tokens in no particular order.
 struct Report {
     double total;
     float peak;
@@ -45,7 +45,7 @@ DEVICE u32 list_best(const Row &row, u32 top, float floor, Listed *list) {
         if (place < MOST_CONTENDERS) contenders[place] = Listed{id, logit};
     });
     __syncthreads();
-    // Usually so few contend that each can count those ahead of it.
+    // Usually there are so few candidates that we can rank each one by counting those ahead of it.
     if (found <= MOST_CONTENDERS) {
         FOR_EACH_IN_BLOCK(index, found) {
             const Listed own = contenders[index];

@@ -1,10 +1,11 @@
-// Ops that take one row at a time, each in a block.
+// Row-wise ops. Each thread block works on a single row.
 
 struct NarrowArguments {
     Operand operand;
     const float *rows;
 };
 
+// Converts rows to f16, as the matmul's right operand.
 KERNEL(narrow_rows, NarrowArguments, 1024) {
     grid_dependency_sync();
     const float *row = a.rows + (u64)blockIdx.x * a.operand.inputs;
@@ -18,7 +19,7 @@ struct NormArguments {
     float epsilon;
 };
 
-// A product usually follows, so the rows are also written as its operand.
+// A matmul usually follows the norm, so this kernel also writes the rows as the matmul's operand.
 KERNEL(rms_norm, NormArguments, 1024) {
     const u32 width = a.operand.inputs, pieces = (width + PIECE - 1) / PIECE;
     admit_next_kernel();
@@ -49,7 +50,7 @@ KERNEL(rms_norm, NormArguments, 1024) {
     }
 }
 
-// Each row has runs of `width` values side by side. Rows are `stride` apart.
+// Each row holds consecutive runs of `width` values, which are normalized separately. Rows are `stride` apart.
 struct RunNormArguments {
     float *rows;
     const float *weight;
@@ -78,8 +79,8 @@ DEVICE float apply(u32 function, float parameter, float x) {
     return times_sigmoid(function == SILU ? x : 1.0f, x);
 }
 
-// Each value is updated with a function of the one in `others` at its row times `row_step` plus its column times
-// `column_step`. A step of zero makes that a bias, or one factor for a whole row.
+// Each value is updated with a function of `others[row * row_step + column * column_step]`. A `row_step` of zero
+// broadcasts over rows, as for a bias. A `column_step` of zero uses one value for a whole row.
 struct UpdateArguments {
     float *rows;
     const float *others;
@@ -97,7 +98,8 @@ KERNEL(update_rows, UpdateArguments, 256) {
     }
 }
 
-// Copies `width` columns. Unless they are null, `rows` and `columns` say where each is in the input.
+// Copies `width` columns. If they are not null, `rows` and `columns` give the input index of each output row and
+// column. A negative column index yields -inf.
 struct GatherArguments {
     float *output;
     const float *input;
@@ -115,7 +117,7 @@ KERNEL(gather_rows, GatherArguments, 256) {
     }
 }
 
-// `RowFilter` of `settings.rs`.
+// The arguments of the convolution that `RowFilter` in `settings.rs` describes.
 struct FilterArguments {
     float *output;
     const float *input, *weights, *offsets;
@@ -142,7 +144,7 @@ struct StateArguments {
     u32 width, page_words, stores;
 };
 
-// Copies between a batch's rows and the final states at the start of the cache's pages.
+// Copies between a batch's rows and the final hidden states, which are stored at the start of the cache's pages.
 KERNEL(move_states, StateArguments, 1024) {
     grid_dependency_sync();
     const u32 slot = a.slots[blockIdx.x];

@@ -1,5 +1,5 @@
-// A block of threads scans one row of logits, cut to the vocabulary, for its maximum, its weights, and thresholds that
-// need no sort.
+// Reductions over one row of logits, already cut to the vocabulary. A thread block finds the row's maximum, its softmax
+// weights, and its top-k and top-p thresholds, without sorting.
 
 // Maps a float to an integer key that sorts in the same order. -0 and 0 get the same key.
 DEVICE u32 key_of(float value) {
@@ -11,7 +11,8 @@ DEVICE float value_of(u32 key) { return __uint_as_float(key ^ (key >> 31 ? 0x800
 
 #define LOWEST __uint_as_float(0xff7fffffu)
 
-// The block visits each logit. A thread has a batch of loads in flight before it looks at the first.
+// The block calls `visit` for each logit. Each thread issues a batch of loads before it uses any, to hide their
+// latency.
 template <typename Visit> DEVICE void for_each_value(const float *logits, u32 count, Visit visit) {
     constexpr u32 BATCH = 8;
     for (u32 first = threadIdx.x; first < count; first += BATCH * blockDim.x) {
@@ -25,9 +26,9 @@ template <typename Visit> DEVICE void for_each_value(const float *logits, u32 co
     }
 }
 
-// Each logit has a key and an amount. Returns the key at which the amounts, summed from the highest key down, reach
-// `wanted` or run out. Amounts are integers, so the order in which threads add them can't matter. `wanted` is left with
-// what the logits of that key must still supply.
+// A radix select, in which each logit has a key and an amount. Sums the amounts from the highest key down, and returns
+// the key at which the sum reaches `wanted`, or the last key if it never does. Amounts are integers, so the order in
+// which threads add them doesn't matter. On return, `wanted` holds the amount still needed from logits with that key.
 template <typename Key, typename Amount>
 DEVICE u32 crossing_key(const float *logits, u32 count, u64 &wanted, Key key_for, Amount amount_for) {
     __shared__ u64 amounts[256], still_wanted;
@@ -36,7 +37,7 @@ DEVICE u32 crossing_key(const float *logits, u32 count, u64 &wanted, Key key_for
     for (int shift = 24; shift >= 0; shift -= 8) {
         FOR_EACH_IN_BLOCK(digit, 256) amounts[digit] = 0;
         __syncthreads();
-        // High digits repeat, so a thread adds up a run of them before it contends for the sum.
+        // High digits often repeat, so a thread sums a run of equal digits locally before it issues an atomic add.
         u32 digit = 0;
         u64 run = 0;
         for_each_value(logits, count, [&](u32 id, float value) {
@@ -102,8 +103,8 @@ struct Row {
         return across_block(found, Sum());
     }
 
-    // Returns a logit that at least k reach. Each of k groups of threads has one as high as the lowest group maximum,
-    // which rules out most logits.
+    // Returns a cheap lower bound on the k-th largest logit, which rules out most logits. The threads form at least k
+    // groups, and the bound is the smallest of the groups' maxima.
     __device__ float below_kth_largest(u64 k) const {
         if (k > blockDim.x) return -INFINITE;
         int lanes = WARP;
@@ -111,8 +112,8 @@ struct Row {
         return across_block(across_lanes(own_peak, Most(), lanes), Least());
     }
 
-    // Returns the k-th largest logit that is at least `floor`, or the smallest such logit if there are fewer. `k` is
-    // left with how many of its ties are wanted.
+    // Returns the k-th largest logit that is at least `floor`, or the smallest such logit if there are fewer than k. On
+    // return, `k` holds the number of logits equal to the result that belong to the top k.
     __device__ float kth_largest(u64 &k, float floor) const {
         const float least = Most()(floor, below_kth_largest(k));
         return value_of(crossing_key(logits, count, k, ByValue(), [=](float logit) { return logit >= least; }));

@@ -1,7 +1,7 @@
 // Packs 16-bit weights into tiles, and looks up an embedding in tiles of any format.
 
-// `stored` has some rows of a checkpoint's tensor, from `first_row` on. Each run of 8 goes `spacing` outputs after the
-// one before, which lets a gate alternate with its up projection.
+// `stored` holds rows of a checkpoint's tensor, starting at `first_row`. Each run of 8 rows is placed `spacing` outputs
+// after the previous run, so that a gate can be interleaved with its up projection.
 struct PackArguments {
     const u16 *stored;
     uint4 *weights;
@@ -47,7 +47,7 @@ KERNEL(embed, EmbedArguments, 512) {
         FOR_EACH_IN_BLOCK(pair, a.width / 2) put(2 * pair, ((const u32 *)a.matrix)[4 * weight_piece_at(pair / 4, token, a.width) + pair % 4]);
         return;
     }
-    // In each step, four of the tile's threads have the token's weights.
+    // In each step, the token's weights are in the fragments of four of the tile's threads.
     FOR_EACH_IN_BLOCK(index, 4 * steps_of(a.width)) {
         const char *tile = a.matrix + ((u64)(token / TILE) * steps_of(a.width) + index / 4) * tile_bytes(a.format);
         uint4 fragments[4];
