@@ -1,4 +1,4 @@
-//! A back end that fails on cue, when a step holds one of a few tokens.
+//! A back end for tests that injects a fault when a step contains one of a few special tokens.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quant
 /// Panics between two layers, when some keys and values are written and others aren't.
 pub const PANIC: u8 = b'!';
 pub const ERROR: u8 = b'?';
-/// Panics, and leaves the back end computing something else.
+/// Panics, and makes the back end compute wrong results from then on.
 pub const CORRUPT: u8 = b'#';
 pub const HANG: u8 = b'~';
 

@@ -19,7 +19,7 @@ pub use settings::{Adaptation, AdaptedRows, AttentionOp, Expert, Experts, Recurr
 use crate::sampling::{PromptRow, RowError, RowLayout, SampleTimes, Verification};
 use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
 
-/// Names the cache in an allocation error.
+/// Describes the KV cache in an allocation error.
 const CACHE_MEMORY: &str = "the KV cache (lower --kv-cache-tokens)";
 
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +34,7 @@ pub enum BackendError {
 
 pub type Result<T> = std::result::Result<T, BackendError>;
 
-/// Counts what passed between the host and a device that has its own memory.
+/// Statistics on the transfers between the host and a device that has its own memory.
 #[derive(Clone, Copy, Default)]
 pub struct DeviceTraffic {
     pub bytes_to_device: usize,
@@ -44,26 +44,27 @@ pub struct DeviceTraffic {
     pub idle: Duration,
 }
 
-/// How freely the engine may use a device's memory.
+/// Limits on how much of a device's memory the engine may use.
 #[derive(Clone, Copy)]
 pub struct Sizing {
-    /// By default the cache may take this share of the memory that the weights leave.
+    /// By default, the KV cache may take this fraction of the memory that is left after the weights.
     pub cache_share: f64,
-    /// Prompt rows go through the output head in tiles, which these limits bound in bytes of logits and in rows.
+    /// Prompt rows go through the LM head in tiles. A tile has at most this many bytes of logits, and this many rows.
     pub prompt_tile_bytes: usize,
     pub prompt_tile_rows: usize,
 }
 
-/// No row's result may depend on the other rows of its batch. Outputs are reused buffers that only ever grow.
+/// The ops of one kind of device. They must be batch-invariant: no row's result may depend on the other rows of its
+/// batch. Outputs are written to reused buffers that only ever grow.
 ///
-/// The ops of a pass may only be queued, so they return nothing. [`Self::sample`], [`Self::score`] and [`Self::stage`]
-/// wait for the pass, and fail if any of its ops did.
+/// A back end may queue the ops of a pass and run them later, so they return nothing. [`Self::sample`], [`Self::score`]
+/// and [`Self::stage`] wait for the pass, and fail if any of its ops failed.
 pub trait Backend: Sized + Send + 'static {
     type Matrix: Send;
     type Vector: Send;
     /// A layer's experts.
     type Experts: Send;
-    /// An adapter's updates to all of a network's products.
+    /// A LoRA adapter's updates to all of a network's linear layers.
     type Adapter: Send + Sync + 'static;
     /// Rows of activations.
     type Rows: Default + Send;
@@ -72,11 +73,11 @@ pub trait Backend: Sized + Send + 'static {
     /// The memory of the cache's pages.
     type Pages: Send;
 
-    /// Any change that alters a token or a bit of a logprob on this kind of device must raise this.
+    /// Any change that alters a token or a bit of a logprob on this kind of device must increment this version.
     const NUMERICS_VERSION: u32;
     const SIZING: Sizing;
 
-    /// Names the kind of device in the fingerprint, since bits agree only within one kind.
+    /// Returns the kind of device for the fingerprint, since results are bit-identical only within one kind.
     fn kind(&self) -> String;
     /// Returns the traffic since the last call.
     fn take_traffic(&mut self) -> DeviceTraffic {
@@ -84,17 +85,17 @@ pub trait Backend: Sized + Send + 'static {
     }
     /// Returns the bytes that weights and cache together may take.
     fn memory_limit(&self) -> usize;
-    /// Returns the bytes that further weights could take now.
+    /// Returns the bytes that are currently free for more weights.
     fn free_memory(&self) -> usize;
-    /// Opens a second back end on the same device, which can load weights for this one while it runs.
+    /// Opens a second back end on the same device. It can load weights for this back end while this one keeps running.
     fn sibling(&self) -> Result<Self>;
-    /// Refuses heads that the device has no kernels for, before any weights are downloaded.
+    /// Returns an error if the device has no kernels for these head shapes. It is called before weights are downloaded.
     fn check_format(&self, _: &PageFormat) -> Result<()> {
         Ok(())
     }
-    /// Loads a matrix whose outputs are the rows of `parts`, one after another.
+    /// Loads a fused matrix whose outputs are the rows of `parts`, concatenated.
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
-    /// Loads a matrix that projects to the activation of `gate` and `up`.
+    /// Loads a fused gate and up projection, whose output is the gated activation of the two.
     fn load_gated_matrix(
         &mut self,
         gate_and_up: [StoredTensor; 2],
@@ -103,25 +104,27 @@ pub trait Backend: Sized + Send + 'static {
     ) -> Result<Self::Matrix>;
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
     fn load_experts(&mut self, experts: Experts<Self::Matrix, Self::Vector>) -> Result<Self::Experts>;
-    /// `updates` has an entry for each of the network's products.
+    /// `updates` has an entry for each of the network's linear layers.
     fn load_adapter(&mut self, updates: Vec<Option<LowRank>>) -> Result<Self::Adapter>;
-    /// Makes what was loaded visible to siblings, and lets go of its memory, which is then freed with the weights.
+    /// Makes the loaded weights visible to sibling back ends. The loader also drops its references to their memory, so
+    /// that the memory is freed when the weights are dropped.
     fn finish_loading(&mut self) -> Result<()>;
     fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<Self::Pages>;
-    /// Copies the keys and values in a page of a window's table, or of the main one.
+    /// Copies one page's keys and values. `table` is the index of a sliding-window table, or `None` for the main table.
     fn copy_page(&mut self, pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
 
     /// Prepares what all layers of a pass share.
     fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Self::Vector>]);
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
-    /// Normalizes a range of each row's columns in place, in runs as long as `weight`.
+    /// Normalizes a range of each row's columns in place. Each run of columns as long as `weight` is normalized
+    /// separately.
     fn rms_norm_columns(&mut self, rows: &mut Self::Rows, columns: Range<usize>, weight: &Self::Vector, epsilon: f32);
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
     /// Adds the projection to `residual`.
     fn project_onto(&mut self, input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
-    /// Projects as either of those does, and adds to each row its adapter's update, before any activation. A row
-    /// without one gets the bits that they give.
+    /// Like [`Self::project`], or like [`Self::project_onto`] if `accumulates` is set, but also adds each row's LoRA
+    /// update before any activation. A row without an adapter gets the same bits as from those two methods.
     fn project_adapted(
         &mut self,
         input: &Self::Rows,
@@ -133,7 +136,8 @@ pub trait Backend: Sized + Send + 'static {
     fn add_bias(&mut self, rows: &mut Self::Rows, bias: &Self::Vector);
     fn add_rows(&mut self, rows: &mut Self::Rows, addend: &Self::Rows);
     fn map_rows(&mut self, rows: &mut Self::Rows, function: Pointwise);
-    /// Multiplies each row by `function` of some `columns` of the same row of `factors`: as many as it has, or one.
+    /// Multiplies each row elementwise by `function` of `columns` in the same row of `factors`. The range is either as
+    /// wide as the row, or a single column that is broadcast.
     fn multiply_rows(
         &mut self,
         rows: &mut Self::Rows,
@@ -141,9 +145,10 @@ pub trait Backend: Sized + Send + 'static {
         columns: Range<usize>,
         function: Pointwise,
     );
-    /// Makes `out` `width` wide, and fills its columns from `first` on. It keeps what other parts put into it.
+    /// Sets the width of `out` to `width`, and copies `part` into its columns starting at `first`. The other columns
+    /// keep their contents.
     fn place_columns(&mut self, part: &Self::Rows, first: usize, width: usize, out: &mut Self::Rows);
-    /// A pass may select from several inputs, but no other rows.
+    /// Gathers `rows` from `input`. A pass may call this for several inputs, but must pass the same `rows` each time.
     fn select_rows(&mut self, input: &Self::Rows, rows: &[usize], out: &mut Self::Rows);
     fn filter_rows(
         &mut self,
@@ -152,7 +157,7 @@ pub trait Backend: Sized + Send + 'static {
         input: &Self::Rows,
         out: &mut Self::Rows,
     );
-    /// Sends each row to the experts with its best `scores`, and adds up their weighted results.
+    /// Routes each row to the experts with its highest `scores`, and sums their weighted results.
     fn mix_experts(&mut self, experts: &Self::Experts, scores: &Self::Rows, input: &Self::Rows, out: &mut Self::Rows);
     /// Runs each sequence's rows through its recurrent state. A row of `projected` begins with the layer's input.
     fn gated_delta_rule(
@@ -163,7 +168,8 @@ pub trait Backend: Sized + Send + 'static {
         pages: &mut Self::Pages,
         out: &mut Self::Rows,
     );
-    /// Rotates `qkv`, stores its keys and values, and attends each row to its sequence so far.
+    /// Applies RoPE to `qkv`, stores its keys and values in the cache, and computes each row's attention over its
+    /// sequence.
     fn attend(
         &mut self,
         op: AttentionOp<Self::Vector>,
@@ -172,10 +178,10 @@ pub trait Backend: Sized + Send + 'static {
         pages: &mut Self::Pages,
         out: &mut Self::Rows,
     );
-    /// Keeps each row of the batch in that row's slot.
+    /// Stores each row's final hidden state in that row's cache slot.
     fn store_states(&mut self, rows: &Self::Rows, batch: &Batch, pages: &mut Self::Pages);
     fn load_states(&mut self, pages: &Self::Pages, slots: &[usize], out: &mut Self::Rows);
-    /// Ends a pass, and sends it to the device without waiting for it.
+    /// Applies the LM head and ends the pass. It sends the pass to the device without waiting for it.
     fn project_logits(
         &mut self,
         input: &Self::Rows,
@@ -183,23 +189,24 @@ pub trait Backend: Sized + Send + 'static {
         last: Option<Pointwise>,
         out: &mut Self::Logits,
     );
-    /// Ends a pass likewise, with rows that are logits already. `columns` has each id's column among them, or -1 for
-    /// an id that is impossible.
+    /// Ends a pass like [`Self::project_logits`], for rows that are already logits. `columns` maps each token id to its
+    /// column in `input`, or to -1 if the token is impossible.
     fn spread_logits(&mut self, input: &Self::Rows, columns: Option<&Self::Vector>, out: &mut Self::Logits);
     /// Ends a pass that makes no logits.
     fn end_pass(&mut self) {}
 
-    /// Turns rows into tokens and logprobs where the rows are. The times leave out the wait for the pass.
+    /// Samples tokens and computes their logprobs on the device. The returned times exclude the wait for the pass.
     fn sample(
         &mut self,
         logits: &Self::Logits,
         layout: RowLayout,
         sequences: &mut [Verification],
     ) -> Result<SampleTimes>;
-    /// Waits for the last pass, and returns the experts that it chose, as `[layer with experts][row][choice]`.
+    /// Waits for the last pass, and returns its routed experts, as `[layer with experts][row][choice]`.
     fn routed_experts(&mut self) -> Result<&[u32]>;
-    /// Gives prompt rows their logprobs where the rows are. The time leaves out the wait for the pass.
+    /// Computes prompt logprobs on the device. The returned time excludes the wait for the pass.
     fn score(&mut self, logits: &Self::Logits, layout: RowLayout, rows: &mut [PromptRow]) -> Result<Duration>;
-    /// This is the only way for whole rows to reach the host: in place if the device shares its memory, else by a copy.
+    /// Makes whole rows of logits readable on the host, which no other method does. They are read in place if the
+    /// device shares the host's memory, and copied otherwise.
     fn stage<'a>(&'a mut self, logits: &'a Self::Logits, layout: RowLayout) -> Result<HostLogits<'a>>;
 }

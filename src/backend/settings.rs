@@ -1,11 +1,11 @@
-//! What the larger ops are told about their layer.
+//! The per-layer parameters of the larger ops.
 
 use crate::tensor::AttentionMask;
 
-/// The frequencies of the pairs of a head's dimensions that turn.
+/// The RoPE frequencies, one for each rotated pair of a head's dimensions.
 pub struct RopeTable<Vector> {
     pub frequencies: Vector,
-    /// With LongRoPE, these take their place in the rows of a sequence that is past the original context.
+    /// With LongRoPE, these replace `frequencies` for a sequence that is longer than the original context.
     pub long_frequencies: Option<Vector>,
     /// Cosines and sines are multiplied by this.
     pub magnitude: f32,
@@ -18,30 +18,31 @@ impl<Vector> RopeTable<Vector> {
 }
 
 pub struct AttentionOp<'a, Vector> {
-    /// The index of the layer's keys and values in the pages' format.
+    /// The layer's index in the page format's `kv` list.
     pub layer: usize,
     /// False for a layer that has only queries, and reads the keys and values of an earlier one.
     pub stores_keys: bool,
-    /// It is `None` if the pass only stores keys and values. The output then means nothing.
+    /// `None` means that the pass only stores keys and values. The output is then undefined.
     pub attention_mask: Option<AttentionMask>,
-    /// The index of the layer's table among those that the pass began with.
+    /// The index of the layer's RoPE table among those passed to `begin_pass`.
     pub rope: Option<usize>,
-    /// The weights of a norm over each query head and each key head, before the rotation.
+    /// The weights of the RMS norms over each query head and each key head, which are applied before RoPE.
     pub head_norms: Option<&'a [Vector; 2]>,
     pub epsilon: f32,
     pub score_divisor: f32,
-    /// For each query head, a score that takes part in the softmax and has no value.
+    /// The attention sink of each query head: a score that takes part in the softmax but has no value vector.
     pub sinks: Option<&'a Vector>,
 }
 
-/// A convolution along each block of rows, with zeros before the block. Each row adds to the weights offsets of its own.
+/// A causal convolution along each block of rows, with zero padding before the block. Each row adds its own offsets to
+/// the weights.
 pub struct RowFilter<'a, Vector> {
-    /// As `[tap][channel]`. Tap `t` reads the row that is `t` places earlier.
+    /// The layout is `[tap][channel]`. Tap `t` reads the row that is `t` rows earlier.
     pub weights: &'a Vector,
     pub taps: usize,
-    /// A row's offsets begin at this column, as `[tap][group]`.
+    /// A row's offsets begin at this column, and have the layout `[tap][group]`.
     pub first_offset: usize,
-    /// The channels in a group, and the rows in a block.
+    /// `group` is the number of channels that share an offset, and `block` is the number of rows in a block.
     pub group: usize,
     pub block: usize,
 }
@@ -52,21 +53,22 @@ pub struct Expert<Matrix, Vector> {
     pub down_bias: Option<Vector>,
 }
 
-/// A row's experts are those with its best scores, ties going to the lower id. They are added in rising order of id.
+/// A mixture-of-experts layer. A row is routed to the experts with its highest scores, and ties go to the lower id. The
+/// experts' results are summed in ascending order of id.
 pub struct Experts<Matrix, Vector> {
     pub all: Vec<Expert<Matrix, Vector>>,
     pub per_row: usize,
-    /// The weights are a softmax over the chosen experts' scores, or else over all.
+    /// If set, the routing weights are a softmax over the routed experts' scores only. Otherwise it is over all scores.
     pub renormalizes: bool,
-    /// A further factor for each expert's weight.
+    /// An extra factor for each expert's routing weight.
     pub scales: Option<Vector>,
 }
 
 /// The small weights of a Gated DeltaNet layer.
 pub struct Recurrence<Vector> {
-    /// The index of the layer's state in the pages' format.
+    /// The layer's index in the page format's `recurrent` list.
     pub layer: usize,
-    /// As `[tap][channel]`.
+    /// The convolution's weights, with the layout `[tap][channel]`.
     pub convolution: Vector,
     /// A head's state decays by `exp(rate * softplus(input + bias))` in each row.
     pub decay_rates: Vector,
@@ -80,8 +82,8 @@ pub struct AdaptedRows<'a, Adapter> {
 }
 
 pub struct Adaptation<'a, Adapter> {
-    /// These are the same for all products of a pass, and have no row in common.
+    /// The groups are the same for every linear layer of a pass, and no row is in two groups.
     pub groups: &'a [AdaptedRows<'a, Adapter>],
-    /// The product's index among the network's.
+    /// The index of the linear layer in the network.
     pub product: usize,
 }

@@ -1,8 +1,8 @@
 //! The only way for data to pass between the host's memory and a device's.
 //!
-//! Device code takes only a [`Memory::Address`], which only its memory can make. A host slice gets one either in place,
-//! where memory is unified, or by being copied. Passing a host address off as a device's would work on the former and
-//! crash on the latter, so it must not compile on either.
+//! Device code accepts only a [`Memory::Address`], which only the device's memory can create. A host slice gets an
+//! address in place if memory is unified, and by being copied otherwise. Using a host address as a device address would
+//! work with unified memory and crash on a discrete GPU, so the types rule it out on both.
 
 use super::Result;
 
@@ -34,7 +34,8 @@ impl<M: Memory> Default for Staging<M> {
     }
 }
 
-/// Words that a device can read, for as long as neither they nor their copy change.
+/// The device address of staged data. It borrows the source and the staging buffer, so neither can change while the
+/// address is in use.
 pub struct Staged<'a, M: Memory> {
     pub address: M::Address,
     _source: &'a [u32],
@@ -42,7 +43,10 @@ pub struct Staged<'a, M: Memory> {
 
 impl<M: Memory> Staging<M> {
     pub fn on_device<'a>(&'a mut self, memory: &mut M, host: &'a [u32]) -> Result<Staged<'a, M>> {
-        let address = M::lend(host).map_or_else(|| memory.upload(host, &mut self.on_device), Ok)?;
+        let address = match M::lend(host) {
+            Some(address) => address,
+            None => memory.upload(host, &mut self.on_device)?,
+        };
         Ok(Staged { address, _source: host })
     }
 
@@ -120,11 +124,13 @@ mod tests {
         }
 
         fn upload(&mut self, host: &[u32], buffer: &mut Buffer) -> Result<Address> {
-            let place =
-                buffer.allocation.filter(|&place| self.allocations[place].len() >= host.len()).unwrap_or_else(|| {
+            let place = match buffer.allocation {
+                Some(place) if self.allocations[place].len() >= host.len() => place,
+                _ => {
                     self.allocations.push(vec![0; host.len()]);
                     self.allocations.len() - 1
-                });
+                }
+            };
             self.allocations[place][..host.len()].copy_from_slice(host);
             buffer.allocation = Some(place);
             self.copies += 1;

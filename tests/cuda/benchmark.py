@@ -19,7 +19,7 @@ SETTINGS = ("--precision exact", "--precision fast", "--precision fast --quantiz
 
 
 def median_seconds(rounds: int, *sides: Callable[[], object]) -> list[float]:
-    """The sides take turns, after the first has run once to warm up and record graphs."""
+    """Returns each side's median time. The first side runs once to warm up and capture graphs, then they alternate."""
     sides[0]()
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):

@@ -25,7 +25,7 @@ class Work:
 
 
 def least_work(shape: str, rows: int, earlier: int) -> dict[str, Work]:
-    """Weights, rows, keys and values have 16 bits, and each is read once."""
+    """Returns the minimum work if weights, activations, keys and values have 16 bits and are each read once."""
     _, hidden, inner, _, heads, kv_heads = random_model.SHAPES[shape]
     kv_width = hidden // heads * kv_heads
     weights = hidden * (2 * hidden + 2 * kv_width + 3 * inner)
@@ -37,7 +37,7 @@ def least_work(shape: str, rows: int, earlier: int) -> dict[str, Work]:
 
 
 def counted_work(launches: str) -> dict[str, Work]:
-    """Adds up a step's launches, as far as the last product of its first layer."""
+    """Adds up a step's launches, up to and including the last matmul of its first layer."""
     work, products = {"products": Work(), "attention": Work(), "the rest": Work()}, 0
     for kernel, *counts in map(str.split, launches.splitlines()):
         products += "matmul" in kernel

@@ -1,5 +1,5 @@
-"""Holds models with the heads of published ones to transformers in f32. The tests' checkpoints are too small to fill
-the kernels' tiles."""
+"""Compares the server with transformers in f32, on models with the head shapes of published ones. The checkpoints of
+the other tests are too small to fill the kernels' tiles."""
 
 import argparse
 import random
@@ -38,7 +38,7 @@ def reference_scores(model: Any, tokens: list[int]) -> list[float]:
 def check(name: str, folder: Path, tokens: list[int]) -> bool:
     config = transformers.AutoConfig.for_model(name, **(SHARED | CASES[name]))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # Gemma 4 doesn't scale its scores, so norms of one would leave each query a single key.
+    # Gemma 4 doesn't scale its attention scores. With norm weights of one, each query would attend to a single key.
     for module in (module for path, module in model.named_modules() if path.endswith("q_norm") and "gemma4" in name):
         module.weight.data.fill_(0.125)
     model.save_pretrained(folder)

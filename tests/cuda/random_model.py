@@ -82,5 +82,5 @@ def write(folder: Path, shape: str) -> None:
     write_tokenizer(folder, SHAPES[shape][0])
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
     config |= {"rope_theta": 500000.0, "rms_norm_eps": 1e-5, "tie_word_embeddings": False, "eos_token_id": 1}
-    # Last, so that a folder that has it is whole.
+    # The config is written last, so that a folder that has one is complete.
     (folder / "config.json").write_text(json.dumps(config | dict(zip(SIZES, SHAPES[shape], strict=True))), "utf-8")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parent
 SETTINGS = {"VERIROW_TEST_GPU": "1", "VERIROW_TEST_BUNDLE": str(BUNDLE), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-# The start-up check runs every kernel, and the server then exits for want of a model.
+# The start-up check runs every kernel. The server then exits, because the model doesn't exist.
 START_UP = [str(BUNDLE / "verirow"), "serve", "--device", "cuda", "--port", "0", "--model", "none/none"]
 CHECKED = "start-up check against the CPU passed"
 
@@ -25,11 +25,11 @@ class Part:
     name: str
     command: list[str]
     seconds: int
-    # A part that has these passes by printing them all, and any other by its exit status.
+    # If there are signs, the part passes when its output contains them all. Otherwise its exit status decides.
     signs: tuple[str, ...] = ()
     needs_module: str | None = None
     log: str = "warn"
-    # It has the GPU to itself.
+    # A timed part runs alone, so that it has the GPU to itself.
     is_timed: bool = False
 
 
@@ -66,7 +66,7 @@ def run(part: Part) -> tuple[str, str]:
             output = process.communicate(timeout=part.seconds)[0]
             passed = all(sign in output for sign in part.signs) if part.signs else process.returncode == 0
         except subprocess.TimeoutExpired:
-            # Its servers are in its group.
+            # The servers that the part started are in its process group, so this ends them too.
             os.killpg(process.pid, signal.SIGKILL)
             output, passed = process.communicate()[0] + "\nIt ran out of time.", False
     outcome = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"

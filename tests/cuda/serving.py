@@ -29,7 +29,7 @@ def serve(folder: Path, flags: str, binary: Path = BINARY, **process_options: An
 
 
 def prompts(count: int, tokens: int) -> list[list[int]]:
-    """They differ from the start, so that no cache hides the work."""
+    """Returns random prompts. They share no prefix, so that the prefix cache can't skip any work."""
     return [[random.randrange(3, 500) for _ in range(tokens)] for _ in range(count)]
 
 
@@ -52,7 +52,7 @@ def score(url: str, tokens: list[int]) -> list[float]:
 
 
 def check_same_bits(url: str, prompt: list[int], crowd: int) -> None:
-    """A reply has the same bits alone, in a crowd, and when it is scored. The server must not cache prefixes."""
+    """Checks that a reply has the same bits alone, in a batch, and when it is scored. Prefix caching must be off."""
     body = {"max_tokens": 24, "logprobs": 0, "seed": 1, "ignore_eos": True}
     alone, among = (
         json.loads(post(url, body | {"prompt": [*others, prompt]}))["choices"][-1]["logprobs"]

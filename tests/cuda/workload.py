@@ -1,4 +1,4 @@
-"""What the benchmark and the table of kernels share: their options, their model and their requests."""
+"""The options, the model and the requests that the benchmark and the table of kernels share."""
 
 import argparse
 from pathlib import Path
@@ -31,5 +31,5 @@ def model_folder(options: argparse.Namespace) -> Path:
 
 def complete(url: str, streams: int, prompt_tokens: int, tokens: int, **settings: Any) -> None:
     body = {"prompt": prompts(streams, prompt_tokens), "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    # Streamed, so that JSON is written while the model runs, as for a real client.
+    # The reply is streamed, so that JSON is written while the model runs, as for a real client.
     assert post(url, body | settings | {"stream": True}).count(b'"finish_reason":"length"') == streams

@@ -1,5 +1,5 @@
-//! Memory for weights. The driver rounds each allocation up to 2 MiB, which would waste much on thousands of experts,
-//! so small matrices share one.
+//! Device memory for weights. The driver rounds each allocation up to 2 MiB, which would waste a lot of memory on
+//! thousands of experts, so small matrices share an allocation.
 
 use std::sync::Arc;
 
@@ -7,14 +7,15 @@ use super::driver::{Allocation, DeviceAddress, Gpu};
 use crate::backend::Result;
 
 pub const WEIGHT_MEMORY: &str = "the weights (use a smaller --model)";
-/// A matrix of this many words has an allocation to itself.
+/// A matrix of at least this many words gets its own allocation.
 const LARGE_WORDS: usize = 8 << 20;
-/// A shared allocation has at most this many words, and at most this fraction of all that came before it.
+/// A shared allocation has at most this many words. It is also limited to `1 / GROWTH_DIVISOR` of all the words taken
+/// so far, unless the matrix needs more.
 const MAX_SHARED_WORDS: usize = 64 << 20;
 const GROWTH_DIVISOR: usize = 16;
 const ALIGNMENT_WORDS: usize = 64;
 
-/// A part of an allocation, which lives as long as any of its parts.
+/// A part of an allocation. The allocation is freed when its last region is dropped.
 pub struct Region {
     allocation: Arc<Allocation>,
     first: usize,

@@ -1,4 +1,4 @@
-//! The launches of `heads.cu` and `attention.cu`.
+//! Launches the kernels of `heads.cu` and `attention.cu`.
 
 use std::collections::HashMap;
 
@@ -21,7 +21,7 @@ const THREADS: usize = 128;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 const MAX_PARTIAL_WORDS: usize = 32 << 20;
 
-/// The size of a block of attention.
+/// The size of an attention kernel's thread block.
 #[derive(Clone, Copy)]
 pub struct BlockShape {
     warps: usize,
@@ -29,7 +29,7 @@ pub struct BlockShape {
 }
 
 impl BlockShape {
-    /// Returns the block with the most warps whose queries fit in shared memory beside a chunk.
+    /// Returns the largest block whose queries fit in shared memory beside one chunk of keys and values.
     pub fn fitting(stream: &Stream, head_dim: usize, dtype: KvDtype) -> Result<Self> {
         let dims = head_dim.next_multiple_of(16);
         let [line, value_line] = [dims, dims.min(SLICE)].map(|dims| 2 * dims + 16);
@@ -52,23 +52,25 @@ fn planes(dtype: KvDtype) -> usize {
     dtype.bytes() / 2
 }
 
-/// What the attention layers of a pass share.
-/// This bit of a position is set in a row that is rotated with LongRoPE's long factors, as in `heads.cu`.
+/// This bit of a position is set if the row uses LongRoPE's long factors. It must match `heads.cu`.
 const LONG_ROPE: u32 = 1 << 31;
 
+/// The state that all attention layers of a pass share.
 #[derive(Default)]
 pub struct AttentionPass {
     positions: Lists,
-    /// For each rope, the rows' cosines and sines, and the count of its pairs.
+    /// For each RoPE table, the rows' cosines and sines, and the number of rotated pairs.
     rotations: Vec<(Buffer, usize)>,
-    /// Each plan, and whether it is of this pass.
+    /// Each plan, and whether it was written for the current pass.
     plans: HashMap<PlanKey, (Plan, bool)>,
     partials: Buffer,
 }
 
 impl AttentionPass {
     pub fn begin(&mut self, stream: &mut Stream, batch: &Batch, ropes: &[RopeTable<Allocation>]) -> Result<()> {
-        self.plans.values_mut().for_each(|(_, is_current)| *is_current = false);
+        for (_, is_current) in self.plans.values_mut() {
+            *is_current = false;
+        }
         let rows = batch.positions().iter().zip(batch.uses_long_rope());
         let marked = rows.map(|(&position, &is_long)| position as u32 | if is_long { LONG_ROPE } else { 0 });
         let positions = self.positions.send_for_rows(stream, marked, 0)?;
@@ -114,7 +116,8 @@ impl AttentionPass {
         let (plan, is_current) = self.plans.entry(key).or_default();
         if !*is_current {
             plan.write(key, batch);
-            *is_current = plan.lists.send(stream).map(|_| true)?;
+            plan.lists.send(stream)?;
+            *is_current = true;
         }
         let partials = stream.reserve(&mut self.partials, plan.partials * partial_words)?;
         let output = out.reshape(stream, qkv.rows, heads.query_width())?;
@@ -125,10 +128,14 @@ impl AttentionPass {
         )
         .and(&[], &[heads.query_heads, heads.kv_heads, heads.head_dim]);
 
-        let (rotations, pairs) =
-            op.rope.map_or((DeviceAddress::NULL, 0), |rope| (self.rotations[rope].0.address(), self.rotations[rope].1));
-        let [query_norm, key_norm] =
-            op.head_norms.map_or([DeviceAddress::NULL; 2], |norms| norms.each_ref().map(|norm| norm.address));
+        let (rotations, pairs) = match op.rope {
+            Some(rope) => (self.rotations[rope].0.address(), self.rotations[rope].1),
+            None => (DeviceAddress::NULL, 0),
+        };
+        let [query_norm, key_norm] = match op.head_norms {
+            Some([query_norm, key_norm]) => [query_norm.address, key_norm.address],
+            None => [DeviceAddress::NULL; 2],
+        };
         let stored_heads = if op.stores_keys { heads.kv_heads } else { 0 };
         let store =
             Launch::new("store_heads", [rows, (heads.query_heads + stored_heads).div_ceil(THREADS / WARP), 1], THREADS);
@@ -140,7 +147,8 @@ impl AttentionPass {
             return Ok(());
         }
 
-        let [tasks, tables] = [plan.first_task_word, plan.first_table_word()].map(|word| lists.after_words(word));
+        let tasks = lists.after_words(plan.first_task_word);
+        let tables = lists.after_words(plan.first_table_word());
         let sinks = op.sinks.map_or(DeviceAddress::NULL, |sinks| sinks.address);
         let arguments = layer
             .and(&[tasks, tables, sinks, partials, output], &[])

@@ -1,4 +1,4 @@
-//! Divides a pass's attention into the tasks of `attention.cu`. No way of dividing it changes a bit.
+//! Divides a pass's attention into tasks for `attention.cu`. The results are bit-identical however it is divided.
 
 use std::ops::Range;
 
@@ -6,41 +6,42 @@ use super::launch::{NONE, padded, push_padded};
 use super::lists::Lists;
 use crate::tensor::{AttentionMask, Batch, Segment, cache_slot};
 
-/// `CHUNK` of `attention.cu`.
+/// This must match `CHUNK` in `attention.cu`.
 pub const CHUNK: usize = 64;
 /// The sizes of `RowPlace` and of `Task`, in words.
 const ROW_WORDS: usize = 4;
 const TASK_WORDS: usize = 6;
 const IDLE_TASK: [u32; TASK_WORDS] = [0, 0, 0, 1, 0, 0];
 
-/// What a plan depends on beside the batch. Layers that agree in this share a plan.
+/// Everything that a plan depends on besides the batch. Layers with equal keys share a plan.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PlanKey {
     pub table: Option<usize>,
     pub attention_mask: AttentionMask,
-    /// The query heads of one KV head, and the queries of one task.
+    /// `group` is the number of query heads for each KV head, and `tile_queries` is the most queries in one task.
     pub group: usize,
     pub tile_queries: usize,
-    /// So many tasks keep the device busy.
+    /// The number of tasks needed to keep the device busy.
     pub wanted_tasks: usize,
-    /// There is room for the partial results of so many chunks of a row.
+    /// The capacity of the buffer of partial results. One partial result covers one chunk of one row.
     pub max_partials: usize,
 }
 
 #[derive(Default)]
 pub struct Plan {
-    /// They begin with the rows' places.
+    /// The data for the kernels: each row's `RowPlace`, then the tasks, then the page tables.
     pub lists: Lists,
     pub first_task_word: usize,
     pub tasks: usize,
     pub partials: usize,
-    /// The positions that the sequences see, and the sum of those that each row sees.
+    /// `keys_read` is the number of attended positions summed over sequences, and `scores` is that number summed over
+    /// rows. They are used only for profiling.
     pub keys_read: usize,
     pub scores: usize,
 }
 
 impl PlanKey {
-    /// Returns the positions that some of a sequence's rows see.
+    /// Returns the range of positions that any of the segment's `rows` attends to.
     fn seen(self, segment: &Segment, rows: Range<usize>) -> Range<usize> {
         self.attention_mask.seen(segment, rows.start).start..self.attention_mask.seen(segment, rows.end - 1).end
     }
@@ -50,7 +51,7 @@ impl PlanKey {
         seen.start / CHUNK..seen.end.div_ceil(CHUNK)
     }
 
-    /// Yields each tile's queries, with the chunks that they see.
+    /// Yields each tile's range of queries, with the range of chunks that they attend to.
     fn tiles(self, segment: &Segment) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let count = segment.rows.len() * self.group;
         (0..count).step_by(self.tile_queries).map(move |first| {
@@ -76,7 +77,8 @@ impl Plan {
             let rows = segment.rows.len();
             let tiles = key.tiles(segment).count();
             let chunks = key.chunks(segment, 0..rows).len();
-            // Partial results cost memory traffic, which pays only where few tiles would each run long.
+            // Splitting a row's chunks across blocks costs memory traffic for the partial results. It pays off only if
+            // there are few tiles and each would run for a long time.
             let is_split = chunks > share
                 && 8 * tiles <= key.wanted_tasks.max(8)
                 && self.partials + rows * chunks <= key.max_partials;
@@ -85,7 +87,9 @@ impl Plan {
                 let slot = cache_slot(table, position);
                 let seen = key.attention_mask.seen(segment, row);
                 self.lists.push(&[slot as u32, seen.start as u32, seen.end as u32 - 1, first_partial]);
-                self.partials += if is_split { key.chunks(segment, row..row + 1).len() } else { 0 };
+                if is_split {
+                    self.partials += key.chunks(segment, row..row + 1).len();
+                }
                 self.scores += seen.len();
             }
             self.keys_read += key.seen(segment, 0..rows).len();

@@ -18,7 +18,7 @@ macro_rules! source {
     };
 }
 
-/// Modules compile side by side. Each has its source, and the names of its kernels.
+/// The source and the kernel names of each module. The modules compile in parallel.
 const MODULES: [(&str, &str); 5] = [
     (
         source!("#define QUANTIZED 0", "matmul.cu"),
@@ -45,9 +45,9 @@ const MODULES: [(&str, &str); 5] = [
 #[derive(Clone, Copy)]
 pub struct Target {
     pub capability: i32,
-    /// The kernels use the instructions that only sm_90 has.
+    /// If set, the kernels use instructions that only sm_90 has.
     pub is_hopper: bool,
-    /// A row enters a product as this many 16-bit parts.
+    /// The number of f16 parts that represent an activation in a matmul: its rounded value and, if 2, the residual.
     pub parts: usize,
 }
 

@@ -1,4 +1,4 @@
-//! The CUDA driver, loaded when it is first called. Only this file can make a [`DeviceAddress`].
+//! A wrapper around the CUDA driver, which is loaded on first use. Only this file can create a [`DeviceAddress`].
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_void};
@@ -40,7 +40,7 @@ pub struct Gpu {
     pub shared_bytes: usize,
 }
 
-/// How a kernel's threads are laid out.
+/// A launch's grid size, block size and dynamic shared memory.
 #[derive(Clone, Copy)]
 pub struct Geometry {
     pub grid: [u32; 3],
@@ -143,7 +143,7 @@ impl Gpu {
     pub fn load_kernels(&self, cubin: &[u8], names: &[&str]) -> Result<Vec<Function>> {
         let mut module = null_mut();
         let doing = "load the kernels (is NVRTC newer than the driver?)";
-        // SAFETY: the image is whole, as NVRTC gave it.
+        // SAFETY: the image is a complete cubin, exactly as NVRTC produced it.
         self.call(doing, || unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) })?;
         let find = |name: &&str| {
             let mut function = null_mut();
@@ -155,7 +155,8 @@ impl Gpu {
         names.iter().map(find).collect()
     }
 
-    /// Kernels that divide the cache and shared memory alike can be on one multiprocessor together.
+    /// Lets a kernel use all shared memory. Every kernel gets the same carveout between the L1 cache and shared memory,
+    /// because only kernels with equal carveouts can run on one multiprocessor at the same time.
     fn allow_all_shared_memory(&self, function: sys::CUfunction) -> Result<()> {
         use CUfunction_attribute::*;
         let mut fixed = 0;
@@ -168,12 +169,15 @@ impl Gpu {
             (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes as i32 - fixed),
             (CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ];
-        // SAFETY: the function is loaded.
-        let set = |(name, value)| self.call(doing, || unsafe { sys::cuFuncSetAttribute(function, name, value) });
-        settings.into_iter().try_for_each(set)
+        for (name, value) in settings {
+            // SAFETY: the function is loaded.
+            self.call(doing, || unsafe { sys::cuFuncSetAttribute(function, name, value) })?;
+        }
+        Ok(())
     }
 
-    /// Launches a kernel. With `overlaps`, it may begin before the kernel ahead of it ends, and waits for that itself.
+    /// Launches a kernel. `overlaps` enables programmatic dependent launch: the kernel may start before the previous
+    /// one ends, and must wait for it itself.
     ///
     /// Kernels trust their arguments, so a wrong one can corrupt or fault the device's memory, but not the host's.
     pub fn launch(
@@ -209,7 +213,7 @@ impl Gpu {
         })
     }
 
-    /// Marks the end of the work that has been sent so far.
+    /// Records an event after all the work that has been sent so far.
     pub fn mark(self: &Arc<Self>) -> Result<Event> {
         let mut event = null_mut();
         // SAFETY: the pointer is to a local.
@@ -219,7 +223,7 @@ impl Gpu {
         self.call("record an event", || unsafe { sys::cuEventRecord(event.event, self.stream) }).map(|()| event)
     }
 
-    /// Records the launches of `launch_all` without running them.
+    /// Captures the launches of `launch_all` in a CUDA graph, without running them.
     pub fn capture(self: &Arc<Self>, launch_all: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mut graph = null_mut();
         let mut runnable = null_mut();
@@ -229,7 +233,7 @@ impl Gpu {
         let launched = launch_all();
         // SAFETY: the pointer is to a local.
         self.call("record a graph", || unsafe { sys::cuStreamEndCapture(self.stream, &mut graph) })?;
-        // SAFETY: the graph was just made, and its runnable copy doesn't refer to it.
+        // SAFETY: the graph was just created, and the executable graph doesn't refer to it after instantiation.
         self.call("prepare a graph", || unsafe {
             let result = sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0);
             _ = sys::cuGraphDestroy(graph);
@@ -257,10 +261,10 @@ impl Event {
         self.gpu.call("finish its work", || unsafe { sys::cuEventSynchronize(self.event) })
     }
 
-    /// Returns the device's time between two events that have both passed.
+    /// Returns the device time between two events, both of which must have completed.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         let mut milliseconds = 0.0;
-        // SAFETY: both events live, and the pointer is to a local.
+        // SAFETY: both events are alive, and the pointer is to a local.
         self.gpu.call("time a kernel", || unsafe {
             sys::cuEventElapsedTime_v2(&mut milliseconds, earlier.event, self.event)
         })?;

@@ -1,4 +1,4 @@
-//! The launches of `experts.cu`, around two products that each take all experts at once.
+//! Runs a mixture-of-experts layer with the kernels of `experts.cu` and two grouped GEMMs, each over all experts.
 
 use super::arena::WEIGHT_MEMORY;
 use super::driver::{Allocation, DeviceAddress};
@@ -12,13 +12,14 @@ use super::unbuilt::unbuilt;
 use crate::backend::staging::Memory;
 use crate::backend::{Expert, Experts, Result};
 
-/// The size of a `Choice`.
+/// The size of `Choice` in `experts.cu`, in words.
 const CHOICE_WORDS: usize = 3;
 const MIX_THREADS: usize = 256;
 
 pub struct CudaExperts {
     experts: Experts<CudaMatrix, Allocation>,
-    /// The addresses of each expert's gate and up projection, then of each one's down projection, and then of its bias.
+    /// Three lists of addresses, each with an entry per expert: the fused gate and up projections, the down
+    /// projections, and the down projections' biases.
     addresses: Allocation,
 }
 
@@ -28,13 +29,14 @@ impl CudaExperts {
         if experts.all.iter().any(|expert| shapes(expert) != shapes(&experts.all[0])) {
             return Err(unbuilt("a layer whose experts have different types"));
         }
-        let all = || experts.all.iter();
-        let matrices =
-            all().map(|expert| expert.gate_and_up.address()).chain(all().map(|expert| expert.down.address()));
-        let biases = all().map(|expert| expert.down_bias.as_ref().map_or(DeviceAddress::NULL, |bias| bias.address));
-        let words = Vec::from_iter(matrices.chain(biases).flat_map(DeviceAddress::words));
+        let gated = experts.all.iter().map(|expert| expert.gate_and_up.address());
+        let down = experts.all.iter().map(|expert| expert.down.address());
+        let biases =
+            experts.all.iter().map(|expert| expert.down_bias.as_ref().map_or(DeviceAddress::NULL, |bias| bias.address));
+        let words = Vec::from_iter(gated.chain(down).chain(biases).flat_map(DeviceAddress::words));
         let addresses = stream.gpu.allocate(words.len(), WEIGHT_MEMORY)?;
-        addresses.write(0, &words).map(|()| Self { experts, addresses })
+        addresses.write(0, &words)?;
+        Ok(Self { experts, addresses })
     }
 
     fn list(&self, index: usize) -> DeviceAddress {
@@ -44,13 +46,13 @@ impl CudaExperts {
 
 #[derive(Default)]
 pub struct ExpertMixer {
-    /// Each layer keeps its choices until the next pass.
+    /// Each layer's routed experts, which are kept until the next pass.
     choices: Vec<Buffer>,
-    /// For each layer of this pass so far, the count of its choices, without those of padding rows.
+    /// The number of choices in each layer of this pass so far, not counting those of padding rows.
     counts: Vec<usize>,
     chosen_experts: Vec<u32>,
     routes: Buffer,
-    /// The grouped rows: first their activations, and then their results.
+    /// The rows grouped by expert. The first GEMM writes their activations here, and the second their results.
     grouped: Buffer,
 }
 
@@ -59,7 +61,7 @@ impl ExpertMixer {
         self.counts.clear();
     }
 
-    /// Brings the experts that the pass chose to the host.
+    /// Copies the pass's routed experts to the host.
     pub fn chosen_experts(&mut self, stream: &mut Stream) -> Result<&[u32]> {
         self.chosen_experts.clear();
         for (choices, count) in self.choices.iter().zip(&self.counts) {
@@ -70,7 +72,7 @@ impl ExpertMixer {
         Ok(&self.chosen_experts)
     }
 
-    /// `slots` tells rows from padding.
+    /// Runs one mixture-of-experts layer. `slots` holds each row's cache slot, which is `NONE` for a padding row.
     pub fn mix(
         &mut self,
         stream: &mut Stream,
@@ -84,10 +86,11 @@ impl ExpertMixer {
         let parts = stream.target.parts;
         let count = all.len();
         let rows = input.padded_rows();
-        let [gated, down] = [&all[0].gate_and_up, &all[0].down].map(|matrix| matrix.shape);
+        let gated = all[0].gate_and_up.shape;
+        let down = all[0].down.shape;
         let choice_count = rows * per_row;
         let used = count.min(rows * per_row);
-        // Experts get uneven shares, so a group has room for more than the mean.
+        // Rows are spread unevenly over the experts, so a group has room for more rows than the mean.
         let expected = (3 * choice_count).div_ceil(2 * used).min(rows) * parts;
         let fastest = |shape: MatrixShape| Variant::fastest(stream, shape, used, expected);
         let variant = std::cmp::min_by_key(fastest(gated), fastest(down), |variant| variant.columns);
@@ -111,13 +114,13 @@ impl ExpertMixer {
                 .sharing(8 * count),
             Arguments::new(&[choices, routes], &[choice_count, count, group_rows]),
         );
-        for (list, (shape, source, readers)) in
-            [(gated, input.address(), *per_row), (down, grouped, 0)].into_iter().enumerate()
-        {
+        // Each GEMM has its shape, its input rows, and the `per_row` argument of `narrow_choices`.
+        let gemms = [(gated, input.address(), *per_row), (down, grouped, 0)];
+        for (list, (shape, source, readers)) in gemms.into_iter().enumerate() {
             let operand = operands.begin(stream, places, shape.inputs)?;
             let narrow = Launch::new("narrow_choices", [choice_count, 1, 1], operand.threads());
             stream.launch(narrow, operand.arguments().and(&[source, choices], &[readers]));
-            let product = Gemm {
+            let gemm = Gemm {
                 operand,
                 rows: places,
                 shape,
@@ -127,7 +130,7 @@ impl ExpertMixer {
                 output: grouped,
                 accumulates: false,
             };
-            product.launch(stream, Schedule::new(stream, variant, shape, places * parts));
+            gemm.launch(stream, Schedule::new(stream, variant, shape, places * parts));
         }
         let output = out.reshape(stream, input.rows, input.width)?;
         let threads = input.width.next_power_of_two().clamp(WARP, MIX_THREADS);

@@ -1,4 +1,5 @@
-//! Times each kernel by itself, if this module logs at the trace level. Passes then run without graphs or overlap.
+//! Times each kernel separately if this module's log level is trace. Passes then run without CUDA graphs, and kernels
+//! do not overlap.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ pub fn are_wanted() -> bool {
     tracing::enabled!(tracing::Level::TRACE)
 }
 
-/// Runs the launches through `send`, and logs one line for all that do the same work.
+/// Runs the launches through `send`, and logs one line for each set of launches that do the same work.
 pub fn log(
     gpu: &Arc<Gpu>,
     queue: &[(Launch, Arguments)],

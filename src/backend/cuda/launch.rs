@@ -1,4 +1,4 @@
-//! Describes one run of a kernel.
+//! Describes one kernel launch.
 
 use super::driver::{ARGUMENT_WORDS, DeviceAddress, Geometry};
 
@@ -10,8 +10,8 @@ pub const WARP: usize = 32;
 pub struct Launch {
     pub kernel: &'static str,
     pub geometry: Geometry,
-    /// The fewest bytes that the work must move through the device's memory, and its floating-point operations. They
-    /// serve only to judge its time.
+    /// The minimum number of bytes of device memory that the kernel must read and write, and its number of
+    /// floating-point operations. Both are used only for profiling.
     pub least_bytes: usize,
     pub operations: usize,
 }
@@ -22,6 +22,7 @@ impl Launch {
         Self { kernel, geometry, least_bytes: 0, operations: 0 }
     }
 
+    /// Sets the size of the dynamic shared memory.
     pub fn sharing(self, bytes: usize) -> Self {
         Self { geometry: Geometry { shared_bytes: bytes as u32, ..self.geometry }, ..self }
     }
@@ -47,11 +48,12 @@ impl Arguments {
         Self::default().and(pointers, counts)
     }
 
-    /// A count that is too large for 32 bits becomes [`NONE`].
+    /// Appends pointer fields, and then 32-bit integer fields. A count that is too large for 32 bits becomes [`NONE`].
     pub fn and(self, pointers: &[DeviceAddress], counts: &[usize]) -> Self {
         assert!(pointers.is_empty() || self.used.is_multiple_of(2), "no struct has padding");
-        let words = pointers.iter().flat_map(|pointer| pointer.words());
-        words.chain(counts.iter().map(|&count| u32::try_from(count).unwrap_or(NONE))).fold(self, Self::word)
+        let pointer_words = pointers.iter().flat_map(|pointer| pointer.words());
+        let count_words = counts.iter().map(|&count| u32::try_from(count).unwrap_or(NONE));
+        pointer_words.chain(count_words).fold(self, Self::word)
     }
 
     pub fn floats(self, values: &[f32]) -> Self {
@@ -68,8 +70,8 @@ impl Arguments {
     }
 }
 
-/// Rounds a count of rows up to one of a few sizes, so that a graph is replayed for many. Up to 64 that costs nothing,
-/// since the matmul's columns come in powers of two.
+/// Rounds a row count up to one of a few sizes, so that one CUDA graph serves many batch sizes. Up to 64 rows the
+/// padding costs nothing, since the matmul's column counts are powers of two anyway.
 pub fn padded(rows: usize) -> usize {
     match rows {
         0 => 0,
@@ -78,8 +80,8 @@ pub fn padded(rows: usize) -> usize {
     }
 }
 
-/// Appends `records` to `words`, and then `filler` until their count is a power of two. Returns their first word's
-/// index, and that count.
+/// Appends `records` to `words`, and pads them with `filler` to a power of two. Returns the index of their first word,
+/// and the padded number of records.
 pub fn push_padded<const WORDS: usize>(
     words: &mut Vec<u32>,
     records: &[[u32; WORDS]],

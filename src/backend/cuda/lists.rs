@@ -1,4 +1,4 @@
-//! Lists that the host writes for a pass's kernels.
+//! Metadata that the host uploads for a pass's kernels, such as token ids and page tables.
 
 use super::driver::DeviceAddress;
 use super::launch::padded;
@@ -6,7 +6,8 @@ use super::stream::Stream;
 use crate::backend::Result;
 use crate::backend::staging::Staging;
 
-/// A pass may send each of these once, since an upload overtakes the launches that are still queued.
+/// A list of words and its copy on the device. A pass may upload it only once, because an upload runs before the
+/// launches that are still queued, and would overwrite the data that they need.
 #[derive(Default)]
 pub struct Lists {
     pub words: Vec<u32>,
@@ -20,7 +21,7 @@ impl Lists {
         Ok(self.address)
     }
 
-    /// Sends a word for each row, and `filler` for each padding row.
+    /// Uploads one word for each row, and `filler` for each padding row.
     pub fn send_for_rows(
         &mut self,
         stream: &mut Stream,

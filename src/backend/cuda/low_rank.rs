@@ -1,4 +1,4 @@
-//! Adapters on the device, and the launches of `low_rank.cu`.
+//! Stores LoRA adapters on the device, and launches the kernels of `low_rank.cu`.
 
 use super::driver::{Allocation, DeviceAddress};
 use super::launch::{Arguments, Launch, WARP};
@@ -12,7 +12,7 @@ const UP_THREADS: usize = 256;
 
 pub struct CudaAdapter {
     memory: Allocation,
-    /// Each product's padded rank, which is 0 without an update.
+    /// The padded rank of each linear layer's update, or 0 if the layer has none.
     ranks: Vec<usize>,
 }
 
@@ -36,7 +36,8 @@ impl CudaAdapter {
         }
         let memory = stream.gpu.allocate(words.len(), "an adapter")?;
         let ranks = updates.iter().map(|update| update.as_ref().map_or(0, LowRank::padded_rank)).collect();
-        memory.write(0, &words).map(|()| Self { memory, ranks })
+        memory.write(0, &words)?;
+        Ok(Self { memory, ranks })
     }
 }
 
@@ -48,7 +49,7 @@ impl Adaptation<'_, CudaAdapter> {
 
 #[derive(Default)]
 pub struct LowRankPass {
-    /// Each row's adapter. The list is empty until the pass's first update.
+    /// The address of each row's adapter. The list is empty until the pass applies its first update.
     adapters: Lists,
     narrow: Buffer,
     addends: Buffer,
@@ -59,7 +60,8 @@ impl LowRankPass {
         self.adapters.words.clear();
     }
 
-    /// Adds the updates to `out`. Without one, they go to a buffer of their own, whose address is returned.
+    /// Adds the LoRA updates to `out`. If `out` is `None`, it writes them to a scratch buffer instead. Returns the
+    /// address that it wrote to.
     pub fn apply(
         &mut self,
         stream: &mut Stream,
@@ -74,15 +76,21 @@ impl LowRankPass {
             self.adapters.words.resize(2 * rows, 0);
             let addresses = self.adapters.words.as_chunks_mut().0;
             for group in adaptation.groups {
-                group.rows.iter().for_each(|&row| addresses[row] = group.adapter.memory.address.words());
+                for &row in group.rows {
+                    addresses[row] = group.adapter.memory.address.words();
+                }
             }
             self.adapters.send(stream)?;
         }
-        let output = out.map_or_else(|| stream.reserve(&mut self.addends, rows * width), Ok)?;
-        let pointers = [self.adapters.address, input.address(), stream.reserve(&mut self.narrow, rows * rank)?, output];
+        let output = match out {
+            Some(address) => address,
+            None => stream.reserve(&mut self.addends, rows * width)?,
+        };
+        let narrow = stream.reserve(&mut self.narrow, rows * rank)?;
+        let pointers = [self.adapters.address, input.address(), narrow, output];
         let arguments =
             Arguments::new(&pointers, &[adaptation.product, input.width, rank, width, out.is_some().into()]);
-        // Sums depend on the size of a block, so it depends only on the width.
+        // The summation order depends on the block size, so the block size must depend only on the input's width.
         let threads = input.width.next_power_of_two().clamp(WARP, 1024);
         stream.launch(Launch::new("project_down", [rows, rank / LOW_RANK_BLOCK, 1], threads), arguments);
         let threads = width.next_power_of_two().clamp(WARP, UP_THREADS);

@@ -1,4 +1,4 @@
-//! Chooses a variant of `matmul.cu` for a product, and launches it. All variants give the same bits.
+//! Chooses a variant of the kernel in `matmul.cu` for a GEMM, and launches it. All variants give the same bits.
 
 use super::driver::DeviceAddress;
 use super::launch::{Launch, WARP};
@@ -9,15 +9,15 @@ use super::tiles::{Format, STEP, TILE};
 use crate::tensor::Activation;
 
 const TILE_THREADS: usize = 128;
-/// A stage has two barriers.
+/// Each pipeline stage has two 8-byte barriers.
 const BARRIER_BYTES: usize = 16;
-/// The driver keeps this much shared memory for each block.
+/// The driver reserves this much shared memory for each block.
 const RESERVED_SHARED_BYTES: usize = 1024;
-/// What one multiprocessor can do in a cycle: bytes from the L2 cache, and multiply-adds on tensor cores.
+/// One multiprocessor's throughput per cycle, in bytes read from the L2 cache and in multiply-adds on tensor cores.
 const CYCLE_BYTES: usize = 40;
 const CYCLE_PRODUCTS: usize = 2048;
 
-/// A block computes patches of `tiles` by `columns`.
+/// One instantiation of the matmul kernel. Each of its blocks computes patches of `tiles` tiles by `columns` columns.
 #[derive(Clone, Copy)]
 pub struct Variant {
     tiles: usize,
@@ -45,7 +45,8 @@ impl Variant {
         VARIANTS.into_iter().filter(move |variant| format == Format::F16 || variant.for_quantized.is_some())
     }
 
-    /// Returns the variant that is expected to take the fewest cycles for `count` matrices, each with `columns`.
+    /// Returns the variant that is expected to take the fewest cycles to multiply each of `count` matrices by `columns`
+    /// columns.
     pub fn fastest(stream: &Stream, shape: MatrixShape, count: usize, columns: usize) -> Self {
         let cycles = |variant: &Self| {
             let patches = count * columns.div_ceil(variant.columns) * shape.tiles.div_ceil(variant.tiles);
@@ -70,7 +71,7 @@ enum Epilogue {
     Gate,
 }
 
-/// How a product is spread over the device.
+/// How a GEMM is divided among the device's multiprocessors.
 #[derive(Clone, Copy)]
 pub struct Schedule {
     pub variant: Variant,
@@ -84,7 +85,7 @@ impl Schedule {
         let multiprocessors = stream.gpu.multiprocessors;
         let stage = variant.stage_bytes(shape.format);
         let patches = columns.div_ceil(variant.columns) * shape.tiles.div_ceil(variant.tiles);
-        // Narrow blocks leave room for the next product's, which then fetch their weights early.
+        // Narrow blocks leave shared memory for the next GEMM's blocks, which can then load their weights early.
         let (sharers, own) = match (variant.columns, shape.format) {
             (..=32, Format::F16) | (64, _) => (2, 2),
             (..=32, _) => (4, 4),
@@ -104,10 +105,10 @@ pub struct Gemm {
     pub operand: Operand,
     pub rows: usize,
     pub shape: MatrixShape,
-    /// With `routes`, this is a list of the experts' matrices.
+    /// The weights. If `routes` is not null, this is a list of the addresses of the experts' matrices instead.
     pub matrix: DeviceAddress,
     pub routes: DeviceAddress,
-    /// Unless it is null, a gated matrix adds this before its activation.
+    /// If this is not null, a gated matrix adds these values before its activation.
     pub addends: DeviceAddress,
     pub output: DeviceAddress,
     pub accumulates: bool,
@@ -121,7 +122,10 @@ impl Gemm {
             (None, true) => Epilogue::Accumulate,
             (None, false) => Epilogue::Store,
         };
-        let kernel = variant.for_quantized.filter(|_| shape.format != Format::F16).unwrap_or(variant.for_f16);
+        let kernel = match variant.for_quantized {
+            Some(kernel) if shape.format != Format::F16 => kernel,
+            _ => variant.for_f16,
+        };
         let launch = Launch::new(kernel, [blocks, 1, 1], variant.tiles * TILE_THREADS + WARP)
             .sharing(stages * variant.stage_bytes(shape.format))
             .moving(4 * shape.words() + rows * (2 * stream.target.parts * shape.inputs + 4 * shape.outputs))

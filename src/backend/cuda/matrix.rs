@@ -1,4 +1,4 @@
-//! Brings a matrix's weights to the device, as tiles.
+//! Uploads a matrix's weights to the device, in the matmul's tiled layout.
 
 use half::{bf16, f16};
 
@@ -14,7 +14,7 @@ use crate::tensor::{Activation, Dtype, Encoding, Gating, HeldTensor, Quantizatio
 
 /// 16-bit weights go to the device in pieces of about this many words.
 const PIECE_WORDS: usize = 4 << 20;
-/// In a gated matrix, runs of this many outputs of the gate and of the up projection take turns.
+/// A gated matrix interleaves the gate and the up projection in runs of this many outputs.
 const RUN: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,7 +23,7 @@ pub struct MatrixShape {
     pub inputs: usize,
     pub outputs: usize,
     pub tiles: usize,
-    /// A gated matrix has one.
+    /// The activation of a gated matrix, or `None` for a plain one.
     pub activation: Option<Activation>,
 }
 
@@ -48,7 +48,7 @@ impl CudaMatrix {
     }
 }
 
-/// A tensor, and where its rows go among a matrix's outputs.
+/// One tensor of a fused matrix, and the outputs that its rows map to.
 #[derive(Clone, Copy)]
 struct Part<'a> {
     tensor: StoredTensor<'a>,
@@ -68,21 +68,27 @@ fn format_of(parts: &[Part], quantization: Option<Quantization>) -> Result<Forma
     if !inputs.is_multiple_of(2) {
         return Err(unbuilt(&format!("a width of {inputs}, which is odd")));
     }
-    let of_part = |part: &Part| match quantization
-        .map_or(part.tensor.encoding, |to| Encoding::Blocks(to.quant(inputs, part.tensor.is_sensitive)))
-    {
-        Encoding::Float(_) => Ok(Format::F16),
-        Encoding::Blocks(quant) => Format::of(quant)
-            .ok_or_else(|| unbuilt(&format!("{quant:?} weights, only for bf16, f16, Q8_0, Q4_0 and MXFP4"))),
-    };
-    let formats = parts.iter().map(of_part).collect::<Result<Vec<_>>>()?;
-    match formats.iter().all(|&format| format == formats[0]) {
-        true => Ok(formats[0]),
-        false => Err(unbuilt("projections of one input whose weights have different types")),
+    let mut formats = Vec::new();
+    for part in parts {
+        let encoding = match quantization {
+            Some(to) => Encoding::Blocks(to.quant(inputs, part.tensor.is_sensitive)),
+            None => part.tensor.encoding,
+        };
+        let format = match encoding {
+            Encoding::Float(_) => Format::F16,
+            Encoding::Blocks(quant) => Format::of(quant)
+                .ok_or_else(|| unbuilt(&format!("{quant:?} weights, only for bf16, f16, Q8_0, Q4_0 and MXFP4")))?,
+        };
+        formats.push(format);
     }
+    if formats.iter().any(|&format| format != formats[0]) {
+        return Err(unbuilt("projections of one input whose weights have different types"));
+    }
+    Ok(formats[0])
 }
 
-/// GGUF files widen some 16-bit tensors, such as routers, to f32. Those are narrowed again, which loses nothing.
+/// Converts an f32 tensor to bf16 or f16, and fails unless that is lossless. GGUF files store some 16-bit tensors, such
+/// as routers, as f32.
 fn in_16_bits(tensor: StoredTensor) -> Result<HeldTensor> {
     if tensor.encoding != Encoding::Float(Dtype::F32) {
         return Ok(HeldTensor::Stored(tensor));
@@ -150,7 +156,9 @@ impl MatrixLoader {
         let mut scales = vec![0.0; shape.tiles * TILE];
         let mut biases = vec![0.0; shape.tiles * TILE];
         for (part, part_biases) in parts.iter().zip(part_biases) {
-            part_biases.iter().enumerate().for_each(|(row, &bias)| biases[part.output(row)] = bias);
+            for (row, &bias) in part_biases.iter().enumerate() {
+                biases[part.output(row)] = bias;
+            }
         }
         let memory = self.arena.take(&stream.gpu, shape.words() + scales.len() + biases.len())?;
         if shape.format != Format::F16 {
@@ -163,11 +171,12 @@ impl MatrixLoader {
                 self.pack(stream, shape, Part { tensor: held.view(), ..*part }, memory.address())?;
             }
         }
-        // A matmul reads its weights without waiting for earlier kernels.
-        stream.gpu.wait().map(|()| CudaMatrix { memory, shape })
+        // A matmul reads its weights without waiting for earlier kernels, so packing must finish before we return.
+        stream.gpu.wait()?;
+        Ok(CudaMatrix { memory, shape })
     }
 
-    /// Sends 16-bit rows as they are stored, and has the device scale them and put them in their tiles.
+    /// Uploads 16-bit rows as they are stored, and launches a kernel that scales them and packs them into tiles.
     fn pack(&mut self, stream: &mut Stream, shape: MatrixShape, part: Part, matrix: DeviceAddress) -> Result<()> {
         let Part { tensor, first_output, spacing } = part;
         let row_words = shape.inputs / 2;
@@ -179,8 +188,8 @@ impl MatrixLoader {
             for (words, row) in self.piece.chunks_exact_mut(row_words).zip(first_row..) {
                 bytemuck::cast_slice_mut(words).copy_from_slice(tensor.row_bytes(row));
             }
-            let pointers =
-                [self.staging.on_device(stream, &self.piece)?.address, matrix, matrix.after_words(shape.words())];
+            let stored = self.staging.on_device(stream, &self.piece)?.address;
+            let pointers = [stored, matrix, matrix.after_words(shape.words())];
             let threads = (shape.inputs / 8).next_power_of_two().clamp(32, 256);
             let arguments =
                 Arguments::new(&pointers, &[shape.inputs, is_bf16.into(), first_row, first_output, spacing]);
@@ -191,7 +200,7 @@ impl MatrixLoader {
     }
 }
 
-/// Returns all tiles of a quantized matrix, and gives each output its scale.
+/// Returns all tiles of a quantized matrix, and writes each output's scale to `scales`.
 fn quantized_tiles(
     shape: MatrixShape,
     parts: &[Part],
@@ -201,7 +210,9 @@ fn quantized_tiles(
     let mut sources = vec![None; scales.len()];
     let mut words = vec![0; shape.words()];
     for part in parts {
-        (0..part.tensor.rows).for_each(|row| sources[part.output(row)] = Some((&part.tensor, row)));
+        for row in 0..part.tensor.rows {
+            sources[part.output(row)] = Some((&part.tensor, row));
+        }
     }
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(words.len().div_ceil(1 << 16));
     let share = shape.tiles.div_ceil(threads);

@@ -33,7 +33,7 @@ use super::cpu::Isa;
 use super::{BackendError, Result};
 use crate::tensor::Arithmetic;
 
-/// Compute capability 8.0 is the first that copies to shared memory without waiting.
+/// Compute capability 8.0 is the first with asynchronous copies to shared memory (`cp.async`).
 const LEAST_CAPABILITY: i32 = 80;
 const HOPPER_CAPABILITY: i32 = 90;
 

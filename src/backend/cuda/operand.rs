@@ -1,4 +1,4 @@
-//! The one buffer in which rows become the matmul's right operand.
+//! The shared buffer that holds activations as the matmul's right operand.
 
 use super::driver::DeviceAddress;
 use super::launch::Arguments;
@@ -10,19 +10,19 @@ use crate::backend::Result;
 const NARROWEST: usize = 8;
 const WIDEST: usize = 256;
 
-/// `Operand` of `operands.cuh`.
+/// This mirrors `Operand` in `operands.cuh`.
 #[derive(Clone, Copy)]
 pub struct Operand {
     pieces: DeviceAddress,
     scales: DeviceAddress,
     columns: usize,
     inputs: usize,
-    /// Tells these contents of the buffer from all others.
+    /// Identifies this use of the buffer, so that we can tell whether the buffer has been overwritten since.
     serial: u64,
 }
 
 impl Operand {
-    /// A variant reads whole groups of columns, whatever they hold.
+    /// Pads a column count, because a matmul variant always reads whole groups of columns, even if some hold garbage.
     pub fn padded_columns(columns: usize) -> usize {
         if columns < WIDEST { columns.next_power_of_two().max(NARROWEST) } else { columns.next_multiple_of(WIDEST) }
     }
@@ -31,7 +31,8 @@ impl Operand {
         Arguments::new(&[self.pieces, self.scales], &[self.columns, self.inputs])
     }
 
-    /// Returns the size of a block that writes one row. Sums depend on it, so it depends only on the width.
+    /// Returns the size of a block that writes one row. The summation order depends on it, so it must depend only on
+    /// the row's width.
     pub fn threads(self) -> usize {
         (self.inputs / 8).next_power_of_two().clamp(32, 512)
     }
@@ -44,7 +45,7 @@ pub struct OperandBuffer {
 }
 
 impl OperandBuffer {
-    /// Gives up what the buffer held, and returns where a kernel may write `rows`.
+    /// Invalidates the buffer's contents, and returns an operand with room for `rows` rows.
     pub fn begin(&mut self, stream: &mut Stream, rows: usize, inputs: usize) -> Result<Operand> {
         self.serial += 1;
         let columns = Operand::padded_columns(rows * stream.target.parts);

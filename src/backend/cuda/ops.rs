@@ -1,4 +1,4 @@
-//! The back end's ops as launches.
+//! Implements the back end's ops as kernel launches.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -54,12 +54,12 @@ struct Buffers {
 pub struct CudaBackend {
     stream: Stream,
     kind: String,
-    /// Rows that are staged to the host are read with these kernels.
+    /// The instruction set of the CPU kernels that read logits once they are on the host.
     isa: Isa,
-    /// A pass's first failure waits here until its result is asked for.
+    /// The first error of a pass, which is kept until the caller asks for the pass's result.
     fault: Option<BackendError>,
     buffers: Buffers,
-    /// The start-up check sets this, to run every variant of the matmul on a small product.
+    /// The start-up check sets this to run every matmul variant on a small GEMM.
     pub(super) forced_schedule: Option<Schedule>,
 }
 
@@ -115,7 +115,7 @@ impl CudaBackend {
         });
     }
 
-    /// Fails if the pass that makes `logits` could not be sent.
+    /// Fails if the pass that computes `logits` could not be sent, or if their width doesn't match `layout`.
     fn check_pass(&mut self, CudaLogits(logits): &CudaLogits, layout: RowLayout) -> Result<()> {
         if let Some(fault) = self.fault.take() {
             self.stream.discard();
@@ -130,7 +130,7 @@ impl CudaBackend {
         }
     }
 
-    /// Returns what `work` makes of the rows, and how long it waited for their pass.
+    /// Runs `work` on the logits. Returns its result, and the time that it spent waiting for the forward pass.
     fn with_rows<T>(
         &mut self,
         logits: &CudaLogits,
@@ -138,12 +138,19 @@ impl CudaBackend {
         work: impl FnOnce(&mut DeviceRows) -> Result<T>,
     ) -> Result<(T, Duration)> {
         self.check_pass(logits, layout)?;
-        let (stream, buffers, logits, rows) =
-            (&mut self.stream, &mut self.buffers.sampler, logits.0.address(), logits.0.rows);
-        let mut rows = DeviceRows { stream, buffers, logits, rows, layout, waited: Duration::ZERO };
-        let done = (work(&mut rows)?, rows.waited);
-        // A pass may have no rows to work on.
-        self.stream.wait().map(|()| done)
+        let mut rows = DeviceRows {
+            stream: &mut self.stream,
+            buffers: &mut self.buffers.sampler,
+            logits: logits.0.address(),
+            rows: logits.0.rows,
+            layout,
+            waited: Duration::ZERO,
+        };
+        let result = work(&mut rows)?;
+        let waited = rows.waited;
+        // If there were no rows to work on, `work` has not waited for the pass.
+        self.stream.wait()?;
+        Ok((result, waited))
     }
 }
 
@@ -157,7 +164,8 @@ impl Backend for CudaBackend {
     type Pages = CudaPages;
 
     const NUMERICS_VERSION: u32 = 2;
-    /// The server is the GPU's only user, and the head reads its weights once for each tile.
+    /// The cache's share is large because the server is the GPU's only user. Tiles are large because the LM head reads
+    /// all its weights once for each tile.
     const SIZING: Sizing = Sizing { cache_share: 0.75, prompt_tile_bytes: 128 << 20, prompt_tile_rows: 256 };
 
     fn kind(&self) -> String {
@@ -184,11 +192,13 @@ impl Backend for CudaBackend {
         if !format.hidden.is_multiple_of(4) {
             return Err(unbuilt(&format!("a hidden_size of {}, which is no multiple of 4", format.hidden)));
         }
-        format
-            .kv
-            .iter()
-            .try_for_each(|place| BlockShape::fitting(&self.stream, place.heads.head_dim, format.dtype).map(drop))?;
-        format.recurrent.iter().try_for_each(|place| recurrence::check_shape(place.shape))
+        for place in &format.kv {
+            BlockShape::fitting(&self.stream, place.heads.head_dim, format.dtype)?;
+        }
+        for place in &format.recurrent {
+            recurrence::check_shape(place.shape)?;
+        }
+        Ok(())
     }
 
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<CudaMatrix> {
@@ -206,7 +216,8 @@ impl Backend for CudaBackend {
 
     fn load_vector(&mut self, values: Vec<f32>) -> Result<Allocation> {
         let vector = self.stream.gpu.allocate(values.len(), WEIGHT_MEMORY)?;
-        vector.write(0, bytemuck::cast_slice(&values)).map(|()| vector)
+        vector.write(0, bytemuck::cast_slice(&values))?;
+        Ok(vector)
     }
 
     fn load_experts(&mut self, experts: Experts<CudaMatrix, Allocation>) -> Result<CudaExperts> {
@@ -243,12 +254,13 @@ impl Backend for CudaBackend {
         });
     }
 
-    /// A pass may look its tokens up in several tables, but no other tokens.
+    /// A pass may call this for several tables, but must pass the same `tokens` each time, since they share a buffer.
     fn embed(&mut self, table: &CudaMatrix, tokens: &[u32], out: &mut CudaRows) {
         self.op(|stream, buffers| {
             let shape = table.shape;
             let output = out.reshape(stream, tokens.len(), table.shape.inputs)?;
-            let pointers = [table.address(), buffers.tokens.send_for_rows(stream, tokens.iter().copied(), 0)?, output];
+            let token_ids = buffers.tokens.send_for_rows(stream, tokens.iter().copied(), 0)?;
+            let pointers = [table.address(), token_ids, output];
             let launch = out.each_row("embed", (shape.inputs / 2).next_power_of_two().clamp(32, 512), 6);
             stream.launch(launch, Arguments::new(&pointers, &[shape.inputs, shape.tiles, shape.format as usize]));
             Ok(())
@@ -282,7 +294,8 @@ impl Backend for CudaBackend {
         accumulates: bool,
         out: &mut CudaRows,
     ) {
-        self.multiply(input, weights, (adaptation.highest_rank() > 0).then_some(&adaptation), accumulates, out);
+        let has_update = adaptation.highest_rank() > 0;
+        self.multiply(input, weights, has_update.then_some(&adaptation), accumulates, out);
     }
 
     fn add_bias(&mut self, rows: &mut CudaRows, bias: &Allocation) {
@@ -355,7 +368,7 @@ impl Backend for CudaBackend {
     fn store_states(&mut self, rows: &CudaRows, _: &Batch, pages: &mut CudaPages) {
         self.op(|stream, buffers| {
             pages.move_states(stream, rows, buffers.slots.address, true);
-            // The head has its own count of rows, so the layers are a graph by themselves.
+            // The LM head's row count varies independently, so we flush here to keep it out of the layers' CUDA graph.
             stream.flush()
         });
     }
@@ -371,14 +384,18 @@ impl Backend for CudaBackend {
 
     fn project_logits(&mut self, input: &CudaRows, head: &CudaMatrix, last: Option<Pointwise>, out: &mut CudaLogits) {
         self.project(input, head, &mut out.0);
-        last.into_iter().for_each(|function| self.map_rows(&mut out.0, function));
+        if let Some(function) = last {
+            self.map_rows(&mut out.0, function);
+        }
         self.end_pass();
     }
 
     fn spread_logits(&mut self, input: &CudaRows, columns: Option<&Allocation>, CudaLogits(out): &mut CudaLogits) {
         self.op(|stream, _| {
-            let (width, columns) =
-                columns.map_or((input.width, DeviceAddress::NULL), |list| (list.words, list.address));
+            let (width, columns) = match columns {
+                Some(list) => (list.words, list.address),
+                None => (input.width, DeviceAddress::NULL),
+            };
             out.reshape(stream, input.rows, width)?;
             out.gather(stream, 0..width, input, [DeviceAddress::NULL, columns]);
             stream.flush()

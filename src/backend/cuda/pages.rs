@@ -10,17 +10,15 @@ use crate::tensor::{PageFormat, PageId, RecurrentPlace};
 pub struct CudaPages {
     memory: Allocation,
     pub format: PageFormat,
-    /// For each recurrent layer, the spots of its matrices, of its history and of its log.
+    /// For each recurrent layer, the page offsets of its state matrices, then of its history, then of its log.
     page_offsets: Vec<Allocation>,
 }
 
 impl CudaPages {
     pub fn new(stream: &Stream, format: &PageFormat, count: usize) -> Result<Self> {
         let list_page_offsets = |RecurrentPlace { matrices, history, log, .. }: &RecurrentPlace| {
-            let page_offsets = matrices.iter().chain(history).chain(log);
-            let words = Vec::from_iter(
-                page_offsets.flat_map(|page_offset| [page_offset.page as u32, page_offset.offset as u32]),
-            );
+            let places = matrices.iter().chain(history).chain(log);
+            let words = Vec::from_iter(places.flat_map(|place| [place.page as u32, place.offset as u32]));
             let list = stream.gpu.allocate(words.len(), CACHE_MEMORY)?;
             list.write(0, &words).map(|()| list)
         };
@@ -39,7 +37,8 @@ impl CudaPages {
         self.page_offsets[layer].address
     }
 
-    /// Copies the keys and values in a page of a window's table, or of the main one. They lie side by side.
+    /// Copies one page's keys and values. `table` is the index of a sliding-window table, or `None` for the main table.
+    /// A table's layers are contiguous in the page, so one copy is enough.
     pub fn copy_page(&self, table: Option<usize>, from: PageId, to: PageId) -> Result<()> {
         let PageFormat { dtype, words, ref kv, .. } = self.format;
         let mut places = kv.iter().filter(|place| place.table == table);
@@ -50,7 +49,8 @@ impl CudaPages {
         self.memory.copy_within(from, to, end - first.offset)
     }
 
-    /// Copies `rows` to the final states in their `slots`, or else from there.
+    /// If `stores` is set, copies `rows` to the final hidden states in their cache `slots`. Otherwise it copies the
+    /// other way.
     pub fn move_states(&self, stream: &mut Stream, rows: &CudaRows, slots: DeviceAddress, stores: bool) {
         let counts = [rows.width, self.format.words, stores.into()];
         let launch = rows.each_row("move_states", (rows.width / 4).next_power_of_two().clamp(32, 1024), 8);

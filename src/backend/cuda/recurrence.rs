@@ -1,4 +1,4 @@
-//! The lists and the launches of `recurrence.cu`.
+//! Builds the work lists for the kernels of `recurrence.cu`, and launches them.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use super::unbuilt::unbuilt;
 use crate::backend::{Recurrence, Result};
 use crate::tensor::{Batch, CachedInput, DeltaShape, InputSource, RecurrentPlan, Segment, StatePages};
 
-/// A column's keys lie in the registers of this many lanes, and are at most so many.
+/// One column of a state matrix is held in the registers of this many lanes, which limits it to `MAX_KEY_DIM` values.
 const COLUMN_LANES: usize = 8;
 const MAX_KEY_DIM: usize = 128;
 const THREADS: usize = 128;
@@ -24,14 +24,14 @@ pub fn check_shape(DeltaShape { key_dim, .. }: DeltaShape) -> Result<()> {
     Err(unbuilt(&format!("a linear_key_head_dim of {key_dim}, only for multiples of 4 up to {MAX_KEY_DIM}")))
 }
 
-/// The work of a pass, for the layers with one count of matrices and of rows of history.
+/// The work lists of one pass. Layers with the same number of value heads and of history rows share a plan.
 #[derive(Default)]
 struct Plan {
     is_current: bool,
     shared: RecurrentPlan,
     lists: Lists,
     lines: usize,
-    /// Each of these lists has its first word and its padded length.
+    /// For each of these four lists, the index of its first word and its padded length.
     line_ups: [usize; 2],
     keeps: [usize; 2],
     first_lines: [usize; 2],
@@ -49,12 +49,12 @@ struct TableOffsets {
 }
 
 impl Plan {
-    /// Writes the shared [`RecurrentPlan`] as the kernels' lists. A layer numbers its spots with the heads' matrices
-    /// first, then the rows of history, and then those of the log.
+    /// Encodes the shared [`RecurrentPlan`] as the kernels' lists. A layer's page offsets are numbered with the heads'
+    /// state matrices first, then the rows of history, and then the rows of the log.
     fn write(&mut self, [first_history_offset, history]: [u32; 2], batch: &Batch) {
         let plan = &mut self.shared;
         plan.write(batch, history as usize);
-        // Page tables and snapshots come last, so that their lengths move no list.
+        // Page tables and snapshots come last, so that their varying lengths don't shift the other lists.
         let mut tables = Lists::default();
         let mut offsets = Vec::new();
         let mut runs = Vec::new();
@@ -62,10 +62,12 @@ impl Plan {
             let Segment { rows, first_position, state, .. } = &batch.segments()[sequence.segment];
             let own = tables.push(&state.pages);
             let log = tables.push(&state.log);
-            let source = match state.source.is_empty() {
-                _ if state.position == 0 => NONE,
-                true => own,
-                false => tables.push(&state.source),
+            let source = if state.position == 0 {
+                NONE
+            } else if state.source.is_empty() {
+                own
+            } else {
+                tables.push(&state.source)
             };
             let snapshots: Vec<_> =
                 state.snapshots.iter().map(|(position, pages)| [*position as u32, tables.push(pages)]).collect();
@@ -122,7 +124,9 @@ pub struct RecurrencePass {
 
 impl RecurrencePass {
     pub fn begin(&mut self) {
-        self.plans.values_mut().for_each(|plan| plan.is_current = false);
+        for plan in self.plans.values_mut() {
+            plan.is_current = false;
+        }
     }
 
     pub fn gated_delta_rule(
@@ -140,7 +144,8 @@ impl RecurrencePass {
         let plan = self.plans.entry(key).or_default();
         if !plan.is_current {
             plan.write(key, batch);
-            plan.is_current = plan.lists.send(stream).map(|_| true)?;
+            plan.lists.send(stream)?;
+            plan.is_current = true;
         }
         let stride = shape.input_width().next_multiple_of(4);
         let lines = stream.reserve(&mut self.lines, plan.lines * stride)?;
@@ -155,7 +160,8 @@ impl RecurrencePass {
             ("delta_rule", plan.runs, [value_heads, value_dim.div_ceil(THREADS / COLUMN_LANES)]),
         ];
         for (kernel, [first_word, count], [y, z]) in kernels {
-            let [tables, work] = [plan.first_table_word, first_word].map(|word| plan.lists.address.after_words(word));
+            let tables = plan.lists.address.after_words(plan.first_table_word);
+            let work = plan.lists.address.after_words(first_word);
             let arguments =
                 Arguments::new(&[pages.address(), pages.page_offsets(*layer), tables, work, projected.address()], &[])
                     .and(&[convolution.address, decay_rates.address, decay_biases.address], &[])

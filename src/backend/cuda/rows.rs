@@ -13,13 +13,14 @@ use crate::tensor::Pointwise;
 const UPDATE_THREADS: usize = 256;
 const UPDATES_PER_THREAD: usize = 4;
 
-/// Kernels work on the padded count of rows. Those beyond `rows` hold anything, and no other row depends on them.
+/// A batch of activations. Kernels work on the padded number of rows. The padding rows may hold garbage, and no other
+/// row depends on them.
 #[derive(Default)]
 pub struct CudaRows {
     buffer: Buffer,
     pub rows: usize,
     pub width: usize,
-    /// Where these rows were last written as an operand.
+    /// The matmul operand to which these rows were last converted, if they haven't changed since.
     operand: Cell<Option<Operand>>,
 }
 
@@ -31,7 +32,7 @@ pub enum Update {
     Multiply,
 }
 
-/// The values that an update reads, with their distance from row to row and from column to column.
+/// The values that an update reads, with their row stride and their column stride.
 pub struct Others {
     pub first: DeviceAddress,
     pub steps: [usize; 2],
@@ -56,7 +57,7 @@ impl CudaRows {
         padded(self.rows)
     }
 
-    /// Returns the rows' address. They still hold whatever an earlier use left in them.
+    /// Sets the shape and returns the rows' address. The contents are not cleared.
     pub fn reshape(&mut self, stream: &mut Stream, rows: usize, width: usize) -> Result<DeviceAddress> {
         self.rows = 0;
         self.width = 0;
@@ -66,12 +67,12 @@ impl CudaRows {
         Ok(self.address_mut())
     }
 
-    /// Describes a kernel with a block for each row, which moves this many bytes for each value.
+    /// Describes a launch with one block for each row. `value_bytes` is the memory traffic per value, for profiling.
     pub fn each_row(&self, kernel: &'static str, threads: usize, value_bytes: usize) -> Launch {
         Launch::new(kernel, [self.padded_rows(), 1, 1], threads).moving(self.padded_rows() * self.width * value_bytes)
     }
 
-    /// Returns the rows as an operand, which is written unless the buffer still holds it.
+    /// Returns the rows as a matmul operand. The conversion to f16 is skipped if the buffer still holds its result.
     pub fn narrowed(&self, stream: &mut Stream, buffer: &mut OperandBuffer) -> Result<Operand> {
         if let Some(operand) = self.operand.get().filter(|operand| buffer.holds(operand)) {
             return Ok(operand);
@@ -91,7 +92,8 @@ impl CudaRows {
         weight: &Allocation,
         epsilon: f32,
     ) -> Result<()> {
-        let pointers = [input.address(), weight.address, self.reshape(stream, input.rows, input.width)?];
+        let output = self.reshape(stream, input.rows, input.width)?;
+        let pointers = [input.address(), weight.address, output];
         let operand = buffer.begin(stream, self.padded_rows(), self.width)?;
         let launch = self.each_row("rms_norm", operand.threads(), 8 + 2 * stream.target.parts);
         stream.launch(launch, operand.arguments().and(&pointers, &[]).floats(&[epsilon]));
@@ -102,8 +104,8 @@ impl CudaRows {
     pub fn norm_runs(&mut self, stream: &mut Stream, columns: Range<usize>, weight: &Allocation, epsilon: f32) {
         let rows = self.padded_rows();
         let run = weight.words;
-        let launch =
-            Launch::new("rms_norm_runs", [rows, columns.len() / run, 1], (run / 8).next_power_of_two().clamp(32, 512));
+        let threads = (run / 8).next_power_of_two().clamp(32, 512);
+        let launch = Launch::new("rms_norm_runs", [rows, columns.len() / run, 1], threads);
         let pointers = [self.address_mut().after_words(columns.start), weight.address];
         let arguments = Arguments::new(&pointers, &[run, self.width]).floats(&[epsilon]);
         stream.launch(launch.moving(8 * rows * columns.len()), arguments);
@@ -113,8 +115,8 @@ impl CudaRows {
         Others { first: self.address().after_words(columns.start), steps: [self.width, usize::from(columns.len() > 1)] }
     }
 
-    /// Fills `columns` from `input`. Unless they are null, `sources` list the input's row for each row, and its column
-    /// for each column.
+    /// Fills `columns` from `input`. `sources` holds two optional lists: the input row of each row, and the input
+    /// column of each column. A null list means that the indices are the same.
     pub fn gather(&mut self, stream: &mut Stream, columns: Range<usize>, input: &Self, sources: [DeviceAddress; 2]) {
         let grid = [self.padded_rows(), columns.len().div_ceil(UPDATE_THREADS * UPDATES_PER_THREAD), 1];
         let pointers = [self.address_mut().after_words(columns.start), input.address(), sources[0], sources[1]];

@@ -1,4 +1,4 @@
-//! Writes the jobs of `pick.cu` and `report.cu`, and reads their results. No row leaves the device.
+//! Encodes the jobs for `pick.cu` and `report.cu`, and reads their results. The logits stay on the device.
 
 use std::time::{Duration, Instant};
 
@@ -29,14 +29,14 @@ pub struct SamplerBuffers {
     edited_rows: Vec<u32>,
 }
 
-/// A batch of logits, which the kernels step through by the stride and cut to the vocabulary.
+/// A batch of logits on the device. Rows are one stride apart, and the kernels read only the vocabulary's columns.
 pub struct DeviceRows<'a> {
     pub stream: &'a mut Stream,
     pub buffers: &'a mut SamplerBuffers,
     pub logits: DeviceAddress,
     pub rows: usize,
     pub layout: RowLayout,
-    /// The time spent waiting for the pass that makes the rows. Jobs are written and sent while it still runs.
+    /// The time spent waiting for the forward pass. Jobs are encoded and sent while that pass is still running.
     pub waited: Duration,
 }
 
@@ -65,7 +65,7 @@ impl DeviceRows<'_> {
         let results = stream.reserve(&mut buffers.results, result_words)?;
         let jobs = buffers.jobs.on_device(stream, jobs)?;
         let pointers = [*logits, buffers.edited.address(), jobs.address, results];
-        // The order of a sum depends on the thread count, so that count depends only on the model.
+        // The summation order depends on the thread count, so that count must depend only on the model.
         let threads = (layout.vocabulary() / 32).next_power_of_two().clamp(64, 1024);
         let launch = Launch::new(kernel, [count, 1, 1], threads).moving(4 * count * layout.vocabulary());
         stream.launch(launch, Arguments::new(&pointers, &[layout.vocabulary(), layout.stride()]));
@@ -97,10 +97,8 @@ impl BatchedRows for DeviceRows<'_> {
             let edits_at = words.len() as u32;
             for edit in &edits.edits {
                 words.push(edit.id);
-                words.extend(
-                    [edit.bias, edit.repetition.unwrap_or(0.0), edit.subtracted[0], edit.subtracted[1]]
-                        .map(f32::to_bits),
-                );
+                let repetition = edit.repetition.unwrap_or(0.0);
+                words.extend([edit.bias, repetition, edit.subtracted[0], edit.subtracted[1]].map(f32::to_bits));
             }
             let top_k = params.top_k.filter(|&k| k < self.vocabulary()).unwrap_or(0) as u32;
             let job = [
@@ -121,7 +119,8 @@ impl BatchedRows for DeviceRows<'_> {
             1 => Err(RowError::NotFinite),
             _ => Err(RowError::NothingAllowed),
         };
-        Ok(self.run("pick", jobs.len(), &words, jobs.len() * PICKED)?.as_chunks().0.iter().map(read).collect())
+        let results = self.run("pick", jobs.len(), &words, jobs.len() * PICKED)?;
+        Ok(results.as_chunks().0.iter().map(read).collect())
     }
 
     fn report(&mut self, jobs: &[DeviceReportJob]) -> Result<Vec<Report>> {
@@ -135,7 +134,10 @@ impl BatchedRows for DeviceRows<'_> {
                 (Distribution::Drawn { .. }, Some((_, picked))) => (picked.floor, picked.survivors),
                 _ => (f32::MIN, self.vocabulary()),
             };
-            let row = edited_row.map_or_else(|| self.checked(*row), Ok)?;
+            let row = match edited_row {
+                Some(edited_row) => edited_row,
+                None => self.checked(*row)?,
+            };
             let top = job.top.min(possible);
             let counts = [top, words.len(), job.named_ids.len(), result_words].map(|count| count as u32);
             let floats = [job.distribution.temperature(), floor].map(f32::to_bits);
@@ -150,7 +152,8 @@ impl BatchedRows for DeviceRows<'_> {
     }
 }
 
-/// Reads the report at the start of `words`. It names `named` tokens, and those below `floor` are impossible.
+/// Reads the report at the start of `words`, which has `named` tokens that were requested by id. A logit below `floor`
+/// becomes negative infinity.
 fn read_report(words: &[u32], named: usize, floor: f32) -> Report {
     let (&[low, high, peak, listed, logit, rank], rest) = words.split_first_chunk().expect("a whole report");
     let (named, top) = rest.as_chunks::<2>().0.split_at(named);

@@ -1,8 +1,8 @@
-//! Queues a pass's launches, and replays them as graphs when the same pass comes again.
+//! Queues a pass's launches, and replays them as CUDA graphs when the same launches come again.
 //!
-//! What changes from step to step (tokens, positions, page tables) is in buffers, and counts are padded to a few sizes,
-//! so that many steps have the same launches. A graph is found by all its launches' bytes, and so can't be replayed for
-//! any others.
+//! The data that changes from step to step (tokens, positions, page tables) is in buffers, and counts are padded to a
+//! few sizes, so many steps have identical launches. A graph is keyed by a hash of all its launches and their
+//! arguments, so it is never replayed for different ones.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::backend::{DeviceTraffic, Result};
 /// A queue with fewer launches than this gains nothing from a graph.
 const LEAST_GRAPH_LAUNCHES: usize = 8;
 const MAX_GRAPHS: usize = 1024;
-/// A pass's first launches are sent by themselves, and the device runs them while the host queues the rest.
+/// Once a pass has queued this many launches, we send them, so that the device works while the host queues the rest.
 const OPENING_LAUNCHES: usize = 32;
 
 /// Device memory that is reused from step to step.
@@ -38,12 +38,12 @@ pub struct Stream {
     pub target: Target,
     functions: HashMap<&'static str, Function>,
     queue: Vec<(Launch, Arguments)>,
-    /// Nothing of this pass has been sent yet.
+    /// True until the first launches of the current pass have been sent.
     is_opening: bool,
     /// The graphs by the hash of their launches. A pass seen only once has `None`, and is captured the next time.
     graphs: HashMap<u128, Option<Graph>>,
     traffic: DeviceTraffic,
-    /// The host has seen the device end its work at this time, and has sent it none since.
+    /// The time at which the host saw the device finish its work, or `None` if more work has been sent since.
     idle_since: Option<Instant>,
 }
 
@@ -63,8 +63,16 @@ impl Stream {
     }
 
     fn with_kernels(gpu: Arc<Gpu>, target: Target, functions: HashMap<&'static str, Function>) -> Self {
-        let (queue, graphs, traffic) = Default::default();
-        Self { gpu, target, functions, queue, is_opening: true, graphs, traffic, idle_since: None }
+        Self {
+            gpu,
+            target,
+            functions,
+            queue: Vec::new(),
+            is_opening: true,
+            graphs: HashMap::new(),
+            traffic: DeviceTraffic::default(),
+            idle_since: None,
+        }
     }
 
     /// Queues a launch, unless its grid is empty.
@@ -74,13 +82,13 @@ impl Stream {
         }
     }
 
-    /// Starts anew, without the queued launches of a pass that failed midway.
+    /// Prepares for a new pass, and drops any launches that are still queued from a pass that failed midway.
     pub fn discard(&mut self) {
         self.queue.clear();
         self.is_opening = true;
     }
 
-    /// Sends the start of a pass as soon as there is enough of it.
+    /// Sends the first launches of a pass once `OPENING_LAUNCHES` of them are queued.
     pub fn flush_opening(&mut self) -> Result<()> {
         if self.is_opening && self.queue.len() >= OPENING_LAUNCHES { self.flush() } else { Ok(()) }
     }
@@ -92,7 +100,9 @@ impl Stream {
         }
         let Self { gpu, target, functions, queue, is_opening, graphs, traffic, idle_since } = self;
         *is_opening = false;
-        traffic.idle += idle_since.take().map(|since| since.elapsed()).unwrap_or_default();
+        if let Some(since) = idle_since.take() {
+            traffic.idle += since.elapsed();
+        }
         let queue = queue.drain(..);
         let send = |(launch, arguments): &(Launch, Arguments), overlaps| {
             gpu.launch(functions[launch.kernel], launch.geometry, overlaps, arguments.words())
@@ -119,7 +129,7 @@ impl Stream {
         }
     }
 
-    /// Waits for all that was sent.
+    /// Waits for all the work that has been sent.
     pub fn wait(&mut self) -> Result<()> {
         self.gpu.wait()?;
         self.idle_since.get_or_insert_with(Instant::now);
@@ -173,7 +183,9 @@ impl Memory for Stream {
     fn upload(&mut self, host: &[u32], buffer: &mut Buffer) -> Result<DeviceAddress> {
         let address = self.reserve(buffer, host.len())?;
         self.traffic.bytes_to_device += size_of_val(host);
-        buffer.0.as_ref().filter(|_| !host.is_empty()).map_or(Ok(()), |allocation| allocation.write(0, host))?;
+        if !host.is_empty() {
+            buffer.0.as_ref().map_or(Ok(()), |allocation| allocation.write(0, host))?;
+        }
         Ok(address)
     }
 

@@ -1,4 +1,4 @@
-//! The formats of a matrix's tiles, as `operands.cuh` lays them out, and the writing of quantized ones.
+//! The formats of a matrix's tiles, and the code that packs quantized tiles. `operands.cuh` describes the layout.
 
 use half::f16;
 
@@ -7,7 +7,7 @@ use crate::tensor::{Encoding, Quant, QuantBlock, Quantization, StoredTensor};
 /// A tile has this many outputs, and a step this many inputs.
 pub const TILE: usize = 64;
 pub const STEP: usize = 64;
-/// The inputs that share a scale.
+/// The number of inputs that share a scale.
 const BLOCK: usize = 32;
 const CODE_WORDS: usize = 4 * 128;
 
@@ -30,7 +30,7 @@ impl Format {
         }
     }
 
-    /// Returns the size of one step of a tile.
+    /// Returns the size of one step of a tile, in words.
     pub fn tile_words(self) -> usize {
         match self {
             Self::F16 => TILE * STEP / 2,
@@ -49,7 +49,7 @@ pub struct QuantizedRow {
 }
 
 impl QuantizedRow {
-    /// Without `quantization`, the tensor's own blocks are read.
+    /// Reads and quantizes one row. If `quantization` is `None`, the tensor's own quantized blocks are used.
     pub fn read(&mut self, tensor: StoredTensor, row: usize, quantization: Option<Quantization>) {
         let Self { codes, scales, values } = self;
         let mut block = QuantBlock::default();
@@ -77,15 +77,16 @@ impl QuantizedRow {
         scales.resize(length / BLOCK, 0.0);
     }
 
-    /// Adds the row as `output` to the steps of a tile, which began as zeros. Returns the output's scale.
+    /// Writes the row as output number `output` of a tile, whose `steps` must have been zeroed. Returns the output's
+    /// scale.
     pub fn write(&self, format: Format, output: usize, steps: &mut [u32]) -> f32 {
-        // The largest scale gets the exponent at which every product with a decoded code still fits an f16. MXFP4's codes
-        // are decoded as 2^-15 of the integers that its scales are meant for.
+        // We shift the scales so that the largest has the exponent `wanted`, at which its product with any decoded code
+        // still fits in an f16. The kernel decodes an MXFP4 code as 2^-15 times the integer that the scales assume.
         let (wanted, of_codes) = if format == Format::Mxfp4 { (15, 15) } else { (7, 0) };
         let largest = self.scales.iter().filter(|scale| scale.is_normal()).map(|&scale| libm::ilogbf(scale)).max();
         let shift = wanted - largest.unwrap_or(wanted);
         let factor = libm::ldexpf(1.0, shift);
-        // Four threads have the output, each with two pairs of every 16 inputs.
+        // The output's weights are spread over four threads. Each holds two pairs out of every 16 inputs.
         let first_thread = output / 16 * 32 + output % 8 * 4;
         let is_second = output / 8 % 2;
         let blocks = self.codes.chunks_exact(STEP).zip(self.scales.chunks_exact(STEP / BLOCK));

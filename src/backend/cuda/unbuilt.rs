@@ -1,4 +1,4 @@
-//! Refuses by name what the kernels can't do.
+//! The error for a model feature that has no CUDA kernel.
 
 use crate::backend::BackendError;
 

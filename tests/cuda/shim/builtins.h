@@ -61,7 +61,7 @@ static unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 static void __syncthreads() { shim::meet(shim::of_block, blockDim.x, [] {}); }
 static void __syncwarp() { shim::meet(shim::of_warps[threadIdx.x / 32], 32, [] {}); }
 
-// Each lane gives an `In`, and `exchange` turns the warp's into an `Out` for each.
+// Runs a warp-wide operation. Each lane supplies an `In`, and `exchange` computes every lane's `Out` from all 32.
 template <typename In, typename Out, typename Exchange> static Out among_lanes(const In &given, Exchange exchange) {
     static In ins[shim::MAX_THREADS];
     static Out outs[shim::MAX_THREADS];

@@ -1,5 +1,5 @@
-// Copies to shared memory, and the barriers that count them. A copy is as late as the hardware may make it: its place
-// holds NaN from its start until a thread has waited for it.
+// Emulates asynchronous copies to shared memory, and the mbarriers that track them. A copy completes as late as the
+// hardware allows: its destination holds NaN from the copy's start until a thread has waited for it.
 
 #include <map>
 #include <vector>
@@ -14,7 +14,7 @@ static char *in_shared(const char *first, unsigned bytes, unsigned alignment) {
 
 struct Copy {
     char *to;
-    // It is null for zeros.
+    // The source, or null to fill the destination with zeros.
     const void *from;
     unsigned bytes;
 
@@ -34,7 +34,7 @@ static void finish(std::vector<Copy> &copies) {
 struct Barrier {
     Meeting meeting;
     unsigned arrivals;
-    // By the parity of their phase.
+    // The pending copies, indexed by the parity of their phase.
     std::vector<Copy> copies[2];
 
     std::vector<Copy> &current() { return copies[meeting.round % 2]; }

@@ -1,7 +1,8 @@
 // Counts what each launch reads from global memory, and its matrix instructions.
 //
-// With SHIM_COUNTS set, the compiler reports every load. While that file exists, each launch adds a line to it, and skips
-// its copies and products: a large model would take hours. Its results then mean nothing.
+// If SHIM_COUNTS is set, the compiler instruments every load. While the file that it names exists, each launch appends
+// a line to it. Such a launch skips its copies and MMAs, because a large model would take hours, so its results are
+// garbage.
 
 #include <unistd.h>
 

@@ -1,9 +1,10 @@
-// A stand-in for the CUDA driver, as strict as a discrete GPU and a sanitizer would be where that is cheap: a copy must
-// have device memory on one side and host memory on the other, fresh memory is all NaN, an access just past a buffer
-// faults, and a launch must fit its kernel.
+// A stand-in for the CUDA driver. It makes those checks of a discrete GPU and a sanitizer that are cheap. A copy's
+// source and destination must each be the right kind of memory, fresh memory is all NaN, an access just past a buffer
+// faults, and a launch must fit its kernel's limits.
 //
-// SHIM_CAPABILITY (90), SHIM_MULTIPROCESSORS (2) and SHIM_MEMORY_MIB (8192) describe the GPU, and SHIM_LARGEST_ALLOCATION,
-// in bytes, makes it run out. A real cubin loads if it is for that GPU, and has its kernels looked up, but can't run here.
+// SHIM_CAPABILITY (90), SHIM_MULTIPROCESSORS (2) and SHIM_MEMORY_MIB (8192) describe the GPU. An allocation of more
+// than SHIM_LARGEST_ALLOCATION bytes fails as out of memory. A real cubin for that GPU can be loaded and its kernels
+// can be looked up, but they can't run.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -34,7 +35,7 @@ struct LaunchConfig {
     unsigned attribute_count;
 };
 
-// It has either a library of the host, or a real cubin up to its section headers.
+// A module is either a shared library compiled for the host, or the bytes of a real cubin up to its section headers.
 struct Module {
     void *library;
     std::string cubin;
@@ -80,7 +81,7 @@ Result cuCtxSetCurrent(void *context) { return has_context = context == &lock, O
 
 Result cuDeviceGetAttribute(int *value, int attribute, int) {
     const int capability = setting("SHIM_CAPABILITY", 90);
-    // Few multiprocessors make a tiny model's blocks take several patches each.
+    // With few multiprocessors, each matmul block computes several patches even for a tiny model.
     const int multiprocessors = setting("SHIM_MULTIPROCESSORS", 2);
     const std::map<int, int> attributes = {{16, multiprocessors}, {75, capability / 10}, {76, capability % 10}, {97, (capability == 90 ? 227 : 99) << 10}};
     return attributes.count(attribute) ? *value = attributes.at(attribute), OK : INVALID_VALUE;
@@ -177,7 +178,7 @@ Result cuLaunchKernelEx(const LaunchConfig *config, const ShimKernel *kernel, co
     return capture ? capture->push_back(launch) : run(launch), OK;
 }
 
-// An event is the host's time, since every launch has ended when its call returns.
+// An event records the host's time, since every launch has finished when its call returns.
 using Event = std::chrono::steady_clock::time_point;
 Result cuEventCreate(Event **event, unsigned) { return *event = new Event, OK; }
 Result cuEventSynchronize(Event *) { return OK; }

@@ -22,7 +22,7 @@ static const std::array<float, 1 << 16> F16_VALUES = [] {
 
 static float widen_f16(unsigned short bits) { return F16_VALUES[bits]; }
 
-// To the nearest, ties to even.
+// Converts to f16, rounding to nearest with ties to even.
 static unsigned narrow(float value) {
     const unsigned bits = __float_as_uint(value), sign = bits >> 16 & 0x8000;
     if (value != value) return 0x7fff;

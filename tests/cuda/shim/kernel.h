@@ -8,5 +8,5 @@ struct ShimKernel {
     void (*run)(const void *arguments, const unsigned *grid, unsigned threads, unsigned shared_bytes);
 };
 
-// With SHIM_COUNTS, device memory lies between this address and twice it.
+// If SHIM_COUNTS is set, device memory is mapped between this address and twice this address.
 constexpr size_t COUNTED_MEMORY = 1ull << 44;

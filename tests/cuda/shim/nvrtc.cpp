@@ -32,7 +32,7 @@ int nvrtcCreateProgram(Program **program, const char *source, const char *, int,
 }
 
 int nvrtcCompileProgram(Program *program, int, const char **) {
-    // GCC then calls a hook of counts.h before each load.
+    // These flags make GCC call a hook in counts.h before each load.
     const std::string hooks = !getenv("SHIM_COUNTS") ? "" : " -fsanitize=kernel-address --param asan-instrument-writes=0 "
         "--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0 ";
     std::string all = program->source + hooks;
@@ -40,7 +40,7 @@ int nvrtcCompileProgram(Program *program, int, const char **) {
         all += read(SHIM "/" + std::string(header) + ".h");
     }
     const std::string stem = CACHE "/kernels-" + std::to_string(std::hash<std::string>()(all));
-    // Many servers start at once, and one of them compiles.
+    // Many servers start at once. The lock makes one of them compile while the others wait.
     const int lock = open((stem + ".lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666);
     flock(lock, LOCK_EX);
     program->library = stem + ".so";

@@ -1,5 +1,5 @@
-// The matrix instructions, with fragments and shared memory laid out as the PTX manual gives them. The hardware rounds
-// its sums otherwise.
+// Emulates the matrix instructions, with fragments and shared memory laid out as in the PTX manual. The hardware rounds
+// its sums differently.
 
 #include <deque>
 
@@ -8,7 +8,7 @@ namespace shim {
 using Quad = float __attribute__((vector_size(16)));
 using Line = std::array<Quad, 4>;
 
-// To see the start-up check refuse a back end that computes something else.
+// SHIM_WRONG_FRAGMENTS injects a fault, to test that the start-up check refuses a back end with wrong results.
 static const int FAULT = getenv("SHIM_WRONG_FRAGMENTS") ? 2 : 0;
 
 static inline float dot(const Line &left, const Line &right) {
@@ -20,13 +20,13 @@ static inline Quad widen_pairs(unsigned first, unsigned second) {
     return Quad{widen_f16(first), widen_f16(first >> 16), widen_f16(second), widen_f16(second >> 16)};
 }
 
-// Returns a row of the 16 x 16 matrix whose fragments a warp has.
+// Returns one row of a 16 x 16 matrix from a warp's fragments.
 static inline Line left_row(const uint4 *lanes, int row) {
     const auto pair = [&](int k) { return (&lanes[row % 8 * 4 + k % 8 / 2].x)[row / 8 + k / 8 * 2]; };
     return {widen_pairs(pair(0), pair(2)), widen_pairs(pair(4), pair(6)), widen_pairs(pair(8), pair(10)), widen_pairs(pair(12), pair(14))};
 }
 
-// Returns 16 values of a line of an operand with the swizzle of 128 bytes, which mixes bits 7 to 9 of an address into
+// Returns 16 values from one line of an operand with the 128-byte swizzle, which XORs bits 7 to 9 of an address into
 // bits 4 to 6.
 static inline Line described_line(unsigned long long descriptor, unsigned number) {
     const unsigned start = (descriptor & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
@@ -39,12 +39,12 @@ static inline Line described_line(unsigned long long descriptor, unsigned number
     return line;
 }
 
-// A thread's share of a warpgroup's product. It reads shared memory only when the thread waits for it.
+// One thread's share of a warpgroup MMA. It reads shared memory only when the thread waits for it.
 struct Gemm {
     float *sums;
     unsigned count;
     unsigned long long left, right;
-    // They stand in for `left` if that is zero.
+    // The thread's rows of the left matrix, which come from registers if the descriptor `left` is zero.
     std::array<Line, 2> rows;
 
     void finish() {
@@ -77,7 +77,7 @@ template <bool TRANSPOSED> static uint4 load_matrices(const char *row) {
 static void multiply_tiles(float *sums, const uint4 &left, const uint2 &right) {
     if (shim::is_counting) return shim::count_gemm(32, 16, 8);
     using Fragments = std::pair<uint4, uint4>;
-    // The right matrix's columns lie as the first 8 rows of a left one.
+    // The right matrix's columns have the same fragment layout as the first 8 rows of a left matrix.
     const float4 products = among_lanes<Fragments, float4>({left, {right.x, 0, right.y, 0}}, [](const Fragments *lanes, float4 *out) {
         uint4 lefts[32], rights[32];
         for (int lane = 0; lane < 32; lane++) lefts[lane] = lanes[lane].first, rights[lane] = lanes[lane].second;

@@ -1,5 +1,6 @@
-// A block's threads as fibers. Each runs until it must wait for others, so threads are as far out of step as the hardware
-// may ever leave them, and launches take turns running them in rising and in falling order. A missing barrier then shows.
+// Runs a block's threads as fibers. Each runs until it must wait for others, so threads get as far out of step as the
+// hardware ever allows. Some launches run them in ascending order and others in descending order. Both help to expose a
+// missing barrier.
 
 #include <setjmp.h>
 #include <ucontext.h>
@@ -21,7 +22,7 @@ static void require(bool holds, const char *otherwise) {
     if (!holds) fprintf(stderr, "shim: %s\n", otherwise), abort();
 }
 
-// The shared memory whose size the launch sets. Each block finds it full of NaN.
+// The dynamic shared memory. It is filled with NaN before each block runs.
 alignas(1024) static char shared[228 << 10];
 static unsigned shared_bytes;
 static bool has_awaited_kernels;
@@ -33,7 +34,7 @@ struct Meeting {
 struct Fiber {
     jmp_buf place;
     bool is_made, is_done;
-    // It waits while this meeting is in that round.
+    // The fiber is blocked while `meeting` is still in `round`.
     const Meeting *meeting;
     unsigned round;
 };
@@ -53,7 +54,7 @@ static void await_round(const Meeting &meeting) {
     pause();
 }
 
-// The last to arrive calls `then` before anyone goes on.
+// A barrier for `count` threads. The last to arrive calls `then` before any of them continues.
 template <typename Then> static void meet(Meeting &meeting, unsigned count, Then then) {
     if (++meeting.arrived == count) {
         then();
@@ -71,7 +72,7 @@ static void fiber_main() {
     }
 }
 
-// A fiber is made once. Switching with setjmp needs no system call.
+// Each fiber is created only once. Later switches use setjmp, which needs no system call.
 static __attribute__((noinline)) void resume(Fiber &fiber) {
     if (_setjmp(scheduler)) return;
     if (fiber.is_made) _longjmp(fiber.place, 1);
@@ -105,7 +106,8 @@ static void run_block(bool backwards) {
 
 static void run_grid(void (*kernel)(const void *), const void *given, const unsigned *grid, unsigned threads, unsigned bytes) {
     static unsigned launches;
-    // Not every other one, since a step may have an even number.
+    // We hash the launch count instead of alternating, since a step may have an even number of launches. Each kernel
+    // would then always run in the same order.
     const bool backwards = (launches++ * 2654435761u) >> 31;
     body = kernel, arguments = given, blockDim = {threads, 1, 1}, gridDim = {grid[0], grid[1], grid[2]};
     shared_bytes = bytes, has_awaited_kernels = false;

@@ -1,4 +1,5 @@
-//! A made-up layer with every kind of block gives the CPU's logits, and the same bits however its rows are batched.
+//! Checks that a synthetic layer with every kind of op gives logits close to the CPU's, and gives the same bits however
+//! its rows are batched.
 
 use std::ops::Range;
 
@@ -19,17 +20,17 @@ const RANK: usize = 3;
 const HEADS: HeadShape = HeadShape { query_heads: 2, kv_heads: 1, head_dim: 8 };
 const DELTA: DeltaShape =
     DeltaShape { key_heads: 1, value_heads: 2, key_dim: 8, value_dim: 10, taps: 4, has_tiled_heads: false };
-/// Both chunkings feed the same tokens. The second has padding, attends to chunks apart, and replays a graph.
+/// Both chunkings feed the same tokens. The second also covers padding rows, split-KV attention and graph replay.
 const CHUNKINGS: [&[usize]; 2] = [&[TOKENS], &[59, 12, 2, 2, 2, 2]];
 const TOKENS: usize = 79;
 /// This many of the last rows go through the head.
 const HEAD_ROWS: usize = 2;
 
 struct Sample<B: Backend> {
-    /// The embedding and head, then the projections in the order of their use.
+    /// The tied embedding and LM head, followed by the projections in the order of their use.
     matrices: [B::Matrix; 5],
     gated: B::Matrix,
-    /// It updates the attention's input projection, and then the gated matrix.
+    /// The adapter updates two linear layers: the QKV projection and the gated matrix.
     adapter: B::Adapter,
     experts: B::Experts,
     recurrence: Recurrence<B::Vector>,
@@ -83,7 +84,7 @@ impl<B: Backend> Sample<B> {
                 matrix(backend, 3, DELTA.input_width(), HIDDEN)?,
                 matrix(backend, 4, EXPERTS, HIDDEN)?,
             ],
-            // Each row takes every expert, so that no near tie can fall the other way.
+            // Each row is routed to every expert, so that a near tie can't make the GPU and the CPU choose differently.
             experts: backend.load_experts(Experts { all, per_row: EXPERTS, renormalizes: true, scales: None })?,
             recurrence: Recurrence {
                 layer: 0,
@@ -104,7 +105,7 @@ impl<B: Backend> Sample<B> {
         })
     }
 
-    /// Returns the last rows of logits.
+    /// Runs the tokens through the layer in `chunks`, and returns the last rows of logits.
     fn feed(&mut self, backend: &mut B, chunks: &[usize]) -> Result<Vec<f32>> {
         let Self { matrices: [table, qkv, out, mixer, router], experts, norm, head_norms, page_table, cache, .. } =
             self;
@@ -161,7 +162,7 @@ impl<B: Backend> Sample<B> {
 }
 
 pub fn check<B: Backend>(backend: &mut B, cpu: &mut CpuBackend, arithmetic: Arithmetic) -> Result<()> {
-    // Among the same values of a 16-bit cache, a few are rounded the other way.
+    // The tolerance allows for a few values that the GPU and the CPU round differently when they store a 16-bit cache.
     let tolerance = if arithmetic == Arithmetic::Exact { 5e-3 } else { 3e-2 };
     let clamped = Activation::ClampedSilu { alpha: 1.7, limit: 2.0 };
     for (dtype, kv_dtype, activation) in

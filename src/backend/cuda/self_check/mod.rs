@@ -1,4 +1,5 @@
-//! Before anything is served, every kernel runs on made-up data and is held against the CPU back end.
+//! The start-up check. Before anything is served, it runs every kernel on synthetic data and compares the results with
+//! the CPU back end's.
 
 mod layer;
 mod products;

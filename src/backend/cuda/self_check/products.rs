@@ -1,4 +1,5 @@
-//! Every variant of the matmul gives the same bits, and in every format the products of the weights as they are stored.
+//! Checks that all matmul variants give the same bits, and that each weight format gives the products of the stored
+//! weights.
 
 use super::sample_data::{NAME, on_host, require, require_near, tensor, values};
 use crate::backend::cuda::CudaBackend;
@@ -7,14 +8,15 @@ use crate::backend::{Backend, Result};
 use crate::sampling::RowLayout;
 use crate::tensor::{Dtype, Encoding, HeldTensor, Quant};
 
-/// Three steps, the last partly empty, go round a ring of two stages. The outputs end within a third tile.
+/// The inputs make three steps, the last partly empty, so the ring of two stages wraps around. The outputs end partway
+/// through a third tile.
 const INPUTS: usize = 160;
 const OUTPUTS: usize = 131;
-/// With one part for each, these rows still fill an operand of the widest variant.
+/// There are enough rows for the widest variant even if each row takes only one column of the operand.
 const ROWS: usize = 130;
-/// The narrow variants take so many rows as need two groups of columns.
+/// The narrow variants get fewer rows, but enough that the narrowest needs two groups of columns.
 const FEW_ROWS: usize = 9;
-/// Products are about 1, and a quantized weight is rounded to an f16.
+/// The products are about 1 in size, and each dequantized weight is rounded to f16.
 const TOLERANCE: f32 = 5e-3;
 
 fn quantized(quant: Quant) -> HeldTensor<'static> {
@@ -34,13 +36,14 @@ fn quantized(quant: Quant) -> HeldTensor<'static> {
 
 pub fn check(backend: &mut CudaBackend) -> Result<()> {
     let layout = RowLayout::new(NAME, OUTPUTS, OUTPUTS)?;
-    for weights in [Quant::Q8_0, Quant::Q4_0, Quant::Mxfp4].map(quantized).into_iter().chain([tensor(
-        Dtype::Bf16,
-        0,
-        OUTPUTS,
-        INPUTS,
-    )]) {
-        // The rows are the matrix's own, so this checks the embedding too.
+    let all_weights = [
+        quantized(Quant::Q8_0),
+        quantized(Quant::Q4_0),
+        quantized(Quant::Mxfp4),
+        tensor(Dtype::Bf16, 0, OUTPUTS, INPUTS),
+    ];
+    for weights in all_weights {
+        // The input rows are looked up in the matrix itself, so this checks the embedding kernel too.
         let matrix = backend.load_matrix(&[weights.view()], None)?;
         let stored = weights.view().values();
         let outputs = || stored.chunks_exact(INPUTS);

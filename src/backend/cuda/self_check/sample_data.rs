@@ -1,4 +1,4 @@
-//! Made-up weights, and what the checks share in judging their results.
+//! Synthetic weights, and the comparison helpers that the checks share.
 
 use crate::backend::{Backend, BackendError, Result};
 use crate::sampling::RowLayout;
@@ -28,7 +28,9 @@ pub fn tensor(dtype: Dtype, seed: u64, rows: usize, columns: usize) -> HeldTenso
 pub fn on_host<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout, rows: usize) -> Result<Vec<f32>> {
     let staged = backend.stage(logits, layout)?;
     let mut bytes = Vec::new();
-    (0..rows).try_for_each(|row| staged.export_row(row, &mut bytes))?;
+    for row in 0..rows {
+        staged.export_row(row, &mut bytes)?;
+    }
     Ok(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect())
 }
 

@@ -1,4 +1,4 @@
-//! Holds the device's sampler to the CPU's, on the very same rows.
+//! Checks the device's sampler against the CPU's, on the same rows of logits.
 
 use std::sync::Arc;
 
@@ -11,11 +11,12 @@ use crate::sampling::{
 use crate::tensor::{Dtype, Pointwise, Quantization};
 
 const ROWS: usize = 2;
-/// The longer rows are sampled by blocks of the largest size.
+/// The first stride is long enough that the sampling kernels use their largest block size.
 const STRIDES: [usize; 2] = [16_440, 70];
 
 pub fn check<B: Backend>(backend: &mut B) -> Result<()> {
-    let (mut rows, mut logits) = Default::default();
+    let mut rows = B::Rows::default();
+    let mut logits = B::Logits::default();
     let first = tensor(Dtype::F16, 1, ROWS, 20);
     let head = tensor(Dtype::F16, 2, STRIDES[0], 20);
     let first = backend.load_matrix(&[first.view()], None)?;
