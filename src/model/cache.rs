@@ -1,9 +1,10 @@
-//! The memory in which a model's layers keep what later passes read. The engine's cache owns it.
+//! The memory of a model's KV cache and recurrent states. The engine's cache owns it.
 
 use crate::backend::{self, Backend};
 use crate::tensor::{PageFormat, PageId};
 
-/// Beside what the layers keep, each position keeps the head's input, so that it can be scored without being recomputed.
+/// The cache's pages on a back end. Each position also stores its final hidden state, so that a cached token can be
+/// scored without another forward pass.
 pub struct ModelCache<B: Backend>(pub(super) B::Pages);
 
 impl<B: Backend> ModelCache<B> {
@@ -11,7 +12,8 @@ impl<B: Backend> ModelCache<B> {
         backend.new_pages(format, pages).map(Self)
     }
 
-    /// Copies the keys and values in a page of a window's table, or of the main one.
+    /// Copies one page's keys and values for the layers that use `table`. That is a sliding window's page table, or the
+    /// main one if it is `None`.
     pub fn copy_page(&mut self, backend: &mut B, table: Option<usize>, from: PageId, to: PageId) {
         backend.copy_page(&mut self.0, table, from, to);
     }

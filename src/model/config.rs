@@ -1,4 +1,5 @@
-//! Reads the keys of a `config.json`. What would change the model's output and isn't supported is refused by name.
+//! Reads the keys of a `config.json`. An unsupported setting that would change the model's output is refused, with an
+//! error that names the key.
 
 use serde_json::Value;
 
@@ -39,7 +40,7 @@ impl ConfigError {
 
 pub type Result<T> = std::result::Result<T, ConfigError>;
 
-/// A key that is null counts as left out, and gets its `default`.
+/// A model's config. A key that is null counts as missing, and gets its `default`.
 #[derive(Clone, Copy)]
 pub struct Config<'a>(pub &'a Value);
 
@@ -58,9 +59,13 @@ impl<'a> Config<'a> {
         self.read(key, "a positive number", Some(default), positive).map(|number| number as f32)
     }
 
-    /// Returns a copy that also has those members of `defaults` that this leaves out.
+    /// Returns a copy of the config in which missing keys are filled in from `defaults`.
     pub fn with_defaults(self, mut defaults: Value) -> Value {
-        self.0.as_object().into_iter().flatten().for_each(|(key, value)| defaults[key] = value.clone());
+        if let Some(members) = self.0.as_object() {
+            for (key, value) in members {
+                defaults[key] = value.clone();
+            }
+        }
         defaults
     }
 
@@ -78,8 +83,11 @@ impl<'a> Config<'a> {
 
     /// Returns a layer's entry in the list `key`, if there is such a list.
     pub fn layer_entry(self, key: &'static str, layer: usize) -> Result<Option<&'a Value>> {
-        let list = Some(&self.0[key]).filter(|list| !list.is_null());
-        list.map(|list| list.get(layer).ok_or(ConfigError::ShortList { key, layer })).transpose()
+        let list = &self.0[key];
+        if list.is_null() {
+            return Ok(None);
+        }
+        list.get(layer).map(Some).ok_or(ConfigError::ShortList { key, layer })
     }
 
     /// Refuses any value of `key` but `supported`.
@@ -103,7 +111,8 @@ impl<'a> Config<'a> {
         }
     }
 
-    /// Returns `window` if the layer slides: as `layer_types` says, or else by default.
+    /// Returns `window` if the layer uses sliding attention. `layer_types` decides that, or `slides_by_default` if the
+    /// config has no such list.
     pub fn layer_window(self, layer: usize, window: Option<usize>, slides_by_default: bool) -> Result<Option<usize>> {
         match self.layer_entry("layer_types", layer)? {
             None => Ok(window.filter(|_| slides_by_default)),

@@ -72,8 +72,8 @@ pub(super) fn function_name(function: Pointwise) -> String {
     }
 }
 
-/// Returns the hashed text of a model's config. `settings` has what the model uses and Llama doesn't, and is left out if
-/// it is empty.
+/// Returns the text that is hashed for a model's config. `settings` holds the features that the model has and Llama
+/// lacks. It is omitted if it is empty.
 pub(super) fn config_text(shared: Value, settings: Map<String, Value>) -> String {
     if settings.is_empty() { shared.to_string() } else { json!([shared, settings]).to_string() }
 }
@@ -95,7 +95,8 @@ impl<'a> WeightDigest<'a> {
         self.pending.push((TensorRole::Matrix, CODES_TAG, bytes));
     }
 
-    /// Hashes the tensors that were added since the last call: by role, and within a role in the order of their adding.
+    /// Hashes the tensors that were added since the last call. They are sorted by role, and keep their order within a
+    /// role.
     pub fn end_section(&mut self) {
         self.pending.sort_by_key(|&(role, ..)| role.hash_order());
         for (_, tag, bytes) in self.pending.drain(..) {

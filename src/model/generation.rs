@@ -1,4 +1,4 @@
-//! What a checkpoint says about generating: its sampling defaults, where a reply ends, and the tokens that it forbids.
+//! A checkpoint's generation config: its sampling defaults, its EOS tokens and stop strings, and its suppressed tokens.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -46,7 +46,7 @@ pub struct GenerationDefaults {
     pub end_ids: Vec<u32>,
     /// These apply to a request that has no `stop`.
     pub stop_strings: Vec<String>,
-    /// No reply may have these tokens. Like any processor, that changes no raw logprob.
+    /// These tokens are never sampled. Like any logits processor, suppressing them changes no raw logprob.
     pub suppressed_ids: Vec<u32>,
 }
 
@@ -54,7 +54,7 @@ impl GenerationDefaults {
     pub fn identity(&self) -> String {
         let SamplingParams { temperature, top_k, top_p, min_p, repetition_penalty, .. } = self.sampling;
         let shared = json!([self.end_ids, temperature, top_k, top_p, min_p, repetition_penalty]);
-        // Users store fingerprints, so these two show only for a model that has them.
+        // Users store fingerprints, so these two settings are hashed only for a model that has them.
         if self.stop_strings.is_empty() && self.suppressed_ids.is_empty() {
             return shared.to_string();
         }
@@ -83,7 +83,11 @@ impl GenerationDefaults {
             Some(Ids::Many(ids)) => ids,
             None => Vec::new(),
         };
-        end_ids.extend(tokenizer_end.filter(|id| !end_ids.contains(id)));
+        if let Some(id) = tokenizer_end
+            && !end_ids.contains(&id)
+        {
+            end_ids.push(id);
+        }
         end_ids.retain(|&id| (id as usize) < vocabulary);
         let mut suppressed_ids = file.suppress_tokens.unwrap_or_default();
         suppressed_ids.retain(|&id| (id as usize) < vocabulary);
@@ -109,7 +113,8 @@ impl GenerationDefaults {
     }
 }
 
-/// Returns a setting with which transformers' `generate` would edit the distribution in a way that the sampler lacks.
+/// Returns the first setting that would change the output of transformers' `generate` and that our sampler doesn't
+/// implement.
 fn unsupported_rule(json: &Value) -> Option<&'static str> {
     let lists =
         ["begin_suppress_tokens", "bad_words_ids", "force_words_ids", "sequence_bias"].map(|key| (key, json!([])));

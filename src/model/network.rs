@@ -11,16 +11,16 @@ use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::RowLayout;
 use crate::tensor::{Batch, Pointwise, Quantization};
 
-/// A place in the forward pass whose states a drafter may read.
+/// A point in the forward pass from which a drafter may read auxiliary hidden states.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tap {
-    /// The residual stream after so many layers.
+    /// The residual stream after this many layers.
     Residual(usize),
-    /// What the final norm makes of it after the last.
+    /// The output of the final norm.
     Normed,
 }
 
-/// It holds only weights, so that several networks can share a back end, its buffers and even a cache.
+/// A loaded model. It holds only weights, so that several networks can share a back end, its buffers and even a cache.
 pub struct Network<B: Backend> {
     pub layout: RowLayout,
     /// The hash of the weights as they were stored.
@@ -32,7 +32,7 @@ pub struct Network<B: Backend> {
     layer_inputs: Option<LayerInputs<B>>,
     layers: Vec<Layer<B>>,
     final_norm: Norm<B>,
-    /// It is `None` when the head is the embedding.
+    /// The LM head, or `None` if it is tied to the embedding.
     head: Option<B::Matrix>,
     logit_function: Option<Pointwise>,
     ropes: Vec<RopeTable<B::Vector>>,
@@ -81,9 +81,9 @@ impl<B: Backend> Network<B> {
         })
     }
 
-    /// Runs all rows through the layers, and leaves each row's final state in the cache.
+    /// Runs all rows through the layers, and stores each row's final hidden state in the cache.
     ///
-    /// `tap` is shown the states at every [`Tap`], in order.
+    /// `tap` is called with the hidden states at every [`Tap`], in order.
     pub fn forward(
         &self,
         backend: &mut B,
@@ -113,7 +113,8 @@ impl<B: Backend> Network<B> {
         backend.store_states(&stream.normed, batch, &mut cache.0);
     }
 
-    /// Makes the logits of the positions in `slots`, which this pass or any earlier one computed.
+    /// Computes the logits of the positions in `slots`, from the final hidden states that this or an earlier pass
+    /// cached.
     pub fn project_logits(
         &self,
         backend: &mut B,

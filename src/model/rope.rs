@@ -10,20 +10,20 @@ use super::config::{Config, ConfigError, Result};
 const CONTEXT: &str = "original_max_position_embeddings";
 const SHARE: &str = "partial_rotary_factor";
 
-/// What a family makes of `partial_rotary_factor`.
+/// How a family interprets `partial_rotary_factor`.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum PartialRotary {
-    /// Every dimension turns.
+    /// RoPE applies to every dimension of a head.
     #[default]
     Whole,
-    /// That share of a head's dimensions, from its start, turns as a smaller head would.
+    /// RoPE applies to that fraction of a head's leading dimensions, with the frequencies of a head of that size.
     Leading,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     theta: f64,
-    /// This many of a head's dimensions are paired up.
+    /// The rotary dimension: the number of a head's dimensions that are paired for rotation.
     pub width: usize,
     scaling: Scaling,
     /// Cosines and sines are multiplied by this.
@@ -36,20 +36,22 @@ enum Scaling {
     Linear {
         factor: f32,
     },
-    /// Slows the long wavelengths by `factor`, keeps the short ones, and blends between.
+    /// Divides the low frequencies by `factor`, keeps the high ones, and interpolates between them.
     Llama3 {
         factor: f32,
         low: f32,
         high: f32,
         original_context: f32,
     },
-    /// Keeps the pairs up to `low`, slows those from `high` on by `factor`, and blends between.
+    /// Keeps the frequencies of the pairs up to `low`, divides those from `high` on by `factor`, and interpolates
+    /// between them.
     Yarn {
         factor: f32,
         low: f32,
         high: f32,
     },
-    /// LongRoPE has one divisor for each pair in a sequence within the original context, and another in a longer one.
+    /// LongRoPE divides each pair's frequency by its `short` factor in a sequence that fits the original context, and
+    /// by its `long` factor in a longer sequence.
     Long {
         short: Vec<f32>,
         long: Vec<f32>,
@@ -57,7 +59,7 @@ enum Scaling {
         /// The served context is longer than the original.
         is_extended: bool,
     },
-    /// Only the first pairs turn.
+    /// Only the first `pairs` pairs rotate. The others have a frequency of zero.
     Proportional {
         pairs: usize,
         factor: f32,
@@ -87,7 +89,7 @@ impl Rope {
             other => other,
         })?;
         if let Some(lost) = newer.and_then(|newer| newer["rope_theta"].as_f64()).filter(|&lost| lost != rope.theta) {
-            // transformers goes on with its default theta, which no trained model survives.
+            // transformers would fall back to its default theta here, which would ruin a trained model's output.
             if parameters["rope_theta"].is_null() && config.0["rope_theta"].is_null() {
                 let wanted =
                     format!("given a `rope_theta`, since it replaces `rope_parameters` with its theta of {lost}");
@@ -97,8 +99,8 @@ impl Rope {
         Ok(rope)
     }
 
-    /// Reads the ropes of full and of sliding layers, each with its default theta and its heads' size. `rope_scaling`
-    /// goes into the first.
+    /// Reads the RoPE of full layers and then that of sliding layers, each with its own default theta and head size.
+    /// `rope_scaling` applies only to the full layers.
     pub fn read_by_layer_type(config: Config, thetas: [f64; 2], head_dims: [usize; 2]) -> Result<Vec<Self>> {
         const KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
         let nested = given(config, "rope_parameters").unwrap_or(&Value::Null);
@@ -111,7 +113,7 @@ impl Rope {
             let own = Some(&nested[KINDS[index]]).filter(|own| own.is_object());
             let mut parameters = own.cloned().unwrap_or_else(|| json!({"rope_type": "default"}));
             if let Some(scaling) = given(config, "rope_scaling").filter(|_| index == 0) {
-                // transformers would keep the type that the parameters have, and so not scale.
+                // Without a `rope_type`, transformers would keep the layer type's own, and so apply no scaling.
                 if !scaling["rope_type"].is_string() {
                     return Err(ConfigError::invalid("rope_scaling", "given a `rope_type`", scaling.clone()));
                 }
@@ -162,7 +164,8 @@ impl Rope {
         Ok(Self { theta, width, scaling, magnitude })
     }
 
-    /// Notes the longest context that is served. Within the original one, LongRoPE needs only its short divisors.
+    /// Records the longest context that will be served. If it fits the original context, LongRoPE needs only its short
+    /// factors.
     pub fn serve(&mut self, context: usize) {
         if let Scaling::Long { original_context, is_extended, .. } = &mut self.scaling {
             *is_extended = context as f32 > *original_context;
@@ -223,10 +226,13 @@ impl Parameters<'_> {
     }
 
     fn original_context(&self) -> Result<f64> {
-        self.max_positions.filter(|_| self.json.get(CONTEXT).is_none()).map_or_else(|| self.positive(CONTEXT), Ok)
+        match self.max_positions {
+            Some(max_positions) if self.json.get(CONTEXT).is_none() => Ok(max_positions),
+            _ => self.positive(CONTEXT),
+        }
     }
 
-    /// Returns how many times the original context the scaling is for.
+    /// Returns the scaling factor: the ratio of the extended context to the original one.
     fn extension(&self) -> Result<f64> {
         match self.max_positions {
             Some(extended) if self.json["factor"].is_null() => Ok(extended / self.original_context()?),

@@ -1,4 +1,4 @@
-//! A whole model as plain data: what a family makes of a config, before any weight is read.
+//! A whole model as plain data. A family builds it from the config, before any weight is read.
 
 use serde_json::{Value, json};
 
@@ -10,40 +10,40 @@ use crate::tensor::{CacheNeeds, HeadShape, Pointwise};
 
 pub struct ModelSpec {
     pub hidden: usize,
-    /// Counts the rows of the head, which may be more than the tokenizer's ids.
+    /// The config's `vocab_size`, which is the number of rows in the LM head. It may exceed the tokenizer's size.
     pub stride: usize,
     pub max_positions: usize,
     pub(super) heads: HeadShape,
-    /// Each attention layer names one of these.
+    /// The model's RoPE variants. Attention layers refer to them by index.
     pub(super) ropes: Vec<Rope>,
     /// The names of the embedding's and the head's tensors.
     pub(super) embedding: String,
     pub(super) head: String,
-    /// The config says that the head is the embedding, which may be stored under either name.
+    /// The config's `tie_word_embeddings`. The tied tensor may be stored under either name.
     pub(super) ties_head: bool,
     pub(super) embedding_scale: Option<f32>,
     pub(super) layer_inputs: Option<LayerInputsSpec>,
     pub(super) layers: Vec<LayerSpec>,
     pub(super) final_norm: NormSpec,
-    /// This is applied to what the head gives.
+    /// A function that is applied to the LM head's output, such as a soft cap.
     pub(super) logit_function: Option<Pointwise>,
     /// The rows and columns that share a scale in matrices that are stored as FP8.
     pub(super) fp8_block: Option<[usize; 2]>,
-    /// Checkpoints may have these tensors, which transformers passes over.
+    /// Tensors that a checkpoint may have, but that transformers ignores.
     pub(super) unread_tensors: Vec<String>,
 }
 
-/// The shape of the choices that a model with experts makes for each position.
+/// The shape of the routed experts that a mixture-of-experts model reports for each position.
 #[derive(Clone)]
 pub struct Routing {
-    /// There is an entry for each layer.
+    /// Says for each layer whether it has experts.
     pub has_experts: Vec<bool>,
     pub experts: usize,
     pub per_row: usize,
 }
 
 impl Routing {
-    /// Returns the size of an expert's id, as it is kept and sent.
+    /// Returns the number of bytes in which an expert's id is stored and sent.
     pub fn id_bytes(&self) -> usize {
         if self.experts <= 256 { 1 } else { 2 }
     }
@@ -54,9 +54,9 @@ impl Routing {
 }
 
 impl ModelSpec {
-    /// States the settings that change the output without changing the weights, for the fingerprint.
+    /// Returns the settings that affect the output but aren't in the weights, as text for the fingerprint.
     ///
-    /// Users store fingerprints, so a new setting may show here only for models that use it.
+    /// Users store fingerprints, so a new setting may appear here only for models that use it.
     pub fn identity(&self) -> String {
         let HeadShape { query_heads, kv_heads, .. } = self.heads;
         let epsilon = self.final_norm.epsilon;
@@ -65,7 +65,7 @@ impl ModelSpec {
         fingerprint::config_text(shared, self.settings())
     }
 
-    /// Returns what the model has outside its layers that Llama lacks.
+    /// Returns the settings outside the layers in which the model differs from Llama.
     fn settings(&self) -> Identity {
         let is_basic =
             |rope: &Rope| *rope == self.ropes[0] && rope.magnitude == 1.0 && rope.width == self.heads.head_dim;
@@ -93,12 +93,12 @@ impl ModelSpec {
         Some(Routing { has_experts, experts: first.weights.count, per_row: first.per_row })
     }
 
-    /// Settles what depends on the longest context that will be served.
+    /// Fixes the settings that depend on the longest context that will be served.
     pub fn serve(&mut self, context: usize) {
         self.ropes.iter_mut().for_each(|rope| rope.serve(context));
     }
 
-    /// Returns the longest sequence that has LongRoPE's short factors, if a longer one can be served.
+    /// Returns the length of the longest sequence that uses LongRoPE's short factors, if a longer one can be served.
     pub fn short_rope_tokens(&self) -> Option<usize> {
         self.ropes.iter().find_map(Rope::long_form).map(|(tokens, _)| tokens)
     }
@@ -114,12 +114,13 @@ impl ModelSpec {
         self.ropes.iter().map(load).collect()
     }
 
-    /// Returns the position at which a row's attention costs as much as its weights.
+    /// Returns the position at which a token's attention takes as long as its weight matmuls.
     pub fn doubling_position(&self) -> usize {
         let costs = || self.layers.iter().map(|layer| layer.cost(self.hidden));
         let weights = costs().map(|cost| cost.weights).fold(0, usize::saturating_add);
-        // Attention's products run at about half the speed of the weights'.
-        weights.div_ceil(2 * costs().map(|cost| cost.per_position).sum::<usize>().max(1))
+        // Attention's multiply-adds run at about half the speed of those in the weight matmuls.
+        let per_position: usize = costs().map(|cost| cost.per_position).sum();
+        weights.div_ceil(2 * per_position.max(1))
     }
 
     pub fn cache_needs(&self) -> CacheNeeds {

@@ -7,13 +7,13 @@ use crate::tensor::{Quantization, StoredTensor};
 
 pub(super) struct Tables<'a> {
     pub embedding: &'a str,
-    /// It is `None` when the head is the embedding.
+    /// The name of the LM head's tensor, or `None` if the head is tied to the embedding.
     pub head: Option<&'a str>,
 }
 
 impl ModelSpec {
-    /// Fine-tunes often train the head and leave the config saying that it is tied. transformers then uses the stored
-    /// head.
+    /// Returns the names of the embedding and the LM head. Fine-tunes often train the head while the config still says
+    /// that it is tied. Like transformers, we then use the stored head.
     pub(super) fn tables(&self, weights: &Weights) -> Result<Tables<'_>, LoadError> {
         let embedding = self.embedding.as_str();
         let head = self.head.as_str();
@@ -36,8 +36,8 @@ impl ModelSpec {
                 || self.layer_inputs.as_ref().is_some_and(|inputs| inputs.table == name)
         };
         let copy = Some(self.head.as_str()).filter(|name| !is_table(name));
-        Ok(weights
-            .loaded_bytes(|name| if is_table(name) { table_quantization(quantization) } else { quantization }, copy))
+        let quantization_of = |name: &str| if is_table(name) { table_quantization(quantization) } else { quantization };
+        Ok(weights.loaded_bytes(quantization_of, copy))
     }
 }
 

@@ -1,7 +1,8 @@
-//! Drives a back end that works on all of a step's rows in one call, as a GPU does.
+//! Drives a back end that samples all of a step's rows in one call, as a GPU does.
 //!
-//! It picks from every row at once, each as if the drafts before it were kept. [`Verification::run`] then takes the
-//! picks that count, and only their rows are reported on.
+//! The back end picks a token from every row at once, assuming for each row that the drafts before it are accepted.
+//! [`Verification::run`] then takes the picks up to the first rejected draft. Logprobs are computed only for those
+//! rows.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -34,11 +35,12 @@ pub struct DevicePick {
 pub struct DeviceReportJob<'a> {
     pub job: ReportJob<'a>,
     pub row: usize,
-    /// The index of the row's job in the last call of [`BatchedRows::pick`], and its result. A prompt's row has none.
+    /// The index of the row's job in the last call of [`BatchedRows::pick`], and that job's result. It is `None` for a
+    /// prompt row.
     pub picked: Option<(usize, &'a DevicePick)>,
 }
 
-/// One batch of rows, wherever a device keeps them.
+/// A batch of logits that stays in a device's memory.
 pub trait BatchedRows {
     type Error;
 
@@ -47,7 +49,8 @@ pub trait BatchedRows {
     fn report(&mut self, jobs: &[DeviceReportJob]) -> Result<Vec<Report>, Self::Error>;
 }
 
-/// Adds a job for each row that the sequence could reach. An error says why the row after those has none.
+/// Adds a job for each row that verification could reach. On an error, the jobs of the earlier rows stay, and the error
+/// says why the next row has no job.
 fn add_pick_jobs(sequence: &mut Verification, vocabulary: usize, jobs: &mut Vec<PickJob>) -> Result<(), RowError> {
     // A copy of the sampler advances through the drafts. Dropping it rolls the grammar and the penalties back.
     let mut ahead: Option<RowSampler> = None;

@@ -1,4 +1,4 @@
-//! Records each token's logprobs from the row that decided it, or in a prompt, that predicted it.
+//! Records each token's logprobs from the row that it was sampled from. A prompt token uses the row that predicts it.
 
 use super::layout::RowError;
 use super::logprobs::{LogprobSpec, TokenLogprobs};
@@ -34,7 +34,8 @@ impl LogprobCollector {
         self.records.push(record);
     }
 
-    /// Hands over the records, if they are exactly those of `tokens`: shifted probabilities are never served.
+    /// Takes the records, and fails unless they match `tokens` one for one. This check keeps a token from being served
+    /// with another token's logprobs.
     pub fn take(&mut self, tokens: &[u32]) -> Result<Vec<TokenLogprobs>, RecordMismatch> {
         let records = std::mem::take(&mut self.records);
         if records.iter().map(|record| &record.chosen.id).eq(tokens) {

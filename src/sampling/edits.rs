@@ -1,4 +1,4 @@
-//! The processors that come before temperature, as plain data for one row, so that any device can apply them.
+//! The logits processors that run before temperature. They are plain data for one row, so any device can apply them.
 
 /// The changes to one token's logit, which apply in the order of the fields.
 #[derive(Clone, Copy, Debug)]
@@ -32,8 +32,8 @@ impl Edit {
 
 #[derive(Default)]
 pub struct RowEdits {
-    /// The mask has a bit for each id, from the lowest bit of the first word on, which is set if the id is allowed. The
-    /// mask is empty if every id is allowed.
+    /// A bitmask of the allowed ids, in which id 0 is the lowest bit of the first word. It is empty if every id is
+    /// allowed.
     pub mask: Vec<u32>,
     /// Each id has at most one edit.
     pub edits: Vec<Edit>,

@@ -18,7 +18,8 @@ pub enum RowError {
     Grammar(#[from] GrammarError),
 }
 
-/// A head may be wider than its tokenizer. Batches step by the stride; tokens come from the vocabulary only.
+/// The shape of a row of logits. The LM head may have more outputs than the tokenizer has ids. Rows lie `stride` values
+/// apart, and only the first `vocabulary` values of a row can be sampled.
 #[derive(Clone, Copy, Debug)]
 pub struct RowLayout {
     vocabulary: usize,

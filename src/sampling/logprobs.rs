@@ -1,4 +1,4 @@
-//! What a request asks to know about a token's probabilities, and the record that answers it.
+//! The logprobs that a request asks for, and the record that holds them for one token.
 
 use super::support::Support;
 
@@ -7,12 +7,13 @@ pub const IMPOSSIBLE: f32 = -9999.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogprobMode {
-    /// The model's own distribution, before any processor.
+    /// The model's own distribution, before any logits processor.
     Raw,
-    /// The distribution that the token was drawn from; for a greedy request, before temperature and cutoffs.
+    /// The distribution that the token was drawn from. For a greedy request, it is the distribution before temperature,
+    /// `min_p`, `top_k` and `top_p`.
     Processed,
-    /// The processed distribution, with every token that could have been drawn in place of the best. A greedy request
-    /// could draw only one.
+    /// The processed distribution, listing every token that could have been drawn (its support) instead of the top
+    /// tokens. A greedy request's support is one token.
     Support { with_logprobs: bool },
 }
 
@@ -25,7 +26,7 @@ pub struct LogprobSpec {
 }
 
 impl LogprobSpec {
-    /// Returns the most logprobs that one record can hold, not counting a support.
+    /// Returns the most logprob entries that one record can hold, not counting a support.
     pub fn entries(&self) -> usize {
         1 + self.top + self.named_ids.len()
     }
@@ -35,21 +36,22 @@ impl LogprobSpec {
 pub struct Alternative {
     pub id: u32,
     pub logprob: f32,
-    /// Ranks start at 1. In a ranked list the rank is the token's place; elsewhere, tied tokens count as above it.
+    /// Ranks start at 1. In a list of top tokens, the rank is the token's position. Elsewhere, tokens that tie with
+    /// this one count as ranked above it.
     pub rank: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
     pub chosen: Alternative,
-    /// The best tokens come first, ties go by rising id, and impossible tokens are left out.
+    /// The top tokens, most likely first. Ties are ordered by ascending id, and impossible tokens are left out.
     pub top: Vec<Alternative>,
     pub named: Vec<Alternative>,
     pub support: Option<Box<Support>>,
 }
 
 impl TokenLogprobs {
-    /// Counts the record's logprobs, not counting a support.
+    /// Counts the record's logprob entries, not counting a support.
     pub fn entries(&self) -> usize {
         1 + self.top.len() + self.named.len()
     }

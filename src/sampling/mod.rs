@@ -1,7 +1,7 @@
-//! The rules by which rows of logits become tokens and logprobs. Each is stated once here, and every back end follows
-//! it.
+//! The rules that turn rows of logits into tokens and logprobs. Every back end follows the rules in this module.
 //!
-//! A back end supplies two operations on a row: it picks a token, and it reports the numbers that logprobs are made of.
+//! A back end supplies two operations on a row. It picks a token, and it reports the logits, ranks and softmax sum from
+//! which logprobs are computed.
 
 mod batched;
 mod collector;

@@ -50,7 +50,8 @@ impl NoiseKey {
     }
 }
 
-/// A 52-bit uniform random number for each token of a row. The 8 high bits are cheap in bulk, and rule out most tokens.
+/// A 52-bit uniform random number for each token of a row. The 8 high bits are cheap to generate in bulk, and they are
+/// enough to rule out most tokens. The low bits are generated on demand.
 pub struct Noise {
     high: ChaCha8Rng,
     low: ChaCha8Rng,

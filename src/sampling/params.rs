@@ -1,10 +1,11 @@
-//! What a request may say about how its tokens are chosen.
+//! A request's sampling parameters.
 
 /// Fields are in the order in which they apply. The default draws from the model's own distribution.
 #[derive(Clone, Debug)]
 pub struct SamplingParams {
     pub allowed_ids: Option<Vec<u32>>,
-    /// Each word's last token is forbidden where the reply so far ends with its other tokens. No word is empty.
+    /// Token sequences to ban. A word's last token is banned whenever the reply so far ends with the word's other
+    /// tokens. No word is empty.
     pub bad_words: Vec<Vec<u32>>,
     pub logit_bias: Vec<(u32, f32)>,
     /// The checkpoint forbids these tokens.
@@ -49,7 +50,7 @@ impl SamplingParams {
         self.temperature == 0.0
     }
 
-    /// Returns the first parameter that a sampler couldn't work with, and what it must be.
+    /// Returns the name of the first invalid parameter, and a description of its valid values.
     pub fn broken_rule(&self) -> Option<(&'static str, &'static str)> {
         let rules = [
             ("temperature", "at least 0", (0.0..=f32::MAX).contains(&self.temperature)),
@@ -65,15 +66,23 @@ impl SamplingParams {
         rules.into_iter().find(|(.., holds)| !holds).map(|(name, wanted, _)| (name, wanted))
     }
 
-    /// Returns the most tokens that can be drawn from one row, but for ties with the last of the `top_k`.
+    /// Returns the most tokens that can be drawn from one row, ignoring tokens that tie with the last of the `top_k`.
     pub fn widest_support(&self, vocabulary: usize) -> usize {
         if self.is_greedy() {
             return 1;
         }
-        // A penalty near zero rounds many logits to the same value, so the ties would be no exception.
-        let top_k = self.top_k.filter(|_| self.repetition_penalty >= 1.0);
-        let allowed = self.allowed_ids.as_ref().map(Vec::len);
-        top_k.into_iter().chain(allowed).fold(vocabulary, usize::min)
+        // A repetition penalty near zero rounds many logits to the same value. Ties are then common, so `top_k` is no
+        // bound.
+        let mut widest = vocabulary;
+        if let Some(top_k) = self.top_k
+            && self.repetition_penalty >= 1.0
+        {
+            widest = widest.min(top_k);
+        }
+        if let Some(allowed) = &self.allowed_ids {
+            widest = widest.min(allowed.len());
+        }
+        widest
     }
 
     pub(super) fn has_penalties(&self) -> bool {

@@ -1,4 +1,4 @@
-//! How logprobs are formed: which distribution a mode means, and the arithmetic from a back end's sums to a record.
+//! Chooses the distribution that each logprob mode reports, and turns a back end's sums into a record of logprobs.
 
 use super::logprobs::{Alternative, LogprobMode, LogprobSpec, TokenLogprobs};
 use super::params::SamplingParams;
@@ -23,14 +23,14 @@ impl Softmax {
     }
 }
 
-/// The softmax that a back end is asked about.
+/// The distribution for which a back end computes the softmax.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Distribution {
     /// The row as the model gave it.
     Raw,
     /// The row after masks, bias and penalties.
     Edited,
-    /// The edited row at this temperature, among the tokens that passed the cutoffs.
+    /// The edited row at this temperature, limited to the tokens that passed `min_p`, `top_k` and `top_p`.
     Drawn { temperature: f32 },
 }
 
@@ -46,7 +46,7 @@ impl Distribution {
 pub struct ReportJob<'a> {
     pub distribution: Distribution,
     pub token: u32,
-    /// The back end lists this many of the best tokens, or as many as are possible.
+    /// The back end lists this many top tokens, or fewer if fewer are possible.
     pub top: usize,
     pub named_ids: &'a [u32],
     /// If this is true, the record puts all the mass on `token`, whatever the distribution says.

@@ -1,4 +1,4 @@
-//! One sequence's sampling state: all that a back end needs, beside a row, to pick its next token.
+//! One sequence's sampling state. With a row of logits, it is all that a back end needs to pick the next token.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use super::params::SamplingParams;
 use crate::grammar::Constraint;
 use crate::text::{BudgetDemand, ThinkingBudget};
 
-/// A pick's lead is measured up to this many logits, since a larger lead makes a draft no safer.
+/// A pick's lead is capped at this many logits, because a larger lead makes a draft no more likely to be accepted.
 const MAX_LEAD: f32 = 8.0;
 
 #[derive(Clone, Copy)]
 pub struct Pick {
     pub token: u32,
-    /// The lead is how far another token's logit would have to rise for that token to be picked. It is zero unless the
-    /// sampler is a fork.
+    /// The margin by which the token won: how far another token's logit would have to rise for that token to be picked.
+    /// It is zero unless the sampler comes from [`RowSampler::fork`].
     pub lead: f32,
 }
 
@@ -35,7 +35,7 @@ pub struct RowSampler {
     constraint: Option<Constraint>,
     thinking_budget: Option<ThinkingBudget>,
     measures_lead: bool,
-    /// A drafter may hold its next pick to these tokens.
+    /// If a drafter sets this, the next pick is limited to these tokens.
     candidates: Option<Vec<u32>>,
 }
 
@@ -45,7 +45,7 @@ impl RowSampler {
         Self::with_seed(params.seed, params, choice, prompt)
     }
 
-    /// Does what [`Self::new`] does, with `seed` in place of that of `params`.
+    /// Does what [`Self::new`] does, but uses `seed` instead of `params.seed`.
     pub fn with_seed(seed: u64, params: Arc<SamplingParams>, choice: usize, prompt: &[u32]) -> Self {
         let mut key = NoiseKey::new(seed, choice);
         prompt.iter().for_each(|&token| key.absorb(token));
@@ -126,8 +126,12 @@ impl RowSampler {
             self.recent.push(token);
             self.recent.drain(..self.recent.len().saturating_sub(longest));
         }
-        self.constraint.iter_mut().for_each(|constraint| constraint.advance(token));
-        self.thinking_budget.iter_mut().for_each(|budget| budget.advance(token));
+        if let Some(constraint) = &mut self.constraint {
+            constraint.advance(token);
+        }
+        if let Some(budget) = &mut self.thinking_budget {
+            budget.advance(token);
+        }
     }
 
     /// Writes the mask, bias and penalties of the next row.
@@ -142,7 +146,9 @@ impl RowSampler {
         let only = if let Some(BudgetDemand::Only(id)) = demand { Some(vec![id]) } else { None };
         for allowed in params.allowed_ids.iter().chain(&self.candidates).chain(&only) {
             let mut bits = vec![0; vocabulary.div_ceil(32)];
-            allowed.iter().for_each(|&id| bits[id as usize / 32] |= 1 << (id % 32));
+            for &id in allowed {
+                bits[id as usize / 32] |= 1 << (id % 32);
+            }
             bits.iter_mut().zip(&*mask).for_each(|(bits, so_far)| *bits &= so_far);
             *mask = bits;
         }
@@ -168,7 +174,7 @@ impl RowSampler {
             Edit { repetition: Some(params.repetition_penalty), subtracted, ..Edit::none(id) }
         }));
         if may_repeat {
-            // The sort is stable, so an id's penalties come last.
+            // Merge the edits of each id. The sort is stable, so an id's penalties come last and survive the merge.
             edits.sort_by_key(|edit| edit.id);
             edits.dedup_by(|later, first| {
                 if later.id == first.id {

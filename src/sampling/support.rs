@@ -1,4 +1,5 @@
-//! A sampling support, in a form that is cheap to hold until the reply is written. It may be the whole vocabulary.
+//! The set of tokens that could have been sampled (the support). It may be the whole vocabulary, so it is stored
+//! compactly until the reply is written.
 
 use super::logprobs::{Alternative, IMPOSSIBLE};
 use super::report::Softmax;
@@ -18,8 +19,8 @@ enum Ids {
 pub struct Support {
     ids: Ids,
     count: usize,
-    /// The tokens' logits by ascending id, or none if the reply needs only the ids. Logprobs would not do, since
-    /// rounding can make two of them equal that must keep their ranks.
+    /// The tokens' logits by ascending id. It is empty if the reply needs only the ids. We store logits because two
+    /// different logits can round to the same logprob, which would lose their ranks.
     logits: Box<[f32]>,
     softmax: Softmax,
 }

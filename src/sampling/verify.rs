@@ -1,4 +1,4 @@
-//! Verifies draft tokens. A sequence with k drafts has k + 1 rows, and row i decides emitted token i.
+//! Verifies draft tokens. A sequence with k drafts has k + 1 rows, and output token i is sampled from row i.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use super::collector::LogprobCollector;
 use super::layout::RowError;
 use super::sampler::{Pick, RowSampler};
 
-/// How a back end's time on a batch of rows was divided.
+/// The time that a back end spent on a batch of rows, split between sampling and logprobs.
 #[derive(Clone, Copy, Default)]
 pub struct SampleTimes {
     pub sample: Duration,
@@ -16,12 +16,12 @@ pub struct SampleTimes {
 
 #[derive(Default)]
 pub struct VerifyResult {
-    /// The accepted drafts, then the replacement of the first rejected draft or the token after the last draft.
+    /// The accepted drafts, followed by either the token that replaces the first rejected draft or the bonus token.
     pub tokens: Vec<u32>,
     pub accepted_drafts: usize,
     /// The last pick's [`Pick::lead`].
     pub lead: f32,
-    /// The reason why the row after `tokens` decided nothing. It doesn't count if the reply ends before that row.
+    /// The error that kept the row after `tokens` from giving a token. It is ignored if the reply ends before that row.
     pub fault: Option<RowError>,
     /// The time that one thread spent on this sequence alone, its grammar included.
     pub time: Duration,
@@ -37,7 +37,7 @@ pub struct Verification<'a> {
 }
 
 impl Verification<'_> {
-    /// Takes a pick from each row in turn, and keeps a draft only if it is that pick.
+    /// Picks a token from each row in order, and accepts a draft only if it equals that pick.
     ///
     /// The back end supplies `pick`, which never sees a draft, so the output can't depend on the drafter. `pick` is
     /// given the collector too, so that it may record the row's logprobs at once.

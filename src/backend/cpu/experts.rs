@@ -16,7 +16,7 @@ struct Choice {
 
 #[derive(Default)]
 pub struct ExpertMixer {
-    /// The experts that this pass has chosen so far.
+    /// The routed experts of this forward pass so far, by layer and then by row.
     pub routes: Vec<u32>,
     /// Each row's choices, in rising order of expert.
     choices: Vec<Choice>,
@@ -86,7 +86,7 @@ fn grown(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
 /// Returns the ids of the `count` best scores, in rising order.
 fn best(scores: &[f32], count: usize) -> Vec<usize> {
     let mut ids = Vec::from_iter(0..scores.len());
-    // Adding zero makes a tie of 0 and -0.
+    // Adding zero turns -0 into 0, so that the two tie.
     ids.select_nth_unstable_by(count - 1, |&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)).then(a.cmp(&b)));
     ids.truncate(count);
     ids.sort_unstable();

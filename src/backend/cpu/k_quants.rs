@@ -1,4 +1,4 @@
-//! Makes the blocks of `--quantization q4_k`. Their scales and minimums come from a search, which is candle's.
+//! Quantizes weights for `--quantization q4_k`. It uses candle's search for each block's scales and minimums.
 
 use std::io;
 
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::kernels::Pool;
 use crate::tensor::{Encoding, HeldTensor, Quant, Quantization, StoredTensor};
 
-/// Rows are padded with zeros to whole blocks.
+/// Quantizes `tensor`, padding each row with zeros to a whole number of blocks.
 pub fn to_q4_k(pool: &mut Pool, tensor: StoredTensor) -> io::Result<HeldTensor<'static>> {
     let quant = Quantization::Q4K.quant(tensor.columns, tensor.is_sensitive);
     let dtype = match quant {
@@ -27,7 +27,7 @@ pub fn to_q4_k(pool: &mut Pool, tensor: StoredTensor) -> io::Result<HeldTensor<'
         let mut values = vec![0.0; columns];
         tensor.read_row(row, &mut values);
         if !values.iter().all(|value| value.is_finite()) {
-            // Every scale is then NaN, as a NaN weight's block is in the other types.
+            // These bytes make every scale NaN. The other quantized types also turn a NaN weight's block into NaN.
             return bytes.fill(u8::MAX);
         }
         let blocks = Tensor::from_vec(values, columns, &Device::Cpu).and_then(|row| QTensor::quantize(&row, dtype));
@@ -35,7 +35,10 @@ pub fn to_q4_k(pool: &mut Pool, tensor: StoredTensor) -> io::Result<HeldTensor<'
             *failure.lock() = Some(io::Error::other(error));
         }
     });
-    failure.into_inner().map_or(Ok(HeldTensor::Rewritten { encoding, columns, bytes }), Err)
+    match failure.into_inner() {
+        Some(error) => Err(error),
+        None => Ok(HeldTensor::Rewritten { encoding, columns, bytes }),
+    }
 }
 
 #[cfg(test)]

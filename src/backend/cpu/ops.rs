@@ -1,4 +1,4 @@
-//! The back end's ops on the CPU kernels.
+//! The CPU's implementation of [`Backend`].
 
 use std::io;
 use std::ops::Range;
@@ -21,9 +21,9 @@ use crate::tensor::{
     Arithmetic, Batch, Gating, HeldTensor, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor,
 };
 
-/// A cheap op hands another thread this many rows at a time.
+/// A cheap row-wise op gives each task this many rows.
 const ROWS_PER_TASK: usize = 4;
-/// An op on single values hands over this many.
+/// An elementwise op gives each task this many values.
 const VALUES_PER_TASK: usize = 8192;
 
 #[derive(Default)]
@@ -70,8 +70,9 @@ pub struct CpuBackend {
     recurrence: RecurrenceScratch,
     matmul: MatmulScratch,
     attention: AttentionScratch,
-    /// What adapters' down projections give, and what their up projections give for a gated matrix.
+    /// Scratch for the outputs of LoRA down projections.
     low_rank: Vec<f32>,
+    /// Scratch for the LoRA updates that a gated matrix adds before its activation.
     gate_addends: CpuRows,
     samplers: Vec<SamplerWorker>,
     staging: Staging<HostMemory>,
@@ -114,7 +115,9 @@ impl CpuBackend {
         }
         let blocks = parts.iter().map(|&part| to_q4_k(pool, part)).collect::<io::Result<Vec<_>>>()?;
         let packer = Packer { isa, pool, arena, quantization: None, arithmetic };
-        Ok(pack(packer, &Vec::from_iter(blocks.iter().map(HeldTensor::view)))?.with_inputs(parts[0].columns))
+        let views = Vec::from_iter(blocks.iter().map(HeldTensor::view));
+        let matrix = pack(packer, &views)?;
+        Ok(matrix.with_inputs(parts[0].columns))
     }
 
     /// Runs a cheap op on each row of `values`, with the row's index.
@@ -148,7 +151,7 @@ impl Backend for CpuBackend {
     type Pages = PageStore;
 
     const NUMERICS_VERSION: u32 = 1;
-    /// The host's memory is shared with requests and with other programs.
+    /// The cache gets only a quarter, because the host's memory is shared with requests and with other programs.
     const SIZING: Sizing = Sizing { cache_share: 0.25, prompt_tile_bytes: 16 << 20, prompt_tile_rows: 48 };
 
     fn kind(&self) -> String {
@@ -164,7 +167,8 @@ impl Backend for CpuBackend {
     }
 
     fn sibling(&self) -> Result<Self> {
-        Ok(Self::new(self.isa, self.pool.threads()).map_err(allocating("threads"))?.with_arithmetic(self.arithmetic))
+        let sibling = Self::new(self.isa, self.pool.threads()).map_err(allocating("threads"))?;
+        Ok(sibling.with_arithmetic(self.arithmetic))
     }
 
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<PackedMatrix> {
@@ -401,7 +405,9 @@ impl Backend for CpuBackend {
 
     fn project_logits(&mut self, input: &CpuRows, head: &PackedMatrix, last: Option<Pointwise>, out: &mut CpuLogits) {
         self.project(input, head, &mut out.0);
-        last.into_iter().for_each(|function| self.map_rows(&mut out.0, function));
+        if let Some(function) = last {
+            self.map_rows(&mut out.0, function);
+        }
     }
 
     fn spread_logits(&mut self, input: &CpuRows, columns: Option<&Vec<f32>>, CpuLogits(out): &mut CpuLogits) {
@@ -417,7 +423,8 @@ impl Backend for CpuBackend {
         let logits = self.host(logits, layout)?;
         self.samplers.iter_mut().for_each(|worker| worker.times = SampleTimes::default());
         self.pool.for_items(&mut self.samplers, sequences, |worker, sequence| worker.sample(logits, sequence));
-        // Threads sample and record in turn while a row is in their cache, so the wall time is split in proportion.
+        // Each thread computes a row's logprobs right after sampling it, so the two phases overlap. We split the wall
+        // time in proportion to the threads' time in each.
         let logprobs: Duration = self.samplers.iter().map(|worker| worker.times.logprobs).sum();
         let both = logprobs + self.samplers.iter().map(|worker| worker.times.sample).sum::<Duration>();
         let wall = start.elapsed();

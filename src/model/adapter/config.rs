@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, LoadError};
 
-/// These settings only describe an adapter, or only bear on its training.
+/// These settings don't affect inference. They only describe an adapter or control its training.
 const WITHOUT_EFFECT: [&str; 11] = [
     "auto_mapping",
     "ensure_weight_tying",
@@ -20,7 +20,7 @@ const WITHOUT_EFFECT: [&str; 11] = [
     "runtime_config",
     "task_type",
 ];
-/// These ways to start an adapter leave the base model as it is.
+/// These values of `init_lora_weights` leave the base model's weights unchanged.
 const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 const PEFT_DEFAULT: f64 = 8.0;
 
@@ -48,7 +48,7 @@ struct Stored {
     others: Map<String, Value>,
 }
 
-/// Picks modules by a pattern for their whole name, or by their names' last parts.
+/// Selects modules either by a regex for the whole name, or by a list of name suffixes.
 enum Modules {
     Matching(Regex),
     EndingIn(Vec<String>),
@@ -80,7 +80,7 @@ fn regex(field: &str, pattern: &str) -> Result<Regex, String> {
 
 /// A number that may differ from module to module.
 struct PerModule {
-    /// The first pattern that fits the end of a module's name counts.
+    /// The first pattern that matches the end of a module's name gives its number.
     patterns: Vec<(Regex, f64)>,
     otherwise: f64,
 }
@@ -102,7 +102,7 @@ impl PerModule {
 }
 
 pub struct AdapterConfig {
-    /// The Hub id or path of the model that it was trained on, and that model's revision.
+    /// The Hub id or path of the model that the adapter was trained on. `revision` is that model's revision.
     pub base: Option<String>,
     pub revision: Option<String>,
     ranks: PerModule,
@@ -147,9 +147,10 @@ impl AdapterConfig {
     /// Returns true if PEFT would apply the adapter's tensors for this module.
     pub(super) fn targets(&self, module: &str) -> bool {
         let layer = module.split('.').find_map(|part| part.parse().ok());
-        self.targets.as_ref().is_none_or(|targets| targets.has(module))
-            && !self.excluded.as_ref().is_some_and(|excluded| excluded.has(module))
-            && (self.layers.is_empty() || layer.is_some_and(|layer| self.layers.contains(&layer)))
+        let is_targeted = self.targets.as_ref().is_none_or(|targets| targets.has(module));
+        let is_excluded = self.excluded.as_ref().is_some_and(|excluded| excluded.has(module));
+        let is_in_layers = self.layers.is_empty() || layer.is_some_and(|layer| self.layers.contains(&layer));
+        is_targeted && !is_excluded && is_in_layers
     }
 
     pub(super) fn rank_of(&self, module: &str) -> usize {
@@ -158,11 +159,13 @@ impl AdapterConfig {
 
     pub(super) fn scale_of(&self, module: &str) -> f32 {
         let rank = self.ranks.of(module);
-        (self.alphas.of(module) / if self.divides_by_root { rank.sqrt() } else { rank }) as f32
+        let divisor = if self.divides_by_root { rank.sqrt() } else { rank };
+        (self.alphas.of(module) / divisor) as f32
     }
 }
 
-/// PEFT gains variants often, so a setting that isn't known must be off.
+/// Returns whether a setting can be ignored. PEFT often gains new variants, so an unknown setting must be null, false
+/// or empty.
 fn is_harmless(name: &str, value: &Value) -> bool {
     match (name, value) {
         (_, Value::Null | Value::Bool(false)) | ("init_lora_weights", Value::Bool(true)) => true,

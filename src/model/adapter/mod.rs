@@ -1,4 +1,4 @@
-//! Reads a LoRA adapter that PEFT saved, and arranges it as a network's products are.
+//! Reads a LoRA adapter that PEFT saved, and rearranges its weights to match the network's fused matrices.
 
 mod config;
 
@@ -14,7 +14,7 @@ use crate::tensor::{LowRank, LowRankPart};
 const PEFT_PREFIX: &str = "base_model.model.";
 const TENSOR_ENDINGS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 
-/// One module's two matrices, row-major. `up` has the scale in it.
+/// One module's `lora_A` (`down`) and `lora_B` (`up`), row-major. `up` is already multiplied by the LoRA scale.
 struct ModuleUpdate {
     rank: usize,
     down: Vec<f32>,
@@ -22,14 +22,14 @@ struct ModuleUpdate {
 }
 
 pub struct AdapterUpdates {
-    /// There is an entry for each of the network's products.
+    /// One entry for each of the network's [`ProductLayout`]s. It is `None` where the adapter changes nothing.
     pub updates: Vec<Option<LowRank>>,
-    /// The hash of what it adds to each module, whatever the files' form.
+    /// The hash of each module's update. It doesn't depend on how the adapter's files are laid out.
     pub digest: u128,
 }
 
 impl AdapterUpdates {
-    /// `renames` are those of the model's own tensors.
+    /// Reads an adapter. `renames` are the replacements that the base model applies to its own tensor names.
     pub fn read(
         checkpoint: &Checkpoint,
         products: &[ProductLayout],
@@ -67,7 +67,8 @@ impl AdapterUpdates {
             if !down.iter().chain(&up).all(|value| value.is_finite()) {
                 return Err(fail("it has a value that is not finite"));
             }
-            // `lora_B` begins as zeros, but with zeros in `lora_A` neither could ever have been trained.
+            // `lora_B` may be zero, because it is initialized that way. If `lora_A` were zero too, neither could have
+            // been trained.
             if checkpoint.is_update() && down.iter().all(|&value| value == 0.0) {
                 return Err(fail("its `lora_A` is all zeros; is the file still being written?"));
             }
@@ -127,7 +128,8 @@ fn digest(modules: &BTreeMap<String, ModuleUpdate>) -> u128 {
     let mut hasher = Xxh3::new();
     for (name, ModuleUpdate { rank, down, up }) in modules {
         hasher.update(format!("{name} {rank}\n").as_bytes());
-        [down, up].into_iter().for_each(|values| hasher.update(bytemuck::cast_slice(values)));
+        hasher.update(bytemuck::cast_slice(down.as_slice()));
+        hasher.update(bytemuck::cast_slice(up.as_slice()));
     }
     hasher.digest128()
 }

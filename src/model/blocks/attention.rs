@@ -1,4 +1,4 @@
-//! Grouped-query attention with rotary positions, over the whole sequence or a window of it.
+//! Grouped-query attention with RoPE, over the whole sequence or a sliding window.
 
 use serde_json::json;
 
@@ -11,30 +11,31 @@ use crate::checkpoint::LoadError;
 use crate::model::fingerprint::TensorRole;
 use crate::tensor::{AttentionMask, HeadShape, Pointwise, Span};
 
-/// The norms of the queries and of the keys, which come before the rotation and share an epsilon.
+/// The query and key norms. They run before RoPE and share an epsilon.
 pub enum QkNorms<N> {
     None,
     EachHead([N; 2]),
     AllHeads([N; 2]),
-    /// Each query head has a norm, in a layer without keys of its own.
+    /// Only the query heads are normalized, because the layer has no keys of its own.
     EachQuery(N),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum KeySource {
     Own,
-    /// The layer has only queries. It reads the keys and values of the layer with this index among those that have some.
+    /// The layer has only queries, and shares another layer's keys and values. The index counts only the layers that
+    /// store keys and values.
     Shared(usize),
 }
 
 pub struct AttentionSpec {
     pub heads: HeadShape,
-    /// A row sees this many positions, its own included. Without a window it sees all.
+    /// The sliding window: a token attends to this many positions, including its own. `None` means full attention.
     pub window: Option<usize>,
     pub span: Span,
     /// The width of a row of the input.
     pub inputs: usize,
-    /// The index of the layer's rope among the model's.
+    /// The index of the layer's RoPE in the model's list, or `None` if the layer has no RoPE.
     pub rope: Option<usize>,
     pub keys: KeySource,
     /// The modules of the queries, the keys and the values, in that order.
@@ -42,11 +43,13 @@ pub struct AttentionSpec {
     pub qk_norms: QkNorms<NormSpec>,
     /// Each value head has a norm without a weight, which shares the others' epsilon.
     pub norms_values: bool,
-    /// Scores are divided by this, or else by the root of the heads' size.
+    /// Scores are divided by this. The default is `sqrt(head_dim)`.
     pub score_divisor: Option<f32>,
-    /// The tensor with each head's score that takes part in the softmax and has no value.
+    /// The name of the tensor of attention sinks. A head's sink is an extra score that joins the softmax but has no
+    /// value.
     pub sinks: Option<String>,
-    /// Each query head is followed by a gate of its size, whose sigmoid multiplies the head's result.
+    /// If this is true, the query projection outputs a gate of the same size after each query head. The gate's sigmoid
+    /// multiplies that head's output.
     pub is_gated: bool,
     pub output: LinearSpec,
 }

@@ -1,4 +1,4 @@
-//! What every mixer and feed-forward block has in common.
+//! The interface that all token mixers (attention and Gated DeltaNet) and feed-forward blocks share.
 
 use crate::backend::{AdaptedRows, Backend};
 use crate::tensor::Batch;
@@ -9,9 +9,9 @@ pub struct Pass<'a, B: Backend> {
     pub batch: &'a Batch,
     pub adapted: &'a [AdaptedRows<'a, B::Adapter>],
     pub pages: &'a mut B::Pages,
-    /// Each row's own input for each layer, in a model that has those.
+    /// Each row's per-layer embeddings, if the model has them.
     pub layer_inputs: &'a B::Rows,
-    /// Attention only stores the rows' keys and values, and gives no output.
+    /// If this is true, attention only stores the rows' keys and values, and produces no output.
     pub only_keys: bool,
 }
 
@@ -22,7 +22,7 @@ pub enum Output<'a, Rows> {
 }
 
 impl<Rows> Output<'_, Rows> {
-    /// Takes a result that is already in a buffer, and may leave anything in that buffer.
+    /// Delivers a result that is already in a buffer. The buffer's contents are unspecified afterwards.
     pub fn put<B: Backend<Rows = Rows>>(self, backend: &mut B, result: &mut Rows) {
         match self {
             Self::AddTo(rows) => backend.add_rows(rows, result),
@@ -31,15 +31,16 @@ impl<Rows> Output<'_, Rows> {
     }
 }
 
-/// A block's settings that its tensors don't show, for the fingerprint.
+/// The settings of a block that the fingerprint must hash because its tensors don't reveal them.
 pub type Identity = serde_json::Map<String, serde_json::Value>;
 
-/// Keeps the settings that are given. Users store fingerprints, so a new one may show only for models that use it.
+/// Collects the settings that aren't `None`. Users store fingerprints, so a new setting must be `None` for every model
+/// that doesn't use it.
 pub fn identity<const N: usize>(settings: [(&str, Option<serde_json::Value>); N]) -> Identity {
     settings.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
 }
 
-/// Splits off the buffers that a block needs itself from those that it leaves to the blocks within it.
+/// Splits `scratch` into the `N` buffers that a block uses itself, and the rest, which its nested blocks may use.
 pub fn take<const N: usize, Rows>(scratch: &mut [Rows]) -> (&mut [Rows; N], &mut [Rows]) {
     scratch.split_first_chunk_mut().expect("there are buffers for the deepest block")
 }
@@ -48,7 +49,7 @@ pub fn take<const N: usize, Rows>(scratch: &mut [Rows]) -> (&mut [Rows; N], &mut
 #[derive(Clone, Copy)]
 pub struct RowCost {
     pub weights: usize,
-    /// These come on top for each earlier position of the row's sequence.
+    /// The additional multiply-adds for each earlier position in the row's sequence.
     pub per_position: usize,
 }
 

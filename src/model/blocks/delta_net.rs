@@ -1,4 +1,4 @@
-//! Gated DeltaNet: a mixer that keeps a matrix for each head in place of keys and values.
+//! Gated DeltaNet, a linear attention layer. It keeps a state matrix for each head instead of keys and values.
 
 use serde_json::json;
 
@@ -48,8 +48,12 @@ impl DeltaNetSpec {
         let by_channel = loader.values(&name("conv1d.weight"), &[channels, 1, shape.taps])?;
         let by_tap = (0..by_channel.len()).map(|index| by_channel[index % channels * shape.taps + index / channels]);
         let mut rates = loader.values(&name("A_log"), &[heads])?;
-        // GGUF files have the rates themselves.
-        rates.iter_mut().filter(|_| !loader.weights.is_gguf()).for_each(|rate| *rate = -libm::expf(*rate));
+        // GGUF files store `-exp(A_log)` directly.
+        if !loader.weights.is_gguf() {
+            for rate in &mut rates {
+                *rate = -libm::expf(*rate);
+            }
+        }
         let norm = NormSpec { module: name("norm"), epsilon: self.epsilon, adds_one: false };
         loader.recurrent_layers += 1;
         let arrangement = match is_fused {
@@ -60,7 +64,8 @@ impl DeltaNetSpec {
         let input = input.load_arranged(loader, loader.hidden, loader.quantization, arrangement)?;
         let output = LinearSpec::new(name("out_proj"), loader.hidden).load(loader, values)?;
         if shape.has_tiled_heads && heads != shape.key_heads {
-            // An adapter has the heads in another order than such a file.
+            // A GGUF file with tiled heads orders them differently from an adapter, so these matrices can't take LoRA
+            // updates.
             loader.products[first_product..].iter_mut().for_each(|product| product.runs.clear());
         }
         Ok(DeltaNet {
@@ -83,7 +88,7 @@ impl DeltaNetSpec {
 
 struct DeltaNet<B: Backend> {
     shape: DeltaShape,
-    /// It gives the recurrence's input, and then a gate for each value.
+    /// This projection outputs the gated delta rule's input, followed by a gate for each value.
     input: Linear<B>,
     recurrence: Recurrence<B::Vector>,
     norm: Norm<B>,

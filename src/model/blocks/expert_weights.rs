@@ -16,7 +16,8 @@ pub struct ExpertWeightsSpec {
     pub count: usize,
     pub intermediate: usize,
     pub activation: Activation,
-    /// The experts have biases. If they are fused, gate and up take turns, and inputs come before outputs.
+    /// If this is true, the experts have biases, as in gpt-oss. In a fused tensor, the gate's and the up projection's
+    /// outputs then alternate, and the input dimension comes first.
     pub is_interleaved: bool,
 }
 
@@ -82,12 +83,9 @@ impl ExpertWeightsSpec {
         let size = self.intermediate;
         let hidden = loader.hidden;
         let both = loader.tensor(TensorRole::Matrix, &self.name("gate_up_proj"), &[count, 2 * size, hidden])?;
-        let down = ["down_proj.weight", "down_proj"].map(|part| self.name(part));
-        let down = loader.tensor(
-            TensorRole::Matrix,
-            &down[usize::from(!loader.weights.has(&down[0]))],
-            &[count, hidden, size],
-        )?;
+        let with_suffix = self.name("down_proj.weight");
+        let down_name = if loader.weights.has(&with_suffix) { with_suffix } else { self.name("down_proj") };
+        let down = loader.tensor(TensorRole::Matrix, &down_name, &[count, hidden, size])?;
         let parts =
             |index| [both.part(2 * index, 2 * count), both.part(2 * index + 1, 2 * count), down.part(index, count)];
         (0..count).map(|index| self.expert(loader, parts(index), None)).collect()

@@ -12,7 +12,7 @@ use crate::checkpoint::LoadError;
 use crate::model::fingerprint::activation_name;
 use crate::tensor::Pointwise;
 
-/// An MLP that every row goes through, and whose result is multiplied by the sigmoid of one output of `gate`.
+/// A shared expert, which every row goes through. Its output is multiplied by the sigmoid of `gate`'s single output.
 pub struct SharedExpertSpec {
     pub mlp: GatedMlpSpec,
     pub gate: LinearSpec,
@@ -22,9 +22,10 @@ pub struct ExpertsSpec {
     pub router: LinearSpec,
     pub weights: ExpertWeightsSpec,
     pub per_row: usize,
-    /// The weights are a softmax over the chosen experts' scores, or else over all.
+    /// If this is true, the routing weights are a softmax over the chosen experts' scores (`norm_topk_prob`). Otherwise
+    /// the softmax is over all experts.
     pub renormalizes: bool,
-    /// The tensor with a further factor for each expert's weight.
+    /// The name of a tensor with an extra factor for each expert's routing weight.
     pub scales: Option<String>,
     pub shared: Option<SharedExpertSpec>,
 }

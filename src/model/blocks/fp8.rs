@@ -2,7 +2,7 @@
 
 use crate::tensor::{Dtype, Encoding, HeldTensor};
 
-/// The type has no infinity, and one NaN of each sign.
+/// Decodes an E4M3 value. The type has no infinity, and one NaN of each sign.
 fn value(code: u8) -> f32 {
     // An f16 with these bits has the same sign and mantissa, and an exponent whose bias is larger by 8.
     let narrow = half::f16::from_bits(u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7);

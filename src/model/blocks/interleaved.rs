@@ -1,4 +1,4 @@
-//! gpt-oss's tensors of all experts, which are stored either transposed or as MXFP4.
+//! Reads gpt-oss's fused expert tensors, which are stored either transposed or as MXFP4.
 
 use super::loader::Loader;
 use crate::backend::Backend;
@@ -10,7 +10,7 @@ const BLOCK: usize = 32;
 
 enum Form<'a> {
     Transposed(StoredTensor<'a>),
-    /// Each block has a byte of `scales`, and its codes two to a byte, the first in the low bits.
+    /// Each block has one byte in `scales`. Its codes are packed two to a byte, with the first in the low bits.
     Mxfp4 {
         codes: &'a [u8],
         scales: &'a [u8],
@@ -57,7 +57,7 @@ impl<'a> InterleavedTensor<'a> {
                 let per_row = self.inputs / BLOCK;
                 let rows = outputs.map(|output| expert * self.outputs + output);
                 for block in rows.flat_map(|row| row * per_row..(row + 1) * per_row) {
-                    // GGUF's block has the scale, and then each code of the first half with one of the second.
+                    // GGUF's block starts with the scale. Byte `i` after it packs code `i` with code `i + 16`.
                     let code = |index: usize| codes[(block * BLOCK + index) / 2] >> (4 * (index % 2)) & 15;
                     bytes.push(scales[block]);
                     bytes.extend((0..BLOCK / 2).map(|index| code(index) | code(index + BLOCK / 2) << 4));

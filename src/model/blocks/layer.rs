@@ -1,5 +1,5 @@
-//! A layer is a mixer, which reads other positions, and then a feed-forward block. Each has its norms, and adds to the
-//! residual stream. This is the one file that lists the kinds of block.
+//! A decoder layer: a token mixer (attention or Gated DeltaNet), and then a feed-forward block. Each has its own norms
+//! and adds to the residual stream. This is the only file that lists the kinds of block.
 
 use serde_json::Value;
 
@@ -72,7 +72,7 @@ pub struct LayerSpec {
     pub input_gate: Option<SublayerSpec<LayerInputGateSpec>>,
     /// This multiplies what each block adds to the residual stream.
     pub branch_scale: Option<f32>,
-    /// The tensor with one factor for the whole residual stream, as it leaves the layer.
+    /// The name of a one-value tensor that multiplies the residual stream at the end of the layer.
     pub output_scale: Option<String>,
 }
 
@@ -91,14 +91,14 @@ impl LayerSpec {
             FeedForwardSpec::Experts(experts) => experts.identity(),
             FeedForwardSpec::MlpAndExperts(both) => both.experts.identity(),
         });
-        let page_table = |norm: &NormPlacement| match norm {
+        let placement = |norm: &NormPlacement| match norm {
             NormPlacement::Before(_) => None,
             NormPlacement::After(_) => Some("after".into()),
             NormPlacement::Around(_) => Some("around".into()),
         };
         settings.extend(identity([
-            ("mixer_norm", page_table(&self.mixer.norm)),
-            ("feed_forward_norm", page_table(&self.feed_forward.norm)),
+            ("mixer_norm", placement(&self.mixer.norm)),
+            ("feed_forward_norm", placement(&self.feed_forward.norm)),
             ("branch_scale", self.branch_scale.map(Value::from)),
         ]));
         settings

@@ -1,4 +1,5 @@
-//! Per-layer embeddings: each token brings a small input of its own for each layer, which a gate lets in.
+//! Per-layer embeddings, as in Gemma 4. Each token has a small extra input for each layer, which a gate adds to the
+//! residual stream.
 
 use std::ops::Range;
 
@@ -14,8 +15,9 @@ pub struct LayerInputsSpec {
     pub layers: usize,
     /// The width of one layer's input.
     pub width: usize,
-    /// The name of the embedding's tensor, and of the module that projects the main embedding.
+    /// The name of the per-layer embedding's tensor.
     pub table: String,
+    /// The name of the module that projects the main embedding to the per-layer inputs.
     pub projection: String,
     pub norm: NormSpec,
 }
@@ -44,7 +46,7 @@ pub struct LayerInputs<B: Backend> {
 }
 
 impl<B: Backend> LayerInputs<B> {
-    /// Gives each row of `out` the inputs of all layers, one after another.
+    /// Writes the inputs of all layers, concatenated, to each row of `out`.
     pub fn forward(
         &self,
         backend: &mut B,
@@ -66,7 +68,7 @@ impl<B: Backend> LayerInputs<B> {
 
 /// `projection(gelu(gate(x)) * input)`.
 pub struct LayerInputGateSpec {
-    /// Where the layer's input is among all layers'.
+    /// The columns of this layer's input within the concatenated inputs of all layers.
     pub columns: Range<usize>,
     pub gate: LinearSpec,
     pub projection: LinearSpec,

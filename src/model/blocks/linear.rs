@@ -1,4 +1,4 @@
-//! A projection, perhaps with a bias.
+//! A linear layer with an optional bias.
 
 use std::ops::Range;
 
@@ -9,11 +9,11 @@ use crate::backend::{AdaptedRows, Backend};
 use crate::checkpoint::LoadError;
 use crate::tensor::Quantization;
 
-/// The outputs of a matrix, as runs of its modules' outputs. Each has its module's index.
+/// The order of a fused matrix's outputs. Each entry is a module's index and a range of that module's outputs.
 pub type Arrangement = Vec<(usize, Range<usize>)>;
 
 pub struct LinearSpec {
-    /// Modules that read the same input, each with its count of outputs. They run as one matrix.
+    /// The modules that read the same input, each with its number of outputs. They are fused into one matrix.
     pub modules: Vec<(String, usize)>,
     pub has_bias: bool,
 }
@@ -31,7 +31,7 @@ impl LinearSpec {
         self.modules.iter().map(|&(_, outputs)| 0..outputs).enumerate().collect()
     }
 
-    /// A bias keeps the modules' order.
+    /// Loads the matrix with its outputs in the order of `arrangement`. The bias is not rearranged.
     pub(super) fn load_arranged<B: Backend>(
         &self,
         loader: &mut Loader<B>,

@@ -13,7 +13,8 @@ impl From<BackendError> for LoadError {
     }
 }
 
-/// The error of an embedding and of the head goes straight into every logit, so they keep 8 bits.
+/// Returns the quantization of the embedding and the LM head. They keep 8 bits, because their error goes straight into
+/// every logit.
 pub fn table_quantization(quantization: Option<Quantization>) -> Option<Quantization> {
     quantization.and(Some(Quantization::Q8_0))
 }
@@ -25,8 +26,9 @@ pub struct Loader<'a, B> {
     pub hidden: usize,
     pub quantization: Option<Quantization>,
     pub digest: WeightDigest<'a>,
-    /// These count the layers so far that have keys and values, and a recurrent state, in the cache.
+    /// The number of layers loaded so far that store keys and values in the cache.
     pub kv_layers: usize,
+    /// The number of layers loaded so far that store a recurrent state in the cache.
     pub recurrent_layers: usize,
     pub products: Vec<ProductLayout>,
     fp8_block: Option<[usize; 2]>,
@@ -40,11 +42,12 @@ impl<'a, B: Backend> Loader<'a, B> {
         quantization: Option<Quantization>,
         fp8_block: Option<[usize; 2]>,
     ) -> Self {
-        let (digest, products) = Default::default();
+        let digest = WeightDigest::default();
+        let products = Vec::new();
         Self { backend, weights, hidden, quantization, digest, kv_layers: 0, recurrent_layers: 0, products, fp8_block }
     }
 
-    /// Every tensor is read through here or through [`Self::codes`], so none is missing from the digest.
+    /// Reads a tensor. Every tensor is read through this method or [`Self::codes`], so the digest covers them all.
     pub fn tensor(&mut self, role: TensorRole, name: &str, shape: &[usize]) -> Result<StoredTensor<'a>, LoadError> {
         let mut tensor = self.weights.tensor(name, shape)?;
         tensor.is_sensitive = Quantization::is_sensitive(name);

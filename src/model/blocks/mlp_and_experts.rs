@@ -13,7 +13,8 @@ pub struct MlpAndExpertsSpec {
     pub mlp_norms: [NormSpec; 2],
     pub experts: ExpertsSpec,
     pub expert_norms: [NormSpec; 2],
-    /// The router has a norm too, whose weight is this tensor over the root of its length.
+    /// The name of the router's scale tensor. The router's norm uses that tensor divided by `sqrt(hidden)` as its
+    /// weight.
     pub router_scale: String,
 }
 

@@ -1,4 +1,5 @@
-//! The parts that layers are made of. Each has a spec, which a family fills in, and a loaded form, which runs.
+//! The building blocks of layers. Each has a spec, which a model family fills in, and a loaded form, which runs the
+//! forward pass.
 
 mod attention;
 mod block;

@@ -11,7 +11,7 @@ pub struct NormSpec {
     /// The module's name in transformers, without `.weight`.
     pub module: String,
     pub epsilon: f32,
-    /// The norm scales by one plus its weight. GGUF files have that sum.
+    /// If this is true, the norm scales by `1 + weight`. GGUF files store that sum directly.
     pub adds_one: bool,
 }
 
@@ -21,7 +21,7 @@ impl NormSpec {
         Self { module: module.into(), ..*self }
     }
 
-    /// Loads it as a norm over the residual stream.
+    /// Loads the norm at the width of the residual stream.
     pub fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Norm<B>, LoadError> {
         self.load_over(loader, loader.hidden)
     }

@@ -1,4 +1,4 @@
-//! A matrix of one or more linear modules, to whose product an adapter may add.
+//! A matrix that fuses one or more linear modules. A LoRA adapter may add to its output.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::block::Output;
 use super::loader::Loader;
 use crate::backend::{Adaptation, AdaptedRows, Backend};
 
-/// A run of one module's outputs.
+/// A contiguous range of one module's outputs.
 #[derive(Clone)]
 pub struct ModuleRun {
     /// The module's name in transformers.
@@ -15,18 +15,18 @@ pub struct ModuleRun {
     pub rows: Range<usize>,
 }
 
-/// Says where the modules are in a matrix, which is all that loading an adapter needs to know of it.
+/// Says where each module's outputs lie in a fused matrix. Loading an adapter needs to know nothing else about the
+/// matrix.
 #[derive(Clone)]
 pub struct ProductLayout {
     pub inputs: usize,
-    /// The product's outputs are these, one after another. Those of a gated matrix are the gate's and then the up
-    /// projection's.
+    /// The matrix's outputs, in order. A gated matrix lists the gate's outputs and then the up projection's.
     pub runs: Vec<ModuleRun>,
 }
 
 pub struct Projection<B: Backend> {
     weights: B::Matrix,
-    /// The index of its layout among the network's.
+    /// The index of this matrix's [`ProductLayout`] in the network's list.
     product: usize,
 }
 

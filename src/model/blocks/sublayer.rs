@@ -1,4 +1,4 @@
-//! A block with its norms, and its way into the residual stream.
+//! A block with its norms and its residual connection.
 
 use super::block::{Block, Output, Pass};
 use super::loader::Loader;
@@ -9,9 +9,9 @@ use crate::tensor::Pointwise;
 
 /// Says where a block's norms sit.
 pub enum NormPlacement {
-    /// The norm treats the block's input.
+    /// Pre-norm: the norm applies to the block's input.
     Before(NormSpec),
-    /// The norm treats the block's output, before that joins the residual stream.
+    /// Post-norm: the norm applies to the block's output, before the output is added to the residual stream.
     After(NormSpec),
     Around([NormSpec; 2]),
 }
@@ -22,7 +22,7 @@ pub struct SublayerSpec<BlockSpec> {
 }
 
 impl<BlockSpec> SublayerSpec<BlockSpec> {
-    /// `scale` multiplies what joins the residual stream.
+    /// Loads the block and its norms. `scale` multiplies the output before it is added to the residual stream.
     pub(super) fn load<B: Backend>(
         &self,
         loader: &mut Loader<B>,

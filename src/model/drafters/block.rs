@@ -1,4 +1,5 @@
-//! DFlash, DFlash2 and DSpark: one pass over the newest token and a run of masks drafts a whole block.
+//! The block drafters DFlash, DFlash2 and DSpark. One forward pass over the newest token and a run of mask tokens
+//! drafts a whole block.
 
 use super::buffers::DrafterStream;
 use super::half_layer::{FilterShape, HalfLayer};
@@ -12,10 +13,10 @@ use crate::tensor::Pointwise;
 
 #[derive(Clone, Copy)]
 pub struct BlockLayout {
-    /// The newest token has the first row, and `mask` has the others.
+    /// The number of rows in a block. The first row's input is the newest token, and the others' is the `mask` token.
     pub rows: usize,
     pub mask: u32,
-    /// This row guesses the first draft token, and each later row one more.
+    /// The row that predicts the first draft token. Each later row predicts the next one.
     pub first_row: usize,
 }
 
@@ -59,7 +60,8 @@ pub struct BlockNetwork<B: Backend> {
 }
 
 impl<B: Backend> BlockNetwork<B> {
-    /// Every layer makes its keys and values from the same rows.
+    /// Stores the keys and values of the target's positions. Every layer computes them from the same fused auxiliary
+    /// hidden states.
     pub(super) fn write_context(&self, pass: &mut Pass<B>, aux_hidden: &B::Rows, stream: &mut DrafterStream<B::Rows>) {
         let DrafterStream { residual, normed, scratch, .. } = stream;
         self.fusion.forward(pass, aux_hidden, Output::Store(residual));

@@ -2,10 +2,10 @@
 
 #[derive(Default)]
 pub struct DrafterBuffers<Rows> {
-    /// The taps of the target's last pass, side by side.
+    /// The auxiliary hidden states from the target's last pass, concatenated in each row.
     pub(super) aux_hidden: Rows,
     pub(super) stream: DrafterStream<Rows>,
-    /// It stays empty, since no drafter has inputs for each layer.
+    /// This buffer stays empty, because no drafter has per-layer embeddings.
     pub(super) layer_inputs: Rows,
 }
 
@@ -13,10 +13,11 @@ pub struct DrafterBuffers<Rows> {
 pub(super) struct DrafterStream<Rows> {
     pub residual: Rows,
     pub normed: Rows,
-    /// These hold nothing between the parts of a pass.
+    /// Temporary buffers, which hold nothing from one part of a pass to the next.
     pub spare: [Rows; 3],
     pub scratch: [Rows; 4],
-    /// What the head made of the last pass, and DFlash2's gates for the same rows.
+    /// The LM head's output in the last pass.
     pub logits: Rows,
+    /// DFlash2's gates for the rows of `logits`.
     pub gates: Rows,
 }

@@ -1,8 +1,8 @@
-//! EAGLE-3 and MTP heads: one layer makes the next state from a token and the state before it.
+//! EAGLE-3 and MTP heads. One layer computes the next hidden state from a token and the previous hidden state.
 //!
-//! That pair is kept at the token's position, so all that a page holds follows from the tokens up to its end. Position
-//! zero has no such pair, and no row sees it. A draft's own states and keys lie where the target's rows of the same
-//! step will put the true ones.
+//! The keys and values of that pair are stored at the token's position, so a page's contents depend only on the tokens
+//! up to its end. Position zero has no previous state, and no row attends to it. A draft token's states and keys are
+//! written to the slots that the target's rows overwrite in the same step.
 
 use std::ops::Range;
 
@@ -23,9 +23,9 @@ pub enum ChainSpec {
 pub struct EagleSpec {
     pub norms_all_taps: bool,
     pub norms_each_tap: bool,
-    /// The residual stream starts from the normed state.
+    /// If this is true, the residual stream starts from the hidden state after its norm.
     pub norms_residual: bool,
-    /// The next pass gets the state after the final norm.
+    /// If this is true, the next pass receives the hidden state after the final norm.
     pub norms_output: bool,
 }
 
@@ -47,12 +47,17 @@ impl ChainSpec {
                 (Inlet::Mtp { token_norm, fusion: fusion.load(loader, 2 * hidden)? }, "pre_fc_norm_hidden", true)
             }
             &Self::Eagle(EagleSpec { norms_all_taps, norms_each_tap, norms_residual, norms_output }) => {
-                let of_all = norms_all_taps.then(|| (norm.named("input_norm"), 0..all));
-                let of_each = (0..taps)
-                    .filter(|_| norms_each_tap)
-                    .map(|tap| (norm.named(format!("fc_norm.{tap}")), tap * tap_width..(tap + 1) * tap_width));
+                let mut norms = Vec::new();
+                if norms_all_taps {
+                    norms.push((norm.named("input_norm"), 0..all));
+                }
+                if norms_each_tap {
+                    for tap in 0..taps {
+                        norms.push((norm.named(format!("fc_norm.{tap}")), tap * tap_width..(tap + 1) * tap_width));
+                    }
+                }
                 let mut tap_norms = Vec::new();
-                for (norm, columns) in of_all.into_iter().chain(of_each) {
+                for (norm, columns) in norms {
                     tap_norms.push((norm.load_over(loader, columns.len())?, columns));
                 }
                 let inlet = Inlet::Eagle { tap_norms, fusion: fusion.load(loader, all)?, norms_residual };
@@ -67,9 +72,11 @@ impl ChainSpec {
 }
 
 enum Inlet<B: Backend> {
-    /// The taps are fused into a state, and attention reads the pair as it is.
+    /// `fusion` combines the auxiliary hidden states into one state. Attention reads the token's embedding and that
+    /// state, concatenated.
     Eagle { tap_norms: Vec<(Norm<B>, Range<usize>)>, fusion: Linear<B>, norms_residual: bool },
-    /// The one tap is the state, and the pair is fused into the residual stream.
+    /// The state is the target's final hidden state. `fusion` projects the token's embedding and that state into the
+    /// residual stream.
     Mtp { token_norm: Norm<B>, fusion: Linear<B> },
 }
 

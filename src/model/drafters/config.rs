@@ -1,4 +1,4 @@
-//! Knows a drafter by its `config.json`, in the form that any of its trainers writes.
+//! Recognizes and describes a drafter from its `config.json`, in the format of any library that trains it.
 
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ use crate::model::spec::ModelSpec;
 use crate::tensor::{Pointwise, Span};
 
 const KIND: &str = "speculators_model_type";
-/// Each kind's name under [`KIND`], and what its classes have in their names. The first that fits counts.
+/// Each kind of drafter, as its name under [`KIND`] and a substring of its class names. The first match wins.
 const KINDS: [(&str, &str); 4] =
     [("dflash2", "DFlash2"), ("dspark", "DSpark"), ("dflash", "DFlash"), ("eagle3", "Eagle3")];
 const MASK_FILE: &str = "mask_embedding.pt";
@@ -44,11 +44,12 @@ fn kind_of(json: &Value) -> Result<Option<&'static str>> {
     }
     let class = json["architectures"][0].as_str().unwrap_or_default();
     let by_class = KINDS.into_iter().find(|(_, part)| class.contains(part)).map(|(name, _)| name);
-    // EAGLE-3's own checkpoints call themselves Llama.
+    // The original EAGLE-3 checkpoints name a Llama class, so `draft_vocab_size` identifies them.
     Ok(by_class.or(json["draft_vocab_size"].is_number().then_some("eagle3")))
 }
 
-/// Returns the config with its nested parts at the top, and with each trainer's keys in the usual spelling.
+/// Returns the config with its nested sections merged into the top level, and with each training library's keys
+/// translated to the usual names.
 fn flattened(json: &Value) -> Result<Value> {
     let nested = ["transformer_layer_config", "dflash_config", "eagle_config"].map(|key| Config(&json[key]));
     let mut flat = nested.iter().fold(json.clone(), |outer, inner| inner.with_defaults(outer));
@@ -56,7 +57,7 @@ fn flattened(json: &Value) -> Result<Value> {
     if json["architectures"][0] == "LlamaForCausalLMEagle3" {
         flat["model_type"] = "llama".into();
     }
-    // Model Optimizer makes every layer slide this way, though its `layer_types` call them full.
+    // Model Optimizer's `use_swa` gives every layer a sliding window, even though its `layer_types` say full attention.
     if flat["use_swa"] == true && !has_sliding_layer(&flat) {
         flat["layer_types"] = vec!["sliding_attention"; layer_count(Config(&flat))?].into();
         if !flat["swa_window_size"].is_null() {
@@ -96,19 +97,19 @@ fn describe(name: &'static str, json: &Value, target: &Architecture) -> Result<D
     Ok(DrafterSpec { name, body, taps, tap_width: target.spec.hidden, head_rows, form })
 }
 
-/// Returns the config of the layers as the drafters' packages apply it.
+/// Returns the config of the drafter's layers, adjusted to match what the training libraries compute.
 fn layer_config(config: Config, is_eagle: bool) -> Result<Value> {
     let mut json = config.0.clone();
     if json["rope_parameters"]["sliding_attention"].is_object() {
         json["rope_parameters"] = json["rope_parameters"]["sliding_attention"].take();
     }
-    // Configs copy this from the target, but whole heads turn in training.
+    // Drafter configs copy this key from the target, but training applies RoPE to the whole head.
     json["partial_rotary_factor"] = Value::Null;
     if let Some(rope) = json["rope_parameters"].as_object_mut() {
         rope.remove("partial_rotary_factor");
     }
     if is_eagle {
-        // Llama's own layers can't slide, so the window is given to this one afterwards.
+        // The Llama family refuses sliding layers, so `eagle` sets the window afterwards.
         json["layer_types"] = Value::Null;
     } else if has_sliding_layer(&json) {
         json["use_sliding_window"] = true.into();
@@ -132,7 +133,7 @@ fn check_target(config: Config, body: &ModelSpec, target: &Architecture) -> Resu
         return Err(ConfigError::OtherTarget(format!("its target's `{key}` is {wanted}, and the model's is {found}")));
     }
     let class = &config.0["speculators_config"]["verifier"]["architectures"][0];
-    // Early releases of `speculators` call every target Llama.
+    // `speculators` before version 0.5 records every target as Llama.
     let is_placeholder = class == "LlamaForCausalLM" && taps::is_early_speculators(config.0);
     if class.is_string() && !is_placeholder && !target.classes().any(|known| class == known) {
         let found = target.classes().next().unwrap_or_default();

@@ -1,4 +1,5 @@
-//! A drafter's attention or feed-forward block with its norm, and in DFlash2 with a filter on each side.
+//! A drafter's attention or feed-forward block with its norm. DFlash2 adds a short convolution (a filter) before and
+//! after the block.
 
 use super::buffers::DrafterStream;
 use crate::backend::{Backend, RowFilter};
@@ -14,9 +15,10 @@ pub struct FilterShape {
 
 struct Filters<B: Backend> {
     shape: FilterShape,
-    /// The weights for the block's input, and for its output.
+    /// The weights of the filter on the block's input, and of the filter on its output.
     weights: [B::Vector; 2],
-    /// It makes both filters' offsets from the block's input. Each has `offset_width` of them.
+    /// This projection computes, from the block's input, offsets that are added to both filters' weights. Each filter
+    /// has `offset_width` offsets.
     offsets: Linear<B>,
     offset_width: usize,
 }
@@ -56,8 +58,8 @@ impl<B: Backend> HalfLayer<B> {
     ) -> Result<[Self; 2], LoadError> {
         let attention = layer.mixer.block.load(loader)?;
         let feed_forward = layer.feed_forward.block.load(loader)?;
-        let mut load = |page_table: &NormPlacement, block, name: &str| {
-            let NormPlacement::Before(norm) = page_table else { unreachable!("a drafter's norms come first") };
+        let mut load = |placement: &NormPlacement, block, name: &str| {
+            let NormPlacement::Before(norm) = placement else { unreachable!("a drafter's norms come first") };
             let filters = filter.map(|shape| Filters::load(loader, format!("model.layers.{index}.{name}_conv"), shape));
             Ok::<_, LoadError>(Self { norm: norm.load(loader)?, block, filters: filters.transpose()? })
         };

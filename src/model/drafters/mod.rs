@@ -1,5 +1,5 @@
-//! Drafters that read the target's states. Each keeps keys and values for the target's positions, which a small pass
-//! after each of the target's writes.
+//! Drafters that read the target model's hidden states. Each has its own keys and values for the target's positions. A
+//! small pass writes them after every forward pass of the target.
 
 mod block;
 mod buffers;

@@ -12,7 +12,8 @@ use crate::model::cache::ModelCache;
 use crate::model::network::{Network, Tap};
 use crate::tensor::{Batch, Quantization};
 
-/// These serve only training. DSpark's confidence head doesn't know the request's noise, which says more.
+/// Tensors that inference doesn't read. Most serve only training. DSpark's confidence head is skipped because it can't
+/// see the request's sampling noise, which predicts acceptance better.
 const UNREAD_TENSORS: [&str; 5] = [
     "t2d",
     "verifier_lm_head.weight",
@@ -67,7 +68,7 @@ impl<B: Backend> StateDrafter<B> {
         weights.check_all_read().map(|()| drafter)
     }
 
-    /// Keeps the target's states at `place`, if the drafter reads them.
+    /// Copies the target's hidden states at `place` into the auxiliary hidden states, if the drafter reads them.
     pub fn tap(&self, backend: &mut B, place: Tap, rows: &B::Rows, buffers: &mut DrafterBuffers<B::Rows>) {
         for (index, _) in self.taps.iter().enumerate().filter(|&(_, &tap)| tap == place) {
             backend.place_columns(
@@ -91,8 +92,8 @@ impl<B: Backend> StateDrafter<B> {
         backend.end_pass();
     }
 
-    /// Runs a token or a block for each sequence. A token's row always goes through the head, and a block's if it is
-    /// among `block_rows`.
+    /// Runs the drafter on one token or one block for each sequence. EAGLE-3 and MTP compute logits for every row. A
+    /// block drafter computes them only for `block_rows`.
     pub fn draft(&self, DraftPass { backend, target, batch, cache, buffers }: DraftPass<B>, block_rows: &[usize]) {
         let DrafterBuffers { stream, layer_inputs, .. } = buffers;
         backend.begin_pass(batch, &self.ropes);
@@ -104,17 +105,17 @@ impl<B: Backend> StateDrafter<B> {
         backend.end_pass();
     }
 
-    /// Returns how many of a row's best tokens a draft is chosen among, if not among all.
+    /// Returns the number of top tokens that a draft is chosen from, or `None` if any token may be chosen.
     pub fn candidates(&self) -> Option<usize> {
         if let Body::Block(block) = &self.body { block.transition.as_ref()?.candidates } else { None }
     }
 
-    /// Gives all that the head made in the last pass, under the target's ids.
+    /// Writes all the logits of the last pass to `out`, indexed by the target's token ids.
     pub fn logits(&self, backend: &mut B, buffers: &DrafterBuffers<B::Rows>, out: &mut B::Logits) {
         backend.spread_logits(&buffers.stream.logits, self.vocabulary.columns.as_ref(), out);
     }
 
-    /// Gives some `rows` of those, now that the token before each is known.
+    /// Writes the logits of some `rows` of the last pass to `out`, adjusted for the `previous` token of each.
     pub fn logits_after(
         &self,
         backend: &mut B,

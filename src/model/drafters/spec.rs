@@ -9,7 +9,7 @@ use crate::model::network::Tap;
 use crate::model::spec::ModelSpec;
 use crate::tensor::{CacheNeeds, Span};
 
-/// These give a drafter's layers the names that a family's have.
+/// These replacements give a drafter's layers the tensor names that the model families use.
 const RENAMES: [(&str, &str); 3] = [("model.", ""), ("midlayer.", "layers.0."), ("layers.", "model.layers.")];
 
 pub(super) enum Form {
@@ -18,14 +18,15 @@ pub(super) enum Form {
 }
 
 pub struct DrafterSpec {
-    /// Its label in the metrics.
+    /// The drafter's label in the metrics.
     pub name: &'static str,
     /// The layers, described as if they were a model.
     pub(super) body: ModelSpec,
-    /// The target's states that it reads, side by side. Each has `tap_width` columns.
+    /// The target's hidden states that the drafter reads, in the order in which they are concatenated. Each has
+    /// `tap_width` columns.
     pub(super) taps: Vec<Tap>,
     pub(super) tap_width: usize,
-    /// Its head may have fewer rows than the target's.
+    /// The size of the drafter's vocabulary, which may be smaller than the target's.
     pub(super) head_rows: usize,
     pub(super) form: Form,
 }
@@ -46,12 +47,12 @@ impl DrafterSpec {
         Weights::of_drafter(checkpoint, &RENAMES, unused)
     }
 
-    /// Returns `None` for a drafter that makes one token a pass.
+    /// Returns the block's layout, or `None` for a drafter that makes one token in each pass.
     pub fn block(&self) -> Option<BlockLayout> {
         if let Form::Block(block) = &self.form { Some(block.layout) } else { None }
     }
 
-    /// Only a drafter that makes one token a pass keeps states.
+    /// Returns what the drafter stores in its cache. Block drafters store no hidden states.
     pub fn cache_needs(&self) -> CacheNeeds {
         CacheNeeds { hidden: if self.block().is_some() { 0 } else { self.body.hidden }, ..self.body.cache_needs() }
     }

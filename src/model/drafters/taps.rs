@@ -1,4 +1,5 @@
-//! Which of the target's states a drafter was trained on. Its trainer decides what the config's layer numbers mean.
+//! Finds the target's auxiliary hidden states (taps) that a drafter was trained on. The meaning of the config's layer
+//! numbers depends on the library that trained it.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -10,14 +11,15 @@ const DFLASH_KEY: &str = "target_layer_ids";
 const SPECULATORS_KEY: &str = "aux_hidden_state_layer_ids";
 const EAGLE_KEY: &str = "eagle_aux_hidden_state_layer_ids";
 
-/// Returns the taps that a `config.json` names, if it names any. The target has so many `layers`.
+/// Returns the taps that a `config.json` names, if it names any. `layers` is the target's number of layers.
 pub fn named(json: &Value, layers: usize) -> Result<Option<Vec<Tap>>> {
     for within in [&json["dflash_config"], json] {
         if let Some(outputs) = read_ids(within, DFLASH_KEY, 1)? {
             return as_hidden_states(outputs, layers).map(Some);
         }
     }
-    // SpecForge and Model Optimizer number outputs. A list that goes past the last output must number inputs.
+    // SpecForge and Model Optimizer name the layers whose outputs are read. A list that contains `layers` itself can
+    // only mean inputs.
     let nested = &json["eagle_config"];
     let numbers_inputs = nested[EAGLE_KEY].as_array().is_some_and(|ids| ids.contains(&Value::from(layers)));
     let places = [(nested, EAGLE_KEY, i32::from(!numbers_inputs)), (json, SPECULATORS_KEY, 0), (json, EAGLE_KEY, 0)];
@@ -29,27 +31,31 @@ pub fn named(json: &Value, layers: usize) -> Result<Option<Vec<Tap>>> {
     Ok(None)
 }
 
-/// EAGLE-3 takes the inputs of three layers. Before its 0.5, `speculators` took the outputs of the same three.
+/// Returns EAGLE-3's default taps, which are the inputs of three layers. `speculators` before version 0.5 uses the
+/// outputs of those layers instead.
 pub fn eagle_default(json: &Value, layers: usize) -> Result<Vec<Tap>> {
-    // Its converter writes another class, but only its own trainers normed the residual.
+    // The shift applies to drafters that `speculators` trained, and not to those that it only converted. Its converter
+    // writes another class name, and only its trainers set `norm_before_residual`.
     let is_its_own = json["architectures"][0] == "Eagle3DraftModel" || json["norm_before_residual"] == true;
     let shift = usize::from(is_early_speculators(json) && is_its_own);
     as_captured([2, layers / 2, layers.saturating_sub(3)].map(|layer| layer + shift).into(), layers)
 }
 
-/// DFlash takes one output for each of its own `count` layers.
+/// Returns DFlash's default taps: one evenly spaced layer output of the target for each of the drafter's `count`
+/// layers.
 pub fn block_default(count: usize, layers: usize) -> Result<Vec<Tap>> {
     let spaced = |index| (1.0 + index as f64 * (layers as f64 - 4.0) / (count as f64 - 1.0)).round_ties_even() as usize;
-    as_hidden_states((0..count).map(|index| 1 + if count == 1 { layers / 2 } else { spaced(index) }).collect(), layers)
+    let inputs = (0..count).map(|index| 1 + if count == 1 { layers / 2 } else { spaced(index) });
+    as_hidden_states(inputs.collect(), layers)
 }
 
-/// Returns true if `speculators` wrote the config before its 0.5.
+/// Returns true if a version of `speculators` before 0.5 wrote the config.
 pub fn is_early_speculators(json: &Value) -> bool {
     let version = json["speculators_version"].as_str().unwrap_or_default();
     ["0.1.", "0.2.", "0.3.", "0.4."].into_iter().any(|release| version.starts_with(release))
 }
 
-/// Returns each id plus `shift`, which makes it the number of the layer that the state enters.
+/// Reads the layer ids under `key`. Adding `shift` turns each into the index of the layer whose input is read.
 fn read_ids(json: &Value, key: &'static str, shift: i32) -> Result<Option<Vec<usize>>> {
     if json[key].is_null() {
         return Ok(None);
@@ -59,13 +65,14 @@ fn read_ids(json: &Value, key: &'static str, shift: i32) -> Result<Option<Vec<us
     inputs.map(Some).ok_or_else(|| ConfigError::invalid(key, "a list of layers", json[key].clone()))
 }
 
-/// Some trainers index transformers' `hidden_states`, of which the last is normed.
+/// Treats the ids as indices into transformers' `hidden_states`, whose last entry comes after the final norm.
 fn as_hidden_states(inputs: Vec<usize>, layers: usize) -> Result<Vec<Tap>> {
     check_range(&inputs, layers)?;
     Ok(inputs.into_iter().map(|input| if input == layers { Tap::Normed } else { Tap::Residual(input) }).collect())
 }
 
-/// The others copy the residual stream as the layers run, so the list's own order doesn't count.
+/// Treats the ids as layers at which the residual stream is captured during the forward pass. The states are therefore
+/// in layer order, whatever the order of the list.
 fn as_captured(mut inputs: Vec<usize>, layers: usize) -> Result<Vec<Tap>> {
     check_range(&inputs, layers)?;
     inputs.sort_unstable();

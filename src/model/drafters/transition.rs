@@ -1,4 +1,5 @@
-//! Lets a block's row take note of the token before it, which the block's pass couldn't know.
+//! Adjusts a block drafter's logits for the preceding draft token, which is not yet known during the block's forward
+//! pass.
 
 use super::buffers::DrafterStream;
 use crate::backend::Backend;
@@ -7,9 +8,10 @@ use crate::model::blocks::{Linear, LinearSpec, Loader};
 use crate::tensor::Pointwise;
 
 pub enum TransitionSpec {
-    /// DSpark's logits gain a low-rank table's row for the token before.
+    /// DSpark adds the previous token's row of a low-rank table to the logits.
     Markov { rank: usize },
-    /// DFlash2 also gates that by the row's state, and chooses among the best `candidates` of the plain logits.
+    /// DFlash2 also gates that term by the row's hidden state. It chooses among the top `candidates` tokens of the
+    /// unadjusted logits.
     Selector { rank: usize, candidates: usize },
 }
 
@@ -48,7 +50,7 @@ pub struct Transition<B: Backend> {
 }
 
 impl<B: Backend> Transition<B> {
-    /// Adds to the logits in the stream's `residual`, which are those of `rows` in its `logits`.
+    /// Adds the transition term to `stream.residual`, which must hold the given `rows` of `stream.logits`.
     pub(super) fn add(&self, backend: &mut B, rows: &[usize], previous: &[u32], stream: &mut DrafterStream<B::Rows>) {
         let DrafterStream { residual: logits, spare: [codes, own_gates, _], gates, .. } = stream;
         backend.embed(&self.predecessors, previous, codes);

@@ -7,7 +7,7 @@ use crate::model::network::Network;
 
 const EMBEDDING: &str = "embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-/// For each row of a smaller head, this has the target's id less the row's index.
+/// For each row of a reduced LM head, this tensor holds the target's token id minus the row's index.
 const OFFSETS: &str = "d2t";
 
 pub struct Vocabulary<B: Backend> {
@@ -18,7 +18,7 @@ pub struct Vocabulary<B: Backend> {
 }
 
 impl<B: Backend> Vocabulary<B> {
-    /// `target` has the shape of the target's tables.
+    /// Loads the tables that the drafter has. `target` is the shape of the target's embedding and LM head.
     pub fn load(loader: &mut Loader<B>, head_rows: usize, target: [usize; 2]) -> Result<Self, LoadError> {
         let [stride, _] = target;
         let hidden = loader.hidden;
@@ -34,7 +34,8 @@ impl<B: Backend> Vocabulary<B> {
         let mut columns = vec![-1.0; stride];
         for (row, &offset) in loader.codes(OFFSETS, "I64", &[head_rows])?.as_chunks().0.iter().enumerate() {
             let id = row.checked_add_signed(i64::from_le_bytes(offset) as isize).filter(|&id| id < stride);
-            columns[id.ok_or_else(|| weights.error(OFFSETS, format!("entry {row} names no token")))?] = row as f32;
+            let id = id.ok_or_else(|| weights.error(OFFSETS, format!("entry {row} names no token")))?;
+            columns[id] = row as f32;
         }
         Ok(Self { embedding, head, columns: Some(loader.backend.load_vector(columns)?) })
     }

@@ -15,15 +15,15 @@ const MAX_LAYERS: usize = 1024;
 const UNSUPPORTED_KEYS: [&str; 4] =
     ["dual_chunk_attention_config", "per_layer_config", "configuration_files", "transformers_weights"];
 
-/// The values of keys that a config leaves out, and what no key says. The default is Llama's.
+/// A family's defaults for missing config keys, and its properties that no key states. [`Default`] gives Llama's.
 pub struct ConfigDefaults {
-    /// Without one, the heads share the hidden size evenly.
+    /// If this is `None`, the default is the hidden size divided by the number of attention heads.
     pub head_dim: Option<usize>,
     pub norm_epsilon: f64,
     pub rope_theta: f64,
     pub ties_head: bool,
     pub partial_rotary: PartialRotary,
-    /// The ropes of full and of sliding layers, in a family whose layers don't share one.
+    /// The RoPE of full layers and that of sliding layers, for a family in which they differ.
     pub ropes: Option<Vec<Rope>>,
     pub activation: Activation,
     pub norms_add_one: bool,
@@ -31,16 +31,15 @@ pub struct ConfigDefaults {
 
 impl Default for ConfigDefaults {
     fn default() -> Self {
-        let (head_dim, ties_head, partial_rotary, ropes, activation, norms_add_one) = Default::default();
         Self {
-            head_dim,
+            head_dim: None,
             norm_epsilon: 1e-6,
             rope_theta: 1e4,
-            ties_head,
-            partial_rotary,
-            ropes,
-            activation,
-            norms_add_one,
+            ties_head: false,
+            partial_rotary: PartialRotary::default(),
+            ropes: None,
+            activation: Activation::default(),
+            norms_add_one: false,
         }
     }
 }
@@ -75,7 +74,7 @@ pub fn describe(
         config.require("partial_rotary_factor", 1.0)?;
     }
     UNSUPPORTED_KEYS.into_iter().try_for_each(|key| config.require(key, Value::Null))?;
-    // transformers takes null for false here.
+    // transformers treats a null `is_causal` as false, so null is refused too.
     if let Some(value) = config.0.get("is_causal").filter(|value| **value != true) {
         return Err(ConfigError::Unsupported { key: "is_causal", value: value.clone() });
     }
@@ -118,7 +117,7 @@ pub fn layer_count(config: Config) -> Result<usize> {
     }
 }
 
-/// Refuses any way of storing weights but block-scaled FP8.
+/// Returns the block size of block-scaled FP8 weights. Any other `quantization_config` is refused.
 fn read_fp8_block(config: Config) -> Result<Option<[usize; 2]>> {
     const KEY: &str = "quantization_config";
     if config.0[KEY].is_null() {

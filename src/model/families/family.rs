@@ -7,14 +7,14 @@ use crate::model::spec::ModelSpec;
 pub struct Family {
     /// The config's `model_type`, and the class in its `architectures`.
     pub names: [&'static str; 2],
-    /// The same for a multimodal model whose text model, under `text_config`, is of this family.
+    /// The same two names for a multimodal model whose `text_config` describes a model of this family.
     pub multimodal_names: Option<[&'static str; 2]>,
-    /// In a stored tensor's name, each first text stands for the second.
+    /// Replacements for stored tensor names, as `(stored, ours)` pairs of substrings.
     pub renames: &'static [(&'static str, &'static str)],
     pub gguf: Option<GgufForm>,
-    /// Checkpoints may have an MTP head, whose layer is the model's kind with full attention.
+    /// If this is true, checkpoints may have an MTP head, which is one of the model's layers with full attention.
     pub has_draft_head: bool,
-    /// What the config leaves out must get the family's default in transformers.
+    /// Turns a config into a spec. Missing keys must get the defaults that transformers gives this family.
     pub describe: fn(Config) -> Result<ModelSpec>,
 }
 

@@ -40,7 +40,8 @@ fn describe(config: Config) -> Result<ModelSpec> {
     with_scales(config, spec)
 }
 
-/// A multimodal checkpoint's `text_config` leaves out whatever has its default.
+/// Returns the default sizes. They are needed because a multimodal checkpoint's `text_config` omits keys that have
+/// their default value.
 pub fn defaults(vocab_size: usize, layers: usize, window: usize) -> Value {
     json!({
         "vocab_size": vocab_size, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": layers,
@@ -75,7 +76,8 @@ pub fn with_scales(config: Config, spec: ModelSpec) -> Result<ModelSpec> {
     })
 }
 
-/// GGUF has no key for the scale of the scores. It is the heads' size, but in the largest model their share of the width.
+/// GGUF has no key for `query_pre_attn_scalar`. It is `head_dim`, except in the largest model, where it is
+/// `hidden_size / num_attention_heads`.
 fn from_gguf(config: &mut Value) {
     const LARGEST_LAYERS: usize = 62;
     let share =

@@ -1,5 +1,5 @@
-//! Gemma 4 is Gemma 3 with plain norms, unscaled scores, normed values and larger heads in its full layers. By size, it
-//! also has layers that share keys and values, an embedding for each layer, or experts beside the MLP.
+//! Gemma 4 is Gemma 3 with plain RMS norms, unscaled attention scores, normalized values, and larger heads in its full
+//! attention layers. Some sizes also have KV sharing between layers, per-layer embeddings, or experts beside the MLP.
 
 use serde_json::{Value, json};
 
@@ -64,9 +64,11 @@ fn describe(config: Config, default_window: usize, default_input_width: u64) -> 
     config.require("rope_scaling", Value::Null)?;
     let count = decoder::layer_count(config)?;
     let window = config.sliding_window(None)?;
-    // The last layer is full, whatever the config says.
+    // The last layer always has full attention, whatever the config says.
     let window_of = |index: usize| {
-        Ok(config.layer_window(index, window, !(index + 1).is_multiple_of(6))?.filter(|_| index + 1 < count))
+        let slides_by_default = !(index + 1).is_multiple_of(6);
+        let window = config.layer_window(index, window, slides_by_default)?;
+        Ok(window.filter(|_| index + 1 < count))
     };
     let windows = (0..count).map(window_of).collect::<Result<Vec<_>>>()?;
     let full_heads = read_full_heads(config, &overrides, &windows)?;
@@ -80,7 +82,9 @@ fn describe(config: Config, default_window: usize, default_input_width: u64) -> 
     let mut unread_tensors = Vec::new();
     let spec = decoder::describe(config, gemma3::config_defaults(ropes), |mut layer| {
         let window = windows[layer.index];
-        layer.heads = if window.is_none() { full_heads } else { layer.heads };
+        if window.is_none() {
+            layer.heads = full_heads;
+        }
         let mut attention = attention(config, layer, window)?;
         if layer.index >= unshared {
             let source = windows[..unshared].iter().rposition(|&other| other == window);
@@ -92,7 +96,9 @@ fn describe(config: Config, default_window: usize, default_input_width: u64) -> 
             attention.norms_values = false;
             unread_tensors
                 .extend(["k_proj", "v_proj", "k_norm"].map(|name| layer.module(&format!("self_attn.{name}.weight"))));
-            layer.intermediate *= 1 + usize::from(config.flag("use_double_wide_mlp", false)?);
+            if config.flag("use_double_wide_mlp", false)? {
+                layer.intermediate *= 2;
+            }
         }
         let mut spec = gemma3::sandwich_layer(layer, attention);
         if config.flag("enable_moe_block", false)? {
@@ -111,7 +117,8 @@ fn describe(config: Config, default_window: usize, default_input_width: u64) -> 
     gemma3::with_scales(config, ModelSpec { layer_inputs, unread_tensors, ..spec })
 }
 
-/// Newer configs give each full layer its heads in `overrides`. They must all have the same, and no other layer any.
+/// Reads the head shape of the full attention layers. Newer configs give it for each layer in `overrides`. All full
+/// layers must then have the same entry, and no sliding layer may have one.
 fn read_full_heads(config: Config, overrides: &Value, windows: &[Option<usize>]) -> Result<HeadShape> {
     let own = match overrides.as_object() {
         None => {
@@ -174,7 +181,7 @@ fn input_gate(layer: LayerParts, width: usize) -> SublayerSpec<LayerInputGateSpe
     SublayerSpec { norm: NormPlacement::After(layer.norm("post_per_layer_input_norm")), block }
 }
 
-/// A GGUF file's heads are those of the full layers. Sizes that differ between layers are lists.
+/// A GGUF file's `head_dim` is that of the full attention layers. Sizes that differ between layers are stored as lists.
 fn from_gguf(config: &mut Value) {
     config["global_head_dim"] = config["head_dim"].take();
     copy_keys(
@@ -193,7 +200,8 @@ fn from_gguf(config: &mut Value) {
     [config["num_key_value_heads"], config["num_global_key_value_heads"]] =
         first_and_last(config["num_key_value_heads"].take());
     let [narrow, wide] = first_and_last(config["intermediate_size"].take());
-    (config["use_double_wide_mlp"], config["intermediate_size"]) = ((narrow != wide).into(), narrow);
+    config["use_double_wide_mlp"] = (narrow != wide).into();
+    config["intermediate_size"] = narrow;
     config["enable_moe_block"] = (config["num_experts"].as_u64() > Some(0)).into();
     let mut full = config["rope_scaling"].take();
     full["rope_theta"] = config["rope_theta"].take();

@@ -34,7 +34,7 @@ pub struct GgufForm {
     /// Says whether a file of that name is of this family.
     pub is_for: fn(GgufArchitecture) -> bool,
     pub tensors: GgufTensors,
-    /// Adds the family's own settings to the config, from the file's keys in the config's member `gguf`.
+    /// Adds the family's own settings to the config. It reads the file's metadata from `config["gguf"]`.
     pub translate: fn(&mut Value),
 }
 
@@ -66,7 +66,7 @@ pub fn is_plain(file: GgufArchitecture) -> bool {
     !file.has_sliding_window && !file.has_experts
 }
 
-/// Copies the file's keys to the config's.
+/// Copies GGUF metadata into the config. Each pair in `keys` is a GGUF key and a config key.
 pub fn copy_keys(config: &mut Value, keys: Names) {
     keys.iter().for_each(|(in_file, in_config)| config[in_config] = config["gguf"][in_file].clone());
 }

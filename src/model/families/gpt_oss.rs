@@ -32,7 +32,7 @@ fn describe(config: Config) -> Result<ModelSpec> {
         json["rope_parameters"] =
             json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096});
     }
-    // The experts' tensors show whether they are stored so.
+    // The loader detects MXFP4 from the experts' tensors, so it doesn't need this setting.
     if json["quantization_config"]["quant_method"] == "mxfp4" {
         json["quantization_config"] = Value::Null;
     }
@@ -61,7 +61,7 @@ fn describe(config: Config) -> Result<ModelSpec> {
     })
 }
 
-/// The first files had no key for `truncate`.
+/// Some GGUF files have no key for YaRN's `truncate`, which is false in gpt-oss.
 fn from_gguf(config: &mut Value) {
     if let Some(truncate) = config["rope_scaling"].get_mut("truncate").filter(|truncate| truncate.is_null()) {
         *truncate = false.into();

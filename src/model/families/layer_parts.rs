@@ -17,7 +17,7 @@ pub struct LayerParts {
     pub epsilon: f32,
     pub adds_one: bool,
     pub activation: Activation,
-    /// Sliding layers have the model's second rope.
+    /// If this is true, sliding layers use the model's second RoPE.
     pub has_sliding_rope: bool,
 }
 
@@ -78,7 +78,8 @@ impl LayerParts {
         FeedForwardSpec::GatedMlp(self.mlp("mlp", self.intermediate))
     }
 
-    /// Builds `mlp.experts` with the router `mlp.gate`. `default_counts` has all the experts, and those of a row.
+    /// Builds `mlp.experts` with the router `mlp.gate`. `default_counts` holds the defaults for the number of experts
+    /// and the number of experts per token.
     pub fn experts(&self, config: Config, default_counts: [usize; 2], intermediate: usize) -> Result<ExpertsSpec> {
         let count = config.size("num_experts", Some(config.size("num_local_experts", Some(default_counts[0]))?))?;
         let per_row = config.size("num_experts_per_tok", Some(default_counts[1]))?;

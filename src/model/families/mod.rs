@@ -1,4 +1,5 @@
-//! A family maps a checkpoint's config and tensor names to blocks. Each is one file, which says how it differs from Llama.
+//! The model families. Each maps a checkpoint's config and tensor names to blocks, in one file that says how the family
+//! differs from Llama.
 
 mod decoder;
 mod family;
@@ -59,7 +60,7 @@ const TEXT_MODEL_RENAMES: &[(&str, &str)] = &[
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 
-/// What a checkpoint's config says that its model is.
+/// The model that a checkpoint's config describes.
 pub struct Architecture {
     pub spec: ModelSpec,
     family: &'static Family,
@@ -67,19 +68,23 @@ pub struct Architecture {
 }
 
 impl Architecture {
-    /// It reads no weights, so a model that can't be served is refused before they are downloaded.
+    /// Reads only the config, so that an unsupported model is refused before its weights are downloaded.
     pub fn read(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
         let refusal = |cause| checkpoint.error(CONFIG_FILE, cause);
-        // An unknown architecture's metadata may have no translation, so its family is looked for first.
+        // Find a GGUF file's family first, because an unknown architecture's metadata may not translate to a config.
         let gguf_family = checkpoint.gguf_architecture().map(family_of_gguf).transpose().map_err(refusal)?;
         let mut json: Value = checkpoint.json(CONFIG_FILE)?.ok_or_else(|| checkpoint.missing(CONFIG_FILE))?;
-        let family = gguf_family.map_or_else(|| family_of_config(&json), Ok).map_err(refusal)?;
+        let family = match gguf_family {
+            Some(family) => family,
+            None => family_of_config(&json).map_err(refusal)?,
+        };
         match gguf_family.and_then(|family| family.gguf.as_ref()) {
             Some(form) => (form.translate)(&mut json),
             None => json["gguf"] = Value::Null,
         }
         let text_config = text_config(family, json);
-        Ok(Self { spec: (family.describe)(Config(&text_config)).map_err(refusal)?, family, text_config })
+        let spec = (family.describe)(Config(&text_config)).map_err(refusal)?;
+        Ok(Self { spec, family, text_config })
     }
 
     /// Returns the classes of transformers that this family stands for.
@@ -91,7 +96,10 @@ impl Architecture {
     pub(super) fn draft_head(&self) -> Option<ModelSpec> {
         let one_layer = serde_json::json!({"num_hidden_layers": 1, "layer_types": ["full_attention"]});
         let config = Config(&one_layer).with_defaults(self.text_config.clone());
-        self.family.has_draft_head.then(|| (self.family.describe)(Config(&config)).ok()).flatten()
+        if !self.family.has_draft_head {
+            return None;
+        }
+        (self.family.describe)(Config(&config)).ok()
     }
 
     pub fn open_weights<'a>(
@@ -102,9 +110,10 @@ impl Architecture {
         Weights::open(checkpoint, self.family.gguf.as_ref().map(|form| &form.tensors), &self.renames(), unused)
     }
 
-    /// In a stored tensor's name, each first text stands for the second.
+    /// Returns the replacements for stored tensor names, as `(stored, ours)` pairs of substrings.
     pub fn renames(&self) -> Vec<(&'static str, &'static str)> {
-        [self.family.multimodal_names.map_or(&[][..], |_| TEXT_MODEL_RENAMES), self.family.renames].concat()
+        let text_model: &[_] = if self.family.multimodal_names.is_some() { TEXT_MODEL_RENAMES } else { &[] };
+        [text_model, self.family.renames].concat()
     }
 
     /// Returns `None` for a folder of bare weights.
@@ -115,10 +124,12 @@ impl Architecture {
 
 /// Describes a drafter's layers, which are Qwen3's or else Llama's.
 pub(super) fn describe_drafter(config: Config, has_head_norms: bool) -> Result<ModelSpec, ConfigError> {
-    (if has_head_norms { qwen3::FAMILY } else { llama::FAMILY }.describe)(config)
+    let family = if has_head_norms { qwen3::FAMILY } else { llama::FAMILY };
+    (family.describe)(config)
 }
 
-/// Returns the settings of the text model. The outer config of a multimodal one says how it is stored.
+/// Returns the text model's config. For a multimodal model, the outer config's weight tying and quantization take
+/// precedence.
 fn text_config(family: &Family, json: Value) -> Value {
     if family.multimodal_names.is_none_or(|[model_type, _]| json["model_type"] != model_type) {
         return json;
@@ -131,11 +142,13 @@ fn text_config(family: &Family, json: Value) -> Value {
 }
 
 fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
-    // transformers has no such scaling. It stands for a tensor of GGUF files.
-    if let Some(rope) =
-        ["rope_scaling", "rope_parameters"].map(|key| &json[key]).into_iter().find(|rope| !rope["divisors"].is_null())
-    {
-        return Err(ConfigError::RopeType(rope.clone()));
+    // The `divisors` scaling is our representation of a GGUF tensor. transformers has no such scaling, so a
+    // `config.json` may not use it.
+    for key in ["rope_scaling", "rope_parameters"] {
+        let rope = &json[key];
+        if !rope["divisors"].is_null() {
+            return Err(ConfigError::RopeType(rope.clone()));
+        }
     }
     let model_type = &json["model_type"];
     let class = &json["architectures"][0];
@@ -152,19 +165,16 @@ fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
 
 fn family_of_gguf(architecture: GgufArchitecture) -> Result<&'static Family, ConfigError> {
     let known = || FAMILIES.iter().filter_map(|family| Some((family.gguf.as_ref()?, family)));
-    known()
-        .find_map(|(form, family)| (form.name == architecture.name && (form.is_for)(architecture)).then_some(family))
-        .ok_or_else(|| {
-            let supported: BTreeSet<_> = known().map(|(known, _)| known.name).collect();
-            if supported.contains(architecture.name) {
-                ConfigError::UnexpectedWindow
-            } else {
-                ConfigError::UnknownArchitecture {
-                    name: architecture.name.into(),
-                    supported: Vec::from_iter(supported),
-                }
-            }
-        })
+    for (form, family) in known() {
+        if form.name == architecture.name && (form.is_for)(architecture) {
+            return Ok(family);
+        }
+    }
+    let supported: BTreeSet<_> = known().map(|(form, _)| form.name).collect();
+    if supported.contains(architecture.name) {
+        return Err(ConfigError::UnexpectedWindow);
+    }
+    Err(ConfigError::UnknownArchitecture { name: architecture.name.into(), supported: Vec::from_iter(supported) })
 }
 
 /// Reads `bytes` as a config and as a GGUF file of each family.

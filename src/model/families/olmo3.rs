@@ -1,4 +1,5 @@
-//! OLMo 3 is OLMo 2 with three sliding layers in four. Only the others have a scaled rope.
+//! OLMo 3 is OLMo 2 with a sliding window in three of every four layers. RoPE scaling applies only to the full
+//! attention layers.
 
 use serde_json::{Value, json};
 
@@ -21,7 +22,7 @@ pub const FAMILY: Family = Family::new("olmo3", "Olmo3ForCausalLM", describe).wi
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;
     let window = config.sliding_window(Some(4096))?;
-    // In transformers, `rope_theta` doesn't reach the sliding layers.
+    // In transformers, `rope_theta` doesn't apply to the sliding layers.
     let thetas = [config.number("rope_theta", THETA)?, THETA];
     let ropes = Rope::read_by_layer_type(config, thetas, [decoder::read_heads(config, None)?.head_dim; 2])?;
     decoder::describe(

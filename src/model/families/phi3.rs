@@ -1,4 +1,4 @@
-//! Phi-3 and Phi-4 are Llama with fused projections. Some turn only part of each head, and some have LongRoPE.
+//! Phi-3 and Phi-4 are Llama with fused projections. Some use partial rotary embeddings, and some use LongRoPE.
 
 use serde_json::json;
 
@@ -24,7 +24,8 @@ fn describe(config: Config) -> Result<ModelSpec> {
             json[key]["rope_type"] = "longrope".into();
         }
     }
-    let (config, window) = (Config(&json), config.sliding_window(None)?);
+    let window = config.sliding_window(None)?;
+    let config = Config(&json);
     decoder::describe(
         config,
         ConfigDefaults { norm_epsilon: 1e-5, partial_rotary: PartialRotary::Leading, ..ConfigDefaults::default() },

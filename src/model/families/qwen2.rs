@@ -1,4 +1,4 @@
-//! Qwen2 is Llama with biases on its queries, keys and values. Its later layers may slide.
+//! Qwen2 is Llama with biases on its queries, keys and values. Its later layers may use a sliding window.
 
 use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;

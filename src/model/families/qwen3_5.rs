@@ -15,7 +15,7 @@ use crate::model::rope::PartialRotary;
 use crate::model::spec::ModelSpec;
 use crate::tensor::DeltaShape;
 
-/// These bound the list of a state's pieces, which is made before any weight is read.
+/// These limits bound the size of the recurrent state's layout, which is built before any weight is read.
 const MAX_VALUE_HEADS: usize = 1024;
 const MAX_TAPS: usize = 64;
 const OWN_NAMES: Names = &[
@@ -50,10 +50,9 @@ pub const WITH_EXPERTS: Family = Family {
     multimodal_names: Some(["qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"]),
     has_draft_head: true,
     ..Family::new("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", |config| {
-        // No layer has a plain MLP.
-        describe(Config(&Config(&json!({"intermediate_size": 1})).with_defaults(config.0.clone())), |layer| {
-            experts(config, layer)
-        })
+        // No layer has a dense MLP, so any value satisfies the required `intermediate_size`.
+        let json = Config(&json!({"intermediate_size": 1})).with_defaults(config.0.clone());
+        describe(Config(&json), |layer| experts(config, layer))
     })
 }
 .with_gguf(

@@ -1,4 +1,4 @@
-//! SmolLM3 is Llama with some layers that have no rotation. Those are the ones that may slide.
+//! SmolLM3 is Llama with some layers that have no RoPE. By default, only those layers may use a sliding window.
 
 use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;

@@ -1,4 +1,4 @@
-//! The tap on the residual stream, against the hidden states that transformers computed.
+//! Tests the auxiliary hidden states against the hidden states that transformers computed.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -44,17 +44,11 @@ fn the_tap_shows_what_enters_each_layer() {
     for (family, case) in expected["cases"].as_object().unwrap() {
         let aux_hidden = aux_hidden_rows(family, &Vec::deserialize(&case["token_ids"]).unwrap());
         let wanted = Vec::<Vec<f32>>::deserialize(&case["last_layer_inputs"]).unwrap();
-        // The last tap is of what leaves the last layer.
+        // The extra entry is the output of the last layer.
         assert_eq!(aux_hidden.len(), wanted.len() + 1);
-        assert!(
-            aux_hidden.iter().zip(&wanted).all(|(aux_hidden, wanted)| distance(aux_hidden, wanted) < 1e-3),
-            "{family}"
-        );
-        // A tap that was off by one layer would be far from these.
-        assert!(
-            aux_hidden[1..].iter().zip(&wanted).all(|(aux_hidden, wanted)| distance(aux_hidden, wanted) > 0.5),
-            "{family}"
-        );
+        assert!(aux_hidden.iter().zip(&wanted).all(|(row, wanted)| distance(row, wanted) < 1e-3), "{family}");
+        // The tolerance is tight enough to notice states that are off by one layer.
+        assert!(aux_hidden[1..].iter().zip(&wanted).all(|(row, wanted)| distance(row, wanted) > 0.5), "{family}");
     }
 }
 

@@ -19,10 +19,12 @@ mod timing;
 use std::io;
 
 use clap::{Parser, ValueEnum};
-use kernels::{Arena, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool, AttentionParams};
+use kernels::{
+    Arena, AttentionParams, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool,
+};
 use tensor::{
-    Arithmetic, Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId, Quant, AttentionMask,
-    StoredTensor,
+    Arithmetic, AttentionMask, Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId,
+    Quant, StoredTensor,
 };
 use timing::best_seconds;
 
@@ -67,7 +69,7 @@ impl Lab {
         let mut matrices = Vec::new();
         let mut scratch = MatmulScratch::default();
         for (inputs, outputs) in MATRICES.repeat(LAYERS) {
-            // These bytes are ordinary numbers in every type.
+            // This byte pattern decodes to ordinary finite numbers in every type.
             let bytes = vec![0x3a; outputs * encoding.bytes_for(inputs)];
             let isa = self.isa;
             let pool = &mut self.pool;
@@ -110,9 +112,23 @@ impl Lab {
             let mut output = vec![0.0; rows * HEADS.query_width()];
             let seconds = best_seconds(|| {
                 for layer in 0..layers {
-                    let attention_params = AttentionParams { layer, attention_mask: AttentionMask::causal(usize::MAX), score_divisor: 8.0, sinks: None };
+                    let attention_params = AttentionParams {
+                        layer,
+                        attention_mask: AttentionMask::causal(usize::MAX),
+                        score_divisor: 8.0,
+                        sinks: None,
+                    };
                     let qkv = &qkv[..rows * HEADS.qkv_width()];
-                    kernels::attend(self.isa, &mut self.pool, &mut scratch, &store, attention_params, &batch, qkv, &mut output);
+                    kernels::attend(
+                        self.isa,
+                        &mut self.pool,
+                        &mut scratch,
+                        &store,
+                        attention_params,
+                        &batch,
+                        qkv,
+                        &mut output,
+                    );
                 }
             });
             let products = 2 * layers * rows * (CONTEXT - rows / 2) * HEADS.query_width();

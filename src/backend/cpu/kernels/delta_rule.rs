@@ -4,17 +4,18 @@
 use super::simd::{Kernel, Simd};
 use crate::tensor::DeltaShape;
 
-/// The matrix is laid out as `[block of columns][key][column]`, with this many vectors in a block. Columns never mix, so
-/// each block takes all the rows while it is in the L1 cache.
+/// The state matrix is laid out as `[block of columns][key][column]`, and a block is this many vectors wide. Columns
+/// are independent, so each block processes all the rows while it is in the L1 cache.
 const VECTORS: usize = 4;
 
 pub(super) struct DeltaRule<'a> {
     pub shape: DeltaShape,
     pub head: usize,
     pub matrix: &'a mut [f32],
-    /// Each row has its queries, keys and values, and then each head's decay and strength, all ready for use.
+    /// Each row holds its queries, keys and values, and then each head's decay and update strength (beta). The
+    /// convolution, norms and activations have already been applied.
     pub rows: &'a [f32],
-    /// Gets `value_dim` values for each row.
+    /// Receives `value_dim` values for each row.
     pub outputs: &'a mut [f32],
 }
 

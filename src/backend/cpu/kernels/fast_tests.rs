@@ -5,7 +5,8 @@ use super::tests::{bits, encode, random};
 use super::*;
 use crate::tensor::{Arithmetic, Dtype, Encoding, Quantization, StoredTensor};
 
-/// Neither fills its last group or panel, and the halves need a second piece of scales.
+/// These sizes leave the last group and the last panel partly empty. With 16-bit weights, this many inputs also need a
+/// second piece of scales.
 const INPUTS: usize = 1197;
 const OUTPUTS: usize = 37;
 
@@ -15,7 +16,8 @@ fn pack(isa: Isa, stored: StoredTensor, quantization: Option<Quantization>, arit
     Packer { isa, pool, arena, quantization, arithmetic }.stacked(&[stored]).unwrap()
 }
 
-/// Two like rows have the largest dot product that their lengths allow, and a row and its negation the smallest.
+/// Returns rows that test the limits of the integer sums. Two equal rows have the largest dot product that their
+/// lengths allow, and a row and its negation have the smallest.
 fn hard_rows(count: usize) -> Vec<f32> {
     let mut values = random(count as u64, count * INPUTS, 2.0);
     let mut rows = values.as_chunks_mut::<INPUTS>().0.iter_mut();
@@ -76,11 +78,11 @@ fn halves_hold_most_bf16_weights_exactly_and_f32_weights_as_finely_as_they_can()
         let misses = Vec::from_iter(weights.iter().zip(read).map(|(weight, read)| weight - read));
         lengths(&misses).iter().sum::<f64>() / lengths(&weights).iter().sum::<f64>()
     });
-    // The finest step is a 46,300th of the length of 128 values, and rounding misses by a step over the root of 12.
+    // The finest step is the length of 128 values divided by 46,300. The RMS rounding error is a step over sqrt(12).
     let of_finest_step = (128.0_f64 / 12.0).sqrt() / 46_300.0;
     assert!((of_f32 / of_finest_step - 1.0).abs() < 0.05, "{of_f32}");
-    // The next power is 2^-12, which only values below 2^-5 miss. Half of them lie on half steps, and a quarter on
-    // quarter steps. Values have a mean square of a third.
+    // The next power of two is 2^-12, and only bf16 values below 2^-5 aren't multiples of it. Half of those lie on half
+    // steps, and a quarter on quarter steps. The random values have a mean square of 1/3.
     let mean_square_in_steps: f64 = (1.0 / 8.0 / 2.0 + 3.0 / 32.0 / 4.0 + 1.0 / 12.0 / 4.0) / 32.0;
     let of_power = (3.0 * mean_square_in_steps).sqrt() / 4096.0;
     assert!((of_bf16 / of_power - 1.0).abs() < 0.1, "{of_bf16}");

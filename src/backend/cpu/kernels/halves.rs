@@ -1,9 +1,11 @@
-//! Rounds a group of floats to 16-bit integers, two in each word, under one scale.
+//! Quantizes a group of floats to 16-bit integers with one scale. The integers are called halves, because two of them
+//! fill a 32-bit word.
 
 use super::simd::{MAX_PARTS, Simd, VIRTUAL_LANES, fold_lanes, padded_block};
 
-/// Rounding adds less than 40 to the length of a group of 6,400. By Cauchy-Schwarz, the dot product of two groups that
-/// are shorter than 46,340 fits 32 bits, whatever wraps on the way.
+/// The largest Euclidean length of a scaled group. Rounding adds at most 40 to the length of a group of 6,400 values.
+/// By Cauchy-Schwarz, the dot product of two groups that are no longer than 46,340 fits 32 bits, even if partial sums
+/// wrap.
 const LONGEST: f32 = 46_300.0;
 const LARGEST: f32 = i16::MAX as f32;
 /// A group whose largest magnitude is below this counts as zero, because its inverse scale would overflow.
@@ -11,7 +13,7 @@ pub const SMALLEST_PEAK: f32 = 1e-30;
 /// Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
-/// Magnitudes are compared as integers, so that a NaN becomes the peak.
+/// Returns the largest magnitude. Magnitudes are compared as integers, so the result is NaN if any value is NaN.
 #[inline(always)]
 pub fn peak_magnitude(values: &[f32]) -> f32 {
     let mut peak = 0;
@@ -21,7 +23,8 @@ pub fn peak_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(peak)
 }
 
-/// Returns a scale under which the dot product with any other such group fits 32 bits. A bf16 holds it exactly.
+/// Returns a scale that keeps the group's dot product with any group scaled this way within 32 bits. The scale is
+/// rounded up to a bf16.
 #[inline(always)]
 pub fn scale_for_length<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let peak = peak_magnitude(values);
@@ -33,8 +36,8 @@ pub fn scale_for_length<S: Simd>(simd: S, values: &[f32]) -> f32 {
     f32::from_bits((scale.to_bits() + 0xffff) & !0xffff)
 }
 
-/// Returns that scale or the next power of two, whichever loses less. The power is coarser, but it holds all but the
-/// smallest bf16 values exactly.
+/// Returns the scale of [`scale_for_length`] or the next power of two, whichever gives the smaller rounding error. The
+/// power of two is coarser, but it represents all but the smallest bf16 values exactly.
 #[inline(always)]
 pub fn scale_for_weights<S: Simd, const GROUP: usize>(simd: S, values: &[f32]) -> f32 {
     const FRACTION: u32 = (1 << 23) - 1;
@@ -82,13 +85,14 @@ pub fn scale_for_peak(values: &[f32]) -> f32 {
     if (SMALLEST_PEAK..=f32::MAX).contains(&peak) { peak / LARGEST } else { unusable_scale(peak) }
 }
 
-/// An infinity or a NaN reaches every result through the scale.
+/// Returns zero for a negligible group. Returns NaN for a group with an infinity or a NaN, so that every result that
+/// uses the group is NaN.
 #[inline(always)]
 fn unusable_scale(peak: f32) -> f32 {
     if peak < SMALLEST_PEAK { 0.0 } else { f32::NAN }
 }
 
-/// Returns what a value is multiplied by on its way to an integer.
+/// Returns the factor by which a value is multiplied before it is rounded to an integer.
 #[inline(always)]
 pub fn inverse(scale: f32) -> f32 {
     if scale > 0.0 { 1.0 / scale } else { 0.0 }
@@ -99,7 +103,7 @@ pub fn round(value: f32, inverse: f32) -> u16 {
     (value * inverse + ROUNDER).to_bits() as u16
 }
 
-/// Writes a word for each two `values`. The first has the low half.
+/// Rounds `values` and packs two into each word. The first of each pair goes in the low 16 bits.
 #[inline(always)]
 pub fn round_pairs(values: &[f32], scale: f32, words: &mut [u32]) {
     // The CPUs that we run on are little-endian.

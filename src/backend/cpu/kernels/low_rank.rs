@@ -1,4 +1,4 @@
-//! Adds adapters' updates to rows. As in the matmul, each output is one chain of fused multiply-adds over its inputs.
+//! Adds LoRA updates to rows. As in the matmul, each output is one chain of fused multiply-adds over its inputs.
 
 use std::ops::Range;
 
@@ -13,13 +13,13 @@ const TILE_ROWS: usize = 4;
 const TASK_ROWS: usize = 32;
 const TASK_WEIGHTS: usize = 16 << 10;
 
-/// The rows that get one update.
+/// The rows that use one adapter, with that adapter's update.
 pub struct UpdatedRows<'a> {
     pub rows: &'a [usize],
     pub update: &'a LowRank,
 }
 
-/// Rows that a product reads or writes, with their width.
+/// The input or output rows of a matmul, with their width.
 type Rows<Values> = (Values, usize);
 
 /// Adds the updates to the rows of `output`. `narrow` is scratch for the down projections' results.
@@ -34,7 +34,7 @@ pub fn add_low_rank(
     apply(isa, pool, narrow, groups, input, output, true);
 }
 
-/// Makes `output` the updates. Where there is none it gets minus zero, whose addition changes no bit of a sum.
+/// Writes the updates to `output`. Outputs without an update get -0.0, because adding -0.0 changes no bit of a sum.
 pub fn store_low_rank(
     isa: Isa,
     pool: &mut Pool,
@@ -142,7 +142,7 @@ impl Kernel for Multiply<'_> {
         const AHEAD_BYTES: usize = 2048;
         let Task { rows, inputs, outputs, weights } = self.task;
         for tile in rows.chunks(TILE_ROWS) {
-            // A short tile repeats its last row, which takes no longer than waiting for fewer chains.
+            // A short tile repeats its last row. That costs no time, because fewer chains would only wait on latency.
             let values: [&[f32]; TILE_ROWS] = std::array::from_fn(|index| {
                 &self.input[tile[index.min(tile.len() - 1)] * self.input_width + inputs.start..][..inputs.len()]
             });

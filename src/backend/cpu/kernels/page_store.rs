@@ -11,7 +11,7 @@ use super::pool::{Disjoint, Pool};
 use super::simd::{Isa, Kernel, Simd};
 use crate::tensor::{Batch, KvDtype, KvPlace, PAGE_TOKENS, PageFormat, PageId};
 
-/// Where one KV head of one layer is. In each page it has its keys and then its values.
+/// The location of one KV head of one layer. In each page, the head's keys come before its values.
 ///
 /// Keys are `[dimension][position]` and values `[position][dimension]`, so that in both products of attention the
 /// lanes of a vector are different outputs. With integers, a word has two dimensions of a key, or two positions of a
@@ -20,13 +20,13 @@ use crate::tensor::{Batch, KvDtype, KvPlace, PAGE_TOKENS, PageFormat, PageId};
 pub(super) struct HeadLayout {
     pub head_dim: usize,
     pub value_width: usize,
-    /// These three count cached floats, or words of integers.
+    /// `start`, `page_stride` and `length` count floats in a float cache, and 32-bit words in an integer cache.
     start: usize,
     page_stride: usize,
     length: usize,
 }
 
-/// Where the parts of a page of integers lie, in words after its first key.
+/// The offsets of the parts of one head's page in an integer cache, in words from its first key.
 #[derive(Clone, Copy)]
 pub(super) struct IntegerParts {
     pub values: usize,
@@ -85,7 +85,7 @@ impl Cached for f16 {
     }
 }
 
-/// Memory becomes resident as pages are first written.
+/// The memory of the KV cache. It becomes resident only as pages are first written.
 pub struct PageStore {
     pub(super) memory: SparseNumbers,
     pub format: PageFormat,
@@ -97,9 +97,11 @@ impl PageStore {
         Ok(Self { memory: SparseNumbers::new(format.words.saturating_mul(pages))?, format: format.clone(), pages })
     }
 
-    /// Returns the first word of a piece in page zero, and the distance to the same piece of the next page.
+    /// Locates the `words` words at `offset` in the page format. Returns their start for page zero, and the stride from
+    /// one page to the next.
     ///
-    /// If all pages hold the same pieces, each piece has its pages side by side, which attention streams best.
+    /// If all pages have the same contents, each such region is stored contiguously across pages, which is the fastest
+    /// layout for attention to read.
     fn span(&self, offset: usize, words: usize) -> (usize, usize) {
         if self.format.groups.is_plain() { (offset * self.pages, words) } else { (offset, self.format.words) }
     }
@@ -136,7 +138,8 @@ impl PageStore {
         &mut self.memory.numbers_mut()[place]
     }
 
-    /// Copies the keys and values in a page of a window's table, or of the main one.
+    /// Copies one page's keys and values for the layers that use `table`. That is a sliding window's page table, or the
+    /// main one if it is `None`.
     pub fn copy_page(&mut self, table: Option<usize>, from: PageId, to: PageId) {
         for layer in 0..self.format.kv.len() {
             let place = self.format.kv[layer];
@@ -180,7 +183,7 @@ impl PageStore {
                 position += count;
             }
         }
-        // Sorting keeps a page to one task, however many sequences write to it.
+        // Sorting by page gives all writes to a page to one task, even if several sequences write to it.
         runs.sort_by_key(|&(page, ..)| page);
         let pages = Vec::from_iter(runs.chunk_by(|a, b| a.0 == b.0));
         let layouts = Vec::from_iter((0..heads.kv_heads).map(|head| self.head(layer, head)));
@@ -207,7 +210,7 @@ impl PageStore {
     }
 }
 
-/// Writes neighbouring positions of one head of a page. Their keys, and their values, are `width` apart.
+/// Writes consecutive positions of one head in one page. In `keys` and `values`, the positions are `width` apart.
 struct PageFill<'a, T> {
     layout: HeadLayout,
     keys: &'a [f32],

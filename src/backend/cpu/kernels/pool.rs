@@ -1,8 +1,8 @@
 //! A fork-join pool for work that lasts microseconds.
 //!
-//! The caller works too, and waits only for workers that have joined the job: a worker whose core is busy with HTTP
-//! delays nothing. Each thread starts on its own contiguous share of the tasks, which keeps its memory stream
-//! sequential, and then takes from the others' shares.
+//! The calling thread works too, and waits only for the workers that have joined the job. A worker whose core is busy
+//! serving HTTP therefore delays nothing. Each thread starts on its own contiguous share of the tasks, which keeps its
+//! memory reads sequential, and then steals from the other shares.
 
 use std::any::Any;
 use std::marker::PhantomData;
@@ -27,7 +27,7 @@ struct Job<'a> {
     work: &'a (dyn Fn(usize, usize) + Sync),
 }
 
-/// Keeps what one thread writes away from the cache lines that others poll.
+/// Pads a value to its own cache lines, to prevent false sharing.
 #[repr(align(128))]
 #[derive(Default)]
 struct Apart<T>(T);
@@ -57,7 +57,7 @@ impl Shared {
             for owner in (thread..threads).chain(0..thread) {
                 let share = job.tasks * owner / threads..job.tasks * (owner + 1) / threads;
                 let taken = &self.shares[owner].taken.0;
-                // Reading first spares a finished share a write from every thread.
+                // Checking before `fetch_add` keeps every thread from writing to a finished share's counter.
                 while taken.load(Relaxed) < share.len() {
                     let task = share.start + taken.fetch_add(1, Relaxed);
                     if task < share.end {
@@ -77,7 +77,8 @@ impl Shared {
         while !self.closing.load(SeqCst) {
             let is_posted = || self.jobs_posted.load(SeqCst) != jobs_seen;
             if !poll_for(PARK_AFTER, is_posted) {
-                // Either the caller sees this count, or we see its job.
+                // The caller either sees this count and unparks us, or has already posted the job that we check for
+                // next.
                 self.workers_parked.fetch_add(1, SeqCst);
                 if !is_posted() {
                     thread::park();
@@ -87,8 +88,8 @@ impl Shared {
             }
             jobs_seen = self.jobs_posted.load(SeqCst);
             is_inside.store(true, SeqCst);
-            // SAFETY: `Pool::for_each_with` clears the pointer, then waits for each worker to be outside before its
-            // job goes out of scope. We were inside before we read the pointer.
+            // SAFETY: `Pool::for_each_with` clears the pointer, and waits for every `is_inside` to be false before its
+            // job goes out of scope. We set `is_inside` before reading the pointer.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 self.take_tasks(job, thread);
             }
@@ -115,7 +116,8 @@ fn poll_for(patience: Duration, ready: impl Fn() -> bool) -> bool {
     true
 }
 
-/// Tasks differ in length, and cores in speed. With this many for each thread, all end at about the same time.
+/// Tasks differ in length, and cores differ in speed. With this many tasks for each thread, all threads finish at about
+/// the same time.
 const TASKS_PER_THREAD: usize = 8;
 
 pub struct Pool {

@@ -8,7 +8,8 @@ const FIXTURE: &[u8] = include_bytes!("../../../../tests/fixtures/candle_quants.
 const VALUES: usize = 1024;
 const F32: Encoding = Encoding::Float(Dtype::F32);
 
-/// Yields the first eight types, with candle's bytes for the fixture's first floats and the values that candle reads from them.
+/// Yields the first eight quantized types. Each comes with the bytes that candle quantized the fixture's floats to, and
+/// the values that candle dequantizes from those bytes.
 fn candle() -> impl Iterator<Item = (Quant, &'static [u8], Vec<f32>)> {
     let mut rest = &FIXTURE[4 * VALUES..];
     Quant::ALL.into_iter().take(8).map(move |quant| {
@@ -18,7 +19,8 @@ fn candle() -> impl Iterator<Item = (Quant, &'static [u8], Vec<f32>)> {
     })
 }
 
-/// Yields each later type with random blocks. `tests/clients/test_gguf.py` holds their reading to llama.cpp's.
+/// Yields each remaining type with random blocks. `tests/clients/test_gguf.py` checks that we dequantize these types as
+/// llama.cpp does.
 fn later_types() -> impl Iterator<Item = (Quant, Vec<u8>)> {
     Quant::ALL.into_iter().skip(8).map(|quant| {
         let noise = random(11, Encoding::Blocks(quant).bytes_for(VALUES), 128.0);

@@ -1,7 +1,8 @@
-//! A Gated DeltaNet layer's pass: a short convolution, then the delta rule, from and to the state in the cache.
+//! The forward pass of a Gated DeltaNet layer: a short convolution, and then the gated delta rule. It reads and updates
+//! the recurrent state in the cache.
 //!
-//! A row's result depends only on the inputs up to it, so it is the same whether they come from this pass, from the
-//! log, or through a state or a snapshot.
+//! A row's result depends only on the inputs up to that row. It is the same whether the earlier inputs come from this
+//! pass, from the cache's log of inputs, from a stored state or from a snapshot.
 
 use std::ops::Range;
 
@@ -23,7 +24,7 @@ const SOFTPLUS_LINEAR: f32 = 20.0;
 
 #[derive(Clone, Copy)]
 pub struct DeltaWeights<'a> {
-    /// As `[tap][channel]`.
+    /// The convolution's weights, as `[tap][channel]`.
     pub convolution: &'a [f32],
     /// A head's state decays by `exp(rate * softplus(input + bias))` in each row.
     pub decay_rates: &'a [f32],
@@ -45,7 +46,7 @@ struct HeadScratch {
     outputs: Vec<f32>,
 }
 
-/// Finds the pieces of states in the cache's memory.
+/// Locates parts of a recurrent state, each `words` long, in the cache's memory.
 #[derive(Clone, Copy)]
 struct Pieces {
     page_words: usize,
@@ -59,7 +60,8 @@ impl Pieces {
     }
 }
 
-/// Each row of `projected` begins with the layer's input, and each row of `output` gets all the heads' values.
+/// Runs one layer. Each row of `projected` begins with the layer's input, and each row of `output` receives the values
+/// of all heads.
 #[allow(clippy::too_many_arguments)]
 pub fn gated_delta_rule(
     isa: Isa,
@@ -82,7 +84,7 @@ pub fn gated_delta_rule(
 
     prepared.resize(plan.first_inputs.len() * width, 0.0);
     let key_dim = shape.key_dim as f32;
-    // These turn a root mean square into a length, and divide the queries by the root of their size.
+    // These weights turn the RMS norm into an L2 norm. The first also divides the queries by `sqrt(key_dim)`.
     let lengths = [1.0 / key_dim, 1.0 / key_dim.sqrt()].map(|factor| vec![factor; shape.key_dim]);
     pool.for_chunks(prepared, width, |row, out| {
         prepare(isa, shape, weights, &lengths, &inputs[plan.first_inputs[row] * width..][..shape.taps * width], out);
@@ -111,14 +113,14 @@ pub fn gated_delta_rule(
                 outputs: &mut scratch.outputs[skipped * shape.value_dim..],
             });
         };
-        // SAFETY: a sequence's own pages and new snapshots are no other's, and each of its heads has one task.
+        // SAFETY: no other sequence uses this sequence's state pages or new snapshots, and each head has one task.
         let writable = |pages| unsafe { memory.slice(matrices.at(pages, page_offset)) };
         let matrix = writable(&state.pages);
         let mut position = state.position;
         if position == 0 {
             matrix.fill(0.0);
         } else if !state.source.is_empty() {
-            // SAFETY: no pass writes the pages that it starts from.
+            // SAFETY: a pass never writes the source pages that it copies a state from.
             matrix.copy_from_slice(unsafe { memory.read(matrices.at(&state.source, page_offset)) });
         }
         for (mark, pages) in &state.snapshots {
@@ -164,7 +166,8 @@ impl RecurrenceScratch {
     }
 }
 
-/// Turns the inputs under the convolution's taps into what [`DeltaRule`] reads of the last one's row.
+/// Computes one row of [`DeltaRule`]'s input. `taps` holds the inputs in the convolution's window, and the row's own
+/// input is the last of them.
 fn prepare(isa: Isa, shape: DeltaShape, weights: DeltaWeights, lengths: &[Vec<f32>; 2], taps: &[f32], out: &mut [f32]) {
     let (channels, gates) = out.split_at_mut(shape.channels());
     channels.fill(0.0);

@@ -1,11 +1,11 @@
-//! The rotation that queries and keys get on their way into attention.
+//! Rotary position embeddings (RoPE) for queries and keys.
 
 use super::pool::Pool;
 use crate::tensor::Batch;
 
 const ROWS_PER_TASK: usize = 4;
 
-/// The cosines and sines of a step's positions, shared by the layers that rotate alike.
+/// The cosines and sines of a step's positions, shared by all layers that use the same RoPE.
 #[derive(Default)]
 pub struct Rotation {
     pairs: usize,
@@ -14,7 +14,7 @@ pub struct Rotation {
 }
 
 impl Rotation {
-    /// The rows that use LongRoPE's long factors get the second of the frequencies.
+    /// Computes the table for a batch. Rows that use LongRoPE's long factors get the `long` frequencies.
     pub fn prepare(&mut self, pool: &mut Pool, batch: &Batch, [usual, long]: [&[f32]; 2], magnitude: f32) {
         let positions = batch.positions();
         self.pairs = usual.len();
@@ -23,15 +23,15 @@ impl Rotation {
         pool.for_chunks(&mut self.table, 2 * pairs, |index, row| {
             let frequencies = if batch.uses_long_rope()[index] { long } else { usual };
             for (pair, frequency) in frequencies.iter().enumerate() {
-                // The angle is rounded to f32, as it was when the model was trained.
+                // The angle is rounded to f32 to match the model's training.
                 let (sin, cos) = libm::sincosf(positions[index] as f32 * frequency);
                 (row[pair], row[pairs + pair]) = (cos * magnitude, sin * magnitude);
             }
         });
     }
 
-    /// Turns the first `heads` of each row. Of a head's first `2 * pairs` dimensions, each in the first half is paired
-    /// with one in the second.
+    /// Rotates the first `heads` heads of each row. Within a head, dimension `i` is paired with dimension `i + pairs`,
+    /// as in transformers' `rotate_half`.
     pub fn apply(&self, pool: &mut Pool, rows: &mut [f32], width: usize, heads: usize, head_dim: usize) {
         pool.for_chunks(rows, ROWS_PER_TASK * width, |task, rows| {
             let angles = self.table.chunks_exact(2 * self.pairs).skip(task * ROWS_PER_TASK);

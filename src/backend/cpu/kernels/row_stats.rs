@@ -210,7 +210,7 @@ pub fn top_k(isa: Isa, values: &[f32], k: usize, best: &mut Vec<Ranked>) {
             hits &= hits - 1;
         }
         if best.len() >= 2 * k + VIRTUAL_LANES {
-            // A later value that only equals the k-th has a higher id, and loses.
+            // A later value that ties with the k-th has a higher id and loses the tie, so the floor can exclude it.
             floor = best.select_nth_unstable_by_key(k - 1, Ranked::order).1.value.next_up();
             best.truncate(k);
         }

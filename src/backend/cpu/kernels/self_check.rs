@@ -55,7 +55,7 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
         let top_exponent_bit = (f16::from_f32(2.0).to_bits() >> 8) as u8;
         bytes.iter_mut().skip(1).step_by(2).for_each(|byte| *byte &= !top_exponent_bit);
         if encoding == Encoding::Blocks(Quant::Mxfp4) {
-            // Its scale is a power of two in one byte.
+            // An MXFP4 block's scale is a one-byte exponent, which must be kept in a moderate range.
             bytes.iter_mut().step_by(encoding.unit().1).for_each(|exponent| *exponent = 120 + *exponent % 8);
         }
         let mut stored = StoredTensor::new(encoding, OUTPUTS, INPUTS, &bytes);
@@ -108,7 +108,7 @@ mod tests {
     #[test]
     fn every_set_here_passes_and_one_bit_would_fail() {
         assert!(Isa::available().all(|isa| agrees_with_portable(isa).unwrap()));
-        // A run that is meant for one set must not pass without it.
+        // If `KERNELS_UNDER_TEST` names an instruction set, the test must fail on a CPU that lacks it.
         assert!(option_env!("KERNELS_UNDER_TEST").is_none_or(|name| Isa::best().set().name() == name));
         let sound = sample(Isa::best()).unwrap();
         assert!(sound.iter().filter(|value| value.is_normal()).count() > sound.len() * 3 / 4);

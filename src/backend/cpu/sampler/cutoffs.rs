@@ -1,25 +1,29 @@
-//! Applies `min_p`, `top_k` and `top_p`, in that order, without sorting the row. Each keeps all ties at its boundary.
+//! Applies the cutoffs `min_p`, `top_k` and `top_p`, in that order, without sorting the row. Each cutoff keeps all
+//! tokens that tie at its boundary.
 
 use super::rows::Row;
 use crate::backend::cpu::kernels::{self, Ranked};
 use crate::sampling::SamplingParams;
 
-/// Weights are summed in fixed point, so that the order in which a selection leaves them can't matter.
+/// Weights are summed in fixed point, so the sum doesn't depend on the order in which quickselect leaves them.
 const MASS_BITS: u32 = 40;
 const MASS_UNIT: f64 = (1_u64 << MASS_BITS) as f64;
 
-/// The bands cover the first 16 nats below the peak, and the last has all the rest.
+/// The `top_p` search first builds a histogram of logits. Its bands cover the first 16 nats below the peak, and the
+/// last band also takes everything lower.
 const BANDS: usize = 512;
 const BANDS_PER_NAT: f32 = 32.0;
 
-/// Returns a weight of at most 1 in units of mass, rounded down. Shifts do that without a conversion's range checks.
+/// Converts a weight of at most 1 to fixed point, rounding down. Shifts avoid the range checks of a float-to-integer
+/// cast.
 fn mass(weight: f32) -> u64 {
     let exponent = weight.to_bits() >> 23;
     let mantissa = u64::from(weight.to_bits() & 0x7f_ffff | 1 << 23);
     mantissa << (MASS_BITS - 23) >> 127_u32.saturating_sub(exponent).min(63)
 }
 
-/// Keeps the ids that `passes`, without a branch that a flat distribution would make unpredictable.
+/// Keeps the ids for which `passes` is true. It has no branch, because a flat distribution would make one
+/// unpredictable.
 fn keep(ids: &mut Vec<u32>, passes: impl Fn(u32) -> bool) {
     let mut kept = 0;
     for index in 0..ids.len() {
@@ -69,8 +73,9 @@ pub fn apply(
     true
 }
 
-/// Sets `ranked` to the candidates of the narrow band of logits in which the mass reaches `wanted` or runs out, and
-/// returns what that band must still supply. On a flat distribution this spares the search nearly the whole row.
+/// Finds the histogram band in which the cumulative mass reaches `wanted`, or the last band if it never does. Sets
+/// `ranked` to that band's candidates, and returns the mass that is still wanted from them. On a flat distribution,
+/// this lets quickselect skip nearly the whole row.
 fn gather_crossing_band(
     row: Row,
     weights: &[f32],
@@ -82,12 +87,12 @@ fn gather_crossing_band(
     let logits = row.logits();
     let peak = row.peak();
     let scale = BANDS_PER_NAT / temperature;
-    // Any mapping would do that never gives a lower logit an earlier band.
+    // Any mapping is correct as long as a lower logit never gets an earlier band.
     let band_of = |id: u32| {
         let distance = (peak - logits[id as usize]) * scale;
+        let clamped = if distance < (BANDS - 1) as f32 { distance } else { (BANDS - 1) as f32 };
         // Adding 2^23 leaves the nearest integer in the low bits.
-        (if distance < (BANDS - 1) as f32 { distance } else { (BANDS - 1) as f32 } + 8_388_608.0).to_bits() as usize
-            % BANDS
+        (clamped + 8_388_608.0).to_bits() as usize % BANDS
     };
     let mut masses = [0; BANDS];
     let mut last = 0;
@@ -99,7 +104,8 @@ fn gather_crossing_band(
     let mut band = 0;
     let mut above = 0;
     while band < last && above + masses[band] < wanted {
-        (band, above) = (band + 1, above + masses[band]);
+        above += masses[band];
+        band += 1;
     }
     ranked.clear();
     let members = candidates.iter().filter(|&&id| band_of(id) == band);

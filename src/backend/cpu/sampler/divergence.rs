@@ -46,7 +46,8 @@ impl<'a> Normalized<'a> {
 /// Returns the best id, and its lead over the second best.
 fn leader(row: Row, ranked: &mut Vec<Ranked>) -> (u32, f64) {
     kernels::top_k(row.isa(), row.logits(), 2, ranked);
-    (ranked[0].id, ranked.get(1).map_or(LARGEST, |second| f64::from(ranked[0].value) - f64::from(second.value)))
+    let margin = ranked.get(1).map_or(LARGEST, |second| f64::from(ranked[0].value) - f64::from(second.value));
+    (ranked[0].id, margin)
 }
 
 impl Divergence {

@@ -1,4 +1,4 @@
-//! Picks tokens from rows in host memory, and reports on them.
+//! Samples tokens and computes logprobs from rows of logits in host memory.
 
 mod cutoffs;
 mod divergence;

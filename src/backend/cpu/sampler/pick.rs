@@ -15,13 +15,13 @@ pub struct PickScratch {
     ids: Vec<u32>,
 }
 
-/// A chosen token, with the row that decided it and the distribution that it was drawn from.
+/// A sampled token, with its row of logits and the distribution that it was drawn from.
 pub struct PickedRow<'a> {
     pub pick: Pick,
     pub raw: Row<'a>,
     /// The row after masks, bias and penalties.
     pub edited: Row<'a>,
-    /// A greedy pick has no draw.
+    /// This is `None` for a greedy pick.
     pub draw: Option<Draw<'a>>,
 }
 
@@ -55,7 +55,7 @@ pub fn pick<'a>(
     let survivors = is_cut.then_some(&ids[..]);
     let token = race(sampler.noise_key().noise(), weights, survivors, best);
     let lead = sampler.max_lead().map_or(0.0, |max_lead| {
-        // The lead is capped at 100, because a weight that is further behind is zero in f32.
+        // The lead is capped at 100 nats, because a weight that is further behind is zero in f32.
         let most = f64::from(max_lead / params.temperature).min(100.0);
         lead(sampler.noise_key().noise(), weights, survivors, token, most) as f32 * params.temperature
     });

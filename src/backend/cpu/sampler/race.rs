@@ -1,5 +1,6 @@
-//! The exponential race: each token arrives at `-ln(1 - uniform) / weight`, and the first to arrive is drawn with
-//! probability proportional to its weight.
+//! Samples by an exponential race, which is equivalent to the Gumbel-max trick. Each token arrives at the time
+//! `-ln(1 - uniform) / weight`, and the first to arrive wins. A token's chance of winning is proportional to its
+//! weight.
 
 use crate::sampling::{BLOCK_TOKENS, Noise};
 

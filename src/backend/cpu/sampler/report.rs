@@ -36,11 +36,11 @@ impl ReportScratch {
         let ranked_logit = |id: u32| {
             let logit = logits[id as usize];
             let survives = survivors.is_none_or(|ids| ids.binary_search(&id).is_ok());
-            // If one of the best is worse than this token, the row needs no second scan.
-            let first_worse = Some(self.ranked.partition_point(|ranked| ranked.value >= logit));
-            let first_worse = first_worse.filter(|&place| place < self.ranked.len());
-            let rank = first_worse.unwrap_or_else(|| kernels::count_at_least(isa, logits, logit)) as u32;
-            RankedLogit { logit: if survives { logit } else { f32::NEG_INFINITY }, rank }
+            // If a top token has a lower logit than this token, its position gives the rank without another scan.
+            let first_worse = self.ranked.partition_point(|ranked| ranked.value >= logit);
+            let rank =
+                if first_worse < self.ranked.len() { first_worse } else { kernels::count_at_least(isa, logits, logit) };
+            RankedLogit { logit: if survives { logit } else { f32::NEG_INFINITY }, rank: rank as u32 }
         };
         Report {
             peak: row.peak(),

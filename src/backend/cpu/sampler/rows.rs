@@ -1,4 +1,5 @@
-//! Batches of logits in host memory, and the only way to get a row out of one.
+//! Batches of logits in host memory. Sampling reads them only through [`HostLogits::row`], which cuts a row to the
+//! vocabulary and checks that its peak is finite.
 
 use crate::backend::cpu::kernels::{self, Isa};
 use crate::sampling::{RowError, RowLayout, Softmax};

@@ -34,7 +34,7 @@ fn token(mut sampler: RowSampler, row: Row, scratch: &mut PickScratch) -> u32 {
     pick(&mut sampler, row, scratch).unwrap().pick.token
 }
 
-/// Decides one token from `logits`, and returns it with the collector that recorded it.
+/// Samples one token from `logits`, and returns it with the collector that recorded it.
 fn recorded(mut sampler: RowSampler, logits: &[f32], spec: LogprobSpec) -> (u32, LogprobCollector) {
     let mut collector = LogprobCollector::new(spec);
     let verify_result = &mut VerifyResult::default();
@@ -133,7 +133,8 @@ fn processed_logprobs_are_the_distribution_drawn_from() {
 /// A three-token model: `CHAIN[token]` is the row of logits after that token.
 const CHAIN: [[f32; 3]; 3] = [[0.9, 0.0, -0.6], [-0.3, 0.4, 1.1], [0.7, 1.0, -0.2]];
 
-/// Counts how often each three-token reply to [`PROMPT`] comes, when each step drafts token 0 as often as fits.
+/// Counts how often each three-token reply to [`PROMPT`] is sampled, when every step proposes as many drafts of token 0
+/// as fit.
 fn speculated_replies(params: &SamplingParams, keep_every_draft: bool) -> Vec<u64> {
     let mut counts = vec![0; 27];
     let mut worker = SamplerWorker::default();
@@ -210,7 +211,8 @@ fn the_shortcuts_of_the_race_never_change_its_winner() {
             -(1.0 - noise.uniform(token, high)).ln() / f64::from(weights[token as usize])
         };
         let first = |tokens: &[u32]| *tokens.iter().min_by(|&&a, &&b| time(a).total_cmp(&time(b))).unwrap();
-        let (all, some): (Vec<u32>, Vec<u32>) = ((0..700).collect(), (0..700).step_by(7).collect());
+        let all: Vec<u32> = (0..700).collect();
+        let some: Vec<u32> = (0..700).step_by(7).collect();
         assert_eq!(race(key.noise(), &weights, None, 14), first(&all));
         assert_eq!(race(key.noise(), &weights, Some(&some), 14), first(&some));
 

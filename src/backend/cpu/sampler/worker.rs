@@ -1,4 +1,4 @@
-//! One thread's part in deciding or scoring a batch of rows.
+//! One thread's part in sampling or scoring a batch of rows.
 
 use std::time::Instant;
 

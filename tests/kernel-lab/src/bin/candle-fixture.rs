@@ -15,7 +15,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut values = Vec::new();
     // Groups of different widths and centres use all the bits of the scales and minimums.
     for _ in 0..32 {
-        let (width, centre): (f32, f32) = (random.random_range(0.01..1.0), random.random_range(-0.3..0.1));
+        let width: f32 = random.random_range(0.01..1.0);
+        let centre: f32 = random.random_range(-0.3..0.1);
         values.extend((0..32).map(|_| centre + random.random_range(-width..width)));
     }
     let bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();

@@ -1,7 +1,8 @@
-//! Attention over cached floats.
+//! Attention over a KV cache of floats.
 //!
-//! A score is one chain of fused multiply-adds over the head's dimensions, and an output one chain over the positions
-//! that its query sees. The softmax sums by absolute position. So a query's result is the same in any tile.
+//! Each score is one chain of fused multiply-adds over the head's dimensions. Each output is one chain over the
+//! positions that its query attends to. The softmax sums in an order that absolute position fixes. A query's result is
+//! therefore the same in any tile.
 
 use std::ops::Range;
 
@@ -85,7 +86,7 @@ impl<T: Cached, const Q: usize, const V: usize> Kernel for Shaped<'_, '_, T, Q, 
             totals[query] = (simd.run(ExpSum { blocks: row.as_chunks_mut().0, peak, temperature }) + sunk) as f32;
         }
 
-        // A position that a query doesn't see stays out of its chain: a weight of zero would still let a NaN in.
+        // Masked positions are skipped, because multiplying a NaN value by a weight of zero would still give NaN.
         let shared = sees[Q - 1].start..sees[0].end.max(sees[Q - 1].start);
         for query in 0..Q {
             let own = sees[query].start..shared.start.min(sees[query].end);
@@ -209,8 +210,8 @@ impl<T: Cached> Context<'_, T> {
     }
 }
 
-/// For each of `count` steps, adds each scalar times each vector to their chain. Vectors advance by `stride`, and so do
-/// the addresses to prefetch.
+/// Runs `count` steps. Each step adds `scalars[q] * vectors[v]` to `chains[q][v]`, for every pair. The vectors and the
+/// prefetch addresses in `ahead` advance by `stride` in each step.
 #[inline(always)]
 fn extend_chains<S: Simd, T: Cached, const Q: usize, const V: usize>(
     simd: S,

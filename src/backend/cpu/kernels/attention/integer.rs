@@ -1,8 +1,9 @@
-//! Attention over cached integers.
+//! Attention over a KV cache of 16-bit integers.
 //!
-//! A query goes through its positions in blocks, which absolute position fixes. A score is an exact integer sum. So is
-//! a block's sum of weighted values, once the block's weights are rounded. The softmax carries its peak and its total
-//! from block to block, so no task keeps more than one block of scores.
+//! A query visits its positions in blocks, whose boundaries depend only on absolute position. Each score is an exact
+//! integer sum. A block's attention weights are rounded to integers, so its sum of weighted values is exact too. The
+//! softmax is online, as in FlashAttention: it carries its maximum and its sum from block to block, so a task holds
+//! only one block of scores.
 
 use std::ops::Range;
 
@@ -13,7 +14,8 @@ use crate::tensor::PAGE_TOKENS;
 
 const BLOCK_PAGES: usize = 8;
 const BLOCK: usize = BLOCK_PAGES * PAGE_TOKENS;
-/// A block's weights add up to this, plus a half for each. So each fits 16 bits, and a weighted sum 32.
+/// A block's weights are scaled to add up to this, and rounding adds at most a half to each. Each weight therefore fits
+/// 16 bits, and a weighted sum fits 32.
 const WEIGHT_TOTAL: f32 = 32_700.0;
 /// Rows of floats have this much padding, because a tile's last iteration may write vectors past the end.
 const OVERRUN: usize = 4 * VIRTUAL_LANES;
@@ -39,15 +41,15 @@ impl Default for BlockScratch {
     }
 }
 
-/// What a query has met so far. Scores are in powers of two.
+/// One query's online softmax state. Scores are multiplied by log2(e), so that the exponential has base two.
 struct Softmax {
     totals: [f32; VIRTUAL_LANES],
     peak: f32,
-    /// Turns the product with a scaled key into a score.
+    /// The factor that turns an integer dot product, times its key's scale, into a score.
     factor: f32,
 }
 
-/// Takes a task's queries, in order of position, through their blocks.
+/// Computes attention for one task's queries, block by block. The queries must be in order of position.
 pub struct Sweep<'a, 'q> {
     pub context: Context<'a, u32>,
     pub score_divisor: f32,
@@ -134,7 +136,7 @@ impl Tile<'_, '_> {
         start.saturating_sub(self.origin).min(BLOCK)..end.saturating_sub(self.origin).min(BLOCK)
     }
 
-    /// Returns the offset of one of the block's pages. One past the sequence's end is taken to be its last.
+    /// Returns the offset of one of the block's pages. A page past the sequence's end is clamped to its last page.
     #[inline(always)]
     fn page_at(&self, page: usize) -> usize {
         let Context { layout, pages, .. } = self.context;
@@ -145,7 +147,8 @@ impl Tile<'_, '_> {
 /// A tile of `Q` queries, with `V` vectors of accumulators for each.
 struct Shaped<'a, 'q, const Q: usize, const V: usize>(Tile<'a, 'q>);
 
-/// How a block changes a query's sums: they are multiplied by `decay`, and get the block's times `scale`.
+/// How a block changes a query's output sums. They are multiplied by `decay`, and then the block's integer sums times
+/// `scale` are added.
 #[derive(Clone, Copy)]
 struct Update {
     decay: f32,
@@ -212,9 +215,11 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
         }
     }
 
-    /// Turns the scores into rounded weights, each times the scale of its value. A query that sees none gets no update.
+    /// Turns the scores into softmax weights, multiplies each by its value's scale, and rounds it. Returns `None` for a
+    /// query that attends to no position of the block.
     ///
-    /// Each stage goes through all the queries, since it ends in a long chain of dependent instructions.
+    /// Each stage ends in a long chain of dependent instructions. It loops over all the queries so that their chains
+    /// overlap.
     #[inline(always)]
     fn weigh<S: Simd>(&mut self, simd: S, pages: Range<usize>) -> [Option<Update>; Q] {
         let tile = &mut self.0;
@@ -252,7 +257,7 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
             if seen.is_empty() {
                 continue;
             }
-            // A weight of zero would still let in the NaN of a position that the query doesn't see.
+            // The scale of a masked position may be NaN, and a weight of zero wouldn't cancel it, so we zero the scale.
             let mut own;
             let scales = if seen == span {
                 &scales
@@ -290,7 +295,7 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
 
         for query in 0..Q {
             let BlockScratch { scores, weights } = &mut *tile.block;
-            // What lies outside the span is never read.
+            // Scores outside `span` are stale, but their weights are never read.
             round_pairs(
                 &scores[query][..BLOCK],
                 updates[query].map_or(0.0, |update| update.scale),

@@ -18,7 +18,7 @@ use super::pool::{Disjoint, Pool};
 use super::simd::Isa;
 use crate::tensor::{AttentionMask, Batch, KvDtype, KvPlace};
 
-/// The tiles of a task share what is in the L1 cache, if the keys are integers.
+/// The most tiles in one task over an integer KV cache. A task's tiles reuse each block while it is in the L1 cache.
 const MOST_TILES_IN_TASK: usize = 8;
 
 #[derive(Default)]
@@ -34,18 +34,19 @@ struct Task {
     queries: Range<usize>,
 }
 
-/// What one layer's queries see, and how they weigh it.
+/// One layer's attention settings.
 #[derive(Clone, Copy)]
 pub struct AttentionParams<'a> {
-    /// The index of the keys and values in the pages' format.
+    /// The layer's index in the page format's `kv` list.
     pub layer: usize,
     pub attention_mask: AttentionMask,
     pub score_divisor: f32,
-    /// For each query head, a score that takes part in the softmax and has no value.
+    /// The attention sink of each query head: an extra score that joins the softmax but has no value.
     pub sinks: Option<&'a [f32]>,
 }
 
-/// Attends each row's queries, at the start of its row of `qkv`, to the positions within its reach.
+/// Computes attention for each row, over the positions that the attention mask allows. A row's queries are at the start
+/// of its row of `qkv`.
 #[allow(clippy::too_many_arguments)]
 pub fn attend(
     isa: Isa,
@@ -107,7 +108,8 @@ pub fn attend(
     });
 }
 
-/// Queries share their reads of the cache as far as that leaves no thread idle.
+/// Returns the number of queries in a task. Larger tasks share more reads of the KV cache, but there must be enough
+/// tasks to keep every thread busy.
 fn queries_in_task(dtype: KvDtype, queries: usize, pool: &Pool) -> usize {
     let most_tiles = if dtype == KvDtype::I16 { MOST_TILES_IN_TASK } else { 1 };
     match queries / (TILE_QUERIES * pool.enough_tasks()) {

@@ -1,4 +1,4 @@
-//! What either kind of attention is given.
+//! The inputs that the float and the integer attention kernels share.
 
 use std::ops::Range;
 

@@ -120,7 +120,7 @@ fn integers_stay_near_f64_over_several_blocks_and_have_the_same_bits_in_any_chun
                 pairs.map(|(got, wanted)| (f64::from(*got) - wanted).abs()).max_by(f64::total_cmp).unwrap()
             };
             assert!(distance(window) <= tolerance, "window {window}: {}", distance(window));
-            // A shorter window would show.
+            // The tolerance is tight enough to notice a window that is too short.
             assert!(qkv[0] == qkv[1] || distance(window.min(200) - 1) > 10.0 * tolerance, "window {window}");
             for (isa, chunk) in Isa::available().flat_map(|isa| [2, 7, ROWS].map(|chunk| (isa, chunk))) {
                 let chunked = attention_in_chunks(isa, KvDtype::I16, &qkv, window, chunk);

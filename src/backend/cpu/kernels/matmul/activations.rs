@@ -19,7 +19,7 @@ pub mod word {
     pub const COUNT: usize = 3;
 }
 
-/// Returns the number of words that a group's integers take. Each meets the weights in one step.
+/// Returns the number of words that a group's integers take. The tile multiplies one word in each step.
 pub const fn steps(shape: QuantShape) -> usize {
     shape.group / if shape.is_wide() { 2 } else { 4 }
 }
@@ -95,7 +95,8 @@ pub fn quantize<S: Simd, const GROUP: usize, const WIDE: bool>(values: &[f32; GR
     rest[word::TOTAL] = (scale * (first + second) as f32).to_bits();
 }
 
-/// Adds up the first two of every four signed codes, and the other two. It takes eight at a time, as one integer.
+/// Returns two totals of the signed codes: that of the first two in every four, and that of the other two. It processes
+/// eight codes at a time as one `u64`.
 #[inline(always)]
 fn pair_totals(codes: &[[u8; 8]]) -> [i32; 2] {
     const EVEN_BYTES: u64 = 0x00ff_00ff_00ff_00ff;

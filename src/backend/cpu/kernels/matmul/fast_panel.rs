@@ -1,8 +1,9 @@
-//! A panel of weights for `--precision fast`, whose lines the integer instructions take as they lie.
+//! A panel of weights for `--precision fast`, laid out so that the integer instructions need no unpacking.
 //!
-//! Each step has a line for either side, with a word of integers for each lane. Each group of inputs has a line with every
-//! column's 16-bit scale. With bytes, a piece is a group's scales and then its steps. With halves, a piece has four
-//! steps, or the scales of the eight groups that follow it.
+//! A step multiplies one word of each row. It has one line for each side of the panel, with a word of integers for each
+//! lane. Each group of inputs also has a line with every column's 16-bit scale. With 8-bit integers, a piece holds one
+//! group's scales and then its steps. With 16-bit integers, a piece holds either four steps or the scales of the next
+//! eight groups.
 
 use half::f16;
 
@@ -69,7 +70,7 @@ impl Integers {
         PanelSize { pieces, piece_bytes: self.piece_lines() * 4 * lanes }
     }
 
-    /// Returns the offsets in a panel of a column's scale in a group, and of its first word there.
+    /// Returns two byte offsets in a panel: that of a column's scale in `group`, and that of its first word in `group`.
     fn places(self, lanes: usize, group: usize, column: usize) -> (usize, usize) {
         let step_lines = group * 2 * self.steps();
         let (scale_line, in_line, first_line) = match self {
@@ -84,7 +85,8 @@ impl Integers {
     }
 }
 
-/// Fills a panel. `rows` gives the stored row of each column. For bytes it must be Q8_0, unless `quantization` is given.
+/// Fills a panel. `rows` gives the stored row of each column. For [`Integers::Bytes`], the rows must be Q8_0 unless
+/// `quantization` is given.
 pub struct FillPanel<'a> {
     pub integers: Integers,
     pub rows: &'a [Option<(StoredTensor<'a>, usize)>],

@@ -10,7 +10,7 @@ use super::tile::Tile;
 /// Returns the most rows in a tile. The float accumulators of a full tile live in memory.
 pub const fn tile_rows(registers: usize, integers: Integers) -> usize {
     match integers {
-        // Without an instruction for four products, they take more registers.
+        // Without an instruction that sums four byte products, each row needs more registers.
         Integers::Bytes if registers < 32 => registers / 4,
         _ => registers * 3 / 8,
     }

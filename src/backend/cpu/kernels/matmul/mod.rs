@@ -1,4 +1,5 @@
-//! Multiplies rows by packed weights. Lanes, tiles and threads split the outputs, never a sum.
+//! Multiplies rows by packed weights. Work is divided among lanes, tiles and threads only by output, so every sum keeps
+//! one order.
 
 mod activations;
 mod fast_panel;
@@ -25,7 +26,7 @@ use super::pointwise::gated;
 use super::pool::{Disjoint, Pool};
 use super::simd::{Kernel, Simd, padded_block};
 
-/// A task that shares its panel with others has at least this many tiles, to pay for reading it.
+/// When several tasks share a panel, each gets at least this many tiles, to amortize reading the panel.
 const LEAST_TILES_IN_TASK: usize = 3;
 
 /// Says how each sum is written to the output.
@@ -34,7 +35,8 @@ pub enum Epilogue<'a> {
     Store,
     /// The sum is added to what the output holds, as a residual connection needs.
     Accumulate,
-    /// A gated matrix adds these to its sums, before the activation. A row has its gate's, and then its up projection's.
+    /// A gated matrix adds these values to its sums before the activation. Each row has the gate's addends and then the
+    /// up projection's.
     StoreAdding(&'a [f32]),
 }
 
@@ -67,7 +69,8 @@ pub fn matmul(
     }
 }
 
-/// The groups' matrices have one shape. They share the threads, since one expert may have too little work for them.
+/// Multiplies each group of rows by its own matrix. All the matrices must have the same shape. The groups run as one
+/// job, because a single expert may have too little work to occupy every thread.
 pub fn matmul_groups(
     pool: &mut Pool,
     scratch: &mut MatmulScratch,
@@ -126,7 +129,7 @@ fn multiply_section(
         }),
     }
 
-    // A narrow matrix has fewer panels than many cores need, so the tasks divide its rows too.
+    // A narrow matrix has too few panels to occupy many cores, so the tasks also divide the rows.
     let scratch = &*scratch;
     let panels = first.stripes.panels;
     let most_parts = (scratch.tiles.len() / groups.len() / LEAST_TILES_IN_TASK).max(1);

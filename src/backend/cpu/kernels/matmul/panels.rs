@@ -1,7 +1,10 @@
 //! Weights repacked for the matmul.
 //!
-//! A panel holds two vectors' worth of outputs, called its sides, and is read straight through, piece by piece.
-//! Weights keep their stored width, and are widened in registers, unless the precision is fast.
+//! A panel holds the weights of two vectors' worth of outputs, and each vector's share is called a side. A line is the
+//! weights that one load or pair of loads reads, and a piece is a fixed number of consecutive lines. A tile of rows
+//! reads a panel from start to end, one piece at a time.
+//!
+//! Weights keep their stored width and are widened in registers, except with `--precision fast`.
 
 use std::io;
 
@@ -148,7 +151,7 @@ impl PackedMatrix {
         self.inputs
     }
 
-    /// Drops the last inputs, which only fill a block and have weights of zero.
+    /// Drops the trailing inputs, which only pad the last block and have weights of zero.
     pub fn with_inputs(self, inputs: usize) -> Self {
         let fits = |section: &Section| section.form.panel_size(inputs, self.isa.lanes()) == section.stripes.size;
         assert!(self.sections.iter().all(fits));

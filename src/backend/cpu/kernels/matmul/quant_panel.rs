@@ -1,12 +1,17 @@
 //! A panel of quantized weights.
 //!
-//! Each block in turn has each column's 16-bit scale, its minimum if the type has one, and then the groups. A group has
-//! each column's factors, if the block has several groups, and then lines with four bytes for each lane:
+//! The panel holds one block after another. A block has each column's 16-bit scale, then each column's minimum if the
+//! type has one, and then its groups. A group has each column's 8-bit factors if the block has several groups, and then
+//! lines with four bytes for each lane:
 //!
-//! - With 8 bits, a line has two inputs: the first one's signed codes on either side, and then the second one's.
-//! - With a table, two such lines of codes share one: the first has the low four bits of each byte.
-//! - Otherwise, a line has four inputs, one in each byte: the top four bits of side 0's code, and above them those of
-//!   side 1's. The low bits of 5- and 6-bit codes come first, in one line for each side: the first quad's lowest.
+//! - With 8-bit codes, a line holds two inputs. A lane has the first input's signed codes for both sides, and then the
+//!   second input's.
+//!
+//! - With a lookup table, two such lines are packed into one. The first line uses the low four bits of each byte.
+//!
+//! - Otherwise, a line holds four inputs, one in each byte. The byte's low half has the top four bits of side 0's code,
+//!   and its high half has those of side 1's. The remaining low bits of 5- and 6-bit codes come before these lines, in
+//!   one line for each side. There, the first four inputs use the lowest bits.
 
 use half::f16;
 
@@ -120,7 +125,7 @@ impl QuantPanel {
         let lane = column % self.lanes;
         let mut block = QuantBlock::default();
         for (bytes, out) in panel.chunks_exact(self.block_bytes()).zip(out.chunks_mut(shape.block)) {
-            // A type without minimums reads other bytes for them, and ignores those.
+            // If the type has no minimums, this reads unrelated bytes as minimums, and `dequantize` ignores them.
             let places = [column, 2 * lanes + column];
             [block.scale, block.min] = places.map(|place| f16::from_le_bytes([bytes[2 * place], bytes[2 * place + 1]]));
             for (group, codes) in block.codes[..shape.block].chunks_exact_mut(shape.group).enumerate() {

@@ -1,6 +1,6 @@
-//! Deals the pieces of a matrix's panels out to two stripes of memory, in turn.
+//! Stores the pieces of a matrix's panels alternately in two regions of memory, called stripes.
 //!
-//! One core reads two distant streams about a fifth faster than it reads one. More gain nothing further.
+//! One core reads two distant streams about 20% faster than it reads one. More than two streams gain nothing further.
 
 use std::io;
 
@@ -25,7 +25,7 @@ pub struct Stripes {
 }
 
 impl Stripes {
-    /// `fill` gets each panel's index, and its pieces side by side. They begin as zeros.
+    /// Allocates and fills the panels. `fill` receives a panel's index and a zeroed buffer for its consecutive pieces.
     pub fn new(
         (pool, arena): (&mut Pool, &mut Arena),
         size: PanelSize,
@@ -50,8 +50,8 @@ impl Stripes {
         Ok(Self { data, size, panels })
     }
 
-    /// Returns a panel's pieces for one of several `passes`. Each prefetches its share of the next panel, so that memory
-    /// stays busy.
+    /// Returns a panel's pieces for one of several `passes` over it. Each pass prefetches its share of the next panel,
+    /// which keeps the memory bus busy.
     #[inline(always)]
     pub fn read(&self, panel: usize, pass: usize, passes: usize) -> Pieces<'_> {
         let PanelSize { pieces, piece_bytes } = self.size;
@@ -92,7 +92,7 @@ impl<'a> Pieces<'a> {
         self.end - self.next
     }
 
-    /// A tile states the size of a piece, which it knows at compile time.
+    /// Returns the next piece. The caller passes the piece's size, because it knows the size at compile time.
     #[inline(always)]
     pub fn take(&mut self, piece_bytes: usize) -> Piece<'a> {
         let stripe = self.next % STRIPES * (self.data.len() / STRIPES);
@@ -105,7 +105,7 @@ impl<'a> Pieces<'a> {
 }
 
 impl Piece<'_> {
-    /// Prefetches later weights in return for reading `length` bytes at `offset`.
+    /// Prefetches `length` bytes of later weights. Call it when reading `length` bytes at `offset` in this piece.
     #[inline(always)]
     pub fn prefetch<S: Simd>(&self, simd: S, offset: usize, length: usize) {
         for line in 0..length.div_ceil(CACHE_LINE) {

@@ -66,7 +66,7 @@ impl<const ROWS: usize> Kernel for Shaped<'_, ROWS> {
                         let codes =
                             unsafe { simd.load_table_pairs(piece.bytes.as_ptr().add(offset), 4 * pair as u32, table) };
                         for half in 0..2 {
-                            // The product with a pair of one and zero picks one of the two codes.
+                            // A dot product with (1, 0) or (0, 1) selects one of the two codes.
                             let picker = simd.splat_word(1 << (16 * half));
                             for side in 0..2 {
                                 let integers = simd.dot_pairs(simd.splat_word(0), codes[side], picker);

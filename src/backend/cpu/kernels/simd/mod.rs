@@ -19,15 +19,16 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-/// Reductions keep this many partial results, by element index, whatever the machine's vector width.
+/// Reductions keep this many partial results, and an element's index alone selects its partial result. The order of
+/// summation is therefore the same at any vector width.
 pub const VIRTUAL_LANES: usize = 16;
 /// The most vectors that [`VIRTUAL_LANES`] take on any implementation.
 pub const MAX_PARTS: usize = 2;
 
 /// IEEE-exact operations on one machine vector of f32. A value of the type proves that the CPU can run them.
 ///
-/// Code that calls these must be `#[inline(always)]` all the way up to [`Kernel::run`], with no closure in between:
-/// only there are the CPU's features enabled.
+/// Code that calls these methods must be `#[inline(always)]` all the way up to [`Kernel::run`], with no closure in
+/// between. The CPU's target features are enabled only in the function that [`Self::run`] calls it from.
 pub trait Simd: Copy + Send + Sync {
     const LANES: usize;
     const REGISTERS: usize;
@@ -77,8 +78,8 @@ pub trait Simd: Copy + Send + Sync {
     fn shift_right(self, a: Self::Ints, bits: u32) -> Self::Ints;
     /// Adds to each lane the products of its four `codes`, which are below 64, and its four signed `values`.
     fn dot_quads(self, sums: Self::Ints, codes: Self::Ints, values: Self::Ints) -> Self::Ints;
-    /// Returns each lane's total from [`Self::dot_quads`]. With [`Self::HALVED_DOTS`], the true value of each half must
-    /// fit 16 bits by now.
+    /// Returns each lane's total from [`Self::dot_quads`]. With [`Self::HALVED_DOTS`], each half may wrap along the
+    /// way, but its final sum must fit 16 bits.
     #[inline(always)]
     fn quad_totals(self, sums: Self::Ints) -> Self::Ints {
         sums
@@ -127,7 +128,7 @@ pub trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `4 * LANES` bytes must be readable at `from`.
     unsafe fn load_pairs(self, from: *const u8) -> [Self::Ints; 2];
-    /// Does what [`Self::load_pairs`] does, with the entry of `table` for each byte's four bits from `shift` up.
+    /// Does what [`Self::load_pairs`] does, but first replaces each byte with `table[byte >> shift & 15]`.
     ///
     /// # Safety
     /// `4 * LANES` bytes must be readable at `from`.
@@ -175,11 +176,12 @@ pub trait Simd: Copy + Send + Sync {
         self.zero_where_less(self.mul(series, self.low_bits_as_exponent(rounded)), x, floor)
     }
 
-    /// Returns 2^x for x of at most 0, to within 3e-6 of itself. It gives 1 for 0, and 0 from -127 down. NaN stays NaN.
+    /// Returns 2^x for x of at most 0, with a relative error within 3e-6. It gives 1 for 0, and 0 for -127 or less. NaN
+    /// stays NaN.
     #[inline(always)]
     fn rough_exp2(self, x: Self::Vector) -> Self::Vector {
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
-        /// The fit with the least largest relative error from -0.5 to 0.5.
+        /// The minimax polynomial for relative error between -0.5 and 0.5.
         const POLYNOMIAL: [f32; 5] = [0.009_582_863, 0.055_906_456, 0.240_240_99, 0.693_124_2, 1.0];
         let clamped = self.max(self.splat(-127.0), x);
         let rounded = self.add(clamped, self.splat(ROUNDER));
@@ -326,7 +328,7 @@ pub fn total<S: Simd>(simd: S, sums: [S::Sums; MAX_PARTS]) -> f64 {
     lanes.iter().sum()
 }
 
-/// Combines the virtual lanes pairwise: each with the one that is eight further, then four, and so on.
+/// Combines the virtual lanes in a fixed tree: first lanes that are eight apart, then four, two and one.
 #[inline(always)]
 pub fn fold_lanes<S: Simd>(simd: S, parts: [S::Vector; MAX_PARTS], combine: impl Fn(f32, f32) -> f32) -> f32 {
     let mut lanes = [0.0; VIRTUAL_LANES];

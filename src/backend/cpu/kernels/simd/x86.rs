@@ -131,7 +131,8 @@ impl Avx512 {
     }
 }
 
-/// Runs `vpdpwssd` through inline assembly, because the optimizer splits most uses of its intrinsic into two instructions.
+/// Runs `vpdpwssd` through inline assembly, because the optimizer splits most uses of its intrinsic into two
+/// instructions.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn fused_dot_pairs(mut sums: __m512i, weights: __m512i, values: __m512i) -> __m512i {
