@@ -2,7 +2,7 @@
 
 use crate::tensor::{PAGE_TOKENS, PageGroups};
 
-/// If one full context needs more than the default share of memory, it may take at least this share.
+/// If one full context needs more than the default share of memory, the default cache may grow up to this share.
 const LONG_CONTEXT_SHARE: f64 = 0.5;
 /// By default the cache never holds more than this many full contexts.
 const DEFAULT_CONTEXTS: usize = 64;
@@ -16,7 +16,7 @@ pub struct CapacityRequest {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Capacity {
     pub max_model_len: usize,
-    /// The cache's size, as the tokens for which every layer could keep its keys and values.
+    /// The cache's size, as the number of tokens whose keys and values would fit for every layer.
     pub tokens: usize,
     pub pages: usize,
 }
@@ -54,9 +54,10 @@ impl CapacityRequest {
         };
         let default = || {
             let tokens_in = |share: f64| (affordable_tokens as f64 * share) as usize;
-            let share = tokens_in(usual_share).min(DEFAULT_CONTEXTS * tokens_for(context));
-            let most = if self.max_model_len.is_some() { usize::MAX } else { tokens_in(LONG_CONTEXT_SHARE) };
-            share.max(tokens_for(context).min(most)).max(tokens_for(PAGE_TOKENS))
+            let usual = tokens_in(usual_share).min(DEFAULT_CONTEXTS * tokens_for(context));
+            let limit = if self.max_model_len.is_some() { usize::MAX } else { tokens_in(LONG_CONTEXT_SHARE) };
+            let one_context = tokens_for(context).min(limit);
+            usual.max(one_context).max(tokens_for(PAGE_TOKENS))
         };
         let tokens = self.kv_cache_tokens.unwrap_or_else(default).max(PAGE_TOKENS);
         if tokens > affordable_tokens {

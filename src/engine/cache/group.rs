@@ -7,59 +7,64 @@ use super::prefix::{PageDigest, PrefixDigests};
 use crate::engine::ids::TenantId;
 use crate::tensor::{PageId, PageTable};
 
-/// One sequence's part of the cache. Each group fills in its own part of the placement.
+/// The pages and cache state of one sequence. Each group fills in its own part of the page table.
 pub struct Allocation {
     pub tenant: TenantId,
     pub digests: PrefixDigests,
     pub page_table: PageTable,
-    /// The placement holds the layers' results for this many positions.
+    /// The number of positions whose results are stored in the pages.
     pub computed: usize,
-    /// Up to here, the sequence's tokens are those of an earlier one.
+    /// The length of the prefix that this sequence shares with an earlier one. Recurrent layers take a snapshot there.
     pub branch: usize,
 }
 
-/// A sequence's part in the step that is being planned. The step before it may still be under way.
+/// Describes one sequence in the step that is being scheduled. The previous step may still be in flight.
 pub struct BegunStep {
-    /// The known tokens of the sequence's last step end here. Kept drafts lie between this and `positions`.
+    /// The end of the known tokens in the sequence's previous step. Accepted drafts lie between this and `positions`.
     pub committed: usize,
-    /// If the step feeds a token that is still being decided, these and `known` are the most that they can be.
+    /// The positions that the step computes. If its input token is still being sampled, these positions and `known` are
+    /// upper bounds.
     pub positions: Range<usize>,
     pub known: usize,
 }
 
-/// What a step has done for a sequence.
+/// Describes what a finished step computed for one sequence.
 pub struct EndedStep {
-    /// The step's known tokens end here.
+    /// The end of the step's known tokens.
     pub committed: usize,
-    /// Its kept drafts end here.
+    /// The end of the step's accepted draft tokens.
     pub computed: usize,
-    /// The sequence needs room for this many positions: its tokens, and the drafts of a step that is already planned.
+    /// The number of positions that must stay allocated: the sequence's tokens, plus the drafts of a step that is
+    /// already scheduled.
     pub reach: usize,
 }
 
-/// Manages the memory of the layers that keep their past in the same way.
+/// Manages the pages of one kind of layer: full attention, sliding window or recurrent. It corresponds to a KV cache
+/// group in vLLM.
 ///
-/// All groups draw on one pool, so a tenant's share counts all that it holds. A prefix is given as its pages' digests.
+/// All groups allocate from one pool, so a tenant's share counts every page that it holds. A prefix is passed as the
+/// digests of its pages.
 pub trait Group: Send {
-    /// Returns the most pages of `prefix` after which these layers could go on.
+    /// Returns the length, in pages, of the longest part of `prefix` that is a cache hit for these layers.
     fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize;
-    /// Counts the unheld pages that it takes to resume after `prefix` and reserve for `known` tokens.
+    /// Counts the available pages needed to resume after `prefix` and to reserve room for `known` tokens.
     fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize;
-    /// Makes the sequence a holder of what is cached for its computed positions, which must be resumable.
+    /// Takes a reference to the cached pages for the sequence's computed positions, which must be a cache hit.
     fn resume(&self, pool: &mut PagePool, allocation: &mut Allocation);
-    /// Makes room for the next step's rows, which are the first of `unplanned`, and returns false if it couldn't.
+    /// Allocates pages for the next step's rows, which begin at the start of `unplanned`. Returns false if there are
+    /// too few pages.
     fn reserve(&self, pool: &mut PagePool, allocation: &mut Allocation, unplanned: Range<usize>) -> bool;
     /// Makes room for up to `wanted` drafts after `known` tokens, and returns how many there is room for.
     fn reserve_drafts(&self, pool: &mut PagePool, allocation: &mut Allocation, known: usize, wanted: usize) -> usize;
-    /// Prepares a step, and adapts its copy of the holding's placement.
+    /// Prepares for a step, and adjusts the step's copy of the allocation's page table.
     fn begin_step(&self, _: &mut PagePool, _: &mut Allocation, _: &BegunStep, _: &mut PageTable) {}
-    /// Offers what the step made final to later sequences, and releases what is no longer needed.
+    /// Adds the pages that the step completed to the prefix cache, and releases the pages that are no longer needed.
     fn keep(&self, pool: &mut PagePool, allocation: &mut Allocation, step: &EndedStep);
     /// Lists the pages that the sequence holds. The last is to be evicted first.
     fn held(&self, allocation: &Allocation) -> Vec<PageId>;
 }
 
-/// Adds pages that nobody holds to `pages` until it has `count`, and returns false if they run out.
+/// Allocates pages until `pages` has `count` of them. Returns false if the pool runs out.
 pub fn fill(pool: &mut PagePool, tenant: TenantId, pages: &mut Vec<PageId>, count: usize) -> bool {
     pages.extend((pages.len()..count).map_while(|_| pool.allocate(tenant)));
     pages.len() >= count

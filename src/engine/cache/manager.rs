@@ -1,4 +1,4 @@
-//! The cache as the scheduler sees it. It speaks of tokens and counts of pages, and never of a kind of layer.
+//! The scheduler's interface to the KV cache. It deals in tokens and page counts, and hides the kinds of layers.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -17,9 +17,10 @@ use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, PageTable, WINDOWED_STEP_RO
 #[derive(Debug, PartialEq)]
 pub struct Resumable {
     pub tokens: usize,
-    /// True if more would be resumable soon, thanks to another sequence in a step that is planned or under way.
+    /// True if the cache hit will soon be longer, because a scheduled or in-flight step computes more of the prefix for
+    /// another sequence.
     pub grows_this_step: bool,
-    /// The main table has this many tokens, though another group may lack what it takes to go on from there.
+    /// The length of the cache hit in the main table. It exceeds `tokens` if another group can't resume from there.
     shared_tokens: usize,
 }
 
@@ -29,21 +30,27 @@ pub struct Cache {
     groups: Vec<Box<dyn Group>>,
     allocations: HashMap<SequenceId, Allocation>,
     reuses_prefixes: bool,
-    /// Sequences of the steps that are planned or under way are about to compute these pages.
+    /// The pages that scheduled or in-flight steps are about to compute.
     expected: HashSet<PageDigest>,
 }
 
 impl Cache {
     pub fn new(pages: usize, shape: PageGroups, reuses_prefixes: bool) -> Self {
         let mut groups: Vec<Box<dyn Group>> = vec![Box::new(PagedGroup)];
-        groups.extend(
-            shape.windows.iter().enumerate().map(|(table, &window)| Box::new(WindowedGroup { table, window }) as _),
-        );
+        for (table, &window) in shape.windows.iter().enumerate() {
+            groups.push(Box::new(WindowedGroup { table, window }));
+        }
         if shape.state_pages > 0 {
             groups.push(Box::new(RecurrentGroup { state_pages: shape.state_pages, log_pages: shape.log_pages }));
         }
-        let (allocations, expected) = Default::default();
-        Self { pool: PagePool::new(pages), shape, groups, allocations, reuses_prefixes, expected }
+        Self {
+            pool: PagePool::new(pages),
+            shape,
+            groups,
+            allocations: HashMap::new(),
+            reuses_prefixes,
+            expected: HashSet::new(),
+        }
     }
 
     /// Returns true if a sequence of `positions` could run alone.
@@ -58,22 +65,24 @@ impl Cache {
 
     pub fn add(&mut self, id: SequenceId, tenant: TenantId, scope: CacheScope, prompt: Prompt) {
         let digests = PrefixDigests::new(self.reuses_prefixes.then_some(scope), tenant, prompt);
-        self.allocations
-            .insert(id, Allocation { tenant, digests, page_table: PageTable::default(), computed: 0, branch: 0 });
+        let allocation = Allocation { tenant, digests, page_table: PageTable::default(), computed: 0, branch: 0 };
+        self.allocations.insert(id, allocation);
     }
 
-    /// Ends a sequence. Its full pages stay for later ones, until their memory is needed.
+    /// Removes a sequence. Its full pages stay in the prefix cache until they are evicted.
     pub fn remove(&mut self, id: SequenceId) {
         self.release(id);
         self.allocations.remove(&id);
     }
 
-    /// Says which of LongRoPE's factors a sequence that holds nothing goes on with. Pages are shared only with the same.
+    /// Selects LongRoPE's long or short factors for a sequence that holds no pages. Sequences share pages only if they
+    /// use the same factors.
     pub fn set_long_rope(&mut self, id: SequenceId, is_long: bool) {
         allocation_mut(&mut self.allocations, id).digests.set_long_rope(is_long);
     }
 
-    /// Says how much of `tokens` every group of layers can resume. The last token never counts, as its row is needed.
+    /// Finds the longest prefix of `tokens` that is a cache hit for every group. The last token never counts, because
+    /// it must be computed to get its logits.
     pub fn resumable(&mut self, id: SequenceId, tokens: &[u32]) -> Resumable {
         let allocation = allocation_mut(&mut self.allocations, id);
         allocation.digests.update(tokens);
@@ -87,7 +96,10 @@ impl Cache {
         {
             prefix = &prefix[..pages];
         }
-        let awaited = &reusable[shared - usize::from(prefix.len() < shared)..reusable.len().min(shared + 1)];
+        // Waiting helps if a step is about to compute the first page that the main table lacks. If another group
+        // shortened the hit, it also helps if a step is about to compute the last page of the main table's hit.
+        let first_awaited = shared - usize::from(prefix.len() < shared);
+        let awaited = &reusable[first_awaited..reusable.len().min(shared + 1)];
         Resumable {
             tokens: prefix.len() * PAGE_TOKENS,
             grows_this_step: awaited.iter().any(|page| self.expected.contains(page)),
@@ -95,13 +107,13 @@ impl Cache {
         }
     }
 
-    /// Counts the unheld pages that it takes to resume a sequence, and to reserve for its `known` tokens.
+    /// Counts the available pages needed to resume a sequence and to reserve room for its `known` tokens.
     pub fn pages_to_resume(&self, id: SequenceId, resumable: &Resumable, known: usize) -> usize {
         let prefix = self.allocations[&id].digests.within(resumable.tokens);
         self.groups.iter().map(|group| group.pages_to_resume(&self.pool, prefix, known)).sum()
     }
 
-    /// Starts a sequence that holds nothing, after as many tokens as [`Self::resumable`] gave.
+    /// Starts a sequence that holds no pages from the cache hit that [`Self::resumable`] found.
     pub fn resume(&mut self, id: SequenceId, resumable: &Resumable) {
         let allocation = allocation_mut(&mut self.allocations, id);
         allocation.computed = resumable.tokens;
@@ -109,8 +121,8 @@ impl Cache {
         self.groups.iter().for_each(|group| group.resume(&mut self.pool, allocation));
     }
 
-    /// Makes room to go on with the `unplanned` positions, out of pages that nobody holds. Returns false if there are
-    /// too few.
+    /// Allocates available pages so that the sequence can continue with the `unplanned` positions. Returns false if
+    /// there are too few.
     pub fn reserve(&mut self, id: SequenceId, unplanned: Range<usize>) -> bool {
         let allocation = allocation_mut(&mut self.allocations, id);
         self.groups.iter().all(|group| group.reserve(&mut self.pool, allocation, unplanned.clone()))
@@ -119,7 +131,11 @@ impl Cache {
     /// Makes room for up to `wanted` drafts after `known` tokens, and returns how many there is room for.
     pub fn reserve_drafts(&mut self, id: SequenceId, known: usize, wanted: usize) -> usize {
         let allocation = allocation_mut(&mut self.allocations, id);
-        self.groups.iter().fold(wanted, |room, group| group.reserve_drafts(&mut self.pool, allocation, known, room))
+        let mut room = wanted;
+        for group in &self.groups {
+            room = group.reserve_drafts(&mut self.pool, allocation, known, room);
+        }
+        room
     }
 
     pub fn begin_step(&mut self, id: SequenceId, step: &BegunStep) -> PageTable {
@@ -146,7 +162,7 @@ impl Cache {
         allocation.computed = 0;
     }
 
-    /// Makes all that is cached so far impossible to resume from.
+    /// Empties the prefix cache. Running sequences keep their pages.
     pub fn forget_prefixes(&mut self) {
         self.pool.unpublish_all();
     }
@@ -159,7 +175,7 @@ impl Cache {
         self.expected.clear();
     }
 
-    /// Notes that the sequence is in a step that is planned or under way, so that others can wait for its pages.
+    /// Records that the sequence is in a scheduled or in-flight step, so that other sequences can wait for its pages.
     pub fn expect(&mut self, id: SequenceId) {
         let Allocation { digests, computed, .. } = &self.allocations[&id];
         self.expected.extend(digests.within(usize::MAX).iter().skip(computed / PAGE_TOKENS));
@@ -180,7 +196,7 @@ impl Cache {
         self.held(id).into_iter().filter(|&page| self.pool.holders(page) == 1).count()
     }
 
-    /// Lends the pool read-only, for its counts of pages.
+    /// Returns the pool, so that the scheduler can read its page counts.
     pub fn pool(&self) -> &PagePool {
         &self.pool
     }
@@ -194,8 +210,8 @@ fn allocation_mut(allocations: &mut HashMap<SequenceId, Allocation>, id: Sequenc
 mod tests {
     use super::*;
 
-    /// Computes the first `kept` of `tokens` as a sequence, and ends it. Returns the tokens that it could resume, and the
-    /// most pages that it held.
+    /// Runs a sequence over the first `kept` of `tokens`, and removes it. Returns the length of its cache hit, and the
+    /// peak number of pages that it held.
     fn run(cache: &mut Cache, tokens: &[u32], kept: usize) -> (usize, usize) {
         let id = SequenceId(0);
         let mut most_pages = 0;
@@ -224,7 +240,7 @@ mod tests {
         assert_eq!(run(cache, &tokens[..96], 95).0, 80, "the last token's row is needed");
     }
 
-    /// The sequence may end before the step that was planned ahead runs.
+    /// With async scheduling, the sequence may end before its next step runs.
     #[test]
     fn a_snapshot_among_kept_drafts_is_offered_only_after_the_step_that_writes_it() {
         let shape = PageGroups { state_pages: 3, log_pages: 1, ..PageGroups::default() };

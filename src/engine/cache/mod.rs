@@ -1,10 +1,10 @@
 //! The target model's paged KV cache and prefix cache, with each position's final hidden state, prompt logprobs and
 //! routed experts.
 //!
-//! The cache has two halves, since the scheduler holds no tensors. [`Cache`] says which pages a sequence has: the
-//! scheduler asks it how much of a prefix can be resumed, and tells it how many tokens to keep. [`CacheStore`] holds
-//! what is in those pages, on the executor's thread. A [`crate::tensor::PageTable`] passes from the first to the second in each step's
-//! plan.
+//! The cache has two halves, since the scheduler holds no tensors. [`Cache`] tracks which pages each sequence has: the
+//! scheduler asks it for prefix cache hits, and tells it how many tokens to keep. [`CacheStore`] holds the contents of
+//! those pages, on the executor's thread. Each step's plan carries a [`crate::tensor::PageTable`] for each sequence
+//! from the first half to the second.
 
 mod capacity;
 mod group;

@@ -1,4 +1,5 @@
-//! The main table, which keeps something for every position: the final states, and keys and values without a window.
+//! The main page table, which covers every position. Its pages hold the final hidden states, and the keys and values of
+//! the full-attention layers.
 
 use std::ops::Range;
 
@@ -19,7 +20,8 @@ impl Group for PagedGroup {
     }
 
     fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize {
-        known.div_ceil(PAGE_TOKENS) - cached_pages(pool, prefix).filter(|&page| pool.holders(page) > 0).count()
+        let already_held = cached_pages(pool, prefix).filter(|&page| pool.holders(page) > 0).count();
+        known.div_ceil(PAGE_TOKENS) - already_held
     }
 
     fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
@@ -39,7 +41,9 @@ impl Group for PagedGroup {
 
     fn keep(&self, pool: &mut PagePool, allocation: &mut Allocation, &EndedStep { computed, reach, .. }: &EndedStep) {
         let full = allocation.page_table.pages.iter().zip(allocation.digests.within(computed));
-        full.skip(allocation.computed / PAGE_TOKENS).for_each(|(&page, &digest)| pool.publish(page, digest));
+        for (&page, &digest) in full.skip(allocation.computed / PAGE_TOKENS) {
+            pool.publish(page, digest);
+        }
         truncate(pool, &mut allocation.page_table.pages, reach.div_ceil(PAGE_TOKENS));
     }
 

@@ -92,14 +92,14 @@ impl PagePool {
         page.holders += 1;
     }
 
-    /// Offers a full page to later sequences, unless another page already has its content.
+    /// Adds a full page to the prefix cache, unless another page with the same digest is already there.
     pub fn publish(&mut self, id: PageId, digest: PageDigest) {
         if *self.cached.entry(digest).or_insert(id) == id {
             self.pages[id as usize].digest = Some(digest);
         }
     }
 
-    /// Withdraws every page from the prefix cache. Those who hold one keep it.
+    /// Removes every page from the prefix cache. A sequence that holds a page keeps it.
     pub fn unpublish_all(&mut self) {
         self.cached.drain().for_each(|(_, id)| self.pages[id as usize].digest = None);
         self.free.extend(std::mem::take(&mut self.evictable).into_values());

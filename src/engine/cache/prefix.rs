@@ -1,4 +1,4 @@
-//! The hashes by which a prefix is found again.
+//! The page hashes that serve as keys in the prefix cache, like vLLM's block hashes.
 
 use sha2::{Digest, Sha256};
 
@@ -22,7 +22,7 @@ impl PageDigest {
         self.tagged(2 * part as u64 + 2)
     }
 
-    /// Two hashes that differ only in their first eight bytes are as hard to find as need be, so no new hash is made.
+    /// We XOR the tag into the first eight bytes and do not hash again. The other 24 bytes still prevent collisions.
     fn tagged(mut self, tag: u64) -> Self {
         self.0.iter_mut().zip(tag.to_le_bytes()).for_each(|(byte, tag)| *byte ^= tag);
         self

@@ -1,24 +1,27 @@
-//! The scores that cached positions remember, so that a prefix that is scored again needs no pass through the head.
+//! Caches prompt logprobs by KV cache slot, so that scoring a cached prefix again does not run the LM head.
 
 use crate::sampling::{Alternative, LogprobSpec, TokenLogprobs};
 
-/// A position remembers this many alternatives, whatever its first request asked for.
+/// The number of top logprobs that are cached for each position, whatever the first request asked for.
 pub const CACHED_TOP_LOGPROBS: usize = 20;
-/// The host memory of one position's scores.
+/// The host memory that one position's cached logprobs take.
 pub const REMEMBERED_BYTES: usize = size_of::<TokenLogprobs>() + CACHED_TOP_LOGPROBS * size_of::<Alternative>();
 
-/// Holds, for each slot of the cache, the record of the token that last followed it.
+/// Holds, for each KV cache slot, the logprobs of the next token in the prompt that was last scored there.
 pub struct PromptLogprobCache(Vec<Option<TokenLogprobs>>);
 
 impl PromptLogprobCache {
-    /// The room for `slots` takes memory only as it is used, and spares a copy whenever the list would double.
+    /// Reserves capacity for `slots` up front, so that the list is never copied as it grows. The capacity takes no
+    /// physical memory until it is used.
     pub fn new(slots: usize) -> Self {
         Self(Vec::with_capacity(slots))
     }
 
     pub fn forget(&mut self, slots: &[usize]) {
         for &slot in slots {
-            self.0.get_mut(slot).map(Option::take);
+            if let Some(record) = self.0.get_mut(slot) {
+                *record = None;
+            }
         }
     }
 
@@ -28,7 +31,7 @@ impl PromptLogprobCache {
         answers.then(|| known.only_best(spec.top))
     }
 
-    /// Stores a slot's score. `record` must have been computed for at least [`CACHED_TOP_LOGPROBS`] alternatives.
+    /// Stores a slot's logprobs. `record` must have been computed for at least [`CACHED_TOP_LOGPROBS`] alternatives.
     pub fn remember(&mut self, slot: usize, record: &TokenLogprobs) {
         if self.0.len() <= slot {
             self.0.resize(slot + 1, None);

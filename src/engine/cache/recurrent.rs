@@ -1,7 +1,8 @@
-//! The recurrent layers' state. A sequence has one of its own, and can resume only where a snapshot was taken.
+//! Manages the state of recurrent layers. Each sequence has its own state, so a prefix is a cache hit only where a
+//! snapshot was taken.
 //!
-//! A snapshot is a copy of the state at the end of a page. Its pages are cached and evicted like any others, under
-//! digests that come from that page's.
+//! A snapshot is a copy of the state at the end of a page. The snapshot's pages are cached and evicted like any others,
+//! and their digests are derived from the digest of that page.
 
 use std::ops::Range;
 
@@ -10,10 +11,11 @@ use super::pool::PagePool;
 use super::prefix::PageDigest;
 use crate::tensor::{LOGGED_ROWS, PAGE_TOKENS, PageId, PageTable, StateSlots};
 
-/// A snapshot this often bounds what is computed again after a preemption, or for a chat's next turn.
+/// A snapshot is taken every this many tokens, which bounds the recomputation after a preemption or for a chat's next
+/// turn.
 const SNAPSHOT_INTERVAL: usize = 256;
-/// A prompt gets snapshots at the ends of this many of its last pages. The last serves its other choices. The one before
-/// serves prompts that end otherwise, as a next turn or another ending does.
+/// A prompt gets a snapshot at the end of each of this many final pages. The last snapshot serves the prompt's other
+/// choices. The one before it serves prompts that differ only near the end, such as a chat's next turn.
 const LAST_PAGES: usize = 2;
 
 pub struct RecurrentGroup {
@@ -28,20 +30,22 @@ impl RecurrentGroup {
         (0..self.state_pages).map(|part| pool.find(&last.of_snapshot(part))).collect()
     }
 
-    /// Gives pages to the snapshots that are due in a step. One that the step doesn't reach stays for the next.
+    /// Allocates pages for the snapshots that are due in a step. A snapshot that the step doesn't reach stays reserved
+    /// for the next step.
     fn reserve_snapshots(&self, pool: &mut PagePool, allocation: &mut Allocation, step: &BegunStep) {
         let Allocation { tenant, digests, page_table, branch, .. } = allocation;
         let BegunStep { committed, positions, known } = step;
         let snapshots = &mut page_table.state.snapshots;
         let last_pages = if known - positions.start > 1 { (known - 1) / PAGE_TOKENS } else { 0 };
         let reserved = snapshots.last().map_or(0, |(position, _)| *position);
-        for pages in reserved.max(*committed) / PAGE_TOKENS + 1..=positions.end / PAGE_TOKENS {
+        let first_page_count = reserved.max(*committed) / PAGE_TOKENS + 1;
+        for pages in first_page_count..=positions.end / PAGE_TOKENS {
             let position = pages * PAGE_TOKENS;
             let prefix = digests.within(pages * PAGE_TOKENS);
             let is_wanted = position.is_multiple_of(SNAPSHOT_INTERVAL)
                 || position == *branch
                 || (pages..pages + LAST_PAGES).contains(&last_pages);
-            // A page whose tokens are still being decided has no digest to look for.
+            // A page whose tokens are still being sampled has no digest to look up.
             let is_cached = || prefix.len() == pages && self.snapshot(pool, prefix).is_some();
             if is_wanted && pool.available() >= self.state_pages && !is_cached() {
                 let mut copy = Vec::new();
@@ -58,8 +62,9 @@ impl Group for RecurrentGroup {
     }
 
     fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], _: usize) -> usize {
-        self.state_pages
-            + self.snapshot(pool, prefix).into_iter().flatten().filter(|&page| pool.holders(page) == 0).count()
+        let snapshot = self.snapshot(pool, prefix).unwrap_or_default();
+        let unheld = snapshot.iter().filter(|&&page| pool.holders(page) == 0).count();
+        self.state_pages + unheld
     }
 
     fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
@@ -97,14 +102,15 @@ impl Group for RecurrentGroup {
         state.committed = step.positions.end;
         state.snapshots = held.snapshots.iter().filter(|(position, _)| span.contains(position)).cloned().collect();
         if held.position < step.committed {
-            // The step under way takes the state out of its source.
+            // The in-flight step already copies the state from the source snapshot, so this step must not.
             state.source.clear();
         }
     }
 
     fn keep(&self, pool: &mut PagePool, Allocation { digests, page_table, .. }: &mut Allocation, step: &EndedStep) {
         let state = &mut page_table.state;
-        if std::mem::replace(&mut state.position, step.committed) < step.committed {
+        let previous_position = std::mem::replace(&mut state.position, step.committed);
+        if previous_position < step.committed {
             truncate(pool, &mut state.source, 0);
         }
         for (position, mut pages) in state.snapshots.extract_if(.., |(position, _)| *position <= step.committed) {

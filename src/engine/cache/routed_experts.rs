@@ -1,4 +1,4 @@
-//! The experts that cached positions were sent to, so that a prompt from the cache can report them too.
+//! Caches the routed experts of each position, so that a prompt with a prefix cache hit can report them too.
 
 use crate::model::Routing;
 
@@ -9,22 +9,25 @@ pub struct RoutedExpertsCache {
 }
 
 impl RoutedExpertsCache {
-    /// The room for `slots` takes memory only as it is used.
+    /// Allocates zeroed room for `slots`, which takes no physical memory until it is written.
     pub fn new(routing: Routing, slots: usize) -> Self {
         Self { ids: vec![0; slots * routing.position_bytes()], routing }
     }
 
-    /// `chosen` is `[layer with experts][row][choice]`, for a pass whose rows have `slots`.
+    /// Stores the routed experts of a forward pass whose rows are in `slots`. The layout of `chosen` is `[layer with
+    /// experts][row][choice]`.
     pub fn remember(&mut self, slots: &[usize], chosen: &[u32]) {
         let Routing { has_experts, per_row, .. } = &self.routing;
         let id_bytes = self.routing.id_bytes();
         let mut rows = chosen.chunks_exact(*per_row);
         for layer in (0..has_experts.len()).filter(|&layer| has_experts[layer]) {
             for slot in slots {
-                let kept =
-                    self.ids[(slot * has_experts.len() + layer) * per_row * id_bytes..].chunks_exact_mut(id_bytes);
+                let start = (slot * has_experts.len() + layer) * per_row * id_bytes;
+                let entries = self.ids[start..].chunks_exact_mut(id_bytes);
                 let experts = rows.next().expect("each layer with experts routes every row");
-                kept.zip(experts).for_each(|(kept, id)| kept.copy_from_slice(&id.to_le_bytes()[..id_bytes]));
+                for (entry, id) in entries.zip(experts) {
+                    entry.copy_from_slice(&id.to_le_bytes()[..id_bytes]);
+                }
             }
         }
     }

@@ -15,12 +15,12 @@ pub struct StoreSpec {
     pub format: PageFormat,
     /// A drafter that reads the target's pages writes its own tokens into this many further pages.
     pub spare_pages: usize,
-    /// Unless it is `None`, each position's routed experts are kept.
+    /// If this is set, each position's routed experts are cached.
     pub routing: Option<Routing>,
 }
 
 impl StoreSpec {
-    /// Returns the ids of the spare pages. They follow the `pages` for sequences, and the health probe's.
+    /// Returns the ids of the spare pages. They come after the `pages` for sequences and the health probe's pages.
     pub fn spare_range(&self, pages: usize) -> Range<PageId> {
         let groups = &self.format.groups;
         let first = pages + groups.tables() + groups.state_pages;
@@ -40,7 +40,7 @@ impl StoreSpec {
 
 pub struct CacheStore<B: Backend> {
     target: ModelCache<B>,
-    scores: PromptLogprobCache,
+    prompt_logprobs: PromptLogprobCache,
     pub routed_experts: Option<RoutedExpertsCache>,
     probe: PageTable,
     spare: Range<PageId>,
@@ -51,14 +51,14 @@ impl<B: Backend> CacheStore<B> {
         let spare = spec.spare_range(pages);
         Ok(Self {
             target: ModelCache::new(backend, &spec.format, spare.end as usize)?,
-            scores: PromptLogprobCache::new(pages * PAGE_TOKENS),
+            prompt_logprobs: PromptLogprobCache::new(pages * PAGE_TOKENS),
             routed_experts: spec.routing.clone().map(|routing| RoutedExpertsCache::new(routing, pages * PAGE_TOKENS)),
             probe: PageTable::consecutive(&spec.format.groups, pages as PageId, PROBE_TOKENS.len()),
             spare,
         })
     }
 
-    /// Returns the health probe's rows. No sequence is ever given its pages.
+    /// Returns the health probe's batch. The probe has its own pages, which no sequence is ever given.
     pub fn probe_batch(&self) -> Batch {
         let mut batch = Batch::default();
         batch.push_paged(PROBE_TOKENS, 0, &self.probe, 1);
@@ -69,18 +69,19 @@ impl<B: Backend> CacheStore<B> {
         &self.target
     }
 
-    /// Lends the target's memory for a pass over `batch`, whose slots lose the scores that they remembered.
+    /// Returns the target's cache for a forward pass over `batch`, and drops the cached prompt logprobs of the slots
+    /// that the pass overwrites.
     pub fn target_for_writing(&mut self, batch: &Batch) -> &mut ModelCache<B> {
-        self.scores.forget(batch.cache_slots());
+        self.prompt_logprobs.forget(batch.cache_slots());
         &mut self.target
     }
 
     pub fn recall_score(&self, slot: usize, token: u32, spec: &LogprobSpec) -> Option<TokenLogprobs> {
-        self.scores.recall(slot, token, spec)
+        self.prompt_logprobs.recall(slot, token, spec)
     }
 
     pub fn cache_prompt_logprob(&mut self, slot: usize, record: &TokenLogprobs) {
-        self.scores.remember(slot, record);
+        self.prompt_logprobs.remember(slot, record);
     }
 
     /// Copies a page of a window's table, or of the main one, into a spare page.
@@ -89,7 +90,7 @@ impl<B: Backend> CacheStore<B> {
         self.target.copy_page(backend, table, from, to);
     }
 
-    /// Lends the target's memory for a drafter's pass over `batch`, which may write only to spare pages.
+    /// Returns the target's cache for a drafter's pass over `batch`, which may write only to spare pages.
     pub fn spare_for_writing(&mut self, batch: &Batch) -> &mut ModelCache<B> {
         let is_spare = |slot: &usize| self.spare.contains(&((slot / PAGE_TOKENS) as PageId));
         assert!(batch.cache_slots().iter().all(is_spare), "a drafter's keys and values never enter the target's pages");

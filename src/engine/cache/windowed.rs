@@ -1,5 +1,5 @@
-//! A table of layers that see only a window. It holds that window and a step's rows, and leaves the pages behind them
-//! in the prefix cache.
+//! Manages one page table of sliding-window layers. A sequence holds only the pages for the window and one step's rows.
+//! Earlier pages are released, and stay in the prefix cache.
 
 use std::ops::Range;
 
@@ -9,13 +9,13 @@ use super::prefix::PageDigest;
 use crate::tensor::{PAGE_TOKENS, PageId, WINDOWED_STEP_ROWS};
 
 pub struct WindowedGroup {
-    /// The table's index among the placement's windows.
+    /// The index of this group's table in `PageTable::windows`.
     pub table: usize,
     pub window: usize,
 }
 
 impl WindowedGroup {
-    /// Returns the index of the first page that the row at `position` sees.
+    /// Returns the index of the first page that the row at `position` attends to.
     fn first_page(&self, position: usize) -> usize {
         (position + 1).saturating_sub(self.window) / PAGE_TOKENS
     }
@@ -29,8 +29,8 @@ impl WindowedGroup {
         pool.find(&digest.of_window(self.table))
     }
 
-    /// Yields the cached pages that the row after a resumable `prefix` sees.
-    fn in_sight(&self, pool: &PagePool, prefix: &[PageDigest]) -> impl Iterator<Item = PageId> {
+    /// Yields the cached pages that the row after a resumable `prefix` attends to.
+    fn pages_in_window(&self, pool: &PagePool, prefix: &[PageDigest]) -> impl Iterator<Item = PageId> {
         let digests = &prefix[self.first_page(prefix.len() * PAGE_TOKENS)..];
         digests.iter().map(move |&digest| self.find(pool, digest).expect("the prefix is resumable"))
     }
@@ -39,7 +39,7 @@ impl WindowedGroup {
 impl Group for WindowedGroup {
     fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize {
         let mut end = prefix.len();
-        // No prefix whose window has a missing page will do, so the next to try ends just before that page.
+        // A prefix can't be resumed if its window lacks a page, so the next candidate ends just before that page.
         while let Some(missing) =
             (self.first_page(end * PAGE_TOKENS)..end).find(|&page| self.find(pool, prefix[page]).is_none())
         {
@@ -49,12 +49,12 @@ impl Group for WindowedGroup {
     }
 
     fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize {
-        let held = self.in_sight(pool, prefix).filter(|&page| pool.holders(page) > 0).count();
+        let held = self.pages_in_window(pool, prefix).filter(|&page| pool.holders(page) > 0).count();
         self.needed(prefix.len() * PAGE_TOKENS, known).len() - held
     }
 
     fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
-        let cached: Vec<_> = self.in_sight(pool, digests.within(*computed)).collect();
+        let cached: Vec<_> = self.pages_in_window(pool, digests.within(*computed)).collect();
         cached.iter().for_each(|&page| pool.share(page));
         page_table.windows.push([vec![0; self.first_page(*computed)], cached].concat());
     }
@@ -73,10 +73,13 @@ impl Group for WindowedGroup {
     fn keep(&self, pool: &mut PagePool, allocation: &mut Allocation, &EndedStep { computed, reach, .. }: &EndedStep) {
         let pages = &mut allocation.page_table.windows[self.table];
         let full = pages.iter().zip(allocation.digests.within(computed)).skip(allocation.computed / PAGE_TOKENS);
-        full.for_each(|(&page, digest)| pool.publish(page, digest.of_window(self.table)));
-        pages[self.first_page(allocation.computed)..self.first_page(computed)]
-            .iter()
-            .for_each(|&page| pool.release(page));
+        for (&page, digest) in full {
+            pool.publish(page, digest.of_window(self.table));
+        }
+        let left_window = self.first_page(allocation.computed)..self.first_page(computed);
+        for &page in &pages[left_window] {
+            pool.release(page);
+        }
         truncate(pool, pages, reach.div_ceil(PAGE_TOKENS));
     }
 

@@ -7,11 +7,13 @@ use super::events::{Channel, OutputToken};
 use crate::chat::tool_calls::{CallReader, Place, Reading, Stretch, TextEnd, ToolCall};
 use crate::text::TokenBytes;
 
-/// A call is read from its start each time, so a long one is read again only when it has grown by this share.
+/// A call is parsed from its start each time, so a long call is parsed again only after it has grown by its length
+/// divided by this number.
 const REREAD_DIVISOR: usize = 64;
 
 pub struct CallSplitter {
-    /// This goes once the answer has begun, and with it any call that the reasoning seemed to end in.
+    /// The scan of the reasoning. It is dropped once the answer begins, along with any unfinished call at the end of
+    /// the reasoning.
     reasoning: Option<Scan>,
     content: Scan,
     calls: SentCalls,
@@ -32,7 +34,7 @@ impl CallSplitter {
         self.calls.count
     }
 
-    /// Returns the pieces that are final, and what is new of the calls.
+    /// Returns the output tokens that are final, and the new calls or parts of calls.
     pub fn push(
         &mut self,
         reader: &CallReader,
@@ -84,11 +86,11 @@ struct Scan {
     channel: Channel,
     /// The channel's text so far, with the call format's markers even if they are hidden tokens.
     text: String,
-    /// The pieces that aren't final yet, each with its byte range in `text`.
+    /// The output tokens that aren't final yet, each with its byte range in `text`.
     held: VecDeque<(Range<usize>, OutputToken)>,
     /// The call reader has consumed `text` up to this byte.
     read: usize,
-    /// It had to wait at this length of `text`.
+    /// The length of `text` when the call reader last had to wait for more.
     waited_at: usize,
     place: Place,
 }
@@ -98,17 +100,13 @@ impl Scan {
         Self { channel, text: String::new(), held: VecDeque::new(), read: 0, waited_at: 0, place: Place::Start }
     }
 
-    /// Reads as far as it can. Returns true if it waits within a call that has begun to be sent.
+    /// Parses as much of the text as possible. Returns true if it stops inside a call that is already partly sent.
     fn advance(&mut self, reader: &CallReader, end: TextEnd, sent: &mut SentCalls, tokens: &TokenBytes) -> bool {
         let read = if self.channel == Channel::Content { CallReader::read } else { CallReader::read_reasoning };
         loop {
             let reading = read(reader, &self.text, self.read, self.place, end);
-            let position = self
-                .held
-                .iter()
-                .find(|(place, _)| place.end > self.read)
-                .and_then(|(_, output_token)| output_token.position)
-                .unwrap_or(0);
+            let first_unread = self.held.iter().find(|(place, _)| place.end > self.read);
+            let position = first_unread.and_then(|(_, output_token)| output_token.position).unwrap_or(0);
             match reading {
                 Reading::Waiting(calls) => {
                     let has_begun = !calls.is_empty();
@@ -151,12 +149,13 @@ impl Scan {
         let is_in_call = self.advance(reader, end, sent, tokens);
         self.waited_at = self.text.len();
         if is_in_call {
-            // The first piece may have content before the call, which must be sent ahead of it. What is last may yet
-            // turn out to be after the call.
+            // Only the tokens that begin before the call are trimmed here. They may have content that must be sent
+            // ahead of the call. Later tokens stay whole, because the last text may turn out to follow the call.
             let count = self.held.iter().position(|(place, _)| place.start >= self.read).unwrap_or(0);
             self.hide(self.read..self.text.len(), count, tokens);
         }
-        // The first bytes of a character have no text, and wait with the token that completes it.
+        // A token with only the first bytes of a character has no text, so it waits for the token that completes the
+        // character.
         let is_open = |(place, output_token): &(Range<usize>, OutputToken)| {
             place.end > self.read
                 || (place.end == self.read && output_token.text.is_empty() && self.read < self.text.len())
@@ -171,7 +170,8 @@ impl Scan {
         self.held.drain(..ready).map(|(_, output_token)| output_token).collect()
     }
 
-    /// Takes `span` out of the first `count` pieces. A token that is only partly in it is trimmed to the rest, as for a stop string.
+    /// Removes the text in `span` from the first `count` held tokens. A token that is only partly in the span keeps the
+    /// rest of its text, as it does for a stop string.
     fn hide(&mut self, span: Range<usize>, count: usize, tokens: &TokenBytes) {
         for (place, output_token) in
             self.held.iter_mut().take(count).filter(|(_, output_token)| output_token.channel == self.channel)
@@ -188,14 +188,14 @@ impl Scan {
                 output_token.bytes = tokens.bytes(output_token.id).into();
                 continue;
             }
-            // A call begins and ends with ASCII, which is in a piece's text and its bytes alike.
+            // A call begins and ends with ASCII characters. Those appear in both a token's text and its bytes, so
+            // counting them maps an offset in the text to an offset in the bytes.
             let before = |end: usize| output_token.text[..end].bytes().filter(u8::is_ascii).count();
             let ascii: Vec<_> = (0..output_token.bytes.len()).filter(|&at| output_token.bytes[at].is_ascii()).collect();
             let first = if cut.start == 0 { 0 } else { ascii.get(before(cut.start)).copied().unwrap_or(0) };
             let end = before(cut.end).checked_sub(1).and_then(|last| ascii.get(last)).map_or(first, |last| last + 1);
-            output_token
-                .bytes
-                .drain(first..if place.end < span.end { output_token.bytes.len() } else { end.max(first) });
+            let drain_end = if place.end < span.end { output_token.bytes.len() } else { end.max(first) };
+            output_token.bytes.drain(first..drain_end);
             output_token.text.replace_range(cut.clone(), "");
             *place = if cut.end == place.len() {
                 place.start..place.end - cut.len()

@@ -36,8 +36,8 @@ pub struct OutputToken {
 pub struct PromptReport {
     /// If prompt logprobs were asked for, there is one for each prompt token but the first.
     pub logprobs: Vec<TokenLogprobs>,
-    /// With `echo`, these come before each choice's own pieces. Tokens that leave a character open at the prompt's end
-    /// are among a choice's own, since their text depends on what follows.
+    /// With `echo`, these tokens come before each choice's own. If the prompt ends inside a UTF-8 character, the tokens
+    /// of that character are sent with each choice instead, since their text depends on what follows.
     pub echoed: Vec<OutputToken>,
 }
 
@@ -47,7 +47,7 @@ pub enum Finish {
     EndOfSequence,
     StopId(u32),
     StopString(String),
-    /// A trainer ended the reply.
+    /// The reply was aborted through the engine's controls, as an RL trainer does.
     Abort,
 }
 
@@ -57,11 +57,12 @@ pub struct ChoiceUsage {
     pub generated_tokens: usize,
     pub accepted_drafts: usize,
     pub rejected_drafts: usize,
-    /// The tokens of the request's prediction that the reply has followed, and the others.
+    /// The numbers of accepted and rejected tokens of the request's predicted output.
     pub prediction: Option<[usize; 2]>,
 }
 
-/// A stretch of one choice that ends between characters, and that no stop string can still take back.
+/// The next part of one choice's output. It ends on a character boundary, and no later stop string can remove any of
+/// it.
 #[derive(Debug, Default)]
 pub struct Delta {
     pub choice: usize,
@@ -76,20 +77,20 @@ pub struct Delta {
     pub finish: Option<Finish>,
     /// The choice's token counts so far, including those of earlier deltas.
     pub usage: ChoiceUsage,
-    /// The weights that decided the choice's latest token.
+    /// The version of the weights that the choice's latest token was sampled from.
     pub version: Option<Arc<WeightVersion>>,
-    /// Only the last delta has these two, for the whole choice.
+    /// Only the last delta has `versions` and `routed_experts`, and they cover the whole choice.
     pub versions: VersionSpans,
     pub routed_experts: Vec<u8>,
 }
 
 impl Delta {
-    /// Yields the echoed pieces, and then the choice's own.
+    /// Yields the echoed prompt tokens, and then the choice's own tokens.
     pub fn all_output_tokens(&self) -> impl Iterator<Item = &OutputToken> {
         self.prompt.iter().flat_map(|prompt| &prompt.echoed).chain(&self.output_tokens)
     }
 
-    /// Returns the logprobs of the piece at `index` of [`Self::all_output_tokens`].
+    /// Returns the logprobs of the token at `index` of [`Self::all_output_tokens`].
     pub fn logprobs_at(&self, index: usize) -> Option<&TokenLogprobs> {
         let echoed = self.prompt.as_ref().map_or(0, |prompt| prompt.echoed.len());
         match index.checked_sub(echoed).map(|own| &self.output_tokens[own]) {

@@ -1,4 +1,4 @@
-//! Turns a sequence's tokens into its reply. Where the reply ends is settled within the step; its text can be made on
+//! Turns a sequence's tokens into its reply. The step itself checks the stop conditions. Detokenization can run on
 //! another thread.
 
 mod call_splitter;

@@ -23,7 +23,7 @@ pub struct Emitted {
     pub was_draft: bool,
     /// This many of the token's leading bytes are left out of the text.
     pub hidden_bytes: usize,
-    /// With this token, this many bytes are taken back from the end of the reasoning.
+    /// The number of bytes that this token removes from the end of the reasoning.
     pub retracted_bytes: usize,
     pub logprobs: Option<TokenLogprobs>,
 }
@@ -32,10 +32,11 @@ pub struct Progress {
     pub version: Arc<WeightVersion>,
     /// The logprobs of the prompt tokens that this step scored. The whole prompt is scored before any token is emitted.
     pub prompt_logprobs: Vec<TokenLogprobs>,
-    /// The index of the first of those. It goes back to zero if the weights change before the prompt is through.
+    /// The index of the first of `prompt_logprobs` among all the prompt's logprobs. It returns to zero if the weights
+    /// change during prefill.
     pub first_scored: usize,
     pub emitted: Vec<Emitted>,
-    /// The experts of further positions, if the request asks for them.
+    /// The routed experts of the positions that were not reported before, if the request asks for them.
     pub routed_experts: Vec<u8>,
     /// This many bytes at the end of the content may begin a stop string. Once the reply has finished, this many are
     /// cut off.
@@ -76,7 +77,7 @@ impl Progress {
         self.prompt_logprobs.iter().chain(self.emitted.iter().filter_map(|token| token.logprobs.as_ref()))
     }
 
-    /// Returns what the step's tokens, logprobs and experts take in the reply.
+    /// Returns the memory that the step's tokens, logprobs and routed experts take in the reply.
     pub fn reply_bytes(&self, tokens: &TokenBytes) -> usize {
         let output_tokens: usize =
             self.emitted.iter().map(|token| output_token_bytes(tokens.bytes(token.id).len())).sum();

@@ -18,7 +18,7 @@ struct Choice {
     transcript: Transcript,
     splitter: CallSplitter,
     scored_positions: usize,
-    /// Its prompt's report, from when it got past the prompt until it is sent.
+    /// The prompt's report. It is held from the end of this choice's prefill until its first delta is sent.
     report: Option<Arc<PromptReport>>,
     usage: ChoiceUsage,
     versions: VersionSpans,
@@ -27,14 +27,14 @@ struct Choice {
     has_sent: bool,
 }
 
-/// What a prompt's choices share. With the same weights, each choice scores the prompt to the same bits, so the first
-/// record of a position is the only one that is kept.
+/// The state that a prompt's choices share. With the same weights, every choice computes bit-identical prompt logprobs,
+/// so only the first record for each position is kept.
 #[derive(Default)]
 struct SharedPrompt {
     /// The weights that the logprobs are from.
     version: Option<Arc<WeightVersion>>,
     logprobs: Vec<TokenLogprobs>,
-    /// The report takes the logprobs over once they are all there, and is let go when every choice has sent it.
+    /// The logprobs move into this report once they are complete. It is dropped when every choice has sent it.
     report: Option<Arc<PromptReport>>,
     scored_positions: usize,
     choices_sent: usize,
@@ -86,8 +86,9 @@ impl ReplyBuilder {
         if !progress.is_past_prompt() {
             return Ok(None);
         }
-        // A choice that is aborted within its prompt says nothing about it.
-        if !std::mem::replace(&mut self.choices[index].has_begun, true) && !is_aborted {
+        // A choice that is aborted during prefill reports neither an echo nor prompt logprobs.
+        let had_begun = std::mem::replace(&mut self.choices[index].has_begun, true);
+        if !had_begun && !is_aborted {
             self.begin(index)?;
         }
 
@@ -144,12 +145,14 @@ impl ReplyBuilder {
         Ok(Some(SizedDelta { delta, bytes }))
     }
 
-    /// Drops the scores that a choice had so far, and those that its prompt has from other weights.
+    /// Restarts the choice's count of prompt logprobs. If the shared logprobs come from other weights, they are dropped
+    /// too.
     fn restart_scores(&mut self, index: usize, version: &Arc<WeightVersion>) {
         let choice = &mut self.choices[index];
         let shared = &mut self.prompts[index / self.request.choices_per_prompt];
         choice.scored_positions = 0;
-        if shared.version.replace(Arc::clone(version)).is_some_and(|old| old.fingerprint != version.fingerprint) {
+        let previous = shared.version.replace(Arc::clone(version));
+        if previous.is_some_and(|old| old.fingerprint != version.fingerprint) {
             shared.logprobs = Vec::new();
             shared.report = None;
             shared.scored_positions = 0;

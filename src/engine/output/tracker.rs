@@ -1,4 +1,4 @@
-//! Settles within the step, on token bytes, where each token belongs and whether the reply ends with it.
+//! Assigns each token to a channel and checks the stop conditions. This runs within the step, on the tokens' bytes.
 
 use std::sync::Arc;
 
@@ -60,11 +60,11 @@ impl OutputTracker {
             bytes = &bytes[emitted.hidden_bytes..];
         }
         if channel == Channel::Reasoning {
-            // Stop strings are for the answer: none matches in the reasoning, or across it.
+            // Stop strings apply only to the answer. A match can't lie in the reasoning or span it.
             self.stops.reset();
             self.special_stops.reset();
         } else if channel == Channel::Content || (self.token_bytes.is_special(id) && progress.finish.is_none()) {
-            let plain = (channel == Channel::Content).then(|| self.stops.push(bytes)).flatten();
+            let plain = if channel == Channel::Content { self.stops.push(bytes) } else { None };
             let plain = plain.map(|found| SpecialStop {
                 shown_bytes: found.text.len(),
                 bytes_after: found.bytes_after,

@@ -1,5 +1,5 @@
-//! Turns one choice's tokens into pieces of text. A token's text and its logprobs are held back together, so the two
-//! can't drift apart.
+//! Detokenizes one choice incrementally. A token's text and its logprobs are held back together, so they are always
+//! sent in the same delta.
 
 use super::events::{Channel, OutputToken};
 use super::progress::Progress;
@@ -13,11 +13,11 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    /// Returns the pieces of a prompt, as far as no reply can change their text.
+    /// Returns a prompt's output tokens, up to the last one whose text the reply can't change.
     pub fn echo(prompt: &Prompt, tokens: &TokenBytes) -> Vec<OutputToken> {
         let mut whole = Self::after_echo(prompt, 0, tokens);
-        let settled = whole.decode(whole.held.len(), tokens);
-        whole.held.truncate(settled);
+        let complete = whole.decode(whole.held.len(), tokens);
+        whole.held.truncate(complete);
         whole.held
     }
 
@@ -27,7 +27,10 @@ impl Transcript {
         let mut at_start = true;
         for (index, &id) in prompt.tokens().iter().enumerate() {
             let shown = tokens.shown_bytes(id, &mut at_start);
-            held.extend((index >= echoed).then(|| OutputToken {
+            if index < echoed {
+                continue;
+            }
+            held.push(OutputToken {
                 id,
                 position: None,
                 was_draft: false,
@@ -35,12 +38,12 @@ impl Transcript {
                 bytes: shown.to_vec(),
                 text: String::new(),
                 logprobs: None,
-            }));
+            });
         }
         Self { held, generated: 0 }
     }
 
-    /// Takes the tokens out of `progress`, and returns the pieces that are final.
+    /// Takes the emitted tokens out of `progress`, and returns the output tokens that are final.
     pub fn push(&mut self, progress: &mut Progress, tokens: &TokenBytes) -> Vec<OutputToken> {
         for emitted in progress.emitted.drain(..) {
             self.held.push(OutputToken {
@@ -60,16 +63,14 @@ impl Transcript {
             self.decode(self.held.len(), tokens);
             self.held.len()
         } else {
-            let of_content = self.output_tokens_before(Channel::Content, progress.withheld_bytes);
-            self.decode(
-                of_content.min(self.output_tokens_before(Channel::Reasoning, progress.withheld_reasoning_bytes)),
-                tokens,
-            )
+            let content_ready = self.output_tokens_before(Channel::Content, progress.withheld_bytes);
+            let reasoning_ready = self.output_tokens_before(Channel::Reasoning, progress.withheld_reasoning_bytes);
+            self.decode(content_ready.min(reasoning_ready), tokens)
         };
         self.held.drain(..ready).collect()
     }
 
-    /// Counts the held pieces that have no part in a channel's last `bytes`.
+    /// Counts the held tokens that come before the last `bytes` of a channel.
     fn output_tokens_before(&self, channel: Channel, mut bytes: usize) -> usize {
         let mut count = self.held.len();
         while bytes > 0 && count > 0 {
@@ -95,11 +96,11 @@ impl Transcript {
         }
     }
 
-    /// Gives the first `count` pieces their text as if nothing followed, and returns how many of them end between
-    /// characters, and so keep that text whatever follows.
+    /// Decodes the first `count` held tokens as if nothing followed them. Returns how many tokens there are up to the
+    /// last character boundary. Later tokens can't change the text of those.
     fn decode(&mut self, count: usize, tokens: &TokenBytes) -> usize {
         let mut stream = Utf8Stream::default();
-        let mut settled = 0;
+        let mut complete = 0;
         let mut last_shown = None::<usize>;
         for index in 0..count {
             let channel = self.held[index].channel;
@@ -112,12 +113,12 @@ impl Transcript {
                 self.held[index].text = stream.push(&self.held[index].bytes);
             }
             if stream.is_between_characters() {
-                settled = index + 1;
+                complete = index + 1;
             }
         }
         if let Some(index) = last_shown {
             self.held[index].text.push_str(stream.finish());
         }
-        settled
+        complete
     }
 }

@@ -1,8 +1,9 @@
 //! Decides which rows go into each step. A row is one token position that the model runs. The scheduler takes events
 //! and returns plans, and uses no tensors, clock, channels or metrics.
 //!
-//! There is no prefill or decode phase. Under one token budget, each sequence's count of computed positions chases its
-//! known tokens, which covers chunked prompts, cache hits, drafts and recomputation after preemption.
+//! As in vLLM, there is no prefill or decode phase. Each step spends one token budget on bringing each sequence's
+//! computed positions up to its known tokens, which are its prompt and its output so far. That covers chunked prefill,
+//! prefix cache hits, drafts and recomputation after preemption.
 
 mod planner;
 mod preemption;
@@ -38,7 +39,7 @@ pub struct SchedulerConfig {
     pub shared_token_budget: usize,
     /// The position at which attention makes a row cost twice as much as the first.
     pub doubling_position: usize,
-    /// A sequence that is longer than this has LongRoPE's long factors. It is `usize::MAX` for a model without them.
+    /// A sequence that is longer than this uses LongRoPE's long factors. It is `usize::MAX` for a model without them.
     pub short_rope_tokens: usize,
     pub max_draft_tokens: usize,
 }
@@ -63,7 +64,7 @@ pub struct NewSequence {
     /// The prompt and all that may follow it must fit the cache.
     pub max_tokens: usize,
     pub scope: CacheScope,
-    /// Each prompt token after the first is to get its logprobs.
+    /// True if each prompt token after the first needs its logprobs.
     pub scores_prompt: bool,
 }
 
@@ -73,20 +74,21 @@ pub struct ScheduledSequence {
     pub id: SequenceId,
     /// The positions of the known tokens that this step feeds to the model.
     pub positions: Range<usize>,
-    /// Prompt positions whose rows score the token after them, whether they are fed now or were cached.
+    /// The prompt positions at which this step computes the next token's logprob. They may be in `positions` or already
+    /// in the KV cache.
     pub scoring: Range<usize>,
-    /// True if `positions` reach the end of the sequence, so that the last one's row decides a token.
+    /// True if `positions` reach the end of the sequence, so that a token is sampled from the last row.
     pub samples: bool,
-    /// This many draft tokens may follow: `page_table` has room for them, and so has the reply.
+    /// The most draft tokens that may follow. They fit both in `page_table` and within the reply's token limit.
     pub draft_room: usize,
-    /// The index in [`Plan::draft_allowances`] of the allowance that pays for this sequence's drafts.
+    /// The index in [`Plan::draft_allowances`] of the allowance that this sequence's drafts count against.
     pub allowance: usize,
     pub page_table: PageTable,
 }
 
 impl ScheduledSequence {
-    /// Fits work that was planned ahead to what the step before it decided. The sequence now has `known` tokens, and at
-    /// most `remaining` may follow.
+    /// Corrects an asynchronously scheduled sequence once the previous step's tokens are sampled. The sequence has
+    /// `known` tokens, and at most `remaining` may follow.
     pub fn follow(&mut self, known: usize, remaining: usize) {
         if self.positions.end > known {
             self.positions = known - 1..known;
@@ -99,7 +101,7 @@ impl ScheduledSequence {
 #[derive(Debug, Default)]
 pub struct Plan {
     pub work: Vec<ScheduledSequence>,
-    /// Each tenant's allowance of rows for all its drafts, out of what the known tokens leave of the budget.
+    /// The most draft rows that each tenant may use. They come from the budget that is left after the known tokens.
     pub draft_allowances: Vec<usize>,
     /// Sequences that run for the first time, with the number of prompt tokens found in the cache.
     pub started: Vec<(SequenceId, usize)>,
@@ -114,18 +116,19 @@ pub struct Load {
     pub pages_in_use: usize,
 }
 
-/// Call [`Self::plan`], run the step, [`Self::charge_step`], [`Self::advance`] each sequence in it that didn't fail,
-/// and [`Self::remove`] those that ended. While a step runs, sequences may be added and removed, and
-/// [`Self::plan_ahead`] may plan one more.
+/// For each step, call [`Self::plan`], run the step, and call [`Self::charge_step`]. Then [`Self::advance`] each
+/// sequence in the step that didn't fail, and [`Self::remove`] those that ended. While a step runs, sequences may be
+/// added and removed, and [`Self::plan_ahead`] may schedule one more step.
 ///
-/// Steps run in the order of their plans. So a removed sequence's pages can go into a new plan at once, even if an older
-/// one still has them.
+/// Steps run in the order in which they were scheduled. So a removed sequence's pages can go into a new plan at once,
+/// even if an older plan still uses them.
 pub struct Scheduler {
     config: SchedulerConfig,
     cache: Cache,
     sequences: HashMap<SequenceId, Sequence>,
     queues: BTreeMap<TenantId, TenantQueue>,
-    /// Each tenant's held sequences. They are in no queue, so they have no bearing on other tenants' rows or pages.
+    /// Each tenant's sequences that [`Self::hold`] has paused. They are in no queue, so they don't affect other
+    /// tenants' rows or pages.
     held: HashMap<TenantId, HashSet<SequenceId>>,
     time_shares: TimeShares,
     steps: u64,
@@ -172,8 +175,8 @@ impl Scheduler {
         true
     }
 
-    /// Keeps a sequence out of all steps until it is released. It gives up its pages, so it must not be in a step that is
-    /// under way.
+    /// Keeps a sequence out of all steps until it is released. The sequence gives up its pages, so it must not be in an
+    /// in-flight step.
     pub fn hold(&mut self, id: SequenceId) {
         if self.sequences[&id].is_running() {
             self.preempt(id);
@@ -207,8 +210,8 @@ impl Scheduler {
         }
     }
 
-    /// Records that the sequence's planned work is done. `emitted` has its accepted draft tokens, and then one token
-    /// that has no row yet.
+    /// Records that the sequence's oldest in-flight step has finished. `emitted` has the accepted draft tokens,
+    /// followed by one sampled token that the model has not run yet.
     pub fn advance(&mut self, id: SequenceId, emitted: &[u32]) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.advance(emitted, &mut self.cache);
@@ -226,24 +229,27 @@ impl Scheduler {
         self.time_shares.charge_step(cost, &self.queues);
     }
 
-    /// Counts time that was spent for a tenant outside the steps against its share of them.
+    /// Counts time that was spent for a tenant outside the steps against the tenant's share of step time.
     pub fn charge_time(&mut self, tenant: TenantId, time: Duration) {
         if let Some(queue) = self.queues.get(&tenant) {
             self.time_shares.charge(tenant, queue.limits.weight, time);
         }
     }
 
-    /// Empties the prefix cache, between two steps. With `restarts`, every sequence also loses what it has computed.
+    /// Empties the prefix cache. Call it only between steps. With `restarts`, every running sequence is also preempted,
+    /// and so is computed again.
     pub fn reset_cache(&mut self, restarts: bool) {
         if restarts {
             let running: Vec<_> = self.queues.values().flat_map(|queue| &queue.running).map(|key| key.id).collect();
-            running.into_iter().for_each(|id| _ = self.preempt(id));
+            for id in running {
+                self.preempt(id);
+            }
             self.sequences.values_mut().for_each(Sequence::restart_scoring);
         }
         self.cache.forget_prefixes();
     }
 
-    /// Frees the cached pages and the accounts of a tenant that has no sequences.
+    /// Frees the cached pages and the time share of a tenant that has no sequences.
     pub fn forget_tenant(&mut self, tenant: TenantId) {
         self.cache.forget_tenant(tenant);
         self.time_shares.forget(tenant);
@@ -264,7 +270,7 @@ impl Scheduler {
         }
     }
 
-    /// Plans a step while none is under way, or returns `None` if there is nothing to do.
+    /// Schedules a step while none is in flight, or returns `None` if there is nothing to do.
     pub fn plan(&mut self) -> Option<Plan> {
         let running = self.queues.values().flat_map(|queue| &queue.running);
         let outgrown: Vec<_> = running.map(|key| key.id).filter(|id| self.sequences[id].needs_other_rope()).collect();
@@ -275,17 +281,19 @@ impl Scheduler {
         Planner::new(self, &preempted_tenants, false).plan()
     }
 
-    /// Plans the step after the one that is under way. Each of its works must [`ScheduledSequence::follow`] that one's results, and
-    /// is left out if its sequence has ended.
+    /// Schedules the next step while one is in flight (async scheduling). Once the in-flight step's results are known,
+    /// each sequence must be corrected with [`ScheduledSequence::follow`], or left out if it has ended.
     ///
-    /// Returns `None` if there is nothing to do, or if a plan that waits would be better. This one preempts nobody: a
-    /// sequence that needs that to start is passed over, and the plan after this waits.
+    /// Returns `None` if there is nothing to do, or if waiting for the in-flight step would give a better plan. This
+    /// method never preempts. It skips a sequence that could start only through preemption, and the following plan then
+    /// waits until no step is in flight.
     pub fn plan_ahead(&mut self) -> Option<Plan> {
         let Self { queues, sequences, cache, may_schedule_async, .. } = self;
         let is_ready = |queue: &TenantQueue| {
             queue.running.iter().map(|key| &sequences[&key.id]).all(|sequence| {
-                // A waiting sequence may need the place of one that must end in the step under way.
-                // One that is about to change its rope can do so only between steps.
+                // A running sequence may skip this step, with two exceptions. If it is about to finish, a waiting
+                // sequence may need its place. If it is about to switch LongRoPE factors, it can do so only between
+                // steps.
                 let may_sit_out = queue.waiting.is_empty() && !sequence.may_change_rope();
                 (may_sit_out || sequence.wanted_rows() > 0) && sequence.reserve_known_tokens(cache)
             })

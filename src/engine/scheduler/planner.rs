@@ -1,5 +1,5 @@
-//! Allocates one step's rows. The next rows always go to the tenant with the least service so far, and within that
-//! tenant to its first sequence.
+//! Divides one step's token budget among sequences. The next rows always go to the tenant with the lowest
+//! `TenantQueue::service`, and within that tenant to its first sequence.
 
 use std::ops::Bound;
 
@@ -11,10 +11,12 @@ use crate::engine::ids::{SequenceId, TenantId};
 const QUANTUM_ROWS: usize = 4;
 /// Bounds the cost of a plan when thousands of choices wait for one prompt's pages.
 const MAX_SKIPPED_SEQUENCES: usize = 64;
-/// Where a wait is counted in rows, a step counts as this many besides its own, since even one row reads the weights.
+/// When a wait is measured in rows, each step adds this many to its own, since even a one-row step reads all the
+/// weights.
 const STEP_ROWS: usize = 8;
-/// A tenant that waited for pages keeps them for as many rows as it waited, up to this many, besides those that it must
-/// compute again. Others wait that long, and it still gains with every turn.
+/// A tenant that waited for pages is protected from losing them all for as many rows as it waited, up to this limit,
+/// plus the rows that it must recompute. The limit bounds how long others wait, and the extra rows ensure that the
+/// tenant makes progress each time it runs.
 const LONGEST_TURN_ROWS: usize = 256;
 
 /// The rows that one sequence has been given in this plan, and the rows that it wants.
@@ -36,7 +38,7 @@ struct TenantPlan {
     admits: bool,
     is_overdue: bool,
     lacks_pages: bool,
-    /// The most rows that the tenant's share of time pays for in this step.
+    /// The most rows that the tenant's time share allows in this step.
     row_limit: usize,
     granted_rows: usize,
     /// True once the tenant can use no more rows in this step.
@@ -47,20 +49,22 @@ pub struct Planner<'a> {
     scheduler: &'a mut Scheduler,
     tenants: Vec<TenantPlan>,
     budget: usize,
-    /// The step before this one is still under way.
-    is_ahead: bool,
+    /// True if the previous step is still in flight.
+    is_async: bool,
     plan: Plan,
 }
 
 impl<'a> Planner<'a> {
     /// Every running sequence must have the pages for its known tokens.
-    pub fn new(scheduler: &'a mut Scheduler, preempted_tenants: &[TenantId], is_ahead: bool) -> Self {
+    pub fn new(scheduler: &'a mut Scheduler, preempted_tenants: &[TenantId], is_async: bool) -> Self {
         scheduler.may_schedule_async = true;
         scheduler.cache.begin_plan();
-        if is_ahead {
-            let running = scheduler.queues.values().flat_map(|queue| &queue.running);
-            let under_way = running.filter(|key| scheduler.sequences[&key.id].is_under_way());
-            under_way.for_each(|key| scheduler.cache.expect(key.id));
+        if is_async {
+            for key in scheduler.queues.values().flat_map(|queue| &queue.running) {
+                if scheduler.sequences[&key.id].is_under_way() {
+                    scheduler.cache.expect(key.id);
+                }
+            }
         }
         let Scheduler { queues, sequences, config, time_shares, .. } = &*scheduler;
         // A tenant that lacks pages is overdue once others have had as many rows as its first sequence needs. The
@@ -88,18 +92,17 @@ impl<'a> Planner<'a> {
         let tenants: Vec<_> = queues.iter().zip(time_shares.row_limits(queues)).map(tenant_plan).collect();
         let decodes =
             tenants.iter().flat_map(|tenant| &tenant.unserved).any(|key| sequences[&key.id].wanted_rows() == 1);
-        let short = config.shared_token_budget.min(config.token_budget);
-        let budget = if tenants.len() > 1 && decodes { short } else { config.token_budget };
+        let shared_budget = config.shared_token_budget.min(config.token_budget);
+        let budget = if tenants.len() > 1 && decodes { shared_budget } else { config.token_budget };
         let plan = Plan { preempted: preempted_tenants.len(), ..Plan::default() };
-        Self { scheduler, tenants, budget, is_ahead, plan }
+        Self { scheduler, tenants, budget, is_async, plan }
     }
 
     pub fn plan(mut self) -> Option<Plan> {
         let quantum = if self.tenants.len() > 1 { QUANTUM_ROWS } else { self.budget };
         while let Some(index) = self.least_served().filter(|_| self.budget > 0) {
-            if self.tenants[index].grants.last().is_none_or(|grant| grant.rows == grant.wanted)
-                && !self.grant_next(index)
-            {
+            let needs_grant = self.tenants[index].grants.last().is_none_or(|grant| grant.rows == grant.wanted);
+            if needs_grant && !self.grant_next(index) {
                 self.tenants[index].is_full = true;
                 continue;
             }
@@ -115,7 +118,8 @@ impl<'a> Planner<'a> {
         }
         self.plan.draft_allowances = self.allot_draft_rows();
         self.level_service_counters();
-        Some(self.into_scheduled()).filter(|plan| !plan.work.is_empty())
+        let plan = self.into_scheduled();
+        if plan.work.is_empty() { None } else { Some(plan) }
     }
 
     fn queue(&mut self, index: usize) -> &mut TenantQueue {
@@ -127,7 +131,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns the least served tenant that can still use rows. A tie goes to the one with fewer sequences, so that a
-    /// light tenant never waits behind a flood.
+    /// tenant with few requests never waits behind one with many.
     fn least_served(&self) -> Option<usize> {
         let unfilled = self.tenants.iter().zip(self.scheduler.queues.values()).enumerate();
         let keys = unfilled
@@ -140,12 +144,11 @@ impl<'a> Planner<'a> {
     fn grant_next(&mut self, index: usize) -> bool {
         let sequences = &self.scheduler.sequences;
         let unserved = &mut self.tenants[index].unserved;
+        // Drop the sequences that this plan has preempted.
         while unserved.pop_if(|key| !sequences[&key.id].is_running()).is_some() {}
         let to_beat = unserved.last().map(|key| key.priority);
-        let Some(QueueKey { id, .. }) = self.admit(index, to_beat).or_else(|| self.tenants[index].unserved.pop())
-        else {
-            return false;
-        };
+        let next = self.admit(index, to_beat).or_else(|| self.tenants[index].unserved.pop());
+        let Some(QueueKey { id, .. }) = next else { return false };
         let sequence = &self.scheduler.sequences[&id];
         if sequence.wanted_rows() > 1 {
             self.budget = self.budget.min(self.scheduler.config.budget_at(sequence.unplanned().start));
@@ -177,7 +180,8 @@ impl<'a> Planner<'a> {
             }
             let needed = cache.pages_to_resume(key.id, &resumable, sequences[&key.id].known_tokens());
             if !self.make_room(index, needed) {
-                (self.tenants[index].admits, self.tenants[index].lacks_pages) = (false, true);
+                self.tenants[index].admits = false;
+                self.tenants[index].lacks_pages = true;
                 return None;
             }
             let sequence = self.scheduler.sequences.get_mut(&key.id).expect("waiting sequences exist");
@@ -190,7 +194,8 @@ impl<'a> Planner<'a> {
             queue.waiting.remove(&key);
             queue.running.insert(key);
             if queue.passed_over > 0 {
-                queue.protected_rows = lost_rows + std::mem::take(&mut queue.passed_over).min(LONGEST_TURN_ROWS);
+                let waited_rows = std::mem::take(&mut queue.passed_over);
+                queue.protected_rows = lost_rows + waited_rows.min(LONGEST_TURN_ROWS);
             }
             return Some(key);
         }
@@ -204,8 +209,9 @@ impl<'a> Planner<'a> {
         let TenantPlan { tenant, is_overdue, .. } = self.tenants[index];
         let displaced = || self.scheduler.displaced_for(tenant, needed).filter(|_| is_overdue);
         let victims = self.scheduler.victims_for(tenant, needed).or_else(displaced);
-        if self.is_ahead {
-            // Victims may be in the step under way, and drafts give their pages back only when no step is.
+        if self.is_async {
+            // A victim may be in the in-flight step, and pages reserved for drafts are freed only when no step is in
+            // flight. If either would make room, the next plan waits for the step to end.
             let available = || self.scheduler.cache.pool().available() + self.scheduler.draft_pages();
             self.scheduler.may_schedule_async &= victims.is_none() && needed > available();
             return false;
@@ -229,8 +235,8 @@ impl<'a> Planner<'a> {
         true
     }
 
-    /// Divides the rest of the budget, least served first, into draft allowances for the tenants whose sequences decide
-    /// a token. Only the rows that get used are charged, after the step.
+    /// Divides the rest of the budget into draft allowances for the tenants whose sequences sample a token, starting
+    /// with the least served. Only the rows that are used are charged, after the step.
     fn allot_draft_rows(&self) -> Vec<usize> {
         let samples = |grant: &&Grant| grant.rows == grant.wanted && self.scheduler.sequences[&grant.id].can_sample();
         let sampling = |tenant: &TenantPlan| tenant.grants.iter().filter(samples).count();
@@ -253,39 +259,40 @@ impl<'a> Planner<'a> {
     }
 
     /// Raises the service counter of a tenant that couldn't use more rows to that of the tenants that could, so that
-    /// the rows that it left aren't owed to it later.
+    /// unused rows earn no credit for later steps.
     fn level_service_counters(&mut self) {
         let highest = || (0..self.tenants.len()).map(|index| self.service(index)).fold(0.0, f64::max);
         let level = self.least_served().map_or_else(highest, |index| self.service(index));
         let allotted: usize = self.tenants.iter().map(|tenant| tenant.granted_rows).sum();
         for (tenant, queue) in self.tenants.iter().zip(self.scheduler.queues.values_mut()) {
-            // Counters are kept relative to the level, which is where a newcomer starts.
+            // Counters are stored relative to `level`, so a new tenant starts at that level with a counter of zero.
             queue.service = (queue.service - level).max(0.0);
             if tenant.lacks_pages && queue.running.is_empty() {
                 queue.passed_over += allotted + STEP_ROWS;
             }
-            // A prompt's rows count as they are, so that a protected turn surely makes up what was lost.
+            // Prefill steps don't add `STEP_ROWS`, so that the protection lasts until the lost rows are recomputed.
             let decodes = tenant.grants.iter().any(|grant| grant.wanted == 1);
-            queue.protected_rows =
-                queue.protected_rows.saturating_sub(tenant.granted_rows + if decodes { STEP_ROWS } else { 0 });
+            let step_rows = if decodes { STEP_ROWS } else { 0 };
+            queue.protected_rows = queue.protected_rows.saturating_sub(tenant.granted_rows + step_rows);
         }
     }
 
     fn into_scheduled(self) -> Plan {
-        let Self { scheduler, tenants, is_ahead, mut plan, .. } = self;
+        let Self { scheduler, tenants, is_async, mut plan, .. } = self;
         let Scheduler { sequences, cache, config, time_shares, steps, may_schedule_async, .. } = scheduler;
         *steps += 1;
         let rows: usize = tenants.iter().map(|tenant| tenant.granted_rows).sum();
         for (allowance, tenant) in tenants.into_iter().enumerate() {
-            time_shares.plan_rows(tenant.tenant, tenant.granted_rows, is_ahead);
+            time_shares.plan_rows(tenant.tenant, tenant.granted_rows, is_async);
             let max_drafts = config.max_draft_tokens.min(plan.draft_allowances[allowance]);
             for Grant { id, rows, .. } in tenant.grants {
                 let sequence = sequences.get_mut(&id).expect("planned sequences exist");
-                plan.work
-                    .push(ScheduledSequence { allowance, ..sequence.take_scheduled(rows, max_drafts, *steps, cache) });
+                let scheduled = sequence.take_scheduled(rows, max_drafts, *steps, cache);
+                plan.work.push(ScheduledSequence { allowance, ..scheduled });
             }
         }
-        // Planning is short beside a step of many prompt rows, so the next plan waits for the requests that come meanwhile.
+        // Async scheduling saves little next to a step with many prompt rows. After such a step is scheduled, the next
+        // plan waits for it to end, and so includes the requests that arrive meanwhile.
         *may_schedule_async &= rows - plan.work.len() <= config.shared_token_budget;
         plan
     }

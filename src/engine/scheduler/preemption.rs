@@ -1,5 +1,5 @@
-//! Chooses who gives up pages when there are too few: the last sequence of the tenant that holds the most for its
-//! weight.
+//! Chooses which sequence to preempt when pages run out: the last sequence of the tenant that holds the most pages for
+//! its weight.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +7,8 @@ use super::Scheduler;
 use super::queue::QueueKey;
 use crate::engine::ids::{SequenceId, TenantId};
 
-/// A tenant gives up its last sequence only if it holds this many times the pages that another needs. Sequences of like
-/// size would spend their turns recomputing.
+/// A tenant loses its only remaining sequence only if it holds over this many times the pages that another tenant
+/// needs, both divided by their weights. Sequences of similar size would keep displacing each other and recomputing.
 const DISPLACING_RATIO: f64 = 2.0;
 
 impl Scheduler {
@@ -21,7 +21,7 @@ impl Scheduler {
         sequence.tenant
     }
 
-    /// Gives each running sequence pages for its known tokens. Returns the tenant of each sequence that had to stop.
+    /// Gives each running sequence pages for its known tokens. Returns the tenant of each sequence that was preempted.
     pub(super) fn secure_pages(&mut self) -> Vec<TenantId> {
         let running: Vec<QueueKey> = self.queues.values().flat_map(|queue| &queue.running).copied().collect();
         let mut preempted_tenants = Vec::new();
@@ -31,7 +31,8 @@ impl Scheduler {
                 if !sequence.is_running() || sequence.reserve_known_tokens(&mut self.cache) {
                     break;
                 }
-                preempted_tenants.push(self.preempt(self.first_to_yield()));
+                let victim = self.first_to_yield();
+                preempted_tenants.push(self.preempt(victim));
             }
         }
         preempted_tenants
@@ -43,8 +44,8 @@ impl Scheduler {
         running.map(|key| self.cache.pages_beyond(key.id, self.sequences[&key.id].known_tokens())).sum()
     }
 
-    /// Returns the sequence to preempt next. Tenants with only one running sequence yield last, the newest sequence
-    /// first, so that the oldest always finishes.
+    /// Returns the sequence to preempt next. Tenants with only one running sequence are preempted last, the newest
+    /// sequence first, so that the oldest always finishes.
     fn first_to_yield(&self) -> SequenceId {
         let candidates = self.queues.iter().filter_map(|(&tenant, queue)| {
             let weighted_pages =
@@ -84,9 +85,10 @@ impl Scheduler {
         Some(victims)
     }
 
-    /// Returns all the sequences of a tenant that is to make way for `tenant`, which has waited long for `needed` pages
-    /// and has none. That is the largest holder, if it holds more than `tenant` will and has had its turn. Its full
-    /// pages stay cached, so it recomputes little more than what `tenant` overwrites.
+    /// Returns all the running sequences of another tenant, to be preempted for `tenant`, which holds no pages and has
+    /// waited long for `needed` of them. The victim is the tenant with the most pages for its weight, provided that it
+    /// exceeds `DISPLACING_RATIO` and has no protected rows left. Its full pages stay cached, so it recomputes little
+    /// more than what `tenant` overwrites.
     pub(super) fn displaced_for(&self, tenant: TenantId, needed: usize) -> Option<Vec<SequenceId>> {
         let pool = self.cache.pool();
         let claim = self.queues[&tenant].weighted_pages(needed);

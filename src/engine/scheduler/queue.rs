@@ -17,7 +17,7 @@ impl Default for TenantLimits {
     }
 }
 
-/// A sequence's place within its tenant: the lower priority goes first, and then the older.
+/// A sequence's place in its tenant's queue. The lower priority value goes first, and then the older sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
     pub priority: i64,
@@ -29,14 +29,15 @@ pub struct QueueKey {
 #[derive(Default)]
 pub struct TenantQueue {
     pub limits: TenantLimits,
-    /// The virtual token counter is the rows that the tenant received, divided by its weight. The tenant with the
-    /// lowest is served next.
+    /// The tenant's virtual token counter: the rows that it has received, divided by its weight. The tenant with the
+    /// lowest counter is served next.
     pub service: f64,
     pub running: BTreeSet<QueueKey>,
     pub waiting: BTreeSet<QueueKey>,
     /// Counts the rows that others got while this tenant had nothing running, for lack of pages.
     pub passed_over: usize,
-    /// After such a wait, the tenant gets this many more rows before it can be made to give up all its pages.
+    /// After such a wait, the tenant gets this many more rows before all its sequences can be preempted for another
+    /// tenant.
     pub protected_rows: usize,
 }
 

@@ -1,8 +1,8 @@
-//! One sequence's tokens, and how far it has got.
+//! The scheduler's state for one sequence: its tokens, and how many of them are computed.
 //!
-//! With LongRoPE, each row must be what its own prefix gives alone. So rows within the original context are computed with
-//! the short factors, for as long as any of them has a token to decide or to score. Then the sequence starts again from
-//! its first position with the long factors, under another key in the cache.
+//! With LongRoPE, each row must have the same result as if its prefix were the whole sequence. So rows within the
+//! original context are computed with the short factors, as long as any of them has a token to sample or to score. The
+//! sequence is then recomputed from its first position with the long factors, under a different prefix cache key.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -16,10 +16,10 @@ use crate::engine::ids::TenantId;
 /// Scoring a cached position runs at most the output head, which is about this many times cheaper than a whole row.
 const CACHED_SCORES_PER_TOKEN: usize = 8;
 
-/// A sequence's part in a step whose results haven't come.
+/// Describes one sequence in a step that is scheduled, but whose results have not arrived.
 #[derive(Clone, Copy)]
 struct InFlight {
-    /// The end of the step's known tokens. While the last of them is being decided, this is the most that it can be.
+    /// The end of the step's known tokens. While the last of them is still being sampled, this is an upper bound.
     end: usize,
     draft_room: usize,
 }
@@ -35,11 +35,11 @@ pub struct Sequence {
     max_len: usize,
     /// The cache holds the model's results for this many positions.
     computed: usize,
-    /// That count without the drafts that the last step kept.
+    /// The value of `computed` without the draft tokens that the last step accepted.
     committed: usize,
-    /// Its turns in the step under way and in the one that is planned ahead, in that order.
+    /// The sequence's unfinished steps, oldest first. With async scheduling there can be two.
     in_flight_steps: VecDeque<InFlight>,
-    /// The most that `computed` was at a preemption.
+    /// The highest value that `computed` had at any preemption.
     furthest: usize,
     /// The prompt positions that are still to be scored. Preemption doesn't undo scoring.
     unscored: Range<usize>,
@@ -85,7 +85,7 @@ impl Sequence {
     }
 
     /// Returns the key that orders a tenant's running sequences. Within a priority, decodes come first, round-robin, so
-    /// that no stream stands still. Prompts follow, oldest first.
+    /// that no stream stalls. Prefills follow, oldest first.
     pub fn service_order(&self) -> impl Ord + use<> {
         (self.key.priority, if self.wanted_rows() == 1 { self.last_step } else { u64::MAX }, self.key.id)
     }
@@ -108,7 +108,7 @@ impl Sequence {
         needs_long != self.uses_long_rope
     }
 
-    /// Returns false while the sequence only scores the part of its prompt that has LongRoPE's short factors.
+    /// Returns false while the sequence is only scoring the part of its prompt that uses LongRoPE's short factors.
     pub fn can_sample(&self) -> bool {
         self.tokens.len() <= self.position_limit()
     }
@@ -140,13 +140,14 @@ impl Sequence {
         !self.in_flight_steps.is_empty()
     }
 
-    /// Returns the turn under way, if it decides a token.
+    /// Returns the sequence's oldest in-flight step, if that step samples a token.
     fn sampling(&self) -> Option<InFlight> {
         self.in_flight_steps.front().copied().filter(|in_flight| in_flight.end == self.tokens.len())
     }
 
-    /// Returns the positions that no step has been given. If the next token is still being decided, that is its
-    /// position should every draft be kept, or nothing if the reply must end with it or the rope may change.
+    /// Returns the positions that are not scheduled in any step yet. If the next token is still being sampled, this is
+    /// the position that the token has if every draft is accepted. The range is empty if the reply must end with that
+    /// token, or if the LongRoPE factors may change.
     pub fn unplanned(&self) -> Range<usize> {
         let known = self.tokens.len();
         match self.sampling() {
@@ -154,8 +155,8 @@ impl Sequence {
             Some(InFlight { draft_room, .. }) if known + draft_room >= self.position_limit() => known..known,
             Some(InFlight { draft_room, .. }) => known + draft_room..known + draft_room + 1,
             None => {
-                self.in_flight_steps.front().map_or(self.computed, |in_flight| in_flight.end)
-                    ..self.computable_tokens().len()
+                let start = self.in_flight_steps.front().map_or(self.computed, |in_flight| in_flight.end);
+                start..self.computable_tokens().len()
             }
         }
     }
@@ -174,13 +175,14 @@ impl Sequence {
         self.unscored_cached().div_ceil(CACHED_SCORES_PER_TOKEN) + self.unplanned().len()
     }
 
-    /// Counts the positions that it had computed before a preemption, and must compute again.
+    /// Counts the positions that the sequence had computed before a preemption, and must compute again.
     pub fn lost_rows(&self) -> usize {
         self.furthest.saturating_sub(self.computed)
     }
 
-    /// Plans what `rows` pay for: the scores of cached positions first, then uncomputed positions. If those reach the
-    /// sequence's end, it makes room for up to `max_drafts`.
+    /// Schedules `rows` of the token budget for this sequence. They go first to the prompt logprobs of cached
+    /// positions, and then to uncomputed positions. If those reach the end of the sequence, it also reserves room for
+    /// up to `max_drafts` draft tokens.
     pub fn take_scheduled(
         &mut self,
         rows: usize,
@@ -213,7 +215,7 @@ impl Sequence {
 
     pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {
         self.committed = self.in_flight_steps.pop_front().expect("the sequence was in the step").end;
-        // Every emitted token but the last was a kept draft, and so has had its row.
+        // Every emitted token but the last is an accepted draft, so the model has already computed its position.
         self.computed = self.committed + emitted.len().saturating_sub(1);
         self.tokens.extend(emitted);
         assert!(self.tokens.len() <= self.max_len);
@@ -223,14 +225,12 @@ impl Sequence {
             next.draft_room = next.draft_room.min(self.max_len.saturating_sub(next.end + 1));
             reach = reach.max(next.end + next.draft_room);
         }
-        cache.keep(
-            self.key.id,
-            self.computable_tokens(),
-            &EndedStep { committed: self.committed, computed: self.computed, reach },
-        );
+        let step = EndedStep { committed: self.committed, computed: self.computed, reach };
+        cache.keep(self.key.id, self.computable_tokens(), &step);
     }
 
-    /// A prompt's scores all come from the weights that decide the reply's first token, so until then they start anew.
+    /// Restarts prompt scoring if no token has been generated yet. All of a prompt's logprobs must come from the same
+    /// weights as the reply's first token.
     pub fn restart_scoring(&mut self) {
         if self.known_tokens() == self.prompt.len() {
             self.unscored.start = 0;

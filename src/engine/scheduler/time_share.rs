@@ -1,8 +1,8 @@
 //! Limits each tenant's rows by the time that they take.
 //!
-//! Rows differ in cost: a grammar's mask, a late position or a scored prompt can take many times a plain row, and every
-//! sequence in the step waits for it. So in each step a tenant may add as much time as the least demanding other
-//! tenant uses, for its weight. What it takes beyond that it makes up for by sitting steps out.
+//! Rows differ in cost. A grammar mask, a late position or prompt logprobs can make a row many times slower, and every
+//! sequence in the step waits for it. So in each step a tenant may add only as much time as the least demanding other
+//! tenant uses, scaled by their weights. A tenant that takes more is left out of later steps until the others catch up.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -10,15 +10,16 @@ use std::time::Duration;
 use super::queue::TenantQueue;
 use crate::engine::ids::TenantId;
 
-/// A step's base time serves every tenant in it, so one is taken to use this part.
+/// All tenants in a step share its base time, so each is counted as using this fraction of it.
 const USED_BASE: f64 = 0.5;
 
-/// Once a second tenant has come, one tenant's rows may fill a step for the longer of these two, since a request that
-/// arrives must wait for the step's end. A longer step would gain 6% at most.
+/// Once there is a second tenant, one tenant's rows may take at most `LONGEST_SECONDS` of a step, or `LONGEST_BASES`
+/// times the base time if that is longer. The limit exists because a new request must wait for the step to end. A
+/// longer step would raise throughput by 6% at most.
 const LONGEST_SECONDS: f64 = 0.15;
 const LONGEST_BASES: f64 = 16.0;
 
-/// What a step took.
+/// The time that a step took, divided among its tenants.
 #[derive(Default)]
 pub struct StepCost {
     /// The time of a pass with one row.
@@ -27,14 +28,14 @@ pub struct StepCost {
     pub tenants: HashMap<TenantId, Duration>,
 }
 
-/// A share outlasts its tenant's sequences, or many short requests would escape it.
+/// One tenant's use of step time. We keep it after the tenant's sequences end. Otherwise short requests would reset it.
 #[derive(Default)]
 struct Share {
-    /// The seconds that the tenant has had beyond the least served one, divided by its weight.
+    /// The seconds that the tenant has used beyond the least served tenant, divided by its weight.
     lead: f64,
     last_seconds: f64,
     seconds_per_row: f64,
-    /// The tenant's rows in the step under way, and in the one that is planned ahead.
+    /// The tenant's rows in the in-flight step, and in the asynchronously scheduled step after it.
     planned_rows: [usize; 2],
 }
 
@@ -47,8 +48,8 @@ pub struct TimeShares {
 type Queues = BTreeMap<TenantId, TenantQueue>;
 
 impl TimeShares {
-    pub fn plan_rows(&mut self, tenant: TenantId, rows: usize, is_ahead: bool) {
-        self.shares.entry(tenant).or_default().planned_rows[usize::from(is_ahead)] = rows;
+    pub fn plan_rows(&mut self, tenant: TenantId, rows: usize, is_async: bool) {
+        self.shares.entry(tenant).or_default().planned_rows[usize::from(is_async)] = rows;
     }
 
     pub fn charge(&mut self, tenant: TenantId, weight: f64, time: Duration) {
@@ -66,12 +67,14 @@ impl TimeShares {
         }
         self.shares.values_mut().for_each(|share| share.last_seconds = 0.0);
         for (&tenant, &time) in &cost.tenants {
-            self.charge(tenant, queues.get(&tenant).map_or(1.0, |queue| queue.limits.weight), time);
+            let weight = queues.get(&tenant).map_or(1.0, |queue| queue.limits.weight);
+            self.charge(tenant, weight, time);
             let share = self.shares.get_mut(&tenant).expect("a charged tenant has a share");
             share.last_seconds = time.as_secs_f64();
-            // The estimate rises at once and falls by halves, since a step that is too long hurts and a short one doesn't.
-            share.seconds_per_row =
-                (share.last_seconds / share.planned_rows[0].max(1) as f64).max(share.seconds_per_row / 2.0);
+            // The estimate rises at once, but falls by at most half in a step. A step that is too long delays other
+            // tenants, and one that is too short does not.
+            let measured = share.last_seconds / share.planned_rows[0].max(1) as f64;
+            share.seconds_per_row = measured.max(share.seconds_per_row / 2.0);
         }
         let served = self.running(queues).map(|(_, share, weight)| share.lead + USED_BASE * self.base_seconds / weight);
         let level = served.min_by(f64::total_cmp).unwrap_or(0.0);
@@ -98,7 +101,8 @@ impl TimeShares {
             let share = self.shares.get(tenant).filter(|_| self.shares.len() > 1)?;
             let least_claim = claims.iter().find(|(other, _)| other != tenant).map_or(f64::INFINITY, |claim| claim.1);
             let longest = LONGEST_SECONDS.max(LONGEST_BASES * self.base_seconds);
-            match ((least_claim - share.lead) * queue.limits.weight).min(longest) {
+            let allowed_seconds = ((least_claim - share.lead) * queue.limits.weight).min(longest);
+            match allowed_seconds {
                 ..0.0 => Some(0),
                 _ if share.seconds_per_row == 0.0 => None,
                 seconds => Some(((seconds / share.seconds_per_row) as usize).max(1)),

@@ -28,8 +28,8 @@ pub struct StepInput {
 }
 
 impl StepInput {
-    /// Lists the sequences that fail if the step does. One may start without work, if the same plan preempted it.
-    /// One that starts with work is listed twice, which is harmless, since a sequence ends only once.
+    /// Lists the sequences that fail if the step does. A started sequence may have no rows, if the same plan preempted
+    /// it. A started sequence with rows is listed twice, which is harmless, since a sequence ends only once.
     pub fn sequence_ids(&self) -> Vec<SequenceId> {
         self.plan.work.iter().map(|work| work.id).chain(self.started.iter().map(|started| started.id)).collect()
     }
@@ -46,27 +46,27 @@ pub struct SequenceOutput {
     pub result: Result<Progress, Failure>,
 }
 
-/// What a sequence made a step do, by which the step's time is divided.
+/// Measures one sequence's work in a step, so that the step's time can be divided among its sequences.
 #[derive(Clone, Copy, Default)]
 pub struct SequenceWork {
     pub first_position: usize,
     pub may_draft: bool,
     pub search_time: Duration,
-    /// The time of one thread, of which several work at once.
+    /// The time that one thread spent sampling for this sequence. Several threads sample in parallel.
     pub sample_time: Duration,
     pub scoring_time: Duration,
 }
 
-/// All that a step did.
+/// The results and statistics of one step.
 pub struct StepOutput {
-    /// The outputs are in the order of the plan's work.
+    /// The outputs are in the order of the plan's sequences.
     pub sequences: Vec<SequenceOutput>,
     pub drafter_passes: Vec<DrafterPass>,
-    /// True if any prompt position got a score in this step, whether computed or remembered.
+    /// True if this step produced any prompt logprobs, whether computed or cached.
     pub scored_prompts: bool,
     /// The part of [`Self::sample_times`] that went into the logprobs of prompts.
     pub prompt_logprob_time: Duration,
-    /// Counts the prompt positions that went through the head to be scored.
+    /// Counts the prompt positions that went through the LM head for their logprobs.
     pub projected_prompt_rows: usize,
     pub sample_times: SampleTimes,
     pub traffic: DeviceTraffic,

@@ -1,7 +1,7 @@
 //! Divides a step's time among its sequences.
 //!
-//! A pass takes some time whatever is in it, to read the weights. That base belongs to nobody. The rest of the step is
-//! what its sequences added, and is theirs.
+//! Every forward pass takes a base time to read the weights, whatever its batch. No sequence is charged for that time.
+//! The rest of the step's time is charged to the sequences that caused it.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::data::{SequenceOutput, StepOutput};
 
 /// A pass with at most this many rows takes about the base time.
 const FEW_ROWS: usize = 4;
-/// Such a pass moves the estimate toward its own time by this share.
+/// If such a pass is slower than the estimated base time, the estimate rises by this fraction of the difference.
 const BASE_RATE: f64 = 0.1;
 
 pub struct TimeDivider {
@@ -34,7 +34,8 @@ impl TimeDivider {
         };
     }
 
-    /// Returns each sequence's own time, given the time for drafting and that from the launch to the step's end.
+    /// Returns the time to charge to each sequence. `draft` is the time spent drafting, and `model` is the time from
+    /// the launch to the end of the step.
     pub fn divide(&mut self, output: &StepOutput, draft: Duration, model: Duration) -> Vec<Duration> {
         let sequences = &output.sequences;
         let total = |time: fn(&SequenceOutput) -> Duration| sequences.iter().map(time).sum::<Duration>();
@@ -49,7 +50,9 @@ impl TimeDivider {
         let mut spread = |time: Duration, weight: &dyn Fn(&SequenceOutput) -> f64| {
             let all: f64 = sequences.iter().map(weight).sum();
             if all > 0.0 {
-                times.iter_mut().zip(sequences).for_each(|(own, one)| *own += time.mul_f64(weight(one) / all));
+                for (own, sequence) in times.iter_mut().zip(sequences) {
+                    *own += time.mul_f64(weight(sequence) / all);
+                }
             }
         };
         spread(draft.saturating_sub(search), &|one| f64::from(one.work.may_draft));

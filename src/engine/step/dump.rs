@@ -39,7 +39,9 @@ impl LogitDump {
             let first_row = sequence.logit_rows.end - 1 - progress.draft.map_or(0, |draft| draft.tokens);
             let state = &states[&sequence.id];
             let mut rows = Vec::new();
-            (first_row..).take(progress.emitted.len()).try_for_each(|row| logits.export_row(row, &mut rows))?;
+            for row in (first_row..).take(progress.emitted.len()) {
+                logits.export_row(row, &mut rows)?;
+            }
             if let Err(error) = self.append(state, &rows) {
                 sequence.result = Err(Failure::Dump(Arc::new(error)));
             }
@@ -76,7 +78,8 @@ impl LogitDump {
     fn append_rows(&self, path: &Path, total_rows: usize, rows: &[u8]) -> io::Result<()> {
         let stride = self.layout.stride();
         let mut file = OpenOptions::new().create(true).truncate(false).write(true).open(path)?;
-        file.seek(SeekFrom::Start((npy::HEADER_BYTES + total_rows * stride * size_of::<f32>() - rows.len()) as u64))?;
+        let offset = npy::HEADER_BYTES + total_rows * stride * size_of::<f32>() - rows.len();
+        file.seek(SeekFrom::Start(offset as u64))?;
         file.write_all(rows)?;
         file.rewind()?;
         file.write_all(&npy::header("<f4", &[total_rows, stride]))

@@ -1,4 +1,4 @@
-//! Runs a plan: drafts, makes one forward pass over every sequence's rows, decides tokens, and commits them.
+//! Runs a plan: proposes drafts, makes one forward pass over every sequence's rows, samples tokens, and commits them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,7 +22,8 @@ use crate::sampling::RowLayout;
 use crate::tensor::Batch;
 use crate::text::TokenBytes;
 
-/// States are boxed, because each takes kilobytes, and every step moves its sequences out and back while the device waits.
+/// The states are boxed to make them cheap to move. Each takes kilobytes, and every step moves its sequences out of the
+/// map and back while the device is idle.
 type SequenceStates = HashMap<SequenceId, Box<SequenceState>>;
 
 /// A step that is ready to launch. It owns its sequences until it is collected, so a step that fails leaves none of
@@ -56,15 +57,19 @@ impl<B: Backend> ModelExecutor<B> {
         let requests: Vec<_> = sequences.iter().filter_map(PlannedSequence::draft_request).collect();
         let drafts = self.speculator.propose(&mut self.runner, &requests, known_rows, &draft_allowances);
         let drafting = sequences.iter_mut().filter(|sequence| sequence.may_draft());
-        drafting.zip(drafts).for_each(|(sequence, draft)| sequence.draft = draft);
+        for (sequence, draft) in drafting.zip(drafts) {
+            sequence.draft = draft;
+        }
 
         self.batch.clear();
         let mut adapters = RowAdapters::default();
-        sequences.iter_mut().for_each(|sequence| sequence.push_rows(&mut self.batch, &mut adapters));
+        for sequence in &mut sequences {
+            sequence.push_rows(&mut self.batch, &mut adapters);
+        }
         PreparedStep { adapters, sequences }
     }
 
-    /// Starts the forward pass. On a device that runs by itself, this returns at once.
+    /// Starts the forward pass. On an asynchronous device such as a GPU, this returns at once.
     pub fn launch(&mut self, PreparedStep { adapters, sequences }: PreparedStep) -> LaunchedStep {
         self.runner.launch(&self.batch, &adapters, |backend, tap, rows| {
             self.speculator.read_hidden_states(backend, tap, rows);
@@ -142,7 +147,7 @@ impl<B: Backend> ModelExecutor<B> {
 
     /// Drops a sequence that has ended, unless that was done before.
     pub fn forget(&mut self, id: SequenceId) {
-        // A step that failed took its sequences with it.
+        // The state is missing if the sequence was in a failed step, which drops the states that it owns.
         let state = self.sequences.remove(&id);
         self.speculator.forget(id, state.as_ref().map(|state| (state.owner, state.reply())));
     }
@@ -166,7 +171,7 @@ impl<B: Backend> ModelExecutor<B> {
         self.speculator.record_step(rows, time);
     }
 
-    /// Returns what a step of `rows` is expected to take, from the times that were recorded.
+    /// Estimates the seconds that a step of `rows` takes, from the recorded step times.
     pub fn expected_step_seconds(&self, rows: usize) -> f64 {
         self.speculator.step_seconds(rows)
     }
@@ -199,7 +204,7 @@ impl<B: Backend> ModelExecutor<B> {
         row
     }
 
-    /// Keeps what the device did so far, and how long it waited, out of the next step's output.
+    /// Resets the device's traffic and idle-time counters, so that the next step's output doesn't include them.
     pub fn discard_traffic(&mut self) {
         self.runner.take_traffic();
     }

@@ -16,7 +16,7 @@ use crate::engine::output::Failure;
 pub struct GuardedExecutor<B: Backend> {
     model: ModelExecutor<B>,
     dump: Option<LogitDump>,
-    /// The probe's logits when the served weights were new.
+    /// The health probe's logits, as recorded when the served weights were loaded.
     healthy_logits: Vec<u8>,
     /// These sequences ended in the last step. They are dropped before the next request, so that the step's reply
     /// doesn't wait for that.
@@ -53,8 +53,8 @@ impl<B: Backend> GuardedExecutor<B> {
         catch_unwind(AssertUnwindSafe(|| self.model.probe())).ok()?.ok()
     }
 
-    /// Runs a step. If it fails, so do its sequences, and the probe must still give the same logits. The prefix cache
-    /// takes pages only from steps that succeeded, so a failed step leaves it sound.
+    /// Runs a step. If the step fails, its sequences fail, and the engine continues only if the health probe still
+    /// gives the same logits. The prefix cache takes pages only from successful steps, so it stays valid.
     fn guarded_step(&mut self, input: StepInput) -> Result<StepOutcome, EngineDead> {
         if !self.model.has_work_in(&input) {
             return Ok(StepOutcome::Skipped);

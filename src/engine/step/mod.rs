@@ -1,4 +1,5 @@
-//! The half of the engine that runs the model. A step is three calls on the [`ModelExecutor`]: prepare, launch and collect.
+//! The half of the engine that runs the model. A step is three calls on the [`ModelExecutor`]: prepare, launch and
+//! collect.
 
 mod data;
 mod division;

@@ -1,5 +1,5 @@
-//! Gives prompt tokens their logprobs: from what a cached position remembers, or else from its final state through
-//! the head, a bounded tile at a time.
+//! Computes prompt logprobs. A position's logprobs come from the prompt logprob cache if they are there. Otherwise its
+//! final hidden state goes through the LM head, in tiles of a bounded number of rows.
 
 use std::time::{Duration, Instant};
 
@@ -12,11 +12,11 @@ use crate::tensor::cache_slot;
 
 pub struct PromptScoring {
     pub projected_rows: usize,
-    /// The time that went into logprobs, remembered or new. The head's projection is not part of it.
+    /// The time spent on logprobs, cached or computed. It excludes the LM head's projection.
     pub time: Duration,
 }
 
-/// A position that has to go through the head.
+/// A position whose logprobs are not cached, so it has to go through the LM head.
 struct Miss {
     slot: usize,
     /// The token that follows the position.
@@ -26,7 +26,7 @@ struct Miss {
     record: usize,
 }
 
-/// Fills each sequence's `prompt_logprobs` for the positions that its work names. Returns `None` if there are none.
+/// Fills each sequence's `prompt_logprobs` for its scheduled `scoring` positions. Returns `None` if there are none.
 pub fn score_prompts<B: Backend>(
     runner: &mut ModelRunner<B>,
     sequences: &mut [PlannedSequence],
@@ -58,7 +58,9 @@ pub fn score_prompts<B: Backend>(
         let began = Instant::now();
         time += score_tile(runner, tile, sequences)?;
         let per_row = began.elapsed() / tile.len() as u32;
-        tile.iter().for_each(|miss| sequences[miss.sequence].scoring_time += per_row);
+        for miss in tile {
+            sequences[miss.sequence].scoring_time += per_row;
+        }
     }
     Ok(Some(PromptScoring { projected_rows: misses.len(), time }))
 }
@@ -74,7 +76,8 @@ fn score_tile<B: Backend>(
         PromptRow { row, token: miss.token, spec, logprobs: None }
     };
     let mut rows: Vec<_> = tile.iter().enumerate().map(row_of).collect();
-    let time = runner.score_prompt(&tile.iter().map(|miss| miss.slot).collect::<Vec<_>>(), &mut rows)?;
+    let slots: Vec<_> = tile.iter().map(|miss| miss.slot).collect();
+    let time = runner.score_prompt(&slots, &mut rows)?;
     for (miss, row) in tile.iter().zip(rows) {
         let sequence = &mut sequences[miss.sequence];
         sequence.prompt_logprobs[miss.record] = row.logprobs.expect("the back end scores every row").map(|record| {

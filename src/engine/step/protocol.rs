@@ -47,13 +47,13 @@ pub enum EngineDead {
 
 /// Runs a model on a back end whose type it hides.
 pub trait Executor: Send {
-    /// Carries out a request. Only a step and a swap of weights have a reply. After an error, it must get no more.
+    /// Carries out a request. Only a step and a weight swap have a reply. After an error, don't call this again.
     fn execute(&mut self, request: ExecutorRequest) -> Result<Option<ExecutorReply>, EngineDead>;
 
     /// Returns the drafters' names, in the order of the indices in a step's output.
     fn drafter_names(&self) -> Vec<&'static str>;
 
-    /// Returns what a step of `rows` is expected to take, from the steps so far.
+    /// Estimates the seconds that a step of `rows` takes, from the steps so far.
     fn expected_step_seconds(&self, rows: usize) -> f64;
 
     /// Brings the last step's logits to the host.

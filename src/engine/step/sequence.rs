@@ -1,4 +1,4 @@
-//! What the executor keeps for one sequence, and what it adds for the length of a step.
+//! The executor's state for one sequence: the part that lasts across steps, and the part for a single step.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub struct SequenceState {
     /// The prompt, followed by the reply so far.
     pub tokens: Vec<u32>,
     pub versions: VersionSpans,
-    /// The experts of the positions before this one have been reported, or aren't wanted.
+    /// The first position whose routed experts are still to be reported, or `None` if the request doesn't ask for them.
     next_routed_position: Option<usize>,
     prediction: Option<Prediction>,
     sampler: RowSampler,
@@ -95,8 +95,15 @@ pub struct PlannedSequence {
 impl PlannedSequence {
     pub fn new(state: Box<SequenceState>, mut work: ScheduledSequence) -> Self {
         work.follow(state.tokens.len(), state.remaining_tokens());
-        let (draft, prompt_logprobs, scoring_time, verify_result) = Default::default();
-        Self { state, work, draft, prompt_logprobs, scoring_time, logit_rows: 0..0, verify_result }
+        Self {
+            state,
+            work,
+            draft: ChosenDraft::default(),
+            prompt_logprobs: Vec::new(),
+            scoring_time: Duration::ZERO,
+            logit_rows: 0..0,
+            verify_result: VerifyResult::default(),
+        }
     }
 
     pub fn may_draft(&self) -> bool {
@@ -125,7 +132,7 @@ impl PlannedSequence {
         self.work.positions.len() + self.draft.tokens.len()
     }
 
-    /// Counts the sequence's last rows in this step that may each decide a token.
+    /// Counts the rows that a token may be sampled from. They are the sequence's last rows in this step.
     fn sampled_rows(&self) -> usize {
         if self.work.samples && self.state.max_tokens() > 0 { self.draft.tokens.len() + 1 } else { 0 }
     }
@@ -139,7 +146,7 @@ impl PlannedSequence {
         self.logit_rows = batch.push_paged(tokens, positions.start, page_table, head_rows);
     }
 
-    /// Returns what the sampler needs to verify the draft, or `None` if the step decides no token for this sequence.
+    /// Returns what the sampler needs to verify the draft, or `None` if the step samples no token for this sequence.
     pub fn verification(&mut self) -> Option<Verification<'_>> {
         let rows = self.logit_rows.end - self.sampled_rows()..self.logit_rows.end;
         (!rows.is_empty()).then(|| Verification {
@@ -151,7 +158,7 @@ impl PlannedSequence {
         })
     }
 
-    /// Returns the tokens that were committed in this step, if it decided any.
+    /// Returns the tokens that were committed in this step, if it sampled any.
     pub fn emitted(&self) -> &[u32] {
         &self.state.tokens[self.work.positions.end..]
     }
@@ -181,13 +188,13 @@ impl PlannedSequence {
         }
     }
 
-    /// Returns the experts of the positions that led to this step's tokens, and that haven't been reported yet.
+    /// Returns the routed experts of the positions before the newest token that haven't been reported yet.
     fn new_routed_experts(&mut self, routed_experts: Option<&RoutedExpertsCache>) -> Vec<u8> {
-        let (Some(routed_experts), Some(next), true) =
-            (routed_experts, &mut self.state.next_routed_position, self.work.samples)
-        else {
+        if !self.work.samples {
             return Vec::new();
-        };
+        }
+        let Some(routed_experts) = routed_experts else { return Vec::new() };
+        let Some(next) = &mut self.state.next_routed_position else { return Vec::new() };
         let positions = *next..self.state.tokens.len() - 1;
         *next = positions.end.max(*next);
         positions

@@ -1,4 +1,4 @@
-//! Calls a step's three parts with a clock around each.
+//! Runs and times the three parts of a step.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -44,7 +44,8 @@ pub fn run_step<B: Backend>(
     if !output.scored_prompts {
         executor.record_step_time(output.rows(), model_time);
     }
-    for (sequence, time) in output.sequences.iter().zip(executor.time_divider.divide(&output, draft, model_time)) {
+    let own_times = executor.time_divider.divide(&output, draft, model_time);
+    for (sequence, time) in output.sequences.iter().zip(own_times) {
         *tenants.entry(sequence.tenant).or_default() += time;
     }
     let SampleTimes { sample, logprobs } = output.sample_times;
