@@ -1,4 +1,4 @@
-//! A loaded adapter, and which rows of a pass use which.
+//! A loaded LoRA adapter, and the assignment of a batch's rows to adapters.
 
 use std::any::Any;
 use std::ops::Range;
@@ -6,18 +6,19 @@ use std::sync::Arc;
 
 use crate::backend::{AdaptedRows, Backend};
 
-/// Each request holds its adapter, so it finishes on it whatever is loaded or unloaded meanwhile.
+/// Each request holds a reference to its adapter, so loading or unloading adapters doesn't affect requests in flight.
 pub struct Adapter {
-    /// What requests call it.
+    /// The name by which requests select the adapter.
     pub name: String,
     /// The Hub id or path that it was loaded from.
     pub source: String,
-    /// Tells this load of the adapter from others, in a reply's versions. An adapter that is the model itself has none.
+    /// Distinguishes this load of the adapter in a reply's weight versions. An adapter that is served as the model
+    /// itself has no label.
     pub label: Option<String>,
     /// The hash of its content.
     pub digest: u128,
     pub bytes: usize,
-    /// The back end's form of it. Requests know no back end, so they can't name the type.
+    /// The adapter's weights on the back end. Their type is erased, because requests are not generic over the back end.
     pub(super) weights: Box<dyn Any + Send + Sync>,
 }
 

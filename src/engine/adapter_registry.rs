@@ -17,7 +17,7 @@ pub struct ListedAdapter {
 #[derive(Default)]
 struct Lists {
     named: Vec<ListedAdapter>,
-    /// An adapter that has lost its name takes memory until its last request ends.
+    /// Every adapter that may still take memory. An unloaded or replaced adapter does so until its last request ends.
     loaded: Vec<Weak<Adapter>>,
     /// Counts the loads since start-up.
     loads: u64,
@@ -32,7 +32,9 @@ pub struct Adapters {
 impl Adapters {
     pub fn new(limits: Option<AdapterLimits>, first: Vec<Adapter>) -> Self {
         let adapters = Self { limits, lists: RwLock::default() };
-        first.into_iter().for_each(|adapter| adapters.insert(adapter));
+        for adapter in first {
+            adapters.insert(adapter);
+        }
         adapters
     }
 
@@ -40,12 +42,12 @@ impl Adapters {
         self.lists.read().named.iter().find(|listed| listed.adapter.name == name).cloned()
     }
 
-    /// Lists them from the oldest to the newest.
+    /// Lists the adapters from the oldest to the newest.
     pub fn list(&self) -> Vec<ListedAdapter> {
         self.lists.read().named.clone()
     }
 
-    /// Returns what the limits leave for an adapter under `name`, or `None` if there may be no further one.
+    /// Returns the limits that remain for an adapter called `name`, or `None` if no more adapters are allowed.
     pub fn room_for(&self, name: &str) -> Option<AdapterLimits> {
         let limits = self.limits?;
         let Lists { named, loaded, .. } = &*self.lists.read();

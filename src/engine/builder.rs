@@ -13,7 +13,7 @@ use crate::checkpoint::LoadError;
 
 type MakeExecutor = dyn FnOnce(&ModelInfo, &EngineOptions) -> Box<dyn Executor> + Send;
 
-/// A loaded model. Building is a step of its own, because a caller may choose the options by what was loaded.
+/// A loaded model. Building the engine is a separate step, because a caller may choose the options based on the model.
 pub struct EngineBuilder {
     /// What is known of the model.
     pub info: Arc<ModelInfo>,

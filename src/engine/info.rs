@@ -29,7 +29,7 @@ pub struct ModelInfo {
     pub prompt_tile_rows: usize,
     /// The back end's memory that the cache takes when it is full.
     pub cache_bytes: usize,
-    /// The host memory of the scores and routes that a full cache remembers.
+    /// The host memory of the prompt logprobs and routed experts in a full cache.
     pub remembered_bytes: usize,
     /// The back end's memory that is kept free for new weights and adapters.
     pub reserved_bytes: usize,
@@ -38,11 +38,11 @@ pub struct ModelInfo {
     pub doubling_position: usize,
     /// With LongRoPE, a sequence that is longer than this is computed anew with the long factors.
     pub short_rope_tokens: Option<usize>,
-    /// The weights that it was loaded with.
+    /// The version of the weights that the model was loaded with.
     pub first_version: Arc<WeightVersion>,
     /// If an adapter was given as the model, this applies to every request that names no other.
     pub own_adapter: Option<Arc<Adapter>>,
-    /// Unless it is `None`, the cache keeps each position's experts, and requests may ask for them.
+    /// If this is set, the cache keeps each position's routed experts, and requests may ask for them.
     pub routing: Option<Routing>,
 }
 

@@ -21,7 +21,7 @@ impl<B: Backend> Device<B> {
         Self { backend, activations: Activations::default(), logits: B::Logits::default() }
     }
 
-    /// Starts a forward pass and its logits. `tap` is shown the hidden states between the layers.
+    /// Starts a forward pass and its projection to logits. `tap` is called with the hidden states between the layers.
     pub fn launch(
         &mut self,
         network: &Network<B>,
@@ -35,7 +35,7 @@ impl<B: Backend> Device<B> {
         network.project_logits(backend, cache, batch.head_slots(), activations, logits);
     }
 
-    /// Returns the logits of a fixed input, which a sound back end always computes alike.
+    /// Returns the logits of a fixed input. A healthy back end always gives the same bits.
     pub fn probe(&mut self, network: &Network<B>, cache: &mut CacheStore<B>) -> backend::Result<Vec<u8>> {
         let batch = cache.probe_batch();
         self.launch(network, &batch, &RowAdapters::default(), cache.target_for_writing(&batch), |_, _, _| {});
@@ -50,7 +50,7 @@ pub struct ModelRunner<B: Backend> {
     pub(super) device: Device<B>,
     pub(super) network: Network<B>,
     pub(super) cache: CacheStore<B>,
-    /// Prompt rows have a buffer of their own, since both kinds of row are live in one step.
+    /// Prompt logprobs have their own logits buffer, because the logits for sampling are still needed in the same step.
     prompt_logits: B::Logits,
 }
 
@@ -77,7 +77,7 @@ impl<B: Backend> ModelRunner<B> {
         self.device.launch(&self.network, batch, adapters, self.cache.target_for_writing(batch), tap);
     }
 
-    /// Keeps the experts that the pass over `batch` chose, if the cache keeps any.
+    /// Caches the routed experts of the pass over `batch`, if that cache is enabled.
     pub(super) fn cache_routed_experts(&mut self, batch: &Batch) -> backend::Result<()> {
         let Some(routed_experts) = &mut self.cache.routed_experts else { return Ok(()) };
         self.device.backend.routed_experts().map(|chosen| routed_experts.remember(batch.cache_slots(), chosen))

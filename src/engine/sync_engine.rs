@@ -46,7 +46,7 @@ impl Engine {
         Self { parts, death: None, next_sequence: SequenceId(0), unreported: Vec::new(), outcomes: HashMap::new() }
     }
 
-    /// Returns what it takes to make a request for this model, and to read its reply.
+    /// Returns the model's information, which is needed to make a request and to read its reply.
     pub fn info(&self) -> &Arc<ModelInfo> {
         &self.parts.info
     }

@@ -1,4 +1,4 @@
-//! Names the weights that are served, and the tokens that each version of them decided.
+//! Identifies the versions of the served weights, and records which version each token was sampled from.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use super::adapter::Adapter;
 pub struct WeightVersion {
     /// Counts the versions before this one.
     pub number: u64,
-    /// What the trainer calls it. A new label makes a new version, which may have the same weights.
+    /// The trainer's name for the version. A new label makes a new version, even if the weights are the same.
     pub label: String,
-    /// Identifies all that the bits of a reply without an adapter depend on.
+    /// Identifies everything that the bits of a reply depend on, apart from its adapter.
     pub fingerprint: String,
 }
 
@@ -33,7 +33,8 @@ impl WeightVersion {
     }
 }
 
-/// A reply's tokens, by the version that decided them. A reply without tokens has one empty span.
+/// The ranges of a reply's tokens, each with the version that it was sampled from. A reply without tokens has one empty
+/// span.
 #[derive(Debug, Default)]
 pub struct VersionSpans(pub Vec<(Arc<WeightVersion>, Range<usize>)>);
 
@@ -48,7 +49,7 @@ impl VersionSpans {
         }
     }
 
-    /// Returns true if other weights than those of `version` decided any of the tokens.
+    /// Returns true if any token was sampled from weights other than those of `version`.
     pub fn has_other_than(&self, version: &WeightVersion) -> bool {
         self.0.iter().any(|(own, _)| own.fingerprint != version.fingerprint)
     }

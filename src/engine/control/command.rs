@@ -26,7 +26,8 @@ pub enum Command {
     Drain,
     /// Completes once no request is in flight, or once the pause is no longer [`Pause::NewRequests`].
     AwaitIdle,
-    /// Ends the requests with these ids or aliases, or all requests if the list is empty. They keep their tokens.
+    /// Ends the requests with these ids or aliases, or all requests if the list is empty. Their replies keep the tokens
+    /// generated so far.
     Abort(Vec<String>),
     /// Empties the prefix cache. With `restarts`, running sequences are computed again too.
     ResetCache {
@@ -48,6 +49,6 @@ pub struct CommandId(pub(super) u64);
 pub struct CommandOutcome {
     /// Counts the requests that were aborted, that were in flight at an update, or that were left when a wait ended.
     pub requests: usize,
-    /// These weights are no longer served. Freeing them takes time, which the caller spends so that no step has to.
+    /// The weights that are no longer served. Freeing them is slow, so the caller drops them and no step is delayed.
     pub(super) _unused: Option<NewWeights>,
 }

@@ -32,7 +32,7 @@ pub enum Event {
 struct LiveSequence {
     request: Arc<ValidRequest>,
     choice: usize,
-    /// The executor hears of a sequence only when it is first scheduled.
+    /// True once the sequence has been scheduled. Until then, the executor doesn't know about it.
     has_started: bool,
 }
 
@@ -289,7 +289,8 @@ impl EngineCore {
             self.version = Arc::new(WeightVersion { number: self.version.number + 1, label, fingerprint });
         }
         match weights {
-            // An MTP head is not in the fingerprint, but its keys and values follow the same pages as the model's.
+            // An MTP head is not in the fingerprint, but its KV cache shares the model's page numbers. So a new head
+            // needs a cache reset too.
             Some(weights) if changes_bits || weights.has_mtp_head => {
                 self.scheduler.reset_cache(true);
                 // The executor takes its requests in order, so every later step has the new weights.
@@ -317,6 +318,7 @@ impl EngineCore {
         requests_before - self.requests_in_flight()
     }
 
+    /// Counts the requests that have a live sequence. A request is identified by the id of its first choice.
     fn requests_in_flight(&self) -> usize {
         let first_ids = self.sequences.iter().map(|(id, sequence)| id.0 - sequence.choice as u64);
         first_ids.collect::<HashSet<_>>().len()

@@ -32,7 +32,7 @@ impl From<EngineDead> for UpdateError {
     }
 }
 
-/// If one of its methods fails, the engine is as it was.
+/// Loads weights and adapters. If one of its methods fails, the engine is unchanged.
 pub struct Updater {
     loader: Box<dyn WeightLoader>,
     info: Arc<ModelInfo>,
@@ -86,7 +86,7 @@ impl Updater {
         let room = adapters.room_for(name).ok_or(UpdateError::TooManyAdapters)?;
         let mut adapter = self.loader.adapter(name, checkpoint, room)?;
         adapter.label = label;
-        // A retried call finds its own adapter under the name, which is no conflict.
+        // A retried call finds the same adapter already loaded under the name, which is not a conflict.
         if !may_replace && adapters.get(name).is_some_and(|old| old.adapter.digest != adapter.digest) {
             return Err(UpdateError::NameTaken);
         }

@@ -1,4 +1,4 @@
-//! What a drafter is given, and what it gives back.
+//! The [`Drafter`] trait, with its inputs and outputs.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -13,14 +13,14 @@ use crate::model::Tap;
 use crate::sampling::RowSampler;
 use crate::tensor::{Batch, PageTable};
 
-/// A draft ends once it is less likely than this to be kept whole.
+/// A draft ends once the probability that all its tokens are accepted falls to this value.
 const HOPELESS: f32 = 0.005;
 
 #[derive(Clone, Debug, Default)]
 pub struct Draft {
     pub tokens: Vec<u32>,
-    /// For each token, the drafter's guess at the chance that it is kept if those before it are. The controller
-    /// corrects these by what it sees, so their order matters more than their values.
+    /// For each token, the drafter's estimate of the probability that it is accepted if those before it are. The
+    /// controller calibrates these against observed acceptance, so their order matters more than their values.
     pub confidences: Vec<f32>,
     /// True if another pass of the drafter would add nothing to this draft.
     pub is_closed: bool,
@@ -48,7 +48,7 @@ pub struct Owner {
     pub scope: u64,
 }
 
-/// Asks for a draft for a sequence that decides a token in this step.
+/// Asks for a draft for a sequence that samples a token in this step.
 pub struct DraftRequest<'a> {
     pub id: SequenceId,
     pub owner: Owner,
@@ -59,14 +59,15 @@ pub struct DraftRequest<'a> {
     pub generated: usize,
     /// The most tokens that may still follow.
     pub remaining: usize,
-    /// The target has the keys, values and final states of the positions before this one.
+    /// The target has the keys, values and final hidden states of the positions before this one.
     pub computed: usize,
-    /// The placement has space for `tokens` and for `room` draft tokens.
+    /// The page table has space for `tokens` and for `room` draft tokens.
     pub page_table: &'a PageTable,
     /// The sequence's sampler, in the state in which it will pick the next token.
     pub sampler: &'a RowSampler,
     pub room: usize,
-    /// The index of the allowance, a tenant's budget of draft rows in this step, that pays for this draft.
+    /// The index of the allowance that this draft counts against. An allowance is a tenant's budget of draft rows in
+    /// this step.
     pub allowance: usize,
 }
 
@@ -91,7 +92,8 @@ impl<'a> DraftRequest<'a> {
 /// One sequence's part in a drafter's pass.
 pub struct DraftJob<'a> {
     pub request: &'a DraftRequest<'a>,
-    /// The most rows of the sequence's backlog to run. With fewer than all, the drafter only catches up.
+    /// The most rows of the sequence's backlog to run. If this is less than the backlog, the drafter catches up but
+    /// drafts nothing.
     pub rows: usize,
     /// The draft to extend, which is empty in a step's first pass.
     pub draft: &'a mut Draft,
@@ -119,8 +121,8 @@ impl DraftTarget for () {
 pub trait Drafter<Target: DraftTarget>: Send {
     /// Returns the drafter's label in the metrics.
     fn name(&self) -> &'static str;
-    /// Counts the rows that the drafter must run for a first token, which is 0 if it has no model. Returns `None` if it
-    /// can't draft for this sequence now.
+    /// Counts the rows that the drafter must run before it can draft a token, which is 0 if it has no model. Returns
+    /// `None` if it can't draft for this sequence in this step.
     fn backlog(&mut self, target: &mut Target, request: &DraftRequest) -> Option<usize>;
     /// Makes one pass for all jobs together, which adds a token or a block to each draft. Returns the rows that it ran.
     fn extend(&mut self, target: &mut Target, jobs: &mut [DraftJob]) -> backend::Result<usize>;
@@ -130,10 +132,10 @@ pub trait Drafter<Target: DraftTarget>: Send {
     /// Drops whatever is remembered of a tenant's earlier sequences.
     fn forget_tenant(&mut self, _: TenantId) {}
 
-    /// Is called during the target's forward pass, with the hidden states at each [`Tap`].
+    /// The executor calls this during the target's forward pass, with the auxiliary hidden states at each [`Tap`].
     fn read_hidden_states(&mut self, _: &mut Target::Backend, _: Tap, _: &Target::Rows) {}
 
-    /// Is called after the target's forward pass over a batch.
+    /// The executor calls this after the target's forward pass over a batch.
     fn finish_target_pass(&mut self, _: &mut Target, _: &Batch) {}
 
     /// Exchanges the drafter's network with one from a weight update, if its weights follow the target's.

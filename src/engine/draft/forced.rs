@@ -1,5 +1,5 @@
-//! Drafts the tokens that a grammar forces, which are known before the model runs. They still get their rows, and their
-//! logprobs.
+//! Drafts the tokens that a grammar forces, which are known before the model runs. The target still verifies them, so
+//! they have logprobs like any other token.
 
 use super::drafter::{DraftJob, DraftRequest, DraftTarget, Drafter, Owner};
 use crate::backend;
@@ -18,7 +18,9 @@ impl<Target: DraftTarget> Drafter<Target> for ForcedDrafter {
 
     fn extend(&mut self, _: &mut Target, jobs: &mut [DraftJob]) -> backend::Result<usize> {
         for DraftJob { request, draft, .. } in jobs {
-            request.sampler.forced_tokens().iter().take(request.room).for_each(|&token| draft.push(token, 1.0));
+            for &token in request.sampler.forced_tokens().iter().take(request.room) {
+                draft.push(token, 1.0);
+            }
             draft.is_closed = true;
         }
         Ok(0)

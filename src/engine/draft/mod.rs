@@ -1,5 +1,5 @@
-//! Guesses at a sequence's next tokens. A guess can only change the speed: the sampler keeps it only if it is the
-//! token that would have been chosen anyway.
+//! Speculative decoding. A draft can change only the speed, because the sampler accepts a draft token only if it is the
+//! token that would have been sampled anyway.
 
 mod controller;
 mod drafter;

@@ -1,4 +1,4 @@
-//! Drafts from the client's guess at the reply.
+//! Drafts from a predicted output, which is the client's guess at the reply.
 
 use std::sync::Arc;
 
@@ -6,25 +6,27 @@ use super::drafter::{DraftJob, DraftRequest, DraftTarget, Drafter, Owner};
 use crate::backend;
 use crate::engine::ids::SequenceId;
 
-/// After a difference, the place is found by up to this many of the reply's last tokens.
+/// After a mismatch, the position in the prediction is found again by matching up to this many of the reply's last
+/// tokens.
 const LONGEST_MATCH: usize = 16;
 /// A client's guess is trusted from the start as if this many tokens had matched.
 const FIRST_RUN: usize = 2;
 
-/// A prediction, with the place in it that the reply has reached.
+/// A predicted output, with the position in it that the reply has reached.
 pub struct Prediction {
     tokens: Arc<[u32]>,
     next: usize,
-    /// This many tokens before `next` are the reply's last.
+    /// The number of tokens before `next` that match the end of the reply.
     run: usize,
-    /// The end of the last run that was too long to be chance. The search for the place starts from here.
+    /// The end of the last match that was too long to be a coincidence. The search after a mismatch starts here.
     anchor: usize,
-    foreseen: usize,
+    /// The number of the reply's tokens that were predicted correctly.
+    accepted: usize,
 }
 
 impl Prediction {
     pub fn new(tokens: Arc<[u32]>) -> Self {
-        Self { tokens, next: 0, run: FIRST_RUN, anchor: 0, foreseen: 0 }
+        Self { tokens, next: 0, run: FIRST_RUN, anchor: 0, accepted: 0 }
     }
 
     /// Moves past the last token of `reply`.
@@ -32,7 +34,7 @@ impl Prediction {
         if self.tokens.get(self.next) == reply.last() {
             self.next += 1;
             self.run += 1;
-            self.foreseen += 1;
+            self.accepted += 1;
             if self.run > FIRST_RUN {
                 self.anchor = self.next;
             }
@@ -42,14 +44,15 @@ impl Prediction {
             let pairs = self.tokens[..end].iter().rev().zip(reply.iter().rev()).take(LONGEST_MATCH);
             pairs.take_while(|(predicted, found)| predicted == found).count()
         };
-        // Among equal matches, the first one after the anchor wins. Without any, the reply is inserting something.
+        // Among equally long matches, the first one after the anchor wins. If nothing matches, the reply is inserting
+        // text, and we wait at the anchor.
         let places = (self.anchor..=self.tokens.len()).chain(0..self.anchor).rev();
         (self.next, self.run) = places.map(|end| (end, matched(end))).max_by_key(|&(_, run)| run).unwrap_or_default();
     }
 
-    /// Counts the prediction's tokens that were the reply's next, and the others.
+    /// Returns the numbers of accepted and rejected prediction tokens.
     pub fn outcome(&self) -> [usize; 2] {
-        let accepted = self.foreseen.min(self.tokens.len());
+        let accepted = self.accepted.min(self.tokens.len());
         [accepted, self.tokens.len() - accepted]
     }
 

@@ -1,4 +1,4 @@
-//! Runs the drafters for a step as the controller asks, and keeps their faults away from the step.
+//! Runs the drafters for a step as the controller asks. An error or a panic while drafting doesn't fail the step.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,7 +11,7 @@ use crate::engine::ids::{SequenceId, TenantId};
 use crate::model::Tap;
 use crate::tensor::Batch;
 
-/// A drafter that fails this often in a row is left alone until the server restarts.
+/// A drafter that fails this many times in a row is disabled until the server restarts.
 const MAX_FAILURES: usize = 3;
 
 struct GuardedDrafter<Target: DraftTarget> {
@@ -90,7 +90,7 @@ impl<Target: DraftTarget> Speculator<Target> {
         std::mem::take(&mut self.passes)
     }
 
-    /// Returns what the controller expects a step of `rows` to take.
+    /// Returns the controller's estimate of the seconds that a step of `rows` takes.
     pub fn step_seconds(&self, rows: usize) -> f64 {
         self.controller.step_seconds(rows)
     }
@@ -133,7 +133,9 @@ impl<Target: DraftTarget> Speculator<Target> {
             }
             passes.push(DrafterPass { drafter, rows });
             for (job, before) in jobs.iter_mut().zip(lengths) {
-                make_safe(job.draft, if rows.is_some() { job.request.room } else { 0 }, *vocabulary);
+                // A failed pass discards the whole draft.
+                let room = if rows.is_some() { job.request.room } else { 0 };
+                make_safe(job.draft, room, *vocabulary);
                 job.draft.is_closed |= job.draft.tokens.len() <= before;
             }
             TimedPass { rows: rows.unwrap_or(0), seconds: start.elapsed().as_secs_f64() }
@@ -197,7 +199,7 @@ impl<Target: DraftTarget> Speculator<Target> {
     }
 }
 
-/// Cuts a draft at the first token that the target couldn't take.
+/// Truncates a draft to `room` tokens, and at the first token that is outside the vocabulary or has no confidence.
 fn make_safe(draft: &mut Draft, room: usize, vocabulary: usize) {
     let pairs = draft.tokens.iter().zip(&draft.confidences).take(room);
     let usable = pairs.take_while(|&(&token, _)| (token as usize) < vocabulary).count();

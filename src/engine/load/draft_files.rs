@@ -16,6 +16,7 @@ use crate::text::Tokenizer;
 pub enum DraftSource {
     /// A Hub id or a path.
     Named(String),
+    /// A quantized copy of the target.
     Copy,
     /// The target's MTP head, if it has one.
     OwnHead,
@@ -24,7 +25,8 @@ pub enum DraftSource {
 #[derive(Clone)]
 pub struct DraftSpec {
     pub source: DraftSource,
-    /// The type to quantize the weights to. A file that is quantized already stays as it is, unless it is the target's.
+    /// The type to quantize the weights to. Weights that are already quantized stay as they are, unless they are a copy
+    /// of the target's.
     pub quantization: Option<Quantization>,
 }
 

@@ -65,7 +65,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let mut architecture = Architecture::read(checkpoint)?;
     let spec = &architecture.spec;
     let precision = options.precision;
-    // Only a window that is shorter than the context can give up pages.
+    // A sliding window can release pages only if it is shorter than the context.
     let context = options.capacity.max_model_len.unwrap_or(spec.max_positions);
     let format = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, context);
     backend.check_format(&format)?;
@@ -124,7 +124,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let mut target = Network::load(&mut backend, &weights, spec, layout, precision.quantization)?;
     let mut draft_cache_bytes = draft_cache_bytes(capacity.pages);
     let draft = match draft.map(|draft| draft.load(&mut backend, capacity.max_model_len)).transpose() {
-        // Nobody asked for the head, so it mustn't keep the model from being served.
+        // The MTP head is loaded by default and not on request, so a failure must not keep the model from being served.
         Err(error) if own_head.is_some() => {
             tracing::warn!("the model's MTP head stays unused: {error}");
             draft_cache_bytes = 0;
@@ -207,8 +207,9 @@ fn open_adapter((name, source): &(String, String)) -> Result<Checkpoint, LoadErr
 }
 
 impl LoadOptions {
-    /// Returns what the cache leaves of `spare_bytes` for adapters and for a second set of weights, unless its size is
-    /// given. If that would leave it too little, weights can't be updated, but adapters still can.
+    /// Returns how much of `spare_bytes` is kept out of the KV cache, for adapters and for a second set of weights.
+    /// Nothing is reserved if the cache's size is given. If a second set of weights would leave too little for the
+    /// cache, only room for adapters is reserved.
     fn reserved_bytes(&self, weight_bytes: usize, spare_bytes: usize) -> usize {
         if self.capacity.kv_cache_tokens.is_some() || (!self.takes_updates && self.adapters.is_empty()) {
             return 0;

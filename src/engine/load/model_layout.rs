@@ -1,4 +1,4 @@
-//! All of a served model but its weights: what any weights or adapter for it must fit.
+//! Describes everything about a served model except its weights. New weights and adapters must match it.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::text::Tokenizer;
 pub struct AdapterLimits {
     pub count: usize,
     pub rank: usize,
-    /// What all adapters may take together.
+    /// The memory that all adapters may take together.
     pub bytes: usize,
 }
 
@@ -47,7 +47,7 @@ impl ModelLayout {
         format!("verirow-n{}-{}-{}-{digest:016x}", B::NUMERICS_VERSION, backend.kind(), self.precision.label())
     }
 
-    /// `limits.bytes` is what is left for this adapter.
+    /// Loads an adapter. `limits.bytes` is the memory that is left for it.
     pub fn load_adapter<B: Backend>(
         &self,
         backend: &mut B,

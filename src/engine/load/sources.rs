@@ -22,7 +22,8 @@ impl Sources {
         Ok(Self { model: model.map_err(|error| named.error("its base model", error))?, adapter: Some(named) })
     }
 
-    /// Trainers save the tokenizer and the template that they used beside an adapter.
+    /// Returns the checkpoint to load the tokenizer from. Trainers save the tokenizer that they used beside an adapter,
+    /// so that one is preferred.
     pub fn of_text(&self) -> Result<&Checkpoint, LoadError> {
         match &self.adapter {
             Some(adapter) if adapter.has("tokenizer.json")? => Ok(adapter),
@@ -30,7 +31,7 @@ impl Sources {
         }
     }
 
-    /// An adapter may have a template of its own without a tokenizer.
+    /// Returns the checkpoint to load the chat template from. An adapter may have its own template without a tokenizer.
     pub fn of_template(&self) -> Result<&Checkpoint, LoadError> {
         match &self.adapter {
             Some(adapter) if adapter.has("chat_template.jinja")? => Ok(adapter),

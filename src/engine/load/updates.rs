@@ -12,22 +12,22 @@ use crate::engine::runner::Device;
 use crate::model::{Architecture, Network};
 use crate::text::Tokenizer;
 
-/// Weights that are whole and ready to run.
+/// Weights that are fully loaded and ready to run.
 pub struct NewWeights {
     pub fingerprint: String,
-    /// What the executor's probe gives with them.
+    /// The health probe's logits with these weights.
     pub probe: Vec<u8>,
-    /// The fingerprint says nothing of this head, since it changes no bit.
+    /// True if the update has an MTP head. The head is not in the fingerprint, since it changes no output bit.
     pub has_mtp_head: bool,
     /// The networks' types depend on the back end, which only the executor knows.
     pub(in crate::engine) target: Box<dyn Any + Send>,
     pub(in crate::engine) drafter: Option<Box<dyn Any + Send>>,
 }
 
-/// It works on its caller's thread, and a failure leaves the engine as it was.
+/// Loads weights and adapters on the caller's thread. A failure leaves the engine unchanged.
 pub trait WeightLoader: Send {
     fn weights(&mut self, checkpoint: &Checkpoint) -> Result<NewWeights, LoadError>;
-    /// `limits.bytes` is what is left for this adapter.
+    /// Loads an adapter. `limits.bytes` is the memory that is left for it.
     fn adapter(&mut self, name: &str, checkpoint: &Checkpoint, limits: AdapterLimits) -> Result<Adapter, LoadError>;
 }
 
@@ -43,14 +43,15 @@ pub(super) struct SiblingLoader<B: Backend> {
     pub probe_store: StoreSpec,
     pub context: usize,
     pub unused_weights: UnusedWeights,
-    /// A drafter that is a copy of the target is loaded anew with it, and so is its head if the update has one.
+    /// The drafter to reload with each update: a quantized copy of the target, or its MTP head if the update has one.
     pub draft: Option<DraftSpec>,
     pub began_as_gguf: bool,
     pub checks: UpdateChecks,
 }
 
 impl<B: Backend> SiblingLoader<B> {
-    /// Only weights are taken from an update, so whatever else it has must be what is served.
+    /// Checks that the checkpoint's config and tokenizer match the served model's, since an update changes only
+    /// weights.
     fn check_rest(&self, checkpoint: &Checkpoint) -> Result<(), LoadError> {
         let ModelLayout { architecture, tokenizer, .. } = &self.model_layout;
         let differs =

@@ -1,5 +1,5 @@
-//! The memory that a request takes in the engine and in its reply. Each figure is a peak, with the slack of lists that
-//! double as they grow, and `tests/memory` holds them to a counting allocator.
+//! Estimates the memory that a request takes in the engine and in its reply. Each figure is a peak, and includes the
+//! unused capacity of vectors that double as they grow. `tests/memory` checks the figures against a counting allocator.
 
 use super::{Prompt, Request, ValidRequest};
 use crate::sampling::{Alternative, LogprobMode, Support, TokenLogprobs};
@@ -12,7 +12,7 @@ const PREPARED_CHOICES: usize = 65;
 const STARTED_SEQUENCE_BYTES: usize = 8192;
 /// Most of this is the lookup drafter's automaton. The rest is the lists of tokens and the counts for penalties.
 const STATE_BYTES_PER_TOKEN: usize = 512;
-/// A grammar's state is certain to find this much room to grow. Beyond that it depends on what memory is free.
+/// This much memory is guaranteed for the growth of a grammar's state. Further growth depends on what is free.
 const GRAMMAR_GROWTH_BYTES: usize = 8 << 20;
 
 /// Returns the memory of a token in a reply, until it is written.
@@ -33,12 +33,12 @@ pub fn record_bytes(record: &TokenLogprobs) -> usize {
     bytes_of_logprob_entries(record.entries()) + record.support.as_deref().map_or(0, Support::bytes)
 }
 
-/// Returns the memory of experts' ids in a reply: a list that doubles, and its copy with a header.
+/// Returns the memory of routed expert ids in a reply. It covers a vector that doubles, and its copy with a header.
 pub fn route_bytes(stored_bytes: usize) -> usize {
     4 * stored_bytes
 }
 
-/// The sizes that are asked for in every step, and so are worked out once.
+/// Sizes that are needed in every step, and so are computed once for each request.
 pub(super) struct ReplySizes {
     /// Counts the most tokens in a row's sampling support.
     pub support_tokens: usize,
@@ -68,19 +68,20 @@ impl ReplySizes {
 }
 
 impl ValidRequest {
-    /// Returns what the engine takes for the request before any of it runs.
+    /// Returns the memory that the engine takes for the request before any of it runs.
     pub fn queued_bytes(&self) -> usize {
         let predicted: usize = self.predictions.iter().map(|tokens| tokens.len()).sum();
         self.choices() * QUEUED_CHOICE_BYTES + (self.prompt_tokens() + predicted) * size_of::<u32>()
     }
 
-    /// Returns what the scheduler may take for choices that are about to start.
+    /// Returns the memory that the scheduler may take for choices that are about to start.
     pub fn prepared_bytes(&self) -> usize {
         let longest = self.prompts.iter().map(|prompt| prompt.tokens().len()).max().unwrap_or(0);
         self.choices().min(PREPARED_CHOICES) * longest * 2 * size_of::<u32>()
     }
 
-    /// Returns what a running choice takes in the engine with so many generated tokens, but for its grammar's growth.
+    /// Returns the memory that a running choice takes in the engine after `generated` tokens, excluding its grammar's
+    /// growth.
     pub fn state_bytes(&self, choice: usize, generated: usize) -> usize {
         let tokens = self.prompt_of(choice).len() + generated;
         // A row is copied as it is reported, and again as it is written.
@@ -103,7 +104,7 @@ impl ValidRequest {
         self.sizes().echo_bytes[choice / self.choices_per_prompt]
     }
 
-    /// Returns what the reply keeps of a choice's prompt: its echo and its scores, which the prompt's choices share.
+    /// Returns the memory of a prompt's echo and logprobs in the reply. The prompt's choices share them.
     fn report_bytes(&self, choice: usize) -> usize {
         let score = self.outputs.prompt_logprobs().map_or(0, |spec| bytes_of_logprob_entries(spec.entries()));
         self.echo_bytes(choice) + self.prompt_of(choice).len() * score
@@ -113,14 +114,14 @@ impl ValidRequest {
         route_bytes(self.prompt_of(choice).len() * self.sizes().routed_expert_bytes_per_position)
     }
 
-    /// Returns the most that a choice sends to the reply before its first token.
+    /// Returns the most memory that a choice adds to the reply before its first token.
     pub fn prompt_bytes(&self, choice: usize) -> usize {
         self.report_bytes(choice) + self.prompt_routed_expert_bytes(choice)
     }
 
-    /// Returns the memory in which the request is certain to finish, if its choices run one at a time and each reaches
-    /// its `max_tokens`. A reply that `is_kept_whole` holds all its choices. A stream may hold one, since its text can be
-    /// withheld for any number of tokens.
+    /// Returns enough memory for the request to finish, if its choices run one at a time and each reaches its
+    /// `max_tokens`. A reply that `is_kept_whole` holds all its choices at once. A streamed reply may hold one whole
+    /// choice, since its text can be withheld for any number of tokens.
     pub fn peak_bytes(&self, is_kept_whole: bool) -> usize {
         let choices = 0..self.choices();
         let running = |choice| {

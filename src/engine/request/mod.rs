@@ -35,7 +35,7 @@ pub struct OutputRules {
     pub thinking_markers: Option<ThinkingMarkers>,
     /// Finds tool calls in the content.
     pub calls: Option<CallReader>,
-    /// Each choice begins with the pieces of its prompt.
+    /// If true, each choice's output begins with the tokens of its prompt.
     pub echo: bool,
 }
 
@@ -54,9 +54,9 @@ pub struct Request {
     pub sampling: Arc<SamplingParams>,
     pub grammar: Option<Grammar>,
     pub thinking_budget: Option<ThinkingBudget>,
-    /// Guesses at the reply, which serve as drafts: none, one for all choices, or one for each.
+    /// Predicted outputs, which serve as drafts. There are none, one for all choices, or one for each choice.
     pub predictions: Vec<Arc<[u32]>>,
-    /// Unless it is `None`, the reply has the experts of the positions from this one on, if the model keeps them.
+    /// If this is set, the reply has the routed experts from this position on, provided that the engine caches them.
     pub routed_experts_start: Option<usize>,
     /// The request is refused if its reply could have more logprobs than this.
     pub max_logprob_cells: usize,

@@ -22,7 +22,7 @@ impl PromptSpan {
         }
     }
 
-    /// Hashes all that the model's input at some of the span's positions depends on.
+    /// Hashes everything that determines the model's input at `positions`, which count from the span's start.
     fn hash_into(&self, positions: Range<usize>, hasher: &mut Sha256) {
         match self {
             Self::Tokens(ids) => ids[positions].iter().for_each(|id| hasher.update(id.to_le_bytes())),
@@ -83,7 +83,7 @@ impl Prompt {
         }
     }
 
-    /// Keeps at most `most` positions: the last, or else the first.
+    /// Keeps at most `most` positions: the last ones if `keeps_end` is true, and otherwise the first ones.
     pub fn truncated(self, most: usize, keeps_end: bool) -> Self {
         let start = if keeps_end { self.tokens.len().saturating_sub(most) } else { 0 };
         let spans = self.spans_in(start..start + most).map(|(span, within)| span.slice(within)).collect();

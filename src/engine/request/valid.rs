@@ -1,4 +1,4 @@
-//! Checks a request for all that the engine takes for granted.
+//! Validates a request, so that the rest of the engine can rely on it.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -54,10 +54,9 @@ impl ValidRequest {
         if request.choices() == 0 {
             return Err(InvalidRequest::NoChoices);
         }
-        request
-            .prompts
-            .iter()
-            .try_for_each(|prompt| prompt.check_length(request.outputs.max_tokens(), max_model_len))?;
+        for prompt in &request.prompts {
+            prompt.check_length(request.outputs.max_tokens(), max_model_len)?;
+        }
         if let Some(&id) = token_ids(&request).find(|&&id| id as usize >= vocabulary) {
             return Err(InvalidRequest::UnknownToken(id));
         }
@@ -87,13 +86,13 @@ impl ValidRequest {
         &self.sizes
     }
 
-    /// Returns `max_tokens`, as far as the context has room.
+    /// Returns `max_tokens`, limited to the room that the prompt leaves in the context.
     pub fn max_tokens_of(&self, choice: usize) -> usize {
         self.outputs.max_tokens().min(self.max_model_len - self.prompt_of(choice).len())
     }
 
-    /// Counts the logprobs of the longest and widest reply that the request allows. Refusing on this count, and not
-    /// midway, keeps failures from depending on what was sampled.
+    /// Counts the logprob entries in the largest reply that the request allows. A request is refused up front on this
+    /// count, so that a failure never depends on what was sampled.
     fn max_entries(&self) -> usize {
         let generated_width = self.outputs.logprobs().map_or(0, LogprobSpec::entries) + self.sizes.support_tokens;
         let scored_width = self.outputs.prompt_logprobs().map_or(0, LogprobSpec::entries);

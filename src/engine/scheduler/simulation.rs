@@ -1,5 +1,5 @@
 //! Simulates the scheduler under seeded arrivals from three tenants, cancellations, preemption and rejected drafts,
-//! with steps planned one at a time or ahead.
+//! with and without async scheduling.
 //!
 //! The fake model keeps a real paged cache: each position stores a hash of its token and of all that it read. A page
 //! that is lost, shared wrongly or left holding a rejected draft changes the tokens that follow. Windows and
@@ -128,7 +128,7 @@ struct Tally {
     accepted_drafts: usize,
     rejected_drafts: usize,
     planned_ahead: usize,
-    /// Snapshots that lay among the drafts of the step before a plan, and that those did or did not reach.
+    /// Count the snapshots that lay among the previous step's drafts, by whether the accepted drafts reached them.
     reached_snapshots: usize,
     missed_snapshots: usize,
 }
@@ -317,7 +317,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let windows = if seed % 4 >= 2 { vec![random.random_range(1..40), 20] } else { Vec::new() };
         let shape = PageGroups { windows, state_pages: seed as usize % 2 * 2, log_pages: seed as usize % 2 };
-        // Only a long reply comes to a snapshot of its own.
+        // Only a long reply reaches a position where a snapshot is taken during decoding.
         let schedules_async = seed >= SEEDS / 2;
         let longest_reply = if seed % 7 == 0 { 320 } else { 50 };
         let pages = shape.pages_for(70 + longest_reply) + random.random_range(0..22 * longest_reply / 50);

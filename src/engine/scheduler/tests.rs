@@ -113,7 +113,7 @@ fn tokens_follow_the_weights_whether_rows_or_pages_are_scarce() {
         let mut bench = Bench { schedules_async, ..Bench::new(pages) };
         bench.limits[1].weight = weight;
         for _ in 0..3000 {
-            // Asking for more gets no more.
+            // Submitting more requests doesn't increase a tenant's share.
             bench.top_up(FLOOD, 300, 20, 40);
             bench.top_up(OTHER, 50, 20, 40);
             let plan = bench.step();
@@ -360,7 +360,7 @@ fn a_plan_made_ahead_waits_for_the_common_pages_that_are_under_way() {
     let mut bench = Bench::new(40);
     bench.add_prompt(FLOOD, 0, vec![7; 20], 4);
     let first = bench.begin_step();
-    // Its priority has it considered before the sequence that computes its page.
+    // This sequence's priority makes the scheduler consider it before the sequence that computes its page.
     let second = bench.add_prompt(FLOOD, -1, vec![7; 20], 4);
     bench.ahead = bench.scheduler.plan_ahead();
     bench.apply(&first);

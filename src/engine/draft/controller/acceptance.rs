@@ -1,6 +1,6 @@
 //! Estimates how likely a drafter's tokens are to be accepted, both over all sequences and for each one.
 
-/// Confidences are calibrated in classes of equal width in log-odds.
+/// A drafter's confidences are calibrated in this many bins, which have equal width in log-odds.
 const CLASSES: usize = 14;
 const LOWEST_ODDS: f32 = -3.5;
 const CLASS_WIDTH: f32 = 0.75;
@@ -69,24 +69,27 @@ impl Acceptance {
         1.0 / (1.0 + (-log_odds(calibrated) - sequence_acceptance.shift).exp())
     }
 
-    /// Returns, for each draft token, the chance that it and all before it are accepted.
+    /// Returns, for each draft token, the probability that it and all the tokens before it are accepted.
     pub fn chances(&self, sequence_acceptance: SequenceAcceptance, confidences: &[f32]) -> Vec<f32> {
-        let running = |whole: &mut f32, &confidence: &f32| {
-            *whole *= self.chance(sequence_acceptance, confidence);
-            Some(*whole)
-        };
-        confidences.iter().scan(1.0, running).collect()
+        let mut chances = Vec::with_capacity(confidences.len());
+        let mut all_accepted: f32 = 1.0;
+        for &confidence in confidences {
+            all_accepted *= self.chance(sequence_acceptance, confidence);
+            chances.push(all_accepted);
+        }
+        chances
     }
 
     pub fn record(&mut self, sequence_acceptance: &mut SequenceAcceptance, confidence: f32, accepted: bool) {
-        sequence_acceptance.shift = SHIFT_DECAY * sequence_acceptance.shift
-            + SHIFT_STEP * (f32::from(accepted) - self.chance(*sequence_acceptance, confidence));
+        let error = f32::from(accepted) - self.chance(*sequence_acceptance, confidence);
+        sequence_acceptance.shift = SHIFT_DECAY * sequence_acceptance.shift + SHIFT_STEP * error;
         sequence_acceptance.tally.add(accepted);
         self.all.add(accepted);
         self.classes[class(confidence)].add(accepted);
     }
 
-    /// Forgets the sequence's record and nearly all of the overall acceptance rate, so that a new trial is fair.
+    /// Resets the sequence's statistics and nearly all of the overall ones, so that old rejections don't bias a new
+    /// trial.
     pub fn start_over(&mut self, sequence_acceptance: &mut SequenceAcceptance) {
         self.all.fade(2.0 / self.all.seen.max(2.0));
         *sequence_acceptance = SequenceAcceptance::default();

@@ -1,11 +1,12 @@
 //! Predicts how long a model's pass takes from its number of rows, by fitting a curve to the passes that were timed.
 //!
-//! Up to some number of rows, the knee, a pass takes as long as reading the weights; past it, time grows with the rows.
-//! Each of many possible knees follows the timings with a floor of its own, and the one that has lately predicted them
-//! best is believed. So a change in the machine's speed scales the whole curve, where a table of times by row count
-//! would go stale in parts and show false slopes.
+//! The curve is a roofline. Up to some number of rows, the knee, a pass is memory-bound and takes a constant time, the
+//! floor. Past the knee, the time grows with the rows. We fit a floor for each of many candidate knees, and use the
+//! candidate with the lowest recent error. A change in the machine's speed then scales the whole curve. In a table of
+//! times by row count, some entries would go stale and give false slopes.
 //!
-//! With experts, more rows read more weights, so the floor itself grows with them, by a power that is fitted too.
+//! In a mixture-of-experts model, more rows read more weights. So the floor grows as a power of the row count, and the
+//! exponent is fitted too.
 
 /// The exponent that sets how sharply the curve bends at the knee.
 const SHARPNESS: f64 = 2.5;
@@ -14,12 +15,14 @@ const KNEES: usize = 64;
 const KNEE_STEP: f64 = 0.1;
 /// The knee with this index, at about 5 rows, is assumed until timings say otherwise.
 const FIRST_KNEE: usize = 9;
-/// The powers of the rows by which the floor of a model with experts may grow. The first is assumed at the start.
+/// The candidate exponents for the growth of the floor in a mixture-of-experts model. The first is assumed at the
+/// start.
 const EXPERT_GROWTHS: [f64; 5] = [0.45, 0.0, 0.15, 0.3, 0.6];
-/// Each timing moves a floor toward it by the share `FLOOR_RATE`, and multiplies a knee's past errors by `ERROR_DECAY`.
+/// Each timing moves a floor toward it by the fraction `FLOOR_RATE`, and multiplies a knee's past errors by
+/// `ERROR_DECAY`.
 const FLOOR_RATE: f64 = 0.25;
 const ERROR_DECAY: f64 = 0.995;
-/// The usual error in the logarithm of a time. Larger errors count for little more, since a process can be paused.
+/// The typical error in the logarithm of a time. Larger errors are damped, because a paused process causes outliers.
 const USUAL_ERROR: f64 = 0.3;
 
 #[derive(Clone, Copy)]
@@ -81,8 +84,8 @@ impl CostCurve {
             let error = seconds.max(1e-9).ln() - fit.log_seconds(rows as f64);
             let counted = if self.timings == 1 { 0.0 } else { (error / USUAL_ERROR).powi(2).ln_1p() };
             fit.errors = ERROR_DECAY * (fit.errors - lowest) + counted;
-            fit.log_floor +=
-                rate * if rate > FLOOR_RATE { error } else { error.clamp(-2.0 * USUAL_ERROR, USUAL_ERROR) };
+            let correction = if rate > FLOOR_RATE { error } else { error.clamp(-2.0 * USUAL_ERROR, USUAL_ERROR) };
+            fit.log_floor += rate * correction;
         }
         self.best = *self.fits.iter().min_by(|a, b| a.errors.total_cmp(&b.errors)).expect("there are fits");
     }

@@ -1,7 +1,9 @@
-//! Chooses in each step which drafter serves which sequence and how many rows it gets, for the most tokens a second.
+//! Chooses, in each step, a drafter and a draft length for each sequence, so as to maximize tokens per second.
 //!
-//! The controller has no clock and no model: it is told how long passes took and which drafts were right. A choice is
-//! good if its expected tokens exceed those that the server would otherwise make in the same time.
+//! The controller has no clock and no model. It is told how long passes took and which draft tokens were accepted. It
+//! measures every cost in tokens: the price of some time is the number of tokens that the server would otherwise
+//! generate in it. A draft's surplus is its expected accepted tokens minus its price, and the draft pays if its surplus
+//! is positive.
 
 mod acceptance;
 mod cost;
@@ -24,22 +26,23 @@ use super::drafter::Draft;
 use crate::engine::ids::SequenceId;
 
 const MAX_ADAPTIVE_TOKENS: usize = 32;
-/// A drafter that seems not to pay gets `TRIAL_SHARE` of the time for new trials, each of about `TRIAL_PASSES` passes.
+/// A drafter that seems not to pay is tried again with `TRIAL_SHARE` of the time. Each trial is budgeted at about
+/// `TRIAL_PASSES` passes.
 const TRIAL_SHARE: f64 = 0.01;
 const TRIAL_PASSES: f64 = 16.0;
-/// There is no trial while a row costs more tokens than this.
+/// No trial starts while the price of a draft row is above this many tokens.
 const TRIAL_PRICE: f64 = 0.5;
 /// The first passes of a draft model are slow, so it isn't judged until this many have been timed.
 const FIRST_TIMINGS: u64 = 6;
 /// Each step multiplies the running sums of its load's [`Speedup`] by this factor.
 const SPEEDUP_DECAY: f64 = 0.92;
-/// A reply is expected to go on for as long as it has, and for at least this many tokens.
+/// A reply is expected to continue for as many tokens as it already has, and for at least this many.
 const LEAST_EXPECTED_TOKENS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DraftSizing {
     Adaptive,
-    /// Every draft has this length, as far as there is room. No choice depends on a measured time, so runs repeat.
+    /// Every draft has this length, if there is room. No choice depends on a measured time, so runs are reproducible.
     Fixed(usize),
 }
 
@@ -59,7 +62,8 @@ pub struct DraftableSequence {
     pub room: usize,
     pub generated: usize,
     pub remaining: usize,
-    /// For each drafter, the rows that it must run for a first token, or `None` if it can't draft for this sequence.
+    /// For each drafter, the rows that it must run before it can draft a token, or `None` if it can't draft for this
+    /// sequence.
     pub backlogs: Vec<Option<usize>>,
 }
 
@@ -70,7 +74,7 @@ pub struct DraftingStep<'a> {
     pub sequences: &'a [DraftableSequence],
 }
 
-/// What a drafter's pass ran, and how long it took.
+/// The number of rows in a drafter's pass, and how long the pass took.
 pub struct TimedPass {
     pub rows: usize,
     pub seconds: f64,
@@ -151,8 +155,9 @@ impl Controller {
         self.is_fixed() || RowPricing::new(&self.curve, known_rows, &[], 1.0).price_of_row(0) < 1.0
     }
 
-    /// Runs the drafters as far as they pay, and returns a drafter and a draft length for each sequence. `drafts` is
-    /// indexed by drafter and then by sequence. `run` makes one pass of a drafter, and extends that drafter's drafts.
+    /// Runs the drafters for as long as they pay, and returns a drafter and a draft length for each sequence. `drafts`
+    /// is indexed by drafter and then by sequence. `run` makes one pass of a drafter, and extends that drafter's
+    /// drafts.
     pub fn choose(
         &mut self,
         step: &DraftingStep,
@@ -212,9 +217,9 @@ impl Controller {
         let allocation = pricing.allocate(draft_chances(step, &proposals), self.is_fixed());
         let known = step.known_rows as f64;
         let seconds = pricing.step_seconds(allocation.rows) + drafting_seconds;
-        let Speedup(made, plain) = &mut self.speedups[Self::load_class(step.known_rows)];
-        *made = SPEEDUP_DECAY * *made + known + allocation.tokens;
-        *plain = SPEEDUP_DECAY * *plain + known * seconds / pricing.step_seconds(0);
+        let Speedup(with_drafts, without_drafts) = &mut self.speedups[Self::load_class(step.known_rows)];
+        *with_drafts = SPEEDUP_DECAY * *with_drafts + known + allocation.tokens;
+        *without_drafts = SPEEDUP_DECAY * *without_drafts + known * seconds / pricing.step_seconds(0);
         proposals
             .iter()
             .zip(allocation.lengths)
@@ -281,7 +286,8 @@ impl Controller {
         trial
     }
 
-    /// Says whether a draft model that no sequence chose should run anyway, for one that is `backlog` rows behind.
+    /// Returns true if a draft model that was chosen for no sequence should run anyway, as a trial on a sequence for
+    /// which it is `backlog` rows behind.
     fn is_trial_due(&self, pricing: &RowPricing, drafter: usize, backlog: usize) -> bool {
         let DrafterStats { curve, idle_seconds, .. } = &self.drafter_stats[drafter];
         let is_new = curve.timings < FIRST_TIMINGS;
@@ -305,9 +311,12 @@ impl Controller {
         let next_chance = |&PassWork { index, .. }: &PassWork| {
             let sequence = &step.sequences[index];
             let draft = &drafts[index];
-            let whole =
-                proposals[index].chances.last().filter(|_| !draft.is_closed && draft.tokens.len() < sequence.room)?;
-            Some((index, whole * self.drafter_stats[drafter].acceptance.rate(self.acceptance_of(sequence.id, drafter))))
+            if draft.is_closed || draft.tokens.len() >= sequence.room {
+                return None;
+            }
+            let all_accepted = *proposals[index].chances.last()?;
+            let rate = self.drafter_stats[drafter].acceptance.rate(self.acceptance_of(sequence.id, drafter));
+            Some((index, all_accepted * rate))
         };
         let mut open: Vec<_> = pass_work.iter().filter_map(next_chance).collect();
         if !open.is_empty() {
@@ -339,6 +348,8 @@ impl Controller {
     }
 
     pub fn forget(&mut self, id: SequenceId) {
-        (0..self.drafter_stats.len()).for_each(|drafter| _ = self.sequence_acceptance.remove(&(id, drafter)));
+        for drafter in 0..self.drafter_stats.len() {
+            self.sequence_acceptance.remove(&(id, drafter));
+        }
     }
 }

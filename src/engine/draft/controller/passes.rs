@@ -3,7 +3,7 @@
 use super::cost::CostCurve;
 use super::pricing::{DraftChances, RowPricing};
 
-/// The first pass is planned with up to this many passes in mind. Each later pass is decided anew.
+/// To decide on a first pass, we estimate the gain from up to this many passes. Each later pass is decided separately.
 const PLANNED_PASSES: usize = 8;
 /// A drafter may catch up on its backlog for as long as the step itself takes, or for this many rows if that is more.
 const LEAST_CATCH_UP_ROWS: usize = 32;
@@ -39,11 +39,11 @@ pub struct PassPlanner<'a> {
     pub curve: &'a CostCurve,
     /// The number of tokens that one pass adds to a draft.
     pub block: usize,
-    /// With a fixed draft length, the curve has no say in how many rows a pass catches up.
+    /// True if the draft length is fixed. The number of rows that a pass catches up on then doesn't depend on `curve`.
     pub is_fixed: bool,
 }
 
-/// Returns the last pair before the first elements of the pairs stop rising.
+/// Returns the `(surplus, count)` pair at the first local maximum of the surplus.
 fn peak(values: impl Iterator<Item = (f64, usize)>) -> (f64, usize) {
     let mut best = (f64::MIN, 0);
     for value in values {
@@ -56,7 +56,7 @@ fn peak(values: impl Iterator<Item = (f64, usize)>) -> (f64, usize) {
 }
 
 impl PassPlanner<'_> {
-    /// Cuts `candidates` down to those for which drafting beats the `baseline` drafts of cheaper drafters.
+    /// Keeps only the `candidates` for which this drafter beats the `baseline` drafts of cheaper drafters.
     pub fn select(&self, candidates: &mut Vec<DraftCandidate>, baseline: &[DraftChances]) {
         let surplus_of = |chances: &[f32]| self.pricing.expected_surplus(chances, baseline.len());
         let gain = |candidate: &DraftCandidate| {
@@ -68,7 +68,8 @@ impl PassPlanner<'_> {
         ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
         candidates.extend(ranked.into_iter().filter(|(gain, _)| *gain > 0.0).map(|(_, candidate)| candidate));
 
-        // The surplus rises and then falls, both with the passes and with the sequences served.
+        // The surplus rises and then falls, both in the number of passes and in the number of sequences, so we stop at
+        // the first peak.
         let with_best_passes = |count: usize| {
             peak((1..=PLANNED_PASSES).map(|passes| (self.surplus(&candidates[..count], passes, baseline), count)))
         };
@@ -90,7 +91,9 @@ impl PassPlanner<'_> {
     fn surplus(&self, served: &[DraftCandidate], passes: usize, baseline: &[DraftChances]) -> f64 {
         let drafts: Vec<_> = served.iter().map(|candidate| candidate.chances(passes * self.block)).collect();
         let mut draft_chances = baseline.to_vec();
-        served.iter().zip(&drafts).for_each(|(candidate, chances)| draft_chances[candidate.index].1 = chances);
+        for (candidate, chances) in served.iter().zip(&drafts) {
+            draft_chances[candidate.index].1 = chances;
+        }
         let catching_up: f64 = served.iter().map(|candidate| self.catching_up(candidate)).sum();
         let seconds = passes as f64 * self.curve.seconds(served.len() as f64) + catching_up;
         self.pricing.allocate(draft_chances.into_iter(), false).surplus - self.pricing.price_of_time(seconds)
@@ -111,7 +114,8 @@ impl PassPlanner<'_> {
         pass_work
     }
 
-    /// Cuts `open` down to the drafts that are worth another pass. Each comes with the chance of its next token.
+    /// Keeps only the drafts in `open` that are worth another pass. Each entry has a sequence's index, and the
+    /// probability that its draft is accepted up to and including the next token.
     pub fn retain_worth_extending(&self, open: &mut Vec<(usize, f32)>, allocated_rows: usize) {
         open.sort_by(|a, b| b.1.total_cmp(&a.1));
         let mut gain = 0.0;

@@ -4,13 +4,13 @@ use std::cell::RefCell;
 
 use super::cost::CostCurve;
 
-/// The cost curve is smooth and the kernels' real cost isn't, so a row must pay by a margin. Its price is the worth of
-/// its time multiplied by `PRICE_MARGIN`, plus `ROW_FEE` tokens.
+/// The kernels' real cost is less smooth than the cost curve, so a row must pay by a margin. Its price is the tokens
+/// that its time is worth, multiplied by `PRICE_MARGIN`, plus `ROW_FEE` tokens.
 const PRICE_MARGIN: f64 = 1.05;
 const ROW_FEE: f64 = 0.04;
 
-/// Describes one draft by the index of the allowance that pays for its rows, and by each token's chance of being
-/// reached and accepted.
+/// Describes one draft. It has the index of the allowance that its rows count against and, for each token, the
+/// probability that the draft is accepted up to and including that token.
 pub type DraftChances<'a> = (usize, &'a [f32]);
 
 /// Prices one step's draft rows, in the tokens that the server could otherwise make in the same time.
@@ -18,9 +18,9 @@ pub struct RowPricing<'a> {
     curve: &'a CostCurve,
     known_rows: usize,
     allowances: &'a [usize],
-    /// The tokens a second that the server makes at this load. Time spent on a draft is taken from those.
+    /// The server's throughput at this load, in tokens per second. Time spent on drafts is priced at this rate.
     rate: f64,
-    /// Caches the price of each draft row, up to the furthest one that was asked about.
+    /// Caches the price of each draft row, up to the highest row requested so far.
     prices: RefCell<Vec<f64>>,
 }
 
@@ -37,7 +37,7 @@ pub struct RowAllocation {
 }
 
 impl<'a> RowPricing<'a> {
-    /// Makes the prices for one step. `speedup` is the factor that drafts have lately gained at this load.
+    /// Makes the prices for one step. `speedup` is the recent speed-up from drafts at this load.
     pub fn new(curve: &'a CostCurve, known_rows: usize, allowances: &'a [usize], speedup: f64) -> Self {
         let rate = speedup * known_rows as f64 / curve.seconds(known_rows as f64);
         Self { curve, known_rows, allowances, rate, prices: RefCell::default() }

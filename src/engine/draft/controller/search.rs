@@ -1,11 +1,12 @@
-//! Decides whether a drafter without a model should search in this step. Its time buys tokens, as a model's does.
+//! Decides whether a drafter without a model, such as lookup, should search in this step. Its time is priced in tokens,
+//! like a draft model's.
 
 /// Each search multiplies the surplus of the earlier ones by this factor.
 const SURPLUS_DECAY: f64 = 0.9;
 
 #[derive(Clone, Default)]
 pub struct SearchRecord {
-    /// The tokens that recent searches were expected to gain, less those that their time was worth.
+    /// The tokens that recent searches were expected to gain, minus the price of their time.
     surplus: f64,
     latest_seconds: [f64; 2],
 }
@@ -16,8 +17,8 @@ impl SearchRecord {
         self.latest_seconds = [seconds, self.latest_seconds[0]];
     }
 
-    /// Searching goes on while it pays, and otherwise only as often as `trial_seconds` cover it. A prompt is indexed
-    /// just once, so one long search doesn't predict the next.
+    /// Returns true if recent searches have paid, or if a search is expected to fit in `trial_seconds`. The estimate is
+    /// the shorter of the last two searches, because a long search usually indexes a prompt, which happens only once.
     pub fn is_worth(&self, trial_seconds: f64) -> bool {
         self.surplus > 0.0 || self.latest_seconds[0].min(self.latest_seconds[1]) <= trial_seconds
     }

@@ -1,5 +1,5 @@
-//! Tests the controller on simulated machines. Their costs have another shape than the curve that it fits: a hard knee,
-//! steps at whole tiles, noise and a drifting speed.
+//! Tests the controller on simulated machines. Their costs differ in shape from the curve that it fits: they have a
+//! hard knee, steps at whole tiles, noise and a drifting speed.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -109,7 +109,7 @@ impl World {
                 let lags = drafter == MODEL && drafts[index].tokens.is_empty() && rows < backlogs[index];
                 backlogs[index] = backlogs[index].saturating_sub(rows);
                 let count = if drafter == LOOKUP { room } else { usize::from(!lags) * *block };
-                // The confidences say nothing, so all that the controller knows it has learnt.
+                // The confidences are constant, so the controller has to learn the acceptance rates from the outcomes.
                 (0..count).for_each(|_| drafts[index].push(random.random_bool(rates[drafter].unwrap()).into(), 0.6));
                 drafts[index].is_closed = count != 1;
             }

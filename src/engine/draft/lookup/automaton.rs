@@ -116,7 +116,8 @@ impl Automaton {
         self.states[new as usize].link = if is_exact { old } else { self.split(state, symbol, old, length) };
     }
 
-    /// Moves the substrings of `old` up to `length`, which now end at one more place, into a state of their own.
+    /// Moves the substrings of `old` with at most `length` symbols into a new state, because the new symbol gives them
+    /// one more occurrence than the longer ones.
     fn split(&mut self, mut from: u32, symbol: u64, old: u32, length: u32) -> u32 {
         let State { link, first_edge, best_edge, .. } = self.states[old as usize];
         let short = self.add_state(length, link);

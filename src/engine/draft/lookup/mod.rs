@@ -1,5 +1,5 @@
-//! Drafts by lookup. If a sequence's last tokens occurred before, in it or in a recent reply, the draft is what most
-//! often followed them.
+//! Drafts by suffix lookup, like vLLM's n-gram and suffix decoding. If a sequence's last tokens occurred before, in the
+//! sequence itself or in a recent reply, the draft is what most often followed them.
 
 mod automaton;
 mod replies;
@@ -23,7 +23,7 @@ pub struct LookupDrafter {
     replies: Option<Replies>,
 }
 
-/// Estimates a follower's chance. The longer the match, the less is left for a follower that hasn't been seen yet.
+/// Estimates the probability that a follower comes next. A longer match leaves less probability for unseen tokens.
 fn confidence(Follower { count, total, length, .. }: Follower) -> f32 {
     let unseen = 4.0 / (length.min(LONGEST_MATCH as u32) as f32).powf(1.4);
     count as f32 / (total as f32 + unseen)
@@ -36,7 +36,10 @@ impl LookupDrafter {
 
     fn propose(&mut self, id: SequenceId, owner: Owner, tokens: &[u32], room: usize, draft: &mut Draft) {
         let own = self.sequences.entry(id).or_default();
-        tokens[own.end().length as usize..].iter().for_each(|&token| own.push(symbol(owner, token)));
+        let indexed = own.end().length as usize;
+        for &token in &tokens[indexed..] {
+            own.push(symbol(owner, token));
+        }
         // The stored replies change between steps, so the match in them is found anew each time.
         let tail = &tokens[tokens.len().saturating_sub(LONGEST_MATCH)..];
         let find = |text: &Automaton| {
@@ -52,7 +55,9 @@ impl LookupDrafter {
             });
             let Some((token, confidence)) = guesses.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
             draft.push(token, confidence);
-            matches.iter_mut().for_each(|(text, found)| *found = text.extended(*found, symbol(owner, token)));
+            for (text, found) in &mut matches {
+                *found = text.extended(*found, symbol(owner, token));
+            }
         }
         draft.is_closed = true;
     }

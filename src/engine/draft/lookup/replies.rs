@@ -6,13 +6,14 @@ use super::automaton::Automaton;
 use crate::engine::draft::drafter::Owner;
 use crate::engine::ids::TenantId;
 
-/// A tenant has two generations of this many tokens. An automaton can't forget, so the older is dropped whole.
+/// Each tenant's replies are kept in two automata of this many tokens. Text can't be removed from an automaton, so when
+/// the newer one is full, the older one is dropped whole.
 const GENERATION_TOKENS: usize = 16_384;
 const MAX_TENANTS: usize = 64;
 /// This id separates two replies, and is no real token.
 const BOUNDARY: u32 = u32::MAX;
 
-/// Returns the most memory that the remembered replies of so many tenants take.
+/// Returns the most memory that the stored replies of this many `tenants` can take.
 pub fn remembered_reply_bytes(tenants: usize) -> usize {
     const BYTES_PER_TOKEN: usize = 256;
     tenants.min(MAX_TENANTS) * 2 * GENERATION_TOKENS * BYTES_PER_TOKEN
@@ -56,7 +57,9 @@ impl Replies {
         if store.generations[0].end().length as usize + reply.len() > GENERATION_TOKENS {
             store.generations[1] = std::mem::take(&mut store.generations[0]);
         }
-        reply.iter().chain([&BOUNDARY]).for_each(|&token| store.generations[0].push(symbol(owner, token)));
+        for &token in reply.iter().chain([&BOUNDARY]) {
+            store.generations[0].push(symbol(owner, token));
+        }
         self.count += 1;
         store.last_reply = self.count;
         if self.stores.len() > MAX_TENANTS {

@@ -24,8 +24,8 @@ pub fn is_first_pass(jobs: &[DraftJob]) -> bool {
 }
 
 impl AutoregressivePasses {
-    /// Lays out a pass, and returns false if it has no rows. `push_rows` adds a job's rows to the batch, and returns true
-    /// if the last of them has logits.
+    /// Builds the batch for a pass, and returns false if it has no rows. `push_rows` adds a job's rows to the batch,
+    /// and returns true if the last of them has logits.
     pub fn fill_batch(
         &mut self,
         jobs: &mut [DraftJob],

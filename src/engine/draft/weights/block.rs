@@ -34,7 +34,7 @@ impl BlockPasses {
         Self { batch: Batch::default(), head_rows: Vec::new(), layout, pages, open: Vec::new() }
     }
 
-    /// Lays out a block for each job that there are pages for, and returns false if there is none.
+    /// Adds a block to the batch for each job that has enough pages. Returns false if no block was added.
     pub fn fill_batch(&mut self, jobs: &mut [DraftJob]) -> bool {
         self.pages.clear();
         self.batch.clear();
@@ -73,8 +73,8 @@ impl BlockPasses {
                 let DraftJob { request, draft, .. } = &jobs[open.job];
                 rows.push(open.rows.start);
                 previous_tokens.push(*draft.tokens.last().unwrap_or(&request.tokens[request.computed]));
-                let of_row = open.rows.next().and_then(|row| candidates.get_mut(row));
-                open.picker.sampler.set_candidates(of_row.map(std::mem::take));
+                let row_candidates = open.rows.next().and_then(|row| candidates.get_mut(row));
+                open.picker.sampler.set_candidates(row_candidates.map(std::mem::take));
             }
             network.logits_after(&mut device.backend, (&rows, &previous_tokens), buffers, &mut device.logits);
             let pickers = self.open.iter_mut().map(|open| &mut open.picker);

@@ -1,5 +1,6 @@
-//! The context of a drafter that reads the target's states. It has the target's page numbers, and every row of the
-//! target writes it. So it is shared, evicted and recomputed with those pages, and never has to catch up.
+//! The KV cache pages of a drafter that reads the target's hidden states. They have the target's page numbers, and are
+//! written for every row that the target runs. So they are shared, evicted and recomputed with the target's pages, and
+//! the drafter never has to catch up.
 
 use std::ops::Range;
 
@@ -8,7 +9,7 @@ use crate::model::BlockLayout;
 use crate::tensor::{Batch, PAGE_TOKENS, PageId};
 
 pub struct HiddenStatePages {
-    /// A block takes these where it reaches beyond its sequence's pages.
+    /// A block uses these pages where it extends beyond its sequence's pages.
     spare: Range<PageId>,
     unused: Range<PageId>,
 }
@@ -21,7 +22,7 @@ impl HiddenStatePages {
         Self { unused: spare.clone(), spare }
     }
 
-    /// Returns a backlog of one row, or `None` until the target has states for all but the last token.
+    /// Returns a backlog of one row, or `None` until the target has hidden states for all but the last token.
     pub fn backlog(sequence: CachedSequence) -> Option<usize> {
         (sequence.computed > 0 && sequence.computed + 1 == sequence.tokens.len()).then_some(1)
     }
@@ -44,14 +45,11 @@ impl HiddenStatePages {
         let rows = block.rows;
         let wanted = (computed + rows).div_ceil(PAGE_TOKENS);
         let pages = Vec::from_iter(page_table.pages.iter().copied().chain(&mut self.unused).take(wanted));
-        if pages.len() == wanted {
-            batch.push(
-                [tokens[computed]].into_iter().chain(std::iter::repeat_n(block.mask, rows - 1)),
-                computed,
-                &pages,
-                0,
-            );
+        if pages.len() < wanted {
+            return false;
         }
-        pages.len() == wanted
+        let block_tokens = [tokens[computed]].into_iter().chain(std::iter::repeat_n(block.mask, rows - 1));
+        batch.push(block_tokens, computed, &pages, 0);
+        true
     }
 }

@@ -19,8 +19,8 @@ pub struct DraftModelDrafter<B: Backend> {
     passes: AutoregressivePasses,
 }
 
-/// The KV cache is 16-bit, which halves its size. The rounding can only cost accepted drafts. Windowed layers keep all
-/// positions, because the drafter has only the page numbers of the target's main table.
+/// The KV cache is 16-bit, which halves its size. The rounding can only lower the acceptance rate. Sliding-window
+/// layers keep all positions, because the drafter has only the page numbers of the target's main table.
 fn page_format(spec: &ModelSpec) -> PageFormat {
     PageFormat::new(&spec.cache_needs(), KvDtype::F16, 0)
 }

@@ -57,7 +57,8 @@ impl<B: Backend> Drafter<ModelRunner<B>> for HiddenStateDrafter<B> {
         self.name
     }
 
-    /// The length in the drafter's config is only what it was trained on. It still helps beyond that, so there is no limit.
+    /// The context length in the drafter's config is not enforced. It is only the length that the drafter was trained
+    /// on, and the drafter still helps beyond it.
     fn backlog(&mut self, _: &mut ModelRunner<B>, request: &DraftRequest) -> Option<usize> {
         HiddenStatePages::backlog(request.cached())
     }

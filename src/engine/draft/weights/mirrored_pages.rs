@@ -15,7 +15,7 @@ use crate::tensor::{Batch, LOGGED_ROWS, PAGE_TOKENS, PageTable, cache_slot};
 pub struct DraftModelPages {
     /// For each slot of the cache, the hash of the prefix that the slot was computed for.
     marks: Vec<u64>,
-    /// For each position of a sequence, the hash of its owner and its tokens up to there.
+    /// For each position of a sequence, the hash of its cache scope and its tokens up to that position.
     prefix_hashes: HashMap<SequenceId, Vec<u64>>,
     states: Option<DraftStates>,
 }
@@ -44,7 +44,8 @@ impl DraftModelPages {
         (whole_pages * PAGE_TOKENS..last).find(|&position| !has(position)).unwrap_or(last)
     }
 
-    /// Marks a slot. A page's last mark vouches for the whole page, so it is cleared when any other mark changes.
+    /// Marks a slot with a prefix hash. A valid mark in a page's last slot stands for the whole page, so that mark is
+    /// cleared when any other mark in the page changes.
     fn mark(&mut self, slot: usize, hash: u64) {
         let page_end = (slot + 1).next_multiple_of(PAGE_TOKENS);
         if self.marks.len() < page_end {
@@ -72,7 +73,7 @@ impl DraftModelPages {
         let id = sequence.id;
         let tokens = sequence.tokens;
         let pages = &sequence.page_table.pages[..];
-        let placed = |state: Option<_>| PageTable {
+        let page_table_with = |state: Option<_>| PageTable {
             pages: pages.to_vec(),
             windows: Vec::new(),
             state: state.unwrap_or_default(),
@@ -83,24 +84,28 @@ impl DraftModelPages {
                 return false;
             }
             let position = tokens.len() + drafted.len() - 1;
-            self.mark(
-                cache_slot(pages, position),
-                drafted.iter().fold(self.prefix_hashes[&id][tokens.len() - 1], followed_by),
-            );
-            batch.push_paged([token], position, &placed(self.states.as_ref().map(|states| states.for_draft(id))), 1);
+            let hash = drafted.iter().fold(self.prefix_hashes[&id][tokens.len() - 1], followed_by);
+            self.mark(cache_slot(pages, position), hash);
+            let page_table = page_table_with(self.states.as_ref().map(|states| states.for_draft(id)));
+            batch.push_paged([token], position, &page_table, 1);
             return true;
         }
         let Some(start) = self.start(sequence).filter(|_| max_rows > 0) else { return false };
         let end = tokens.len().min(start + max_rows);
-        (start..end).for_each(|position| self.mark(cache_slot(pages, position), self.prefix_hashes[&id][position]));
-        let page_table = placed(self.states.as_mut().map(|states| states.for_known(id, start, end)));
+        for position in start..end {
+            let hash = self.prefix_hashes[&id][position];
+            self.mark(cache_slot(pages, position), hash);
+        }
+        let page_table = page_table_with(self.states.as_mut().map(|states| states.for_known(id, start, end)));
         batch.push_paged(tokens[start..end].iter().copied(), start, &page_table, usize::from(end == tokens.len()));
         end == tokens.len()
     }
 
     pub fn forget(&mut self, id: SequenceId) {
         self.prefix_hashes.remove(&id);
-        self.states.iter_mut().for_each(|states| states.forget(id));
+        if let Some(states) = &mut self.states {
+            states.forget(id);
+        }
     }
 }
 
@@ -118,7 +123,7 @@ mod tests {
         let hashes = cache.prefix_hashes[&sequence.id].clone();
         hashes.iter().enumerate().for_each(|(slot, &hash)| cache.mark(slot, hash));
         assert_eq!(cache.first_missing(sequence), 39);
-        // This mark stands for a shorter sequence that began alike and had the page meanwhile.
+        // This mark stands for a shorter sequence with the same prefix, which used the page in the meantime.
         cache.mark(20, 1);
         assert_eq!(cache.first_missing(sequence), 20);
     }

@@ -1,4 +1,5 @@
-//! The drafters that have weights. Each owns its network and its KV cache, and borrows the target's device for its passes.
+//! The drafters that have weights. Each owns its network and its KV cache, and borrows the target's device for its
+//! passes.
 
 mod autoregressive;
 mod block;

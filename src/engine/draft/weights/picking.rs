@@ -1,4 +1,4 @@
-//! Picks a draft's tokens from a drafter's rows, with the request's own options and noise.
+//! Samples draft tokens from a drafter's logits, with the request's own sampling parameters and random noise.
 
 use crate::engine::draft::drafter::Draft;
 use crate::sampling::{RowSampler, Verification, VerifyResult};
@@ -14,7 +14,7 @@ impl DraftPicker {
         Self { sampler: of_sequence.fork(), verify_result: VerifyResult::default() }
     }
 
-    /// Gives each picker a row, in order.
+    /// Assigns each picker one row of logits, in order.
     pub fn for_rows<'a>(pickers: impl Iterator<Item = &'a mut Self>) -> Vec<Verification<'a>> {
         let pick = |(row, Self { sampler, verify_result }): (usize, &'a mut Self)| Verification {
             rows: row..row + 1,
@@ -26,9 +26,9 @@ impl DraftPicker {
         pickers.enumerate().map(pick).collect()
     }
 
-    /// Adds the last pick to `draft`, and returns true if more tokens may follow it.
+    /// Adds the last sampled token to `draft`, and returns true if more tokens may follow it.
     pub fn extend(&self, draft: &mut Draft) -> bool {
-        // A row gives no token if it isn't finite, or if the request allows none of the drafter's.
+        // A row gives no token if its logits aren't finite, or if the request allows none of the drafter's tokens.
         let Some(&token) = self.verify_result.tokens.first() else { return false };
         draft.push(token, confidence(self.verify_result.lead));
         !self.sampler.is_end_token(token)

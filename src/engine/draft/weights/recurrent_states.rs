@@ -1,12 +1,12 @@
-//! The recurrent states of a draft model that has such layers. Each sequence that it drafts for has one, which takes in
-//! only known tokens.
+//! The states of a draft model with recurrent layers. Each sequence that it drafts for has one state, which is advanced
+//! only by known tokens and never by drafts.
 
 use std::collections::HashMap;
 
 use crate::engine::ids::SequenceId;
 use crate::tensor::{PageGroups, PageId, StateSlots};
 
-/// A draft model seldom pays for more sequences than this.
+/// The number of states. A draft model seldom gives a speed-up for more sequences than this.
 const STATES: usize = 8;
 
 #[derive(Default)]
@@ -20,7 +20,8 @@ impl DraftStates {
         STATES * (groups.state_pages + groups.log_pages)
     }
 
-    /// Takes [`Self::pages`] from `first` on. Returns `None` for a model without recurrent layers.
+    /// Builds the states in [`Self::pages`] consecutive pages from `first` on. Returns `None` for a model without
+    /// recurrent layers.
     pub fn new(groups: &PageGroups, first: PageId) -> Option<Self> {
         let mut pages = first..;
         let mut take = |count| Vec::from_iter(pages.by_ref().take(count));
@@ -47,7 +48,8 @@ impl DraftStates {
         state.clone()
     }
 
-    /// Returns the state for a pass over a draft token, which only the log takes.
+    /// Returns the state for a pass over a draft token. The pass writes the token to the log, and leaves the state
+    /// unchanged.
     pub fn for_draft(&self, id: SequenceId) -> StateSlots {
         StateSlots { position: self.taken[&id].committed, ..self.taken[&id].clone() }
     }

@@ -8,8 +8,8 @@ use crate::engine::draft::drafter::CachedSequence;
 use crate::engine::ids::SequenceId;
 use crate::tensor::{Batch, PAGE_TOKENS, PageGroups, PageId, PageTable};
 
-/// There are this many spare pages for each table, and this many spare states. That is enough for more sequences than
-/// it pays to draft for.
+/// The drafter has this many spare pages for each page table, and this many spare recurrent states. That covers more
+/// sequences than drafting can speed up.
 const SPARE_PAGES: usize = 48;
 const SPARE_STATES: usize = 8;
 
@@ -17,7 +17,8 @@ pub struct SelfDraftPages {
     spare: Range<PageId>,
     /// The spare pages that the current step hasn't used yet.
     unused: Range<PageId>,
-    /// A draft's tables list the target's full pages and then spare ones. Its state starts from the target's.
+    /// Each draft's page table, which lists the target's full pages and then spare ones. Its recurrent state starts
+    /// from the target's.
     page_tables: HashMap<SequenceId, PageTable>,
 }
 
@@ -50,7 +51,7 @@ impl SelfDraftPages {
         mut copy_page: impl FnMut(Option<usize>, PageId, PageId),
     ) -> bool {
         let position = computed + drafted.len();
-        let own = self.page_tables.entry(id).or_insert_with(|| reading(page_table, computed));
+        let own = self.page_tables.entry(id).or_insert_with(|| read_only_table(page_table, computed));
         let new_pages = if own.pages.len() == position / PAGE_TOKENS { 1 + own.windows.len() } else { 0 };
         let state_pages = page_table.state.pages.len() - own.state.pages.len();
         if self.unused.len() < new_pages + state_pages {
@@ -74,8 +75,9 @@ impl SelfDraftPages {
     }
 }
 
-/// Returns a placement that reads what the target has for its `computed` positions, and has nothing to write to.
-fn reading(target: &PageTable, computed: usize) -> PageTable {
+/// Returns a page table that reads the target's full pages and recurrent state for its `computed` positions. It has no
+/// pages to write to yet.
+fn read_only_table(target: &PageTable, computed: usize) -> PageTable {
     let mut own = target.clone();
     own.windows.iter_mut().chain([&mut own.pages]).for_each(|pages| pages.truncate(computed / PAGE_TOKENS));
     let state = std::mem::take(&mut own.state.pages);
