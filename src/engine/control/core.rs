@@ -18,7 +18,7 @@ use crate::engine::version::WeightVersion;
 #[error("the engine is paused, and takes no new requests")]
 pub struct Paused;
 
-/// What a step or an abort did to one sequence. An error, or progress with a finish reason, is the sequence's last event.
+/// What a step or an abort did to one sequence. An error, or progress with a finish reason, is its last event.
 pub struct SequenceEvent {
     pub id: SequenceId,
     pub result: Result<Progress, Failure>,
