@@ -1,4 +1,4 @@
-//! Where a tensor lies in a mapped file.
+//! The location of a tensor in a memory-mapped file.
 
 use std::fs::File;
 use std::ops::Range;
@@ -15,7 +15,8 @@ pub struct Entry {
     pub encoding: Result<Encoding, String>,
     pub shape: Vec<usize>,
     pub bytes: Range<usize>,
-    /// The rows in each head, if its halves are stored interleaved. See [`crate::tensor::StoredTensor::deinterleaved`].
+    /// The number of rows per attention head, if each head's two halves are stored interleaved. See
+    /// [`crate::tensor::StoredTensor::deinterleaved`].
     pub interleaved_head: Option<usize>,
 }
 

@@ -34,14 +34,14 @@ pub struct LoadError(String);
 impl LoadError {
     pub fn new(message: impl Display) -> Self {
         let words = message.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
-        // The message may quote a damaged file, so it loses its control characters and is cut to a limit.
+        // The message may quote a damaged file, so we remove control characters and truncate it.
         Self(words.chars().filter(|letter| !letter.is_control()).take(MAX_MESSAGE_CHARACTERS).collect())
     }
 }
 
 enum Source {
     Folder(PathBuf),
-    /// A folder that a trainer wrote, whose files must all lie within the root.
+    /// A weight update that a trainer wrote. All of its files must be inside the update root.
     Update(PathBuf, UpdateRoot),
     Hub(Repository),
     Gguf(Gguf<Mmap>),
@@ -53,7 +53,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// `name` is a folder or a GGUF file, or else a name on the Hub.
+    /// Opens `name` as a local folder or GGUF file if that exists, and otherwise as a model on the Hub.
     pub fn open(name: &str) -> Result<Self, LoadError> {
         let path = Path::new(name);
         let fail = |cause: String| LoadError::new(format!("{name}: {cause}"));
@@ -68,7 +68,9 @@ impl Checkpoint {
                 None => Source::Hub(repository),
                 Some(file) => {
                     let fetch = |part: &str| map(&repository.fetch(part)?.ok_or_else(|| repository.why_missing())?);
-                    Source::Gguf(Gguf::open(file, fetch).inspect(|_| repository.remember_commit()).map_err(fail)?)
+                    let gguf = Gguf::open(file, fetch).map_err(fail)?;
+                    repository.remember_commit();
+                    Source::Gguf(gguf)
                 }
             }
         } else if name.ends_with(".gguf") {
@@ -80,8 +82,10 @@ impl Checkpoint {
     }
 
     pub fn open_within(root: &UpdateRoot, name: &str) -> Result<Self, PathError> {
-        let folder =
-            Some(root.resolve(Path::new(name))?).filter(|folder| folder.is_dir()).ok_or(PathError::NoFolder)?;
+        let folder = root.resolve(Path::new(name))?;
+        if !folder.is_dir() {
+            return Err(PathError::NoFolder);
+        }
         Ok(Self { name: name.to_owned(), source: Source::Update(folder, root.clone()) })
     }
 
@@ -89,7 +93,7 @@ impl Checkpoint {
         &self.name
     }
 
-    /// Returns true if it has an adapter and no model of its own.
+    /// Returns true if the checkpoint holds only an adapter, without a base model.
     pub fn is_adapter(&self) -> Result<bool, LoadError> {
         Ok(self.gguf_architecture().is_none() && !self.has("config.json")? && self.has(ADAPTER_CONFIG_FILE)?)
     }
@@ -98,7 +102,7 @@ impl Checkpoint {
         Ok(self.find(file)?.is_some())
     }
 
-    /// Returns the name of the same model at `revision`, if there is one.
+    /// Returns `name@revision`, or `name` unchanged if `revision` is `None`.
     pub fn name_at_revision(name: &str, revision: Option<&str>) -> Result<String, LoadError> {
         let Some(revision) = revision else { return Ok(name.to_owned()) };
         let refusal =
@@ -184,7 +188,7 @@ pub fn read_text(path: &Path) -> std::io::Result<String> {
     Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
-/// Reads `bytes` as a GGUF file would be read, up to its tensors' values.
+/// Parses `bytes` as a GGUF file, without reading the tensors' values.
 #[cfg(fuzzing)]
 pub fn read_gguf_header(bytes: &[u8], family: &GgufTensors) {
     let Ok(gguf) = Gguf::parse(bytes) else { return };

@@ -1,10 +1,10 @@
-//! Weights that a checkpoint has and the model wouldn't use. They usually mean that it would compute something else
-//! than its author meant.
+//! Reports weights that are in a checkpoint but that the model wouldn't use. They usually mean that we would compute
+//! something other than what the model's author intended.
 
 use super::{Checkpoint, LoadError};
 
-/// These parts of a tensor's name show that it has no bearing on text: rope's tables, which are computed anew, a head
-/// that only drafts, and the encoders of images and sound.
+/// Tensors in these modules don't affect the text model's output: RoPE tables (which we recompute), multi-token
+/// prediction (MTP) heads, and vision and audio encoders.
 const SKIPPED_MODULES: [&str; 11] = [
     "rotary_emb",
     "mtp",
@@ -31,14 +31,15 @@ pub fn is_skipped_tensor(name: &str) -> bool {
     name.split('.').any(|module| SKIPPED_MODULES.contains(&module))
 }
 
-/// Mistral publishes a second copy of its weights, in its own layout, as `consolidated`. Pickles are copies too.
+/// Returns whether a file holds weights that should be loaded. Mistral's `consolidated` files don't count, because they
+/// are a second copy in Mistral's own layout. Pickled model weights are also taken to be copies.
 pub fn is_weights_file(name: &str) -> bool {
     let is_copy = name.starts_with("consolidated") || name.starts_with('.');
     ADAPTER_FILES.contains(&name) || (name.ends_with(".safetensors") && !is_copy)
 }
 
 impl UnusedWeights {
-    /// Refuses or warns of `names`, if there are any. `problem` is about the first.
+    /// Fails or logs a warning if `names` isn't empty. `problem` describes the first name.
     pub(super) fn report(self, checkpoint: &Checkpoint, names: &[String], problem: &str) -> Result<(), LoadError> {
         let Some(first) = names.first() else { return Ok(()) };
         let others = if names.len() > 1 {

@@ -1,5 +1,5 @@
-//! Finds updates that a trainer has not written whole: files that are well formed, but hold values that are not finite,
-//! zeros that were never overwritten, or the weights of an earlier step.
+//! Detects weight updates that a trainer has not finished writing. Their files are well formed, but hold non-finite
+//! values, zeros that were never overwritten, or the weights of an earlier step.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::unix::fs::MetadataExt;
@@ -11,12 +11,12 @@ use super::entry::Entry;
 use super::weights::{FP8, Weights};
 use crate::tensor::{Dtype, Encoding};
 
-/// Training leaves single zeros, and 2:4 sparsity two in a row, but not this many.
+/// This many trailing zeros suggest an unfinished write. Training leaves only single zeros, and 2:4 sparsity pairs.
 const UNWRITTEN_VALUES: usize = 4;
-/// Codes of a byte or less are zero more often than floats are, so more of them must be.
+/// The zeros must also span this many bytes, because quantized codes are zero more often than floats are.
 const UNWRITTEN_BYTES: usize = 8;
 
-/// Changes whenever a file is written anew.
+/// File metadata that changes whenever the file is rewritten.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct FileStamp {
     inode: u64,
@@ -31,12 +31,12 @@ impl FileStamp {
     }
 }
 
-/// What is known of the weights that were served so far.
+/// Checks a weight update against what is known of the weights that were served before it.
 pub struct UpdateChecks {
-    /// For each tensor that the server began with, the number of zeros that it ends in. Zeros that a model was published
-    /// with are no fault, and a trainer may go back to them.
+    /// The number of trailing zeros in each tensor that the server started with. Zeros that a model was published with
+    /// are not an error, and a trainer may go back to those weights.
     first_zero_tails: HashMap<String, usize>,
-    /// The files of each folder, as they were when it was last taken.
+    /// The stamps of each folder's files when that folder was last loaded.
     folders: HashMap<PathBuf, BTreeMap<String, FileStamp>>,
 }
 
@@ -48,10 +48,12 @@ impl UpdateChecks {
         checks
     }
 
-    /// Notes that these weights were taken.
+    /// Records that these weights were loaded.
     pub fn remember(&mut self, weights: &Weights) {
         self.folders.retain(|folder, _| folder.is_dir());
-        self.folders.extend(weights.folder().map(|folder| (folder, weights.stamps.clone())));
+        if let Some(folder) = weights.folder() {
+            self.folders.insert(folder, weights.stamps.clone());
+        }
     }
 
     pub fn check(&self, weights: &Weights) -> Result<(), LoadError> {
@@ -79,7 +81,7 @@ impl UpdateChecks {
         Ok(())
     }
 
-    /// A folder that is used again must be as it was, which is a repeated call, or else have every shard written anew.
+    /// Checks a reused folder. Either no shard has changed, as in a repeated call, or every shard must have changed.
     fn check_all_rewritten(&self, weights: &Weights) -> Result<(), LoadError> {
         let Some(earlier) = weights.folder().and_then(|folder| self.folders.get(&folder)) else { return Ok(()) };
         let stale = weights.stamps.iter().find(|(file, stamp)| earlier.get(*file) == Some(stamp));
@@ -108,7 +110,7 @@ fn zero_tail(entry: &Entry, bytes: &[u8]) -> usize {
 }
 
 fn is_finite(name: &str, entry: &Entry, bytes: &[u8]) -> bool {
-    // These loops don't stop at the first fault, so that they run on vectors.
+    // These loops have no early exit, so that the compiler can vectorize them.
     let halves_lack = |exponent: u16| {
         let halves = bytes.as_chunks().0.iter().map(|&half| u16::from_le_bytes(half));
         halves.fold(true, |is_finite, half| is_finite & (half & exponent != exponent))
@@ -120,7 +122,7 @@ fn is_finite(name: &str, entry: &Entry, bytes: &[u8]) -> bool {
             let values = bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value));
             values.fold(true, |is_finite, value| is_finite & value.is_finite())
         }
-        // E4M3 is NaN if all its bits but the sign are set, and MXFP4's scale if all are.
+        // An E4M3 value is NaN if all bits other than the sign are set. An MXFP4 scale is NaN if all bits are set.
         Err(kind) if kind == FP8 => !bytes.contains(&0x7f) && !bytes.contains(&0xff),
         Err(_) if name.ends_with("_scales") => !bytes.contains(&0xff),
         _ => true,

@@ -28,7 +28,7 @@ impl UpdateRoot {
         folder.canonicalize().map(Self)
     }
 
-    /// Returns the path with its links resolved. The answer doesn't tell whether a path outside exists.
+    /// Resolves the symlinks in `path`. For a path outside the root, the error doesn't reveal whether it exists.
     pub(super) fn resolve(&self, path: &Path) -> Result<PathBuf, PathError> {
         let absolute = std::path::absolute(path).map_err(|_| PathError::Outside)?;
         let existing = absolute.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok());
@@ -38,7 +38,8 @@ impl UpdateRoot {
     }
 }
 
-/// Copies a file into memory. A trainer may rewrite it at any moment, and a mapped file that shrinks ends the process.
+/// Copies a file into memory. We don't map it, because a trainer may rewrite it at any moment, and reading a mapped
+/// file that has shrunk kills the process.
 pub fn copy_file(path: &Path) -> io::Result<Mmap> {
     let mut file = File::open(path)?;
     let before = file.metadata()?;
@@ -49,7 +50,7 @@ pub fn copy_file(path: &Path) -> io::Result<Mmap> {
         return Err(io::Error::other(cause));
     }
     let mut copy = MmapMut::map_anon(bytes)?;
-    // The advice may fail: without huge pages, the copy only takes longer.
+    // We ignore a failure here, because without huge pages the copy is only slower.
     #[cfg(target_os = "linux")]
     copy.advise(memmap2::Advice::HugePage).ok();
     let read = file.read_exact(&mut copy);

@@ -20,9 +20,9 @@ use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
 const SINGLE_FILE: &str = "model.safetensors";
 const ADAPTER_FILE: &str = "adapter_model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
-/// The names of MXFP4's codes end so. They are two to a byte.
+/// The name suffix of tensors that hold MXFP4 codes, which are packed two per byte.
 const PACKED_ENDING: &str = "_blocks";
-/// PyTorch puts these into the names of a model that is compiled, sharded or recomputes its activations.
+/// PyTorch inserts these into tensor names under `torch.compile`, FSDP and activation checkpointing.
 const WRAPPERS: [&str; 3] = ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."];
 const HEAD_PREFIX: &str = "mtp.";
 pub const FP8: &str = "F8_E4M3";
@@ -38,17 +38,17 @@ pub struct Weights<'a> {
     shards: Vec<Rc<Mmap>>,
     pub(super) stamps: BTreeMap<String, FileStamp>,
     entries: HashMap<String, Entry>,
-    /// The tensors of an MTP head, under their names within it.
+    /// The tensors of a multi-token prediction (MTP) head, by their names without the `mtp.` prefix.
     head_entries: HashMap<String, Entry>,
     unread: RefCell<BTreeSet<String>>,
-    /// These tensors are in several shards, of which the last counts.
+    /// The tensors that appear in more than one shard. The last shard's copy is used.
     repeated: Vec<String>,
     unused: UnusedWeights,
 }
 
 impl<'a> Weights<'a> {
-    /// Tensors have transformers' names. Those of a GGUF file get them from `gguf_tensors`, and the others from
-    /// replacing each first text of `renames` with the second.
+    /// Opens the weights and gives the tensors their names in transformers. A GGUF file's names are translated by
+    /// `gguf_tensors`. In other files, each `(from, to)` pair of `renames` is applied as a substring replacement.
     pub fn open(
         checkpoint: &'a Checkpoint,
         gguf_tensors: Option<&GgufTensors>,
@@ -79,7 +79,8 @@ impl<'a> Weights<'a> {
         }
         others.retain(|file| !files.contains(file));
         others.sort();
-        // In an update, such files and tensors are left from an earlier one, and the rest may be too.
+        // In a weight update, stray files and tensors are left over from an earlier update, so the rest may be stale
+        // too.
         let strays = if checkpoint.is_update() { UnusedWeights::Refuse } else { unused };
         strays.report(checkpoint, &others, "the model's weights don't include this file, so it would be ignored")?;
         weights.repeated.sort();
@@ -87,7 +88,7 @@ impl<'a> Weights<'a> {
         Ok(weights.fetched())
     }
 
-    /// Does what [`Self::open`] does, but a drafter without safetensors may have PyTorch's own file.
+    /// Works like [`Self::open`], but falls back to `pytorch_model.bin` for a draft model without safetensors.
     pub fn of_drafter(
         checkpoint: &'a Checkpoint,
         renames: &[(&str, &str)],
@@ -128,7 +129,7 @@ impl<'a> Weights<'a> {
         self.checkpoint.error(tensor, cause)
     }
 
-    /// The weights are fetched last, so the model is now whole.
+    /// Records the Hub commit for offline use. The weights are downloaded last, so the model is complete at this point.
     fn fetched(self) -> Self {
         if let Source::Hub(repository) = &self.checkpoint.source {
             repository.remember_commit();
@@ -156,7 +157,9 @@ impl<'a> Weights<'a> {
                 Entry { shard: self.shards.len(), encoding, shape: info.shape.clone(), bytes, interleaved_head: None };
             let name = WRAPPERS.iter().fold(name, |name, wrapper| name.replace(wrapper, ""));
             if is_skipped_tensor(&name) {
-                self.head_entries.extend(name.strip_prefix(HEAD_PREFIX).map(|within| (within.to_owned(), entry)));
+                if let Some(name_in_head) = name.strip_prefix(HEAD_PREFIX) {
+                    self.head_entries.insert(name_in_head.to_owned(), entry);
+                }
                 continue;
             }
             let name = renamed(&name, renames);
@@ -169,8 +172,8 @@ impl<'a> Weights<'a> {
         Ok(())
     }
 
-    /// Estimates the memory that the weights take once they are loaded. `quantization_of` says what becomes of each
-    /// matrix, and `left_out` is a tensor that isn't loaded.
+    /// Estimates the memory that the weights take once they are loaded. `quantization_of` says how each matrix will be
+    /// quantized, and `left_out` names a tensor that isn't loaded.
     pub fn loaded_bytes(
         &self,
         quantization_of: impl Fn(&str) -> Option<Quantization>,
@@ -180,7 +183,7 @@ impl<'a> Weights<'a> {
             let values = entry.shape.iter().product::<usize>() * (1 + usize::from(name.ends_with(PACKED_ENDING)));
             let columns = entry.shape.last().copied().unwrap_or(1);
             let twins = [name.replace("up_proj", "gate_proj"), name.replace("gate_proj", "up_proj")];
-            // The gate and up projections share their panels, so both are widened to f32 if their types differ.
+            // The gate and up projections are packed into one matrix, so both are widened to f32 if their types differ.
             let is_widened =
                 twins.iter().filter_map(|twin| self.entries.get(twin)).any(|twin| twin.encoding != entry.encoding);
             match quantization_of(name) {
@@ -199,7 +202,7 @@ impl<'a> Weights<'a> {
         self.has_weight_only() || self.entries.values().any(|entry| matches!(entry.encoding, Ok(Encoding::Blocks(_))))
     }
 
-    /// Returns whether any tensor is quantized in a form that transformers multiplies by unrounded activations.
+    /// Returns whether any tensor has weight-only quantization, for which transformers doesn't quantize activations.
     pub fn has_weight_only(&self) -> bool {
         self.entries.keys().any(|name| name.ends_with(PACKED_ENDING))
     }
@@ -230,7 +233,7 @@ impl<'a> Weights<'a> {
         Ok(entry.interleaved_head.map_or(tensor, |rows| tensor.deinterleaved(rows)))
     }
 
-    /// Returns the bytes of a tensor whose type, such as `U8`, means nothing without another tensor.
+    /// Returns the raw bytes of a quantized tensor (such as `U8`) that can only be decoded with another tensor.
     pub fn codes(&self, name: &str, kind: &str, shape: &[usize]) -> Result<&[u8], LoadError> {
         match self.read(name, shape)? {
             (Entry { encoding: Err(stored), .. }, bytes) if stored == kind => Ok(bytes),
@@ -245,11 +248,11 @@ impl<'a> Weights<'a> {
     fn read(&self, name: &str, shape: &[usize]) -> Result<(&Entry, &[u8]), LoadError> {
         let fail = |cause: String| self.checkpoint.error(name, cause);
         let entry = self.entries.get(name).ok_or_else(|| fail("the weights have no such tensor".to_owned()))?;
-        // Converters to GGUF drop dimensions of one.
+        // GGUF converters drop dimensions of size one.
         let squeezed = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
-        if entry.shape != shape
-            && !(self.is_gguf() && entry.shape.last() == shape.last() && squeezed(&entry.shape) == squeezed(shape))
-        {
+        let matches_squeezed =
+            self.is_gguf() && entry.shape.last() == shape.last() && squeezed(&entry.shape) == squeezed(shape);
+        if entry.shape != shape && !matches_squeezed {
             return Err(fail(format!("its shape is {:?}, but the model's settings imply {shape:?}", entry.shape)));
         }
         self.skip(name);
@@ -263,7 +266,7 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// Yields every tensor with its name and its bytes, an MTP head's too, in the order of the files.
+    /// Yields every tensor with its name and its bytes, including those of an MTP head, in file order.
     pub(super) fn stored(&self) -> impl Iterator<Item = (String, &Entry, &[u8])> {
         let of_head = self.head_entries.iter().map(|(name, entry)| (format!("{HEAD_PREFIX}{name}"), entry));
         let mut all: Vec<_> = self.entries.iter().map(|(name, entry)| (name.clone(), entry)).chain(of_head).collect();
@@ -283,7 +286,7 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// Lets a tensor that transformers passes over lie unread.
+    /// Marks a tensor as read, so that one that transformers ignores isn't reported as unused.
     pub fn skip(&self, name: &str) {
         self.unread.borrow_mut().remove(name);
     }
@@ -295,7 +298,7 @@ impl<'a> Weights<'a> {
     }
 }
 
-/// The offsets that it returns count from the start of the file.
+/// Lists the tensors in a safetensors file, with offsets from the start of the file.
 fn list_safetensors(file: &[u8]) -> Result<Vec<(String, TensorInfo)>, String> {
     let (header_bytes, metadata) =
         SafeTensors::read_metadata(file).map_err(|error| format!("not a whole safetensors file ({error})"))?;
@@ -311,7 +314,8 @@ fn renamed(name: &str, renames: &[(&str, &str)]) -> String {
     renames.iter().fold(name.to_owned(), |name, (stored, ours)| name.replace(stored, ours))
 }
 
-/// Returns the files that are named like `model-00001-of-00002.safetensors`, with the count that the first has.
+/// Returns the files named like `model-00001-of-00002.safetensors`. If their totals differ, it returns those with the
+/// total that sorts first.
 fn numbered_shards(files: &[String]) -> Option<BTreeSet<String>> {
     let count_of = |file: &String| Some(file.rsplit_once("-of-")?.1.to_owned());
     let count = files.iter().filter_map(count_of).min()?;

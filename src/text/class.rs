@@ -1,4 +1,5 @@
-//! The class that transformers' `AutoTokenizer` picks for a folder, and the steps that it takes from that class.
+//! Finds the tokenizer class that transformers' `AutoTokenizer` would pick, and applies that class's overrides of the
+//! pipeline steps (normalizer, pre-tokenizer and decoder).
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -11,9 +12,9 @@ const ALWAYS_QWEN_MODELS: [&str; 4] = ["qwen2", "qwen3_5", "qwen3_5_moe", "qwen3
 
 #[derive(Clone, Copy)]
 pub enum Class {
-    /// `tokenizer.json` has all the steps. Gemma's class is one of these, since it has the steps of Gemma's files.
+    /// `tokenizer.json` is used as it is. This covers Gemma's class, whose steps equal those in Gemma's files.
     Generic,
-    /// These are the classes of GPT-2 and Qwen. The splits stay those of `tokenizer.json`, which the model was trained
+    /// The classes of GPT-2 and Qwen. We keep the pre-tokenizer splits of `tokenizer.json`, which the model was trained
     /// with, although transformers 5 replaces them.
     ByteLevel,
     Llama,
@@ -24,7 +25,8 @@ impl Class {
     pub fn find(settings: &Map<String, Value>, config: &Value) -> Self {
         let model_type = config["model_type"].as_str().unwrap_or_default();
         let named = settings.get("tokenizer_class").and_then(Value::as_str).or(config["tokenizer_class"].as_str());
-        // transformers doesn't run a folder's own code unasked, but it trusts the class that such a folder names.
+        // Without `trust_remote_code`, transformers doesn't run a folder's code, but it does use the class that it
+        // names.
         let has_own_code =
             settings.get("auto_map").is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
         match named.map(|name| name.trim_end_matches("Fast")) {
@@ -37,15 +39,16 @@ impl Class {
         }
     }
 
-    /// Replaces the steps of `tokenizer.json` that transformers takes from the class instead, and adds the class's
-    /// default names to `settings`. Returns a description of the new steps, which is empty if they are the old ones.
+    /// Replaces the steps of `tokenizer.json` that the class overrides in transformers, and adds the class's default
+    /// special tokens to `settings`. Returns a description of the new steps, which is empty if nothing changed.
     pub fn apply(self, tokenizer: &mut Tokenizer, settings: &mut Map<String, Value>) -> tokenizers::Result<String> {
         let prefix_space = settings.get("add_prefix_space").and_then(Value::as_bool);
         let is_legacy = settings.get("legacy").and_then(Value::as_bool) == Some(true);
         let before = steps(tokenizer);
         match self {
             Self::ByteLevel => set_prefix_space(tokenizer, prefix_space == Some(true))?,
-            // Some folders name this class over Llama 3's tokenizer, and transformers then takes the file as it is.
+            // Some checkpoints name this class for Llama 3's byte-level tokenizer. transformers then uses the file as
+            // it is.
             Self::Llama if !before.to_string().contains(r#""ByteLevel""#) => {
                 set_llama_steps(tokenizer, prefix_space != Some(false), is_legacy)?;
                 for (name, text) in [("unk_token", "<unk>"), ("bos_token", "<s>"), ("eos_token", "</s>")] {
@@ -92,7 +95,9 @@ fn set_llama_steps(tokenizer: &mut Tokenizer, adds_space: bool, is_legacy: bool)
         json!({"type": "ByteFallback"}),
         json!({"type": "Fuse"}),
     ];
-    decoders.extend(adds_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+    if adds_space {
+        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+    }
     tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
     tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(splitter)?));
     tokenizer.with_decoder(Some(DecoderWrapper::deserialize(json!({"type": "Sequence", "decoders": decoders}))?));

@@ -1,7 +1,8 @@
-//! Keeps a message's text as text: a control token that is typed into it must not become that token.
+//! Prevents control token injection: text in a message that spells a control token is encoded as plain text.
 //!
-//! Escaping whole tokens isn't enough, since a template may cut a word out of a message and so join two halves of one.
-//! So the chat is rendered a second time, with a mark before each character of a message that could open a token.
+//! Escaping whole tokens isn't enough, since a template may cut a word out of a message and so join two halves of a
+//! token. We therefore render the chat a second time, with a random mark before each character of a message that could
+//! start a control token. The marks show which parts of the prompt came from messages.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,10 +11,10 @@ use aho_corasick::{AhoCorasick, BuildError, Match, MatchKind};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Map, Value};
 
-/// A chat may take at most this many marks, which bounds their memory.
+/// The most marks that one chat may need. The limit bounds the memory that they take.
 const MAX_MARKS: usize = 1 << 20;
 const MARK_BYTES: usize = 12;
-/// Templates write these too, but clients replay them within messages, where templates look for them.
+/// Templates write these markers too, but clients send them back inside messages, where templates look for them.
 const MARKERS_WITHIN_TURNS: [&str; 6] =
     ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
 
@@ -50,17 +51,19 @@ impl Default for ControlTokens {
 }
 
 impl ControlTokens {
-    /// `written` is text of the chat template's own: its source, and what it makes of chats that have no tokens in them.
+    /// Finds the control tokens. `written` is the text that the chat template itself can produce: its source, and its
+    /// output for chats that contain no added tokens.
     pub(super) fn new(tokenizer: &tokenizers::Tokenizer, written: &str) -> Result<Self, BuildError> {
         let added: Vec<_> =
             tokenizer.get_added_tokens_decoder().into_iter().filter(|(_, token)| !token.content.is_empty()).collect();
         let controls = |token: &tokenizers::AddedToken| {
             let text = token.content.as_str();
-            // A template's prose may have an added word or a run of spaces in it, which marks nothing.
+            // A template's prose may contain an added token that is only a word or a run of spaces. That isn't a
+            // marker.
             let is_marker = text.contains(char::is_alphanumeric)
                 && text.contains(|letter: char| !letter.is_alphanumeric() && !letter.is_whitespace());
             let marks_turns = is_marker && written.contains(text) && !MARKERS_WITHIN_TURNS.contains(&text);
-            // Some fine-tunes don't declare the rest of their family's markers special either.
+            // Some fine-tunes don't declare their family's `<|...|>` markers as special, so we also go by that form.
             let is_reserved = token.special || (text.starts_with("<|") && text.ends_with("|>"));
             marks_turns || (is_reserved && !MARKERS_WITHIN_TURNS[..2].contains(&text))
         };
@@ -90,7 +93,8 @@ impl ControlTokens {
         self.added.find_iter(text).filter(move |found| self.is_control[found.pattern()] == control)
     }
 
-    /// Returns exactly what `render` gives, unless a control token in it came from a message or a variable.
+    /// Renders a chat. The result is exactly what `render` gives, unless a control token in it came from a message or a
+    /// variable. In that case, the result also lists the offsets that must be encoded as plain text.
     pub fn guard<E: From<TooManyMarks>>(
         self: &Arc<Self>,
         messages: Vec<Value>,

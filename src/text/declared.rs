@@ -1,5 +1,5 @@
-//! What the files beside `tokenizer.json` add to it, as transformers reads them: further tokens, their names, and the
-//! steps of the tokenizer's class.
+//! Applies the files beside `tokenizer.json` as transformers does. They declare extra added tokens, the named special
+//! tokens, and the tokenizer's class.
 
 use std::collections::BTreeMap;
 
@@ -51,7 +51,9 @@ impl Settings {
         let map: Fields = checkpoint.json("special_tokens_map.json")?.unwrap_or_default();
         let mut merged = config.clone();
         let mut effective = config;
-        map.iter().for_each(|(name, token)| _ = merged.entry(name).or_insert(token.clone()));
+        for (name, token) in &map {
+            merged.entry(name).or_insert(token.clone());
+        }
         if checkpoint.gguf_architecture().is_some() {
             return Ok((Self { named: named_in(&merged), merged }, String::new()));
         }
@@ -61,7 +63,7 @@ impl Settings {
             return Err(fail(format!("`{key}` is not supported")));
         }
 
-        // The older files count only where the newer list is missing.
+        // `special_tokens_map.json` and `added_tokens.json` are legacy files, used only without `added_tokens_decoder`.
         let declared: BTreeMap<u32, AddedToken> = if let Some(list) = effective.get(DECLARED) {
             let by_id =
                 BTreeMap::<u32, Value>::deserialize(list).map_err(|error| fail(format!("`{DECLARED}`: {error}")))?;
@@ -79,8 +81,9 @@ impl Settings {
         changes += &add_tokens(tokenizer, declared, special_tokens(&effective)).map_err(fail)?;
 
         let mut named = named_in(&effective);
-        named
-            .extend(effective.get("extra_special_tokens").and_then(Value::as_object).map(named_in).unwrap_or_default());
+        if let Some(extra) = effective.get("extra_special_tokens").and_then(Value::as_object) {
+            named.extend(named_in(extra));
+        }
         Ok((Self { merged, named }, changes))
     }
 }
@@ -122,7 +125,7 @@ fn add_tokens(
     tokenizer.add_tokens(new.iter().map(|(_, token)| token.clone())).map_err(|error| error.to_string())?;
     for (wanted, AddedToken { content, .. }) in &new {
         let id = tokenizer.token_to_id(content).unwrap_or(u32::MAX);
-        // transformers would use the other id without a word, though the model was trained with the declared one.
+        // transformers would silently use the other id, although the model was trained with the declared one.
         if let Some(wanted) = wanted.filter(|&wanted| wanted != id) {
             return Err(format!(
                 "the token {content:?} is declared with the id {wanted}, but tokenizer.json gives it {id}"

@@ -1,5 +1,5 @@
-//! gpt-oss's reply is a row of messages: `<|start|>assistant<|channel|>NAME<|message|>` and a body, up to `<|end|>`. Those
-//! in the channel `analysis` are its reasoning.
+//! Parses the message headers of gpt-oss's Harmony format. A reply is a series of messages, each of the form
+//! `<|start|>assistant<|channel|>NAME<|message|>BODY<|end|>`. Messages in the `analysis` channel are reasoning.
 
 /// The tokens that headers are made of.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,7 +27,7 @@ impl HeaderIds {
     }
 }
 
-/// What a header has had so far.
+/// The state of a partly parsed header.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Header {
     pub last: u32,
@@ -45,12 +45,12 @@ impl Header {
         Self { last: id, is_analysis, has_recipient: self.has_recipient || bytes.contains(&b'=') }
     }
 
-    /// The model sometimes makes a call from the channel of its reasoning.
+    /// A message with a recipient is a tool call and not reasoning, even if it is in the `analysis` channel.
     pub fn is_reasoning(self) -> bool {
         self.is_analysis && !self.has_recipient
     }
 
-    /// Returns the token that must come next in a plain header, or `None` where the channel's name does.
+    /// Returns the token that must come next in a header without a recipient, or `None` if the channel name is next.
     pub fn next(self, ids: &HeaderIds) -> Option<u32> {
         let order = [ids.end, ids.start, ids.assistant, ids.channel];
         order.iter().position(|&id| id == self.last).map_or(Some(ids.message), |index| order.get(index + 1).copied())

@@ -1,4 +1,5 @@
-//! Finds the stop strings that spell out a special token, which is in no text.
+//! Matches stop strings that contain a special token. Such a token is hidden from the output text, so the ordinary stop
+//! matcher never sees it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -6,16 +7,16 @@ use std::ops::Range;
 use super::stop_strings::{StopMatcher, StopStrings};
 
 pub struct SpecialStops {
-    /// It reads the hidden tokens too.
+    /// This matcher reads all tokens, including the hidden ones.
     matcher: StopMatcher,
     read_bytes: usize,
-    /// Where the hidden tokens are, as far back as a match can begin.
+    /// The byte ranges of the hidden tokens that could still be part of a match.
     hidden: VecDeque<Range<usize>>,
 }
 
 pub struct SpecialStop {
     pub text: String,
-    /// The bytes of the content that are part of the match, and that follow it.
+    /// The number of visible bytes inside the match. `bytes_after` counts the visible bytes after it.
     pub shown_bytes: usize,
     pub bytes_after: usize,
 }
@@ -29,7 +30,7 @@ impl SpecialStops {
         self.matcher.reset();
     }
 
-    /// Counts the bytes of the content among the last `bytes`.
+    /// Counts how many of the last `bytes` bytes are visible in the output.
     fn shown_among(&self, bytes: usize) -> usize {
         let start = self.read_bytes - bytes;
         bytes - self.hidden.iter().map(|span| span.end.saturating_sub(span.start.max(start))).sum::<usize>()
@@ -38,7 +39,9 @@ impl SpecialStops {
     pub fn push(&mut self, bytes: &[u8], is_hidden: bool) -> Option<SpecialStop> {
         let reach = self.read_bytes - self.matcher.undecided_bytes();
         self.hidden.retain(|span| span.end > reach);
-        self.hidden.extend(is_hidden.then(|| self.read_bytes..self.read_bytes + bytes.len()));
+        if is_hidden {
+            self.hidden.push_back(self.read_bytes..self.read_bytes + bytes.len());
+        }
         self.read_bytes += bytes.len();
         let covers_token = |length, after| {
             let end = self.read_bytes - after;
@@ -53,7 +56,7 @@ impl SpecialStops {
         })
     }
 
-    /// Returns how many of the content's last bytes may yet turn out to be in a match.
+    /// Returns how many visible bytes at the end could still become part of a match.
     pub fn undecided_bytes(&self) -> usize {
         self.shown_among(self.matcher.undecided_bytes())
     }

@@ -1,11 +1,13 @@
-//! OLMo 3's `<think>` and `</think>` are plain text, and so span tokens and share them with their neighbours: `.</`,
-//! `think`, `>The`. Its template opens the reasoning, so a reply has only the closing marker.
+//! Finds reasoning markers that are plain text. OLMo 3's `<think>` and `</think>` span several tokens, and share tokens
+//! with the text around them: `.</`, `think`, `>The`. Its chat template opens the reasoning, so a reply has only the
+//! closing marker.
 
 use super::token_bytes::TokenBytes;
 
 const OPEN: &str = "<think>";
 pub const CLOSE: &str = "</think>";
-/// Other templates that spell the markers keep the block in the content, where their clients look for it.
+/// This string identifies OLMo 3's template. For other templates with plain-text markers, the reasoning stays in the
+/// content, where their clients look for it.
 const SIGN_OF_FAMILY: &str = "<function_calls>";
 
 pub fn are_written_by(template: &str) -> bool {
@@ -20,17 +22,17 @@ pub fn is_open_after(prompt: &[u32], tokens: &TokenBytes) -> bool {
     last(OPEN) > last(CLOSE)
 }
 
-/// Counts the bytes of the closing marker with which the reasoning ends so far.
+/// The length of the prefix of the closing marker that the reasoning currently ends with.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ClosingMatch(pub usize);
 
 impl ClosingMatch {
     pub const LENGTH: usize = CLOSE.len();
 
-    /// Reads `bytes` up to the marker's end. If they have that, returns how many were read.
+    /// Reads `bytes`, stopping at the end of the marker. If the marker ends in them, returns how many bytes were read.
     pub fn push(&mut self, bytes: &[u8]) -> Option<usize> {
         for (index, &byte) in bytes.iter().enumerate() {
-            // Only its first byte can begin the marker anew.
+            // `<` occurs only at the start of the marker, so after a mismatch only that byte can begin a new match.
             self.0 = if byte == CLOSE.as_bytes()[self.0] { self.0 + 1 } else { usize::from(byte == b'<') };
             if self.0 == Self::LENGTH {
                 self.0 = 0;

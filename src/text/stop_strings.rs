@@ -40,7 +40,7 @@ impl StopStrings {
 #[derive(Debug, PartialEq)]
 pub struct StopMatch {
     pub text: String,
-    /// The number of bytes in the last piece that follow the match.
+    /// The number of bytes of the last `push` that follow the match.
     pub bytes_after: usize,
 }
 
@@ -59,7 +59,7 @@ impl StopMatcher {
         self.push_where(bytes, |_, _| true)
     }
 
-    /// Takes only the matches that `counts`, which is given their length and the number of bytes after them.
+    /// Works like [`Self::push`], but ignores a match unless `counts(length, bytes_after)` returns true.
     pub fn push_where(&mut self, bytes: &[u8], counts: impl Fn(usize, usize) -> bool) -> Option<StopMatch> {
         let mut first = None;
         for (index, &byte) in bytes.iter().enumerate() {
@@ -77,7 +77,7 @@ impl StopMatcher {
         self.matched.fill(0);
     }
 
-    /// Returns how many of the last bytes may yet turn out to begin a stop string.
+    /// Returns how many of the last bytes could still be the start of a stop string.
     pub fn undecided_bytes(&self) -> usize {
         self.matched.iter().copied().max().unwrap_or(0)
     }

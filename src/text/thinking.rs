@@ -1,14 +1,14 @@
-//! Tells a thinking model's reasoning from its answer, by its markers.
+//! The reasoning parser: it separates a model's reasoning from its answer by the markers around the reasoning.
 
 use super::harmony::{Header, HeaderIds};
 use super::spelled_markers::{self, ClosingMatch};
 use super::token_bytes::TokenBytes;
 use super::tokenizer::Tokenizer;
 
-/// An opening marker has one of these, as in `[THINK]`, `<|begin_of_thought|>` and `<|inner_prefix|>`.
+/// An opening marker contains one of these, as in `[THINK]`, `<|begin_of_thought|>` and `<|inner_prefix|>`.
 const STEMS: [&str; 4] = ["think", "thought", "reason", "inner_"];
 
-/// Returns the ways in which a closing marker is spelled after its opening one.
+/// Returns the possible spellings of the closing marker that matches `open`.
 fn closings(open: &str) -> impl Iterator<Item = String> {
     let (bracket, name) = open.split_at(open.find(char::is_alphabetic).unwrap_or(0));
     let words = [("start", "end"), ("START", "END"), ("begin", "end"), ("BEGIN", "END"), ("prefix", "suffix")];
@@ -17,7 +17,8 @@ fn closings(open: &str) -> impl Iterator<Item = String> {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ThinkingMarkers {
-    /// With a title, the rest of the opening marker's line belongs to that marker.
+    /// One token opens the reasoning and another closes it. If `has_title` is set, the rest of the opening marker's
+    /// line is part of that marker.
     Pair {
         open: u32,
         close: u32,
@@ -29,7 +30,7 @@ pub enum ThinkingMarkers {
 }
 
 impl ThinkingMarkers {
-    /// A pair that the template writes comes first. `template` is its source.
+    /// Detects the model's markers. A pair that appears in `template`, the chat template's source, is preferred.
     pub fn find(tokenizer: &Tokenizer, template: &str) -> Option<Self> {
         let id_of = |text: &str| tokenizer.id_of(text);
         let pair = |open: &str, close: &str, has_title| {
@@ -42,8 +43,10 @@ impl ThinkingMarkers {
         let first_written = written
             .filter_map(|(open, close)| Some((open != "<think>", open, pair(open, &close, false)?)))
             .min_by_key(|&(is_unusual, open, _)| (is_unusual, open));
-        (first_written.map(|found| found.2))
-            .or_else(|| pair("<think>", "</think>", false))
+        if let Some((_, _, markers)) = first_written {
+            return Some(markers);
+        }
+        pair("<think>", "</think>", false)
             .or_else(|| pair("<|channel>", "<channel|>", true))
             .or_else(|| HeaderIds::find(id_of).map(Self::Headers))
             .or_else(|| spelled_markers::are_written_by(template).then_some(Self::Spelled))
@@ -75,7 +78,7 @@ enum Stage {
     Title,
     Header(Header),
     Reasoning,
-    /// The reply is in reasoning that a spelled marker will close.
+    /// The reply is in reasoning that a plain-text marker will close.
     SpelledReasoning(ClosingMatch),
     /// The reply is in the white space that separates the reasoning from the answer.
     Closed,
@@ -91,12 +94,14 @@ pub enum Part {
     Answer,
 }
 
-/// Where a token goes. A spelled marker may share its first and last token with the texts around it.
+/// Says which part of the reply a token belongs to. A plain-text marker may share its first and last token with the
+/// text around it.
 pub struct Placing {
     pub part: Part,
-    /// So many of the token's first bytes are the marker's, and not the answer's.
+    /// The number of bytes at the start of the token that belong to the marker and not to the answer.
     pub skipped_bytes: usize,
-    /// With this token, so many bytes at the end of the reasoning turn out to be the marker, or white space after it.
+    /// The number of bytes to remove from the end of the reasoning, because this token shows them to be the marker or
+    /// white space after it.
     pub retracted_bytes: usize,
 }
 
@@ -106,7 +111,7 @@ impl From<Part> for Placing {
     }
 }
 
-/// What may come next in a reply whose answer has a grammar.
+/// The tokens that are allowed next when a grammar constrains the answer.
 #[derive(PartialEq)]
 pub enum Next {
     /// Any token that doesn't end the reply.
@@ -121,10 +126,10 @@ pub enum Next {
 pub struct Thinking {
     stage: Stage,
     markers: Option<ThinkingMarkers>,
-    /// A grammar makes this true, so that white space can't run on: none may come before the reasoning, and only one
-    /// token of it after.
+    /// This is set under a grammar, to prevent endless white space. No white space may come before the reasoning, and
+    /// only one token of it after.
     is_strict: bool,
-    /// The answer begins with the name of its channel, as a grammar of calls does.
+    /// This is set if the answer starts with its channel name, as it does under a tool call grammar.
     answer_has_header: bool,
 }
 
@@ -172,12 +177,13 @@ impl Thinking {
         }
     }
 
-    /// Returns how far the reasoning may be into a spelled marker, if one will close it.
+    /// Returns the partial match of the closing marker, if the reply is in reasoning that a plain-text marker closes.
     pub fn closing_match(&self) -> Option<ClosingMatch> {
         if let Stage::SpelledReasoning(found) = self.stage { Some(found) } else { None }
     }
 
-    /// Advances past a token, and returns where it goes. A `hidden` token is in no text, but may still be a marker.
+    /// Advances past a token, and returns which part it belongs to. A `hidden` token is left out of the output text,
+    /// but may still be a marker.
     pub fn place(&mut self, id: u32, hidden: bool, tokens: &TokenBytes) -> Placing {
         let blank = tokens.is_blank(id) || (hidden && !self.is_strict);
         let part;

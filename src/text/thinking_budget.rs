@@ -1,4 +1,4 @@
-//! Ends a model's reasoning for it, once that has had its share of tokens.
+//! Forces a model to end its reasoning once the thinking token budget is used up.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ pub enum BudgetDemand {
 pub struct ThinkingBudget {
     markers: ThinkingMarkers,
     tokens: Arc<TokenBytes>,
-    /// The tokens that end the reasoning, and how many of them have come.
+    /// The tokens that end the reasoning. `closed` counts how many of them have been generated.
     closing: Arc<[u32]>,
     closed: usize,
     left: usize,

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use serde_json::Value;
 
-/// How a vocabulary spells bytes.
+/// How a vocabulary represents bytes in its token strings.
 enum Spelling {
     /// Each byte is one printable character.
     ByteLevel(HashMap<char, u8>),
@@ -77,7 +77,7 @@ pub struct TokenBytes {
 }
 
 impl TokenBytes {
-    /// Leaves out added tokens with an id from `rows` on, which the model can neither read nor write.
+    /// Builds the table. Added tokens with an id of `rows` or more are left out, because they have no embedding.
     pub(super) fn new(tokenizer: &tokenizers::Tokenizer, rows: usize) -> Result<Self, String> {
         let decoder = serde_json::to_value(tokenizer.get_decoder()).map_err(|error| error.to_string())?;
         let (spelling, strips_leading_space) = Spelling::of(&decoder)?;
@@ -135,7 +135,8 @@ impl TokenBytes {
         self.bytes(id).iter().all(u8::is_ascii_whitespace)
     }
 
-    /// Returns the bytes that a token adds to a text. The text's first token that isn't special clears `at_start`.
+    /// Returns the bytes that a token adds to the decoded text. The first non-special token clears `at_start`, and
+    /// loses its leading space if the tokenizer adds one.
     pub fn shown_bytes(&self, id: u32, at_start: &mut bool) -> &[u8] {
         let strips = !self.is_special(id) && std::mem::take(at_start) && self.strips_leading_space;
         self.bytes(id).strip_prefix(b" ").filter(|_| strips).unwrap_or(self.bytes(id))

@@ -16,7 +16,7 @@ use crate::checkpoint::{Checkpoint, LoadError};
 
 const FILE: &str = "tokenizer.json";
 const PIECE_BYTES: usize = 32 << 10;
-/// The worst case is a text whose every byte is a word of its own.
+/// The peak memory of encoding, per byte of text. The worst case is a text in which every byte is a separate word.
 const ENCODING_BYTES_PER_BYTE: usize = 640;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,8 +34,8 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// `rows` counts the ids that the model has an embedding for. An added token past them is left out of the
-    /// vocabulary, and a text that has it can't be encoded.
+    /// Loads the tokenizer. `rows` is the number of rows in the model's embedding. An added token with a higher id is
+    /// left out of the vocabulary, and a text that contains it can't be encoded.
     pub fn load(checkpoint: &Checkpoint, rows: usize) -> Result<Self, LoadError> {
         let json = checkpoint.text(FILE)?.ok_or_else(|| checkpoint.missing(FILE))?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| checkpoint.error(FILE, error))?;
@@ -81,8 +81,9 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
-    /// Runs the tokenizers library's own pipeline, with two exceptions. A token of `controls` that covers one of the
-    /// `typed` offsets stays text, and a GGUF file's tokens strip what they strip in llama.cpp.
+    /// Runs the tokenizers library's pipeline, with two exceptions. A control token that overlaps one of the `typed`
+    /// offsets (text from a message) is encoded as plain text. A GGUF file's tokens strip only the white space that
+    /// llama.cpp strips.
     fn encode_in_parts(
         &self,
         text: &str,
@@ -115,7 +116,9 @@ impl Tokenizer {
             Ok(parts.iter().map(slice).collect::<Option<Vec<_>>>().ok_or("a token splits a character")?)
         })?;
         pieces.normalize(|piece| inner.get_normalizer().map_or(Ok(()), |normalizer| normalizer.normalize(piece)))?;
-        inner.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
+        if let Some(splitter) = inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut pieces)?;
+        }
         pieces.tokenize(|piece| {
             let tokens = inner.get_model().tokenize(piece.get())?;
             let forged = tokens.iter().any(|token| is_control(token.id));
@@ -125,7 +128,7 @@ impl Tokenizer {
         inner.post_process(encoding, None, add_special_tokens)
     }
 
-    /// Returns how many bytes of white space an added token has taken that llama.cpp would leave to the text after it.
+    /// Returns how many bytes of white space an added token has stripped that llama.cpp would not have stripped.
     fn overstripped_bytes(&self, token: &Token) -> usize {
         const C_WHITE_SPACE: [char; 6] = [' ', '\t', '\n', '\x0b', '\x0c', '\r'];
         if !self.strips_ascii_only {
@@ -150,10 +153,10 @@ impl Tokenizer {
         if text.len() > PIECE_BYTES { PIECE_BYTES * ENCODING_BYTES_PER_BYTE } else { 0 }
     }
 
-    /// Returns true if `text` surely has more than `limit` tokens. Encoding takes a few hundred times a text's size in
-    /// memory, so this goes piece by piece and stops early.
+    /// Returns true if `text` certainly has more than `limit` tokens. Encoding takes a few hundred times a text's size
+    /// in memory, so we encode it in chunks and stop early.
     pub fn surely_exceeds(&self, mut text: &str, limit: usize) -> bool {
-        /// Cutting the text between two pieces adds fewer tokens than this.
+        /// An upper bound on the extra tokens that one chunk boundary can cause.
         const TOKENS_PER_CUT: usize = 64;
         let mut tokens = 0;
         while text.len() > PIECE_BYTES && tokens + text.len() > limit && tokens <= limit {

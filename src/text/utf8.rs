@@ -1,4 +1,4 @@
-//! Decodes UTF-8 that arrives in pieces, to exactly what a lossy decoding of the whole gives.
+//! Decodes UTF-8 incrementally. The result equals a lossy decoding of all the bytes at once.
 
 #[derive(Default)]
 pub struct Utf8Stream {

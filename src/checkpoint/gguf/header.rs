@@ -1,4 +1,4 @@
-//! Parses a GGUF file's header, which has its metadata and the places of its tensors.
+//! Parses a GGUF file's header, which holds the metadata and the offsets of the tensors.
 
 use serde_json::{Map, Value};
 
@@ -15,7 +15,7 @@ const SUPPORTED_TYPES: &str = "F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_
 
 pub struct TensorInfo {
     pub name: String,
-    /// The index of its file among the parts of a split one.
+    /// The index of the file that holds this tensor, if the model is split over several files.
     pub part: usize,
     pub encoding: Encoding,
     /// The dimensions, starting with the number of rows. GGUF stores them in the reverse order.

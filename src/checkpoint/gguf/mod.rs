@@ -19,7 +19,7 @@ use tokenizer::Vocabulary;
 use super::entry::Entry;
 
 pub(super) struct Gguf<File> {
-    /// A split file has several parts, of which the first has the metadata.
+    /// The model's files. A split model has several, and the first one holds the metadata.
     pub parts: Vec<File>,
     header: Header,
 }
@@ -45,10 +45,9 @@ impl<File: Deref<Target = [u8]>> Gguf<File> {
             if [split(&next, "no"), split(&next, "count")] != [Some(index), Some(count)] {
                 return Err(format!("{name} is not part {} of {count}", index + 1));
             }
-            whole
-                .header
-                .tensors
-                .extend(next.header.tensors.into_iter().map(|tensor| TensorInfo { part: index as usize, ..tensor }));
+            for tensor in next.header.tensors {
+                whole.header.tensors.push(TensorInfo { part: index as usize, ..tensor });
+            }
             whole.parts.extend(next.parts);
         }
         Ok(whole)
@@ -58,7 +57,7 @@ impl<File: Deref<Target = [u8]>> Gguf<File> {
         self.header.architecture()
     }
 
-    /// Returns the text of the settings file `name`, if the metadata stands for such a file.
+    /// Builds the config file `name` from the metadata. Returns `None` if GGUF has no equivalent of that file.
     pub fn text(&self, name: &str) -> Result<Option<String>, String> {
         let header = &self.header;
         let vocabulary = || Vocabulary::new(&self.header.metadata);
@@ -76,12 +75,10 @@ impl<File: Deref<Target = [u8]>> Gguf<File> {
     pub fn entries(&self, family: &GgufTensors) -> Result<HashMap<String, Entry>, String> {
         let mut entries = HashMap::new();
         let head_dim = self.header.head_dim()? as usize;
-        for tensor in self
-            .header
-            .tensors
-            .iter()
-            .filter(|tensor| !ROPE_TENSORS.contains(&&*tensor.name) && !self.header.only_drafts(&tensor.name))
-        {
+        for tensor in &self.header.tensors {
+            if ROPE_TENSORS.contains(&&*tensor.name) || self.header.only_drafts(&tensor.name) {
+                continue;
+            }
             let name = family
                 .translate(&tensor.name)
                 .ok_or_else(|| format!("the tensor {:?} is not supported", tensor.name))?;

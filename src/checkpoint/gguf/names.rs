@@ -11,8 +11,8 @@ const WHOLE_MODEL: [(&str, &str); 6] = [
 
 /// Says how a family's tensors are stored in a GGUF file.
 pub struct GgufTensors {
-    /// Lists that pair a layer's names in GGUF with those in transformers, without `.weight` or `.bias` if both have
-    /// that alike.
+    /// Tables that map a layer's tensor names in GGUF to those in transformers. An entry omits the `.weight` or `.bias`
+    /// suffix if it is the same in both names.
     pub layer_names: &'static [&'static [(&'static str, &'static str)]],
     /// This is true if the GGUF converter interleaves the two halves of each query head and each key head.
     pub interleaves_heads: bool,
@@ -29,7 +29,10 @@ impl GgufTensors {
         let in_layer = |stem| {
             Some(format!("model.layers.{layer}.{}", self.layer_names.iter().find_map(|table| find(table, stem))?))
         };
-        in_layer(name)
-            .or_else(|| name.split_once('.').and_then(|(stem, kind)| Some(format!("{}.{kind}", in_layer(stem)?))))
+        if let Some(translated) = in_layer(name) {
+            return Some(translated);
+        }
+        let (stem, kind) = name.split_once('.')?;
+        Some(format!("{}.{kind}", in_layer(stem)?))
     }
 }

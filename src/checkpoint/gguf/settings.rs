@@ -1,4 +1,4 @@
-//! Translates a GGUF file's metadata into the settings files that it was made from.
+//! Translates a GGUF file's metadata back into the Hugging Face config files that it was converted from.
 
 use std::ops::Deref;
 
@@ -8,11 +8,12 @@ use super::header::Header;
 use super::tokenizer::Vocabulary;
 use crate::tensor::StoredTensor;
 
-/// The tensors that hold a divisor for each of rope's frequencies: Llama 3's and Gemma 4's, and LongRoPE's two.
+/// The tensors that hold a divisor for each RoPE frequency. Llama 3 and Gemma 4 use the first, and LongRoPE the other
+/// two.
 pub const ROPE_TENSORS: [&str; 3] = ["rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"];
 /// A GGUF file names only one of its model's end tokens, so these count as end tokens too if they are control tokens.
 const USUAL_ENDS: [&str; 5] = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"];
-/// These end a reply only in one architecture. gpt-oss, for one, goes on after `<|end|>`.
+/// These tokens end a reply only in the given architecture. For example, gpt-oss keeps generating after `<|end|>`.
 const OWN_ENDS: [(&str, &[&str]); 4] = [
     ("gemma3", &["<end_of_turn>"]),
     ("gemma4", &["<turn|>", "<|tool_response>"]),
@@ -20,7 +21,8 @@ const OWN_ENDS: [(&str, &[&str]); 4] = [
     ("phi3", &["<|end|>"]),
 ];
 
-/// Tells one family's GGUF files from another's. Families that differ only by a window or by experts share a name.
+/// Identifies a GGUF file's model family. The name alone isn't enough, because families that differ only in having a
+/// sliding window or experts share one.
 #[derive(Clone, Copy, PartialEq)]
 pub struct GgufArchitecture<'a> {
     pub name: &'a str,
@@ -62,10 +64,11 @@ impl Header {
     }
 
     fn sliding_window(&self) -> &Value {
-        Some(self.of_model("attention.sliding_window")).filter(|size| **size != 0).unwrap_or(&Value::Null)
+        let size = self.of_model("attention.sliding_window");
+        if *size == 0 { &Value::Null } else { size }
     }
 
-    /// Counts the layers, without those of a head that only drafts.
+    /// Returns the number of decoder layers, not counting multi-token prediction (MTP) layers.
     fn layers(&self) -> Result<u64, String> {
         Ok(self.size("block_count")?.saturating_sub(self.of_model("nextn_predict_layers").as_u64().unwrap_or(0)))
     }
@@ -86,8 +89,7 @@ impl Header {
         };
         let [all, short, long] = ROPE_TENSORS.map(divisors);
         let setting = |key: &str| self.of_model(&format!("rope.scaling.{key}"));
-        let factor =
-            Some(setting("factor")).filter(|factor| !factor.is_null()).unwrap_or(self.of_model("rope.scale_linear"));
+        let factor = if setting("factor").is_null() { self.of_model("rope.scale_linear") } else { setting("factor") };
         Ok(match (all?, long?, setting("type").as_str()) {
             (Some(divisors), ..) => json!({"rope_type": "divisors", "divisors": divisors}),
             (_, Some(long), _) => {
@@ -104,7 +106,8 @@ impl Header {
         })
     }
 
-    /// Translates the keys that all architectures share. The member `gguf` has all the keys, for a family to read its own.
+    /// Builds `config.json` from the keys that all architectures share. Its `gguf` field holds all of this
+    /// architecture's keys, so that a family can read the ones specific to it.
     pub fn model_config(&self, parts: &[impl Deref<Target = [u8]>]) -> Result<Value, String> {
         let head_dim = self.head_dim()?;
         let prefix = format!("{}.", self.architecture_name());
@@ -125,7 +128,7 @@ impl Header {
             "num_experts_per_tok": self.of_model("expert_used_count"),
             "moe_intermediate_size": self.of_model("expert_feed_forward_length"),
             "final_logit_softcapping": self.of_model("final_logit_softcapping"),
-            // The half keeps the share of the head from being rounded down too far.
+            // Adding 0.5 ensures that `factor * head_dim` truncates to `rotated` despite rounding errors.
             "partial_rotary_factor": (rotated != head_dim).then(|| (rotated as f64 + 0.5) / head_dim as f64),
             "original_max_position_embeddings": self.of_model("rope.scaling.original_context_length"),
             "num_attention_heads": self.size("attention.head_count")?,
@@ -147,7 +150,7 @@ impl Header {
     }
 
     pub fn tokenizer_config(&self, vocabulary: &Vocabulary) -> Value {
-        // llama.cpp puts the start token before a chat too, so some exporters take it out of the template.
+        // llama.cpp adds the BOS token to chats itself, so some exporters remove it from the template. We put it back.
         let with_start = |template: &str| match vocabulary.added("bos") {
             Some((_, text)) if !template.contains("bos_token") && !template.contains(text) => {
                 ["{{ bos_token }}", template].concat()

@@ -1,4 +1,4 @@
-//! How a byte-level tokenizer cuts text into words. A GGUF file has only a name for that.
+//! The pre-tokenizers of byte-level BPE, which split text into words. A GGUF file stores only a pre-tokenizer's name.
 
 use serde_json::{Value, json};
 
@@ -13,7 +13,8 @@ pub enum Splitter {
     Gpt2,
     SmolLm,
     Llama3,
-    /// GPT-4's, which OLMo, Phi-4 and Granite 4 have too. It splits as Llama 3's does, but always merges.
+    /// GPT-4's pre-tokenizer, also used by OLMo, Phi-4 and Granite 4. It splits like Llama 3's, but without
+    /// `ignore_merges`.
     Gpt4,
     Qwen2,
     Qwen35,
@@ -66,7 +67,7 @@ impl Splitter {
         matches!(self, Self::Qwen2 | Self::Qwen35)
     }
 
-    /// Returns true if a word that is a token is never merged from its letters.
+    /// Returns BPE's `ignore_merges`: whether a word that is in the vocabulary becomes that token without any merging.
     pub fn takes_whole_words(self) -> bool {
         matches!(self, Self::Llama3 | Self::Gpt4o | Self::Tekken)
     }

@@ -12,8 +12,8 @@ const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
 /// Pieces are limited in length, because finding a piece's merges takes quadratic time.
 const MAX_PIECE_BYTES: usize = 256;
-/// Some converters gave these end tokens the normal type, and llama.cpp reads them as control tokens all the same. It
-/// does so for `</s>` too, but that is a piece of ordinary text in Qwen's vocabulary.
+/// Some converters mark these end tokens as normal tokens, but llama.cpp still treats them as control tokens. It does
+/// the same for `</s>`, which we leave out because it is ordinary text in Qwen's vocabulary.
 const ALWAYS_CONTROL: [&str; 9] = [
     "<|im_end|>",
     "<|eot_id|>",
@@ -25,7 +25,7 @@ const ALWAYS_CONTROL: [&str; 9] = [
     "<turn|>",
     "<eos>",
 ];
-/// All of Phi-3's other added tokens strip the white space after them.
+/// Every added token of Phi-3 strips the white space after it (`rstrip`), except for these.
 const PHI3_UNSTRIPPING: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 pub struct Vocabulary<'a> {
@@ -40,7 +40,7 @@ impl<'a> Vocabulary<'a> {
         vocabulary.types = vocabulary.get("token_type");
         let tokens = vocabulary.get("tokens").as_array().and_then(|tokens| tokens.iter().map(Value::as_str).collect());
         vocabulary.tokens = tokens.ok_or("`tokenizer.ggml.tokens` must be a list of strings")?;
-        // Converters make up tokens for the head's padding, which must stay out of every distribution.
+        // Converters invent tokens for the LM head's padding rows. We drop them so that they get no probability.
         while vocabulary.tokens.last().is_some_and(|last| *last == format!("[PAD{}]", vocabulary.tokens.len() - 1)) {
             vocabulary.tokens.pop();
         }
@@ -76,7 +76,7 @@ impl<'a> Vocabulary<'a> {
         }
     }
 
-    /// GGUF has no key for a token that strips white space, so llama.cpp knows Phi-3's tokens by the model's name.
+    /// GGUF has no key for `rstrip`, so we recognize Phi-3 by the model's name, as llama.cpp does.
     fn is_named_phi3(&self) -> bool {
         let name = self.metadata.get("general.name").and_then(Value::as_str).unwrap_or_default().to_ascii_lowercase();
         name.contains("phi-3") || name.contains("phi3")
@@ -120,10 +120,8 @@ impl<'a> Vocabulary<'a> {
         let mut specials = Map::new();
         for role in ["bos", "eos"] {
             if let Some((id, text)) = self.added(role) {
-                single.insert(
-                    if role == "bos" { 0 } else { single.len() },
-                    json!({"SpecialToken": {"id": role, "type_id": 0}}),
-                );
+                let position = if role == "bos" { 0 } else { single.len() };
+                single.insert(position, json!({"SpecialToken": {"id": role, "type_id": 0}}));
                 specials.insert(role.to_owned(), json!({"id": role, "ids": [id], "tokens": [text]}));
             }
         }
@@ -154,7 +152,7 @@ impl<'a> Vocabulary<'a> {
         }))
     }
 
-    /// SentencePiece joins the neighbours whose join has the best score, so its merges follow from the scores.
+    /// Derives BPE merges from the scores. SentencePiece always merges the adjacent pair whose result scores highest.
     fn merges_by_score(&self) -> Result<Value, String> {
         let mut order: Vec<usize> = (0..self.tokens.len()).filter(|&id| self.kind(id) == NORMAL).collect();
         if let Some(id) = order.iter().find(|&&id| self.tokens[id].len() > MAX_PIECE_BYTES) {
@@ -163,7 +161,7 @@ impl<'a> Vocabulary<'a> {
         let known: HashSet<&str> = order.iter().map(|&id| self.tokens[id]).collect();
         let scores = self.get("scores");
         let score = |id: usize| scores[id].as_f64().unwrap_or(0.0);
-        // Some converters give every token one score. Runs of spaces then still merge last.
+        // Some converters give every token the same score. The tie-break makes runs of spaces merge last even then.
         let is_blank = |id: usize| self.tokens[id].chars().all(|letter| letter == '▁');
         order.sort_by(|&a, &b| score(b).total_cmp(&score(a)).then(is_blank(a).cmp(&is_blank(b))));
         let mut merges = Vec::new();

@@ -55,8 +55,8 @@ impl RepositoryCache {
         self.replace(&self.snapshot(commit).join(file), |draft| std::os::unix::fs::symlink(target, draft))
     }
 
-    /// Takes the lock on a blob, for as long as the returned file is open. The wait has no limit: the system frees the
-    /// lock of a process that dies, and a download that stalls ends by itself.
+    /// Locks a blob until the returned file is closed. Waiting needs no timeout, because the OS releases the lock of a
+    /// process that dies, and a stalled download times out by itself.
     pub fn lock(&self, etag: &str, file: &str) -> io::Result<File> {
         let path = self.locks.join(format!("{etag}.lock"));
         loop {
@@ -69,14 +69,15 @@ impl RepositoryCache {
                 }
                 Err(TryLockError::Error(error)) => return Err(error),
             }
-            // Python may delete the file as it lets go, and a lock on a deleted file keeps nobody out.
+            // Python's client may delete the lock file on release. A lock on a deleted file excludes nobody, so we
+            // retry.
             if std::os::unix::fs::MetadataExt::nlink(&lock.metadata()?) > 0 {
                 return Ok(lock);
             }
         }
     }
 
-    /// Puts what `create` makes at `path` in one move, so that other processes see the old or the new.
+    /// Atomically replaces `path` with the file that `create` writes, so other processes never see a partial file.
     fn replace(&self, path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         let draft = self.folder.join(format!(".{:016x}.new", rand::random::<u64>()));
         let path = with_parents(path)?;
@@ -86,5 +87,8 @@ impl RepositoryCache {
 }
 
 fn with_parents(path: &Path) -> io::Result<&Path> {
-    path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
+    if let Some(parent) = path.parent() {
+        fs::create_dir_all(parent)?;
+    }
+    Ok(path)
 }

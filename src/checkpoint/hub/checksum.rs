@@ -7,7 +7,7 @@ use std::path::Path;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-/// Returns whether the file has the hash that `etag` states, or `None` if that ETag is no hash, as on some mirrors.
+/// Returns whether the file's hash equals `etag`, or `None` if the ETag isn't a hash, as on some mirrors.
 pub fn matches_etag(path: &Path, etag: &str) -> std::io::Result<Option<bool>> {
     let file = File::open(path)?;
     let is_hex = etag.bytes().all(|digit| digit.is_ascii_hexdigit());

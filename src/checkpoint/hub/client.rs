@@ -1,4 +1,4 @@
-//! The Hub's HTTP protocol. Each call is one attempt.
+//! The Hub's HTTP protocol. Each call makes one attempt, and retrying is up to the caller.
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -59,14 +59,15 @@ impl Client {
         }
     }
 
-    /// Finds the commit that `revision` names now. A mirror without the listing is asked about `known_file` instead.
+    /// Finds the commit that `revision` currently points to. If a mirror lacks the listing API, we read the commit from
+    /// the response headers for `known_file`.
     pub fn resolve(&self, revision: &str, known_file: &str) -> Result<Revision, HubError> {
         let url = self.url(["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]));
         let mut response = self.send(&self.metadata_agent, Method::GET, url, 0)?;
         let lacks_route = [404, 405].contains(&response.status().as_u16()) && error_code(&response).is_none();
         let (commit, files) = if lacks_route {
             let response = self.send(&self.metadata_agent, Method::HEAD, self.file_url(revision, known_file), 0)?;
-            // The answer for a missing file names the commit too.
+            // The response names the commit even if the file is missing.
             let commit = header(&response, "x-repo-commit").map(str::to_owned);
             (commit.ok_or_else(|| check(&response).err().unwrap_or(HubError::Malformed("commit")))?, None)
         } else {
@@ -79,7 +80,7 @@ impl Client {
         if is_commit(&commit) { Ok(Revision { commit, files }) } else { Err(HubError::Malformed("commit")) }
     }
 
-    /// Returns `None` if the commit has no such file.
+    /// Returns a file's ETag and size, or `None` if the commit has no such file.
     pub fn describe(&self, commit: &str, file: &str) -> Result<Option<RemoteFile>, HubError> {
         let response = self.send(&self.metadata_agent, Method::HEAD, self.file_url(commit, file), 0)?;
         if response.status() == 404 && error_code(&response).is_none_or(|code| code == "EntryNotFound") {
@@ -89,13 +90,13 @@ impl Client {
         let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
         let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let etag = etag.filter(|etag| is_inner_path(etag) && !etag.contains('/')).ok_or(HubError::Malformed("ETag"))?;
-        // A redirect's own length is not the file's.
+        // The `Content-Length` of a redirect is not the file's size.
         let length = header(&response, "content-length").filter(|_| response.status().is_success());
         let bytes = header(&response, "x-linked-size").or(length).and_then(|bytes| bytes.parse().ok());
         Ok(Some(RemoteFile { etag: etag.to_owned(), bytes }))
     }
 
-    /// Asks for a file from `offset` on. Returns where the bytes really start, since a server may ignore a range.
+    /// Requests a file from `offset` on. Also returns the body's actual offset, since a server may ignore `Range`.
     pub fn read(&self, commit: &str, file: &str, offset: u64) -> Result<(u64, impl Read + use<>), HubError> {
         let mut response = self.send(&self.download_agent, Method::GET, self.file_url(commit, file), offset)?;
         if response.status() == 416 {
@@ -122,8 +123,8 @@ impl Client {
         self.url(self.id.split('/').chain(["resolve", revision]).chain(file.split('/')))
     }
 
-    /// Follows redirects itself, because the token is for the endpoint alone, and because the redirect to a large
-    /// file's storage is what describes that file.
+    /// Sends a request and follows redirects by hand, for two reasons. The token must go only to the configured
+    /// endpoint, and a large file's ETag and size are in the headers of the redirect to its storage.
     fn send(&self, agent: &Agent, method: Method, mut url: Url, offset: u64) -> Result<Response, HubError> {
         for _ in 0..MAX_REDIRECTS {
             let mut request =

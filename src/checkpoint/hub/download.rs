@@ -1,4 +1,4 @@
-//! Downloads one file. It gets its name in the cache only once its length and its hash are right.
+//! Downloads one file. The file gets its final name in the cache only after its length and hash are verified.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -9,7 +9,8 @@ use super::client::{Client, RemoteFile};
 use super::error::{HubError, retrying};
 use crate::progress::Progress;
 
-/// Smaller files arrive too quickly for progress to matter, and a try that brought so much was no failure.
+/// Files smaller than this download too quickly to need a progress report. Also, the retry count starts over if the
+/// failed attempts together received this many bytes.
 const NOTABLE_BYTES: u64 = 8 << 20;
 
 pub struct Download<'a> {
@@ -20,7 +21,7 @@ pub struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// Makes `blob` the remote file, unless it is already. The caller must hold the blob's lock.
+    /// Downloads the file to `blob`, unless an intact copy is already there. The caller must hold the blob's lock.
     pub fn store_at(&self, blob: &Path) -> Result<(), HubError> {
         if blob.exists() && self.is_whole(blob)? {
             return Ok(());
@@ -43,7 +44,7 @@ impl Download<'_> {
             && matches_etag(path, &self.remote.etag)? != Some(false))
     }
 
-    /// Adds what `partial` lacks. What arrived before a break is kept for the next try, in this run or a later one.
+    /// Downloads the rest of `partial`. If the transfer is interrupted, a retry or a later run resumes from there.
     fn complete(&self, partial: &Path) -> Result<(), HubError> {
         let mut output = File::options().create(true).append(true).open(partial)?;
         let held = output.metadata()?.len();
@@ -62,7 +63,7 @@ impl Download<'_> {
     fn copy(&self, body: impl Read, output: &mut File, mut done: u64) -> Result<(), HubError> {
         let total = self.remote.bytes.filter(|&bytes| bytes >= NOTABLE_BYTES);
         let progress = total.map(|bytes| Progress::of_bytes(&format!("downloading {}", self.file), bytes));
-        // One byte too many shows that the body is something else, without letting it fill the disk.
+        // We read at most one byte past the expected size. That detects an oversized body before it fills the disk.
         let mut body = body.take(self.remote.bytes.map_or(u64::MAX, |bytes| (bytes - done).saturating_add(1)));
         let mut buffer = vec![0; 1 << 20];
         loop {
@@ -72,7 +73,9 @@ impl Download<'_> {
             }
             output.write_all(&buffer[..count])?;
             done += count as u64;
-            progress.iter().for_each(|progress| progress.advance_to(done));
+            if let Some(progress) = &progress {
+                progress.advance_to(done);
+            }
         }
     }
 }

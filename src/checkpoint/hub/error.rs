@@ -1,4 +1,4 @@
-//! What can go wrong between the Hub and the cache, and which of it is worth another try.
+//! Errors from the Hub and the cache, and which of them are worth retrying.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -18,7 +18,7 @@ pub enum HubError {
     NoRevision,
     #[error("the download failed: the Hub answered {status}")]
     Status { status: u16, retry_after: Option<Duration> },
-    /// The connection failed or fell silent, or the bytes aren't the ones that were announced.
+    /// The connection failed or timed out, or the bytes don't match the announced size or hash.
     #[error("the download failed: {0}")]
     Transfer(String),
     #[error("the download failed: the Hub's answer has no valid {0}")]
@@ -41,7 +41,7 @@ impl HubError {
     }
 }
 
-/// Repeats `attempt` with growing pauses, as long as `is_worth_retrying` and a few times at most.
+/// Runs `attempt` up to `TRIES` times with exponential backoff, as long as `is_worth_retrying` accepts the error.
 pub fn retrying<T>(
     subject: &str,
     is_worth_retrying: fn(&HubError) -> bool,
@@ -50,7 +50,7 @@ pub fn retrying<T>(
     let pause = Rc::new(Cell::new(Duration::ZERO));
     let chosen = Rc::clone(&pause);
     let sleep = move |_| std::thread::sleep(chosen.get());
-    // The Hub's `Retry-After` takes the place of the backoff's own pause.
+    // The Hub's `Retry-After` header overrides the backoff delay.
     let choose_pause = |error: &HubError, backoff: Duration| {
         let asked = if let HubError::Status { retry_after, .. } = error { *retry_after } else { None };
         pause.set(asked.unwrap_or(backoff).min(LONGEST_PAUSE));

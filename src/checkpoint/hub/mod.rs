@@ -20,10 +20,10 @@ pub use name::HubName;
 use name::is_inner_path;
 use settings::Settings;
 
-/// A cached file up to this size is hashed at every start. A larger one is held to its length.
+/// A cached file up to this size is hashed at every startup. For a larger file, only the length is checked.
 const REHASHED_BYTES: u64 = 64 << 20;
-/// A model loads without these files, but then gives other results. Python's client may have fetched only some of a commit,
-/// so without the Hub, one of these counts as absent only if the cache has marked it so.
+/// A model loads without these files, but then gives different results. Python's client may have fetched only part of a
+/// commit, so when we are offline, one of these counts as absent only if the cache has marked it absent.
 const SETTINGS_FILES: [&str; 2] = ["generation_config.json", "tokenizer_config.json"];
 
 pub struct Repository {
@@ -36,12 +36,12 @@ pub struct Repository {
 enum Access {
     /// `files` is the commit's listing, if the Hub gave one.
     Online { client: Box<Client>, files: Option<BTreeSet<String>> },
-    /// Only the cache is used, for this reason.
+    /// Only the cache is used. The string says why.
     Offline(String),
 }
 
 impl Repository {
-    /// Settles which commit is served: the one that the revision names now, or else the one that it named last.
+    /// Picks the commit to serve: the one that the revision points to on the Hub, or the cached one if that fails.
     pub fn open(name: &HubName) -> Result<Self, String> {
         let id = name.id;
         let revision = name.revision.unwrap_or("main");
@@ -55,7 +55,7 @@ impl Repository {
             let cause = "HF_HUB_OFFLINE is set";
             (cached.ok_or_else(|| not_cached(cause))?, Access::Offline(cause.to_owned()))
         } else {
-            // With a copy at hand, a start doesn't wait for a network that is down.
+            // If there is a cached copy, we don't delay startup by retrying on a network that is down.
             let is_worth_retrying = if cached.is_some() { HubError::is_overload } else { HubError::is_passing };
             let client = Box::new(Client::new(id, settings));
             let known_file = name.gguf_file.unwrap_or("config.json");
@@ -117,7 +117,7 @@ impl Repository {
         Ok(exists.then_some(path))
     }
 
-    /// Brings a file to `path` if the commit has it, and returns whether it has.
+    /// Makes sure that the file is at `path`, downloading it if needed. Returns false if the commit has no such file.
     fn update(&self, client: &Client, file: &str, path: &Path) -> Result<bool, HubError> {
         let cache = &self.cache;
         let commit = self.commit.as_str();
@@ -131,7 +131,7 @@ impl Repository {
             if self.listed_files().is_some() && !is_absent {
                 return Err(HubError::transfer("the Hub lists the file, but doesn't have it"));
             }
-            // The mark only saves a request, so a cache that is read-only can do without.
+            // The mark only saves a later request, so we ignore a failure, as in a read-only cache.
             cache.mark_absent(commit, file).ok();
             return Ok(false);
         };
@@ -141,7 +141,7 @@ impl Repository {
         Ok(true)
     }
 
-    /// Other programs share the cache, and some store an error page or a short body as the file.
+    /// Verifies a cached file. Other programs share the cache, and some store an error page or a truncated body.
     fn is_intact(&self, client: &Client, file: &str, path: &Path) -> bool {
         let is_intact = hashes_right(path).unwrap_or_else(|| {
             let announced = client.describe(&self.commit, file).ok().flatten().and_then(|remote| remote.bytes);
@@ -153,8 +153,8 @@ impl Repository {
         is_intact
     }
 
-    /// Makes the commit the one that is used without the Hub. Call this once every file is there, so that an update
-    /// that breaks off leaves the last whole model in use.
+    /// Records the commit as the one to use offline. Call this only after every file is downloaded, so that an
+    /// interrupted download leaves the last complete model in use.
     pub fn remember_commit(&self) {
         if let Err(error) = self.cache.set_commit(&self.revision, &self.commit) {
             tracing::warn!("the Hugging Face cache can't note the commit of {}: {error}", self.revision);
@@ -166,8 +166,12 @@ fn not_cached(cause: &str) -> String {
     format!("not in the Hugging Face cache, and {cause}")
 }
 
-/// Checks a small cached file against the name of the blob that it links to. Returns `None` where that can't tell.
+/// Checks a small cached file's hash against the name of the blob that it links to. Returns `None` if it can't be
+/// checked, for example because it is large or isn't a symlink.
 fn hashes_right(path: &Path) -> Option<bool> {
-    let blob = path.read_link().ok().filter(|_| path.metadata().is_ok_and(|stored| stored.len() <= REHASHED_BYTES))?;
+    let blob = path.read_link().ok()?;
+    if path.metadata().ok()?.len() > REHASHED_BYTES {
+        return None;
+    }
     matches_etag(path, blob.file_name()?.to_str()?).ok()?
 }

@@ -1,4 +1,4 @@
-//! How a model on the Hub is named: `owner/name`, then perhaps the path of a GGUF file, then perhaps `@revision`.
+//! Parses the name of a model on the Hub: `owner/name`, an optional path to a GGUF file, and an optional `@revision`.
 
 #[derive(Debug, PartialEq)]
 pub struct HubName<'a> {
@@ -27,7 +27,7 @@ fn is_id(name: &str) -> bool {
     name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
 }
 
-/// Revisions, file names and ETags become paths in the cache, and must stay inside it.
+/// Returns whether `path` stays inside its parent folder. Revisions, file names and ETags all become cache paths.
 pub fn is_inner_path(path: &str) -> bool {
     path.split('/').all(|part| !["", ".", ".."].contains(&part) && !part.contains(char::is_control))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use url::Url;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Some environments turn a timeout off with a huge number, which a deadline can't hold.
+/// Some environments disable a timeout by setting a huge number. We cap it so that the deadline doesn't overflow.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Settings {
@@ -14,9 +14,9 @@ pub struct Settings {
     pub token: Option<String>,
     pub cache: PathBuf,
     pub is_offline: bool,
-    /// How long the Hub may be silent when it is asked about a repository or a file.
+    /// The idle timeout for requests for a repository's or a file's metadata.
     pub metadata_timeout: Duration,
-    /// How long it may be silent in the middle of a download.
+    /// The idle timeout during a download.
     pub download_timeout: Duration,
 }
 

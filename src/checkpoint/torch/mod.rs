@@ -1,7 +1,7 @@
 //! Finds the tensors in a file that `torch.save` wrote.
 //!
-//! That is a zip archive without compression. Its pickle describes each tensor as a view of a storage, and each
-//! storage is a record of its own, so the values can be used where they lie.
+//! The file is an uncompressed zip archive. Its pickle describes each tensor as a view of a storage, and each storage
+//! is a separate zip record, so the values can be read in place.
 
 mod pickle;
 #[cfg(test)]
@@ -18,7 +18,7 @@ use zip::{CompressionMethod, ZipArchive};
 
 pub const FILE: &str = "pytorch_model.bin";
 
-/// The offsets that it returns count from the start of the file.
+/// Lists the tensors in the file, with offsets from the start of the file.
 pub fn list_tensors(file: &[u8]) -> Result<Vec<(String, TensorInfo)>, String> {
     let records = list_records(file)?;
     let content = |name: &str| records.get(name).map(|bytes| &file[bytes.clone()]);
@@ -34,7 +34,7 @@ pub fn list_tensors(file: &[u8]) -> Result<Vec<(String, TensorInfo)>, String> {
     Ok(tensors)
 }
 
-/// Returns where each record lies, by its name within the archive's one folder.
+/// Returns the byte range of each zip record, by its name without the archive's top-level folder.
 fn list_records(file: &[u8]) -> Result<BTreeMap<String, Range<usize>>, String> {
     let broken = |error: ZipError| format!("not a whole file of PyTorch 1.6 or later ({error})");
     let mut archive = ZipArchive::new(Cursor::new(file)).map_err(broken)?;
@@ -47,7 +47,9 @@ fn list_records(file: &[u8]) -> Result<BTreeMap<String, Range<usize>>, String> {
         }
         let bytes = record.data_start().and_then(|start| run_within(&(0..file.len()), start, record.compressed_size()));
         let bytes = bytes.ok_or_else(|| format!("its record {path} goes past the end of the file"))?;
-        records.extend(path.split_once('/').map(|(_, name)| (name.to_owned(), bytes)));
+        if let Some((_, name)) = path.split_once('/') {
+            records.insert(name.to_owned(), bytes);
+        }
     }
     Ok(records)
 }
@@ -56,7 +58,7 @@ fn place(view: View, storage: &Range<usize>) -> Result<TensorInfo, &'static str>
     const OUTSIDE: &str = "it goes past the end of its storage";
     let mut values = 1_usize;
     for (&size, &stride) in view.shape.iter().zip(&view.strides).rev() {
-        // A dimension of one is never stepped along, and PyTorch gives it any stride.
+        // The stride of a dimension of size one is never used, so PyTorch may store any value there.
         if size > 1 && stride != values {
             return Err("it is not contiguous; save the drafter again as safetensors");
         }
@@ -68,7 +70,7 @@ fn place(view: View, storage: &Range<usize>) -> Result<TensorInfo, &'static str>
     Ok(TensorInfo { dtype, shape: view.shape, data_offsets: (bytes.start, bytes.end) })
 }
 
-/// Returns `length` bytes from `offset` on, if `whole` has them.
+/// Returns the range of `length` bytes at `offset` within `whole`, or `None` if it doesn't fit.
 fn run_within(whole: &Range<usize>, offset: u64, length: u64) -> Option<Range<usize>> {
     let end = offset.checked_add(length).filter(|&end| end <= whole.len() as u64)?;
     Some(whole.start + offset as usize..whole.start + end as usize)

@@ -1,13 +1,13 @@
-//! Reads the pickle of a state dict as data. It knows only the few names that describe tensors, and calls nothing.
+//! Parses a pickled state dict without running any code. It accepts only the few globals that describe tensors.
 //!
-//! Tuples and dicts lie in flat lists, and values refer to them by index. So no pickle takes more than a fixed multiple
-//! of its length in memory, however it nests or repeats its parts.
+//! Tuples and dicts are stored in flat lists, and values refer to them by index. Memory use is therefore linear in the
+//! pickle's length, however deeply it nests or repeats its parts.
 
 use std::collections::{BTreeMap, HashMap};
 
 use safetensors::Dtype;
 
-/// A tensor takes about 150 bytes, and a drafter has a few dozen.
+/// The size limit for a pickle. Each tensor takes about 150 bytes in it, and a draft model has a few dozen tensors.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_DIMENSIONS: usize = 8;
 const DAMAGED: &str = "its pickle is damaged";
@@ -45,12 +45,12 @@ mod opcode {
 
 #[derive(Clone, Copy)]
 pub struct Storage<'a> {
-    /// The name of its record.
+    /// The name of the zip record that holds the values.
     pub key: &'a str,
     pub dtype: Dtype,
 }
 
-/// A tensor as its pickle describes it. The offset and the strides count values.
+/// A tensor as its pickle describes it. The offset and the strides are in elements, not bytes.
 pub struct View<'a> {
     pub storage: Storage<'a>,
     pub offset: usize,
@@ -60,7 +60,7 @@ pub struct View<'a> {
 
 #[derive(Clone, Copy)]
 enum Value<'a> {
-    /// `None` or a flag, which says nothing about a tensor's values.
+    /// `None` or a boolean, neither of which affects a tensor's values.
     Unused,
     Count(usize),
     Text(&'a str),
@@ -71,7 +71,7 @@ enum Value<'a> {
     RebuildParameter,
     StorageClass(Dtype),
     Storage(Storage<'a>),
-    /// It is the index of the tuple of its arguments.
+    /// A tensor, given by the index of the tuple of arguments to `_rebuild_tensor_v2`.
     Tensor(usize),
 }
 
@@ -83,7 +83,7 @@ struct Reader<'a> {
     marks: Vec<usize>,
     memo: HashMap<usize, Value<'a>>,
     tuples: Vec<Vec<Value<'a>>>,
-    /// Each has its keys and values in turn.
+    /// Each dict is a flat list of alternating keys and values.
     dicts: Vec<Vec<Value<'a>>>,
 }
 
@@ -131,7 +131,7 @@ impl<'a> Reader<'a> {
                     _ => return Err(DAMAGED.to_owned()),
                 }
             }
-            // This sets a dict's attributes, which hold only the versions of the modules.
+            // `BUILD` sets a dict's attributes. They hold only module versions, so we discard them.
             opcode::BUILD => {
                 self.pop()?;
                 if !matches!(self.stack.last(), Some(Value::Dict(_))) {
@@ -146,7 +146,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// Returns what an opcode leaves on the stack.
+    /// Executes an opcode that pushes a value, and returns that value.
     fn value(&mut self, code: u8) -> Result<Value<'a>, String> {
         Ok(match code {
             opcode::NONE | opcode::NEWTRUE | opcode::NEWFALSE => Value::Unused,
@@ -192,7 +192,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Returns what stands for a call's result.
+    /// Handles `REDUCE` by returning a value that describes the call's result, without making the call.
     fn reduce(&mut self) -> Result<Value<'a>, &'static str> {
         let arguments = self.pop_tuple()?;
         let function = self.pop()?;
@@ -204,7 +204,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The last two arguments serve training. A seventh would mark the values as negated or conjugated.
+    /// Reads the arguments of `_rebuild_tensor_v2`. The last two matter only for training. We refuse a seventh, because
+    /// it would mark the values as negated or conjugated.
     fn view(&self, arguments: usize) -> Option<View<'a>> {
         let [Value::Storage(storage), Value::Count(offset), shape, strides, _, _] = self.tuples[arguments][..] else {
             return None;
@@ -259,7 +260,7 @@ impl<'a> Reader<'a> {
         self.take(length)?.iter().rev().try_fold(0, append).ok_or(DAMAGED)
     }
 
-    /// Reads a signed integer. No size, stride or offset is negative.
+    /// Reads a signed integer and fails if it is negative, since no size, stride or offset can be.
     fn not_negative(&mut self, length: usize) -> Result<usize, &'static str> {
         let is_negative = self.rest.get(..length).and_then(|bytes| bytes.last()).is_some_and(|&high| high >= 0x80);
         if is_negative { Err(DAMAGED) } else { self.unsigned(length) }

@@ -18,11 +18,11 @@ struct Reader<'a> {
     /// The path of the part that is being read.
     path: String,
     references: References<'a>,
-    /// Up to draft 7, whatever is beside a `$ref` is ignored.
+    /// Up to draft 7 of JSON Schema, keywords beside a `$ref` are ignored.
     is_old_draft: bool,
 }
 
-/// Returns the parts that a value can meet, and the term of the whole schema.
+/// Returns the rules of every reachable subschema, and the term that stands for the whole schema.
 pub fn read(schema: &Value) -> Result<(Parts<'_>, Term)> {
     let mut reader = Reader {
         parts: vec![Vec::new()],
@@ -71,7 +71,8 @@ impl<'a> Reader<'a> {
         Term { part: self.parts.len() - 1, is_negated: false }
     }
 
-    /// `steps` lead to `schema` from the part that is being read, or from the root if they begin with `#`.
+    /// Returns the term for a subschema, and queues it if it is new. `steps` is its path for error messages, relative
+    /// to the current subschema unless it begins with `#`.
     fn term(&mut self, schema: &'a Value, steps: &str) -> Term {
         if let Value::Bool(holds) = schema {
             return if *holds { Term::ANY } else { Term::NONE };
@@ -92,23 +93,20 @@ impl<'a> Reader<'a> {
     }
 
     fn list(&mut self, list: &'a Value, keyword: &str) -> Option<Vec<Term>> {
-        Some(
-            list.as_array()?
-                .iter()
-                .enumerate()
-                .map(|(index, item)| self.term(item, &format!("{keyword}/{index}")))
-                .collect(),
-        )
+        let mut terms = Vec::new();
+        for (index, item) in list.as_array()?.iter().enumerate() {
+            terms.push(self.term(item, &format!("{keyword}/{index}")));
+        }
+        Some(terms)
     }
 
     fn named(&mut self, schema: &'a Value, keyword: &str) -> Option<Vec<(&'a str, Term)>> {
         let Some(map) = schema.get(keyword) else { return Some(Vec::new()) };
-        Some(
-            map.as_object()?
-                .iter()
-                .map(|(name, item)| (&**name, self.term(item, &format!("{keyword}/{name}"))))
-                .collect(),
-        )
+        let mut terms = Vec::new();
+        for (name, item) in map.as_object()? {
+            terms.push((name.as_str(), self.term(item, &format!("{keyword}/{name}"))));
+        }
+        Some(terms)
     }
 
     fn rules(&mut self, schema: &'a Value) -> Result<Vec<Rule<'a>>> {

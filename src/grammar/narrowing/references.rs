@@ -22,7 +22,7 @@ impl<'a> References<'a> {
     }
 
     fn index(&mut self, value: &'a Value, outer: &Url) {
-        // Every reference holds a copy of its base.
+        // Ids are limited in length, because every reference stores a copy of its base URL.
         const MAX_ID_BYTES: usize = 512;
         let join = |base: &Url, text: &str| {
             base.join(text.strip_suffix('#').filter(|rest| !rest.is_empty()).unwrap_or(text)).ok()
@@ -42,7 +42,9 @@ impl<'a> References<'a> {
             .into_iter()
             .flatten()
             .chain(value.as_object().into_iter().flat_map(|members| members.values()));
-        inner.for_each(|inner| self.index(inner, base));
+        for child in inner {
+            self.index(child, base);
+        }
     }
 
     pub fn target(&self, referrer: &Value) -> Option<&'a Value> {
@@ -52,7 +54,7 @@ impl<'a> References<'a> {
         }
         let pointer = percent_decode_str(url.fragment()?).decode_utf8_lossy().into_owned();
         url.set_fragment(None);
-        // Generators give ids to inner parts, and still mean the whole document by `#`.
+        // Some schema generators give ids to subschemas but still use `#` to mean the whole document.
         let in_document = || {
             self.root.pointer(&pointer).filter(|_| referrer["$ref"].as_str().is_some_and(|text| text.starts_with('#')))
         };
