@@ -11,8 +11,8 @@ use crate::engine::{Channel, Delta, Engine, Failure, OutputToken, Progress, Repl
 struct Choice {
     claim: Claim,
     own: Delta,
-    /// The bytes of the claimed reasoning and content that have been found true. An echo counts among them from the
-    /// start, since it is checked with the whole reply.
+    /// The number of bytes of the claimed reasoning and content that are verified so far. An echoed prompt counts as
+    /// verified from the start, since it is checked with the whole reply at the end.
     checked_bytes: [usize; 2],
 }
 

@@ -1,12 +1,12 @@
-//! Joins a stream's chunks into one reply, since where they were cut depends on the run.
+//! Joins a stream's chunks into one reply, because chunk boundaries vary from run to run.
 
 use serde_json::{Map, Value};
 
 use super::difference::{is_empty, quoted};
 
-/// Each chunk has a further part of these texts. Any other text is whole.
+/// These string fields are concatenated across chunks. Any other string is complete in one chunk.
 const GROWING_TEXTS: [&str; 5] = ["text", "content", "reasoning", "reasoning_content", "arguments"];
-/// A later chunk may have another value of these. Each other field that chunks repeat must stay the same.
+/// A later chunk may overwrite these fields. Any other field that chunks repeat must keep its value.
 const CHANGING: [&str; 7] = [
     "id",
     "model",
@@ -55,7 +55,7 @@ fn add(whole: &mut Value, part: Value, key: &str) -> Result<(), String> {
                 add(&mut items[place], item, "")?;
             }
         }
-        // A chat's stream has the prompt's ids in two chunks.
+        // A chat stream sends `prompt_token_ids` in two chunks, so that list isn't concatenated.
         (Value::Array(items), Value::Array(later)) if key != "prompt_token_ids" => items.extend(later),
         (Value::String(text), Value::String(later)) if GROWING_TEXTS.contains(&key) => *text += &later,
         (whole, part) if whole.is_null() || *whole == part => *whole = part,
@@ -64,7 +64,7 @@ fn add(whole: &mut Value, part: Value, key: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Some proxies repeat a finished choice, without its tokens, in the chunk that has the usage.
+/// Returns whether a choice carries output. Some proxies repeat a finished choice without any in the usage chunk.
 fn has_tokens(choice: &Value) -> bool {
     let paths = ["/text", "/token_ids", "/logprobs", "/delta/content", "/delta/reasoning_content", "/delta/tool_calls"];
     paths.iter().filter_map(|path| choice.pointer(path)).any(|part| !is_empty(part))

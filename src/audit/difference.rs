@@ -1,13 +1,13 @@
 //! Finds where a recorded reply differs from the one that the server would give.
 //!
-//! Everything is compared, but for the two short lists below. Clients add nulls and drop what is empty, so null, an empty
-//! text, an empty list and no field at all count as the same.
+//! Every field is compared, with the exceptions in `VARYING` and `EXTENSIONS`. Clients add nulls and drop empty values,
+//! so null, an empty string, an empty list and a missing field all count as equal.
 
 use serde_json::{Map, Value};
 
 use super::verdict::Verdict;
 
-/// These differ from run to run, or from server to server.
+/// These fields are ignored, because they differ from run to run or from server to server.
 const VARYING: [&str; 14] = [
     "id",
     "item_id",
@@ -24,7 +24,7 @@ const VARYING: [&str; 14] = [
     "cache_read_input_tokens",
     "provider_specific_fields",
 ];
-/// OpenAI's and Anthropic's formats lack these, so a client may drop them. If they are there, they must be true.
+/// OpenAI's and Anthropic's formats lack these fields, so a client may drop them. If present, they must be correct.
 const EXTENSIONS: [&str; 10] = [
     "seed",
     "token_id",
@@ -39,7 +39,7 @@ const EXTENSIONS: [&str; 10] = [
 ];
 /// Without one of these, a reply that should have it can't be checked.
 const NEEDED: [&str; 5] = ["status", "choices", "logprobs", "finish_reason", "usage"];
-/// A server's flags can add these to a reply.
+/// A reply has these fields only if the server was started with certain flags.
 const OF_FLAGS: [&str; 2] = ["routed_experts", "sampling_mask"];
 const QUOTED_BYTES: usize = 40;
 
@@ -47,8 +47,8 @@ pub fn is_empty(value: &Value) -> bool {
     value.is_null() || *value == "" || value.as_array().is_some_and(Vec::is_empty)
 }
 
-/// Returns what the differences come to, a false claim before one that can't be checked. The ids of calls follow from the
-/// seed, so they are compared only if the record `has_seed`.
+/// Compares two replies, and returns `None` if they agree. A wrong value takes precedence over one that can't be
+/// checked. Tool call ids are derived from the seed, so they are compared only if `has_seed` is set.
 pub fn judge(recorded: &Value, own: &Value, has_seed: bool) -> Option<Verdict> {
     let mut comparison = Comparison { has_seed, doubt: None };
     let difference = comparison.values(recorded, own, "").err();
@@ -57,7 +57,7 @@ pub fn judge(recorded: &Value, own: &Value, has_seed: bool) -> Option<Verdict> {
 
 struct Comparison {
     has_seed: bool,
-    /// The first thing that the record lacks for a verdict.
+    /// The first reason found why the record can't be fully checked.
     doubt: Option<String>,
 }
 
@@ -85,7 +85,7 @@ impl Comparison {
         members: &Map<String, Value>,
         path: &str,
     ) -> Result<(), String> {
-        // The keys of a completion's alternatives are tokens, even if one is spelled like a field.
+        // In a completion's `top_logprobs`, the keys are tokens, even if one is spelled like a field name.
         let has_fields = !(path.contains("top_logprobs[") && members.values().all(Value::is_number));
         let added = claimed.keys().filter(|key| !members.contains_key(*key));
         for key in members.keys().chain(added).map(String::as_str) {
@@ -95,7 +95,7 @@ impl Comparison {
             match key {
                 _ if !has_fields => self.values(recorded, own, &path)?,
                 _ if self.varies(key, members) || (is_empty(recorded) && is_empty(own)) => {}
-                // A call's input is the model's own, so not even a null may be added or left out.
+                // A tool call's input is model output, so it must match exactly, including any nulls.
                 "input" if recorded != own => return Err(mismatch(recorded, own, &path)),
                 "input_tokens" => self.values(&with_cached(claimed), &with_cached(members), &path)?,
                 _ if is_empty(recorded) && NEEDED.contains(&key) => self.doubts(format!("the reply lacks `{path}`")),
@@ -112,7 +112,8 @@ impl Comparison {
     fn varies(&self, key: &str, object: &Map<String, Value>) -> bool {
         let is_call = object.contains_key("function") || object.get("type").is_some_and(|kind| kind == "tool_use");
         let is_call_id = key == "call_id" || (key == "id" && is_call);
-        // A stream opens before any weights have decided a token. The final fingerprint is checked on its own.
+        // A stream's opening event is sent before any token is sampled, so its fingerprint is ignored. The final
+        // fingerprint is checked separately.
         let is_opening = object.get("status").is_some_and(|status| status == "in_progress")
             || (object.contains_key("stop_sequence") && object.get("stop_reason").is_some_and(Value::is_null));
         if is_call_id { !self.has_seed } else { VARYING.contains(&key) || (key == "system_fingerprint" && is_opening) }
@@ -123,12 +124,14 @@ impl Comparison {
     }
 }
 
-/// `stop_reason` is Anthropic's own field, and an extension beside OpenAI's `finish_reason`.
+/// `stop_reason` is a standard field in Anthropic's format, but an extension when it is beside OpenAI's
+/// `finish_reason`.
 fn is_extension(key: &str, object: &Map<String, Value>) -> bool {
     EXTENSIONS.contains(&key) || (key == "stop_reason" && object.contains_key("finish_reason"))
 }
 
-/// Returns a usage's input tokens. Anthropic's format counts the cached ones apart, and only the sum is the same in every run.
+/// Returns the total input tokens. Anthropic's format counts cached tokens separately, and only the sum is
+/// reproducible.
 fn with_cached(usage: &Map<String, Value>) -> Value {
     let count = |key| usage.get(key).and_then(Value::as_u64);
     count("input_tokens").map(|tokens| tokens.saturating_add(count("cache_read_input_tokens").unwrap_or(0))).into()

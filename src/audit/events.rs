@@ -1,5 +1,5 @@
-//! Reads the typed events of `/v1/responses` and `/v1/messages`: the whole reply that they claim, and the form in which two
-//! streams can be compared.
+//! Reads the streamed events of `/v1/responses` and `/v1/messages`. It rebuilds the whole reply from them, and
+//! normalizes streams so that two can be compared.
 
 use serde_json::{Value, json};
 
@@ -12,7 +12,7 @@ fn extend(whole: &mut Value, part: &Value) {
     }
 }
 
-/// Returns a member of `value`, which is made an object if it is none.
+/// Returns the field `key` of `value`, first replacing `value` with an empty object if it isn't an object.
 fn member<'a>(value: &'a mut Value, key: &str) -> &'a mut Value {
     if !value.is_object() {
         *value = json!({});
@@ -20,11 +20,11 @@ fn member<'a>(value: &'a mut Value, key: &str) -> &'a mut Value {
     &mut value[key]
 }
 
-/// The members of a delta event that have a further part of a text or a list.
+/// The fields of a delta event that carry the next part of a text or a list.
 const GROWING_PATHS: [&str; 5] = ["/delta", "/delta/text", "/delta/thinking", "/delta/partial_json", "/logprobs"];
 
-/// Merges each run of deltas into one event, since where they were cut depends on the run. Deltas that differ in anything
-/// else stay apart, and so don't match a true stream.
+/// Merges consecutive deltas into one event, because their boundaries vary from run to run. Deltas that differ in any
+/// other field stay separate, and so won't match the replayed stream.
 pub fn merge_deltas(events: Vec<Value>) -> Value {
     let mut merged: Vec<Value> = Vec::new();
     for mut event in events.into_iter().filter(|event| event["type"] != "ping") {
@@ -60,7 +60,7 @@ fn without_parts(event: &Value) -> Value {
     rest
 }
 
-/// The texts are taken from the deltas, since those are what a client has read.
+/// Rebuilds a Responses API reply. Its texts are taken from the deltas, since those are what a client has read.
 pub fn join_response(events: &[Value]) -> Value {
     let mut response =
         events.iter().rfind(|event| event["response"].is_object()).map_or(json!({}), |event| event["response"].clone());
@@ -98,9 +98,9 @@ pub fn join_message(events: &[Value]) -> Value {
             }
             (Some("message_delta" | "error"), _) => {
                 let fields = [event, &event["delta"]].into_iter().filter_map(Value::as_object).flatten();
-                fields
-                    .filter(|(key, _)| *key != "type" && *key != "delta")
-                    .for_each(|(key, value)| message[key] = value.clone());
+                for (key, value) in fields.filter(|(key, _)| *key != "type" && *key != "delta") {
+                    message[key] = value.clone();
+                }
             }
             _ => {}
         }

@@ -1,7 +1,8 @@
 //! Checks recorded replies against a model.
 //!
-//! A request is run again with its recorded tokens as the draft. A true reply is kept whole, so its rows go through the
-//! model as a prompt's do, and the server's own code says where it ends and how it is written.
+//! Each request is replayed with its recorded tokens as draft tokens. For a genuine reply, every draft token is
+//! accepted, so the check runs in large chunks like a prefill. The server's own code decides where the reply ends and
+//! how it is formatted.
 
 mod check;
 mod chunks;
@@ -26,7 +27,7 @@ use crate::progress::Progress;
 
 /// Each step checks up to this many tokens of one choice.
 const DRAFT_TOKENS: usize = 63;
-/// This many records are checked at once, which fills the steps.
+/// This many records are checked concurrently, to keep the batches full.
 const OPEN_RECORDS: usize = 64;
 
 pub fn engine_options(token_budget: usize) -> EngineOptions {
@@ -40,7 +41,7 @@ struct OpenRecord {
     state: Result<Check, Verdict>,
 }
 
-/// Writes a line to `findings` for each record that doesn't hold, in the file's order.
+/// Audits the file, and writes a line to `findings` for each record that fails or can't be checked, in file order.
 pub fn run(
     engine: &mut Engine,
     service: &Arc<Service>,

@@ -1,8 +1,8 @@
-//! JSON doesn't tell 1 from 1.0, and some tools write every number as a float.
+//! Normalizes numbers, because JSON doesn't distinguish 1 from 1.0 and some tools write every number as a float.
 
 use serde_json::Value;
 
-/// A float up to this size names one integer.
+/// Floats represent every integer up to this size exactly.
 const LARGEST_EXACT: f64 = (1_u64 << 53) as f64;
 
 /// Turns each float that is a whole number into an integer.

@@ -16,13 +16,13 @@ const MIXED_WEIGHTS: &str = "the weights changed during the reply";
 pub struct Record {
     pub path: String,
     pub request: Value,
-    /// A stream's chunks or events are joined.
+    /// The reply. For a stream, this is the result of joining its chunks or events.
     pub reply: Value,
-    /// The events of a typed stream, each run of deltas merged.
+    /// The events of a Responses or Messages stream, with consecutive deltas merged.
     events: Option<Value>,
     /// True for a stream of chunks whose request didn't ask for the usage, and which has none.
     omits_usage: bool,
-    /// The request had no seed, so the server chose them.
+    /// True if the request had no seed, so that the server chose one for each choice.
     was_unseeded: bool,
     has_seed: bool,
 }
@@ -30,14 +30,14 @@ pub struct Record {
 /// What a choice says that the model generated.
 pub enum Claim {
     Tokens(Vec<u32>),
-    /// Without ids, tokens that show in no text are known only from the logprobs and the usage.
+    /// The reply has no token ids. Tokens that don't appear in the text then show only in the logprobs and the usage.
     Text {
         reasoning: String,
         content: String,
     },
 }
 
-/// Returns whether a route's reply is a list of items or blocks, and its stream typed events.
+/// Returns true for the Responses and Messages APIs, which reply with items or blocks and stream typed events.
 fn is_typed(path: &str) -> bool {
     [responses::PATH, messages::PATH].contains(&path)
 }
@@ -47,7 +47,7 @@ fn unknown<T>(cause: impl Into<String>) -> Result<T, Verdict> {
 }
 
 impl Record {
-    /// The request comes out as it must be run again: with the reply's seed, and under this model's name.
+    /// Parses a record, and prepares its request for replay: it gets the reply's seed and is directed at this model.
     pub fn read(line: &str, service: &Service) -> Result<Self, Verdict> {
         let mut json = parse_json(line).map_err(Verdict::Unknown)?;
         let mut take = |key: &str| json.get_mut(key).map(Value::take).unwrap_or_default();
@@ -56,7 +56,8 @@ impl Record {
         else {
             return unknown("a record needs a `path`, a `request` and a `reply`");
         };
-        // A number's spelling can reach the prompt through a tool's schema, so a request that is untouched stays so.
+        // The spelling of a number can reach the prompt through a tool's schema, so we normalize the request only if
+        // the reply shows that the record's numbers were rewritten.
         if numbers::were_rewritten(&reply) {
             numbers::normalize(&mut request);
         }
@@ -81,7 +82,7 @@ impl Record {
                 let asked =
                     ["include_usage", "continuous_usage_stats"].map(|key| request["stream_options"][key] == true);
                 omits_usage = asked == [false; 2] && joined["usage"].is_null();
-                // A server may add the usage unasked, so the true stream always has it.
+                // A server may send the usage without being asked, so the replayed stream always includes it.
                 request["stream_options"] = json!({"include_usage": true});
                 joined
             }
@@ -148,7 +149,7 @@ impl Record {
         }
     }
 
-    /// A reply of the other routes is itself the one choice.
+    /// Returns false for the Responses and Messages APIs, where the reply itself is the only choice.
     fn has_choices(&self) -> bool {
         !is_typed(&self.path)
     }
@@ -172,7 +173,7 @@ impl Claim {
         }
     }
 
-    /// `lists` have an entry for each generated token.
+    /// Collects the token ids from `lists`, which together have one logprob entry for each generated token.
     fn of_entries<'a>(lists: impl Iterator<Item = &'a Value>) -> Option<Vec<u32>> {
         let placed = |entry: &Value| Some((entry["position"].as_u64()?, u32::deserialize(&entry["token_id"]).ok()?));
         let mut tokens = lists.filter_map(Value::as_array).flatten().map(placed).collect::<Option<Vec<_>>>()?;
@@ -190,29 +191,28 @@ impl Claim {
                 parts().filter(|part| (part["type"] == "reasoning_text" || part["type"] == "thinking") == is_reasoning);
             of_side.filter_map(|part| part["text"].as_str().or(part["thinking"].as_str())).collect()
         };
-        Vec::deserialize(&reply["token_ids"])
-            .ok()
-            .or_else(of_entries)
-            .map_or_else(|| Self::Text { reasoning: text(true), content: text(false) }, Self::Tokens)
+        match Vec::deserialize(&reply["token_ids"]).ok().or_else(of_entries) {
+            Some(tokens) => Self::Tokens(tokens),
+            None => Self::Text { reasoning: text(true), content: text(false) },
+        }
     }
 
     fn of(choice: &Value, has_echo: bool) -> Self {
         let ids = |list: &Value| Vec::deserialize(list).ok();
         let of_lists = || ids(&choice["logprobs"]["token_ids"]).filter(|_| !has_echo);
-        // A client may have dropped `other`, which is no field of OpenAI's.
+        // A client may have dropped `other`, which isn't part of OpenAI's format. The entries are then incomplete.
         let of_entries = || {
-            Self::of_entries(
-                choice["logprobs"].as_object().filter(|_| choice["logprobs"]["other"].is_array())?.values(),
-            )
+            let lists = choice["logprobs"].as_object()?;
+            if choice["logprobs"]["other"].is_array() { Self::of_entries(lists.values()) } else { None }
         };
         let text = |values: [&Value; 2]| values.into_iter().find_map(Value::as_str).unwrap_or_default().to_owned();
         let message = &choice["message"];
-        ids(&choice["token_ids"]).or_else(of_lists).or_else(of_entries).map_or_else(
-            || Self::Text {
+        match ids(&choice["token_ids"]).or_else(of_lists).or_else(of_entries) {
+            Some(tokens) => Self::Tokens(tokens),
+            None => Self::Text {
                 reasoning: text([&message["reasoning_content"], &message["reasoning"]]),
                 content: text([&message["content"], &choice["text"]]),
             },
-            Self::Tokens,
-        )
+        }
     }
 }

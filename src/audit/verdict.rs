@@ -8,7 +8,7 @@ pub enum Verdict {
         tokens: usize,
     },
     Fails(String),
-    /// The record may be true or false.
+    /// The record can't be checked, for the given reason.
     Unknown(String),
 }
 
@@ -19,7 +19,7 @@ impl Verdict {
             Self::Fails(cause) => ("fails", cause),
             Self::Unknown(cause) => ("can't be checked", cause),
         };
-        // A cause may quote the record, which must not be able to forge a line.
+        // A cause may quote the record, so we remove control characters to keep it from forging a line of output.
         writeln!(findings, "line {line} {verdict}: {}", cause.replace(char::is_control, " "))
     }
 }
@@ -35,7 +35,10 @@ pub struct Tally {
 impl Tally {
     pub fn add(&mut self, verdict: &Verdict) {
         match verdict {
-            Verdict::Holds { tokens } => (self.held, self.tokens) = (self.held + 1, self.tokens + tokens),
+            Verdict::Holds { tokens } => {
+                self.held += 1;
+                self.tokens += tokens;
+            }
             Verdict::Fails(_) => self.failed += 1,
             Verdict::Unknown(_) => self.unknown += 1,
         }

@@ -74,7 +74,8 @@ impl Corpus {
     }
 }
 
-/// Trainers' data sets have these beside a `prompt` or `messages`.
+/// Training data sets may have these fields beside `prompt` or `messages`. We refuse them, since they wouldn't be
+/// scored.
 const UNSCORED_FIELDS: [&str; 5] = ["completion", "chosen", "rejected", "tools", "chat_template_kwargs"];
 
 fn parse(line: &str) -> Result<Content, String> {

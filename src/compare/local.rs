@@ -9,8 +9,8 @@ use crate::engine::{Engine, EngineBuilder, EngineOptions, Outputs, PromptScores,
 pub struct LocalModel(pub Engine);
 
 impl LocalModel {
-    /// Starts an engine in which each step but a text's last feeds `step_rows` positions, so that two models can go
-    /// through a text together.
+    /// Starts an engine that prefills a text in chunks of `step_rows` tokens, so that two models can advance through it
+    /// in lockstep.
     pub fn new(model: EngineBuilder, step_rows: usize) -> Self {
         // The prefix cache is off, because a cached position would get no row of logits.
         Self(model.build(&EngineOptions { prefix_cache: false, ..EngineOptions::with_token_budget(step_rows) }))

@@ -118,13 +118,14 @@ fn compare_window(
     tokens: &[u32],
     mut each: impl FnMut(usize, Divergence) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    // The last token is only predicted, and so needs no row.
+    // The last token is only predicted, so it isn't fed to the model.
     let fed = &tokens[..tokens.len() - 1];
     let listed = match candidate {
         Candidate::Local(_) => Vec::new(),
         Candidate::Remote(model) => model.score(tokens)?,
     };
-    // With LongRoPE, the rows within the original context come from a pass that ends there.
+    // LongRoPE's frequencies depend on the sequence length, so positions within the original context are scored in a
+    // separate pass that ends there.
     let of_candidate = if let Candidate::Local(model) = candidate { model.0.info().short_rope_tokens } else { None };
     let short_ends = [reference.0.info().short_rope_tokens, of_candidate].into_iter().flatten();
     let pass_ends: BTreeSet<usize> = short_ends.filter(|&end| end < fed.len()).chain([fed.len()]).collect();

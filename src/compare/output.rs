@@ -1,4 +1,4 @@
-//! Takes each token's result as it comes, and writes the three files.
+//! Collects each token's result, and writes `tokens.jsonl`, `summary.json` and `report.html`.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};

@@ -1,4 +1,4 @@
-//! `report.html`: one page with no script and nothing fetched.
+//! Renders `report.html`, a self-contained page without scripts.
 
 use minijinja::Environment;
 use minijinja::value::Serde;

@@ -40,7 +40,7 @@ impl Passages {
             open.line == line && open.tokens.len() < PASSAGE_TOKENS + if mid_character { 4 } else { 0 }
         };
         if !self.kept.last().is_some_and(goes_on) {
-            // Trimming now and then, rather than each time, keeps the work for a token constant.
+            // Trimming only occasionally keeps the amortized cost per token constant.
             if self.shown_tokens > 2 * SHOWN_TOKENS {
                 self.trim();
             }

@@ -10,7 +10,8 @@ use super::Error;
 use crate::engine::ModelInfo;
 
 const TIMEOUT: Duration = Duration::from_secs(1800);
-/// The remote server is asked to echo this text's token ids. With another tokenizer, it would give other text.
+/// The remote server is asked to echo this text's token ids. If it has another tokenizer, the text comes back
+/// different.
 const PROBE: &str = "The quick brown fox, aged 1,234, jumps over the lazy dog's kennel:\n  naïve_code(λ) == \"日本語\"";
 
 pub struct RemoteModel {
@@ -72,7 +73,7 @@ impl RemoteModel {
         format!("{} at {}", self.model, self.shown_url())
     }
 
-    /// Reports are passed around, so they must not have a password.
+    /// Returns the URL without its credentials, because reports get shared.
     fn shown_url(&self) -> String {
         let authority = self.url.parse::<ureq::http::Uri>().ok().and_then(|uri| uri.authority().cloned());
         match authority.as_ref().and_then(|authority| authority.as_str().rsplit_once('@')) {

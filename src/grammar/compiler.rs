@@ -23,7 +23,8 @@ const MAX_EXPANDED_BYTES: usize = 4 << 20;
 const MAX_SYMBOLS: usize = 100_000;
 /// Each lexer state takes a kilobyte or two in every sequence.
 const MAX_LEXER_STATES: usize = 100_000;
-/// Recursive GBNF is parsed character by character. This many parser items take about 15 ms, as long as the lexer may.
+/// Recursive GBNF is parsed character by character. This many parser items take about 15 ms, like the lexer's own
+/// limit.
 const MAX_ITEMS_PER_MASK: usize = 300_000;
 const MAX_ITEMS_PER_POSITION: usize = 12_000;
 /// The compiler needs a deep stack: it recurses along references, and the largest source can chain tens of thousands.
@@ -74,8 +75,8 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
     /// Returns the grammar from the cache, or compiles it. Compiling may take long, so call this neither on an async
     /// thread nor on the engine's thread.
     ///
-    /// `charge` is asked for the memory to compile, and then for that of the result, which stays charged while any
-    /// request or the cache holds it. The tenant's cache is cut down to `cache_bytes`.
+    /// `charge` is called to reserve memory, first for compiling and then for the result. The result stays charged
+    /// while any request or the cache holds it. The tenant's cache is trimmed to `cache_bytes`.
     pub fn get<Shortage>(
         &self,
         tenant: Tenant,
@@ -97,7 +98,8 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
                 let mut time = Duration::ZERO;
                 let compiled = match lark.and_then(|lark| self.build(source, lark, &translation, &mut time, charge)) {
                     Err(CompileError::Source(_) | CompileError::Compiler(_)) if source.has_schema() => {
-                        let (narrowing, mut translation) = (charge(NARROWING_BYTES)?, Translation::narrowing());
+                        let narrowing = charge(NARROWING_BYTES)?;
+                        let mut translation = Translation::narrowing();
                         let lark = on_a_deep_stack(&mut time, || source.lark(&mut translation))
                             .map_err(CompileError::Source)?;
                         drop(narrowing);
@@ -111,7 +113,9 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
 
         let mut latest = self.cache.entry(tenant).or_default();
         latest.retain(|(known, _)| *known != key);
-        latest.extend((compiled.bytes <= cache_bytes).then(|| (key, Arc::clone(&compiled))));
+        if compiled.bytes <= cache_bytes {
+            latest.push_back((key, Arc::clone(&compiled)));
+        }
         while latest.len() > CACHED_PER_TENANT || latest.iter().map(|(_, kept)| kept.bytes).sum::<usize>() > cache_bytes
         {
             latest.pop_front();
@@ -147,10 +151,10 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
     fn compile(&self, lark: String) -> Result<TokenParser, String> {
         let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
         let parser = factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(|error| error.to_string())?;
-        // A plain clone shares the lexer, so every sequence finds the states of the first mask made.
+        // A shallow clone shares the lexer, so the states that this first mask builds are ready for every sequence.
         let mut matcher = Matcher::new(Ok(parser.clone()));
         check_forced_text(&mut matcher).map_err(|error| error.to_string())?;
-        // Some faults show only in the first mask.
+        // Some errors in a grammar appear only when the first mask is computed.
         matcher.compute_mask_or_eos().map_err(short_cause)?;
         Ok(parser)
     }
@@ -172,7 +176,7 @@ impl<Tenant: Eq + Hash + Send + Sync> Grammars<Tenant> {
     }
 }
 
-/// Runs `work`, and adds the processor time that it took to `time`. Its thread has the caller's priority.
+/// Runs `work` on a thread with a large stack and the caller's priority, and adds its CPU time to `time`.
 fn on_a_deep_stack<T: Send>(time: &mut Duration, work: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("grammar".to_owned()).stack_size(STACK_BYTES);

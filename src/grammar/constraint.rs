@@ -10,7 +10,7 @@ use super::distinct::{DistinctItems, is_structural};
 use super::size::GrowthMeter;
 use crate::text::{ClosingMatch, Next, Part, Thinking, TokenBytes};
 
-/// Text that a grammar forces is limited in length, because it is tokenized anew for each token, within the step.
+/// Text that a grammar forces is limited in length, because it is retokenized after each token, during the engine step.
 pub(super) const MAX_FORCED_BYTES: usize = 4096;
 
 /// Says why a sequence can't go on through its grammar.
@@ -33,7 +33,8 @@ pub(super) struct Alphabet {
 }
 
 impl Alphabet {
-    /// Returns the tokens that would end a spelled marker and begin the answer, where the grammar couldn't check it.
+    /// Returns the tokens that would end a plain-text reasoning marker and run on into the answer, where the grammar
+    /// couldn't check them.
     fn overrunning(&self, found: ClosingMatch) -> &[u32] {
         let after = |count| {
             let ids = 0..self.tokens.vocabulary() as u32;
@@ -42,7 +43,8 @@ impl Alphabet {
         &self.overrunning_ids.get_or_init(|| std::array::from_fn(after))[found.0]
     }
 
-    /// Takes the tokens that repeat an item out of `mask`. If those are all, the array is not the one that was meant.
+    /// Masks out the tokens that would repeat an array item. If that would leave no token, the mask is left unchanged,
+    /// because the array only looks like one with `uniqueItems`.
     fn forbid_repetitions(&self, distinct: &DistinctItems, mask: &mut [u32]) {
         let bytes = |id: u32| self.tokens.bytes(id);
         let structural = self
@@ -51,16 +53,18 @@ impl Alphabet {
         let allowed = structural.iter().filter(|&&id| mask[id as usize / 32] >> (id % 32) & 1 == 1);
         let repeating = Vec::from_iter(allowed.filter(|&&id| !distinct.allows(bytes(id))));
         if repeating.len() < mask.iter().map(|word| word.count_ones() as usize).sum::<usize>() {
-            repeating.into_iter().for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
+            for &id in repeating {
+                mask[id as usize / 32] &= !(1 << (id % 32));
+            }
         }
     }
 }
 
-/// Whatever stands for memory that was charged. Dropping it ends the charge.
+/// A guard for memory that was charged to a budget. Dropping it releases the charge.
 pub type Charged = Box<dyn Send + Sync>;
 
 pub(super) struct Compiled {
-    /// This parser is at the grammar's start, and its lexer has the states of the first mask.
+    /// A parser at the start of the grammar. Its lexer already has the states that the first mask needs.
     pub fresh: Mutex<TokenParser>,
     pub distinct: Option<DistinctItems>,
     pub bytes: usize,
@@ -77,7 +81,7 @@ pub struct Grammar {
 }
 
 impl Grammar {
-    /// Returns the memory that a sequence's own copy takes at its start, and one more for a draft.
+    /// Returns the initial memory that one sequence needs: its own copy of the parser, and another for draft tokens.
     pub fn sequence_bytes(&self) -> usize {
         2 * self.compiled.copy_bytes
     }
@@ -94,8 +98,8 @@ impl Grammar {
     }
 }
 
-/// A matcher whose clones each have their own lexer. A shared lexer would be locked between threads, and a draft that
-/// used up its budget would fail the sequence.
+/// A matcher whose clones each have their own lexer. A shared lexer would need a lock between threads, and draft tokens
+/// that exceeded its limits would fail the sequence too.
 struct OwnMatcher(Matcher);
 
 impl Clone for OwnMatcher {
@@ -158,14 +162,18 @@ impl Constraint {
                 mask.resize(words, u32::MAX);
                 let overrunning =
                     self.thinking.closing_match().map_or(&[][..], |found| self.alphabet.overrunning(found));
-                end_ids.iter().chain(overrunning).for_each(|&id| mask[id as usize / 32] &= !(1 << (id % 32)));
+                for &id in end_ids.iter().chain(overrunning) {
+                    mask[id as usize / 32] &= !(1 << (id % 32));
+                }
             }
             Next::OneOf(_) => mask.resize(words, 0),
             _ => {
                 let allowed =
                     self.matcher.0.compute_mask_or_eos().map_err(|error| GrammarError::Matcher(short_cause(error)))?;
                 mask.extend(&allowed.as_slice()[..words]);
-                self.distinct.iter().for_each(|distinct| self.alphabet.forbid_repetitions(distinct, mask));
+                if let Some(distinct) = &self.distinct {
+                    self.alphabet.forbid_repetitions(distinct, mask);
+                }
             }
         }
         let besides = match &next {
@@ -174,19 +182,23 @@ impl Constraint {
             Next::AnswerOrBlank => blank_ids,
             Next::Reasoning | Next::Answer => &[],
         };
-        besides.iter().for_each(|&id| mask[id as usize / 32] |= 1 << (id % 32));
+        for &id in besides {
+            mask[id as usize / 32] |= 1 << (id % 32);
+        }
         Ok(())
     }
 
     /// Moves past `token`. An error stays in the matcher, and is returned when the next mask is written.
     pub fn advance(&mut self, token: u32) {
-        if self.thinking.place(token, false, &self.alphabet.tokens).part == Part::Answer && !self.matcher.0.is_stopped()
-        {
+        let part = self.thinking.place(token, false, &self.alphabet.tokens).part;
+        if part == Part::Answer && !self.matcher.0.is_stopped() {
             if let Ok(stats) = self.matcher.0.last_step_stats() {
                 self.growth.add_token(self.alphabet.tokens.bytes(token).len(), stats);
             }
             self.matcher.0.consume_token(token).ok();
-            self.distinct.iter_mut().for_each(|distinct| _ = distinct.push(self.alphabet.tokens.bytes(token)));
+            if let Some(distinct) = &mut self.distinct {
+                distinct.push(self.alphabet.tokens.bytes(token));
+            }
         }
         self.find_forced();
     }

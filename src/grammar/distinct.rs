@@ -1,7 +1,7 @@
-//! Keeps an array of strings or integers from repeating an item, which no grammar can do.
+//! Enforces `uniqueItems` for arrays of strings or integers while decoding, since a grammar can't express it.
 //!
-//! The array is known by the key before it, however a call's format joins the two. Text that only looks like such an array
-//! is watched too, which at worst rules out a repetition there.
+//! An array is recognized by the key before it, joined to it by any of the separators that tool call formats use. Text
+//! that only looks like such an array is tracked too, which at worst forbids a duplicate there.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ pub fn is_structural(bytes: &[u8]) -> bool {
         || bytes.iter().all(|byte| b"-0123456789".contains(byte) || byte.is_ascii_whitespace())
 }
 
-/// Any other byte may be escaped, or be white space around the key.
+/// Only letters and digits of a key are compared, since other bytes may be escaped or be white space around the key.
 fn is_compared(byte: &u8) -> bool {
     byte.is_ascii_alphanumeric()
 }
@@ -71,7 +71,7 @@ impl OpenArray {
 #[derive(Clone)]
 pub struct DistinctItems {
     keys: Arc<[Vec<u8>]>,
-    /// The last bytes that are compared with the keys.
+    /// The most recent letters and digits of the output, which are compared with the keys.
     tail: Vec<u8>,
     follows_joiner: bool,
     open: Vec<OpenArray>,
@@ -81,7 +81,7 @@ impl DistinctItems {
     /// The empty key stands for any array.
     pub fn new<'a>(keys: impl Iterator<Item = &'a str>) -> Self {
         let ending = |key: &str| {
-            // An escape would add letters, so a key with control characters can't be known.
+            // Escaping a control character adds letters, so such a key can't be recognized and matches every array.
             let bytes = Vec::from_iter(key.bytes().filter(|byte| is_compared(byte) && !key.contains(char::is_control)));
             bytes[bytes.len().saturating_sub(KEY_BYTES)..].to_vec()
         };
@@ -99,7 +99,9 @@ impl DistinctItems {
                 self.open.push(OpenArray::default());
             }
             self.follows_joiner = JOINERS.contains(byte) || (self.follows_joiner && byte.is_ascii_whitespace());
-            self.tail.extend(Some(byte).filter(|byte| is_compared(byte)));
+            if is_compared(byte) {
+                self.tail.push(*byte);
+            }
         }
         self.tail.drain(..self.tail.len().saturating_sub(KEY_BYTES));
         is_distinct

@@ -1,7 +1,7 @@
 //! Measures how long a Lark grammar's definitions are once its terminals are written out.
 //!
-//! llguidance checks its limits only between the items of a definition, and joins them unchecked. A few levels of
-//! terminals that each repeat the last would take all memory, and a failed allocation can't be caught.
+//! llguidance checks its limits only between the items of a definition, and not when it joins them. A few levels of
+//! terminals that each repeat the previous one would exhaust memory, and a failed allocation can't be caught.
 
 use std::collections::HashMap;
 
@@ -47,7 +47,10 @@ fn definitions(mut text: &str) -> HashMap<&str, Definition<'_>> {
         }
         let definition = definitions.entry(current).or_default();
         definition.bytes += item.len();
-        definition.names.extend(Some(item).filter(|name| is_name && !name.contains(|c: char| c.is_ascii_lowercase())));
+        let is_terminal = is_name && !item.contains(|c: char| c.is_ascii_lowercase());
+        if is_terminal {
+            definition.names.push(item);
+        }
     }
     definitions
 }

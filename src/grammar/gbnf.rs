@@ -100,21 +100,27 @@ fn items(whole: &str) -> Result<Vec<Item<'_>>, String> {
 /// Returns, for each rule, whether it reaches no cycle and so is regular.
 fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
     let mut users = vec![Vec::new(); uses.len()];
-    uses.iter().enumerate().for_each(|(user, used)| used.iter().for_each(|&used| users[used].push(user)));
+    for (user, used) in uses.iter().enumerate() {
+        for &rule in used {
+            users[rule].push(user);
+        }
+    }
     let mut open: Vec<_> = uses.iter().map(Vec::len).collect();
     let mut settled: Vec<_> = (0..uses.len()).filter(|&rule| open[rule] == 0).collect();
     while let Some(rule) = settled.pop() {
         for &user in &users[rule] {
             open[user] -= 1;
-            settled.extend((open[user] == 0).then_some(user));
+            if open[user] == 0 {
+                settled.push(user);
+            }
         }
     }
     open.into_iter().map(|open| open == 0).collect()
 }
 
 /// Translates a GBNF grammar into Lark. Unlike GBNF, llguidance's lexer takes the longest terminal and never
-/// backtracks. The two agree if the whole text is one terminal, which is fast, or if each character is one, which
-/// recursion needs.
+/// backtracks. The two agree if the whole grammar is a single terminal, or if every character is its own terminal. We
+/// use the first form, which is fast, unless the grammar is recursive.
 pub fn to_lark(text: &str) -> Result<String, String> {
     let items = items(text)?;
     let mut numbers = HashMap::new();

@@ -1,4 +1,4 @@
-//! Structured output: grammars are compiled by llguidance, and say before each token which ones may come.
+//! Structured output. llguidance compiles each grammar, which then gives a mask of the allowed tokens at each step.
 
 mod compiler;
 mod constraint;

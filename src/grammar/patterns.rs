@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::subschemas::Node;
 
-/// `allOf` and `$ref` can bring any of a schema's patterns together in one object, so they are counted over all of it.
+/// This limit applies to the whole schema, because `allOf` and `$ref` can merge any of its patterns into one object.
 const MAX_PATTERNS: usize = 64;
 const MAX_PATTERN_BYTES: usize = 8192;
 const MAX_PAIRS: usize = 8192;

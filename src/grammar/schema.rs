@@ -22,7 +22,8 @@ const UNENFORCEABLE: [&str; 10] = [
 /// llguidance holds numbers as f64, and integer bounds as i64.
 const EXACT_INTEGERS: u64 = 1 << 53;
 const WIDEST_BOUND: f64 = 9.22e18;
-/// A large bound is tightened by this share. Several steps of an f64 cover both rounding and an exclusive bound.
+/// A large bound is tightened by this fraction. It is several ULPs of an f64, which covers rounding and exclusive
+/// bounds.
 const BOUND_MARGIN: f64 = 1e-15;
 const NOT_IN_FRAGMENT: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'[').add(b']').add(b'{').add(b'}').add(b'|').add(b'^');
@@ -52,7 +53,8 @@ pub fn enforceable(schema: &Value, patterns: &mut PatternBudget) -> Result<Value
             add_to_list(branch, "required", tag);
         }
     }
-    // Closing one of several parts of an object would shut out the others' properties.
+    // If an object is merged from several subschemas, `additionalProperties: false` in one would forbid the others'
+    // properties.
     if !has_merged_objects {
         visit(&mut schema, &mut |node| {
             close_object(node);
@@ -107,7 +109,7 @@ fn restate_numbers(node: &mut Node) -> Result<(), String> {
         }
         *value = (outward * reach.min(WIDEST_BOUND)).into();
         if reach < 0.0 {
-            // llguidance can't leave a range open on the far side of such a bound.
+            // llguidance can't handle an unbounded range that starts at such a large bound, so we add the other bound.
             node.entry(if outward < 0.0 { "maximum" } else { "minimum" }).or_insert((-outward * WIDEST_BOUND).into());
         }
     }
@@ -143,7 +145,7 @@ fn restate_tagged_union(node: &mut Node, tags: &mut Vec<(String, Value)>) {
     let pointers: Option<Vec<_>> = branches.and_then(|all| all.iter().map(|one| target(one.as_object()?)).collect());
     let (Some(tag), Some(pointers)) = (tag, pointers) else { return };
     tags.extend(pointers.into_iter().map(|pointer| (pointer, tag.clone())));
-    // llguidance can't follow a recursive reference that has anything beside it.
+    // llguidance can't follow a recursive `$ref` that has other keywords beside it.
     node.shift_remove("discriminator");
     let branches = node.shift_remove("oneOf");
     node.extend(branches.map(|branches| ("anyOf".to_owned(), branches)));

@@ -12,7 +12,7 @@ use super::patterns::PatternBudget;
 use super::{gbnf, schema};
 
 const MAX_SOURCE_BYTES: usize = 256 << 10;
-/// A schema that is narrowed loses its descriptions, so it may begin larger.
+/// The limit before narrowing is higher, because narrowing removes a schema's descriptions.
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 /// Matches a space, or a line break and its indentation. Without a bound, a model can emit white space until it is cut
 /// off.
@@ -32,14 +32,14 @@ pub struct Json {
     /// The schema must be a JSON object.
     pub schema: Value,
     pub spacing: JsonSpacing,
-    /// The name that is written before the value, if it is one of a call's parameters.
+    /// The parameter name that precedes the value, if the value is an argument of a tool call.
     pub key: String,
 }
 
 /// What one grammar's schemas share while they are translated.
 #[derive(Default)]
 pub(super) struct Translation {
-    /// Each schema is narrowed first. That takes a deep stack, and allows fewer replies, so it is the second try.
+    /// Whether to narrow each schema first. Narrowing needs a deep stack and allows fewer replies, so it is a fallback.
     pub narrows: bool,
     pub distinct_keys: BTreeSet<String>,
     patterns: PatternBudget,
@@ -115,7 +115,7 @@ impl Source {
         4 * MAX_SOURCE_BYTES + 24 * text_bytes
     }
 
-    /// Names the grammar in a cache. `lark` is its plain translation, if it has one.
+    /// Returns the grammar's cache key. `lark` is its translation without narrowing, if that succeeded.
     pub(super) fn digest(&self, salt: &str, lark: Option<&str>) -> [u8; 32] {
         let mut hasher = Sha256::new_with_prefix(Sha256::digest(salt));
         let mut add =
@@ -145,10 +145,8 @@ impl Source {
             Self::Regex(pattern) => format!("start: /{}/", llguidance::regex_to_lark(pattern, "d")),
             // The choices form one terminal, so that one choice may be a prefix of another.
             Self::Choice(texts) => {
-                format!(
-                    "start: CHOICE\nCHOICE: {}",
-                    texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | ")
-                )
+                let literals: Vec<_> = texts.iter().map(|text| literal(text)).collect();
+                format!("start: CHOICE\nCHOICE: {}", literals.join(" | "))
             }
             Self::Grammar(text) => {
                 check_size(text)?;
@@ -158,16 +156,15 @@ impl Source {
             Self::Framed(rules, frame) => {
                 let mut lark = String::new();
                 for JsonRule { name, title, json } in rules {
-                    lark += &format!(
-                        "{name}: {}\n",
-                        json.rule_body(translation).map_err(|cause| format!("{title}: {cause}"))?
-                    );
+                    let body = json.rule_body(translation).map_err(|cause| format!("{title}: {cause}"))?;
+                    lark += &format!("{name}: {body}\n");
                     check_size(&lark)?;
                 }
                 lark + frame
             }
         };
-        check_size(&lark).map(|()| lark)
+        check_size(&lark)?;
+        Ok(lark)
     }
 
     /// Restates llguidance's error about [`Self::lark`] in terms of what the user wrote.

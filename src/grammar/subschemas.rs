@@ -1,4 +1,4 @@
-//! Visits the parts of a JSON schema that a value can meet.
+//! Visits the reachable subschemas of a JSON schema.
 
 use std::collections::HashSet;
 
@@ -57,8 +57,8 @@ impl Walk<'_> {
     }
 }
 
-/// Calls `visitor` on every part that is reachable from `root`. A part that is both nested and referred to is visited
-/// more than once.
+/// Calls `visitor` on every subschema that is reachable from `root`. One that is both nested and the target of a `$ref`
+/// is visited more than once.
 pub fn visit(root: &mut Value, visitor: Visitor) -> Result<(), String> {
     let mut walk = Walk { visitor, pointers: vec![String::new()], has_other_references: false };
     let mut seen = HashSet::new();

@@ -1,4 +1,4 @@
-//! Writes the cases of arrays.
+//! Writes the array cases as schemas.
 
 use serde_json::{Value, json};
 
@@ -8,7 +8,7 @@ use super::validation::are_equal;
 use super::writing::{Form, Writer, placeholder};
 
 const MAX_PREFIX_ITEMS: usize = 256;
-/// Distinct items from a list are written as at most this many sequences of them.
+/// A `uniqueItems` array of enumerated values is written as at most this many alternatives.
 const MAX_SEQUENCES: usize = 256;
 
 fn sized(mut schema: Value, (least, most): (usize, usize)) -> Value {
@@ -22,10 +22,10 @@ fn sized(mut schema: Value, (least, most): (usize, usize)) -> Value {
     schema
 }
 
-/// Returns the arrays that have some of `values`, in their order, from the shortest on.
+/// Returns schemas for the arrays that are subsequences of `values`, shortest first.
 fn selections(values: &[Value], (least, most): (usize, usize)) -> Vec<Form> {
     let mut forms = Vec::from_iter((least == 0).then(|| json!({"const": []}).into()));
-    // Each is the indices of all items but the last.
+    // Each entry holds the indices of all of an array's items except the last.
     let mut beginnings = vec![Vec::new()];
     for length in 1..=most.min(values.len()) {
         let later = |beginning: &Vec<usize>| beginning.last().map_or(0, |last| last + 1)..values.len();
@@ -47,7 +47,7 @@ fn selections(values: &[Value], (least, most): (usize, usize)) -> Vec<Form> {
     forms
 }
 
-/// Returns true if a value that repeats an earlier one can always be made longer.
+/// Returns true if a duplicate item can always be made unique by generating more characters.
 fn is_extendable(case: &Case) -> bool {
     match case.kind {
         Kind::String => case.rules.iter().all(|rule| matches!(rule, Rule::Size(_, _, UNBOUNDED))),
@@ -99,7 +99,9 @@ impl<'a> Writer<'a> {
             if let Some(listed) = listed.or_else(|| few_integers(item, MAX_SEQUENCES)) {
                 self.solver.spend(listed.len() * (listed.len() + values.len()) / 8)?;
                 for value in listed {
-                    values.extend((!values.iter().any(|other| are_equal(other, &value))).then_some(value));
+                    if !values.iter().any(|other| are_equal(other, &value)) {
+                        values.push(value);
+                    }
                 }
             } else if is_extendable(item) {
                 extendable.extend(if item.kind == Kind::String {

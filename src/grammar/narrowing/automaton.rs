@@ -6,10 +6,10 @@ use llguidance::derivre::{Regex, RegexAst};
 
 const MAX_STATES: usize = 400;
 const MAX_TEXT_BYTES: usize = 24 << 10;
-/// This one stands for all characters past ASCII.
+/// This character represents all non-ASCII characters when we explore the automaton.
 const WIDE: char = 'é';
 
-/// Returns `None` if the language has an intersection or a complement.
+/// Writes a language directly as a regex. Returns `None` if it has an intersection or a complement.
 pub fn plain_text(language: &RegexAst) -> Option<String> {
     let texts = || language.get_args().iter().map(plain_text).collect::<Option<Vec<_>>>();
     Some(match language {
@@ -22,7 +22,8 @@ pub fn plain_text(language: &RegexAst) -> Option<String> {
     })
 }
 
-/// Validators disagree on whether digits and word characters end with ASCII, so those classes count as telling them apart.
+/// Returns true if the language treats all non-ASCII characters alike. Validators disagree on whether digits and word
+/// characters include non-ASCII ones, so those classes count as distinguishing between them.
 pub fn treats_wide_characters_alike(language: &RegexAst) -> bool {
     const SIGNS: [&str; 8] = [r"\s", r"\S", r"\p", r"\P", r"\x", r"\u", "(?i", "0-9"];
     match language {
@@ -44,7 +45,7 @@ fn class(letters: &[char]) -> String {
     if matches!(letters, [only] if only.is_ascii()) { inner } else { format!("[{inner}]") }
 }
 
-/// The branches of each edge, by its two states. State 0 is the start and state 1 the end.
+/// The regex alternatives on each edge, keyed by `(from, to)`. State 0 is the start and state 1 is the end.
 type Edges = BTreeMap<(usize, usize), Vec<String>>;
 
 fn explore(matcher: &mut Regex, with_wide: bool) -> Option<(Edges, usize)> {
@@ -57,12 +58,16 @@ fn explore(matcher: &mut Regex, with_wide: bool) -> Option<(Edges, usize)> {
             let next = matcher.transition_bytes(state, letter.encode_utf8(&mut [0; 4]).as_bytes());
             if !next.is_dead() {
                 let known = states.iter().position(|known| *known == next);
-                states.extend(known.is_none().then_some(next));
+                if known.is_none() {
+                    states.push(next);
+                }
                 letters.entry(known.unwrap_or(states.len() - 1)).or_default().push(letter);
             }
         }
         edges.extend(letters.iter().map(|(next, letters)| ((index + 2, next + 2), vec![class(letters)])));
-        edges.extend(matcher.is_accepting(state).then(|| ((index + 2, 1), vec![String::new()])));
+        if matcher.is_accepting(state) {
+            edges.insert((index + 2, 1), vec![String::new()]);
+        }
         index += 1;
         if states.len() > MAX_STATES {
             return None;
@@ -75,12 +80,13 @@ fn grouped(branches: &[String]) -> String {
     if let [only] = branches { only.clone() } else { format!("(?:{})", branches.join("|")) }
 }
 
-/// The result has no control characters, nor any past ASCII unless `with_wide`. It is `None` if it would be too long.
+/// Writes the automaton as a regex, or returns `None` if that would be too long. The regex matches only printable
+/// ASCII, and also non-ASCII characters if `with_wide` is set.
 pub fn spell(matcher: &mut Regex, with_wide: bool) -> Option<String> {
     let (mut edges, count) = explore(matcher, with_wide)?;
     let mut left = Vec::from_iter((2..count).rev());
     while !left.is_empty() {
-        // Removing a state copies each edge into it once for each edge out of it, and the other way round.
+        // Removing a state copies each incoming edge once per outgoing edge, and vice versa. We remove the cheapest.
         let mut sizes = vec![[(0_usize, 0_usize); 2]; count];
         for (&(from, to), branches) in edges.iter().filter(|((from, to), _)| from != to) {
             let bytes: usize = branches.iter().map(String::len).sum();

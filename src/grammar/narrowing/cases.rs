@@ -1,4 +1,4 @@
-//! Splits the terms for one value into cases.
+//! Expands the subschemas that apply to one value into cases, which have no choices or negations.
 
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -6,11 +6,12 @@ use std::rc::Rc;
 use super::language::Patterns;
 use super::rules::{Case, Kind, Parts, Result, Rule, Term, UNBOUNDED};
 
-/// This bounds the time and the memory, in rules that are copied or looked at.
+/// A limit on the number of rules that are copied or inspected, which bounds both time and memory.
 const MAX_WORK: usize = 6_000_000;
 const MAX_KEPT_RULES: usize = 200_000;
 const MAX_DEPTH: usize = 2000;
-/// Independent choices multiply the cases. Past about this many, each further choice takes its first branch that works.
+/// Independent choices multiply the number of cases. After about this many cases, each further choice keeps only its
+/// first satisfiable branch.
 const BREADTH: usize = 16;
 
 pub type Cases<'a> = Rc<[Case<'a>]>;
@@ -18,19 +19,19 @@ pub type Cases<'a> = Rc<[Case<'a>]>;
 pub struct Solver<'a> {
     pub parts: &'a Parts<'a>,
     pub patterns: Patterns,
-    /// It has `None` for the terms that are being split.
+    /// The memoized cases for each list of terms. An entry is `None` while those terms are being expanded.
     known: HashMap<Vec<Term>, Option<Cases<'a>>>,
     work: usize,
     kept_rules: usize,
     depth: usize,
 }
 
-/// A case that still has choices to make.
+/// A case with choices or negations that are not expanded yet.
 #[derive(Clone)]
 struct OpenCase<'a> {
     case: Case<'a>,
     choices: VecDeque<Rule<'a>>,
-    /// The value must fail each of these parts.
+    /// The subschemas that the value must not match.
     negated: VecDeque<usize>,
     seen: Vec<Term>,
 }
@@ -61,7 +62,7 @@ impl<'a> Solver<'a> {
         result
     }
 
-    /// Follows plain references and drops what demands nothing, so that equal demands are more often one list.
+    /// Follows plain references and drops empty subschemas, so that equivalent lists of terms are more often equal.
     pub fn simplified(&self, terms: &[Term]) -> Vec<Term> {
         let referred = |term: &Term| match self.parts[term.part][..] {
             [Rule::Holds(inner)] => Some(if term.is_negated { !inner } else { inner }),
@@ -76,7 +77,7 @@ impl<'a> Solver<'a> {
         simple
     }
 
-    /// Returns `None` if the answer depends on itself.
+    /// Returns the cases of a value that matches all `terms`, or `None` in a recursive call for the same terms.
     pub fn cases(&mut self, terms: &[Term]) -> Result<Option<Cases<'a>>> {
         let terms = self.simplified(terms);
         if let Some(known) = self.known.get(&terms) {
@@ -100,7 +101,7 @@ impl<'a> Solver<'a> {
         Ok(self.cases(terms)?.is_none_or(|cases| !cases.is_empty()))
     }
 
-    /// Returns false if the rule can't hold.
+    /// Adds a rule to `open`. Returns false if that makes the case unsatisfiable.
     fn add(&mut self, open: &mut OpenCase<'a>, rule: &Rule<'a>) -> Result<bool> {
         match *rule {
             _ if !rule.concerns(open.case.kind) => {}
@@ -115,10 +116,12 @@ impl<'a> Solver<'a> {
                 open.negated.push_back(term.part);
             }
             Rule::AnyOf(_) | Rule::OneOf(_) => open.choices.push_back(rule.clone()),
-            // The items that fit come first.
+            // We narrow `contains` by requiring the matching items to come first in the array.
             Rule::Contains(term, least, most) => {
                 open.case.rules.extend([Rule::Size(Kind::Array, least, UNBOUNDED), Rule::Items(0..least, term)]);
-                open.case.rules.extend((most != UNBOUNDED).then_some(Rule::Items(most..UNBOUNDED, !term)));
+                if most != UNBOUNDED {
+                    open.case.rules.push(Rule::Items(most..UNBOUNDED, !term));
+                }
             }
             _ => open.case.rules.push(rule.clone()),
         }
@@ -135,7 +138,7 @@ impl<'a> Solver<'a> {
         Ok(true)
     }
 
-    /// Adds the cases of `open` with further `rules` to `found`, and returns true if there are any.
+    /// Adds `rules` to a copy of `open` and appends the resulting cases to `found`. Returns true if there are any.
     fn try_with(
         &mut self,
         open: &OpenCase<'a>,
@@ -152,7 +155,7 @@ impl<'a> Solver<'a> {
         Ok(found.len() > count)
     }
 
-    /// Negations come last, since by then the value often can't fit their parts anyway.
+    /// Expands the next choice or negation. Negations come last, because by then the case often excludes them already.
     fn split(&mut self, mut open: OpenCase<'a>, breadth: usize, found: &mut Vec<Case<'a>>) -> Result<()> {
         if let Some(choice @ (Rule::AnyOf(terms) | Rule::OneOf(terms))) = &open.choices.pop_front() {
             let share = if open.choices.is_empty() { breadth } else { breadth / terms.len().max(1) };
@@ -185,7 +188,7 @@ impl<'a> Solver<'a> {
         Ok(())
     }
 
-    /// Returns false if the case plainly has no value.
+    /// Returns false if a quick check shows that no value satisfies the case.
     fn may_hold(&mut self, case: &Case<'a>) -> Result<bool> {
         if let Some(values) = self.listed_values(case)? {
             return Ok(!values.is_empty());
@@ -198,7 +201,9 @@ impl<'a> Solver<'a> {
             }
         }
         for rule in &case.rules {
-            if matches!(rule, Rule::Items(range, _) if range.start < least && !self.is_possible(&case.item(range.start))?)
+            if let Rule::Items(range, _) = rule
+                && range.start < least
+                && !self.is_possible(&case.item(range.start))?
             {
                 return Ok(false);
             }

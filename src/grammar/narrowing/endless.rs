@@ -6,15 +6,15 @@ use super::reading::read;
 use super::rules::{Kind, Rule, Term};
 use super::scalars::is_too_long;
 
-/// A chain of references that takes more passes than this counts as endless.
+/// A chain of references that needs more passes than this to resolve is treated as infinite.
 const MAX_PASSES: usize = 64;
 
-/// Returns true if some part must contain itself, or has a constant that is too long to force.
+/// Returns true if some subschema requires infinite nesting, or has a constant that exceeds the limit on forced text.
 pub fn may_dead_end(schema: &Value) -> bool {
     let Ok((parts, _)) = read(schema) else { return false };
     let mut can_end = vec![false; parts.len()];
     for _ in 0..MAX_PASSES {
-        // A part mostly comes before those that it refers to.
+        // We go backwards, because a subschema usually comes before those that it refers to.
         for (index, rules) in parts.iter().enumerate().rev() {
             can_end[index] = ends(rules, |term| term.is_negated || can_end[term.part]);
         }

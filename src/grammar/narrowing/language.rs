@@ -1,4 +1,5 @@
-//! A pattern as the set of whole strings in which it finds a match. Look-ahead becomes an intersection.
+//! Converts a `pattern` into the regular language of all strings that contain a match. Look-ahead becomes an
+//! intersection of languages.
 
 use std::collections::HashMap;
 
@@ -9,13 +10,13 @@ use super::automaton;
 use super::rules::Result;
 
 const ANY_TEXT: &str = "(?s:.*)";
-/// A repetition with look-ahead in it is written out, up to this many times or as often as it must occur.
+/// A repetition that contains look-ahead is unrolled up to this many times, or its minimum count if that is larger.
 const UNROLLED: usize = 4;
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 const MAX_MATCHER_BYTES: usize = 8 << 20;
 const FUEL: u64 = 20_000;
 
-/// Whether a place in a pattern is the string's start.
+/// Whether a position in a pattern is at the start of the string.
 #[derive(Clone, Copy, PartialEq)]
 enum Start {
     Yes,
@@ -72,12 +73,12 @@ fn bytes_of(language: &RegexAst) -> usize {
 
 #[derive(Default)]
 struct Translation {
-    /// Some of the strings that match were left out.
+    /// This is set if the translation leaves out some strings that match the pattern.
     is_narrowed: bool,
 }
 
 impl Translation {
-    /// Returns the strings that begin with a match of `expr`, and go on as one of `rest`.
+    /// Returns the language of strings that consist of a match of `expr` followed by a string in `rest`.
     fn followed_by(&mut self, expr: &Expr, rest: RegexAst, start: Start) -> Result<RegexAst> {
         if bytes_of(&rest) > MAX_PATTERN_BYTES {
             return Err("is too large".to_owned());
@@ -99,12 +100,11 @@ impl Translation {
                 if branches.len() * bytes_of(&rest) > MAX_PATTERN_BYTES {
                     return Err("is too large".to_owned());
                 }
-                either(
-                    branches
-                        .iter()
-                        .map(|branch| self.followed_by(branch, rest.clone(), start))
-                        .collect::<Result<_>>()?,
-                )
+                let mut languages = Vec::new();
+                for branch in branches {
+                    languages.push(self.followed_by(branch, rest.clone(), start)?);
+                }
+                either(languages)
             }
             Expr::Concat(items) => {
                 let empty =
@@ -124,7 +124,7 @@ impl Translation {
             Expr::Repeat { child, lo, hi, greedy } => {
                 self.is_narrowed |= *hi > 1;
                 let inner = if let Expr::Group(inner) = &**child { inner } else { child };
-                // In `((?!x).)*`, x is kept out of all the rest.
+                // We narrow `((?!x).)*` by forbidding `x` anywhere in the rest of the string.
                 if let Expr::Concat(items) = &**inner
                     && let [Expr::LookAround(ahead, LookAround::LookAheadNeg), body] = &items[..]
                     && is_plain(body)
@@ -158,7 +158,7 @@ impl Translation {
     }
 }
 
-/// Works with a schema's patterns, and counts the work.
+/// Compiles and matches a schema's patterns, and counts the work towards the solver's limit.
 #[derive(Default)]
 pub struct Patterns {
     pub work: usize,
@@ -166,7 +166,7 @@ pub struct Patterns {
 }
 
 impl Patterns {
-    /// Returns strings that match `pattern`, or with `is_negated` strings that don't.
+    /// Returns a language of strings that match `pattern`, or that don't if `is_negated`. It may leave some out.
     pub fn language(&mut self, pattern: &str, is_negated: bool) -> Result<RegexAst> {
         let mut translation = Translation::default();
         let shown = &pattern[..pattern.floor_char_boundary(80)];

@@ -1,7 +1,9 @@
-//! Restates a schema that llguidance can't take as a simpler one. Every value that fits the result fits the original.
+//! Narrows a JSON schema that llguidance can't compile into a simpler one. Every value that is valid under the result
+//! is valid under the original, but some valid values may be lost.
 //!
-//! A schema is read into rules, and the rules for one value are split into cases, each of one kind and without any choice
-//! or negation. The cases are then written out with the few keywords that llguidance enforces.
+//! Each subschema (a `part`) is read into a list of `Rule`s. The rules that apply to one value are then expanded into
+//! `Case`s, much like a disjunctive normal form: each case has one JSON type, and no choices or negations. Finally, the
+//! cases are written out with the few keywords that llguidance enforces.
 
 mod arrays;
 mod automaton;

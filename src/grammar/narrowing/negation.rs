@@ -1,17 +1,17 @@
-//! The ways in which a value can fail a schema.
+//! Negates a subschema by listing the ways in which a value can violate it.
 
 use super::cases::Solver;
 use super::rules::{Case, Kind, Result, Rule, Term, UNBOUNDED};
 
-/// How much a way takes from a case, the least first.
+/// How much a way of violating a subschema restricts a case, in increasing order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Loss {
     Nothing,
-    /// A member that tells the two schemas apart becomes required.
+    /// A property that distinguishes the two schemas becomes required.
     RequiredTag,
     Values,
     KnownMember,
-    /// A member must be added only to be wrong.
+    /// A property that the case doesn't declare must be added, only so that its value can violate the subschema.
     UnknownMember,
 }
 
@@ -27,7 +27,8 @@ impl Way<'_> {
 }
 
 impl<'a> Solver<'a> {
-    /// Any value that keeps to one of the ways fails the part. There may be other ways.
+    /// Returns alternative sets of rules, each of which ensures that a value violates `part`. The list may be
+    /// incomplete.
     pub fn ways_to_fail(&mut self, case: &Case<'a>, part: usize) -> Result<Vec<Way<'a>>> {
         let mut ways = Vec::new();
         self.add_ways(case, part, &mut ways)?;

@@ -1,4 +1,4 @@
-//! Writes the cases of objects.
+//! Writes the object cases as schemas.
 
 use std::collections::HashSet;
 
@@ -11,9 +11,9 @@ use super::scalars::with_length;
 use super::writing::{Form, Writer, placeholder};
 use crate::grammar::schema::REAL_DATE;
 
-/// llguidance writes "at least one of these" as an object for each.
+/// llguidance expands "at least one of these properties" into one alternative per property, so we limit their number.
 const MAX_ALTERNATIVE_MEMBERS: usize = 32;
-/// A name's pattern and its length are joined in one automaton, which has states for each character.
+/// The length limit of a property name with a pattern is capped, because the automaton needs states for each character.
 const MAX_PATTERNED_NAME: usize = 48;
 
 fn format_languages(format: &str) -> Result<Vec<RegexAst>> {
@@ -26,7 +26,7 @@ fn format_languages(format: &str) -> Result<Vec<RegexAst>> {
 }
 
 impl<'a> Writer<'a> {
-    /// Returns the names that `propertyNames` lists, and the language of the others, which is empty without any.
+    /// Returns the names that `propertyNames` lists explicitly, and the regular languages of any other names it allows.
     fn allowed_names(&mut self, terms: &[Term]) -> Result<(Vec<&'a str>, Vec<RegexAst>)> {
         let mut listed = Vec::new();
         let mut languages = Vec::new();
@@ -49,7 +49,7 @@ impl<'a> Writer<'a> {
         Ok((listed, languages))
     }
 
-    /// Returns patterns for the members that aren't among `names`. No name matches two of them, as llguidance demands.
+    /// Returns `patternProperties` for the properties not in `names`. llguidance requires the patterns to be disjoint.
     fn open_members(
         &mut self,
         case: &Case<'a>,
@@ -59,7 +59,9 @@ impl<'a> Writer<'a> {
         let mut patterns = Vec::new();
         let mut written = Map::new();
         for &(pattern, _) in case.members().flat_map(|members| &members.patterns) {
-            patterns.extend((!patterns.contains(&pattern)).then_some(pattern));
+            if !patterns.contains(&pattern) {
+                patterns.push(pattern);
+            }
         }
         let is_open = case.members().all(|members| members.named.is_empty() && members.patterns.is_empty())
             || case.members().any(|members| members.other.is_some());
@@ -67,22 +69,15 @@ impl<'a> Writer<'a> {
         for own in patterns.iter().copied().map(Some).chain(is_open.then_some(None)) {
             let mut terms = Vec::new();
             for members in case.members() {
-                terms.extend(
-                    members
-                        .patterns
-                        .iter()
-                        .find(|(pattern, _)| Some(*pattern) == own)
-                        .map(|found| found.1)
-                        .or(members.other),
-                );
+                let matching = members.patterns.iter().find(|(pattern, _)| Some(*pattern) == own);
+                terms.extend(matching.map(|found| found.1).or(members.other));
             }
             if !self.solver.is_possible(&terms)? {
                 continue;
             }
             let engine = &mut self.solver.patterns;
-            let mut factors = Vec::from_iter(
-                own.map(|pattern| engine.language(pattern, false)).transpose()?.into_iter().chain(allowed.clone()),
-            );
+            let own_language = own.map(|pattern| engine.language(pattern, false)).transpose()?;
+            let mut factors = Vec::from_iter(own_language.into_iter().chain(allowed.clone()));
             let so_far = with_length(factors.clone(), (0, UNBOUNDED));
             for &other in patterns.iter().filter(|&&other| Some(other) != own) {
                 let overlap = RegexAst::And(vec![so_far.clone(), engine.language(other, false)?]);
@@ -92,19 +87,21 @@ impl<'a> Writer<'a> {
             }
             let mut taken = Vec::new();
             for name in names {
-                taken.extend(
-                    own.map_or(Ok(true), |pattern| engine.matches(pattern, name))?
-                        .then(|| RegexAst::Literal((*name).to_owned())),
-                );
+                let is_matched = own.map_or(Ok(true), |pattern| engine.matches(pattern, name))?;
+                if is_matched {
+                    taken.push(RegexAst::Literal((*name).to_owned()));
+                }
             }
-            factors.extend((!taken.is_empty()).then(|| complement(RegexAst::Or(taken))));
+            if !taken.is_empty() {
+                factors.push(complement(RegexAst::Or(taken)));
+            }
             let language = with_length(factors, (0, UNBOUNDED));
             if engine.is_empty(&language)? {
                 continue;
             }
             match engine.spell(&language) {
                 Ok(pattern) => drop(written.insert(pattern, placeholder(self.definition(&terms, "")))),
-                // An object is still of use with only its other members.
+                // We drop a pattern that can't be written if the object has other properties, since it is still useful.
                 Err(_) if !names.is_empty() || !written.is_empty() => {}
                 Err(cause) => return Err(cause),
             }
@@ -158,7 +155,7 @@ impl<'a> Writer<'a> {
         let mut schema = json!({"type": "object"});
         let missing = least.saturating_sub(needed.len());
         if !optional.is_empty() && (missing > 0 || most != UNBOUNDED) {
-            // llguidance counts optional members only up to one, and only in a closed object.
+            // llguidance can count optional properties only up to one, and only if no other properties are allowed.
             patterns = Map::new();
             other = None;
             if missing <= 1 && (room == 1 || room >= optional.len()) && optional.len() <= MAX_ALTERNATIVE_MEMBERS {
@@ -188,7 +185,8 @@ impl<'a> Writer<'a> {
         members.retain(|(_, definition)| definition.is_some() || !is_closed);
         schema["properties"] = members.into_iter().map(|(name, definition)| (name, or_none(definition))).collect();
         schema["required"] = needed.iter().map(|&(name, _)| name).collect();
-        (schema["patternProperties"], schema["additionalProperties"]) = (patterns.into(), or_none(other));
+        schema["patternProperties"] = patterns.into();
+        schema["additionalProperties"] = or_none(other);
         let keywords = schema.as_object_mut().expect("it is an object");
         keywords.retain(|keyword, value| {
             !(*value == json!({}) || *value == json!([]) || (keyword == "minProperties" && *value == 0))

@@ -1,11 +1,11 @@
-//! What a schema demands of a value, one demand at a time.
+//! The representation of a schema during narrowing: each subschema is a list of simple rules.
 
 use std::ops::{Not, Range};
 use std::rc::Rc;
 
 use serde_json::Value;
 
-/// The errors of this module say what can't be enforced.
+/// An error is a message that says which part of the schema can't be enforced.
 pub type Result<T> = std::result::Result<T, String>;
 
 pub const UNBOUNDED: usize = usize::MAX;
@@ -15,7 +15,7 @@ pub enum Kind {
     Null,
     Boolean,
     Integer,
-    /// A number that is no integer.
+    /// A number that is not an integer.
     Fraction,
     String,
     Array,
@@ -39,7 +39,7 @@ impl Kind {
     }
 }
 
-/// One of a schema's parts, which a value must fit or must not.
+/// A reference to a subschema by its index in `Parts`. A value must match it, or must not if `is_negated` is set.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Term {
     pub part: usize,
@@ -47,7 +47,7 @@ pub struct Term {
 }
 
 impl Term {
-    /// The first part has no rules.
+    /// Part 0 has no rules, so every value matches it.
     pub const ANY: Self = Self { part: 0, is_negated: false };
     pub const NONE: Self = Self { part: 0, is_negated: true };
 }
@@ -78,20 +78,20 @@ pub enum Rule<'a> {
         is_exclusive: bool,
     },
     MultipleOf(f64),
-    /// The least and the most characters, items or members.
+    /// The minimum and maximum number of characters, items or properties.
     Size(Kind, usize, usize),
     Pattern {
         text: &'a str,
         is_negated: bool,
     },
     Format(&'a str),
-    /// It holds for those of these items that are there.
+    /// The array's items in this range must match the term, if they exist.
     Items(Range<usize>, Term),
-    /// The least and the most items that fit the term.
+    /// The minimum and maximum number of items that match the term.
     Contains(Term, usize, usize),
     Unique,
     Members(Rc<Members<'a>>),
-    /// It holds for this member if that is there.
+    /// The property with this name must match the term, if it is present.
     Member(&'a str, Term),
     Required(&'a str),
     Names(Term),
@@ -101,7 +101,7 @@ pub enum Rule<'a> {
 }
 
 impl Rule<'_> {
-    /// Values of any other kind fit the rule.
+    /// Returns whether the rule applies to values of this kind. Values of other kinds always satisfy it.
     pub fn concerns(&self, kind: Kind) -> bool {
         match self {
             Self::Bound { .. } | Self::MultipleOf(_) => matches!(kind, Kind::Integer | Kind::Fraction),
@@ -114,10 +114,10 @@ impl Rule<'_> {
     }
 }
 
-/// The rules of each of a schema's parts.
+/// The rules of each subschema.
 pub type Parts<'a> = Vec<Vec<Rule<'a>>>;
 
-/// Values of one kind, under rules that have no choice in them.
+/// A set of values of one JSON type, described by rules that contain no choices.
 #[derive(Clone)]
 pub struct Case<'a> {
     pub kind: Kind,
@@ -152,7 +152,7 @@ impl<'a> Case<'a> {
         self.rules.iter().filter_map(|rule| if let Rule::Names(term) = rule { Some(*term) } else { None }).collect()
     }
 
-    /// Yields the members that are declared or required, some more than once.
+    /// Yields the names of the declared and the required properties, possibly with duplicates.
     pub fn names(&self) -> impl Iterator<Item = &'a str> {
         self.members().flat_map(|members| members.named.iter().map(|&(name, _)| name)).chain(self.required())
     }

@@ -1,4 +1,4 @@
-//! Writes the cases of numbers and strings.
+//! Writes the number and string cases as schemas.
 
 use llguidance::derivre::RegexAst;
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ fn excluded<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Value> {
     case.rules.iter().flat_map(|rule| if let Rule::NotValues(values) = rule { *values } else { &[] })
 }
 
-/// Returns the case's range, cut at each number that it excludes.
+/// Returns the case's numeric range, split at each number that the case excludes.
 fn ranges(case: &Case) -> Vec<(Bound, Bound)> {
     let mut low = (f64::NEG_INFINITY, false);
     let mut high = (f64::INFINITY, false);
@@ -53,7 +53,7 @@ fn steps<'c>(case: &'c Case) -> impl Iterator<Item = f64> + 'c {
     case.rules.iter().filter_map(|rule| if let Rule::MultipleOf(step) = rule { Some(*step) } else { None })
 }
 
-/// Returns the integers of a case that has at most `most`.
+/// Lists the integers that a case allows. Returns `None` unless they are a plain range no wider than `most`.
 pub fn few_integers(case: &Case, most: usize) -> Option<Vec<Value>> {
     let ranges = ranges(case);
     let mut integers = Vec::new();
@@ -68,7 +68,8 @@ pub fn few_integers(case: &Case, most: usize) -> Option<Vec<Value>> {
     Some(integers)
 }
 
-/// No keyword keeps integers out, so fractions are written only where the integers beside them fit too.
+/// Writes the number cases as schemas. No keyword excludes integers, so a range of fractions is written only if it
+/// contains no integers or the same range of integers is allowed too.
 pub fn numbers(cases: &[&Case]) -> Vec<Value> {
     let of_kind = |kind| {
         let of_case = cases.iter().filter(move |case| case.kind == kind);
@@ -121,7 +122,7 @@ pub fn with_length(mut factors: Vec<RegexAst>, (least, most): (usize, usize)) ->
 }
 
 impl<'a> Solver<'a> {
-    /// Returns the languages that a string of the case is in.
+    /// Returns the regular languages that a string of this case must all belong to.
     pub fn factors(&mut self, case: &Case<'a>) -> Result<Vec<RegexAst>> {
         let mut factors = Vec::new();
         for rule in &case.rules {
@@ -131,11 +132,13 @@ impl<'a> Solver<'a> {
         }
         let texts =
             Vec::from_iter(excluded(case).filter_map(Value::as_str).map(|text| RegexAst::Literal(text.to_owned())));
-        factors.extend((!texts.is_empty()).then(|| complement(RegexAst::Or(texts))));
+        if !texts.is_empty() {
+            factors.push(complement(RegexAst::Or(texts)));
+        }
         Ok(factors)
     }
 
-    /// Returns false for a case of strings whose patterns leave none.
+    /// Returns false for a string case whose patterns and length limits no string can satisfy.
     pub fn has_text(&mut self, case: &Case<'a>) -> Result<bool> {
         if case.kind != Kind::String || case.rules.iter().any(|rule| matches!(rule, Rule::Values(_))) {
             return Ok(true);
@@ -155,16 +158,18 @@ impl<'a> Solver<'a> {
         }
         let (mut factors, others): (Vec<_>, Vec<_>) =
             self.factors(case)?.into_iter().partition(|factor| plain_text(factor).is_some());
-        factors.extend((!others.is_empty()).then_some(RegexAst::And(others)));
+        if !others.is_empty() {
+            factors.push(RegexAst::And(others));
+        }
         let mut demands = factors
             .iter()
             .map(|factor| Ok(json!({"pattern": self.patterns.spell(factor)?})))
             .collect::<Result<Vec<_>>>()?;
-        demands.extend(
-            case.rules
-                .iter()
-                .filter_map(|rule| if let Rule::Format(name) = rule { Some(json!({"format": name})) } else { None }),
-        );
+        for rule in &case.rules {
+            if let Rule::Format(name) = rule {
+                demands.push(json!({"format": name}));
+            }
+        }
         if !demands.is_empty() {
             schema["allOf"] = demands.into();
         }

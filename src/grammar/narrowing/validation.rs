@@ -1,4 +1,4 @@
-//! Checks given values against rules, for constants and for the names of members.
+//! Validates concrete values against rules. Narrowing needs this for `const` and `enum` values and for property names.
 
 use serde_json::Value;
 
@@ -9,13 +9,13 @@ use super::scalars::is_too_long;
 static NULL: [Value; 1] = [Value::Null];
 static BOOLEANS: [Value; 2] = [Value::Bool(true), Value::Bool(false)];
 
-/// JSON doesn't tell 1 from 1.0.
+/// Compares two values as JSON Schema does, where 1 equals 1.0.
 pub fn are_equal(first: &Value, second: &Value) -> bool {
     first == second || (first.is_number() && first.as_f64() == second.as_f64())
 }
 
 impl<'a> Solver<'a> {
-    /// Returns the case's values if it lists them.
+    /// Returns all values of a case that comes from `const` or `enum`, or is null or boolean. Otherwise returns `None`.
     pub fn listed_values(&mut self, case: &Case<'a>) -> Result<Option<Vec<&'a Value>>> {
         let of_rule =
             case.rules.iter().find_map(|rule| if let Rule::Values(values) = rule { Some(*values) } else { None });
@@ -34,7 +34,9 @@ impl<'a> Solver<'a> {
         );
         let mut values = Vec::new();
         for value in listed.iter().filter(|value| Kind::of(value) == case.kind && !is_too_long(value)) {
-            values.extend(self.keeps_to(&others, value)?.then_some(value));
+            if self.keeps_to(&others, value)? {
+                values.push(value);
+            }
         }
         Ok(Some(values))
     }
@@ -43,13 +45,17 @@ impl<'a> Solver<'a> {
         self.spend(1 + members.named.len() / 16)?;
         let mut terms = Vec::from_iter(members.named.iter().filter(|named| named.0 == name).map(|named| named.1));
         for &(pattern, term) in &members.patterns {
-            terms.extend(self.patterns.matches(pattern, name)?.then_some(term));
+            if self.patterns.matches(pattern, name)? {
+                terms.push(term);
+            }
         }
-        terms.extend(members.other.filter(|_| terms.is_empty()));
+        if terms.is_empty() {
+            terms.extend(members.other);
+        }
         Ok(terms)
     }
 
-    /// Returns what the case demands of one member.
+    /// Returns the terms that the property `name` must match in this case.
     pub fn member(&mut self, case: &Case<'a>, name: &str) -> Result<Vec<Term>> {
         self.spend(case.rules.len() / 16)?;
         let mut terms = Vec::new();

@@ -1,4 +1,4 @@
-//! Writes the cases as a schema, with one definition for each list of terms that a value can meet.
+//! Writes the cases as a JSON schema, with one entry in `$defs` for each list of terms that applies to some value.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,21 +10,21 @@ use super::rules::{Kind, Result, Rule, Term};
 use super::scalars::numbers;
 
 const MAX_WRITTEN_BYTES: usize = 1 << 20;
-/// A definition that is no longer than this, and refers to no other, is written in place.
+/// A definition is inlined if it is no longer than this and refers to no other definition.
 const INLINE_BYTES: usize = 48;
 
 pub struct Narrowed {
     pub schema: Value,
-    /// The arrays under these keys must be kept from repeating an item. The empty key stands for any array.
+    /// The keys of the arrays whose `uniqueItems` must be enforced while decoding. The empty key means every array.
     pub distinct_keys: BTreeSet<String>,
 }
 
 /// One case as a schema.
 pub struct Form {
     pub schema: Value,
-    /// Its values contain values of these definitions.
+    /// The definitions that every value of this schema must contain a value of.
     pub needs: Vec<usize>,
-    /// It is an array whose schema alone doesn't keep its items distinct.
+    /// This is set for an array whose `uniqueItems` must be enforced while decoding, because its schema doesn't do so.
     pub is_guarded: bool,
 }
 
@@ -42,7 +42,8 @@ pub struct Writer<'a> {
     uses: BTreeSet<(usize, &'a str)>,
 }
 
-/// Stands for a definition until all are written. No constant of a user's can be mistaken for it, being in an `enum`.
+/// Returns a bare number that stands in for a definition until `link` replaces it. It can't be confused with a user's
+/// constant, because constants are always wrapped in `enum` or `const`.
 pub fn placeholder(definition: usize) -> Value {
     definition.into()
 }
@@ -81,14 +82,16 @@ impl<'a> Writer<'a> {
             }
         }
         forms.extend(numbers(&of_numbers).into_iter().map(Form::from));
-        forms.extend((!constants.is_empty()).then(|| json!({"enum": constants}).into()));
+        if !constants.is_empty() {
+            forms.push(json!({"enum": constants}).into());
+        }
         let mut seen = BTreeSet::new();
         forms.retain(|form: &Form| seen.insert(form.schema.to_string()));
         Ok(forms)
     }
 }
 
-/// Drops the forms that need a definition without any finite value.
+/// Drops the forms that need a definition that no finite value satisfies.
 fn keep_finite(definitions: &mut [Vec<Form>]) {
     let mut is_finite = vec![false; definitions.len()];
     let mut has_grown = true;
@@ -100,7 +103,9 @@ fn keep_finite(definitions: &mut [Vec<Form>]) {
             }
         }
     }
-    definitions.iter_mut().for_each(|forms| forms.retain(|form| form.needs.iter().all(|&need| is_finite[need])));
+    for forms in definitions {
+        forms.retain(|form| form.needs.iter().all(|&need| is_finite[need]));
+    }
 }
 
 fn placeholders(schema: &mut Value) -> Vec<&mut Value> {
@@ -134,13 +139,13 @@ fn link(mut definitions: Vec<Vec<Form>>) -> Value {
         for place in schemas.iter_mut().flat_map(placeholders) {
             *place = uses[place.as_u64().expect("it is a definition's number") as usize].clone();
         }
-        written
-            .insert(number.to_string(), if schemas.len() == 1 { schemas.remove(0) } else { json!({"anyOf": schemas}) });
+        let schema = if schemas.len() == 1 { schemas.remove(0) } else { json!({"anyOf": schemas}) };
+        written.insert(number.to_string(), schema);
     }
     json!({"$ref": "#/$defs/0", "$defs": written})
 }
 
-/// `key` is the name under which the whole value will be written, if it has one. This recurses deeply.
+/// Narrows `schema`. `key` is the name that the whole value is written under, or empty. This needs a deep stack.
 pub fn narrow(schema: &Value, key: &str) -> Result<Narrowed> {
     let (parts, root) = read(schema)?;
     let mut writer =
