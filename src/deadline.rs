@@ -3,10 +3,10 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-/// This is no measure of speed. It only ends a test that would hang.
+/// The timeout is generous, because it only has to end a test that hangs.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Runs `work` on a thread of its own.
+/// Runs `work` on its own thread, and panics if it doesn't finish within [`TIMEOUT`].
 pub fn with_timeout<T: Send + 'static>(what: &str, work: impl FnOnce() -> T + Send + 'static) -> T {
     let (sender, result) = mpsc::channel();
     std::thread::spawn(move || sender.send(work()).ok());

@@ -13,7 +13,7 @@ fn of_own_process<T>(read: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
     read(system.process(own)?)
 }
 
-/// Returns the lowest limit of the machine, the container, and the process's own control group and those above it.
+/// Returns the lowest memory limit among the machine, the container, and the process's cgroup and its ancestors.
 pub fn memory_limit() -> usize {
     let mut system = System::new();
     system.refresh_memory();
@@ -22,9 +22,9 @@ pub fn memory_limit() -> usize {
     usize::try_from(limit).unwrap_or(usize::MAX)
 }
 
-/// Returns the memory that this process could still take, within its limit and beside other programs.
+/// Returns the memory that this process could still allocate, given its limit and what other programs use.
 pub fn free_bytes() -> usize {
-    /// This much is left for the steps and requests that go on meanwhile.
+    /// This much is reserved for the steps and requests that keep running in the meantime.
     const MARGIN_BYTES: usize = 64 << 20;
     let mut system = System::new();
     system.refresh_memory();
@@ -41,8 +41,8 @@ pub fn thread_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
-/// Makes the calling thread give way to the model's threads, for good. They wait for one another in every layer, so a
-/// busy thread beside one of them slows them all.
+/// Permanently lowers the calling thread's priority below that of the model's threads. Those synchronize in every
+/// layer, so a busy thread that competes with one of them slows them all.
 pub fn lower_thread_priority() {
     const NICENESS: i32 = 10;
     // Only Linux gives each thread a priority of its own.

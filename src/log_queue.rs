@@ -1,4 +1,4 @@
-//! The log's way to standard error. A server puts a bounded queue in between, so that no thread waits if nobody reads it.
+//! Writes the log to standard error. The server adds a bounded queue, so that no thread blocks if nobody reads the log.
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
@@ -9,7 +9,7 @@ use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuar
 
 const QUEUED_LINES: usize = 4096;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
-/// A fatal error is the only account of why the process ended, so it waits longer for a slow reader.
+/// A fatal error is the only record of why the process ended, so we wait longer for a slow reader to take it.
 const LAST_LINE_TIMEOUT: Duration = Duration::from_secs(10);
 
 static QUEUE: OnceLock<NonBlocking> = OnceLock::new();
@@ -22,7 +22,7 @@ pub fn writer() -> Box<dyn Write> {
     }
 }
 
-/// From now on, lines go through the queue. Those that don't fit are dropped and counted.
+/// Starts sending log lines through the queue. Lines that don't fit are dropped and counted.
 pub fn start() {
     QUEUE.get_or_init(|| {
         let builder = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).thread_name("log");

@@ -1,6 +1,7 @@
 //! The `verirow` command.
 
-/// The memory budget counts on freed memory going back to the system. glibc keeps it for the thread that freed it.
+/// We use mimalloc because the memory budget relies on freed memory returning to the OS. glibc's allocator keeps it for
+/// the thread that freed it.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -1,4 +1,4 @@
-//! Progress of long work: a bar on a terminal, and a line for each tenth in a log.
+//! Shows the progress of long tasks: as a bar on a terminal, and otherwise as a log line at every 10%.
 
 use std::io::IsTerminal;
 use std::sync::atomic::{AtomicU64, Ordering};

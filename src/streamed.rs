@@ -1,4 +1,4 @@
-//! JSON values that are made while they are written, so that a large reply never stands whole in memory.
+//! JSON values that are generated during serialization, so that a large reply is never in memory all at once.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Serialize, Serializer};
 
-/// A list that can be written once.
+/// A list backed by an iterator. It can be serialized only once.
 pub struct StreamedList<'a, T>(RefCell<Box<dyn Iterator<Item = T> + 'a>>);
 
 impl<'a, T> StreamedList<'a, T> {
@@ -37,7 +37,7 @@ impl<T: JsonSchema> JsonSchema for StreamedList<'_, T> {
     }
 }
 
-/// A string of 32-bit little-endian words in base64, which can be written once.
+/// A base64 string of 32-bit little-endian words, backed by an iterator. It can be serialized only once.
 pub struct Base64Words(RefCell<Box<dyn Iterator<Item = u32>>>);
 
 impl Base64Words {
@@ -48,7 +48,7 @@ impl Base64Words {
 
 impl Display for Base64Words {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        // A multiple of three, so that only the last piece is padded.
+        // The chunk size is a multiple of three, so that only the last chunk gets base64 padding.
         const PIECE_WORDS: usize = 768;
         let mut words = self.0.borrow_mut();
         loop {

@@ -1,8 +1,8 @@
-//! How this program speaks TLS as a client.
+//! The TLS settings for outgoing connections.
 
 use ureq::tls::{RootCerts, TlsConfig};
 
-/// It trusts the system's certificates, so that a company's own proxy or mirror works.
+/// Returns a configuration that trusts the system's certificates, so that a company's own proxy or mirror works.
 pub fn client_config() -> TlsConfig {
     TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build()
 }

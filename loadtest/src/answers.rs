@@ -19,9 +19,9 @@ pub enum Failure {
     Invalid(String),
     /// The client hung up on purpose, because its kind of request has `leave_within`.
     Left,
-    /// No whole answer came.
+    /// The answer didn't arrive, or was incomplete.
     Broken(String),
-    /// The answer breaks a rule.
+    /// The answer failed a correctness check.
     Wrong(String),
 }
 
@@ -50,7 +50,7 @@ pub struct Answer {
     pub arrivals: Vec<f64>,
     pub computed_prompt_tokens: u64,
     pub generated_tokens: u64,
-    /// A hash of all that must not vary for a seeded request. It doesn't depend on how the answer was cut into chunks.
+    /// A hash of everything that must be reproducible for a seeded request. It doesn't depend on the chunk boundaries.
     pub digest: u64,
 }
 
@@ -128,7 +128,7 @@ impl<'a> Reader<'a> {
             choice.finished |= part["finish_reason"].is_string();
             self.choices.insert(index, choice);
         }
-        // A reply may end without ever showing text.
+        // A reply may finish without any text. Its finishing chunk then counts as the first arrival.
         if has_tokens || (self.arrivals.is_empty() && self.choices.values().any(|choice| choice.finished)) {
             self.arrivals.push(elapsed);
         }
@@ -175,10 +175,9 @@ impl<'a> Reader<'a> {
                     checks::completion(texts[0], choice.characters, logprobs, self.head("logprobs")).map_err(wrong)?;
             }
         } else {
-            choice.entries += ["tokens", "content", "reasoning_content", "other"]
-                .map(|name| items(&logprobs[name]).len())
-                .iter()
-                .sum::<usize>();
+            for name in ["tokens", "content", "reasoning_content", "other"] {
+                choice.entries += items(&logprobs[name]).len();
+            }
         }
         choice.characters += texts[0].chars().count();
         Ok(texts.iter().any(|text| !text.is_empty()))

@@ -1,4 +1,4 @@
-//! The scenarios that the binary carries.
+//! The scenarios that are built into the binary.
 
 macro_rules! scenarios {
     ($($name:literal),* $(,)?) => {

@@ -18,11 +18,11 @@ fn check_mass<'a>(logprobs: impl Iterator<Item = &'a Value>) -> Result<(), &'sta
     ensure(mass.ok_or("a logprob is not a number")? <= 1.0 + MASS_TOLERANCE, "probabilities add up to more than one")
 }
 
-/// The alternatives that were asked for.
+/// The top logprobs that the request asked for.
 #[derive(Clone, Copy)]
 pub struct Head {
     pub size: usize,
-    /// A raw row has exactly `size` alternatives. Cutoffs may leave a processed row with fewer.
+    /// Raw logprobs have exactly `size` alternatives. Processed logprobs may have fewer, after top-k or top-p.
     pub is_raw: bool,
 }
 
@@ -32,7 +32,7 @@ impl Head {
     }
 }
 
-/// Checks a chunk's choice, or a whole reply's, and returns its entries' positions.
+/// Checks the logprobs of a chat choice, from a chunk or a whole reply, and returns its entries' positions.
 pub fn chat(message: &Value, logprobs: &Value, top: Head) -> Result<Vec<u64>, &'static str> {
     for lane in ["content", "reasoning_content"] {
         let text = message[lane].as_str().unwrap_or_default();
@@ -71,7 +71,7 @@ pub fn completion(text: &str, sent: usize, logprobs: &Value, top: Head) -> Resul
         ensure(head.contains(&logprob), "a token disagrees with its head")?;
         check_mass(head.into_iter())?;
     }
-    // A token that doesn't advance the offset is in no text.
+    // A token that doesn't advance the offset isn't part of the text.
     let end = Value::from(sent + text.chars().count());
     let shown =
         tokens.iter().zip(offsets).zip(offsets.iter().skip(1).chain([&end])).filter(|((_, from), to)| from != to);
@@ -83,7 +83,8 @@ pub fn completion(text: &str, sent: usize, logprobs: &Value, top: Head) -> Resul
         joined.push_str(token);
         at += token.chars().count();
     }
-    ensure(joined == text, "the entries don't join to the text").map(|()| tokens.len())
+    ensure(joined == text, "the entries don't join to the text")?;
+    Ok(tokens.len())
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ pub struct Client {
     /// The server's base URL, without `/v1`.
     pub url: String,
     metrics_url: Option<String>,
-    /// It starts the server, which then runs only while it is being measured.
+    /// The command that starts the server, if the load tester runs it. The server then runs only while it is measured.
     command: Option<String>,
     pub accounts: Accounts,
     model: String,
@@ -67,12 +67,12 @@ impl Client {
         body_of(listing.call()).and_then(json_of)
     }
 
-    /// Returns `None` for a server that runs by itself.
+    /// Starts the server. Returns `None` if there is no command, which means that the server is already running.
     pub fn start_server(&self) -> Result<Option<ServerProcess>, String> {
         self.command.as_deref().map(|command| ServerProcess::start(command, || self.models().is_ok())).transpose()
     }
 
-    /// Reports are passed around, so they must not have a password.
+    /// Returns the URL without its credentials, because reports get shared.
     pub fn shown_url(&self) -> String {
         let authority = self.url.parse::<http::Uri>().ok().and_then(|uri| uri.authority().cloned());
         match authority.as_ref().and_then(|authority| authority.as_str().rsplit_once('@')) {
@@ -81,7 +81,8 @@ impl Client {
         }
     }
 
-    /// A key goes only to the server's own URL, so with another one for metrics there is no page for it.
+    /// Fetches the metrics page. An API key is sent only to the server's own URL, so this returns `None` if there is
+    /// both a key and a separate metrics URL.
     pub fn metrics_page(&self, key: Option<&str>) -> Option<String> {
         let url = match &self.metrics_url {
             Some(_) if key.is_some() => return None,
@@ -136,7 +137,8 @@ impl Client {
         if body["stream"] == false {
             return reader.whole(json_of(post(path, body)?)?);
         }
-        (body["stream"], body["stream_options"]) = (json!(true), json!({"include_usage": true}));
+        body["stream"] = json!(true);
+        body["stream_options"] = json!({"include_usage": true});
         reader.stream(BufReader::new(post(path, body)?.into_reader()))
     }
 }

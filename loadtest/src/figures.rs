@@ -93,7 +93,7 @@ fn of_samples(rounds: &[Round], tenant: Option<usize>) -> Vec<(String, Option<f6
     figures
 }
 
-/// Returns the seconds that a tenant's answered requests took for each generated token, their waits included.
+/// Returns a tenant's seconds per generated token over its answered requests, including time spent queued.
 fn token_seconds(rounds: &[Round], tenant: usize) -> Option<f64> {
     let own = rounds.iter().flat_map(|round| &round.samples).filter(|sample| sample.tenant == tenant);
     let answered =
@@ -110,8 +110,8 @@ fn ratio(part: Option<f64>, whole: Option<f64>) -> Option<f64> {
     Some(part? / whole?)
 }
 
-/// Returns the share of the server's step time that went to drafting. Unlike a ratio of two runs, a share doesn't move
-/// with the machine's changing speed.
+/// Returns the share of the server's step time that went to drafting. Unlike a ratio between two runs, this share isn't
+/// affected by changes in the machine's speed.
 fn draft_overhead(rounds: &[Round]) -> Option<f64> {
     let seconds = |labels| increase(rounds, |scrape| scrape.sum("verirow_step_phase_seconds_sum", labels));
     ratio(seconds(&[("phase", "draft")]), seconds(&[]))

@@ -17,7 +17,7 @@ pub struct Job<'a> {
     /// The time at which the request is to be sent, counted from the round's start.
     pub due: Duration,
     pub leave_after: Option<Duration>,
-    /// A new salt makes the server compute a prompt that it has seen before.
+    /// A fresh salt bypasses the prefix cache, so the server recomputes a prompt that it has seen before.
     pub cache_salt: Option<String>,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Iterator for Jobs<'a> {
         Some(Job {
             kind,
             prompt: kind.prompt.replace(WORDS_MARK, &prompts::words(count, random)),
-            // Some servers take the highest values to mean no seed.
+            // We clear the top bit, because some servers take the highest values to mean no seed.
             seed: random.random::<u32>() >> 1,
             due: Duration::from_secs_f64(self.due_seconds),
             leave_after: kind.leave_within.map(|most| Duration::from_secs_f64(most * random.random::<f64>())),

@@ -48,7 +48,7 @@ enum Command {
     Show { name: String },
     /// Print an SVG of the ratios in sweeps that were run with --peer and --json
     Plot {
-        /// Each file is named for its line
+        /// One JSON file per line of the plot; the file's name labels the line
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
@@ -144,12 +144,8 @@ impl RunArguments {
         if !self.sweep.is_empty() || self.against.is_some() {
             scenario.sweep.clone_from(&self.sweep);
         }
-        Ok(scenario
-            .points()
-            .map_err(|cause| format!("{name}: {cause}"))?
-            .into_iter()
-            .map(|point| (name, point))
-            .collect())
+        let points = scenario.points().map_err(|cause| format!("{name}: {cause}"))?;
+        Ok(points.into_iter().map(|point| (name, point)).collect())
     }
 
     fn write(&self, page: &Page) -> Result<(), String> {
@@ -159,7 +155,8 @@ impl RunArguments {
 }
 
 fn run(arguments: &RunArguments) -> Result<(), String> {
-    // However the run ends, the page says what it didn't get to. A path that can't be written is reported now, too.
+    // We write the page up front, so that it lists the scenarios that didn't run however the run ends. This also
+    // reports an unwritable path early.
     let mut page = Page::new(arguments.scenarios.clone());
     arguments.write(&page)?;
     match run_scenarios(arguments, &mut page) {
@@ -227,7 +224,9 @@ fn run_scenarios<'a>(arguments: &'a RunArguments, page: &mut Page) -> Result<Vec
         let written = arguments.write(page);
         println!("{}", if arguments.json { report.json() } else { report.table() });
         written?;
-        failed.extend((!report.passed).then_some(*name));
+        if !report.passed {
+            failed.push(*name);
+        }
     }
     Ok(failed)
 }

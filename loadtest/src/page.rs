@@ -12,7 +12,7 @@ pub struct Page {
     reports: Vec<Value>,
     /// The scenarios of the whole run, in order.
     pub planned: Vec<String>,
-    /// Why the run ended early. A run that is killed leaves none.
+    /// The reason why the run ended early. It stays `None` if the process is killed.
     pub error: Option<String>,
 }
 

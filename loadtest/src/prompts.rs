@@ -1,4 +1,4 @@
-//! Prompts that differ, so that no cache hides the work.
+//! Generates random prompts, so that the server's prefix cache doesn't hide the work.
 
 use std::sync::LazyLock;
 

@@ -24,7 +24,7 @@ pub struct Report {
     sides: Vec<Measured>,
     /// The median over the rounds of the first side's throughput over the second's.
     ratio: Option<f64>,
-    /// The 95% interval of the rounds' ratios' geometric mean. It takes two rounds.
+    /// The 95% confidence interval of the geometric mean of the per-round ratios. It needs at least two rounds.
     ratio_interval: Option<[f64; 2]>,
     /// The thresholds are judged on the first side only.
     thresholds: Vec<Verdict>,
@@ -97,9 +97,8 @@ impl Measured {
                 Ok(_) | Err(Failure::Left) => {}
                 Err(Failure::Refused) if scenario.allow_refusals => {}
                 Err(failure) => {
-                    *errors
-                        .entry(format!("{}: {}", scenario.tenants[sample.tenant].name, failure.label()))
-                        .or_default() += 1
+                    let label = format!("{}: {}", scenario.tenants[sample.tenant].name, failure.label());
+                    *errors.entry(label).or_default() += 1;
                 }
             }
         }
@@ -224,9 +223,10 @@ fn ratio(first: &[f64], second: &[f64]) -> Option<f64> {
     percentile(first.iter().zip(second).map(|(a, b)| a / b), 0.5)
 }
 
-/// Takes Student's interval of the ratios' logarithms.
+/// Returns the 95% confidence interval of the ratio, from Student's t-distribution on the ratios' logarithms.
 fn ratio_interval(first: &[f64], second: &[f64]) -> Option<[f64; 2]> {
-    /// By the degrees of freedom. The last is a little too wide for any more.
+    /// The t quantiles for 1 to 10 degrees of freedom. Beyond 10 we use the last, which makes the interval slightly too
+    /// wide.
     const QUANTILES: [f64; 10] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228];
     let logs = Vec::from_iter(first.iter().zip(second).map(|(a, b)| (a / b).ln()));
     let quantile = QUANTILES[logs.len().checked_sub(2)?.min(QUANTILES.len() - 1)];

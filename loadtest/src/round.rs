@@ -1,4 +1,4 @@
-//! Runs one round of a scenario within its limits of count and time, and watches the server meanwhile.
+//! Runs one round of a scenario, up to its request count and time limit, and scrapes the server's metrics meanwhile.
 
 use std::io::IsTerminal;
 use std::sync::Mutex;
@@ -20,7 +20,7 @@ use crate::scrape::{CACHE_USAGE, Scrape};
 
 const TICK: Duration = Duration::from_millis(500);
 const TICKS_PER_LOG_LINE: usize = 20;
-/// The server gets this many ticks to notice the last clients that left.
+/// After a round, we wait up to this many ticks for the server to notice disconnected clients and free its KV cache.
 const SETTLING_TICKS: usize = 60;
 
 /// One side of a comparison, which is a scenario on a server.
@@ -32,9 +32,9 @@ pub struct Side<'a> {
     pub accounts: Vec<&'a Account>,
     /// Requests per second, for each tenant that has Poisson arrivals.
     pub rates: Vec<Option<f64>>,
-    /// The seconds that one step takes when it fills the row budget, if that was measured.
+    /// The duration in seconds of a step that uses the whole token budget, if that was measured.
     pub full_step: Option<f64>,
-    /// Each tenant's seconds for a generated token on an idle server, if that was measured.
+    /// Each tenant's seconds per generated token on an idle server, if that was measured.
     pub token_seconds_alone: Vec<Option<f64>>,
 }
 
@@ -86,9 +86,8 @@ impl<'a> Side<'a> {
 
     pub fn run(&self, seed: u64, label: &str) -> Round<'a> {
         let tenants = &self.scenario.tenants;
-        let before =
-            Some(Scrape::take(self.client, &self.accounts, Instant::now())).filter(|scrape| scrape.took.is_finite());
-        let mut scrapes = Vec::from_iter(before);
+        let before = Scrape::take(self.client, &self.accounts, Instant::now());
+        let mut scrapes = if before.took.is_finite() { vec![before] } else { Vec::new() };
         let queue = |tenant: usize| Mutex::new(self.jobs(tenant, seed).take(tenants[tenant].requests.get()));
         let queues: Vec<_> = (0..tenants.len()).map(queue).collect();
         let streams = |tenant: usize| tenants[tenant].streams.min(tenants[tenant].requests).get();
@@ -105,11 +104,14 @@ impl<'a> Side<'a> {
             for (tenant, queue) in queues.iter().enumerate() {
                 let running = &running;
                 let next = move || queue.lock().expect("making a job doesn't panic").next();
-                (0..streams(tenant)).for_each(|_| drop(scope.spawn(move || running.stream(tenant, next))));
+                for _ in 0..streams(tenant) {
+                    scope.spawn(move || running.stream(tenant, next));
+                }
             }
             running.watch(label, &mut scrapes);
         });
-        for _ in 0..if scrapes.is_empty() { 0 } else { SETTLING_TICKS } {
+        let settling_ticks = if scrapes.is_empty() { 0 } else { SETTLING_TICKS };
+        for _ in 0..settling_ticks {
             scrapes.push(Scrape::take(self.client, &self.accounts, running.start));
             if scrapes[scrapes.len() - 1].sum(CACHE_USAGE, &[]).is_none_or(|usage| usage == 0.0) {
                 break;
@@ -120,7 +122,7 @@ impl<'a> Side<'a> {
         Round { replayed: self.replay(&mut samples, seed), samples, scrapes }
     }
 
-    /// Sends some answered requests again, one at a time. One whose bits differ becomes a failure.
+    /// Resends some answered requests, one at a time. A request fails if its second answer isn't bit-identical.
     fn replay(&self, samples: &mut [Sample], seed: u64) -> usize {
         let answered = samples.iter_mut().filter(|sample| sample.outcome.is_ok());
         let mut chosen = answered.sample(&mut ChaCha8Rng::seed_from_u64(seed), self.scenario.replay);

@@ -17,7 +17,7 @@ use crate::scrape::Scrape;
 
 /// Capacity is measured on this many requests at once.
 const CAPACITY_REQUESTS: usize = 64;
-/// A tenant's speed alone is measured on this many requests, one after another.
+/// A tenant's speed on an idle server is measured on this many requests, sent one after another.
 const ALONE_REQUESTS: usize = 5;
 
 pub struct RoundRunner(ChaCha8Rng);
@@ -91,15 +91,16 @@ impl RoundRunner {
         for round in 0..count {
             let seeds: [u64; 2] = self.0.random();
             for index in (0..sides.len()).map(|turn| (turn + round) % sides.len()) {
-                // Two servers get the same prompts. One server would find them in its cache the second time.
+                // Two different servers get the same prompts. Sides that share a server don't, since it would cache
+                // them.
                 let seed = seeds[if sides[index].client.url == sides[0].client.url { index } else { 0 }];
                 let side = &sides[index];
                 let server = sides[index].client.start_server()?;
                 if server.is_some() {
                     warm_up(side, 0, &mut side.jobs(0, !seed)).map_err(|failure| side.explain(&failure))?;
                 }
-                rounds[index]
-                    .push(sides[index].run(seed, &format!("{}, round {} of {count}", sides[index].name, round + 1)));
+                let label = format!("{}, round {} of {count}", side.name, round + 1);
+                rounds[index].push(side.run(seed, &label));
             }
         }
         Ok(rounds)
@@ -107,7 +108,7 @@ impl RoundRunner {
 }
 
 fn warm_up(side: &Side, tenant: usize, jobs: &mut Jobs) -> Result<(), Failure> {
-    // A prompt that fills the context is too long a warm-up.
+    // We skip the warm-up if the request is oversized or sized to fill the context, since that takes too long.
     let job = jobs.next().filter(|job| job.kind.fill.is_none() && !job.kind.oversized);
     match job.map(|job| side.send(tenant, &job, Instant::now())) {
         Some(Err(failure)) if failure != Failure::Left => Err(failure),

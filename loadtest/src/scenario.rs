@@ -54,14 +54,14 @@ pub struct Kind {
     /// If there are endings, the request has one prompt for each, made of the text and that ending.
     #[serde(default)]
     pub endings: Vec<String>,
-    /// The number of best tokens that each row of a rollout must be able to yield.
+    /// The number of top logprobs that each row of a rollout must provide, as checked by `Selection::Head`.
     pub head: Option<usize>,
     /// The client hangs up at a random moment within this many seconds.
     pub leave_within: Option<f64>,
     /// If this is true, each request has its own `cache_salt`, so that nothing that the server has cached helps it.
     #[serde(default)]
     pub cold: bool,
-    /// The request passes a limit on purpose, so a 400 or a 413 counts as a refusal.
+    /// The request exceeds a limit on purpose, so a 400 or a 413 counts as a refusal.
     #[serde(default)]
     pub oversized: bool,
     /// Further fields of the body, or of its `sampling_params`.
@@ -75,7 +75,7 @@ pub struct Kind {
 pub struct Tenant {
     #[serde(default = "default_name")]
     pub name: String,
-    /// The most requests in flight. Without a rate, that many always are.
+    /// The maximum number of requests in flight. Without a rate, exactly this many are kept in flight.
     pub streams: NonZeroUsize,
     /// The most requests in a round.
     pub requests: NonZeroUsize,

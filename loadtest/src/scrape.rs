@@ -29,7 +29,7 @@ impl Scrape {
         let took = page.as_ref().map_or(f64::INFINITY, |_| asked.elapsed().as_secs_f64());
         let mut scrape = Self::parse(&page.unwrap_or_default(), round_start.elapsed().as_secs_f64(), took);
         for account in accounts {
-            // On the API's port, a tenant's own series take its key.
+            // On the API's port, a tenant's own series are shown only to a request with that tenant's key.
             if let Account { name: Some(name), key: Some(key) } = account
                 && scrape.sum(TENANT_WEIGHT, &[]).is_some()
                 && scrape.sum(TENANT_WEIGHT, &[(TENANT, name)]).is_none()

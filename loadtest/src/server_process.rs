@@ -4,15 +4,15 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// A start may include a download.
+/// The timeout is long because the server may have to download its model first.
 const START_TIMEOUT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(100);
 
-/// Dropping it ends the server.
+/// A running server, which is killed when this is dropped.
 pub struct ServerProcess(Child);
 
 impl ServerProcess {
-    /// Returns once the server `is_ready`.
+    /// Runs `command`, and waits until `is_ready` returns true.
     pub fn start(command: &str, is_ready: impl Fn() -> bool) -> Result<Self, String> {
         if is_ready() {
             return Err(format!("a server already answers where `{command}` is to"));

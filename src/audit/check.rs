@@ -68,7 +68,7 @@ impl Check {
         (self.first.0..self.first.of_choice(self.choices.len()).0).contains(&id.0)
     }
 
-    /// Takes in what a step did for one choice. Returns the verdict as soon as there is one.
+    /// Processes one choice's result from an engine step. Returns the verdict, as `Err`, as soon as there is one.
     pub fn advance(
         mut self,
         engine: &mut Engine,
@@ -87,7 +87,9 @@ impl Check {
             Err(failure) => Err(Verdict::Unknown(failure.to_string())),
         };
         if let Err(verdict) = taken {
-            (0..self.choices.len()).for_each(|choice| engine.cancel(self.first.of_choice(choice)));
+            for choice in 0..self.choices.len() {
+                engine.cancel(self.first.of_choice(choice));
+            }
             return Err(verdict);
         }
         if !self.builder.is_finished() {
@@ -100,7 +102,7 @@ impl Check {
 }
 
 impl Choice {
-    /// Holds each new token to the claim, so that a false reply stops at once and isn't generated to its end.
+    /// Checks each new token against the record, so that the replay of a false reply stops at the first mismatch.
     fn take(&mut self, delta: Delta) -> Result<(), String> {
         delta.all_output_tokens().try_for_each(|output_token| self.check(output_token))?;
         self.own.append(delta);

@@ -1,4 +1,4 @@
-//! Tests which texts a source's grammar accepts, against languages that are worked out here.
+//! Tests which texts a grammar accepts, by comparing it with an independent definition of its language.
 
 use chrono::NaiveDate;
 use llguidance::api::TopLevelGrammar;
@@ -116,7 +116,7 @@ fn what_schema_libraries_write_is_enforced() {
             r#"{"a":null}"#,
             r#"{"a":1}"#,
         ),
-        // An object has only the properties that it names, unless it says otherwise or is made of parts.
+        // An object has only the properties that it names, unless it allows others or merges several subschemas.
         (json!({"items": a}), r#"[{"a":null}]"#, r#"[{"a":null,"b":null}]"#),
         (
             json!({"properties": {"a": {"type": "null"}}, "additionalProperties": true}),

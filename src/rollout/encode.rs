@@ -26,7 +26,7 @@ pub struct Layout {
     /// The number of alternatives that were asked for, at most the vocabulary. `None` asks for no logprobs at all.
     pub top: Option<usize>,
     pub compact: bool,
-    /// With a mask, each record must have its support.
+    /// If this is set, each record must include its support: the tokens that could have been sampled.
     pub mask: Option<MaskForm>,
 }
 
@@ -107,7 +107,8 @@ impl Int32Array {
 
 type Records = Rc<Vec<TokenLogprobs>>;
 
-/// Yields what `make` gives for each record. A row's wire form is many times its record, so only one is made at a time.
+/// Lazily maps each record with `make`. A row's wire form is many times larger than its record, so we build one at a
+/// time.
 fn each<T, F: Fn(&TokenLogprobs) -> T>(records: &Records, make: F) -> impl Iterator<Item = T> + use<T, F> {
     let records = Rc::clone(records);
     (0..records.len()).map(move |index| make(&records[index]))
@@ -159,7 +160,7 @@ impl Layout {
         }
         let mut row: Vec<_> = record.chosen_first(record.alternatives(top)).collect();
         if row.len() < top && record.named.is_empty() {
-            // Clients count a row's distinct ids, so a small support is filled up with impossible tokens.
+            // Clients count a row's distinct ids, so a row with too few tokens is padded with zero-probability ones.
             let listed: HashSet<u32> = row.iter().map(|token| token.id).collect();
             let fillers = (0..).filter(|id| !listed.contains(id)).zip(row.len() as u32 + 1..=top as u32);
             row.extend(fillers.map(|(id, rank)| Alternative { id, logprob: IMPOSSIBLE, rank }));

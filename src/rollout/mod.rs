@@ -1,5 +1,5 @@
 //! Reads and checks the logprobs in a choice of `POST /inference/v1/generate`, from this server or from vLLM.
-//! [`weight_versions`] and [`routed_experts`] read what else a trainer needs of it.
+//! [`weight_versions`] and [`routed_experts`] read the other fields of a choice that a trainer needs.
 //!
 //! ```
 //! use verirow::rollout::{Format, Selection, decode};
@@ -94,7 +94,7 @@ pub enum Problem {
     Malformed,
     /// Offsets or counts don't divide the entries into one row for each token.
     Rows,
-    /// A value is no log-probability, or a row's mass is wrong.
+    /// A value is not a valid log-probability, or a row's probabilities don't add up correctly.
     Mass,
     /// A probability that the selection needs isn't there.
     Missing,

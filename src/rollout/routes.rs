@@ -1,4 +1,4 @@
-//! Writes and reads the experts that a choice's positions were sent to, in vLLM's form and in prime-rl's.
+//! Encodes and decodes a choice's routed experts, in vLLM's format and in prime-rl's.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use npyz::{DType, NpyHeader, Order};
@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{DecodeError, Problem};
 use crate::npy;
 
-/// The types of ids: their bytes, their names, and their spellings in a NumPy file.
+/// The integer types of expert ids, each with its size in bytes, its name, and its `descr` in a NumPy file.
 const TYPES: [(usize, &str, &str); 2] = [(1, "uint8", "|u1"), (2, "uint16", "<u2")];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -35,7 +35,7 @@ pub(crate) enum WireRoutedExperts {
 }
 
 impl WireRoutedExperts {
-    /// `ids` are little-endian, and begin at the position `start`.
+    /// Encodes little-endian expert `ids`, of which the first belong to the position `start`.
     pub(crate) fn new(form: RouteForm, ids: &[u8], shape: [usize; 3], id_bytes: usize, start: usize) -> Self {
         let (_, name, spelling) = TYPES[id_bytes - 1];
         match form {
@@ -53,7 +53,7 @@ impl WireRoutedExperts {
             }
             Self::Npy(data) => {
                 let file = BASE64_STANDARD.decode(data).ok()?;
-                // Reading the header leaves the array's data.
+                // Reading the header advances `ids` to the array's data.
                 let mut ids = &file[..];
                 let header = NpyHeader::from_reader(&mut ids).ok().filter(|header| header.order() == Order::C)?;
                 let DType::Plain(dtype) = header.dtype() else { return None };
@@ -63,19 +63,19 @@ impl WireRoutedExperts {
         };
         let (id_bytes, ..) = TYPES.into_iter().find(|&(_, name, spelling)| dtype == name || dtype == spelling)?;
         let id = |bytes: &[u8]| u16::from_le_bytes([bytes[0], bytes.get(1).copied().unwrap_or(0)]);
-        (shape.into_iter().try_fold(id_bytes, usize::checked_mul)? == ids.len()).then(|| RoutedExperts {
-            shape,
-            ids: ids.chunks_exact(id_bytes).map(id).collect(),
-            start,
-        })
+        let expected_bytes = shape.into_iter().try_fold(id_bytes, usize::checked_mul)?;
+        if expected_bytes != ids.len() {
+            return None;
+        }
+        Some(RoutedExperts { shape, ids: ids.chunks_exact(id_bytes).map(id).collect(), start })
     }
 }
 
-/// The experts that each position of a sequence was sent to, up to the one before its last token.
+/// The experts that each position of a sequence was routed to, up to but not including its last token.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RoutedExperts {
-    /// The counts of positions, of layers, and of the experts that a position takes in a layer.
+    /// The number of positions, the number of layers, and the number of experts per token.
     pub shape: [usize; 3],
     /// The experts' ids, row-major.
     pub ids: Vec<u16>,
@@ -83,10 +83,12 @@ pub struct RoutedExperts {
     pub start: Option<usize>,
 }
 
-/// Returns a choice's experts, from either form.
+/// Returns a choice's routed experts, which may be in either format.
 pub fn routed_experts(choice: &Value) -> Result<RoutedExperts, DecodeError> {
-    let wire = Some(&choice["routed_experts"]).filter(|wire| !wire.is_null());
-    let wire = wire.ok_or_else(|| DecodeError::new(Problem::Missing, "the choice has no routed_experts"))?;
+    let wire = &choice["routed_experts"];
+    if wire.is_null() {
+        return Err(DecodeError::new(Problem::Missing, "the choice has no routed_experts"));
+    }
     let message = "routed_experts must be base64 of uint8 or uint16, in its stated shape of three dimensions";
     WireRoutedExperts::deserialize(wire)
         .ok()

@@ -3,7 +3,7 @@
 use super::parse::RawRow;
 use super::{Candidate, DecodeError, IMPOSSIBLE, Problem, Row, Selection};
 
-/// Rounding may lift a certain token's logprob this far above zero.
+/// Rounding may put the logprob of a token with probability one this far above zero.
 const MAX_LOGPROB: f32 = 1e-6;
 const MASS_TOLERANCE: f64 = 1e-4;
 
@@ -43,7 +43,7 @@ pub fn select(RawRow { sampled_id, mut entries, mask }: RawRow, selection: Selec
     }
 
     entries.sort_by(|a, b| b.logprob.partial_cmp(&a.logprob).expect("NaN was refused"));
-    // Which tied tokens a server lists may depend on the sampled one, so all that tie with the next are dropped.
+    // Which tied tokens a server lists may depend on the sampled token, so we drop all that tie with token k + 1.
     if let Selection::Head(k) = selection
         && let Some(&next) = entries.get(k)
     {

@@ -8,7 +8,7 @@ use super::encode::{Layout, MaskForm};
 use super::*;
 use crate::sampling::{Alternative, Softmax, Support, TokenLogprobs};
 
-/// A whole distribution, best first, and the place of its sampled token.
+/// A whole distribution, best token first, and the index of its sampled token.
 #[derive(Clone, Debug)]
 struct Position {
     ranked: Vec<Candidate>,
@@ -87,7 +87,7 @@ proptest! {
         let heads = decode(&choice, Selection::Head(k))?;
         prop_assert_eq!(heads.len(), positions.len());
         for (row, Position { ranked, sampled }) in heads.iter().zip(&positions) {
-            // A token is in the head if at most k are as good as it, which says nothing of the sampled one.
+            // A token is selected if at most k tokens are at least as likely, whichever token was sampled.
             let as_good = |token: &Candidate| ranked.iter().filter(|other| other.logprob >= token.logprob).count();
             prop_assert_eq!(&row.candidates, &ranked.iter().copied().filter(|token| as_good(token) <= k).collect::<Vec<_>>());
             prop_assert_eq!(row.sampled, ranked[*sampled]);

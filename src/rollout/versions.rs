@@ -1,4 +1,4 @@
-//! Reads which weights decided which of a choice's tokens.
+//! Reads which version of the weights generated each of a choice's tokens.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{DecodeError, Problem};
 
-/// A run of generated tokens that one version of the weights decided.
+/// A range of consecutive tokens that one version of the weights generated.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct VersionSpan {

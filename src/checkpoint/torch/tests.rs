@@ -1,4 +1,4 @@
-//! Holds the reader to a file that PyTorch wrote, and gives it files that are damaged or that aren't plain tensors.
+//! Tests the reader on a file that PyTorch wrote, on damaged files, and on pickles that aren't plain tensors.
 
 use std::io::Write;
 
