@@ -10,7 +10,7 @@ use crate::scrape::{CACHE_USAGE, MEMORY, Scrape};
 /// Figures by name. One that couldn't be measured is absent.
 pub type Figures = BTreeMap<String, f64>;
 
-/// JSON has no infinity, so this stands for a figure without a finite value, such as the time of a scrape that got no answer.
+/// JSON has no infinity, so this stands for a figure without a finite value, such as the time of an unanswered scrape.
 pub const UNBOUNDED: f64 = f64::MAX;
 
 /// Returns the percentile at `share`, from 0 to 1, interpolated between the two nearest values.

@@ -99,7 +99,7 @@ fn special_tokens(settings: &Fields) -> Vec<AddedToken> {
     usual.chain(others).chain(listed).filter_map(|token| added_token(token, true)).collect()
 }
 
-/// Adds the `declared` tokens that `tokenizer.json` lacks or has with other flags, and the `special` ones that it lacks.
+/// Adds the `declared` tokens that `tokenizer.json` lacks or flags differently, and any missing `special` tokens.
 fn add_tokens(
     tokenizer: &mut Tokenizer,
     declared: BTreeMap<u32, AddedToken>,
