@@ -19,11 +19,15 @@ pub struct Budget(Arc<Account>);
 
 impl Budget {
     pub fn new(memory: Arc<TenantMemory>) -> Self {
-        let (bytes, queue_bytes, is_abandoned) = Default::default();
-        Self(Arc::new(Account { memory, bytes, queue_bytes, is_abandoned }))
+        Self(Arc::new(Account {
+            memory,
+            bytes: AtomicUsize::new(0),
+            queue_bytes: AtomicUsize::new(0),
+            is_abandoned: AtomicBool::new(false),
+        }))
     }
 
-    /// Makes the budget of a request outside a server, which shares `bytes` with no other.
+    /// Creates a budget for a request that runs outside a server. The request has a pool of `bytes` to itself.
     pub fn alone(bytes: usize) -> Self {
         Self::new(TenantMemory::new(MemoryPool::new(bytes, None), TenantId::default(), MemoryMetrics::unrecorded()))
     }
@@ -40,7 +44,7 @@ impl Budget {
         self.0.memory.response_store_limit()
     }
 
-    /// Returns an account for what outlasts this request.
+    /// Returns a new budget of the same tenant, for memory that outlives this request.
     pub fn of_same_tenant(&self) -> Self {
         Self::new(Arc::clone(&self.0.memory))
     }
@@ -51,26 +55,29 @@ impl Budget {
 
     pub fn charge(&self, purpose: Purpose, bytes: usize) -> Result<Charge, Shortage> {
         let mut charge = self.empty_charge(purpose);
-        charge.grow(bytes).map(|()| charge)
+        charge.grow(bytes)?;
+        Ok(charge)
     }
 
-    /// Refuses a request that would need `bytes` more than it holds, if that could never fit.
+    /// Fails if the request's current charges plus `bytes` could never fit, even on an idle server.
     pub fn check_fits(&self, bytes: usize) -> Result<(), Shortage> {
         self.0.memory.check_fits(self.0.bytes.load(Relaxed).saturating_add(bytes))
     }
 
-    /// Refuses all further charges. Work is charged before it is done, so this ends work that nobody waits for.
+    /// Makes every later [`Charge::grow`] fail. Memory is charged before the work that needs it, so this stops the work
+    /// of a request whose client has left.
     pub fn abandon(&self) {
         self.0.is_abandoned.store(true, Relaxed);
     }
 }
 
-/// Memory that is charged until this is dropped. Keep it beside what it pays for.
+/// An amount of memory that stays charged to a tenant until this value is dropped. Store it next to the data that it
+/// accounts for.
 pub struct Charge {
     budget: Budget,
     purpose: Purpose,
     bytes: usize,
-    /// This part was taken from the tenant's headroom. It is the first to be split off or freed.
+    /// The part of `bytes` that came from the tenant's headroom. It is split off or freed before the rest.
     from_headroom: usize,
 }
 
@@ -95,7 +102,7 @@ impl Charge {
         Ok(())
     }
 
-    /// Asks for memory that the request can do without, so a shortage counts as no refusal.
+    /// Grows the charge for memory that the request can do without. A failure is not counted in the refusal metric.
     pub fn try_grow(&mut self, bytes: usize) -> Result<(), Shortage> {
         let account = &self.budget.0;
         account.memory.grow(self.purpose, self.bytes, self.bytes + bytes, account.queue_bytes.load(Relaxed))?;
@@ -115,7 +122,8 @@ impl Charge {
         true
     }
 
-    /// Sets the charge whatever the limits say, for memory that is in use already or that has a bound of its own.
+    /// Sets the charge to `bytes` regardless of the limits. Use it for memory that is already allocated, or that is
+    /// bounded in some other way.
     pub fn force_to(&mut self, bytes: usize) {
         if bytes > self.bytes {
             self.budget.0.memory.resize(self.purpose, self.bytes, bytes, 0);
@@ -126,7 +134,9 @@ impl Charge {
     }
 
     fn add(&mut self, bytes: usize) {
-        self.counters().for_each(|counter| _ = counter.fetch_add(bytes, Relaxed));
+        for counter in self.counters() {
+            counter.fetch_add(bytes, Relaxed);
+        }
         self.bytes += bytes;
     }
 
@@ -140,7 +150,9 @@ impl Charge {
         if bytes > 0 {
             let to_headroom = self.take_headroom(bytes);
             self.budget.0.memory.resize(self.purpose, self.bytes, self.bytes - bytes, to_headroom);
-            self.counters().for_each(|counter| _ = counter.fetch_sub(bytes, Relaxed));
+            for counter in self.counters() {
+                counter.fetch_sub(bytes, Relaxed);
+            }
             self.bytes -= bytes;
         }
     }
@@ -225,7 +237,7 @@ mod tests {
         let [tenant, other] = tenants(usize::MAX);
         let sequence = || Budget::new(Arc::clone(&tenant)).empty_charge(Purpose::Sequences);
         let _peak = charge(&tenant, Purpose::Headroom, 110).unwrap();
-        // 240 MiB are spare: a start leaves half of them, and growth an eighth.
+        // 240 MiB are spare. A starting sequence must leave half of that free, and a growing one an eighth.
         let mut later = sequence();
         assert!(
             !later.grow_sequence(121 * MIB, 0, Margin::Starting) && later.grow_sequence(120 * MIB, 0, Margin::Starting)

@@ -1,5 +1,5 @@
-//! The memory of requests. Whatever a request is about to take is first charged to its tenant, and all tenants' charges
-//! together fit what the model leaves.
+//! Accounts for the host memory that requests use. Memory is charged to a request's tenant before it is allocated, and
+//! the charges of all tenants together must fit in the memory that the model leaves free.
 
 mod charge;
 mod pool;

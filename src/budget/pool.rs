@@ -1,12 +1,13 @@
 //! Divides the memory for requests among the tenants.
 //!
-//! A quarter of it is split evenly into reserves, so that no tenant can shut another out. The rest goes to whoever
-//! asks first.
+//! A quarter of the memory is split evenly into per-tenant reserves, so that no tenant can starve another. The rest is
+//! shared, first come, first served.
 //!
-//! An admitted request must finish, but few replies reach their `max_tokens`, so setting each one's peak aside would admit
-//! far too few. Instead a tenant keeps *headroom* for the largest peak among its requests. Only its oldest request may
-//! use the headroom, so that one can always finish, and then the next. The others grow while there is spare memory, and
-//! otherwise wait.
+//! An admitted request must be able to finish. Reserving every request's peak memory would admit far too few requests,
+//! because few replies reach their `max_tokens`. Instead, each tenant reserves *headroom*: enough memory for the
+//! largest peak among its requests. Only the tenant's oldest request may use the headroom, so that request can always
+//! finish, and the next one then takes its place. The other requests grow while there is spare memory, and otherwise
+//! wait.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -22,22 +23,24 @@ const MAX_STORED_RESPONSE_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// Bodies and waiting requests. The tenant's limit counts them.
+    /// Request bodies and waiting requests. They count toward the tenant's limit.
     Queue,
     /// Parsing, tokenizing, grammars and stored responses.
     Work,
-    /// The states of running sequences, and replies until they are read. The tenant's limit counts them.
+    /// The state of running sequences, and replies that have not been read yet. They count toward the tenant's limit.
     Sequences,
-    /// A request's peak. Only the tenant's largest counts, less what its sequences have taken of it.
+    /// The most memory that a request can need. Only the tenant's largest such charge is reserved, minus what its
+    /// sequences have already taken from it.
     Headroom,
 }
 
-/// Says how much memory a sequence must leave free, so that the steps go on and new requests find room.
+/// How much memory a sequence must leave free, so that running sequences can grow and new requests can be admitted. The
+/// tenant's sequence memory is divided by the variant's value to get the margin.
 #[derive(Clone, Copy)]
 pub enum Margin {
-    /// A sequence that starts leaves as much as its tenant's sequences hold, since they have yet to grow.
+    /// A starting sequence must leave as much free as its tenant's sequences hold, because they will still grow.
     Starting = 1,
-    /// A sequence that has started leaves a seventh of what they hold.
+    /// A running sequence must leave a seventh of that amount free.
     Growing = 7,
 }
 
@@ -106,7 +109,7 @@ impl Usage {
 
 #[derive(Default)]
 struct Ledger {
-    /// Each tenant has this much to itself.
+    /// The memory that is reserved for each tenant.
     reserve: usize,
     common: usize,
     /// The sum of what the tenants hold beyond their reserves.
@@ -129,7 +132,7 @@ impl Ledger {
         self.tenants.entry(tenant).or_default()
     }
 
-    /// Returns what the tenant could still take, beside its headroom.
+    /// Returns how much more the tenant could be charged, not counting its headroom.
     fn spare(&mut self, tenant: TenantId) -> usize {
         let total = self.usage(tenant).total();
         let limited = self.usage(tenant).limited();
@@ -159,8 +162,8 @@ pub struct MemoryPool {
 }
 
 impl MemoryPool {
-    /// `tenant_limit` bounds one tenant's queue, sequences and unread replies. Without it, a server's only tenant may
-    /// use the whole pool, and each of several half of it.
+    /// `tenant_limit` bounds the memory for one tenant's queue, sequences and unread replies. If it is `None`, a single
+    /// tenant may use the whole pool, and each of several tenants may use half of it.
     pub fn new(bytes: usize, tenant_limit: Option<usize>) -> Arc<Self> {
         let pool = Self { bytes, tenant_limit, ledger: Mutex::default(), freed: Notify::new() };
         pool.divide_among(1);
@@ -234,8 +237,9 @@ impl TenantMemory {
         Err(Shortage::TooLarge { needed, limit })
     }
 
-    /// Raises a charge. `own_queue` is what its request already holds for the queue: a tenant's only request may pass
-    /// the tenant's limit, though not the pool's.
+    /// Raises a charge from `old` to `new` bytes. `own_queue` is what the same request already holds for
+    /// [`Purpose::Queue`]. It identifies a tenant's only request, which may exceed the tenant's limit, though not the
+    /// pool's.
     pub(super) fn grow(&self, purpose: Purpose, old: usize, new: usize, own_queue: usize) -> Result<(), Shortage> {
         let mut ledger = self.pool.ledger.lock();
         let limited = ledger.usage(self.id).limited();
@@ -252,8 +256,8 @@ impl TenantMemory {
         Ok(())
     }
 
-    /// Adds `bytes` to the tenant's sequences, of which up to `headroom_bytes` may come from its headroom. Returns how
-    /// much did, or `None` if the sequence must wait.
+    /// Charges `bytes` for the tenant's sequences, of which up to `headroom_bytes` may come from its headroom. Returns
+    /// the number of bytes taken from the headroom, or `None` if the sequence must wait.
     pub(super) fn grow_sequence(&self, bytes: usize, headroom_bytes: usize, margin: Margin) -> Option<usize> {
         let mut ledger = self.pool.ledger.lock();
         let usage = ledger.usage(self.id);
@@ -273,7 +277,7 @@ impl TenantMemory {
         Some(from_headroom)
     }
 
-    /// Changes a charge whatever the limits say. A charge that falls gives `to_headroom` bytes back to the headroom.
+    /// Changes a charge regardless of the limits. A shrinking charge returns `to_headroom` bytes to the headroom.
     pub(super) fn resize(&self, purpose: Purpose, old: usize, new: usize, to_headroom: usize) {
         let mut ledger = self.pool.ledger.lock();
         ledger.change(self.id, |usage| {
@@ -298,7 +302,7 @@ impl TenantMemory {
     }
 }
 
-/// Every charge holds this, so by now the tenant has none.
+/// Every charge holds a reference to its `TenantMemory`, so the tenant has no charges left when this runs.
 impl Drop for TenantMemory {
     fn drop(&mut self) {
         self.pool.ledger.lock().tenants.remove(&self.id);

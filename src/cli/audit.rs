@@ -24,11 +24,11 @@ pub struct AuditArguments {
     #[arg(value_name = "FILE")]
     input: PathBuf,
 
-    /// The model that is said to have made the replies: a Hub id, a folder or a GGUF file
+    /// The model that is claimed to have generated the replies: a Hub id, a folder or a GGUF file
     #[arg(long, env = "VERIROW_MODEL", value_name = "ID|PATH")]
     model: String,
 
-    /// The branch, tag or commit of a model on the Hub; ID@REV says the same [default: main]
+    /// The branch, tag or commit of a model on the Hub; the same as ID@REV [default: main]
     #[arg(long, env = "VERIROW_REVISION", value_name = "REV")]
     revision: Option<String>,
 

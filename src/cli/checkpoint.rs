@@ -16,7 +16,7 @@ pub struct CheckpointArguments {
     #[arg(long, env = "VERIROW_CHAT_TEMPLATE", value_name = "FILE")]
     chat_template: Option<PathBuf>,
 
-    /// The date that a chat template takes for today [default: the date in UTC]
+    /// The date that a chat template sees as today's [default: the date in UTC]
     #[arg(long, env = "VERIROW_TEMPLATE_DATE", value_name = "YYYY-MM-DD")]
     template_date: Option<NaiveDate>,
 

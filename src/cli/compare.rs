@@ -17,7 +17,7 @@ pub struct CompareArguments {
     #[arg(value_name = "FILE")]
     input: PathBuf,
 
-    /// The model to measure from: a Hub id, a folder or a GGUF file
+    /// The baseline model: a Hub id, a folder or a GGUF file
     #[arg(long, value_name = "ID|PATH")]
     reference: String,
 
@@ -37,15 +37,15 @@ pub struct CompareArguments {
     #[arg(long, value_name = "N", value_parser = count(2, 1 << 32))]
     window: Option<usize>,
 
-    /// The model to ask a URL for [default: the first that it lists]
+    /// The model name to request if the candidate is a URL [default: the first that it lists]
     #[arg(long, value_name = "NAME")]
     candidate_model: Option<String>,
 
-    /// A bearer token for a URL
+    /// The bearer token to send if the candidate is a URL
     #[arg(long, env = "VERIROW_CANDIDATE_API_KEY", value_name = "KEY", hide_env_values = true)]
     candidate_api_key: Option<String>,
 
-    /// How many alternatives to ask a URL for
+    /// How many top logprobs to request if the candidate is a URL
     #[arg(long, value_name = "K", default_value_t = 20, value_parser = count(1, 1 << 24))]
     top_k: usize,
 
@@ -63,7 +63,8 @@ pub fn run(arguments: CompareArguments) -> Result<(), Error> {
     // The corpus is opened first, so that a mistake in it is reported before any model is downloaded.
     let corpus = Corpus::open(&arguments.input, arguments.input_format)?;
     let is_remote = ["http://", "https://"].iter().any(|scheme| arguments.candidate.starts_with(scheme));
-    // Both sides have an f32 cache unless the candidate is given another, on any device.
+    // The CPU's defaults apply on every device, so a GPU doesn't give the candidate an f16 KV cache unless a flag asks
+    // for one.
     let precision = arguments.precision.precision(Device::Cpu);
     if is_remote && precision != Precision::default() {
         return Err("--precision, --quantization and --kv-cache-dtype can't apply to a URL".into());

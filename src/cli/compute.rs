@@ -26,11 +26,11 @@ pub struct ComputeArguments {
     #[arg(long, env = "VERIROW_THREADS", value_name = "N", value_parser = count(1, 1024))]
     threads: Option<usize>,
 
-    /// Which CPU kernels to use; all give the same bits [default: the fastest that this CPU has]
+    /// Which CPU kernels to use; all give bit-identical results [default: the fastest that this CPU has]
     #[arg(long, env = "VERIROW_CPU_KERNELS", value_name = "SET")]
     cpu_kernels: Option<InstructionSet>,
 
-    /// Which GPU kernels to use; both give the same bits [default: the fastest that this GPU has]
+    /// Which GPU kernels to use; both give bit-identical results [default: the fastest that this GPU has]
     #[arg(long, env = "VERIROW_CUDA_KERNELS", value_name = "SET")]
     cuda_kernels: Option<CudaKernels>,
 
@@ -94,7 +94,7 @@ pub struct PrecisionArguments {
     #[arg(long, env = "VERIROW_KV_CACHE_DTYPE", value_name = "TYPE")]
     kv_cache_dtype: Option<KvDtype>,
 
-    /// How closely products follow f32
+    /// How closely matrix multiplications follow f32 arithmetic
     #[arg(long, env = "VERIROW_PRECISION", default_value = "exact")]
     precision: Arithmetic,
 }

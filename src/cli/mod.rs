@@ -64,7 +64,7 @@ pub fn run() -> ExitCode {
     let (outcome, on_error) = match arguments.command {
         Command::Serve(arguments) => (serve::run(*arguments).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE),
         Command::Compare(arguments) => (compare::run(*arguments).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE),
-        // Its 1 means that a reply is false.
+        // An audit exits with 1 when a reply fails the check, so its errors exit with 2.
         Command::Audit(arguments) => (audit::run(*arguments), ExitCode::from(2)),
     };
     log_queue::finish(outcome.as_ref().err().map(|error| format!("error: {error}")));

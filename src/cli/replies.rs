@@ -33,7 +33,7 @@ pub struct ReplyArguments {
     #[arg(long, env = "VERIROW_ALLOW_CONTROL_TOKENS", value_parser = BoolishValueParser::new())]
     allow_control_tokens: bool,
 
-    /// The most alternatives for one token
+    /// The most top logprobs that a request may ask for at each position
     #[arg(long, env = "VERIROW_MAX_LOGPROBS", value_name = "N", default_value_t = 1024, value_parser = count(1, 1 << 24))]
     max_logprobs: usize,
 
@@ -41,7 +41,7 @@ pub struct ReplyArguments {
     #[arg(long, env = "VERIROW_MAX_LOGPROB_CELLS", value_name = "N", value_parser = count(1, 1 << 40))]
     max_logprob_cells: Option<usize>,
 
-    /// The logprobs of a request that names no mode [default: raw, and processed on /inference/v1/generate]
+    /// The logprobs mode for requests that don't set one [default: raw, and processed on /inference/v1/generate]
     #[arg(long, env = "VERIROW_LOGPROBS_MODE", value_name = "MODE")]
     logprobs_mode: Option<Mode>,
 
@@ -49,7 +49,7 @@ pub struct ReplyArguments {
     #[arg(long, env = "VERIROW_RETURN_SAMPLING_MASK", value_parser = BoolishValueParser::new())]
     return_sampling_mask: bool,
 
-    /// Spell every token as token_id:N, unless a request says otherwise
+    /// Write every token as token_id:N, unless a request says otherwise
     #[arg(long, env = "VERIROW_RETURN_TOKENS_AS_TOKEN_IDS", value_parser = BoolishValueParser::new())]
     return_tokens_as_token_ids: bool,
 
@@ -57,7 +57,7 @@ pub struct ReplyArguments {
     #[arg(long, env = "VERIROW_ENABLE_FORCE_INCLUDE_USAGE", value_parser = BoolishValueParser::new())]
     enable_force_include_usage: bool,
 
-    /// Return each position's experts with every reply
+    /// Return the routed experts of each position with every reply
     #[arg(long, env = "VERIROW_ENABLE_RETURN_ROUTED_EXPERTS", value_name = "FORM", num_args = 0..=1, default_missing_value = "vllm")]
     enable_return_routed_experts: Option<RouteForm>,
 }

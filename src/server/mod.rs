@@ -1,4 +1,4 @@
-//! Everything that knows HTTP, actors, keys or Prometheus.
+//! The server: HTTP, the actors that drive the engine, API keys and Prometheus metrics.
 
 mod actors;
 mod http;

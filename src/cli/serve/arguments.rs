@@ -18,11 +18,11 @@ use crate::server::{BrowserGuard, HostName, Origin, TenantSpec, TenantsError};
 
 #[derive(Args)]
 pub struct ServeArguments {
-    /// A Hugging Face Hub id, a folder, or a GGUF file; a LoRA adapter brings its base model
+    /// A Hugging Face Hub id, a folder, or a GGUF file; a LoRA adapter is loaded with its base model
     #[arg(long, env = "VERIROW_MODEL", value_name = "ID|PATH", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
     pub model: String,
 
-    /// The branch, tag or commit of a model on the Hub; ID@REV says the same [default: main]
+    /// The branch, tag or commit of a model on the Hub; the same as ID@REV [default: main]
     #[arg(long, env = "VERIROW_REVISION", value_name = "REV")]
     revision: Option<String>,
 
@@ -61,8 +61,8 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_NO_AUTH", value_parser = BoolishValueParser::new())]
     pub no_auth: bool,
 
-    /// A further name in the Host header that a server without keys answers to; `*` allows any [default: localhost and
-    /// IP addresses]
+    /// Another Host header value that a server without keys accepts; `*` allows any [default: localhost and IP
+    /// addresses]
     #[arg(long, env = "VERIROW_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
     allow_host: Vec<HostName>,
 
@@ -75,7 +75,7 @@ pub struct ServeArguments {
     #[arg(long, env = "VERIROW_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
     pub allow_origin: Vec<Origin>,
 
-    /// How long a client may take to send a head or a body, or go without reading its reply
+    /// How long a client may take to send its headers or its body, or go without reading its reply
     #[arg(long, env = "VERIROW_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "60", value_parser = seconds(1))]
     pub client_timeout: Duration,
 
@@ -96,11 +96,11 @@ pub struct ServeArguments {
     #[command(flatten)]
     pub replies: ReplyArguments,
 
-    /// The budget while several tenants have work and one of them is decoding; 256 on a GPU
+    /// A step's token budget while several tenants have work and one of them is decoding; 256 on a GPU
     #[arg(long, env = "VERIROW_SHARED_BATCH_TOKENS", value_name = "N", default_value_t = 32, default_value_if("device", "cuda", "256"), value_parser = count(1, 65_536))]
     pub shared_batch_tokens: usize,
 
-    /// Plan each step while the one before it runs; on for a GPU
+    /// Async scheduling: schedule each step while the previous one runs; on for a GPU
     #[arg(long, env = "VERIROW_PLAN_AHEAD", value_name = "on|off", default_value = "off", default_value_if("device", "cuda", "on"), action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     plan_ahead: bool,
 

@@ -1,4 +1,4 @@
-//! The whole server over a back end that panics, errs, goes wrong or hangs.
+//! Tests of the whole server over a back end that panics, returns errors, corrupts its results or hangs.
 
 #[allow(dead_code)]
 #[path = "../../../tests/server/support/tiny_model.rs"]
@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 use super::*;
 use crate::deadline::{TIMEOUT, with_timeout};
 
-/// The failing sequence's next step is then planned before it fails.
+/// Flags for async scheduling, under which the failing sequence's next step is scheduled before the failure.
 const AHEAD: &str = "--plan-ahead on --shared-batch-tokens 64";
 
 #[derive(Parser)]

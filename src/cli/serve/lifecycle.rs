@@ -65,7 +65,7 @@ pub fn reload_tenants(arguments: &ServeArguments, runtime: &Runtime) {
     runtime.metrics.server.tenants_file_ok.set(u8::from(is_ok));
 }
 
-/// Frees all that each tenant held, once a reload has removed it and its last request has ended.
+/// Frees everything that a tenant held, once a reload has removed the tenant and its last request has ended.
 pub async fn forget_removed_tenants(
     mut removed: mpsc::UnboundedReceiver<TenantId>,
     runtime: Arc<Runtime>,
@@ -103,7 +103,7 @@ pub async fn supervise(
     }
 
     runtime.traffic.drain();
-    // No trainer can reach the server any more to end a pause.
+    // A draining server refuses new calls, so no trainer could resume a paused engine. This command ends the pause.
     drop(runtime.engine.controls.send(Command::Drain));
     let grace = if runtime.engine.is_alive() { arguments.shutdown_grace } else { Duration::ZERO };
     tracing::info!(in_flight = runtime.traffic.in_flight(), grace_seconds = grace.as_secs(), "draining");

@@ -1,4 +1,4 @@
-//! Enters what a step did in the metrics, and divides its time among its tenants.
+//! Records each step in the metrics, and divides the step's time among the tenants that had sequences in it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,12 +17,13 @@ struct TenantUsage {
     rows: usize,
     logprob_rows: usize,
     draft_tokens: usize,
-    kept_drafts: usize,
+    accepted_draft_tokens: usize,
 }
 
 impl StepAccounts {
-    /// Records a step. Each tenant gets the time that its sequences added, and its part of the pass's base time by rows.
-    /// The time spent on logprobs is also divided on its own, by the rows that have them.
+    /// Records a step. Each tenant is billed the time that its own sequences added, plus a share of the remaining time
+    /// in proportion to its rows. The time spent on logprobs is also reported separately, divided in proportion to the
+    /// rows that have logprobs.
     pub fn record(&self, output: &StepOutput, times: &StepTimes) {
         self.metrics.steps.record(output, times);
         self.metrics.drafts.record(output);
@@ -35,7 +36,7 @@ impl StepAccounts {
             usage.logprob_rows += progress.map_or(0, Progress::logprob_rows);
             if let Some(draft) = progress.and_then(|progress| progress.draft) {
                 usage.draft_tokens += draft.tokens;
-                usage.kept_drafts += draft.accepted;
+                usage.accepted_draft_tokens += draft.accepted;
             }
         }
         let rows = output.rows();
@@ -47,10 +48,10 @@ impl StepAccounts {
         for (id, usage) in by_tenant {
             let logprobs = times.logprobs.mul_f64(share(usage.logprob_rows, logprob_rows));
             let of_common = common.mul_f64(if rows > 0 { share(usage.rows, rows) } else { share(1, tenants) });
-            // A removed tenant is gone if its last request was abandoned during the step.
+            // A tenant that a reload removed no longer exists if its last request was cancelled during the step.
             let Some(tenant) = self.tenants.get(id) else { continue };
             tenant.metrics.stepped(times.cost.tenants[&id] + of_common, logprobs);
-            tenant.metrics.drafted(usage.draft_tokens, usage.kept_drafts);
+            tenant.metrics.drafted(usage.draft_tokens, usage.accepted_draft_tokens);
         }
     }
 }

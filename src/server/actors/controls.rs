@@ -25,7 +25,7 @@ pub struct EngineStatus {
 #[derive(Clone)]
 pub struct EngineControls {
     pub(super) scheduler: Recipient<RunCommand>,
-    /// The scheduler's actor keeps this current, so that reading it waits for no step.
+    /// The scheduler actor keeps this up to date, so a reader never has to wait for a step to finish.
     pub(super) status: Arc<Mutex<EngineStatus>>,
 }
 

@@ -1,4 +1,4 @@
-//! Why a request that was valid gets no whole reply.
+//! The reasons why a valid request can end without a complete reply.
 
 use crate::budget::Shortage;
 use crate::engine::Failure;

@@ -1,4 +1,4 @@
-//! The thread on which the executor carries out the core's requests.
+//! The thread on which the executor runs the requests of the engine core, such as steps and weight swaps.
 
 use actix::{Message, Recipient};
 use crossbeam_channel::Sender;
@@ -6,7 +6,7 @@ use crossbeam_channel::Sender;
 use super::accounting::StepAccounts;
 use crate::engine::{EngineDead, Executor, ExecutorReply, ExecutorRequest, StepOutcome};
 
-/// After an error, the thread takes no more requests.
+/// A reply from the executor. After it sends an error, the executor thread takes no more requests.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct ExecutorEvent(pub Result<ExecutorReply, EngineDead>);

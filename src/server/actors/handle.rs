@@ -1,4 +1,4 @@
-//! Starts the actors around an engine, and is the handlers' way to reach them.
+//! Starts the actors that drive an engine. HTTP handlers reach the actors through `EngineHandle`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -63,8 +63,10 @@ impl EngineHandle {
         self.scheduler.do_send(ShutDown);
     }
 
-    /// Charges a request to its tenant and queues it. Dropping the returned reply cancels the request. A reply that
-    /// `is_kept_whole` until its end needs more memory than one that is written as it comes.
+    /// Charges a request to its tenant and queues it. Dropping the returned reply cancels the request.
+    ///
+    /// `is_kept_whole` says that the reply stays in memory until it ends, which needs more memory than a reply whose
+    /// deltas are freed as they are sent.
     pub fn submit(
         &self,
         request: Arc<ValidRequest>,
@@ -72,7 +74,7 @@ impl EngineHandle {
         arrived: Instant,
         is_kept_whole: bool,
     ) -> Result<Reply, RequestError> {
-        // The scheduler checks this too, but by then a stream has begun with status 200.
+        // The scheduler also checks for a pause, but by then a stream would already have begun with status 200.
         if self.controls.status().pause == Some(Pause::NewRequests) {
             return Err(RequestError::Paused);
         }

@@ -1,4 +1,5 @@
-//! Each request has an actor, which turns the steps' tokens into deltas and withdraws the request if the client leaves.
+//! Each request has an actor, which turns the tokens from each step into deltas. The actor cancels the request if the
+//! client disconnects.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use crate::text::TokenBytes;
 
 pub struct HeldDelta {
     pub delta: Delta,
-    /// Drop this once the delta is written.
+    /// The memory charge for `delta`. Drop it once the delta is written.
     pub charge: Charge,
 }
 
@@ -31,8 +32,8 @@ impl Reply {
         scheduler: Addr<SchedulerActor>,
         token_bytes: Arc<TokenBytes>,
     ) -> Self {
-        // The channel is unbounded, so that a slow reader never stalls a step. What piles up is charged, and the
-        // scheduler holds the request back when memory is short.
+        // The channel is unbounded, so a slow reader never stalls a step. Unread deltas are charged to the tenant, and
+        // the scheduler holds the request back when memory runs short.
         let (sender, events) = mpsc::unbounded_channel();
         let activity = accepted.permit.tenant.activity.clone();
         let actor = RequestActor {
@@ -67,13 +68,13 @@ struct RequestActor {
     accepted: AcceptedRequest,
     scheduler: Addr<SchedulerActor>,
     builder: ReplyBuilder,
-    /// Pays for what the builder holds and has yet to put into a delta.
+    /// The charge for the output that `builder` holds and has not yet put into a delta.
     unsent: Charge,
     events: mpsc::UnboundedSender<Result<HeldDelta, RequestError>>,
 }
 
 impl RequestActor {
-    /// Takes in a step's progress, and returns a delta, or `None` while there is nothing final to send.
+    /// Adds a step's progress to the reply. Returns a delta, or `None` if no output is ready to send yet.
     fn absorb(
         &mut self,
         choice: usize,
@@ -84,8 +85,10 @@ impl RequestActor {
             self.unsent.merge(charge);
         }
         let sized = self.builder.push(choice, progress)?;
-        // Every choice has paid for its prompt's scores and echo, of which the builder keeps only one copy.
-        self.unsent.force_to(self.builder.held_bytes() + sized.as_ref().map_or(0, |sized| sized.bytes));
+        // Every choice was charged for the prompt's logprobs and echoed text, but the builder keeps only one copy. So
+        // the charge is reset to what is really held.
+        let delta_bytes = sized.as_ref().map_or(0, |sized| sized.bytes);
+        self.unsent.force_to(self.builder.held_bytes() + delta_bytes);
         Ok(sized.map(|SizedDelta { delta, bytes }| HeldDelta { delta, charge: self.unsent.split(bytes) }))
     }
 }
@@ -98,7 +101,8 @@ impl Actor for RequestActor {
     }
 }
 
-/// However the actor ends, a panic included, its sequences stop and an unfinished reply doesn't pass for a whole one.
+/// If the actor ends early for any reason, including a panic, its sequences are cancelled. The client gets an error, so
+/// it can't mistake a partial reply for a complete one.
 impl Drop for RequestActor {
     fn drop(&mut self) {
         if !self.builder.is_finished() {
@@ -115,15 +119,18 @@ impl Handler<Update> for RequestActor {
         if context.state().stopping() {
             return;
         }
-        let Some(event) = result.and_then(|progress| self.absorb(choice, progress, charge)).transpose() else { return };
+        let absorbed = result.and_then(|progress| self.absorb(choice, progress, charge));
+        let Some(event) = absorbed.transpose() else { return };
         let permit = &self.accepted.permit;
         if event.is_err() || self.builder.is_finished() {
-            // The request leaves its tenant's count before the client hears, so that the client's next request finds
-            // room.
+            // The permit is released before the client is told that the request has ended. Otherwise the client's next
+            // request could be refused because this one still counts against the tenant's limits.
             permit.leave();
             context.stop();
         }
-        if let Some(error) = event.as_ref().err().filter(|error| error.is_server_fault()) {
+        if let Err(error) = &event
+            && error.is_server_fault()
+        {
             tracing::error!(request_id = permit.request_id, tenant = permit.tenant.name, "{error}");
         }
         self.events.send(event).ok();

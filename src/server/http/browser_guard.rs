@@ -1,7 +1,8 @@
-//! Keeps other sites' pages from using a server that has no keys.
+//! Stops web pages on other sites from using a server that has no API keys.
 //!
-//! A browser sends a page's plain POST to any address, loopback included, and hides only the reply. A site can also point
-//! its own name at this machine (DNS rebinding), and then counts as the server's own origin.
+//! A browser sends a page's simple POST request to any address, including loopback, and hides only the response from
+//! the page. A site can also point its own DNS name at the server's address (DNS rebinding), which makes its pages
+//! same-origin with the server.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -43,7 +44,8 @@ pub struct BrowserGuard {
 }
 
 impl BrowserGuard {
-    /// `acts` is false for the routes that another site may link to.
+    /// Checks a request's `Host` and `Origin` headers. `acts` is false for the routes that another site may safely link
+    /// to, such as `/health`.
     pub fn check(&self, headers: &HeaderMap, acts: bool) -> Result<(), ApiError> {
         let host = headers.get(HOST).map(|host| host.to_str().unwrap_or_default());
         if host.is_some_and(|host| !self.answers_to(host)) {
@@ -58,7 +60,7 @@ impl BrowserGuard {
                     authority.zip(host).is_some_and(|((_, authority), host)| authority.eq_ignore_ascii_case(host));
                 !is_own && !cors::allows(&self.origins, origin)
             }
-            // A browser names no origin for an image or a link, and `GET /flush_cache` acts.
+            // A browser sends no `Origin` for an image or a link, but `GET /flush_cache` has side effects.
             None => acts && headers.get(FETCH_SITE).is_some_and(|site| site == "cross-site" || site == "same-site"),
         };
         if is_foreign {

@@ -1,4 +1,4 @@
-//! A request that has been admitted, and its work off the async threads.
+//! An authenticated request as a handler sees it. Its body is parsed on the blocking pool, off the async threads.
 
 use std::future::{Ready, ready};
 use std::sync::Arc;
@@ -14,11 +14,11 @@ use crate::api::{ApiError, Field, MAX_BODY_BYTES, Service, parse_body, too_large
 use crate::budget::{Budget, Charge, Purpose};
 use crate::server::tenant::Job;
 
-/// Parsing a larger body takes long, so it has threads of its own.
+/// A body larger than this is slow to parse, so it counts against a separate thread limit and can't delay small ones.
 const LARGE_BODY_BYTES: usize = 64 << 10;
-/// This pays for a request's connection, its actor, and the buffers through which its reply is written.
+/// The memory charged for a request's connection, its actor, and the buffers through which its reply is written.
 const EXCHANGE_BYTES: usize = 192 << 10;
-/// A request keeps ids, stop strings and names from its body, in at most this many times their bytes there.
+/// The token ids, stop strings and names that a request keeps take at most this many times their size in the body.
 const KEPT_PER_BODY_BYTE: usize = 4;
 
 pub struct Body {
@@ -33,7 +33,7 @@ impl Body {
     }
 }
 
-/// Pays for a request until its reply has been read.
+/// The memory charges that a request holds until its reply has been read.
 pub struct RequestCharges {
     _body: Charge,
     _exchange: Charge,
@@ -80,24 +80,25 @@ impl Call {
         let read = async {
             let mut body = Vec::new();
             let mut charge = self.budget().empty_charge(Purpose::Queue);
-            while let Some(piece) = payload.next().await {
-                let piece = piece.map_err(|error| {
+            while let Some(chunk) = payload.next().await {
+                let chunk = chunk.map_err(|error| {
                     ApiError::new(ErrorKind::InvalidRequest, format!("The body broke off: {error}."))
                 })?;
-                if body.len() + piece.len() > MAX_BODY_BYTES {
+                let length = body.len() + chunk.len();
+                if length > MAX_BODY_BYTES {
                     return Err(too_large());
                 }
-                if body.len() + piece.len() > body.capacity() {
-                    // The declared length is only a ceiling, since it costs a client nothing to declare.
+                if length > body.capacity() {
+                    // `Content-Length` only caps the buffer's growth, since a client can declare more than it sends.
                     let doubled = (2 * body.capacity()).min(self.declared_bytes.unwrap_or(MAX_BODY_BYTES));
-                    let capacity = doubled.max(body.len() + piece.len());
+                    let capacity = doubled.max(length);
                     // Both buffers exist during the copy.
                     charge.grow(capacity)?;
                     let freed = body.capacity();
                     body.reserve_exact(capacity - body.len());
                     charge.shrink(freed);
                 }
-                body.extend_from_slice(&piece);
+                body.extend_from_slice(&chunk);
             }
             Ok(Body { bytes: body, charge })
         };
@@ -110,8 +111,8 @@ impl Call {
         })
     }
 
-    /// Parses a body and has `read` take what it needs. This runs on the blocking pool, since tokenizing and compiling
-    /// can take long.
+    /// Parses a body as JSON and passes it to `read`. This runs on the blocking pool, because tokenizing and compiling
+    /// a grammar can be slow.
     pub async fn parse<T: Send + 'static>(
         &self,
         Body { bytes, charge }: Body,

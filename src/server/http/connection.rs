@@ -1,5 +1,5 @@
-//! A socket that gives up on a client that is too slow to send a request's head, or that stops reading. actix times
-//! only a connection's first head, and no write.
+//! A socket that times out a client that sends its request headers too slowly, or that stops reading. actix itself has
+//! a timeout only for the headers of a connection's first request, and none for writes.
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -24,7 +24,7 @@ enum Stage {
     Answering,
 }
 
-/// Lets a request's handler tell its connection that the head has arrived, and whose request it is.
+/// Lets a handler tell its connection that the request's headers have arrived, and which tenant sent them.
 #[derive(Clone, Default)]
 pub struct ConnectionState {
     stage: Rc<Cell<Stage>>,
@@ -63,12 +63,12 @@ impl Connection {
         Self { stream, state, timeout, head_deadline: Box::pin(sleep(timeout)), write_deadline: None, metrics }
     }
 
-    /// The deadline is put off for as long as the tenant gets on with other replies.
+    /// Polls the write deadline. The deadline is extended for as long as the tenant keeps reading other replies.
     fn poll_write_deadline(&mut self, context: &mut Context) -> Poll<()> {
         let deadline = self.write_deadline.get_or_insert_with(|| Box::pin(sleep(self.timeout)));
         while deadline.as_mut().poll(context).is_ready() {
-            let put_off = self.state.tenant.borrow().latest().map(|latest| latest + self.timeout);
-            match put_off.filter(|&time| time > Instant::now()) {
+            let extended = self.state.tenant.borrow().latest().map(|latest| latest + self.timeout);
+            match extended.filter(|&time| time > Instant::now()) {
                 Some(time) => deadline.as_mut().reset(time.into()),
                 None => return Poll::Ready(()),
             }

@@ -1,4 +1,4 @@
-//! Which other sites' pages may call the API.
+//! CORS: the origins whose web pages may call the API.
 
 use std::str::FromStr;
 

@@ -19,7 +19,7 @@ impl ResponseError for ApiError {
     }
 }
 
-/// Returns the response to a request for `path`, in the shape that the route's clients read.
+/// Returns the error response for a request to `path`, in Anthropic's or OpenAI's format as the route requires.
 pub fn response_for(path: &str, error: &ApiError) -> HttpResponse {
     if path.starts_with(messages::PATH) {
         head_of(error).json(AnthropicError::from(error))

@@ -1,4 +1,5 @@
-//! What surrounds every request: its id, its key, and one line in the log when it ends.
+//! The middleware around every request. It assigns a request id, checks the API key, and logs one line when the request
+//! ends.
 
 use std::cell::RefCell;
 use std::pin::Pin;
@@ -25,7 +26,7 @@ use crate::server::telemetry::Outcome;
 use crate::server::tenant::{Access, AdmissionPermit};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-/// Anthropic's clients use these two.
+/// Anthropic's clients use this header and the next.
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 const PLAIN_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const MAX_ID_BYTES: usize = 200;
@@ -47,12 +48,12 @@ pub fn access(runtime: &Runtime, headers: &HeaderMap) -> Option<Access> {
     keys(headers).into_iter().find_map(|key| runtime.tenants.authenticate(key))
 }
 
-/// What a handler knows of its request's exchange.
+/// What the middleware tells a handler about the caller.
 #[derive(Clone)]
 pub struct Caller {
     pub permit: Arc<AdmissionPermit>,
     pub may_train: bool,
-    /// The status of a failure that came after the response's head was sent.
+    /// The status of a failure that happened after the response's headers were sent.
     late_status: Arc<Mutex<Option<StatusCode>>>,
 }
 
@@ -65,8 +66,8 @@ impl Caller {
 /// The record of one request and its response. It lives until the reply is written or the client has left.
 struct Exchange {
     id: String,
-    /// The matched route's pattern, or `None` if no route matches. The path itself is the client's text, and so isn't
-    /// logged.
+    /// The matched route's pattern, or `None` if no route matches. The log shows the pattern, because the path itself
+    /// is text that the client controls.
     route: Option<String>,
     began: Instant,
     connection: ConnectionState,
@@ -176,7 +177,8 @@ impl MessageBody for ExchangeBody {
     }
 }
 
-/// Gives every reply an id, and every request a line in the log. It is the outermost middleware, so it misses none.
+/// Gives every response a request id, and logs each request to a route that needs a key. This is the outermost
+/// middleware, so it sees every request.
 pub async fn record(
     request: ServiceRequest,
     next: Next<impl MessageBody + 'static>,
@@ -186,15 +188,16 @@ pub async fn record(
     let mut response = next.call(request).await?;
     let mut exchange = Rc::into_inner(exchange).expect("others hold it only weakly").into_inner();
     exchange.status = Some(response.status());
-    let is_anthropics = exchange.route.as_ref().is_some_and(|route| route.starts_with(messages::PATH));
-    for name in [REQUEST_ID].into_iter().chain(is_anthropics.then_some(PLAIN_REQUEST_ID)) {
-        response.headers_mut().insert(name, HeaderValue::from_str(&exchange.id)?);
+    let id = HeaderValue::from_str(&exchange.id)?;
+    response.headers_mut().insert(REQUEST_ID, id.clone());
+    if exchange.route.as_ref().is_some_and(|route| route.starts_with(messages::PATH)) {
+        response.headers_mut().insert(PLAIN_REQUEST_ID, id);
     }
     Ok(response.map_body(|_, body| ExchangeBody(body.boxed(), exchange)))
 }
 
-/// Checks the request's key. It is the innermost middleware, since a browser's preflight has no key and must be
-/// answered before it.
+/// Checks the request's API key. This is the innermost middleware, because a CORS preflight request has no key and must
+/// be answered before the check.
 pub async fn authenticate(request: ServiceRequest, next: Next<BoxBody>) -> actix_web::Result<ServiceResponse> {
     let exchange = request.extensions().get::<Weak<RefCell<Exchange>>>().and_then(Weak::upgrade);
     let admitted = exchange.expect("every request is recorded").borrow_mut().admit(&request);

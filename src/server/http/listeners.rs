@@ -21,14 +21,15 @@ use crate::api::Service;
 
 /// Few workers are needed, since handlers only move bytes. Tokenizing and large replies go to the blocking pool.
 const HTTP_WORKERS: usize = 2;
-/// A large reply holds a blocking thread while its client reads. The tenants' memory limits how many there are, so this
-/// limit is out of reach, and one tenant's slow readers can't leave another without a thread.
+/// A large reply occupies a blocking thread while its client reads it. The memory budget already bounds the number of
+/// such replies, so this limit is set too high to be reached. One tenant's slow readers then can't leave another tenant
+/// without a thread.
 const MAX_BLOCKING_THREADS: usize = 1 << 20;
-/// An idle connection stays open for longer than clients keep it, so that they never send on one that is being closed.
+/// This is longer than clients keep an idle connection, so a client never sends on one that the server is closing.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 /// A client that is still sending a refused body has this long to read why it was refused.
 const LINGER: Duration = Duration::from_secs(2);
-/// At shutdown, once no request is in flight, the last bytes have this long to leave.
+/// At shutdown, once no request is in flight, connections have this long to flush their last bytes.
 const FLUSH_SECONDS: u64 = 2;
 const BACKLOG: i32 = 4096;
 

@@ -1,4 +1,5 @@
-//! The HTTP plumbing: connections, keys, routes, and sending replies. It knows the wire formats only by their traits.
+//! The HTTP layer: connections, API keys, routes, and sending replies. It reaches the wire formats through the traits
+//! of the `api` module.
 
 mod browser_guard;
 mod call;

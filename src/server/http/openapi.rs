@@ -19,7 +19,8 @@ use crate::api::{
     ChatBatchFormat, ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat, INVOCATIONS, TokenCount,
 };
 
-/// A field that a reply always has may be optional in a request, so each side has its own generator.
+/// Requests and replies have separate schema generators, because a field that is always present in a reply may be
+/// optional in a request.
 struct Schemas {
     requests: SchemaGenerator,
     replies: SchemaGenerator,

@@ -1,4 +1,4 @@
-//! Serves a generating route, streamed or whole.
+//! Serves a generation request, with or without streaming.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -17,9 +17,9 @@ use crate::budget::{Charge, Purpose};
 use crate::engine::{Delta, WeightVersion};
 use crate::server::actors::{HeldDelta, Reply};
 
-/// A stream is never silent for longer than this, so that no client or proxy takes it for dead.
+/// A stream sends a keep-alive comment after this much silence, so that clients and proxies don't time it out.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5);
-/// A whole reply with at most this many choices, all of them small, is written in place.
+/// A non-streamed reply with at most this many choices, all of them small, is serialized on the async thread.
 const SMALL_REPLY_CHOICES: usize = 4;
 const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
 
@@ -32,12 +32,14 @@ pub async fn generate(call: Call, payload: web::Payload, read: RequestReader) ->
     let (Accepted { request, is_streamed, writer }, charges) =
         call.parse(body, move |body| read(body, service)).await?;
     if let Some(grammar) = &request.grammar {
-        call.runtime.metrics.server.grammars[usize::from(grammar.compile_time.is_none())].increment(1);
+        let was_cached = grammar.compile_time.is_none();
+        call.runtime.metrics.server.grammars[usize::from(was_cached)].increment(1);
         permit.tenant.threads.add_time(grammar.compile_time.unwrap_or_default());
     }
     let choices = request.choices();
     let keeps_deltas = !is_streamed || writer.keeps_deltas();
-    // This is read first, so that it is never later than the weights that decide the reply.
+    // The version is read before the request is submitted, so it is never newer than the weights that generate the
+    // reply.
     let served = call.runtime.engine.controls.status().version;
     let reply = call.runtime.engine.submit(request, permit, arrived, keeps_deltas)?;
     if !is_streamed {
@@ -45,8 +47,8 @@ pub async fn generate(call: Call, payload: web::Payload, read: RequestReader) ->
     }
     let kept = keeps_deltas.then(|| call.budget().empty_charge(Purpose::Sequences));
     let writer = Arc::new(Mutex::new(writer));
-    Ok(EventStream { call, reply, writer, writing: None, kept, last_sent: Instant::now(), _charges: charges }
-        .respond(served))
+    let stream = EventStream { call, reply, writer, writing: None, kept, last_sent: Instant::now(), _charges: charges };
+    Ok(stream.respond(served))
 }
 
 async fn send_whole(
@@ -71,10 +73,10 @@ async fn send_whole(
 struct EventStream {
     call: Call,
     reply: Reply,
-    /// A thread has it for as long as a large delta is being written.
+    /// The writer is shared with a blocking thread while that thread writes a large delta.
     writer: Arc<Mutex<Box<dyn ReplyWriter>>>,
     writing: Option<Writing<()>>,
-    /// Pays for the deltas, if the writer keeps them.
+    /// The charge for the deltas that the writer keeps until the stream ends, if it keeps them.
     kept: Option<Charge>,
     last_sent: Instant,
     _charges: RequestCharges,
@@ -82,8 +84,8 @@ struct EventStream {
 
 impl EventStream {
     fn respond(self, served: Arc<WeightVersion>) -> HttpResponse {
-        let opening = Some(Bytes::from(written(|output| self.writer.lock().opening(served, output))))
-            .filter(|bytes| !bytes.is_empty());
+        let opening = Bytes::from(written(|output| self.writer.lock().opening(served, output)));
+        let opening = if opening.is_empty() { None } else { Some(opening) };
         let events = stream::unfold(Some(self), |stream| async move {
             let mut stream = stream?;
             let end = match stream.next().await {
@@ -109,25 +111,33 @@ impl EventStream {
         loop {
             if let Some(writing) = &mut self.writing {
                 match writing.next().await? {
-                    Written::Piece(piece) => return Ok(Some(piece)),
+                    Written::Piece(chunk) => return Ok(Some(chunk)),
                     Written::Done(()) => self.writing = None,
                 }
             }
-            let Ok(next) =
-                tokio::time::timeout_at((self.last_sent + KEEP_ALIVE_INTERVAL).into(), self.reply.next()).await
-            else {
+            let keep_alive_at = self.last_sent + KEEP_ALIVE_INTERVAL;
+            let Ok(next) = tokio::time::timeout_at(keep_alive_at.into(), self.reply.next()).await else {
                 return Ok(Some(Bytes::from_static(KEEP_ALIVE)));
             };
             let Some(HeldDelta { delta, charge }) = next.transpose()? else { return Ok(None) };
-            let mut charge = Some(charge);
-            self.kept.iter_mut().for_each(|kept| kept.merge(charge.take().expect("there is one to take it")));
+            // A delta that the writer keeps stays charged until the stream ends. Any other is freed once it is written.
+            let charge = match &mut self.kept {
+                Some(kept) => {
+                    kept.merge(charge);
+                    None
+                }
+                None => Some(charge),
+            };
             let is_large = self.writer.lock().is_large(&delta);
             let writer = Arc::clone(&self.writer);
             let write = move |output: &mut Output| writer.lock().events(delta, output).map(|()| drop(charge));
             if is_large {
                 self.writing = Some(Writing::start(&self.call, write));
-            } else if let Some(bytes) = Some(written(write)).filter(|bytes| !bytes.is_empty()) {
-                return Ok(Some(bytes.into()));
+            } else {
+                let bytes = written(write);
+                if !bytes.is_empty() {
+                    return Ok(Some(bytes.into()));
+                }
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Which handler has which path.
+//! The route table, which maps each path to its handler.
 
 use actix_web::http::{Method, header};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};
@@ -9,7 +9,7 @@ use crate::api::{ApiError, ErrorKind, Field, GENERATING_ROUTES, messages, respon
 use crate::budget::Purpose;
 use crate::server::page;
 
-/// What a listener serves, beside `/health`.
+/// The routes that a listener serves in addition to `/health`.
 #[derive(Clone, Copy)]
 pub struct RouteSet {
     pub api: bool,
@@ -38,7 +38,11 @@ impl RouteSet {
         let generating = GENERATING_ROUTES.map(|(path, read)| {
             (Method::POST, path, web::to(move |call, payload| reply::generate(call, payload, read)))
         });
-        let mut routes = Vec::from_iter(generating.into_iter().chain(api).filter(|_| self.api));
+        let mut routes = Vec::new();
+        if self.api {
+            routes.extend(generating);
+            routes.extend(api);
+        }
         routes.push((Method::GET, "/health", web::to(status::health)));
         if self.metrics {
             let handler = if self.api { web::to(status::metrics) } else { web::to(status::metrics_of_each_tenant) };
@@ -48,12 +52,12 @@ impl RouteSet {
     }
 
     pub fn configure(self, app: &mut web::ServiceConfig) {
-        let of_training = training::routes().into_iter().filter(|_| self.api);
-        let mut routes = self
-            .routes()
-            .into_iter()
-            .chain(of_training.map(|route| (route.method, route.path, route.handler)))
-            .peekable();
+        let mut routes = self.routes();
+        if self.api {
+            routes.extend(training::routes().into_iter().map(|route| (route.method, route.path, route.handler)));
+        }
+        // Consecutive routes with the same path become one resource, which answers other methods with a 405.
+        let mut routes = routes.into_iter().peekable();
         while let Some((method, path, route)) = routes.next() {
             let mut allowed = method.to_string();
             let mut resource = web::resource(path).route(route.method(method));
@@ -84,7 +88,8 @@ async fn convert(
         let json = conversion(body)?;
         Ok((budget.charge(Purpose::Queue, json.capacity())?, json))
     };
-    let ((charge, json), charges) = call.parse(call.read_body(payload).await?, convert).await?;
+    let body = call.read_body(payload).await?;
+    let ((charge, json), charges) = call.parse(body, convert).await?;
     Ok(writing::respond_with(&call, json.into_bytes(), (charges, charge)))
 }
 

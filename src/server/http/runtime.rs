@@ -13,15 +13,15 @@ use crate::server::updates::Updates;
 
 pub struct Runtime {
     pub engine: EngineHandle,
-    /// Without this, the training routes are off.
+    /// If this is `None`, the training routes are disabled.
     pub updates: Option<Updates>,
     pub tenants: Arc<Tenants>,
     pub traffic: Traffic,
     pub metrics: Arc<Metrics>,
-    /// A client has this long to send a request, and to go on reading its reply.
+    /// How long a client may take to send a request, or go without reading its reply.
     pub client_timeout: Duration,
     /// Pages from these other sites may call the API.
     pub origins: Vec<Origin>,
-    /// A server with keys needs none, since another site's page has no key.
+    /// This is `None` on a server with API keys, because a page from another site has no key to send.
     pub browser_guard: Option<BrowserGuard>,
 }

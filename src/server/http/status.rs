@@ -82,7 +82,8 @@ pub async fn health(runtime: web::Data<Runtime>) -> Result<HttpResponse, ApiErro
     Ok(HttpResponse::Ok().json(Health { status: "ok" }))
 }
 
-/// Anyone may scrape the API's port, so there a tenant's series take its key.
+/// Serves `/metrics` on the API's port. Anyone may scrape that port, so a tenant's own series are shown only to a
+/// caller with that tenant's key. Other callers see sums over all tenants.
 pub async fn metrics(runtime: web::Data<Runtime>, request: HttpRequest) -> HttpResponse {
     let access = exchange::access(&runtime, request.headers());
     metrics_page(&runtime, access.map_or(TenantView::Sums, |access| TenantView::Own(access.tenant.id)))

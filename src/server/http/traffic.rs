@@ -23,7 +23,8 @@ impl Traffic {
     /// so that a drain can't miss a request that got in.
     pub(super) fn enter(&self) -> Option<InFlight> {
         self.in_flight.fetch_add(1, SeqCst);
-        Some(InFlight(Arc::clone(&self.in_flight))).filter(|_| !self.is_draining())
+        let in_flight = InFlight(Arc::clone(&self.in_flight));
+        if self.is_draining() { None } else { Some(in_flight) }
     }
 
     pub fn drain(&self) {

@@ -1,6 +1,7 @@
 //! Writes a large reply on a thread of the blocking pool, no faster than the client reads it.
 //!
-//! A reply's JSON is many times the size of what it is made from. serde can't pause, so its thread waits instead.
+//! A reply's JSON is many times larger than the data that it is serialized from, so it is not built in memory all at
+//! once. serde can't suspend a serialization, so the thread blocks until the client has read the previous chunk.
 
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::budget::Purpose;
 use crate::server::tenant::{Job, Tenant};
 
 const PIECE_BYTES: usize = 16 << 10;
-/// A reply up to this size is sent with its length, if its tenant has the memory for that.
+/// A reply up to this size is buffered and sent with a `Content-Length`, if its tenant has the memory for that.
 const SIZED_REPLY_BYTES: usize = 1 << 20;
 
 pub enum Written<T> {
@@ -31,9 +32,9 @@ struct PieceSender<'a, T>(&'a mpsc::Sender<Written<T>>);
 
 impl<T> Write for PieceSender<'_, T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
-        self.0.blocking_send(Written::Piece(Bytes::copy_from_slice(piece))).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(piece.len())
+        let chunk = &bytes[..bytes.len().min(PIECE_BYTES)];
+        self.0.blocking_send(Written::Piece(Bytes::copy_from_slice(chunk))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(chunk.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -41,7 +42,7 @@ impl<T> Write for PieceSender<'_, T> {
     }
 }
 
-/// Dropping it ends the work, and frees its thread for other work.
+/// A reply that a blocking thread is writing. Dropping this ends the work and frees the thread.
 pub struct Writing<T> {
     pieces: mpsc::Receiver<Written<T>>,
     tenant: Arc<Tenant>,
@@ -56,9 +57,8 @@ impl<T: Send + 'static> Writing<T> {
             let mut pieces = PieceSender(&sender);
             let mut output: Output = BufWriter::with_capacity(PIECE_BYTES, &mut pieces);
             // Writing fails only when the client has left.
-            if let Ok(result) =
-                tenant.threads.run(|| work(&mut output).and_then(|result| output.flush().map(|()| result)))
-            {
+            let written = tenant.threads.run(|| work(&mut output).and_then(|result| output.flush().map(|()| result)));
+            if let Ok(result) = written {
                 sender.blocking_send(Written::Done(result)).ok();
             }
         };
@@ -67,14 +67,15 @@ impl<T: Send + 'static> Writing<T> {
     }
 
     pub async fn next(&mut self) -> Result<Written<T>, ApiError> {
-        // The thread makes a piece for each that is taken, so this limits how many of a tenant's threads are busy.
+        // The thread produces one chunk for each chunk that is received here. Holding a permit while receiving
+        // therefore limits how many of the tenant's threads are busy.
         let _permit = self.tenant.threads.permit(Job::Reply).await;
         self.tenant.activity.note();
         self.pieces.recv().await.ok_or_else(|| ApiError::internal("writing the reply failed"))
     }
 }
 
-/// Responds with JSON that is already written. `charges` pay for it until the client has read it.
+/// Responds with JSON that is already serialized. `charges` are held until the client has read it.
 pub fn respond_with(call: &Call, json: Vec<u8>, charges: impl Sized + 'static) -> HttpResponse {
     let mut rest = Bytes::from(json);
     let length = rest.len() as u64;

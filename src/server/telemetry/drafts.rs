@@ -1,4 +1,4 @@
-//! Metrics of speculative decoding: what the controller chose, and how drafts fared.
+//! Speculative decoding metrics: which drafter the controller chose, and how many draft tokens were accepted.
 
 use metrics::{Counter, Gauge};
 
@@ -85,7 +85,10 @@ impl DraftMetrics {
         for &DrafterPass { drafter, rows } in &step.drafter_passes {
             let drafter = &self.drafters[drafter];
             drafter.passes.increment(1);
-            rows.map_or_else(|| drafter.failures.increment(1), |rows| drafter.rows.increment(rows as u64));
+            match rows {
+                Some(rows) => drafter.rows.increment(rows as u64),
+                None => drafter.failures.increment(1),
+            }
         }
         for progress in step.progress() {
             match progress.draft {
@@ -96,7 +99,9 @@ impl DraftMetrics {
     }
 
     pub fn set_step_costs(&self, seconds: impl Fn(usize) -> f64) {
-        self.step_costs.iter().zip(COSTED_ROWS).for_each(|(gauge, rows)| gauge.set(seconds(rows)));
+        for (gauge, rows) in self.step_costs.iter().zip(COSTED_ROWS) {
+            gauge.set(seconds(rows));
+        }
     }
 
     fn verified(&self, draft: VerifiedDraft, emitted: usize) {
@@ -104,7 +109,9 @@ impl DraftMetrics {
         self.drafts.increment(1);
         self.tokens.increment(drafted as u64);
         self.accepted.increment(accepted as u64);
-        self.accepted_by_position.iter().take(accepted).for_each(|counter| counter.increment(1));
+        for counter in self.accepted_by_position.iter().take(accepted) {
+            counter.increment(1);
+        }
         self.verify_rows.increment(drafted as u64 + 1);
         self.verify_tokens.increment(emitted as u64);
         let DrafterMetrics { choices, outcomes, .. } = &self.drafters[drafter];

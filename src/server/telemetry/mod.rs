@@ -39,7 +39,7 @@ pub struct MetricsSetup<'a> {
     pub max_draft_tokens: usize,
 }
 
-/// All the server's metrics. Every series exists from the start, so that a rate over it is defined at once.
+/// All the server's metrics. Every series is registered at startup, so `rate()` works from the first scrape.
 pub struct Metrics {
     pub queue: QueueMetrics,
     pub requests: RequestMetrics,
@@ -75,7 +75,9 @@ impl Metrics {
     }
 
     pub fn render(&self, view: TenantView) -> String {
-        host::resident_bytes().into_iter().for_each(|bytes| self.server.resident_bytes.set(bytes as f64));
+        if let Some(bytes) = host::resident_bytes() {
+            self.server.resident_bytes.set(bytes as f64);
+        }
         self.server.dropped_log_lines.absolute(log_queue::dropped_lines());
         let mut page = self.registry.handle().render();
         self.tenants.lock().render(view, &mut page);

@@ -1,5 +1,5 @@
-//! Renders the tenants' series for whoever asks. Each tenant has a registry of its own, since the exporter can neither
-//! filter nor remove a series.
+//! Renders the per-tenant series that a scraper is allowed to see. Each tenant has its own registry, because the
+//! exporter can neither filter nor remove a series.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -19,7 +19,7 @@ pub enum TenantView {
     Each,
 }
 
-/// Prometheus text, as the values of each metric's series under its `HELP` and `TYPE` lines.
+/// Parsed Prometheus text. It maps each metric's `HELP` and `TYPE` lines to the values of that metric's series.
 #[derive(Clone, Default)]
 struct Families(IndexMap<String, IndexMap<String, f64>>);
 
@@ -53,7 +53,7 @@ impl Families {
 #[derive(Default)]
 pub struct TenantSeries {
     tenants: BTreeMap<TenantId, (String, Registry)>,
-    /// The counts of the tenants that were removed stay in the sums, which must never fall.
+    /// The final counts of removed tenants. They stay in the sums, because a Prometheus counter must never decrease.
     removed: Families,
 }
 
@@ -71,7 +71,9 @@ impl TenantSeries {
     }
 
     pub fn upkeep(&self) {
-        self.tenants.values().for_each(|(_, registry)| registry.handle().run_upkeep());
+        for (_, registry) in self.tenants.values() {
+            registry.handle().run_upkeep();
+        }
     }
 
     pub fn render(&self, view: TenantView, page: &mut String) {

@@ -11,7 +11,7 @@ pub struct TrainingMetrics {
     pub paused: Gauge,
     pub adapters: Gauge,
     pub swap_time: Histogram,
-    /// The first counter is for updates that failed.
+    /// The first counter is for updates that failed, and the second for those that succeeded.
     updates: [Counter; 2],
     update_time: Histogram,
 }

@@ -48,10 +48,11 @@ pub struct Account {
     pub policy: Policy,
     pub queued: usize,
     pub running: usize,
-    /// How long the latest request to start had waited.
+    /// How long the most recently started request waited in the queue.
     pub last_wait: Duration,
-    /// The tokens that the tenant has used and the rate hasn't paid back yet. A reply's length isn't known when it is
-    /// admitted, so the debt may pass the limit, and the excess is then paid back before the next request.
+    /// The level of a leaky bucket: used tokens are added to it, and it drains at `tokens_per_minute`. A reply's length
+    /// isn't known when its request is admitted, so the debt can exceed the limit. New requests are then refused until
+    /// the excess has drained.
     debt: f64,
     paid_at: Instant,
 }
@@ -61,14 +62,21 @@ impl Account {
         Self { policy, queued: 0, running: 0, last_wait: Duration::ZERO, debt: 0.0, paid_at: now }
     }
 
-    /// Guesses how long a refused client should wait: by then, a good part of the queue has moved on.
+    /// Estimates how long a refused client should wait. After a quarter of the latest queue time, a good part of the
+    /// queue should have started.
     fn retry(&self) -> Duration {
         (self.last_wait / 4).min(MAX_QUEUE_RETRY)
     }
 
     pub fn spend(&mut self, tokens: usize, now: Instant) {
-        let paid = |rate: usize| now.saturating_duration_since(self.paid_at).as_secs_f64() * rate as f64 / 60.0;
-        self.debt = self.policy.tokens_per_minute.map_or(0.0, |rate| (self.debt - paid(rate)).max(0.0) + tokens as f64);
+        let elapsed_seconds = now.saturating_duration_since(self.paid_at).as_secs_f64();
+        self.debt = match self.policy.tokens_per_minute {
+            Some(rate) => {
+                let paid = elapsed_seconds * rate as f64 / 60.0;
+                (self.debt - paid).max(0.0) + tokens as f64
+            }
+            None => 0.0,
+        };
         self.paid_at = now;
     }
 

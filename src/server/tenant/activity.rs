@@ -1,11 +1,12 @@
-//! When a tenant's clients last took in part of any reply.
+//! The last time that any of a tenant's clients read part of a reply.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-/// A client may send many requests and read the replies in order. It has not left while it gets on with any of them.
+/// A client may send many requests and read the replies one after another. While it reads any one of them, its other
+/// connections must not time out.
 #[derive(Clone, Default)]
 pub struct Activity(Arc<Mutex<Option<Instant>>>);
 

@@ -1,4 +1,4 @@
-//! The tenants file. No error here quotes the file, since any part of it may be a key.
+//! Parses the tenants file. Errors never quote the file's lines, because any part of the file may be an API key.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -45,13 +45,13 @@ pub struct TenantSpec {
     pub name: String,
     /// The digests of the tenant's API keys. An empty list lets every caller in.
     pub keys: Vec<KeyDigest>,
-    /// Those of its keys that may also call the training routes.
+    /// The subset of `keys` that may also call the training routes.
     pub training_keys: Vec<KeyDigest>,
     pub policy: Policy,
 }
 
 impl TenantSpec {
-    /// Makes the one tenant of a server that has no file.
+    /// Creates the only tenant of a server that has no tenants file.
     pub fn sole(key: Option<&str>) -> Result<Self, TenantsError> {
         let keys = key.map(|key| plain_key(key.trim())).into_iter().collect::<Result<Vec<_>, _>>();
         let keys = keys.map_err(TenantsError::ApiKey)?;
@@ -130,8 +130,11 @@ fn known_fields(table: &Table, known: &[&str]) -> Result<(), String> {
 }
 
 fn keys(table: &Table, field: &str, read: fn(&str) -> Result<KeyDigest, String>) -> Result<Vec<KeyDigest>, String> {
-    let items =
-        table.get(field).map_or(&[][..], |value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+    let items: &[Value] = match table.get(field) {
+        None => &[],
+        Some(Value::Array(items)) => items,
+        Some(value) => std::slice::from_ref(value),
+    };
     let one = |(item, number): (&Value, usize)| {
         let key = item.as_str().ok_or_else(|| "it must be a quoted string".to_owned()).and_then(read);
         key.map_err(|cause| format!("entry {number} of `{field}`: {cause}"))

@@ -1,4 +1,4 @@
-//! Who may call, and how much: keys, limits and each tenant's account.
+//! Tenants: their API keys, their limits, and the accounting of their usage.
 
 mod account;
 mod activity;

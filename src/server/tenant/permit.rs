@@ -1,4 +1,4 @@
-//! A tenant, and one request's claim on its account.
+//! A tenant, and the admission permit that counts one request against the tenant's limits.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -24,7 +24,8 @@ pub struct Tenant {
     removals: UnboundedSender<TenantId>,
 }
 
-/// The roster and every request hold their tenant, so nothing more can be stored for it after this.
+/// Announces the tenant's removal. The roster and every request hold a reference to their tenant, so once it is
+/// dropped, nothing more can be cached or stored for it.
 impl Drop for Tenant {
     fn drop(&mut self) {
         self.removals.send(self.id).ok();
@@ -79,7 +80,8 @@ struct Claim {
     generated_tokens: usize,
 }
 
-/// One request's claim on its tenant's queue and token rate. Dropping it gives up its place.
+/// Counts one request against its tenant's queue and token rate limits. Dropping the permit takes the request out of
+/// the tenant's counts.
 pub struct AdmissionPermit {
     pub tenant: Arc<Tenant>,
     /// The request's id in the logs.
@@ -103,7 +105,11 @@ impl AdmissionPermit {
 
     pub fn enqueue(&self) -> Result<(), Refusal> {
         let now = Instant::now();
-        self.ask(|claim, account| account.enqueue(now).map(|()| claim.place = RequestStage::Queued(now)))
+        self.ask(|claim, account| {
+            account.enqueue(now)?;
+            claim.place = RequestStage::Queued(now);
+            Ok(())
+        })
     }
 
     /// Charges the prompt's tokens to the tenant. The rate is checked again, since a whole burst may have been queued

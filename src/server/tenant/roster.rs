@@ -23,9 +23,9 @@ pub struct Access {
 
 #[derive(Default)]
 struct Roster {
-    /// A tenant keeps its account and its cache for as long as every reload has its name.
+    /// A tenant keeps its account and its cache across reloads, as long as its name stays in the tenants file.
     by_name: HashMap<String, Arc<Tenant>>,
-    /// No id is used twice, so a new tenant finds nothing of an earlier one with its name.
+    /// Ids are never reused, so a new tenant can't see the data of a removed tenant that had the same name.
     next_id: u32,
     keys: Vec<(KeyDigest, Access)>,
     /// The tenant of every caller, on a server without keys.
@@ -43,7 +43,7 @@ pub struct Tenants {
 }
 
 impl Tenants {
-    /// `removals` gets the id of each tenant that is gone for good: a reload has removed it, and its requests have ended.
+    /// `removals` receives a tenant's id once a reload has removed the tenant and its last request has ended.
     pub fn new(
         specs: Vec<TenantSpec>,
         metrics: Arc<Metrics>,
@@ -89,8 +89,8 @@ impl Tenants {
         self.by_id.get(&id)?.upgrade()
     }
 
-    /// Returns what `key` allows. The time taken doesn't depend on which key matches, or on how much of
-    /// one.
+    /// Returns what `key` allows. The comparison takes constant time, so timing reveals neither which key matched nor
+    /// how much of a key was right.
     pub fn authenticate(&self, key: Option<&[u8]>) -> Option<Access> {
         let roster = self.roster.read();
         if roster.open.is_some() {

@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::host;
 
-/// A tenant gets about one thread for each kind of job for every so many cores.
+/// For each kind of job, a tenant gets about one thread per this many cores.
 const CORES_PER_THREAD: usize = 4;
 
 /// Each kind has its own threads, so that a quick job never waits behind a long one.
@@ -19,7 +19,7 @@ pub enum Job {
     Reply,
 }
 
-/// No limit is shared with other tenants, so a job that takes long holds up only its own.
+/// Each tenant has its own thread limits, so a slow job delays only the tenant that it belongs to.
 pub struct TenantThreads {
     permits: [Arc<Semaphore>; 3],
     cores: u32,
@@ -39,7 +39,8 @@ impl TenantThreads {
         Arc::clone(&self.permits[job as usize]).acquire_owned().await.expect("the semaphore is never closed")
     }
 
-    /// Runs `work` on the calling thread, which from then on gives way to the model, and notes the time that it took.
+    /// Runs `work` on the calling thread, and bills its CPU time to the tenant. The thread's priority is lowered
+    /// permanently, so that it yields to the model's threads.
     pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
         host::lower_thread_priority();
         let start = host::thread_time();
@@ -48,7 +49,7 @@ impl TenantThreads {
         result
     }
 
-    /// Notes the time of one thread.
+    /// Bills the tenant for CPU time that one thread used.
     pub fn add_time(&self, time: Duration) {
         self.unbilled_nanoseconds.fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
     }
@@ -57,7 +58,8 @@ impl TenantThreads {
         self.unbilled_nanoseconds.fetch_min(most.as_nanos() as u64, Ordering::Relaxed);
     }
 
-    /// Returns how long the whole machine would have taken for the work since the last call.
+    /// Returns the CPU time billed since the last call, divided by the number of cores. That makes it comparable to the
+    /// time of a step, which uses every core.
     pub fn take_machine_time(&self) -> Duration {
         Duration::from_nanos(self.unbilled_nanoseconds.swap(0, Ordering::Relaxed)) / self.cores
     }

@@ -1,8 +1,9 @@
-//! Charges each sequence for its next steps before they are planned, and holds it back while there is no memory for them.
+//! Charges each sequence for the host memory of its next steps before they are scheduled. A sequence that can't get the
+//! memory is held back from the scheduler.
 //!
-//! A tenant's oldest request may use the [headroom](crate::budget::Purpose::Headroom), which has room for its
-//! reply and for one running choice. So its first unfinished choice waits only for replies to be read, and nothing
-//! deadlocks.
+//! A tenant's oldest request may use the tenant's [headroom](crate::budget::Purpose::Headroom), which is large enough
+//! for that request's reply and one running choice. The first unfinished choice of that request therefore waits only
+//! for clients to read their replies, which prevents deadlock.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
@@ -17,12 +18,13 @@ use crate::text::TokenBytes;
 enum Stage {
     /// The sequence is in the scheduler's queues.
     Runnable,
-    /// It was held back after it had started. It holds memory, so it comes before those that hold none.
+    /// The sequence was held back after it had started. It already holds memory, so it is released before sequences
+    /// that have not started.
     Held,
     Unstarted,
 }
 
-/// What a sequence may take of its tenant's headroom.
+/// What a sequence may use its tenant's headroom for.
 #[derive(Clone, Copy, PartialEq)]
 enum HeadroomUse {
     Nothing,
@@ -35,7 +37,7 @@ struct SequenceMemory {
     choice: usize,
     is_kept_whole: bool,
     stage: Stage,
-    /// Pays for the sequence's state, and for what its next steps may send to the reply.
+    /// The charge for the sequence's state, and for the output that its next steps may add to the reply.
     charge: Charge,
     generated: usize,
     grammar_bytes: usize,
@@ -46,14 +48,18 @@ impl SequenceMemory {
     fn reserve(&mut self, tokens: usize, headroom: HeadroomUse) -> bool {
         let request = &self.request;
         let tokens = tokens.min(request.max_tokens_of(self.choice) - self.generated);
-        // The prompt is scored anew if the weights change, so all of it stays covered until the first token.
+        // A weight update makes the engine score the prompt again, so the whole prompt stays charged until the first
+        // token is generated.
         let prompt = if self.generated == 0 { request.prompt_bytes(self.choice) } else { 0 };
         let state = request.state_bytes(self.choice, self.generated + tokens) + self.grammar_bytes + prompt;
         let needed = state + tokens * request.token_bytes();
         let missing = needed.saturating_sub(self.charge.bytes());
         let headroom_bytes = match headroom {
             HeadroomUse::Nothing => 0,
-            HeadroomUse::Reply => missing.saturating_sub(state.saturating_sub(self.charge.spare_bytes())),
+            HeadroomUse::Reply => {
+                let missing_for_state = state.saturating_sub(self.charge.spare_bytes());
+                missing.saturating_sub(missing_for_state)
+            }
             HeadroomUse::ReplyAndState => missing,
         };
         let margin = if self.stage == Stage::Unstarted { Margin::Starting } else { Margin::Growing };
@@ -78,8 +84,9 @@ type WaitKey = (Stage, i64, SequenceId);
 
 struct TenantSequences {
     live: BTreeSet<SequenceId>,
-    /// The sequences of the request that may use the headroom. It keeps that right until it ends, even if an older one
-    /// reaches the scheduler later, since two requests could each take half and then wait for each other.
+    /// The sequences of the one request that may use the headroom. That request keeps the headroom until it ends, even
+    /// if an older request reaches the scheduler later. Otherwise two requests could each take half of the headroom and
+    /// then wait for each other.
     oldest_request: Range<SequenceId>,
     /// The sequences that wait for memory, in the order in which they get it.
     waiting: BTreeSet<WaitKey>,
@@ -104,7 +111,7 @@ impl TenantSequences {
 }
 
 pub struct Backpressure {
-    /// The most tokens that a sequence can gain in the steps that are planned at one time.
+    /// The most tokens that a sequence can gain from all the steps that are in flight at one time.
     tokens_ahead: usize,
     token_bytes: Arc<TokenBytes>,
     sequences: HashMap<SequenceId, SequenceMemory>,
@@ -118,7 +125,8 @@ impl Backpressure {
         Self { tokens_ahead, token_bytes, sequences: HashMap::new(), tenants: HashMap::new(), short: BTreeSet::new() }
     }
 
-    /// Takes in a request that was just submitted. Its sequences are held until [`Self::release`] finds memory for them.
+    /// Adds a request that was just submitted. Its sequences are held back until [`Self::release`] finds memory for
+    /// them.
     pub fn add(&mut self, accepted: &AcceptedRequest, core: &mut EngineCore) {
         let &AcceptedRequest { ref request, ref permit, first_sequence, is_kept_whole, .. } = accepted;
         let tenant = self.tenants.entry(request.tenant).or_insert_with(|| TenantSequences {
@@ -143,13 +151,14 @@ impl Backpressure {
         }
     }
 
-    /// Returns the charge for what a step sends to the reply, and charges the sequence for its next steps.
+    /// Returns the charge for the output that a step adds to the reply, and charges the sequence for its next steps.
     pub fn advance(&mut self, id: SequenceId, progress: &Progress) -> Charge {
         let sequence = self.sequences.get_mut(&id).expect("a sequence in a step was submitted");
         let begins_reply = sequence.generated == 0 && progress.is_past_prompt();
         let echo = if begins_reply { sequence.request.echo_bytes(sequence.choice) } else { 0 };
         let sent = echo + progress.reply_bytes(&self.token_bytes);
-        // Ties can make a support wider than its `top_k`, and the step has taken that memory already.
+        // Tied logits can leave more than `top_k` tokens in the sampling support, so the output can exceed the charge.
+        // The step has already allocated that memory, so the charge grows regardless of the limits.
         sequence.charge.force_to(sequence.charge.bytes().max(sent));
         let for_reply = sequence.charge.split(sent);
         sequence.generated += progress.emitted.len();
@@ -180,7 +189,8 @@ impl Backpressure {
         self.short.is_empty()
     }
 
-    /// Holds back the sequences that lack the memory for another step, and counts them. No step may be under way.
+    /// Holds back the sequences that lack the memory for another step, and returns their number. Call it only when no
+    /// step is in flight.
     pub fn hold(&mut self, core: &mut EngineCore) -> usize {
         let mut held = 0;
         for id in std::mem::take(&mut self.short) {
@@ -195,8 +205,8 @@ impl Backpressure {
 
     /// Releases the waiting sequences for which there is memory now.
     ///
-    /// Returns those that must fail: a grammar has no bound that is known beforehand, so a tenant's first sequence may
-    /// outgrow the headroom, and then nothing says that its wait would end.
+    /// Returns the sequences that must fail. The size of a grammar's state can't be bounded in advance, so a tenant's
+    /// first sequence may outgrow the headroom. Such a sequence could otherwise wait forever.
     pub fn release(&mut self, core: &mut EngineCore) -> Vec<SequenceId> {
         let waiting_tenants = self.tenants.iter().filter(|(_, tenant)| !tenant.waiting.is_empty());
         let waiting_tenants: Vec<TenantId> = waiting_tenants.map(|(&tenant, _)| tenant).collect();
@@ -207,17 +217,20 @@ impl Backpressure {
             if is_stuck && self.sequences[&first].has_outgrown_its_peak() {
                 outgrown.push(first);
             }
-            while let Some(&(.., id)) = self.tenants[&tenant].waiting.first()
-                && self.try_release(id, core)
-            {}
+            while let Some(&(.., id)) = self.tenants[&tenant].waiting.first() {
+                if !self.try_release(id, core) {
+                    break;
+                }
+            }
         }
         outgrown
     }
 
     fn try_release(&mut self, id: SequenceId, core: &mut EngineCore) -> bool {
         let sequence = &self.sequences[&id];
-        // A held sequence may have to compute its context again. It waits until it can double its reply, so that the freed
-        // memory lets a few sequences get far, and not all of them a few tokens.
+        // A held sequence may have to recompute its context, so it waits until there is memory to double the length of
+        // its reply. Freed memory then lets a few sequences run for long, instead of giving every sequence a few
+        // tokens.
         let tokens = self.tokens_ahead + sequence.generated;
         let is_released = self.reserve(id, tokens);
         if is_released {

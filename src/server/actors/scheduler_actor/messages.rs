@@ -17,7 +17,7 @@ pub struct AcceptedRequest {
     pub permit: Arc<AdmissionPermit>,
     pub arrived: Instant,
     pub first_sequence: SequenceId,
-    /// No part of the reply is freed before its end.
+    /// Whether the whole reply stays in memory until it ends.
     pub is_kept_whole: bool,
     pub _charges: Arc<[Charge]>,
 }
@@ -41,7 +41,8 @@ impl Submission {
     }
 }
 
-/// However the scheduler lets go of a request, a panic or an unread mailbox included, the request hears of it.
+/// Tells the request's actor when the scheduler drops the request for any reason, including a panic or a mailbox that
+/// is never read.
 impl Drop for Submission {
     fn drop(&mut self) {
         self.fail(RequestError::EngineStopped);
@@ -63,7 +64,7 @@ pub struct ShutDown;
 pub struct Update {
     pub choice: usize,
     pub result: Result<Progress, RequestError>,
-    /// Pays for what the progress adds to the reply.
+    /// The memory charge for the output that this update adds to the reply.
     pub charge: Option<Charge>,
 }
 

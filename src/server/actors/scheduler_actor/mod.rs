@@ -1,5 +1,6 @@
-//! Drives the engine's core: passes its messages to the executor's thread, and its events to the requests' actors. It adds
-//! what a server needs around them: backpressure, tenants' accounts, metrics and a timeout.
+//! The actor that drives the engine core. It forwards the core's requests to the executor thread, and the core's events
+//! to the request actors. It also adds what only a server needs: backpressure, tenant accounting, metrics and a step
+//! timeout.
 
 mod backpressure;
 mod messages;
@@ -40,10 +41,11 @@ pub struct SchedulerActor {
     executor: Sender<ExecutorRequest>,
     /// The time at which the executor could begin the first of the steps in flight.
     step_began: Instant,
-    /// The sequences that the second step in flight starts, each with its cached tokens.
+    /// The new sequences in the second step in flight, each with its number of cached tokens. They count as started
+    /// once the executor reaches that step.
     starting: Vec<(SequenceId, usize)>,
     step_timeout: Duration,
-    /// The time at which the core last took up its commands. A swap of weights is timed from there.
+    /// When the core last began to run its queued commands. The duration of a weight swap is measured from this time.
     commands_began: Instant,
     swap_began: Instant,
     shut_down: bool,
@@ -52,7 +54,8 @@ pub struct SchedulerActor {
     sequences: HashMap<SequenceId, Tracked>,
     /// This map holds only the tenants that have sequences.
     tenants: HashMap<TenantId, Arc<Tenant>>,
-    /// These updates are sent once the next step is on its way, so that the model doesn't wait while text is made.
+    /// These updates are sent only after the next step has gone to the executor, so that the model doesn't wait for
+    /// detokenization.
     unsent: Vec<(Arc<Submission>, Update)>,
     metrics: Arc<Metrics>,
 }
@@ -86,13 +89,15 @@ impl SchedulerActor {
         }
     }
 
-    /// Does all that the core can do now. Every handler that changes anything ends with this.
+    /// Runs queued commands, schedules as many steps as possible and sends the pending updates. Every handler that
+    /// gives the core more to do ends by calling this.
     fn drive(&mut self) {
         if self.core.steps_in_flight() == 0 {
             self.commands_began = Instant::now();
             self.core.run_commands();
             self.take_events();
-            self.metrics.queue.preempted(self.backpressure.hold(&mut self.core));
+            let held_back = self.backpressure.hold(&mut self.core);
+            self.metrics.queue.preempted(held_back);
         }
         self.release_sequences();
         self.forward_to_executor();
@@ -154,7 +159,7 @@ impl SchedulerActor {
         }
     }
 
-    /// Notes that the executor has come to the last step that it was sent.
+    /// Records that the executor has begun the most recently scheduled step.
     fn begin_step(&mut self, now: Instant) {
         self.step_began = now;
         for (id, cached_tokens) in self.starting.drain(..) {
@@ -171,7 +176,8 @@ impl SchedulerActor {
             match event {
                 Event::Sequence(event) => self.take_sequence_event(event, now),
                 Event::CommandDone(id, outcome) => {
-                    // Whoever sent the command may read the status as soon as it has the outcome.
+                    // The status is published first, because the command's sender may read it as soon as it has the
+                    // outcome.
                     self.publish_status();
                     let done = self.awaited_commands.remove(&id).expect("a command completes once");
                     done.send(outcome).ok();
@@ -263,7 +269,8 @@ impl Handler<Submission> for SchedulerActor {
             return submission.fail(RequestError::Paused);
         }
         if self.tenants.insert(permit.tenant.id, Arc::clone(&permit.tenant)).is_none() {
-            // Work from a time when the tenant had no sequences may be long past, so only its last moments count.
+            // CPU time that the tenant used while it had no sequences may be long past. So the unbilled time is capped
+            // at the time since this request arrived.
             permit.tenant.threads.forget_time_beyond(arrived.elapsed());
         }
         for (choice, id) in submission.accepted.sequences().enumerate() {
@@ -291,7 +298,8 @@ impl Handler<RunCommand> for SchedulerActor {
     type Result = ();
 
     fn handle(&mut self, RunCommand { command, done }: RunCommand, _: &mut Context<Self>) {
-        self.awaited_commands.insert(self.core.enqueue(command), done);
+        let id = self.core.enqueue(command);
+        self.awaited_commands.insert(id, done);
         self.drive();
     }
 }

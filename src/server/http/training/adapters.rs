@@ -15,7 +15,8 @@ async fn insert(trainer: &Trainer, payload: web::Payload, always_replaces: bool)
     let update = trainer.read(payload, LoadAdapter::update).await?;
     let name = update.name.clone();
     let may_replace = update.may_replace || always_replaces;
-    // Trainers retry on a 404, since a shared file system may show them a folder first.
+    // A missing folder is a 404, on which trainers retry. A shared file system may show a new folder to the trainer
+    // before it shows it to the server.
     let loaded = trainer.updates().adapter(AdapterUpdateRequest { may_replace, ..update }).await;
     loaded.map(|()| name).map_err(|error| refusal(error, "lora_path", ErrorKind::NotFound))
 }
@@ -31,7 +32,7 @@ async fn remove(trainer: &Trainer, payload: web::Payload) -> Result<String, ApiE
     Ok(name)
 }
 
-/// prime-rl reads the first field, and SGLang's clients the second.
+/// prime-rl reads `status`, and SGLang's clients read `success`.
 fn done() -> HttpResponse {
     HttpResponse::Ok().json(json!({"status": "ok", "success": true}))
 }

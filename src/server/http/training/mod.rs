@@ -1,5 +1,5 @@
-//! The routes with which trainers pause the engine and give it weights and adapters. prime-rl, vLLM and SGLang spell the
-//! same few controls in their own ways.
+//! The routes with which RL trainers pause the engine, update its weights and load adapters. prime-rl, vLLM and SGLang
+//! each have their own routes for the same few operations.
 
 mod adapters;
 mod pausing;
@@ -15,7 +15,8 @@ use crate::api::training::*;
 pub struct TrainingRoute {
     pub method: Method,
     pub path: &'static str,
-    /// It is empty for a route that is only there to be refused.
+    /// The OpenAPI summary. It is empty for a route that exists only to return an error, which leaves that route out of
+    /// the OpenAPI document.
     pub summary: &'static str,
     pub body: Option<fn(&mut SchemaGenerator) -> Schema>,
     pub handler: Route,

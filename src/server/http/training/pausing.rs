@@ -60,13 +60,15 @@ pub async fn is_paused(Trainer(call): Trainer) -> HttpResponse {
 
 pub async fn abort(trainer: Trainer, request: HttpRequest, payload: web::Payload) -> Reply {
     Query(request.query_string()).refuse_others(&[])?;
-    let aborted = trainer.run(Command::Abort(trainer.read(payload, AbortRequests::ids).await?)).await?;
+    let ids = trainer.read(payload, AbortRequests::ids).await?;
+    let aborted = trainer.run(Command::Abort(ids)).await?;
     Ok(HttpResponse::Ok().json(json!({"status": "aborted", "aborted": aborted})))
 }
 
 pub async fn reset_cache(trainer: Trainer, request: HttpRequest, payload: web::Payload) -> Reply {
     let query = Query(request.query_string());
-    // There is no external cache, and the call never has to wait.
+    // `reset_external` and `timeout` are accepted and ignored, because there is no external cache and a reset never has
+    // to wait.
     query.refuse_others(&["reset_running_requests", "reset_external", "timeout"])?;
     trainer.read(payload, empty_body).await?;
     let restarts = query.flag("reset_running_requests", false)?;

@@ -11,7 +11,8 @@ use crate::engine::{Command, UpdateError};
 use crate::server::http::call::Call;
 use crate::server::updates::Updates;
 
-/// Every training route takes this, and so none can forget the checks.
+/// An extractor that checks that the training routes are enabled and that the caller's key may use them. Every training
+/// handler takes one, so no handler can skip the checks.
 pub struct Trainer(pub Call);
 
 impl FromRequest for Trainer {
@@ -44,7 +45,9 @@ impl Trainer {
         payload: web::Payload,
         read: fn(Field) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
-        Ok(self.0.parse(self.0.read_body(payload).await?.or_empty_object(), read).await?.0)
+        let body = self.0.read_body(payload).await?.or_empty_object();
+        let (value, _charges) = self.0.parse(body, read).await?;
+        Ok(value)
     }
 
     /// Returns the count of the requests that the command affected.
@@ -53,7 +56,8 @@ impl Trainer {
     }
 }
 
-/// `field` is the one with the folder. Trainers retry on a 5xx, which can't help with a folder that is wrong.
+/// Converts a failed update into an API error that names `field`, the request field with the folder's path. A bad
+/// folder gets a 4xx status, because trainers retry on a 5xx and a retry would not help.
 pub fn refusal(error: UpdateError, field: &str, if_missing: ErrorKind) -> ApiError {
     let kind = match error {
         UpdateError::Stopped => return ApiError::internal(error),

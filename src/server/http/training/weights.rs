@@ -33,14 +33,15 @@ pub async fn reload(trainer: Trainer, payload: web::Payload) -> Reply {
     Ok(HttpResponse::Ok().json(json!({"results": [null]})))
 }
 
-/// SGLang's clients read `success` and `message`, of a failure too.
+/// SGLang's clients read `success` and `message` even from an error response, so errors carry both fields.
 pub async fn from_disk(trainer: Trainer, payload: web::Payload) -> HttpResponse {
     match load(&trainer, payload, "model_path", UpdateFromDisk::update).await {
         Ok(requests) => HttpResponse::Ok()
             .json(json!({"success": true, "message": "The weights were updated.", "num_paused_requests": requests})),
         Err(error) => {
             let mut body = json!(error.body());
-            (body["success"], body["message"]) = (false.into(), error.to_string().into());
+            body["success"] = false.into();
+            body["message"] = error.to_string().into();
             HttpResponse::build(error.status_code()).json(body)
         }
     }
