@@ -19,8 +19,8 @@ pub fn to_json(reply: &impl serde::Serialize) -> String {
     serde_json::to_string(reply).expect("a reply's keys are strings or numbers")
 }
 
-/// Parses `bytes` as JSON, and lends the result to `read` as a field. `alias` is a name that the request has outside its
-/// body, such as its `X-Request-Id`.
+/// Parses `bytes` as JSON, and passes the result to `read` as a field. `alias` is an id that the request has outside
+/// its body, such as its `X-Request-Id`.
 pub fn parse_body<T>(
     service: &Service,
     budget: &Budget,
@@ -31,7 +31,8 @@ pub fn parse_body<T>(
     let mut parsing = Parsing::new(service, budget);
     parsing.alias = alias;
     parsing.admit_json("body", bytes)?;
-    let json: Value = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+    let without_bom = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let json: Value = serde_json::from_slice(without_bom)
         .map_err(|error| ApiError::new(ErrorKind::InvalidRequest, format!("The body is not valid JSON: {error}.")))?;
     read(Field::body(&json, &parsing))
 }

@@ -23,8 +23,7 @@ request_type! {
     #[schemars(example = serde_json::json!({"prompt": "The sky is", "max_tokens": 4, "logprobs": 2, "echo": true}))]
     pub struct CompletionRequest<'a> {
         prompt: Prompts<'a>,
-        /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
-        /// prompt.
+        /// The most tokens to generate. It is capped at the room left in the context, and 0 only scores the prompt.
         max_tokens: Option<Lazy<'a, MaxTokens>>,
         /// The most tokens to generate, if `max_tokens` is left out.
         max_completion_tokens: Option<Lazy<'a, MaxTokens>>,
@@ -89,7 +88,8 @@ fn read_prompt<'a>(prompt: &Lazy<'a, TextOrIds<'a>>, add_special_tokens: bool, l
 #[schemars(rename = "CompletionChoice")]
 pub struct Choice {
     index: usize,
-    /// The seed that this choice was sampled with. It differs from the reply's if a request without one repeats a prompt.
+    /// The seed that this choice was sampled with. It differs from the reply's seed if the request had no seed and this
+    /// choice's prompt repeats an earlier one.
     seed: u64,
     text: String,
     logprobs: Option<Logprobs>,
@@ -120,19 +120,16 @@ impl Logprobs {
     /// Makes the lists for a delta, and advances `offset`, which counts the characters of the choice's text so far.
     fn of(context: &Context, delta: Delta, offset: &mut usize, top: usize, view: TokenView) -> Self {
         let mut text_offset = Vec::new();
-        for output_token in delta.all_output_tokens() {
+        for token in delta.all_output_tokens() {
             text_offset.push(*offset);
-            if output_token.channel != Channel::Other {
-                *offset += output_token.text.chars().count();
+            if token.channel != Channel::Other {
+                *offset += token.text.chars().count();
             }
         }
         let count = text_offset.len();
         let service = Arc::clone(&context.service);
-        let tokens = delta
-            .all_output_tokens()
-            .map(|output_token| view.name(output_token.id, || output_token.text.clone()))
-            .collect();
-        let token_ids = delta.all_output_tokens().map(|output_token| output_token.id).collect();
+        let tokens = delta.all_output_tokens().map(|token| view.name(token.id, || token.text.clone())).collect();
+        let token_ids = delta.all_output_tokens().map(|token| token.id).collect();
         let chosen = |record: &TokenLogprobs| wire_logprob(record.chosen.logprob);
         let token_logprobs = (0..count).map(|index| delta.logprobs_at(index).map(chosen)).collect();
         let maps = (0..count).map(move |index| {
@@ -171,6 +168,7 @@ impl Format for CompletionFormat {
             field: prompt.field.path(),
             read: Box::new(|limit| read_prompt(prompt, add_special_tokens != Some(false), limit)),
         });
+        let asked_mode = generation.logprobs.logprobs_mode.map(Into::into);
         let route = RouteOptions {
             id_prefix: "cmpl",
             model: body.model,
@@ -178,12 +176,7 @@ impl Format for CompletionFormat {
             max_tokens: limit.map_or(DEFAULT_MAX_TOKENS, |limit| limit.0),
             defaults: &service.info.defaults.sampling,
             logprobs,
-            mode: generation
-                .logprobs
-                .logprobs_mode
-                .map(Into::into)
-                .or(service.limits.logprobs_mode)
-                .unwrap_or(LogprobMode::Raw),
+            mode: asked_mode.or(service.limits.logprobs_mode).unwrap_or(LogprobMode::Raw),
             output: OutputRules { echo: body.echo == Some(true), ..OutputRules::default() },
             structure: generation.structure.structure(None)?,
         };

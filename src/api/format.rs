@@ -1,4 +1,4 @@
-//! What a wire format with `choices` must provide, and the envelope that its choices are sent in.
+//! The trait for wire formats whose replies have `choices`, and the envelope in which the choices are sent.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -22,17 +22,18 @@ use crate::streamed::StreamedList;
 
 pub trait Format: Sized + Send + 'static {
     const PATH: &'static str;
-    /// The values of the `object` field, in a whole reply and in a chunk.
+    /// The values of the `object` field, in a non-streamed reply and in a stream's chunk.
     const OBJECTS: [&'static str; 2];
     /// If true, a stream begins with an empty delta for each choice, in order. OpenAI's SDK needs that for chat: it
     /// indexes choices by arrival, and counts the logprobs of a later choice's first chunk twice.
     const OPENS_CHOICES: bool = false;
     type Request<'a>: FromField<'a> + Declared;
     type Choice: Serialize + JsonSchema;
-    /// Holds further fields at the top of a reply or chunk.
+    /// The format's own top-level fields of a reply or chunk.
     type Header: Serialize + JsonSchema;
 
-    /// Refuses the fields that would change the result on another route, or elsewhere in this one's body.
+    /// Refuses fields that this route would ignore, but that change the result on another route or in another part of
+    /// this route's body.
     fn refuse_unread(body: &Field) -> Result<()> {
         unread::refuse(body, Self::Request::declares)
     }
@@ -57,7 +58,7 @@ pub struct NoFields {}
 
 pub struct Parsed<F> {
     pub request: Arc<ValidRequest>,
-    /// Says how a stream reports usage, or is `None` for a reply that is sent whole.
+    /// How a stream reports usage, or `None` if the reply is not streamed.
     pub stream: Option<UsageReporting>,
     pub format: F,
 }
@@ -66,7 +67,7 @@ pub struct Context {
     pub service: Arc<Service>,
     pub request: Arc<ValidRequest>,
     pub streamed: bool,
-    /// The latest weights that decided any of the reply so far.
+    /// The newest weight version that has generated any part of the reply so far.
     pub version: Arc<WeightVersion>,
     /// The time of the request, in Unix seconds.
     pub created: i64,
@@ -99,9 +100,9 @@ impl Context {
         call.id(xxh3_64_with_seed(&prompt, self.request.seed_of(choice)))
     }
 
-    /// Counts a delta's tokens and logprobs, as a measure of the time to write it.
+    /// Counts a delta's tokens and logprob entries, as an estimate of how long it takes to serialize.
     pub fn items_in(&self, delta: &Delta) -> usize {
-        // A row with few possible tokens may be filled up to the width that was asked for.
+        // A position with few possible tokens may be padded to the number of entries that was requested.
         let asked = self.request.outputs.logprobs().map_or(1, LogprobSpec::entries);
         let listed = |record: &TokenLogprobs| record.entries() + record.support.as_deref().map_or(0, Support::count);
         let width = |output_token: &OutputToken| output_token.logprobs.as_ref().map_or(0, listed).max(asked);
@@ -148,7 +149,7 @@ pub struct Envelope<'a, H, C> {
     object: &'static str,
     created: i64,
     model: &'a str,
-    /// The fingerprint identifies everything that the bits of a reply depend on.
+    /// Identifies everything that determines a reply bit for bit, other than the request.
     system_fingerprint: &'a str,
     /// The seed that the reply was sampled with. Send it again to get the same reply.
     seed: u64,
@@ -159,7 +160,8 @@ pub struct Envelope<'a, H, C> {
     usage: Option<Usage>,
 }
 
-/// A whole reply is its deltas joined, so it can't differ from a stream.
+/// Writes the replies of a [`Format`]. A non-streamed reply is built from the same deltas as a stream, joined, so the
+/// two can't differ.
 struct ChoiceWriter<F> {
     format: F,
     context: Context,
@@ -204,13 +206,13 @@ impl<F: Format> ReplyWriter for ChoiceWriter<F> {
     }
 
     fn events(&mut self, delta: Delta, output: &mut Output) -> io::Result<()> {
-        // The openings wait for the first token, because clients time their first chunk.
-        let version = delta.version.clone();
-        let opening = |choice| Delta { choice, version: version.clone(), ..Delta::default() };
-        let openings = (0..std::mem::take(&mut self.unopened)).map(opening);
-        openings
-            .chain([delta])
-            .try_for_each(|delta| self.write_chunk(vec![delta], self.reporting.in_every_chunk, output))
+        // The opening chunks are held until the first token, because clients measure the time to first token from the
+        // first chunk.
+        for choice in 0..std::mem::take(&mut self.unopened) {
+            let opening = Delta { choice, version: delta.version.clone(), ..Delta::default() };
+            self.write_chunk(vec![opening], self.reporting.in_every_chunk, output)?;
+        }
+        self.write_chunk(vec![delta], self.reporting.in_every_chunk, output)
     }
 
     fn closing(&mut self, output: &mut Output) -> io::Result<()> {

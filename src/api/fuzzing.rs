@@ -7,8 +7,8 @@ use crate::budget::Budget;
 
 const MEMORY_BYTES: usize = 1 << 30;
 
-/// Asserts that any error of a generating request is a 4xx. Whatever the engine's own validation has to refuse gets a
-/// 500, so this also finds gaps in the fields' types.
+/// Parses `bytes` on every route, and asserts that a generation route fails only with a 4xx. A request that gets past
+/// the field types and is refused by the engine's validation gets a 500, so this also finds gaps in those types.
 pub fn parse_on_every_route(service: &Arc<Service>, bytes: &[u8]) {
     let budget = &Budget::alone(MEMORY_BYTES);
     for (_, accept) in GENERATING_ROUTES {

@@ -38,8 +38,7 @@ keywords! {
 request_type! {
     #[schemars(rename = "SamplingParams")]
     pub struct GenerateParams<'a> {
-        /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
-        /// prompt.
+        /// The most tokens to generate. It is capped at the room left in the context, and 0 only scores the prompt.
         max_tokens: Option<MaxTokens>,
         /// The number of alternatives for each token, up to the server's `--max-logprobs`. -1 is the whole vocabulary.
         logprobs: Option<WideAlternatives>,
@@ -124,8 +123,9 @@ impl Format for GenerateFormat {
         let generation = params.generation;
         let streamed = delivery.stream().is_some();
         let ExtraArgs { prl_replay, prl_compact_logprobs, prl_packed_logprobs } = params.extra_args.unwrap_or_default();
-        let [replay, compact, packed] =
-            [prl_replay, prl_compact_logprobs, prl_packed_logprobs].map(|flag| flag == Some(true));
+        let replay = prl_replay == Some(true);
+        let compact = prl_compact_logprobs == Some(true);
+        let packed = prl_packed_logprobs == Some(true);
         let named = Some(generation.logprobs.named_ids()?.len()).filter(|&count| count > 0);
         let top = params.logprobs.and_then(|top| top.0).or(named).or(replay.then_some(1));
         let asked_mode = generation.logprobs.logprobs_mode.or(body.logprobs_mode).map(Into::into);
@@ -139,7 +139,8 @@ impl Format for GenerateFormat {
         if replay && !can_mask {
             return Err(refusal("prl_replay", "needs processed logprobs, and no `logprob_token_ids`"));
         }
-        // `--return-sampling-mask` must never change a logprob, as the one-token support of a greedy request would.
+        // `--return-sampling-mask` must never change a logprob. It skips greedy requests, because their support has a
+        // single token, and logprobs computed over that support would differ.
         let masked = replay || (service.limits.return_sampling_mask && can_mask && !generation.sampling.is_greedy());
         let form = if (replay || packed) && !streamed { MaskForm::Packed } else { MaskForm::Lists };
 

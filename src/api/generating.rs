@@ -1,4 +1,4 @@
-//! The routes that generate.
+//! The table of the routes that generate tokens.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Joins the fields that all generating routes share with a route's own, into a request for the engine.
+//! Combines the fields that all generation routes share with a route's own fields, to build the engine's request.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -19,13 +19,14 @@ request_type! {
     /// The fields that all generating routes share. They are in the body itself on the OpenAI routes, and in
     /// `sampling_params` on the generate route.
     pub struct GenerationFields<'a> {
-        /// The first position in `routed_experts`, on a server that returns those.
+        /// The first position to include in `routed_experts`, on a server that returns routed experts.
         routed_experts_prompt_start: Option<Lazy<'a, Count<0, { u32::MAX as usize }>>>,
-        /// A guess at the reply. Where it is right, the reply comes sooner. It changes no token.
+        /// A guess at the reply, which is used as a draft. A good guess makes the reply faster, and no guess changes a
+        /// token.
         prediction: Option<Prediction<'a>>,
-        /// The most tokens of reasoning, after which it is ended for the model. -1 sets no limit.
+        /// The most reasoning tokens, after which the server closes the reasoning. -1 sets no limit.
         pub thinking_token_budget: Option<Integer<-1, { u32::MAX as i128 }>>,
-        /// Only this many of a prompt's tokens are kept. With -1, as many as leave room for the reply.
+        /// Truncates the prompt to this many tokens. With -1, it keeps as many as leave room for the reply.
         truncate_prompt_tokens: Option<Integer<-1, { u32::MAX as i128 }>>,
         /// The side that `truncate_prompt_tokens` cuts off, by default the left.
         truncation_side: Option<Side>,
@@ -45,11 +46,12 @@ keywords! {
 /// A prompt that hasn't been tokenized yet. Tokenizing is the costly part, so it comes after the other checks.
 pub struct PendingPrompt<'a> {
     pub field: &'a str,
-    /// It may refuse a text that has far more tokens than it is given.
+    /// Tokenizes the prompt, given a token limit. It may refuse a text that is far over the limit without tokenizing
+    /// it.
     pub read: Box<dyn FnOnce(usize) -> Result<Prompt> + 'a>,
 }
 
-/// What a route reads for itself.
+/// The parts of a request that each route reads in its own way.
 pub struct RouteOptions<'a> {
     pub id_prefix: &'static str,
     pub model: Option<ServedModel>,
@@ -90,7 +92,8 @@ impl GenerationFields<'_> {
         }
         let thinking_tokens = self.thinking_token_budget.and_then(|budget| usize::try_from(budget.0).ok());
 
-        // Each prompt is checked as it is read, so that none is tokenized in vain.
+        // Each prompt's length is checked as soon as it is tokenized, so that a bad prompt stops the tokenizing of the
+        // rest.
         let read_prompt = |PendingPrompt { field, read }| {
             let prompt = match kept {
                 Some(kept) => read(MAX_TOKENS.max(context))?.truncated(kept, self.truncation_side != Some(Side::Right)),
@@ -139,8 +142,9 @@ impl GenerationFields<'_> {
     }
 }
 
-/// Gives each prompt that repeats an earlier one the seed that `seed_of` has for its index. Noise depends on the seed and
-/// the tokens, so with one seed the repeats would be one draw.
+/// Gives each prompt that repeats an earlier one its own seed, which `seed_of` returns for the prompt's index. The
+/// sampling noise depends only on the seed and the tokens, so with a shared seed the repeats would all get the same
+/// reply.
 fn seed_repeats(prompts: &mut [Prompt], seed_of: impl Fn(usize) -> Option<u64>) {
     let mut seen = HashSet::new();
     for (index, prompt) in prompts.iter_mut().enumerate() {
@@ -158,7 +162,7 @@ fn refusal(error: InvalidRequest, field: &str) -> ApiError {
             ApiError::context_overflow(field, tokens, max_model_len)
         }
         InvalidRequest::TooManyLogprobEntries(_) => ApiError::too_many_logprobs(error),
-        // The fields' types rule out the rest, so these would be the server's own mistakes.
+        // The request's field types rule out the other errors, so any of them is a bug in the server.
         _ => ApiError::internal(error),
     }
 }

@@ -1,5 +1,5 @@
-//! The wire formats. Each reads its JSON into the engine's one request type, and writes the engine's deltas as JSON. Nothing
-//! here knows HTTP, so `verirow audit` calls it as the server does.
+//! The wire formats. Each reads its JSON into the engine's single request type, and writes the engine's deltas as JSON.
+//! This module does not depend on HTTP, so `verirow audit` can use it exactly as the server does.
 
 mod body;
 mod chat;

@@ -1,4 +1,5 @@
-//! One choice as a row of segments, for the formats whose replies are lists of items or blocks.
+//! Splits one choice into segments of reasoning, text and tool calls. They become the output items of the Responses
+//! API, and the content blocks of the Messages API.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -19,7 +20,7 @@ pub enum Segment {
 }
 
 impl Segment {
-    /// Counts the pieces, or the bytes of a call's arguments.
+    /// Returns the number of tokens, or for a tool call the length of its arguments in bytes.
     fn len(&self) -> usize {
         match self {
             Self::Reasoning(output_tokens) | Self::Text(output_tokens) => output_tokens.len(),
@@ -32,24 +33,24 @@ pub fn text_of(output_tokens: &[OutputToken]) -> String {
     output_tokens.iter().map(|output_token| output_token.text.as_str()).collect()
 }
 
-/// What a delta did to the segment with some index.
+/// How a delta changed a segment.
 pub enum Change {
     Began,
-    /// It has grown from this length.
+    /// The segment has grown. The value is its previous length.
     Grew(usize),
     Ended,
 }
 
 pub type Entries<'a> = StreamedList<'a, Entry>;
 
-/// What a chat's reply has and these formats lack.
+/// The fields of a chat reply that the Responses and Messages formats have no standard place for.
 #[derive(Serialize, JsonSchema)]
 pub struct Extensions<'a> {
-    /// The fingerprint identifies everything that the bits of a reply depend on.
+    /// Identifies everything that determines a reply bit for bit, other than the request.
     system_fingerprint: String,
     /// The seed that the reply was sampled with. Send it again to get the same reply.
     seed: u64,
-    /// The tokens that are in no text: the end of the sequence, markers, tool calls and the stop string.
+    /// The tokens that belong to no text: the end-of-sequence token, markers, tool calls and the stop string.
     #[serde(skip_serializing_if = "Option::is_none")]
     other_logprobs: Option<Entries<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -66,7 +67,7 @@ pub struct OutputItems {
     pub context: Context,
     pub view: TokenView,
     pub segments: Vec<Segment>,
-    /// All deltas joined, with only the pieces that are in no segment.
+    /// All the deltas so far, joined, with only the tokens that belong to no segment.
     pub rest: Delta,
     token_ids: Vec<u32>,
     kept_drafts: Option<Vec<usize>>,
@@ -92,7 +93,8 @@ impl OutputItems {
         Accepted { request, is_streamed, writer: Box::new(writer(self)) }
     }
 
-    /// Any delta may end a segment, which is then written again.
+    /// Returns true if the delta takes too long to write on an async thread. A delta that ends a segment makes the
+    /// whole segment be written again, so then all the earlier output counts too.
     pub fn is_large(&self, delta: &Delta) -> bool {
         let goes_on = |output_token: &OutputToken| {
             matches!(
@@ -105,7 +107,8 @@ impl OutputItems {
         let is_within = delta.finish.is_none()
             && delta.output_tokens.iter().all(goes_on)
             && delta.calls.iter().all(|call| call.continues);
-        self.context.items_in(delta) + if is_within { 0 } else { self.items } > LARGE_DELTA_ITEMS
+        let rewritten_items = if is_within { 0 } else { self.items };
+        self.context.items_in(delta) + rewritten_items > LARGE_DELTA_ITEMS
     }
 
     fn add_call(&mut self, part: ToolCall) {
@@ -121,10 +124,9 @@ impl OutputItems {
         self.context.note_version(&delta);
         self.items += self.context.items_in(&delta);
         self.token_ids.extend(self.view.token_ids(&delta).unwrap_or_default());
-        self.view
-            .kept_drafts(&delta)
-            .into_iter()
-            .for_each(|kept| self.kept_drafts.get_or_insert_default().extend(kept));
+        if let Some(positions) = self.view.kept_drafts(&delta) {
+            self.kept_drafts.get_or_insert_default().extend(positions);
+        }
         let mut calls = std::mem::take(&mut delta.calls).into_iter().peekable();
         for output_token in std::mem::take(&mut delta.output_tokens) {
             while let Some(call) = calls.next_if(|call| call.continues || Some(call.position) < output_token.position) {
@@ -138,19 +140,27 @@ impl OutputItems {
                 (_, Channel::Content) => self.segments.push(Segment::Text(vec![output_token])),
             }
         }
-        calls.for_each(|call| self.add_call(call));
+        for call in calls {
+            self.add_call(call);
+        }
         self.rest.append(delta);
         let is_over = self.rest.finish.is_some();
         if is_over && self.segments.iter().all(|segment| matches!(segment, Segment::Reasoning(_))) {
-            // Clients take a reply without any answer for a fault.
+            // Clients treat a reply with no answer as an error, so an empty text is added.
             self.segments.push(Segment::Text(Vec::new()));
         }
         let mut changes = Vec::new();
         for (index, segment) in self.segments.iter().enumerate().skip(old_count.saturating_sub(1)) {
             let from = if index < old_count { old_length } else { 0 };
-            changes.extend((index >= old_count).then_some((index, Change::Began)));
-            changes.extend((segment.len() > from).then_some((index, Change::Grew(from))));
-            changes.extend((is_over || index + 1 < self.segments.len()).then_some((index, Change::Ended)));
+            if index >= old_count {
+                changes.push((index, Change::Began));
+            }
+            if segment.len() > from {
+                changes.push((index, Change::Grew(from)));
+            }
+            if is_over || index + 1 < self.segments.len() {
+                changes.push((index, Change::Ended));
+            }
         }
         changes
     }
@@ -168,7 +178,7 @@ impl OutputItems {
         self.segments.iter().filter(|segment| matches!(segment, Segment::Reasoning(_))).map(Segment::len).sum()
     }
 
-    /// Without `has_tokens`, it has only what is small.
+    /// Returns the extension fields. If `has_tokens` is false, only the fingerprint and the seed are filled in.
     pub fn extensions(&self, has_tokens: bool) -> Extensions<'_> {
         let Self { context, view, rest, .. } = self;
         Extensions {

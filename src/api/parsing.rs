@@ -1,4 +1,4 @@
-//! One request's reading, with the memory that it takes. Each costly part is charged before it is done.
+//! The state of parsing one request. The memory for each costly part is charged before that part is done.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::budget::{Budget, Charge, Purpose};
 use crate::grammar::{CompileError, Grammar, Source};
 use crate::text::PromptText;
 
-/// A text that needn't fit the context may have this many tokens, because clients cut up long documents.
+/// The token limit for a text that doesn't have to fit the context, such as a long document that a client tokenizes in
+/// order to split it.
 pub const MAX_TOKENS: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 4_000_000;
@@ -21,7 +22,7 @@ const MAX_TEXT_BYTES: usize = 2 << 20;
 /// For a model with a long context, the limit on a text rises to this many bytes for each token of context.
 const TEXT_BYTES_PER_TOKEN: usize = 8;
 
-/// The size of a JSON text, found without building it.
+/// The size of a JSON text, measured without parsing it into values.
 #[derive(Default)]
 pub struct JsonShape {
     bytes: usize,
@@ -57,7 +58,8 @@ impl JsonShape {
         shape
     }
 
-    /// Returns the most memory that the parsed values take. A list or map that doubles holds both sizes for a moment.
+    /// Returns an upper bound on the memory that the parsed values take. It allows for a growing list or map, which
+    /// briefly holds both its old and its new buffer.
     pub fn tree_bytes(&self) -> usize {
         let value = size_of::<Value>();
         2 * self.bytes + 3 * value * self.values + 2 * value * self.members + 4 * value * self.containers
@@ -67,15 +69,17 @@ impl JsonShape {
 pub struct Parsing<'a> {
     pub service: &'a Service,
     pub budget: &'a Budget,
-    /// The request's time in Unix seconds. The reply states it, since a prompt may hold the date.
+    /// The request's time in Unix seconds. The reply reports it, because a chat template may put the date in the
+    /// prompt.
     pub time: i64,
-    /// A name that the request has outside its body, by which an abort can find it.
+    /// An id that the request has outside its body, such as its `X-Request-Id`. `/abort_requests` accepts it.
     pub alias: Option<&'a str>,
-    /// In an audit, these are the choices' predictions. Any ids will do, since a draft ends before one that the model lacks.
+    /// In an audit, the tokens that each recorded choice claims, which are used as its prediction. They need no
+    /// validation, because a draft ends before any id that is outside the vocabulary.
     pub claimed_tokens: Option<Vec<Arc<[u32]>>>,
     /// In an audit of a request that had no seed, these are the seeds that its choices report.
     pub claimed_seeds: Option<Vec<Option<u64>>>,
-    /// Pays for what lasts until the request has been read.
+    /// The charge for memory that stays allocated until parsing ends.
     held: RefCell<Charge>,
     values: Cell<usize>,
 }
@@ -99,8 +103,8 @@ impl<'a> Parsing<'a> {
         Ok(self.held.borrow_mut().grow(bytes)?)
     }
 
-    /// Checks and charges JSON before it is parsed: the body, or the text of its field `field`. All count toward one
-    /// limit on values.
+    /// Checks the limits on a JSON text and charges its memory, before it is parsed. The text is either the body, or a
+    /// string in the body's field `field`. All of a request's JSON texts share one limit on the number of values.
     pub fn admit_json(&self, field: &str, json: &[u8]) -> Result<(), ApiError> {
         let shape = JsonShape::of(json);
         if shape.deepest > MAX_DEPTH {
@@ -116,7 +120,8 @@ impl<'a> Parsing<'a> {
         self.hold(shape.tree_bytes())
     }
 
-    /// Tokenizes a prompt from the request field `field`. A text far past `limit` tokens is refused untokenized.
+    /// Tokenizes a prompt from the request field `field`. A text that is certain to have more than `limit` tokens is
+    /// refused without being tokenized.
     pub fn encode(
         &self,
         field: &str,
@@ -139,7 +144,8 @@ impl<'a> Parsing<'a> {
         let _encoding = self.budget.charge(Purpose::Work, tokenizer.encoding_bytes(&prompt.text))?;
         let encoded = tokenizer.encode_prompt(prompt, add_special_tokens);
         let tokens = encoded.map_err(|cause| ApiError::invalid(field, format!("could not be tokenized: {cause}")))?;
-        self.hold(2 * size_of_val(&tokens[..])).map(|()| tokens)
+        self.hold(2 * size_of_val(&tokens[..]))?;
+        Ok(tokens)
     }
 
     /// Compiles the grammar of the request field `field`, or finds it in the tenant's cache.

@@ -1,4 +1,4 @@
-//! What a choice says of how it was computed: the versions of the weights, and the experts.
+//! The fields that report how a choice was computed: its weight versions and its routed experts.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -10,7 +10,7 @@ use crate::rollout::routes::WireRoutedExperts;
 /// A stream has these fields in each choice's last chunk.
 #[derive(Default, Serialize, JsonSchema)]
 pub struct Provenance {
-    /// The generated tokens that each version of the weights decided.
+    /// The range of tokens that each version of the weights generated.
     #[serde(skip_serializing_if = "Option::is_none")]
     weight_versions: Option<Vec<WeightSpan>>,
     /// The fingerprint of each of `weight_versions`, if any differs from the reply's.
@@ -28,7 +28,8 @@ struct WeightSpan {
 }
 
 impl Provenance {
-    /// A choice that the reply's fingerprint doesn't wholly describe lists its versions unasked.
+    /// Builds the fields once the choice has finished. If any of its tokens came from weights other than those of the
+    /// reply's fingerprint, the versions are listed even if `wants_versions` is false.
     pub fn of(context: &Context, delta: &Delta, wants_versions: bool) -> Self {
         if delta.finish.is_none() {
             return Self::default();
@@ -42,7 +43,7 @@ impl Provenance {
             start: tokens.start,
             end: tokens.end,
         });
-        let routes = || {
+        let routed_experts = || {
             let form = service.limits.route_form?;
             let routing = service.info.routing.as_ref()?;
             let shape =
@@ -58,7 +59,7 @@ impl Provenance {
         Self {
             weight_versions: (wants_versions || is_mixed).then(|| spans.collect()),
             system_fingerprints: is_mixed.then(|| fingerprints.collect()),
-            routed_experts: routes(),
+            routed_experts: routed_experts(),
         }
     }
 }

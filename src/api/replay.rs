@@ -1,4 +1,4 @@
-//! Reads a recorded request and writes its reply as the server does, but outside of one.
+//! Parses a recorded request and writes its reply exactly as the server would, but without a server.
 
 use std::sync::Arc;
 
@@ -26,9 +26,10 @@ pub struct RecordedRequest<'a> {
 
 pub struct Replay {
     pub request: Arc<ValidRequest>,
-    /// For each choice, the bytes of text that the reply has before its tokens.
+    /// For each choice, the length of the echoed text that precedes its tokens in the reply.
     pub echoed_bytes: Vec<usize>,
-    /// Turns each choice's deltas, joined, into the reply: its body, or the list of a stream's chunks or events.
+    /// Builds the reply from one joined delta per choice. It returns the JSON body, or for a stream the list of chunks
+    /// or events.
     pub write: Box<dyn FnOnce(Vec<Delta>) -> Value>,
 }
 

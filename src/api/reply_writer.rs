@@ -1,4 +1,4 @@
-//! What a generating route gives the HTTP layer: a request for the engine, and the writer of its reply.
+//! The interface between a generation route and the HTTP layer: a request for the engine, and a writer for its reply.
 
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
@@ -11,7 +11,8 @@ use crate::engine::{Delta, ValidRequest, WeightVersion};
 /// A delta with more tokens and logprobs than this is too much to write on an async thread, or into one buffer.
 pub(super) const LARGE_DELTA_ITEMS: usize = 128;
 
-/// serde writes a few bytes at a time, so only the buffer's far side is behind a trait object.
+/// The destination of a reply. serde writes a few bytes at a time, so the buffer is a concrete type, and only its
+/// flushes go through dynamic dispatch.
 pub type Output<'a> = BufWriter<&'a mut dyn Write>;
 
 pub struct Accepted {
@@ -21,15 +22,15 @@ pub struct Accepted {
 }
 
 pub trait ReplyWriter: Send {
-    /// Writes the JSON of a whole reply. `choices` has all of each choice's deltas, joined.
+    /// Writes the JSON of a non-streamed reply. `choices` has one delta per choice, which joins all of its deltas.
     fn whole(&mut self, choices: Vec<Delta>, output: &mut Output) -> io::Result<()>;
 
-    /// Returns true if it keeps each delta of a stream until the end.
+    /// Returns true if the writer keeps every delta of a stream in memory until the stream ends.
     fn keeps_deltas(&self) -> bool {
         false
     }
 
-    /// Writes the events that a stream begins with, before any token. `served` are the weights at that time.
+    /// Writes the events that open a stream, before any token. `served` is the weight version at that time.
     fn opening(&mut self, _served: Arc<WeightVersion>, _: &mut Output) -> io::Result<()> {
         Ok(())
     }
@@ -37,7 +38,7 @@ pub trait ReplyWriter: Send {
     /// Returns true if the delta takes too long to write on an async thread.
     fn is_large(&self, delta: &Delta) -> bool;
 
-    /// Returns any text that a choice's content begins with, and that no token of the reply stands for.
+    /// Returns the echoed text that a choice's content begins with. No token of the reply corresponds to it.
     fn echoed_text(&self, _choice: usize) -> &str {
         ""
     }
@@ -64,7 +65,9 @@ pub fn written(write: impl FnOnce(&mut Output) -> io::Result<()>) -> Vec<u8> {
 
 /// Writes one server-sent event.
 pub(super) fn write_event(name: Option<&str>, data: &impl Serialize, output: &mut Output) -> io::Result<()> {
-    name.map_or(Ok(()), |name| writeln!(output, "event: {name}"))?;
+    if let Some(name) = name {
+        writeln!(output, "event: {name}")?;
+    }
     output.write_all(b"data: ")?;
     serde_json::to_writer(&mut *output, data)?;
     output.write_all(b"\n\n")

@@ -23,7 +23,7 @@ pub struct StoredResponse {
     _charge: Charge,
 }
 
-/// The latest comes last.
+/// Each tenant's stored responses, from oldest to newest.
 #[derive(Default)]
 pub struct ResponseStore(DashMap<TenantId, VecDeque<Arc<StoredResponse>>>);
 
@@ -36,7 +36,8 @@ fn not_found(id: &str) -> ApiError {
 }
 
 impl ResponseStore {
-    /// Keeps the response at the cost of the oldest. Returns false if it is larger than the tenant's whole store.
+    /// Stores a response, evicting the tenant's oldest ones to make room. Returns false if the response is larger than
+    /// the tenant's whole store.
     pub(super) fn insert(&self, budget: &Budget, id: String, conversation: Box<str>, json: Bytes) -> bool {
         let bytes = ENTRY_BYTES + conversation.len() + json.len();
         let limit = budget.response_store_limit();
@@ -49,7 +50,7 @@ impl ResponseStore {
             total -= latest.pop_front().map_or(0, |oldest| oldest.bytes);
         }
         let mut charge = budget.of_same_tenant().empty_charge(Purpose::Work);
-        // The store has its own limit, so a shortage of the moment is no reason to lose the response.
+        // The store has its own limit, so the charge is forced. A temporary shortage must not lose the response.
         charge.force_to(bytes);
         latest.push_back(Arc::new(StoredResponse { id, conversation, json, bytes, _charge: charge }));
         true
@@ -67,7 +68,8 @@ impl ResponseStore {
     }
 
     pub fn remove(&self, tenant: TenantId, id: &str) -> Result<(), ApiError> {
-        self.get(tenant, id)
-            .map(|_| drop(self.0.entry(tenant).and_modify(|latest| latest.retain(|stored| stored.id != id))))
+        self.get(tenant, id)?;
+        self.0.entry(tenant).and_modify(|latest| latest.retain(|stored| stored.id != id));
+        Ok(())
     }
 }

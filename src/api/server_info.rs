@@ -1,4 +1,4 @@
-//! `GET /server_info` and `GET /version`, with the parts of vLLM's that trainers check.
+//! `GET /server_info` and `GET /version`. They return the parts of vLLM's replies that trainers check.
 
 use serde_json::{Value, json};
 
@@ -15,7 +15,8 @@ pub fn version() -> Value {
 }
 
 pub fn settings(Service { limits, model_name, info, .. }: &Service) -> Value {
-    // Without the flag the routes differ, and a client that took the answer for all of them must not expect too much.
+    // Without `--logprobs-mode`, the default differs between routes. The reply then says "raw", so that a client
+    // doesn't expect processed logprobs from every route.
     let mode = if limits.logprobs_mode == Some(LogprobMode::Processed) { "processed_logprobs" } else { "raw_logprobs" };
     json!({"vllm_config": {
         "model_config": {

@@ -1,4 +1,4 @@
-//! All that it takes to read a request and to write its reply.
+//! The state that is needed to read any request and to write its reply.
 
 use std::sync::Arc;
 
@@ -11,19 +11,19 @@ use crate::rollout::routes::RouteForm;
 use crate::sampling::LogprobMode;
 use crate::text::TokenBytes;
 
-/// What the operator decides about requests.
+/// The limits and defaults for requests, which the server's flags set.
 pub struct Limits {
     /// The most alternatives for one token.
     pub max_logprobs: usize,
-    /// The most logprobs in one reply.
+    /// The most logprob entries in one reply.
     pub max_logprob_cells: usize,
-    /// The kind of logprobs for a request that names none. Without it, each route has its own default.
+    /// The logprobs mode for a request that sets none. If it is `None`, each route uses its own default.
     pub logprobs_mode: Option<LogprobMode>,
     pub return_sampling_mask: bool,
     pub return_tokens_as_token_ids: bool,
     /// Streams with `choices` report usage whatever their `stream_options` say.
     pub force_include_usage: bool,
-    /// Unless it is `None`, every reply has its experts.
+    /// If this is set, every reply includes its routed experts in this form.
     pub route_form: Option<RouteForm>,
     /// Control tokens that are typed into a message become those tokens.
     pub allow_control_tokens: bool,

@@ -1,4 +1,4 @@
-//! How a reply spells tokens, and what it says about its prompt.
+//! How a reply writes tokens, and what it reports about its prompt.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ pub struct PromptFields {
 type PromptLogprobs = StreamedList<'static, Option<Ordered<u32, PromptEntry>>>;
 
 impl PromptFields {
-    /// vLLM's clients read these fields without asking whether they are there.
+    /// Writes absent fields as null, because vLLM's clients read them without checking that they exist.
     pub fn or_null(self) -> Self {
         Self {
             prompt_token_ids: Some(self.prompt_token_ids.flatten()),
@@ -50,7 +50,7 @@ struct PromptEntry {
     decoded_token: String,
 }
 
-/// A JSON object whose keys keep their order: clients take the first for the real token.
+/// A JSON object whose keys keep their order. Clients take the first key to be the actual token.
 #[derive(JsonSchema)]
 #[schemars(inline, bound = "V: JsonSchema")]
 pub struct Ordered<K, V>(#[schemars(with = "std::collections::BTreeMap<String, V>")] pub Vec<(K, V)>);
@@ -86,12 +86,8 @@ impl TokenView {
 
     pub fn kept_drafts(&self, delta: &Delta) -> Option<Vec<usize>> {
         self.with_drafts.then(|| {
-            delta
-                .output_tokens
-                .iter()
-                .filter(|output_token| output_token.was_draft)
-                .filter_map(|output_token| output_token.position)
-                .collect()
+            let accepted = delta.output_tokens.iter().filter(|token| token.was_draft);
+            accepted.filter_map(|token| token.position).collect()
         })
     }
 
@@ -113,7 +109,7 @@ impl TokenView {
                 });
                 Some(Ordered(entries.collect()))
             });
-            // Nothing predicts the first token.
+            // The prompt's first token has no logprob, since no token precedes it.
             StreamedList::new(std::iter::once(None).chain(maps))
         };
         PromptFields {

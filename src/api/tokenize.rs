@@ -92,7 +92,7 @@ pub fn detokenize(body: Field) -> Result<String> {
     Ok(to_json(&Detokenized { prompt }))
 }
 
-/// Returns the memory that it takes to write `ids` as JSON, and `with_text` to spell each of them too.
+/// Estimates the memory needed to write `ids` as JSON, and also each token's text if `with_text` is true.
 fn spelling_bytes(service: &Service, ids: &[u32], with_text: bool) -> usize {
     const ID_BYTES: usize = 16;
     // A byte may be written as an escape, in a buffer that doubles as it grows.

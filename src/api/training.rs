@@ -14,7 +14,7 @@ pub struct WeightUpdateRequest {
     pub folder: String,
     /// Without a label, the version is named after the folder.
     pub label: Option<String>,
-    /// If true, the requests in flight end when the weights change, and don't go on with the new ones.
+    /// If true, requests in flight are aborted when the weights change. Otherwise they continue with the new weights.
     pub aborts: bool,
 }
 
@@ -41,8 +41,8 @@ pub enum PauseMode {
 
 pub struct Query<'a>(pub &'a str);
 
-/// Refuses every member of a body but those that `is_read`. A route that destroys work must not take a misspelt or
-/// misplaced field for none, and then do its default.
+/// Refuses every member of a body for which `is_read` returns false. A route that aborts work must not ignore a
+/// misspelled or misplaced field, since it would then act on its default, such as aborting all requests.
 fn refuse_others(body: &Field, is_read: impl Fn(&str) -> bool, advice: &str) -> Result<()> {
     match body.object()?.keys().find(|name| !is_read(name)) {
         Some(name) => Err(unknown(name, "field of this route's body").with_advice(advice)),
@@ -75,15 +75,16 @@ impl Query<'_> {
         Ok(())
     }
 
-    /// Takes any case, since Python's clients write `False`.
+    /// Reads the parameter `name` as one of `choices`. Case is ignored, because Python clients write `False`.
     fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)], default: T) -> Result<T> {
         let Some((_, given)) = url::form_urlencoded::parse(self.0.as_bytes()).find(|(key, _)| key == name) else {
             return Ok(default);
         };
-        choices.iter().find(|(text, _)| text.eq_ignore_ascii_case(&given)).map(|&(_, value)| value).ok_or_else(|| {
-            let known = Vec::from_iter(choices.iter().map(|(text, _)| *text)).join(", ");
-            ApiError::invalid(name, format!("must be one of {known}; got {}", shown(&given.into())))
-        })
+        if let Some(&(_, value)) = choices.iter().find(|(text, _)| text.eq_ignore_ascii_case(&given)) {
+            return Ok(value);
+        }
+        let known = Vec::from_iter(choices.iter().map(|(text, _)| *text)).join(", ");
+        Err(ApiError::invalid(name, format!("must be one of {known}; got {}", shown(&given.into()))))
     }
 
     pub fn flag(&self, name: &str, default: bool) -> Result<bool> {
@@ -115,7 +116,7 @@ impl PauseGeneration {
 
 request_type! {
     pub struct AbortRequests<'a> {
-        /// A reply's `id`, a `request_id` or an `X-Request-Id`. Without any, all requests are aborted.
+        /// Each is a reply's `id`, a `request_id` or an `X-Request-Id`. If there are none, all requests are aborted.
         request_ids: Option<List<&'a str, 0, UNLIMITED>>,
     }
 }
@@ -146,7 +147,7 @@ request_type! {
 
 impl UpdateWeights<'_> {
     pub fn update(body: Field) -> Result<WeightUpdateRequest> {
-        // This is how vLLM's clients begin a transfer on the same path.
+        // vLLM's clients send `update_info` to this same path to begin a direct weight transfer.
         if body.get("update_info").is_some() {
             return Err(transfer_refusal().with_param("update_info"));
         }
@@ -214,7 +215,7 @@ impl NewVersion<'_> {
 
 request_type! {
     pub struct LoadAdapter<'a> {
-        /// What requests give as their `model`.
+        /// The name that requests give as their `model` to use this adapter.
         lora_name: Lazy<'a, Name<'a>>,
         lora_path: Folder<'a>,
         /// Replaces another adapter of this name.

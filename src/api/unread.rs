@@ -1,4 +1,5 @@
-//! Refuses a field that would change the result, where nothing reads it. Fields that mean nothing to this API are ignored.
+//! Refuses known fields that a route would ignore, if ignoring them would change the result. Fields that this API
+//! doesn't know at all are ignored.
 
 use serde_json::json;
 
@@ -10,10 +11,10 @@ use super::messages::MessagesRequest;
 use super::reading::{Declared, Field, Result};
 use super::responses::ResponsesRequest;
 
-/// Some route reads these, but they change no token, text or logprob of another's reply.
+/// One route reads each of these fields. The other routes may ignore them, since they change no token, text or logprob.
 const HARMLESS: [&str; 5] = ["store", "parallel_tool_calls", "output_mode", "kv_transfer_params", "ec_transfer_params"];
 
-/// vLLM, SGLang or OpenAI read these on the routes that we share with them, and none of our routes does.
+/// vLLM, SGLang or OpenAI read these fields on routes that we share with them, but none of our routes reads them.
 const OF_OTHER_SERVERS: [&str; 26] = [
     "beam_width",
     "custom_logit_processor",
@@ -57,7 +58,7 @@ fn changes_a_result(name: &str) -> bool {
     OF_OTHER_SERVERS.contains(&name) || (is_ours && !HARMLESS.contains(&name))
 }
 
-/// Returns whether the value asks for what the server does without the field. Clients often send their defaults.
+/// Returns whether the value asks for what the server would do anyway. Clients often send default values explicitly.
 fn is_neutral(name: &str, member: &Field) -> bool {
     let value = member.value;
     match name {
@@ -77,12 +78,12 @@ fn is_neutral(name: &str, member: &Field) -> bool {
     }
 }
 
-/// Refuses the first member of `object` that would change the result, and of which `is_read` says no.
+/// Refuses the first member of `object` that would change the result and for which `is_read` returns false.
 pub fn refuse(object: &Field, is_read: impl Fn(&str) -> bool) -> Result<()> {
     refuse_with(object, is_read, |member, _| member.unread())
 }
 
-/// Does what [`refuse`] does, with the error that `error` makes of the member and its name.
+/// Works like [`refuse`], but `error` builds the error from the member and its name.
 pub fn refuse_with(
     object: &Field,
     is_read: impl Fn(&str) -> bool,

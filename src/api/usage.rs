@@ -19,7 +19,7 @@ struct PromptDetails {
     cached_tokens: usize,
 }
 
-/// These count the tokens of the request's `prediction`, or without one, those of the server's drafts.
+/// These fields count the tokens of the request's `prediction`. If it has none, they count the server's draft tokens.
 #[derive(Default, Serialize, JsonSchema)]
 struct CompletionDetails {
     accepted_prediction_tokens: usize,

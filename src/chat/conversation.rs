@@ -48,15 +48,18 @@ pub struct EarlierCall {
 }
 
 impl EarlierCall {
-    /// Parses the text of a call's arguments. Text that isn't JSON stays text, since a client may send back what another
-    /// model garbled.
+    /// Parses the text of a call's arguments. Text that isn't valid JSON is kept as a string, because a client may send
+    /// back a malformed call that another model wrote.
     pub fn parse_arguments(text: &str) -> Value {
         if text.trim().is_empty() {
             return json!({});
         }
-        // Checking the text first builds nothing, so broken JSON takes no memory.
+        // The text is validated first without building any values, so invalid JSON takes no memory.
         let is_json = serde_json::from_str::<IgnoredAny>(text).is_ok();
-        is_json.then(|| serde_json::from_str(text).ok()).flatten().unwrap_or_else(|| text.into())
+        if !is_json {
+            return text.into();
+        }
+        serde_json::from_str(text).unwrap_or_else(|_| text.into())
     }
 
     fn into_json(self) -> Value {
@@ -77,8 +80,8 @@ pub struct Message {
     /// The call that a tool's message answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
-    /// The members that the client sent, in their order. A template may read any of them, such as `name`, or print the
-    /// message whole. The fields above take their places.
+    /// The JSON members that the client sent, in their original order. A template may read any of them, such as `name`,
+    /// or print the whole message. The typed fields above overwrite the members with the same names.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub members: Map<String, Value>,
 }
@@ -101,7 +104,8 @@ impl Message {
         texts.join("\n")
     }
 
-    /// The order of the keys reaches the prompt if a template prints the message whole, so it must not change.
+    /// Converts the message into the JSON that templates take. The order of its keys must not change, because it shows
+    /// in the prompt if a template prints the whole message.
     fn into_json(self) -> Value {
         let text = self.text();
         let mut json = self.members;
@@ -127,13 +131,14 @@ impl Message {
     }
 }
 
-/// The methods serve the formats that send an assistant's text, reasoning and calls as separate items.
+/// A list of messages. Its `push_*` methods are for the formats that send an assistant's text, reasoning and tool calls
+/// as separate items, and merge those items into one message.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Messages(pub Vec<Message>);
 
 impl Messages {
-    /// Returns the assistant's message at the end, and begins one if there is none.
+    /// Returns the last message if it is the assistant's, and otherwise appends an empty assistant message.
     fn assistant_message(&mut self) -> &mut Message {
         if self.0.last().is_none_or(|last| last.role != Role::Assistant) {
             self.0.push(Message::new(Role::Assistant, String::new()));
@@ -184,7 +189,7 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    /// `time` is what the template takes for now, in Unix seconds.
+    /// `time` is the current time that the template sees, in Unix seconds.
     pub fn into_template_input(self, time: i64) -> TemplateInput {
         TemplateInput {
             messages: self.messages.0.into_iter().map(Message::into_json).collect(),

@@ -1,4 +1,4 @@
-//! How one model chats: its template, its format of tool calls and its reasoning markers.
+//! A model's chat conventions: its template, its tool call format and its reasoning markers.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -45,7 +45,8 @@ impl ChatModel {
         Some(ThinkingBudget::new(max_tokens, markers, closing.into(), Arc::clone(tokenizer.bytes())))
     }
 
-    /// Renders a prompt that lists `tools`. Unless `allows_control_tokens`, one that is typed into a message stays text.
+    /// Renders a prompt that lists `tools`. A control token typed into a message stays plain text, unless
+    /// `allows_control_tokens` is true.
     pub fn render(
         &self,
         mut input: TemplateInput,
@@ -65,8 +66,9 @@ impl ChatModel {
     }
 }
 
-/// Many templates skip a message whose role they don't know, and the model would then answer another question. So we
-/// render once with a numbered marker as the content of each such message, and look for every marker.
+/// Fails if the template drops a message with a custom role. Many templates skip roles that they don't know, and the
+/// model would then silently miss part of the conversation. The check renders the chat once with a numbered marker as
+/// the content of each such message, and looks for every marker in the result.
 fn check_custom_roles(template: &ChatTemplate, input: &TemplateInput) -> Result<(), ChatError> {
     // No filter of a template changes these characters.
     const MARKER: &str = "~%~";
@@ -84,5 +86,8 @@ fn check_custom_roles(template: &ChatTemplate, input: &TemplateInput) -> Result<
     for index in rendered.split(MARKER).filter_map(|between| between.parse().ok()) {
         unseen.remove(&index);
     }
-    unseen.first().map_or(Ok(()), |&index| Err(ChatError::RoleDropped(role_of(index).to_owned())))
+    match unseen.first() {
+        Some(&index) => Err(ChatError::RoleDropped(role_of(index).to_owned())),
+        None => Ok(()),
+    }
 }

@@ -19,9 +19,9 @@ const TOOL_USE: &str = "tool_use chat template";
 
 #[derive(Clone, Default)]
 pub struct TemplateOptions {
-    /// This template takes the place of the checkpoint's.
+    /// A template file that replaces the checkpoint's template.
     pub file: Option<PathBuf>,
-    /// This pins what the template takes for today.
+    /// A fixed date that the template sees as today's.
     pub date: Option<NaiveDate>,
 }
 
@@ -34,7 +34,8 @@ pub struct ChatTemplate {
     controls: Arc<ControlTokens>,
 }
 
-/// Returns the checkpoint's default template and its template for tools. Files win over the tokenizer's settings.
+/// Returns the checkpoint's default template and its template for tools. Template files take precedence over the
+/// tokenizer's config.
 fn own_sources(checkpoint: &Checkpoint, tokenizer: &Tokenizer) -> Result<[Option<String>; 2], LoadError> {
     let in_settings = |name: &str| match tokenizer.settings().get("chat_template")? {
         Value::Array(named) => {
@@ -97,7 +98,8 @@ impl ChatTemplate {
         &self.controls
     }
 
-    /// Returns all that a rendering depends on besides the chat: the source, the named tokens and the pinned date.
+    /// Returns a string of everything that a rendering depends on besides the chat: the template's source, the special
+    /// tokens and the fixed date. It is part of the fingerprint.
     pub fn identity(&self) -> &str {
         &self.identity
     }
@@ -124,12 +126,14 @@ impl ChatTemplate {
             return Ok(rendered);
         }
         let (open, after) = rendered.rsplit_once(CUT_HERE).ok_or(ChatError::FinalMessageDropped)?;
-        // A template that trims the marker's space would have trimmed the message's own.
+        // If the template trimmed the space after the marker, it would also have trimmed the message's trailing white
+        // space.
         Ok(if after.starts_with(' ') { open } else { open.trim_end() }.to_owned())
     }
 }
 
-/// Users store fingerprints, so the parts after the first three are there only for a template that they change.
+/// Builds the template's part of the fingerprint. Users store fingerprints, so they must stay stable. The parts after
+/// the first three are therefore added only for a template that they affect.
 fn identity(source: &str, tool_source: Option<&str>, tokenizer: &Tokenizer, date: Option<NaiveDate>) -> String {
     let mentions = |name: &str| source.contains(name) || tool_source.is_some_and(|source| source.contains(name));
     let listed = tokenizer.listed_tokens();
@@ -137,11 +141,17 @@ fn identity(source: &str, tool_source: Option<&str>, tokenizer: &Tokenizer, date
     let differ = listed.keys().chain(named.keys()).any(|name| mentions(name) && listed.get(name) != named.get(name));
     let date = date.filter(|_| mentions("strftime_now")).map(|date| date.to_string());
     let mut parts = vec![json!(source), json!(listed), json!(date)];
-    parts.extend(tool_source.map(Value::from).into_iter().chain(differ.then(|| json!(named))));
+    if let Some(tool_source) = tool_source {
+        parts.push(json!(tool_source));
+    }
+    if differ {
+        parts.push(json!(named));
+    }
     Value::from(parts).to_string()
 }
 
-/// Yields chats with each kind of turn. They bring out the markers that a template puts together from pieces.
+/// Yields sample chats that cover each kind of turn. Rendering them reveals the control tokens that a template builds
+/// by concatenation, which don't appear literally in its source.
 fn sample_chats() -> impl Iterator<Item = TemplateInput> {
     let call = json!({"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}});
     let message = move |role: &&str| match *role {

@@ -12,7 +12,7 @@ pub struct TemplateInput {
     pub continue_final_message: bool,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
-    /// What the template takes for now, in Unix seconds, unless its date is pinned.
+    /// The current time that the template sees, in Unix seconds, unless its date is fixed.
     pub time: Option<i64>,
 }
 

@@ -9,7 +9,7 @@ pub struct ToolDefinition {
     pub name: String,
     /// The JSON schema of the arguments, or null.
     pub parameters: Value,
-    /// If true, the arguments are held to the schema under any [`ToolChoice`].
+    /// If true, the arguments are constrained to the schema under any [`ToolChoice`].
     pub is_strict: bool,
     /// The tool as templates expect it: `{"type": "function", "function": {...}}`, with its description.
     pub for_template: Value,
@@ -86,8 +86,8 @@ impl Tools {
         (!self.callable.is_empty()).then(|| CallReader::new(style, &self.callable, self.is_parallel, streams))
     }
 
-    /// Returns the grammar of the whole reply, calls included, given the grammar that was asked for its `answer`. It also
-    /// notes which tools that grammar enforces.
+    /// Returns the grammar for the whole reply, including tool calls. `answer` is the grammar that the request gave for
+    /// the reply's text. This also marks the tools whose schemas the grammar enforces.
     pub fn grammar(&mut self, style: &ToolStyle, answer: Option<Source>) -> Result<Option<Source>, ToolsError> {
         if self.callable.is_empty() {
             return Ok(answer);

@@ -23,7 +23,7 @@ request_type! {
     includes { fields: ChatFields<'a> }
 }
 
-/// Prompts differ here, so each choice reports its own.
+/// Each conversation in a batch has its own prompt, so each choice carries the prompt's fields.
 #[derive(Serialize, JsonSchema)]
 pub struct ChatBatchChoice {
     #[serde(flatten)]

@@ -11,7 +11,7 @@ use crate::chat::{self, Messages, REASONING_KEYS, Role};
 pub type MessageList<'a> = Lazy<'a, List<Lazy<'a, Message<'a>>, 1, MAX_ITEMS>>;
 
 request_type! {
-    /// Further fields, such as `name`, go to the template.
+    /// Other fields, such as `name`, are passed to the chat template.
     pub struct Message<'a> {
         /// One of `system`, `developer`, `user`, `assistant` and `tool`, or any other that the chat template takes.
         role: Text<'a, 256>,
@@ -39,7 +39,8 @@ request_type! {
 
 pub fn read_messages(list: &MessageList) -> Result<Messages> {
     check_size(&list.field)?;
-    list.get()?.0.iter().map(read_message).collect::<Result<_>>().map(Messages)
+    let messages = list.get()?.0.iter().map(read_message).collect::<Result<_>>()?;
+    Ok(Messages(messages))
 }
 
 fn read_message<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<chat::Message> {
@@ -58,7 +59,7 @@ fn read_message<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<chat::Message> {
     let sent = lazy.field.object()?;
     let mut members = Map::new();
     for (key, value) in sent.iter().filter(|(key, value)| !value.is_null() && *key != "tool_calls") {
-        // The content is copied into its own field, so here it only keeps its place.
+        // The content is stored in `Message::content`. A null placeholder here preserves the order of the keys.
         members.insert(key.clone(), if key == "content" { Value::Null } else { value.clone() });
     }
     let text_at = |key: &str| sent.get(key)?.as_str().map(str::to_owned);

@@ -30,7 +30,8 @@ request_type! {
 request_type! {
     /// The fields that a batch's conversations share.
     struct ChatFields<'a> {
-        /// If true, and the reply has the role of the last message, its content begins with that message's.
+        /// If true, and the reply has the same role as the last message, its content begins with that message's
+        /// content.
         echo: Option<bool>,
     }
     includes { options: ChatOptions<'a>, tools: ToolFields<'a> }
@@ -39,9 +40,10 @@ request_type! {
 /// Returns the text that an echo puts before the reply. As in vLLM, a reply after the generation prompt has the
 /// assistant's role, and any other has the role of the last message.
 fn echoed_text(messages: &Messages, ending: Ending) -> String {
-    let last = messages.0.last();
-    let of_same_role = last.filter(|last| ending != Ending::GenerationPrompt || last.role == Role::Assistant);
-    of_same_role.map(|last| last.text()).unwrap_or_default()
+    match messages.0.last() {
+        Some(last) if ending != Ending::GenerationPrompt || last.role == Role::Assistant => last.text(),
+        _ => String::new(),
+    }
 }
 
 impl ChatFields<'_> {
@@ -95,7 +97,8 @@ impl Format for ChatFormat {
         if !context.streamed {
             return fields.or_null();
         }
-        // vLLM's clients look for the ids in a stream's very first chunk, and ours beside the prompt's logprobs.
+        // vLLM's clients expect the prompt's token ids in a stream's very first chunk. Our own clients expect them
+        // beside the prompt's logprobs, so both chunks carry them.
         if reply::is_opening(delta) {
             fields.prompt_token_ids = self.view.prompt_ids(context, delta).map(Some);
         }

@@ -17,7 +17,8 @@ use crate::streamed::StreamedList;
 #[schemars(rename = "ChatChoice")]
 pub struct Choice {
     index: usize,
-    /// The seed that this choice was sampled with. It differs from the reply's if a request without one repeats a prompt.
+    /// The seed that this choice was sampled with. It differs from the reply's seed if the request had no seed and this
+    /// choice's prompt repeats an earlier one.
     seed: u64,
     #[serde(flatten)]
     text: Text,
@@ -44,18 +45,18 @@ enum Text {
 struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    /// The reply's text. It is null in a whole reply that has only tool calls.
+    /// The reply's text. It is null in a non-streamed reply that has only tool calls.
     content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
-    /// The same text, under the name that other clients read.
+    /// The same text as `reasoning_content`, for clients that read this name.
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<Call>,
 }
 
-/// A tool call. In a stream, a long one goes on in deltas that have only its index and more of its arguments.
+/// A tool call. In a stream, a long call continues in deltas that have only its index and more of its arguments.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ChatCall")]
 struct Call {
@@ -94,7 +95,8 @@ impl Call {
 struct Logprobs {
     content: StreamedList<'static, Entry>,
     reasoning_content: StreamedList<'static, Entry>,
-    /// The tokens that are in neither text: the end of the sequence, markers, tool calls and the stop string.
+    /// The tokens that belong to neither the content nor the reasoning: the end-of-sequence token, markers, tool calls
+    /// and the stop string.
     other: StreamedList<'static, Entry>,
 }
 
@@ -118,7 +120,7 @@ impl Logprobs {
     }
 }
 
-/// Returns true for the chunk that has only a choice's role.
+/// Returns true for a choice's opening chunk, which has its role and no tokens.
 pub fn is_opening(delta: &Delta) -> bool {
     delta.output_tokens.is_empty() && delta.calls.is_empty() && delta.finish.is_none()
 }
@@ -135,7 +137,11 @@ impl Choice {
         }
         let message = Message {
             role: begins_message.then_some("assistant"),
-            content: Some(content).filter(|text| context.streamed || !text.is_empty() || delta.calls.is_empty()),
+            content: if context.streamed || !content.is_empty() || delta.calls.is_empty() {
+                Some(content)
+            } else {
+                None
+            },
             tool_calls: delta.calls.drain(..).map(|call| Call::of(call, delta.choice, context)).collect(),
             reasoning_content: reasoning.clone(),
             reasoning,

@@ -31,12 +31,12 @@ keywords! {
 }
 
 request_type! {
-    /// Further fields, such as `description`, go to the template.
+    /// Other fields, such as `description`, are passed to the chat template.
     struct Function<'a> {
         name: FunctionName<'a>,
         /// The JSON schema of the function's arguments.
         parameters: Option<&'a Map<String, Value>>,
-        /// If true, the arguments are held to `parameters` under any `tool_choice`.
+        /// If true, the arguments are constrained to match `parameters`, whatever the `tool_choice`.
         strict: Option<bool>,
     }
     refuses ["input_schema"] with "Use `parameters`."

@@ -1,5 +1,6 @@
-//! What the formats with a [`Conversation`](crate::chat::Conversation) share: chat, Responses and Messages. Each reads its own messages and tools,
-//! and this module makes the engine's request, so that the same conversation has the same bits in any format.
+//! The code shared by the formats that have a [`Conversation`](crate::chat::Conversation): Chat Completions, Responses
+//! and Messages. Each format reads its own messages and tools, and this module builds the engine's request. The same
+//! conversation therefore gives bit-identical results in every format.
 
 mod template;
 mod tools;
@@ -26,10 +27,9 @@ use crate::engine::{OutputRules, SampledTokens};
 use crate::sampling::LogprobMode;
 
 request_type! {
-    /// A chat's options. Responses and Messages take them too, beside their own.
+    /// The options of a chat completion. The Responses and Messages routes accept them too, in addition to their own.
     pub struct ChatOptions<'a> {
-        /// The most tokens to generate. The limit is cut to what the context has room for, and 0 only scores the
-        /// prompt.
+        /// The most tokens to generate. It is capped at the room left in the context, and 0 only scores the prompt.
         max_completion_tokens: Option<MaxTokens>,
         /// The most tokens to generate, if `max_completion_tokens` is left out.
         max_tokens: Option<MaxTokens>,
@@ -43,25 +43,26 @@ request_type! {
     refuses ["audio"]
 }
 
-/// A conversation's messages. They are read only when its turn comes, so that a batch fails before it costs much.
+/// A conversation's messages, not yet read. A batch reads one conversation at a time, so it stops at the first bad one
+/// without the cost of reading the rest.
 pub struct PendingMessages<'a> {
-    /// An error about the prompt blames this field.
+    /// The request field that an error about the prompt names.
     pub field: &'a str,
     pub read: Box<dyn FnOnce() -> Result<Messages> + 'a>,
 }
 
-/// What a format reads for itself.
+/// The parts of a request that each format reads in its own way.
 pub struct ChatInput<'a> {
     pub id_prefix: &'static str,
     pub conversations: Vec<PendingMessages<'a>>,
     pub tools: Tools,
     pub answer_schema: Option<AnswerSchema>,
-    /// The template's `enable_thinking`, if a field of the route's own sets it.
+    /// The template's `enable_thinking`, if a route-specific field sets it.
     pub enables_thinking: Option<bool>,
 }
 
 impl ChatOptions<'_> {
-    /// Takes the limit from the route's own field `origin`.
+    /// Sets the token limit from the route-specific field `origin`. Fails if the request also gives a different limit.
     pub fn set_max_tokens(&mut self, limit: usize, origin: &str) -> Result<()> {
         for (name, given) in [("max_tokens", &self.max_tokens), ("max_completion_tokens", &self.max_completion_tokens)]
         {
@@ -71,7 +72,7 @@ impl ChatOptions<'_> {
         Ok(())
     }
 
-    /// Turns logprobs on, because of the route's own field `origin`.
+    /// Turns logprobs on, as the route-specific field `origin` asks. Fails if `logprobs` is false.
     pub fn enable_logprobs(&mut self, origin: &str) -> Result<()> {
         check_agrees("logprobs", self.logprobs.replace(true), origin, true)
     }
@@ -127,16 +128,20 @@ impl ChatOptions<'_> {
     }
 }
 
-/// Returns the grammar of the whole reply, tool calls included, given the grammar that was asked for its `answer`.
+/// Returns the grammar for the whole reply, including tool calls. `answer` is the grammar that the request gave for the
+/// reply's text.
 fn reply_structure(body: &Field, tools: &mut Tools, answer: Option<Structure>) -> Result<Option<Structure>> {
     let (answer_field, answer) = answer.map(|answer| (answer.field, answer.source)).unzip();
-    let field = answer_field.filter(|_| !tools.must_call()).unwrap_or_else(|| "tools".to_owned());
+    let field = match answer_field {
+        Some(field) if !tools.must_call() => field,
+        _ => "tools".to_owned(),
+    };
     let source =
         tools.grammar(&body.service.info.chat.tool_style, answer).map_err(|error| tools::refusal(error, &field))?;
     Ok(source.map(|source| Structure { field, source }))
 }
 
-/// These serve the formats whose requests have one conversation and one choice.
+/// These methods are for Responses and Messages, whose requests have one conversation and one choice.
 impl ChatOptions<'_> {
     pub fn into_output_items(self, body: &Field, input: ChatInput, service: Arc<Service>) -> Result<OutputItems> {
         let parsed = self.into_request(body, input)?;
@@ -146,7 +151,7 @@ impl ChatOptions<'_> {
         Ok(OutputItems::new(Context::new(service, &parsed, body.parsing.time), parsed.format))
     }
 
-    /// Returns the JSON that counts the prompt's tokens.
+    /// Returns a JSON reply with the number of tokens in the prompt.
     pub fn count_tokens(self, body: &Field, mut input: ChatInput, object: &'static str) -> Result<String> {
         body.refuse_members(["truncate_prompt_tokens"])?;
         let PendingMessages { field, read } = input.conversations.remove(0);

@@ -1,4 +1,4 @@
-//! From a conversation to the text of its prompt, through the model's chat template.
+//! Renders a conversation into prompt text with the model's chat template.
 
 use std::sync::Arc;
 
@@ -12,9 +12,9 @@ use crate::budget::Purpose;
 use crate::chat::{Conversation, Ending, Messages, Role, Tools};
 use crate::text::{ControlTokens, PromptText};
 
-/// The values that a template is given are limited, because rendering makes several copies of each.
+/// The number of JSON values passed to a template is limited, because rendering makes several copies of each.
 const MAX_TEMPLATE_VALUES: usize = 250_000;
-/// Putting a message into the template's form adds about this many values, which aren't held against the client.
+/// Converting a message into the template's form adds about this many values. They don't count toward the limit.
 const ADDED_VALUES: usize = 8;
 const RENDERING_BYTES: usize = 256 << 10;
 
@@ -25,7 +25,8 @@ request_type! {
         add_generation_prompt: Option<bool>,
         /// If true, the model continues the last message instead of starting a new one.
         continue_final_message: Option<bool>,
-        /// The template gets it under this name. It also gets `enable_thinking`, which is false for `none`.
+        /// Passed to the chat template as `reasoning_effort`. It also sets `enable_thinking`, which is false for
+        /// `none`.
         reasoning_effort: Option<Effort<'a>>,
         /// Further variables for the chat template.
         chat_template_kwargs: Option<Lazy<'a, &'a Map<String, Value>>>,
@@ -34,13 +35,13 @@ request_type! {
 }
 
 impl<'a> TemplateFields<'a> {
-    /// Takes the effort from the route's own field `origin`.
+    /// Sets the reasoning effort from the route-specific field `origin`. Fails if `reasoning_effort` differs.
     pub fn set_effort(&mut self, effort: Effort<'a>, origin: &str) -> Result<()> {
         let wanted = effort.0;
         check_agrees("reasoning_effort", self.reasoning_effort.replace(effort).map(|given| given.0), origin, wanted)
     }
 
-    /// Has the model continue the last message, because of the route's own field `origin`.
+    /// Makes the model continue the last message, as the route-specific field `origin` asks.
     pub fn continue_last_message(&mut self, origin: &str) -> Result<()> {
         check_agrees("continue_final_message", self.continue_final_message.replace(true), origin, true)
     }
@@ -56,7 +57,8 @@ impl<'a> TemplateFields<'a> {
         }
     }
 
-    /// `enables_thinking` is what a route's own field says. The request's `chat_template_kwargs` override it.
+    /// Builds the conversation to render. `enables_thinking` comes from a route-specific field, and the request's
+    /// `chat_template_kwargs` override it.
     pub fn conversation(
         &self,
         messages: Messages,
@@ -83,7 +85,7 @@ impl<'a> TemplateFields<'a> {
     }
 }
 
-/// Renders a conversation as the text of its prompt. An error blames `field`, where the client sent the messages.
+/// Renders a conversation into prompt text. Errors name `field`, the request field that held the messages.
 pub fn render(parsing: &Parsing, field: &str, conversation: Conversation) -> Result<PromptText> {
     let service = parsing.service;
     let Some(template) = &service.info.chat.template else {
@@ -92,7 +94,7 @@ pub fn render(parsing: &Parsing, field: &str, conversation: Conversation) -> Res
     if conversation.messages.0.is_empty() {
         return Err(ApiError::invalid(field, "must have at least 1 item; got 0"));
     }
-    // A conversation with a custom role is copied for one more rendering.
+    // A conversation with a custom role is rendered twice, to check that the template doesn't drop that role.
     let has_custom_role = conversation.messages.0.iter().any(|message| matches!(message.role, Role::Custom(_)));
     let renderings = 1 + usize::from(has_custom_role);
     let tools = Arc::clone(&conversation.tools);
@@ -122,8 +124,9 @@ fn check_values(field: &str, values: usize) -> Result<()> {
     Ok(())
 }
 
-/// Returns the memory that rendering takes for a value at `depth`: its copies in the chat, the marked chat and the
-/// template's own values, and its text in the template's strings and the two results, escaped and indented.
+/// Estimates the memory needed to render a value that is nested `depth` deep. The value is copied into the chat, into
+/// the chat with its control tokens marked, and into the template's own values. Its text, escaped and indented, is
+/// copied into the template's strings and into both rendered results.
 fn rendering_bytes(value: &Value, depth: usize, controls: &ControlTokens) -> usize {
     const COPIES_OF_TEXT: usize = 12;
     const VALUE_BYTES: usize = 768;
@@ -133,14 +136,13 @@ fn rendering_bytes(value: &Value, depth: usize, controls: &ControlTokens) -> usi
         COPIES_OF_TEXT * (text.len() + 5 * escaped + controls.mark_bytes(text))
     };
     let inner = |value| rendering_bytes(value, depth + 1, controls);
-    VALUE_BYTES
-        + COPIES_OF_TEXT * INDENT_BYTES * depth
-        + match value {
-            Value::String(text) => of_text(text),
-            Value::Array(items) => items.iter().map(inner).sum(),
-            Value::Object(fields) => fields.iter().map(|(name, value)| of_text(name) + inner(value)).sum(),
-            _ => 0,
-        }
+    let content_bytes: usize = match value {
+        Value::String(text) => of_text(text),
+        Value::Array(items) => items.iter().map(inner).sum(),
+        Value::Object(fields) => fields.iter().map(|(name, value)| of_text(name) + inner(value)).sum(),
+        _ => 0,
+    };
+    VALUE_BYTES + COPIES_OF_TEXT * INDENT_BYTES * depth + content_bytes
 }
 
 fn count_values(value: &Value) -> usize {

@@ -1,4 +1,4 @@
-//! Reads the parts of a tool that every format has, and names the field that an error about tools is in.
+//! Reads the parts of a tool definition that all formats share, and turns tool errors into API errors.
 
 use schemars::json_schema;
 use serde_json::{Map, Value, json};
@@ -28,7 +28,8 @@ inline_schema!(impl [] FunctionName<'_>, |_| {
     json_schema!({"type": "string", "pattern": format!("^[A-Za-z0-9{punctuation}]{{1,{MAX_NAME_BYTES}}}$")})
 });
 
-/// `tool` is the whole tool as the client sent it. `for_template` is called once its copies have been charged.
+/// Builds a tool's definition. `tool` is the whole tool as the client sent it. `for_template` is called only after the
+/// memory for the tool's copies has been charged.
 pub fn tool_definition(
     tool: &Field,
     name: FunctionName,
@@ -36,14 +37,15 @@ pub fn tool_definition(
     is_strict: bool,
     for_template: impl FnOnce() -> Value,
 ) -> Result<ToolDefinition> {
-    // A tool is copied for the prompt, for reading its calls, and for their grammar, which rewrites it.
+    // A tool is copied for the prompt, for the tool call parser, and for the grammar, which rewrites its schema.
     tool.hold_copies(tool.value, 6)?;
     let parameters = parameters.cloned().into();
     Ok(ToolDefinition { name: name.0.to_owned(), parameters, is_strict, for_template: for_template() })
 }
 
-/// Returns a flat tool as the nested function that templates expect. Each of `keys` is a key of the tool, and the name
-/// that templates have for it. The keys keep the client's order, since templates print tools whole.
+/// Converts a flat tool into the nested `{"type": "function", "function": ...}` form that templates expect. `keys` maps
+/// each key of the tool to the name that templates use for it. The keys stay in the client's order, because templates
+/// print whole tools as JSON.
 pub fn tool_for_template(tool: &Field, keys: &[(&str, &str)]) -> Value {
     let mut function = Map::new();
     for (key, value) in tool.value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
@@ -54,7 +56,8 @@ pub fn tool_for_template(tool: &Field, keys: &[(&str, &str)]) -> Value {
     json!({"type": "function", "function": function})
 }
 
-/// Checks a request's `tools` against its `tool_choice`. `name_field` is where the format has a chosen tool's name.
+/// Checks a request's `tools` against its `tool_choice`. `name_field` is the field in which this format names the
+/// chosen tool.
 pub fn check_tools(
     definitions: Vec<ToolDefinition>,
     choice: ToolChoice,
@@ -64,7 +67,8 @@ pub fn check_tools(
     Tools::new(definitions, choice, is_parallel).map_err(|error| refusal(error, name_field))
 }
 
-/// `other_field` is the chosen name or the grammar, if the tools are at odds with one of those.
+/// Converts a tool error into an API error. `other_field` is the field that conflicts with the tools, if one does: the
+/// chosen tool's name or the grammar.
 pub(super) fn refusal(error: ToolsError, other_field: &str) -> ApiError {
     match error {
         ToolsError::RepeatedName { index, name } => {

@@ -1,4 +1,4 @@
-//! A request's messages and their blocks.
+//! The messages of a request in Anthropic's format, and their content blocks.
 
 use schemars::JsonSchema;
 use serde_json::{Map, Value};
@@ -96,7 +96,8 @@ impl Turn<'_> {
         self.role == Speaker::Assistant
     }
 
-    /// Texts in a row are one message, since many templates demand that the roles alternate.
+    /// Adds a text block. Consecutive texts of one role are merged into one message, because many templates require the
+    /// roles to alternate.
     fn add_text(&self, text: &str, messages: &mut Messages) {
         let role = match self.role {
             Speaker::Assistant => return messages.push_assistant_text(text),

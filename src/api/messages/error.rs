@@ -1,4 +1,4 @@
-//! Errors in Anthropic's shape.
+//! Errors in Anthropic's format.
 
 use crate::api::ErrorKind;
 use schemars::JsonSchema;

@@ -1,4 +1,4 @@
-//! `POST /v1/messages` and its token count, Anthropic's format.
+//! Anthropic's Messages API: `POST /v1/messages` and `POST /v1/messages/count_tokens`.
 
 mod blocks;
 mod error;

@@ -1,4 +1,4 @@
-//! A message and its blocks, whole or as events.
+//! Writes a reply in Anthropic's format, either as one message or as a stream of events.
 
 use std::io;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::api::output_items::{Change, Entries, Extensions, OutputItems, Segment
 use crate::api::reply_writer::{Output, ReplyWriter, write_event};
 use crate::engine::{Delta, Finish, OutputToken, WeightVersion};
 
-/// Clients send a thinking block back only if it has a signature. Nothing checks it.
+/// Clients send a thinking block back only if it has a signature, so every block gets this one. It is never verified.
 const SIGNATURE: &str = "unsigned";
 
 #[derive(Serialize, JsonSchema)]
@@ -34,14 +34,14 @@ pub struct MessageReply<'a> {
 
 #[derive(Serialize, JsonSchema)]
 struct Stop<'a> {
-    /// `end_turn`, `max_tokens`, `stop_sequence`, `tool_use` or, by a trainer, `pause_turn`.
+    /// `end_turn`, `max_tokens`, `stop_sequence`, `tool_use`, or `pause_turn` if a trainer aborted the request.
     stop_reason: Option<&'static str>,
     stop_sequence: Option<&'a str>,
 }
 
 #[derive(Serialize, JsonSchema)]
 struct MessageUsage {
-    /// It leaves out the tokens that were read from the cache.
+    /// The number of prompt tokens, excluding those that were read from the prefix cache.
     input_tokens: usize,
     cache_read_input_tokens: usize,
     cache_creation_input_tokens: usize,
@@ -72,7 +72,7 @@ enum Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    /// A block that isn't `is_whole` is empty.
+    /// Builds a segment's block. If `is_whole` is false, the block is left empty, as in a `content_block_start` event.
     fn of(output_items: &'a OutputItems, segment: &'a Segment, is_whole: bool) -> Self {
         let shown = |tokens: &'a [OutputToken]| {
             if is_whole { (text_of(tokens), output_items.entries(tokens)) } else { (String::new(), None) }
@@ -87,7 +87,7 @@ impl<'a> Block<'a> {
                 Self::Text { text, logprobs }
             }
             Segment::Call(call) => {
-                // Only a stream has calls that aren't whole.
+                // The arguments can be incomplete JSON only in a stream.
                 let input = serde_json::from_str(&call.arguments).ok().filter(|_| is_whole);
                 let input = input.unwrap_or_else(|| serde_json::from_str("{}").expect("it is JSON"));
                 Self::ToolUse { id: output_items.context.call_id(0, call), name: &call.name, input }
@@ -210,7 +210,9 @@ impl MessageWriter {
 
 impl ReplyWriter for MessageWriter {
     fn whole(&mut self, choices: Vec<Delta>, output: &mut Output) -> io::Result<()> {
-        choices.into_iter().for_each(|delta| drop(self.0.push(delta)));
+        for delta in choices {
+            self.0.push(delta);
+        }
         Ok(serde_json::to_writer(output, &self.message())?)
     }
 
@@ -228,12 +230,14 @@ impl ReplyWriter for MessageWriter {
     }
 
     fn events(&mut self, delta: Delta, output: &mut Output) -> io::Result<()> {
-        self.0.push(delta).into_iter().try_for_each(|(index, change)| self.send_change(index, change, output))?;
+        for (index, change) in self.0.push(delta) {
+            self.send_change(index, change, output)?;
+        }
         if self.0.rest.finish.is_none() {
             return Ok(());
         }
-        Event::MessageDelta { delta: self.stop(), usage: self.usage(), extensions: Box::new(self.0.extensions(true)) }
-            .send(output)?;
+        let extensions = Box::new(self.0.extensions(true));
+        Event::MessageDelta { delta: self.stop(), usage: self.usage(), extensions }.send(output)?;
         Event::MessageStop.send(output)
     }
 

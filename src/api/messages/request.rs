@@ -1,4 +1,4 @@
-//! Reads a request for a message.
+//! Reads a request in Anthropic's Messages format.
 
 use serde_json::{Map, Value, json};
 
@@ -11,7 +11,7 @@ use crate::api::reading::{Count, Declared, Field, Integer, Lazy, List, Result, k
 use crate::api::unread;
 use crate::chat::{Message, Messages, Role, ToolChoice, Tools};
 
-/// Each key of a tool, with the name that templates have for it.
+/// Maps each key of a tool to the name that chat templates use for it.
 const TOOL_KEYS: [(&str, &str); 5] = [
     ("name", "name"),
     ("description", "description"),
@@ -32,7 +32,7 @@ request_type! {
 request_type! {
     #[schemars(example = json!({"messages": [{"role": "user", "content": "Name a city."}]}))]
     pub struct CountRequest<'a> {
-        /// If the last is the assistant's, the reply goes on from it.
+        /// If the last message is the assistant's, the reply continues it.
         messages: List<Turn<'a>, 1, MAX_ITEMS>,
         system: Option<Content<'a>>,
         thinking: Option<ThinkingOptions>,
@@ -80,7 +80,7 @@ keywords! {
 }
 
 request_type! {
-    /// Its `description` and `input_examples` go to the template too.
+    /// A tool. Its `description` and `input_examples` are also passed to the chat template.
     struct CustomTool<'a> {
         name: FunctionName<'a>,
         input_schema: Option<&'a Map<String, Value>>,
@@ -151,7 +151,7 @@ impl<'a> CountRequest<'a> {
             options.template.continue_last_message("messages")?;
         }
         let enables_thinking = self.thinking.as_ref().map(|thinking| thinking.r#type != ThinkingType::Disabled);
-        // A template may ignore `enable_thinking`, so turning thinking off also sets a budget of nothing.
+        // A template may ignore `enable_thinking`, so disabling thinking also sets the thinking budget to 0.
         let budget = match self.thinking {
             Some(ThinkingOptions { r#type: ThinkingType::Disabled, .. }) => Some(0),
             thinking => thinking.and_then(|thinking| thinking.budget_tokens).map(|budget| budget.0 as i128),

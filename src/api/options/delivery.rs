@@ -1,20 +1,21 @@
-//! The fields that say how a request is queued and its reply is sent. They never change a token.
+//! The fields that control how a request is queued and how its reply is sent. They never change the generated tokens.
 
 use crate::api::reading::{Integer, request_type};
 
 request_type! {
     pub struct Delivery<'a> {
-        /// If true, the reply is server-sent events, each shaped like a whole reply, that end in `data: [DONE]`.
+        /// If true, the reply is a stream of server-sent events that ends with `data: [DONE]`. Each event has the shape
+        /// of a non-streamed reply.
         stream: Option<bool>,
         stream_options: Option<StreamOptions>,
         /// Requests share cached prefixes, grammars and drafts only if their tenants and salts are equal.
         pub cache_salt: Option<&'a str>,
-        /// A lower priority goes first, among one tenant's requests.
+        /// Among one tenant's requests, a lower value is scheduled first.
         pub priority: Option<Integer<{ i64::MIN as i128 }, { i64::MAX as i128 }>>,
-        /// The client's own name for the request, by which `/abort_requests` finds it.
+        /// The client's own id for the request, which `/abort_requests` accepts.
         pub request_id: Option<&'a str>,
         pub return_token_ids: Option<bool>,
-        /// Spells every token `token_id:N`.
+        /// Writes every token as `token_id:N`.
         pub return_tokens_as_token_ids: Option<bool>,
         /// Adds `kept_drafts` to each choice, on the OpenAI routes.
         pub return_kept_drafts: Option<bool>,
@@ -39,7 +40,7 @@ pub struct UsageReporting {
 }
 
 impl Delivery<'_> {
-    /// Returns how a stream is to report usage, or `None` if the reply is to be sent whole.
+    /// Returns how the stream reports usage, or `None` if the reply is not streamed.
     pub fn stream(&self) -> Option<UsageReporting> {
         let reporting = self.stream_options.as_ref().map(|options| UsageReporting {
             at_end: options.include_usage == Some(true),

@@ -1,4 +1,4 @@
-//! What a request asks to know about probabilities.
+//! The request fields for logprobs.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::api::reading::{Field, FromField, Lazy, Result, TokenIds, inline_schema, keywords, request_type};
 use crate::sampling::{LogprobMode, LogprobSpec};
 
-/// The OpenAI routes give this many alternatives even if `--max-logprobs` is lower.
+/// The OpenAI routes allow this many top logprobs even if `--max-logprobs` is lower.
 const OPENAI_TOP_LOGPROBS: usize = 20;
 
 request_type! {
@@ -17,14 +17,15 @@ request_type! {
         pub logprobs_mode: Option<LogprobsMode>,
         /// Scores the prompt, with this many alternatives.
         prompt_logprobs: Option<WideAlternatives>,
-        /// The token ids whose logprobs are reported at each position: in place of the top k with `logprobs`, and
-        /// beside them with `prompt_logprobs`. They need one of the two.
+        /// The token ids whose logprobs are reported at each position. With `logprobs` they replace the top k, and with
+        /// `prompt_logprobs` they are added to the top k. One of those two fields must be set.
         logprob_token_ids: Option<Lazy<'a, TokenIds<0, 1024>>>,
     }
 }
 
 keywords! {
-    /// Raw logprobs are the model's own; processed ones are of the distribution that the token was drawn from.
+    /// Raw logprobs come from the model's unmodified logits. Processed logprobs come from the distribution that the
+    /// token was sampled from.
     pub enum LogprobsMode {
         Raw = "raw",
         Processed = "processed",
@@ -65,7 +66,7 @@ fn openai_limit(field: &Field) -> usize {
     field.service.limits.max_logprobs.max(OPENAI_TOP_LOGPROBS)
 }
 
-/// Counts the alternatives for each token of a chat.
+/// The number of top logprobs for each token of a chat.
 pub struct TopLogprobs(pub usize);
 
 impl FromField<'_> for TopLogprobs {
@@ -76,7 +77,7 @@ impl FromField<'_> for TopLogprobs {
 
 inline_schema!(impl [] TopLogprobs, |_| json_schema!({"type": "integer", "minimum": -1}));
 
-/// Counts the alternatives for each token of a completion.
+/// The number of top logprobs for each token of a completion, or `None` for no logprobs.
 pub struct Alternatives(pub Option<usize>);
 
 impl FromField<'_> for Alternatives {
@@ -87,7 +88,7 @@ impl FromField<'_> for Alternatives {
 
 inline_schema!(impl [] Alternatives, |generator| generator.subschema_for::<WideAlternatives>());
 
-/// Counts the alternatives for each token of a prompt or a rollout.
+/// The number of top logprobs for each token of a prompt or a rollout, or `None` for no logprobs.
 pub struct WideAlternatives(pub Option<usize>);
 
 impl FromField<'_> for WideAlternatives {
@@ -126,14 +127,16 @@ impl LogprobFields<'_> {
         let mut seen = HashSet::new();
         named_ids.retain(|&id| seen.insert(id));
         let is_unused = !named_ids.is_empty() && counts.top.is_none() && counts.prompt_top.is_none();
-        if let Some(named) = self.logprob_token_ids.as_ref().filter(|_| is_unused) {
+        if let Some(named) = &self.logprob_token_ids
+            && is_unused
+        {
             return Err(named.field.invalid("needs `logprobs` or `prompt_logprobs`"));
         }
         let top = counts.top.map(|top| if named_ids.is_empty() { top } else { 0 });
-        let prompt = top
-            .filter(|_| echo)
-            .max(counts.prompt_top)
-            .map(|top| Arc::new(LogprobSpec { mode: LogprobMode::Raw, top, named_ids: named_ids.clone() }));
+        let echo_top = if echo { top } else { None };
+        let prompt_top = echo_top.max(counts.prompt_top);
+        let prompt =
+            prompt_top.map(|top| Arc::new(LogprobSpec { mode: LogprobMode::Raw, top, named_ids: named_ids.clone() }));
         Ok(Specs { generated: top.map(|top| LogprobSpec { mode, top, named_ids }), prompt })
     }
 }

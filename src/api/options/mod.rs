@@ -18,8 +18,9 @@ pub use structured::{AnswerSchema, SchemaValue, Structure, StructureFields};
 
 use super::error::ApiError;
 
-/// Responses and Messages have their own names for some of a chat's fields. This refuses the chat's field `name` if its
-/// value is not the one that the route's own field `origin` has.
+/// Checks that two names for one option agree. Responses and Messages have their own names for some chat fields, and
+/// accept the chat's names too. This fails if the chat field `name` was `given` a value other than `wanted`, the value
+/// of the route-specific field `origin`.
 pub fn check_agrees<T: PartialEq>(name: &str, given: Option<T>, origin: &str, wanted: T) -> Result<(), ApiError> {
     if given.is_some_and(|given| given != wanted) {
         return Err(ApiError::invalid(name, format!("can't be used beside `{origin}`, which says otherwise")));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::content::Content;
 use crate::api::reading::{Lazy, Result, keywords, request_type};
 
-/// A prediction is read up to this many bytes for each token of the context, since no reply gets further.
+/// A prediction is truncated to this many bytes per token of the context length, since no reply could use more.
 const BYTES_PER_TOKEN: usize = 8;
 
 request_type! {

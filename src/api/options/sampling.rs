@@ -11,7 +11,7 @@ use crate::api::reading::{
 use crate::engine::SampledTokens;
 use crate::sampling::SamplingParams;
 
-/// Bounds a request's prompts times its `n`.
+/// The most choices in a request, which is its number of prompts times `n`.
 pub const MAX_CHOICES: usize = 4096;
 /// A seed that the server picks is below this limit, so that any JSON parser reads it exactly.
 const RANDOM_SEED_LIMIT: u64 = 1 << 53;
@@ -34,7 +34,7 @@ request_type! {
         /// Only this many of the likeliest tokens may be sampled. 0 or -1 sets no limit.
         top_k: Option<Integer<-1, { i64::MAX as i128 }>>,
         min_p: Option<Number<0, 1>>,
-        /// The seed for sampling, where -1 picks a random one. The same seed gives the same bits.
+        /// The seed for sampling, where -1 picks a random one. The same seed gives a bit-identical reply.
         seed: Option<Integer<{ i64::MIN as i128 }, { u64::MAX as i128 }>>,
         repetition_penalty: Option<Positive<100>>,
         frequency_penalty: Option<Number<-2, 2>>,
@@ -82,7 +82,8 @@ impl FromField<'_> for LogitBias {
         let vocabulary = field.service.tokens().vocabulary();
         let mut pairs = Vec::new();
         field.check_count(biases.len(), 0..=vocabulary)?;
-        // Each id has one spelling, so that none is biased twice.
+        // Only an id's canonical decimal form is accepted, so that keys such as "7" and "07" can't bias one token
+        // twice.
         let id_of =
             |key: &String| key.parse::<u32>().ok().filter(|&id| (id as usize) < vocabulary && id.to_string() == *key);
         for key in biases.keys() {
@@ -91,9 +92,11 @@ impl FromField<'_> for LogitBias {
                 return Err(field
                     .invalid(format!("keys must be token ids below {vocabulary}, the vocabulary's size; got {got}")));
             };
-            pairs.extend(field.member::<Option<Bias>>(key)?.map(|bias| (id, bias.0)));
+            if let Some(bias) = field.member::<Option<Bias>>(key)? {
+                pairs.push((id, bias.0));
+            }
         }
-        // The sampler merges the biases by id with each row's other edits, which is quick if they are sorted.
+        // The sampler merges the biases by id with a row's other logit adjustments, which is fast if they are sorted.
         pairs.sort_unstable_by_key(|&(id, _)| id);
         Ok(Self(pairs))
     }
@@ -116,10 +119,10 @@ impl SamplingFields<'_> {
 
     pub fn choices_per_prompt(&self, prompts: usize) -> Result<usize> {
         let choices = self.n.as_ref().map_or(Ok(1), |n| n.at_most(MAX_CHOICES / prompts))?;
-        self.best_of
-            .as_ref()
-            .filter(|best_of| *best_of.value != choices)
-            .map_or(Ok(choices), |best_of| Err(best_of.unsupported()))
+        match &self.best_of {
+            Some(best_of) if *best_of.value != choices => Err(best_of.unsupported()),
+            _ => Ok(choices),
+        }
     }
 
     /// Returns the sampler's parameters. The `ending_ids` are forbidden until `min_tokens` have been generated.

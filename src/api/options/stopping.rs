@@ -48,7 +48,7 @@ impl<'a> FromField<'a> for Stop<'a> {
 }
 
 impl<'a> StopFields<'a> {
-    /// Takes the stop strings from the route's own field `origin`.
+    /// Sets the stop strings from the route-specific field `origin`. Fails if `stop` differs.
     pub fn set_stop(&mut self, texts: List<StopString<'a>, 0, 256>, origin: &str) -> Result<()> {
         let stop = Stop::Many(texts);
         check_agrees("stop", self.stop.as_ref().map(Stop::texts), origin, stop.texts())?;
@@ -56,7 +56,7 @@ impl<'a> StopFields<'a> {
         Ok(())
     }
 
-    /// Fills in the rules for stopping, beside those that the route has set.
+    /// Adds the stopping rules to the output rules that the route has already set.
     pub fn into_rules(self, model: &GenerationDefaults, route: OutputRules) -> OutputRules {
         let stop_strings = match self.stop {
             Some(stop) => stop.texts().into_iter().map(str::to_owned).collect(),

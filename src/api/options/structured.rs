@@ -20,9 +20,9 @@ request_type! {
 request_type! {
     struct ResponseFormat<'a> {
         r#type: Lazy<'a, ResponseType>,
-        /// With `json_object`, the reply is held to this schema.
+        /// With the type `json_object`, the reply is constrained to this schema.
         schema: Option<Lazy<'a, SchemaValue>>,
-        /// The schema that the reply is held to, which the type `json_schema` requires.
+        /// The schema that the reply is constrained to. The type `json_schema` requires it.
         json_schema: Option<Lazy<'a, NamedSchema<'a>>>,
     }
 }
@@ -85,7 +85,7 @@ impl SchemaValue {
 
 /// A grammar that a request asks for.
 pub struct Structure {
-    /// An error blames this field if the grammar doesn't compile.
+    /// The request field that the error names if the grammar doesn't compile.
     pub field: String,
     pub source: Source,
 }
@@ -97,7 +97,7 @@ pub struct AnswerSchema {
 }
 
 impl StructureFields<'_> {
-    /// Returns the one grammar that these fields or the route's `own` ask for.
+    /// Returns the grammar that these fields or the route's `own` schema ask for. Fails if they ask for more than one.
     pub fn structure(&self, own: Option<AnswerSchema>) -> Result<Option<Structure>> {
         let (spacing, of_outputs) = match &self.structured_outputs {
             Some(lazy) => {
@@ -123,13 +123,23 @@ fn only_one(mut asked: impl Iterator<Item = Structure>) -> Result<Option<Structu
 
 fn response_structure<'a>(lazy: &Lazy<'a, ResponseFormat<'a>>, spacing: &JsonSpacing) -> Result<Option<Structure>> {
     let format = lazy.get()?;
-    let refuse =
-        |name| lazy.field.get(name).filter(|member| !member.is_off()).map_or(Ok(()), |member| Err(member.unread()));
+    let refuse = |name| match lazy.field.get(name) {
+        Some(member) if !member.is_off() => Err(member.unread()),
+        _ => Ok(()),
+    };
     let given = match format.r#type.get()? {
-        ResponseType::Text => return refuse("schema").and(refuse("json_schema")).map(|()| None),
-        ResponseType::JsonObject => refuse("json_schema").map(|()| format.schema)?,
+        ResponseType::Text => {
+            refuse("schema")?;
+            refuse("json_schema")?;
+            return Ok(None);
+        }
+        ResponseType::JsonObject => {
+            refuse("json_schema")?;
+            format.schema
+        }
         ResponseType::JsonSchema => {
-            Some(format.json_schema.ok_or_else(|| lazy.field.missing("json_schema"))?.get()?.schema)
+            let named = format.json_schema.ok_or_else(|| lazy.field.missing("json_schema"))?;
+            Some(named.get()?.schema)
         }
     };
     let source = Lazy::get_optional(&given)?.unwrap_or_else(SchemaValue::any_object).into_source(spacing);
@@ -162,11 +172,12 @@ impl StructuredOutputs<'_> {
         match only_one(asked)? {
             Some(only) => Ok(Some(only)),
             None => {
-                // Whatever else is set here is most likely a misspelt grammar.
+                // No constraint was given, so any other key here is most likely a misspelled constraint.
                 let is_spacing = |name: &&str| ["disable_any_whitespace", "whitespace_pattern"].contains(name);
                 let others = field.object()?.keys().map(String::as_str).filter(|name| !is_spacing(name));
                 let advice = "A grammar goes in `json`, `json_object`, `regex`, `choice` or `grammar`.";
-                field.refuse_members(others).map(|()| None).map_err(|error| error.with_advice(advice))
+                field.refuse_members(others).map_err(|error| error.with_advice(advice))?;
+                Ok(None)
             }
         }
     }

@@ -4,8 +4,8 @@
 ///
 /// Three optional sections may follow the struct:
 /// - `includes { name: Type }` reads further declared types from the same object.
-/// - `checks { name: Type }` declares fields that are read before any other, and may be only checked.
-/// - `refuses ["name"] with "advice"` lists other servers' features, which can't be ignored as they change a reply.
+/// - `checks { name: Type }` declares fields that are validated before any other. Their values may go unused.
+/// - `refuses ["name"] with "advice"` lists unsupported fields of other servers, which would change the reply.
 macro_rules! request_type {
     (
         $(#[$meta:meta])*
@@ -47,7 +47,8 @@ macro_rules! request_type {
     };
 }
 
-/// Declares a string that has one of a few values. Any other is invalid, or with `else unsupported`, a missing feature.
+/// Declares an enum that is read from one of a few strings. Any other string is reported as invalid, or as an
+/// unsupported feature if the declaration ends with `else unsupported`.
 macro_rules! keywords {
     (
         $(#[$meta:meta])*
@@ -68,7 +69,7 @@ macro_rules! keywords {
     };
 }
 
-/// Gives a type whose reading is written by hand its schema, which is written out wherever the type is used.
+/// Implements `JsonSchema` for a type with a handwritten `FromField`. The schema is inlined wherever the type is used.
 macro_rules! inline_schema {
     (impl [$($generics:tt)*] $type:ty, |$generator:pat_param| $schema:expr) => {
         impl<$($generics)*> schemars::JsonSchema for $type {

@@ -1,4 +1,4 @@
-//! A value in a request, with the path by which an error names it.
+//! A JSON value in a request, together with the path that error messages use for it.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -14,7 +14,7 @@ use crate::chat::EarlierCall;
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
-/// A type that a request may declare a field of.
+/// A type that can be read from a request field.
 pub trait FromField<'a>: JsonSchema + Sized {
     fn read(field: Field<'a>) -> Result<Self>;
 
@@ -33,16 +33,16 @@ pub trait Declared {
 fn copy_bytes(value: &Value) -> usize {
     const MEMBER_BYTES: usize = 96;
     const OBJECT_BYTES: usize = 256;
-    size_of::<Value>()
-        + match value {
-            Value::String(text) => text.len(),
-            Value::Array(items) => items.iter().map(copy_bytes).sum(),
-            Value::Object(members) => {
-                OBJECT_BYTES
-                    + members.iter().map(|(name, value)| MEMBER_BYTES + name.len() + copy_bytes(value)).sum::<usize>()
-            }
-            _ => 0,
+    let heap_bytes: usize = match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(copy_bytes).sum(),
+        Value::Object(members) => {
+            let member_bytes = members.iter().map(|(name, value)| MEMBER_BYTES + name.len() + copy_bytes(value));
+            OBJECT_BYTES + member_bytes.sum::<usize>()
         }
+        _ => 0,
+    };
+    size_of::<Value>() + heap_bytes
 }
 
 #[derive(Clone)]
@@ -90,7 +90,7 @@ impl<'a> Field<'a> {
             .with_code("unsupported_parameter")
     }
 
-    /// Makes the error for a field that this API knows, in a place where nothing reads it.
+    /// Makes the error for a known field that was sent in a place where it would be ignored.
     pub fn unread(&self) -> ApiError {
         self.invalid("is not read here, and leaving it out would change the result").with_code("unsupported_parameter")
     }
@@ -108,11 +108,12 @@ impl<'a> Field<'a> {
     }
 
     pub fn keyword<T: Copy>(&self, known: &[(&str, T)]) -> Result<T> {
-        known.iter().find(|(text, _)| self.value == text).map(|&(_, meaning)| meaning).ok_or_else(|| {
-            let texts: Vec<_> = known.iter().map(|&(text, _)| text).collect();
-            let (last, others) = texts.split_last().expect("there are keywords");
-            self.must_be(format!("one of {} and {last}", others.join(", ")))
-        })
+        if let Some(&(_, meaning)) = known.iter().find(|(text, _)| self.value == text) {
+            return Ok(meaning);
+        }
+        let texts: Vec<_> = known.iter().map(|&(text, _)| text).collect();
+        let (last, others) = texts.split_last().expect("there are keywords");
+        Err(self.must_be(format!("one of {} and {last}", others.join(", "))))
     }
 
     pub fn items(&self, count: RangeInclusive<usize>) -> Result<impl Iterator<Item = Self>> {
@@ -132,7 +133,7 @@ impl<'a> Field<'a> {
         if count.contains(&found) { Ok(()) } else { Err(self.invalid(problem())) }
     }
 
-    /// Parses the JSON that a string holds. Returns `None` if the value is no string, or its text is no JSON.
+    /// Parses the JSON inside a string. Returns `None` if the value is not a string, or its text is not valid JSON.
     pub fn inner_json(&self) -> Result<Option<Value>> {
         let is_json = |text: &&str| serde_json::from_str::<IgnoredAny>(text).is_ok();
         let Some(text) = self.value.as_str().filter(is_json) else { return Ok(None) };
@@ -149,7 +150,7 @@ impl<'a> Field<'a> {
         Ok(EarlierCall::parse_arguments(text))
     }
 
-    /// Charges `copies` of a value before they are made.
+    /// Charges the memory for `copies` copies of a value, before they are made.
     pub fn hold_copies(&self, value: &Value, copies: usize) -> Result<()> {
         self.parsing.hold(copies * copy_bytes(value))
     }
@@ -170,10 +171,13 @@ impl<'a> Field<'a> {
     /// Reads the member that is declared as the Rust field `identifier`.
     pub fn member<T: FromField<'a>>(&self, identifier: &str) -> Result<T> {
         let name = identifier.trim_start_matches("r#");
-        self.get(name).map_or_else(|| T::absent().ok_or_else(|| self.missing(name)), T::read)
+        match self.get(name) {
+            Some(member) => T::read(member),
+            None => T::absent().ok_or_else(|| self.missing(name)),
+        }
     }
 
-    /// Returns whether the value is false or empty, and so asks for nothing.
+    /// Returns whether the value is false or empty, which means that it turns no feature on.
     pub fn is_off(&self) -> bool {
         match self.value {
             Value::Array(items) => items.is_empty(),
@@ -182,7 +186,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Refuses a feature that this server lacks, unless the value asks for nothing.
+    /// Fails with an "unsupported" error, unless the value is false or empty.
     pub fn refuse(&self) -> Result<()> {
         if self.is_off() { Ok(()) } else { Err(self.unsupported()) }
     }

@@ -1,4 +1,4 @@
-//! Reads requests into their declared types. One declaration gives both the reading and the OpenAPI schema.
+//! Reads requests into their declared types. One declaration generates both the parser and the OpenAPI schema.
 //!
 //! Errors name the field, the limit and the value. Null means left out, and unknown fields are ignored.
 

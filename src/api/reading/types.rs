@@ -1,4 +1,4 @@
-//! The types that fields are declared with. A limit is part of the type, so the reading and the schema share it.
+//! The types of request fields. A field's limits are part of its type, so the parser and the schema always agree.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -42,7 +42,7 @@ impl<'a> FromField<'a> for &'a Map<String, Value> {
     }
 }
 
-/// A field that is declared as itself takes any value.
+/// A request field of the type `Field` accepts any value.
 impl<'a> FromField<'a> for Field<'a> {
     fn read(field: Self) -> Result<Self> {
         Ok(field)
@@ -51,8 +51,8 @@ impl<'a> FromField<'a> for Field<'a> {
 
 inline_schema!(impl [] Field<'_>, |_| json_schema!({}));
 
-/// A field that is read only when asked for. It suits one that another field overrides or limits, one that is costly
-/// to read, and one that a later error must name.
+/// A field that is parsed only on demand. Use it for a field that another field overrides or limits, that is costly to
+/// parse, or whose path a later error needs.
 pub struct Lazy<'a, T> {
     pub field: Field<'a>,
     target: PhantomData<T>,
@@ -188,7 +188,7 @@ pub struct List<T, const MIN: usize, const MAX: usize>(pub Vec<T>);
 impl<'a, T: FromField<'a>, const MIN: usize, const MAX: usize> FromField<'a> for List<T, MIN, MAX> {
     fn read(field: Field<'a>) -> Result<Self> {
         let items = field.items(MIN..=MAX)?;
-        // An item may keep its field, and with it a path.
+        // An item may keep its `Field`, which owns a copy of the path.
         let item_bytes = 2 * size_of::<T>() + 2 * (field.path().len() + 32);
         field.parsing.hold(items.size_hint().0 * item_bytes)?;
         items.map(T::read).collect::<Result<_>>().map(Self)
@@ -219,7 +219,7 @@ inline_schema!(impl [const MIN: usize, const MAX: usize] TokenIds<MIN, MAX>, |ge
     list_schema(generator.subschema_for::<u32>(), MIN, MAX)
 });
 
-/// The name of the model that this server has, or of one of its adapters.
+/// The `model` field. It holds the adapter that the field names, or `None` for the base model.
 pub struct ServedModel(pub Option<Arc<Adapter>>);
 
 impl FromField<'_> for ServedModel {

@@ -72,7 +72,7 @@ request_type! {
 request_type! {
     pub struct InputReasoning<'a> {
         content: Option<InputText<'a>>,
-        /// It stands in for `content` if that is empty.
+        /// Used in place of `content` if that is empty.
         summary: Option<InputText<'a>>,
     }
     checks { r#type: ItemType }

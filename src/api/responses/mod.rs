@@ -1,4 +1,4 @@
-//! `POST /v1/responses`, OpenAI's format of items.
+//! OpenAI's Responses API: `POST /v1/responses`.
 
 mod input;
 mod reply;

@@ -13,7 +13,7 @@ use crate::streamed::StreamedList;
 /// How much of a response or an item is written.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Extent {
-    /// It has only begun.
+    /// No content is written, as in the first event for a response or an item.
     Empty,
     WithoutLogprobs,
     Whole,
@@ -31,7 +31,7 @@ pub struct Response<'a> {
     incomplete_details: Value,
     output: StreamedList<'a, Item<'a>>,
     usage: Option<ResponseUsage>,
-    /// Whether the response is stored. At its end this is false if it was too large for the store.
+    /// Whether the response is stored. In a finished response, it is false if the response was too large to store.
     store: bool,
     #[serde(flatten)]
     #[schemars(skip)]

@@ -1,4 +1,4 @@
-//! Reads a request for a response.
+//! Reads a request in OpenAI's Responses format.
 
 use schemars::JsonSchema;
 use serde_json::value::{RawValue, to_raw_value};
@@ -17,7 +17,7 @@ use crate::api::unread;
 use crate::chat::{Message, Messages, Role, ToolChoice, Tools};
 
 const LOGPROBS: &str = "message.output_text.logprobs";
-/// Templates have the same names for these keys of a tool.
+/// The keys of a tool that are passed to the chat template, under the same names.
 const TOOL_KEYS: [&str; 4] = ["name", "description", "parameters", "strict"];
 
 request_type! {
@@ -26,9 +26,9 @@ request_type! {
         input: Option<Input<'a>>,
         /// A system message, for this request only.
         instructions: Option<&'a str>,
-        /// The conversation goes on from this stored response.
+        /// The id of a stored response whose conversation this request continues.
         previous_response_id: Option<&'a str>,
-        /// Unless it is false, the response is stored.
+        /// Whether to store the response. The default is true.
         pub store: Option<bool>,
         max_output_tokens: Option<MaxTokens>,
         /// With `message.output_text.logprobs`, the reply has logprobs. A `top_logprobs` above 0 turns them on too.
@@ -38,7 +38,7 @@ request_type! {
         tools: Option<List<Lazy<'a, FunctionTool<'a>>, 0, 512>>,
         tool_choice: Option<FunctionChoice<'a>>,
         parallel_tool_calls: Option<bool>,
-        /// The server never drops input, so with `auto` too, a conversation that is too long is refused.
+        /// The server never drops input, so a conversation that is too long is refused even with `auto`.
         pub truncation: Option<Truncation>,
     }
     includes { options: ChatOptions<'a> }
@@ -85,7 +85,7 @@ keywords! {
 }
 
 request_type! {
-    /// Its `description` goes to the template too.
+    /// A function tool. Its `description` is also passed to the chat template.
     struct FunctionTool<'a> {
         name: FunctionName<'a>,
         parameters: Option<&'a Map<String, Value>>,
@@ -161,7 +161,7 @@ impl<'a> ResponsesRequest<'a> {
 
     pub(super) fn into_chat(self, body: &Field, mut messages: Messages) -> Result<(ChatOptions<'a>, ChatInput<'a>)> {
         unread::refuse(body, Self::declares)?;
-        // A response repeats some of its request's fields, which are copied for that.
+        // The response repeats some of the request's fields, which takes a copy of them.
         body.hold_copies(body.value, 1)?;
         if let Some(text) = self.instructions.filter(|text| !text.is_empty()) {
             messages.0.insert(0, Message::new(Role::System, text.to_owned()));

@@ -1,4 +1,4 @@
-//! Writes a response whole or as typed events, and stores it.
+//! Writes a response, either as one object or as a stream of typed events, and stores it.
 
 use std::io;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::budget::{Budget, Charge};
 use crate::chat::{EarlierCall, Messages};
 use crate::engine::{Delta, WeightVersion};
 
-/// What it takes to store the response.
+/// The state needed to store the response once it has finished.
 pub struct Keeping {
     /// The messages before the response, as a JSON list.
     pub conversation: String,
@@ -79,28 +79,22 @@ impl Events<'_, '_> {
             fields[key] = text.into();
             events.send(&format!("{stem}.{name}"), fields, logprobs.map(Subject::Logprobs))
         };
-        let send_part = |events: &mut Self, name, extent| {
-            Part::of(output_items, index, extent)
-                .map_or(Ok(()), |part| events.send(name, of_part.clone(), Some(Subject::Part(part))))
+        let send_part = |events: &mut Self, name, extent| match Part::of(output_items, index, extent) {
+            Some(part) => events.send(name, of_part.clone(), Some(Subject::Part(part))),
+            None => Ok(()),
         };
         match change {
             Change::Began => {
-                self.send(
-                    "output_item.added",
-                    of_item,
-                    Some(Subject::Item(Item::of(output_items, index, Extent::Empty))),
-                )?;
+                let item = Item::of(output_items, index, Extent::Empty);
+                self.send("output_item.added", of_item, Some(Subject::Item(item)))?;
                 send_part(self, "content_part.added", Extent::Empty)
             }
             Change::Grew(from) => send_text(self, "delta", "delta", from),
             Change::Ended => {
                 send_text(self, "done", key, 0)?;
                 send_part(self, "content_part.done", Extent::Whole)?;
-                self.send(
-                    "output_item.done",
-                    of_item,
-                    Some(Subject::Item(Item::of(output_items, index, Extent::Whole))),
-                )
+                let item = Item::of(output_items, index, Extent::Whole);
+                self.send("output_item.done", of_item, Some(Subject::Item(item)))
             }
         }
     }
@@ -120,7 +114,8 @@ impl ResponseWriter {
         Self { output_items, settings, is_stored: keeping.is_some(), keeping, sent_events: 0 }
     }
 
-    /// This comes before the reply's end is written, since the client may go on from it at once.
+    /// Stores the response. Call it before writing the end of the reply, because the client may then use the id as
+    /// `previous_response_id` at once.
     fn store(&mut self) {
         let Some(Keeping { conversation, budget, .. }) = &self.keeping.take() else { return };
         let OutputItems { context, segments, .. } = &self.output_items;
@@ -136,6 +131,7 @@ impl ResponseWriter {
                 }),
             }
         }
+        // Both texts are JSON lists. They are joined by dropping the first one's `]` and the second one's `[`.
         let earlier = &conversation[..conversation.len() - 1];
         let turn = to_json(&turn);
         let conversation = [earlier, if earlier == "[" { "" } else { "," }, &turn[1..]].concat();
@@ -149,12 +145,13 @@ impl ResponseWriter {
 
 impl ReplyWriter for ResponseWriter {
     fn whole(&mut self, choices: Vec<Delta>, output: &mut Output) -> io::Result<()> {
-        choices.into_iter().for_each(|delta| drop(self.output_items.push(delta)));
+        for delta in choices {
+            self.output_items.push(delta);
+        }
         self.store();
-        Ok(serde_json::to_writer(
-            output,
-            &Response::of(&self.output_items, &self.settings, self.is_stored, Extent::Whole),
-        )?)
+        let response = Response::of(&self.output_items, &self.settings, self.is_stored, Extent::Whole);
+        serde_json::to_writer(output, &response)?;
+        Ok(())
     }
 
     fn keeps_deltas(&self) -> bool {
@@ -164,9 +161,11 @@ impl ReplyWriter for ResponseWriter {
     fn opening(&mut self, served: Arc<WeightVersion>, output: &mut Output) -> io::Result<()> {
         self.output_items.context.version = served;
         let mut events = Events(&mut self.sent_events, output);
-        ["created", "in_progress"].into_iter().try_for_each(|name| {
-            events.send_response(name, Response::of(&self.output_items, &self.settings, self.is_stored, Extent::Empty))
-        })
+        for name in ["created", "in_progress"] {
+            let response = Response::of(&self.output_items, &self.settings, self.is_stored, Extent::Empty);
+            events.send_response(name, response)?;
+        }
+        Ok(())
     }
 
     fn is_large(&self, delta: &Delta) -> bool {
@@ -180,9 +179,14 @@ impl ReplyWriter for ResponseWriter {
             self.store();
         }
         let mut events = Events(&mut self.sent_events, output);
-        changes.into_iter().try_for_each(|(index, change)| events.send_change(&self.output_items, index, change))?;
-        let response = is_over.then(|| Response::of(&self.output_items, &self.settings, self.is_stored, Extent::Whole));
-        response.map_or(Ok(()), |response| events.send_response(response.status, response))
+        for (index, change) in changes {
+            events.send_change(&self.output_items, index, change)?;
+        }
+        if is_over {
+            let response = Response::of(&self.output_items, &self.settings, self.is_stored, Extent::Whole);
+            events.send_response(response.status, response)?;
+        }
+        Ok(())
     }
 
     fn failure(&mut self, error: &ApiError, output: &mut Output) -> io::Result<()> {
@@ -194,7 +198,7 @@ impl ReplyWriter for ResponseWriter {
         let mut response = Response::of(&self.output_items, &self.settings, false, Extent::Empty);
         response.status = "failed";
         response.error = json!({"code": code, "message": error.message});
-        // OpenAI's SDK raises only for an event that has an `error` of its own.
+        // OpenAI's SDK raises an exception only for an event with a top-level `error` field.
         let fields = serde_json::to_value(error.body())?;
         Events(&mut self.sent_events, output).send("failed", fields, Some(Subject::Response(Box::new(response))))
     }

@@ -20,7 +20,9 @@ pub fn bind<const N: usize>(arguments: &[Value], names: [&str; N]) -> Result<[Op
     let Some(named) = named else { return Ok(bound) };
     for name in named.try_iter()? {
         let index = names.iter().position(|known| name.as_str() == Some(known)).filter(|&index| bound[index].is_none());
-        bound[index.ok_or_else(|| invalid(format!("unexpected argument `{name}`")))?] = Some(named.get_item(&name)?);
+        let value = named.get_item(&name)?;
+        let index = index.ok_or_else(|| invalid(format!("unexpected argument `{name}`")))?;
+        bound[index] = Some(value);
     }
     Ok(bound)
 }
@@ -29,7 +31,7 @@ pub fn text(argument: &Option<Value>) -> Result<&str, Error> {
     optional_text(argument)?.ok_or_else(|| invalid("a string is required"))
 }
 
-/// Takes none for an argument that is left out.
+/// Reads an optional string. Python's `None` counts as an omitted argument.
 pub fn optional_text(argument: &Option<Value>) -> Result<Option<&str>, Error> {
     let given = argument.as_ref().filter(|value| !value.is_none());
     given

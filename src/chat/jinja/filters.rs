@@ -15,8 +15,12 @@ pub fn add_all(environment: &mut Environment<'static>) {
     environment.add_filter("indent", indent);
     environment.add_filter("join", join);
     environment.add_filter("dictsort", dictsort);
-    ["default", "d"].into_iter().for_each(|name| environment.add_filter(name, default));
-    ["escape", "e"].into_iter().for_each(|name| environment.add_filter(name, escape));
+    for name in ["default", "d"] {
+        environment.add_filter(name, default);
+    }
+    for name in ["escape", "e"] {
+        environment.add_filter(name, escape);
+    }
     environment.add_filter("list", |value: &Value| Ok::<Value, Error>(items(value)?.collect()));
     add_number(environment, "int", Value::from_function(filters::int), 0.into());
     add_number(environment, "float", Value::from_function(filters::float), 0.0.into());
@@ -28,7 +32,7 @@ pub fn add_all(environment: &mut Environment<'static>) {
         format.call(state, &[vec![pattern.clone()], arguments].concat())
     });
 
-    // In Jinja2, these take any false value for an empty list.
+    // In Jinja2, these filters treat any falsy value as an empty list.
     let generators = [
         ("map", Value::from_function(filters::map)),
         ("select", Value::from_function(filters::select)),
@@ -44,7 +48,8 @@ pub fn add_all(environment: &mut Environment<'static>) {
     }
 }
 
-/// Turns a format's arguments into Python's text for them. Floats stay if a field may format them as numbers.
+/// Converts the lists and floats among a format's arguments to the text that Python would print. With `keeps_floats`,
+/// floats stay numbers, because the format may have a numeric field for them.
 pub fn printable_arguments(arguments: &[Value], keeps_floats: bool) -> Vec<Value> {
     let printable = |value: &Value| match value.kind() {
         ValueKind::Number if !keeps_floats && !value.is_integer() => to_str(value).into(),
@@ -58,7 +63,8 @@ fn items(value: &Value) -> Result<impl Iterator<Item = Value>, Error> {
     if value.is_none() { Err(invalid("none is not iterable")) } else { value.try_iter() }
 }
 
-/// Adds a conversion that ignores white space, and gives its default for what it can't convert.
+/// Adds a filter that converts to a number. It ignores surrounding white space, and returns its default for a value
+/// that it can't convert.
 fn add_number(environment: &mut Environment<'static>, name: &'static str, convert: Value, zero: Value) {
     environment.add_filter(name, move |state: &mut State, value: &Value, arguments: Arguments| {
         let [default, base] = bind(&arguments.into_values(), ["default", "base"])?;

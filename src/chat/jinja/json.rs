@@ -26,7 +26,8 @@ pub fn tojson(value: &Value, arguments: Arguments) -> Result<String, Error> {
     let style =
         Style { indent, between_items, after_key, ensure_ascii: flag(&ensure_ascii), sort_keys: flag(&sort_keys) };
     let mut out = String::new();
-    style.value(value, 0, &mut out).map(|()| out)
+    style.value(value, 0, &mut out)?;
+    Ok(out)
 }
 
 /// Returns `value` as Python's `json.dumps(value, ensure_ascii=False)` prints it.

@@ -20,7 +20,7 @@ pub fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value])
         }
     }
     match (value.kind(), method, arguments) {
-        // Templates can't change a value, so it is its own copy.
+        // Templates can't mutate a value, so the value itself serves as its copy.
         (ValueKind::Map | ValueKind::Seq, "copy", []) => Ok(value.clone()),
         (ValueKind::Map, "get", [key, default]) if default.is_undefined() => value.get_item(key),
         (ValueKind::Seq, "index", [wanted]) => value
@@ -53,7 +53,7 @@ fn of_string(string: &str, method: &str, arguments: &[Value]) -> Result<Option<V
         }
         "title" => strings::title(string).into(),
         "isspace" => is_all(strings::is_space),
-        // Fractions and Roman numerals are numeric, but no digits.
+        // Fractions and Roman numerals are numeric characters, but Python doesn't count them as digits.
         "isdigit" => is_all(|letter| letter.is_numeric() && !matches!(letter, '¼'..='¾' | '⅐'..='↉')),
         _ => return Ok(None),
     }))
@@ -61,22 +61,23 @@ fn of_string(string: &str, method: &str, arguments: &[Value]) -> Result<Option<V
 
 fn split(string: &str, from_left: bool, arguments: &[Value]) -> Result<Value, Error> {
     let [separator, most] = bind(arguments, ["sep", "maxsplit"])?;
-    let parts =
+    let max_parts =
         optional_integer(&most)?.and_then(|most| usize::try_from(most).ok()).map_or(usize::MAX, |most| most + 1);
-    let mut output_tokens = match optional_text(&separator)? {
-        None => strings::words(string, parts, from_left),
+    let mut parts = match optional_text(&separator)? {
+        None => strings::words(string, max_parts, from_left),
         Some("") => return Err(invalid("empty separator")),
-        Some(separator) if from_left => string.splitn(parts, separator).collect(),
-        Some(separator) => string.rsplitn(parts, separator).collect(),
+        Some(separator) if from_left => string.splitn(max_parts, separator).collect(),
+        Some(separator) => string.rsplitn(max_parts, separator).collect(),
     };
     if !from_left {
-        output_tokens.reverse();
+        parts.reverse();
     }
-    Ok(output_tokens.into_iter().collect())
+    Ok(parts.into_iter().collect())
 }
 
 fn partition(string: &str, from_left: bool, separator: &str) -> Value {
-    let parts = match if from_left { string.split_once(separator) } else { string.rsplit_once(separator) } {
+    let found = if from_left { string.split_once(separator) } else { string.rsplit_once(separator) };
+    let parts = match found {
         Some((before, after)) => [before, separator, after],
         None if from_left => [string, "", ""],
         None => ["", "", string],

@@ -1,4 +1,5 @@
-//! Jinja as transformers sets it up. minijinja is near Jinja2; these modules add Python's behaviour where it isn't.
+//! A Jinja environment set up like the one in transformers. These modules add Python's behaviour where minijinja
+//! differs from Jinja2.
 
 mod arguments;
 mod filters;
@@ -19,10 +20,10 @@ use minijinja::{AutoEscape, Environment, Error, State, Value, functions};
 /// One rendering may run this many instructions. That is ample for thousands of messages, and stops an endless loop.
 const FUEL: u64 = 50_000_000;
 
-/// This variable may have the time of the rendering. No template can spell its name.
+/// The name of the variable that may hold the time of the rendering. The name has a space, so no template can use it.
 pub const TIME: &str = "the time";
 
-/// `date` pins what a template takes for today.
+/// Creates the environment. If `date` is given, templates see it as today's date.
 pub fn environment(date: Option<NaiveDate>) -> Environment<'static> {
     let mut environment = Environment::new();
     environment
@@ -47,8 +48,9 @@ pub fn environment(date: Option<NaiveDate>) -> Environment<'static> {
 /// Compiles `source` under `name`.
 pub fn add_template(environment: &mut Environment<'static>, name: &'static str, source: &str) -> Result<(), Error> {
     let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
-    // `{% generation %}` only marks text for training, and is otherwise a scope. Letting the parser find these tags
-    // leaves the same letters alone in strings and raw text.
+    // transformers' `{% generation %}` tag only marks text for training, and otherwise acts as a scope, so it is
+    // replaced with `with`. The tags are located through the parser's errors, which leaves the same word untouched in
+    // strings and raw text.
     loop {
         let Err(error) = environment.add_template_owned(name, source.clone()) else { return Ok(()) };
         match error.range().and_then(|range| Some((source.get(range.clone())?, range))) {
@@ -59,7 +61,7 @@ pub fn add_template(environment: &mut Environment<'static>, name: &'static str, 
     }
 }
 
-/// In Python, none is no collection, and an undefined value is an empty one.
+/// As in Jinja2, `None` is not a collection, and an undefined value is an empty one.
 fn is_collection(value: &Value) -> bool {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
     matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
@@ -82,9 +84,10 @@ fn dict(arguments: Arguments) -> Result<Value, Error> {
 fn strftime(state: &State, date: Option<NaiveDate>, format: &str) -> Result<String, Error> {
     let given = state.lookup(TIME).and_then(|time| DateTime::from_timestamp(time.as_i64()?, 0));
     let now = date.map_or_else(|| given.unwrap_or_else(Utc::now).naive_utc(), |date| date.and_time(NaiveTime::MIN));
-    // Python's time has no zone, and counts microseconds.
+    // Python's `datetime.now()` has no time zone, and its `%f` is microseconds.
     let translate = |part: &str| part.replace("%z", "").replace("%Z", "").replace("%f", "%6f");
     let format = format.split("%%").map(translate).collect::<Vec<_>>().join("%%");
     let mut text = String::new();
-    write!(text, "{}", now.and_utc().format(&format)).map(|()| text).map_err(|_| invalid("bad strftime format"))
+    write!(text, "{}", now.and_utc().format(&format)).map_err(|_| invalid("bad strftime format"))?;
+    Ok(text)
 }

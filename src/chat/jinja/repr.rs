@@ -61,7 +61,8 @@ fn quoted(text: &str) -> String {
     out + quote.encode_utf8(&mut [0; 4])
 }
 
-/// Rust has Python's table of printable characters. It escapes a combining mark too, but only at a string's start.
+/// Returns Python's `str.isprintable`. Rust's `escape_debug` uses the same table, but also escapes a combining mark at
+/// the start of a string, so the character is tested after an `a`.
 fn is_printable(letter: char) -> bool {
     String::from_iter(['a', letter]).escape_debug().count() == 2
 }

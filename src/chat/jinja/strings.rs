@@ -6,7 +6,7 @@ pub fn is_space(letter: char) -> bool {
     letter.is_whitespace() || ('\x1c'..='\x1f').contains(&letter)
 }
 
-/// Returns the test for what `strip` takes off.
+/// Returns a predicate for the characters that Python's `strip` removes.
 pub fn stripped(letters: Option<&str>) -> impl Fn(char) -> bool + Copy {
     move |letter| letters.map_or(is_space(letter), |letters| letters.contains(letter))
 }
@@ -38,14 +38,19 @@ pub fn words(mut text: &str, parts: usize, from_left: bool) -> Vec<&str> {
         words.push(word);
         text = rest;
     }
-    words.extend((!text.is_empty()).then_some(text));
+    if !text.is_empty() {
+        words.push(text);
+    }
     words
 }
 
-/// Returns the bytes of the characters from `start` to `end`, which count from the end if negative. Returns `None` if
-/// `start` is past `end`.
+/// Returns the byte range of the characters from `start` to `end`. As in Python, a negative index counts from the end.
+/// Returns `None` if `start` is past `end`.
 pub fn span(text: &str, start: Option<i64>, end: Option<i64>) -> Option<Range<usize>> {
-    let count = if start.is_none() && end.is_none() { return Some(0..text.len()) } else { text.chars().count() as i64 };
+    if start.is_none() && end.is_none() {
+        return Some(0..text.len());
+    }
+    let count = text.chars().count() as i64;
     let place = |index: i64| if index < 0 { (index + count).max(0) } else { index };
     let start = place(start.unwrap_or(0));
     let end = place(end.unwrap_or(count)).min(count);
@@ -53,7 +58,7 @@ pub fn span(text: &str, start: Option<i64>, end: Option<i64>) -> Option<Range<us
     (start <= end).then(|| offset(start)..offset(end))
 }
 
-/// Makes a capital of each letter that follows no letter.
+/// Implements Python's `str.title`: a letter is uppercased unless it follows another letter, and otherwise lowercased.
 pub fn title(text: &str) -> String {
     let mut out = String::new();
     let mut follows_letter = false;

@@ -1,4 +1,4 @@
-//! Tools, and calls of them.
+//! Tools and tool calls.
 
 use serde_json::{Value, json};
 
@@ -8,7 +8,7 @@ pub struct Tool {
     pub name: String,
     /// The JSON schema of the arguments, or null.
     pub parameters: Value,
-    /// A grammar holds its arguments to their schema.
+    /// Whether a grammar constrains the arguments to the schema.
     pub is_enforced: bool,
 }
 
@@ -21,8 +21,8 @@ impl Tool {
         }
     }
 
-    /// Returns the schema of the arguments. A function takes only the arguments that it names, unless it says
-    /// otherwise.
+    /// Returns the schema that the grammar uses for the arguments. If the tool's schema has no required properties and
+    /// no `$ref`, `allOf`, `anyOf` or `oneOf`, `additionalProperties` defaults to false.
     pub(super) fn schema(&self) -> Value {
         if !self.is_enforced {
             return json!({"type": "object"});
@@ -48,25 +48,25 @@ pub struct ToolCall {
     pub arguments: String,
     /// The position of the generated token in which the call begins.
     pub position: usize,
-    /// The arguments go on from an earlier part of the call.
+    /// Whether this part continues the arguments of a call that an earlier part began.
     pub continues: bool,
 }
 
 impl ToolCall {
-    /// Derives the call's id from `reply`, a hash of what determines the reply, so that a seeded request repeats its
-    /// ids too.
+    /// Derives the call's id from `reply`, a hash of the inputs that determine the reply. A seeded request therefore
+    /// gets the same ids every time.
     pub fn id(&self, reply: u64) -> String {
         short_id(xxhash_rust::xxh3::xxh3_64_with_seed(&(self.index as u64).to_le_bytes(), reply))
     }
 }
 
-/// Turns a hash into nine letters and digits, an id that every family's template accepts back.
+/// Turns a hash into an id of nine letters and digits, which every family's template accepts in later turns.
 pub(super) fn short_id(hash: u64) -> String {
     const LETTERS: &[u8; 62] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
     (0..9).map(|place| char::from(LETTERS[(hash / 62_u64.pow(place) % 62) as usize])).collect()
 }
 
-/// What reading a call needs to know of its tool.
+/// What the tool call parser needs to know about a tool.
 #[derive(Clone)]
 pub(super) struct KnownTool {
     pub name: String,

@@ -1,4 +1,4 @@
-//! Reads the parts of a call from a text that may not have all of it yet.
+//! A cursor for parsing a tool call from text that may still be incomplete.
 
 use super::call::{KnownTool, ToolCall};
 
@@ -12,20 +12,23 @@ pub type Step<T = ()> = Result<T, Stuck>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum TextEnd {
-    /// More may come.
+    /// More text may arrive.
     Open,
-    /// The model ended it, or a stop string did.
+    /// The model or a stop string ended the text.
     Whole,
+    /// The text was cut off, for example by the token limit.
     Cut,
 }
 
-/// Arguments are written as they are read, so that a longer text only ever adds to them.
+/// Parses a call and writes its arguments as JSON along the way. Parsing a longer text only ever appends to the
+/// arguments, so they can be streamed.
 #[derive(Clone)]
 pub struct Cursor<'a> {
     pub rest: &'a str,
     pub end: TextEnd,
     tools: &'a [KnownTool],
-    /// The text is in a form that no grammar has checked, so it can't call a tool that is enforced.
+    /// Whether the text is in a format other than the model's own. No grammar has checked such text, so it may not call
+    /// a tool whose schema is enforced.
     pub is_foreign: bool,
     calls: Vec<ToolCall>,
     tool: Option<&'a KnownTool>,
@@ -40,9 +43,14 @@ impl<'a> Cursor<'a> {
     /// Skips white space and then `text`, or fails if `text` doesn't come next.
     pub fn take(&mut self, text: &str) -> Step {
         let next = self.rest.trim_ascii_start();
-        self.rest =
-            next.strip_prefix(text).ok_or(if text.starts_with(next) { Stuck::Unfinished } else { Stuck::Malformed })?;
-        Ok(())
+        match next.strip_prefix(text) {
+            Some(rest) => {
+                self.rest = rest;
+                Ok(())
+            }
+            None if text.starts_with(next) => Err(Stuck::Unfinished),
+            None => Err(Stuck::Malformed),
+        }
     }
 
     pub fn takes(&mut self, text: &str) -> Step<bool> {
@@ -52,7 +60,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Skips white space, and returns the character after it, which is still to be read.
+    /// Skips white space, and returns the next character without consuming it.
     pub fn peek(&mut self) -> Step<char> {
         let next = self.rest.trim_ascii_start();
         let letter = next.chars().next().ok_or(Stuck::Unfinished)?;
@@ -71,8 +79,8 @@ impl<'a> Cursor<'a> {
 
     /// Returns the text up to `end`, and skips both.
     pub fn until(&mut self, end: &str) -> Step<&'a str> {
-        let text;
-        (text, self.rest) = self.rest.split_once(end).ok_or(Stuck::Unfinished)?;
+        let (text, rest) = self.rest.split_once(end).ok_or(Stuck::Unfinished)?;
+        self.rest = rest;
         Ok(text)
     }
 
@@ -80,15 +88,22 @@ impl<'a> Cursor<'a> {
         self.end != TextEnd::Open && self.rest.trim_ascii().is_empty()
     }
 
-    /// Skips a call's closing marker, which a stop string may have taken if no more text will come.
+    /// Skips a call's closing marker. The marker may be missing at the end of the text, because a stop string may have
+    /// removed it.
     pub fn close(&mut self, marker: &str) -> Step {
         if self.is_at_end() { Ok(()) } else { self.take(marker) }
     }
 
-    /// Says which tool the call is of.
+    /// Sets the tool that is being called. Fails if the tool is unknown or not allowed here, or if the call already has
+    /// a name.
     pub(super) fn name(&mut self, name: &str) -> Step<&'a KnownTool> {
+        if self.tool.is_some() {
+            return Err(Stuck::Malformed);
+        }
         let tool = self.tools.iter().find(|tool| tool.name == name && !(tool.is_enforced && self.is_foreign));
-        Ok(*self.tool.insert(tool.filter(|_| self.tool.is_none()).ok_or(Stuck::Malformed)?))
+        let tool = tool.ok_or(Stuck::Malformed)?;
+        self.tool = Some(tool);
+        Ok(tool)
     }
 
     pub fn write(&mut self, json: &str) {

@@ -1,4 +1,4 @@
-//! The call formats, told apart by the model's chat template.
+//! The tool call formats. A model's format is detected from its chat template.
 
 use super::call::Tool;
 use super::cursor::{Cursor, Step};
@@ -33,7 +33,7 @@ pub(super) enum CallFormat {
 }
 
 impl CallFormat {
-    /// Yields the formats whose calls are known by a marker in the text.
+    /// Yields the formats whose calls begin with a marker in the text.
     pub fn marked() -> impl Iterator<Item = Self> {
         let families = (0..DIALECTS.len()).filter(|&index| !DIALECTS[index].has_headers).map(Self::Family);
         [Self::Tagged, Self::Listed, Self::Named { has_id: false }].into_iter().chain(families)
@@ -45,7 +45,7 @@ impl CallFormat {
             Self::Tagged => {
                 cursor.take(TAG_OPEN)?;
                 if cursor.peek()? == '[' { cursor.json_calls() } else { cursor.json_call() }?;
-                // There may be a brace too many.
+                // Models sometimes write extra closing braces.
                 while !cursor.is_at_end() && cursor.takes("}")? {}
                 cursor.close(TAG_CLOSE)
             }
@@ -53,7 +53,10 @@ impl CallFormat {
                 cursor.takes(if is_first { PYTHON_TAG } else { ";" })?;
                 cursor.json_call().map(drop)
             }
-            Self::Listed => cursor.take(TOOL_CALLS).and_then(|()| cursor.json_calls()).map(drop),
+            Self::Listed => {
+                cursor.take(TOOL_CALLS)?;
+                cursor.json_calls().map(drop)
+            }
             Self::Named { .. } => {
                 cursor.take(TOOL_CALLS)?;
                 let name = cursor.clone().until("[")?.trim_ascii();
@@ -71,19 +74,19 @@ impl CallFormat {
     }
 }
 
-/// What a reply may be instead of calls.
+/// What a reply may contain other than tool calls.
 pub enum Answer {
     None,
     Json(Json),
-    /// Any text, which may also stand around the calls.
+    /// Any text, which may also come before or after the calls.
     Text,
 }
 
 #[derive(Clone)]
 pub struct ToolStyle {
     pub(super) format: CallFormat,
-    /// These two flags say what the template renders by itself. Whatever it doesn't is written into the messages as
-    /// text.
+    /// This flag and the next say whether the template itself renders the tools and the earlier calls. Whatever it
+    /// doesn't render is written into the messages as text.
     pub(super) lists_tools: bool,
     pub(super) writes_calls: bool,
     /// The format's markers that are a single token, with their ids.
@@ -117,7 +120,7 @@ impl ToolStyle {
         self.markers.iter().map(|&(_, id)| id).collect()
     }
 
-    /// Returns the texts that begin a call among other text.
+    /// Returns the markers that can begin a call in the middle of other text.
     fn openers(&self) -> Vec<&'static str> {
         match self.format {
             CallFormat::Tagged => vec![TAG_OPEN],
@@ -129,8 +132,8 @@ impl ToolStyle {
         }
     }
 
-    /// Returns a grammar that accepts calls of `tools`, or the `answer`. An error says what about a tool this format
-    /// can't enforce.
+    /// Returns a grammar that accepts calls of `tools`, or the `answer`. An error names the part of a tool's schema
+    /// that this format can't enforce.
     pub fn grammar(&self, tools: &[Tool], is_parallel: bool, answer: Answer) -> Result<Source, String> {
         let mut rules = Rules::new(&self.markers, is_parallel);
         let openers = if matches!(answer, Answer::Text) { self.openers() } else { Vec::new() };

@@ -96,8 +96,12 @@ impl ToolStyle {
             }
             return messages.push(message);
         }
-        calls.iter_mut().filter(|_| self.needs_short_ids()).for_each(|call| shorten_id(call, "id"));
-        // Llama's template takes one call in a message, and shows no content beside it.
+        if self.needs_short_ids() {
+            for call in &mut calls {
+                shorten_id(call, "id");
+            }
+        }
+        // Llama's template allows only one call per message, and drops the content of such a message.
         if self.format == CallFormat::Bare {
             return messages.extend(
                 calls.into_iter().map(|call| json!({"role": "assistant", "content": "", "tool_calls": [call]})),

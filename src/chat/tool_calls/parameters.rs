@@ -1,13 +1,13 @@
-//! A tool's parameters one by one, for the formats that don't write their arguments as one JSON object.
+//! Splits a tool's schema into its parameters, for the formats that don't write the arguments as one JSON object.
 
 use serde_json::Value;
 
 use super::call::Tool;
 
-/// These say nothing about which values are valid.
+/// These schema keywords don't affect which values are valid.
 const ANNOTATIONS: [&str; 7] = ["title", "description", "default", "examples", "deprecated", "$comment", "$schema"];
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
-/// Each parameter that refers to a definition gets a copy of them all, and the copies may take this many bytes.
+/// Each parameter with a `$ref` gets a copy of all the definitions. This limits the total size of those parameters.
 const MAX_COPIED_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -16,7 +16,7 @@ pub(super) enum ValueKind {
     Text,
     /// One of a list of strings.
     Choice,
-    /// A string with other limits, which is enforced as JSON.
+    /// A string with further constraints, or a value that may be a string. It is enforced as JSON.
     Limited,
     Json,
 }
@@ -25,7 +25,7 @@ pub(super) struct Parameter<'a> {
     pub name: &'a str,
     pub is_required: bool,
     pub kind: ValueKind,
-    /// It has the definitions that it refers to.
+    /// The parameter's schema, with a copy of the tool's definitions if it has a `$ref`.
     pub schema: Value,
 }
 
@@ -39,7 +39,7 @@ pub(super) fn kind_of(schema: &Value) -> ValueKind {
         schema["type"] == "string"
             || schema["type"].as_array().is_some_and(|types| types.iter().any(|kind| kind == "string"))
     };
-    // A line break could end the value.
+    // A line break or a `<` in an unquoted choice could be mistaken for the end of the value.
     let is_line = |choice: &Value| choice.as_str().is_some_and(|text| !text.contains(['\n', '<']));
     let lists_lines =
         schema["enum"].as_array().is_some_and(|choices| !choices.is_empty() && choices.iter().all(is_line));
@@ -60,7 +60,8 @@ fn is_writable(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || "_-.$@".contains(letter))
 }
 
-/// Beside an enforced tool, another's calls are held only to the format.
+/// Returns the parameters of a tool that is not enforced. It needs a grammar only because another tool is enforced, so
+/// its calls must follow the format but not its schema.
 fn unenforced(tool: &Tool) -> Vec<Parameter<'_>> {
     let properties = tool.parameters["properties"].as_object().into_iter().flatten();
     let any_value = properties.filter(|(name, _)| is_writable(name)).map(|(name, schema)| {
@@ -70,7 +71,7 @@ fn unenforced(tool: &Tool) -> Vec<Parameter<'_>> {
     any_value.collect()
 }
 
-/// Returns the parameters, or says what about them can't be enforced one by one.
+/// Returns the tool's parameters. An error names the part of the schema that can't be enforced one parameter at a time.
 pub(super) fn of(tool: &Tool) -> Result<Vec<Parameter<'_>>, String> {
     if !tool.is_enforced {
         return Ok(unenforced(tool));
@@ -99,7 +100,11 @@ pub(super) fn of(tool: &Tool) -> Result<Vec<Parameter<'_>>, String> {
             return Err(refusal(format!("`{name}` must have an object for its schema")));
         }
         if schema.to_string().contains("\"$ref\":") {
-            DEFINITIONS.iter().filter(|&key| !whole[key].is_null()).for_each(|&key| schema[key] = whole[key].clone());
+            for key in DEFINITIONS {
+                if !whole[key].is_null() {
+                    schema[key] = whole[key].clone();
+                }
+            }
             let text = schema.to_string();
             copied_bytes += text.len();
             let is_definition = |target: &str| DEFINITIONS.iter().any(|key| target.starts_with(&format!("\"#/{key}/")));

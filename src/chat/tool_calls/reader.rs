@@ -1,15 +1,16 @@
-//! Finds calls in a reply's text as it grows. What isn't a call of a known tool is content.
+//! The streaming tool call parser. Any text that is not a call of a known tool is content.
 
 use super::call::{KnownTool, Tool, ToolCall};
 use super::cursor::{Cursor, Step, Stuck, TextEnd};
 use super::families::DIALECTS;
 use super::format::{CallFormat, ToolStyle};
 
-/// A stream sends a call whole until its arguments are this long. From then on it is a call, however it goes on.
+/// A stream holds a call back until it is complete or its arguments reach this length. From then on the text counts as
+/// a call even if it turns out to be malformed, because part of it has been sent.
 const STREAMED_BYTES: usize = 40;
 const FENCE: &str = "```";
 const MAX_LANGUAGE_BYTES: usize = 20;
-/// A code block that is introduced with one of these is an illustration.
+/// A code block is taken as an illustration, not as a call, if the line before it contains one of these phrases.
 const SIGNS_OF_TALK: [&str; 7] = ["example", "e.g.", "would", "could", "you can", "like this", "such as"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -20,7 +21,7 @@ pub enum Place {
     AfterCall,
 }
 
-/// The next stretch of a reply's text, and the calls that it holds.
+/// The next span of a reply's text, and the calls that it contains.
 pub struct Stretch {
     pub bytes: usize,
     /// The list is empty for content, and for the white space after the last call.
@@ -31,7 +32,7 @@ pub struct Stretch {
 
 pub enum Reading {
     Done(Stretch),
-    /// It takes more text to tell. These calls have begun for good.
+    /// More text is needed to decide. The list has the partial calls that are already long enough to stream.
     Waiting(Vec<ToolCall>),
 }
 
@@ -39,7 +40,7 @@ pub enum Reading {
 enum Form {
     Marked(CallFormat),
     Fenced,
-    /// Calls that end the text, in any format that has markers, or in plain JSON too.
+    /// Calls that run to the end of the text, in any format that has markers. With `takes_json`, plain JSON counts too.
     Final {
         takes_json: bool,
     },
@@ -54,7 +55,8 @@ pub struct CallReader {
     pub most_calls: usize,
 }
 
-/// Returns true if what follows `before` is inline code, or in a block that illustrates.
+/// Returns true if the text after `before` only describes a call: it is inline code, or in a code block that is an
+/// illustration.
 fn is_talk(before: &str, opens_block: bool) -> bool {
     let is_in_block = before.matches(FENCE).count() % 2 == 1;
     let introduction = match before.rsplit_once(FENCE) {
@@ -74,30 +76,26 @@ impl CallReader {
         Self { format: style.format, marker_ids: style.marker_ids(), tools, streams, most_calls }
     }
 
-    /// Returns true if calls are in messages of their own, whose headers are in no text.
+    /// Returns true if each call is a separate message whose header names the tool, as in Harmony.
     pub fn has_headers(&self) -> bool {
         matches!(self.format, CallFormat::Family(index) if DIALECTS[index].has_headers)
     }
 
-    /// Returns true if a token that is in no text may still be part of a call.
+    /// Returns true if this token may be part of a call even though it is left out of the reply's text.
     pub fn is_marker(&self, id: u32) -> bool {
         self.marker_ids.contains(&id) || self.has_headers()
     }
 
-    /// Reads the stretch of an answer that begins at the byte `from`.
+    /// Reads the next span of an answer, starting at the byte offset `from`.
     pub fn read(&self, text: &str, from: usize, place: Place, end: TextEnd) -> Reading {
         let siblings = CallFormat::marked().filter(|&format| format != self.format);
         let forms = [self.format].into_iter().chain(siblings).map(Form::Marked).chain([Form::Fenced]);
-        self.read_as(
-            forms.chain((place == Place::Start).then_some(Form::Final { takes_json: true })),
-            text,
-            from,
-            place,
-            end,
-        )
+        let final_form = (place == Place::Start).then_some(Form::Final { takes_json: true });
+        self.read_as(forms.chain(final_form), text, from, place, end)
     }
 
-    /// A model may call from within its reasoning, and never answer. Calls count only if they end the reasoning.
+    /// Reads the next span of reasoning. A model may call a tool from within its reasoning and never write an answer.
+    /// Such calls count only if they are at the very end of the reasoning.
     pub fn read_reasoning(&self, text: &str, from: usize, place: Place, end: TextEnd) -> Reading {
         let form = (end != TextEnd::Cut).then_some(Form::Final { takes_json: false });
         self.read_as(form.into_iter(), text, from, place, end)
@@ -163,8 +161,12 @@ impl CallReader {
                         break;
                     }
                 }
-                // Plain JSON with more text after it is being talked about.
-                if has_json && !cursor.is_at_end() { cursor.peek().and(Err(Stuck::Malformed)) } else { Ok(()) }
+                // Plain JSON that is followed by more text is an illustration, not a call.
+                if has_json && !cursor.is_at_end() {
+                    cursor.peek()?;
+                    return Err(Stuck::Malformed);
+                }
+                Ok(())
             }
             Form::Final { takes_json } => loop {
                 Self::any_call(cursor, takes_json)?;

@@ -1,4 +1,4 @@
-//! Builds the Lark grammar of a reply that is calls.
+//! Builds the Lark grammar for a reply that consists of tool calls.
 
 use serde_json::json;
 
@@ -11,7 +11,7 @@ const MAX_ENFORCED_CALLS: usize = 16;
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 const OPENER: &str = "opener";
 
-/// Each method returns an expression, and adds the rules that it names.
+/// A grammar under construction. Its methods return Lark expressions, and add the rules that those refer to.
 pub(super) struct Rules<'a> {
     /// The markers that are a single token, with their ids.
     markers: &'a [(&'static str, u32)],
@@ -40,7 +40,8 @@ impl<'a> Rules<'a> {
         "TEXT".to_owned()
     }
 
-    /// Makes the first of `openers` stand for any text and then any of them. Returns the text that has none of them.
+    /// Allows free text before a call. From then on, the marker for the first of `openers` matches any text followed by
+    /// any of the openers. Returns an expression for text that contains no opener, or `None` if `openers` is empty.
     pub fn allow_text_before(&mut self, openers: &[&'static str]) -> Option<String> {
         let first = *openers.first()?;
         let spelled = Vec::from_iter(openers.iter().copied().map(literal)).join(" | ");
@@ -60,7 +61,7 @@ impl<'a> Rules<'a> {
 
     /// Matches one call, or several if the request allows that.
     pub fn repeated(&self, call: &str, separator: &str) -> String {
-        // The text before an opener includes any separator.
+        // The free text that is allowed before an opener already covers the separator.
         let separator = if call.starts_with(OPENER) { "" } else { separator };
         if self.is_parallel {
             format!("{call} ({separator} {call}){{0,{}}}", MAX_ENFORCED_CALLS - 1)
@@ -113,7 +114,7 @@ impl<'a> Rules<'a> {
         )
     }
 
-    /// Matches one of the strings of a parameter that lists them.
+    /// Matches one of the strings in a parameter's `enum`.
     pub fn choice(parameter: &Parameter) -> String {
         let choices = parameter.schema["enum"].as_array().into_iter().flatten().filter_map(|choice| choice.as_str());
         format!("({})", choices.map(literal).collect::<Vec<_>>().join(" | "))
@@ -134,7 +135,8 @@ impl<'a> Rules<'a> {
         separator: &str,
         mut member: impl FnMut(&mut Self, &Parameter) -> String,
     ) -> String {
-        // Both match the parameters from some index on: before any was given, and after.
+        // The rules are built from the last parameter to the first. Both variables match the remaining parameters:
+        // `first` if none has been written yet, and `further` if one has, so that a separator is needed.
         let mut first = literal("");
         let mut further = literal("");
         for parameter in parameters.iter().rev() {

@@ -1,4 +1,4 @@
-//! Reads calls from texts that arrive in pieces.
+//! Tests of parsing tool calls from text that arrives in chunks.
 
 use super::call::KnownTool;
 use super::families::DIALECTS;
@@ -74,7 +74,7 @@ fn each_format_reads_alike_however_the_text_is_cut() {
     }
 }
 
-/// But for the last of each family, the texts are what its published template writes for these calls.
+/// Each text is what the family's published template writes for these calls, except for the last text of each family.
 #[test]
 fn each_familys_own_format_gives_json() {
     let both = r#"f{"a": "1\"\nt", "b": true, "l": [1, "x"], "n": 1.5, "o": {"k": "v"}, "z": null} g{} "#;

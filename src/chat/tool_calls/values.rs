@@ -1,4 +1,4 @@
-//! Reads a call's values as models write them, slips included, and writes them as JSON.
+//! Parses the values in a tool call, tolerating the mistakes that models commonly make, and writes them as JSON.
 
 use serde_json::Value;
 
@@ -12,11 +12,11 @@ pub enum Notation {
     /// JSON, whose white space is kept.
     Json,
     Python,
-    /// A string may also be raw text between two of this mark.
+    /// A string may also be raw text between two copies of this marker.
     Marked(&'static str),
 }
 
-/// Reads a whole text as JSON, or as a constant that Python spells otherwise.
+/// Parses a whole text as JSON, or as one of Python's `True`, `False` and `None`.
 pub fn scalar(text: &str) -> Option<Value> {
     match text {
         "True" | "False" => Some((text == "True").into()),
@@ -25,7 +25,7 @@ pub fn scalar(text: &str) -> Option<Value> {
     }
 }
 
-/// Returns the length of the escape that `text` begins with, or `None` if it is none of JSON's.
+/// Returns the length of the escape sequence that `text` begins with, or `None` if it is not a valid JSON escape.
 fn escape_bytes(text: &str) -> Step<Option<usize>> {
     for bytes in [2, 6, 12] {
         let Some(escape) = text.get(..bytes) else {
@@ -51,11 +51,14 @@ impl Cursor<'_> {
         self.write(&format!("{}: ", Value::from(key)));
     }
 
-    /// Returns the text that is sure to come before `end`, and whether `end` has come.
+    /// Returns the text before `end`, and whether `end` has arrived. If it hasn't, any suffix that could be the start
+    /// of `end` is left out.
     pub fn before(&self, end: &str) -> (&str, bool) {
-        let unsure =
-            || (1..end.len()).rev().find_map(|bytes| self.rest.strip_suffix(&end[..bytes])).unwrap_or(self.rest);
-        self.rest.split_once(end).map_or_else(|| (unsure(), false), |(text, _)| (text, true))
+        if let Some((text, _)) = self.rest.split_once(end) {
+            return (text, true);
+        }
+        let without_partial_end = (1..end.len()).rev().find_map(|bytes| self.rest.strip_suffix(&end[..bytes]));
+        (without_partial_end.unwrap_or(self.rest), false)
     }
 
     fn quoted(&mut self, quote: char) -> Step {
@@ -116,8 +119,8 @@ impl Cursor<'_> {
         }
     }
 
-    /// Reads items up to `end`, and writes them with `written_end`. A comma may be too many, or be missing at a line's
-    /// end. `end` may be missing before a closing tag.
+    /// Reads comma-separated items up to `end`, and writes them followed by `written_end`. It tolerates a trailing
+    /// comma, a missing comma at the end of a line, and a missing `end` before a closing tag.
     pub fn items(
         &mut self,
         [end, written_end]: [&str; 2],
@@ -134,9 +137,9 @@ impl Cursor<'_> {
             if !(is_over || is_first || has_comma || gap.contains('\n')) {
                 return Err(Stuck::Malformed);
             }
-            let is_json =
-                notation == Notation::Json && if is_over { has_end && !has_comma } else { is_first || has_comma };
-            self.write(if is_json {
+            let is_well_formed = if is_over { has_end && !has_comma } else { is_first || has_comma };
+            // Well-formed JSON keeps the model's own white space.
+            let punctuation = if notation == Notation::Json && is_well_formed {
                 gap
             } else if is_over {
                 written_end
@@ -144,7 +147,8 @@ impl Cursor<'_> {
                 ""
             } else {
                 ", "
-            });
+            };
+            self.write(punctuation);
             if is_over {
                 return Ok(());
             }
@@ -155,7 +159,10 @@ impl Cursor<'_> {
 
     fn member(&mut self, notation: Notation, depth: usize) -> Step {
         if !self.string(notation)? {
-            let key = Some(self.word()?).filter(|key| !key.is_empty()).ok_or(Stuck::Malformed)?;
+            let key = self.word()?;
+            if key.is_empty() {
+                return Err(Stuck::Malformed);
+            }
             self.write(&format!("\"{key}\""));
         }
         let before = self.rest;
@@ -213,7 +220,8 @@ impl Cursor<'_> {
                 }
                 "arguments" | "parameters" if !std::mem::replace(&mut has_arguments, true) => self.json_arguments()?,
                 "id" | "type" => drop(self.text()?),
-                // Any other key would be lost in a call. Also, in Llama's format any JSON answer begins as a call does.
+                // Treating this object as a call would lose the unknown key. Also, in Llama's format an ordinary JSON
+                // answer begins just like a call, and only its keys tell the two apart.
                 _ => return Err(Stuck::Malformed),
             }
             // The last brace may be missing.
@@ -228,8 +236,11 @@ impl Cursor<'_> {
                 return Err(Stuck::Malformed);
             }
         }
-        self.write(if has_arguments { "" } else { "{}" });
-        self.finish_call().map(|()| has_arguments)
+        if !has_arguments {
+            self.write("{}");
+        }
+        self.finish_call()?;
+        Ok(has_arguments)
     }
 
     /// Reads a JSON list of one or more such calls. Returns whether all had arguments.

@@ -1,4 +1,4 @@
-//! Tests of the whole server over a back end that panics, returns errors, corrupts its results or hangs.
+//! Tests of the whole server over a back end that panics, returns errors, goes wrong or hangs.
 
 #[allow(dead_code)]
 #[path = "../../../tests/server/support/tiny_model.rs"]

@@ -45,7 +45,7 @@ pub fn run(arguments: ServeArguments) -> Result<(), Error> {
         );
         return Err(cause.into());
     }
-    // The usual soft limit of 1,024 files is less than one full queue of connections.
+    // The usual soft limit of 1,024 open files is too low for even one tenant's full queue of connections.
     rlimit::increase_nofile_limit(1 << 20).ok();
     actix::System::new()
         .block_on(async { serve(&arguments, (backend, options), tenants, listeners, Signals::of_process()?).await })
@@ -94,11 +94,10 @@ async fn serve(
     let engine =
         EngineHandle::start(engine, &options, arguments.step_timeout, Arc::clone(&tenants), Arc::clone(&metrics));
     metrics.training.adapters.set(info.adapters.list().len() as f64);
-    let updates = arguments
-        .training
-        .update_root()?
-        .zip(updater)
-        .map(|(root, updater)| Updates::new(root, updater, engine.controls.clone(), Arc::clone(&metrics)));
+    let updates = match (arguments.training.update_root()?, updater) {
+        (Some(root), Some(updater)) => Some(Updates::new(root, updater, engine.controls.clone(), Arc::clone(&metrics))),
+        _ => None,
+    };
     let runtime = Arc::new(Runtime {
         engine,
         updates,
@@ -118,10 +117,10 @@ async fn serve(
     }
     let service = Arc::new(Service::new(info, model_name, arguments.replies.limits()));
     actix::spawn(lifecycle::forget_removed_tenants(removed_tenants, Arc::clone(&runtime), Arc::clone(&service)));
-    // Until now the log was written directly, so whoever waits for the greeting finds the start-up's lines.
+    // Logging is synchronous up to this point, so every startup line has been written when the greeting appears.
     log_queue::start();
     let server = server::serve(listeners, service, Arc::clone(&runtime))?;
-    // A closed standard output is no reason not to serve.
+    // The server runs even if standard output is closed.
     writeln!(std::io::stdout(), "{greeting}").ok();
     lifecycle::supervise(server, &runtime, arguments, signals).await
 }

@@ -1,4 +1,4 @@
-//! The flags that say where drafts come from.
+//! The flags for speculative decoding.
 
 use clap::{Args, ValueEnum};
 
@@ -9,9 +9,9 @@ use crate::tensor::Quantization;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Speculation {
-    /// Every drafter that the server has, as far as it pays
+    /// Use every available drafter, as far as it speeds up decoding
     Auto,
-    /// Only drafts that are looked up in earlier text
+    /// Use only n-gram lookup in earlier text
     Lookup,
     Off,
 }

@@ -1,4 +1,4 @@
-//! What a call format's file declares.
+//! The description of one model family's tool call format.
 
 use serde_json::Value;
 
@@ -8,13 +8,13 @@ use crate::chat::tool_calls::rules::Rules;
 
 /// Reads the calls that a text begins with.
 type Read = fn(&mut Cursor) -> Step;
-/// Returns the Lark expression of a reply that is calls.
+/// Returns the Lark expression for a reply that consists of tool calls.
 type Calls = fn(&mut Rules, &[Tool]) -> Result<String, String>;
 
 pub(in crate::chat::tool_calls) struct Dialect {
-    /// A chat template that has all of these uses the format.
+    /// A model uses this format if its chat template contains all of these strings.
     pub signs: &'static [&'static str],
-    /// The texts that may be single tokens.
+    /// The format's markers, each of which may be a single token in the model's vocabulary.
     pub markers: &'static [&'static str],
     /// A call may also begin with this text, in place of the first marker.
     pub other_opener: Option<&'static str>,
@@ -22,9 +22,9 @@ pub(in crate::chat::tool_calls) struct Dialect {
     pub calls: Calls,
     /// Writes earlier calls into a message, for a template that doesn't.
     pub write: Option<fn(&[Value]) -> String>,
-    /// A call's name is in the header of its message, which is in no text.
+    /// Whether the tool's name is in a message header, as in Harmony. Header tokens are not part of the reply's text.
     pub has_headers: bool,
-    /// In a grammar that also allows calls, an answer begins with these.
+    /// The markers that begin an ordinary answer, in a grammar that allows both answers and calls.
     pub answer_header: &'static [&'static str],
 }
 

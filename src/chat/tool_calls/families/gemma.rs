@@ -1,5 +1,5 @@
-//! Gemma 4 writes `<|tool_call>call:NAME{key:value,…}<tool_call|>`. Keys are bare, and a string is raw text between two
-//! marks.
+//! Gemma 4 writes `<|tool_call>call:NAME{key:value,…}<tool_call|>`. Keys have no quotes, and a string is raw text
+//! between two `<|"|>` markers.
 
 use super::dialect::Dialect;
 use crate::chat::tool_calls::call::Tool;
@@ -15,7 +15,7 @@ const QUOTE: &str = "<|\"|>";
 
 pub(super) const DIALECT: Dialect = Dialect::new(&[OPEN, CLOSE], &[OPEN, CLOSE, QUOTE], read, calls);
 
-/// JSON's strings are read too, since that is how a nested value is enforced.
+/// JSON strings are accepted too, because the grammar constrains nested values as JSON.
 fn read(cursor: &mut Cursor) -> Step {
     cursor.take(OPEN)?;
     cursor.take("call:")?;
@@ -30,7 +30,7 @@ fn read(cursor: &mut Cursor) -> Step {
 fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {
     let call = rules.any_of(tools, |rules, tool| {
         let mut parameters = parameters::of(tool)?;
-        // The template sorts them, so the model does too.
+        // The template sorts the parameters, so the model writes them in that order too.
         parameters.sort_by_key(|parameter| parameter.name.to_lowercase());
         let members = rules.members(&parameters, ",", |rules, parameter| {
             let quote = rules.marker(QUOTE);

@@ -36,7 +36,7 @@ fn read(cursor: &mut Cursor) -> Step {
     }
 }
 
-/// The grammar takes over after the token that opens the channel's name.
+/// The grammar applies from the token after `<|channel|>`, so it begins with the channel's name.
 fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {
     rules.any_of(tools, |rules, tool| {
         let header = format!("commentary {RECIPIENT}{} ", tool.name);

@@ -1,5 +1,5 @@
-//! OLMo 3 writes `<function_calls>NAME(key=value, …)</function_calls>`, with a line for each call. Its template writes the
-//! values as JSON, and the model also as Python.
+//! OLMo 3 writes `<function_calls>NAME(key=value, …)</function_calls>`, with one call on each line. Its template writes
+//! the values as JSON, but the model also writes Python literals.
 
 use super::dialect::Dialect;
 use crate::chat::tool_calls::call::Tool;

@@ -20,7 +20,8 @@ const VALUE_END: &str = "</parameter>";
 
 pub(super) const DIALECT: Dialect = Dialect::new(&[FUNCTION, PARAMETER, OPEN], &[OPEN, CLOSE], read, calls);
 
-/// Models sometimes leave out the outer tags. Llama's own writes JSON within the inner ones.
+/// Models sometimes omit the outer `<tool_call>` tags. Llama uses the same `<function=NAME>` tags with a JSON object
+/// inside, so that is accepted too.
 fn read(cursor: &mut Cursor) -> Step {
     let is_tagged = cursor.takes(OPEN)?;
     cursor.is_foreign |= !is_tagged;
