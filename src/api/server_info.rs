@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::service::Service;
 use crate::sampling::LogprobMode;
 
-/// Clients compare `version` with vLLM's releases to learn which fields they can use, so it begins with the release whose
-/// API we follow.
+/// The vLLM release whose API we follow. The reported `version` begins with it, because clients compare that version
+/// with vLLM's releases to learn which fields they can use.
 const VLLM_API: &str = "0.35.0";
 
 pub fn version() -> Value {

@@ -13,7 +13,7 @@ use crate::text::TokenBytes;
 
 /// The limits and defaults for requests, which the server's flags set.
 pub struct Limits {
-    /// The most alternatives for one token.
+    /// The most top logprobs that a request may ask for at each position.
     pub max_logprobs: usize,
     /// The most logprob entries in one reply.
     pub max_logprob_cells: usize,

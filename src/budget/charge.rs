@@ -110,8 +110,8 @@ impl Charge {
         Ok(())
     }
 
-    /// Asks for `bytes` more for a sequence, of which up to `headroom_bytes` may come from the headroom. Returns false if
-    /// the sequence must wait.
+    /// Asks for `bytes` more for a sequence, of which up to `headroom_bytes` may come from the headroom. Returns false
+    /// if the sequence must wait.
     pub fn grow_sequence(&mut self, bytes: usize, headroom_bytes: usize, margin: Margin) -> bool {
         assert!(self.purpose == Purpose::Sequences);
         let Some(from_headroom) = self.budget.0.memory.grow_sequence(bytes, headroom_bytes, margin) else {

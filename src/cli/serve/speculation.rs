@@ -31,7 +31,8 @@ pub struct SpeculationArguments {
     #[arg(long, env = "VERIROW_SPECULATION", default_value = "auto")]
     speculation: Speculation,
 
-    /// A DFlash, DSpark or EAGLE-3 drafter, a smaller model with the same tokenizer, or `self` for a 4-bit copy of the model [default: the model's MTP head, if it has one]
+    /// A DFlash, DSpark or EAGLE-3 drafter, a smaller model with the same tokenizer, or `self` for a 4-bit copy of the
+    /// model [default: the model's MTP head, if it has one]
     #[arg(long, env = "VERIROW_DRAFT_MODEL", value_name = "ID|PATH|self")]
     draft_model: Option<String>,
 

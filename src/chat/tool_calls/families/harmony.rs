@@ -1,5 +1,5 @@
-//! gpt-oss makes a call as a message whose header has `to=functions.NAME`, after the role or after the channel, and whose
-//! body is the arguments. It makes one call in a turn.
+//! In the Harmony format of gpt-oss, a call is a message whose body is the arguments. Its header has
+//! `to=functions.NAME`, after the role or after the channel. The model makes one call per turn.
 
 use super::dialect::Dialect;
 use crate::chat::tool_calls::call::Tool;

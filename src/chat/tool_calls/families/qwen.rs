@@ -1,5 +1,5 @@
-//! Qwen3.5 and Qwen3-Coder write `<tool_call>`, `<function=NAME>`, and each `<parameter=KEY>` with its value, on lines of
-//! their own. A string has no quotes, so only the tool's schema tells it from a number.
+//! Qwen3.5 and Qwen3-Coder write `<tool_call>`, `<function=NAME>`, and each `<parameter=KEY>` with its value, on
+//! separate lines. Strings have no quotes, so only the tool's schema distinguishes a string from a number.
 
 use serde_json::Value;
 
