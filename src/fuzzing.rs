@@ -20,7 +20,7 @@ pub fn request_parser(folder: &Path) -> impl Fn(&[u8]) + Send + Sync + use<> {
         return_sampling_mask: true,
         return_tokens_as_token_ids: false,
         force_include_usage: false,
-        route_form: None,
+        routed_experts_form: None,
         allow_control_tokens: false,
     };
     let service = Arc::new(Service::new(info, "tiny".to_owned(), limits));

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::format::{Context, Ending, Format, NoFields, Parsed};
+use super::choices::{ChoiceFormat, Context, Ending, NoFields, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Alternatives, Delivery, MAX_CHOICES, MaxTokens};
 use super::provenance::Provenance;
@@ -149,7 +149,7 @@ pub struct CompletionFormat {
     offsets: Vec<usize>,
 }
 
-impl Format for CompletionFormat {
+impl ChoiceFormat for CompletionFormat {
     const PATH: &'static str = "/v1/completions";
     const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
     type Request<'a> = CompletionRequest<'a>;

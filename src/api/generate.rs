@@ -5,8 +5,8 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::choices::{ChoiceFormat, Context, Ending, Parsed};
 use super::error::ApiError;
-use super::format::{Context, Ending, Format, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{Delivery, LogprobsMode, MaxTokens, WideAlternatives};
 use super::provenance::Provenance;
@@ -92,7 +92,7 @@ pub struct GenerateFormat {
     layout: Layout,
 }
 
-impl Format for GenerateFormat {
+impl ChoiceFormat for GenerateFormat {
     const PATH: &'static str = "/inference/v1/generate";
     const OBJECTS: [&'static str; 2] = ["generate", "generate.chunk"];
     type Request<'a> = GenerateRequest<'a>;

@@ -110,7 +110,7 @@ impl GenerationFields<'_> {
             None => {}
         }
         let shortest = prompts.iter().map(|prompt| prompt.tokens().len()).min().unwrap_or(0);
-        let has_routed_experts = service.limits.route_form.is_some();
+        let has_routed_experts = service.limits.routed_experts_form.is_some();
         let last_start = if has_routed_experts { shortest } else { usize::MAX };
         let routed_experts_start = self.routed_experts_prompt_start.map_or(Ok(0), |start| start.at_most(last_start))?;
         let request = Request {

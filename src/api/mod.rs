@@ -3,15 +3,14 @@
 
 mod body;
 mod chat;
+mod choices;
 mod completions;
 mod conversation;
 mod entries;
 mod error;
-mod format;
 #[cfg(fuzzing)]
 mod fuzzing;
 mod generate;
-mod generating;
 mod generation;
 pub mod messages;
 mod options;
@@ -23,6 +22,7 @@ mod replay;
 mod reply_writer;
 mod response_store;
 pub mod responses;
+mod routes;
 pub mod server_info;
 mod service;
 mod token_view;
@@ -33,15 +33,15 @@ mod usage;
 
 pub use body::{MAX_BODY_BYTES, parse_body, too_large};
 pub use chat::{ChatBatchFormat, ChatFormat};
+pub use choices::{ChoiceFormat, Envelope};
 pub use completions::CompletionFormat;
 pub use conversation::TokenCount;
 pub use error::{ApiError, ErrorBody, ErrorKind};
-pub use format::{Envelope, Format};
 #[cfg(fuzzing)]
 pub use fuzzing::parse_on_every_route;
 pub use generate::GenerateFormat;
-pub use generating::{GENERATING_ROUTES, INVOCATIONS, RequestReader};
 pub use reading::Field;
 pub use replay::{RecordedRequest, Replay};
 pub use reply_writer::{Accepted, Output, ReplyWriter, written};
+pub use routes::{GENERATING_ROUTES, INVOCATIONS, RequestReader};
 pub use service::{Limits, Service};

@@ -4,8 +4,8 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::choices::Context;
 use super::entries::Entry;
-use super::format::Context;
 use super::provenance::Provenance;
 use super::reply_writer::{Accepted, LARGE_DELTA_ITEMS, ReplyWriter};
 use super::token_view::{PromptFields, TokenView};

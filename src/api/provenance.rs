@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::format::Context;
+use super::choices::Context;
 use crate::engine::Delta;
 use crate::rollout::routes::WireRoutedExperts;
 
@@ -44,7 +44,7 @@ impl Provenance {
             end: tokens.end,
         });
         let routed_experts = || {
-            let form = service.limits.route_form?;
+            let form = service.limits.routed_experts_form?;
             let routing = service.info.routing.as_ref()?;
             let shape =
                 [delta.routed_experts.len() / routing.position_bytes(), routing.has_experts.len(), routing.per_row];

@@ -6,10 +6,10 @@ use crate::api::ErrorKind;
 use serde_json::Value;
 
 use super::error::{ApiError, shown};
-use super::generating::GENERATING_ROUTES;
 use super::parsing::Parsing;
 use super::reading::Field;
 use super::reply_writer::{Accepted, ReplyWriter, written};
+use super::routes::GENERATING_ROUTES;
 use super::service::Service;
 use crate::budget::Budget;
 use crate::engine::{Delta, ValidRequest, WeightVersion};

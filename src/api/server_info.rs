@@ -29,7 +29,7 @@ pub fn settings(Service { limits, model_name, info, .. }: &Service) -> Value {
             "max_logprobs": limits.max_logprobs,
             "logprobs_mode": mode,
             "return_sampling_mask": limits.return_sampling_mask && limits.logprobs_mode != Some(LogprobMode::Raw),
-            "enable_return_routed_experts": limits.route_form.is_some(),
+            "enable_return_routed_experts": limits.routed_experts_form.is_some(),
         },
         "lora_config": info.adapters.limits.map(|limits| json!({"max_lora_rank": limits.rank, "max_loras": limits.count})),
         "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1, "pipeline_parallel_size": 1},

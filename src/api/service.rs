@@ -24,7 +24,7 @@ pub struct Limits {
     /// Streams with `choices` report usage whatever their `stream_options` say.
     pub force_include_usage: bool,
     /// If this is set, every reply includes its routed experts in this form.
-    pub route_form: Option<RouteForm>,
+    pub routed_experts_form: Option<RouteForm>,
     /// Control tokens that are typed into a message become those tokens.
     pub allow_control_tokens: bool,
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
-use super::format::Context;
+use super::choices::Context;
 use super::options::{Delivery, LogprobCounts};
 use super::service::Service;
 use crate::engine::{Delta, PromptReport};

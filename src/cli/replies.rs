@@ -106,7 +106,7 @@ impl ReplyArguments {
             }),
             return_tokens_as_token_ids: self.return_tokens_as_token_ids,
             force_include_usage: self.enable_force_include_usage,
-            route_form: self.enable_return_routed_experts,
+            routed_experts_form: self.enable_return_routed_experts,
             allow_control_tokens: self.allow_control_tokens,
         }
     }

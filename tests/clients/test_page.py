@@ -191,7 +191,7 @@ def test_kept_drafts_are_marked_and_counted(page: Page, drafting_url: str) -> No
     visit(page, drafting_url, max_tokens=24, temperature=0)
     reply = send(page, "Repeat this: " + "one two three four five, " * 4)
     kept = reply.locator(".token.kept")
-    assert kept.count() == int(figure(reply, "Drafts kept").split()[0]) > 0
+    assert kept.count() == int(figure(reply, "Drafts accepted").split()[0]) > 0
     expect(kept.first).to_have_css("border-bottom-style", "none")
     page.get_by_role("switch").check()
     expect(kept.first).to_have_css("border-bottom-style", "solid")

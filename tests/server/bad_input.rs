@@ -50,7 +50,7 @@ fn each_mistake_is_named() {
         (json!({"tools": [{"type": "function"}]}), "`tools[0].function` is required."),
         (json!({"tools": [{"type": "custom"}]}), "`tools[0].type` is not supported"),
         (json!({"tools": [{"function": {"name": "a b"}}]}), "`tools[0].function.name` must be 1 to 128 letters"),
-        (json!({"tool_choice": "required"}), "`tool_choice` of \"required\" needs `tools`."),
+        (json!({"tool_choice": "required"}), "`tool_choice` demands a call, which needs `tools`."),
         (json!({"tool_choice": {"function": {"name": "f"}}}), "`tool_choice.function.name` must be the name of one of"),
     ];
     let completions = [
@@ -86,7 +86,11 @@ fn errors_outside_the_fields_have_the_same_shape() {
     let replies = [
         (server.post_text(CHAT, "{\"messages\":"), 400, "not valid JSON"),
         (server.post_text(CHAT, "[]"), 400, "`body` must be an object"),
-        (server.post_text(CHAT, r#"{"model": "other"}"#), 404, "\"other\" is not served here"),
+        (
+            server.post_text(CHAT, r#"{"model": "other", "messages": [{"role": "user", "content": "a"}]}"#),
+            404,
+            "\"other\" is not served here",
+        ),
         (server.post_text("/v1/embeddings", "{}"), 404, "POST /v1/chat/completions"),
         (server.get(CHAT), 405, "takes POST"),
     ];

@@ -54,7 +54,7 @@ fn a_bad_conversation_is_named() {
         (json!([]), "messages"),
         (good.clone(), "messages[0]"),
         (json!([good, []]), "messages[1]"),
-        (json!([good, [{"role": "nobody", "content": "a"}]]), "messages[1][0].role"),
+        (json!([good, [{"role": 5, "content": "a"}]]), "messages[1][0].role"),
         (json!([good, [{"role": "user", "content": "abc".repeat(64)}]]), "messages[1]"),
     ] {
         let (status, reply) = server.try_post(CHAT_BATCH, &json!({"messages": messages}));

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::reply::Choice;
 use super::{ChatFields, ChatFormat, MessageList};
-use crate::api::format::{Context, Format, NoFields, Parsed};
+use crate::api::choices::{ChoiceFormat, Context, NoFields, Parsed};
 use crate::api::options::MAX_CHOICES;
 use crate::api::reading::{Field, List, Result, request_type};
 use crate::api::token_view::PromptFields;
@@ -34,7 +34,7 @@ pub struct ChatBatchChoice {
 
 pub struct ChatBatchFormat(ChatFormat);
 
-impl Format for ChatBatchFormat {
+impl ChoiceFormat for ChatBatchFormat {
     const PATH: &'static str = "/v1/chat/completions/batch";
     const OBJECTS: [&'static str; 2] = ChatFormat::OBJECTS;
     const OPENS_CHOICES: bool = ChatFormat::OPENS_CHOICES;

@@ -10,8 +10,8 @@ pub(super) use messages::{MessageList, read_messages};
 use reply::Choice;
 pub(super) use tools::{ToolFields, ToolMode};
 
+use super::choices::{ChoiceFormat, Context, Parsed};
 use super::conversation::{ChatInput, ChatOptions, PendingMessages};
-use super::format::{Context, Format, Parsed};
 use super::reading::{Field, Result, request_type};
 use super::token_view::{PromptFields, TokenView};
 use crate::chat::{Ending, Messages, Role};
@@ -75,7 +75,7 @@ pub struct ChatFormat {
     echoes: Vec<String>,
 }
 
-impl Format for ChatFormat {
+impl ChoiceFormat for ChatFormat {
     const PATH: &'static str = "/v1/chat/completions";
     const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
     const OPENS_CHOICES: bool = true;

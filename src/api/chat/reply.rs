@@ -5,8 +5,8 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::api::choices::{Context, Ending};
 use crate::api::entries::Entry;
-use crate::api::format::{Context, Ending};
 use crate::api::provenance::Provenance;
 use crate::api::token_view::TokenView;
 use crate::chat::tool_calls::ToolCall;

@@ -13,8 +13,8 @@ pub use template::{Effort, TemplateFields, check_size, render};
 pub use tools::{FunctionName, check_tools, tool_definition, tool_for_template};
 
 use super::body::to_json;
+use super::choices::{Context, Parsed};
 use super::error::ApiError;
-use super::format::{Context, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
 use super::options::{AnswerSchema, Delivery, MaxTokens, Structure, TopLogprobs, check_agrees};
 use super::output_items::OutputItems;

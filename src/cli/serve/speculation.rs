@@ -11,7 +11,7 @@ use crate::tensor::Quantization;
 enum Speculation {
     /// Use every available drafter, as far as it speeds up decoding
     Auto,
-    /// Use only n-gram lookup in earlier text
+    /// Use only drafters without a model: n-gram lookup, a request's prediction and its grammar
     Lookup,
     Off,
 }

@@ -76,7 +76,7 @@ impl<B: Backend> CacheStore<B> {
         &mut self.target
     }
 
-    pub fn recall_score(&self, slot: usize, token: u32, spec: &LogprobSpec) -> Option<TokenLogprobs> {
+    pub fn cached_prompt_logprob(&self, slot: usize, token: u32, spec: &LogprobSpec) -> Option<TokenLogprobs> {
         self.prompt_logprobs.recall(slot, token, spec)
     }
 

@@ -36,6 +36,14 @@ impl<Target: DraftTarget> GuardedDrafter<Target> {
         tracing::warn!("the drafter `{}` failed{sequel}: {cause}", self.drafter.name());
         None
     }
+
+    /// Calls one of the drafter's methods that return nothing, under the same guard.
+    fn notify(&mut self, method: impl FnOnce(&mut dyn Drafter<Target>)) {
+        self.call(|drafter| {
+            method(drafter);
+            Ok(())
+        });
+    }
 }
 
 /// The draft that the target model will verify for one sequence.
@@ -158,19 +166,19 @@ impl<Target: DraftTarget> Speculator<Target> {
 
     pub fn read_hidden_states(&mut self, backend: &mut Target::Backend, tap: Tap, rows: &Target::Rows) {
         for guarded in &mut self.drafters {
-            guarded.drafter.read_hidden_states(backend, tap, rows);
+            guarded.notify(|drafter| drafter.read_hidden_states(backend, tap, rows));
         }
     }
 
     pub fn finish_target_pass(&mut self, target: &mut Target, batch: &Batch) {
         for guarded in &mut self.drafters {
-            guarded.drafter.finish_target_pass(target, batch);
+            guarded.notify(|drafter| drafter.finish_target_pass(target, batch));
         }
     }
 
     pub fn swap_weights(&mut self, weights: &mut dyn Any) {
         for guarded in &mut self.drafters {
-            guarded.drafter.swap_weights(weights);
+            guarded.notify(|drafter| drafter.swap_weights(weights));
         }
     }
 
@@ -182,19 +190,13 @@ impl<Target: DraftTarget> Speculator<Target> {
     pub fn forget(&mut self, id: SequenceId, reply: Option<(Owner, &[u32])>) {
         self.controller.forget(id);
         for guarded in &mut self.drafters {
-            guarded.call(|drafter| {
-                drafter.forget(id, reply);
-                Ok(())
-            });
+            guarded.notify(|drafter| drafter.forget(id, reply));
         }
     }
 
     pub fn forget_tenant(&mut self, tenant: TenantId) {
         for guarded in &mut self.drafters {
-            guarded.call(|drafter| {
-                drafter.forget_tenant(tenant);
-                Ok(())
-            });
+            guarded.notify(|drafter| drafter.forget_tenant(tenant));
         }
     }
 }
@@ -242,6 +244,11 @@ mod tests {
         }
 
         fn forget(&mut self, _: SequenceId, _: Option<(Owner, &[u32])>) {}
+
+        fn finish_target_pass(&mut self, passes: &mut usize, _: &Batch) {
+            *passes += 1;
+            panic!("an injected fault")
+        }
     }
 
     /// Runs ten steps, and returns the last step's draft and the number of passes made in all.
@@ -275,6 +282,16 @@ mod tests {
         };
         let errs: Script = |_| Err(BackendError::Rows(crate::sampling::RowError::NotFinite));
         assert_eq!([drafts_of(panics), drafts_of(errs)], [(vec![], MAX_FAILURES), (vec![], MAX_FAILURES)]);
+    }
+
+    #[test]
+    fn a_panic_after_the_targets_pass_stays_in_the_drafter() {
+        let mut speculator = Speculator::new(vec![Box::new(Scripted(|_| Ok(0)))], DraftSizing::Fixed(3), 10, false);
+        let mut passes = 0;
+        for _ in 0..10 {
+            speculator.finish_target_pass(&mut passes, &Batch::default());
+        }
+        assert_eq!(passes, MAX_FAILURES);
     }
 
     #[test]

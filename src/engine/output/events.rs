@@ -117,20 +117,34 @@ impl Delta {
     pub fn append(&mut self, later: Self) {
         if later.is_first {
             *self = later;
-        } else {
-            self.output_tokens.extend(later.output_tokens);
-            for call in later.calls {
-                match self.calls.iter_mut().rfind(|earlier| earlier.index == call.index) {
-                    Some(earlier) => earlier.arguments += &call.arguments,
-                    None => self.calls.push(call),
-                }
-            }
-            self.finish = later.finish;
-            self.usage = later.usage;
-            self.call_count = later.call_count;
-            self.version = later.version;
-            self.versions = later.versions;
-            self.routed_experts = later.routed_experts;
+            return;
         }
+        // Every field is named, so that the compiler asks how a new one is joined.
+        let Self {
+            choice: _,
+            is_first: _,
+            prompt: _,
+            output_tokens,
+            calls,
+            call_count,
+            finish,
+            usage,
+            version,
+            versions,
+            routed_experts,
+        } = later;
+        self.output_tokens.extend(output_tokens);
+        for call in calls {
+            match self.calls.iter_mut().rfind(|earlier| earlier.index == call.index) {
+                Some(earlier) => earlier.arguments += &call.arguments,
+                None => self.calls.push(call),
+            }
+        }
+        self.finish = finish;
+        self.usage = usage;
+        self.call_count = call_count;
+        self.version = version;
+        self.versions = versions;
+        self.routed_experts = routed_experts;
     }
 }

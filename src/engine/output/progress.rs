@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::events::{Channel, ChoiceUsage, Finish};
-use crate::engine::request::{output_token_bytes, record_bytes, route_bytes};
+use crate::engine::request::{output_token_bytes, record_bytes, routed_expert_bytes};
 use crate::engine::version::WeightVersion;
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
@@ -82,7 +82,7 @@ impl Progress {
         let output_tokens: usize =
             self.emitted.iter().map(|token| output_token_bytes(tokens.bytes(token.id).len())).sum();
         let records: usize = self.records().map(record_bytes).sum();
-        output_tokens + records + route_bytes(self.routed_experts.len())
+        output_tokens + records + routed_expert_bytes(self.routed_experts.len())
     }
 
     pub fn is_past_prompt(&self) -> bool {

@@ -8,7 +8,7 @@ use super::failure::Failure;
 use super::progress::Progress;
 use super::transcript::Transcript;
 use crate::chat::tool_calls::TextEnd;
-use crate::engine::request::{ValidRequest, output_token_bytes, record_bytes, route_bytes, text_bytes};
+use crate::engine::request::{ValidRequest, output_token_bytes, record_bytes, routed_expert_bytes, text_bytes};
 use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
@@ -137,7 +137,7 @@ impl ReplyBuilder {
             ..Delta::default()
         };
         if delta.finish.is_some() {
-            bytes += route_bytes(choice.routed_experts.len());
+            bytes += routed_expert_bytes(choice.routed_experts.len());
             delta.versions = std::mem::take(&mut choice.versions);
             delta.routed_experts = std::mem::take(&mut choice.routed_experts);
         }

@@ -34,7 +34,7 @@ pub fn record_bytes(record: &TokenLogprobs) -> usize {
 }
 
 /// Returns the memory of routed expert ids in a reply. It covers a vector that doubles, and its copy with a header.
-pub fn route_bytes(stored_bytes: usize) -> usize {
+pub fn routed_expert_bytes(stored_bytes: usize) -> usize {
     4 * stored_bytes
 }
 
@@ -60,7 +60,9 @@ impl ReplySizes {
         let echo = |prompt: &Prompt| if request.output_rules.echo { text_bytes(prompt.tokens(), tokens) } else { 0 };
         Self {
             support_tokens,
-            token_bytes: output_token_bytes(tokens.longest()) + record + route_bytes(routed_expert_bytes_per_position),
+            token_bytes: output_token_bytes(tokens.longest())
+                + record
+                + routed_expert_bytes(routed_expert_bytes_per_position),
             echo_bytes: request.prompts.iter().map(echo).collect(),
             routed_expert_bytes_per_position,
         }
@@ -111,7 +113,7 @@ impl ValidRequest {
     }
 
     fn prompt_routed_expert_bytes(&self, choice: usize) -> usize {
-        route_bytes(self.prompt_of(choice).len() * self.sizes().routed_expert_bytes_per_position)
+        routed_expert_bytes(self.prompt_of(choice).len() * self.sizes().routed_expert_bytes_per_position)
     }
 
     /// Returns the most memory that a choice adds to the reply before its first token.

@@ -7,7 +7,7 @@ mod valid;
 
 use std::sync::Arc;
 
-pub(super) use cost::{output_token_bytes, record_bytes, route_bytes, text_bytes};
+pub(super) use cost::{output_token_bytes, record_bytes, routed_expert_bytes, text_bytes};
 pub use outputs::{Outputs, PromptScores, SampledTokens};
 pub use prompt::Prompt;
 pub use valid::{InvalidRequest, ValidRequest};

@@ -61,7 +61,7 @@ impl<'a> Planner<'a> {
         scheduler.cache.begin_plan();
         if is_async {
             for key in scheduler.queues.values().flat_map(|queue| &queue.running) {
-                if scheduler.sequences[&key.id].is_under_way() {
+                if scheduler.sequences[&key.id].is_in_flight() {
                     scheduler.cache.expect(key.id);
                 }
             }

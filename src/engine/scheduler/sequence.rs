@@ -136,7 +136,7 @@ impl Sequence {
         assert!(self.reserve_known_tokens(cache), "the pages were counted");
     }
 
-    pub fn is_under_way(&self) -> bool {
+    pub fn is_in_flight(&self) -> bool {
         !self.in_flight_steps.is_empty()
     }
 
@@ -238,7 +238,7 @@ impl Sequence {
     }
 
     pub fn preempt(&mut self, cache: &mut Cache) {
-        assert!(!self.is_under_way());
+        assert!(!self.is_in_flight());
         cache.release(self.key.id);
         self.furthest = self.furthest.max(self.computed);
         self.computed = 0;

@@ -44,7 +44,7 @@ pub fn score_prompts<B: Backend>(
         for (record, position) in work.scoring.clone().enumerate() {
             let slot = cache_slot(&work.page_table.pages, position);
             let token = state.tokens[position + 1];
-            let known = runner.cache.recall_score(slot, token, spec);
+            let known = runner.cache.cached_prompt_logprob(slot, token, spec);
             if known.is_none() {
                 misses.push(Miss { slot, token, sequence, record });
             }

@@ -16,7 +16,8 @@ use crate::api::messages::{AnthropicError, CountRequest, MessageReply, MessagesR
 use crate::api::responses::{Response, ResponsesRequest};
 use crate::api::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
 use crate::api::{
-    ChatBatchFormat, ChatFormat, CompletionFormat, Envelope, ErrorBody, Format, GenerateFormat, INVOCATIONS, TokenCount,
+    ChatBatchFormat, ChatFormat, ChoiceFormat, CompletionFormat, Envelope, ErrorBody, GenerateFormat, INVOCATIONS,
+    TokenCount,
 };
 
 /// Requests and replies have separate schema generators, because a field that is always present in a reply may be
@@ -49,7 +50,7 @@ impl Schemas {
         json!({"post": operation})
     }
 
-    fn generating<F: Format>(&mut self, id: &str, summary: &str) -> Value {
+    fn generating<F: ChoiceFormat>(&mut self, id: &str, summary: &str) -> Value {
         self.streaming::<F::Request<'static>, Envelope<F::Header, F::Choice>>(id, summary)
     }
 

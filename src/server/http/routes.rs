@@ -1,4 +1,5 @@
-//! The route table, which maps each path to its handler.
+//! The route table, which maps each path to its handler. The routes that generate tokens come from
+//! [`GENERATING_ROUTES`], so a new wire format needs no entry here.
 
 use actix_web::http::{Method, header};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};

@@ -121,7 +121,7 @@ export class Reply {
       Perplexity: this.#scored && (perplexity < 1e6 ? perplexity.toFixed(2) : perplexity.toExponential(2)),
       "First token": this.firstTokenMs && `${Math.round(this.firstTokenMs)} ms`,
       Speed: this.tokensPerSecond && `${this.tokensPerSecond.toFixed(1)} tok/s`,
-      "Drafts kept": this.#draftsKept(),
+      "Drafts accepted": this.#draftsKept(),
       Seed: this.request?.body.seed,
     };
     this.#figures.replaceChildren(...descriptions(figures));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::block_pages::HiddenStatePages;
+use super::hidden_state_pages::HiddenStatePages;
 use super::picking::DraftPicker;
 use crate::backend::{self, Backend};
 use crate::engine::draft::drafter::DraftJob;

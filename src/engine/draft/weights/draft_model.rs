@@ -1,7 +1,7 @@
 //! Drafts with a smaller model that has the same tokenizer.
 
 use super::autoregressive::AutoregressivePasses;
-use super::mirrored_pages::DraftModelPages;
+use super::draft_model_pages::DraftModelPages;
 use super::recurrent_states::DraftStates;
 use crate::backend::{self, Backend};
 use crate::engine::adapter::RowAdapters;

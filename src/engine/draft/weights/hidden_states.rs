@@ -5,7 +5,7 @@ use std::any::Any;
 
 use super::autoregressive::AutoregressivePasses;
 use super::block::BlockPasses;
-use super::block_pages::HiddenStatePages;
+use super::hidden_state_pages::HiddenStatePages;
 use crate::backend::{self, Backend};
 use crate::engine::draft::drafter::{DraftJob, DraftRequest, Drafter, Owner};
 use crate::engine::ids::SequenceId;

@@ -3,14 +3,14 @@
 
 mod autoregressive;
 mod block;
-mod block_pages;
 mod draft_model;
+mod draft_model_pages;
+mod hidden_state_pages;
 mod hidden_states;
-mod mirrored_pages;
 mod picking;
 mod recurrent_states;
 mod self_draft;
-mod spare_pages;
+mod self_draft_pages;
 
 pub use draft_model::DraftModelDrafter;
 pub use hidden_states::HiddenStateDrafter;

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 
 use super::autoregressive::{AutoregressivePasses, is_first_pass};
-use super::spare_pages::SelfDraftPages;
+use super::self_draft_pages::SelfDraftPages;
 use crate::backend::{self, Backend};
 use crate::engine::adapter::RowAdapters;
 use crate::engine::draft::drafter::{DraftJob, DraftRequest, Drafter, Owner};

@@ -20,7 +20,7 @@ use crate::engine::{ChoiceUsage, Delta, Finish, OutputToken, ValidRequest, Weigh
 use crate::sampling::{LogprobSpec, Support, TokenLogprobs};
 use crate::streamed::StreamedList;
 
-pub trait Format: Sized + Send + 'static {
+pub trait ChoiceFormat: Sized + Send + 'static {
     const PATH: &'static str;
     /// The values of the `object` field, in a non-streamed reply and in a stream's chunk.
     const OBJECTS: [&'static str; 2];
@@ -160,7 +160,7 @@ pub struct Envelope<'a, H, C> {
     usage: Option<Usage>,
 }
 
-/// Writes the replies of a [`Format`]. A non-streamed reply is built from the same deltas as a stream, joined, so the
+/// Writes the replies of a [`ChoiceFormat`]. A non-streamed reply is built from the same deltas as a stream, joined, so the
 /// two can't differ.
 struct ChoiceWriter<F> {
     format: F,
@@ -171,7 +171,7 @@ struct ChoiceWriter<F> {
     unopened: usize,
 }
 
-pub fn accept<F: Format>(body: Field, service: Arc<Service>) -> Result<Accepted> {
+pub fn accept<F: ChoiceFormat>(body: Field, service: Arc<Service>) -> Result<Accepted> {
     let time = body.parsing.time;
     let request = body.clone().read()?;
     F::refuse_unread(&body)?;
@@ -191,7 +191,7 @@ pub fn accept<F: Format>(body: Field, service: Arc<Service>) -> Result<Accepted>
 
 const DONE: &[u8] = b"data: [DONE]\n\n";
 
-impl<F: Format> ReplyWriter for ChoiceWriter<F> {
+impl<F: ChoiceFormat> ReplyWriter for ChoiceWriter<F> {
     fn whole(&mut self, choices: Vec<Delta>, output: &mut Output) -> io::Result<()> {
         self.write(choices, true, output)
     }
@@ -228,7 +228,7 @@ impl<F: Format> ReplyWriter for ChoiceWriter<F> {
     }
 }
 
-impl<F: Format> ChoiceWriter<F> {
+impl<F: ChoiceFormat> ChoiceWriter<F> {
     fn write_chunk(&mut self, deltas: Vec<Delta>, with_usage: bool, output: &mut Output) -> io::Result<()> {
         output.write_all(b"data: ")?;
         self.write(deltas, with_usage, output)?;

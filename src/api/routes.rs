@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::format::{Format, accept};
+use super::choices::{ChoiceFormat, accept};
 use super::reading::{Field, Result};
 use super::reply_writer::Accepted;
 use super::service::Service;
