@@ -30,7 +30,8 @@ impl Kernel for RmsNorm<'_> {
             let mean = total(simd, squares) / row.len() as f64;
             let scale = (1.0 / (mean + f64::from(self.epsilon)).sqrt()) as f32;
             for (value, weight) in row.iter_mut().zip(self.weight) {
-                *value *= scale * weight;
+                let normalized = *value * scale;
+                *value = normalized * weight;
             }
         }
     }
