@@ -1,4 +1,4 @@
-//! Each tenant's latest responses, for `previous_response_id`.
+//! Each tenant's latest responses, for `previous_response_id` and `item_reference`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,11 +13,27 @@ use crate::engine::TenantId;
 
 const MAX_RESPONSES: usize = 4096;
 const ENTRY_BYTES: usize = 512;
+/// An item takes this much besides its JSON, with its id.
+const ITEM_BYTES: usize = 192;
+
+/// The conversation up to a response's end.
+pub struct StoredConversation {
+    /// The JSON of its [`Messages`](crate::chat::Messages).
+    pub messages: Box<str>,
+    /// The tools that its items loaded, as a JSON list.
+    pub loaded_tools: Box<str>,
+}
+
+pub struct StoredItem {
+    pub id: String,
+    pub json: Bytes,
+}
 
 pub struct StoredResponse {
     id: String,
-    /// The conversation up to the response's end, as the JSON of its [`Messages`](crate::chat::Messages).
-    pub conversation: Box<str>,
+    pub conversation: StoredConversation,
+    /// The output items are also kept one by one, so that a reference to one costs no more than that item's size.
+    items: Vec<StoredItem>,
     pub json: Bytes,
     bytes: usize,
     _charge: Charge,
@@ -38,8 +54,17 @@ fn not_found(id: &str) -> ApiError {
 impl ResponseStore {
     /// Stores a response, evicting the tenant's oldest ones to make room. Returns false if the response is larger than
     /// the tenant's whole store.
-    pub(super) fn insert(&self, budget: &Budget, id: String, conversation: Box<str>, json: Bytes) -> bool {
-        let bytes = ENTRY_BYTES + conversation.len() + json.len();
+    pub(super) fn insert(
+        &self,
+        budget: &Budget,
+        id: String,
+        conversation: StoredConversation,
+        items: Vec<StoredItem>,
+        json: Bytes,
+    ) -> bool {
+        let conversation_bytes = conversation.messages.len() + conversation.loaded_tools.len();
+        let item_bytes: usize = items.iter().map(|item| ITEM_BYTES + item.json.len()).sum();
+        let bytes = ENTRY_BYTES + conversation_bytes + item_bytes + json.len();
         let limit = budget.response_store_limit();
         if bytes > limit {
             return false;
@@ -52,7 +77,7 @@ impl ResponseStore {
         let mut charge = budget.of_same_tenant().empty_charge(Purpose::Work);
         // The store has its own limit, so the charge is forced. A temporary shortage must not lose the response.
         charge.force_to(bytes);
-        latest.push_back(Arc::new(StoredResponse { id, conversation, json, bytes, _charge: charge }));
+        latest.push_back(Arc::new(StoredResponse { id, conversation, items, json, bytes, _charge: charge }));
         true
     }
 
@@ -65,6 +90,21 @@ impl ResponseStore {
             .get(&tenant)
             .and_then(|latest| latest.iter().rfind(|stored| stored.id == id).cloned())
             .ok_or_else(|| not_found(id))
+    }
+
+    /// Returns the JSON of the output item `id`, which is looked for in the response `response_id`.
+    pub(super) fn item(&self, tenant: TenantId, response_id: &str, id: &str) -> Result<Bytes, ApiError> {
+        if let Ok(stored) = self.get(tenant, response_id)
+            && let Some(item) = stored.items.iter().find(|item| item.id == id)
+        {
+            return Ok(item.json.clone());
+        }
+        let message = format!(
+            "There is no stored item {}. Only the output items of a tenant's latest responses are kept, until the \
+             server stops. Send the item itself.",
+            shown(&id.into())
+        );
+        Err(ApiError::new(ErrorKind::NotFound, message).with_code("item_not_found"))
     }
 
     pub fn remove(&self, tenant: TenantId, id: &str) -> Result<(), ApiError> {

@@ -71,12 +71,17 @@ pub fn join_response(events: &[Value]) -> Value {
             extend(&mut text, &event["delta"]);
             extend(&mut logprobs, &event["logprobs"]);
         }
+        // A tool search has no deltas.
+        if item["type"] == "tool_search_call" {
+            continue;
+        }
+        let call_key = if item["type"] == "custom_tool_call" { "input" } else { "arguments" };
         match item.pointer_mut("/content/0") {
             Some(part) => {
                 *member(part, "text") = text;
                 *member(part, "logprobs") = logprobs;
             }
-            None => *member(item, "arguments") = text,
+            None => *member(item, call_key) = text,
         }
     }
     response

@@ -107,18 +107,17 @@ impl Message {
     /// Converts the message into the JSON that templates take. The order of its keys must not change, because it shows
     /// in the prompt if a template prints the whole message.
     fn into_json(self) -> Value {
-        let text = self.text();
+        // Some templates tell a call without any text by its null content.
+        let content =
+            if self.content.is_empty() && !self.tool_calls.is_empty() { Value::Null } else { self.text().into() };
         let mut json = self.members;
         json.insert("role".to_owned(), self.role.name().into());
         if let Some(id) = self.tool_call_id {
             json.insert("tool_call_id".to_owned(), id.into());
         }
-        json.insert("content".to_owned(), text.into());
+        json.insert("content".to_owned(), content);
         if self.reasoning.is_some() && !REASONING_KEYS.iter().any(|key| json.contains_key(*key)) {
             json.insert("reasoning_content".to_owned(), Value::Null);
-        }
-        if !self.tool_calls.is_empty() {
-            json.insert("tool_calls".to_owned(), self.tool_calls.into_iter().map(EarlierCall::into_json).collect());
         }
         if let Some(reasoning) = self.reasoning.map(Value::from) {
             if !json.contains_key("thinking") {
@@ -126,6 +125,9 @@ impl Message {
             }
             json.entry("reasoning").or_insert_with(|| reasoning.clone());
             json.insert("reasoning_content".to_owned(), reasoning);
+        }
+        if !self.tool_calls.is_empty() {
+            json.insert("tool_calls".to_owned(), self.tool_calls.into_iter().map(EarlierCall::into_json).collect());
         }
         json.into()
     }
@@ -141,7 +143,7 @@ impl Messages {
     /// Returns the last message if it is the assistant's, and otherwise appends an empty assistant message.
     fn assistant_message(&mut self) -> &mut Message {
         if self.0.last().is_none_or(|last| last.role != Role::Assistant) {
-            self.0.push(Message::new(Role::Assistant, String::new()));
+            self.0.push(Message { content: Vec::new(), ..Message::new(Role::Assistant, String::new()) });
         }
         self.0.last_mut().expect("it was just added")
     }
@@ -150,6 +152,7 @@ impl Messages {
         let content = &mut self.assistant_message().content;
         match content.last_mut() {
             Some(Part::Text(earlier)) => earlier.push_str(text),
+            None if text.is_empty() => {}
             None => content.push(Part::Text(text.to_owned())),
         }
     }
@@ -184,6 +187,8 @@ pub struct Conversation {
     pub messages: Messages,
     pub tools: Arc<Tools>,
     pub ending: Ending,
+    /// The reasoning effort that the request asks for, which the template may not know.
+    pub effort: Option<String>,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
 }

@@ -1,6 +1,10 @@
 //! Conversations, and how a model's chat template turns one into a prompt.
 
+mod abilities;
+mod completeness;
 mod conversation;
+mod effort;
+mod fitting;
 mod jinja;
 mod model;
 mod template;
@@ -9,6 +13,7 @@ pub mod tool_calls;
 mod tools;
 
 pub use conversation::{Conversation, EarlierCall, Ending, Message, Messages, Part, REASONING_KEYS, Role};
+pub use fitting::INVALID_JSON;
 pub use model::ChatModel;
 pub use template::{ChatTemplate, TemplateOptions};
 pub use template_input::TemplateInput;

@@ -27,8 +27,8 @@ pub enum ChatError {
     FinalMessageDropped,
     #[error(transparent)]
     TooManyMarks(#[from] TooManyMarks),
-    #[error("the template leaves out messages with the role `{0}`")]
-    RoleDropped(String),
+    #[error("the template leaves out {0}")]
+    LeftOut(String),
     #[error("this model has no chat template")]
     NoTemplate,
 }

@@ -34,6 +34,8 @@ pub enum ToolsError {
     /// The answer has a grammar other than a JSON schema.
     GrammarBesideTools,
     Unenforceable(String),
+    /// The model's template has a format of calls that we can't read.
+    UnreadableFormat,
 }
 
 #[derive(Default)]
@@ -82,16 +84,19 @@ impl Tools {
     }
 
     /// Returns the reader of the reply's calls, or `None` if it may make none. Call [`Self::grammar`] first.
-    pub fn reader(&self, style: &ToolStyle, streams: bool) -> Option<CallReader> {
-        (!self.callable.is_empty()).then(|| CallReader::new(style, &self.callable, self.is_parallel, streams))
+    pub fn reader(&self, style: Option<&ToolStyle>) -> Option<CallReader> {
+        style
+            .filter(|_| !self.callable.is_empty())
+            .map(|style| CallReader::new(style, &self.callable, self.is_parallel))
     }
 
     /// Returns the grammar for the whole reply, including tool calls. `answer` is the grammar that the request gave for
     /// the reply's text. This also marks the tools whose schemas the grammar enforces.
-    pub fn grammar(&mut self, style: &ToolStyle, answer: Option<Source>) -> Result<Option<Source>, ToolsError> {
+    pub fn grammar(&mut self, style: Option<&ToolStyle>, answer: Option<Source>) -> Result<Option<Source>, ToolsError> {
         if self.callable.is_empty() {
             return Ok(answer);
         }
+        let style = style.ok_or(ToolsError::UnreadableFormat)?;
         let answer = match answer {
             _ if self.must_call => Answer::None,
             Some(Source::Json(json)) => Answer::Json(json),

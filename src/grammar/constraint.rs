@@ -3,25 +3,11 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use llguidance::{Matcher, TokenParser};
 use parking_lot::Mutex;
 
-use super::distinct::{DistinctItems, is_structural};
-use super::size::GrowthMeter;
+use super::distinct::TokenClasses;
+use super::matcher::{GrammarError, Matcher};
 use crate::text::{ClosingMatch, Next, Part, Thinking, TokenBytes};
-
-/// Text that a grammar forces is limited in length, because it is retokenized after each token, during the engine step.
-pub(super) const MAX_FORCED_BYTES: usize = 4096;
-
-/// Says why a sequence can't go on through its grammar.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum GrammarError {
-    #[error("it leaves no choice for more than {MAX_FORCED_BYTES} bytes in a row")]
-    ForcedTextTooLong,
-    /// The matcher gave up, usually at one of its limits.
-    #[error("{0}")]
-    Matcher(String),
-}
 
 /// The token tables that all grammars of one model share.
 pub(super) struct Alphabet {
@@ -29,7 +15,7 @@ pub(super) struct Alphabet {
     pub end_ids: Vec<u32>,
     pub blank_ids: Vec<u32>,
     pub overrunning_ids: OnceLock<[Vec<u32>; ClosingMatch::LENGTH]>,
-    pub structural_ids: OnceLock<Vec<u32>>,
+    pub classes: TokenClasses,
 }
 
 impl Alphabet {
@@ -42,31 +28,14 @@ impl Alphabet {
         };
         &self.overrunning_ids.get_or_init(|| std::array::from_fn(after))[found.0]
     }
-
-    /// Masks out the tokens that would repeat an array item. If that would leave no token, the mask is left unchanged,
-    /// because the array only looks like one with `uniqueItems`.
-    fn forbid_repetitions(&self, distinct: &DistinctItems, mask: &mut [u32]) {
-        let bytes = |id: u32| self.tokens.bytes(id);
-        let structural = self
-            .structural_ids
-            .get_or_init(|| (0..self.tokens.vocabulary() as u32).filter(|&id| is_structural(bytes(id))).collect());
-        let allowed = structural.iter().filter(|&&id| mask[id as usize / 32] >> (id % 32) & 1 == 1);
-        let repeating = Vec::from_iter(allowed.filter(|&&id| !distinct.allows(bytes(id))));
-        if repeating.len() < mask.iter().map(|word| word.count_ones() as usize).sum::<usize>() {
-            for &id in repeating {
-                mask[id as usize / 32] &= !(1 << (id % 32));
-            }
-        }
-    }
 }
 
 /// A guard for memory that was charged to a budget. Dropping it releases the charge.
 pub type Charged = Box<dyn Send + Sync>;
 
 pub(super) struct Compiled {
-    /// A parser at the start of the grammar. Its lexer already has the states that the first mask needs.
-    pub fresh: Mutex<TokenParser>,
-    pub distinct: Option<DistinctItems>,
+    /// A matcher at the start of the grammar. Its lexer already has the states that the first mask needs.
+    pub fresh: Mutex<Matcher>,
     pub bytes: usize,
     pub copy_bytes: usize,
     pub _charge: Charged,
@@ -87,73 +56,44 @@ impl Grammar {
     }
 
     pub fn start(&self, thinking: Thinking) -> Constraint {
-        let parser = self.compiled.fresh.lock().deep_clone();
-        let growth = GrowthMeter::new(&parser.parser);
-        let matcher = OwnMatcher(Matcher::new(Ok(parser)));
-        let alphabet = Arc::clone(&self.alphabet);
-        let distinct = self.compiled.distinct.clone();
-        let mut constraint = Constraint { matcher, distinct, thinking, alphabet, forced: Ok(Vec::new()), growth };
+        let matcher = self.compiled.fresh.lock().clone();
+        let mut constraint = Constraint { matcher, thinking, alphabet: Arc::clone(&self.alphabet), forced: Vec::new() };
         constraint.find_forced();
         constraint
-    }
-}
-
-/// A matcher whose clones each have their own lexer. A shared lexer would need a lock between threads, and draft tokens
-/// that exceeded its limits would fail the sequence too.
-struct OwnMatcher(Matcher);
-
-impl Clone for OwnMatcher {
-    fn clone(&self) -> Self {
-        Self(self.0.deep_clone())
     }
 }
 
 /// One sequence's state in a grammar. The grammar applies to the answer, so a thinking model may reason freely first.
 #[derive(Clone)]
 pub struct Constraint {
-    matcher: OwnMatcher,
-    distinct: Option<DistinctItems>,
+    matcher: Matcher,
     thinking: Thinking,
     alphabet: Arc<Alphabet>,
-    forced: Result<Vec<u32>, GrammarError>,
-    growth: GrowthMeter,
-}
-
-/// Shortens an llguidance error to one line, without its backtrace or the mark for the parser state that it left out.
-pub(super) fn short_cause(error: impl ToString) -> String {
-    let text = error.to_string().replace("<non-verbose/>", "");
-    let words: Vec<_> = text.split("Stack backtrace").next().unwrap_or_default().split_whitespace().collect();
-    words.join(" ").chars().take(400).collect()
-}
-
-pub(super) fn check_forced_text(matcher: &mut Matcher) -> Result<(), GrammarError> {
-    let is_short = matcher.is_stopped() || matcher.compute_ff_bytes().len() <= MAX_FORCED_BYTES;
-    if is_short { Ok(()) } else { Err(GrammarError::ForcedTextTooLong) }
+    forced: Vec<u32>,
 }
 
 impl Constraint {
     pub fn forced_tokens(&self) -> &[u32] {
-        self.forced.as_deref().unwrap_or_default()
+        &self.forced
     }
 
     /// Returns the memory that this state has gained since the last call.
     pub fn take_growth(&mut self) -> usize {
-        self.growth.take()
+        self.matcher.take_growth()
     }
 
     fn find_forced(&mut self) {
-        let is_inside = self.thinking.next() == Next::Answer && !self.matcher.0.is_stopped();
-        self.forced = if is_inside {
-            check_forced_text(&mut self.matcher.0).map(|()| self.matcher.0.compute_ff_tokens())
-        } else {
-            Ok(Vec::new())
-        };
+        self.forced = if self.thinking.next() == Next::Answer { self.matcher.forced_tokens() } else { Vec::new() };
+    }
+
+    /// Returns true if the answer so far is a whole match of the grammar, so that the reply may end.
+    pub fn is_complete(&mut self) -> bool {
+        !matches!(self.thinking.next(), Next::Reasoning | Next::OneOf(_)) && self.matcher.is_complete()
     }
 
     /// Sets a bit for each token that may come next.
     pub fn write_mask(&mut self, mask: &mut Vec<u32>) -> Result<(), GrammarError> {
-        self.forced.as_ref().map_err(GrammarError::clone)?;
-        let Alphabet { tokens, end_ids, blank_ids, .. } = &*self.alphabet;
+        let Alphabet { tokens, end_ids, blank_ids, classes, .. } = &*self.alphabet;
         let words = tokens.vocabulary().div_ceil(32);
         let next = self.thinking.next();
         match next {
@@ -167,14 +107,7 @@ impl Constraint {
                 }
             }
             Next::OneOf(_) => mask.resize(words, 0),
-            _ => {
-                let allowed =
-                    self.matcher.0.compute_mask_or_eos().map_err(|error| GrammarError::Matcher(short_cause(error)))?;
-                mask.extend(&allowed.as_slice()[..words]);
-                if let Some(distinct) = &self.distinct {
-                    self.alphabet.forbid_repetitions(distinct, mask);
-                }
-            }
+            _ => self.matcher.write_mask(classes, words, mask)?,
         }
         let besides = match &next {
             Next::OneOf(ids) => &ids[..],
@@ -191,14 +124,8 @@ impl Constraint {
     /// Moves past `token`. An error stays in the matcher, and is returned when the next mask is written.
     pub fn advance(&mut self, token: u32) {
         let part = self.thinking.place(token, false, &self.alphabet.tokens).part;
-        if part == Part::Answer && !self.matcher.0.is_stopped() {
-            if let Ok(stats) = self.matcher.0.last_step_stats() {
-                self.growth.add_token(self.alphabet.tokens.bytes(token).len(), stats);
-            }
-            self.matcher.0.consume_token(token).ok();
-            if let Some(distinct) = &mut self.distinct {
-                distinct.push(self.alphabet.tokens.bytes(token));
-            }
+        if part == Part::Answer {
+            self.matcher.advance(token);
         }
         self.find_forced();
     }

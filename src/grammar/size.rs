@@ -1,14 +1,10 @@
 //! Estimates llguidance's memory use. It reports only its lexer's tables, so we derive the rest from counts.
 
-use std::sync::Arc;
-
 use llguidance::earley::{Parser, ParserStats};
 
 /// The lexer's reported size is multiplied by this, because it omits the spare capacity of tables that grow by
 /// doubling.
 const LEXER_SLACK: usize = 3;
-/// The most memory that narrowing a schema can take, given its limits on rules, patterns and text.
-pub const NARROWING_BYTES: usize = 64 << 20;
 const ITEM_BYTES: usize = 32;
 const ROW_BYTES: usize = 256;
 
@@ -34,15 +30,13 @@ pub fn compiled_bytes(parser: &Parser, source_bytes: usize) -> usize {
 /// Tracks how a sequence's matcher grows: masks add lexer states, and each consumed byte adds parser items.
 #[derive(Clone)]
 pub struct GrowthMeter {
-    /// A clone of the parser that shares the matcher's lexer. We need it because the matcher doesn't expose its lexer.
-    parser: Arc<parking_lot::Mutex<Parser>>,
     reported_lexer_bytes: usize,
     unreported_bytes: usize,
 }
 
 impl GrowthMeter {
     pub fn new(parser: &Parser) -> Self {
-        Self { parser: Arc::new(parser.clone().into()), reported_lexer_bytes: lexer_bytes(parser), unreported_bytes: 0 }
+        Self { reported_lexer_bytes: lexer_bytes(parser), unreported_bytes: 0 }
     }
 
     /// Estimates a token's parser rows from `mask`, the statistics of computing the mask that allowed the token.
@@ -52,8 +46,8 @@ impl GrowthMeter {
 
     /// Returns the growth since the last call. It is doubled, because draft tokens are checked on a copy of the
     /// matcher.
-    pub fn take(&mut self) -> usize {
-        let lexer_growth = lexer_bytes(&self.parser.lock()).saturating_sub(self.reported_lexer_bytes);
+    pub fn take(&mut self, parser: &Parser) -> usize {
+        let lexer_growth = lexer_bytes(parser).saturating_sub(self.reported_lexer_bytes);
         self.reported_lexer_bytes += lexer_growth;
         2 * (lexer_growth + std::mem::take(&mut self.unreported_bytes))
     }

@@ -101,6 +101,11 @@ impl RowSampler {
         self.params.ending_ids.contains(&token)
     }
 
+    /// Returns true if the reply has a grammar, and is not yet a whole match of it.
+    pub(super) fn is_inside_grammar(&mut self) -> bool {
+        self.constraint.as_mut().is_some_and(|constraint| !constraint.is_complete())
+    }
+
     pub fn params(&self) -> &Arc<SamplingParams> {
         &self.params
     }
@@ -139,8 +144,11 @@ impl RowSampler {
         let params = &*self.params;
         let RowEdits { mask, edits } = out;
         mask.clear();
+        let mut may_end = self.generated >= params.min_tokens;
         if let Some(constraint) = &mut self.constraint {
             constraint.write_mask(mask)?;
+            // The ending ids are held back in the middle of a grammar too, but never if it allows nothing else.
+            may_end = (may_end && constraint.is_complete()) || allows_only(mask, &params.ending_ids);
         }
         let demand = self.thinking_budget.as_ref().and_then(ThinkingBudget::demand);
         let only = if let Some(BudgetDemand::Only(id)) = demand { Some(vec![id]) } else { None };
@@ -164,7 +172,7 @@ impl RowSampler {
         if let Some(BudgetDemand::AnyBut(id)) = demand {
             edits.push(Edit::ban(id));
         }
-        if self.generated < params.min_tokens {
+        if !may_end {
             edits.extend(params.ending_ids.iter().map(|&id| Edit::ban(id)));
         }
         let may_repeat = !edits.is_empty();
@@ -185,4 +193,12 @@ impl RowSampler {
         }
         Ok(())
     }
+}
+
+/// Returns true if every token that `mask` allows is one of `ids`.
+fn allows_only(mask: &[u32], ids: &[u32]) -> bool {
+    let is_listed = |(index, &word): (usize, &u32)| {
+        word == 0 || (0..32).all(|bit| word >> bit & 1 == 0 || ids.contains(&(32 * index as u32 + bit)))
+    };
+    mask.iter().enumerate().all(is_listed)
 }

@@ -19,6 +19,8 @@ pub struct VerifyResult {
     /// The accepted drafts, followed by either the token that replaces the first rejected draft or the bonus token.
     pub tokens: Vec<u32>,
     pub accepted_drafts: usize,
+    /// The indices in `tokens` of the stop ids that an unfinished grammar demanded. They don't end the reply.
+    pub held_stops: Vec<usize>,
     /// The last pick's [`Pick::lead`].
     pub lead: f32,
     /// The error that kept the row after `tokens` from giving a token. It is ignored if the reply ends before that row.
@@ -57,6 +59,9 @@ impl Verification<'_> {
                     break;
                 }
             };
+            if self.sampler.is_end_token(token) && self.sampler.is_inside_grammar() {
+                verify_result.held_stops.push(verify_result.tokens.len());
+            }
             self.sampler.advance(token);
             verify_result.tokens.push(token);
             verify_result.lead = lead;

@@ -232,7 +232,10 @@ def like_llama2(model_type: str, **settings: object) -> Folder:
 
 CUTTING = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
 PADDING = {"strategy": {"Fixed": 99}, "direction": "Left", "pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>"}
-NAMING_TEMPLATE = "{{ bos_token }}{{ messages[0].content }}{{ image_token }}{{ pad_token }}{{ eos_token }}"
+NAMING_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.content }}{% endfor %}"
+    "{{ image_token }}{{ pad_token }}{{ eos_token }}"
+)
 NAMING = {TEMPLATE: NAMING_TEMPLATE}
 TEXTS = ["a cat <new> sat<other>on the<new>", " the  cat </s> a <|eot|>  the hat", "the Cat<NEW> ate  12, a cafe\u0301"]
 

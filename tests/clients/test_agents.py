@@ -26,7 +26,11 @@ CALLING = [
 ]
 ANSWERING = ["<told>", "It is", " sunny."]
 # The model answers only if its reasoning, its call and the call's result all came back.
-TEMPLATE = """{# tools tool_calls <tool_call> #}{% set turn = messages[-2] if messages | length > 1 else {} %}
+TEMPLATE = """{{ tools | tojson }}{% for message in messages %}{{ message.content or '' }}
+{% for call in message.tool_calls or [] %}<tool_call>
+{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}
+</tool_call>{% endfor %}{% endfor %}
+{% set turn = messages[-2] if messages | length > 1 else {} %}
 {{ '<told>' if messages[-1].content == 'Sunny in Paris' and 'it up' in turn.reasoning_content
    and turn.tool_calls[0].id == messages[-1].tool_call_id and turn.tool_calls[0].function.arguments.city == 'Paris'
    else '<ask>' }}"""
@@ -58,7 +62,7 @@ def scripted(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
     sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], WIDTH)
     config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 5, "eos_token_id": END_ID} | sizes
     added = {id: {"content": text, "special": False, "normalized": False} for text, id in ids.items()}
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 512}))
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2048}))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"added_tokens_decoder": added, "chat_template": TEMPLATE})
     )
@@ -103,8 +107,10 @@ def test_a_response_streams_its_call_and_is_continued_by_its_id() -> None:
     client.responses.delete(first.id)
     with pytest.raises(openai.NotFoundError):
         client.responses.create(**request, input=result, previous_response_id=first.id)
+    hosted = {"model": "scripted", "input": "a", "tools": [{"type": "web_search"}]}
+    assert client.responses.create(**hosted).tools == []
     with pytest.raises(openai.BadRequestError, match="web_search"):
-        client.responses.create(model="scripted", input="a", tools=[{"type": "web_search"}])
+        client.responses.create(**hosted, tool_choice="required")
 
 
 def test_a_message_streams_its_blocks_and_takes_them_back() -> None:
@@ -114,7 +120,8 @@ def test_a_message_streams_its_blocks_and_takes_them_back() -> None:
         first = stream.get_final_message()
     thinking, call = first.content
     assert (first.stop_reason, thinking.thinking, call.input) == ("tool_use", "Look it up.", ARGUMENTS)
-    assert client.messages.count_tokens(**request, messages=messages).input_tokens == first.usage.input_tokens
+    prompt_tokens = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert client.messages.count_tokens(**request, messages=messages).input_tokens == prompt_tokens
     result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "Sunny in Paris"}]}
     messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     second = client.messages.create(**request, max_tokens=50, messages=messages, stop_sequences=["ny"])

@@ -1,6 +1,5 @@
 """Under each family's published template, an enforced call is what that template writes for the call that is read."""
 
-import importlib.util
 import json
 import shutil
 from collections.abc import Iterator
@@ -12,18 +11,20 @@ import jsonschema
 import openai
 import pytest
 import transformers
-from conftest import FIXTURES, serving
+from conftest import serving
+from template_harness import MODEL, TEMPLATES
 
-MODEL = FIXTURES / "families" / "qwen3"
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 FIRST_FREE_ID = 267
 HARMONY = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"]
+DEEPSEEK = [f"<｜tool▁{name}｜>" for name in ["calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep"]]
 # For each template: its special tokens, its plain ones, and those that a random model must favour to end a text.
 FAMILIES = {
     "qwen3_6": ([], ["<tool_call>", "</tool_call>", "x\n</parameter>"], ["x\n</parameter>"]),
     "gemma4_v10": (["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"], [], ['<|"|>']),
     "olmo3_instruct": ([], ["<function_calls>", "</function_calls>", 'x"'], ['x"']),
     "gptoss": (HARMONY, ["assistant", "analysis", "final", 'x"'], ['x"']),
+    "deepseekv3_v2": ([], [*DEEPSEEK, 'x"'], ['x"']),
+    "deepseekv3_v5": ([], [*DEEPSEEK, 'x"'], ['x"']),
 }
 PARAMETERS = {
     "type": "object",
@@ -89,6 +90,8 @@ def test_an_enforced_call_is_what_the_template_writes(family: str, tmp_path: Pat
             header = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
             assert generated(choice) == header + call.function.arguments
             continue
+        # DeepSeek's templates take the arguments only as text.
+        arguments = call.function.arguments if family.startswith("deepseek") else arguments
         calls = [{"id": "a", "type": "function", "function": {"name": "weather", "arguments": arguments}}]
         chat = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}]
         assert generated(choice) in tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)

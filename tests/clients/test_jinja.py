@@ -22,7 +22,8 @@ from conftest import FIXTURES, serving
 
 MODEL = FIXTURES / "families" / "qwen3"
 TODAY = datetime.datetime(2031, 2, 3)
-MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+# The messages have no text, since the server refuses a template that leaves any out.
+MESSAGES = [{"role": "system", "content": ""}, {"role": "user", "content": " ", "name": "Ann"}]
 # These come with the request, so neither engine can fold them while it compiles. `missing` is never defined.
 VARIABLES: dict[str, Any] = {
     "null": None,
@@ -88,9 +89,105 @@ CASES = {
         "@  ;  @|string  ;  [@]  ;  [@]|join  ;  '{}'.format(@)  ;  '%s'|format(@)",
         [*KINDS, "tiny", "huge", "quoted", "unprintable", "mixed", "(1,)", "0.0001", "1e15", "1e16", "-0.0"],
     ),
-    "concatenation": printed("'a' ~ @", [*KINDS, "quoted", "words", "rows", "tiny|string"]),
-    "printing of views": printed(
-        "range(3)|list  ;  table.items()|list  ;  table.keys()|list  ;  numbers[1:]  ;  {1: ()}"
+    "concatenation": printed("'a' ~ @", [*KINDS, "quoted", "words", "rows", "tiny", "huge", "1e-7", "mixed"]),
+    "ranges and views": printed(
+        """
+        @  ;  [@]  ;  'a' ~ @  ;  @|list  ;  @|length  ;  @|first  ;  @|last  ;  @|reverse|list  ;  @|tojson  ;  not @
+        @[1]  ;  @[1:]  ;  @[::-2]  ;  @ + [1]  ;  @ == @|list  ;  @ == @  ;  1 in @  ;  @ is sequence  ;  @ is callable
+        """,
+        ["range(3)", "range(9, 0, -2)", "range(0)", "table.items()", "table.keys()", "table.values()"],
+    )
+    + printed("{1: ()}  ;  range(whole)  ;  range(1, 5).stop  ;  table.keys() == dict(table|dictsort).keys()"),
+    "generators": printed(
+        """
+        not @  ;  @|list  ;  @|length  ;  @|first  ;  @|last  ;  @|reverse|list  ;  @|tojson  ;  @[0]  ;  @[1:]
+        @ + [1]  ;  @ == []  ;  @ == @  ;  'A' in @  ;  @ is iterable  ;  @ is sequence  ;  @ is callable
+        """,
+        ["(nothing|select)", "(words|map('upper'))", "(words|unique)", "(bare|items)", "(words|reverse)"],
+    )
+    + lines(
+        """
+        {% set g = numbers|select %}{{ g|first }}{{ g|list }}{{ g|list }}
+        {% set g = numbers|select %}{% for x in g %}{{ x }}{% break %}{% endfor %}{{ g|list }}
+        {% set a, b = [1, 2]|map('string') %}{{ b }}{{ a }}
+        """
+    ),
+    "comparisons and slices of each kind": printed(
+        """
+        @ > 0  ;  @ <= 'h'  ;  @ >= [3]  ;  @ < @  ;  @ is gt 0  ;  0 < @ < 3  ;  @ in word  ;  @ not in table
+        @ is in word  ;  @[1:]  ;  numbers[@:]  ;  @ % 2  ;  7 % @  ;  @|sort  ;  @|unique|list
+        """,
+        [*KINDS, "(1, 2)"],
+    ),
+    "precedence": printed(
+        """
+        (1 + three) * 2  ;  1 - (three - 1)  ;  1 - three + 1  ;  1 + three * 2 % 4  ;  -(three + 1)  ;  --three
+        2 ** (1 + 1) ** 3  ;  2 ** (three ** 2)  ;  -(three|abs)  ;  (not zero) + 1  ;  not (yes and no)
+        (yes or no) and no  ;  (no == no) == 0  ;  (three > 1) == yes  ;  not 1 < three < 2  ;  (1 < three < 5) ~ ''
+        0 < (1 < three < 5) < 2  ;  5 < three < missing.a  ;  1 in numbers not in [[]]  ;  (word + 'a')[1:].upper()
+        (1 if yes else 2) if no else 3  ;  (1 if no else 2) + 1  ;  (words|last).lower()  ;  [1, 'a'] < [1, 2]
+        """
+    )
+    + ["{{ " + " + ".join(["word"] * 100) + " }}"],
+    "percent formats": printed(
+        """
+        '%s' % @  ;  '%r|%a' % (@, @)  ;  '%d' % @  ;  '%#x' % @  ;  '%.1f' % @  ;  '%c' % @  ;  'a' % @  ;  '%(a)s' % @
+        """,
+        [*KINDS, "(1, 2)"],
+    )
+    + printed(
+        """
+        '%e|%.0e|%#.0E|%g|%.3g|%#G|%F' % ((@,) * 7)  ;  '%+08.2f|%-8.0f|% d|%5.3d|%-05d|%ld' % ((@,) * 6)
+        """,
+        ["half", "-half", "tiny", "huge", "zero", "-0.0", "1234567", "0.0001", "999.5"],
+    )
+    + printed(
+        """
+        '%5s|%-5s|%.2s|%05s' % ('é', 'a', word, 1)  ;  '%*d|%*d|%.*f' % (4, 1, -4, 1, 2, half)  ;  '%d%%' % three
+        '%#o|%#06X|%x' % (8, 255, -255)  ;  '%c%c' % ('é', 233)  ;  '%(b)03d %(a)r' % table  ;  '%s %(a)s' % table
+        '%(a)s %s' % table  ;  '%s %s' % (1,)  ;  '%' % ()  ;  '%z' % 1  ;  'a' % ()  ;  '%s'|format(1, a=2)
+        """
+    ),
+    "brace formats": printed(
+        """
+        '{!r} {!s:>4} {!a}'.format(@, @, @)  ;  '{:*^8}'.format(@)  ;  '{:05}'.format(@)  ;  '{:+,}'.format(@)
+        '{:.3}'.format(@)  ;  '{:d}'.format(@)  ;  '{:#010_b}'.format(@)  ;  '{:012,.1f}'.format(@)
+        '{0:.1%} {0:e} {0:g}'.format(@)  ;  '{:=6}'.format(@)
+        """,
+        ["missing", "null", "yes", "-1234", "whole", "100.0", "tiny", "huge", "word", "mixed"],
+    )
+    + printed(
+        """
+        '{:{}.{}f}'.format(half, 6, 2)  ;  '{t.a}{n[1]}{t[z]}'.format(t=table, n=numbers)  ;  '{a}'.format_map(table)
+        '{:3c}'.format(233)  ;  '{}{0}'.format(1)  ;  '{}{}'.format(1)  ;  '{a}'.format()  ;  '{'.format()
+        '}'.format()  ;  '{{{}}}'.format(1)  ;  '{!x}'.format(1)
+        """
+    ),
+    "markup": printed(
+        """
+        '<' + @  ;  @ + '<'  ;  @ + @  ;  '<' + (@ ~ '')  ;  @ + 1  ;  [@]  ;  '<' + @|string  ;  '<' + @|trim
+        '<' + @|upper  ;  '<' + @|indent  ;  '<' + @|center(30)  ;  '<' + @[1:]  ;  '<' + @ * 2  ;  '<' + @|tojson
+        '<' + @|replace('i', '>')  ;  @|truncate(5, true, '<', 0)  ;  @.split()  ;  @.partition(' ')  ;  @|e
+        '<' + @.strip()  ;  @.replace('i', '<')  ;  @.join(['<', 1])  ;  @.startswith('it')
+        ('%s %r'|safe) % (@, '<')  ;  ('{} {}'|safe).format(@, '<')  ;  '<' + '%s' % @  ;  '<%s'|safe|format('<')
+        """,
+        ["(quoted|safe)", "(quoted|e)"],
+    ),
+    "padding and words": printed(
+        r"""
+        word|center  ;  word|center(14)  ;  'ab'|center(5)  ;  three|center(width=4)  ;  word.center(14, '*')
+        word.center(-1)  ;  word.center(14, 'ab')  ;  word.ljust(13, '.')  ;  word.rjust(13)  ;  word.ljust()
+        '-7'.zfill(4)  ;  word.zfill(12)  ;  blank.zfill(2)  ;  padded.expandtabs()  ;  'a	bc	'.expandtabs(3)
+        word|truncate  ;  word|truncate(8)  ;  word|truncate(10, leeway=0)  ;  word|truncate(10, true, '…', 0)
+        word|truncate(5, leeway=0)  ;  missing|truncate  ;  three|truncate  ;  numbers|truncate
+        """
+    )
+    + printed(
+        """
+        @|wordcount  ;  @.casefold()  ;  @.swapcase()  ;  @.istitle()  ;  @.isdecimal()  ;  @.isidentifier()
+        @.isprintable()
+        """,
+        ["blank", "quoted", "unprintable", "'Aß ẞıİ ΟΔΟΣ'", "'A1 Bc ǅa'", "'1٢'", "'1²'", "'_é1'", "'नमस्ते'"],
     ),
     "filters on each kind": printed(
         """
@@ -108,7 +205,8 @@ CASES = {
         KINDS,
     ),
     "loops over each kind": [
-        f"{{% for x in {kind} %}}{{{{ x }}}},{{% else %}}none{{% endfor %}}" for kind in KINDS if kind != "null"
+        f"{{% for x in {kind} %}}{{{{ [x, loop.last, loop.length, loop.revindex] }}}}{{% else %}}none{{% endfor %}}"
+        for kind in KINDS
     ],
     "text filters": printed(
         r"""
@@ -133,7 +231,7 @@ CASES = {
         """
         words|sort  ;  words|sort(reverse=true)  ;  words|sort(case_sensitive=true)  ;  rows|sort(attribute='n')
         rows|sort(attribute='role,n')  ;  rows|sort(attribute='n', reverse=true)  ;  table|sort  ;  ['É', 'é', 'à']|sort
-        table|items|sort(attribute='0')  ;  words|reverse|list
+        table|items|sort(attribute='0')  ;  table|items|sort(attribute=0)  ;  words|reverse|list
         table|dictsort(true)  ;  table|dictsort(case_sensitive=true)  ;  table|dictsort(reverse=true)
         {'a': 2, 'b': 1}|dictsort(by='value')  ;  {'É': 1, 'à': 2}|dictsort
         words|unique|list  ;  words|unique(case_sensitive=true)|list  ;  rows|unique(attribute='role')|list
@@ -203,7 +301,7 @@ CASES = {
         numbers.append(1)  ;  numbers.pop()  ;  table.update(a=1)  ;  table.pop('a')
         schema['items']  ;  schema.items()|list  ;  schema.get('items')  ;  schema.type
         dict(a=1)  ;  dict(table, a=2, z=3)  ;  dict([('a', 1)])  ;  dict(table|items)  ;  dict(**table)
-        {'a': 1, 'b': 2, 'a': 3}
+        {'a': 1, 'b': 2, 'a': 3}  ;  dict.fromkeys(words)  ;  dict.fromkeys(csv, 0)  ;  dict.fromkeys(rows)
         """
     ),
     "indices and slices": printed(
@@ -289,6 +387,20 @@ CASES = {
         {% macro f() %}{{ a }}{% endmacro %}{% set a = 1 %}{{ f() }}{% set a = 2 %}{{ f() }}
         {% macro f() %}{{ x }}{% endmacro %}{% for x in numbers %}{{ f() }}{% endfor %}
         {% macro f() %}({{ caller(1) }}){% endmacro %}{% call(a) f() %}{{ a }}{% endcall %}
+        {% macro f(a, b=2) %}{{ [a, b, varargs] }}{% endmacro %}{{ f(1) }}{{ f(1, 3, 4, 5) }}{{ f(b=1) }}
+        {% macro f(a) %}{{ [a, kwargs] }}{% endmacro %}{{ f(1) }}{{ f(z=1, a=2, b=3) }}{{ f(1, a=2) }}
+        {% macro f() %}{{ varargs }}{% endmacro %}{{ f(a=1) }}
+        {% macro f() %}{{ kwargs }}{% endmacro %}{{ f(1) }}
+        {% macro f(kwargs) %}{{ kwargs }}{% endmacro %}{{ f(1) }}
+        {% macro f(a) %}{{ a }}{{ kwargs }}{{ f(*varargs) if varargs }}{% endmacro %}{{ f(1, 2, 3, k=4) }}
+        {% macro f() %}{{ caller() }}{{ kwargs }}{% endmacro %}{% call f(a=1) %}b{% endcall %}
+        {% set a = [1, 2] %}{% macro f() %}{{ a[1:] }}{% endmacro %}{{ f() }}
+        {% set c = cycler(1, 2) %}{{ [c.next(), c.current, c.next(), c.next(), c.reset(), c.next()] }}
+        {% set c = cycler(1, 9) %}{{ 0 < c.next() < 2 }}{{ c.current }}
+        {% set j = joiner() %}{% set k = joiner('|') %}{% for x in words %}{{ j() }}{{ k() }}{{ x }}{% endfor %}
+        {% if no %}a{% elif zero %}b{% else %}{% if yes %}c{% endif %}{% endif %}
+        {% with a = 1, b = 2 %}{{ a + b }}{% endwith %}
+        {% autoescape false %}{{ quoted }}{% endautoescape %}"\\n'
         {% raw %}{{ a }}{% generation %}{% endraw %}
         {% generation %}{{ word }}{% endgeneration %}
         {% generation %}{% set a = 1 %}{% endgeneration %}{{ a }}
@@ -310,14 +422,16 @@ CASES = {
     ],
 }
 # No published template that we know of needs these. They must be refused, and never give another prompt.
-LACKING = printed(
-    """
-    word|center(15)  ;  word|truncate(8, leeway=0)  ;  word|wordcount  ;  table|items|sort(attribute=0)
-    'Aß'.casefold()  ;  'Ab'.swapcase()  ;  '-7'.zfill(4)  ;  word.ljust(13, '.')  ;  word.rjust(13)
-    word.center(14, '*')  ;  '12'.isdecimal()  ;  '{!r}'.format(word)  ;  '%s' % word  ;  dict.fromkeys(words)
-    cycler('a', 'b').next()  ;  joiner(',')()
-    """
-)
+LACKING = [
+    *printed(
+        """
+        numbers|select  ;  word|wordwrap(5)  ;  word|striptags  ;  word.encode()  ;  '{:n}'.format(three)
+        ('%1000001s' % word)|length  ;  word.center(1000001)|length  ;  '%.2000f' % half
+        """
+    ),
+    "{% autoescape true %}{{ quoted }}{% endautoescape %}",
+    "{% macro f() %}{{ caller() }}{% endmacro %}{% call f() %}{{ varargs }}{% endcall %}",
+]
 # These are about how a template begins and ends, and about its line ends.
 WHOLE_TEMPLATES = ["a\n", "a\n\n", "a\r\n", "  {% if yes %}\na{% endif %}\n", "a\r\nb\rc{{ 'd\r\ne' }}"]
 FAILS = "<an error>"

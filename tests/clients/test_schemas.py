@@ -1,4 +1,4 @@
-"""A random model's replies under schemas that need narrowing, held to an independent validator."""
+"""A random model's replies under intricate schemas, held to an independent validator."""
 
 import json
 from collections.abc import Iterator

@@ -1,158 +1,19 @@
-"""Each family's published chat template renders as it does in transformers."""
+"""Which chat template a model gets, and which of the markers in a prompt become control tokens."""
 
-import datetime
-import itertools
 import json
 import shutil
 import subprocess
-import urllib.error
 import urllib.request
-from importlib.metadata import files
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
-import jinja2
 import pytest
 import tokenizers
 import transformers
 from conftest import BINARY, FIXTURES, START_SECONDS, serving
-from huggingface_hub import hf_hub_download
+from template_harness import copy_of_model, post, prompt_of, source_of
 
-SHIPPED_BY_TRL = [
-    *("llama3", "llama3_1", "llama3_2", "mistral", "mistral_v2", "mistral_v3", "smollm2", "deepseek_r1_distill"),
-    *("qwen2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "mistral_medium_3_5"),
-]
-# The others' templates have no tool calls, which the server then writes into the messages itself.
-WRITE_CALLS = {
-    "mistral_medium_3_5",
-    "llama3_1",
-    "llama3_2",
-    "qwen2_5",
-    "qwen3",
-    "qwen3_instruct_2507",
-    "qwen3_thinking_2507",
-}
-SYSTEM = {"role": "system", "content": "Be brief."}
-USER = {"role": "user", "content": " Is 1 < 2 & 'é' a {{ letter }}?\n"}
-ASSISTANT = {"role": "assistant", "content": "<think>\nIt is.\n</think>\n\nYes, both "}
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"q": "<é>", "n": [1e-7, None]}}}
-TOOL_TURNS = [
-    {"role": "assistant", "content": "", "tool_calls": [CALL]},
-    {"role": "tool", "content": "ok", "tool_call_id": "abcdefghi"},
-]
 TOOL = {"type": "function", "function": {"name": "f", "description": "Finds <it>", "parameters": {"properties": {}}}}
-REQUESTS: list[dict[str, Any]] = [
-    {"messages": [USER]},
-    {"messages": [SYSTEM, USER, ASSISTANT, USER]},
-    {"messages": [USER, {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}], "open": False},
-    {"messages": [SYSTEM, USER], "variables": {"enable_thinking": False}},
-    {"messages": [USER, {"role": "assistant", "content": "The city is "}], "open": False, "continue": True},
-    {"messages": [USER, *TOOL_TURNS], "variables": {"tools": [TOOL]}},
-    {"messages": [SYSTEM, USER], "with_tools": True},
-    {"messages": [USER, USER]},
-]
-# The files that end in `_training` are trl's own variants.
-PUBLISHED = sorted(file.stem for file in files("trl") if file.suffix == ".jinja" and "_training" not in file.stem)
-# These properties reach the branches with which templates describe a schema.
-PROPERTIES = {
-    "q": {"type": "string", "description": " What's <é>?\n", "enum": ["a", "it's"], "default": "a"},
-    "Limit": {"type": ["number", "null"], "minimum": 1e-7, "maximum": 2.0, "default": None, "nullable": True},
-    "exact": {"type": "boolean", "description": "", "default": False},
-    "tags": {"type": "array", "description": "Tags", "items": {"type": "string"}},
-    "near": {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]},
-    "either": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-    "list": {"type": "array"},
-}
-PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["q"], "additionalProperties": False}
-ARGUMENTS = {"q": "it's <é>\n", "Limit": 1e-7, "exact": True, "tags": ["a", None], "near": {"x": 1}, "either": None}
-TOOL_LISTS = {
-    "no tools": None,
-    "a bare tool": [{"type": "function", "function": {"name": "f"}}],
-    "two tools": [
-        {"type": "function", "function": {"name": "f", "description": "Finds", "parameters": PARAMETERS}},
-        {"type": "function", "function": {**TOOL["function"], "name": "g"}},
-    ],
-}
-FULL_CALL = {**CALL, "function": {"name": "f", "arguments": ARGUMENTS}}
-EMPTY_CALL = {**CALL, "id": "bcdefghij", "function": {"name": "g", "arguments": {}}}
-CALLER, RESULT = {**TOOL_TURNS[0], "tool_calls": [FULL_CALL]}, TOOL_TURNS[1]
-ANSWER = {"role": "assistant", "content": "Yes."}
-CHATS: dict[str, dict[str, Any]] = {
-    "one turn": {"messages": [USER]},
-    "three turns": {"messages": [SYSTEM, USER, ASSISTANT, USER]},
-    "thinking on": {"messages": [USER], "variables": {"enable_thinking": True, "thinking": True}},
-    "thinking off": {"messages": [SYSTEM, USER], "variables": {"enable_thinking": False, "thinking": False}},
-    "high effort": {"messages": [USER], "variables": {"reasoning_effort": "high"}},
-    "reasoning_content": {"messages": [USER, {**ANSWER, "reasoning_content": "Hm."}], "open": False},
-    "reasoning": {"messages": [USER, {**ANSWER, "reasoning": "Hm."}], "open": False},
-    "continued": {"messages": [USER, {**ANSWER, "content": "It is "}], "open": False, "continue": True},
-    "a call": {"messages": [USER, CALLER, RESULT]},
-    "an old call": {"messages": [SYSTEM, USER, {**CALLER, "reasoning_content": "Hm."}, RESULT, ANSWER, USER]},
-    "two calls": {
-        "messages": [
-            USER,
-            {**CALLER, "content": "Wait.", "tool_calls": [FULL_CALL, EMPTY_CALL]},
-            RESULT,
-            {**RESULT, "content": '{"a": 1}', "tool_call_id": EMPTY_CALL["id"]},
-        ]
-    },
-}
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
-
-
-def source_of(name: str) -> str:
-    if name == "smollm3":
-        return Path(hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja")).read_text("utf-8")
-    return next(file for file in files("trl") if file.name == f"{name}.jinja").read_text("utf-8")
-
-
-def post(url: str, body: dict[str, Any]) -> Any:
-    with urllib.request.urlopen(url, json.dumps(body).encode()) as reply:
-        return json.load(reply)
-
-
-@pytest.mark.parametrize("name", [*SHIPPED_BY_TRL, "smollm3"])
-def test_rendering_equals_that_of_transformers(name: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    folder = shutil.copytree(FIXTURES / "families" / "qwen3", tmp_path / "model")
-    template, today = source_of(name), datetime.datetime(2031, 2, 3)
-    (folder / "chat_template.jinja").write_text(template, "utf-8")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(folder / "tokenizer.json"), bos_token="<s>", eos_token="</s>", chat_template=template
-    )
-    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: today))
-    rendered = 0
-    with serving(str(folder), "--template-date", today.date().isoformat()) as url:
-        for request in REQUESTS:
-            messages, variables = request["messages"], request.get("variables", {})
-            ends = {"add_generation_prompt": request.get("open", True), "continue_final_message": "continue" in request}
-            body = {"messages": messages, "chat_template_kwargs": variables, **ends}
-            if messages[1:] == TOOL_TURNS:
-                # As OpenAI's clients send them.
-                call = {**CALL, "function": {"name": "f", "arguments": json.dumps(CALL["function"]["arguments"])}}
-                body = {"messages": [USER, {**TOOL_TURNS[0], "tool_calls": [call]}, TOOL_TURNS[1]], **variables}
-                if name not in WRITE_CALLS:
-                    prompt = post(f"{url}/detokenize", post(f"{url}/tokenize", body))["prompt"]
-                    assert all(
-                        part in prompt
-                        for part in ["Finds <it>", json.dumps(CALL["function"], ensure_ascii=False), "ok"]
-                    )
-                    continue
-            if "with_tools" in request:
-                if name not in {*WRITE_CALLS, "smollm3"}:
-                    continue
-                body, variables = {**body, "tools": [TOOL]}, {"tools": [TOOL]}
-            try:
-                wanted = tokenizer.apply_chat_template(messages, tokenize=False, **ends, **variables)
-            except jinja2.TemplateError:
-                with pytest.raises(urllib.error.HTTPError, match="400"):
-                    post(f"{url}/tokenize", body)
-                continue
-            tokens = post(f"{url}/tokenize", body)["tokens"]
-            assert post(f"{url}/detokenize", {"tokens": tokens})["prompt"] == wanted
-            assert tokens == tokenizer(wanted, add_special_tokens=False).input_ids
-            rendered += 1
-    assert rendered >= 3
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3"])
@@ -169,69 +30,10 @@ def test_a_typed_control_token_is_spelled_as_if_it_were_not_one(family: str, tmp
     assert tokens == without.encode("".join(f"{text}</s>" for text in texts), add_special_tokens=False).ids
 
 
-def copy_of_model(parent: Path, template: str | None) -> Path:
-    folder = shutil.copytree(FIXTURES / "families" / "qwen3", parent / "model")
-    (folder / "chat_template.jinja").unlink()
-    if template is not None:
-        (folder / "chat_template.jinja").write_text(template, "utf-8")
-    return folder
-
-
-def prompt_of(url: str, body: dict[str, Any]) -> str | None:
-    """Returns None if the server refuses the chat."""
-    try:
-        return post(f"{url}/detokenize", post(f"{url}/tokenize", body))["prompt"]
-    except urllib.error.HTTPError as error:
-        with error:
-            assert error.code == 400
-        return None
-
-
-def is_rewritten(chat: str, template: str) -> bool:
-    """Says whether the server changes a chat's calls on purpose, because the template can't take them as they are."""
-    if not any("tool_calls" in message for message in CHATS[chat]["messages"]):
-        return False
-    if "[TOOL_CALLS]" not in template and "ipython" in template and chat != "a call":
-        return True
-    knows_format = any(marker in template for marker in ["[TOOL_CALLS]", "ipython", "<tool_call>"])
-    return not (knows_format and "tool_calls" in template and "tools" in template)
-
-
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_template_renders_with_and_without_tools(
-    name: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    template, today = source_of(name), datetime.datetime(2031, 2, 3)
-    folder = copy_of_model(tmp_path, template)
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(folder / "tokenizer.json"), bos_token="<s>", eos_token="</s>", chat_template=template
-    )
-    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: today))
-    wanted, got = {}, {}
-    with serving(str(folder), "--template-date", today.date().isoformat()) as url:
-        for (chat, request), (listed, tools) in itertools.product(CHATS.items(), TOOL_LISTS.items()):
-            # Only some chats are tried with each list, which saves time.
-            if is_rewritten(chat, template) or (
-                tools and chat not in {"one turn", "three turns"} and "call" not in chat
-            ):
-                continue
-            ends = {"add_generation_prompt": request.get("open", True), "continue_final_message": "continue" in request}
-            # As a variable, the tools reach even a template whose format of calls the server doesn't know.
-            variables = {**request.get("variables", {}), **({"tools": tools} if tools else {})}
-            body = {"messages": request["messages"], "chat_template_kwargs": variables, **ends}
-            got[chat, listed] = prompt_of(url, body)
-            try:
-                prompt = tokenizer.apply_chat_template(request["messages"], tokenize=False, **ends, **variables)
-            except (jinja2.TemplateError, TypeError, ValueError):
-                prompt = None
-            wanted[chat, listed] = prompt
-    assert got == wanted
-    assert any(wanted.values())
-
-
 @pytest.mark.parametrize("place", ["settings", "files"])
 def test_a_chat_with_tools_takes_the_template_named_tool_use(place: str, tmp_path: Path) -> None:
-    default, tool_use = "plain", "{{ tools[0].function.name }} <tool_call>{{ messages[0].tool_calls }}"
+    default = "plain {{ messages[0].content }}"
+    tool_use = "{{ tools[0].function.name }} <tool_call>{{ messages[0].tool_calls }} {{ messages[0].content }}"
     folder = copy_of_model(tmp_path, default if place == "files" else None)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
     if place == "files":
@@ -243,7 +45,7 @@ def test_a_chat_with_tools_takes_the_template_named_tool_use(place: str, tmp_pat
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), "utf-8")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     with serving(str(folder)) as url:
-        for tools, prompt in [({}, "plain"), ({"tools": [TOOL]}, "f <tool_call>")]:
+        for tools, prompt in [({}, "plain Hi"), ({"tools": [TOOL]}, "f <tool_call> Hi")]:
             assert tokenizer.apply_chat_template(HELLO["messages"], tokenize=False, **tools) == prompt
             assert prompt_of(url, {**HELLO, **tools}) == prompt
 
@@ -265,20 +67,21 @@ def test_a_template_file_takes_the_place_of_the_models(own: str | None, tmp_path
 
 def test_a_template_file_decides_how_tools_are_listed(tmp_path: Path) -> None:
     file = tmp_path / "given.jinja"
-    file.write_text("{{ tools[0].function.name if tools }} <tool_call> {{ messages|length }}", "utf-8")
+    file.write_text("{{ tools[0].function.name if tools }} <tool_call> {{ messages[0].content }}", "utf-8")
     with serving(str(copy_of_model(tmp_path, "own")), "--chat-template", str(file)) as url:
-        assert prompt_of(url, {**HELLO, "tools": [TOOL]}) == "f <tool_call> 1"
+        assert prompt_of(url, {**HELLO, "tools": [TOOL]}) == "f <tool_call> Hi"
 
 
 def test_the_fingerprint_follows_the_text_of_a_template_file(tmp_path: Path) -> None:
-    folder, clean = str(copy_of_model(tmp_path, "own")), "a\n{% if true %}\n{{ 'b\nc' }}\n{% endif %}\nd\n"
+    folder = str(copy_of_model(tmp_path, "own {{ messages[0].content }}"))
+    clean = "{{ messages[0].content }}a\n{% if true %}\n{{ 'b\nc' }}\n{% endif %}\nd\n"
     (tmp_path / "clean.jinja").write_bytes(clean.encode())
     # Editors on Windows write a byte order mark and two-byte line ends.
     (tmp_path / "windows.jinja").write_bytes(clean.replace("\n", "\r\n").encode("utf-8-sig"))
     fingerprints = set()
     for name in ["clean.jinja", "windows.jinja"]:
         with serving(folder, "--chat-template", str(tmp_path / name)) as url:
-            assert prompt_of(url, HELLO) == "a\nb\nc\nd"
+            assert prompt_of(url, HELLO) == "Hia\nb\nc\nd"
             fingerprints.add(fingerprint_of(url))
     assert len(fingerprints) == 1
     with serving(folder) as url:

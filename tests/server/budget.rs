@@ -82,11 +82,12 @@ fn patterns_that_would_take_long_to_compile_are_refused_however_they_are_spread(
     };
     let ask = |schema| server.try_post(COMPLETIONS, &json!({"prompt": "a", "structured_outputs": {"json": schema}}));
     let merged = json!({"allOf": (0..500).map(|number| object(number..number + 1)).collect::<Value>()});
-    for schema in [object(0..5000), merged, json!({"anyOf": vec![object(0..60); 50]})] {
+    let branches = json!({"anyOf": (0..50).map(|branch| object(60 * branch..60 * (branch + 1))).collect::<Value>()});
+    for schema in [object(0..5000), merged, branches] {
         let (status, reply) = ask(schema);
-        assert!(status == 400 && message(&reply).contains("`patternProperties` pass the limit"), "{reply}");
+        assert!(status == 400 && message(&reply).contains("the limit on the work of compiling"), "{reply}");
     }
-    assert_eq!(ask(object(0..20)).0, 200);
+    assert_eq!(ask(object(0..60)).0, 200);
 }
 
 #[test]

@@ -130,6 +130,33 @@ fn white_space_cannot_run_on() {
 }
 
 #[test]
+fn a_stop_id_waits_for_the_grammar_and_min_tokens_does_not_outlast_it() {
+    let folder = TinyModel::random().save();
+    let object = json!({"properties": {"a": {"enum": ["xy", "zz"]}, "b": {"const": 1}}, "required": ["a", "b"], "type": "object"});
+    let structure = json!({"json": object, "disable_any_whitespace": true});
+    // The model would love to write an `x`, and it can't do without the comma.
+    let stops = json!({"stop_token_ids": [b'x', b','], "logit_bias": {b'x'.to_string(): 100}});
+    let digits = merged(&constrained(json!({"regex": "[0-9]{3}x*"})), stops.clone());
+    for flags in ["--speculation off", "--draft-tokens 4"] {
+        let server = Server::start(folder.path(), flags);
+        for options in [&stops, &json!({"min_tokens": 100, "logit_bias": {b'z'.to_string(): 100}})] {
+            let reply = server.post(COMPLETIONS, &merged(&constrained(structure.clone()), options.clone()));
+            assert_eq!((text(&reply), &reply["choices"][0]["stop_reason"]), (r#"{"a": "zz", "b": 1}"#, &Value::Null));
+        }
+        let reply = server.post(COMPLETIONS, &digits);
+        assert_eq!((text(&reply).len(), &reply["choices"][0]["stop_reason"]), (3, &json!(b'x')));
+        let reply = server.post(
+            COMPLETIONS,
+            &merged(
+                &constrained(json!({"regex": "a{1,40}"})),
+                json!({"min_tokens": 30, "logit_bias": {END_ID.to_string(): 100}}),
+            ),
+        );
+        assert_eq!(text(&reply).len(), 30);
+    }
+}
+
+#[test]
 fn a_thinking_model_is_constrained_after_its_reasoning() {
     let [open, close] = THINKING_IDS;
     // Without a grammar, this model would go on with tabs for ever.
@@ -154,16 +181,13 @@ fn a_bad_or_costly_grammar_is_a_400_that_says_why() {
     let cases = [
         (json!({"regex": "(a"}), "unclosed group"),
         (json!({"regex": "((a{1,1000}b?){1,1000}c?){1,1000}x(?=y)"}), "look-around"),
-        (
-            json!({"json": {"type": "array", "items": {"type": "object"}, "uniqueItems": true, "minItems": 2}}),
-            "uniqueItems",
-        ),
+        (json!({"json": {"type": "array", "not": {"uniqueItems": true}}}), "at #/not, `uniqueItems`"),
         (
             json!({"json": {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"b": {"unevaluatedItems": false}}}}}}),
             "at #/$defs/a/properties/b, `unevaluatedItems`",
         ),
-        (json!({"json": {"enum": [1, [9_007_199_254_740_993_u64]]}}), "9007199254740993 is beyond 2^53"),
-        (json!({"json": {"type": "integer", "minimum": 1e19}}), "`minimum` leaves only numbers beyond"),
+        (json!({"json": {"enum": [1, [1e20]]}}), "`enum` has the number 1e+20, which is beyond 64 bits"),
+        (json!({"json": {"type": "integer", "minimum": 1e50}}), "no value that the server can write"),
         (json!({"json": {"pattern": "(a)\\1"}}), "has look-behind, a back-reference"),
         (
             json!({"json": {"type": "array", "minItems": 1, "items": {"$ref": "#"}}}),

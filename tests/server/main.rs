@@ -1,6 +1,7 @@
 //! The `verirow` binary, tested over HTTP as a client would use it.
 
 mod adapters;
+mod agent_clients;
 mod any_request;
 mod api;
 mod audit;

@@ -45,7 +45,7 @@ fn gemmas_thought_channel_is_reasoning_without_its_title() {
     let folder = TinyModel::scripted(&[62, open, 116, 10, 104, 105, close, 111, 107]).save();
     let tokenizer = tokenizer_json().to_string().replace("</think>", "<channel|>").replace("<think>", "<|channel>");
     std::fs::write(folder.path().join("tokenizer.json"), tokenizer).unwrap();
-    std::fs::write(folder.path().join("chat_template.jinja"), "<|start|>>").unwrap();
+    std::fs::write(folder.path().join("chat_template.jinja"), "{{ messages[0].content }}<|start|>>").unwrap();
     let request = json!({"messages": [{"role": "user", "content": "a"}], "temperature": 0, "logprobs": true});
     let choice = &Server::start(folder.path(), "").post(CHAT, &request)["choices"][0];
     assert_eq!([&choice["message"]["reasoning_content"], &choice["message"]["content"]], ["hi", "ok"]);
@@ -88,7 +88,7 @@ fn olmos_markers_are_plain_text_that_shares_tokens_with_its_neighbours() {
         assert_eq!(choice["message"]["content"], content, "{options}");
         assert_eq!(texts(&choice["logprobs"]["other"]), other, "{options}");
     }
-    let [other_family, _] = start(&script(">The"), "<|start|><think>");
+    let [other_family, _] = start(&script(">The"), "{{ messages[0].content }}<|start|><think>");
     assert_eq!(other_family.post(CHAT, &base)["choices"][0]["message"]["content"], "so</th.</think>The end");
 }
 
@@ -101,7 +101,11 @@ fn markers_are_those_that_the_template_writes_and_a_budget_ends_the_reasoning() 
     {
         let tokenizer = tokenizer_json().to_string().replace("</think>", closing).replace("<think>", opening);
         std::fs::write(folder.path().join("tokenizer.json"), tokenizer).unwrap();
-        std::fs::write(folder.path().join("chat_template.jinja"), format!("{{# {closing} #}}<|start|>>")).unwrap();
+        std::fs::write(
+            folder.path().join("chat_template.jinja"),
+            format!("{{# {closing} #}}{{{{ messages[0].content }}}}<|start|>>"),
+        )
+        .unwrap();
         let servers = ["--draft-tokens 9", "--speculation off"].map(|flags| Server::start(folder.path(), flags));
         for (budget, reasoning) in [(-1, Some("abc")), (2, Some("ab")), (0, None)] {
             let request = json!({"messages": [{"role": "user", "content": "a"}], "temperature": 0, "logprobs": true, "thinking_token_budget": budget});

@@ -32,14 +32,17 @@ fn other_text(choice: &Value) -> String {
 #[test]
 fn a_named_or_required_call_is_enforced_in_each_familys_format() {
     let formats = [
-        ("", "<tool_call>\n{\"name\": \"fg\", \"arguments\": ARGUMENTS}\n</tool_call>"),
-        ("tools ipython tool_calls", "{\"name\": \"fg\", \"parameters\": ARGUMENTS}"),
-        ("tools [TOOL_CALLS]", "[TOOL_CALLS][{\"name\": \"fg\", \"arguments\": ARGUMENTS}]"),
-        ("tools [TOOL_CALLS] [ARGS]", "[TOOL_CALLS]fg[ARGS]ARGUMENTS"),
+        ("<tool_call>", "<tool_call>\n{\"name\": \"fg\", \"arguments\": ARGUMENTS}\n</tool_call>"),
+        ("ipython tool_calls", "{\"name\": \"fg\", \"parameters\": ARGUMENTS}"),
+        ("[TOOL_CALLS]", "[TOOL_CALLS][{\"name\": \"fg\", \"arguments\": ARGUMENTS}]"),
+        ("[TOOL_CALLS] [ARGS]", "[TOOL_CALLS]fg[ARGS]ARGUMENTS"),
     ];
     for (signs, written) in formats {
         let folder = TinyModel::endless().save();
-        std::fs::write(folder.path().join("chat_template.jinja"), format!("{{# {signs} #}}abc")).unwrap();
+        let template = format!(
+            "{{# {signs} #}}{{{{ tools | map(attribute='function.name') | join }}}}{{{{ messages[0].content }}}}"
+        );
+        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
         let servers = servers(&folder);
         let named = merged(&request(), json!({"tool_choice": {"type": "function", "function": {"name": "fg"}}}));
         let choice = &reply_in_every_form(&servers, &named)["choices"][0];
@@ -79,7 +82,10 @@ fn a_tool_that_cannot_be_enforced_is_named() {
             json!({"properties": {"a": {"unevaluatedItems": false}}}),
             "the tool `fg`: at #/properties/a, `unevaluatedItems`",
         ),
-        (json!({"properties": {"a": {"type": "text"}}}), "the tool `fg`: at #/properties/a, \"text\" is no type."),
+        (
+            json!({"properties": {"a": {"type": "text"}}}),
+            "the tool `fg`: at #/properties/a, `type` has \"text\", which is no type.",
+        ),
     ];
     for (parameters, cause) in cases {
         let mut request = merged(&request(), json!({"tool_choice": "required"}));
@@ -90,7 +96,7 @@ fn a_tool_that_cannot_be_enforced_is_named() {
 }
 
 /// Saves a model that says these tokens after a line break.
-fn saying(tokens: &[&[u8]]) -> TempDir {
+pub fn saying(tokens: &[&[u8]]) -> TempDir {
     let script: Vec<u32> = [10].into_iter().chain((240..).take(tokens.len())).collect();
     let mut model = TinyModel::scripted(&script);
     model.config["max_position_embeddings"] = 4096.into();
@@ -208,6 +214,12 @@ fn a_long_call_is_streamed_in_parts_and_stays_a_call_if_it_is_cut_off() {
     assert_eq!(parts(9), [first.clone(), second.clone(), third]);
     assert_eq!(parts(4), [first, second]);
     assert_eq!(whole["content"], "So");
+    let cut = reply_in_every_form(&servers, &merged(&greedy, json!({"max_tokens": 4})))["choices"][0].take();
+    let arguments = format!("{{\"a\": \"{}éy", "x".repeat(40));
+    assert!(
+        functions(&cut["message"]["tool_calls"]) == [("f", &arguments[..])] && cut["finish_reason"] == "length",
+        "{cut}"
+    );
 }
 
 #[test]
@@ -220,7 +232,9 @@ fn a_strict_tool_is_enforced_under_auto_and_text_stays_free() {
     assert_eq!(functions(&ask(&body)["tool_calls"]), [("f", "{\"a\": 5}")]);
     body["tools"][0]["function"]["strict"] = true.into();
     let message = ask(&body);
-    assert!(message["content"] == "So" && functions(&message["tool_calls"]) == [("f", "{\"a\":\"ab\"}")], "{message}");
+    let [("f", arguments)] = functions(&message["tool_calls"])[..] else { panic!("{message}") };
+    let fitting = [json!({"a": "ab"}), json!({"a": "é"})];
+    assert!(message["content"] == "So" && fitting.contains(&serde_json::from_str(arguments).unwrap()), "{message}");
     body["logit_bias"]["241"] = (-100).into();
     body["logit_bias"][END_ID.to_string()] = 1.into();
     assert_eq!(ask(&body)["content"], "So <tool");

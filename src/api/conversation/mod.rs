@@ -94,7 +94,7 @@ impl ChatOptions<'_> {
         let output = OutputRules {
             starts_text: ending != Ending::Continued,
             thinking_markers: chat_model.thinking_markers,
-            calls: tools.reader(&chat_model.tool_style, delivery.stream().is_some()),
+            calls: tools.reader(chat_model.tool_style.as_ref()),
             ..OutputRules::default()
         };
 
@@ -136,8 +136,9 @@ fn reply_structure(body: &Field, tools: &mut Tools, answer: Option<Structure>) -
         Some(field) if !tools.must_call() => field,
         _ => "tools".to_owned(),
     };
-    let source =
-        tools.grammar(&body.service.info.chat.tool_style, answer).map_err(|error| tools::refusal(error, &field))?;
+    let source = tools
+        .grammar(body.service.info.chat.tool_style.as_ref(), answer)
+        .map_err(|error| tools::refusal(error, &field))?;
     Ok(source.map(|source| Structure { field, source }))
 }
 

@@ -9,7 +9,7 @@ use crate::api::options::check_agrees;
 use crate::api::parsing::Parsing;
 use crate::api::reading::{Field, Lazy, Result, Text, request_type};
 use crate::budget::Purpose;
-use crate::chat::{Conversation, Ending, Messages, Role, Tools};
+use crate::chat::{Conversation, Ending, Messages, Tools};
 use crate::text::{ControlTokens, PromptText};
 
 /// The number of JSON values passed to a template is limited, because rendering makes several copies of each.
@@ -25,7 +25,7 @@ request_type! {
         add_generation_prompt: Option<bool>,
         /// If true, the model continues the last message instead of starting a new one.
         continue_final_message: Option<bool>,
-        /// Passed to the chat template as `reasoning_effort`. It also sets `enable_thinking`, which is false for
+        /// Passed to the chat template as `reasoning_effort`, or as the nearest effort that the template knows. It also sets `enable_thinking`, which is false for
         /// `none`.
         reasoning_effort: Option<Effort<'a>>,
         /// Further variables for the chat template.
@@ -77,16 +77,16 @@ impl<'a> TemplateFields<'a> {
                 *variable = enables_thinking.into();
             }
         }
-        if let Some(Text(effort)) = self.reasoning_effort {
-            variables.entry("reasoning_effort").or_insert(effort.into());
+        let effort = self.reasoning_effort.as_ref().map(|effort| effort.0.to_owned());
+        if let Some(effort) = &effort {
             variables.entry("enable_thinking").or_insert((effort != "none").into());
         }
-        Ok(Conversation { messages, tools, ending: self.ending()?, variables })
+        Ok(Conversation { messages, tools, ending: self.ending()?, effort, variables })
     }
 }
 
 /// Renders a conversation into prompt text. Errors name `field`, the request field that held the messages.
-pub fn render(parsing: &Parsing, field: &str, conversation: Conversation) -> Result<PromptText> {
+pub fn render(parsing: &Parsing, field: &str, mut conversation: Conversation) -> Result<PromptText> {
     let service = parsing.service;
     let Some(template) = &service.info.chat.template else {
         return Err(ApiError::invalid(field, "can't be used: this model has no chat template; use /v1/completions"));
@@ -94,9 +94,14 @@ pub fn render(parsing: &Parsing, field: &str, conversation: Conversation) -> Res
     if conversation.messages.0.is_empty() {
         return Err(ApiError::invalid(field, "must have at least 1 item; got 0"));
     }
-    // A conversation with a custom role is rendered twice, to check that the template doesn't drop that role.
-    let has_custom_role = conversation.messages.0.iter().any(|message| matches!(message.role, Role::Custom(_)));
-    let renderings = 1 + usize::from(has_custom_role);
+    if let Some(effort) =
+        conversation.effort.take().filter(|_| !conversation.variables.contains_key("reasoning_effort"))
+    {
+        let known = service.info.chat.efforts.nearest(&effort);
+        let known = known
+            .map_err(|known| ApiError::invalid("reasoning_effort", format!("must be one of {known} for this model")))?;
+        conversation.variables.insert("reasoning_effort".to_owned(), known.into());
+    }
     let tools = Arc::clone(&conversation.tools);
     let input = conversation.into_template_input(parsing.time);
     let message_values: usize = input.messages.iter().map(count_values).sum();
@@ -105,7 +110,7 @@ pub fn render(parsing: &Parsing, field: &str, conversation: Conversation) -> Res
 
     let values = input.messages.iter().chain(input.variables.values()).chain(tools.listed());
     let bytes: usize = values.map(|value| rendering_bytes(value, 0, template.controls())).sum();
-    parsing.hold(renderings * bytes)?;
+    parsing.hold(bytes)?;
     let _rendering = parsing.budget.charge(Purpose::Work, RENDERING_BYTES)?;
     let text = service.info.chat.render(input, tools.listed(), service.limits.allow_control_tokens);
     text.map_err(|cause| ApiError::invalid(field, format!("were refused by the model's chat template: {cause}")))
@@ -125,11 +130,11 @@ fn check_values(field: &str, values: usize) -> Result<()> {
 }
 
 /// Estimates the memory needed to render a value that is nested `depth` deep. The value is copied into the chat, into
-/// the chat with its control tokens marked, and into the template's own values. Its text, escaped and indented, is
+/// the chat that is fitted to the template, into one with marks, and into the template's own values. Its text, escaped and indented, is
 /// copied into the template's strings and into both rendered results.
 fn rendering_bytes(value: &Value, depth: usize, controls: &ControlTokens) -> usize {
-    const COPIES_OF_TEXT: usize = 12;
-    const VALUE_BYTES: usize = 768;
+    const COPIES_OF_TEXT: usize = 14;
+    const VALUE_BYTES: usize = 1024;
     const INDENT_BYTES: usize = 8;
     let of_text = |text: &str| {
         let escaped = text.bytes().filter(|&byte| byte < b' ' || byte == b'"' || byte == b'\\').count();

@@ -79,6 +79,11 @@ pub(super) fn refusal(error: ToolsError, other_field: &str) -> ApiError {
         ToolsError::GrammarBesideTools => {
             ApiError::invalid(other_field, "can't be used beside `tools`; a JSON schema can")
         }
+        ToolsError::UnreadableFormat => ApiError::invalid(
+            "tools",
+            "can't be used: the server can't read the calls that this model's chat template asks for",
+        )
+        .with_code("unsupported_parameter"),
         ToolsError::Unenforceable(cause) => {
             ApiError::invalid("tools", format!("can't be enforced: {cause}")).with_code("invalid_grammar")
         }

@@ -3,9 +3,11 @@
 use schemars::JsonSchema;
 use serde_json::{Map, Value};
 
-use crate::api::options::{Content, MAX_ITEMS};
+use super::tools::Toolbox;
+use crate::api::conversation::Effort;
+use crate::api::options::{MAX_ITEMS, TextPart};
 use crate::api::reading::{Field, FromField, Lazy, List, Result, keywords, request_type};
-use crate::chat::{EarlierCall, Message, Messages, Part, Role};
+use crate::chat::{EarlierCall, INVALID_JSON, Message, Messages, Part, Role};
 
 keywords! {
     enum Speaker { User = "user", Assistant = "assistant", System = "system" }
@@ -15,10 +17,25 @@ request_type! {
     pub struct Turn<'a> {
         role: Speaker,
         content: Blocks<'a>,
+        /// With `next_user_message`, a system message's text is left out once a user's message follows it.
+        clear_at: Option<Lazy<'a, ClearAt>>,
+        output_config: Option<TurnConfig<'a>>,
     }
     refuses [
         "tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking", "name",
     ] with "On this route a message has only `role` and `content`, whose blocks carry calls, results and thinking."
+}
+
+keywords! {
+    enum ClearAt { NextUserMessage = "next_user_message", Never = "never" } else unsupported
+}
+
+request_type! {
+    struct TurnConfig<'a> {
+        /// It replaces the request's `output_config.effort`, and that of any earlier message.
+        effort: Option<Effort<'a>>,
+    }
+    refuses ["format"] with "Use the request's `output_config.format`."
 }
 
 #[derive(JsonSchema)]
@@ -35,7 +52,15 @@ impl<'a> FromField<'a> for Blocks<'a> {
 }
 
 keywords! {
-    enum BlockType { Text = "text", Thinking = "thinking", ToolUse = "tool_use", ToolResult = "tool_result" } else unsupported
+    enum BlockType {
+        Text = "text",
+        Thinking = "thinking",
+        ToolUse = "tool_use",
+        ToolResult = "tool_result",
+        ToolReference = "tool_reference",
+        ToolAddition = "tool_addition",
+        ToolRemoval = "tool_removal",
+    } else unsupported
 }
 
 #[derive(JsonSchema)]
@@ -45,6 +70,8 @@ enum InputBlock<'a> {
     Thinking(ThinkingBlock<'a>),
     ToolUse(ToolUse<'a>),
     ToolResult(ToolResult<'a>),
+    ToolReference(ToolReference<'a>),
+    ToolChange(ToolChange<'a>),
 }
 
 impl<'a> FromField<'a> for InputBlock<'a> {
@@ -54,6 +81,8 @@ impl<'a> FromField<'a> for InputBlock<'a> {
             BlockType::Thinking => field.read().map(Self::Thinking),
             BlockType::ToolUse => field.read().map(Self::ToolUse),
             BlockType::ToolResult => field.read().map(Self::ToolResult),
+            BlockType::ToolReference => field.read().map(Self::ToolReference),
+            BlockType::ToolAddition | BlockType::ToolRemoval => field.read().map(Self::ToolChange),
         }
     }
 }
@@ -76,22 +105,114 @@ request_type! {
     struct ToolUse<'a> {
         id: &'a str,
         name: &'a str,
-        input: &'a Map<String, Value>,
+        input: Lazy<'a, &'a Map<String, Value>>,
     }
     checks { r#type: BlockType }
+}
+
+impl ToolUse<'_> {
+    fn arguments(&self) -> Result<Value> {
+        let input = self.input.get()?;
+        match self.input.field.get(INVALID_JSON) {
+            Some(text) if input.len() == 1 && text.value.is_string() => text.call_arguments(),
+            _ => Ok(input.clone().into()),
+        }
+    }
 }
 
 request_type! {
     struct ToolResult<'a> {
         tool_use_id: &'a str,
-        content: Option<Content<'a>>,
+        content: Option<ResultContent<'a>>,
         /// If true, the model is shown `Error: ` before the content.
         is_error: Option<bool>,
     }
     checks { r#type: BlockType }
 }
 
-impl Turn<'_> {
+impl ToolResult<'_> {
+    fn text(&self, toolbox: &mut Toolbox) -> Result<String> {
+        let mut lines = Vec::new();
+        match &self.content {
+            None => {}
+            Some(ResultContent::Text(text)) => lines.push((*text).to_owned()),
+            Some(ResultContent::Parts(List(parts))) => {
+                for part in parts {
+                    lines.push(match part {
+                        ResultPart::Text(part) => part.text.to_owned(),
+                        ResultPart::Reference(reference) => toolbox.set_offered(&reference.tool_name, true)?,
+                    });
+                }
+            }
+        }
+        let prefix = if self.is_error == Some(true) { "Error: " } else { "" };
+        Ok(format!("{prefix}{}", lines.join("\n")))
+    }
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum ResultContent<'a> {
+    Text(&'a str),
+    Parts(List<ResultPart<'a>, 0, MAX_ITEMS>),
+}
+
+impl<'a> FromField<'a> for ResultContent<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        if field.value.is_array() { field.read().map(Self::Parts) } else { field.read().map(Self::Text) }
+    }
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum ResultPart<'a> {
+    Text(TextPart<'a>),
+    Reference(ToolReference<'a>),
+}
+
+impl<'a> FromField<'a> for ResultPart<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        let is_reference = field.value["type"] == "tool_reference";
+        if is_reference { field.read().map(Self::Reference) } else { field.read().map(Self::Text) }
+    }
+}
+
+request_type! {
+    /// It loads one of the request's `tools`, which may be deferred.
+    struct ToolReference<'a> {
+        tool_name: Lazy<'a, &'a str>,
+    }
+    checks { r#type: BlockType }
+}
+
+request_type! {
+    /// A `tool_addition` or a `tool_removal`, in a system message.
+    struct ToolChange<'a> {
+        r#type: BlockType,
+        tool: ChangedTool<'a>,
+    }
+}
+
+keywords! {
+    enum ChangedToolType { Reference = "tool_reference" } else unsupported
+}
+
+request_type! {
+    struct ChangedTool<'a> {
+        name: Lazy<'a, &'a str>,
+    }
+    checks { r#type: ChangedToolType }
+}
+
+impl<'a> Turn<'a> {
+    pub fn into_effort(self) -> Option<Effort<'a>> {
+        self.output_config?.effort
+    }
+
+    pub fn is_users(&self) -> bool {
+        self.role == Speaker::User
+    }
+
     pub fn is_assistants(&self) -> bool {
         self.role == Speaker::Assistant
     }
@@ -110,28 +231,54 @@ impl Turn<'_> {
         }
     }
 
-    pub fn add_to(&self, messages: &mut Messages) -> Result<()> {
+    /// Returns true if the client asks that the model no longer sees this message's text.
+    fn is_cleared(&self, precedes_user: bool) -> Result<bool> {
+        let Some(clear_at) = &self.clear_at else { return Ok(false) };
+        if self.role != Speaker::System {
+            return Err(clear_at.field.invalid("is only for a system message"));
+        }
+        Ok(clear_at.get()? == ClearAt::NextUserMessage && precedes_user)
+    }
+
+    /// Adds the message to the conversation. `precedes_user` says whether any later message is the user's.
+    pub fn add_to(&self, messages: &mut Messages, toolbox: &mut Toolbox, precedes_user: bool) -> Result<()> {
+        let is_cleared = self.is_cleared(precedes_user)?;
+        let show = |text: &str, messages: &mut Messages| {
+            if !is_cleared {
+                self.add_text(text, messages);
+            }
+        };
         let blocks = match &self.content {
             Blocks::Text(text) => {
-                self.add_text(text, messages);
+                show(text, messages);
                 return Ok(());
             }
             Blocks::Many(List(blocks)) => blocks,
         };
         for block in blocks {
             match (block.get()?, self.role) {
-                (InputBlock::Text(TextBlock { text, .. }), _) => self.add_text(text, messages),
+                (InputBlock::Text(TextBlock { text, .. }), _) => show(text, messages),
                 (InputBlock::Thinking(ThinkingBlock { thinking, .. }), Speaker::Assistant) => {
                     messages.push_reasoning(thinking);
                 }
-                (InputBlock::ToolUse(ToolUse { id, name, input, .. }), Speaker::Assistant) => {
-                    let arguments = input.clone().into();
-                    messages.push_tool_call(EarlierCall { id: id.to_owned(), name: name.to_owned(), arguments });
+                (InputBlock::ToolUse(call), Speaker::Assistant) => {
+                    let arguments = call.arguments()?;
+                    messages.push_tool_call(EarlierCall {
+                        id: call.id.to_owned(),
+                        name: call.name.to_owned(),
+                        arguments,
+                    });
                 }
-                (InputBlock::ToolResult(ToolResult { tool_use_id, content, is_error, .. }), Speaker::User) => {
-                    let prefix = if is_error == Some(true) { "Error: " } else { "" };
-                    let text = content.map(|content| content.joined("\n")).unwrap_or_default();
-                    messages.push_tool_result(tool_use_id, format!("{prefix}{text}"));
+                (InputBlock::ToolResult(result), Speaker::User) => {
+                    messages.push_tool_result(result.tool_use_id, result.text(toolbox)?);
+                }
+                (InputBlock::ToolReference(reference), Speaker::User | Speaker::System) => {
+                    let line = toolbox.set_offered(&reference.tool_name, true)?;
+                    show(&line, messages);
+                }
+                (InputBlock::ToolChange(change), Speaker::System) => {
+                    let line = toolbox.set_offered(&change.tool.name, change.r#type == BlockType::ToolAddition)?;
+                    show(&line, messages);
                 }
                 _ => return Err(block.field.invalid("is of a type that this role can't send")),
             }

@@ -4,6 +4,8 @@ mod blocks;
 mod error;
 mod reply;
 mod request;
+mod system;
+mod tools;
 
 use std::sync::Arc;
 

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::error::AnthropicError;
 use crate::api::error::ApiError;
 use crate::api::output_items::{Change, Entries, Extensions, OutputItems, Segment, text_of};
 use crate::api::reply_writer::{Output, ReplyWriter, write_event};
+use crate::chat::INVALID_JSON;
 use crate::engine::{Delta, Finish, OutputToken, WeightVersion};
 
 /// Clients send a thinking block back only if it has a signature, so every block gets this one. It is never verified.
@@ -67,8 +68,19 @@ enum Block<'a> {
         id: String,
         name: &'a str,
         #[schemars(with = "Map<String, Value>")]
-        input: &'a RawValue,
+        input: Box<RawValue>,
     },
+}
+
+/// Returns a call's arguments as the object that `input` must be. Arguments that were cut off or are malformed keep
+/// their text, which a stream has sent as `partial_json`.
+fn input_of(arguments: &str) -> Box<RawValue> {
+    let object = match serde_json::from_str::<Box<RawValue>>(arguments) {
+        Ok(input) if input.get().starts_with('{') => return input,
+        _ if arguments.trim().is_empty() => json!({}),
+        _ => json!({INVALID_JSON: arguments}),
+    };
+    to_raw_value(&object).expect("it is JSON")
 }
 
 impl<'a> Block<'a> {
@@ -87,9 +99,7 @@ impl<'a> Block<'a> {
                 Self::Text { text, logprobs }
             }
             Segment::Call(call) => {
-                // The arguments can be incomplete JSON only in a stream.
-                let input = serde_json::from_str(&call.arguments).ok().filter(|_| is_whole);
-                let input = input.unwrap_or_else(|| serde_json::from_str("{}").expect("it is JSON"));
+                let input = input_of(if is_whole { call.arguments.as_str() } else { "" });
                 Self::ToolUse { id: output_items.context.call_id(0, call), name: &call.name, input }
             }
         }
@@ -220,9 +230,9 @@ impl ReplyWriter for MessageWriter {
         true
     }
 
-    fn opening(&mut self, served: Arc<WeightVersion>, output: &mut Output) -> io::Result<()> {
+    fn opening(&mut self, served: Arc<WeightVersion>, _: &mut Output) -> io::Result<()> {
         self.0.context.version = served;
-        Event::MessageStart { message: Box::new(self.message()) }.send(output)
+        Ok(())
     }
 
     fn is_large(&self, delta: &Delta) -> bool {
@@ -230,6 +240,11 @@ impl ReplyWriter for MessageWriter {
     }
 
     fn events(&mut self, delta: Delta, output: &mut Output) -> io::Result<()> {
+        // `message_start` waits for the first delta, because the number of cached tokens isn't known before it.
+        if delta.is_first {
+            self.0.rest.usage.cached_tokens = delta.usage.cached_tokens;
+            Event::MessageStart { message: Box::new(self.message()) }.send(output)?;
+        }
         for (index, change) in self.0.push(delta) {
             self.send_change(index, change, output)?;
         }

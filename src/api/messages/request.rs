@@ -1,24 +1,15 @@
 //! Reads a request in Anthropic's Messages format.
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::blocks::Turn;
-use crate::api::conversation::{
-    ChatInput, ChatOptions, Effort, FunctionName, PendingMessages, check_tools, tool_definition, tool_for_template,
-};
+use super::system::system_prompt;
+use super::tools::{CustomTool, Toolbox};
+use crate::api::conversation::{ChatInput, ChatOptions, Effort, PendingMessages};
 use crate::api::options::{AnswerSchema, Content, MAX_ITEMS, MaxTokens, SchemaValue, StopString, check_agrees};
 use crate::api::reading::{Count, Declared, Field, Integer, Lazy, List, Result, keywords, request_type};
 use crate::api::unread;
 use crate::chat::{Message, Messages, Role, ToolChoice, Tools};
-
-/// Maps each key of a tool to the name that chat templates use for it.
-const TOOL_KEYS: [(&str, &str); 5] = [
-    ("name", "name"),
-    ("description", "description"),
-    ("input_schema", "parameters"),
-    ("input_examples", "examples"),
-    ("strict", "strict"),
-];
 
 request_type! {
     #[schemars(example = json!({"messages": [{"role": "user", "content": "Name a city."}], "max_tokens": 8}))]
@@ -34,6 +25,7 @@ request_type! {
     pub struct CountRequest<'a> {
         /// If the last message is the assistant's, the reply continues it.
         messages: List<Turn<'a>, 1, MAX_ITEMS>,
+        /// A billing header at the start of a block is left out of the prompt.
         system: Option<Content<'a>>,
         thinking: Option<ThinkingOptions>,
         output_config: Option<OutputConfig<'a>>,
@@ -76,22 +68,6 @@ request_type! {
 }
 
 keywords! {
-    enum CustomType { Custom = "custom" } else unsupported
-}
-
-request_type! {
-    /// A tool. Its `description` and `input_examples` are also passed to the chat template.
-    struct CustomTool<'a> {
-        name: FunctionName<'a>,
-        input_schema: Option<&'a Map<String, Value>>,
-        strict: Option<bool>,
-    }
-    checks { r#type: Option<CustomType> }
-    refuses ["parameters", "function"] with "On this route a tool has its own `name` and `input_schema`."
-    refuses ["examples"] with "Use `input_examples`."
-}
-
-keywords! {
     enum ToolUseMode { Auto = "auto", Any = "any", Tool = "tool", None = "none" }
 }
 
@@ -104,26 +80,22 @@ request_type! {
 }
 
 impl<'a> CountRequest<'a> {
-    fn read_messages(&self, body: &Field) -> Result<Messages> {
+    fn read_messages(&self, body: &Field, toolbox: &mut Toolbox) -> Result<Messages> {
         body.hold_copies(&body.value["system"], 3)?;
         body.hold_copies(&body.value["messages"], 3)?;
         let mut messages = Messages::default();
-        if let Some(text) = self.system.as_ref().map(|text| text.joined("\n")).filter(|text| !text.is_empty()) {
-            messages.0.push(Message::new(Role::System, text.into_owned()));
+        if let Some(text) = self.system.as_ref().map(system_prompt).filter(|text| !text.is_empty()) {
+            messages.0.push(Message::new(Role::System, text));
         }
-        for turn in &self.messages.0 {
-            turn.add_to(&mut messages)?;
+        let last_user_turn = self.messages.0.iter().rposition(Turn::is_users);
+        for (index, turn) in self.messages.0.iter().enumerate() {
+            let precedes_user = last_user_turn.is_some_and(|last| index < last);
+            turn.add_to(&mut messages, toolbox, precedes_user)?;
         }
         Ok(messages)
     }
 
-    fn read_tools(&self, body: &Field) -> Result<Tools> {
-        let mut definitions = Vec::new();
-        for tool in self.tools.iter().flat_map(|tools| &tools.0) {
-            let CustomTool { name, input_schema, strict, .. } = tool.get()?;
-            let for_template = || tool_for_template(&tool.field, &TOOL_KEYS);
-            definitions.push(tool_definition(&tool.field, name, input_schema, strict == Some(true), for_template)?);
-        }
+    fn choose_tools(&self, body: &Field, toolbox: Toolbox) -> Result<Tools> {
         let mut is_parallel = self.parallel_tool_calls;
         let mut choice = ToolChoice::Auto;
         if let Some(ToolUseChoice { r#type: mode, name, disable_parallel_tool_use }) = self.tool_choice {
@@ -139,13 +111,17 @@ impl<'a> CountRequest<'a> {
                 ToolUseMode::None => ToolChoice::None,
             };
         }
-        check_tools(definitions, choice, is_parallel != Some(false), "tool_choice.name")
+        toolbox.finish(choice, is_parallel != Some(false))
     }
 
     pub(super) fn into_chat(self, body: &Field) -> Result<(ChatOptions<'a>, ChatInput<'a>)> {
         unread::refuse(body, MessagesRequest::declares)?;
-        let messages = self.read_messages(body)?;
-        let tools = self.read_tools(body)?;
+        let mut toolbox = Toolbox::default();
+        for tool in self.tools.iter().flat_map(|tools| &tools.0) {
+            toolbox.declare(tool)?;
+        }
+        let messages = self.read_messages(body, &mut toolbox)?;
+        let tools = self.choose_tools(body, toolbox)?;
         let mut options = self.options;
         if self.messages.0.last().is_some_and(Turn::is_assistants) {
             options.template.continue_last_message("messages")?;
@@ -160,14 +136,17 @@ impl<'a> CountRequest<'a> {
             let given = options.generation.thinking_token_budget.replace(Integer(budget));
             check_agrees("thinking_token_budget", given.map(|given| given.0), "thinking", budget)?;
         }
+        // A template takes one effort for the whole conversation, so the latest one applies.
+        let mut effort = self.messages.0.into_iter().rev().find_map(Turn::into_effort);
         let mut answer_schema = None;
-        if let Some(OutputConfig { effort, format }) = self.output_config {
-            if let Some(effort) = effort {
-                options.template.set_effort(effort, "output_config.effort")?;
-            }
+        if let Some(OutputConfig { effort: first_effort, format }) = self.output_config {
+            effort = effort.or(first_effort);
             if let Some(OutputFormat { schema, .. }) = format {
                 answer_schema = Some(AnswerSchema { field: schema.field.path().to_owned(), schema: schema.get()? });
             }
+        }
+        if let Some(effort) = effort {
+            options.template.set_effort(effort, "output_config.effort")?;
         }
         let conversations = vec![PendingMessages { field: "messages", read: Box::new(|| Ok(messages)) }];
         Ok((options, ChatInput { id_prefix: "msg", conversations, tools, answer_schema, enables_thinking }))

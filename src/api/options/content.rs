@@ -36,17 +36,24 @@ impl<'a> Content<'a> {
         }
     }
 
+    pub fn texts(&self) -> Vec<&'a str> {
+        match self {
+            Self::Text(text) => vec![*text],
+            Self::Parts(List(parts)) => parts.iter().map(|part| part.text).collect(),
+        }
+    }
+
     pub fn joined(&self, separator: &str) -> Cow<'a, str> {
         match self {
             Self::Text(text) => Cow::Borrowed(text),
-            Self::Parts(List(parts)) => Vec::from_iter(parts.iter().map(|part| part.text)).join(separator).into(),
+            Self::Parts(_) => self.texts().join(separator).into(),
         }
     }
 }
 
 request_type! {
     pub struct TextPart<'a> {
-        text: &'a str,
+        pub text: &'a str,
     }
     checks { r#type: Option<PartType> }
 }

@@ -8,7 +8,7 @@ mod sampling;
 mod stopping;
 mod structured;
 
-pub use content::{Content, MAX_ITEMS};
+pub use content::{Content, MAX_ITEMS, TextPart};
 pub use delivery::{Delivery, UsageReporting};
 pub use logprobs::{Alternatives, LogprobCounts, LogprobFields, LogprobsMode, TopLogprobs, WideAlternatives};
 pub use prediction::Prediction;

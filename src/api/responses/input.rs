@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde_json::Value;
 
+use super::tools::ToolList;
 use crate::api::options::MAX_ITEMS;
 use crate::api::reading::{Field, FromField, Lazy, List, Result, keywords, request_type};
-use crate::chat::{EarlierCall, Message, Messages, Role};
 
 #[derive(JsonSchema)]
 #[serde(untagged)]
@@ -25,7 +25,18 @@ impl<'a> FromField<'a> for Input<'a> {
 }
 
 keywords! {
-    enum ItemType { Message = "message", Reasoning = "reasoning", Call = "function_call", Output = "function_call_output" } else unsupported
+    enum ItemType {
+        Message = "message",
+        Reasoning = "reasoning",
+        Call = "function_call",
+        Output = "function_call_output",
+        CustomCall = "custom_tool_call",
+        CustomOutput = "custom_tool_call_output",
+        SearchCall = "tool_search_call",
+        SearchOutput = "tool_search_output",
+        AdditionalTools = "additional_tools",
+        Reference = "item_reference",
+    } else unsupported
 }
 
 #[derive(JsonSchema)]
@@ -34,12 +45,19 @@ pub enum InputItem<'a> {
     Message(InputMessage<'a>),
     Reasoning(InputReasoning<'a>),
     Call(InputCall<'a>),
+    CustomCall(CustomCall<'a>),
+    SearchCall(SearchCall<'a>),
     Output(CallOutput<'a>),
+    SearchOutput(SearchOutput<'a>),
+    AdditionalTools(AdditionalTools<'a>),
+    Reference(ItemReference<'a>),
 }
 
 impl<'a> FromField<'a> for InputItem<'a> {
     fn read(field: Field<'a>) -> Result<Self> {
+        let is_bare_id = field.get("id").is_some() && field.get("role").is_none() && field.get("content").is_none();
         match field.member("type")? {
+            None if is_bare_id => field.read().map(Self::Reference),
             None | Some(ItemType::Message) => field.read().map(Self::Message),
             Some(ItemType::Reasoning) => {
                 let has_text =
@@ -50,19 +68,24 @@ impl<'a> FromField<'a> for InputItem<'a> {
                 field.read().map(Self::Reasoning)
             }
             Some(ItemType::Call) => field.read().map(Self::Call),
-            Some(ItemType::Output) => field.read().map(Self::Output),
+            Some(ItemType::CustomCall) => field.read().map(Self::CustomCall),
+            Some(ItemType::SearchCall) => field.read().map(Self::SearchCall),
+            Some(ItemType::Output | ItemType::CustomOutput) => field.read().map(Self::Output),
+            Some(ItemType::SearchOutput) => field.read().map(Self::SearchOutput),
+            Some(ItemType::AdditionalTools) => field.read().map(Self::AdditionalTools),
+            Some(ItemType::Reference) => field.read().map(Self::Reference),
         }
     }
 }
 
 keywords! {
-    enum InputRole { System = "system", Developer = "developer", User = "user", Assistant = "assistant" }
+    pub enum InputRole { System = "system", Developer = "developer", User = "user", Assistant = "assistant" }
 }
 
 request_type! {
     pub struct InputMessage<'a> {
-        role: InputRole,
-        content: InputText<'a>,
+        pub role: InputRole,
+        pub content: InputText<'a>,
     }
     refuses [
         "tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking", "name",
@@ -71,33 +94,78 @@ request_type! {
 
 request_type! {
     pub struct InputReasoning<'a> {
-        content: Option<InputText<'a>>,
+        pub content: Option<InputText<'a>>,
         /// Used in place of `content` if that is empty.
-        summary: Option<InputText<'a>>,
+        pub summary: Option<InputText<'a>>,
     }
     checks { r#type: ItemType }
 }
 
 request_type! {
     pub struct InputCall<'a> {
-        call_id: &'a str,
-        name: &'a str,
-        arguments: Lazy<'a, &'a str>,
+        pub call_id: &'a str,
+        pub namespace: Option<&'a str>,
+        pub name: &'a str,
+        pub arguments: Lazy<'a, &'a str>,
     }
     checks { r#type: ItemType }
 }
 
 request_type! {
-    pub struct CallOutput<'a> {
-        call_id: &'a str,
-        output: InputText<'a>,
+    pub struct CustomCall<'a> {
+        pub call_id: &'a str,
+        pub namespace: Option<&'a str>,
+        pub name: &'a str,
+        pub input: &'a str,
     }
     checks { r#type: ItemType }
 }
 
+request_type! {
+    pub struct SearchCall<'a> {
+        pub call_id: &'a str,
+        pub arguments: Field<'a>,
+    }
+    checks { r#type: ItemType }
+}
+
+request_type! {
+    /// The result of a function's call, or of a custom tool's.
+    pub struct CallOutput<'a> {
+        pub call_id: &'a str,
+        pub output: InputText<'a>,
+    }
+    checks { r#type: ItemType }
+}
+
+request_type! {
+    /// The tools that a search found. They are offered after the request's `tools`.
+    pub struct SearchOutput<'a> {
+        pub call_id: &'a str,
+        pub tools: ToolList<'a>,
+    }
+    checks { r#type: ItemType }
+}
+
+request_type! {
+    /// These tools are offered after the request's `tools`.
+    pub struct AdditionalTools<'a> {
+        pub tools: ToolList<'a>,
+    }
+    checks { r#type: ItemType }
+}
+
+request_type! {
+    /// An output item of a stored response.
+    pub struct ItemReference<'a> {
+        pub id: Lazy<'a, &'a str>,
+    }
+    checks { r#type: Option<ItemType> }
+}
+
 #[derive(JsonSchema)]
 #[serde(untagged)]
-enum InputText<'a> {
+pub enum InputText<'a> {
     Text(&'a str),
     Parts(List<InputPart<'a>, 0, MAX_ITEMS>),
 }
@@ -109,7 +177,7 @@ impl<'a> FromField<'a> for InputText<'a> {
 }
 
 impl InputText<'_> {
-    fn joined(&self) -> String {
+    pub fn joined(&self) -> String {
         match self {
             Self::Text(text) => (*text).to_owned(),
             Self::Parts(List(parts)) => Vec::from_iter(parts.iter().map(|part| part.text)).join("\n"),
@@ -122,43 +190,8 @@ keywords! {
 }
 
 request_type! {
-    struct InputPart<'a> {
+    pub struct InputPart<'a> {
         text: &'a str,
     }
     checks { r#type: Option<InputPartType> }
-}
-
-impl Input<'_> {
-    pub fn add_to(&self, messages: &mut Messages) -> Result<()> {
-        match self {
-            Self::Text(text) => messages.0.push(Message::new(Role::User, (*text).to_owned())),
-            Self::Items(List(items)) => items.iter().try_for_each(|item| item.add_to(messages))?,
-        }
-        Ok(())
-    }
-}
-
-impl InputItem<'_> {
-    fn add_to(&self, messages: &mut Messages) -> Result<()> {
-        match self {
-            Self::Message(InputMessage { role, content }) => match role {
-                InputRole::Assistant => messages.push_assistant_text(&content.joined()),
-                InputRole::User => messages.0.push(Message::new(Role::User, content.joined())),
-                InputRole::System | InputRole::Developer => {
-                    messages.0.push(Message::new(Role::System, content.joined()))
-                }
-            },
-            Self::Reasoning(InputReasoning { content, summary, .. }) => {
-                let mut texts = [content, summary].into_iter().flatten().map(InputText::joined);
-                messages.push_reasoning(&texts.find(|text| !text.is_empty()).unwrap_or_default());
-            }
-            Self::Call(InputCall { call_id, name, arguments, .. }) => {
-                arguments.get()?;
-                let arguments = arguments.field.call_arguments()?;
-                messages.push_tool_call(EarlierCall { id: (*call_id).to_owned(), name: (*name).to_owned(), arguments });
-            }
-            Self::Output(CallOutput { call_id, output, .. }) => messages.push_tool_result(call_id, output.joined()),
-        }
-        Ok(())
-    }
 }

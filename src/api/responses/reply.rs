@@ -3,10 +3,15 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::calls::{ToolKind, ToolNames, custom_input};
 use super::request::Settings;
 use crate::api::output_items::{Entries, Extensions, OutputItems, Segment, text_of};
+use crate::api::token_view::Ordered;
+use crate::chat::EarlierCall;
+use crate::chat::tool_calls::ToolCall;
 use crate::engine::{Finish, OutputToken};
 use crate::streamed::StreamedList;
 
@@ -35,7 +40,7 @@ pub struct Response<'a> {
     store: bool,
     #[serde(flatten)]
     #[schemars(skip)]
-    settings: &'a Settings,
+    repeated: &'a Ordered<&'static str, Box<RawValue>>,
     #[serde(flatten)]
     extensions: Extensions<'a>,
 }
@@ -72,9 +77,50 @@ pub struct Item<'a> {
 #[derive(Serialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum ItemBody<'a> {
-    Reasoning { summary: Vec<Value>, content: Vec<Part<'a>> },
-    Message { role: &'static str, content: Vec<Part<'a>> },
-    FunctionCall { call_id: String, name: &'a str, arguments: &'a str },
+    Reasoning {
+        summary: Vec<Value>,
+        content: Vec<Part<'a>>,
+    },
+    Message {
+        role: &'static str,
+        content: Vec<Part<'a>>,
+    },
+    FunctionCall {
+        call_id: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        namespace: Option<&'a str>,
+        name: &'a str,
+        arguments: &'a str,
+    },
+    CustomToolCall {
+        call_id: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        namespace: Option<&'a str>,
+        name: &'a str,
+        input: String,
+    },
+    ToolSearchCall {
+        call_id: String,
+        execution: &'static str,
+        arguments: Value,
+    },
+}
+
+impl<'a> ItemBody<'a> {
+    /// Builds the item for a call, with `arguments` as the part of its arguments that is written.
+    fn of_call(tool_names: &'a ToolNames, call_id: String, call: &'a ToolCall, arguments: &'a str) -> Self {
+        let identity = tool_names.get(&call.name);
+        let namespace = identity.and_then(|identity| identity.namespace.as_deref());
+        let name = identity.map_or(call.name.as_str(), |identity| identity.name.as_str());
+        match tool_names.kind_of(call) {
+            ToolKind::Function => Self::FunctionCall { call_id, namespace, name, arguments },
+            ToolKind::Custom => Self::CustomToolCall { call_id, namespace, name, input: custom_input(arguments) },
+            ToolKind::Search => {
+                let arguments = EarlierCall::parse_arguments(arguments);
+                Self::ToolSearchCall { call_id, execution: "client", arguments }
+            }
+        }
+    }
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -118,12 +164,17 @@ pub fn item_id(output_items: &OutputItems, index: usize) -> String {
     format!("{prefix}_{}_{index}", output_items.context.request.id.trim_start_matches("resp-"))
 }
 
+/// Returns the id of the response that an item is from, if [`item_id`] made the item's id.
+pub fn response_id_of(item_id: &str) -> String {
+    format!("resp-{}", item_id.split('_').nth(1).unwrap_or_default())
+}
+
 fn is_cut(output_items: &OutputItems) -> bool {
     matches!(output_items.rest.finish, Some(Finish::Length | Finish::Abort))
 }
 
 impl<'a> Item<'a> {
-    pub fn of(output_items: &'a OutputItems, index: usize, extent: Extent) -> Self {
+    pub fn of(output_items: &'a OutputItems, tool_names: &'a ToolNames, index: usize, extent: Extent) -> Self {
         let content = Vec::from_iter(Part::of(output_items, index, extent).filter(|_| extent != Extent::Empty));
         let is_last = output_items
             .segments
@@ -136,11 +187,7 @@ impl<'a> Item<'a> {
             Segment::Text(_) => (ItemBody::Message { role: "assistant", content }, !(is_last && is_cut(output_items))),
             Segment::Call(call) => {
                 let arguments = if extent == Extent::Empty { "" } else { &call.arguments };
-                let body = ItemBody::FunctionCall {
-                    call_id: output_items.context.call_id(0, call),
-                    name: &call.name,
-                    arguments,
-                };
+                let body = ItemBody::of_call(tool_names, output_items.context.call_id(0, call), call, arguments);
                 (body, serde_json::from_str::<IgnoredAny>(arguments).is_ok())
             }
         };
@@ -167,6 +214,7 @@ impl<'a> Response<'a> {
             output_tokens_details: OutputDetails { reasoning_tokens: output_items.reasoning_tokens() },
             total_tokens: input_tokens + output_tokens,
         };
+        let tool_names = &settings.tool_names;
         let items = if extent == Extent::Empty { 0 } else { segments.len() };
         Self {
             id: &context.request.id,
@@ -186,10 +234,10 @@ impl<'a> Response<'a> {
             } else {
                 Value::Null
             },
-            output: StreamedList::new((0..items).map(move |index| Item::of(output_items, index, extent))),
+            output: StreamedList::new((0..items).map(move |index| Item::of(output_items, tool_names, index, extent))),
             usage: (extent != Extent::Empty).then_some(usage),
             store,
-            settings,
+            repeated: &settings.repeated,
             extensions: output_items.extensions(extent == Extent::Whole),
         }
     }

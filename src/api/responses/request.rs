@@ -1,24 +1,21 @@
 //! Reads a request in OpenAI's Responses format.
 
-use schemars::JsonSchema;
 use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::calls::ToolNames;
+use super::history::History;
 use super::input::Input;
-use crate::api::chat::ToolMode;
-use crate::api::conversation::{
-    ChatInput, ChatOptions, Effort, FunctionName, PendingMessages, check_tools, tool_definition, tool_for_template,
-};
-use crate::api::error::ApiError;
+use super::toolbox::Toolbox;
+use super::tools::{CallChoice, ToolList, is_hosted};
+use crate::api::conversation::{ChatInput, ChatOptions, Effort, PendingMessages};
 use crate::api::options::{AnswerSchema, MaxTokens, SchemaValue};
-use crate::api::reading::{Declared, Field, FromField, Lazy, List, Result, keywords, request_type};
+use crate::api::reading::{Declared, Field, Lazy, List, Result, keywords, request_type};
 use crate::api::token_view::Ordered;
 use crate::api::unread;
-use crate::chat::{Message, Messages, Role, ToolChoice, Tools};
+use crate::chat::{Message, Messages, Role};
 
 const LOGPROBS: &str = "message.output_text.logprobs";
-/// The keys of a tool that are passed to the chat template, under the same names.
-const TOOL_KEYS: [&str; 4] = ["name", "description", "parameters", "strict"];
 
 request_type! {
     #[schemars(example = json!({"input": "Name a city.", "max_output_tokens": 8, "include": [LOGPROBS]}))]
@@ -35,8 +32,8 @@ request_type! {
         include: Option<List<&'a str, 0, 64>>,
         reasoning: Option<ReasoningOptions<'a>>,
         text: Option<TextOptions<'a>>,
-        tools: Option<List<Lazy<'a, FunctionTool<'a>>, 0, 512>>,
-        tool_choice: Option<FunctionChoice<'a>>,
+        tools: Option<ToolList<'a>>,
+        tool_choice: Option<CallChoice<'a>>,
         parallel_tool_calls: Option<bool>,
         /// The server never drops input, so a conversation that is too long is refused even with `auto`.
         pub truncation: Option<Truncation>,
@@ -80,35 +77,6 @@ request_type! {
     refuses ["json_schema"] with "On this route the schema is `text.format.schema`."
 }
 
-keywords! {
-    enum FunctionType { Function = "function" } else unsupported
-}
-
-request_type! {
-    /// A function tool. Its `description` is also passed to the chat template.
-    struct FunctionTool<'a> {
-        name: FunctionName<'a>,
-        parameters: Option<&'a Map<String, Value>>,
-        strict: Option<bool>,
-    }
-    checks { r#type: FunctionType }
-    refuses ["input_schema", "function"] with "On this route a tool has its own `name` and `parameters`."
-    refuses ["input_examples", "examples"]
-}
-
-#[derive(JsonSchema)]
-#[serde(untagged)]
-enum FunctionChoice<'a> {
-    Mode(ToolMode),
-    Named(FunctionTool<'a>),
-}
-
-impl<'a> FromField<'a> for FunctionChoice<'a> {
-    fn read(field: Field<'a>) -> Result<Self> {
-        if field.value.is_object() { field.read().map(Self::Named) } else { field.read().map(Self::Mode) }
-    }
-}
-
 impl TextFormat<'_> {
     fn into_schema(self, body: &Field) -> Result<Option<AnswerSchema>> {
         match (self.r#type, self.schema) {
@@ -126,47 +94,36 @@ impl TextFormat<'_> {
 }
 
 impl<'a> ResponsesRequest<'a> {
-    /// Returns the conversation so far, without the instructions.
-    pub(super) fn read_messages(&self, body: &Field) -> Result<Messages> {
-        let mut messages = Messages::default();
+    pub(super) fn read_history(&self, body: &Field) -> Result<History> {
+        let mut history = History { messages: Messages::default(), toolbox: Toolbox::new(body.parsing.budget) };
+        if let Some(tools) = &self.tools {
+            history.toolbox.declare(&tools.0)?;
+        }
         if let Some(id) = self.previous_response_id {
-            let stored = body.service.responses.get(body.parsing.budget.tenant(), id);
-            let earlier = stored.map_err(|error| error.with_param("previous_response_id"))?;
-            body.parsing.admit_json("previous_response_id", earlier.conversation.as_bytes())?;
-            messages = serde_json::from_str(&earlier.conversation).map_err(ApiError::internal)?;
+            history.resume(body, id)?;
         } else if self.input.is_none() {
             return Err(body.missing("input"));
         }
         if let Some(input) = &self.input {
             body.hold_copies(&body.value["input"], 3)?;
-            input.add_to(&mut messages)?;
+            history.add_input(input)?;
         }
-        Ok(messages)
+        Ok(history)
     }
 
-    fn read_tools(&self) -> Result<Tools> {
-        let mut definitions = Vec::new();
-        for tool in self.tools.iter().flat_map(|tools| &tools.0) {
-            let FunctionTool { name, parameters, strict, .. } = tool.get()?;
-            let for_template = || tool_for_template(&tool.field, &TOOL_KEYS.map(|key| (key, key)));
-            definitions.push(tool_definition(&tool.field, name, parameters, strict == Some(true), for_template)?);
-        }
-        let choice = match &self.tool_choice {
-            None => ToolChoice::Auto,
-            Some(FunctionChoice::Mode(mode)) => (*mode).into(),
-            Some(FunctionChoice::Named(tool)) => ToolChoice::Named(tool.name.0.to_owned()),
-        };
-        check_tools(definitions, choice, self.parallel_tool_calls != Some(false), "tool_choice.name")
-    }
-
-    pub(super) fn into_chat(self, body: &Field, mut messages: Messages) -> Result<(ChatOptions<'a>, ChatInput<'a>)> {
+    pub(super) fn into_chat(
+        self,
+        body: &Field,
+        history: History,
+    ) -> Result<(ChatOptions<'a>, ChatInput<'a>, ToolNames)> {
+        let History { mut messages, toolbox } = history;
         unread::refuse(body, Self::declares)?;
         // The response repeats some of the request's fields, which takes a copy of them.
         body.hold_copies(body.value, 1)?;
         if let Some(text) = self.instructions.filter(|text| !text.is_empty()) {
             messages.0.insert(0, Message::new(Role::System, text.to_owned()));
         }
-        let tools = self.read_tools()?;
+        let (tools, tool_names) = toolbox.finish(self.tool_choice.as_ref(), self.parallel_tool_calls != Some(false))?;
         let mut options = self.options;
         if let Some(limit) = self.max_output_tokens {
             options.set_max_tokens(limit.0, "max_output_tokens")?;
@@ -185,28 +142,39 @@ impl<'a> ResponsesRequest<'a> {
             None => None,
         };
         let conversations = vec![PendingMessages { field: "input", read: Box::new(|| Ok(messages)) }];
-        Ok((options, ChatInput { id_prefix: "resp", conversations, tools, answer_schema, enables_thinking: None }))
+        let input = ChatInput { id_prefix: "resp", conversations, tools, answer_schema, enables_thinking: None };
+        Ok((options, input, tool_names))
     }
 }
 
-pub type Settings = Ordered<&'static str, Box<RawValue>>;
+/// What a response needs to know of its request.
+pub struct Settings {
+    /// The fields that the response repeats.
+    pub repeated: Ordered<&'static str, Box<RawValue>>,
+    pub tool_names: ToolNames,
+}
 
-/// Returns the fields of a request that its response repeats.
-pub fn settings(body: &Value) -> Settings {
-    let defaults = [("tools", json!([])), ("tool_choice", json!("auto")), ("parallel_tool_calls", json!(true))];
-    let others = [
-        "instructions",
-        "previous_response_id",
-        "max_output_tokens",
-        "temperature",
-        "top_p",
-        "top_logprobs",
-        "reasoning",
-        "text",
-        "metadata",
-    ];
-    let repeated = defaults.into_iter().chain(others.map(|name| (name, Value::Null))).map(|(name, default)| {
-        (name, to_raw_value(if body[name].is_null() { &default } else { &body[name] }).expect("it is JSON"))
-    });
-    Ordered(repeated.collect())
+impl Settings {
+    pub fn new(body: &Value, tool_names: ToolNames) -> Self {
+        let declared = body["tools"].as_array().into_iter().flatten();
+        let offered: Vec<&Value> = declared.filter(|tool| !is_hosted(tool)).collect();
+        let mut repeated = vec![("tools", to_raw_value(&offered).expect("it is JSON"))];
+        let defaults = [("tool_choice", json!("auto")), ("parallel_tool_calls", json!(true))];
+        let others = [
+            "instructions",
+            "previous_response_id",
+            "max_output_tokens",
+            "temperature",
+            "top_p",
+            "top_logprobs",
+            "reasoning",
+            "text",
+            "metadata",
+        ];
+        for (name, default) in defaults.into_iter().chain(others.map(|name| (name, Value::Null))) {
+            let value = if body[name].is_null() { &default } else { &body[name] };
+            repeated.push((name, to_raw_value(value).expect("it is JSON")));
+        }
+        Self { repeated: Ordered(repeated), tool_names }
+    }
 }

@@ -4,23 +4,28 @@ use std::io;
 use std::sync::Arc;
 
 use crate::api::ErrorKind;
+use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::calls::{ToolKind, ToolNames, custom_input};
 use super::reply::{Extent, Item, Part, Response, entries, item_id};
 use super::request::Settings;
 use crate::api::body::to_json;
 use crate::api::error::ApiError;
 use crate::api::output_items::{Change, Entries, OutputItems, Segment, text_of};
 use crate::api::reply_writer::{Output, ReplyWriter, write_event};
+use crate::api::response_store::{StoredConversation, StoredItem};
 use crate::budget::{Budget, Charge};
-use crate::chat::{EarlierCall, Messages};
+use crate::chat::Messages;
 use crate::engine::{Delta, WeightVersion};
 
 /// The state needed to store the response once it has finished.
 pub struct Keeping {
     /// The messages before the response, as a JSON list.
-    pub conversation: String,
+    pub messages: String,
+    /// The tools that the conversation has loaded, as a JSON list.
+    pub loaded_tools: String,
     pub budget: Budget,
     pub _charge: Charge,
 }
@@ -59,45 +64,82 @@ impl Events<'_, '_> {
         self.send(name, json!({}), Some(Subject::Response(Box::new(response))))
     }
 
-    fn send_change(&mut self, output_items: &OutputItems, index: usize, change: Change) -> io::Result<()> {
-        let segment = &output_items.segments[index];
-        let (stem, key) = match segment {
-            Segment::Reasoning(_) => ("reasoning_text", "text"),
-            Segment::Text(_) => ("output_text", "text"),
-            Segment::Call(_) => ("function_call_arguments", "arguments"),
-        };
+    fn send_change(
+        &mut self,
+        output_items: &OutputItems,
+        tool_names: &ToolNames,
+        index: usize,
+        change: Change,
+    ) -> io::Result<()> {
         let of_item = json!({"output_index": index});
-        let of_part = json!({"item_id": item_id(output_items, index), "output_index": index, "content_index": 0});
-        let send_text = |events: &mut Self, name: &str, key: &str, from: usize| {
-            let (text, logprobs) = match segment {
-                Segment::Reasoning(tokens) | Segment::Text(tokens) => {
-                    (text_of(&tokens[from..]), Some(entries(output_items, &tokens[from..])))
-                }
-                Segment::Call(call) => (call.arguments[from..].to_owned(), None),
-            };
-            let mut fields = of_part.clone();
-            fields[key] = text.into();
-            events.send(&format!("{stem}.{name}"), fields, logprobs.map(Subject::Logprobs))
-        };
-        let send_part = |events: &mut Self, name, extent| match Part::of(output_items, index, extent) {
-            Some(part) => events.send(name, of_part.clone(), Some(Subject::Part(part))),
-            None => Ok(()),
-        };
         match change {
             Change::Began => {
-                let item = Item::of(output_items, index, Extent::Empty);
+                let item = Item::of(output_items, tool_names, index, Extent::Empty);
                 self.send("output_item.added", of_item, Some(Subject::Item(item)))?;
-                send_part(self, "content_part.added", Extent::Empty)
+                self.send_part("content_part.added", output_items, index, Extent::Empty)
             }
-            Change::Grew(from) => send_text(self, "delta", "delta", from),
+            Change::Grew(from) => self.send_text(output_items, tool_names, index, Some(from)),
             Change::Ended => {
-                send_text(self, "done", key, 0)?;
-                send_part(self, "content_part.done", Extent::Whole)?;
-                let item = Item::of(output_items, index, Extent::Whole);
+                self.send_text(output_items, tool_names, index, None)?;
+                self.send_part("content_part.done", output_items, index, Extent::Whole)?;
+                let item = Item::of(output_items, tool_names, index, Extent::Whole);
                 self.send("output_item.done", of_item, Some(Subject::Item(item)))
             }
         }
     }
+
+    fn send_part(&mut self, name: &str, output_items: &OutputItems, index: usize, extent: Extent) -> io::Result<()> {
+        match Part::of(output_items, index, extent) {
+            Some(part) => self.send(name, part_fields(output_items, index), Some(Subject::Part(part))),
+            None => Ok(()),
+        }
+    }
+
+    /// Sends an item's text after `grown_from` as a delta. If `grown_from` is `None`, it sends the whole text as done.
+    fn send_text(
+        &mut self,
+        output_items: &OutputItems,
+        tool_names: &ToolNames,
+        index: usize,
+        grown_from: Option<usize>,
+    ) -> io::Result<()> {
+        let from = grown_from.unwrap_or(0);
+        let mut fields = part_fields(output_items, index);
+        let mut logprobs = None;
+        let segment = &output_items.segments[index];
+        let (stem, done_key, text) = match segment {
+            Segment::Reasoning(tokens) | Segment::Text(tokens) => {
+                logprobs = Some(Subject::Logprobs(entries(output_items, &tokens[from..])));
+                let stem = if matches!(segment, Segment::Text(_)) { "output_text" } else { "reasoning_text" };
+                (stem, "text", text_of(&tokens[from..]))
+            }
+            Segment::Call(call) => match tool_names.kind_of(call) {
+                ToolKind::Function => ("function_call_arguments", "arguments", call.arguments[from..].to_owned()),
+                // A custom tool's input is known only once the arguments are whole, so it goes in a single delta.
+                ToolKind::Custom if grown_from.is_none() => {
+                    let input = custom_input(&call.arguments);
+                    let mut delta = fields.clone();
+                    delta["delta"] = input.as_str().into();
+                    self.send("custom_tool_call_input.delta", delta, None)?;
+                    ("custom_tool_call_input", "input", input)
+                }
+                ToolKind::Custom | ToolKind::Search => return Ok(()),
+            },
+        };
+        let (name, key) = if grown_from.is_some() { ("delta", "delta") } else { ("done", done_key) };
+        fields[key] = text.into();
+        self.send(&format!("{stem}.{name}"), fields, logprobs)
+    }
+}
+
+/// Returns the fields with which an event names the content of an item.
+fn part_fields(output_items: &OutputItems, index: usize) -> Value {
+    json!({"item_id": item_id(output_items, index), "output_index": index, "content_index": 0})
+}
+
+/// Returns JSON in a buffer of exactly its size, which is what the store charges for.
+fn stored_json(value: &impl Serialize) -> Bytes {
+    to_json(value).into_bytes().into_boxed_slice().into()
 }
 
 pub struct ResponseWriter {
@@ -117,29 +159,29 @@ impl ResponseWriter {
     /// Stores the response. Call it before writing the end of the reply, because the client may then use the id as
     /// `previous_response_id` at once.
     fn store(&mut self) {
-        let Some(Keeping { conversation, budget, .. }) = &self.keeping.take() else { return };
-        let OutputItems { context, segments, .. } = &self.output_items;
+        let Some(Keeping { messages, loaded_tools, budget, .. }) = &self.keeping.take() else { return };
+        let output_items = &self.output_items;
+        let OutputItems { context, segments, .. } = output_items;
+        let tool_names = &self.settings.tool_names;
         let mut turn = Messages::default();
-        for segment in segments {
+        let mut items = Vec::with_capacity(segments.len());
+        for (index, segment) in segments.iter().enumerate() {
             match segment {
                 Segment::Reasoning(tokens) => turn.push_reasoning(&text_of(tokens)),
                 Segment::Text(tokens) => turn.push_assistant_text(&text_of(tokens)),
-                Segment::Call(call) => turn.push_tool_call(EarlierCall {
-                    id: context.call_id(0, call),
-                    name: call.name.clone(),
-                    arguments: EarlierCall::parse_arguments(&call.arguments),
-                }),
+                Segment::Call(call) => turn.push_tool_call(tool_names.earlier_call(context.call_id(0, call), call)),
             }
+            let json = stored_json(&Item::of(output_items, tool_names, index, Extent::WithoutLogprobs));
+            items.push(StoredItem { id: item_id(output_items, index), json });
         }
         // Both texts are JSON lists. They are joined by dropping the first one's `]` and the second one's `[`.
-        let earlier = &conversation[..conversation.len() - 1];
+        let earlier = &messages[..messages.len() - 1];
         let turn = to_json(&turn);
-        let conversation = [earlier, if earlier == "[" { "" } else { "," }, &turn[1..]].concat();
-        let json = to_json(&Response::of(&self.output_items, &self.settings, self.is_stored, Extent::WithoutLogprobs))
-            .into_bytes()
-            .into_boxed_slice();
+        let messages = [earlier, if earlier == "[" { "" } else { "," }, &turn[1..]].concat();
+        let conversation = StoredConversation { messages: messages.into(), loaded_tools: loaded_tools.as_str().into() };
+        let json = stored_json(&Response::of(output_items, &self.settings, self.is_stored, Extent::WithoutLogprobs));
         self.is_stored =
-            context.service.responses.insert(budget, context.request.id.clone(), conversation.into(), json.into());
+            context.service.responses.insert(budget, context.request.id.clone(), conversation, items, json);
     }
 }
 
@@ -180,7 +222,7 @@ impl ReplyWriter for ResponseWriter {
         }
         let mut events = Events(&mut self.sent_events, output);
         for (index, change) in changes {
-            events.send_change(&self.output_items, index, change)?;
+            events.send_change(&self.output_items, &self.settings.tool_names, index, change)?;
         }
         if is_over {
             let response = Response::of(&self.output_items, &self.settings, self.is_stored, Extent::Whole);

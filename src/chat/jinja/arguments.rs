@@ -1,6 +1,6 @@
 //! Arguments as Python takes them: by position or by name.
 
-use minijinja::value::{Rest, ValueOrKwargs};
+use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, Value};
 
 pub type Arguments = Rest<ValueOrKwargs>;
@@ -9,10 +9,17 @@ pub fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
+/// Returns the positional arguments, and the map of the named ones if there are any.
+pub fn split_named(arguments: &[Value]) -> (&[Value], Option<&Value>) {
+    match arguments.split_last() {
+        Some((named, positional)) if named.is_kwargs() => (positional, Some(named)),
+        _ => (arguments, None),
+    }
+}
+
 /// Returns the argument for each of `names`, if it was given.
 pub fn bind<const N: usize>(arguments: &[Value], names: [&str; N]) -> Result<[Option<Value>; N], Error> {
-    let named = arguments.last().filter(|last| last.is_kwargs());
-    let positional = &arguments[..arguments.len() - usize::from(named.is_some())];
+    let (positional, named) = split_named(arguments);
     if positional.len() > N {
         return Err(ErrorKind::TooManyArguments.into());
     }
@@ -39,8 +46,29 @@ pub fn optional_text(argument: &Option<Value>) -> Result<Option<&str>, Error> {
         .transpose()
 }
 
+/// Reads an integer. Python accepts a boolean, but not a float such as `2.0`.
+pub fn integer(value: &Value) -> Result<i64, Error> {
+    if value.is_integer() || value.kind() == ValueKind::Bool {
+        i64::try_from(value.clone())
+    } else {
+        Err(invalid(format!("expected an integer; got {}", value.kind())))
+    }
+}
+
 pub fn optional_integer(argument: &Option<Value>) -> Result<Option<i64>, Error> {
-    argument.clone().filter(|value| !value.is_none()).map(i64::try_from).transpose()
+    argument.as_ref().filter(|value| !value.is_none()).map(integer).transpose()
+}
+
+/// Refuses a width whose padding would take much memory. Fuel is charged only after the padding exists.
+pub fn checked_width(width: usize) -> Result<usize, Error> {
+    const MAX_WIDTH: usize = 1_000_000;
+    if width > MAX_WIDTH { Err(invalid("the width is too large")) } else { Ok(width) }
+}
+
+/// Reads the width to which a text is padded. A negative width counts as zero.
+pub fn width(argument: &Option<Value>) -> Result<usize, Error> {
+    let width = optional_integer(argument)?.ok_or_else(|| invalid("a width is required"))?;
+    checked_width(width.max(0) as usize)
 }
 
 pub fn flag(argument: &Option<Value>) -> bool {

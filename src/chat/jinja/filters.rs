@@ -1,66 +1,37 @@
 //! Jinja2's filters, where minijinja's give other results.
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Tuple};
 use minijinja::{Environment, Error, State, Value, filters};
 
-use super::arguments::{Arguments, bind, flag, indentation, invalid, optional_text};
+use super::arguments::{
+    Arguments, bind, flag, indentation, invalid, optional_integer, optional_text, split_named, text, width,
+};
+use super::collections::items;
+use super::format::percent;
 use super::json::tojson;
 use super::repr::to_str;
-use super::strings;
+use super::{markup, strings};
 
 pub fn add_all(environment: &mut Environment<'static>) {
     environment.add_filter("tojson", tojson);
-    environment.add_filter("string", |value: &Value| to_str(value).into_owned());
+    environment.add_filter("string", string);
     environment.add_filter("trim", trim);
     environment.add_filter("indent", indent);
+    environment.add_filter("center", center);
+    environment.add_filter("truncate", truncate);
+    environment.add_filter("wordcount", wordcount);
+    environment.add_filter("format", format);
     environment.add_filter("join", join);
     environment.add_filter("dictsort", dictsort);
     for name in ["default", "d"] {
         environment.add_filter(name, default);
     }
     for name in ["escape", "e"] {
-        environment.add_filter(name, escape);
+        environment.add_filter(name, markup::escape);
     }
-    environment.add_filter("list", |value: &Value| Ok::<Value, Error>(items(value)?.collect()));
+    environment.add_filter("safe", markup::safe);
     add_number(environment, "int", Value::from_function(filters::int), 0.into());
     add_number(environment, "float", Value::from_function(filters::float), 0.0.into());
-
-    let format = Value::from_function(filters::format);
-    environment.add_filter("format", move |state: &mut State, pattern: &Value, arguments: Arguments| {
-        let has_numeric_field = to_str(pattern).replace("%s", "").contains('%');
-        let arguments = printable_arguments(&arguments.into_values(), has_numeric_field);
-        format.call(state, &[vec![pattern.clone()], arguments].concat())
-    });
-
-    // In Jinja2, these filters treat any falsy value as an empty list.
-    let generators = [
-        ("map", Value::from_function(filters::map)),
-        ("select", Value::from_function(filters::select)),
-        ("reject", Value::from_function(filters::reject)),
-        ("selectattr", Value::from_function(filters::selectattr)),
-        ("rejectattr", Value::from_function(filters::rejectattr)),
-    ];
-    for (name, filter) in generators {
-        environment.add_filter(name, move |state: &mut State, value: &Value, arguments: Arguments| {
-            let value = if value.is_true() { value.clone() } else { Vec::<Value>::new().into() };
-            filter.call(state, &[vec![value], arguments.into_values()].concat())
-        });
-    }
-}
-
-/// Converts the lists and floats among a format's arguments to the text that Python would print. With `keeps_floats`,
-/// floats stay numbers, because the format may have a numeric field for them.
-pub fn printable_arguments(arguments: &[Value], keeps_floats: bool) -> Vec<Value> {
-    let printable = |value: &Value| match value.kind() {
-        ValueKind::Number if !keeps_floats && !value.is_integer() => to_str(value).into(),
-        ValueKind::Seq => to_str(value).into(),
-        _ => value.clone(),
-    };
-    arguments.iter().map(printable).collect()
-}
-
-fn items(value: &Value) -> Result<impl Iterator<Item = Value>, Error> {
-    if value.is_none() { Err(invalid("none is not iterable")) } else { value.try_iter() }
 }
 
 /// Adds a filter that converts to a number. It ignores surrounding white space, and returns its default for a value
@@ -78,12 +49,18 @@ fn add_number(environment: &mut Environment<'static>, name: &'static str, conver
     });
 }
 
-fn trim(value: &Value, arguments: Arguments) -> Result<String, Error> {
-    let [letters] = bind(&arguments.into_values(), ["chars"])?;
-    Ok(to_str(value).trim_matches(strings::stripped(optional_text(&letters)?)).to_owned())
+fn string(value: &Value) -> Result<Value, Error> {
+    Ok(markup::like(value, &to_str(value)?))
 }
 
-fn indent(state: &State, text: &str, arguments: Arguments) -> Result<String, Error> {
+fn trim(value: &Value, arguments: Arguments) -> Result<Value, Error> {
+    let [letters] = bind(&arguments.into_values(), ["chars"])?;
+    let text = to_str(value)?;
+    Ok(markup::like(value, text.trim_matches(strings::stripped(optional_text(&letters)?))))
+}
+
+fn indent(state: &State, value: &Value, arguments: Arguments) -> Result<Value, Error> {
+    let text = value.as_str().ok_or_else(|| invalid("only a string can be indented"))?;
     let [width, first, blank] = bind(&arguments.into_values(), ["width", "first", "blank"])?;
     let unit = indentation(&width)?.unwrap_or(" ".repeat(4));
     let text = format!("{text}\n");
@@ -93,7 +70,52 @@ fn indent(state: &State, text: &str, arguments: Arguments) -> Result<String, Err
         let is_indented = if index == 0 { flag(&first) } else { flag(&blank) || !line.is_empty() };
         [if is_indented { &unit } else { "" }, line].concat()
     });
-    Ok(indented.collect::<Vec<_>>().join("\n"))
+    Ok(markup::like(value, &indented.collect::<Vec<_>>().join("\n")))
+}
+
+fn center(value: &Value, arguments: Arguments) -> Result<Value, Error> {
+    let [given] = bind(&arguments.into_values(), ["width"])?;
+    let columns = if given.is_some() { width(&given)? } else { 80 };
+    Ok(markup::like(value, &strings::center(&to_str(value)?, columns, ' ')))
+}
+
+fn truncate(value: &Value, arguments: Arguments) -> Result<Value, Error> {
+    let [length, cuts_words, end, leeway] = bind(&arguments.into_values(), ["length", "killwords", "end", "leeway"])?;
+    let length = optional_integer(&length)?.unwrap_or(255);
+    let leeway = optional_integer(&leeway)?.unwrap_or(5);
+    let ending = if end.is_some() { text(&end)? } else { "..." };
+    let ending_length = ending.chars().count() as i64;
+    if length < ending_length || leeway < 0 {
+        return Err(invalid("truncate needs room for its ending, and a leeway that isn't negative"));
+    }
+    if filters::length(value)? as i64 <= length.saturating_add(leeway) {
+        return Ok(value.clone());
+    }
+
+    let whole = value.as_str().ok_or_else(|| invalid("only a string can be truncated"))?;
+    let mut kept: String = whole.chars().take((length - ending_length) as usize).collect();
+    if !flag(&cuts_words) {
+        let end_of_words = kept.rfind(' ').unwrap_or(kept.len());
+        kept.truncate(end_of_words);
+    }
+    let ending = end.clone().unwrap_or(Value::from(ending));
+    markup::add(&markup::like(value, &kept), &ending)
+}
+
+fn wordcount(value: &Value) -> Result<usize, Error> {
+    Ok(strings::count_words(&to_str(value)?))
+}
+
+fn format(state: &State, pattern: &Value, arguments: Arguments) -> Result<Value, Error> {
+    let arguments = arguments.into_values();
+    let operand = match split_named(&arguments) {
+        ([], Some(named)) => named.clone(),
+        (_, Some(named)) if named.is_true() => {
+            return Err(invalid("format takes positional or named arguments, not both"));
+        }
+        (positional, _) => Value::from(Tuple::new(positional.to_vec())),
+    };
+    percent(state, &string(pattern)?, &operand)
 }
 
 fn join(state: &mut State, value: &Value, arguments: Arguments) -> Result<String, Error> {
@@ -103,11 +125,13 @@ fn join(state: &mut State, value: &Value, arguments: Arguments) -> Result<String
         None => value.clone(),
     };
     let separator = separator.unwrap_or_default();
-    let texts = items(&value)?.map(|item| to_str(&item).into_owned());
-    let separator = to_str(&separator);
-    let texts = texts.collect::<Vec<_>>();
+    let separator = to_str(&separator)?;
+    let mut texts = Vec::new();
+    for item in items(&value)? {
+        texts.push(to_str(&item)?.into_owned());
+    }
     state.consume_fuel((texts.len() * (1 + separator.len() / 64)) as u64)?;
-    Ok(texts.join(&separator))
+    Ok(texts.join(&*separator))
 }
 
 fn dictsort(value: &Value, arguments: Arguments) -> Result<Value, Error> {
@@ -120,14 +144,4 @@ fn default(value: &Value, arguments: Arguments) -> Result<Value, Error> {
     let [default, if_false] = bind(&arguments.into_values(), ["default_value", "boolean"])?;
     let is_missing = value.is_undefined() || (flag(&if_false) && !value.is_true());
     Ok(if is_missing { default.unwrap_or("".into()) } else { value.clone() })
-}
-
-fn escape(value: &Value) -> Value {
-    const ENTITIES: [(char, &str); 5] = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('\'', "&#39;"), ('"', "&#34;")];
-    let escape = |text: String, &(letter, entity): &(char, &str)| text.replace(letter, entity);
-    if value.is_safe() {
-        value.clone()
-    } else {
-        Value::from_safe_string(ENTITIES.iter().fold(to_str(value).into(), escape))
-    }
 }

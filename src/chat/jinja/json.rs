@@ -100,7 +100,7 @@ fn scalar(value: &Value) -> Result<String, Error> {
     match value.kind() {
         ValueKind::None => Ok("null".to_owned()),
         ValueKind::Bool => Ok(value.is_true().to_string()),
-        ValueKind::Number => Ok(repr(value)),
+        ValueKind::Number => repr(value),
         kind => Err(invalid(format!("a value that is {kind} can't be written as JSON"))),
     }
 }

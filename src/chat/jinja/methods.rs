@@ -4,22 +4,40 @@ use minijinja::value::{Tuple, ValueKind};
 use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
 
-use super::arguments::{bind, flag, invalid, optional_integer, optional_text, text};
-use super::filters::printable_arguments;
-use super::strings;
+use super::arguments::{bind, checked_width, flag, invalid, optional_integer, optional_text, split_named, text, width};
+use super::collections::{View, items};
+use super::{format, globals, markup, repr, strings};
 
 pub fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
+    if !value.is_safe() {
+        return dispatch(state, value, method, arguments);
+    }
+    let arguments = markup::method_arguments(method, arguments)?;
+    markup::method_result(dispatch(state, value, method, &arguments)?)
+}
+
+fn dispatch(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
     if let Some(string) = value.as_str() {
         state.consume_fuel(string.len() as u64 / 64)?;
-        if method == "format" {
-            let arguments = printable_arguments(arguments, string.contains(':'));
-            return pycompat::unknown_method_callback(state, value, method, &arguments);
-        }
         if let Some(result) = of_string(string, method, arguments)? {
             return Ok(result);
         }
     }
     match (value.kind(), method, arguments) {
+        (ValueKind::String, "format", _) => {
+            let (positional, named) = split_named(arguments);
+            format::braces(state, value, positional, named)
+        }
+        (ValueKind::String, "format_map", [named]) if !named.is_kwargs() => {
+            format::braces(state, value, &[], Some(named))
+        }
+        (ValueKind::Map, "keys" | "values" | "items", []) => {
+            let values: Vec<Value> =
+                pycompat::unknown_method_callback(state, value, method, &[])?.try_iter()?.collect();
+            state.consume_fuel(values.len() as u64 / 2)?;
+            Ok(Value::from_object(View { method: method.to_owned(), values }))
+        }
+        (ValueKind::Map, "fromkeys", _) => globals::fromkeys(state, arguments),
         // Templates can't mutate a value, so the value itself serves as its copy.
         (ValueKind::Map | ValueKind::Seq, "copy", []) => Ok(value.clone()),
         (ValueKind::Map, "get", [key, default]) if default.is_undefined() => value.get_item(key),
@@ -48,15 +66,62 @@ fn of_string(string: &str, method: &str, arguments: &[Value]) -> Result<Option<V
             search(string, method, arguments)?
         }
         "join" => {
-            let items: Vec<_> = only("iterable")?.unwrap_or_default().try_iter()?.map(Some).collect();
-            items.iter().map(text).collect::<Result<Vec<_>, _>>()?.join(string).into()
+            let parts: Vec<_> = items(&only("iterable")?.unwrap_or_default())?.map(Some).collect();
+            parts.iter().map(text).collect::<Result<Vec<_>, _>>()?.join(string).into()
         }
         "title" => strings::title(string).into(),
+        "swapcase" => strings::swapcase(string).into(),
+        "casefold" => strings::casefold(string).into(),
+        "center" | "ljust" | "rjust" => justify(string, method, arguments)?.into(),
+        "zfill" => zfill(string, width(&only("width")?)?).into(),
+        "expandtabs" => expand_tabs(string, optional_integer(&only("tabsize")?)?.unwrap_or(8))?.into(),
+        "istitle" => strings::is_title(string).into(),
+        "isdecimal" => strings::is_decimal(string).into(),
+        "isidentifier" => strings::is_identifier(string).into(),
+        "isprintable" => string.chars().all(repr::is_printable).into(),
         "isspace" => is_all(strings::is_space),
         // Fractions and Roman numerals are numeric characters, but Python doesn't count them as digits.
         "isdigit" => is_all(|letter| letter.is_numeric() && !matches!(letter, '¼'..='¾' | '⅐'..='↉')),
         _ => return Ok(None),
     }))
+}
+
+fn justify(string: &str, method: &str, arguments: &[Value]) -> Result<String, Error> {
+    let [columns, fill] = bind(arguments, ["width", "fillchar"])?;
+    let columns = width(&columns)?;
+    let fill = if fill.is_some() { text(&fill)? } else { " " };
+    let letter = fill.parse::<char>().map_err(|_| invalid("the fill must be exactly one character"))?;
+    let missing = columns.saturating_sub(string.chars().count());
+    Ok(match method {
+        "ljust" => format!("{string}{}", fill.repeat(missing)),
+        "rjust" => format!("{}{string}", fill.repeat(missing)),
+        _ => strings::center(string, columns, letter),
+    })
+}
+
+fn zfill(string: &str, columns: usize) -> String {
+    let (sign, digits) = string.split_at(usize::from(string.starts_with(['+', '-'])));
+    let zeros = "0".repeat(columns.saturating_sub(string.chars().count()));
+    format!("{sign}{zeros}{digits}")
+}
+
+fn expand_tabs(string: &str, size: i64) -> Result<String, Error> {
+    let size = checked_width(size.max(0) as usize)?;
+    let mut out = String::new();
+    let mut column = 0;
+    let mut all_spaces = 0;
+    for letter in string.chars() {
+        if letter != '\t' {
+            out.push(letter);
+            column = if matches!(letter, '\n' | '\r') { 0 } else { column + 1 };
+        } else if size > 0 {
+            let spaces = size - column % size;
+            all_spaces = checked_width(all_spaces + spaces)?;
+            out.push_str(&" ".repeat(spaces));
+            column += spaces;
+        }
+    }
+    Ok(out)
 }
 
 fn split(string: &str, from_left: bool, arguments: &[Value]) -> Result<Value, Error> {

@@ -2,20 +2,28 @@
 //! differs from Jinja2.
 
 mod arguments;
+mod collections;
 mod filters;
+mod format;
+mod globals;
+mod iteration;
 mod json;
+mod macros;
+mod markup;
 mod methods;
+mod operators;
 mod repr;
+mod rewrite;
 mod strings;
 
 use std::fmt::Write;
 
-use arguments::{Arguments, invalid};
+use arguments::invalid;
 use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
 pub use json::python_style_json;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, State, Value, functions};
+use minijinja::value::ValueKind;
+use minijinja::{AutoEscape, Environment, Error, State, Value};
 
 /// One rendering may run this many instructions. That is ample for thousands of messages, and stops an endless loop.
 const FUEL: u64 = 50_000_000;
@@ -26,21 +34,22 @@ pub const TIME: &str = "the time";
 /// Creates the environment. If `date` is given, templates see it as today's date.
 pub fn environment(date: Option<NaiveDate>) -> Environment<'static> {
     let mut environment = Environment::new();
-    environment
-        .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("valid syntax"));
+    environment.set_syntax(syntax());
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
-    environment.set_formatter(|output, _, value| Ok(output.write_str(&repr::to_str(value))?));
+    environment.set_formatter(|output, _, value| Ok(output.write_str(&repr::to_str(value)?)?));
     environment.set_unknown_method_callback(methods::call);
     filters::add_all(&mut environment);
+    iteration::add_all(&mut environment);
+    operators::add_all(&mut environment);
+    globals::add_all(&mut environment);
+    environment.add_filter(macros::VARIADIC, macros::variadic);
 
-    environment.add_test("iterable", is_collection);
-    environment.add_test("sequence", is_collection);
-    environment.add_test("callable", |value: &Value| matches!(value.kind(), ValueKind::Undefined | ValueKind::Plain));
+    environment.add_test("iterable", collections::is_iterable);
+    environment.add_test("sequence", collections::is_sequence);
+    environment.add_test("callable", is_callable);
 
-    environment.add_function("dict", dict);
-    environment.add_function("namespace", |arguments: Arguments| functions::namespace(Some(dict(arguments)?.into())));
-    environment.add_function("raise_exception", |message: &Value| Err::<Value, _>(invalid(repr::to_str(message))));
+    environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", move |state: &State, format: &str| strftime(state, date, format));
     environment
 }
@@ -52,7 +61,10 @@ pub fn add_template(environment: &mut Environment<'static>, name: &'static str, 
     // replaced with `with`. The tags are located through the parser's errors, which leaves the same word untouched in
     // strings and raw text.
     loop {
-        let Err(error) = environment.add_template_owned(name, source.clone()) else { return Ok(()) };
+        let error = match rewrite::rewrite(name, &source, syntax()) {
+            Ok(rewritten) => return environment.add_template_owned(name, rewritten),
+            Err(error) => error,
+        };
         match error.range().and_then(|range| Some((source.get(range.clone())?, range))) {
             Some(("generation", range)) => source.replace_range(range, "with"),
             Some(("endgeneration", range)) => source.replace_range(range, "endwith"),
@@ -61,24 +73,23 @@ pub fn add_template(environment: &mut Environment<'static>, name: &'static str, 
     }
 }
 
-/// As in Jinja2, `None` is not a collection, and an undefined value is an empty one.
-fn is_collection(value: &Value) -> bool {
-    use ValueKind::{Iterable, Map, Seq, String, Undefined};
-    matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
+fn syntax() -> SyntaxConfig {
+    SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("valid syntax")
 }
 
-fn dict(arguments: Arguments) -> Result<Value, Error> {
-    let mut pairs = Vec::new();
-    for source in arguments.into_values() {
-        for item in source.try_iter()? {
-            pairs.push(match source.kind() {
-                ValueKind::Map => (source.get_item(&item).map(|value| (item, value)))?,
-                _ if item.len() == Some(2) => (item.get_item_by_index(0)?, item.get_item_by_index(1)?),
-                _ => return Err(invalid("dict takes a mapping or pairs")),
-            });
+/// As in Jinja2, an undefined value counts as callable.
+fn is_callable(value: &Value) -> bool {
+    match value.kind() {
+        ValueKind::Undefined => true,
+        ValueKind::Plain => {
+            !collections::is_iterable(value) && value.downcast_object_ref::<globals::Cycler>().is_none()
         }
+        _ => false,
     }
-    functions::dict(Some(Value::from_pairs(pairs)), Kwargs::from_iter::<[(&str, Value); 0]>([]))
+}
+
+fn raise_exception(message: &Value) -> Result<Value, Error> {
+    Err(invalid(repr::to_str(message)?))
 }
 
 fn strftime(state: &State, date: Option<NaiveDate>, format: &str) -> Result<String, Error> {

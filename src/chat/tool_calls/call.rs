@@ -1,8 +1,13 @@
 //! Tools and tool calls.
 
+use indexmap::IndexMap;
 use serde_json::{Value, json};
 
-use super::parameters::{ValueKind, kind_of};
+use super::unquoted::ValueTypes;
+
+/// These schema keywords don't affect which values are valid.
+pub(super) const ANNOTATIONS: [&str; 7] =
+    ["title", "description", "default", "examples", "deprecated", "$comment", "$schema"];
 
 pub struct Tool {
     pub name: String,
@@ -21,17 +26,20 @@ impl Tool {
         }
     }
 
-    /// Returns the schema that the grammar uses for the arguments. If the tool's schema has no required properties and
-    /// no `$ref`, `allOf`, `anyOf` or `oneOf`, `additionalProperties` defaults to false.
+    /// Returns the schema that the grammar uses for the arguments. A function that says nothing about its parameters
+    /// takes none.
     pub(super) fn schema(&self) -> Value {
         if !self.is_enforced {
             return json!({"type": "object"});
         }
         let mut schema = self.parameters.as_object().cloned().unwrap_or_default();
         schema.insert("type".to_owned(), "object".into());
-        let sources_of_names = ["$ref", "allOf", "anyOf", "oneOf"];
-        let requires_none = self.parameters["required"].as_array().is_none_or(Vec::is_empty);
-        if requires_none && sources_of_names.iter().all(|keyword| !schema.contains_key(*keyword)) {
+        let is_silent = |(keyword, value): (&String, &Value)| match keyword.as_str() {
+            "properties" => *value == json!({}),
+            "required" => *value == json!([]),
+            keyword => keyword == "type" || ANNOTATIONS.contains(&keyword),
+        };
+        if schema.iter().all(is_silent) {
             schema.entry("additionalProperties").or_insert(false.into());
         }
         schema.into()
@@ -44,7 +52,8 @@ pub struct ToolCall {
     /// The call's index among the calls of its choice.
     pub index: usize,
     pub name: String,
-    /// The arguments as a JSON object, exactly as the model wrote it if that is valid JSON.
+    /// The arguments as a JSON object, exactly as the model wrote it if that is valid JSON. The arguments of a long
+    /// call that is cut off or malformed are not valid JSON.
     pub arguments: String,
     /// The position of the generated token in which the call begins.
     pub position: usize,
@@ -61,7 +70,7 @@ impl ToolCall {
 }
 
 /// Turns a hash into an id of nine letters and digits, which every family's template accepts in later turns.
-pub(super) fn short_id(hash: u64) -> String {
+pub fn short_id(hash: u64) -> String {
     const LETTERS: &[u8; 62] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
     (0..9).map(|place| char::from(LETTERS[(hash / 62_u64.pow(place) % 62) as usize])).collect()
 }
@@ -71,17 +80,20 @@ pub(super) fn short_id(hash: u64) -> String {
 pub(super) struct KnownTool {
     pub name: String,
     pub is_enforced: bool,
-    kinds: Vec<(String, ValueKind)>,
+    parameters: IndexMap<String, ValueTypes>,
 }
 
 impl KnownTool {
     pub fn new(Tool { name, parameters, is_enforced }: &Tool) -> Self {
-        let properties = parameters["properties"].as_object().into_iter().flatten();
-        let kinds = properties.map(|(key, schema)| (key.clone(), kind_of(schema))).collect();
-        Self { name: name.clone(), is_enforced: *is_enforced, kinds }
+        Self { name: name.clone(), is_enforced: *is_enforced, parameters: ValueTypes::of_parameters(parameters) }
     }
 
-    pub fn kind(&self, parameter: &str) -> Option<ValueKind> {
-        self.kinds.iter().find(|(key, _)| key == parameter).map(|&(_, kind)| kind)
+    /// Returns `None` for a parameter that the tool doesn't declare.
+    pub fn types(&self, parameter: &str) -> Option<&ValueTypes> {
+        self.parameters.get(parameter)
+    }
+
+    pub fn has_parameters(&self) -> bool {
+        !self.parameters.is_empty()
     }
 }

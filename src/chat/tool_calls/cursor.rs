@@ -2,6 +2,9 @@
 
 use super::call::{KnownTool, ToolCall};
 
+/// This leaves room for a namespace before the longest name that a request may have.
+const MAX_NAME_BYTES: usize = 512;
+
 pub enum Stuck {
     /// The text may become a call once more of it arrives.
     Unfinished,
@@ -20,24 +23,57 @@ pub enum TextEnd {
     Cut,
 }
 
+/// What comes before a place in a reply's text.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Place {
+    #[default]
+    Start,
+    AfterContent,
+    AfterCall,
+}
+
 /// Parses a call and writes its arguments as JSON along the way. Parsing a longer text only ever appends to the
 /// arguments, so they can be streamed.
 #[derive(Clone)]
 pub struct Cursor<'a> {
     pub rest: &'a str,
+    /// The text from the end of what `arguments` stands for.
+    unwritten: &'a str,
+    /// The text from the end of the last finished call.
+    after_calls: &'a str,
     pub end: TextEnd,
+    pub place: Place,
     tools: &'a [KnownTool],
-    /// Whether the text is in a format other than the model's own. No grammar has checked such text, so it may not call
-    /// a tool whose schema is enforced.
-    pub is_foreign: bool,
+    /// Whether a grammar would have taken this text for content. It then may not call a tool whose schema is enforced.
+    pub is_unchecked: bool,
     calls: Vec<ToolCall>,
-    tool: Option<&'a KnownTool>,
+    name: Option<String>,
     pub arguments: String,
+}
+
+fn is_in_name(letter: char) -> bool {
+    letter.is_alphanumeric() || "_-.:/".contains(letter)
 }
 
 impl<'a> Cursor<'a> {
     pub(super) fn new(rest: &'a str, end: TextEnd, tools: &'a [KnownTool]) -> Self {
-        Self { rest, end, tools, is_foreign: false, calls: Vec::new(), tool: None, arguments: String::new() }
+        Self {
+            rest,
+            unwritten: rest,
+            after_calls: rest,
+            end,
+            place: Place::Start,
+            tools,
+            is_unchecked: false,
+            calls: Vec::new(),
+            name: None,
+            arguments: String::new(),
+        }
+    }
+
+    /// Returns a cursor for looking ahead at `rest`, which has no calls of its own.
+    pub fn at(&self, rest: &'a str) -> Self {
+        Self::new(rest, self.end, &[])
     }
 
     /// Skips white space and then `text`, or fails if `text` doesn't come next.
@@ -94,31 +130,78 @@ impl<'a> Cursor<'a> {
         if self.is_at_end() { Ok(()) } else { self.take(marker) }
     }
 
-    /// Sets the tool that is being called. Fails if the tool is unknown or not allowed here, or if the call already has
-    /// a name.
-    pub(super) fn name(&mut self, name: &str) -> Step<&'a KnownTool> {
-        if self.tool.is_some() {
+    /// Skips white space, and reads a text that could be a tool's name.
+    pub fn name_text(&mut self) -> Step<&'a str> {
+        let next = self.rest.trim_ascii_start();
+        let length = next.find(|letter| !is_in_name(letter)).unwrap_or(next.len());
+        if length > MAX_NAME_BYTES {
             return Err(Stuck::Malformed);
         }
-        let tool = self.tools.iter().find(|tool| tool.name == name && !(tool.is_enforced && self.is_foreign));
-        let tool = tool.ok_or(Stuck::Malformed)?;
-        self.tool = Some(tool);
+        if length == next.len() {
+            return Err(Stuck::Unfinished);
+        }
+        self.rest = &next[length..];
+        Ok(&next[..length])
+    }
+
+    /// Sets the name of the call, and returns its tool if the request has that tool. A call of an unknown tool is still
+    /// a call, so that the client can tell the model its mistake.
+    pub(super) fn set_name(&mut self, name: &str) -> Step<Option<&'a KnownTool>> {
+        let tool = self.tools.iter().find(|tool| tool.name == name);
+        let is_allowed = match tool {
+            Some(tool) => !(tool.is_enforced && self.is_unchecked),
+            // A grammar lets the model call only known tools, so this text is part of an answer.
+            None if self.tools.iter().any(|tool| tool.is_enforced) => false,
+            None => (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_in_name),
+        };
+        if self.name.is_some() || !is_allowed {
+            return Err(Stuck::Malformed);
+        }
+        self.name = Some(name.to_owned());
         Ok(tool)
     }
 
+    /// Reads the tool's name, and does what [`Self::set_name`] does.
+    pub(super) fn name(&mut self) -> Step<Option<&'a KnownTool>> {
+        let name = self.name_text()?;
+        self.set_name(name)
+    }
+
+    /// Returns true if the last finished call is of one of the request's tools.
+    pub fn has_called_known_tool(&self) -> bool {
+        self.calls.last().is_some_and(|call| self.tools.iter().any(|tool| tool.name == call.name))
+    }
+
+    /// Appends the JSON for the text that has been read since the last write.
     pub fn write(&mut self, json: &str) {
         self.arguments.push_str(json);
+        self.unwritten = self.rest;
     }
 
     pub fn finish_call(&mut self) -> Step {
-        let name = self.tool.take().ok_or(Stuck::Malformed)?.name.clone();
+        let name = self.name.take().ok_or(Stuck::Malformed)?;
         self.calls.push(ToolCall { name, arguments: std::mem::take(&mut self.arguments), ..ToolCall::default() });
+        self.unwritten = self.rest;
+        self.after_calls = self.rest;
         Ok(())
     }
 
-    /// Returns the calls so far, and the one that is being read if its tool is known.
+    /// Returns the calls so far, and the one that is being read if it has its name and its arguments have begun.
     pub fn into_calls(mut self) -> Vec<ToolCall> {
-        self.finish_call().ok();
+        if !self.arguments.is_empty() {
+            self.finish_call().ok();
+        }
         self.calls
+    }
+
+    /// Returns the text that is in none of [`Self::into_calls`].
+    pub fn unclaimed(&self) -> &'a str {
+        if self.name.is_some() && !self.arguments.is_empty() { self.unwritten } else { self.after_calls }
+    }
+
+    /// Returns true in the middle of a named call's arguments.
+    pub fn is_in_arguments(&self) -> bool {
+        let is_whole = || serde_json::from_str::<serde::de::IgnoredAny>(&self.arguments).is_ok();
+        self.name.is_some() && !self.arguments.is_empty() && !is_whole()
     }
 }

@@ -3,16 +3,16 @@
 mod call;
 mod cursor;
 mod families;
-mod format;
-mod history;
 mod parameters;
 mod reader;
 mod rules;
+mod style;
 #[cfg(test)]
 mod tests;
+mod unquoted;
 mod values;
 
-pub use call::{Tool, ToolCall};
-pub use cursor::TextEnd;
-pub use format::{Answer, ToolStyle};
-pub use reader::{CallReader, Place, Reading, Stretch};
+pub use call::{Tool, ToolCall, short_id};
+pub use cursor::{Place, TextEnd};
+pub use reader::{CallReader, Reading, Stretch};
+pub use style::{Answer, SampleCall, ToolStyle};

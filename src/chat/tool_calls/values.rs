@@ -6,6 +6,7 @@ use super::cursor::{Cursor, Step, Stuck, TextEnd};
 
 /// Values in a call are nested at most this deep, as in a request.
 const MAX_DEPTH: usize = 60;
+const MAX_KEY_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Notation {
@@ -17,7 +18,7 @@ pub enum Notation {
 }
 
 /// Parses a whole text as JSON, or as one of Python's `True`, `False` and `None`.
-pub fn scalar(text: &str) -> Option<Value> {
+fn scalar(text: &str) -> Option<Value> {
     match text {
         "True" | "False" => Some((text == "True").into()),
         "None" => Some(Value::Null),
@@ -41,6 +42,32 @@ fn escape_bytes(text: &str) -> Step<Option<usize>> {
     Ok(None)
 }
 
+/// Decodes an escape sequence that Python has and JSON lacks, if `text` begins with one. Also returns its length.
+fn python_escape(text: &str) -> Step<Option<(char, usize)>> {
+    let bytes = match text.as_bytes() {
+        [b'\\', b'a', ..] => return Ok(Some(('\x07', 2))),
+        [b'\\', b'v', ..] => return Ok(Some(('\x0b', 2))),
+        [b'\\', b'x', ..] => 4,
+        [b'\\', b'U', ..] => 10,
+        _ => return Ok(None),
+    };
+    if !text.bytes().take(bytes).skip(2).all(|byte| byte.is_ascii_hexdigit()) {
+        return Ok(None);
+    }
+    let digits = text.get(2..bytes).ok_or(Stuck::Unfinished)?;
+    Ok(u32::from_str_radix(digits, 16).ok().and_then(char::from_u32).map(|letter| (letter, bytes)))
+}
+
+/// Returns the text before `end`, and whether `end` has arrived. If it hasn't, any suffix that could be the start of
+/// `end` is left out. `end` must be ASCII.
+pub fn before<'a>(text: &'a str, end: &str) -> (&'a str, bool) {
+    if let Some((text, _)) = text.split_once(end) {
+        return (text, true);
+    }
+    let without_partial_end = (1..end.len()).rev().find_map(|bytes| text.strip_suffix(&end[..bytes]));
+    (without_partial_end.unwrap_or(text), false)
+}
+
 impl Cursor<'_> {
     pub fn write_escaped(&mut self, text: &str) {
         let json = Value::from(text).to_string();
@@ -51,17 +78,22 @@ impl Cursor<'_> {
         self.write(&format!("{}: ", Value::from(key)));
     }
 
-    /// Returns the text before `end`, and whether `end` has arrived. If it hasn't, any suffix that could be the start
-    /// of `end` is left out.
-    pub fn before(&self, end: &str) -> (&str, bool) {
-        if let Some((text, _)) = self.rest.split_once(end) {
-            return (text, true);
+    /// Writes the text up to `end` as a string, and skips both. Any text that can't be the start of `end` is written at
+    /// once, so that it can be streamed.
+    pub fn raw_string(&mut self, end: &str) -> Step {
+        self.write("\"");
+        let (text, is_whole) = before(self.rest, end);
+        self.rest = &self.rest[text.len()..];
+        self.write_escaped(text);
+        if !is_whole {
+            return Err(Stuck::Unfinished);
         }
-        let without_partial_end = (1..end.len()).rev().find_map(|bytes| self.rest.strip_suffix(&end[..bytes]));
-        (without_partial_end.unwrap_or(self.rest), false)
+        self.rest = &self.rest[end.len()..];
+        self.write("\"");
+        Ok(())
     }
 
-    fn quoted(&mut self, quote: char) -> Step {
+    fn quoted(&mut self, quote: char, notation: Notation) -> Step {
         self.rest = &self.rest[1..];
         self.write("\"");
         loop {
@@ -69,10 +101,17 @@ impl Cursor<'_> {
                 .rest
                 .find(|letter| [quote, '"', '\\'].contains(&letter) || letter < ' ')
                 .unwrap_or(self.rest.len());
-            self.arguments.push_str(&self.rest[..plain]);
-            self.rest = &self.rest[plain..];
-            let rest = self.rest;
+            let (text, rest) = self.rest.split_at(plain);
+            self.rest = rest;
+            self.write(text);
             let letter = self.rest.chars().next().ok_or(Stuck::Unfinished)?;
+            if notation == Notation::Python
+                && let Some((decoded, bytes)) = python_escape(rest)?
+            {
+                self.rest = &rest[bytes..];
+                self.write_escaped(&decoded.to_string());
+                continue;
+            }
             let escape = if letter == '\\' { escape_bytes(rest)? } else { None };
             self.rest = &rest[escape.unwrap_or(1)..];
             match escape {
@@ -94,26 +133,20 @@ impl Cursor<'_> {
         if let Notation::Marked(mark) = notation
             && self.takes(mark)?
         {
-            let text = self.before(mark).0.to_owned();
-            self.write("\"");
-            self.write_escaped(&text);
-            self.until(mark)?;
-            self.write("\"");
-            return Ok(true);
+            return self.raw_string(mark).map(|()| true);
         }
         match self.peek()? {
-            quote @ ('"' | '\'') => self.quoted(quote).map(|()| true),
+            quote @ ('"' | '\'') => self.quoted(quote, notation).map(|()| true),
             _ => Ok(false),
         }
     }
 
     /// Reads a string or a bare word, without writing it.
     fn text(&mut self) -> Step<String> {
-        let arguments = std::mem::take(&mut self.arguments);
-        let is_string = self.string(Notation::Json);
-        let json = std::mem::replace(&mut self.arguments, arguments);
-        if is_string? {
-            serde_json::from_str(&json).map_err(|_| Stuck::Malformed)
+        let mut ahead = self.at(self.rest);
+        if ahead.string(Notation::Json)? {
+            self.rest = ahead.rest;
+            serde_json::from_str(&ahead.arguments).map_err(|_| Stuck::Malformed)
         } else {
             self.word().map(str::to_owned)
         }
@@ -157,13 +190,36 @@ impl Cursor<'_> {
         }
     }
 
+    /// Reads a key that has no quotes. It may have nearly any character, so it runs to the first colon before a value.
+    fn bare_key(&mut self, string_mark: &str) -> Step<String> {
+        let text = self.rest;
+        for (offset, letter) in text.char_indices() {
+            if offset > MAX_KEY_BYTES || "<{}\n".contains(letter) {
+                return Err(Stuck::Malformed);
+            }
+            if letter != ':' {
+                continue;
+            }
+            let mut ahead = self.at(&text[offset + 1..]);
+            if ahead.takes(string_mark)?
+                || "{[\"'".contains(ahead.peek()?)
+                || (scalar(ahead.word()?).is_some() && ",}<".contains(ahead.peek()?))
+            {
+                self.rest = &text[offset..];
+                return Ok(text[..offset].to_owned());
+            }
+        }
+        Err(Stuck::Unfinished)
+    }
+
     fn member(&mut self, notation: Notation, depth: usize) -> Step {
         if !self.string(notation)? {
-            let key = self.word()?;
+            let key =
+                if let Notation::Marked(mark) = notation { self.bare_key(mark)? } else { self.word()?.to_owned() };
             if key.is_empty() {
                 return Err(Stuck::Malformed);
             }
-            self.write(&format!("\"{key}\""));
+            self.write(&Value::from(key).to_string());
         }
         let before = self.rest;
         self.take(":")?;
@@ -215,8 +271,12 @@ impl Cursor<'_> {
             self.take(":")?;
             match key.as_str() {
                 "name" => {
+                    let is_quoted = "\"'".contains(self.peek()?);
                     let name = self.text()?;
-                    self.name(&name)?;
+                    // A bare word such as `null` is no name, unless a tool has it.
+                    if self.set_name(&name)?.is_none() && !is_quoted {
+                        return Err(Stuck::Malformed);
+                    }
                 }
                 "arguments" | "parameters" if !std::mem::replace(&mut has_arguments, true) => self.json_arguments()?,
                 "id" | "type" => drop(self.text()?),
@@ -243,15 +303,14 @@ impl Cursor<'_> {
         Ok(has_arguments)
     }
 
-    /// Reads a JSON list of one or more such calls. Returns whether all had arguments.
-    pub fn json_calls(&mut self) -> Step<bool> {
+    /// Reads a JSON list of one or more such calls.
+    pub fn json_calls(&mut self) -> Step {
         self.take("[")?;
-        let mut have_arguments = true;
         loop {
-            have_arguments &= self.json_call()?;
+            self.json_call()?;
             let has_comma = self.takes(",")?;
             if self.takes("]")? {
-                return Ok(have_arguments);
+                return Ok(());
             }
             if !has_comma {
                 return Err(Stuck::Malformed);

@@ -104,7 +104,7 @@ impl Scan {
     fn advance(&mut self, reader: &CallReader, end: TextEnd, sent: &mut SentCalls, tokens: &TokenBytes) -> bool {
         let read = if self.channel == Channel::Content { CallReader::read } else { CallReader::read_reasoning };
         loop {
-            let reading = read(reader, &self.text, self.read, self.place, end);
+            let reading = read(reader, &self.text[self.read..], self.place, end);
             let first_unread = self.held.iter().find(|(place, _)| place.end > self.read);
             let position = first_unread.and_then(|(_, output_token)| output_token.position).unwrap_or(0);
             match reading {

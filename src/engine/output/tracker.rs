@@ -33,13 +33,20 @@ impl OutputTracker {
         }
     }
 
-    /// Adds the next token to `progress`, which must not be finished.
-    pub fn push(&mut self, id: u32, was_draft: bool, logprobs: Option<TokenLogprobs>, progress: &mut Progress) {
+    /// Adds the next token to `progress`, which must not be finished. A stop id ends the reply only if `may_stop`.
+    pub fn push(
+        &mut self,
+        id: u32,
+        was_draft: bool,
+        may_stop: bool,
+        logprobs: Option<TokenLogprobs>,
+        progress: &mut Progress,
+    ) {
         let rules = &self.request.output_rules;
         self.generated += 1;
         if rules.end_ids.contains(&id) {
             progress.finish = Some(Finish::EndOfSequence);
-        } else if rules.stop_ids.contains(&id) {
+        } else if may_stop && rules.stop_ids.contains(&id) {
             progress.finish = Some(Finish::StopId(id));
         }
         let hidden = (progress.finish.is_some() && !rules.show_stop)

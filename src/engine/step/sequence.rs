@@ -205,7 +205,7 @@ impl PlannedSequence {
 
     /// Commits the step's tokens up to the one that ends the reply.
     fn commit_tokens(&mut self, version: &Arc<WeightVersion>) -> Result<Progress, Failure> {
-        let VerifyResult { tokens, accepted_drafts, fault, .. } = std::mem::take(&mut self.verify_result);
+        let VerifyResult { tokens, accepted_drafts, held_stops, fault, .. } = std::mem::take(&mut self.verify_result);
         let state = &mut self.state;
         let records = state.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose()?.into_iter().flatten();
@@ -216,7 +216,13 @@ impl PlannedSequence {
             ..Progress::new(version)
         };
         for (index, token) in tokens.into_iter().enumerate() {
-            state.output.push(token, index < accepted_drafts, records.next(), &mut progress);
+            state.output.push(
+                token,
+                index < accepted_drafts,
+                !held_stops.contains(&index),
+                records.next(),
+                &mut progress,
+            );
             state.push(token);
             if progress.finish.is_some() {
                 break;

@@ -3,11 +3,11 @@
 
 use super::dialect::Dialect;
 use crate::chat::tool_calls::call::Tool;
-use crate::chat::tool_calls::cursor::{Cursor, Step};
-use crate::chat::tool_calls::parameters::{self, ValueKind};
-use crate::chat::tool_calls::rules::Rules;
+use crate::chat::tool_calls::cursor::{Cursor, Step, Stuck};
+use crate::chat::tool_calls::parameters;
+use crate::chat::tool_calls::rules::{Rules, containing};
 use crate::chat::tool_calls::values::Notation;
-use crate::grammar::literal;
+use crate::grammar::RuleId;
 
 const OPEN: &str = "<|tool_call>";
 const CLOSE: &str = "<tool_call|>";
@@ -19,29 +19,25 @@ pub(super) const DIALECT: Dialect = Dialect::new(&[OPEN, CLOSE], &[OPEN, CLOSE, 
 fn read(cursor: &mut Cursor) -> Step {
     cursor.take(OPEN)?;
     cursor.take("call:")?;
-    let name = cursor.clone().until("{")?;
-    cursor.name(name)?;
-    cursor.take(name)?;
+    cursor.name()?;
+    if cursor.peek()? != '{' {
+        return Err(Stuck::Malformed);
+    }
     cursor.value(Notation::Marked(QUOTE), 0)?;
     cursor.finish_call()?;
     cursor.close(CLOSE)
 }
 
-fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {
-    let call = rules.any_of(tools, |rules, tool| {
-        let mut parameters = parameters::of(tool)?;
+fn calls(rules: &Rules, tools: &[Tool]) -> Result<RuleId, String> {
+    let call = rules.any_tool(tools, |tool| {
+        let mut parameters = parameters::of(tool, rules, "<{}:,\"'")?;
         // The template sorts the parameters, so the model writes them in that order too.
-        parameters.sort_by_key(|parameter| parameter.name.to_lowercase());
-        let members = rules.members(&parameters, ",", |rules, parameter| {
-            let quote = rules.marker(QUOTE);
-            let value = match parameter.kind {
-                ValueKind::Text => format!("{quote} {}", rules.text_until(QUOTE)),
-                ValueKind::Choice => format!("{quote} {} {quote}", Rules::choice(parameter)),
-                ValueKind::Limited | ValueKind::Json => rules.value(tool, parameter),
-            };
-            format!("{} {value}", literal(&format!("{}:", parameter.name)))
+        parameters.sort_by_key(|parameter| parameter.name.map(str::to_lowercase));
+        let members = parameters::members(rules, &parameters, ",", |parameter| {
+            let value = parameter.marked(rules, QUOTE, &containing(&[QUOTE]));
+            rules.sequence([parameter.key(rules, "", ":"), value])
         });
-        Ok(format!("{} {members} \"}}\"", literal(&format!("call:{}{{", tool.name))))
+        Ok([rules.text(&format!("call:{}{{", tool.name)), members, rules.text("}")])
     })?;
-    Ok(rules.repeated(&format!("{} {call} {}", rules.marker(OPEN), rules.marker(CLOSE)), ""))
+    Ok(rules.repeated_after(OPEN, [call, rules.text(CLOSE)], ""))
 }

@@ -1,11 +1,38 @@
-//! The call formats that belong to one family of models, each in a file of its own.
+//! The formats of tool calls, with one file for each family of them.
 
+mod deepseek;
 mod dialect;
+mod functionary;
 mod gemma;
-mod granite;
 mod harmony;
+mod hermes;
+mod lists;
+mod llama;
+mod minicpm;
+mod mistral;
 mod olmo;
 mod qwen;
 
-pub(super) const DIALECTS: [dialect::Dialect; 5] =
-    [gemma::DIALECT, granite::DIALECT, harmony::DIALECT, olmo::DIALECT, qwen::DIALECT];
+pub(super) use dialect::Dialect;
+pub(super) use hermes::DIALECT as TAGGED;
+
+/// A template may have the signs of several formats, so the more specific ones come first.
+pub(super) const DIALECTS: [&Dialect; 17] = [
+    &gemma::DIALECT,
+    &lists::GRANITE,
+    &harmony::DIALECT,
+    &olmo::DIALECT,
+    &qwen::DIALECT,
+    &minicpm::DIALECT,
+    &deepseek::FENCED,
+    &deepseek::PLAIN,
+    &functionary::TAGGED,
+    &functionary::ADDRESSED,
+    &mistral::WITH_IDS,
+    &mistral::WITHOUT_IDS,
+    &lists::MISTRAL,
+    &lists::NEMOTRON,
+    &llama::DIALECT,
+    &hermes::DIALECT,
+    &lists::APRIEL,
+];

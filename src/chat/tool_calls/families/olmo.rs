@@ -7,21 +7,28 @@ use crate::chat::tool_calls::cursor::{Cursor, Step, Stuck};
 use crate::chat::tool_calls::parameters;
 use crate::chat::tool_calls::rules::Rules;
 use crate::chat::tool_calls::values::Notation;
-use crate::grammar::literal;
+use crate::grammar::RuleId;
 
 const OPEN: &str = "<function_calls>";
 const CLOSE: &str = "</function_calls>";
+const NOT_IN_KEY: &str = "<=,()\"'";
 
 pub(super) const DIALECT: Dialect = Dialect::new(&[OPEN, "environment", "tool_calls"], &[OPEN, CLOSE], read, calls);
 
 fn read(cursor: &mut Cursor) -> Step {
     cursor.take(OPEN)?;
     loop {
-        let name = cursor.until("(")?.trim_ascii();
-        cursor.name(name)?;
+        cursor.name()?;
+        cursor.take("(")?;
         cursor.write("{");
         cursor.items([")", "}"], Notation::Python, |cursor| {
-            let key = cursor.until("=")?.trim_ascii();
+            cursor.peek()?;
+            let length =
+                cursor.rest.find(|letter| letter == '\n' || NOT_IN_KEY.contains(letter)).ok_or(Stuck::Unfinished)?;
+            let (key, rest) = cursor.rest.split_at(length);
+            let key = key.trim_ascii_end();
+            cursor.rest = rest;
+            cursor.take("=")?;
             cursor.write_key(key);
             cursor.value(Notation::Python, 0)
         })?;
@@ -33,12 +40,12 @@ fn read(cursor: &mut Cursor) -> Step {
     }
 }
 
-fn calls(rules: &mut Rules, tools: &[Tool]) -> Result<String, String> {
-    let call = rules.any_of(tools, |rules, tool| {
-        let members = rules.members(&parameters::of(tool)?, ", ", |rules, parameter| {
-            format!("{} {}", literal(&format!("{}=", parameter.name)), rules.value(tool, parameter))
+fn calls(rules: &Rules, tools: &[Tool]) -> Result<RuleId, String> {
+    let call = rules.any_tool(tools, |tool| {
+        let members = parameters::members(rules, &parameters::of(tool, rules, NOT_IN_KEY)?, ", ", |parameter| {
+            rules.sequence([parameter.key(rules, "", "="), parameter.json(rules)])
         });
-        Ok(format!("{} {members} \")\"", literal(&format!("{}(", tool.name))))
+        Ok([rules.text(&format!("{}(", tool.name)), members, rules.text(")")])
     })?;
-    Ok(format!("{} {} {}", rules.marker(OPEN), rules.repeated(&call, &literal("\n")), rules.marker(CLOSE)))
+    Ok(rules.sequence([rules.opener(OPEN), rules.repeated(call, "\n"), rules.text(CLOSE)]))
 }
