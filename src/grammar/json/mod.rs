@@ -10,6 +10,7 @@ mod containers;
 mod formats;
 mod formula;
 mod graph;
+mod intersection;
 mod numbers;
 mod patterns;
 mod reading;

@@ -8,6 +8,7 @@ use serde_json::Number;
 
 use super::Result;
 use super::formula::{Atom, Literal};
+use super::intersection::intersection;
 
 /// The digits are limited, or a model could write one number until it is cut off. These limits hold every 128-bit
 /// integer and, with an exponent, every f64 below 10^308.
@@ -178,7 +179,7 @@ pub fn language(literal: &Literal, is_integer: bool) -> Result<RegexAst> {
         Atom::Numbers(numbers) if is_negated => {
             let around =
                 |number: &&Number| Or([true, false].map(|side| bounded(number, side, true, is_integer)).into());
-            RegexAst::And(numbers.iter().map(around).collect())
+            intersection(numbers.iter().map(around))
         }
         Atom::Numbers(numbers) => listed(numbers),
         Atom::Minimum { limit, is_exclusive } => bounded(limit, is_negated, *is_exclusive != is_negated, is_integer),

@@ -7,6 +7,7 @@ use regex_syntax::ParserBuilder;
 use regex_syntax::hir::Hir;
 
 use super::Result;
+use super::intersection::intersection;
 use super::spelling::Spelling;
 use crate::grammar::cfg::Budget;
 
@@ -159,12 +160,11 @@ fn followed_by(expr: &Expr, rest: Rest, start: Start, spelling: Spelling, budget
             language
         }
         Expr::LookAround(ahead, LookAround::LookAhead) => {
-            RegexAst::And(vec![followed_by(ahead, Rest::Anything, start, spelling, budget)?, tail])
+            intersection([followed_by(ahead, Rest::Anything, start, spelling, budget)?, tail])
         }
-        Expr::LookAround(ahead, LookAround::LookAheadNeg) => RegexAst::And(vec![
-            RegexAst::Not(Box::new(followed_by(ahead, Rest::Anything, start, spelling, budget)?)),
-            tail,
-        ]),
+        Expr::LookAround(ahead, LookAround::LookAheadNeg) => {
+            intersection([RegexAst::Not(Box::new(followed_by(ahead, Rest::Anything, start, spelling, budget)?)), tail])
+        }
         Expr::Repeat { .. } => repeated(expr, tail, start, spelling, budget)?,
         _ => return Err("has look-behind, a back-reference, a word boundary or a line anchor".to_owned()),
     })
@@ -186,7 +186,7 @@ fn repeated(expr: &Expr, tail: RegexAst, start: Start, spelling: Spelling, budge
         ]);
         let letters = Expr::Repeat { child: Box::new(letter.clone()), lo: *lo, hi: *hi, greedy: *greedy };
         let nowhere = RegexAst::Not(Box::new(then(spelling.any_text(), forbidden)));
-        return Ok(RegexAst::And(vec![nowhere, followed_by(&letters, Rest::Language(tail), start, spelling, budget)?]));
+        return Ok(intersection([nowhere, followed_by(&letters, Rest::Language(tail), start, spelling, budget)?]));
     }
     if *hi > MAX_UNROLLED {
         return Err(format!("may repeat a group with look-ahead or an anchor more than {MAX_UNROLLED} times"));

@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use llguidance::derivre::{NextByte, Regex, RegexAst, RegexBuilder, StateID};
 
 use super::formula::{Atom, Formula, Kind, Literal};
+use super::intersection::intersection;
 use super::solver::Solver;
 use super::spelling::Spelling;
 use super::{Result, numbers, patterns};
@@ -19,10 +20,6 @@ pub struct Languages<'a> {
     patterns: HashMap<(&'a str, Spelling), RegexAst>,
     matchers: HashMap<&'a str, Regex>,
     is_satisfiable: HashMap<Formula<'a>, bool>,
-}
-
-fn intersection(mut languages: Vec<RegexAst>) -> RegexAst {
-    if languages.len() == 1 { languages.remove(0) } else { RegexAst::And(languages) }
 }
 
 /// Returns the lengths that a literal allows, if it is about the length.
@@ -202,7 +199,7 @@ impl<'a> Solver<'a> {
 
     fn numbers(&self, formula: &Formula<'a>, is_integer: bool) -> Result<RegexAst> {
         let each =
-            |parts: &[Formula<'a>]| parts.iter().map(|part| self.numbers(part, is_integer)).collect::<Result<_>>();
+            |parts: &[Formula<'a>]| parts.iter().map(|part| self.numbers(part, is_integer)).collect::<Result<Vec<_>>>();
         Ok(match formula {
             Formula::Constant(_) => RegexAst::NoMatch,
             Formula::Literal(literal) => {
@@ -213,7 +210,7 @@ impl<'a> Solver<'a> {
                 self.budget.spend(patterns::bytes_of(&language) / 8)?;
                 language
             }
-            Formula::All(parts) => RegexAst::And(each(parts)?),
+            Formula::All(parts) => intersection(each(parts)?),
             Formula::Any(parts) | Formula::Choice(parts) => RegexAst::Or(each(parts)?),
         })
     }

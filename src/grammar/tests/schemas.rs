@@ -320,3 +320,18 @@ fn what_schema_libraries_write_is_enforced() {
         assert_eq!([fitting, other].map(of_schema(schema.clone())), [true, false], "{schema}");
     }
 }
+
+/// With plain intersections, llguidance would take days over each of these.
+#[test]
+fn many_constraints_on_one_scalar_compile_or_are_refused() {
+    let rates = [50, 75, 110, 134, 150, 200, 300, 600, 1200, 1800, 2400, 4800, 9600, 19200, 38400, 57600, 115_200];
+    for kind in ["integer", "number"] {
+        assert_takes(json!({"type": kind, "not": {"enum": rates}}), &["51", "1201", "-50"], &["50", "115200"]);
+    }
+    let look_aheads: String = ('a'..='z').chain('A'..='Z').map(|letter| format!("(?=.*{letter})")).collect();
+    let schema = json!({"type": "string", "pattern": format!("^{look_aheads}.*$")});
+    match Recognizer::of_schema(&schema, JsonSpacing::Bounded) {
+        Ok(grammar) => assert!(!grammar.takes(r#""abc""#)),
+        Err(cause) => assert!(cause.contains("`pattern`"), "{cause}"),
+    }
+}
