@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::Value;
 
 use super::choices::{ChoiceFormat, Context, Ending, NoFields, Parsed};
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
-use super::options::{Alternatives, Delivery, MAX_CHOICES, MaxTokens};
+use super::options::{Alternatives, Delivery, MaxTokens, Prompts, read_prompt};
 use super::provenance::Provenance;
-use super::reading::{Field, FromField, Lazy, List, Result, ServedModel, TokenIds, UNLIMITED, request_type};
+use super::reading::{Field, Lazy, Result, ServedModel, request_type};
 use super::token_view::{Ordered, PromptFields, TokenView};
-use crate::engine::{Channel, Delta, OutputRules, Prompt};
+use crate::engine::{Channel, Delta, OutputRules};
 use crate::rollout::encode::wire_logprob;
 use crate::sampling::{Alternative, LogprobMode, TokenLogprobs};
 use crate::streamed::StreamedList;
@@ -38,52 +37,6 @@ request_type! {
     refuses ["suffix"]
 }
 
-#[derive(JsonSchema)]
-#[serde(untagged)]
-enum Prompts<'a> {
-    One(Lazy<'a, TextOrIds<'a>>),
-    Many(List<Lazy<'a, TextOrIds<'a>>, 1, MAX_CHOICES>),
-}
-
-impl<'a> FromField<'a> for Prompts<'a> {
-    fn read(field: Field<'a>) -> Result<Self> {
-        match field.value[0] {
-            Value::String(_) | Value::Array(_) => field.read().map(Self::Many),
-            _ => field.read().map(Self::One),
-        }
-    }
-}
-
-#[derive(JsonSchema)]
-#[serde(untagged)]
-enum TextOrIds<'a> {
-    Text(&'a str),
-    Ids(TokenIds<1, UNLIMITED>),
-}
-
-impl<'a> FromField<'a> for TextOrIds<'a> {
-    fn read(field: Field<'a>) -> Result<Self> {
-        match field.value {
-            Value::String(text) => Ok(Self::Text(text)),
-            Value::Array(_) => field.read().map(Self::Ids),
-            _ => Err(field.must_be("a string or a list of token ids")),
-        }
-    }
-}
-
-fn read_prompt<'a>(prompt: &Lazy<'a, TextOrIds<'a>>, add_special_tokens: bool, limit: usize) -> Result<Prompt> {
-    let text = match prompt.get()? {
-        TextOrIds::Ids(TokenIds(ids)) => return Ok(ids.into()),
-        TextOrIds::Text(text) => text.to_owned().into(),
-    };
-    let Field { service, parsing, .. } = prompt.field;
-    let tokens = parsing.encode(prompt.field.path(), &text, add_special_tokens, limit)?;
-    let added_prefix = if add_special_tokens { service.info.tokenizer.added_prefix_len() } else { 0 };
-    let mut prompt = Prompt::from(tokens);
-    prompt.added_prefix = added_prefix;
-    Ok(prompt)
-}
-
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "CompletionChoice")]
 pub struct Choice {
@@ -105,13 +58,17 @@ pub struct Choice {
     provenance: Provenance,
 }
 
-/// A choice's logprobs, as parallel lists. Only an echoed prompt's first token has nulls, since nothing predicts it.
+/// A choice's logprobs, as parallel lists. An echoed prompt has nulls for its first token, since nothing predicts it,
+/// and for those that `prompt_logprob_start` skips.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "CompletionLogprobs")]
 struct Logprobs {
     tokens: Vec<String>,
     token_ids: Vec<u32>,
     token_logprobs: Vec<Option<f64>>,
+    /// The entropy of each token's whole distribution in nats, if `return_entropy` is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entropies: Option<Vec<Option<f64>>>,
     top_logprobs: StreamedList<'static, Option<Ordered<String, f64>>>,
     text_offset: Vec<usize>,
 }
@@ -132,6 +89,8 @@ impl Logprobs {
         let token_ids = delta.all_output_tokens().map(|token| token.id).collect();
         let chosen = |record: &TokenLogprobs| wire_logprob(record.chosen.logprob);
         let token_logprobs = (0..count).map(|index| delta.logprobs_at(index).map(chosen)).collect();
+        let entropy_at = |index| delta.logprobs_at(index)?.entropy.map(f64::from);
+        let entropies = view.logprobs.with_entropy.then(|| (0..count).map(entropy_at).collect());
         let maps = (0..count).map(move |index| {
             let label = |id| view.name(id, || service.tokens().unique_label(id));
             let pair = |token: Alternative| (label(token.id), wire_logprob(token.logprob));
@@ -139,7 +98,7 @@ impl Logprobs {
                 .logprobs_at(index)
                 .map(|record| Ordered(record.chosen_first(record.alternatives(top)).map(pair).collect()))
         });
-        Self { tokens, token_ids, token_logprobs, top_logprobs: StreamedList::new(maps), text_offset }
+        Self { tokens, token_ids, token_logprobs, entropies, top_logprobs: StreamedList::new(maps), text_offset }
     }
 }
 
@@ -160,10 +119,7 @@ impl ChoiceFormat for CompletionFormat {
         let CompletionRequest { generation, delivery, add_special_tokens, .. } = body;
         let limit = Lazy::get_optional(&body.max_tokens.or(body.max_completion_tokens))?;
         let logprobs = generation.logprobs.counts(body.logprobs.and_then(|top| top.0));
-        let prompts = match body.prompt {
-            Prompts::One(prompt) => vec![prompt],
-            Prompts::Many(List(prompts)) => prompts,
-        };
+        let prompts = body.prompt.into_list();
         let pending = prompts.iter().map(|prompt| PendingPrompt {
             field: prompt.field.path(),
             read: Box::new(|limit| read_prompt(prompt, add_special_tokens != Some(false), limit)),

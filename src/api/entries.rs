@@ -14,6 +14,9 @@ pub struct Entry {
     #[serde(flatten)]
     chosen: Candidate,
     position: usize,
+    /// The entropy of the whole distribution in nats, if `return_entropy` is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entropy: Option<f64>,
     top_logprobs: Vec<Candidate>,
 }
 
@@ -44,6 +47,7 @@ impl Entry {
         Self {
             chosen,
             position: output_token.position.expect("a chat has no echo"),
+            entropy: logprobs.entropy.map(f64::from),
             top_logprobs: alternatives.collect(),
         }
     }

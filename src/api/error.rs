@@ -22,6 +22,7 @@ pub enum ErrorKind {
     Timeout = 408,
     Conflict = 409,
     TooLarge = 413,
+    UnsupportedEncoding = 415,
     RateLimited = 429,
     Internal = 500,
     Unavailable = 503,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::judging::JUDGING_ROUTES;
 use super::{GENERATING_ROUTES, Service, messages, parse_body, responses, tokenize};
 use crate::budget::Budget;
 
@@ -13,6 +14,10 @@ pub fn parse_on_every_route(service: &Arc<Service>, bytes: &[u8]) {
     let budget = &Budget::alone(MEMORY_BYTES);
     for (_, accept) in GENERATING_ROUTES {
         let accepted = parse_body(service, budget, None, bytes, |body| accept(body, Arc::clone(service)));
+        assert!(accepted.err().is_none_or(|error| !error.kind.is_server_fault()));
+    }
+    for (_, accept) in JUDGING_ROUTES {
+        let accepted = parse_body(service, budget, None, bytes, accept);
         assert!(accepted.err().is_none_or(|error| !error.kind.is_server_fault()));
     }
     for conversion in [tokenize::tokenize, tokenize::detokenize, messages::count_tokens, responses::count_tokens] {

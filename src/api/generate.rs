@@ -135,6 +135,10 @@ impl ChoiceFormat for GenerateFormat {
         if compact && (streamed || top.is_none()) {
             return Err(refusal("prl_compact_logprobs", "needs `logprobs`, and can't be streamed"));
         }
+        if generation.logprobs.counts(top).with_entropy && top.is_none() && service.limits.return_sampling_mask {
+            // A mask alone makes the engine compute logprobs, but the reply would have no place for the entropy.
+            generation.logprobs.specs(generation.logprobs.counts(None), mode, false)?;
+        }
         let can_mask = mode == LogprobMode::Processed && named.is_none();
         if replay && !can_mask {
             return Err(refusal("prl_replay", "needs processed logprobs, and no `logprob_token_ids`"));
@@ -160,7 +164,7 @@ impl ChoiceFormat for GenerateFormat {
         };
         let request = Arc::new(generation.into_request(parsing, &delivery, route)?);
         let format = Self {
-            request_id: delivery.request_id.unwrap_or(&request.id).to_owned(),
+            request_id: delivery.queue.request_id.unwrap_or(&request.id).to_owned(),
             with_text: body.output_mode == Some(OutputMode::Text),
             view: TokenView::new(service, &delivery, logprobs),
             layout,

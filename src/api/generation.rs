@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use super::error::ApiError;
 use super::options::{
-    Delivery, LogprobCounts, LogprobFields, Prediction, SamplingFields, StopFields, Structure, StructureFields,
-    random_seed,
+    Delivery, LogprobCounts, LogprobFields, Prediction, SamplingFields, Side, StopFields, Structure, StructureFields,
+    TruncationFields, random_seed,
 };
 use super::parsing::{MAX_TOKENS, Parsing};
-use super::reading::{Count, Integer, Lazy, Result, ServedModel, keywords, request_type};
-use crate::engine::{
-    CacheScope, InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens, ValidRequest,
-};
+use super::reading::{Count, Integer, Lazy, Result, ServedModel, request_type};
+use super::served::{require_generation, tasks_of, unserved};
+use crate::engine::{InvalidRequest, OutputRules, Outputs, Prompt, Request, SampledTokens, ValidRequest};
 use crate::sampling::{LogprobMode, SamplingParams};
 
 request_type! {
@@ -26,21 +25,14 @@ request_type! {
         prediction: Option<Prediction<'a>>,
         /// The most reasoning tokens, after which the server closes the reasoning. -1 sets no limit.
         pub thinking_token_budget: Option<Integer<-1, { u32::MAX as i128 }>>,
-        /// Truncates the prompt to this many tokens. With -1, it keeps as many as leave room for the reply.
-        truncate_prompt_tokens: Option<Integer<-1, { u32::MAX as i128 }>>,
-        /// The side that `truncate_prompt_tokens` cuts off, by default the left.
-        truncation_side: Option<Side>,
     }
     includes {
         pub sampling: SamplingFields<'a>,
         pub stopping: StopFields<'a>,
         pub logprobs: LogprobFields<'a>,
-        pub structure: StructureFields<'a>
+        pub structure: StructureFields<'a>,
+        truncation: TruncationFields
     }
-}
-
-keywords! {
-    enum Side { Left = "left", Right = "right" }
 }
 
 /// A prompt that hasn't been tokenized yet. Tokenizing is the costly part, so it comes after the other checks.
@@ -68,6 +60,7 @@ pub struct RouteOptions<'a> {
 impl GenerationFields<'_> {
     pub fn into_request(self, parsing: &Parsing, delivery: &Delivery, route: RouteOptions) -> Result<ValidRequest> {
         let service = parsing.service;
+        require_generation(&tasks_of(service, route.model.as_ref()))?;
         let end_ids = &service.info.defaults.end_ids;
         let max_tokens = route.max_tokens;
         let choices_per_prompt = self.sampling.choices_per_prompt(route.prompts.len())?;
@@ -77,26 +70,20 @@ impl GenerationFields<'_> {
         let suppressed_ids = &service.info.defaults.suppressed_ids;
         let sampling = self.sampling.into_params(route.defaults, max_tokens, ending_ids, suppressed_ids)?;
         let specs = self.logprobs.specs(route.logprobs, route.mode, output.echo)?;
-        let salt = delivery.cache_salt.unwrap_or_default();
+        let salt = delivery.queue.cache_salt.unwrap_or_default();
 
         let context = service.info.capacity.max_model_len;
         let reply_room = if max_tokens == SampledTokens::REST_OF_CONTEXT { 1 } else { max_tokens };
-        let kept = self
-            .truncate_prompt_tokens
-            .map(|Integer(kept)| usize::try_from(kept).unwrap_or(context.saturating_sub(reply_room)));
-        if kept == Some(0) {
-            let problem = format!(
-                "leaves none of the prompt: the context has {context} tokens, and the reply may take {reply_room}"
-            );
-            return Err(ApiError::invalid("truncate_prompt_tokens", problem));
-        }
+        let kept = self.truncation.kept_tokens(context, reply_room)?;
         let thinking_tokens = self.thinking_token_budget.and_then(|budget| usize::try_from(budget.0).ok());
 
         // Each prompt's length is checked as soon as it is tokenized, so that a bad prompt stops the tokenizing of the
         // rest.
         let read_prompt = |PendingPrompt { field, read }| {
             let prompt = match kept {
-                Some(kept) => read(MAX_TOKENS.max(context))?.truncated(kept, self.truncation_side != Some(Side::Right)),
+                Some(kept) => {
+                    read(MAX_TOKENS.max(context))?.truncated(kept, self.truncation.truncation_side != Some(Side::Right))
+                }
                 None => read(context)?,
             };
             prompt.check_length(max_tokens, context).map_err(|error| refusal(error, field))?;
@@ -113,17 +100,14 @@ impl GenerationFields<'_> {
         let has_routed_experts = service.limits.routed_experts_form.is_some();
         let last_start = if has_routed_experts { shortest } else { usize::MAX };
         let routed_experts_start = self.routed_experts_prompt_start.map_or(Ok(0), |start| start.at_most(last_start))?;
+        let outputs = Outputs {
+            tokens: (max_tokens > 0).then_some(SampledTokens { max_tokens, logprobs: specs.generated }),
+            prompt_scores: self.logprobs.prompt_scores(specs.prompt, &prompts, delivery.stream().is_some())?,
+            has_prompt_logits: false,
+        };
         let request = Request {
-            id: format!("{}-{:032x}", route.id_prefix, rand::random::<u128>()),
-            tenant: parsing.budget.tenant(),
-            aliases: delivery.request_id.into_iter().chain(parsing.alias).map(str::to_owned).collect(),
             adapter: route.model.and_then(|model| model.0),
-            prompts,
             choices_per_prompt,
-            outputs: Outputs {
-                tokens: (max_tokens > 0).then_some(SampledTokens { max_tokens, logprobs: specs.generated }),
-                prompt_scores: specs.prompt.map(PromptScores::Logprobs),
-            },
             sampling: Arc::new(sampling),
             grammar: route.structure.map(compile).transpose()?,
             thinking_budget: thinking_tokens
@@ -133,10 +117,8 @@ impl GenerationFields<'_> {
                 .clone()
                 .map_or_else(|| self.prediction.iter().map(Prediction::tokens).collect(), Ok)?,
             routed_experts_start: has_routed_experts.then_some(routed_experts_start),
-            max_logprob_cells: service.limits.max_logprob_cells,
             output_rules: output,
-            cache_scope: CacheScope::new(salt),
-            priority: delivery.priority.as_ref().map_or(0, |priority| priority.0 as i64),
+            ..delivery.queue.request(parsing, route.id_prefix, prompts, outputs)
         };
         ValidRequest::new(request, &service.info).map_err(|error| refusal(error, "body"))
     }
@@ -155,8 +137,9 @@ fn seed_repeats(prompts: &mut [Prompt], seed_of: impl Fn(usize) -> Option<u64>) 
 }
 
 /// Turns the engine's reason for refusing a request into an API error. `field` is where the prompt came from.
-fn refusal(error: InvalidRequest, field: &str) -> ApiError {
+pub fn refusal(error: InvalidRequest, field: &str) -> ApiError {
     match error {
+        InvalidRequest::Unserved(tasks) => unserved(&tasks),
         InvalidRequest::EmptyPrompt => ApiError::invalid(field, "must have at least 1 token; got 0"),
         InvalidRequest::PromptTooLong { tokens, max_model_len } => {
             ApiError::context_overflow(field, tokens, max_model_len)

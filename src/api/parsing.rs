@@ -103,6 +103,16 @@ impl<'a> Parsing<'a> {
         Ok(self.held.borrow_mut().grow(bytes)?)
     }
 
+    /// Runs `work`, and then releases the memory that it held. What it returns must have a charge of its own.
+    pub fn release_holds_after<T>(&self, work: impl FnOnce() -> T) -> T {
+        let before = self.held.borrow().bytes();
+        let result = work();
+        let mut held = self.held.borrow_mut();
+        let added = held.bytes() - before;
+        held.shrink(added);
+        result
+    }
+
     /// Checks the limits on a JSON text and charges its memory, before it is parsed. The text is either the body, or a
     /// string in the body's field `field`. All of a request's JSON texts share one limit on the number of values.
     pub fn admit_json(&self, field: &str, json: &[u8]) -> Result<(), ApiError> {

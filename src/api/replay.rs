@@ -6,6 +6,7 @@ use crate::api::ErrorKind;
 use serde_json::Value;
 
 use super::error::{ApiError, shown};
+use super::judging::{Judging, JudgingReader};
 use super::parsing::Parsing;
 use super::reading::Field;
 use super::reply_writer::{Accepted, ReplyWriter, written};
@@ -35,8 +36,12 @@ pub struct Replay {
 
 impl Replay {
     pub fn new(service: &Arc<Service>, recorded: RecordedRequest) -> Result<Self, ApiError> {
-        let unknown =
-            || ApiError::new(ErrorKind::NotFound, format!("{} is no generating route.", shown(&recorded.path.into())));
+        let unknown = || {
+            ApiError::new(
+                ErrorKind::NotFound,
+                format!("{} is no route that generates or scores.", shown(&recorded.path.into())),
+            )
+        };
         let (_, accept) = GENERATING_ROUTES.into_iter().find(|(path, _)| *path == recorded.path).ok_or_else(unknown)?;
         let budget = Budget::alone(crate::host::memory_limit());
         let mut parsing = Parsing::new(service, &budget);
@@ -55,6 +60,19 @@ impl Replay {
         };
         Ok(Self { request, echoed_bytes, write: Box::new(write) })
     }
+}
+
+/// Parses the body of a judging route as the server would.
+pub fn replay_judging(
+    service: &Service,
+    read: JudgingReader,
+    body: &Value,
+    time: Option<i64>,
+) -> Result<Judging, ApiError> {
+    let budget = Budget::alone(crate::host::memory_limit());
+    let mut parsing = Parsing::new(service, &budget);
+    parsing.time = time.unwrap_or(parsing.time);
+    read(Field::body(body, &parsing))
 }
 
 fn stream(writer: &mut dyn ReplyWriter, served: Arc<WeightVersion>, choices: Vec<Delta>) -> Value {

@@ -10,8 +10,9 @@ use super::choices::Context;
 use super::options::{Delivery, LogprobCounts};
 use super::service::Service;
 use crate::engine::{Delta, PromptReport};
+use crate::npy;
 use crate::rollout::encode::wire_logprob;
-use crate::streamed::StreamedList;
+use crate::streamed::{Base64Words, StreamedList};
 
 #[derive(Clone, Copy)]
 pub struct TokenView {
@@ -29,6 +30,10 @@ pub struct PromptFields {
     pub prompt_token_ids: Option<Option<Vec<u32>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<Option<PromptLogprobs>>,
+    /// The logprobs of `prompt_logprob_token_ids`, as base64 of a `.npy` file with a row of float32 for each position.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    prompt_token_id_logprobs: Option<Base64Words>,
 }
 
 type PromptLogprobs = StreamedList<'static, Option<Ordered<u32, PromptEntry>>>;
@@ -39,6 +44,7 @@ impl PromptFields {
         Self {
             prompt_token_ids: Some(self.prompt_token_ids.flatten()),
             prompt_logprobs: Some(self.prompt_logprobs.flatten()),
+            ..self
         }
     }
 }
@@ -48,6 +54,9 @@ struct PromptEntry {
     logprob: f64,
     rank: u32,
     decoded_token: String,
+    /// The entropy of the position's whole distribution in nats. With `return_entropy`, the actual token's entry has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entropy: Option<f64>,
 }
 
 /// A JSON object whose keys keep their order. Clients take the first key to be the actual token.
@@ -98,23 +107,36 @@ impl TokenView {
         let rows = |(top, report): (usize, Arc<PromptReport>)| {
             let view = *self;
             let service = Arc::clone(&context.service);
-            let maps = (0..report.logprobs.len()).map(move |position| {
-                let record = &report.logprobs[position];
+            let maps = (0..context.request.prompt_of(delta.choice).len()).map(move |position| {
+                let record = report.logprobs_at(position)?;
                 let mut listed = record.top[..top.min(record.top.len())].to_vec();
                 let best: HashSet<u32> = listed.iter().map(|token| token.id).collect();
                 listed.extend(record.named.iter().filter(|token| !best.contains(&token.id)));
                 let entries = record.chosen_first(&listed).map(|token| {
                     let decoded_token = view.name(token.id, || service.tokens().label(token.id));
-                    (token.id, PromptEntry { logprob: wire_logprob(token.logprob), rank: token.rank, decoded_token })
+                    let entropy = record.entropy.filter(|_| token.id == record.chosen.id).map(f64::from);
+                    let logprob = wire_logprob(token.logprob);
+                    (token.id, PromptEntry { logprob, rank: token.rank, decoded_token, entropy })
                 });
                 Some(Ordered(entries.collect()))
             });
-            // The prompt's first token has no logprob, since no token precedes it.
-            StreamedList::new(std::iter::once(None).chain(maps))
+            StreamedList::new(maps)
         };
+        let has_position_ids = self.logprobs.with_position_ids;
         PromptFields {
             prompt_token_ids: self.prompt_ids(context, delta).map(Some),
             prompt_logprobs: self.logprobs.prompt_top.zip(delta.prompt.clone()).map(rows).map(Some),
+            prompt_token_id_logprobs: delta.prompt.clone().filter(|_| has_position_ids).map(values_as_npy),
         }
     }
+}
+
+/// Returns the values of the scored rows, which all have the same width, as a `.npy` file.
+fn values_as_npy(report: Arc<PromptReport>) -> Base64Words {
+    let rows = report.scores.len();
+    let width = report.scores.first().map_or(0, |score| score.values.len());
+    let header = npy::header("<f4", &[rows, width]);
+    let header_words = Vec::from_iter(header.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+    let values = (0..rows * width).map(move |cell| report.scores[cell / width].values[cell % width].to_bits());
+    Base64Words::new(header_words.into_iter().chain(values))
 }

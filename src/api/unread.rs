@@ -7,6 +7,7 @@ use super::chat::ChatRequest;
 use super::completions::CompletionRequest;
 use super::error::ApiError;
 use super::generate::{ExtraArgs, GenerateParams, GenerateRequest};
+use super::judging::likelihoods::LikelihoodsRequest;
 use super::messages::MessagesRequest;
 use super::reading::{Declared, Field, Result};
 use super::responses::ResponsesRequest;
@@ -53,6 +54,7 @@ fn changes_a_result(name: &str) -> bool {
         ExtraArgs::declares,
         ResponsesRequest::declares,
         MessagesRequest::declares,
+        LikelihoodsRequest::declares,
     ];
     let is_ours = declarations.iter().any(|declares| declares(name));
     OF_OTHER_SERVERS.contains(&name) || (is_ours && !HARMLESS.contains(&name))

@@ -3,32 +3,36 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::engine::{ChoiceUsage, Request};
+use crate::engine::{ChoiceUsage, ValidRequest};
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, JsonSchema)]
 pub struct Usage {
-    prompt_tokens: usize,
+    pub prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptDetails,
     completion_tokens_details: CompletionDetails,
 }
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, JsonSchema)]
 struct PromptDetails {
     cached_tokens: usize,
 }
 
 /// These fields count the tokens of the request's `prediction`. If it has none, they count the server's draft tokens.
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, JsonSchema)]
 struct CompletionDetails {
     accepted_prediction_tokens: usize,
     rejected_prediction_tokens: usize,
 }
 
 impl Usage {
+    pub fn cached_tokens(&self) -> usize {
+        self.prompt_tokens_details.cached_tokens
+    }
+
     /// Sums the usage of a request's choices. A prompt counts once, however many choices it has.
-    pub fn of(request: &Request, choices: &[ChoiceUsage]) -> Self {
+    pub fn of(request: &ValidRequest, choices: &[ChoiceUsage]) -> Self {
         let mut usage = Self { prompt_tokens: request.prompt_tokens(), ..Self::default() };
         for (index, choice) in choices.iter().enumerate() {
             usage.completion_tokens += choice.generated_tokens;
@@ -36,7 +40,8 @@ impl Usage {
             usage.completion_tokens_details.accepted_prediction_tokens += accepted;
             usage.completion_tokens_details.rejected_prediction_tokens += rejected;
             if index % request.choices_per_prompt == 0 {
-                usage.prompt_tokens_details.cached_tokens += choice.cached_tokens;
+                usage.prompt_tokens_details.cached_tokens +=
+                    choice.cached_tokens.saturating_sub(request.shared_tokens(index));
             }
         }
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens;

@@ -1,4 +1,4 @@
-//! One record's run through the engine.
+//! The run of one generated reply through the engine.
 
 use std::sync::Arc;
 
@@ -25,12 +25,10 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn start(engine: &mut Engine, service: &Arc<Service>, line: &str) -> Result<Self, Verdict> {
-        let record = Record::read(line, service)?;
+    pub fn start(engine: &mut Engine, service: &Arc<Service>, record: Record) -> Result<Self, Verdict> {
         let claims = record.claims();
         let predictions = claims.iter().map(|claim| claim.likely_tokens(service).into()).collect();
-        let time =
-            ["created", "created_at"].into_iter().find_map(|key| record.reply[key].as_f64()).map(|time| time as i64);
+        let time = record.time();
         let seeds = record.chosen_seeds();
         let replay = Replay::new(
             service,

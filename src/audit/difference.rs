@@ -8,12 +8,13 @@ use serde_json::{Map, Value};
 use super::verdict::Verdict;
 
 /// These fields are ignored, because they differ from run to run or from server to server.
-const VARYING: [&str; 14] = [
+const VARYING: [&str; 15] = [
     "id",
     "item_id",
     "request_id",
     "created",
     "created_at",
+    "x_created",
     "model",
     "store",
     "kept_drafts",
@@ -86,7 +87,10 @@ impl Comparison {
         path: &str,
     ) -> Result<(), String> {
         // In a completion's `top_logprobs`, the keys are tokens, even if one is spelled like a field name.
-        let has_fields = !(path.contains("top_logprobs[") && members.values().all(Value::is_number));
+        let has_tokens = path.contains("top_logprobs[") && members.values().all(Value::is_number);
+        // Within the answers of `/v1/systemone`, the keys are the client's own ids and names.
+        let has_names = path == "answers" || path.starts_with("answers.");
+        let has_fields = !has_tokens && !has_names;
         let added = claimed.keys().filter(|key| !members.contains_key(*key));
         for key in members.keys().chain(added).map(String::as_str) {
             let path = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };

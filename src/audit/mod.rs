@@ -10,6 +10,7 @@ mod difference;
 mod events;
 mod numbers;
 mod record;
+mod scores;
 mod verdict;
 
 use std::collections::VecDeque;
@@ -17,11 +18,13 @@ use std::io::Write;
 use std::sync::Arc;
 
 use check::Check;
+use record::{Record, judging_route};
+use scores::ScoreCheck;
 pub use verdict::Tally;
 use verdict::Verdict;
 
 use crate::api::Service;
-use crate::engine::{DraftSizing, Engine, EngineOptions};
+use crate::engine::{DraftSizing, Engine, EngineOptions, SequenceEvent, SequenceId};
 use crate::lines::LineFile;
 use crate::progress::Progress;
 
@@ -35,10 +38,41 @@ pub fn engine_options(token_budget: usize) -> EngineOptions {
     EngineOptions { draft_sizing, ..EngineOptions::with_token_budget(token_budget) }
 }
 
+/// A record that is running through the engine.
+enum Running {
+    Generated(Box<Check>),
+    Scored(Box<ScoreCheck>),
+}
+
+impl Running {
+    fn start(engine: &mut Engine, service: &Arc<Service>, line: &str) -> Result<Self, Verdict> {
+        let record = Record::read(line, service)?;
+        Ok(match judging_route(&record.path) {
+            Some(read) => Self::Scored(Box::new(ScoreCheck::start(engine, service, record, read)?)),
+            None => Self::Generated(Box::new(Check::start(engine, service, record)?)),
+        })
+    }
+
+    fn has(&self, id: SequenceId) -> bool {
+        match self {
+            Self::Generated(check) => check.has(id),
+            Self::Scored(check) => check.has(id),
+        }
+    }
+
+    /// Returns the verdict, as `Err`, as soon as there is one.
+    fn advance(self, engine: &mut Engine, SequenceEvent { id, result }: SequenceEvent) -> Result<Self, Verdict> {
+        Ok(match self {
+            Self::Generated(check) => Self::Generated(Box::new(check.advance(engine, id, result)?)),
+            Self::Scored(check) => Self::Scored(Box::new(check.advance(engine, id, result)?)),
+        })
+    }
+}
+
 struct OpenRecord {
     line: usize,
     bytes: usize,
-    state: Result<Check, Verdict>,
+    state: Result<Running, Verdict>,
 }
 
 /// Audits the file, and writes a line to `findings` for each record that fails or can't be checked, in file order.
@@ -56,7 +90,7 @@ pub fn run(
     loop {
         for line in lines.by_ref().take(OPEN_RECORDS - open.len()) {
             let (line, text) = line?;
-            open.push_back(OpenRecord { line, bytes: text.len() + 1, state: Check::start(engine, service, &text) });
+            open.push_back(OpenRecord { line, bytes: text.len() + 1, state: Running::start(engine, service, &text) });
         }
         if open.is_empty() {
             return Ok(tally);
@@ -65,7 +99,7 @@ pub fn run(
             let has = |record: &&mut OpenRecord| record.state.as_ref().is_ok_and(|check| check.has(sequence.id));
             let Some(OpenRecord { state, .. }) = open.iter_mut().find(has) else { continue };
             let check = std::mem::replace(state, Err(Verdict::Holds { tokens: 0 }));
-            *state = check.and_then(|check| check.advance(engine, sequence.id, sequence.result));
+            *state = check.and_then(|check| check.advance(engine, sequence));
         }
         while let Some(OpenRecord { line, bytes, state: Err(verdict) }) = open.front() {
             tally.add(verdict);

@@ -22,6 +22,6 @@ pub fn normalize(value: &mut Value) {
 /// Returns whether a reply has a float where the server writes an integer.
 pub fn were_rewritten(reply: &Value) -> bool {
     let parts = reply.as_array().map_or(std::slice::from_ref(reply), Vec::as_slice);
-    let integers = ["/created", "/created_at", "/seed", "/sequence_number", "/index", "/choices/0/index"];
+    let integers = ["/created", "/created_at", "/x_created", "/seed", "/sequence_number", "/index", "/choices/0/index"];
     parts.iter().any(|part| integers.iter().any(|path| part.pointer(path).is_some_and(Value::is_f64)))
 }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::difference::judge;
 use super::verdict::Verdict;
 use super::{chunks, events, numbers};
+use crate::api::judging::{JUDGING_ROUTES, JudgingReader};
 use crate::api::{Service, messages, responses};
 use crate::lines::parse_json;
 
@@ -42,6 +43,11 @@ fn is_typed(path: &str) -> bool {
     [responses::PATH, messages::PATH].contains(&path)
 }
 
+/// Returns the reader of a route that only scores prompts.
+pub fn judging_route(path: &str) -> Option<JudgingReader> {
+    JUDGING_ROUTES.iter().find(|(known, _)| *known == path).map(|&(_, read)| read)
+}
+
 fn unknown<T>(cause: impl Into<String>) -> Result<T, Verdict> {
     Err(Verdict::Unknown(cause.into()))
 }
@@ -62,6 +68,16 @@ impl Record {
             numbers::normalize(&mut request);
         }
         numbers::normalize(&mut reply);
+        if request["model"].as_str().is_some_and(|name| service.info.adapters.get(name).is_none()) {
+            request["model"] = Value::Null;
+        }
+        if judging_route(&path).is_some() {
+            if !reply["error"].is_null() || !reply["detail"].is_null() {
+                return unknown("the reply is an error");
+            }
+            let events = None;
+            return Ok(Self { path, request, reply, events, omits_usage: false, was_unseeded: false, has_seed: false });
+        }
         request["stream"] = reply.is_array().into();
         let mut events = None;
         let mut omits_usage = false;
@@ -91,9 +107,6 @@ impl Record {
         if !reply["error"].is_null() {
             return unknown("the reply is an error");
         }
-        if request["model"].as_str().is_some_and(|name| service.info.adapters.get(name).is_none()) {
-            request["model"] = Value::Null;
-        }
         let options =
             if request["sampling_params"].is_object() { &mut request["sampling_params"] } else { &mut request };
         let was_unseeded = options["seed"].is_null() || options["seed"].as_f64() == Some(-1.0);
@@ -106,6 +119,14 @@ impl Record {
         }
         let has_seed = !options["seed"].is_null();
         Ok(Self { path, request, reply, events, omits_usage, was_unseeded, has_seed })
+    }
+
+    /// Returns the time that the reply states, in Unix seconds.
+    pub fn time(&self) -> Option<i64> {
+        ["created", "created_at", "x_created"]
+            .into_iter()
+            .find_map(|key| self.reply[key].as_f64())
+            .map(|time| time as i64)
     }
 
     /// Returns the seeds that the choices report, if the server chose them.
@@ -131,7 +152,7 @@ impl Record {
 
     pub fn check_fingerprint(&self, of_model: &str) -> Result<(), Verdict> {
         let is_mixed = self.choices().iter().any(|choice| !choice["system_fingerprints"].is_null());
-        match self.reply["system_fingerprint"].as_str() {
+        match self.reply["system_fingerprint"].as_str().or(self.reply["x_system_fingerprint"].as_str()) {
             None => unknown("the reply has no `system_fingerprint`"),
             Some(_) if is_mixed => unknown(MIXED_WEIGHTS),
             Some(found) if found != of_model => {

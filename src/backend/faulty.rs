@@ -100,6 +100,10 @@ impl Backend for Faulty {
         self.inner.sibling().map(Self::new)
     }
 
+    fn stage_rows<'a>(&'a mut self, rows: &'a Self::Rows) -> Result<&'a [f32]> {
+        self.inner.stage_rows(rows)
+    }
+
     fn stage<'a>(&'a mut self, logits: &'a Self::Logits, layout: RowLayout) -> Result<HostLogits<'a>> {
         self.inner.stage(logits, layout)
     }

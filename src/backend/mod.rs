@@ -110,7 +110,8 @@ pub trait Backend: Sized + Send + 'static {
     /// that the memory is freed when the weights are dropped.
     fn finish_loading(&mut self) -> Result<()>;
     fn new_pages(&mut self, format: &PageFormat, count: usize) -> Result<Self::Pages>;
-    /// Copies one page's keys and values. `table` is the index of a sliding-window table, or `None` for the main table.
+    /// Copies one page's keys and values. `table` is the index of a sliding-window table, or `None` for the main table,
+    /// whose final hidden states are copied too.
     fn copy_page(&mut self, pages: &mut Self::Pages, table: Option<usize>, from: PageId, to: PageId);
 
     /// Prepares what all layers of a pass share.
@@ -181,6 +182,8 @@ pub trait Backend: Sized + Send + 'static {
     /// Stores each row's final hidden state in that row's cache slot.
     fn store_states(&mut self, rows: &Self::Rows, batch: &Batch, pages: &mut Self::Pages);
     fn load_states(&mut self, pages: &Self::Pages, slots: &[usize], out: &mut Self::Rows);
+    /// Ends the pass, waits for it, and returns `rows` on the host, one after another.
+    fn stage_rows<'a>(&'a mut self, rows: &'a Self::Rows) -> Result<&'a [f32]>;
     /// Applies the LM head and ends the pass. It sends the pass to the device without waiting for it.
     fn project_logits(
         &mut self,

@@ -24,6 +24,8 @@ pub use update_root::{PathError, UpdateRoot};
 pub use weights::{FP8, Weights};
 
 pub const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
+/// sentence-transformers lists the steps from a text to its embedding in this file.
+pub const MODULES_FILE: &str = "modules.json";
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
 /// Says in one line why a model can't be served.

@@ -43,6 +43,8 @@ pub struct Weights<'a> {
     unread: RefCell<BTreeSet<String>>,
     /// The tensors that appear in more than one shard. The last shard's copy is used.
     repeated: Vec<String>,
+    /// See [`Self::is_bare`].
+    is_bare: bool,
     unused: UnusedWeights,
 }
 
@@ -113,7 +115,30 @@ impl<'a> Weights<'a> {
 
     fn empty(checkpoint: &'a Checkpoint, unused: UnusedWeights) -> Self {
         let (shards, entries, head_entries, unread, repeated) = Default::default();
-        Self { checkpoint, shards, stamps: BTreeMap::new(), entries, head_entries, unread, repeated, unused }
+        let stamps = BTreeMap::new();
+        Self { checkpoint, shards, stamps, entries, head_entries, unread, repeated, is_bare: false, unused }
+    }
+
+    /// Gives the tensors of a model that was saved without its head the `model.` prefix that all others have.
+    pub fn with_model_prefix(mut self) -> Self {
+        let has_embedding = |prefix: &str| self.has(&format!("{prefix}embed_tokens.weight"));
+        let stored_prefix = ["model.", "", "language_model."].into_iter().find(|&prefix| has_embedding(prefix));
+        let Some(stored_prefix) = stored_prefix.filter(|&prefix| prefix != "model.") else { return self };
+        let prefixed = |name: String| {
+            let is_head = name.starts_with("lm_head.") || name.starts_with("score.");
+            let in_model = name.strip_prefix(stored_prefix).filter(|_| !is_head).map(|rest| format!("model.{rest}"));
+            in_model.unwrap_or(name)
+        };
+        let entries = std::mem::take(&mut self.entries);
+        self.entries = entries.into_iter().map(|(name, entry)| (prefixed(name), entry)).collect();
+        self.unread = RefCell::new(self.unread.take().into_iter().map(prefixed).collect());
+        self.is_bare = true;
+        self
+    }
+
+    /// Returns true if [`Self::with_model_prefix`] found a model that was saved without its head.
+    pub fn is_bare(&self) -> bool {
+        self.is_bare
     }
 
     /// Returns the tensors of the model's MTP head, if it has one.
@@ -213,6 +238,10 @@ impl<'a> Weights<'a> {
 
     pub fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.entries.get(name).map(|entry| entry.shape.as_slice())
     }
 
     pub fn is_gguf(&self) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Error;
 use crate::backend::HostLogits;
-use crate::engine::{Engine, EngineBuilder, EngineOptions, Outputs, PromptScores, Request, ValidRequest};
+use crate::engine::{Engine, EngineBuilder, EngineOptions, Outputs, Request, ValidRequest};
 
 pub struct LocalModel(pub Engine);
 
@@ -17,7 +17,7 @@ impl LocalModel {
     }
 
     pub fn submit(&mut self, tokens: &[u32]) -> Result<(), Error> {
-        let outputs = Outputs { tokens: None, prompt_scores: Some(PromptScores::Logits) };
+        let outputs = Outputs { has_prompt_logits: true, ..Outputs::default() };
         let request = ValidRequest::new(Request::new(tokens.to_vec(), outputs), self.0.info())?;
         self.0.submit(Arc::new(request))?;
         Ok(())

@@ -44,6 +44,13 @@ fn local_name(ModelInfo { source, precision, .. }: &ModelInfo) -> String {
     if *precision == Precision::default() { source.clone() } else { format!("{source} ({})", precision.label()) }
 }
 
+fn check_generates(model: &ModelInfo) -> Result<(), Error> {
+    if model.tasks_with(None).generates {
+        return Ok(());
+    }
+    Err(format!("{} is a classifier or an embedding model, and has no logprobs to compare", model.source).into())
+}
+
 /// Starts the local models' engines, with a step size that both have room for.
 fn start(reference: EngineBuilder, candidate: Candidate<EngineBuilder>) -> (LocalModel, Candidate<LocalModel>) {
     let rows = reference.info.prompt_tile_rows;
@@ -65,6 +72,10 @@ pub fn run(
     window: Option<usize>,
     folder: &Path,
 ) -> Result<Summary, Error> {
+    check_generates(&reference.info)?;
+    if let Candidate::Local(model) = &candidate {
+        check_generates(&model.info)?;
+    }
     let context = reference.info.capacity.max_model_len.min(candidate.context());
     let window = window.unwrap_or(context);
     if window > context {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::backend::{AdaptedRows, Backend};
+use crate::model::Head;
 
 /// Each request holds a reference to its adapter, so loading or unloading adapters doesn't affect requests in flight.
 pub struct Adapter {
@@ -18,6 +19,8 @@ pub struct Adapter {
     /// The hash of its content.
     pub digest: u128,
     pub bytes: usize,
+    /// An adapter with a head of its own is a classifier, whatever the model is.
+    pub head: Option<Arc<Head>>,
     /// The adapter's weights on the back end. Their type is erased, because requests are not generic over the back end.
     pub(super) weights: Box<dyn Any + Send + Sync>,
 }

@@ -9,7 +9,7 @@ use super::ids::TenantId;
 use super::version::WeightVersion;
 use crate::chat::ChatModel;
 use crate::grammar::Grammars;
-use crate::model::{GenerationDefaults, Precision, Routing};
+use crate::model::{GenerationDefaults, Precision, Routing, Tasks};
 use crate::tensor::PageGroups;
 use crate::text::Tokenizer;
 
@@ -18,12 +18,18 @@ pub struct ModelInfo {
     pub source: String,
     pub tokenizer: Arc<Tokenizer>,
     pub chat: ChatModel,
+    /// True if the operator gave a chat template in place of the checkpoint's.
+    pub has_given_template: bool,
+    /// The tasks of the model without any adapter.
+    pub(super) tasks: Tasks,
     /// Compiles grammars for this tokenizer, and caches them for each tenant.
     pub grammars: Grammars<TenantId>,
     /// The adapters that requests can name.
     pub adapters: Adapters,
     pub defaults: GenerationDefaults,
     pub capacity: Capacity,
+    /// The width of a final hidden state.
+    pub hidden_size: usize,
     pub(super) page_groups: PageGroups,
     /// The most prompt positions that should have logits at once.
     pub prompt_tile_rows: usize,
@@ -47,6 +53,14 @@ pub struct ModelInfo {
 }
 
 impl ModelInfo {
+    /// Returns what a request that chose this adapter, or none, can ask for.
+    pub fn tasks_with(&self, chosen: Option<&Arc<Adapter>>) -> Tasks {
+        match chosen.or(self.own_adapter.as_ref()).and_then(|adapter| adapter.head.as_ref()) {
+            Some(head) => Tasks { generates: false, head: Some(Arc::clone(&head.settings)), embedding: None },
+            None => self.tasks.clone(),
+        }
+    }
+
     /// Identifies everything that the bits of a reply depend on, for the model as it was loaded.
     pub fn fingerprint(&self) -> String {
         self.first_version.fingerprint_with(self.own_adapter.as_ref())

@@ -41,7 +41,10 @@ pub use output::{
     Channel, ChoiceUsage, Delta, Failure, Finish, OutputToken, Progress, PromptReport, ReplyBuilder, SizedDelta,
     VerifiedDraft,
 };
-pub use request::{InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens, ValidRequest};
+pub use request::{
+    CandidatePrompts, InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens, ScoreKind,
+    ScorePlace, ScoredRows, ValidRequest, common_length,
+};
 pub use scheduler::{Load, TenantLimits};
 pub use step::{EngineDead, Executor, ExecutorReply, ExecutorRequest, StepInput, StepOutcome, StepOutput, StepTimes};
 pub use sync_engine::{Engine, EngineParts};

@@ -99,6 +99,12 @@ impl<B: Backend> ModelRunner<B> {
         backend.score(&self.prompt_logits, self.network.layout, rows)
     }
 
+    /// Returns the final hidden states of the positions in `slots`, one after another.
+    pub(super) fn final_states(&mut self, slots: &[usize]) -> backend::Result<&[f32]> {
+        let Device { backend, activations, .. } = &mut self.device;
+        self.network.final_states(backend, self.cache.target(), slots, activations)
+    }
+
     pub(super) fn probe(&mut self) -> backend::Result<Vec<u8>> {
         self.device.probe(&self.network, &mut self.cache)
     }

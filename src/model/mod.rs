@@ -8,6 +8,7 @@ mod drafters;
 mod families;
 mod fingerprint;
 mod generation;
+mod heads;
 mod network;
 mod precision;
 mod rope;
@@ -22,6 +23,7 @@ pub use families::Architecture;
 #[cfg(fuzzing)]
 pub use families::read_as_every_family;
 pub use generation::GenerationDefaults;
+pub use heads::{EmbeddingSettings, Head, HeadActivation, HeadSettings, Tasks};
 pub use network::{Network, Tap};
 pub use precision::Precision;
 pub use spec::{ModelSpec, Routing};

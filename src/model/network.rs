@@ -3,10 +3,13 @@
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use super::blocks::{Activations, Layer, LayerInputs, Loader, Norm, Pass, ProductLayout};
 use super::cache::ModelCache;
+use super::heads::Head;
 use super::spec::ModelSpec;
-use crate::backend::{AdaptedRows, Backend, RopeTable};
+use crate::backend::{self, AdaptedRows, Backend, RopeTable};
 use crate::checkpoint::{LoadError, Weights};
 use crate::sampling::RowLayout;
 use crate::tensor::{Batch, Pointwise, Quantization};
@@ -27,6 +30,8 @@ pub struct Network<B: Backend> {
     pub digest: u128,
     pub has_weight_only: bool,
     pub products: Vec<ProductLayout>,
+    /// A classifier's head. It is kept here so that a weight update replaces it together with the layers.
+    pub score_head: Option<Arc<Head>>,
     pub(super) embedding: B::Matrix,
     embedding_scale: Option<f32>,
     layer_inputs: Option<LayerInputs<B>>,
@@ -70,6 +75,7 @@ impl<B: Backend> Network<B> {
             digest,
             has_weight_only: weights.has_weight_only(),
             products: loader.products,
+            score_head: None,
             embedding,
             embedding_scale,
             layer_inputs,
@@ -79,6 +85,11 @@ impl<B: Backend> Network<B> {
             logit_function,
             ropes,
         })
+    }
+
+    pub fn with_score_head(mut self, head: Option<Head>) -> Self {
+        self.score_head = head.map(Arc::new);
+        self
     }
 
     /// Runs all rows through the layers, and stores each row's final hidden state in the cache.
@@ -126,6 +137,19 @@ impl<B: Backend> Network<B> {
         let states = &mut activations.stream.normed;
         backend.load_states(&cache.0, slots, states);
         backend.project_logits(states, self.head(), self.logit_function, logits);
+    }
+
+    /// Returns the final hidden states of the positions in `slots`, one after another.
+    pub fn final_states<'a>(
+        &self,
+        backend: &'a mut B,
+        cache: &ModelCache<B>,
+        slots: &[usize],
+        activations: &'a mut Activations<B::Rows>,
+    ) -> backend::Result<&'a [f32]> {
+        let states = &mut activations.stream.normed;
+        backend.load_states(&cache.0, slots, states);
+        backend.stage_rows(states)
     }
 
     pub(super) fn head(&self) -> &B::Matrix {

@@ -21,6 +21,9 @@ pub struct ModelSpec {
     pub(super) head: String,
     /// The config's `tie_word_embeddings`. The tied tensor may be stored under either name.
     pub(super) ties_head: bool,
+    /// This is false for a classifier or an embedding model. The embedding then stands in for the LM head, whose logits
+    /// only the health probe reads.
+    pub has_lm_head: bool,
     pub(super) embedding_scale: Option<f32>,
     pub(super) layer_inputs: Option<LayerInputsSpec>,
     pub(super) layers: Vec<LayerSpec>,
@@ -91,6 +94,12 @@ impl ModelSpec {
         let first = experts.clone().flatten().next()?;
         let has_experts = experts.map(|experts| experts.is_some()).collect();
         Some(Routing { has_experts, experts: first.weights.count, per_row: first.per_row })
+    }
+
+    /// Makes this a model without an LM head. Like transformers, we ignore one that is stored all the same.
+    pub(super) fn drop_lm_head(&mut self) {
+        self.has_lm_head = false;
+        self.unread_tensors.push(self.head.clone());
     }
 
     /// Fixes the settings that depend on the longest context that will be served.

@@ -19,6 +19,7 @@ impl ModelSpec {
         let head = self.head.as_str();
         let shape = [self.stride, self.hidden];
         let is_tied = match (weights.has(embedding), weights.has(head)) {
+            _ if !self.has_lm_head => true,
             _ if !self.ties_head => false,
             (false, _) => return Ok(Tables { embedding: head, head: None }),
             (true, false) => true,

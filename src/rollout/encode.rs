@@ -49,6 +49,9 @@ struct Native {
 struct NativeRow {
     #[serde(flatten)]
     sampled: Entry,
+    /// The entropy of the whole distribution in nats, if `return_entropy` is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entropy: Option<f64>,
     top_logprobs: StreamedList<'static, Entry>,
 }
 
@@ -82,6 +85,10 @@ struct Compact {
     format: &'static str,
     offsets: Vec<usize>,
     num_top_logprobs: usize,
+    /// The entropy at each token in nats, if `return_entropy` is set.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(default)]
+    entropies: Vec<f64>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -129,6 +136,7 @@ impl Layout {
         let native = |top| {
             let row = move |record: &TokenLogprobs| NativeRow {
                 sampled: record.chosen.into(),
+                entropy: record.entropy.map(f64::from),
                 top_logprobs: StreamedList::new(self.ranked_row(record, top).into_iter().map(Entry::from)),
             };
             Native { content: StreamedList::new(each(records, row)) }
@@ -188,6 +196,8 @@ impl Layout {
         let ids = each(records, row).flatten().map(|(id, _)| id);
         let values = each(records, row).flatten().map(|(_, logprob)| logprob.max(IMPOSSIBLE).to_bits());
         let num_top_logprobs = if self.mask.is_some() { widest } else { top };
-        Compact { data: Base64Words::new(ids.chain(values)), format: COMPACT_FORMAT, offsets, num_top_logprobs }
+        let entropies = records.iter().filter_map(|record| record.entropy).map(f64::from).collect();
+        let data = Base64Words::new(ids.chain(values));
+        Compact { data, format: COMPACT_FORMAT, offsets, num_top_logprobs, entropies }
     }
 }

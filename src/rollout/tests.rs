@@ -43,7 +43,7 @@ fn encoded(positions: &[Position], layout: Layout) -> Value {
         let logits = top.iter().map(|token| (token.id, token.logprob)).collect();
         let support = Support::new(logits, Softmax::new(0.0, 1.0, 1.0), layout.lists_support_logprobs());
         top.truncate(layout.top.filter(|_| layout.mask.is_none()).unwrap_or(0));
-        TokenLogprobs { chosen, top, named: Vec::new(), support: layout.mask.map(|_| Box::new(support)) }
+        TokenLogprobs { chosen, top, named: Vec::new(), support: layout.mask.map(|_| Box::new(support)), entropy: None }
     };
     let records: Vec<_> = positions.iter().map(record).collect();
     let mut choice: Value =

@@ -23,9 +23,14 @@ pub struct LogprobSpec {
     pub top: usize,
     /// Tokens to report whatever their rank.
     pub named_ids: Vec<u32>,
+    pub with_entropy: bool,
 }
 
 impl LogprobSpec {
+    pub fn new(mode: LogprobMode, top: usize) -> Self {
+        Self { mode, top, named_ids: Vec::new(), with_entropy: false }
+    }
+
     /// Returns the most logprob entries that one record can hold, not counting a support.
     pub fn entries(&self) -> usize {
         1 + self.top + self.named_ids.len()
@@ -48,6 +53,8 @@ pub struct TokenLogprobs {
     pub top: Vec<Alternative>,
     pub named: Vec<Alternative>,
     pub support: Option<Box<Support>>,
+    /// The entropy, in nats, of the whole distribution that the logprobs are from.
+    pub entropy: Option<f32>,
 }
 
 impl TokenLogprobs {
@@ -59,7 +66,7 @@ impl TokenLogprobs {
     /// Returns a copy with at most `top` alternatives, and without the named tokens.
     pub fn only_best(&self, top: usize) -> Self {
         let top = self.top.iter().take(top).copied().collect();
-        Self { chosen: self.chosen, top, named: Vec::new(), support: None }
+        Self { chosen: self.chosen, top, named: Vec::new(), support: None, entropy: self.entropy }
     }
 
     /// Returns the named tokens if there are any, and otherwise the best `top`.

@@ -21,6 +21,11 @@ impl Softmax {
     pub fn logprob(self, logit: f32) -> f64 {
         (f64::from(logit) - self.peak) / self.temperature - self.log_total
     }
+
+    /// Returns the entropy, given the mean of `(logit - peak) / temperature` under this distribution.
+    fn entropy(self, mean_exponent: f64) -> f64 {
+        self.log_total - mean_exponent
+    }
 }
 
 /// The distribution for which a back end computes the softmax.
@@ -49,6 +54,7 @@ pub struct ReportJob<'a> {
     /// The back end lists this many top tokens, or fewer if fewer are possible.
     pub top: usize,
     pub named_ids: &'a [u32],
+    pub with_entropy: bool,
     /// If this is true, the record puts all the mass on `token`, whatever the distribution says.
     is_certain: bool,
     mode: LogprobMode,
@@ -67,6 +73,8 @@ pub struct Report {
     pub peak: f32,
     /// The sum of the softmax's numerators.
     pub total: f64,
+    /// The sum of each numerator times its exponent. It is zero unless the job asks for the entropy.
+    pub weighted_exponents: f64,
     pub chosen: RankedLogit,
     pub named: Vec<RankedLogit>,
     /// The best tokens' ids and logits. The best come first, and ties go by ascending id.
@@ -80,6 +88,7 @@ impl<'a> ReportJob<'a> {
             token,
             top: spec.top,
             named_ids: &spec.named_ids,
+            with_entropy: spec.with_entropy,
             is_certain: false,
             mode: spec.mode,
         }
@@ -110,11 +119,13 @@ impl<'a> ReportJob<'a> {
                 rank,
             }
         };
+        let mean_exponent = if self.is_certain { 0.0 } else { report.weighted_exponents / total };
         let mut record = TokenLogprobs {
             chosen: entry(self.token, report.chosen),
             top: Vec::new(),
             named: self.named_ids.iter().zip(report.named).map(|(&id, ranked)| entry(id, ranked)).collect(),
             support: None,
+            entropy: self.with_entropy.then(|| softmax.entropy(mean_exponent) as f32),
         };
         if let LogprobMode::Support { with_logprobs } = self.mode {
             record.support = Some(Box::new(Support::new(report.top, softmax, with_logprobs)));

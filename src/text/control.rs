@@ -22,6 +22,7 @@ const MARKERS_WITHIN_TURNS: [&str; 6] =
 #[error("more than {MAX_MARKS} of their characters could begin a control token")]
 pub struct TooManyMarks;
 
+#[derive(Clone)]
 pub struct PromptText {
     pub text: String,
     /// The byte offsets at which no control token may begin, in ascending order.
@@ -32,6 +33,38 @@ pub struct PromptText {
 impl From<String> for PromptText {
     fn from(text: String) -> Self {
         Self { text, typed: Vec::new(), controls: None }
+    }
+}
+
+impl PromptText {
+    /// Appends text in which control tokens count as such.
+    pub fn push_str(&mut self, text: &str) {
+        self.typed.retain(|&offset| offset < self.text.len());
+        self.text.push_str(text);
+    }
+
+    /// Appends a client's text, in which none of `controls` can appear as a token.
+    pub fn push_typed(&mut self, text: &str, controls: &Arc<ControlTokens>) {
+        let start = self.text.len();
+        self.push_str(text);
+        self.typed.extend(text.char_indices().map(|(offset, _)| start + offset));
+        self.controls = Some(Arc::clone(controls));
+    }
+
+    /// Removes `suffix` from the end of the text, or returns false if it isn't there.
+    pub fn remove_suffix(&mut self, suffix: &str) -> bool {
+        let Some(length) = self.text.strip_suffix(suffix).map(str::len) else { return false };
+        self.text.truncate(length);
+        self.typed.retain(|&offset| offset < length);
+        true
+    }
+
+    /// Returns about the last `bytes` of the text.
+    pub fn tail(&self, bytes: usize) -> Self {
+        let start = self.text.floor_char_boundary(self.text.len().saturating_sub(bytes));
+        let typed = &self.typed[self.typed.partition_point(|&offset| offset < start)..];
+        let typed = typed.iter().map(|offset| offset - start).collect();
+        Self { text: self.text[start..].to_owned(), typed, controls: self.controls.clone() }
     }
 }
 

@@ -20,5 +20,5 @@ pub use stop_strings::{StopMatcher, StopStrings};
 pub use thinking::{Next, Part, Placing, Thinking, ThinkingMarkers};
 pub use thinking_budget::{BudgetDemand, ThinkingBudget};
 pub use token_bytes::TokenBytes;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{AddedTokens, Tokenizer};
 pub use utf8::Utf8Stream;

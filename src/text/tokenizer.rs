@@ -23,6 +23,37 @@ const ENCODING_BYTES_PER_BYTE: usize = 640;
 #[error(transparent)]
 pub struct TokenizerError(tokenizers::Error);
 
+/// The tokens that `add_special_tokens` puts around a text, or around and between the two texts of a pair.
+#[derive(Default)]
+pub struct AddedTokens {
+    pub before: Vec<u32>,
+    pub between: Vec<u32>,
+    pub after: Vec<u32>,
+}
+
+impl AddedTokens {
+    /// Finds the added tokens in the encoding of a sample.
+    fn of(encoding: &Encoding) -> Self {
+        let mut added = Self::default();
+        let mut has_seen_text = false;
+        for (&id, &is_added) in encoding.get_ids().iter().zip(encoding.get_special_tokens_mask()) {
+            if is_added == 0 {
+                has_seen_text = true;
+                added.between.append(&mut added.after);
+            } else if has_seen_text {
+                added.after.push(id);
+            } else {
+                added.before.push(id);
+            }
+        }
+        added
+    }
+
+    pub fn count(&self) -> usize {
+        self.before.len() + self.between.len() + self.after.len()
+    }
+}
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     bytes: Arc<TokenBytes>,
@@ -195,13 +226,21 @@ impl Tokenizer {
         named_in(&self.settings.merged)
     }
 
-    /// Returns how many tokens `add_special_tokens` puts before a text.
-    pub fn added_prefix_len(&self) -> usize {
-        let mask = self.inner.encode_fast("a", true).map(|encoding| encoding.get_special_tokens_mask().to_vec());
-        mask.unwrap_or_default().iter().take_while(|&&added| added == 1).count()
+    /// Returns the tokens that `add_special_tokens` puts before a text.
+    pub fn added_prefix(&self) -> Vec<u32> {
+        self.added_to_text().before
     }
 
-    pub(super) fn id_of(&self, text: &str) -> Option<u32> {
+    pub fn added_to_text(&self) -> AddedTokens {
+        AddedTokens::of(&self.inner.encode_fast("a", true).unwrap_or_default())
+    }
+
+    pub fn added_to_pair(&self) -> AddedTokens {
+        AddedTokens::of(&self.inner.encode_fast(("a", "a"), true).unwrap_or_default())
+    }
+
+    /// Returns the id of the token that the vocabulary spells as `text`.
+    pub fn id_of(&self, text: &str) -> Option<u32> {
         self.inner.token_to_id(text).filter(|&id| self.has_row(id))
     }
 

@@ -327,8 +327,12 @@ REFUSED: dict[str, tuple[str, Folder]] = {
         "divisors",
         configured("llama3", rope_scaling={"rope_type": "divisors", "divisors": [2.0]}),
     ),
-    "a classifier": (
-        "ForSequenceClassification",
+    "a class with another head": (
+        "ForQuestionAnswering",
+        configured("qwen2", architectures=["Qwen2ForQuestionAnswering"]),
+    ),
+    "a classifier without its head": (
+        "score.weight",
         configured("qwen2", architectures=["Qwen2ForSequenceClassification"]),
     ),
     "settings for single layers": (

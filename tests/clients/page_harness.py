@@ -73,6 +73,12 @@ def score(page: Page, text: str) -> Locator:
     return send(page, text)
 
 
+def classify(page: Page, text: str, *labels: str) -> Locator:
+    page.get_by_role("radio", name="Classify").check()
+    page.locator("#labels").fill("\n".join(labels))
+    return send(page, text)
+
+
 def continued(page: Page, version: int) -> Locator:
     expect(page.locator(".versions")).to_contain_text(f"Version {version} of")
     return finished_reply(page)

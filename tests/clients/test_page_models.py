@@ -15,6 +15,7 @@ from page_harness import (
     TINY_MODEL,
     answer_with,
     chat_chunk,
+    classify,
     continued,
     figure,
     holding,
@@ -113,6 +114,9 @@ def test_replies_scores_and_continuations_name_what_made_them(page: Page, tmp_pa
         page.get_by_label("Adapter").select_option("")
         pick(page, reply.locator(".token").last, 1)
         assert origin(continued(page, 2)) == adapted
+        assert origin(classify(page, TEXT, "yes", "no")) == plain
+        page.get_by_label("Adapter").select_option("tuned")
+        assert origin(classify(page, TEXT, "yes", "no")) == adapted
 
 
 def test_a_pick_is_refused_once_its_adapter_is_replaced(page: Page, tmp_path: Path) -> None:

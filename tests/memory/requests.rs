@@ -129,7 +129,7 @@ impl Iterator for Requests {
     fn next(&mut self) -> Option<Case> {
         self.made += 1;
         let user = |text: String| json!({"role": "user", "content": text});
-        let (kind, path, body) = match self.made % 12 {
+        let (kind, path, body) = match self.made % 16 {
             0 => {
                 let own =
                     json!({"prompt": self.ids(2000), "echo": true, "logprobs": self.size(20), "stream": self.flag()});
@@ -183,6 +183,27 @@ impl Iterator for Requests {
                 let own = json!({"tools": (0..count.min(3)).map(tool).collect::<Value>(), "tool_choice": "required"});
                 let messages = json!([user("a".into())]);
                 ("tools", CHAT, merged(&merged(&self.chat(messages), own), self.sampling(16, 256)))
+            }
+            10 => {
+                let input: Vec<_> = (0..self.size(4)).map(|_| self.ids(2000)).collect();
+                let format = if self.flag() { "base64" } else { "float" };
+                ("token states", "/pooling", json!({"input": input, "task": "token_embed", "encoding_format": format}))
+            }
+            11 => {
+                let input: Vec<_> = (0..self.size(500)).map(|_| self.text(30)).collect();
+                ("many states", "/pooling", json!({"input": input, "use_activation": self.flag()}))
+            }
+            12 => {
+                let numbered = |index: usize, text: String| format!("{text}{index}");
+                let candidates: Vec<_> = (0..self.size(1024)).map(|index| numbered(index, self.text(6))).collect();
+                ("candidates", "/v1/likelihoods", json!({"prompt": self.ids(2000), "candidates": candidates}))
+            }
+            13 => {
+                let criteria: Map<_, _> = (0..=self.size(30)).map(|index| (format!("o{index}"), Value::Null)).collect();
+                let question = json!({"type": "choice", "instructions": "?", "criteria": criteria});
+                let questions: Map<_, _> = (0..self.size(100)).map(|id| (format!("q{id}"), question.clone())).collect();
+                let own = json!({"x_rotations": self.size(3), "x_return_prompts": self.flag()});
+                ("decisions", "/v1/systemone", merged(&own, json!({"state": self.text(1500), "questions": questions})))
             }
             _ => {
                 let own = json!({"prompt": "a", "structured_outputs": self.grammar(), "stream": self.flag()});

@@ -184,7 +184,7 @@ fn a_record_that_lacks_what_the_check_needs_is_neither_true_nor_false() {
             (0, "/reply/choices/0/logprobs", removed, "lacks `choices[0].logprobs`"),
             (0, "/reply/choices", removed, "lacks `choices`"),
             (0, "/reply", |reply| *reply = json!({"error": {}}), "is an error"),
-            (0, "/path", |path| *path = "/tokenize".into(), "no generating route"),
+            (0, "/path", |path| *path = "/tokenize".into(), "no route that generates or scores"),
             (0, "/request/max_tokens", |limit| *limit = "x".into(), "`max_tokens` must be"),
             (0, "/request", removed, "needs a `path`"),
             (0, "", |record| *record = json!([1]), "needs a `path`"),

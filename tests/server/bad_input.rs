@@ -91,7 +91,7 @@ fn errors_outside_the_fields_have_the_same_shape() {
             404,
             "\"other\" is not served here",
         ),
-        (server.post_text("/v1/embeddings", "{}"), 404, "POST /v1/chat/completions"),
+        (server.post_text("/v1/moderations", "{}"), 404, "POST /v1/chat/completions"),
         (server.get(CHAT), 405, "takes POST"),
     ];
     for ((status, body), wanted_status, phrase) in replies {

@@ -36,7 +36,7 @@ fn every_declared_field_is_read_and_every_route_is_declared() {
     }
     assert!(checked > 100);
 
-    let (status, reply) = server.try_post("/v1/embeddings", &json!({"input": "a"}));
+    let (status, reply) = server.try_post("/v1/moderations", &json!({"input": "a"}));
     let routes = reply["error"]["message"].as_str().unwrap().split_once("are: ").unwrap().1.trim_end_matches('.');
     assert!(status == 404 && routes.contains(CHAT));
     for (method, path) in routes.split(", ").filter_map(|route| route.split_once(' ')) {

@@ -1,6 +1,8 @@
 //! The fields that control how a request is queued and how its reply is sent. They never change the generated tokens.
 
+use crate::api::parsing::Parsing;
 use crate::api::reading::{Integer, request_type};
+use crate::engine::{CacheScope, Outputs, Prompt, Request};
 
 request_type! {
     pub struct Delivery<'a> {
@@ -8,12 +10,6 @@ request_type! {
         /// of a non-streamed reply.
         stream: Option<bool>,
         stream_options: Option<StreamOptions>,
-        /// Requests share cached prefixes, grammars and drafts only if their tenants and salts are equal.
-        pub cache_salt: Option<&'a str>,
-        /// Among one tenant's requests, a lower value is scheduled first.
-        pub priority: Option<Integer<{ i64::MIN as i128 }, { i64::MAX as i128 }>>,
-        /// The client's own id for the request, which `/abort_requests` accepts.
-        pub request_id: Option<&'a str>,
         pub return_token_ids: Option<bool>,
         /// Writes every token as `token_id:N`.
         pub return_tokens_as_token_ids: Option<bool>,
@@ -22,7 +18,34 @@ request_type! {
         /// Adds `weight_versions` to each choice, on the OpenAI routes.
         pub return_weight_versions: Option<bool>,
     }
+    includes { pub queue: QueueFields<'a> }
+}
+
+request_type! {
+    pub struct QueueFields<'a> {
+        /// Requests share cached prefixes, grammars and drafts only if their tenants and salts are equal.
+        pub cache_salt: Option<&'a str>,
+        /// Among one tenant's requests, a lower value is scheduled first.
+        priority: Option<Integer<{ i64::MIN as i128 }, { i64::MAX as i128 }>>,
+        /// The client's own id for the request, which `/abort_requests` accepts.
+        pub request_id: Option<&'a str>,
+    }
     refuses ["lora_path"] with "Give the adapter's name as `model`."
+}
+
+impl QueueFields<'_> {
+    /// Makes a request with one choice for each prompt, and with its id, tenant, priority and cache scope.
+    pub fn request(&self, parsing: &Parsing, id_prefix: &str, prompts: Vec<Prompt>, outputs: Outputs) -> Request {
+        Request {
+            id: format!("{id_prefix}-{:032x}", rand::random::<u128>()),
+            tenant: parsing.budget.tenant(),
+            aliases: self.request_id.into_iter().chain(parsing.alias).map(str::to_owned).collect(),
+            max_logprob_cells: parsing.service.limits.max_logprob_cells,
+            cache_scope: CacheScope::new(self.cache_salt.unwrap_or_default()),
+            priority: self.priority.as_ref().map_or(0, |priority| priority.0 as i64),
+            ..Request::of_prompts(prompts, outputs)
+        }
+    }
 }
 
 request_type! {

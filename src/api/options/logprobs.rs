@@ -1,12 +1,15 @@
 //! The request fields for logprobs.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use schemars::json_schema;
 use serde_json::Value;
 
-use crate::api::reading::{Field, FromField, Lazy, Result, TokenIds, inline_schema, keywords, request_type};
+use crate::api::error::ApiError;
+use crate::api::reading::{
+    Count, Field, FromField, Lazy, List, Result, TokenIds, UNLIMITED, inline_schema, keywords, request_type,
+};
+use crate::engine::{InvalidRequest, Prompt, PromptScores, ScoreKind, ScoredRows};
 use crate::sampling::{LogprobMode, LogprobSpec};
 
 /// The OpenAI routes allow this many top logprobs even if `--max-logprobs` is lower.
@@ -20,8 +23,30 @@ request_type! {
         /// The token ids whose logprobs are reported at each position. With `logprobs` they replace the top k, and with
         /// `prompt_logprobs` they are added to the top k. One of those two fields must be set.
         logprob_token_ids: Option<Lazy<'a, TokenIds<0, 1024>>>,
+        /// For each scored prompt token, the ids to score in its place. Their logprobs are returned as
+        /// `prompt_token_id_logprobs`.
+        prompt_logprob_token_ids: Option<Lazy<'a, List<PositionIds, 0, UNLIMITED>>>,
+        /// The first prompt position whose row is scored. That row gives the logprob of the token after it.
+        prompt_logprob_start: Option<Lazy<'a, Count<0, { u32::MAX as usize }>>>,
+        /// Adds the entropy of each token's whole distribution to its logprobs.
+        return_entropy: Option<Lazy<'a, bool>>,
     }
 }
+
+/// The ids to score at one prompt position. An id of -1 is padding.
+struct PositionIds(Vec<u32>);
+
+impl FromField<'_> for PositionIds {
+    fn read(field: Field) -> Result<Self> {
+        let highest = field.service.tokens().vocabulary() as i128 - 1;
+        let advice = |error: ApiError| error.with_advice("The server's --max-logprobs limits a row.");
+        let items = field.items(0..=field.service.limits.max_logprobs).map_err(advice)?;
+        let read = |id: Field| Ok(u32::try_from(id.integer(-1..=highest)?).unwrap_or(ScoredRows::PADDING));
+        items.map(read).collect::<Result<_>>().map(Self)
+    }
+}
+
+inline_schema!(impl [] PositionIds, |_| json_schema!({"type": "array", "items": {"type": "integer", "minimum": -1}}));
 
 keywords! {
     /// Raw logprobs come from the model's unmodified logits. Processed logprobs come from the distribution that the
@@ -104,17 +129,22 @@ inline_schema!(impl [] WideAlternatives, |_| json_schema!({"type": ["integer", "
 pub struct LogprobCounts {
     pub top: Option<usize>,
     pub prompt_top: Option<usize>,
+    pub with_entropy: bool,
+    /// True if the request has `prompt_logprob_token_ids`.
+    pub with_position_ids: bool,
 }
 
 pub struct Specs {
     pub generated: Option<LogprobSpec>,
-    pub prompt: Option<Arc<LogprobSpec>>,
+    pub prompt: Option<LogprobSpec>,
 }
 
 impl LogprobFields<'_> {
     /// Returns the numbers of alternatives to show. `top` is the route's own number for generated tokens.
     pub fn counts(&self, top: Option<usize>) -> LogprobCounts {
-        LogprobCounts { top, prompt_top: self.prompt_logprobs.as_ref().and_then(|top| top.0) }
+        let with_entropy = self.return_entropy.as_ref().is_some_and(|flag| *flag.field.value == true);
+        let prompt_top = self.prompt_logprobs.as_ref().and_then(|top| top.0);
+        LogprobCounts { top, prompt_top, with_entropy, with_position_ids: self.prompt_logprob_token_ids.is_some() }
     }
 
     pub fn named_ids(&self) -> Result<Vec<u32>> {
@@ -126,17 +156,70 @@ impl LogprobFields<'_> {
         let mut named_ids = self.named_ids()?;
         let mut seen = HashSet::new();
         named_ids.retain(|&id| seen.insert(id));
-        let is_unused = !named_ids.is_empty() && counts.top.is_none() && counts.prompt_top.is_none();
-        if let Some(named) = &self.logprob_token_ids
-            && is_unused
+        let with_entropy = Lazy::get_optional(&self.return_entropy)? == Some(true);
+        let naming = self.logprob_token_ids.as_ref().filter(|_| !named_ids.is_empty()).map(|named| &named.field);
+        let entropy = self.return_entropy.as_ref().filter(|_| with_entropy).map(|flag| &flag.field);
+        let has_logprobs = counts.top.is_some() || counts.prompt_top.is_some();
+        if let Some(unused) = naming.or(entropy)
+            && !has_logprobs
         {
-            return Err(named.field.invalid("needs `logprobs` or `prompt_logprobs`"));
+            return Err(unused.invalid("needs `logprobs` or `prompt_logprobs`"));
         }
         let top = counts.top.map(|top| if named_ids.is_empty() { top } else { 0 });
         let echo_top = if echo { top } else { None };
         let prompt_top = echo_top.max(counts.prompt_top);
-        let prompt =
-            prompt_top.map(|top| Arc::new(LogprobSpec { mode: LogprobMode::Raw, top, named_ids: named_ids.clone() }));
-        Ok(Specs { generated: top.map(|top| LogprobSpec { mode, top, named_ids }), prompt })
+        let spec = |mode, top| LogprobSpec { mode, top, named_ids: named_ids.clone(), with_entropy };
+        Ok(Specs {
+            generated: top.map(|top| spec(mode, top)),
+            prompt: prompt_top.map(|top| spec(LogprobMode::Raw, top)),
+        })
+    }
+
+    /// Returns which rows of `prompts` the engine must score. `spec` is [`Specs::prompt`].
+    pub fn prompt_scores(
+        &self,
+        spec: Option<LogprobSpec>,
+        prompts: &[Prompt],
+        is_streamed: bool,
+    ) -> Result<Option<PromptScores>> {
+        let start = Lazy::get_optional(&self.prompt_logprob_start)?.map_or(0, |start| start.0);
+        let is_scored = spec.is_some() || self.prompt_logprob_token_ids.is_some();
+        let scored_positions = |prompt: &Prompt| start..prompt.tokens().len() - 1;
+        if let Some(given) = self.prompt_logprob_start.as_ref().filter(|_| start > 0) {
+            if !is_scored {
+                return Err(given.field.invalid("needs `prompt_logprobs` or `prompt_logprob_token_ids`"));
+            }
+            if let Some(short) = prompts.iter().find(|prompt| scored_positions(prompt).is_empty()) {
+                let tokens = short.tokens().len();
+                return Err(given
+                    .field
+                    .invalid(format!("of {start} leaves nothing to score in a prompt of {tokens} tokens")));
+            }
+        }
+        let mut rows = Vec::from_iter(prompts.iter().map(scored_positions).map(ScoredRows::new));
+        if let Some(given) = &self.prompt_logprob_token_ids {
+            let [rows] = &mut rows[..] else { return Err(given.field.invalid("needs a request with one prompt")) };
+            if is_streamed {
+                return Err(given.field.invalid("can't be streamed"));
+            }
+            let List(lists) = given.get()?;
+            if lists.len() != rows.positions.len() {
+                let wanted = rows.positions.len();
+                let problem = format!("must have {wanted} rows, one for each token after `prompt_logprob_start`");
+                return Err(given.field.invalid(format!("{problem}; got {}", lists.len())));
+            }
+            // Every row is filled up to the widest, so that the reply's size is known and limited like any other's.
+            let width = lists.iter().map(|ids| ids.0.len()).max().unwrap_or(0);
+            let most_cells = given.field.service.limits.max_logprob_cells;
+            if lists.len() * width > most_cells {
+                return Err(ApiError::too_many_logprobs(InvalidRequest::TooManyLogprobEntries(most_cells)));
+            }
+            given.field.parsing.hold(lists.len() * width * size_of::<u32>())?;
+            let padded = |ids: PositionIds| {
+                (0..width).map(|column| ids.0.get(column).copied().unwrap_or(ScoredRows::PADDING)).collect()
+            };
+            rows.token_ids = lists.into_iter().map(padded).collect();
+        }
+        Ok(is_scored.then_some(PromptScores { kind: ScoreKind::Logprobs(spec), rows }))
     }
 }

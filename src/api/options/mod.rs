@@ -4,17 +4,21 @@ mod content;
 mod delivery;
 mod logprobs;
 mod prediction;
+mod prompt;
 mod sampling;
 mod stopping;
 mod structured;
+mod truncation;
 
 pub use content::{Content, MAX_ITEMS, TextPart};
-pub use delivery::{Delivery, UsageReporting};
+pub use delivery::{Delivery, QueueFields, UsageReporting};
 pub use logprobs::{Alternatives, LogprobCounts, LogprobFields, LogprobsMode, TopLogprobs, WideAlternatives};
 pub use prediction::Prediction;
+pub use prompt::{Prompts, TextOrIds, read_prompt};
 pub use sampling::{MAX_CHOICES, MaxTokens, SamplingFields, random_seed};
 pub use stopping::{StopFields, StopString};
 pub use structured::{AnswerSchema, SchemaValue, Structure, StructureFields};
+pub use truncation::{Side, TruncationFields};
 
 use super::error::ApiError;
 

@@ -47,7 +47,7 @@ request_type! {
     }
     refuses [
         "logits_processors", "prompt_embeds",
-        "use_beam_search", "prompt_logprob_token_ids", "prompt_logprob_start", "repetition_detection",
+        "use_beam_search", "repetition_detection",
         "trace_decode_token_ids", "watermarking",
     ]
 }

@@ -126,6 +126,23 @@ impl<'a> Field<'a> {
         }))
     }
 
+    /// Returns the members of an object whose keys the client chose. A key that isn't a plain word is quoted in the
+    /// path, as in `questions["a.b"]`.
+    pub fn entries(&self, count: RangeInclusive<usize>) -> Result<Vec<(&'a str, Self)>> {
+        // Every field below a member has a copy of its path, so a long key is cut short there.
+        const SHOWN_KEY_BYTES: usize = 80;
+        let members = self.object()?;
+        self.check_count(members.len(), count)?;
+        let mut entries = Vec::with_capacity(members.len());
+        for (key, value) in members {
+            let name = &key[..key.floor_char_boundary(SHOWN_KEY_BYTES)];
+            let is_word = !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+            let path = if is_word { self.path_of(name) } else { format!("{}[{}]", self.path, Value::from(name)) };
+            entries.push((key.as_str(), Self { path, value, ..*self }));
+        }
+        Ok(entries)
+    }
+
     pub fn check_count(&self, found: usize, count: RangeInclusive<usize>) -> Result<()> {
         let (bound, limit) = if found < *count.start() { ("least", count.start()) } else { ("most", count.end()) };
         let problem =

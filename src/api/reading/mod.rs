@@ -8,4 +8,4 @@ mod types;
 
 pub(super) use declare::{inline_schema, keywords, request_type};
 pub use field::{Declared, Field, FromField, Result};
-pub use types::{Count, Integer, Lazy, List, Number, Positive, ServedModel, Text, TokenIds, UNLIMITED};
+pub use types::{Count, Entries, Integer, Lazy, List, Number, Positive, ServedModel, Text, TokenIds, UNLIMITED};

@@ -199,6 +199,32 @@ inline_schema!(impl [T: JsonSchema, const MIN: usize, const MAX: usize] List<T, 
     list_schema(generator.subschema_for::<T>(), MIN, MAX)
 });
 
+/// An object whose keys the client chose, with its members in their order.
+pub struct Entries<'a, T, const MIN: usize, const MAX: usize>(pub Vec<(&'a str, T)>);
+
+impl<'a, T: FromField<'a>, const MIN: usize, const MAX: usize> FromField<'a> for Entries<'a, T, MIN, MAX> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        /// A member takes this much besides its value, for its `Field` and a path with an escaped key.
+        const MEMBER_BYTES: usize = 640;
+        let members = field.entries(MIN..=MAX)?;
+        field.parsing.hold(members.len() * (MEMBER_BYTES + size_of::<T>() + field.path().len()))?;
+        let mut entries = Vec::with_capacity(members.len());
+        for (key, member) in members {
+            let value = match T::absent() {
+                Some(absent) if member.value.is_null() => absent,
+                _ => T::read(member)?,
+            };
+            entries.push((key, value));
+        }
+        Ok(Self(entries))
+    }
+}
+
+inline_schema!(impl [T: JsonSchema, const MIN: usize, const MAX: usize] Entries<'_, T, MIN, MAX>, |generator| {
+    let values = generator.subschema_for::<T>();
+    json_schema!({"type": "object", "additionalProperties": values, "minProperties": MIN, "maxProperties": MAX})
+});
+
 /// A list of ids of the model's vocabulary.
 pub struct TokenIds<const MIN: usize, const MAX: usize>(pub Vec<u32>);
 

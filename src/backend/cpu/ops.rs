@@ -403,6 +403,10 @@ impl Backend for CpuBackend {
         }
     }
 
+    fn stage_rows<'a>(&'a mut self, rows: &'a CpuRows) -> Result<&'a [f32]> {
+        Ok(rows.values())
+    }
+
     fn project_logits(&mut self, input: &CpuRows, head: &PackedMatrix, last: Option<Pointwise>, out: &mut CpuLogits) {
         self.project(input, head, &mut out.0);
         if let Some(function) = last {

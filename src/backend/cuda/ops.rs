@@ -115,12 +115,16 @@ impl CudaBackend {
         });
     }
 
+    /// Fails if the pass could not be sent.
+    fn take_fault(&mut self) -> Result<()> {
+        let Some(fault) = self.fault.take() else { return Ok(()) };
+        self.stream.discard();
+        Err(fault)
+    }
+
     /// Fails if the pass that computes `logits` could not be sent, or if their width doesn't match `layout`.
     fn check_pass(&mut self, CudaLogits(logits): &CudaLogits, layout: RowLayout) -> Result<()> {
-        if let Some(fault) = self.fault.take() {
-            self.stream.discard();
-            return Err(fault);
-        }
+        self.take_fault()?;
         let rows = logits.rows;
         let stride = layout.stride();
         if logits.width == stride {
@@ -380,6 +384,13 @@ impl Backend for CudaBackend {
             pages.move_states(stream, out, slots, false);
             Ok(())
         });
+    }
+
+    fn stage_rows<'a>(&'a mut self, rows: &'a CudaRows) -> Result<&'a [f32]> {
+        self.end_pass();
+        self.take_fault()?;
+        let words = self.buffers.staged_rows.on_host(&mut self.stream, rows.buffer(), rows.rows * rows.width)?;
+        Ok(bytemuck::cast_slice(words))
     }
 
     fn project_logits(&mut self, input: &CudaRows, head: &CudaMatrix, last: Option<Pointwise>, out: &mut CudaLogits) {

@@ -5,7 +5,7 @@ use super::launch::Arguments;
 use super::rows::CudaRows;
 use super::stream::Stream;
 use crate::backend::{CACHE_MEMORY, Result};
-use crate::tensor::{PageFormat, PageId, RecurrentPlace};
+use crate::tensor::{PAGE_TOKENS, PageFormat, PageId, RecurrentPlace};
 
 pub struct CudaPages {
     memory: Allocation,
@@ -37,16 +37,15 @@ impl CudaPages {
         self.page_offsets[layer].address
     }
 
-    /// Copies one page's keys and values. `table` is the index of a sliding-window table, or `None` for the main table.
-    /// A table's layers are contiguous in the page, so one copy is enough.
+    /// Copies one page's keys and values. `table` is the index of a sliding-window table, or `None` for the main table,
+    /// whose final hidden states are copied too. A table's contents begin at the page's start and are contiguous, so
+    /// one copy is enough.
     pub fn copy_page(&self, table: Option<usize>, from: PageId, to: PageId) -> Result<()> {
-        let PageFormat { dtype, words, ref kv, .. } = self.format;
-        let mut places = kv.iter().filter(|place| place.table == table);
-        let Some(first) = places.next() else { return Ok(()) };
-        let last = places.next_back().unwrap_or(first);
-        let end = last.offset + last.heads.kv_heads * PageFormat::head_words(last.heads, dtype);
-        let [from, to] = [from, to].map(|page| page as usize * words + first.offset);
-        self.memory.copy_within(from, to, end - first.offset)
+        let PageFormat { dtype, words, hidden, ref kv, .. } = self.format;
+        let places = kv.iter().filter(|place| place.table == table);
+        let ends = places.map(|place| place.offset + place.heads.kv_heads * PageFormat::head_words(place.heads, dtype));
+        let end = ends.max().unwrap_or(PAGE_TOKENS * hidden);
+        self.memory.copy_within(from as usize * words, to as usize * words, end)
     }
 
     /// If `stores` is set, copies `rows` to the final hidden states in their cache `slots`. Otherwise it copies the

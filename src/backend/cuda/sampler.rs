@@ -16,8 +16,8 @@ use crate::sampling::{
 /// The sizes of the kernels' structs, in words.
 const PICK_JOB: usize = 20;
 const PICKED: usize = 5;
-const REPORT_JOB: usize = 9;
-const REPORT: usize = 6;
+const REPORT_JOB: usize = 10;
+const REPORT: usize = 8;
 
 #[derive(Default)]
 pub struct SamplerBuffers {
@@ -139,7 +139,8 @@ impl BatchedRows for DeviceRows<'_> {
                 None => self.checked(*row)?,
             };
             let top = job.top.min(possible);
-            let counts = [top, words.len(), job.named_ids.len(), result_words].map(|count| count as u32);
+            let counts = [top, words.len(), job.named_ids.len(), result_words, job.with_entropy.into()]
+                .map(|count| count as u32);
             let floats = [job.distribution.temperature(), floor].map(f32::to_bits);
             let fields = [&[row, edited_row.is_some().into(), job.token][..], &counts, &floats].concat();
             words[index * REPORT_JOB..][..REPORT_JOB].copy_from_slice(&fields);
@@ -155,7 +156,9 @@ impl BatchedRows for DeviceRows<'_> {
 /// Reads the report at the start of `words`, which has `named` tokens that were requested by id. A logit below `floor`
 /// becomes negative infinity.
 fn read_report(words: &[u32], named: usize, floor: f32) -> Report {
-    let (&[low, high, peak, listed, logit, rank], rest) = words.split_first_chunk().expect("a whole report");
+    let (&sums, rest) = words.split_first_chunk::<4>().expect("a whole report");
+    let [total, weighted_exponents]: [f64; 2] = bytemuck::cast(sums);
+    let (&[peak, listed, logit, rank], rest) = rest.split_first_chunk().expect("a whole report");
     let (named, top) = rest.as_chunks::<2>().0.split_at(named);
     let ranked_logit = |&[logit, rank]: &[u32; 2]| {
         let logit = f32::from_bits(logit);
@@ -166,7 +169,8 @@ fn read_report(words: &[u32], named: usize, floor: f32) -> Report {
     top.sort_unstable_by_key(Ranked::order);
     Report {
         peak: f32::from_bits(peak),
-        total: bytemuck::cast([low, high]),
+        total,
+        weighted_exponents,
         chosen: ranked_logit(&[logit, rank]),
         named: named.iter().map(ranked_logit).collect(),
         top: top.into_iter().map(|Ranked { id, value }| (id, value)).collect(),

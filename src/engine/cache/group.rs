@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::pool::PagePool;
-use super::prefix::{PageDigest, PrefixDigests};
+use super::prefix::{PageDigest, Prefix, PrefixDigests};
 use crate::engine::ids::TenantId;
 use crate::tensor::{PageId, PageTable};
 
@@ -16,6 +16,17 @@ pub struct Allocation {
     pub computed: usize,
     /// The length of the prefix that this sequence shares with an earlier one. Recurrent layers take a snapshot there.
     pub branch: usize,
+    /// The cached partial pages that the sequence resumed from and has yet to copy, each with its `PageCopy::table`.
+    pub partial_pages: Vec<(Option<usize>, PageId)>,
+}
+
+/// A page that must be copied before a step. A sequence that resumes inside a page continues in its own copy of it.
+#[derive(Debug)]
+pub struct PageCopy {
+    /// The index of a sliding-window table, or `None` for the main table.
+    pub table: Option<usize>,
+    pub from: PageId,
+    pub to: PageId,
 }
 
 /// Describes one sequence in the step that is being scheduled. The previous step may still be in flight.
@@ -42,13 +53,14 @@ pub struct EndedStep {
 /// Manages the pages of one kind of layer: full attention, sliding window or recurrent. It corresponds to a KV cache
 /// group in vLLM.
 ///
-/// All groups allocate from one pool, so a tenant's share counts every page that it holds. A prefix is passed as the
-/// digests of its pages.
+/// All groups allocate from one pool, so a tenant's share counts every page that it holds.
 pub trait Group: Send {
     /// Returns the length, in pages, of the longest part of `prefix` that is a cache hit for these layers.
     fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize;
+    /// Returns true if these layers can resume after exactly `prefix`, which may end inside a page.
+    fn has(&self, pool: &PagePool, prefix: Prefix) -> bool;
     /// Counts the available pages needed to resume after `prefix` and to reserve room for `known` tokens.
-    fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize;
+    fn pages_to_resume(&self, pool: &PagePool, prefix: Prefix, known: usize) -> usize;
     /// Takes a reference to the cached pages for the sequence's computed positions, which must be a cache hit.
     fn resume(&self, pool: &mut PagePool, allocation: &mut Allocation);
     /// Allocates pages for the next step's rows, which begin at the start of `unplanned`. Returns false if there are
@@ -62,6 +74,11 @@ pub trait Group: Send {
     fn keep(&self, pool: &mut PagePool, allocation: &mut Allocation, step: &EndedStep);
     /// Lists the pages that the sequence holds. The last is to be evicted first.
     fn held(&self, allocation: &Allocation) -> Vec<PageId>;
+}
+
+/// Counts the pages that a sequence would newly take from the available ones by sharing `pages`.
+pub fn count_unheld(pool: &PagePool, pages: impl IntoIterator<Item = PageId>) -> usize {
+    pages.into_iter().filter(|&page| pool.holders(page) == 0).count()
 }
 
 /// Allocates pages until `pages` has `count` of them. Returns false if the pool runs out.

@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::group::{Allocation, BegunStep, EndedStep, Group};
+use super::group::{Allocation, BegunStep, EndedStep, Group, PageCopy};
 use super::paged::PagedGroup;
 use super::pool::PagePool;
 use super::prefix::{CacheScope, PageDigest, PrefixDigests};
@@ -63,9 +64,26 @@ impl Cache {
         if self.shape.windows.is_empty() { usize::MAX } else { WINDOWED_STEP_ROWS }
     }
 
-    pub fn add(&mut self, id: SequenceId, tenant: TenantId, scope: CacheScope, prompt: Prompt) {
-        let digests = PrefixDigests::new(self.reuses_prefixes.then_some(scope), tenant, prompt);
-        let allocation = Allocation { tenant, digests, page_table: PageTable::default(), computed: 0, branch: 0 };
+    /// Adds a sequence. Its `branch_points` are the lengths of the prefixes that it shares with others of its request,
+    /// in ascending order. It can resume at each of them, even inside a page. Such a sequence uses the prefix cache
+    /// even if that is turned off, so its scope must then be private to its request.
+    pub fn add(
+        &mut self,
+        id: SequenceId,
+        tenant: TenantId,
+        scope: CacheScope,
+        prompt: Prompt,
+        branch_points: Arc<[usize]>,
+    ) {
+        let shares = self.reuses_prefixes || !branch_points.is_empty();
+        let allocation = Allocation {
+            tenant,
+            digests: PrefixDigests::new(shares.then_some(scope), tenant, prompt, branch_points),
+            page_table: PageTable::default(),
+            computed: 0,
+            branch: 0,
+            partial_pages: Vec::new(),
+        };
         self.allocations.insert(id, allocation);
     }
 
@@ -100,16 +118,28 @@ impl Cache {
         // shortened the hit, it also helps if a step is about to compute the last page of the main table's hit.
         let first_awaited = shared - usize::from(prefix.len() < shared);
         let awaited = &reusable[first_awaited..reusable.len().min(shared + 1)];
-        Resumable {
+        let mut resumable = Resumable {
             tokens: prefix.len() * PAGE_TOKENS,
             grows_this_step: awaited.iter().any(|page| self.expected.contains(page)),
             shared_tokens: shared * PAGE_TOKENS,
+        };
+        // Until it has copied a partial page, a sequence holds one more page in each table.
+        if self.shape.pages_for(tokens.len()) + self.shape.tables() > self.pool.capacity() {
+            return resumable;
         }
+        for branch in allocation.digests.branches(resumable.tokens + 1..tokens.len()).rev() {
+            if self.groups.iter().all(|group| group.has(&self.pool, branch)) {
+                resumable.tokens = branch.tokens;
+                break;
+            }
+            resumable.grows_this_step |= branch.digest().is_some_and(|digest| self.expected.contains(&digest));
+        }
+        resumable
     }
 
     /// Counts the available pages needed to resume a sequence and to reserve room for its `known` tokens.
     pub fn pages_to_resume(&self, id: SequenceId, resumable: &Resumable, known: usize) -> usize {
-        let prefix = self.allocations[&id].digests.within(resumable.tokens);
+        let prefix = self.allocations[&id].digests.prefix(resumable.tokens);
         self.groups.iter().map(|group| group.pages_to_resume(&self.pool, prefix, known)).sum()
     }
 
@@ -138,6 +168,19 @@ impl Cache {
         room
     }
 
+    /// Returns the copies that the sequence's next step must begin with. Their sources are released at once. That is
+    /// safe once a plan has started all its sequences, because a step makes its copies before it writes anything else.
+    pub fn take_copies(&mut self, id: SequenceId) -> Vec<PageCopy> {
+        let Allocation { partial_pages, page_table, computed, .. } = allocation_mut(&mut self.allocations, id);
+        let mut copies = Vec::new();
+        for (table, from) in partial_pages.drain(..) {
+            let own_pages = table.map_or(&page_table.pages, |table| &page_table.windows[table]);
+            copies.push(PageCopy { table, from, to: own_pages[*computed / PAGE_TOKENS] });
+            self.pool.release(from);
+        }
+        copies
+    }
+
     pub fn begin_step(&mut self, id: SequenceId, step: &BegunStep) -> PageTable {
         let allocation = allocation_mut(&mut self.allocations, id);
         let mut page_table = allocation.page_table.clone();
@@ -159,6 +202,7 @@ impl Cache {
         self.held(id).into_iter().rev().for_each(|page| self.pool.release(page));
         let allocation = allocation_mut(&mut self.allocations, id);
         allocation.page_table = PageTable::default();
+        allocation.partial_pages.clear();
         allocation.computed = 0;
     }
 
@@ -179,10 +223,13 @@ impl Cache {
     pub fn expect(&mut self, id: SequenceId) {
         let Allocation { digests, computed, .. } = &self.allocations[&id];
         self.expected.extend(digests.within(usize::MAX).iter().skip(computed / PAGE_TOKENS));
+        self.expected.extend(digests.branches(computed + 1..usize::MAX).filter_map(|branch| branch.partial_page));
     }
 
     pub fn held(&self, id: SequenceId) -> Vec<PageId> {
-        self.groups.iter().flat_map(|group| group.held(&self.allocations[&id])).collect()
+        let allocation = &self.allocations[&id];
+        let partial_pages = allocation.partial_pages.iter().map(|&(_, page)| page);
+        self.groups.iter().flat_map(|group| group.held(allocation)).chain(partial_pages).collect()
     }
 
     /// Counts the pages that a sequence holds for positions after its `known` tokens.
@@ -215,7 +262,7 @@ mod tests {
     fn run(cache: &mut Cache, tokens: &[u32], kept: usize) -> (usize, usize) {
         let id = SequenceId(0);
         let mut most_pages = 0;
-        cache.add(id, TenantId(0), CacheScope::new(""), tokens.to_vec().into());
+        cache.add(id, TenantId(0), CacheScope::new(""), tokens.to_vec().into(), Arc::default());
         let resumable = cache.resumable(id, tokens);
         cache.resume(id, &resumable);
         for start in (resumable.tokens..kept).step_by(WINDOWED_STEP_ROWS) {
@@ -247,7 +294,9 @@ mod tests {
         let cache = &mut Cache::new(400, shape, true);
         let tokens = Vec::from_iter(0..260);
         let [writer, reader] = [0, 1].map(SequenceId);
-        [writer, reader].into_iter().for_each(|id| cache.add(id, TenantId(0), CacheScope::new(""), vec![0].into()));
+        for id in [writer, reader] {
+            cache.add(id, TenantId(0), CacheScope::new(""), vec![0].into(), Arc::default());
+        }
         let resumable = cache.resumable(writer, &tokens[..250]);
         cache.resume(writer, &resumable);
         assert!(cache.reserve(writer, 0..263));

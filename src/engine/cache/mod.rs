@@ -19,7 +19,7 @@ mod store;
 mod windowed;
 
 pub use capacity::{Capacity, CapacityRequest};
-pub use group::{BegunStep, EndedStep};
+pub use group::{BegunStep, EndedStep, PageCopy};
 pub use manager::{Cache, Resumable};
 pub use prefix::CacheScope;
 pub use prompt_logprobs::CACHED_TOP_LOGPROBS;

@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use super::group::{Allocation, EndedStep, Group, fill, truncate};
+use super::group::{Allocation, EndedStep, Group, count_unheld, fill, truncate};
 use super::pool::PagePool;
-use super::prefix::PageDigest;
+use super::prefix::{PageDigest, Prefix};
 use crate::tensor::{PAGE_TOKENS, PageId};
 
 pub struct PagedGroup;
@@ -14,20 +14,33 @@ fn cached_pages(pool: &PagePool, prefix: &[PageDigest]) -> impl Iterator<Item = 
     prefix.iter().map_while(|digest| pool.find(digest))
 }
 
+fn partial_page(pool: &PagePool, prefix: Prefix) -> Option<PageId> {
+    pool.find(&prefix.partial_page?)
+}
+
 impl Group for PagedGroup {
     fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize {
         cached_pages(pool, prefix).count()
     }
 
-    fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize {
-        let already_held = cached_pages(pool, prefix).filter(|&page| pool.holders(page) > 0).count();
-        known.div_ceil(PAGE_TOKENS) - already_held
+    fn has(&self, pool: &PagePool, prefix: Prefix) -> bool {
+        prefix.partial_page.iter().chain(prefix.full_pages).all(|digest| pool.find(digest).is_some())
     }
 
-    fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
-        page_table.pages = cached_pages(pool, digests.within(*computed)).collect();
-        assert_eq!(page_table.pages.len() * PAGE_TOKENS, *computed, "the prefix is resumable");
-        page_table.pages.iter().for_each(|&page| pool.share(page));
+    fn pages_to_resume(&self, pool: &PagePool, prefix: Prefix, known: usize) -> usize {
+        let shared = cached_pages(pool, prefix.full_pages).chain(partial_page(pool, prefix));
+        known.div_ceil(PAGE_TOKENS) - prefix.full_pages.len() + count_unheld(pool, shared)
+    }
+
+    fn resume(&self, pool: &mut PagePool, allocation: &mut Allocation) {
+        let prefix = allocation.digests.prefix(allocation.computed);
+        assert!(prefix.tokens == allocation.computed && self.has(pool, prefix), "the prefix is resumable");
+        let partial = partial_page(pool, prefix);
+        allocation.page_table.pages = cached_pages(pool, prefix.full_pages).collect();
+        allocation.page_table.pages.iter().chain(&partial).for_each(|&page| pool.share(page));
+        if let Some(page) = partial {
+            allocation.partial_pages.push((None, page));
+        }
     }
 
     fn reserve(&self, pool: &mut PagePool, allocation: &mut Allocation, unplanned: Range<usize>) -> bool {
@@ -43,6 +56,11 @@ impl Group for PagedGroup {
         let full = allocation.page_table.pages.iter().zip(allocation.digests.within(computed));
         for (&page, &digest) in full.skip(allocation.computed / PAGE_TOKENS) {
             pool.publish(page, digest);
+        }
+        for branch in allocation.digests.branches(allocation.computed + 1..computed + 1) {
+            if let Some(digest) = branch.partial_page {
+                pool.publish(allocation.page_table.pages[branch.full_pages.len()], digest);
+            }
         }
         truncate(pool, &mut allocation.page_table.pages, reach.div_ceil(PAGE_TOKENS));
     }

@@ -1,5 +1,6 @@
 //! Tracks who holds each page of the KV cache, and which prefixes are still cached in pages that nobody holds.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 
 use super::prefix::PageDigest;
@@ -11,7 +12,8 @@ struct Page {
     holders: usize,
     /// All the sequences that hold the page belong to this tenant.
     tenant: TenantId,
-    digest: Option<PageDigest>,
+    /// The page's keys in the prefix cache: one if it is full, and one for each branch point inside it.
+    digests: Vec<PageDigest>,
     /// The page's key in `PagePool::evictable`, while nobody holds it.
     released_at: u64,
 }
@@ -73,7 +75,7 @@ impl PagePool {
         }
         let id = self.free.pop().or_else(|| Some(self.evictable.pop_first()?.1))?;
         let page = &mut self.pages[id as usize];
-        if let Some(digest) = page.digest.take() {
+        for digest in page.digests.drain(..) {
             self.cached.remove(&digest);
         }
         page.holders = 1;
@@ -92,16 +94,18 @@ impl PagePool {
         page.holders += 1;
     }
 
-    /// Adds a full page to the prefix cache, unless another page with the same digest is already there.
+    /// Adds a page to the prefix cache, unless a page with the same digest is already there. The positions that the
+    /// digest covers must never be written again.
     pub fn publish(&mut self, id: PageId, digest: PageDigest) {
-        if *self.cached.entry(digest).or_insert(id) == id {
-            self.pages[id as usize].digest = Some(digest);
+        if let Entry::Vacant(entry) = self.cached.entry(digest) {
+            entry.insert(id);
+            self.pages[id as usize].digests.push(digest);
         }
     }
 
     /// Removes every page from the prefix cache. A sequence that holds a page keeps it.
     pub fn unpublish_all(&mut self) {
-        self.cached.drain().for_each(|(_, id)| self.pages[id as usize].digest = None);
+        self.cached.drain().for_each(|(_, id)| self.pages[id as usize].digests.clear());
         self.free.extend(std::mem::take(&mut self.evictable).into_values());
     }
 
@@ -109,7 +113,7 @@ impl PagePool {
     pub fn forget_tenant(&mut self, tenant: TenantId) {
         let owned: Vec<_> = self.evictable.extract_if(.., |_, id| self.pages[*id as usize].tenant == tenant).collect();
         for (_, id) in owned {
-            if let Some(digest) = self.pages[id as usize].digest.take() {
+            for digest in self.pages[id as usize].digests.drain(..) {
                 self.cached.remove(&digest);
             }
             self.free.push(id);
@@ -124,7 +128,7 @@ impl PagePool {
             return;
         }
         *self.held.entry(page.tenant).or_default() -= 1;
-        if page.digest.is_some() {
+        if !page.digests.is_empty() {
             self.releases += 1;
             page.released_at = self.releases;
             self.evictable.insert(self.releases, id);

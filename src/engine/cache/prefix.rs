@@ -1,13 +1,16 @@
 //! The page hashes that serve as keys in the prefix cache, like vLLM's block hashes.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use sha2::{Digest, Sha256};
 
-use crate::engine::ids::TenantId;
+use crate::engine::ids::{SequenceId, TenantId};
 use crate::engine::request::Prompt;
 use crate::tensor::PAGE_TOKENS;
 
-/// Identifies a full page by its tokens, all tokens before them and their scope. The hash is cryptographic, so that
-/// nobody can construct a prompt that is given another prompt's pages.
+/// Identifies a page, or its first positions, by their tokens, all tokens before them and their scope. The hash is
+/// cryptographic, so that nobody can construct a prompt that is given another prompt's pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PageDigest([u8; 32]);
 
@@ -49,6 +52,12 @@ impl CacheScope {
         Self(PageDigest(hasher.finalize().into()))
     }
 
+    /// Narrows the scope to the sequences of one request, which is named by its first sequence.
+    pub fn private_to(self, first: SequenceId) -> Self {
+        let hasher = Sha256::new_with_prefix(b"only").chain_update(self.0.0).chain_update(first.0.to_le_bytes());
+        Self(PageDigest(hasher.finalize().into()))
+    }
+
     /// Returns a 64-bit key of the tenant and this scope, for uses where a collision would only cost a wrong draft.
     pub fn short_key(self, tenant: TenantId) -> u64 {
         u64::from_le_bytes(self.root(tenant).0.as_chunks().0[0])
@@ -60,23 +69,55 @@ impl CacheScope {
     }
 }
 
-/// One sequence's digests, with one for each full page of its tokens.
+/// The cache keys of a sequence's first `tokens`.
+#[derive(Clone, Copy)]
+pub struct Prefix<'a> {
+    pub tokens: usize,
+    pub full_pages: &'a [PageDigest],
+    /// The digest of the positions after the full pages, if there are any.
+    pub partial_page: Option<PageDigest>,
+}
+
+impl<'a> Prefix<'a> {
+    pub fn of_pages(full_pages: &'a [PageDigest]) -> Self {
+        Self { tokens: full_pages.len() * PAGE_TOKENS, full_pages, partial_page: None }
+    }
+
+    /// Returns the digest that stands for the whole prefix, unless the prefix is empty.
+    pub fn digest(self) -> Option<PageDigest> {
+        self.partial_page.or(self.full_pages.last().copied())
+    }
+}
+
+/// One sequence's digests, with one for each full page of its tokens and one for each of its branch points.
 pub struct PrefixDigests {
     /// Without a root the sequence has no digests, and so shares nothing.
     root: Option<PageDigest>,
     prompt: Prompt,
     uses_long_rope: bool,
     digests: Vec<PageDigest>,
+    /// The lengths of the prefixes that the prompt shares with others of its request, in ascending order.
+    branch_points: Arc<[usize]>,
+    /// For each branch point that the tokens have reached, the digest of its partial page.
+    partial_digests: Vec<Option<PageDigest>>,
 }
 
 impl PrefixDigests {
-    pub fn new(scope: Option<CacheScope>, tenant: TenantId, prompt: Prompt) -> Self {
-        Self { root: scope.map(|scope| scope.root(tenant)), prompt, uses_long_rope: false, digests: Vec::new() }
+    pub fn new(scope: Option<CacheScope>, tenant: TenantId, prompt: Prompt, branch_points: Arc<[usize]>) -> Self {
+        Self {
+            root: scope.map(|scope| scope.root(tenant)),
+            prompt,
+            uses_long_rope: false,
+            digests: Vec::new(),
+            branch_points,
+            partial_digests: Vec::new(),
+        }
     }
 
     pub fn set_long_rope(&mut self, is_long: bool) {
         self.uses_long_rope = is_long;
         self.digests.clear();
+        self.partial_digests.clear();
     }
 
     /// Returns false if the sequence shares nothing.
@@ -100,6 +141,29 @@ impl PrefixDigests {
             }
             self.digests.push(PageDigest(hasher.finalize().into()));
         }
+        let new_points = &self.branch_points[self.partial_digests.len()..];
+        for &point in new_points.iter().take_while(|&&point| point <= tokens.len()) {
+            let partial_page = point - point % PAGE_TOKENS..point;
+            let mut hasher = self.within(point).last().unwrap_or(&root).next_hasher();
+            self.prompt.hash_into(partial_page.clone(), &mut hasher);
+            self.partial_digests.push((!partial_page.is_empty()).then(|| PageDigest(hasher.finalize().into())));
+        }
+    }
+
+    /// Yields the prefixes that end at a branch point and whose lengths are in `lengths`, the shortest first.
+    pub fn branches(&self, lengths: Range<usize>) -> impl DoubleEndedIterator<Item = Prefix<'_>> {
+        let points = self.branch_points.iter().zip(&self.partial_digests);
+        points.filter(move |(point, _)| lengths.contains(*point)).map(|(&tokens, &partial_page)| Prefix {
+            tokens,
+            full_pages: self.within(tokens),
+            partial_page,
+        })
+    }
+
+    /// Returns the prefix of `tokens`, which must end at the end of a page or at a branch point.
+    pub fn prefix(&self, tokens: usize) -> Prefix<'_> {
+        let branch = self.branches(tokens..tokens + 1).next();
+        branch.unwrap_or_else(|| Prefix::of_pages(self.within(tokens)))
     }
 
     /// Returns the digests of the pages that lie wholly within the first `positions`.

@@ -28,7 +28,10 @@ impl PromptLogprobCache {
     pub fn recall(&self, slot: usize, token: u32, spec: &LogprobSpec) -> Option<TokenLogprobs> {
         let known = self.0.get(slot)?.as_ref()?;
         let answers = known.chosen.id == token && spec.top <= CACHED_TOP_LOGPROBS && spec.named_ids.is_empty();
-        answers.then(|| known.only_best(spec.top))
+        if !answers || (spec.with_entropy && known.entropy.is_none()) {
+            return None;
+        }
+        Some(TokenLogprobs { entropy: known.entropy.filter(|_| spec.with_entropy), ..known.only_best(spec.top) })
     }
 
     /// Stores a slot's logprobs. `record` must have been computed for at least [`CACHED_TOP_LOGPROBS`] alternatives.

@@ -1,14 +1,15 @@
 //! Manages the state of recurrent layers. Each sequence has its own state, so a prefix is a cache hit only where a
 //! snapshot was taken.
 //!
-//! A snapshot is a copy of the state at the end of a page. The snapshot's pages are cached and evicted like any others,
-//! and their digests are derived from the digest of that page.
+//! A snapshot is a copy of the state at the end of a page or at a branch point. The snapshot's pages are cached and
+//! evicted like any others, and their digests are derived from the digest of the prefix.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::group::{Allocation, BegunStep, EndedStep, Group, fill, truncate};
+use super::group::{Allocation, BegunStep, EndedStep, Group, count_unheld, fill, truncate};
 use super::pool::PagePool;
-use super::prefix::PageDigest;
+use super::prefix::{PageDigest, Prefix};
 use crate::tensor::{LOGGED_ROWS, PAGE_TOKENS, PageId, PageTable, StateSlots};
 
 /// A snapshot is taken every this many tokens, which bounds the recomputation after a preemption or for a chat's next
@@ -25,8 +26,8 @@ pub struct RecurrentGroup {
 
 impl RecurrentGroup {
     /// Returns the pages of the snapshot after `prefix`, if all are cached. The empty prefix needs none.
-    fn snapshot(&self, pool: &PagePool, prefix: &[PageDigest]) -> Option<Vec<PageId>> {
-        let Some(last) = prefix.last() else { return Some(Vec::new()) };
+    fn snapshot(&self, pool: &PagePool, prefix: Prefix) -> Option<Vec<PageId>> {
+        let Some(last) = prefix.digest() else { return Some(Vec::new()) };
         (0..self.state_pages).map(|part| pool.find(&last.of_snapshot(part))).collect()
     }
 
@@ -38,16 +39,20 @@ impl RecurrentGroup {
         let snapshots = &mut page_table.state.snapshots;
         let last_pages = if known - positions.start > 1 { (known - 1) / PAGE_TOKENS } else { 0 };
         let reserved = snapshots.last().map_or(0, |(position, _)| *position);
-        let first_page_count = reserved.max(*committed) / PAGE_TOKENS + 1;
-        for pages in first_page_count..=positions.end / PAGE_TOKENS {
-            let position = pages * PAGE_TOKENS;
-            let prefix = digests.within(pages * PAGE_TOKENS);
-            let is_wanted = position.is_multiple_of(SNAPSHOT_INTERVAL)
+        let due = reserved.max(*committed) + 1..positions.end + 1;
+        let is_wanted = |&position: &usize| {
+            let pages = position / PAGE_TOKENS;
+            position.is_multiple_of(SNAPSHOT_INTERVAL)
                 || position == *branch
-                || (pages..pages + LAST_PAGES).contains(&last_pages);
+                || (pages..pages + LAST_PAGES).contains(&last_pages)
+        };
+        let page_ends = (due.start.next_multiple_of(PAGE_TOKENS)..due.end).step_by(PAGE_TOKENS).filter(is_wanted);
+        let branch_points = digests.branches(due).map(|branch| branch.tokens);
+        for position in BTreeSet::from_iter(page_ends.chain(branch_points)) {
+            let prefix = digests.prefix(position);
             // A page whose tokens are still being sampled has no digest to look up.
-            let is_cached = || prefix.len() == pages && self.snapshot(pool, prefix).is_some();
-            if is_wanted && pool.available() >= self.state_pages && !is_cached() {
+            let is_cached = prefix.tokens == position && self.has(pool, prefix);
+            if pool.available() >= self.state_pages && !is_cached {
                 let mut copy = Vec::new();
                 fill(pool, *tenant, &mut copy, self.state_pages);
                 snapshots.push((position, copy));
@@ -58,17 +63,19 @@ impl RecurrentGroup {
 
 impl Group for RecurrentGroup {
     fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize {
-        (1..=prefix.len()).rfind(|&pages| self.snapshot(pool, &prefix[..pages]).is_some()).unwrap_or(0)
+        (1..=prefix.len()).rfind(|&pages| self.has(pool, Prefix::of_pages(&prefix[..pages]))).unwrap_or(0)
     }
 
-    fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], _: usize) -> usize {
-        let snapshot = self.snapshot(pool, prefix).unwrap_or_default();
-        let unheld = snapshot.iter().filter(|&&page| pool.holders(page) == 0).count();
-        self.state_pages + unheld
+    fn has(&self, pool: &PagePool, prefix: Prefix) -> bool {
+        self.snapshot(pool, prefix).is_some()
+    }
+
+    fn pages_to_resume(&self, pool: &PagePool, prefix: Prefix, _: usize) -> usize {
+        self.state_pages + count_unheld(pool, self.snapshot(pool, prefix).unwrap_or_default())
     }
 
     fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
-        let source = self.snapshot(pool, digests.within(*computed)).expect("the prefix is resumable");
+        let source = self.snapshot(pool, digests.prefix(*computed)).expect("the prefix is resumable");
         source.iter().for_each(|&page| pool.share(page));
         page_table.state = StateSlots { source, position: *computed, ..StateSlots::default() };
     }
@@ -114,7 +121,7 @@ impl Group for RecurrentGroup {
             truncate(pool, &mut state.source, 0);
         }
         for (position, mut pages) in state.snapshots.extract_if(.., |(position, _)| *position <= step.committed) {
-            let digest = *digests.within(position).last().expect("a snapshot is taken at a page's end");
+            let digest = digests.prefix(position).digest().expect("a snapshot follows a token");
             pages.iter().enumerate().for_each(|(part, &page)| pool.publish(page, digest.of_snapshot(part)));
             truncate(pool, &mut pages, 0);
         }

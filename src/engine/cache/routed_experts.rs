@@ -1,5 +1,7 @@
 //! Caches the routed experts of each position, so that a prompt with a prefix cache hit can report them too.
 
+use std::ops::Range;
+
 use crate::model::Routing;
 
 /// Holds, for each slot of the cache, little-endian ids as `[layer][choice]`. A layer without experts has zeros.
@@ -30,6 +32,11 @@ impl RoutedExpertsCache {
                 }
             }
         }
+    }
+
+    pub fn copy(&mut self, slots: Range<usize>, to: usize) {
+        let bytes = self.routing.position_bytes();
+        self.ids.copy_within(slots.start * bytes..slots.end * bytes, to * bytes);
     }
 
     pub fn recall(&self, slot: usize) -> &[u8] {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::group::PageCopy;
 use super::prompt_logprobs::{PromptLogprobCache, REMEMBERED_BYTES};
 use super::routed_experts::RoutedExpertsCache;
 use crate::backend::{self, Backend};
@@ -82,6 +83,16 @@ impl<B: Backend> CacheStore<B> {
 
     pub fn cache_prompt_logprob(&mut self, slot: usize, record: &TokenLogprobs) {
         self.prompt_logprobs.remember(slot, record);
+    }
+
+    /// Copies a page for a sequence that resumes inside it, with all that is cached for its positions.
+    pub fn copy_page(&mut self, backend: &mut B, &PageCopy { table, from, to }: &PageCopy) {
+        self.target.copy_page(backend, table, from, to);
+        let [from, to] = [from, to].map(|page| page as usize * PAGE_TOKENS);
+        self.prompt_logprobs.forget(&Vec::from_iter(to..to + PAGE_TOKENS));
+        if let Some(routed_experts) = &mut self.routed_experts {
+            routed_experts.copy(from..from + PAGE_TOKENS, to);
+        }
     }
 
     /// Copies a page of a window's table, or of the main one, into a spare page.

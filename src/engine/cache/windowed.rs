@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use super::group::{Allocation, EndedStep, Group, fill, truncate};
+use super::group::{Allocation, EndedStep, Group, count_unheld, fill, truncate};
 use super::pool::PagePool;
-use super::prefix::PageDigest;
+use super::prefix::{PageDigest, Prefix};
 use crate::tensor::{PAGE_TOKENS, PageId, WINDOWED_STEP_ROWS};
 
 pub struct WindowedGroup {
@@ -29,10 +29,15 @@ impl WindowedGroup {
         pool.find(&digest.of_window(self.table))
     }
 
-    /// Yields the cached pages that the row after a resumable `prefix` attends to.
-    fn pages_in_window(&self, pool: &PagePool, prefix: &[PageDigest]) -> impl Iterator<Item = PageId> {
-        let digests = &prefix[self.first_page(prefix.len() * PAGE_TOKENS)..];
-        digests.iter().map(move |&digest| self.find(pool, digest).expect("the prefix is resumable"))
+    /// Returns the digests of the full pages that the row after `prefix` attends to.
+    fn in_window<'a>(&self, prefix: Prefix<'a>) -> &'a [PageDigest] {
+        &prefix.full_pages[self.first_page(prefix.tokens)..]
+    }
+
+    /// Returns the cached pages that the row after a resumable `prefix` attends to: the full ones, and the partial one.
+    fn cached_pages(&self, pool: &PagePool, prefix: Prefix) -> (Vec<PageId>, Option<PageId>) {
+        let find = |digest| self.find(pool, digest).expect("the prefix is resumable");
+        (self.in_window(prefix).iter().copied().map(find).collect(), prefix.partial_page.map(find))
     }
 }
 
@@ -48,15 +53,23 @@ impl Group for WindowedGroup {
         end
     }
 
-    fn pages_to_resume(&self, pool: &PagePool, prefix: &[PageDigest], known: usize) -> usize {
-        let held = self.pages_in_window(pool, prefix).filter(|&page| pool.holders(page) > 0).count();
-        self.needed(prefix.len() * PAGE_TOKENS, known).len() - held
+    fn has(&self, pool: &PagePool, prefix: Prefix) -> bool {
+        prefix.partial_page.iter().chain(self.in_window(prefix)).all(|&digest| self.find(pool, digest).is_some())
     }
 
-    fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
-        let cached: Vec<_> = self.pages_in_window(pool, digests.within(*computed)).collect();
-        cached.iter().for_each(|&page| pool.share(page));
-        page_table.windows.push([vec![0; self.first_page(*computed)], cached].concat());
+    fn pages_to_resume(&self, pool: &PagePool, prefix: Prefix, known: usize) -> usize {
+        let (full, partial) = self.cached_pages(pool, prefix);
+        let own_pages = self.needed(prefix.tokens, known).len() - full.len();
+        own_pages + count_unheld(pool, full.into_iter().chain(partial))
+    }
+
+    fn resume(&self, pool: &mut PagePool, allocation: &mut Allocation) {
+        let (full, partial) = self.cached_pages(pool, allocation.digests.prefix(allocation.computed));
+        full.iter().chain(&partial).for_each(|&page| pool.share(page));
+        allocation.page_table.windows.push([vec![0; self.first_page(allocation.computed)], full].concat());
+        if let Some(page) = partial {
+            allocation.partial_pages.push((Some(self.table), page));
+        }
     }
 
     fn reserve(&self, pool: &mut PagePool, allocation: &mut Allocation, unplanned: Range<usize>) -> bool {
@@ -75,6 +88,11 @@ impl Group for WindowedGroup {
         let full = pages.iter().zip(allocation.digests.within(computed)).skip(allocation.computed / PAGE_TOKENS);
         for (&page, digest) in full {
             pool.publish(page, digest.of_window(self.table));
+        }
+        for branch in allocation.digests.branches(allocation.computed + 1..computed + 1) {
+            if let Some(digest) = branch.partial_page {
+                pool.publish(pages[branch.full_pages.len()], digest.of_window(self.table));
+            }
         }
         let left_window = self.first_page(allocation.computed)..self.first_page(computed);
         for &page in &pages[left_window] {

@@ -42,6 +42,7 @@ struct LiveSequence {
 pub struct EngineCore {
     pub scheduler: Scheduler,
     async_scheduling: bool,
+    prefix_cache: bool,
     sequences: HashMap<SequenceId, LiveSequence>,
     version: Arc<WeightVersion>,
     /// Counts the steps that were scheduled, and whose replies have not come.
@@ -74,6 +75,7 @@ impl EngineCore {
         Self {
             scheduler: Scheduler::new(config, cache),
             async_scheduling: options.async_scheduling,
+            prefix_cache: options.prefix_cache,
             sequences: HashMap::new(),
             version: Arc::clone(&info.first_version),
             steps_in_flight: 0,
@@ -94,6 +96,7 @@ impl EngineCore {
         if self.pause == Some(Pause::NewRequests) {
             return Err(Paused);
         }
+        let scope = if self.prefix_cache { request.cache_scope } else { request.cache_scope.private_to(first) };
         for choice in 0..request.choices() {
             let id = first.of_choice(choice);
             self.sequences.insert(id, LiveSequence { request: Arc::clone(request), choice, has_started: false });
@@ -103,8 +106,10 @@ impl EngineCore {
                 priority: request.priority,
                 prompt: request.prompt(choice).clone(),
                 max_tokens: request.max_tokens_of(choice),
-                scope: request.cache_scope,
-                scores_prompt: request.outputs.prompt_logprobs().is_some(),
+                scope,
+                scored: request.scored_positions(choice),
+                scores_prefixes: request.outputs.projects_prompt_rows(),
+                branch_points: request.branch_points(choice),
             });
         }
         Ok(())

@@ -11,7 +11,7 @@ use crate::engine::ids::{SequenceId, TenantId};
 use crate::engine::runner::ModelRunner;
 use crate::model::Tap;
 use crate::sampling::RowSampler;
-use crate::tensor::{Batch, PageTable};
+use crate::tensor::{Batch, PageId, PageTable};
 
 /// A draft ends once the probability that all its tokens are accepted falls to this value.
 const HOPELESS: f32 = 0.005;
@@ -134,6 +134,9 @@ pub trait Drafter<Target: DraftTarget>: Send {
 
     /// The executor calls this during the target's forward pass, with the auxiliary hidden states at each [`Tap`].
     fn read_hidden_states(&mut self, _: &mut Target::Backend, _: Tap, _: &Target::Rows) {}
+
+    /// The executor calls this when it copies a page of the target's main table, before the step's passes.
+    fn copy_page(&mut self, _: &mut Target::Backend, _from: PageId, _to: PageId) {}
 
     /// The executor calls this after the target's forward pass over a batch.
     fn finish_target_pass(&mut self, _: &mut Target, _: &Batch) {}

@@ -9,7 +9,7 @@ use super::drafter::{Draft, DraftJob, DraftRequest, DraftTarget, Drafter, Owner}
 use crate::backend;
 use crate::engine::ids::{SequenceId, TenantId};
 use crate::model::Tap;
-use crate::tensor::Batch;
+use crate::tensor::{Batch, PageId};
 
 /// A drafter that fails this many times in a row is disabled until the server restarts.
 const MAX_FAILURES: usize = 3;
@@ -167,6 +167,12 @@ impl<Target: DraftTarget> Speculator<Target> {
     pub fn read_hidden_states(&mut self, backend: &mut Target::Backend, tap: Tap, rows: &Target::Rows) {
         for guarded in &mut self.drafters {
             guarded.notify(|drafter| drafter.read_hidden_states(backend, tap, rows));
+        }
+    }
+
+    pub fn copy_page(&mut self, backend: &mut Target::Backend, from: PageId, to: PageId) {
+        for guarded in &mut self.drafters {
+            guarded.notify(|drafter| drafter.copy_page(backend, from, to));
         }
     }
 

@@ -57,6 +57,10 @@ impl<'a> DraftFiles<'a> {
             return Ok(Self { weights, kind: Kind::HiddenStates(spec), quantization: draft.quantization });
         }
         let architecture = Architecture::read(checkpoint)?;
+        if !architecture.spec.has_lm_head {
+            let problem = "is a classifier or an embedding model, and can't generate drafts";
+            return Err(LoadError::new(format!("--draft-model {name} {problem}")));
+        }
         let vocabulary = tokenizer.bytes().vocabulary();
         if !is_copy {
             let own = Tokenizer::load(checkpoint, architecture.spec.stride)?;

@@ -63,6 +63,11 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let sources = Sources::open(name)?;
     let checkpoint = &sources.model;
     let mut architecture = Architecture::read(checkpoint)?;
+    // A model that may generate is served even if its embeddings can't be, so that error waits for the weights.
+    let embedding = match architecture.read_embedding(sources.of_modules()?) {
+        Err(error) if !architecture.spec.has_lm_head => return Err(error),
+        read => read,
+    };
     let spec = &architecture.spec;
     let precision = options.precision;
     // A sliding window can release pages only if it is shorter than the context.
@@ -80,6 +85,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let adapter_files = options.adapters.iter().map(open_adapter).collect::<Result<Vec<_>, _>>()?;
 
     let source = options.draft.as_ref().map(|draft| &draft.source);
+    check_drafted(name, source, spec.has_lm_head && !sources.adapter_classifies)?;
     let other = if let Some(DraftSource::Named(name)) = source { Some(Checkpoint::open(name)) } else { None };
     let other =
         other.transpose().map_err(|error| LoadError::new(format!("--draft-model takes a model or `self`: {error}")))?;
@@ -95,6 +101,10 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let draft = options.draft.as_ref().filter(|_| own_head.is_none()).map(open_draft).transpose()?;
 
     let weights = architecture.open_weights(checkpoint, options.unused_weights)?;
+    let tasks = architecture.settle_tasks(&weights, embedding)?;
+    check_drafted(name, source, tasks.generates)?;
+    let spec = &architecture.spec;
+    let own_head = own_head.filter(|_| tasks.generates);
     let draft = draft.or_else(|| DraftFiles::of_own_head(own_head?, &architecture, &weights));
     if precision.quantization.is_some() && weights.is_quantized() {
         return Err(LoadError::new(format!("{name} is already quantized; leave out --quantization")));
@@ -121,7 +131,9 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     architecture.spec.serve(capacity.max_model_len);
     let spec = &architecture.spec;
 
-    let mut target = Network::load(&mut backend, &weights, spec, layout, precision.quantization)?;
+    let score_head = architecture.load_head(&weights, &tokenizer)?;
+    let mut target =
+        Network::load(&mut backend, &weights, spec, layout, precision.quantization)?.with_score_head(score_head);
     let mut draft_cache_bytes = draft_cache_bytes(capacity.pages);
     let draft = match draft.map(|draft| draft.load(&mut backend, capacity.max_model_len)).transpose() {
         // The MTP head is loaded by default and not on request, so a failure must not keep the model from being served.
@@ -140,6 +152,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let model_layout = ModelLayout {
         identities: [spec.identity(), defaults.identity(), template.as_ref().map_or("", ChatTemplate::identity).into()],
         architecture,
+        tasks: tasks.clone(),
         products: std::mem::take(&mut target.products),
         layout,
         precision,
@@ -170,9 +183,12 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         grammars: Grammars::new(Arc::clone(&tokenizer), defaults.end_ids.clone(), chat.marker_ids()),
         tokenizer,
         chat,
+        has_given_template: options.template.file.is_some(),
+        tasks,
         adapters,
         defaults,
         capacity,
+        hidden_size: store.format.hidden,
         page_groups: store.format.groups.clone(),
         prompt_tile_rows: runner.prompt_tile_rows(),
         cache_bytes: store.bytes_for(capacity.pages) + draft_cache_bytes,
@@ -198,6 +214,16 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         }) as _
     });
     Ok(Loaded { info, model: LoadedModel { runner, drafter, has_experts }, loader })
+}
+
+/// Refuses a drafter that was asked for, if the model doesn't generate. An MTP head is the default, and is left out.
+fn check_drafted(name: &str, drafter: Option<&DraftSource>, generates: bool) -> Result<(), LoadError> {
+    if generates || matches!(drafter, None | Some(DraftSource::OwnHead)) {
+        return Ok(());
+    }
+    Err(LoadError::new(format!(
+        "{name} is a classifier or an embedding model, and can't generate; leave out --draft-model"
+    )))
 }
 
 /// Reads the config too, so that an adapter that can't be served is refused before the model's weights are downloaded.

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::engine::adapter::Adapter;
-use crate::model::{AdapterUpdates, Architecture, Network, Precision, ProductLayout};
+use crate::model::{AdapterUpdates, Architecture, Network, Precision, ProductLayout, Tasks};
 use crate::sampling::RowLayout;
 use crate::tensor::Arithmetic;
 use crate::text::Tokenizer;
@@ -28,6 +28,7 @@ impl Default for AdapterLimits {
 
 pub(super) struct ModelLayout {
     pub architecture: Architecture,
+    pub tasks: Tasks,
     pub products: Vec<ProductLayout>,
     pub layout: RowLayout,
     pub precision: Precision,
@@ -43,6 +44,13 @@ impl ModelLayout {
         if network.has_weight_only && backend.kind() == "cpu" && self.precision.arithmetic == Arithmetic::Exact {
             text += "\nunrounded activations";
         }
+        if let Some(head) = &network.score_head {
+            text += &format!("\nscore {:x}", head.digest());
+        }
+        // Users have stored fingerprints for generating models that also embed, so those must not change.
+        if let Some(embedding) = self.tasks.embedding.as_ref().filter(|_| !self.tasks.generates) {
+            text += &format!("\nembedding {}", embedding.identity());
+        }
         let digest = xxh3_64(text.as_bytes());
         format!("verirow-n{}-{}-{}-{digest:016x}", B::NUMERICS_VERSION, backend.kind(), self.precision.label())
     }
@@ -55,7 +63,7 @@ impl ModelLayout {
         checkpoint: &Checkpoint,
         limits: AdapterLimits,
     ) -> Result<Adapter, LoadError> {
-        let read = AdapterUpdates::read(checkpoint, &self.products, &self.architecture.renames(), limits.rank)?;
+        let read = AdapterUpdates::read(checkpoint, &self.products, &self.architecture, &self.tokenizer, limits.rank)?;
         let bytes = read.bytes();
         let digest = read.digest;
         if bytes > limits.bytes {
@@ -66,6 +74,8 @@ impl ModelLayout {
         }
         let weights = Box::new(backend.load_adapter(read.updates)?);
         backend.finish_loading()?;
-        Ok(Adapter { name: name.to_owned(), source: checkpoint.name().to_owned(), label: None, digest, bytes, weights })
+        let source = checkpoint.name().to_owned();
+        let head = read.head.map(Arc::new);
+        Ok(Adapter { name: name.to_owned(), source, label: None, digest, bytes, head, weights })
     }
 }

@@ -5,7 +5,7 @@ use std::any::Any;
 use super::draft_files::{DraftFiles, DraftSource, DraftSpec};
 use super::model_layout::{AdapterLimits, ModelLayout};
 use crate::backend::Backend;
-use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, UpdateChecks, Weights};
+use crate::checkpoint::{Checkpoint, LoadError, MODULES_FILE, UnusedWeights, UpdateChecks, Weights};
 use crate::engine::adapter::Adapter;
 use crate::engine::cache::{CacheStore, StoreSpec};
 use crate::engine::runner::Device;
@@ -53,7 +53,7 @@ impl<B: Backend> SiblingLoader<B> {
     /// Checks that the checkpoint's config and tokenizer match the served model's, since an update changes only
     /// weights.
     fn check_rest(&self, checkpoint: &Checkpoint) -> Result<(), LoadError> {
-        let ModelLayout { architecture, tokenizer, .. } = &self.model_layout;
+        let ModelLayout { architecture, tasks, tokenizer, .. } = &self.model_layout;
         let differs =
             |file| Err(checkpoint.error(file, "it differs from the served model's, and only weights can change"));
         if self.began_as_gguf {
@@ -67,11 +67,17 @@ impl<B: Backend> SiblingLoader<B> {
                 checkpoint.name()
             )));
         }
-        if let Some(Architecture { mut spec, .. }) = Architecture::read_if_present(checkpoint)? {
-            spec.serve(self.context);
-            if spec.identity() != architecture.spec.identity() {
+        if let Some(mut update) = Architecture::read_if_present(checkpoint)? {
+            update.spec.serve(self.context);
+            if update.spec.identity() != architecture.spec.identity() || !architecture.has_heads_of(&update) {
                 return differs("config.json");
             }
+        }
+        if tasks.embedding.is_some()
+            && checkpoint.has(MODULES_FILE)?
+            && architecture.read_embedding(checkpoint)?.as_ref() != tasks.embedding.as_deref()
+        {
+            return differs(MODULES_FILE);
         }
         if checkpoint.has("tokenizer.json")?
             && !Tokenizer::load(checkpoint, architecture.spec.stride)?.bytes().agrees_with(tokenizer.bytes())
@@ -82,7 +88,7 @@ impl<B: Backend> SiblingLoader<B> {
     }
 
     fn load_networks(&mut self, checkpoint: &Checkpoint, weights: &Weights) -> Result<Networks<B>, LoadError> {
-        let ModelLayout { architecture, layout, precision, .. } = &self.model_layout;
+        let ModelLayout { architecture, layout, precision, tokenizer, .. } = &self.model_layout;
         let backend = &mut self.device.backend;
         let spec = &architecture.spec;
         if precision.quantization.is_some() && weights.is_quantized() {
@@ -103,8 +109,9 @@ impl<B: Backend> SiblingLoader<B> {
             );
             return Err(checkpoint.error("too little memory", cause));
         }
+        let score_head = architecture.load_head(weights, tokenizer)?;
         let mut load = |quantization| Network::load(backend, weights, spec, *layout, quantization);
-        let target = load(precision.quantization)?;
+        let target = load(precision.quantization)?.with_score_head(score_head);
         let has_mtp_head = head.is_some();
         let drafter: Option<Box<dyn Any + Send>> = match (copy, head) {
             (Some(copy), _) => Some(Box::new(load(copy.quantization)?)),

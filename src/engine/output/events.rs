@@ -31,14 +31,31 @@ pub struct OutputToken {
     pub logprobs: Option<TokenLogprobs>,
 }
 
+/// What one scored row of a prompt gives.
+#[derive(Debug, Default)]
+pub struct PromptScore {
+    /// The record of the next prompt token, if the request asks for prompt logprobs.
+    pub logprobs: Option<TokenLogprobs>,
+    /// The logprobs of the row's own token ids, or else its pooled values.
+    pub values: Vec<f32>,
+}
+
 /// What a reply says about a prompt. All choices of the prompt share it.
 #[derive(Debug, Default)]
 pub struct PromptReport {
-    /// If prompt logprobs were asked for, there is one for each prompt token but the first.
-    pub logprobs: Vec<TokenLogprobs>,
+    /// The position of the first scored row.
+    pub first_scored: usize,
+    pub scores: Vec<PromptScore>,
     /// With `echo`, these tokens come before each choice's own. If the prompt ends inside a UTF-8 character, the tokens
     /// of that character are sent with each choice instead, since their text depends on what follows.
     pub echoed: Vec<OutputToken>,
+}
+
+impl PromptReport {
+    /// Returns the logprobs of the prompt token at `position`, if the row before it was scored.
+    pub fn logprobs_at(&self, position: usize) -> Option<&TokenLogprobs> {
+        self.scores.get(position.checked_sub(self.first_scored + 1)?)?.logprobs.as_ref()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,7 +84,7 @@ pub struct ChoiceUsage {
 pub struct Delta {
     pub choice: usize,
     pub is_first: bool,
-    /// The first delta has the report, if the request asks for an echo or for prompt logprobs.
+    /// The first delta has the report, if the request asks for an echo or for prompt scores.
     pub prompt: Option<Arc<PromptReport>>,
     pub output_tokens: Vec<OutputToken>,
     /// The tool calls, or their parts, that are new in this delta.
@@ -95,7 +112,7 @@ impl Delta {
         let echoed = self.prompt.as_ref().map_or(0, |prompt| prompt.echoed.len());
         match index.checked_sub(echoed).map(|own| &self.output_tokens[own]) {
             Some(output_token) if output_token.position.is_some() => output_token.logprobs.as_ref(),
-            _ => self.prompt.as_ref()?.logprobs.get(index.checked_sub(1)?),
+            _ => self.prompt.as_ref()?.logprobs_at(index),
         }
     }
 

@@ -9,7 +9,7 @@ mod reply;
 mod tracker;
 mod transcript;
 
-pub use events::{Channel, ChoiceUsage, Delta, Finish, OutputToken, PromptReport};
+pub use events::{Channel, ChoiceUsage, Delta, Finish, OutputToken, PromptReport, PromptScore};
 pub use failure::Failure;
 pub use progress::{Progress, VerifiedDraft};
 pub use reply::{ReplyBuilder, SizedDelta};

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::events::{Channel, ChoiceUsage, Finish};
-use crate::engine::request::{output_token_bytes, record_bytes, routed_expert_bytes};
+use super::events::{Channel, ChoiceUsage, Finish, PromptScore};
+use crate::engine::request::{output_token_bytes, record_bytes, routed_expert_bytes, score_bytes};
 use crate::engine::version::WeightVersion;
 use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
@@ -30,9 +30,9 @@ pub struct Emitted {
 
 pub struct Progress {
     pub version: Arc<WeightVersion>,
-    /// The logprobs of the prompt tokens that this step scored. The whole prompt is scored before any token is emitted.
-    pub prompt_logprobs: Vec<TokenLogprobs>,
-    /// The index of the first of `prompt_logprobs` among all the prompt's logprobs. It returns to zero if the weights
+    /// The prompt rows that this step scored. The whole prompt is scored before any token is emitted.
+    pub prompt_scores: Vec<PromptScore>,
+    /// The index of the first of `prompt_scores` among all the prompt's scores. It returns to zero if the weights
     /// change during prefill.
     pub first_scored: usize,
     pub emitted: Vec<Emitted>,
@@ -55,7 +55,7 @@ impl Progress {
     pub fn new(version: &Arc<WeightVersion>) -> Self {
         Self {
             version: Arc::clone(version),
-            prompt_logprobs: Vec::new(),
+            prompt_scores: Vec::new(),
             first_scored: 0,
             emitted: Vec::new(),
             routed_experts: Vec::new(),
@@ -74,7 +74,7 @@ impl Progress {
     }
 
     fn records(&self) -> impl Iterator<Item = &TokenLogprobs> {
-        self.prompt_logprobs.iter().chain(self.emitted.iter().filter_map(|token| token.logprobs.as_ref()))
+        self.emitted.iter().filter_map(|token| token.logprobs.as_ref())
     }
 
     /// Returns the memory that the step's tokens, logprobs and routed experts take in the reply.
@@ -82,7 +82,8 @@ impl Progress {
         let output_tokens: usize =
             self.emitted.iter().map(|token| output_token_bytes(tokens.bytes(token.id).len())).sum();
         let records: usize = self.records().map(record_bytes).sum();
-        output_tokens + records + routed_expert_bytes(self.routed_experts.len())
+        let scores: usize = self.prompt_scores.iter().map(score_bytes).sum();
+        output_tokens + records + scores + routed_expert_bytes(self.routed_experts.len())
     }
 
     pub fn is_past_prompt(&self) -> bool {
@@ -90,6 +91,6 @@ impl Progress {
     }
 
     pub fn logprob_rows(&self) -> usize {
-        self.records().count()
+        self.prompt_scores.len() + self.records().count()
     }
 }

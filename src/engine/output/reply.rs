@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::call_splitter::CallSplitter;
-use super::events::{ChoiceUsage, Delta, Finish, OutputToken, PromptReport};
+use super::events::{ChoiceUsage, Delta, Finish, OutputToken, PromptReport, PromptScore};
 use super::failure::Failure;
 use super::progress::Progress;
 use super::transcript::Transcript;
 use crate::chat::tool_calls::TextEnd;
-use crate::engine::request::{ValidRequest, output_token_bytes, record_bytes, routed_expert_bytes, text_bytes};
+use crate::engine::request::{
+    ValidRequest, output_token_bytes, record_bytes, routed_expert_bytes, score_bytes, text_bytes,
+};
 use crate::engine::version::{VersionSpans, WeightVersion};
-use crate::sampling::TokenLogprobs;
 use crate::text::TokenBytes;
 
 #[derive(Default)]
@@ -31,10 +32,10 @@ struct Choice {
 /// so only the first record for each position is kept.
 #[derive(Default)]
 struct SharedPrompt {
-    /// The weights that the logprobs are from.
+    /// The weights that the scores are from.
     version: Option<Arc<WeightVersion>>,
-    logprobs: Vec<TokenLogprobs>,
-    /// The logprobs move into this report once they are complete. It is dropped when every choice has sent it.
+    scores: Vec<PromptScore>,
+    /// The scores move into this report once they are complete. It is dropped when every choice has sent it.
     report: Option<Arc<PromptReport>>,
     scored_positions: usize,
     choices_sent: usize,
@@ -75,10 +76,10 @@ impl ReplyBuilder {
 
     /// Returns the next delta of the choice at `index`, or `None` while it has nothing final to send.
     pub fn push(&mut self, index: usize, mut progress: Progress) -> Result<Option<SizedDelta>, Failure> {
-        if !progress.prompt_logprobs.is_empty() && progress.first_scored == 0 {
+        if !progress.prompt_scores.is_empty() && progress.first_scored == 0 {
             self.restart_scores(index, &progress.version);
         }
-        self.add_scores(index, std::mem::take(&mut progress.prompt_logprobs));
+        self.add_scores(index, std::mem::take(&mut progress.prompt_scores));
         let is_aborted = progress.finish == Some(Finish::Abort);
         if !is_aborted {
             self.choices[index].usage = progress.usage;
@@ -153,23 +154,23 @@ impl ReplyBuilder {
         choice.scored_positions = 0;
         let previous = shared.version.replace(Arc::clone(version));
         if previous.is_some_and(|old| old.fingerprint != version.fingerprint) {
-            shared.logprobs = Vec::new();
+            shared.scores = Vec::new();
             shared.report = None;
             shared.scored_positions = 0;
             self.held_bytes -= std::mem::take(&mut shared.held_bytes);
         }
     }
 
-    fn add_scores(&mut self, index: usize, records: Vec<TokenLogprobs>) {
+    fn add_scores(&mut self, index: usize, records: Vec<PromptScore>) {
         let choice = &mut self.choices[index];
         let shared = &mut self.prompts[index / self.request.choices_per_prompt];
         let known = shared.scored_positions.saturating_sub(choice.scored_positions).min(records.len());
-        let bytes: usize = records[known..].iter().map(record_bytes).sum();
+        let bytes: usize = records[known..].iter().map(score_bytes).sum();
         self.held_bytes += bytes;
         shared.held_bytes += bytes;
         choice.scored_positions += records.len();
         shared.scored_positions += records.len() - known;
-        shared.logprobs.extend(records.into_iter().skip(known));
+        shared.scores.extend(records.into_iter().skip(known));
     }
 
     /// Completes the prompt's report, if this choice is the first to get past the prompt, and starts the choice's text.
@@ -179,16 +180,18 @@ impl ReplyBuilder {
         let choice = &mut self.choices[index];
         let shared = &mut self.prompts[index / request.choices_per_prompt];
         let prompt = &request.prompts[index / request.choices_per_prompt];
-        if request.outputs.prompt_logprobs().is_some() && choice.scored_positions != prompt.tokens().len() - 1 {
+        let scored = request.scored_positions(index);
+        if choice.scored_positions != scored.len() {
             return Err(Failure::PromptRecords);
         }
         let echo = request.output_rules.echo;
-        if shared.report.is_none() && (echo || request.outputs.prompt_logprobs().is_some()) {
+        if shared.report.is_none() && (echo || request.outputs.prompt_scores.is_some()) {
             let echoed = if echo { Transcript::echo(prompt, tokens) } else { Vec::new() };
             let bytes = text_bytes(&prompt.tokens()[..echoed.len()], tokens);
             self.held_bytes += bytes;
             shared.held_bytes += bytes;
-            shared.report = Some(Arc::new(PromptReport { logprobs: std::mem::take(&mut shared.logprobs), echoed }));
+            let scores = std::mem::take(&mut shared.scores);
+            shared.report = Some(Arc::new(PromptReport { first_scored: scored.start, scores, echoed }));
         }
         choice.report = shared.report.clone();
         let echoed = shared.report.as_ref().map_or(0, |report| report.echoed.len());

@@ -1,8 +1,9 @@
 //! Estimates the memory that a request takes in the engine and in its reply. Each figure is a peak, and includes the
 //! unused capacity of vectors that double as they grow. `tests/memory` checks the figures against a counting allocator.
 
-use super::{Prompt, Request, ValidRequest};
-use crate::sampling::{Alternative, LogprobMode, Support, TokenLogprobs};
+use super::{Prompt, Request, ScoredRows, ValidRequest};
+use crate::engine::output::PromptScore;
+use crate::sampling::{Alternative, LogprobMode, LogprobSpec, Support, TokenLogprobs};
 use crate::text::TokenBytes;
 
 /// A choice takes this much from the moment that it is queued.
@@ -12,6 +13,10 @@ const PREPARED_CHOICES: usize = 65;
 const STARTED_SEQUENCE_BYTES: usize = 8192;
 /// Most of this is the lookup drafter's automaton. The rest is the lists of tokens and the counts for penalties.
 const STATE_BYTES_PER_TOKEN: usize = 512;
+/// A choice that generates nothing has only its lists of tokens and of page hashes.
+const SCORING_STATE_BYTES_PER_TOKEN: usize = 32;
+/// A branch point is in the request's list, and has a hash in the cache.
+const BRANCH_POINT_BYTES: usize = 96;
 /// This much memory is guaranteed for the growth of a grammar's state. Further growth depends on what is free.
 const GRAMMAR_GROWTH_BYTES: usize = 8 << 20;
 
@@ -33,6 +38,15 @@ pub fn record_bytes(record: &TokenLogprobs) -> usize {
     bytes_of_logprob_entries(record.entries()) + record.support.as_deref().map_or(0, Support::bytes)
 }
 
+fn bytes_of_score(values: usize) -> usize {
+    2 * size_of::<PromptScore>() + values * size_of::<f32>()
+}
+
+pub fn score_bytes(score: &PromptScore) -> usize {
+    let entries = score.logprobs.as_ref().map_or(0, TokenLogprobs::entries);
+    bytes_of_score(score.values.len()) + entries * size_of::<Alternative>()
+}
+
 /// Returns the memory of routed expert ids in a reply. It covers a vector that doubles, and its copy with a header.
 pub fn routed_expert_bytes(stored_bytes: usize) -> usize {
     4 * stored_bytes
@@ -46,11 +60,19 @@ pub(super) struct ReplySizes {
     token_bytes: usize,
     /// The size of each prompt's echo.
     echo_bytes: Vec<usize>,
+    /// The size of each prompt's scores.
+    score_bytes: Vec<usize>,
     routed_expert_bytes_per_position: usize,
 }
 
 impl ReplySizes {
-    pub fn new(request: &Request, tokens: &TokenBytes, routed_expert_bytes_per_position: usize) -> Self {
+    /// `pooled_values` is the number of values that a scored row gives besides its logprobs.
+    pub fn new(
+        request: &Request,
+        tokens: &TokenBytes,
+        routed_expert_bytes_per_position: usize,
+        pooled_values: usize,
+    ) -> Self {
         let mut support_tokens = 0;
         let mut record = request.outputs.logprobs().map_or(0, |spec| bytes_of_logprob_entries(spec.entries()));
         if let Some(LogprobMode::Support { with_logprobs }) = request.outputs.logprobs().map(|spec| spec.mode) {
@@ -58,7 +80,12 @@ impl ReplySizes {
             record += Support::most_bytes(support_tokens, tokens.vocabulary(), with_logprobs);
         }
         let echo = |prompt: &Prompt| if request.output_rules.echo { text_bytes(prompt.tokens(), tokens) } else { 0 };
+        let entries = request.outputs.prompt_logprobs().map_or(0, LogprobSpec::entries);
+        let row_bytes = bytes_of_score(pooled_values) + entries * size_of::<Alternative>();
+        let of_rows = |rows: &ScoredRows| rows.positions.len() * row_bytes + rows.token_id_count() * size_of::<f32>();
+        let scored_rows = request.outputs.prompt_scores.iter().flat_map(|scores| &scores.rows);
         Self {
+            score_bytes: scored_rows.map(of_rows).collect(),
             support_tokens,
             token_bytes: output_token_bytes(tokens.longest())
                 + record
@@ -73,7 +100,16 @@ impl ValidRequest {
     /// Returns the memory that the engine takes for the request before any of it runs.
     pub fn queued_bytes(&self) -> usize {
         let predicted: usize = self.predictions.iter().map(|tokens| tokens.len()).sum();
-        self.choices() * QUEUED_CHOICE_BYTES + (self.prompt_tokens() + predicted) * size_of::<u32>()
+        let prompt_tokens: usize = self.prompts.iter().map(|prompt| prompt.tokens().len()).sum();
+        let scored_rows = self.outputs.prompt_scores.iter().flat_map(|scores| &scores.rows);
+        let of_id_lists = |rows: &ScoredRows| {
+            rows.token_ids.len() * 2 * size_of::<Vec<u32>>() + rows.token_id_count() * 2 * size_of::<u32>()
+        };
+        let branch_points: usize = (0..self.choices()).map(|choice| self.branch_points(choice).len()).sum();
+        self.choices() * QUEUED_CHOICE_BYTES
+            + (prompt_tokens + predicted) * size_of::<u32>()
+            + scored_rows.map(of_id_lists).sum::<usize>()
+            + branch_points * BRANCH_POINT_BYTES
     }
 
     /// Returns the memory that the scheduler may take for choices that are about to start.
@@ -90,7 +126,9 @@ impl ValidRequest {
         let widest_row = self.outputs.logprobs().map(|spec| spec.entries() + self.sizes().support_tokens);
         let row_copies = widest_row.map_or(0, |entries| 4 * bytes_of_logprob_entries(entries));
         let grammar = self.grammar.as_ref().map_or(0, |grammar| grammar.sequence_bytes());
-        STARTED_SEQUENCE_BYTES + tokens * STATE_BYTES_PER_TOKEN + row_copies + grammar
+        let per_token =
+            if self.outputs.tokens.is_some() { STATE_BYTES_PER_TOKEN } else { SCORING_STATE_BYTES_PER_TOKEN };
+        STARTED_SEQUENCE_BYTES + tokens * per_token + row_copies + grammar
     }
 
     pub fn grammar_growth_bytes(&self) -> usize {
@@ -106,10 +144,10 @@ impl ValidRequest {
         self.sizes().echo_bytes[choice / self.choices_per_prompt]
     }
 
-    /// Returns the memory of a prompt's echo and logprobs in the reply. The prompt's choices share them.
+    /// Returns the memory of a prompt's echo and scores in the reply. The prompt's choices share them.
     fn report_bytes(&self, choice: usize) -> usize {
-        let score = self.outputs.prompt_logprobs().map_or(0, |spec| bytes_of_logprob_entries(spec.entries()));
-        self.echo_bytes(choice) + self.prompt_of(choice).len() * score
+        let scores = self.sizes().score_bytes.get(choice / self.choices_per_prompt);
+        self.echo_bytes(choice) + scores.unwrap_or(&0)
     }
 
     fn prompt_routed_expert_bytes(&self, choice: usize) -> usize {

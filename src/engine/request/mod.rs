@@ -1,14 +1,19 @@
 //! The one request type, into which every wire format is translated.
 
+mod branches;
+mod candidates;
 mod cost;
 mod outputs;
 mod prompt;
 mod valid;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-pub(super) use cost::{output_token_bytes, record_bytes, routed_expert_bytes, text_bytes};
-pub use outputs::{Outputs, PromptScores, SampledTokens};
+pub use branches::common_length;
+pub use candidates::{CandidatePrompts, ScorePlace};
+pub(super) use cost::{output_token_bytes, record_bytes, routed_expert_bytes, score_bytes, text_bytes};
+pub use outputs::{Outputs, PromptScores, SampledTokens, ScoreKind, ScoredRows};
 pub use prompt::Prompt;
 pub use valid::{InvalidRequest, ValidRequest};
 
@@ -49,6 +54,9 @@ pub struct Request {
     /// The adapter that the request chose.
     pub adapter: Option<Arc<Adapter>>,
     pub prompts: Vec<Prompt>,
+    /// If true, the prefixes that the prompts have in common are computed and counted once, to the exact token. Other
+    /// prompts share only whole pages, through the prefix cache.
+    pub shares_prefixes: bool,
     pub choices_per_prompt: usize,
     pub outputs: Outputs,
     pub sampling: Arc<SamplingParams>,
@@ -69,12 +77,18 @@ pub struct Request {
 impl Request {
     /// Makes a request for one choice that draws from the model's own distribution, and has no stop tokens.
     pub fn new(prompt: Vec<u32>, outputs: Outputs) -> Self {
+        Self::of_prompts(vec![prompt.into()], outputs)
+    }
+
+    /// Like [`Self::new`], with one choice for each of `prompts`.
+    pub fn of_prompts(prompts: Vec<Prompt>, outputs: Outputs) -> Self {
         Self {
             id: String::new(),
             aliases: Vec::new(),
             tenant: TenantId::default(),
             adapter: None,
-            prompts: vec![prompt.into()],
+            prompts,
+            shares_prefixes: false,
             choices_per_prompt: 1,
             outputs,
             sampling: Arc::default(),
@@ -115,8 +129,11 @@ impl Request {
         Thinking::after(self.prompt_of(choice), thinking_markers, starts_text, tokens).strict(self.grammar.is_some())
     }
 
-    /// Counts the tokens of all prompts. A prompt counts once, however many choices it has.
-    pub fn prompt_tokens(&self) -> usize {
-        self.prompts.iter().map(|prompt| prompt.tokens().len()).sum()
+    pub fn scored_rows(&self, choice: usize) -> Option<&ScoredRows> {
+        Some(&self.outputs.prompt_scores.as_ref()?.rows[choice / self.choices_per_prompt])
+    }
+
+    pub fn scored_positions(&self, choice: usize) -> Range<usize> {
+        self.scored_rows(choice).map_or(0..0, |rows| rows.positions.clone())
     }
 }

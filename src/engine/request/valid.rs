@@ -3,17 +3,20 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::branches::{Branches, find_branches};
 use super::cost::ReplySizes;
-use super::{Prompt, Request};
+use super::{Prompt, PromptScores, Request, ScoreKind, ScoredRows};
 use crate::engine::adapter::Adapter;
 use crate::engine::info::ModelInfo;
-use crate::model::Routing;
+use crate::model::{Routing, Tasks};
 use crate::sampling::LogprobSpec;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum InvalidRequest {
     #[error("the request has no choices")]
     NoChoices,
+    #[error("the model lacks the head that the request needs")]
+    Unserved(Tasks),
     #[error("a prompt has no tokens")]
     EmptyPrompt,
     #[error("a prompt has {tokens} tokens, and the context holds {max_model_len}, the reply included")]
@@ -22,6 +25,8 @@ pub enum InvalidRequest {
     UnknownToken(u32),
     #[error("the sampling parameter `{0}` is out of range")]
     SamplingParameter(&'static str),
+    #[error("the scored rows don't fit their prompts")]
+    ScoredRows,
     #[error("the reply could hold more than {0} logprobs")]
     TooManyLogprobEntries(usize),
 }
@@ -39,12 +44,26 @@ impl Prompt {
     }
 }
 
+impl PromptScores {
+    fn fit(&self, prompts: &[Prompt]) -> bool {
+        let needs_next_token = matches!(self.kind, ScoreKind::Logprobs(Some(_)));
+        let fits = |(ScoredRows { positions, token_ids }, prompt): (&ScoredRows, &Prompt)| {
+            positions.start <= positions.end
+                && positions.end + usize::from(needs_next_token) <= prompt.tokens().len()
+                && [0, positions.len()].contains(&token_ids.len())
+        };
+        self.rows.len() == prompts.len() && self.rows.iter().zip(prompts).all(fits)
+    }
+}
+
 /// A request that fits the model that it was checked against. Only [`Self::new`] can make one.
 pub struct ValidRequest {
     request: Request,
     applied_adapter: Option<Arc<Adapter>>,
     max_model_len: usize,
     sizes: ReplySizes,
+    /// Each prompt has an entry if the request shares prefixes. Otherwise the list is empty.
+    branches: Vec<Branches>,
 }
 
 impl ValidRequest {
@@ -54,8 +73,12 @@ impl ValidRequest {
         if request.choices() == 0 {
             return Err(InvalidRequest::NoChoices);
         }
+        let pooled_values = pooled_values(&request, model)?;
         for prompt in &request.prompts {
             prompt.check_length(request.outputs.max_tokens(), max_model_len)?;
+        }
+        if request.outputs.prompt_scores.as_ref().is_some_and(|scores| !scores.fit(&request.prompts)) {
+            return Err(InvalidRequest::ScoredRows);
         }
         if let Some(&id) = token_ids(&request).find(|&&id| id as usize >= vocabulary) {
             return Err(InvalidRequest::UnknownToken(id));
@@ -69,8 +92,9 @@ impl ValidRequest {
         }
         let routed_expert_bytes_per_position =
             request.routed_experts_start.and(model.routing.as_ref()).map_or(0, Routing::position_bytes);
-        let sizes = ReplySizes::new(&request, model.tokenizer.bytes(), routed_expert_bytes_per_position);
-        let valid = Self { request, applied_adapter, max_model_len, sizes };
+        let sizes = ReplySizes::new(&request, model.tokenizer.bytes(), routed_expert_bytes_per_position, pooled_values);
+        let branches = if request.shares_prefixes { find_branches(&request.prompts) } else { Vec::new() };
+        let valid = Self { request, applied_adapter, max_model_len, sizes, branches };
         if valid.max_entries() > valid.max_logprob_cells {
             return Err(InvalidRequest::TooManyLogprobEntries(valid.max_logprob_cells));
         }
@@ -86,6 +110,25 @@ impl ValidRequest {
         &self.sizes
     }
 
+    /// Returns the lengths of the prefixes that the choice's prompt shares with the request's others, if the request
+    /// shares prefixes.
+    pub fn branch_points(&self, choice: usize) -> Arc<[usize]> {
+        let branches = self.branches.get(choice / self.choices_per_prompt);
+        branches.map(|branches| Arc::clone(&branches.points)).unwrap_or_default()
+    }
+
+    /// Counts the leading tokens of the choice's prompt that [`Self::prompt_tokens`] counts for another prompt.
+    pub fn shared_tokens(&self, choice: usize) -> usize {
+        self.branches.get(choice / self.choices_per_prompt).map_or(0, |branches| branches.shared_tokens)
+    }
+
+    /// Counts the tokens of all prompts. A prompt counts once, however many choices it has, and so does a shared
+    /// prefix.
+    pub fn prompt_tokens(&self) -> usize {
+        let all: usize = self.prompts.iter().map(|prompt| prompt.tokens().len()).sum();
+        all - self.branches.iter().map(|branches| branches.shared_tokens).sum::<usize>()
+    }
+
     /// Returns `max_tokens`, limited to the room that the prompt leaves in the context.
     pub fn max_tokens_of(&self, choice: usize) -> usize {
         self.outputs.max_tokens().min(self.max_model_len - self.prompt_of(choice).len())
@@ -96,8 +139,9 @@ impl ValidRequest {
     fn max_entries(&self) -> usize {
         let generated_width = self.outputs.logprobs().map_or(0, LogprobSpec::entries) + self.sizes.support_tokens;
         let scored_width = self.outputs.prompt_logprobs().map_or(0, LogprobSpec::entries);
+        let of_rows = |rows: &ScoredRows| rows.positions.len() * scored_width + rows.token_id_count();
         let of_choice =
-            |choice| self.max_tokens_of(choice) * generated_width + (self.prompt_of(choice).len() - 1) * scored_width;
+            |choice| self.max_tokens_of(choice) * generated_width + self.scored_rows(choice).map_or(0, of_rows);
         (0..self.choices()).map(of_choice).sum()
     }
 }
@@ -110,10 +154,24 @@ impl Deref for ValidRequest {
     }
 }
 
+/// Checks that the model has the head that the request needs. Returns how many pooled values a scored row gives.
+fn pooled_values(request: &Request, model: &ModelInfo) -> Result<usize, InvalidRequest> {
+    let tasks = model.tasks_with(request.adapter.as_ref());
+    let outputs = &request.outputs;
+    let values = match outputs.prompt_scores.as_ref().map(|scores| &scores.kind) {
+        _ if !tasks.generates && (outputs.tokens.is_some() || outputs.has_prompt_logits) => None,
+        Some(ScoreKind::States) => Some(model.hidden_size),
+        Some(ScoreKind::Head) => tasks.head.as_ref().map(|head| head.labels.len()),
+        Some(ScoreKind::Logprobs(_)) | None => tasks.generates.then_some(0),
+    };
+    values.ok_or(InvalidRequest::Unserved(tasks))
+}
+
 /// Yields every id that will be used as an index.
 fn token_ids(request: &Request) -> impl Iterator<Item = &u32> {
     let sampling = &request.sampling;
     let specs = request.outputs.logprobs().into_iter().chain(request.outputs.prompt_logprobs());
+    let scored_rows = request.outputs.prompt_scores.iter().flat_map(|scores| &scores.rows);
     (request.prompts.iter().flat_map(|prompt| prompt.tokens().iter()))
         .chain(sampling.allowed_ids.iter().flatten())
         .chain(&sampling.ending_ids)
@@ -121,4 +179,5 @@ fn token_ids(request: &Request) -> impl Iterator<Item = &u32> {
         .chain(sampling.bad_words.iter().flatten())
         .chain(sampling.logit_bias.iter().map(|(id, _)| id))
         .chain(specs.flat_map(|spec| &spec.named_ids))
+        .chain(scored_rows.flat_map(|rows| rows.token_ids.iter().flatten()).filter(|&&id| id != ScoredRows::PADDING))
 }

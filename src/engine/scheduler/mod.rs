@@ -17,6 +17,7 @@ mod time_share;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use planner::Planner;
@@ -26,7 +27,7 @@ use sequence::Sequence;
 pub use time_share::StepCost;
 use time_share::TimeShares;
 
-use super::cache::{Cache, CacheScope};
+use super::cache::{Cache, CacheScope, PageCopy};
 use super::ids::{SequenceId, TenantId};
 use super::request::Prompt;
 use crate::tensor::PageTable;
@@ -64,8 +65,12 @@ pub struct NewSequence {
     /// The prompt and all that may follow it must fit the cache.
     pub max_tokens: usize,
     pub scope: CacheScope,
-    /// True if each prompt token after the first needs its logprobs.
-    pub scores_prompt: bool,
+    /// The prompt positions whose rows are scored.
+    pub scored: Range<usize>,
+    /// If true, each scored row has the LongRoPE factors of its own prefix. Otherwise all have the whole prompt's.
+    pub scores_prefixes: bool,
+    /// The lengths of the prefixes that the prompt shares with others of its request, in ascending order.
+    pub branch_points: Arc<[usize]>,
 }
 
 /// One sequence's part in a step.
@@ -74,8 +79,7 @@ pub struct ScheduledSequence {
     pub id: SequenceId,
     /// The positions of the known tokens that this step feeds to the model.
     pub positions: Range<usize>,
-    /// The prompt positions at which this step computes the next token's logprob. They may be in `positions` or already
-    /// in the KV cache.
+    /// The prompt positions whose rows this step scores. They may be in `positions` or already in the KV cache.
     pub scoring: Range<usize>,
     /// True if `positions` reach the end of the sequence, so that a token is sampled from the last row.
     pub samples: bool,
@@ -84,6 +88,8 @@ pub struct ScheduledSequence {
     /// The index in [`Plan::draft_allowances`] of the allowance that this sequence's drafts count against.
     pub allowance: usize,
     pub page_table: PageTable,
+    /// These pages must be copied before the step writes to any page.
+    pub copies: Vec<PageCopy>,
 }
 
 impl ScheduledSequence {
@@ -153,7 +159,7 @@ impl Scheduler {
     pub fn add(&mut self, new: NewSequence) {
         let prompt_tokens = new.prompt.tokens().len();
         assert!(prompt_tokens > 0 && self.cache.fits(prompt_tokens + new.max_tokens));
-        self.cache.add(new.id, new.tenant, new.scope, new.prompt.clone());
+        self.cache.add(new.id, new.tenant, new.scope, new.prompt.clone(), Arc::clone(&new.branch_points));
         let sequence = Sequence::new(new, self.config.short_rope_tokens);
         self.queues.entry(sequence.tenant).or_default().waiting.insert(sequence.key);
         self.sequences.insert(sequence.key.id, sequence);

@@ -43,6 +43,8 @@ pub struct Sequence {
     furthest: usize,
     /// The prompt positions that are still to be scored. Preemption doesn't undo scoring.
     unscored: Range<usize>,
+    first_scored: usize,
+    scores_prefixes: bool,
     short_rope_tokens: usize,
     uses_long_rope: bool,
     is_running: bool,
@@ -55,7 +57,9 @@ impl Sequence {
         let prompt = Arc::clone(new.prompt.tokens());
         Self {
             max_len: prompt.len() + new.max_tokens,
-            unscored: 0..if new.scores_prompt { prompt.len() - 1 } else { 0 },
+            first_scored: new.scored.start,
+            unscored: new.scored,
+            scores_prefixes: new.scores_prefixes,
             tenant: new.tenant,
             key: QueueKey { priority: new.priority, id: new.id },
             prompt,
@@ -103,7 +107,8 @@ impl Sequence {
 
     /// Returns whether the sequence must start again with LongRoPE's other factors. Call it only between its steps.
     pub fn needs_other_rope(&self) -> bool {
-        let scores_short_rows = !self.unscored.is_empty() && self.unscored.start < self.short_rope_tokens;
+        let scores_short_rows =
+            self.scores_prefixes && !self.unscored.is_empty() && self.unscored.start < self.short_rope_tokens;
         let needs_long = self.known_tokens() > self.short_rope_tokens && !scores_short_rows;
         needs_long != self.uses_long_rope
     }
@@ -207,10 +212,11 @@ impl Sequence {
             max_drafts.min(self.max_len.saturating_sub(fewest_known + 1)).min(self.position_limit() - known);
         let draft_room = if samples { cache.reserve_drafts(id, known, wanted_drafts) } else { 0 };
         let committed = self.in_flight_steps.front().map_or(self.committed, |in_flight| in_flight.end);
+        let copies = cache.take_copies(id);
         let mut page_table = cache.begin_step(id, &BegunStep { committed, positions: start..end, known });
         page_table.uses_long_rope = self.uses_long_rope;
         self.in_flight_steps.push_back(InFlight { end, draft_room });
-        ScheduledSequence { id, positions: start..end, scoring, samples, draft_room, allowance: 0, page_table }
+        ScheduledSequence { id, positions: start..end, scoring, samples, draft_room, allowance: 0, page_table, copies }
     }
 
     pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {
@@ -233,7 +239,7 @@ impl Sequence {
     /// weights as the reply's first token.
     pub fn restart_scoring(&mut self) {
         if self.known_tokens() == self.prompt.len() {
-            self.unscored.start = 0;
+            self.unscored.start = self.first_scored;
         }
     }
 

@@ -125,6 +125,7 @@ struct Tally {
     preempted: usize,
     held: usize,
     cached_tokens: usize,
+    copied_pages: usize,
     accepted_drafts: usize,
     rejected_drafts: usize,
     planned_ahead: usize,
@@ -159,6 +160,10 @@ impl World<'_> {
         let scores_prompt = random.random_ratio(1, 3);
         let tenant = random.random_range(0..self.limits.len());
         let priority = random.random_range(0..3);
+        // Most prompts begin alike, so sequences often meet at these points.
+        let has_branches = random.random_ratio(1, 2);
+        let points = [3, 21, 32, 37, 40, 57].into_iter().filter(|&point| has_branches && point <= prompt.len());
+        let branch_points = Vec::from_iter(points);
         // A page that crossed tenants would change the tokens too.
         self.live.insert(
             id,
@@ -180,7 +185,9 @@ impl World<'_> {
             prompt: prompt.into(),
             max_tokens,
             scope,
-            scores_prompt,
+            scored: self.live[&id].unscored.clone(),
+            scores_prefixes: true,
+            branch_points: branch_points.into(),
         });
         self.scheduler.set_limits(tenant, limits);
     }
@@ -219,6 +226,11 @@ impl World<'_> {
 
     fn run(&mut self, Plan { work, mut draft_allowances, .. }: Plan) -> Vec<(SequenceId, Vec<u32>)> {
         let mut outcomes = Vec::new();
+        for &PageCopy { from, to, .. } in work.iter().flat_map(|work| &work.copies) {
+            let [from, to] = [from, to].map(|page| page as usize * PAGE_TOKENS);
+            self.cache.copy_within(from..from + PAGE_TOKENS, to);
+            self.tally.copied_pages += 1;
+        }
         for mut work in work {
             let Some(request) = self.live.get_mut(&work.id).or(self.cancelled.get_mut(&work.id)) else { continue };
             let snapshots = work.page_table.state.snapshots.len();
@@ -369,6 +381,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         rejected_drafts,
         tally.planned_ahead,
         tally.held,
+        tally.copied_pages,
     ];
     assert!(counts.iter().all(|&count| count > 200), "{tally:?}");
     assert!(tally.reached_snapshots > 20 && tally.missed_snapshots > 20, "{tally:?}");

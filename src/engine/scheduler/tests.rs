@@ -40,7 +40,17 @@ impl Bench {
         let id = SequenceId(self.added);
         let prompt = prompt.into();
         let scope = CacheScope::new("");
-        self.scheduler.add(NewSequence { id, tenant, priority, prompt, max_tokens, scope, scores_prompt: false });
+        self.scheduler.add(NewSequence {
+            id,
+            tenant,
+            priority,
+            prompt,
+            max_tokens,
+            scope,
+            scored: 0..0,
+            scores_prefixes: true,
+            branch_points: Arc::default(),
+        });
         self.scheduler.set_limits(tenant, self.limits[tenant.0 as usize]);
         self.live.insert(id, (tenant, max_tokens));
         id

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::data::{StartedSequence, StepInput, StepOutput};
 use super::division::TimeDivider;
+use super::pooling::pool_prompts;
 use super::prompt_scoring::score_prompts;
 use super::sequence::{PlannedSequence, SequenceState};
 use crate::backend::{self, Backend, HostLogits};
@@ -53,6 +54,13 @@ impl<B: Backend> ModelExecutor<B> {
         let take = |work: ScheduledSequence| Some(PlannedSequence::new(self.sequences.remove(&work.id)?, work));
         let mut sequences: Vec<_> = work.into_iter().filter_map(take).collect();
 
+        for copy in sequences.iter().flat_map(|sequence| &sequence.work.copies) {
+            let backend = &mut self.runner.device.backend;
+            self.runner.cache.copy_page(backend, copy);
+            if copy.table.is_none() {
+                self.speculator.copy_page(backend, copy.from, copy.to);
+            }
+        }
         let known_rows = sequences.iter().map(|sequence| sequence.work.positions.len()).sum();
         let requests: Vec<_> = sequences.iter().filter_map(PlannedSequence::draft_request).collect();
         let drafts = self.speculator.propose(&mut self.runner, &requests, known_rows, &draft_allowances);
@@ -88,6 +96,7 @@ impl<B: Backend> ModelExecutor<B> {
         self.runner.cache_routed_experts(&self.batch)?;
         self.speculator.finish_target_pass(&mut self.runner, &self.batch);
         let scoring = score_prompts(&mut self.runner, &mut sequences)?;
+        pool_prompts(&mut self.runner, &mut sequences)?;
         let prompt_logprob_time = scoring.as_ref().map_or(Duration::ZERO, |scoring| scoring.time);
         sample_times.logprobs += prompt_logprob_time;
 

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use super::sequence::PlannedSequence;
 use crate::backend::{self, Backend};
 use crate::engine::cache::CACHED_TOP_LOGPROBS;
+use crate::engine::output::PromptScore;
+use crate::engine::request::ScoredRows;
 use crate::engine::runner::ModelRunner;
-use crate::sampling::{LogprobSpec, PromptRow, RowError, TokenLogprobs};
+use crate::sampling::{LogprobMode, LogprobSpec, PromptRow, RowError, TokenLogprobs};
 use crate::tensor::cache_slot;
 
 pub struct PromptScoring {
@@ -19,39 +21,39 @@ pub struct PromptScoring {
 /// A position whose logprobs are not cached, so it has to go through the LM head.
 struct Miss {
     slot: usize,
-    /// The token that follows the position.
-    token: u32,
     sequence: usize,
-    /// The position's index among the sequence's prompt logprobs of this step.
-    record: usize,
+    position: usize,
 }
 
-/// Fills each sequence's `prompt_logprobs` for its scheduled `scoring` positions. Returns `None` if there are none.
+/// Fills the `prompt_scores` of each sequence that wants logprobs at its scheduled `scoring` positions. Returns `None`
+/// if there are none.
 pub fn score_prompts<B: Backend>(
     runner: &mut ModelRunner<B>,
     sequences: &mut [PlannedSequence],
 ) -> backend::Result<Option<PromptScoring>> {
-    if sequences.iter().all(|sequence| sequence.work.scoring.is_empty()) {
+    let is_scored = |sequence: &PlannedSequence| {
+        !sequence.work.scoring.is_empty() && sequence.state.request.outputs.projects_prompt_rows()
+    };
+    if !sequences.iter().any(is_scored) {
         return Ok(None);
     }
     let start = Instant::now();
     let mut misses = Vec::new();
-    for (sequence, PlannedSequence { state, work, prompt_logprobs, scoring_time, .. }) in
-        sequences.iter_mut().enumerate()
-    {
-        let Some(spec) = state.request.outputs.prompt_logprobs() else { continue };
+    for (index, sequence) in sequences.iter_mut().enumerate().filter(|(_, sequence)| is_scored(sequence)) {
         let began = Instant::now();
-        for (record, position) in work.scoring.clone().enumerate() {
-            let slot = cache_slot(&work.page_table.pages, position);
-            let token = state.tokens[position + 1];
-            let known = runner.cache.cached_prompt_logprob(slot, token, spec);
-            if known.is_none() {
-                misses.push(Miss { slot, token, sequence, record });
+        for position in sequence.work.scoring.clone() {
+            let slot = cache_slot(&sequence.work.page_table.pages, position);
+            let recall = |spec| runner.cache.cached_prompt_logprob(slot, sequence.state.tokens[position + 1], spec);
+            let logprobs = spec_of(sequence).filter(|_| own_ids(sequence, position).is_empty()).and_then(recall);
+            if logprobs.is_some() {
+                sequence.prompt_scores.push(Ok(PromptScore { logprobs, values: Vec::new() }));
+            } else {
+                misses.push(Miss { slot, sequence: index, position });
+                // An error stands in for a missing score until its tile has been computed.
+                sequence.prompt_scores.push(Err(RowError::NoSuchRow { row: position, rows: 0 }));
             }
-            // An error stands in for a missing score until its tile has been computed.
-            prompt_logprobs.push(known.ok_or(RowError::NoSuchRow { row: position, rows: 0 }));
         }
-        *scoring_time = began.elapsed();
+        sequence.scoring_time = began.elapsed();
     }
     let mut time = start.elapsed();
     for tile in misses.chunks(runner.prompt_tile_rows()) {
@@ -71,24 +73,43 @@ fn score_tile<B: Backend>(
     sequences: &mut [PlannedSequence],
 ) -> backend::Result<Duration> {
     let row_of = |(row, miss): (usize, &Miss)| {
-        let mut spec = spec_of(&sequences[miss.sequence]).clone();
-        spec.top = spec.top.max(CACHED_TOP_LOGPROBS);
-        PromptRow { row, token: miss.token, spec, logprobs: None }
+        let sequence = &sequences[miss.sequence];
+        let (token, mut spec) = match spec_of(sequence) {
+            Some(spec) => {
+                let cached_top = spec.top.max(CACHED_TOP_LOGPROBS);
+                (sequence.state.tokens[miss.position + 1], LogprobSpec { top: cached_top, ..spec.clone() })
+            }
+            // A row must name a token, although only the position's own ids are reported.
+            None => (0, LogprobSpec::new(LogprobMode::Raw, 0)),
+        };
+        spec.named_ids.extend(own_ids(sequence, miss.position).iter().filter(|&&id| id != ScoredRows::PADDING));
+        PromptRow { row, token, spec, logprobs: None }
     };
     let mut rows: Vec<_> = tile.iter().enumerate().map(row_of).collect();
     let slots: Vec<_> = tile.iter().map(|miss| miss.slot).collect();
     let time = runner.score_prompt(&slots, &mut rows)?;
     for (miss, row) in tile.iter().zip(rows) {
         let sequence = &mut sequences[miss.sequence];
-        sequence.prompt_logprobs[miss.record] = row.logprobs.expect("the back end scores every row").map(|record| {
-            runner.cache.cache_prompt_logprob(miss.slot, &record);
-            let asked = record.only_best(spec_of(sequence).top);
-            TokenLogprobs { named: record.named, ..asked }
+        let score = row.logprobs.expect("the back end scores every row").map(|record| {
+            let (named, own) = record.named.split_at(spec_of(sequence).map_or(0, |spec| spec.named_ids.len()));
+            let logprobs = spec_of(sequence).map(|spec| {
+                runner.cache.cache_prompt_logprob(miss.slot, &record);
+                TokenLogprobs { named: named.to_vec(), ..record.only_best(spec.top) }
+            });
+            let mut own = own.iter().peekable();
+            let logprob_of = |&id| own.next_if(|token| token.id == id).map_or(f32::NEG_INFINITY, |token| token.logprob);
+            PromptScore { logprobs, values: own_ids(sequence, miss.position).iter().map(logprob_of).collect() }
         });
+        sequence.prompt_scores[miss.position - sequence.work.scoring.start] = score;
     }
     Ok(time)
 }
 
-fn spec_of(sequence: &PlannedSequence) -> &LogprobSpec {
-    sequence.state.request.outputs.prompt_logprobs().expect("only a scoring sequence misses")
+fn spec_of(sequence: &PlannedSequence) -> Option<&LogprobSpec> {
+    sequence.state.request.outputs.prompt_logprobs()
+}
+
+/// Returns the token ids that the request wants scored at this position alone.
+fn own_ids(PlannedSequence { state, .. }: &PlannedSequence, position: usize) -> &[u32] {
+    state.request.scored_rows(state.choice).map_or(&[], |rows| rows.token_ids_at(position))
 }

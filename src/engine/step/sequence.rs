@@ -8,11 +8,11 @@ use super::data::{SequenceOutput, SequenceWork, StartedSequence};
 use crate::engine::adapter::RowAdapters;
 use crate::engine::cache::RoutedExpertsCache;
 use crate::engine::draft::{ChosenDraft, DraftRequest, Owner, Prediction};
-use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, VerifiedDraft};
+use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, PromptScore, VerifiedDraft};
 use crate::engine::request::ValidRequest;
 use crate::engine::scheduler::ScheduledSequence;
 use crate::engine::version::{VersionSpans, WeightVersion};
-use crate::sampling::{LogprobCollector, RowError, RowSampler, TokenLogprobs, Verification, VerifyResult};
+use crate::sampling::{LogprobCollector, RowError, RowSampler, Verification, VerifyResult};
 use crate::tensor::{Batch, cache_slot};
 use crate::text::TokenBytes;
 
@@ -86,7 +86,7 @@ pub struct PlannedSequence {
     pub state: Box<SequenceState>,
     pub work: ScheduledSequence,
     pub draft: ChosenDraft,
-    pub prompt_logprobs: Vec<Result<TokenLogprobs, RowError>>,
+    pub prompt_scores: Vec<Result<PromptScore, RowError>>,
     pub scoring_time: Duration,
     logit_rows: Range<usize>,
     verify_result: VerifyResult,
@@ -99,7 +99,7 @@ impl PlannedSequence {
             state,
             work,
             draft: ChosenDraft::default(),
-            prompt_logprobs: Vec::new(),
+            prompt_scores: Vec::new(),
             scoring_time: Duration::ZERO,
             logit_rows: 0..0,
             verify_result: VerifyResult::default(),
@@ -140,7 +140,7 @@ impl PlannedSequence {
     pub fn push_rows(&mut self, batch: &mut Batch, adapters: &mut RowAdapters) {
         let ScheduledSequence { positions, page_table, .. } = &self.work;
         let tokens = self.state.tokens[positions.clone()].iter().chain(&self.draft.tokens).copied();
-        let head_rows = if self.state.request.outputs.has_prompt_logits() { self.rows() } else { self.sampled_rows() };
+        let head_rows = if self.state.request.outputs.has_prompt_logits { self.rows() } else { self.sampled_rows() };
         let first_row = batch.tokens().len();
         adapters.push(self.state.request.applied_adapter(), first_row..first_row + self.rows());
         self.logit_rows = batch.push_paged(tokens, positions.start, page_table, head_rows);
@@ -210,9 +210,9 @@ impl PlannedSequence {
         let records = state.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose()?.into_iter().flatten();
         let mut progress = Progress {
-            prompt_logprobs: self.prompt_logprobs.drain(..).collect::<Result<_, _>>()?,
+            prompt_scores: self.prompt_scores.drain(..).collect::<Result<_, _>>()?,
             finish: (self.work.samples && state.max_tokens() == 0).then_some(Finish::Length),
-            first_scored: self.work.scoring.start,
+            first_scored: self.work.scoring.start - state.request.scored_positions(state.choice).start,
             ..Progress::new(version)
         };
         for (index, token) in tokens.into_iter().enumerate() {

@@ -44,7 +44,7 @@ fn retrained() -> (tempfile::TempDir, Checkpoint) {
 }
 
 fn tokens_only(max_tokens: usize) -> Outputs {
-    Outputs { tokens: Some(SampledTokens { max_tokens, logprobs: None }), prompt_scores: None }
+    Outputs { tokens: Some(SampledTokens { max_tokens, logprobs: None }), ..Outputs::default() }
 }
 
 /// Returns each choice's deltas, joined.
@@ -76,10 +76,14 @@ fn generate_with(engine: &mut Engine, request: Request, mut before_step: impl Fn
 }
 
 fn with_logprobs(prompt: &[u32], max_tokens: usize, sampling: SamplingParams) -> Request {
-    let spec = LogprobSpec { mode: LogprobMode::Raw, top: 3, named_ids: Vec::new() };
+    let spec = LogprobSpec::new(LogprobMode::Raw, 3);
     let outputs = Outputs {
         tokens: Some(SampledTokens { max_tokens, logprobs: Some(spec.clone()) }),
-        prompt_scores: Some(PromptScores::Logprobs(Arc::new(spec))),
+        prompt_scores: Some(PromptScores {
+            kind: ScoreKind::Logprobs(Some(spec)),
+            rows: vec![ScoredRows::new(0..prompt.len() - 1)],
+        }),
+        has_prompt_logits: false,
     };
     Request { sampling: Arc::new(sampling), ..Request::new(prompt.to_vec(), outputs) }
 }
@@ -88,7 +92,7 @@ fn records(choice: &Delta) -> Vec<&crate::sampling::TokenLogprobs> {
     choice
         .prompt
         .iter()
-        .flat_map(|prompt| &prompt.logprobs)
+        .flat_map(|prompt| prompt.scores.iter().flat_map(|score| &score.logprobs))
         .chain(choice.output_tokens.iter().flat_map(|output_token| &output_token.logprobs))
         .collect()
 }

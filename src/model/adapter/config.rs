@@ -22,6 +22,8 @@ const WITHOUT_EFFECT: [&str; 11] = [
 ];
 /// These values of `init_lora_weights` leave the base model's weights unchanged.
 const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+/// PEFT lists all of these in `modules_to_save` for a classifier. Our families have only `score`.
+const CLASSIFIER_MODULES: [&str; 3] = ["classifier", "pre_classifier", "score"];
 const PEFT_DEFAULT: f64 = 8.0;
 
 #[derive(Deserialize)]
@@ -105,6 +107,10 @@ pub struct AdapterConfig {
     /// The Hub id or path of the model that the adapter was trained on. `revision` is that model's revision.
     pub base: Option<String>,
     pub revision: Option<String>,
+    /// If true, the adapter has a classifier's whole head.
+    pub saves_score: bool,
+    /// Whether the adapter classifies each token or the whole prompt, if its task type says that.
+    pub(super) is_per_token: Option<bool>,
     ranks: PerModule,
     alphas: PerModule,
     divides_by_root: bool,
@@ -128,7 +134,16 @@ impl AdapterConfig {
                 "`{name}` is {value}, which is not supported; merge the adapter into its model instead"
             ));
         }
+        let is_per_token = match stored.others.get("task_type").and_then(Value::as_str) {
+            Some("SEQ_CLS") => Some(false),
+            Some("TOKEN_CLS") => Some(true),
+            _ => None,
+        };
+        let saved_modules = stored.others.get("modules_to_save").and_then(Value::as_array);
+        let lists_score = saved_modules.is_some_and(|modules| modules.iter().any(|module| module == "score"));
         Ok(Self {
+            saves_score: is_per_token.is_some() || lists_score,
+            is_per_token,
             base: stored.base_model_name_or_path.filter(|name| !name.is_empty()),
             revision: stored.revision,
             ranks: PerModule::new("rank_pattern", stored.rank_pattern, stored.r.map(|rank| rank as f64))?,
@@ -170,6 +185,9 @@ fn is_harmless(name: &str, value: &Value) -> bool {
     match (name, value) {
         (_, Value::Null | Value::Bool(false)) | ("init_lora_weights", Value::Bool(true)) => true,
         ("init_lora_weights", Value::String(start)) => PLAIN_STARTS.contains(&start.to_lowercase().as_str()),
+        ("modules_to_save", Value::Array(modules)) => {
+            modules.iter().all(|module| module.as_str().is_some_and(|module| CLASSIFIER_MODULES.contains(&module)))
+        }
         ("bias", _) => value == "none",
         _ if WITHOUT_EFFECT.contains(&name) => true,
         _ => value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty),

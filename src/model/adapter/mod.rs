@@ -1,6 +1,7 @@
 //! Reads a LoRA adapter that PEFT saved, and rearranges its weights to match the network's fused matrices.
 
 mod config;
+mod head;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -8,8 +9,11 @@ pub use config::AdapterConfig;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::blocks::{ModuleRun, ProductLayout};
+use super::families::Architecture;
+use super::heads::Head;
 use crate::checkpoint::{Checkpoint, LoadError, Weights};
 use crate::tensor::{LowRank, LowRankPart};
+use crate::text::Tokenizer;
 
 const PEFT_PREFIX: &str = "base_model.model.";
 const TENSOR_ENDINGS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
@@ -24,27 +28,35 @@ struct ModuleUpdate {
 pub struct AdapterUpdates {
     /// One entry for each of the network's [`ProductLayout`]s. It is `None` where the adapter changes nothing.
     pub updates: Vec<Option<LowRank>>,
-    /// The hash of each module's update. It doesn't depend on how the adapter's files are laid out.
+    /// The head of an adapter that is a classifier.
+    pub head: Option<Head>,
+    /// The hash of each module's update, and of the head. It doesn't depend on how the adapter's files are laid out.
     pub digest: u128,
 }
 
 impl AdapterUpdates {
-    /// Reads an adapter. `renames` are the replacements that the base model applies to its own tensor names.
     pub fn read(
         checkpoint: &Checkpoint,
         products: &[ProductLayout],
-        renames: &[(&str, &str)],
+        model: &Architecture,
+        tokenizer: &Tokenizer,
         max_rank: usize,
     ) -> Result<Self, LoadError> {
         let config = AdapterConfig::read(checkpoint)?;
         let weights = Weights::of_adapter(checkpoint)?;
+        let (head, head_tensors) = head::read_head(checkpoint, &config, &weights, model, tokenizer)?;
+        let renames = model.renames();
         let runs = products.iter().flat_map(|product| product.runs.iter().map(move |run| (run, product.inputs)));
         let shapes: HashMap<_, _> = runs.map(|(run, inputs)| (&run.module, [run.module_outputs, inputs])).collect();
         let mut modules = BTreeMap::new();
-        for stem in stems(checkpoint, &weights)? {
+        for stem in stems(checkpoint, &weights, &head_tensors)? {
             let module = stem.strip_prefix(PEFT_PREFIX).unwrap_or(stem);
             let fail = |cause: &str| checkpoint.error(stem, cause);
-            let ours = renames.iter().fold(module.to_owned(), |name, (stored, ours)| name.replace(stored, ours));
+            let mut ours = renames.iter().fold(module.to_owned(), |name, (stored, ours)| name.replace(stored, ours));
+            // An embedding model is adapted as a bare model, whose modules lack the prefix.
+            if !model.spec.has_lm_head && ours.starts_with("layers.") {
+                ours.insert_str(0, "model.");
+            }
             let Some(&[outputs, inputs]) = shapes.get(&ours) else {
                 return Err(fail(
                     "the model has no such module that can take an adapter; embeddings, the head and experts can't",
@@ -78,24 +90,33 @@ impl AdapterUpdates {
         }
         Ok(Self {
             updates: products.iter().map(|product| arrange(product, &modules)).collect(),
-            digest: digest(&modules),
+            digest: digest(&modules, head.as_ref()),
+            head,
         })
     }
 
     pub fn bytes(&self) -> usize {
-        self.updates.iter().flatten().map(LowRank::bytes).sum()
+        self.updates.iter().flatten().map(LowRank::bytes).sum::<usize>() + self.head.as_ref().map_or(0, Head::bytes)
     }
 }
 
-/// Returns the names of the adapter's modules, as they are stored.
-fn stems<'a>(checkpoint: &Checkpoint, weights: &'a Weights) -> Result<BTreeSet<&'a str>, LoadError> {
+/// Returns the names of the adapter's modules, as they are stored. The head is not among them.
+fn stems<'a>(
+    checkpoint: &Checkpoint,
+    weights: &'a Weights,
+    head_tensors: &[String],
+) -> Result<BTreeSet<&'a str>, LoadError> {
     let stem = |name: &'a str| {
         let stem = TENSOR_ENDINGS.iter().find_map(|ending| name.strip_suffix(ending));
         let cause =
             "only the `lora_A` and `lora_B` of linear modules are supported; merge the adapter into its model instead";
         stem.ok_or_else(|| checkpoint.error(name, cause))
     };
-    let stems: BTreeSet<_> = weights.names().into_iter().map(stem).collect::<Result<_, _>>()?;
+    let mut names = weights.names();
+    for name in head_tensors {
+        names.remove(name.as_str());
+    }
+    let stems: BTreeSet<_> = names.into_iter().map(stem).collect::<Result<_, _>>()?;
     if stems.is_empty() {
         Err(checkpoint.error("tensors", "the adapter has none for the text model"))
     } else {
@@ -124,12 +145,15 @@ fn arrange(product: &ProductLayout, modules: &BTreeMap<String, ModuleUpdate>) ->
 }
 
 /// Users store fingerprints, so this must never change.
-fn digest(modules: &BTreeMap<String, ModuleUpdate>) -> u128 {
+fn digest(modules: &BTreeMap<String, ModuleUpdate>, head: Option<&Head>) -> u128 {
     let mut hasher = Xxh3::new();
     for (name, ModuleUpdate { rank, down, up }) in modules {
         hasher.update(format!("{name} {rank}\n").as_bytes());
         hasher.update(bytemuck::cast_slice(down.as_slice()));
         hasher.update(bytemuck::cast_slice(up.as_slice()));
+    }
+    if let Some(head) = head {
+        hasher.update(format!("score {:x}\n", head.digest()).as_bytes());
     }
     hasher.digest128()
 }

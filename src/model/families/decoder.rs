@@ -100,6 +100,7 @@ pub fn describe(
         embedding: "model.embed_tokens.weight".to_owned(),
         head: "lm_head.weight".to_owned(),
         ties_head: config.flag("tie_word_embeddings", config_defaults.ties_head)?,
+        has_lm_head: true,
         embedding_scale: None,
         layer_inputs: None,
         layers: layers.collect::<Result<_>>()?,

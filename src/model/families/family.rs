@@ -14,6 +14,8 @@ pub struct Family {
     pub gguf: Option<GgufForm>,
     /// If this is true, checkpoints may have an MTP head, which is one of the model's layers with full attention.
     pub has_draft_head: bool,
+    /// The `pad_token_id` that transformers gives a config without that key. A classifier skips it as it pools.
+    pub default_pad_id: Option<u32>,
     /// Turns a config into a spec. Missing keys must get the defaults that transformers gives this family.
     pub describe: fn(Config) -> Result<ModelSpec>,
 }
@@ -26,8 +28,13 @@ impl Family {
             renames: &[],
             gguf: None,
             has_draft_head: false,
+            default_pad_id: None,
             describe,
         }
+    }
+
+    pub const fn with_default_pad_id(self, id: u32) -> Self {
+        Self { default_pad_id: Some(id), ..self }
     }
 
     pub const fn with_gguf(self, form: GgufForm) -> Self {

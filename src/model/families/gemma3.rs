@@ -16,6 +16,7 @@ pub const NORM_NAMES: Names = &[("attn_norm", "input_layernorm"), ("ffn_norm", "
 
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["gemma3", "Gemma3ForConditionalGeneration"]),
+    default_pad_id: Some(0),
     ..Family::new("gemma3_text", "Gemma3ForCausalLM", describe)
 }
 .with_gguf(

@@ -36,6 +36,7 @@ const OWN_NAMES: Names = &[
 
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["gemma4", "Gemma4ForConditionalGeneration"]),
+    default_pad_id: Some(0),
     ..Family::new("gemma4_text", "Gemma4ForCausalLM", |config| describe(config, 512, 256))
 }
 .with_gguf(
@@ -45,6 +46,7 @@ pub const FAMILY: Family = Family {
 
 pub const UNIFIED: Family = Family {
     multimodal_names: Some(["gemma4_unified", "Gemma4UnifiedForConditionalGeneration"]),
+    default_pad_id: Some(0),
     ..Family::new("gemma4_unified_text", "Gemma4UnifiedForCausalLM", |config| {
         config.require("hidden_size_per_layer_input", 0)?;
         config.require("enable_moe_block", false)?;

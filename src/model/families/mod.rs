@@ -1,6 +1,7 @@
 //! The model families. Each maps a checkpoint's config and tensor names to blocks, in one file that says how the family
 //! differs from Llama.
 
+mod classes;
 mod decoder;
 mod family;
 mod gemma3;
@@ -20,14 +21,17 @@ mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
 mod smollm3;
+mod tasks;
 
 use std::collections::BTreeSet;
 
+use classes::Class;
 pub(super) use decoder::layer_count;
 use family::Family;
 use serde_json::Value;
 
 use super::config::{Config, ConfigError};
+use super::heads::{HeadConfig, HeadSpec};
 use super::spec::ModelSpec;
 use crate::checkpoint::{Checkpoint, GgufArchitecture, LoadError, UnusedWeights, Weights};
 
@@ -65,6 +69,10 @@ pub struct Architecture {
     pub spec: ModelSpec,
     family: &'static Family,
     text_config: Value,
+    class: Class,
+    head_config: HeadConfig,
+    /// A classifier's head.
+    head: Option<HeadSpec>,
 }
 
 impl Architecture {
@@ -74,17 +82,21 @@ impl Architecture {
         // Find a GGUF file's family first, because an unknown architecture's metadata may not translate to a config.
         let gguf_family = checkpoint.gguf_architecture().map(family_of_gguf).transpose().map_err(refusal)?;
         let mut json: Value = checkpoint.json(CONFIG_FILE)?.ok_or_else(|| checkpoint.missing(CONFIG_FILE))?;
-        let family = match gguf_family {
-            Some(family) => family,
+        let (family, class) = match gguf_family {
+            Some(family) => (family, Class::Causal),
             None => family_of_config(&json).map_err(refusal)?,
         };
         match gguf_family.and_then(|family| family.gguf.as_ref()) {
             Some(form) => (form.translate)(&mut json),
             None => json["gguf"] = Value::Null,
         }
-        let text_config = text_config(family, json);
+        let text_config = text_config(family, json.clone());
         let spec = (family.describe)(Config(&text_config)).map_err(refusal)?;
-        Ok(Self { spec, family, text_config })
+        let pad_token_id = text_config.get("pad_token_id").cloned().unwrap_or_else(|| family.default_pad_id.into());
+        let head_config = HeadConfig { json, pad_token_id, saved_activation: Value::Null };
+        let mut architecture = Self { spec, family, text_config, class, head_config, head: None };
+        architecture.read_head(checkpoint)?;
+        Ok(architecture)
     }
 
     /// Returns the classes of transformers that this family stands for.
@@ -107,7 +119,8 @@ impl Architecture {
         checkpoint: &'a Checkpoint,
         unused: UnusedWeights,
     ) -> Result<Weights<'a>, LoadError> {
-        Weights::open(checkpoint, self.family.gguf.as_ref().map(|form| &form.tensors), &self.renames(), unused)
+        let gguf_tensors = self.family.gguf.as_ref().map(|form| &form.tensors);
+        Weights::open(checkpoint, gguf_tensors, &self.renames(), unused).map(Weights::with_model_prefix)
     }
 
     /// Returns the replacements for stored tensor names, as `(stored, ours)` pairs of substrings.
@@ -141,7 +154,7 @@ fn text_config(family: &Family, json: Value) -> Value {
     text
 }
 
-fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
+fn family_of_config(json: &Value) -> Result<(&'static Family, Class), ConfigError> {
     // The `divisors` scaling is our representation of a GGUF tensor. transformers has no such scaling, so a
     // `config.json` may not use it.
     for key in ["rope_scaling", "rope_parameters"] {
@@ -153,11 +166,8 @@ fn family_of_config(json: &Value) -> Result<&'static Family, ConfigError> {
     let model_type = &json["model_type"];
     let class = &json["architectures"][0];
     let names = |family: &Family| [family.names].into_iter().chain(family.multimodal_names);
-    let fits = |family: &&Family| {
-        names(family).any(|[known, _]| model_type == known)
-            && (class.is_null() || names(family).any(|[_, known]| class == known))
-    };
-    FAMILIES.iter().find(fits).ok_or_else(|| ConfigError::UnknownArchitecture {
+    let of_type = FAMILIES.iter().find(|family| names(family).any(|[known, _]| model_type == known));
+    of_type.and_then(|family| Some((family, family.class_of(class)?))).ok_or_else(|| ConfigError::UnknownArchitecture {
         name: if class.is_null() { model_type } else { class }.clone(),
         supported: FAMILIES.iter().flat_map(names).map(|[_, class]| class).collect(),
     })

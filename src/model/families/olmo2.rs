@@ -9,6 +9,7 @@ use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
 pub const FAMILY: Family = Family::new("olmo2", "Olmo2ForCausalLM", describe)
+    .with_default_pad_id(1)
     .with_gguf(GgufForm::new("olmo2", &[PROJECTION_NAMES, QK_NORM_NAMES, POST_NORM_NAMES]).only_for(is_plain));
 
 fn describe(config: Config) -> Result<ModelSpec> {

@@ -13,7 +13,7 @@ use crate::model::spec::ModelSpec;
 
 const THETA: f64 = 5e5;
 
-pub const FAMILY: Family = Family::new("olmo3", "Olmo3ForCausalLM", describe).with_gguf(
+pub const FAMILY: Family = Family::new("olmo3", "Olmo3ForCausalLM", describe).with_default_pad_id(1).with_gguf(
     GgufForm::new("olmo2", &[PROJECTION_NAMES, QK_NORM_NAMES, POST_NORM_NAMES])
         .only_for(|file| file.has_sliding_window)
         .with_settings(from_gguf),

@@ -10,10 +10,11 @@ use crate::model::config::{Config, Result};
 use crate::model::rope::PartialRotary;
 use crate::model::spec::ModelSpec;
 
-pub const FAMILY: Family = Family::new("phi3", "Phi3ForCausalLM", describe).with_gguf(GgufForm::new(
-    "phi3",
-    &[&[("attn_qkv", "self_attn.qkv_proj"), ("ffn_up", "mlp.gate_up_proj")], PROJECTION_NAMES, PRE_NORM_NAMES],
-));
+pub const FAMILY: Family =
+    Family::new("phi3", "Phi3ForCausalLM", describe).with_default_pad_id(32_000).with_gguf(GgufForm::new(
+        "phi3",
+        &[&[("attn_qkv", "self_attn.qkv_proj"), ("ffn_up", "mlp.gate_up_proj")], PROJECTION_NAMES, PRE_NORM_NAMES],
+    ));
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let mut json = config.with_defaults(json!({"original_max_position_embeddings": 4096}));

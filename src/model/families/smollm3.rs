@@ -7,9 +7,10 @@ use crate::model::blocks::AttentionSpec;
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
-pub const FAMILY: Family = Family::new("smollm3", "SmolLM3ForCausalLM", describe).with_gguf(
-    GgufForm::new("smollm3", &[PROJECTION_NAMES, PRE_NORM_NAMES]).with_interleaved_heads().only_for(is_plain),
-);
+pub const FAMILY: Family =
+    Family::new("smollm3", "SmolLM3ForCausalLM", describe).with_default_pad_id(128_004).with_gguf(
+        GgufForm::new("smollm3", &[PROJECTION_NAMES, PRE_NORM_NAMES]).with_interleaved_heads().only_for(is_plain),
+    );
 
 fn describe(config: Config) -> Result<ModelSpec> {
     let biases = Biases::from_attention_bias(config)?;

@@ -8,8 +8,10 @@ use actix_web::http::header::CONTENT_LENGTH;
 use actix_web::{FromRequest, HttpMessage, HttpRequest, dev, web};
 use futures_util::StreamExt;
 
+use super::body::Body;
 use super::exchange::Caller;
 use super::runtime::Runtime;
+use super::zstd;
 use crate::api::{ApiError, Field, MAX_BODY_BYTES, Service, parse_body, too_large};
 use crate::budget::{Budget, Charge, Purpose};
 use crate::server::tenant::Job;
@@ -20,18 +22,6 @@ const LARGE_BODY_BYTES: usize = 64 << 10;
 const EXCHANGE_BYTES: usize = 192 << 10;
 /// The token ids, stop strings and names that a request keeps take at most this many times their size in the body.
 const KEPT_PER_BODY_BYTE: usize = 4;
-
-pub struct Body {
-    bytes: Vec<u8>,
-    charge: Charge,
-}
-
-impl Body {
-    /// Reads an empty body as an object without fields.
-    pub fn or_empty_object(self) -> Self {
-        if self.bytes.is_empty() { Self { bytes: b"{}".into(), ..self } } else { self }
-    }
-}
 
 /// The memory charges that a request holds until its reply has been read.
 pub struct RequestCharges {
@@ -45,6 +35,7 @@ pub struct Call {
     pub runtime: web::Data<Runtime>,
     pub caller: Caller,
     declared_bytes: Option<usize>,
+    is_compressed: bool,
 }
 
 impl FromRequest for Call {
@@ -52,7 +43,7 @@ impl FromRequest for Call {
     type Future = Ready<Result<Self, ApiError>>;
 
     fn from_request(request: &HttpRequest, _: &mut dev::Payload) -> Self::Future {
-        let extract = || {
+        let extract = |is_compressed: bool| {
             Some(Self {
                 service: request.app_data().cloned()?,
                 runtime: request.app_data().cloned()?,
@@ -61,9 +52,13 @@ impl FromRequest for Call {
                     .headers()
                     .get(CONTENT_LENGTH)
                     .and_then(|length| length.to_str().ok()?.parse().ok()),
+                is_compressed,
             })
         };
-        ready(extract().ok_or_else(|| ApiError::unauthorized(false)))
+        match zstd::is_declared(request.headers()) {
+            Ok(is_compressed) => ready(extract(is_compressed).ok_or_else(|| ApiError::unauthorized(false))),
+            Err(error) => ready(Err(error)),
+        }
     }
 }
 
@@ -72,35 +67,37 @@ impl Call {
         &self.caller.permit.budget
     }
 
-    /// Reads the whole body, whatever its content type says.
-    pub async fn read_body(&self, mut payload: web::Payload) -> Result<Body, ApiError> {
+    /// Reads the whole body, whatever its content type says, and decompresses it.
+    pub async fn read_body(&self, payload: web::Payload) -> Result<Body, ApiError> {
+        let body = self.receive(payload).await?;
+        if self.is_compressed { self.decompress(body).await } else { Ok(body) }
+    }
+
+    async fn decompress(&self, compressed: Body) -> Result<Body, ApiError> {
+        let admission = Arc::clone(&self.caller.permit);
+        let permit = admission.tenant.threads.permit(job_for(&compressed.bytes)).await;
+        web::block(move || {
+            let _permit = permit;
+            let Body { bytes, charge: _charge } = compressed;
+            admission.tenant.threads.run(|| zstd::decompress(&bytes, &admission.budget))
+        })
+        .await?
+    }
+
+    async fn receive(&self, mut payload: web::Payload) -> Result<Body, ApiError> {
         if self.declared_bytes.is_some_and(|bytes| bytes > MAX_BODY_BYTES) {
             return Err(too_large());
         }
         let read = async {
-            let mut body = Vec::new();
-            let mut charge = self.budget().empty_charge(Purpose::Queue);
+            let mut body = Body::empty(self.budget());
             while let Some(chunk) = payload.next().await {
                 let chunk = chunk.map_err(|error| {
                     ApiError::new(ErrorKind::InvalidRequest, format!("The body broke off: {error}."))
                 })?;
-                let length = body.len() + chunk.len();
-                if length > MAX_BODY_BYTES {
-                    return Err(too_large());
-                }
-                if length > body.capacity() {
-                    // `Content-Length` only caps the buffer's growth, since a client can declare more than it sends.
-                    let doubled = (2 * body.capacity()).min(self.declared_bytes.unwrap_or(MAX_BODY_BYTES));
-                    let capacity = doubled.max(length);
-                    // Both buffers exist during the copy.
-                    charge.grow(capacity)?;
-                    let freed = body.capacity();
-                    body.reserve_exact(capacity - body.len());
-                    charge.shrink(freed);
-                }
-                body.extend_from_slice(&chunk);
+                body.reserve(chunk.len(), self.declared_bytes)?;
+                body.bytes.extend_from_slice(&chunk);
             }
-            Ok(Body { bytes: body, charge })
+            Ok::<_, ApiError>(body)
         };
         let timeout = self.runtime.client_timeout;
         tokio::time::timeout(timeout, read).await.unwrap_or_else(|_| {
@@ -120,8 +117,7 @@ impl Call {
     ) -> Result<(T, RequestCharges), ApiError> {
         let admission = Arc::clone(&self.caller.permit);
         let service = self.service.clone();
-        let job = if bytes.len() > LARGE_BODY_BYTES { Job::LargeBody } else { Job::SmallBody };
-        let permit = admission.tenant.threads.permit(job).await;
+        let permit = admission.tenant.threads.permit(job_for(&bytes)).await;
         web::block(move || {
             let _permit = permit;
             let exchange =
@@ -134,4 +130,8 @@ impl Call {
         })
         .await?
     }
+}
+
+fn job_for(body: &[u8]) -> Job {
+    if body.len() > LARGE_BODY_BYTES { Job::LargeBody } else { Job::SmallBody }
 }

@@ -4,6 +4,8 @@ use actix_web::error::BlockingError;
 use actix_web::http::{StatusCode, header};
 use actix_web::{HttpResponse, HttpResponseBuilder, ResponseError};
 
+use crate::api::judging::decisions::systemone;
+use crate::api::judging::decisions::systemone_error::SystemOneError;
 use crate::api::messages::{self, AnthropicError};
 use crate::api::{ApiError, ErrorKind};
 use crate::server::actors::RequestError;
@@ -19,10 +21,16 @@ impl ResponseError for ApiError {
     }
 }
 
-/// Returns the error response for a request to `path`, in Anthropic's or OpenAI's format as the route requires.
+/// Returns the error response for a request to `path`, in the format that the route's clients expect.
 pub fn response_for(path: &str, error: &ApiError) -> HttpResponse {
     if path.starts_with(messages::PATH) {
         head_of(error).json(AnthropicError::from(error))
+    } else if path == systemone::PATH {
+        let mut response = head_of(error);
+        if error.kind == ErrorKind::InvalidRequest {
+            response.status(StatusCode::UNPROCESSABLE_ENTITY);
+        }
+        response.json(SystemOneError::from(error))
     } else {
         error.error_response()
     }
@@ -35,6 +43,7 @@ fn head_of(error: &ApiError) -> HttpResponseBuilder {
     }
     match error.kind {
         ErrorKind::Unauthorized => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+        ErrorKind::UnsupportedEncoding => response.insert_header((header::ACCEPT_ENCODING, "zstd")),
         // The connection closes, because the rest of the body won't be read or a retry should reach another server.
         ErrorKind::Timeout | ErrorKind::Unavailable => response.force_close(),
         _ => &mut response,

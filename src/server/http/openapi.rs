@@ -12,6 +12,16 @@ use super::runtime::Runtime;
 use super::status::{Health, ModelEntry, ModelList};
 use super::stored_responses;
 use super::training::{self, TrainingRoute};
+use crate::api::judging::decisions::openai::{self, DecisionsReply, DecisionsRequest};
+use crate::api::judging::decisions::systemone::{self, SystemOneReply, SystemOneRequest};
+use crate::api::judging::decisions::systemone_error::SystemOneError;
+use crate::api::judging::likelihoods::{self, Likelihoods, LikelihoodsRequest};
+use crate::api::judging::pooling::DataList;
+use crate::api::judging::pooling::classify::{self, Classification, ClassifyRequest};
+use crate::api::judging::pooling::embeddings::{self, EmbeddingEntry, EmbeddingRequest};
+use crate::api::judging::pooling::pool::{self, PoolingEntry, PoolingRequest};
+use crate::api::judging::pooling::rerank::{self, RerankRequest, Reranking};
+use crate::api::judging::pooling::score::{self, PairScore, ScoreRequest};
 use crate::api::messages::{AnthropicError, CountRequest, MessageReply, MessagesRequest};
 use crate::api::responses::{Response, ResponsesRequest};
 use crate::api::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
@@ -59,6 +69,31 @@ impl Schemas {
         path["post"]["responses"]["200"]["content"]["text/event-stream"] = json!({});
         path
     }
+
+    fn add_candidate_routes(&mut self, paths: &mut Value) {
+        paths[likelihoods::PATH] =
+            self.post::<LikelihoodsRequest, Likelihoods>("likelihoods", "Score candidates after a prompt");
+        paths[openai::PATH] = self.post::<DecisionsRequest, DecisionsReply>("decide", "Answer typed questions");
+        paths[systemone::PATH] =
+            self.post::<SystemOneRequest, SystemOneReply>("systemOne", "Answer typed questions, in TypeSafe's format");
+        for status in ["4XX", "5XX"] {
+            paths[systemone::PATH]["post"]["responses"][status]["content"] =
+                json_content(self.replies.subschema_for::<SystemOneError>());
+        }
+    }
+
+    fn add_pooling_routes(&mut self, paths: &mut Value) {
+        paths[classify::PATH] = self.post::<ClassifyRequest, DataList<Classification>>("classify", "Classify texts");
+        paths[pool::PATH] =
+            self.post::<PoolingRequest, DataList<PoolingEntry>>("pool", "Hidden states, or a head's values");
+        paths[embeddings::PATH] = self.post::<EmbeddingRequest, DataList<EmbeddingEntry>>("embed", "Embed texts");
+        for (path, id) in [(score::PATH, "score"), (score::V1_PATH, "scoreV1")] {
+            paths[path] = self.post::<ScoreRequest, DataList<PairScore>>(id, "Score pairs of a query and a document");
+        }
+        for (path, id) in [(rerank::PATH, "rerank"), (rerank::V1_PATH, "rerankV1"), (rerank::V2_PATH, "rerankV2")] {
+            paths[path] = self.post::<RerankRequest, Reranking>(id, "Order documents by their scores for a query");
+        }
+    }
 }
 
 fn document(with_training: bool) -> Value {
@@ -102,6 +137,8 @@ fn document(with_training: bool) -> Value {
         "/health": {"get": health},
         "/metrics": {"get": metrics},
     });
+    schemas.add_candidate_routes(&mut paths);
+    schemas.add_pooling_routes(&mut paths);
     for path in ["/v1/messages", "/v1/messages/count_tokens"] {
         for status in ["4XX", "5XX"] {
             paths[path]["post"]["responses"][status]["content"] =

@@ -51,19 +51,25 @@ pub async fn generate(call: Call, payload: web::Payload, read: RequestReader) ->
     Ok(stream.respond(served))
 }
 
-async fn send_whole(
-    call: Call,
-    charges: RequestCharges,
-    mut writer: Box<dyn ReplyWriter>,
-    mut reply: Reply,
-    choices: usize,
-) -> Result<HttpResponse, ApiError> {
+/// Waits for all the choices, and returns one joined delta for each, with the charge for their memory.
+pub async fn collect_whole(call: &Call, mut reply: Reply, choices: usize) -> Result<(Vec<Delta>, Charge), ApiError> {
     let mut choices: Vec<_> = (0..choices).map(|_| Delta::default()).collect();
     let mut held = call.budget().empty_charge(Purpose::Sequences);
     while let Some(HeldDelta { delta, charge }) = reply.next().await.transpose()? {
         held.merge(charge);
         choices[delta.choice].append(delta);
     }
+    Ok((choices, held))
+}
+
+async fn send_whole(
+    call: Call,
+    charges: RequestCharges,
+    mut writer: Box<dyn ReplyWriter>,
+    reply: Reply,
+    choices: usize,
+) -> Result<HttpResponse, ApiError> {
+    let (choices, held) = collect_whole(&call, reply, choices).await?;
     if choices.len() <= SMALL_REPLY_CHOICES && !choices.iter().any(|choice| writer.is_large(choice)) {
         return Ok(respond_with(&call, written(|output| writer.whole(choices, output)), charges));
     }

@@ -1,11 +1,12 @@
-//! The route table, which maps each path to its handler. The routes that generate tokens come from
-//! [`GENERATING_ROUTES`], so a new wire format needs no entry here.
+//! The route table, which maps each path to its handler. The routes that run the model come from
+//! [`GENERATING_ROUTES`] and [`JUDGING_ROUTES`], so a new wire format needs no entry here.
 
 use actix_web::http::{Method, header};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, Route, web};
 
 use super::call::Call;
-use super::{openapi, reply, status, stored_responses, training, writing};
+use super::{judging, openapi, reply, status, stored_responses, training, writing};
+use crate::api::judging::JUDGING_ROUTES;
 use crate::api::{ApiError, ErrorKind, Field, GENERATING_ROUTES, messages, responses, tokenize};
 use crate::budget::Purpose;
 use crate::server::page;
@@ -39,9 +40,13 @@ impl RouteSet {
         let generating = GENERATING_ROUTES.map(|(path, read)| {
             (Method::POST, path, web::to(move |call, payload| reply::generate(call, payload, read)))
         });
+        let judging = JUDGING_ROUTES.iter().map(|&(path, read)| {
+            (Method::POST, path, web::to(move |call, payload| judging::judge(call, payload, read)))
+        });
         let mut routes = Vec::new();
         if self.api {
             routes.extend(generating);
+            routes.extend(judging);
             routes.extend(api);
         }
         routes.push((Method::GET, "/health", web::to(status::health)));

@@ -31,6 +31,24 @@ pub struct ModelEntry<'a> {
 pub struct ModelList<'a> {
     object: &'static str,
     data: Vec<ModelEntry<'a>>,
+    /// The same models, in the form that TypeSafe's clients read.
+    models: Vec<ModelSummary<'a>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ModelSummary<'a> {
+    name: &'a str,
+    /// The Hub id or path that the model was loaded from.
+    description: &'a str,
+    /// The day on which this server loaded the model, in UTC.
+    release_date: String,
+}
+
+impl<'a> ModelEntry<'a> {
+    fn summary(&self) -> ModelSummary<'a> {
+        let loaded = chrono::DateTime::from_timestamp(self.created, 0).unwrap_or_default();
+        ModelSummary { name: self.id, description: self.root, release_date: loaded.date_naive().to_string() }
+    }
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -53,7 +71,9 @@ fn description<'a>(service: &'a Service, adapter: Option<&'a ListedAdapter>) -> 
 pub async fn models(service: web::Data<Service>) -> HttpResponse {
     let adapters = service.info.adapters.list();
     let data = [None].into_iter().chain(adapters.iter().map(Some)).map(|adapter| description(&service, adapter));
-    HttpResponse::Ok().json(ModelList { object: "list", data: data.collect() })
+    let data = Vec::from_iter(data);
+    let models = data.iter().map(ModelEntry::summary).collect();
+    HttpResponse::Ok().json(ModelList { object: "list", data, models })
 }
 
 pub async fn model(service: web::Data<Service>, name: web::Path<String>) -> Result<HttpResponse, ApiError> {

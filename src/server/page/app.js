@@ -1,6 +1,8 @@
 // Connects the controls to the conversation threads, and runs one request at a time.
 
 import { listAdapters } from "./adapters.js";
+import { Classification } from "./classification.js";
+import { classify } from "./classify.js";
 import { call } from "./client.js";
 import { announce, byId, element } from "./dom.js";
 import { BANDS } from "./format.js";
@@ -9,21 +11,22 @@ import { closePopover, popoverIsOpen, watchTokens } from "./popover.js";
 import { Reply } from "./reply.js";
 import { askForKey, checkSettings, onKeyChange, systemMessage } from "./settings.js";
 import { Thread } from "./thread.js";
-import { contentOf } from "./tokens.js";
 
 const MODES = {
   chat: { action: "Send", field: "Message", placeholder: "Write a message" },
   score: { action: "Score", field: "Text to score", placeholder: "Write or paste a text" },
+  classify: { action: "Classify", field: "Text to classify", placeholder: "Write or paste a text" },
 };
 
 const input = byId("input");
 const scroller = byId("scroller");
-const threads = { chat: new Thread(byId("chat"), stop), score: new Thread(byId("score"), stop) };
+const threads = Object.fromEntries(Object.keys(MODES).map((name) => [name, new Thread(byId(name), stop)]));
 const modeButton = (name) => byId("modes").querySelector(`[value=${name}]`);
 let mode = "chat";
 let running;
 /** The entry of `/v1/models`, as JSON, for which the page last looked up the chat template. */
 let knownModel;
+let hasChatTemplate;
 let followsEnd = true;
 let lastScrollTop = 0;
 let scrollFrame;
@@ -36,6 +39,7 @@ function showControls() {
   const { action, field, placeholder } = MODES[mode];
   for (const name of Object.keys(MODES)) byId(name).hidden = name !== mode;
   modeButton(mode).checked = true;
+  byId("question").hidden = mode !== "classify";
   input.placeholder = placeholder;
   input.setAttribute("aria-label", field);
   byId("send").textContent = running ? "Stop" : action;
@@ -54,9 +58,10 @@ function settingsAreValid() {
 }
 
 function allowChat(allowed) {
+  hasChatTemplate = allowed;
   modeButton("chat").disabled = !allowed;
   byId("no-template").hidden = allowed;
-  if (!allowed) mode = "score";
+  if (!allowed && mode === "chat") mode = "score";
   showControls();
 }
 
@@ -92,7 +97,7 @@ async function run(reply, fill) {
     // The server may have restarted with another model since the last request.
     const servedModel = await refreshModel(controller.signal);
     await fill(servedModel, controller.signal);
-    announce(contentOf(reply.tokens));
+    announce(reply.announcement);
   } catch (error) {
     reply.ending = controller.signal.aborted ? "Stopped" : "Cut off by an error";
     if (!controller.signal.aborted) showError(error);
@@ -109,19 +114,21 @@ async function submit() {
   const text = input.value;
   if (running || !text || !settingsAreValid()) return;
   const thread = threads[mode];
-  const reply = new Reply(followEnd);
+  const reply = mode === "classify" ? new Classification(text) : new Reply(followEnd);
   let fill = (servedModel, signal) => score(reply, text, servedModel, signal);
   if (mode === "chat") {
     const system = systemMessage() ? [{ role: "system", content: systemMessage() }] : [];
     const messages = [...system, ...thread.messages(), { role: "user", content: text }];
     fill = (servedModel, signal) => chat(reply, messages, servedModel, signal);
+  } else if (mode === "classify") {
+    fill = (servedModel, signal) => classify(reply, text, hasChatTemplate, servedModel, signal);
   }
   thread.addTurn(mode === "chat" ? text : undefined, reply);
   input.value = "";
   followsEnd = true;
   followEnd();
   await run(reply, fill);
-  if (reply.tokens.length === 0) {
+  if (reply.isEmpty) {
     thread.removeTurn(reply);
     // The next message may have been begun meanwhile, and the caret stays in it.
     if (input.value) input.setRangeText(`${text}\n\n`, 0, 0);

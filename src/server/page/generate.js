@@ -1,4 +1,4 @@
-// The three ways to fill a reply: chat, score a text, and continue from an alternative.
+// The three ways to fill a reply: chat, score a text, and continue from an alternative. Also spells token ids.
 
 import { chosenAdapter } from "./adapters.js";
 import { call, entriesOf, stream } from "./client.js";
@@ -70,6 +70,20 @@ export async function score(reply, prompt, servedModel, signal) {
   reply.request = request;
   reply.promptIds = choice.prompt_token_ids.slice(0, -tokens.length);
   reply.add(tokens);
+}
+
+/**
+ * Returns each token's label, and fails unless the weights of `origin` are still served. `/detokenize` can't do this:
+ * it loses the bytes of a partial character, and with some tokenizers a leading space.
+ */
+export async function spell(ids, origin) {
+  // A prompt's first token has no logprob and so no exact label, which is why one more token goes before the ids.
+  const body = { ...commonFields(origin.adapter), prompt: [ids[0], ...ids], echo: true, max_tokens: 0, logprobs: 1 };
+  const response = await call({ path: COMPLETIONS, body });
+  const [choice] = response.choices;
+  requireNotAborted(choice);
+  requireSameWeights(origin, response);
+  return completionTokens(choice).slice(-ids.length).map(({ label }) => label);
 }
 
 /** Asks for the token after `prompt`, and fails unless the weights of `origin` gave it. */

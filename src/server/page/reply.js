@@ -1,12 +1,11 @@
 // One version of a reply or of a scored text: its tokens, its figures and the request behind it.
 
-import { curlCommand } from "./client.js";
-import { announce, button, copy, element } from "./dom.js";
+import { announce, button, element } from "./dom.js";
+import { curlButton, descriptions, originDescriptions } from "./footer.js";
 import { bandOf, percent, visible } from "./format.js";
 import { setSeed } from "./settings.js";
-import { hasAnswer } from "./tokens.js";
+import { contentOf, hasAnswer } from "./tokens.js";
 
-const COPY_LABEL = "Copy as curl";
 const places = new WeakMap();
 
 /** Returns the `{reply, index}` of a token's element. */
@@ -26,12 +25,6 @@ function tokenElement({ text, label, channel, logprob, kept, picked }) {
     node.append(...parts.map((part) => (part === "\n" ? element("span", { class: "newline" }, part) : part)));
   }
   return node;
-}
-
-/** Returns the rows of a description list, without those that have no value. */
-function descriptions(values) {
-  const row = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
-  return Object.entries(values).filter(([, value]) => value).map(row);
 }
 
 export class Reply {
@@ -56,7 +49,7 @@ export class Reply {
   #figures = element("dl", { class: "figures" });
   #origin = element("dl", { class: "origin" });
   #ending = element("span", { class: "ending" });
-  #copy = button({ class: "quiet" }, () => this.#copyCurl(), COPY_LABEL);
+  #copy = curlButton(() => this.request);
   #reuseSeed = button({ class: "quiet" }, () => this.#useSeed(), "Use this seed");
   #actions = element("div", { class: "actions", hidden: "" }, this.#copy, this.#reuseSeed);
   footer = element("footer", {}, this.#figures, this.#origin, this.#actions, this.#ending);
@@ -64,6 +57,15 @@ export class Reply {
 
   constructor(onGrowth) {
     this.#onGrowth = onGrowth;
+  }
+
+  get isEmpty() {
+    return this.tokens.length === 0;
+  }
+
+  /** What a screen reader says when the reply is complete. */
+  get announcement() {
+    return contentOf(this.tokens);
   }
 
   add(tokens) {
@@ -125,8 +127,7 @@ export class Reply {
       Seed: this.request?.body.seed,
     };
     this.#figures.replaceChildren(...descriptions(figures));
-    const { model, adapter, fingerprint } = this.origin ?? {};
-    this.#origin.replaceChildren(...descriptions({ Model: model, Adapter: adapter, Fingerprint: fingerprint }));
+    this.#origin.replaceChildren(...originDescriptions(this.origin));
     this.#ending.textContent = this.ending;
     this.#actions.hidden = !this.request;
     this.#reuseSeed.hidden = !figures.Seed;
@@ -135,12 +136,5 @@ export class Reply {
   #useSeed() {
     setSeed(this.request.body.seed);
     announce("The seed is set.");
-  }
-
-  async #copyCurl() {
-    const outcome = (await copy(curlCommand(this.request))) ? "Copied" : "The browser refused to copy";
-    this.#copy.textContent = outcome;
-    announce(outcome);
-    setTimeout(() => (this.#copy.textContent = COPY_LABEL), 1500);
   }
 }

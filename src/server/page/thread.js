@@ -7,7 +7,7 @@ import { contentOf, hasAnswer } from "./tokens.js";
 const LEFT_OUT = "This reply has no answer, so later messages are sent without this turn.";
 
 export class Thread {
-  /** Each turn is `{message, versions, shown, node}`. A scored text has no message. */
+  /** Each turn is `{message, versions, shown, node}`. Only a chat turn has a message. */
   #turns = [];
   /** Maps each version that isn't shown to the chat turns that followed it. */
   #setAside = new WeakMap();

@@ -6,6 +6,7 @@ use metrics::{Counter, Histogram};
 
 use super::registry::Registry;
 use super::tenants::TenantMetrics;
+use crate::engine::ValidRequest;
 
 const END_REASONS: [&str; 4] = ["stop", "length", "abort", "error"];
 
@@ -23,13 +24,23 @@ pub struct Timeline {
     started: Option<Instant>,
     first_and_last_token: Option<(Instant, Instant)>,
     prompt_tokens: usize,
+    /// The leading prompt tokens that are counted for another sequence of the same request.
+    shared_tokens: usize,
     max_tokens: usize,
     generated: usize,
 }
 
 impl Timeline {
-    pub fn new(arrived: Instant, prompt_tokens: usize, max_tokens: usize) -> Self {
-        Self { arrived, started: None, first_and_last_token: None, prompt_tokens, max_tokens, generated: 0 }
+    pub fn new(arrived: Instant, request: &ValidRequest, choice: usize) -> Self {
+        Self {
+            arrived,
+            started: None,
+            first_and_last_token: None,
+            prompt_tokens: request.prompt_of(choice).len(),
+            shared_tokens: request.shared_tokens(choice),
+            max_tokens: request.max_tokens_of(choice),
+            generated: 0,
+        }
     }
 }
 
@@ -86,14 +97,16 @@ impl RequestMetrics {
     pub fn started(&self, tenant: &TenantMetrics, timeline: &mut Timeline, now: Instant, cached_tokens: usize) {
         timeline.started = Some(now);
         self.queue.record(now - timeline.arrived);
-        self.prompt_tokens.increment(timeline.prompt_tokens as u64);
-        self.cached_prompt_tokens.increment(cached_tokens as u64);
+        let prompt_tokens = (timeline.prompt_tokens - timeline.shared_tokens) as u64;
+        let cached_tokens = cached_tokens.saturating_sub(timeline.shared_tokens) as u64;
+        self.prompt_tokens.increment(prompt_tokens);
+        self.cached_prompt_tokens.increment(cached_tokens);
         tenant.queue_time.record(now - timeline.arrived);
-        tenant.prompt_tokens.increment(timeline.prompt_tokens as u64);
-        tenant.cached_tokens.increment(cached_tokens as u64);
+        tenant.prompt_tokens.increment(prompt_tokens);
+        tenant.cached_tokens.increment(cached_tokens);
         if self.prefix_cache {
-            self.cache_queries.increment(timeline.prompt_tokens as u64);
-            self.cache_hits.increment(cached_tokens as u64);
+            self.cache_queries.increment(prompt_tokens);
+            self.cache_hits.increment(cached_tokens);
         }
     }
 

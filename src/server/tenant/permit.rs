@@ -113,10 +113,13 @@ impl AdmissionPermit {
     }
 
     /// Charges the prompt's tokens to the tenant. The rate is checked again, since a whole burst may have been queued
-    /// before any of it was counted.
+    /// before any of it was counted. A request that the server runs again has already paid.
     pub fn pay_for_prompt(&self, tokens: usize) -> Result<(), Refusal> {
         let now = Instant::now();
         self.ask(|claim, account| {
+            if claim.prompt_tokens > 0 {
+                return Ok(());
+            }
             account.check_rate(now)?;
             account.spend(tokens, now);
             claim.prompt_tokens = tokens;

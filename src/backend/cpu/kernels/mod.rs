@@ -36,6 +36,6 @@ pub use pointwise::map;
 pub use pool::Pool;
 pub use recurrence::{DeltaWeights, RecurrenceScratch, gated_delta_rule};
 pub use rotation::Rotation;
-pub use row_stats::{Ranked, count_at_least, exp_sum, exp_total, ids_at_least, peak, top_k};
+pub use row_stats::{Ranked, count_at_least, exp_sum, exp_total, ids_at_least, peak, top_k, weighted_exponents};
 pub use self_check::agrees_with_portable;
 pub use simd::{InstructionSet, Isa};

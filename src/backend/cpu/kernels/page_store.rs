@@ -139,8 +139,13 @@ impl PageStore {
     }
 
     /// Copies one page's keys and values for the layers that use `table`. That is a sliding window's page table, or the
-    /// main one if it is `None`.
+    /// main one if it is `None`. The main table's final hidden states are copied too.
     pub fn copy_page(&mut self, table: Option<usize>, from: PageId, to: PageId) {
+        if table.is_none() {
+            let [from, to] = [from, to].map(|page| self.final_state_at(page as usize * PAGE_TOKENS).start);
+            let words = PAGE_TOKENS * self.format.hidden;
+            self.memory.numbers_mut::<f32>().copy_within(from..from + words, to);
+        }
         for layer in 0..self.format.kv.len() {
             let place = self.format.kv[layer];
             let words = PageFormat::head_words(place.heads, self.format.dtype);

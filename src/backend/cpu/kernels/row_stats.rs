@@ -82,6 +82,42 @@ impl<const KEEPS: bool> Kernel for Weigh<'_, KEEPS> {
     }
 }
 
+/// Returns the sum of `x * exp(x)` over the values that are at least `floor`, where `x` is `(value - peak) /
+/// temperature`. The entropy of a softmax follows from this sum and from [`exp_sum`].
+pub fn weighted_exponents(isa: Isa, values: &[f32], peak: f32, temperature: f32, floor: f32) -> f64 {
+    isa.run(WeightedExponents { values, peak, temperature, floor })
+}
+
+struct WeightedExponents<'a> {
+    values: &'a [f32],
+    peak: f32,
+    temperature: f32,
+    floor: f32,
+}
+
+impl Kernel for WeightedExponents<'_> {
+    type Output = f64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f64 {
+        let (blocks, tail) = self.values.as_chunks::<VIRTUAL_LANES>();
+        let peak = simd.splat(self.peak);
+        let temperature = simd.splat(self.temperature);
+        let floor = simd.splat(self.floor);
+        let mut sums = [simd.zero_sums(); MAX_PARTS];
+        for block in blocks.iter().chain([&padded_block(tail, f32::NEG_INFINITY)]) {
+            for part in 0..S::PARTS {
+                let values = simd.read(&block[part * S::LANES..]);
+                // An impossible token's exponent is minus infinity, whose product with a weight of zero would be NaN.
+                let exponents = simd.max(simd.splat(f32::MIN), simd.div(simd.sub(values, peak), temperature));
+                let terms = simd.mul(exponents, simd.exp(exponents));
+                sums[part] = simd.add_to_sums(sums[part], simd.zero_where_less(terms, values, floor));
+            }
+        }
+        total(simd, sums)
+    }
+}
+
 /// Does what [`exp_sum`] does, in place.
 pub(super) struct ExpSum<'a> {
     pub blocks: &'a mut [[f32; VIRTUAL_LANES]],

@@ -116,6 +116,29 @@ fn exp_is_accurate_and_the_same_everywhere() {
 }
 
 #[test]
+fn the_sum_behind_an_entropy_is_accurate_and_the_same_everywhere() {
+    for length in [1, 15, 16, 17, 100_003] {
+        let mut values = random(length as u64, length, 9.0);
+        // These are masked tokens, and one whose weight underflows.
+        for (value, low) in values.iter_mut().skip(3).step_by(5).zip([f32::NEG_INFINITY, f32::MIN, -200.0]) {
+            *value = low;
+        }
+        let peak = values.iter().copied().fold(f32::MIN, f32::max);
+        // A floor that equals a value must keep that value.
+        for (temperature, floor) in [(1.0, f32::MIN), (0.3, f32::MIN), (2.0, values[0]), (1.0, peak)] {
+            let kept = values.iter().filter(|&&value| value >= floor);
+            let exponents = kept.map(|&value| (f64::from(value) - f64::from(peak)) / f64::from(temperature));
+            let wanted: f64 = exponents.map(|exponent| exponent * exponent.exp()).sum();
+            let sum_on = |isa| weighted_exponents(isa, &values, peak, temperature, floor);
+            let sums = Vec::from_iter(Isa::available().map(sum_on));
+            let case = format!("{length} values at {temperature} from {floor}: {sums:?} for {wanted}");
+            assert!((sums[0] - wanted).abs() <= 1e-6 * wanted.abs() + 1e-7, "{case}");
+            assert!(sums.iter().all(|sum| sum.to_bits() == sums[0].to_bits()), "{case}");
+        }
+    }
+}
+
+#[test]
 fn top_k_is_a_full_sort_with_ties_toward_low_ids() {
     let mut values: Vec<f32> = random(5, 1003, 6.0).iter().map(|value| value.round().min(0.0)).collect();
     values[7] = f32::NEG_INFINITY;

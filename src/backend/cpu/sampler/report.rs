@@ -42,9 +42,15 @@ impl ReportScratch {
                 if first_worse < self.ranked.len() { first_worse } else { kernels::count_at_least(isa, logits, logit) };
             RankedLogit { logit: if survives { logit } else { f32::NEG_INFINITY }, rank: rank as u32 }
         };
+        let weighted_exponents = || {
+            let lowest_logit = |ids: &[u32]| ids.iter().map(|&id| logits[id as usize]).fold(row.peak(), f32::min);
+            let floor = survivors.map_or(f32::MIN, lowest_logit);
+            kernels::weighted_exponents(isa, logits, row.peak(), job.distribution.temperature(), floor)
+        };
         Report {
             peak: row.peak(),
             total,
+            weighted_exponents: if job.with_entropy { weighted_exponents() } else { 0.0 },
             chosen: ranked_logit(job.token),
             named: job.named_ids.iter().map(|&id| ranked_logit(id)).collect(),
             top: self.ranked.iter().map(|&Ranked { id, value }| (id, value)).collect(),

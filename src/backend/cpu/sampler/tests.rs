@@ -23,7 +23,7 @@ fn batch(values: &[f32], width: usize) -> HostLogits<'_> {
 }
 
 fn spec(mode: LogprobMode, top: usize) -> LogprobSpec {
-    LogprobSpec { mode, top, named_ids: Vec::new() }
+    LogprobSpec::new(mode, top)
 }
 
 fn sampler(params: &SamplingParams, seed: u64, prompt: &[u32]) -> RowSampler {

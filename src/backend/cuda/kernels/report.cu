@@ -3,7 +3,7 @@
 
 // Offsets are in words, from the start of the jobs and of the reports.
 struct ReportJob {
-    u32 row, is_edited, token, top, named_at, named, report_at;
+    u32 row, is_edited, token, top, named_at, named, report_at, with_entropy;
     float temperature, floor;
 };
 
@@ -19,7 +19,7 @@ struct Ranked {
 
 // The header of a report. It is followed by the named tokens, and then by the top tokens in no particular order.
 struct Report {
-    double total;
+    double total, weighted_exponents;
     float peak;
     u32 listed;
     Ranked chosen;
@@ -76,9 +76,10 @@ KERNEL(report, ReportArguments, 1024) {
     grid_dependency_sync();
     const ReportJob &job = ((const ReportJob *)a.jobs)[blockIdx.x];
     const Row row(job.is_edited ? a.edited + (u64)job.row * a.vocabulary : a.logits + (u64)job.row * a.stride, a.vocabulary);
-    Report *out = (Report *)(a.reports + job.report_at), report = {0.0, row.peak, 0, {row.logits[job.token], 0}};
+    Report *out = (Report *)(a.reports + job.report_at), report = {0.0, 0.0, row.peak, 0, {row.logits[job.token], 0}};
     if (row.is_sound()) {
         report.total = row.total(job.temperature, job.floor);
+        if (job.with_entropy) report.weighted_exponents = row.weighted_exponents(job.temperature, job.floor);
         report.chosen.rank = row.count_at_least(report.chosen.logit);
         Ranked *named = (Ranked *)(out + 1);
         for (u32 index = threadIdx.x / WARP; index < job.named; index += blockDim.x / WARP) {

@@ -97,6 +97,16 @@ struct Row {
         return across_block(sum, Sum());
     }
 
+    // Returns the sum of each weight times its exponent, over the logits that are at least `floor`.
+    __device__ double weighted_exponents(float temperature, float floor) const {
+        double sum = 0;
+        for_each([&](u32, float logit) {
+            const float own_weight = logit >= floor ? weight(logit, temperature) : 0.0f;
+            if (own_weight > 0.0f) sum += (double)(own_weight * ((logit - peak) / temperature));
+        });
+        return across_block(sum, Sum());
+    }
+
     __device__ u32 count_at_least(float floor) const {
         u32 found = 0;
         for_each([&](u32, float logit) { found += logit >= floor; });

@@ -6,7 +6,8 @@ use super::sample_data::{NAME, require, tensor};
 use crate::backend::cpu::SamplerWorker;
 use crate::backend::{Backend, Result};
 use crate::sampling::{
-    LogprobCollector, LogprobMode, LogprobSpec, RowLayout, RowSampler, SamplingParams, Verification, VerifyResult,
+    Alternative, LogprobCollector, LogprobMode, LogprobSpec, RowLayout, RowSampler, SamplingParams, Verification,
+    VerifyResult,
 };
 use crate::tensor::{Dtype, Pointwise, Quantization};
 
@@ -49,7 +50,8 @@ fn check_rows<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout
         for on_device in [true, false] {
             let sampler = &mut sampler.clone();
             let verify_result = &mut VerifyResult::default();
-            let mut collector = LogprobCollector::new(LogprobSpec { mode, top: 5, named_ids: vec![3] });
+            let mut collector =
+                LogprobCollector::new(LogprobSpec { mode, top: 5, named_ids: vec![3], with_entropy: true });
             let mut sequence = [Verification {
                 rows: row..row + 1,
                 drafts: &[],
@@ -65,7 +67,9 @@ fn check_rows<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout
             let taken = collector.take(&verify_result.tokens).unwrap_or_default().into_iter();
             let entries = taken.flat_map(|record| {
                 let support = record.support.map(|support| support.ranked()).unwrap_or_default();
-                [vec![record.chosen], record.top, record.named, support].concat()
+                // The entropy is compared like a logprob.
+                let entropy = Alternative { logprob: record.entropy.unwrap_or(f32::NAN), ..record.chosen };
+                [vec![record.chosen, entropy], record.top, record.named, support].concat()
             });
             records.push(entries.collect::<Vec<_>>());
         }

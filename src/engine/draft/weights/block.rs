@@ -96,7 +96,7 @@ impl BlockPasses {
         layout: RowLayout,
     ) -> backend::Result<Vec<Vec<u32>>> {
         let Some(top) = network.candidates() else { return Ok(Vec::new()) };
-        let spec = LogprobSpec { mode: LogprobMode::Raw, top, named_ids: Vec::new() };
+        let spec = LogprobSpec::new(LogprobMode::Raw, top);
         let unscored = |row| PromptRow { row, token: 0, spec: spec.clone(), logprobs: None };
         let mut rows: Vec<_> = (0..self.head_rows.len()).map(unscored).collect();
         network.logits(&mut device.backend, buffers, &mut device.logits);

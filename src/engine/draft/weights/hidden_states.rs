@@ -101,6 +101,10 @@ impl<B: Backend> Drafter<ModelRunner<B>> for HiddenStateDrafter<B> {
         self.network.tap(backend, tap, rows, &mut self.buffers);
     }
 
+    fn copy_page(&mut self, backend: &mut B, from: PageId, to: PageId) {
+        self.cache.copy_page(backend, None, from, to);
+    }
+
     /// Writes the drafter's keys and values for every row of the target's pass, so that it never has to catch up.
     fn finish_target_pass(&mut self, target: &mut ModelRunner<B>, batch: &Batch) {
         if batch.tokens().is_empty() {

@@ -274,7 +274,7 @@ impl Handler<Submission> for SchedulerActor {
             permit.tenant.threads.forget_time_beyond(arrived.elapsed());
         }
         for (choice, id) in submission.accepted.sequences().enumerate() {
-            let timeline = Timeline::new(*arrived, request.prompt_of(choice).len(), request.max_tokens_of(choice));
+            let timeline = Timeline::new(*arrived, request, choice);
             self.sequences.insert(id, Tracked { submission: Arc::clone(&submission), choice, timeline });
         }
         self.backpressure.add(&submission.accepted, &mut self.core);

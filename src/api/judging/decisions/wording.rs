@@ -1,0 +1,99 @@
+//! The wording of a decision's prompt. Users calibrate thresholds on it, so any change to the text that this file makes
+//! needs a new [`PROMPT_VERSION`].
+//!
+//! The message goes from what all questions share to what only one rotation has, so that the shared prefixes are long.
+
+use serde_json::Value;
+
+use super::question::{AnswerOption, Content, Kind, Question};
+
+pub const PROMPT_VERSION: usize = 1;
+
+const TASK: &str = "Read the input, and answer the question about it. Write only the answer's label.";
+const DEFAULT_QUESTION: &str = "Which answer fits the input?";
+const LETTERS: usize = 26;
+const DIGITS: usize = 10;
+
+/// Returns the start of the message, which is the same for all questions.
+pub fn opening(input: &Content) -> String {
+    let json;
+    let text: &str = match input {
+        Content::Text(text) => text,
+        Content::Json(value) => {
+            json = value.to_string();
+            &json
+        }
+    };
+    // The fence is longer than any run of quotes in the input, so the input can't close it.
+    let longest_run = text.split(|letter: char| letter != '"').map(str::len).max().unwrap_or(0);
+    let fence = "\"".repeat(longest_run.max(2) + 1);
+    format!("{TASK}\n\nInput:\n{fence}\n{text}\n{fence}\n\n")
+}
+
+/// Returns a label for each place in the list of options. Labels are scored without an end-of-turn token, so none may
+/// be a prefix of another.
+pub fn labels(question: &Question) -> Vec<String> {
+    let count = question.options.len();
+    match question.kind {
+        Kind::Predicate => vec!["Yes".to_owned(), "No".to_owned()],
+        Kind::Score if count <= DIGITS => (0..count).map(|level| level.to_string()).collect(),
+        _ if count <= LETTERS => ('A'..='Z').take(count).map(String::from).collect(),
+        _ => {
+            let width = count.to_string().len();
+            (1..=count).map(|number| format!("{number:0width$}")).collect()
+        }
+    }
+}
+
+/// Returns the rest of the message. The list of options begins with `first_option` and wraps around.
+pub fn question_text(question: &Question, labels: &[String], first_option: usize) -> String {
+    let instructions = question.instructions.as_ref().map_or_else(|| DEFAULT_QUESTION.to_owned(), one_line);
+    let has_letters = labels[0] == "A";
+    let request = match question.kind {
+        Kind::Predicate => "Yes or No?",
+        Kind::Choice if has_letters => "Answer with the letter of one option:",
+        Kind::Choice => "Answer with the number of one option:",
+        Kind::Score if has_letters => "Answer with the letter of one level:",
+        Kind::Score => "Answer with the number of one level:",
+    };
+    let mut text = format!("Question: {instructions}\n{request}");
+    for (label, option) in labels.iter().zip(question.options.iter().cycle().skip(first_option)) {
+        if let Some(meaning) = meaning(option) {
+            text.push_str(&format!("\n{label}: {meaning}"));
+        }
+    }
+    text
+}
+
+fn meaning(option: &AnswerOption) -> Option<String> {
+    let name = option.name.as_ref().map(option_name);
+    let description = option.description.as_ref().map(one_line);
+    match (name, description) {
+        (Some(name), Some(description)) => Some(format!("{name} - {description}")),
+        (name, description) => name.or(description),
+    }
+}
+
+/// Quotes a name that could be read as a name and a description.
+fn option_name(name: &Content) -> String {
+    match name {
+        Content::Text(text) if text.contains(" -") => quoted(text),
+        _ => one_line(name),
+    }
+}
+
+/// Writes text as it is, unless it could be read as several lines, as other text or as JSON. Then it is a JSON string.
+fn one_line(content: &Content) -> String {
+    let text: &str = match content {
+        Content::Text(text) => text,
+        Content::Json(value) => return value.to_string(),
+    };
+    let has_break = text.contains(|letter: char| letter.is_control() || matches!(letter, '\u{2028}' | '\u{2029}'));
+    let looks_like_json = text.starts_with(['"', '[', '{']) || matches!(text, "true" | "false");
+    let is_plain = !text.is_empty() && text.trim() == text && !has_break && !looks_like_json;
+    if is_plain { text.to_owned() } else { quoted(text) }
+}
+
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
