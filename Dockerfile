@@ -7,15 +7,17 @@ WORKDIR /source
 # The dependencies alone first, so that this layer is reused until the manifests change.
 COPY Cargo.toml Cargo.lock ./
 COPY loadtest/Cargo.toml loadtest/
-RUN mkdir src loadtest/src \
-    && touch src/lib.rs \
+COPY python/Cargo.toml python/
+# Cargo reads every member of the workspace, although the image has no use for the Python module.
+RUN mkdir src loadtest/src python/src \
+    && touch src/lib.rs loadtest/src/lib.rs python/src/lib.rs \
     && echo 'fn main() {}' | tee src/main.rs > loadtest/src/main.rs \
-    && cargo build --release --locked --workspace
+    && cargo build --release --locked --workspace --exclude verirow-python
 COPY src src
 COPY loadtest loadtest
 # Copied files keep their times, which may be older than the stand-ins'.
-RUN touch src/lib.rs src/main.rs loadtest/src/main.rs \
-    && cargo build --release --locked --workspace
+RUN touch src/lib.rs src/main.rs loadtest/src/lib.rs loadtest/src/main.rs \
+    && cargo build --release --locked --workspace --exclude verirow-python
 
 FROM ${RUNTIME_IMAGE} AS runtime
 RUN apt-get update \

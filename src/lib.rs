@@ -6,6 +6,8 @@
 mod api;
 mod audit;
 mod backend;
+mod batch;
+mod batch_lines;
 mod budget;
 mod chat;
 mod checkpoint;
@@ -18,10 +20,13 @@ mod engine;
 pub mod fuzzing;
 mod grammar;
 mod host;
+#[doc(hidden)]
+pub mod library;
 mod lines;
 mod log_queue;
 mod model;
 mod npy;
+mod offline;
 mod progress;
 pub mod rollout;
 mod sampling;
@@ -32,7 +37,7 @@ mod text;
 mod tls;
 
 #[doc(hidden)]
-pub use cli::run;
+pub use cli::{run, run_with};
 // The engine is a library for this crate's own entry points. It is no part of the documented API.
 #[doc(hidden)]
 pub use engine::{Engine, EngineBuilder};

@@ -116,6 +116,8 @@ impl GenerationFields<'_> {
                 .claimed_tokens
                 .clone()
                 .map_or_else(|| self.prediction.iter().map(Prediction::tokens).collect(), Ok)?,
+            resumed_tokens: parsing.resumed_tokens.clone(),
+            breakpoints: parsing.breakpoints.clone(),
             routed_experts_start: has_routed_experts.then_some(routed_experts_start),
             output_rules: output,
             ..delivery.queue.request(parsing, route.id_prefix, prompts, outputs)
@@ -145,6 +147,7 @@ pub fn refusal(error: InvalidRequest, field: &str) -> ApiError {
             ApiError::context_overflow(field, tokens, max_model_len)
         }
         InvalidRequest::TooManyLogprobEntries(_) => ApiError::too_many_logprobs(error),
+        InvalidRequest::ResumedTokens(_) => ApiError::invalid(field, format!("can't be continued: {error}")),
         // The request's field types rule out the other errors, so any of them is a bug in the server.
         _ => ApiError::internal(error),
     }

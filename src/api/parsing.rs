@@ -79,6 +79,10 @@ pub struct Parsing<'a> {
     pub claimed_tokens: Option<Vec<Arc<[u32]>>>,
     /// In an audit of a request that had no seed, these are the seeds that its choices report.
     pub claimed_seeds: Option<Vec<Option<u64>>>,
+    /// In an audit of one span of a reply, these are the tokens that each choice has before its span.
+    pub resumed_tokens: Vec<Arc<[u32]>>,
+    /// In an audit, these are the token counts at which the choices were aborted, or at which their spans end.
+    pub breakpoints: Vec<Option<usize>>,
     /// The charge for memory that stays allocated until parsing ends.
     held: RefCell<Charge>,
     values: Cell<usize>,
@@ -94,6 +98,8 @@ impl<'a> Parsing<'a> {
             alias: None,
             claimed_tokens: None,
             claimed_seeds: None,
+            resumed_tokens: Vec::new(),
+            breakpoints: Vec::new(),
             held: RefCell::new(budget.empty_charge(Purpose::Work)),
             values: Cell::new(0),
         }

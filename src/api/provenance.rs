@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::choices::Context;
-use crate::engine::Delta;
+use crate::engine::{Delta, Finish};
 use crate::rollout::routes::WireRoutedExperts;
 
 /// A stream has these fields in each choice's last chunk.
@@ -29,7 +29,8 @@ struct WeightSpan {
 
 impl Provenance {
     /// Builds the fields once the choice has finished. If any of its tokens came from weights other than those of the
-    /// reply's fingerprint, the versions are listed even if `wants_versions` is false.
+    /// reply's fingerprint, the versions are listed even if `wants_versions` is false. So are those of an aborted
+    /// choice, because its text alone doesn't tell an audit after how many tokens it ended.
     pub fn of(context: &Context, delta: &Delta, wants_versions: bool) -> Self {
         if delta.finish.is_none() {
             return Self::default();
@@ -37,6 +38,7 @@ impl Provenance {
         let Context { service, request, version, .. } = context;
         let spans = delta.versions.0.iter();
         let is_mixed = delta.versions.has_other_than(version);
+        let is_aborted = delta.finish == Some(Finish::Abort);
         let fingerprints = spans.clone().map(|(version, _)| version.fingerprint_with(request.applied_adapter()));
         let spans = spans.map(|(version, tokens)| WeightSpan {
             version: version.label_with(request.applied_adapter()),
@@ -57,7 +59,7 @@ impl Provenance {
             ))
         };
         Self {
-            weight_versions: (wants_versions || is_mixed).then(|| spans.collect()),
+            weight_versions: (wants_versions || is_mixed || is_aborted).then(|| spans.collect()),
             system_fingerprints: is_mixed.then(|| fingerprints.collect()),
             routed_experts: routed_experts(),
         }

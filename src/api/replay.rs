@@ -23,6 +23,10 @@ pub struct RecordedRequest<'a> {
     pub predictions: Vec<Arc<[u32]>>,
     /// If the request had no seed, these are the seeds that its choices report.
     pub seeds: Option<Vec<Option<u64>>>,
+    /// See [`Request::resumed_tokens`](crate::engine::Request::resumed_tokens).
+    pub resumed_tokens: Vec<Arc<[u32]>>,
+    /// See [`Request::breakpoints`](crate::engine::Request::breakpoints).
+    pub breakpoints: Vec<Option<usize>>,
 }
 
 pub struct Replay {
@@ -48,6 +52,8 @@ impl Replay {
         parsing.time = recorded.time.unwrap_or(parsing.time);
         parsing.claimed_tokens = Some(recorded.predictions);
         parsing.claimed_seeds = recorded.seeds;
+        parsing.resumed_tokens = recorded.resumed_tokens;
+        parsing.breakpoints = recorded.breakpoints;
         let Accepted { request, is_streamed, mut writer } =
             accept(Field::body(recorded.body, &parsing), Arc::clone(service))?;
         let served = Arc::clone(&service.info.first_version);

@@ -39,9 +39,12 @@ pub struct StoredResponse {
     _charge: Charge,
 }
 
-/// Each tenant's stored responses, from oldest to newest.
 #[derive(Default)]
-pub struct ResponseStore(DashMap<TenantId, VecDeque<Arc<StoredResponse>>>);
+pub struct ResponseStore {
+    /// Each tenant's stored responses, from oldest to newest.
+    latest: DashMap<TenantId, VecDeque<Arc<StoredResponse>>>,
+    keeps_none: bool,
+}
 
 fn not_found(id: &str) -> ApiError {
     let message = format!(
@@ -52,6 +55,12 @@ fn not_found(id: &str) -> ApiError {
 }
 
 impl ResponseStore {
+    /// Returns a store for requests that can't know each other's ids. It drops each response at once, but accepts the
+    /// same ones as any store, so that a reply's `store` is what the server would give.
+    pub fn keeping_none() -> Self {
+        Self { keeps_none: true, ..Self::default() }
+    }
+
     /// Stores a response, evicting the tenant's oldest ones to make room. Returns false if the response is larger than
     /// the tenant's whole store.
     pub(super) fn insert(
@@ -69,7 +78,10 @@ impl ResponseStore {
         if bytes > limit {
             return false;
         }
-        let mut latest = self.0.entry(budget.tenant()).or_default();
+        if self.keeps_none {
+            return true;
+        }
+        let mut latest = self.latest.entry(budget.tenant()).or_default();
         let mut total = bytes + latest.iter().map(|stored| stored.bytes).sum::<usize>();
         while total > limit || latest.len() >= MAX_RESPONSES {
             total -= latest.pop_front().map_or(0, |oldest| oldest.bytes);
@@ -82,11 +94,11 @@ impl ResponseStore {
     }
 
     pub(super) fn forget_tenant(&self, tenant: TenantId) {
-        self.0.remove(&tenant);
+        self.latest.remove(&tenant);
     }
 
     pub fn get(&self, tenant: TenantId, id: &str) -> Result<Arc<StoredResponse>, ApiError> {
-        self.0
+        self.latest
             .get(&tenant)
             .and_then(|latest| latest.iter().rfind(|stored| stored.id == id).cloned())
             .ok_or_else(|| not_found(id))
@@ -109,7 +121,26 @@ impl ResponseStore {
 
     pub fn remove(&self, tenant: TenantId, id: &str) -> Result<(), ApiError> {
         self.get(tenant, id)?;
-        self.0.entry(tenant).and_modify(|latest| latest.retain(|stored| stored.id != id));
+        self.latest.entry(tenant).and_modify(|latest| latest.retain(|stored| stored.id != id));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_store_that_keeps_none_accepts_what_any_store_does() {
+        let budget = Budget::alone(1 << 20);
+        for (store, keeps) in [(ResponseStore::default(), true), (ResponseStore::keeping_none(), false)] {
+            let insert = |id: &str, bytes: usize| {
+                let conversation = StoredConversation { messages: "[]".into(), loaded_tools: "[]".into() };
+                store.insert(&budget, id.to_owned(), conversation, Vec::new(), Bytes::from(vec![b' '; bytes]))
+            };
+            assert!(insert("small", 1));
+            assert!(!insert("large", budget.response_store_limit()));
+            assert_eq!(store.get(budget.tenant(), "small").is_ok(), keeps);
+        }
     }
 }

@@ -13,6 +13,7 @@ use super::error::ApiError;
 use super::parsing::MAX_TOKENS;
 use super::reading::{Field, Lazy, Result, ServedModel, TokenIds, request_type};
 use super::service::Service;
+use crate::text::PromptText;
 
 request_type! {
     /// A request to tokenize either a `prompt` or `messages`.
@@ -53,7 +54,7 @@ pub struct Detokenized {
 /// Turns a request's body into its reply's JSON.
 pub type Conversion = fn(Field) -> Result<String>;
 
-fn encode(body: &Field, request: &TokenizeRequest) -> Result<Vec<u32>> {
+fn encode(body: &Field, request: &TokenizeRequest) -> Result<(PromptText, Vec<u32>)> {
     let (field, text) = match (&request.messages, &request.prompt) {
         (Some(_), Some(prompt)) if !prompt.field.is_off() => {
             return Err(prompt.field.invalid("can't be used beside `messages`"));
@@ -68,14 +69,22 @@ fn encode(body: &Field, request: &TokenizeRequest) -> Result<Vec<u32>> {
     };
     // A chat's template writes its own special tokens.
     let add_special_tokens = request.add_special_tokens.unwrap_or(request.messages.is_none());
-    body.parsing.encode(field.path(), &text, add_special_tokens, MAX_TOKENS)
+    let tokens = body.parsing.encode(field.path(), &text, add_special_tokens, MAX_TOKENS)?;
+    Ok((text, tokens))
+}
+
+/// Returns the text that a request to tokenize stands for, and its tokens.
+pub fn text_and_tokens(body: Field) -> Result<(String, Vec<u32>)> {
+    let request = body.clone().read::<TokenizeRequest>()?;
+    let (prompt, tokens) = encode(&body, &request)?;
+    Ok((prompt.text, tokens))
 }
 
 pub fn tokenize(body: Field) -> Result<String> {
     let service = body.service;
     let parsing = body.parsing;
     let request = body.clone().read::<TokenizeRequest>()?;
-    let tokens = encode(&body, &request)?;
+    let (_, tokens) = encode(&body, &request)?;
     parsing.hold(spelling_bytes(service, &tokens, request.return_token_strs == Some(true)))?;
     let labels = || tokens.iter().map(|&id| service.tokens().label(id)).collect::<Vec<_>>();
     let token_strs = (request.return_token_strs == Some(true)).then(labels);

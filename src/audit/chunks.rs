@@ -1,5 +1,7 @@
 //! Joins a stream's chunks into one reply, because chunk boundaries vary from run to run.
 
+use std::collections::{BTreeSet, HashMap};
+
 use serde_json::{Map, Value};
 
 use super::difference::{is_empty, quoted};
@@ -16,6 +18,30 @@ const CHANGING: [&str; 7] = [
     "prompt_tokens_details",
     "completion_tokens_details",
 ];
+
+/// The fingerprints in a stream's chunks. The joined reply has only the last one.
+#[derive(Default)]
+pub struct ChunkFingerprints {
+    pub all: BTreeSet<String>,
+    /// For each choice's index, the fingerprint of the chunk that ends it. Other choices may go on with later weights.
+    pub at_finish: HashMap<u64, String>,
+}
+
+impl ChunkFingerprints {
+    pub fn of(chunks: &[Value]) -> Self {
+        let mut fingerprints = Self::default();
+        for chunk in chunks {
+            let Some(fingerprint) = chunk["system_fingerprint"].as_str() else { continue };
+            fingerprints.all.insert(fingerprint.to_owned());
+            for choice in chunk["choices"].as_array().into_iter().flatten() {
+                if let Some(index) = choice["index"].as_u64().filter(|_| choice["finish_reason"].is_string()) {
+                    fingerprints.at_finish.entry(index).or_insert_with(|| fingerprint.to_owned());
+                }
+            }
+        }
+        fingerprints
+    }
+}
 
 /// Returns the joined reply, or else says how the chunks contradict each other.
 pub fn join(chunks: Vec<Value>) -> Result<Value, String> {

@@ -7,8 +7,9 @@ use serde_json::{Map, Value};
 
 use super::verdict::Verdict;
 
-/// These fields are ignored, because they differ from run to run or from server to server.
-const VARYING: [&str; 15] = [
+/// These fields are ignored, because they differ from run to run or from server to server. A choice's spans
+/// are checked apart: they must cover its tokens, and each is replayed with the weights that it names.
+const VARYING: [&str; 16] = [
     "id",
     "item_id",
     "request_id",
@@ -19,6 +20,7 @@ const VARYING: [&str; 15] = [
     "store",
     "kept_drafts",
     "weight_versions",
+    "system_fingerprints",
     "prompt_tokens_details",
     "completion_tokens_details",
     "input_tokens_details",

@@ -1,112 +1,125 @@
-//! Checks recorded replies against a model.
+//! Checks recorded replies against a model, or against all the weights of a training run.
 //!
 //! Each request is replayed with its recorded tokens as draft tokens. For a genuine reply, every draft token is
 //! accepted, so the check runs in large chunks like a prefill. The server's own code decides where the reply ends and
 //! how it is formatted.
 
+mod assembly;
+mod batch_files;
+mod by_version;
 mod check;
 mod chunks;
 mod difference;
 mod events;
+mod findings;
+mod in_order;
+mod mixed;
 mod numbers;
 mod record;
+mod run_folders;
 mod scores;
+mod spans;
+mod stored;
 mod verdict;
+mod window;
 
-use std::collections::VecDeque;
 use std::io::Write;
 use std::sync::Arc;
 
-use check::Check;
-use record::{Record, judging_route};
-use scores::ScoreCheck;
+use batch_files::BatchFiles;
+use by_version::audit_by_version;
+use findings::Findings;
+use in_order::{PlacedExchange, audit_in_order};
+use record::Exchange;
+pub use run_folders::RunFolders;
+use stored::{RecordFile, StoredRecords};
 pub use verdict::Tally;
-use verdict::Verdict;
 
 use crate::api::Service;
-use crate::engine::{DraftSizing, Engine, EngineOptions, SequenceEvent, SequenceId};
+use crate::engine::{DraftSizing, Engine, EngineOptions};
 use crate::lines::LineFile;
-use crate::progress::Progress;
+
+type Error = Box<dyn std::error::Error>;
 
 /// Each step checks up to this many tokens of one choice.
 const DRAFT_TOKENS: usize = 63;
-/// This many records are checked concurrently, to keep the batches full.
-const OPEN_RECORDS: usize = 64;
 
 pub fn engine_options(token_budget: usize) -> EngineOptions {
     let draft_sizing = Some(DraftSizing::Fixed(DRAFT_TOKENS));
     EngineOptions { draft_sizing, ..EngineOptions::with_token_budget(token_budget) }
 }
 
-/// A record that is running through the engine.
-enum Running {
-    Generated(Box<Check>),
-    Scored(Box<ScoreCheck>),
+pub struct Input {
+    /// The records, or a batch's input if there are `batch_outputs`.
+    pub file: LineFile,
+    pub batch_outputs: Vec<LineFile>,
 }
 
-impl Running {
-    fn start(engine: &mut Engine, service: &Arc<Service>, line: &str) -> Result<Self, Verdict> {
-        let record = Record::read(line, service)?;
-        Ok(match judging_route(&record.path) {
-            Some(read) => Self::Scored(Box::new(ScoreCheck::start(engine, service, record, read)?)),
-            None => Self::Generated(Box::new(Check::start(engine, service, record)?)),
-        })
-    }
-
-    fn has(&self, id: SequenceId) -> bool {
-        match self {
-            Self::Generated(check) => check.has(id),
-            Self::Scored(check) => check.has(id),
+impl Input {
+    /// Checks that the files exist, and that none is a pipe if the audit has to read it more than once.
+    pub fn check(&self, has_run_folders: bool) -> Result<(), Error> {
+        let is_read_again = has_run_folders || !self.batch_outputs.is_empty();
+        for file in std::iter::once(&self.file).chain(&self.batch_outputs) {
+            let metadata = file.0.metadata().map_err(|error| file.error(error))?;
+            if is_read_again && !metadata.is_file() {
+                let flag = if has_run_folders { "--updates-from" } else { "--batch-output" };
+                return Err(file.error(format!("it must be a plain file, because {flag} reads it more than once")));
+            }
         }
-    }
-
-    /// Returns the verdict, as `Err`, as soon as there is one.
-    fn advance(self, engine: &mut Engine, SequenceEvent { id, result }: SequenceEvent) -> Result<Self, Verdict> {
-        Ok(match self {
-            Self::Generated(check) => Self::Generated(Box::new(check.advance(engine, id, result)?)),
-            Self::Scored(check) => Self::Scored(Box::new(check.advance(engine, id, result)?)),
-        })
+        Ok(())
     }
 }
 
-struct OpenRecord {
-    line: usize,
-    bytes: usize,
-    state: Result<Running, Verdict>,
-}
-
-/// Audits the file, and writes a line to `findings` for each record that fails or can't be checked, in file order.
+/// Audits the input, and writes a line to `output` for each record that fails or can't be checked, in file order. With
+/// `folders`, the engine must take updates.
 pub fn run(
     engine: &mut Engine,
     service: &Arc<Service>,
-    file: &LineFile,
-    findings: &mut impl Write,
-) -> Result<Tally, Box<dyn std::error::Error>> {
-    let progress = Progress::of_bytes("auditing", file.0.metadata().map_err(|error| file.error(error))?.len());
-    let mut lines = file.lines()?;
-    let mut open = VecDeque::new();
-    let mut tally = Tally::default();
-    let mut done_bytes = 0;
-    loop {
-        for line in lines.by_ref().take(OPEN_RECORDS - open.len()) {
-            let (line, text) = line?;
-            open.push_back(OpenRecord { line, bytes: text.len() + 1, state: Running::start(engine, service, &text) });
-        }
-        if open.is_empty() {
-            return Ok(tally);
-        }
-        for sequence in engine.step()?.into_iter().flat_map(|step| step.sequences) {
-            let has = |record: &&mut OpenRecord| record.state.as_ref().is_ok_and(|check| check.has(sequence.id));
-            let Some(OpenRecord { state, .. }) = open.iter_mut().find(has) else { continue };
-            let check = std::mem::replace(state, Err(Verdict::Holds { tokens: 0 }));
-            *state = check.and_then(|check| check.advance(engine, sequence));
-        }
-        while let Some(OpenRecord { line, bytes, state: Err(verdict) }) = open.front() {
-            tally.add(verdict);
-            progress.suspend(|| verdict.report(*line, findings))?;
-            done_bytes += *bytes as u64;
-            progress.advance_to(done_bytes);
-            open.pop_front();
-        }
+    input: &Input,
+    folders: Option<RunFolders>,
+    output: &mut dyn Write,
+) -> Result<Tally, Error> {
+    if !input.batch_outputs.is_empty() {
+        let records = BatchFiles::open(&input.file, &input.batch_outputs)?;
+        audit_stored(engine, service, &records, folders, output)
+    } else if folders.is_some() {
+        let records = RecordFile::open(&input.file)?;
+        audit_stored(engine, service, &records, folders, output)
+    } else {
+        audit_once_through(engine, service, &input.file, output)
     }
+}
+
+/// Reads each line only once, so the file may be a pipe.
+fn audit_once_through(
+    engine: &mut Engine,
+    service: &Arc<Service>,
+    file: &LineFile,
+    output: &mut dyn Write,
+) -> Result<Tally, Error> {
+    let findings = Findings::new(output, file.0.metadata().map_err(|error| file.error(error))?.len());
+    let read = |(number, text): (usize, String)| PlacedExchange {
+        place: format!("line {number}"),
+        bytes: text.len() + 1,
+        exchange: Exchange::of_line(&text),
+    };
+    let exchanges = file.lines()?.map(|line| line.map(read));
+    audit_in_order(engine, service, exchanges, findings)
+}
+
+fn audit_stored(
+    engine: &mut Engine,
+    service: &Arc<Service>,
+    records: &dyn StoredRecords,
+    folders: Option<RunFolders>,
+    output: &mut dyn Write,
+) -> Result<Tally, Error> {
+    let findings = Findings::new(output, records.total_bytes());
+    if let Some(folders) = folders {
+        return audit_by_version(engine, service, records, folders, findings);
+    }
+    let read = |index: usize| -> Result<PlacedExchange, Error> {
+        Ok(PlacedExchange { place: records.place(index), bytes: records.bytes(index), exchange: records.read(index)? })
+    };
+    audit_in_order(engine, service, (0..records.count()).map(read), findings)
 }

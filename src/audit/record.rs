@@ -1,24 +1,37 @@
-//! One line of the file: a request, and what its reply claims.
-
-use std::collections::HashSet;
+//! A recorded request, and what its reply claims.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::chunks::ChunkFingerprints;
 use super::difference::judge;
-use super::verdict::Verdict;
+use super::verdict::{Verdict, unknown};
 use super::{chunks, events, numbers};
 use crate::api::judging::{JUDGING_ROUTES, JudgingReader};
 use crate::api::{Service, messages, responses};
 use crate::lines::parse_json;
 
-const MIXED_WEIGHTS: &str = "the weights changed during the reply";
+/// A request and its reply, as they were recorded.
+pub struct Exchange {
+    pub path: Value,
+    pub request: Value,
+    pub reply: Value,
+}
+
+impl Exchange {
+    pub fn of_line(line: &str) -> Result<Self, Verdict> {
+        let mut json = parse_json(line).map_err(Verdict::Unknown)?;
+        let mut take = |key: &str| json.get_mut(key).map(Value::take).unwrap_or_default();
+        Ok(Self { path: take("path"), request: take("request"), reply: take("reply") })
+    }
+}
 
 pub struct Record {
     pub path: String,
     pub request: Value,
     /// The reply. For a stream, this is the result of joining its chunks or events.
     pub reply: Value,
+    pub chunk_fingerprints: ChunkFingerprints,
     /// The events of a Responses or Messages stream, with consecutive deltas merged.
     events: Option<Value>,
     /// True for a stream of chunks whose request didn't ask for the usage, and which has none.
@@ -48,17 +61,11 @@ pub fn judging_route(path: &str) -> Option<JudgingReader> {
     JUDGING_ROUTES.iter().find(|(known, _)| *known == path).map(|&(_, read)| read)
 }
 
-fn unknown<T>(cause: impl Into<String>) -> Result<T, Verdict> {
-    Err(Verdict::Unknown(cause.into()))
-}
-
 impl Record {
-    /// Parses a record, and prepares its request for replay: it gets the reply's seed and is directed at this model.
-    pub fn read(line: &str, service: &Service) -> Result<Self, Verdict> {
-        let mut json = parse_json(line).map_err(Verdict::Unknown)?;
-        let mut take = |key: &str| json.get_mut(key).map(Value::take).unwrap_or_default();
+    /// Joins a streamed reply, and gives the request the reply's seed.
+    pub fn read(exchange: Exchange) -> Result<Self, Verdict> {
         let (Value::String(path), mut request @ Value::Object(_), mut reply @ (Value::Object(_) | Value::Array(_))) =
-            (take("path"), take("request"), take("reply"))
+            (exchange.path, exchange.request, exchange.reply)
         else {
             return unknown("a record needs a `path`, a `request` and a `reply`");
         };
@@ -68,17 +75,28 @@ impl Record {
             numbers::normalize(&mut request);
         }
         numbers::normalize(&mut reply);
-        if request["model"].as_str().is_some_and(|name| service.info.adapters.get(name).is_none()) {
-            request["model"] = Value::Null;
-        }
+        let mut chunk_fingerprints = ChunkFingerprints::default();
         if judging_route(&path).is_some() {
             if !reply["error"].is_null() || !reply["detail"].is_null() {
                 return unknown("the reply is an error");
             }
             let events = None;
-            return Ok(Self { path, request, reply, events, omits_usage: false, was_unseeded: false, has_seed: false });
+            return Ok(Self {
+                path,
+                request,
+                reply,
+                chunk_fingerprints,
+                events,
+                omits_usage: false,
+                was_unseeded: false,
+                has_seed: false,
+            });
         }
         request["stream"] = reply.is_array().into();
+        if path == responses::PATH {
+            // A stored response would take memory until the audit ends.
+            request["store"] = false.into();
+        }
         let mut events = None;
         let mut omits_usage = false;
         let reply = match reply {
@@ -89,11 +107,7 @@ impl Record {
                 joined
             }
             Value::Array(all) => {
-                let fingerprints: HashSet<_> =
-                    all.iter().filter_map(|chunk| chunk["system_fingerprint"].as_str()).collect();
-                if fingerprints.len() > 1 {
-                    return unknown(MIXED_WEIGHTS);
-                }
+                chunk_fingerprints = ChunkFingerprints::of(&all);
                 let joined = chunks::join(all).map_err(Verdict::Fails)?;
                 let asked =
                     ["include_usage", "continuous_usage_stats"].map(|key| request["stream_options"][key] == true);
@@ -118,7 +132,14 @@ impl Record {
             options["seed"] = reported.into();
         }
         let has_seed = !options["seed"].is_null();
-        Ok(Self { path, request, reply, events, omits_usage, was_unseeded, has_seed })
+        Ok(Self { path, request, reply, chunk_fingerprints, events, omits_usage, was_unseeded, has_seed })
+    }
+
+    /// Makes the request go to the adapter of this name, or else to the model, whatever the server called it.
+    pub fn direct_at(&mut self, adapter: Option<&str>) {
+        if adapter.is_some() || self.request["model"].is_string() {
+            self.request["model"] = adapter.into();
+        }
     }
 
     /// Returns the time that the reply states, in Unix seconds.
@@ -150,19 +171,54 @@ impl Record {
         }
     }
 
-    pub fn check_fingerprint(&self, of_model: &str) -> Result<(), Verdict> {
-        let is_mixed = self.choices().iter().any(|choice| !choice["system_fingerprints"].is_null());
+    /// Returns the fingerprint of the latest weights that generated any of the reply.
+    pub fn fingerprint(&self) -> Result<&str, Verdict> {
         match self.reply["system_fingerprint"].as_str().or(self.reply["x_system_fingerprint"].as_str()) {
+            Some(fingerprint) => Ok(fingerprint),
             None => unknown("the reply has no `system_fingerprint`"),
-            Some(_) if is_mixed => unknown(MIXED_WEIGHTS),
-            Some(found) if found != of_model => {
-                unknown(format!("its fingerprint is {found}, and this set-up's is {of_model}"))
-            }
-            Some(_) => Ok(()),
         }
     }
 
-    fn choices(&self) -> &[Value] {
+    /// Returns true if the reply says that the weights changed while it was generated.
+    pub fn is_mixed(&self) -> bool {
+        let lists_fingerprints = self.choices().iter().any(|choice| !choice["system_fingerprints"].is_null());
+        judging_route(&self.path).is_none() && (lists_fingerprints || self.chunk_fingerprints.all.len() > 1)
+    }
+
+    pub fn check_fingerprint(&self, of_model: &str) -> Result<(), Verdict> {
+        let found = self.fingerprint()?;
+        if self.is_mixed() {
+            return unknown(format!("the weights changed during the reply, to {found}; pass --updates-from"));
+        }
+        if found != of_model {
+            return unknown(format!("its fingerprint is {found}, and this set-up's is {of_model}"));
+        }
+        Ok(())
+    }
+
+    /// Returns the number of tokens that the choice at `index` says it had when it was aborted, or `None` if it wasn't.
+    pub fn aborted_after(&self, index: usize, claim: &Claim) -> Result<Option<usize>, Verdict> {
+        let choices = self.choices();
+        let choice = &choices[index];
+        let is_aborted = match self.path.as_str() {
+            responses::PATH => choice["status"] == "incomplete" && choice["incomplete_details"].is_null(),
+            messages::PATH => choice["stop_reason"] == "pause_turn",
+            _ => choice["finish_reason"] == "abort",
+        };
+        if !is_aborted {
+            return Ok(None);
+        }
+        let of_spans = choice["weight_versions"].as_array().and_then(|spans| spans.last()?["end"].as_u64());
+        let of_ids = claim.token_ids().map(|ids| ids.len() as u64);
+        let usage = &self.reply["usage"];
+        let of_usage = usage["completion_tokens"].as_u64().or(usage["output_tokens"].as_u64());
+        match of_spans.or(of_ids).or(of_usage.filter(|_| choices.len() == 1)) {
+            Some(tokens) => Ok(Some(tokens as usize)),
+            None => unknown(format!("choice {index} was aborted, and has no `weight_versions` to say where")),
+        }
+    }
+
+    pub fn choices(&self) -> &[Value] {
         if self.has_choices() {
             self.reply["choices"].as_array().map_or(&[], Vec::as_slice)
         } else {
@@ -185,6 +241,13 @@ impl Record {
 }
 
 impl Claim {
+    pub fn token_ids(&self) -> Option<&[u32]> {
+        match self {
+            Self::Tokens(ids) => Some(ids.as_slice()),
+            Self::Text { .. } => None,
+        }
+    }
+
     pub fn likely_tokens(&self, service: &Service) -> Vec<u32> {
         match self {
             Self::Tokens(ids) => ids.clone(),

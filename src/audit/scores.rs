@@ -27,7 +27,7 @@ impl ScoreCheck {
         let judging = replay_judging(service, read, &record.request, record.time())
             .map_err(|error| Verdict::Unknown(format!("the request is refused: {error}")))?;
         let request = &judging.request;
-        record.check_fingerprint(&service.info.first_version.fingerprint_with(request.applied_adapter()))?;
+        record.check_fingerprint(&engine.version().fingerprint_with(request.applied_adapter()))?;
         Ok(Self {
             record,
             service: Arc::clone(service),
@@ -62,10 +62,10 @@ impl ScoreCheck {
             return Ok(self);
         }
         let scored = self.judging.gather(&self.service, self.choices).ok().flatten();
-        let scored = scored.expect("an audit neither aborts a request nor changes the weights");
+        let scored = scored.expect("an audit neither aborts a request nor changes its weights");
         let own = written(|output| self.judging.write(&scored, output));
         let own = serde_json::from_slice(&own).expect("a reply is JSON");
         let tokens = scored.reports.iter().map(|report| report.scores.len()).sum();
-        Err(self.record.judge(own).unwrap_or(Verdict::Holds { tokens }))
+        Err(self.record.judge(own).unwrap_or(Verdict::Holds { tokens, is_aborted: false }))
     }
 }

@@ -3,6 +3,7 @@
 mod entry;
 mod gguf;
 mod hub;
+mod memory;
 mod torch;
 mod unused;
 mod update_checks;
@@ -17,6 +18,7 @@ use gguf::Gguf;
 pub use gguf::{GgufArchitecture, GgufTensors};
 use hub::{HubName, Repository};
 use memmap2::Mmap;
+pub use memory::MemoryTensor;
 use serde::de::DeserializeOwned;
 pub use unused::UnusedWeights;
 pub use update_checks::UpdateChecks;
@@ -47,6 +49,8 @@ enum Source {
     Update(PathBuf, UpdateRoot),
     Hub(Repository),
     Gguf(Gguf<Mmap>),
+    /// A weight update that has only tensors, and no files.
+    Memory(Vec<MemoryTensor>),
 }
 
 pub struct Checkpoint {
@@ -89,6 +93,11 @@ impl Checkpoint {
             return Err(PathError::NoFolder);
         }
         Ok(Self { name: name.to_owned(), source: Source::Update(folder, root.clone()) })
+    }
+
+    /// `name` stands for the tensors in errors, and in the label of their version.
+    pub fn of_tensors(name: &str, tensors: Vec<MemoryTensor>) -> Self {
+        Self { name: name.to_owned(), source: Source::Memory(tensors) }
     }
 
     pub fn name(&self) -> &str {
@@ -141,14 +150,14 @@ impl Checkpoint {
                 Err(error) => Err(self.error(file, error)),
             },
             Source::Hub(repository) => repository.fetch(file).map_err(|cause| self.error(file, cause)),
-            Source::Gguf(..) => Ok(None),
+            Source::Gguf(..) | Source::Memory(_) => Ok(None),
         }
     }
 
     /// Lists the files at the top of the folder or repository.
     fn files(&self) -> Result<Vec<String>, LoadError> {
         let folder = match &self.source {
-            Source::Gguf(..) => return Ok(Vec::new()),
+            Source::Gguf(..) | Source::Memory(_) => return Ok(Vec::new()),
             Source::Folder(folder) | Source::Update(folder, _) => folder.clone(),
             Source::Hub(repository) => match repository.listed_files() {
                 Some(files) => return Ok(files.iter().filter(|file| !file.contains('/')).cloned().collect()),
@@ -167,6 +176,7 @@ impl Checkpoint {
         match &self.source {
             Source::Folder(_) | Source::Update(..) | Source::Gguf(..) => self.error(file, "no such file in the folder"),
             Source::Hub(repository) => self.error(file, repository.why_missing()),
+            Source::Memory(_) => self.error(file, "tensors in memory come without files"),
         }
     }
 

@@ -62,6 +62,10 @@ impl UpdateChecks {
             if !is_finite(&name, entry, bytes) {
                 return Err(weights.error(&name, "it has a value that is not finite".to_owned()));
             }
+            // Only a file can be half-written, so zeros in memory are meant.
+            if weights.is_in_memory() {
+                continue;
+            }
             let zeros = zero_tail(entry, bytes);
             let first_zeros = self.first_zero_tails.get(&name).copied().unwrap_or(0);
             let new_zeros = zeros.saturating_sub(first_zeros);

@@ -1,4 +1,4 @@
-//! Reads tensors from a GGUF file, one safetensors file, or the shards that an index names.
+//! Reads tensors from a GGUF file, one safetensors file, the shards that an index names, or a caller's memory.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -61,6 +61,15 @@ impl<'a> Weights<'a> {
         if let (Source::Gguf(gguf), Some(gguf_tensors)) = (&checkpoint.source, gguf_tensors) {
             let entries = gguf.entries(gguf_tensors).map_err(|cause| checkpoint.error("tensors", cause))?;
             return Ok(Self { unread: RefCell::new(entries.keys().cloned().collect()), entries, ..weights });
+        }
+        if let Source::Memory(tensors) = &checkpoint.source {
+            for (index, tensor) in tensors.iter().enumerate() {
+                weights.add_entry(tensor.name.clone(), tensor.entry(index), renames);
+            }
+            return match weights.repeated.first() {
+                Some(name) => Err(checkpoint.error(name, "two of the given names stand for this tensor")),
+                None => Ok(weights),
+            };
         }
         let mut others = checkpoint.files()?;
         others.retain(|file| is_weights_file(file));
@@ -180,21 +189,25 @@ impl<'a> Weights<'a> {
             };
             let entry =
                 Entry { shard: self.shards.len(), encoding, shape: info.shape.clone(), bytes, interleaved_head: None };
-            let name = WRAPPERS.iter().fold(name, |name, wrapper| name.replace(wrapper, ""));
-            if is_skipped_tensor(&name) {
-                if let Some(name_in_head) = name.strip_prefix(HEAD_PREFIX) {
-                    self.head_entries.insert(name_in_head.to_owned(), entry);
-                }
-                continue;
-            }
-            let name = renamed(&name, renames);
-            if !self.unread.get_mut().insert(name.clone()) {
-                self.repeated.push(name.clone());
-            }
-            self.entries.insert(name, entry);
+            self.add_entry(name, entry, renames);
         }
         self.shards.push(Rc::new(map));
         Ok(())
+    }
+
+    fn add_entry(&mut self, name: String, entry: Entry, renames: &[(&str, &str)]) {
+        let name = WRAPPERS.iter().fold(name, |name, wrapper| name.replace(wrapper, ""));
+        if is_skipped_tensor(&name) {
+            if let Some(name_in_head) = name.strip_prefix(HEAD_PREFIX) {
+                self.head_entries.insert(name_in_head.to_owned(), entry);
+            }
+            return;
+        }
+        let name = renamed(&name, renames);
+        if !self.unread.get_mut().insert(name.clone()) {
+            self.repeated.push(name.clone());
+        }
+        self.entries.insert(name, entry);
     }
 
     /// Estimates the memory that the weights take once they are loaded. `quantization_of` says how each matrix will be
@@ -248,6 +261,10 @@ impl<'a> Weights<'a> {
         matches!(self.checkpoint.source, Source::Gguf(_))
     }
 
+    pub(super) fn is_in_memory(&self) -> bool {
+        matches!(self.checkpoint.source, Source::Memory(_))
+    }
+
     /// Returns the tensor `name`, or an error if it doesn't have `shape`. All but its last dimension count as rows.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, LoadError> {
         let (entry, bytes) = self.read(name, shape)?;
@@ -291,6 +308,7 @@ impl<'a> Weights<'a> {
     fn file_of(&self, entry: &Entry) -> &[u8] {
         match &self.checkpoint.source {
             Source::Gguf(gguf) => &gguf.parts[entry.shard],
+            Source::Memory(tensors) => tensors[entry.shard].bytes(),
             _ => &self.shards[entry.shard],
         }
     }
@@ -307,11 +325,11 @@ impl<'a> Weights<'a> {
         self.file_of(entry)[entry.bytes.end..].iter().all(|&byte| byte == 0)
     }
 
-    /// Returns the folder with its links resolved, unless the weights are from the Hub or a GGUF file.
+    /// Returns the folder with its links resolved, if the weights are from a local folder.
     pub(super) fn folder(&self) -> Option<PathBuf> {
         match &self.checkpoint.source {
             Source::Folder(folder) | Source::Update(folder, _) => folder.canonicalize().ok(),
-            Source::Hub(_) | Source::Gguf(_) => None,
+            Source::Hub(_) | Source::Gguf(_) | Source::Memory(_) => None,
         }
     }
 

@@ -1,18 +1,24 @@
 //! The `verirow` command.
 
 mod audit;
+mod batch;
 mod checkpoint;
 mod compare;
 mod compute;
 mod logging;
+mod memory;
+mod offline;
 mod replies;
 mod serve;
+mod speculation;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 use logging::LogFormat;
+pub use offline::OfflineArguments;
 
 use crate::log_queue;
 
@@ -41,6 +47,8 @@ struct Arguments {
 enum Command {
     /// Serve a model over an OpenAI-compatible API
     Serve(Box<serve::ServeArguments>),
+    /// Run a file of requests in OpenAI's Batch format, without a server
+    Batch(Box<batch::BatchArguments>),
     /// Measure how far a candidate model's probabilities are from a reference's, on your texts
     Compare(Box<compare::CompareArguments>),
     /// Check that recorded replies are exactly those that a model gives to their requests
@@ -49,7 +57,12 @@ enum Command {
 
 /// Runs the command line of this process.
 pub fn run() -> ExitCode {
-    let arguments = match Arguments::try_parse() {
+    run_with(std::env::args_os().collect())
+}
+
+/// Runs a command line, whose first word is the program's name. A process may call this only once.
+pub fn run_with(command_line: Vec<OsString>) -> ExitCode {
+    let arguments = match Arguments::try_parse_from(command_line) {
         Ok(arguments) => arguments,
         Err(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             help.exit()
@@ -64,7 +77,8 @@ pub fn run() -> ExitCode {
     let (outcome, on_error) = match arguments.command {
         Command::Serve(arguments) => (serve::run(*arguments).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE),
         Command::Compare(arguments) => (compare::run(*arguments).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE),
-        // An audit exits with 1 when a reply fails the check, so its errors exit with 2.
+        // These commands exit with 1 when a line of their file fails, so their errors exit with 2.
+        Command::Batch(arguments) => (batch::run(*arguments), ExitCode::from(2)),
         Command::Audit(arguments) => (audit::run(*arguments), ExitCode::from(2)),
     };
     log_queue::finish(outcome.as_ref().err().map(|error| format!("error: {error}")));
@@ -72,7 +86,7 @@ pub fn run() -> ExitCode {
 }
 
 /// Returns a usage error and its tips on one line, without the usage text.
-fn one_line(message: &str) -> String {
+pub fn one_line(message: &str) -> String {
     let cause = message.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
     cause.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ")
 }

@@ -40,6 +40,8 @@ pub struct ModelInfo {
     /// The back end's memory that is kept free for new weights and adapters.
     pub reserved_bytes: usize,
     pub precision: Precision,
+    /// The type that the config states for the weights, such as `bfloat16`.
+    pub stated_dtype: Option<String>,
     /// At this position a row costs twice as much as the first.
     pub doubling_position: usize,
     /// With LongRoPE, a sequence that is longer than this is computed anew with the long factors.

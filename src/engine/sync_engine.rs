@@ -8,9 +8,11 @@ use super::control::{
 };
 use super::ids::SequenceId;
 use super::info::ModelInfo;
+use super::load::open_base_model;
 use super::request::ValidRequest;
 use super::scheduler::Load;
 use super::step::{EngineDead, Executor, ExecutorReply, ExecutorRequest, StepOutcome};
+use super::version::WeightVersion;
 use crate::backend::{self, HostLogits};
 use crate::checkpoint::Checkpoint;
 
@@ -49,6 +51,11 @@ impl Engine {
     /// Returns the model's information, which is needed to make a request and to read its reply.
     pub fn info(&self) -> &Arc<ModelInfo> {
         &self.parts.info
+    }
+
+    /// Returns the version of the weights that the next step will have.
+    pub fn version(&self) -> &Arc<WeightVersion> {
+        self.parts.core.version()
     }
 
     /// Queues a request, and returns the id of its first choice. The ids of the others follow it.
@@ -110,6 +117,13 @@ impl Engine {
         let update = self.updater()?.load_weights(checkpoint, label)?;
         self.run_command(Command::UpdateWeights { update, aborts: false })?;
         Ok(())
+    }
+
+    /// Loads the weights that the engine started with again, from the same source.
+    pub fn reload_first_weights(&mut self) -> Result<(), UpdateError> {
+        let checkpoint = open_base_model(&self.info().source)?;
+        let label = self.info().first_version.label.clone();
+        self.update_weights(&checkpoint, Some(label))
     }
 
     /// Loads an adapter under `name`, in place of any other. Requests find it in [`ModelInfo::adapters`].

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::adapter::Adapter;
 
+const ADAPTER_SEPARATOR: &str = "-lora-";
+
 #[derive(Debug, PartialEq)]
 pub struct WeightVersion {
     /// Counts the versions before this one.
@@ -28,8 +30,16 @@ impl WeightVersion {
     }
 
     pub fn fingerprint_with(&self, adapter: Option<&Arc<Adapter>>) -> String {
-        let suffix = adapter.map(|adapter| format!("-lora-{:016x}", adapter.digest as u64));
+        let suffix = adapter.map(|adapter| format!("{ADAPTER_SEPARATOR}{:016x}", adapter.digest as u64));
         self.fingerprint.clone() + &suffix.unwrap_or_default()
+    }
+
+    /// Splits a reply's fingerprint into that of its weights, and its adapter's hash if it has one.
+    pub fn split_fingerprint(fingerprint: &str) -> (&str, Option<&str>) {
+        match fingerprint.split_once(ADAPTER_SEPARATOR) {
+            Some((weights, adapter)) => (weights, Some(adapter)),
+            None => (fingerprint, None),
+        }
     }
 }
 

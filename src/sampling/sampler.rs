@@ -120,6 +120,14 @@ impl RowSampler {
         self.measures_lead.then_some(MAX_LEAD)
     }
 
+    /// Moves past a token that was generated before the sequence was resumed. Returns false if it is a stop id that an
+    /// unfinished grammar demanded, and so didn't end the reply.
+    pub fn resume_after(&mut self, token: u32) -> bool {
+        let is_held_stop = self.is_end_token(token) && self.is_inside_grammar();
+        self.advance(token);
+        !is_held_stop
+    }
+
     /// Moves past `token`, which the current row's edits must allow.
     pub(super) fn advance(&mut self, token: u32) {
         self.key.absorb(token);

@@ -1,6 +1,6 @@
 """Measures how often the order of a choice's options changes its answer, with and without rotations.
 
-usage: python tests/judging/order_bias.py target/release/verirow MODEL
+usage: python tests/judging/order_bias.py target/release/verirow MODEL [SERVER FLAGS]
 
 The texts and labels in questions.jsonl are model-written and model-labelled.
 """
@@ -26,12 +26,12 @@ def decide(url: str, item: dict[str, Any], orders: list[list[str]], rotations: i
     return reply["answers"], reply["usage"]["input_tokens"]
 
 
-def main(binary: str, model: str) -> None:
+def main(binary: str, model: str, *flags: str) -> None:
     lines = Path(__file__).with_name("questions.jsonl").read_text(encoding="utf-8").splitlines()
     items = [json.loads(line) for line in lines]
     shuffler = random.Random(0)
     orders = [[shuffler.sample(item["options"], len(item["options"])) for _ in range(2)] for item in items]
-    with verirow(binary, model) as url:
+    with verirow(binary, model, *flags) as url:
         for rotations in ROTATIONS:
             results = [decide(url, item, own, rotations) for item, own in zip(items, orders, strict=True)]
             changed = sum(first["choice"] != second["choice"] for (first, second), _ in results)

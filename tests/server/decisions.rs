@@ -110,12 +110,25 @@ fn answers_are_the_mean_over_rotations_of_scoring_the_returned_prompts() {
             for (option, weight) in list(&prompt["options"]).iter().zip(weights) {
                 let index = option["index"].as_u64().unwrap() as usize;
                 means[index] += weight / total / prompts.len() as f64;
-                let line = format!("\n{}: o{index}", option["label"].as_str().unwrap());
-                assert!(answer["type"] != "choice" || prompt["text"].as_str().unwrap().contains(&line), "{line}");
+                if answer["type"] == "choice" {
+                    assert_eq!(ids(&option["token_ids"]), [byte_ids(&format!("o{index}")), vec![END_ID]].concat());
+                }
             }
+            let listed = format!(":\n{}{ENDING}", labels_of(prompt).join("\n"));
+            assert!(answer["type"] != "choice" || prompt["text"].as_str().unwrap().ends_with(&listed), "{listed}");
         }
         assert_close(&probabilities(answer), &means, 1e-12);
         assert_close(&[answer["x_label_mass"].as_f64().unwrap() / mass], &[1.0], 1e-12);
+    }
+}
+
+#[test]
+fn by_default_few_options_get_every_rotation_and_many_get_fewer() {
+    let folder = roomy_model();
+    let server = Server::start(folder.path(), "");
+    for (options, rotations) in [(3, 3), (8, 8), (9, 7), (32, 2), (70, 1)] {
+        let body = merged(&asking(json!({"q": choice(options)})), json!({"x_return_prompts": true}));
+        assert_eq!(list(&server.post(SYSTEM_ONE, &body)["answers"]["q"]["x_prompts"]).len(), rotations);
     }
 }
 
@@ -128,7 +141,7 @@ fn likelihoods_reproduce_the_bits_of_255_options() {
     let answer = &reply["answers"]["q"];
     let prompt = &answer["x_prompts"][0];
     let labels = labels_of(prompt);
-    assert_eq!([labels[0], labels[9], labels[254]], ["001", "010", "255"]);
+    assert_eq!([labels[0], labels[9], labels[254]], ["o0", "o9", "o254"]);
 
     let candidates = Vec::from_iter(list(&prompt["options"]).iter().map(|option| &option["token_ids"]));
     let own = server.post(LIKELIHOODS, &json!({"prompt": prompt["token_ids"], "candidates": candidates}));
@@ -181,17 +194,16 @@ fn scores_confidences_and_rotations_match_values_worked_out_by_hand() {
     };
     let figures = |answer: &Value, keys: [&str; 2]| keys.map(|key| answer[key].as_f64().unwrap());
 
-    let answer = ask(choice(3), 1);
-    assert_close(&probabilities(&answer), &[0.1, 0.6, 0.3], 1e-4);
-    // The four weights add 13 to the vocabulary's total.
-    assert_close(&figures(&answer, ["confidence", "x_label_mass"]), &[0.4, 10.0 / (VOCABULARY + 13) as f64], 1e-4);
-    assert_eq!(answer["choice"], "o1");
-
-    let answer = ask(choice(3), 2);
-    assert_close(&probabilities(&answer), &[0.2, 0.35, 0.45], 1e-4);
-    assert_eq!(answer["choice"], "o2");
-    // This model has nothing but order bias, and all rotations together remove it.
-    assert_close(&probabilities(&ask(choice(3), 255)), &[1.0 / 3.0; 3], 1e-9);
+    // The four weights add 13 to the vocabulary's total, and a name is followed by the end of the turn.
+    let ended = server.post(LIKELIHOODS, &json!({"prompt": "A", "candidates": [[END_ID]]}));
+    let mass = 10.0 / (VOCABULARY + 13) as f64 * ended["total_probability"].as_f64().unwrap();
+    // This model ignores the order of the options, so a rotation that mixed them up would change their mean.
+    for rotations in [1, 2, 255] {
+        let answer = ask(json!({"type": "choice", "criteria": {"A": null, "B": null, "C": null}}), rotations);
+        assert_close(&probabilities(&answer), &[0.1, 0.6, 0.3], 1e-4);
+        assert_close(&figures(&answer, ["confidence", "x_label_mass"]), &[0.4, mass], 1e-4);
+        assert_eq!(answer["choice"], "B");
+    }
 
     let answer = ask(score(4), 4);
     assert_close(&probabilities(&answer), &[0.1, 0.2, 0.6, 0.1], 1e-4);
@@ -215,7 +227,7 @@ fn prompt_version_1_keeps_its_wording_and_quotes_ambiguous_text() {
     let reply = server.post(SYSTEM_ONE, &body);
     let texts = [
         ("n", "Which answer fits the input?\nYes or No?\nNo: [\"x\"]"),
-        ("c", "\"One\\nTwo\"\nAnswer with the letter of one option:\nA: \"a\\nB: b\"\nB: \"c - d\" - e\nC: f - g - h"),
+        ("c", "\"One\\nTwo\"\nAnswer with one of these labels:\n\"a\\nB: b\"\n\"c - d\" - e\nf - g - h"),
         ("s", "How much?\nAnswer with the number of one level:\n0: low\n1: {\"label\":\"high\"}"),
     ];
     for (id, text) in texts {
@@ -246,9 +258,9 @@ fn prompt_version_1_keeps_its_wording_and_quotes_ambiguous_text() {
         "\"\"\"",
         "",
         "Question: Q",
-        "Answer with the letter of one option:",
-        "A: true",
-        r#"B: "true""#,
+        "Answer with one of these labels:",
+        "true",
+        r#""true""#,
     ];
     assert_eq!(reply["answers"][0]["x_prompts"][0]["text"], format!("{OPENING}{}{ENDING}", lines.join("\n")));
 }

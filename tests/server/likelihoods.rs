@@ -281,6 +281,27 @@ fn the_total_leaves_out_a_candidate_that_begins_with_another() {
 }
 
 #[test]
+fn a_candidate_is_greedy_only_if_greedy_decoding_writes_every_one_of_its_tokens() {
+    let server = Server::start(fixture("llama3"), "");
+    let context = tokens(9);
+    let greedy_after = |start: &[u32], count: usize| {
+        let prompt = [&context[..], start].concat();
+        let body = json!({
+            "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": true, "return_token_ids": true,
+        });
+        [start, &ids(&server.post(COMPLETIONS, &body)["choices"][0]["token_ids"])[..]].concat()
+    };
+    let greedy = greedy_after(&[], 3);
+    let other_than = |id: u32| if id == 20 { 21 } else { 20 };
+    let wrong_first = greedy_after(&[other_than(greedy[0])], 2);
+    let wrong_last = vec![greedy[0], greedy[1], other_than(greedy[2])];
+    let candidates = [wrong_first, greedy[..1].to_vec(), wrong_last, greedy.clone()];
+    let reply = server.post(LIKELIHOODS, &json!({"prompt": context, "candidates": candidates}));
+    let found = Vec::from_iter(list(&reply["data"]).iter().map(|entry| entry["is_greedy"].as_bool().unwrap()));
+    assert_eq!(found, [false, true, false, true]);
+}
+
+#[test]
 fn a_bad_request_is_refused_by_name_and_only_a_request_for_it_truncates() {
     let folder = TinyModel::random().save();
     let server = Server::start(folder.path(), "--max-model-len 64");

@@ -4,7 +4,6 @@ import asyncio
 import json
 import multiprocessing
 import random
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +16,7 @@ import pytest
 import requests
 import torch
 from accelerate import Accelerator
-from conftest import FIXTURES, MODEL, serving
+from conftest import FIXTURES, serving
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl.generation.async_vllm_client import AsyncVLLMClient
 from trl.trainer.async_grpo_config import AsyncGRPOConfig
@@ -105,11 +104,8 @@ def test_trls_async_client_trains_an_adapter(top_k: int, tmp_path: Path) -> None
         assert listed == [TINY_MODEL, *(f"trl-policy-v{step}" for step in range(STEPS - 4, STEPS + 1))]
 
 
-def test_a_few_steps_of_the_recipe(tmp_path: Path) -> None:
-    with serving(MODEL, "--updates-from", str(tmp_path)) as url:
-        command = [sys.executable, RECIPE, "--url", url, "--folder", tmp_path, "--steps", "3", "--prompts", "3"]
-        steps = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
-        assert requests.get(f"{url}/weight_info").json()["weight_version"] == "step_2"
-        # The server counts a swap only if the weights differ.
-        assert re.search(r"(?m)^verirow_weight_swap_seconds_count.* 3$", requests.get(f"{url}/metrics").text)
-    assert len(steps) == 3 and all(step["logprob_gap"] < 1e-3 for step in steps), steps
+def test_a_few_steps_of_the_recipe() -> None:
+    command = [sys.executable, RECIPE, "--steps", "3", "--prompts", "3"]
+    steps = [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
+    assert len({step["fingerprint"] for step in steps}) == 3, steps
+    assert all(step["logprob_gap"] < 1e-3 for step in steps), steps

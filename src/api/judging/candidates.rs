@@ -197,6 +197,12 @@ impl CandidatePlaces {
         self.0[candidate].iter().map(logprob).map(wire_logprob).collect()
     }
 
+    /// Returns true if each of a candidate's `tokens` is the likeliest of its row.
+    pub fn is_greedy(&self, scored: &Scored, candidate: usize, tokens: &[u32]) -> bool {
+        let best_id = |place: &ScorePlace| scored.reports[place.prompt].scores[place.row].best_id;
+        self.0[candidate].iter().map(best_id).eq(tokens.iter().copied().map(Some))
+    }
+
     /// Returns each candidate's logprob, which is the sum over its tokens.
     pub fn logprobs(&self, scored: &Scored) -> Vec<f64> {
         (0..self.0.len()).map(|candidate| self.token_logprobs(scored, candidate).iter().sum()).collect()

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::answer::AnswerFrame;
 use super::candidates::{Candidate, CandidateBatch, CandidateContext, CandidatePlaces, Tokenized, normalized};
-use super::{Judging, JudgingFields, Scored};
+use super::{Judging, JudgingFields, ScoreReader, Scored};
 use crate::api::chat::{MessageList, ToolFields, read_messages};
 use crate::api::conversation::TemplateFields;
 use crate::api::error::ApiError;
@@ -60,20 +60,22 @@ pub struct Likelihoods<'a> {
     total_probability: f64,
     /// The ids that every candidate's `token_ids` follow, if `return_token_ids` is set.
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<Vec<u32>>,
+    prompt_token_ids: Option<&'a [u32]>,
     usage: &'a Usage,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Likelihood {
+pub struct Likelihood {
     index: usize,
     /// The sum of `token_logprobs`.
-    logprob: f64,
+    pub logprob: f64,
     /// The candidate's probability among the candidates.
-    probability: f64,
+    pub probability: f64,
     /// The ids that were scored. They begin with the prompt's last tokens if any candidate merges with those.
-    token_ids: Vec<u32>,
-    token_logprobs: Vec<f64>,
+    pub token_ids: Vec<u32>,
+    pub token_logprobs: Vec<f64>,
+    /// Whether each of `token_ids` is the likeliest token at its position. A tie goes to the lower id.
+    pub is_greedy: bool,
 }
 
 impl LikelihoodsRequest<'_> {
@@ -193,42 +195,59 @@ pub fn accept(body: Field) -> Result<Judging> {
     let exclusive = exclusive_candidates(&tokenized.candidates)?;
     let mut batch = CandidateBatch::default();
     let places = batch.add(body.parsing, if request.messages.is_some() { "messages" } else { "prompt" }, &tokenized)?;
-    let writer = Writer { tokenized, places, exclusive, with_prompt_ids: request.return_token_ids == Some(true) };
-    let write = |scored: &Scored, output: &mut Output| serde_json::to_writer(output, &writer.into_reply(scored));
-    request.shared.into_judging(&body, batch.into_prompts("likelihoods"), write)
+    let candidates = Arc::new(PlacedCandidates { tokenized, places, exclusive });
+    let reader = ScoreReader::Likelihoods(Arc::clone(&candidates));
+    let with_prompt_ids = request.return_token_ids == Some(true);
+    let write = move |scored: &Scored, output: &mut Output| {
+        serde_json::to_writer(output, &candidates.reply(scored, with_prompt_ids))
+    };
+    Ok(request.shared.into_judging(&body, batch.into_prompts("likelihoods"), write)?.with_reader(reader))
 }
 
-struct Writer {
+/// A request's candidates, and where their scores will be.
+pub struct PlacedCandidates {
     tokenized: Tokenized,
     places: CandidatePlaces,
     /// The result of [`exclusive_candidates`].
     exclusive: Vec<usize>,
-    with_prompt_ids: bool,
 }
 
-impl Writer {
-    fn into_reply(self, scored: &Scored) -> Likelihoods<'_> {
-        let Self { tokenized, places, exclusive, with_prompt_ids } = self;
-        let logprobs = places.logprobs(scored);
+impl PlacedCandidates {
+    /// Returns the ids that every candidate follows.
+    pub fn context(&self) -> &[u32] {
+        &self.tokenized.context
+    }
+
+    pub fn likelihoods<'a>(&'a self, scored: &'a Scored) -> impl Iterator<Item = Likelihood> + 'a {
+        let logprobs = self.places.logprobs(scored);
         let probabilities = normalized(&logprobs);
-        let total: f64 = exclusive.iter().map(|&index| libm::exp(logprobs[index])).sum();
-        let entry = move |(index, token_ids)| Likelihood {
+        self.tokenized.candidates.iter().enumerate().map(move |(index, token_ids)| Likelihood {
             index,
             logprob: logprobs[index],
             probability: probabilities[index],
-            token_ids,
-            token_logprobs: places.token_logprobs(scored, index),
-        };
+            token_ids: token_ids.clone(),
+            token_logprobs: self.places.token_logprobs(scored, index),
+            is_greedy: self.places.is_greedy(scored, index, token_ids),
+        })
+    }
+
+    pub fn total_probability(&self, scored: &Scored) -> f64 {
+        let logprobs = self.places.logprobs(scored);
+        let total: f64 = self.exclusive.iter().map(|&index| libm::exp(logprobs[index])).sum();
+        // Rounding can take the sum just past one.
+        total.min(1.0)
+    }
+
+    fn reply<'a>(&'a self, scored: &'a Scored, with_prompt_ids: bool) -> Likelihoods<'a> {
         Likelihoods {
             id: &scored.request.id,
             object: "list",
             created: scored.created,
             model: &scored.model,
             system_fingerprint: &scored.fingerprint,
-            data: StreamedList::new(tokenized.candidates.into_iter().enumerate().map(entry)),
-            // Rounding can take the sum just past one.
-            total_probability: total.min(1.0),
-            prompt_token_ids: with_prompt_ids.then_some(tokenized.context),
+            data: StreamedList::new(self.likelihoods(scored)),
+            total_probability: self.total_probability(scored),
+            prompt_token_ids: with_prompt_ids.then_some(self.context()),
             usage: &scored.usage,
         }
     }

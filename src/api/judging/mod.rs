@@ -15,7 +15,7 @@ use self::pooling::{classify, embeddings, pool, rerank, score};
 use super::error::{ApiError, ErrorKind};
 use super::generation::refusal;
 use super::options::QueueFields;
-use super::reading::{Field, Result, ServedModel, request_type};
+use super::reading::{Declared, Field, Result, ServedModel, request_type};
 use super::reply_writer::Output;
 use super::served::tasks_of;
 use super::service::Service;
@@ -39,6 +39,18 @@ pub const JUDGING_ROUTES: &[(&str, JudgingReader)] = &[
     (rerank::V2_PATH, rerank::accept),
 ];
 
+/// Returns true if the route at `path` reads the field `name`. It knows the routes that Python has methods for. A route
+/// ignores a field that it doesn't know, and those methods must refuse a misspelled argument.
+pub fn reads_field(path: &str, name: &str) -> bool {
+    match path {
+        likelihoods::PATH => likelihoods::LikelihoodsRequest::declares(name),
+        openai::PATH => openai::DecisionsRequest::declares(name),
+        classify::PATH => classify::ClassifyRequest::declares(name),
+        embeddings::PATH => embeddings::EmbeddingRequest::declares(name),
+        _ => false,
+    }
+}
+
 request_type! {
     /// The fields that all judging routes share.
     pub struct JudgingFields<'a> {}
@@ -57,12 +69,21 @@ pub struct ScoredPrompts {
 
 type WriteReply = dyn FnOnce(&Scored, &mut Output) -> serde_json::Result<()> + Send;
 
+/// Gives a reply's numbers to a caller that wants them without JSON.
+pub enum ScoreReader {
+    Likelihoods(Arc<likelihoods::PlacedCandidates>),
+    /// Each prompt has one row of values.
+    Pooled(pooling::Readout),
+}
+
 /// A request for the engine, and the way to write its reply.
 pub struct Judging {
     pub request: Arc<ValidRequest>,
     /// The time of the request, in Unix seconds.
     created: i64,
     write: Box<WriteReply>,
+    /// Only some routes have one.
+    pub reader: Option<ScoreReader>,
 }
 
 /// What the engine computed for a request, and what every reply says about that.
@@ -96,11 +117,15 @@ impl JudgingFields<'_> {
             ..self.queue.request(body.parsing, id_prefix, prompts, outputs)
         };
         let request = ValidRequest::new(request, &body.service.info).map_err(|error| refusal(error, "body"))?;
-        Ok(Judging { request: Arc::new(request), created: body.parsing.time, write: Box::new(write) })
+        Ok(Judging { request: Arc::new(request), created: body.parsing.time, write: Box::new(write), reader: None })
     }
 }
 
 impl Judging {
+    fn with_reader(self, reader: ScoreReader) -> Self {
+        Self { reader: Some(reader), ..self }
+    }
+
     /// Gathers the scores from one finished delta for each prompt. Returns `None` if the weights changed between the
     /// prompts. Such scores can't be compared with each other, so the request must run again.
     pub fn gather(&self, service: &Service, choices: Vec<Delta>) -> Result<Option<Scored>> {

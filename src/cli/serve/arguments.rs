@@ -6,13 +6,13 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, TypedValueParser};
 use clap::{ArgAction, Args};
 
-use super::speculation::SpeculationArguments;
 use super::training::TrainingArguments;
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::cli::checkpoint::CheckpointArguments;
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
 use crate::cli::count;
 use crate::cli::replies::ReplyArguments;
+use crate::cli::speculation::SpeculationArguments;
 use crate::engine::{EngineOptions, LoadOptions};
 use crate::server::{BrowserGuard, HostName, Origin, TenantSpec, TenantsError};
 

@@ -4,8 +4,6 @@ mod arguments;
 #[cfg(test)]
 mod faults;
 mod lifecycle;
-mod memory;
-mod speculation;
 mod training;
 
 use std::io::Write;
@@ -16,7 +14,7 @@ use std::time::Instant;
 pub use arguments::ServeArguments;
 use lifecycle::{Signal, Signals};
 
-use super::Error;
+use super::{Error, memory};
 use crate::api::Service;
 use crate::backend::AnyBackend;
 use crate::budget::MemoryPool;

@@ -105,6 +105,7 @@ impl EngineCore {
                 tenant: request.tenant,
                 priority: request.priority,
                 prompt: request.prompt(choice).clone(),
+                resumed: request.resumed_tokens_of(choice),
                 max_tokens: request.max_tokens_of(choice),
                 scope,
                 scored: request.scored_positions(choice),

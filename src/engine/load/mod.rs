@@ -195,6 +195,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         remembered_bytes: store.remembered_bytes(capacity.pages),
         reserved_bytes,
         precision,
+        stated_dtype: model_layout.architecture.stated_dtype(),
         doubling_position,
         short_rope_tokens,
         first_version,
@@ -214,6 +215,11 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         }) as _
     });
     Ok(Loaded { info, model: LoadedModel { runner, drafter, has_experts }, loader })
+}
+
+/// Opens the checkpoint that has the weights of the model `name`. For an adapter, that is its base model.
+pub fn open_base_model(name: &str) -> Result<Checkpoint, LoadError> {
+    Ok(Sources::open(name)?.model)
 }
 
 /// Refuses a drafter that was asked for, if the model doesn't generate. An MTP head is the default, and is left out.

@@ -38,6 +38,8 @@ pub struct PromptScore {
     pub logprobs: Option<TokenLogprobs>,
     /// The logprobs of the row's own token ids, or else its pooled values.
     pub values: Vec<f32>,
+    /// The row's likeliest token, if the row has token ids of its own. A tie goes to the lower id.
+    pub best_id: Option<u32>,
 }
 
 /// What a reply says about a prompt. All choices of the prompt share it.

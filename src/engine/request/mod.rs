@@ -64,6 +64,13 @@ pub struct Request {
     pub thinking_budget: Option<ThinkingBudget>,
     /// Predicted outputs, which serve as drafts. There are none, one for all choices, or one for each choice.
     pub predictions: Vec<Arc<[u32]>>,
+    /// For each choice, the tokens that it has already generated. They are prefilled like the prompt, but count as
+    /// generated for the noise, penalties, grammar, stops and lengths. Only later tokens are emitted. The list is empty
+    /// if no choice resumes.
+    pub resumed_tokens: Vec<Arc<[u32]>>,
+    /// For each choice, a count of generated tokens that no step's drafts run past, so that the caller can cancel the
+    /// choice exactly there. The list is empty if no choice has one.
+    pub breakpoints: Vec<Option<usize>>,
     /// If this is set, the reply has the routed experts from this position on, provided that the engine caches them.
     pub routed_experts_start: Option<usize>,
     /// The request is refused if its reply could have more logprobs than this.
@@ -95,6 +102,8 @@ impl Request {
             grammar: None,
             thinking_budget: None,
             predictions: Vec::new(),
+            resumed_tokens: Vec::new(),
+            breakpoints: Vec::new(),
             routed_experts_start: None,
             max_logprob_cells: usize::MAX,
             output_rules: OutputRules::default(),
@@ -122,6 +131,14 @@ impl Request {
 
     pub fn prediction_of(&self, choice: usize) -> Option<&Arc<[u32]>> {
         self.predictions.get(choice).or(self.predictions.first())
+    }
+
+    pub fn resumed_tokens_of(&self, choice: usize) -> Arc<[u32]> {
+        self.resumed_tokens.get(choice).cloned().unwrap_or_default()
+    }
+
+    pub fn breakpoint_of(&self, choice: usize) -> Option<usize> {
+        self.breakpoints.get(choice).copied().flatten()
     }
 
     pub fn thinking_of(&self, choice: usize, tokens: &TokenBytes) -> Thinking {

@@ -27,6 +27,8 @@ pub enum InvalidRequest {
     SamplingParameter(&'static str),
     #[error("the scored rows don't fit their prompts")]
     ScoredRows,
+    #[error("choice {0} resumes after a token that is not in the vocabulary, or with no room for another token")]
+    ResumedTokens(usize),
     #[error("the reply could hold more than {0} logprobs")]
     TooManyLogprobEntries(usize),
 }
@@ -95,6 +97,9 @@ impl ValidRequest {
         let sizes = ReplySizes::new(&request, model.tokenizer.bytes(), routed_expert_bytes_per_position, pooled_values);
         let branches = if request.shares_prefixes { find_branches(&request.prompts) } else { Vec::new() };
         let valid = Self { request, applied_adapter, max_model_len, sizes, branches };
+        if let Some(choice) = (0..valid.choices()).find(|&choice| !valid.can_resume(choice, vocabulary)) {
+            return Err(InvalidRequest::ResumedTokens(choice));
+        }
         if valid.max_entries() > valid.max_logprob_cells {
             return Err(InvalidRequest::TooManyLogprobEntries(valid.max_logprob_cells));
         }
@@ -132,6 +137,12 @@ impl ValidRequest {
     /// Returns `max_tokens`, limited to the room that the prompt leaves in the context.
     pub fn max_tokens_of(&self, choice: usize) -> usize {
         self.outputs.max_tokens().min(self.max_model_len - self.prompt_of(choice).len())
+    }
+
+    fn can_resume(&self, choice: usize, vocabulary: usize) -> bool {
+        let resumed = self.resumed_tokens_of(choice);
+        let has_room = resumed.is_empty() || resumed.len() < self.max_tokens_of(choice);
+        has_room && resumed.iter().all(|&id| (id as usize) < vocabulary)
     }
 
     /// Counts the logprob entries in the largest reply that the request allows. A request is refused up front on this

@@ -62,6 +62,8 @@ pub struct NewSequence {
     pub priority: i64,
     /// The prompt must not be empty.
     pub prompt: Prompt,
+    /// The tokens that the sequence has already generated. They count toward `max_tokens`, and must be fewer.
+    pub resumed: Arc<[u32]>,
     /// The prompt and all that may follow it must fit the cache.
     pub max_tokens: usize,
     pub scope: CacheScope,

@@ -29,6 +29,7 @@ pub struct Sequence {
     pub tenant: TenantId,
     pub key: QueueKey,
     prompt: Arc<[u32]>,
+    resumed: Arc<[u32]>,
     /// The prompt and the reply so far. The list is empty until the sequence is first considered for a step, so that
     /// choices in the queue share one prompt.
     tokens: Vec<u32>,
@@ -63,6 +64,7 @@ impl Sequence {
             tenant: new.tenant,
             key: QueueKey { priority: new.priority, id: new.id },
             prompt,
+            resumed: new.resumed,
             tokens: Vec::new(),
             computed: 0,
             committed: 0,
@@ -85,7 +87,12 @@ impl Sequence {
     }
 
     pub fn known_tokens(&self) -> usize {
-        self.tokens.len().max(self.prompt.len())
+        self.tokens.len().max(self.given_tokens())
+    }
+
+    /// Counts the tokens that came with the request.
+    fn given_tokens(&self) -> usize {
+        self.prompt.len() + self.resumed.len()
     }
 
     /// Returns the key that orders a tenant's running sequences. Within a priority, decodes come first, round-robin, so
@@ -96,7 +103,7 @@ impl Sequence {
 
     pub fn resumable(&mut self, cache: &mut Cache) -> Resumable {
         if self.tokens.is_empty() {
-            self.tokens = self.prompt.to_vec();
+            self.tokens = [&self.prompt[..], &self.resumed[..]].concat();
         }
         if self.needs_other_rope() {
             self.uses_long_rope = !self.uses_long_rope;
@@ -238,7 +245,7 @@ impl Sequence {
     /// Restarts prompt scoring if no token has been generated yet. All of a prompt's logprobs must come from the same
     /// weights as the reply's first token.
     pub fn restart_scoring(&mut self) {
-        if self.known_tokens() == self.prompt.len() {
+        if self.known_tokens() == self.given_tokens() {
             self.unscored.start = self.first_scored;
         }
     }

@@ -183,6 +183,7 @@ impl World<'_> {
             tenant,
             priority,
             prompt: prompt.into(),
+            resumed: Arc::default(),
             max_tokens,
             scope,
             scored: self.live[&id].unscored.clone(),

@@ -45,6 +45,7 @@ impl Bench {
             tenant,
             priority,
             prompt,
+            resumed: Arc::default(),
             max_tokens,
             scope,
             scored: 0..0,

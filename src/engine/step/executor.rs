@@ -145,8 +145,11 @@ impl<B: Backend> ModelExecutor<B> {
         }
     }
 
-    pub fn add_sequence(&mut self, started: StartedSequence) {
-        self.sequences.insert(started.id, Box::new(SequenceState::new(started, Arc::clone(&self.token_bytes))));
+    pub fn add_sequence(&mut self, started: StartedSequence, version: &Arc<WeightVersion>) {
+        let id = started.id;
+        let mut state = Box::new(SequenceState::new(started, Arc::clone(&self.token_bytes)));
+        state.resume(version);
+        self.sequences.insert(id, state);
     }
 
     /// Returns false if every sequence of the step was forgotten since its plan was made.

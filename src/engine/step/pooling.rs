@@ -30,7 +30,8 @@ pub fn pool_prompts<B: Backend>(runner: &mut ModelRunner<B>, sequences: &mut [Pl
             let began = Instant::now();
             let values = pooled_values(&sequences[owner].state.request, model_head.as_deref(), state);
             let is_finite = values.iter().all(|value| value.is_finite());
-            let score = if is_finite { Ok(PromptScore { logprobs: None, values }) } else { Err(RowError::NotFinite) };
+            let score = PromptScore { values, ..PromptScore::default() };
+            let score = if is_finite { Ok(score) } else { Err(RowError::NotFinite) };
             sequences[owner].prompt_scores.push(score);
             sequences[owner].scoring_time += began.elapsed();
         }

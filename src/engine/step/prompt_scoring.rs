@@ -46,7 +46,7 @@ pub fn score_prompts<B: Backend>(
             let recall = |spec| runner.cache.cached_prompt_logprob(slot, sequence.state.tokens[position + 1], spec);
             let logprobs = spec_of(sequence).filter(|_| own_ids(sequence, position).is_empty()).and_then(recall);
             if logprobs.is_some() {
-                sequence.prompt_scores.push(Ok(PromptScore { logprobs, values: Vec::new() }));
+                sequence.prompt_scores.push(Ok(PromptScore { logprobs, ..PromptScore::default() }));
             } else {
                 misses.push(Miss { slot, sequence: index, position });
                 // An error stands in for a missing score until its tile has been computed.
@@ -79,8 +79,8 @@ fn score_tile<B: Backend>(
                 let cached_top = spec.top.max(CACHED_TOP_LOGPROBS);
                 (sequence.state.tokens[miss.position + 1], LogprobSpec { top: cached_top, ..spec.clone() })
             }
-            // A row must name a token, although only the position's own ids are reported.
-            None => (0, LogprobSpec::new(LogprobMode::Raw, 0)),
+            // A row must name a token, although only the position's own ids and the best id are reported.
+            None => (0, LogprobSpec::new(LogprobMode::Raw, 1)),
         };
         spec.named_ids.extend(own_ids(sequence, miss.position).iter().filter(|&&id| id != ScoredRows::PADDING));
         PromptRow { row, token, spec, logprobs: None }
@@ -98,7 +98,9 @@ fn score_tile<B: Backend>(
             });
             let mut own = own.iter().peekable();
             let logprob_of = |&id| own.next_if(|token| token.id == id).map_or(f32::NEG_INFINITY, |token| token.logprob);
-            PromptScore { logprobs, values: own_ids(sequence, miss.position).iter().map(logprob_of).collect() }
+            let values: Vec<f32> = own_ids(sequence, miss.position).iter().map(logprob_of).collect();
+            let best_id = record.top.first().filter(|_| !values.is_empty()).map(|best| best.id);
+            PromptScore { logprobs, values, best_id }
         });
         sequence.prompt_scores[miss.position - sequence.work.scoring.start] = score;
     }

@@ -30,6 +30,8 @@ pub struct SequenceState {
     collector: Option<LogprobCollector>,
     output: OutputTracker,
     usage: ChoiceUsage,
+    /// True if a stop lies within the resumed tokens, which fails the sequence in its first step.
+    has_already_ended: bool,
 }
 
 impl SequenceState {
@@ -55,10 +57,32 @@ impl SequenceState {
                 .with_thinking_budget(request.thinking_budget.as_ref().map(|budget| budget.after(prompt))),
             collector: request.outputs.logprobs().cloned().map(LogprobCollector::new),
             output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
-            usage: ChoiceUsage { cached_tokens, ..ChoiceUsage::default() },
+            // The cache may have resumed tokens too, but the usage counts only the prompt's.
+            usage: ChoiceUsage { cached_tokens: cached_tokens.min(prompt.len()), ..ChoiceUsage::default() },
+            has_already_ended: false,
             request,
             choice,
         }
+    }
+
+    /// Moves past the request's resumed tokens as if they had just been sampled and reported.
+    pub fn resume(&mut self, version: &Arc<WeightVersion>) {
+        let resumed = self.request.resumed_tokens_of(self.choice);
+        if resumed.is_empty() {
+            return;
+        }
+        let mut unreported = Progress::new(version);
+        for &token in resumed.iter() {
+            let may_stop = self.sampler.resume_after(token);
+            if unreported.finish.is_none() {
+                self.output.push(token, false, may_stop, None, &mut unreported);
+            }
+            self.push(token);
+        }
+        self.has_already_ended = unreported.finish.is_some();
+        self.usage.generated_tokens = resumed.len();
+        let last_position = self.tokens.len() - 1;
+        self.next_routed_position = self.next_routed_position.map(|start| start.max(last_position));
     }
 
     pub fn reply(&self) -> &[u32] {
@@ -79,6 +103,15 @@ impl SequenceState {
     fn remaining_tokens(&self) -> usize {
         self.max_tokens() - self.usage.generated_tokens
     }
+
+    /// Returns the most tokens that the next step may emit.
+    fn step_tokens(&self) -> usize {
+        let generated = self.usage.generated_tokens;
+        match self.request.breakpoint_of(self.choice) {
+            Some(breakpoint) if breakpoint > generated => self.remaining_tokens().min(breakpoint - generated),
+            _ => self.remaining_tokens(),
+        }
+    }
 }
 
 /// A sequence in the step that is in progress.
@@ -94,7 +127,7 @@ pub struct PlannedSequence {
 
 impl PlannedSequence {
     pub fn new(state: Box<SequenceState>, mut work: ScheduledSequence) -> Self {
-        work.follow(state.tokens.len(), state.remaining_tokens());
+        work.follow(state.tokens.len(), state.step_tokens());
         Self {
             state,
             work,
@@ -207,6 +240,9 @@ impl PlannedSequence {
     fn commit_tokens(&mut self, version: &Arc<WeightVersion>) -> Result<Progress, Failure> {
         let VerifyResult { tokens, accepted_drafts, held_stops, fault, .. } = std::mem::take(&mut self.verify_result);
         let state = &mut self.state;
+        if state.has_already_ended {
+            return Err(Failure::AlreadyEnded);
+        }
         let records = state.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose()?.into_iter().flatten();
         let mut progress = Progress {

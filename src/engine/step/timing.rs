@@ -28,7 +28,7 @@ pub fn run_step<B: Backend>(
     for started in input.started {
         let tenant = started.request.tenant;
         let start = Instant::now();
-        executor.add_sequence(started);
+        executor.add_sequence(started, &input.version);
         *tenants.entry(tenant).or_default() += start.elapsed();
     }
     let setup = tenants.values().sum::<Duration>();

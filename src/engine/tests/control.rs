@@ -65,6 +65,27 @@ fn a_reply_goes_through_a_pause_and_an_update_and_the_engine_through_a_fault() {
 }
 
 #[test]
+fn a_resumed_choice_emits_the_rest_of_its_reply_with_the_same_bits() {
+    let resumed = |tokens: &[u32]| Request { resumed_tokens: vec![tokens.into()], ..request(&PROMPT) };
+    for async_scheduling in [false, true] {
+        let mut engine = faulty_engine(async_scheduling);
+        let whole = generate(&mut engine, request(&PROMPT)).remove(0);
+        let ids = whole.generated_ids();
+        let rest = generate(&mut engine, resumed(&ids[..5])).remove(0);
+        assert_eq!(rest.generated_ids(), ids[5..]);
+        assert_eq!(logprobs(&rest)[PROMPT.len() - 1..], logprobs(&whole)[PROMPT.len() + 4..]);
+
+        for tokens in [&ids[..], &[u32::MAX]] {
+            assert_eq!(ValidRequest::new(resumed(tokens), engine.info()).err(), Some(InvalidRequest::ResumedTokens(0)));
+        }
+        let output_rules = OutputRules { stop_ids: vec![ids[2]], ..OutputRules::default() };
+        let ended = ValidRequest::new(Request { output_rules, ..resumed(&ids[..5]) }, engine.info()).unwrap();
+        engine.submit(Arc::new(ended)).unwrap();
+        assert!(matches!(last_event(&mut engine), Err(Failure::AlreadyEnded)));
+    }
+}
+
+#[test]
 fn a_pause_stops_steps_or_admissions_and_an_abort_ends_a_request_by_its_id() {
     let mut engine = faulty_engine(true);
     engine.pause(Pause::All).unwrap();

@@ -97,7 +97,7 @@ impl Findings {
         while engine.core.schedule() {
             let last_request = std::iter::from_fn(|| engine.core.next_executor_request()).last();
             let Some(ExecutorRequest::Step(input)) = last_request else { panic!("a step was scheduled") };
-            input.started.into_iter().for_each(|started| engine.executor.add_sequence(started));
+            input.started.into_iter().for_each(|started| engine.executor.add_sequence(started, &input.version));
             let room = input.plan.work[0].draft_room.min(length);
             let prepared = engine.executor.prepare(input.plan);
             let round = tokens.len().checked_sub(1).filter(|_| room > 0).map(|round| &case.rounds[round]);

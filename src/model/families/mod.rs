@@ -104,6 +104,11 @@ impl Architecture {
         [self.family.names].into_iter().chain(self.family.multimodal_names).map(|[_, class]| class)
     }
 
+    /// Returns the type that the config states for the weights, under PyTorch's name for it.
+    pub fn stated_dtype(&self) -> Option<String> {
+        ["dtype", "torch_dtype"].into_iter().find_map(|key| self.text_config[key].as_str()).map(str::to_owned)
+    }
+
     /// Describes the layer of an MTP head as a model of its own, if the family has such heads.
     pub(super) fn draft_head(&self) -> Option<ModelSpec> {
         let one_layer = serde_json::json!({"num_hidden_layers": 1, "layer_types": ["full_attention"]});

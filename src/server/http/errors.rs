@@ -4,10 +4,7 @@ use actix_web::error::BlockingError;
 use actix_web::http::{StatusCode, header};
 use actix_web::{HttpResponse, HttpResponseBuilder, ResponseError};
 
-use crate::api::judging::decisions::systemone;
-use crate::api::judging::decisions::systemone_error::SystemOneError;
-use crate::api::messages::{self, AnthropicError};
-use crate::api::{ApiError, ErrorKind};
+use crate::api::{ApiError, ErrorKind, RouteError};
 use crate::server::actors::RequestError;
 use crate::server::tenant::Refusal;
 
@@ -23,17 +20,9 @@ impl ResponseError for ApiError {
 
 /// Returns the error response for a request to `path`, in the format that the route's clients expect.
 pub fn response_for(path: &str, error: &ApiError) -> HttpResponse {
-    if path.starts_with(messages::PATH) {
-        head_of(error).json(AnthropicError::from(error))
-    } else if path == systemone::PATH {
-        let mut response = head_of(error);
-        if error.kind == ErrorKind::InvalidRequest {
-            response.status(StatusCode::UNPROCESSABLE_ENTITY);
-        }
-        response.json(SystemOneError::from(error))
-    } else {
-        error.error_response()
-    }
+    let RouteError { status, body } = RouteError::new(path, error);
+    let status = StatusCode::from_u16(status).expect("a route's error has a valid status");
+    head_of(error).status(status).json(body)
 }
 
 fn head_of(error: &ApiError) -> HttpResponseBuilder {

@@ -20,7 +20,9 @@ use crate::api::reading::{Count, Field, Result, request_type};
 use crate::budget::{Charge, Purpose};
 use crate::chat::{Conversation, Ending, Message, Messages, Role};
 
-const DEFAULT_ROTATIONS: usize = 1;
+/// By default, a choice gets as many rotations as list this many options in all. Rotations remove most of the order
+/// bias, and the limit keeps their cost from growing with the square of the options.
+const DEFAULT_LISTED_OPTIONS: usize = 64;
 const MAX_PROMPTS: usize = 4096;
 /// Labels have a limit of their own, because each is tokenized together with the end of its prompt.
 const MAX_LABELS: usize = 32_768;
@@ -35,7 +37,7 @@ request_type! {
     /// The fields that we add to a request in both formats.
     pub struct DecisionFields {
         /// Averages a choice's probabilities over this many evenly spaced rotations of its options, or over all
-        /// rotations if it has fewer options.
+        /// rotations if it has fewer options. The default is 64 divided by the number of options, and at least 1.
         x_rotations: Option<Count<1, MAX_OPTIONS>>,
         /// Adds `x_prompts` to each answer.
         x_return_prompts: Option<bool>,
@@ -50,12 +52,13 @@ pub struct Plan {
 }
 
 struct PlannedQuestion {
+    /// Each option has a label, in the request's order.
     labels: Vec<String>,
     rotations: Vec<Rotation>,
 }
 
 struct Rotation {
-    /// The option that has the first label.
+    /// The option that the prompt lists first.
     first_option: usize,
     places: CandidatePlaces,
     /// The result of [`sort_by_tokens`].
@@ -93,7 +96,8 @@ impl DecisionFields {
             for rotation in 0..count {
                 let first_option = rotation * labels.len() / count;
                 let message = [opening.as_str(), &wording::question_text(question, &labels, first_option)].concat();
-                let prompt = parsing.release_holds_after(|| tokenize(parsing, &frame, field, message, &labels));
+                let rotated = labels[first_option..].iter().chain(&labels[..first_option]);
+                let prompt = parsing.release_holds_after(|| tokenize(parsing, &frame, question, message, rotated));
                 let prompt = prompt.map_err(explain_overflow)?;
                 rotations.push(Rotation {
                     first_option,
@@ -108,7 +112,8 @@ impl DecisionFields {
     }
 
     fn rotations(&self, question: &Question) -> usize {
-        let asked = self.x_rotations.as_ref().map_or(DEFAULT_ROTATIONS, |count| count.0);
+        let default = (DEFAULT_LISTED_OPTIONS / question.options.len()).max(1);
+        let asked = self.x_rotations.as_ref().map_or(default, |count| count.0);
         if question.kind == Kind::Choice { asked.min(question.options.len()) } else { 1 }
     }
 
@@ -150,18 +155,24 @@ fn chat(message: String) -> Conversation {
     }
 }
 
-fn tokenize(
+fn tokenize<'a>(
     parsing: &Parsing,
     frame: &AnswerFrame,
-    field: &str,
+    question: &'a Question,
     message: String,
-    labels: &[String],
+    labels: impl Iterator<Item = &'a String>,
 ) -> Result<TokenizedPrompt> {
+    let field = question.field.as_str();
     let context = frame.context(parsing, field, chat(message), parsing.service.info.capacity.max_model_len)?;
     let text = context.text.as_ref().expect("a chat's context has text").text.clone();
-    let candidates = labels.iter().map(|label| Candidate { field, content: TextOrIds::Text(label.as_str()) });
-    let tokenized = context.tokenize(parsing, candidates.collect())?;
-    let bytes = text.len() + tokenized.context.capacity() * size_of::<u32>();
+    let candidates = labels.map(|label| Candidate { field, content: TextOrIds::Text(label.as_str()) });
+    let mut tokenized = context.tokenize(parsing, candidates.collect())?;
+    if question.kind == Kind::Choice {
+        // One name may begin with another, so each is scored as the whole answer.
+        tokenized.candidates.iter_mut().for_each(|tokens| tokens.extend(&frame.closing));
+    }
+    let label_tokens: usize = tokenized.candidates.iter().map(Vec::capacity).sum();
+    let bytes = text.len() + (tokenized.context.capacity() + label_tokens) * size_of::<u32>();
     Ok(TokenizedPrompt { text, tokenized, _memory: parsing.budget.charge(Purpose::Queue, bytes)? })
 }
 
@@ -215,8 +226,9 @@ impl PlannedQuestion {
     fn returned_prompt<'a>(&'a self, rotation: &'a Rotation) -> Option<DecisionPrompt<'a>> {
         let TokenizedPrompt { text, tokenized, .. } = rotation.prompt.as_ref()?;
         let mut options = Vec::new();
-        for (place, (label, token_ids)) in self.labels.iter().zip(&tokenized.candidates).enumerate() {
-            options.push(LabelledOption { index: self.option_at(rotation, place), label, token_ids });
+        for (place, token_ids) in tokenized.candidates.iter().enumerate() {
+            let index = self.option_at(rotation, place);
+            options.push(LabelledOption { index, label: &self.labels[index], token_ids });
         }
         Some(DecisionPrompt { text, token_ids: &tokenized.context, options })
     }

@@ -11,7 +11,6 @@ pub const PROMPT_VERSION: usize = 1;
 
 const TASK: &str = "Read the input, and answer the question about it. Write only the answer's label.";
 const DEFAULT_QUESTION: &str = "Which answer fits the input?";
-const LETTERS: usize = 26;
 const DIGITS: usize = 10;
 
 /// Returns the start of the message, which is the same for all questions.
@@ -30,17 +29,17 @@ pub fn opening(input: &Content) -> String {
     format!("{TASK}\n\nInput:\n{fence}\n{text}\n{fence}\n\n")
 }
 
-/// Returns a label for each place in the list of options. Labels are scored without an end-of-turn token, so none may
-/// be a prefix of another.
+/// Returns each option's label. A choice's labels are its options' names, which small models pick far more reliably
+/// than letters that stand for them. The other labels never begin with one another, so they need no end-of-turn token.
 pub fn labels(question: &Question) -> Vec<String> {
     let count = question.options.len();
     match question.kind {
         Kind::Predicate => vec!["Yes".to_owned(), "No".to_owned()],
+        Kind::Choice => question.options.iter().flat_map(|option| &option.name).map(option_name).collect(),
         Kind::Score if count <= DIGITS => (0..count).map(|level| level.to_string()).collect(),
-        _ if count <= LETTERS => ('A'..='Z').take(count).map(String::from).collect(),
-        _ => {
-            let width = count.to_string().len();
-            (1..=count).map(|number| format!("{number:0width$}")).collect()
+        Kind::Score => {
+            let width = (count - 1).to_string().len();
+            (0..count).map(|level| format!("{level:0width$}")).collect()
         }
     }
 }
@@ -48,18 +47,17 @@ pub fn labels(question: &Question) -> Vec<String> {
 /// Returns the rest of the message. The list of options begins with `first_option` and wraps around.
 pub fn question_text(question: &Question, labels: &[String], first_option: usize) -> String {
     let instructions = question.instructions.as_ref().map_or_else(|| DEFAULT_QUESTION.to_owned(), one_line);
-    let has_letters = labels[0] == "A";
     let request = match question.kind {
         Kind::Predicate => "Yes or No?",
-        Kind::Choice if has_letters => "Answer with the letter of one option:",
-        Kind::Choice => "Answer with the number of one option:",
-        Kind::Score if has_letters => "Answer with the letter of one level:",
+        Kind::Choice => "Answer with one of these labels:",
         Kind::Score => "Answer with the number of one level:",
     };
     let mut text = format!("Question: {instructions}\n{request}");
-    for (label, option) in labels.iter().zip(question.options.iter().cycle().skip(first_option)) {
-        if let Some(meaning) = meaning(option) {
-            text.push_str(&format!("\n{label}: {meaning}"));
+    for (label, option) in labels.iter().zip(&question.options).cycle().skip(first_option).take(labels.len()) {
+        match (question.kind, meaning(option)) {
+            (_, None) => {}
+            (Kind::Choice, Some(meaning)) => text.push_str(&format!("\n{meaning}")),
+            (_, Some(meaning)) => text.push_str(&format!("\n{label}: {meaning}")),
         }
     }
     text

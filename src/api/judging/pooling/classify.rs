@@ -8,7 +8,7 @@ use super::readout::{Readout, Rows};
 use super::reply::write_list;
 use super::unread;
 use super::wire::widened;
-use crate::api::judging::{Judging, JudgingFields, Scored};
+use crate::api::judging::{Judging, JudgingFields, ScoreReader, Scored};
 use crate::api::reading::{Declared, Field, Result, request_type};
 use crate::api::reply_writer::Output;
 use crate::api::served::unserved;
@@ -49,7 +49,7 @@ pub fn accept(body: Field) -> Result<Judging> {
             Classification { index, label, probs: widened(readout.apply(logits)), num_classes: logits.len() }
         })
     };
-    request.shared.into_judging(&body, prompts, write)
+    Ok(request.shared.into_judging(&body, prompts, write)?.with_reader(ScoreReader::Pooled(readout)))
 }
 
 fn argmax(values: &[f32]) -> usize {

@@ -8,7 +8,7 @@ use super::readout::{Readout, Rows};
 use super::reply::write_list;
 use super::unread;
 use super::wire::{EncodingFields, PooledValues};
-use crate::api::judging::{Judging, JudgingFields, Scored};
+use crate::api::judging::{Judging, JudgingFields, ScoreReader, Scored};
 use crate::api::reading::{Count, Declared, Field, Result, request_type};
 use crate::api::reply_writer::Output;
 use crate::api::served::unserved;
@@ -50,5 +50,5 @@ pub fn accept(body: Field) -> Result<Judging> {
             embedding: format.encode(&scored.reports[index], readout, false),
         })
     };
-    request.shared.into_judging(&body, prompts, write)
+    Ok(request.shared.into_judging(&body, prompts, write)?.with_reader(ScoreReader::Pooled(readout)))
 }

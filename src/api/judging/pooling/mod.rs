@@ -13,4 +13,5 @@ mod tokenizing;
 mod unread;
 mod wire;
 
+pub use readout::Readout;
 pub use reply::DataList;
