@@ -39,8 +39,8 @@ impl ErrorKind {
 pub struct ApiError {
     pub kind: ErrorKind,
     pub(super) message: String,
-    pub(super) param: Option<String>,
-    pub(super) code: Option<&'static str>,
+    pub param: Option<String>,
+    pub code: Option<&'static str>,
     pub retry_seconds: Option<u64>,
 }
 

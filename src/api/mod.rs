@@ -48,5 +48,5 @@ pub use replay::{RecordedRequest, Replay, replay_judging};
 pub use reply_writer::{Accepted, Output, ReplyWriter, written};
 pub use response_store::ResponseStore;
 pub use route_error::RouteError;
-pub use routes::{GENERATING_ROUTES, INVOCATIONS, RequestReader};
+pub use routes::{GENERATING_ROUTES, INVOCATIONS, RequestReader, model_paths};
 pub use service::{Limits, Service};

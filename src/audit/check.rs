@@ -46,9 +46,7 @@ impl Check {
         let index = (id.0 - self.first.0) as usize;
         let progress = step.map_err(|failure| Verdict::of_failure(index, failure));
         if let Err(verdict) = progress.and_then(|progress| self.assembly.push(index, progress)) {
-            for choice in 0..self.assembly.choices.len() {
-                engine.cancel(self.first.of_choice(choice));
-            }
+            engine.cancel_choices(self.first, self.assembly.choices.len());
             return Err(verdict);
         }
         if self.assembly.has_ended(index) {

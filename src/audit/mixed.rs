@@ -86,9 +86,7 @@ impl MixedCheck {
         let choice = (id.0 - self.first.0) as usize;
         let progress = step.map_err(|failure| Verdict::of_failure(choice, failure));
         if let Err(verdict) = progress.and_then(|progress| self.take_step(choice, progress)) {
-            for choice in 0..self.running.len() {
-                engine.cancel(self.first.of_choice(choice));
-            }
+            engine.cancel_choices(self.first, self.running.len());
             return Err(verdict.into());
         }
         if self.running[choice].is_none() {

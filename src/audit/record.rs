@@ -7,7 +7,7 @@ use super::chunks::ChunkFingerprints;
 use super::difference::judge;
 use super::verdict::{Verdict, unknown};
 use super::{chunks, events, numbers};
-use crate::api::judging::{JUDGING_ROUTES, JudgingReader};
+use crate::api::judging::judging_route;
 use crate::api::{Service, messages, responses};
 use crate::lines::parse_json;
 
@@ -54,11 +54,6 @@ pub enum Claim {
 /// Returns true for the Responses and Messages APIs, which reply with items or blocks and stream typed events.
 fn is_typed(path: &str) -> bool {
     [responses::PATH, messages::PATH].contains(&path)
-}
-
-/// Returns the reader of a route that only scores prompts.
-pub fn judging_route(path: &str) -> Option<JudgingReader> {
-    JUDGING_ROUTES.iter().find(|(known, _)| *known == path).map(|&(_, read)| read)
 }
 
 impl Record {

@@ -54,7 +54,7 @@ impl ScoreCheck {
             Ok(None) => {}
             Ok(Some(sized)) => self.choices[index].append(sized.delta),
             Err(failure) => {
-                (0..self.choices.len()).for_each(|choice| engine.cancel(self.first.of_choice(choice)));
+                engine.cancel_choices(self.first, self.choices.len());
                 return Err(Verdict::Unknown(failure.to_string()));
             }
         }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::check::Check;
 use super::mixed::{MixedCheck, Outcome, ReplayedSpans};
-use super::record::{Record, judging_route};
+use super::record::Record;
 use super::scores::ScoreCheck;
 use crate::api::Service;
+use crate::api::judging::judging_route;
 use crate::engine::{Engine, EngineDead, SequenceEvent, SequenceId};
 
 /// This many records are checked concurrently, to keep the batches full.

@@ -1,7 +1,6 @@
 //! Reads the request in an input line. Its body stays as text, for the route's own reader.
 
-use crate::api::judging::JUDGING_ROUTES;
-use crate::api::{GENERATING_ROUTES, shown};
+use crate::api::{model_paths, shown};
 use crate::batch_lines::{LineProblem, Members};
 
 /// `metadata` is the user's own, and is never read. Any other member could be a field that belongs in the body.
@@ -29,16 +28,11 @@ impl<'a> Post<'a> {
             return Err(LineProblem::new("invalid_method", problem));
         }
         let url = members.string("url")?;
-        let Some(path) = paths().find(|path| *path == url) else {
-            let known = Vec::from_iter(paths()).join(", ");
+        let Some(path) = model_paths().find(|path| *path == url) else {
+            let known = Vec::from_iter(model_paths()).join(", ");
             let problem = format!("has the `url` {}, which must be one of {known}", shown(&url.into()));
             return Err(LineProblem::new("invalid_url", problem));
         };
         Ok(Self { path, body: members.value("body")?.get() })
     }
-}
-
-fn paths() -> impl Iterator<Item = &'static str> {
-    let generating = GENERATING_ROUTES.into_iter().map(|(path, _)| path);
-    generating.chain(JUDGING_ROUTES.iter().map(|(path, _)| *path))
 }

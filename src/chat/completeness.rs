@@ -6,6 +6,7 @@
 use rand::RngExt;
 use serde_json::Value;
 
+use super::fitting::calls_mut;
 use super::template_input::{ChatError, TemplateInput};
 
 /// What a mark stands for.
@@ -44,8 +45,7 @@ impl Marks {
                 }
                 text.push_str(&marks.next(Part::Text { message: index, role }));
             }
-            let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-            for (call, written) in calls.enumerate() {
+            for (call, written) in calls_mut(message).enumerate() {
                 let mark = marks.next(Part::Call { message: index, call });
                 match &mut written["function"]["arguments"] {
                     Value::Object(arguments) => drop(arguments.insert("mark".to_owned(), mark.into())),

@@ -73,7 +73,14 @@ pub fn has_calls(message: &Value) -> bool {
     message.get("tool_calls").is_some()
 }
 
-fn calls_mut(message: &mut Value) -> impl Iterator<Item = &mut Value> {
+fn with_tools(mut chat: TemplateInput, tools: Vec<Value>) -> TemplateInput {
+    if !tools.is_empty() {
+        chat.variables.insert("tools".to_owned(), tools.into());
+    }
+    chat
+}
+
+pub fn calls_mut(message: &mut Value) -> impl Iterator<Item = &mut Value> {
     message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten()
 }
 
@@ -129,10 +136,7 @@ impl Fitter<'_> {
                 message["content"] = "".into();
             }
         }
-        if !tools.is_empty() {
-            chat.variables.insert("tools".to_owned(), tools.into());
-        }
-        chat
+        with_tools(chat, tools)
     }
 
     /// Returns the chat with every rewrite that the template needs.
@@ -174,8 +178,7 @@ impl Fitter<'_> {
             }
             messages.iter_mut().for_each(|message| self.reshape_calls(message, form));
             if form.needs_null_content {
-                let abilities = &Abilities { takes_null_content: true, ..*abilities };
-                return Fitter { abilities, style: None }.as_sent(TemplateInput { messages, ..chat }, tools);
+                return with_tools(TemplateInput { messages, ..chat }, tools);
             }
         }
         self.as_sent(TemplateInput { messages, ..chat }, tools)

@@ -72,6 +72,13 @@ impl Engine {
         self.unreported.retain(|event| event.id != id);
     }
 
+    /// Cancels the `count` choices of the request whose first sequence is `first`.
+    pub fn cancel_choices(&mut self, first: SequenceId, count: usize) {
+        for choice in 0..count {
+            self.cancel(first.of_choice(choice));
+        }
+    }
+
     /// Runs one step. Returns `None` if there is nothing to run or to report, because the engine is idle or paused.
     ///
     /// A step that panics or fails ends its own sequences, and the engine goes on. An error means that it can't.

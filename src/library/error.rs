@@ -24,9 +24,9 @@ impl Error {
     }
 
     pub(super) fn of_api(error: ApiError) -> Self {
-        let body = serde_json::to_value(error.body()).unwrap_or_default();
-        let field = |name: &str| body["error"][name].as_str().map(str::to_owned);
-        Self { status: error.kind as u16, message: error.to_string(), param: field("param"), code: field("code") }
+        let message = error.to_string();
+        let code = error.code.map(str::to_owned);
+        Self { status: error.kind as u16, message, param: error.param, code }
     }
 }
 

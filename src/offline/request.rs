@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::api::judging::{JUDGING_ROUTES, Judging, Scored};
+use crate::api::judging::{Judging, Scored, judging_route};
 use crate::api::{
-    Accepted, ApiError, ErrorKind, Field, GENERATING_ROUTES, MAX_BODY_BYTES, Output, Service, parse_body, shown,
-    too_large,
+    Accepted, ApiError, ErrorKind, Field, GENERATING_ROUTES, MAX_BODY_BYTES, Output, Service, model_paths, parse_body,
+    shown, too_large,
 };
 use crate::budget::Budget;
 use crate::engine::{Delta, ValidRequest};
@@ -30,12 +30,11 @@ impl ParsedRequest {
     }
 
     fn read_field(service: &Arc<Service>, path: &str, body: Field) -> Result<Self, ApiError> {
-        if let Some((_, read)) = JUDGING_ROUTES.iter().find(|(known, _)| *known == path) {
+        if let Some(read) = judging_route(path) {
             return read(body).map(Self::Judging);
         }
         let Some((_, read)) = GENERATING_ROUTES.iter().find(|(known, _)| *known == path) else {
-            let generating = GENERATING_ROUTES.iter().map(|(known, _)| *known);
-            let known = Vec::from_iter(generating.chain(JUDGING_ROUTES.iter().map(|(known, _)| *known))).join(", ");
+            let known = Vec::from_iter(model_paths()).join(", ");
             let message = format!("{} is no route that runs the model. Those are: {known}.", shown(&path.into()));
             return Err(ApiError::new(ErrorKind::NotFound, message));
         };

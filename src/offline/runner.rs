@@ -85,9 +85,7 @@ impl<Tag> Runner<Tag> {
 
     fn close(&mut self, first: SequenceId) -> OpenRequest<Tag> {
         let open = self.open.remove(&first).expect("the request is open");
-        for choice in 0..open.choices.len() {
-            self.engine.cancel(first.of_choice(choice));
-        }
+        self.engine.cancel_choices(first, open.choices.len());
         open
     }
 }

@@ -102,7 +102,7 @@ impl RowSampler {
     }
 
     /// Returns true if the reply has a grammar, and is not yet a whole match of it.
-    pub(super) fn is_inside_grammar(&mut self) -> bool {
+    fn is_inside_grammar(&mut self) -> bool {
         self.constraint.as_mut().is_some_and(|constraint| !constraint.is_complete())
     }
 
@@ -120,9 +120,9 @@ impl RowSampler {
         self.measures_lead.then_some(MAX_LEAD)
     }
 
-    /// Moves past a token that was generated before the sequence was resumed. Returns false if it is a stop id that an
-    /// unfinished grammar demanded, and so didn't end the reply.
-    pub fn resume_after(&mut self, token: u32) -> bool {
+    /// Moves past a generated token. Returns false if it is a stop id that an unfinished grammar demanded, and so
+    /// doesn't end the reply.
+    pub fn accept_token(&mut self, token: u32) -> bool {
         let is_held_stop = self.is_end_token(token) && self.is_inside_grammar();
         self.advance(token);
         !is_held_stop

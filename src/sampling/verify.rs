@@ -59,10 +59,10 @@ impl Verification<'_> {
                     break;
                 }
             };
-            if self.sampler.is_end_token(token) && self.sampler.is_inside_grammar() {
+            let may_stop = self.sampler.accept_token(token);
+            if !may_stop {
                 verify_result.held_stops.push(verify_result.tokens.len());
             }
-            self.sampler.advance(token);
             verify_result.tokens.push(token);
             verify_result.lead = lead;
             if self.drafts.get(verify_result.accepted_drafts) != Some(&token) {

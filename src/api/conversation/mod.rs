@@ -10,7 +10,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 pub use template::{Effort, TemplateFields, check_size, render};
-pub use tools::{FunctionName, check_tools, tool_definition, tool_for_template};
+pub use tools::{FunctionName, TOOL_COPIES, check_tools, repeated_name, tool_definition, tool_for_template};
 
 use super::body::to_json;
 use super::choices::{Context, Parsed};

@@ -9,6 +9,8 @@ use crate::chat::{ToolChoice, ToolDefinition, Tools, ToolsError};
 
 const MAX_NAME_BYTES: usize = 128;
 const NAME_PUNCTUATION: &str = "_-.:/";
+/// A tool is copied for the prompt, for the tool call parser, and for the grammar, which rewrites its schema.
+pub const TOOL_COPIES: usize = 6;
 
 pub struct FunctionName<'a>(pub &'a str);
 
@@ -37,8 +39,7 @@ pub fn tool_definition(
     is_strict: bool,
     for_template: impl FnOnce() -> Value,
 ) -> Result<ToolDefinition> {
-    // A tool is copied for the prompt, for the tool call parser, and for the grammar, which rewrites its schema.
-    tool.hold_copies(tool.value, 6)?;
+    tool.hold_copies(tool.value, TOOL_COPIES)?;
     let parameters = parameters.cloned().into();
     Ok(ToolDefinition { name: name.0.to_owned(), parameters, is_strict, for_template: for_template() })
 }
@@ -67,13 +68,15 @@ pub fn check_tools(
     Tools::new(definitions, choice, is_parallel).map_err(|error| refusal(error, name_field))
 }
 
+pub fn repeated_name(tool_path: &str, name: &str) -> ApiError {
+    ApiError::invalid(tool_path, format!("has the name of an earlier tool, `{name}`"))
+}
+
 /// Converts a tool error into an API error. `other_field` is the field that conflicts with the tools, if one does: the
 /// chosen tool's name or the grammar.
 pub(super) fn refusal(error: ToolsError, other_field: &str) -> ApiError {
     match error {
-        ToolsError::RepeatedName { index, name } => {
-            ApiError::invalid(&format!("tools[{index}]"), format!("has the name of an earlier tool, `{name}`"))
-        }
+        ToolsError::RepeatedName { index, name } => repeated_name(&format!("tools[{index}]"), &name),
         ToolsError::UnknownChoice => ApiError::invalid(other_field, "must be the name of one of `tools`"),
         ToolsError::RequiredWithoutTools => ApiError::invalid("tool_choice", "demands a call, which needs `tools`"),
         ToolsError::GrammarBesideTools => {

@@ -216,3 +216,10 @@ pub fn normalized(logprobs: &[f64]) -> Vec<f64> {
     let total: f64 = weights.iter().sum();
     weights.into_iter().map(|weight| weight / total).collect()
 }
+
+/// Returns the sum of the probabilities of the candidates at `indices`, added in that order.
+pub fn total_probability(logprobs: &[f64], indices: &[usize]) -> f64 {
+    let total: f64 = indices.iter().map(|&index| libm::exp(logprobs[index])).sum();
+    // Rounding can take the sum just past one.
+    total.min(1.0)
+}

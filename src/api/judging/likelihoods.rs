@@ -7,7 +7,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::answer::AnswerFrame;
-use super::candidates::{Candidate, CandidateBatch, CandidateContext, CandidatePlaces, Tokenized, normalized};
+use super::candidates::{
+    Candidate, CandidateBatch, CandidateContext, CandidatePlaces, Tokenized, normalized, total_probability,
+};
 use super::{Judging, JudgingFields, ScoreReader, Scored};
 use crate::api::chat::{MessageList, ToolFields, read_messages};
 use crate::api::conversation::TemplateFields;
@@ -148,7 +150,6 @@ impl LikelihoodsRequest<'_> {
     fn tokenize(&self, body: &Field) -> Result<Tokenized> {
         let (context, closing) = self.context(body)?;
         let has_added_tokens = context.text.is_some() && !context.is_chat && self.add_special_tokens != Some(false);
-        let added = if has_added_tokens { body.service.info.tokenizer.added_prefix().len() } else { 0 };
         let mut candidates = Vec::new();
         for candidate in &self.candidates.0 {
             candidates.push(Candidate { field: candidate.field.path(), content: candidate.get()? });
@@ -166,6 +167,7 @@ impl LikelihoodsRequest<'_> {
         }
         let longest = tokenized.candidates.iter().map(Vec::len).max().unwrap_or(0);
         if let Some(kept) = self.truncation.kept_tokens(body.service.info.capacity.max_model_len, longest)? {
+            let added = if has_added_tokens { body.service.info.tokenizer.added_prefix().len() } else { 0 };
             // Models do badly without their BOS, so the tokenizer's own tokens stay if there is room for them.
             let start = if added < kept { added.min(tokenized.context.len()) } else { 0 };
             tokenized.context.drain(start..start + tokenized.context.len().saturating_sub(kept));
@@ -232,10 +234,7 @@ impl PlacedCandidates {
     }
 
     pub fn total_probability(&self, scored: &Scored) -> f64 {
-        let logprobs = self.places.logprobs(scored);
-        let total: f64 = self.exclusive.iter().map(|&index| libm::exp(logprobs[index])).sum();
-        // Rounding can take the sum just past one.
-        total.min(1.0)
+        total_probability(&self.places.logprobs(scored), &self.exclusive)
     }
 
     fn reply<'a>(&'a self, scored: &'a Scored, with_prompt_ids: bool) -> Likelihoods<'a> {

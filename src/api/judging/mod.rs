@@ -39,6 +39,11 @@ pub const JUDGING_ROUTES: &[(&str, JudgingReader)] = &[
     (rerank::V2_PATH, rerank::accept),
 ];
 
+/// Returns the reader of the route at `path`, if that route only scores prompts.
+pub fn judging_route(path: &str) -> Option<JudgingReader> {
+    JUDGING_ROUTES.iter().find(|(known, _)| *known == path).map(|&(_, read)| read)
+}
+
 /// Returns true if the route at `path` reads the field `name`. It knows the routes that Python has methods for. A route
 /// ignores a field that it doesn't know, and those methods must refuse a misspelled argument.
 pub fn reads_field(path: &str, name: &str) -> bool {

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
-use crate::api::conversation::{FunctionName, check_tools, tool_definition, tool_for_template};
+use crate::api::conversation::{FunctionName, check_tools, repeated_name, tool_definition, tool_for_template};
 use crate::api::reading::{Lazy, Result, keywords, request_type};
 use crate::chat::{ToolChoice, ToolDefinition, Tools};
 
@@ -46,7 +46,7 @@ impl Toolbox {
     pub fn declare<'a>(&mut self, tool: &Lazy<'a, CustomTool<'a>>) -> Result<()> {
         let CustomTool { name, input_schema, strict, defer_loading, .. } = tool.get()?;
         if self.0.contains_key(name.0) {
-            return Err(tool.field.invalid(format!("has the name of an earlier tool, `{}`", name.0)));
+            return Err(repeated_name(tool.field.path(), name.0));
         }
         let for_template = || tool_for_template(&tool.field, &TOOL_KEYS);
         let definition = tool_definition(&tool.field, name, input_schema, strict == Some(true), for_template)?;

@@ -7,7 +7,9 @@ use super::calls::{SEARCH_NAME, ToolIdentity, ToolKind, ToolNames, custom_parame
 use super::tools::{
     CallChoice, Callable, FreeFormTool, FunctionTool, InputFormatType, MAX_TOOLS, Namespace, SearchTool, Tool,
 };
-use crate::api::conversation::{FunctionName, check_tools, tool_definition, tool_for_template};
+use crate::api::conversation::{
+    FunctionName, TOOL_COPIES, check_tools, repeated_name, tool_definition, tool_for_template,
+};
 use crate::api::error::ApiError;
 use crate::api::reading::{Field, Lazy, Result};
 use crate::budget::Budget;
@@ -15,8 +17,6 @@ use crate::chat::{ToolChoice, ToolDefinition, Tools};
 
 /// The keys of a tool that are passed to the chat template, under the same names.
 const TOOL_KEYS: [&str; 4] = ["name", "description", "parameters", "strict"];
-/// What is added to a tool here is copied as often as the tool itself.
-const TOOL_COPIES: usize = 6;
 
 /// A tool in the form of a function.
 struct FlatTool {
@@ -182,7 +182,7 @@ impl Toolbox {
     fn add(&mut self, FlatTool { path, identity, definition }: FlatTool) -> Result<()> {
         let name = definition.name.clone();
         if self.definitions.contains_key(&name) {
-            return Err(ApiError::invalid(&path, format!("has the name of an earlier tool, `{name}`")));
+            return Err(repeated_name(&path, &name));
         }
         if self.definitions.len() == MAX_TOOLS {
             return Err(ApiError::invalid(&path, format!("is beyond the limit of {MAX_TOOLS} tools in all")));

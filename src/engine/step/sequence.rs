@@ -73,7 +73,7 @@ impl SequenceState {
         }
         let mut unreported = Progress::new(version);
         for &token in resumed.iter() {
-            let may_stop = self.sampler.resume_after(token);
+            let may_stop = self.sampler.accept_token(token);
             if unreported.finish.is_none() {
                 self.output.push(token, false, may_stop, None, &mut unreported);
             }

@@ -76,9 +76,12 @@ impl Schemas {
         paths[openai::PATH] = self.post::<DecisionsRequest, DecisionsReply>("decide", "Answer typed questions");
         paths[systemone::PATH] =
             self.post::<SystemOneRequest, SystemOneReply>("systemOne", "Answer typed questions, in TypeSafe's format");
+        self.set_error_body::<SystemOneError>(&mut paths[systemone::PATH]);
+    }
+
+    fn set_error_body<Body: JsonSchema>(&mut self, route: &mut Value) {
         for status in ["4XX", "5XX"] {
-            paths[systemone::PATH]["post"]["responses"][status]["content"] =
-                json_content(self.replies.subschema_for::<SystemOneError>());
+            route["post"]["responses"][status]["content"] = json_content(self.replies.subschema_for::<Body>());
         }
     }
 
@@ -140,10 +143,7 @@ fn document(with_training: bool) -> Value {
     schemas.add_candidate_routes(&mut paths);
     schemas.add_pooling_routes(&mut paths);
     for path in ["/v1/messages", "/v1/messages/count_tokens"] {
-        for status in ["4XX", "5XX"] {
-            paths[path]["post"]["responses"][status]["content"] =
-                json_content(schemas.replies.subschema_for::<AnthropicError>());
-        }
+        schemas.set_error_body::<AnthropicError>(&mut paths[path]);
     }
     let documented = training::routes().into_iter().filter(|route| with_training && !route.summary.is_empty());
     for TrainingRoute { method, path, summary, body, .. } in documented {

@@ -12,7 +12,9 @@ use super::question::{Content, Kind, MAX_OPTIONS, Question};
 use super::wording::{self, PROMPT_VERSION};
 use crate::api::error::ApiError;
 use crate::api::judging::answer::AnswerFrame;
-use crate::api::judging::candidates::{Candidate, CandidateBatch, CandidatePlaces, Tokenized, normalized};
+use crate::api::judging::candidates::{
+    Candidate, CandidateBatch, CandidatePlaces, Tokenized, normalized, total_probability,
+};
 use crate::api::judging::{Scored, ScoredPrompts};
 use crate::api::options::TextOrIds;
 use crate::api::parsing::Parsing;
@@ -207,9 +209,7 @@ impl PlannedQuestion {
             for (place, probability) in normalized(&logprobs).into_iter().enumerate() {
                 totals[self.option_at(rotation, place)] += probability;
             }
-            let mass: f64 = rotation.token_order.iter().map(|&place| libm::exp(logprobs[place])).sum();
-            // Rounding can take the sum just past one.
-            total_mass += mass.min(1.0);
+            total_mass += total_probability(&logprobs, &rotation.token_order);
         }
         let count = self.rotations.len() as f64;
         let x_prompts = self.rotations.iter().map(|rotation| self.returned_prompt(rotation)).collect();
