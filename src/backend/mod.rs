@@ -83,6 +83,9 @@ pub trait Backend: Sized + Send + 'static {
     fn take_traffic(&mut self) -> DeviceTraffic {
         DeviceTraffic::default()
     }
+
+    /// Forgets the traffic so far, and the time for which the device is now waiting.
+    fn discard_traffic(&mut self) {}
     /// Returns the bytes that weights and cache together may take.
     fn memory_limit(&self) -> usize;
     /// Returns the bytes that are currently free for more weights.

@@ -30,7 +30,7 @@ pub struct ComputeArguments {
     #[arg(long, env = "VERIROW_CPU_KERNELS", value_name = "SET")]
     cpu_kernels: Option<InstructionSet>,
 
-    /// Which GPU kernels to use; both give bit-identical results [default: the fastest that this GPU has]
+    /// Which GPU kernels to use; all give bit-identical results [default: the fastest that this GPU has]
     #[arg(long, env = "VERIROW_CUDA_KERNELS", value_name = "SET")]
     cuda_kernels: Option<CudaKernels>,
 

@@ -72,6 +72,10 @@ impl<B: Backend> ModelRunner<B> {
         self.device.backend.take_traffic()
     }
 
+    pub(super) fn discard_traffic(&mut self) {
+        self.device.backend.discard_traffic();
+    }
+
     /// Starts one pass over all rows. [`Self::sample`] and [`Self::host_logits`] wait for its logits.
     pub(super) fn launch(&mut self, batch: &Batch, adapters: &RowAdapters, tap: impl FnMut(&mut B, Tap, &B::Rows)) {
         self.device.launch(&self.network, batch, adapters, self.cache.target_for_writing(batch), tap);

@@ -1,64 +1,59 @@
-"""The kernels compile with the real NVRTC, and the bundle for a GPU runs on the shim."""
+"""The server finds the real NVRTC where users have it, and every kernel compiles with both major versions."""
 
 import os
 import subprocess
 import sys
-import tarfile
-from importlib.metadata import files
+import sysconfig
 from pathlib import Path
 
 import pytest
 from conftest import BINARY
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD_SHIM = ROOT / "tests/cuda/shim/build"
+PACKAGES = Path(sysconfig.get_path("purelib"))
+WHEEL_FOLDERS = {12: PACKAGES / "nvidia/cuda_nvrtc/lib", 13: PACKAGES / "nvidia/cu13/lib"}
 
 
-@pytest.mark.parametrize(("capability", "precision"), [(80, "exact"), (90, "exact"), (90, "fast")])
-def test_every_kernel_compiles_without_spills(capability: int, precision: str, tmp_path: Path) -> None:
-    subprocess.run([BUILD_SHIM, tmp_path], check=True)
-    # Only the driver stays a stand-in. It finds each kernel in the cubins, and can run none.
-    (tmp_path / "libnvrtc.so").unlink()
-    nvrtc = next(file for file in files("nvidia-cuda-nvrtc-cu12") if file.name == "libnvrtc.so.12").locate().parent
-    settings = {"LD_LIBRARY_PATH": f"{tmp_path}:{nvrtc}", "SHIM_CAPABILITY": str(capability)}
-    settings["VERIROW_LOG"] = "verirow=debug"
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Only the driver is a stand-in. It finds each kernel in the cubins, and can run none."""
+    folder = tmp_path_factory.mktemp("driver")
+    subprocess.run([ROOT / "tests/cuda/shim/build", folder], check=True)
+    (folder / "libnvrtc.so").unlink()
+    return folder
+
+
+def start(driver: Path, major: int, capability: int, precision: str, **settings: str) -> str:
+    """Returns the log of a start with a driver for this major version of CUDA."""
+    settings |= {"LD_LIBRARY_PATH": str(driver), "VERIROW_LOG": "verirow=debug"}
+    settings |= {"SHIM_CAPABILITY": str(capability), "SHIM_DRIVER_VERSION": str(1000 * major)}
     command = [BINARY, "serve", "--device", "cuda", "--precision", precision, "--model", "acme/never-downloaded"]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
-    assert "could not launch a kernel" in done.stderr and "NVRTC remarks" not in done.stderr, done.stderr
+    return subprocess.run(command, env=settings, capture_output=True, text=True, check=False).stderr
 
 
-def test_the_bundle_reports_each_part_and_goes_on_after_a_failure(tmp_path: Path) -> None:
-    # The tests of the Rust crate have compiled the kernels for the host into this folder.
-    shim, archive = ROOT / "target/tmp/cuda-shim", ROOT / "target/verirow-gpu.tar.gz"
-    subprocess.run([BUILD_SHIM, shim], check=True)
-    subprocess.run([ROOT / "tests/cuda/bundle", "--dev"], check=True)
-    assert archive.stat().st_size < 50e6
-    with tarfile.open(archive) as bundle:
-        bundle.extractall(tmp_path, filter="data")
+@pytest.mark.parametrize(
+    ("major", "capability", "precision"), [(12, 80, "exact"), (12, 90, "exact"), (13, 90, "exact"), (13, 90, "fast")]
+)
+def test_every_kernel_compiles_without_spills(driver: Path, major: int, capability: int, precision: str) -> None:
+    log = start(driver, major, capability, precision, VIRTUAL_ENV=sys.prefix)
+    assert f"found NVRTC {major} in {WHEEL_FOLDERS[major]}" in log, log
+    assert "could not launch a kernel" in log and "NVRTC remarks" not in log, log
 
-    def report(*options: str, **settings: str) -> tuple[int, str]:
-        small = [
-            "--shape",
-            "tiny",
-            "--streams",
-            "2",
-            "--tokens",
-            "4",
-            "--prefill",
-            "80",
-            "--rounds",
-            "1",
-            "--tests",
-            "cuda::padding",
-        ]
-        others = ["--skip", "driver", "oracle", "sanitizer-memcheck", "sanitizer-racecheck", "sanitizer-synccheck"]
-        command = [sys.executable, "verirow-gpu/report.py", *small, *others, *options]
-        environment = os.environ | {"LD_LIBRARY_PATH": str(shim)} | settings
-        status = subprocess.run(command, cwd=tmp_path, env=environment, check=False).returncode
-        return status, (tmp_path / "gpu-report.md").read_text("utf-8")
 
-    status, text = report()
-    assert status == 0 and text.count(": passed in") == 4, text
-    assert all(sign in text for sign in ("1 passed", "matmul_1x8", "80 rows:", "tokens a second", "for the host")), text
-    status, text = report(SHIM_WRONG_FRAGMENTS="1")
-    assert status == 1 and text.count(": FAILED in") == 4, text
+def test_nvrtc_is_found_in_toolkits_and_environments(driver: Path, tmp_path: Path) -> None:
+    toolkit = tmp_path / "cuda [13]"
+    toolkit.mkdir()
+    (toolkit / "lib64").symlink_to(WHEEL_FOLDERS[13])
+    places = [
+        ({"CUDA_HOME": str(toolkit)}, toolkit / "lib64"),
+        ({"PATH": str(toolkit / "bin")}, toolkit / "lib64"),
+        ({"PATH": f"{sys.prefix}/bin"}, WHEEL_FOLDERS[13]),
+        ({"CONDA_PREFIX": sys.prefix}, WHEEL_FOLDERS[13]),
+        ({"PYTHONPATH": str(PACKAGES)}, WHEEL_FOLDERS[13]),
+    ]
+    for settings, folder in places:
+        # A GPU this old is refused after the search, and before anything is compiled.
+        log = start(driver, 13, 75, "exact", **settings)
+        assert f"found NVRTC 13 in {folder}" in log and "is sm_75" in log, log
+    relative = os.path.relpath(toolkit)
+    assert relative not in start(driver, 13, 75, "exact", CUDA_HOME=relative)

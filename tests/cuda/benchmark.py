@@ -8,14 +8,15 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import random_model
+from cases import run_cases
 from serving import check_same_bits, distance, idle_time, prompts, score, serve
-from workload import PROMPT_TOKENS, add_options, complete, model_folder
+from workload import PROMPT_TOKENS, complete, model_folder, read_options
 
-FLAGS = "--speculation off --no-prefix-cache"
-SETTINGS = ("--precision exact", "--precision fast", "--precision fast --quantization q8_0")
+TIMED = ("--precision exact", "--precision fast", "--precision fast --quantization q8_0")
+# An f16 cache's rounding would hide the error of the tensor cores' sums.
+ONLY_SCORED = "--precision exact --kv-cache-dtype f32"
 
 
 def median_seconds(rounds: int, *sides: Callable[[], object]) -> list[float]:
@@ -31,8 +32,11 @@ def median_seconds(rounds: int, *sides: Callable[[], object]) -> list[float]:
 
 
 def time_verirow(options: argparse.Namespace, url: str) -> None:
+    def generate(streams: int, prompt_tokens: int, tokens: int, **settings: float) -> None:
+        complete(url, prompts(streams, prompt_tokens), tokens, **settings)
+
     for streams in (1, options.streams):
-        greedy = partial(complete, url, streams, PROMPT_TOKENS, options.tokens)
+        greedy = partial(generate, streams, PROMPT_TOKENS, options.tokens)
         sides = greedy, partial(greedy, logprobs=20), partial(greedy, temperature=0.8, top_p=0.95)
         plain, with_logprobs, sampled = median_seconds(options.rounds, *sides)
         print(
@@ -43,13 +47,26 @@ def time_verirow(options: argparse.Namespace, url: str) -> None:
         greedy()
         seconds, steps = (total - earlier for total, earlier in zip(idle_time(url), before, strict=True))
         print(f"    the GPU waits {seconds / steps * 1e6:.0f} microseconds a step for the host")
-    (seconds,) = median_seconds(options.rounds, partial(complete, url, 4, options.prefill, 1))
+        # The warm-up puts these prompts in the prefix cache, so the timed rounds only decode.
+        long_prompts = prompts(streams, options.prefill)
+        (seconds,) = median_seconds(options.rounds, partial(complete, url, long_prompts, options.tokens))
+        print(f"    after {options.prefill} tokens each: {streams * options.tokens / seconds:.1f} tokens a second")
+    (seconds,) = median_seconds(options.rounds, partial(generate, 4, options.prefill, 1))
     print(f"  prefill of 4 prompts of {options.prefill}: {4 * options.prefill / seconds:.0f} tokens a second")
 
 
-def time_transformers(
-    options: argparse.Namespace, folder: Path, text: list[int], scores: dict[str, list[float]]
-) -> None:
+def run_setting(options: argparse.Namespace, setting: str, text: list[int], scores: dict[str, list[float]]) -> None:
+    start = time.perf_counter()
+    with serve(model_folder(options), f"--speculation off {setting} {options.flags}") as url:
+        print(f"{setting}: started in {time.perf_counter() - start:.0f} s")
+        scores[setting] = score(url, text)
+        if setting in TIMED:
+            time_verirow(options, url)
+        check_same_bits(url, text, options.streams)
+        print("  the same bits alone, in a crowd and scored")
+
+
+def time_transformers(options: argparse.Namespace, text: list[int], scores: dict[str, list[float]]) -> None:
     import torch
     import transformers
     from oracle import reference_scores
@@ -57,7 +74,7 @@ def time_transformers(
     device = "cuda" if torch.cuda.is_available() else "cpu"
     transformers.logging.disable_progress_bar()
     print(f"transformers {transformers.__version__} in bf16, on {device}")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder(options), dtype=torch.bfloat16).to(device)
 
     def generate(streams: int, prompt_tokens: int, tokens: int) -> None:
         ids = torch.tensor(prompts(streams, prompt_tokens), device=device)
@@ -78,24 +95,19 @@ def time_transformers(
 
 
 def main() -> None:
-    options = add_options(argparse.ArgumentParser(description=__doc__)).parse_args()
+    options = read_options(__doc__)
     random.seed(0)
-    folder, text, scores = model_folder(options), prompts(1, options.prefill // 2)[0], {}
+    text = prompts(1, options.prefill // 2)[0]
+    scores: dict[str, list[float]] = {}
     sizes = random_model.tensors(options.shape)
     read_bytes = sum(random_model.byte_count(size) for name, size in sizes.items() if "embed_tokens" not in name)
     print(
         f"{options.bandwidth:.0f} GB/s would read 16-bit weights {options.bandwidth * 1e9 / read_bytes:.1f} times a second"
     )
-    for setting in SETTINGS:
-        start = time.perf_counter()
-        with serve(folder, f"{FLAGS} {setting}") as url:
-            print(f"{setting}: started in {time.perf_counter() - start:.0f} s")
-            time_verirow(options, url)
-            scores[setting] = score(url, text)
-            check_same_bits(url, text, options.streams)
-            print("  the same bits alone, in a crowd and scored")
+    cases = {setting: partial(run_setting, options, setting, text, scores) for setting in (*TIMED, ONLY_SCORED)}
     if all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
-        time_transformers(options, folder, text, scores)
+        cases["transformers"] = partial(time_transformers, options, text, scores)
+    run_cases(cases)
 
 
 if __name__ == "__main__":

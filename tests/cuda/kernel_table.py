@@ -1,4 +1,4 @@
-"""Gives each kernel's time in three kinds of step, against the least that the GPU's limits allow.
+"""Gives each kernel's time in several kinds of step, against the least that the GPU's limits allow.
 
 Kernels are timed one by one, so each pays for its launch and none overlaps the next, as it would in a real step.
 """
@@ -6,52 +6,68 @@ Kernels are timed one by one, so each pays for its launch and none overlaps the 
 import argparse
 import json
 import os
+import statistics
 import tempfile
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from serving import serve
-from workload import PROMPT_TOKENS, add_options, complete, model_folder
-
-
-def read_steps(log: Path) -> list[list[dict[str, Any]]]:
-    """Returns the kernels of each step. A step's lines come in order of name, and `attend` is the first."""
-    steps: list[list[dict[str, Any]]] = [[]]
-    for fields in map(json.loads, log.read_text("utf-8").splitlines()):
-        steps += [[]] if fields["kernel"].startswith("attend") else []
-        steps[-1].append(fields)
-    return steps
+from serving import prompts, serve
+from workload import PROMPT_TOKENS, complete, model_folder, read_options
 
 
-def print_step(title: str, kernels: list[dict[str, Any]], options: argparse.Namespace) -> None:
-    print(f"{title}: {sum(kernel['launches'] * kernel['median_seconds'] for kernel in kernels) * 1e3:.2f} ms")
-    print(f"  {'kernel':24}{'launches':>9}{'µs':>9}{'MB':>9}{'GB/s':>7}{'TFLOP/s':>9}{'of limit':>10}")
-    for kernel in kernels:
-        seconds, moved, operations = kernel["median_seconds"], kernel["least_bytes"], kernel["operations"]
-        rates = moved / seconds / 1e9, operations / seconds / 1e12
-        share = max(rates[0] / options.bandwidth, rates[1] / options.tflops)
+class Work(NamedTuple):
+    kernel: str
+    least_bytes: int
+    operations: int
+    issued_operations: int
+
+
+def last_pass(log: Path, rows: int) -> dict[Work, list[float]]:
+    """Returns the time of each launch in the latest forward pass over `rows` rows."""
+    lines = [fields for fields in map(json.loads, log.read_text("utf-8").splitlines()) if fields["rows"] == rows]
+    times = defaultdict(list)
+    for fields in lines:
+        if fields["pass"] == lines[-1]["pass"]:
+            times[Work(*(fields[name] for name in Work._fields))] += [fields["median_seconds"]] * fields["launches"]
+    assert times, f"no pass had {rows} rows"
+    return times
+
+
+def print_pass(title: str, times: dict[Work, list[float]], options: argparse.Namespace) -> None:
+    print(f"{title}: {sum(map(sum, times.values())) * 1e3:.2f} ms")
+    print(f"  {'kernel':24}{'launches':>9}{'µs':>9}{'MB':>9}{'GB/s':>7}{'TFLOP/s':>9}{'issued':>8}{'of limit':>10}")
+    for work, launches in sorted(times.items()):
+        seconds = statistics.median(launches)
+        bandwidth = work.least_bytes / seconds / 1e9
+        useful = work.operations / seconds / 1e12
+        issued = work.issued_operations / seconds / 1e12
+        share = max(bandwidth / options.bandwidth, useful / options.tflops)
         print(
-            f"  {kernel['kernel']:24}{kernel['launches']:9}{seconds * 1e6:9.1f}{moved / 1e6:9.1f}"
-            f"{rates[0]:7.0f}{rates[1]:9.0f}{share:10.0%}"
+            f"  {work.kernel:24}{len(launches):9}{seconds * 1e6:9.1f}{work.least_bytes / 1e6:9.1f}"
+            f"{bandwidth:7.0f}{useful:9.0f}{issued:8.0f}{share:10.0%}"
         )
 
 
 def main() -> None:
-    parser = add_options(argparse.ArgumentParser(description=__doc__))
-    parser.add_argument("--flags", default="", help="further flags for the server")
-    options = parser.parse_args()
+    options = read_options(__doc__)
     flags = f"--speculation off --max-batch-tokens {options.prefill} {options.flags}"
     environment = os.environ | {"VERIROW_LOG": "verirow::backend::cuda::kernel_times=trace"}
+    print(f"The limits are {options.bandwidth:.0f} GB/s and {options.tflops:.0f} TFLOP/s. A kernel's TFLOP/s count")
+    print("the model's own operations, and `issued` adds those on padding rows and rounding residuals.")
     with tempfile.NamedTemporaryFile() as log:
         with serve(model_folder(options), flags, stderr=log, env=environment) as url:
-            complete(url, 1, options.prefill, 1)
-            complete(url, 1, options.prefill, 1)
-            complete(url, options.streams, PROMPT_TOKENS, 2, logprobs=20, temperature=0.8, top_p=0.95)
-            complete(url, 1, PROMPT_TOKENS, 2, logprobs=20)
-        steps = read_steps(Path(log.name))
-    # The last two requests each have a step for their prompts first.
-    for title, step in [("1 row", -1), (f"{options.streams} rows", -3), (f"{options.prefill} rows", -5)]:
-        print_step(title, steps[step], options)
+            for _warm_up_and_timed in range(2):
+                complete(url, prompts(1, options.prefill), 1)
+            complete(url, prompts(options.streams, PROMPT_TOKENS), options.tokens // 4 + 2, temperature=0.8, top_p=0.95)
+            complete(url, prompts(1, options.prefill), 3, logprobs=20)
+        passes = [
+            (f"1 row after {options.prefill} tokens", 1),
+            (f"{options.streams} rows of as many streams", options.streams),
+            (f"{options.prefill} rows of one prompt", options.prefill),
+        ]
+        for title, rows in passes:
+            print_pass(title, last_pass(Path(log.name), rows), options)
 
 
 if __name__ == "__main__":

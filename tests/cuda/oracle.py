@@ -2,18 +2,22 @@
 the other tests are too small to fill the kernels' tiles."""
 
 import argparse
+import json
+import math
 import random
-import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import random_model
 import torch
 import transformers
-from serving import check_same_bits, distance, prompts, score, serve
+from cases import run_cases
+from serving import check_same_bits, distance, post, prompts, score, serve
 
 NATS = 1e-3
+FLAGS = "--max-model-len 2048 --kv-cache-tokens 32768"
 VOCABULARY = 1000
 SHARED = {"vocab_size": VOCABULARY, "hidden_size": 320, "intermediate_size": 704, "num_hidden_layers": 2}
 SHARED |= {"num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 0, "initializer_range": 0.08}
@@ -35,37 +39,59 @@ def reference_scores(model: Any, tokens: list[int]) -> list[float]:
     return list(logprobs.gather(1, ids[0, 1:, None])[:, 0].tolist())
 
 
-def check(name: str, folder: Path, tokens: list[int]) -> bool:
-    config = transformers.AutoConfig.for_model(name, **(SHARED | CASES[name]))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+def save_random(loader: Any, name: str, folder: Path, **settings: Any) -> Any:
+    """Saves a random model in bf16, and returns it in f32."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **(SHARED | CASES[name] | settings))
+    model = loader.from_config(config, dtype=torch.bfloat16)
     # Gemma 4 doesn't scale its attention scores. With norm weights of one, each query would attend to a single key.
     for module in (module for path, module in model.named_modules() if path.endswith("q_norm") and "gemma4" in name):
         module.weight.data.fill_(0.125)
     model.save_pretrained(folder)
     random_model.write_tokenizer(folder, VOCABULARY)
-    wanted = reference_scores(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
-    distances = []
-    for flags in ("--kv-cache-dtype f32", "--precision fast"):
-        with serve(folder, f"{flags} --max-model-len 2048 --kv-cache-tokens 32768 --no-prefix-cache") as url:
-            distances.append(distance(score(url, tokens), wanted))
-            check_same_bits(url, tokens, crowd=9)
-        print(f"{name} {flags}: the same bits; mean {distances[-1][0]:.1e} nats, worst {distances[-1][1]:.1e}")
-    return distances[0][1] < NATS
+    return loader.from_pretrained(folder, dtype=torch.float32)
+
+
+def check_logprobs(name: str, folder: Path, tokens: list[int], crowd: int) -> None:
+    wanted = reference_scores(save_random(transformers.AutoModelForCausalLM, name, folder), tokens)
+    for flags, tolerance in (("--kv-cache-dtype f32", NATS), ("--precision fast", math.inf)):
+        with serve(folder, f"{flags} {FLAGS}") as url:
+            mean, worst = distance(score(url, tokens), wanted)
+            print(f"{name} {flags}: mean {mean:.1e} nats, worst {worst:.1e}")
+            assert worst < tolerance
+            check_same_bits(url, tokens, crowd)
+
+
+def check_head(folder: Path, tokens: list[int]) -> None:
+    model = save_random(transformers.AutoModelForSequenceClassification, "llama", folder, num_labels=3)
+    ids = torch.tensor([tokens])
+    with torch.no_grad():
+        states = model.base_model(ids).last_hidden_state[0]
+        wanted = {"classify": model(ids).logits[0], "token_embed": states}
+    with serve(folder, f"--kv-cache-dtype f32 {FLAGS}") as url:
+        for task, values in wanted.items():
+            body = {"input": tokens, "task": task, "use_activation": False}
+            found = torch.tensor(json.loads(post(url, body, "/pooling"))["data"][0]["data"])
+            mean, worst = distance(found.flatten().tolist(), values.flatten().tolist())
+            print(f"a classifier's {task}: mean {mean:.1e}, worst {worst:.1e}")
+            assert worst < NATS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=700)
-    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--crowd", type=int, default=9, help="the other prompts in a batch")
+    parser.add_argument("cases", nargs="*", default=[*CASES, "head"])
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
+    print(f"transformers {transformers.__version__}")
     random.seed(0)
-    failed = []
-    for name in options.cases:
-        with tempfile.TemporaryDirectory() as folder:
-            failed += [] if check(name, Path(folder), prompts(1, options.tokens)[0]) else [name]
-    sys.exit(f"further than {NATS} nats: {failed}" if failed else 0)
+    tokens = prompts(1, options.tokens)[0]
+    with tempfile.TemporaryDirectory() as root:
+        cases = {name: partial(check_logprobs, name, Path(root, name), tokens, options.crowd) for name in options.cases}
+        if "head" in cases:
+            cases["head"] = partial(check_head, Path(root, "head"), tokens)
+        run_cases(cases)
 
 
 if __name__ == "__main__":

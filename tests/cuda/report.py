@@ -1,100 +1,92 @@
-"""Tests and times the CUDA back end on this machine's GPU, and writes one report. A part that fails or runs out of
-time doesn't stop the others. Options that aren't listed here go to the benchmark and to the table of kernels."""
+"""Checks or times the CUDA back end on this machine's GPU, and writes checks.md or timings.md into a folder. A part
+that fails or runs out of time doesn't stop the others. Options that aren't listed here go to the timed parts."""
 
 import argparse
-import importlib.util
 import os
-import shutil
-import signal
-import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
+from parts import Part, Report
+
 BUNDLE = Path(__file__).resolve().parent
-SETTINGS = {"VERIROW_TEST_GPU": "1", "VERIROW_TEST_BUNDLE": str(BUNDLE), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+# With time to spare for ending the last part, a command stays under eight minutes.
+SECONDS = 450
 # The start-up check runs every kernel. The server then exits, because the model doesn't exist.
 START_UP = [str(BUNDLE / "verirow"), "serve", "--device", "cuda", "--port", "0", "--model", "none/none"]
 CHECKED = "start-up check against the CPU passed"
+# The fastest comes first.
+KERNEL_SETS = ("hopper", "hopper-no-overlap", "portable")
+SANITIZERS = ("memcheck", "racecheck", "synccheck")
+DRIVER = Part("driver", ["nvidia-smi", "--query-gpu=name,driver_version,memory.total,power.limit", "--format=csv"], 20)
+SKIPPABLE = ("driver", "tests", "oracle", "package", *SANITIZERS, "kernels", "benchmark")
 
 
-@dataclass
-class Part:
-    name: str
-    command: list[str]
-    seconds: int
-    # If there are signs, the part passes when its output contains them all. Otherwise its exit status decides.
-    signs: tuple[str, ...] = ()
-    needs_module: str | None = None
-    log: str = "warn"
-    # A timed part runs alone, so that it has the GPU to itself.
-    is_timed: bool = False
+def script(name: str, *arguments: str) -> list[str]:
+    return [sys.executable, str(BUNDLE / name), *arguments]
 
 
-def list_parts(test_filter: str, rest: list[str]) -> list[Part]:
-    def script(name: str, *arguments: str) -> list[str]:
-        return [sys.executable, str(BUNDLE / name), *arguments]
+def choose_kernels(report: Report, tries_all: bool) -> bool:
+    """Runs the start-up check alone, and makes all later parts use the fastest set of kernels that passes it."""
+    passing = []
+    for kernels in KERNEL_SETS:
+        settings = {"VERIROW_CUDA_KERNELS": kernels, "VERIROW_LOG": "verirow=debug"}
+        part = Part(f"start-up with {kernels}", START_UP, 60, (CHECKED,), settings=settings, skip_sign="needs sm_90")
+        if (tries_all or not passing) and report.run(part):
+            passing.append(kernels)
+    if not passing:
+        report.add("the other parts", "skipped, since no set of kernels passed")
+        return False
+    report.add("kernels of the other parts", passing[0])
+    os.environ.update(VERIROW_CUDA_KERNELS=passing[0], VERIROW_TEST_GPU=passing[0])
+    return True
 
-    def sanitizer(tool: str) -> Part:
-        command = ["compute-sanitizer", "--tool", tool, "--print-limit", "4", *START_UP]
-        return Part(f"sanitizer-{tool}", command, 120, (CHECKED, "SUMMARY: 0 "), log="info")
 
-    tests = [str(BUNDLE / "server-tests"), test_filter, "--show-output"]
-    return [
-        Part("driver", ["nvidia-smi", "--query-gpu=name,driver_version,memory.total,power.limit", "--format=csv"], 20),
-        Part("start-up", START_UP, 120, (CHECKED,), log="verirow=debug"),
-        Part("tests", tests, 200),
-        Part("oracle", script("oracle.py"), 200, needs_module="transformers"),
-        *map(sanitizer, ("memcheck", "racecheck", "synccheck")),
-        Part("kernels", script("kernel_table.py", *rest), 90, is_timed=True),
-        Part("benchmark", script("benchmark.py", *rest), 280, is_timed=True),
+def run_checks(report: Report, options: argparse.Namespace) -> None:
+    # Rust's harness would hold back a failure's message until the end, which a run that is killed never reaches.
+    tests = [str(BUNDLE / "server-tests"), *options.tests, "--nocapture"]
+    parts = [
+        Part("tests", tests, SECONDS),
+        Part("oracle", script("oracle.py", *options.oracle.split()), SECONDS, needs_module="transformers"),
+        Part("package", script("package.py"), SECONDS, needs_module="tqdm"),
     ]
+    for tool in SANITIZERS:
+        command = ["compute-sanitizer", "--tool", tool, "--print-limit", "4", *START_UP]
+        parts.append(Part(tool, command, 180, (CHECKED, "SUMMARY: 0 "), settings={"VERIROW_LOG": "info"}))
+    report.run_together(parts)
 
 
-def run(part: Part) -> tuple[str, str]:
-    """Returns the part's outcome, and its section of the report."""
-    if not shutil.which(part.command[0]):
-        return f"skipped, without {part.command[0]}", ""
-    if part.needs_module and not importlib.util.find_spec(part.needs_module):
-        return f"skipped, without {part.needs_module}", ""
-    start, environment = time.monotonic(), os.environ | SETTINGS | {"VERIROW_LOG": part.log}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "errors": "replace"}
-    with subprocess.Popen(part.command, env=environment, start_new_session=True, **pipes) as process:
-        try:
-            output = process.communicate(timeout=part.seconds)[0]
-            passed = all(sign in output for sign in part.signs) if part.signs else process.returncode == 0
-        except subprocess.TimeoutExpired:
-            # The servers that the part started are in its process group, so this ends them too.
-            os.killpg(process.pid, signal.SIGKILL)
-            output, passed = process.communicate()[0] + "\nIt ran out of time.", False
-    outcome = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
-    print(f"{part.name}: {outcome}", flush=True)
-    return outcome, f"\n## {part.name}\n\n" + "".join(f"    {line}\n" for line in output.splitlines())
+def run_timings(report: Report, workload: list[str]) -> None:
+    """Runs one part at a time, so that each has the GPU to itself."""
+    if report.run(Part("model", script("workload.py", *workload), 120)):
+        report.run(Part("kernels", script("kernel_table.py", *workload), 90))
+        report.run(Part("benchmark", script("benchmark.py", *workload), SECONDS))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--skip", nargs="*", default=[], metavar="PART")
-    parser.add_argument("--tests", default="cuda", help="run the tests whose names have this")
-    options, rest = parser.parse_known_args()
-    parts = list_parts(options.tests, rest)
-    if unknown := set(options.skip) - {part.name for part in parts}:
-        parser.error(f"there is no part named {unknown.pop()}")
-    parts = [part for part in parts if part.name not in options.skip]
+    parser.add_argument("command", choices=("checks", "timings"))
+    parser.add_argument("output", type=Path, help="the folder for the report")
+    parser.add_argument("--skip", nargs="*", default=[], choices=SKIPPABLE)
+    parser.add_argument("--tests", nargs="*", default=["cuda"], help="run the tests whose names have one of these")
+    parser.add_argument("--oracle", default="", help="arguments for oracle.py")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="the limit for the whole command")
+    options, workload = parser.parse_known_args()
+    if workload and options.command == "checks":
+        parser.error(f"unrecognized arguments: {' '.join(workload)}")
+    os.environ.update(VERIROW_TEST_BUNDLE=str(BUNDLE), VERIROW_LOG="warn", HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+    # The server looks for NVRTC in the Python environments on the path, and this interpreter's may have PyTorch's.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
 
-    results: dict[str, tuple[str, str]] = {}
-    together = [part for part in parts if not part.is_timed]
-    for group in [together, *([part] for part in parts if part.is_timed)]:
-        with ThreadPoolExecutor(len(parts)) as pool:
-            results |= zip((part.name for part in group), pool.map(run, group), strict=True)
-        outcomes = "".join(f"- {name}: {outcome}\n" for name, (outcome, _) in results.items())
-        sections = "".join(section for _, section in results.values())
-        options.output.write_text(f"# verirow on a GPU\n\n{outcomes}{sections}", "utf-8")
-    print(f"Wrote {options.output}")
-    sys.exit(any(outcome.startswith("FAILED") for outcome, _ in results.values()))
+    options.output.mkdir(parents=True, exist_ok=True)
+    report = Report(options.output / f"{options.command}.md", options.seconds, options.skip)
+    report.run(DRIVER)
+    has_kernels = choose_kernels(report, tries_all=options.command == "checks")
+    if has_kernels and options.command == "checks":
+        run_checks(report, options)
+    elif has_kernels:
+        run_timings(report, workload)
+    print(f"Wrote {report.file}")
+    sys.exit(report.has_failure or not has_kernels)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import urllib.request
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,8 +34,8 @@ def prompts(count: int, tokens: int) -> list[list[int]]:
     return [[random.randrange(3, 500) for _ in range(tokens)] for _ in range(count)]
 
 
-def post(url: str, body: dict[str, Any]) -> bytes:
-    with OPENER.open(f"{url}/v1/completions", json.dumps(body).encode()) as reply:
+def post(url: str, body: dict[str, Any], path: str = "/v1/completions") -> bytes:
+    with OPENER.open(url + path, json.dumps(body).encode()) as reply:
         return bytes(reply.read())
 
 
@@ -45,19 +46,22 @@ def idle_time(url: str) -> tuple[float, float]:
     return float(values["verirow_device_idle_seconds_sum"]), float(values["verirow_device_idle_seconds_count"])
 
 
+def uncached(url: str, body: dict[str, Any]) -> dict[str, Any]:
+    """Returns the logprobs of the last choice, none of which come from the prefix cache."""
+    reply = json.loads(post(url, body | {"logprobs": 0, "cache_salt": uuid.uuid4().hex}))
+    return dict(reply["choices"][-1]["logprobs"])
+
+
 def score(url: str, tokens: list[int]) -> list[float]:
     """Returns the logprob of each token but the first."""
-    reply = json.loads(post(url, {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}))
-    return list(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
+    return list(uncached(url, {"prompt": tokens, "echo": True, "max_tokens": 0})["token_logprobs"][1:])
 
 
 def check_same_bits(url: str, prompt: list[int], crowd: int) -> None:
-    """Checks that a reply has the same bits alone, in a batch, and when it is scored. Prefix caching must be off."""
-    body = {"max_tokens": 24, "logprobs": 0, "seed": 1, "ignore_eos": True}
-    alone, among = (
-        json.loads(post(url, body | {"prompt": [*others, prompt]}))["choices"][-1]["logprobs"]
-        for others in ([], prompts(crowd, 21))
-    )
+    """Checks that a reply has the same bits alone, in a batch, and when it is scored."""
+    body = {"max_tokens": 24, "seed": 1, "ignore_eos": True}
+    alone = uncached(url, body | {"prompt": [prompt]})
+    among = uncached(url, body | {"prompt": [*prompts(crowd, 21), prompt]})
     assert alone == among, "a crowd changes the bits"
     scores = score(url, prompt + alone["token_ids"])
     assert scores[len(prompt) - 1 :] == alone["token_logprobs"], "scoring and generating give different bits"

@@ -18,6 +18,7 @@ fn audit_text(model: &Path, flags: &str, text: &str) -> (i32, String) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(file.path(), text).unwrap();
     let mut command = Command::new(binary());
+    choose_gpu(&mut command, flags);
     let output =
         output_of(command.arg("audit").arg(file.path()).arg("--model").arg(model).args(flags.split_whitespace()));
     (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())

@@ -32,6 +32,7 @@ impl Audit {
 
     fn of_file(file: &Path, model: &Path, flags: &str) -> Self {
         let mut command = Command::new(binary());
+        choose_gpu(&mut command, flags);
         command.arg("audit").arg(file).arg("--model").arg(model);
         Self::of_command(command.args(CONTEXT.split_whitespace()).args(flags.split_whitespace()))
     }
@@ -214,6 +215,31 @@ fn each_span_is_checked_against_its_own_weights() {
     let lacking = Audit::of_records(&records[2..4], base.path(), &broadcasts.flag());
     lacking.assert_findings(1, &[(UNKNOWN, second); 2]);
     assert_eq!(lacking.status, 2);
+}
+
+/// The audit checks the second span by resuming the reply after the first, with its penalties and its noise.
+#[test]
+fn cuda_resumes_a_reply_with_the_same_bits() {
+    let base = TinyModel::at_step(0).save();
+    let broadcasts = Broadcasts::new();
+    let update = broadcasts.weights("step_1", &TinyModel::at_step(1));
+    let flags = format!("--device cuda {}", broadcasts.flag());
+    let server = Server::start(base.path(), &format!("{CONTEXT} --speculation off {flags}"));
+    let params =
+        json!({"seed": 5, "presence_penalty": 0.4, "logprobs": 1, "max_tokens": MAX_TOKENS, "ignore_eos": true});
+    let request = json!({"token_ids": [99, 98, 97], "sampling_params": params});
+    let records = record_under(&server, &[(GENERATE, request)], || {
+        run_briefly(&server);
+        server.update(&update);
+        run_briefly(&server);
+        server.order("/abort_requests");
+    });
+    let spans = list(&records[0]["reply"]["choices"][0]["weight_versions"]);
+    assert_eq!(spans.len(), 2);
+    let forged =
+        edited(&records[0], &format!("/reply/choices/0/logprobs/content/{}/logprob", spans[1]["start"]), next_float);
+    let audit = Audit::of_records(&[records[0].clone(), forged], base.path(), &flags);
+    audit.assert_findings(2, &[(FAILS, "logprob` is")]);
 }
 
 #[test]

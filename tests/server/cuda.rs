@@ -7,7 +7,7 @@ use crate::padded_head::check_padding;
 use crate::same_bits::check_setups;
 use crate::support::*;
 
-const CUDA: &str = "--device cuda --kv-cache-tokens 2048";
+pub const CUDA: &str = "--device cuda --kv-cache-tokens 2048";
 pub const EXACT: &str = "--device cuda --kv-cache-tokens 2048 --kv-cache-dtype f32";
 pub const NATS: f64 = 1e-3;
 
@@ -161,7 +161,7 @@ fn a_row_of_nans_fails_only_its_own_request() {
     });
 }
 
-fn with_head_rows(count: usize) -> TinyModel {
+pub fn with_head_rows(count: usize) -> TinyModel {
     let mut model = TinyModel::random();
     model.tensors.values_mut().filter(|rows| rows.len() == STRIDE).for_each(|rows| rows.resize(count, rows[1].clone()));
     model.config["vocab_size"] = count.into();
@@ -181,77 +181,12 @@ fn the_bytes_of_a_step_do_not_grow_with_the_vocabulary() {
         let server = Server::start(folder.path(), &format!("{CUDA} --speculation off"));
         let request = json!({"prompt": "abc", "max_tokens": 6, "logprobs": 20, "top_p": 0.9, "seed": 1, "echo": true, "ignore_eos": true});
         server.post(COMPLETIONS, &request);
+        let chosen = json!({"logprobs": 0, "return_entropy": true, "prompt_logprob_token_ids": [[5, 6], [7]]});
+        server.post(COMPLETIONS, &merged(&json!({"prompt": "cba", "echo": true, "max_tokens": 1, "seed": 1}), chosen));
         assert_eq!(server.try_post("/detokenize", &json!({"tokens": [vocabulary - 1]})).0, 200);
         ["to_device", "to_host"].map(|direction| server.metric("verirow_device_bytes_total", &[direction]))
     };
     let small = bytes(STRIDE);
-    assert!(small[1] > 0.0 && small[1] < 2.0 * 4.0 * STRIDE as f64, "less than two of the eight rows: {small:?}");
+    assert!(small[1] > 0.0 && small[1] < 2.0 * 4.0 * STRIDE as f64, "less than two of the eleven rows: {small:?}");
     assert_eq!(bytes(10 * STRIDE), small);
-}
-
-#[test]
-fn what_is_not_built_is_refused_by_name() {
-    let mut model = TinyModel::random();
-    let folder = model.save();
-    model.tensors.get_mut("model.embed_tokens.weight").unwrap()[0][0] = 0.1;
-    let wide = model.save_as(Precision::F32, 1);
-    let cases = [
-        (command("acme/never-downloaded", "--device cuda --quantization q4_k"), "no kernels for --quantization q4_k"),
-        (command("acme/never-downloaded", "--device cuda --kv-cache-dtype i16"), "no kernels for --kv-cache-dtype i16"),
-        (command(wide.path(), CUDA), "no kernels for f32"),
-        (command(folder.path(), "--device cuda --kv-cache-tokens 4000000000"), "lower --kv-cache-tokens"),
-    ];
-    for (command, cause) in cases {
-        let message = refusal(command);
-        assert!(message.contains(cause), "{message}");
-    }
-}
-
-#[test]
-fn a_missing_library_an_old_gpu_a_wrong_result_and_no_memory_each_say_so() {
-    if !is_shim() {
-        return println!("only the shim can be made to fail");
-    }
-    let folder = TinyModel::random().save();
-    let with = |name: &str, value: &str, flags: &str| {
-        let mut command = command(folder.path(), &format!("--device cuda {flags}"));
-        command.env(name, value);
-        command
-    };
-    assert!(refusal(with("SHIM_CAPABILITY", "75", "")).contains("is sm_75, and the kernels need sm_80"));
-    assert!(refusal(with("SHIM_CAPABILITY", "86", "--cuda-kernels hopper")).contains("hopper needs sm_90"));
-    assert!(refusal(with("SHIM_WRONG_FRAGMENTS", "1", "")).contains("the start-up check failed"));
-    let full = refusal(with("SHIM_LARGEST_ALLOCATION", "2000000", "--kv-cache-tokens 100000"));
-    assert!(full.contains("the KV cache (lower --kv-cache-tokens): the GPU has no"), "{full}");
-
-    // A step that runs out fails its own requests, and the next is served.
-    let wide_head = with_head_rows(2000).save();
-    let mut scarce = command(wide_head.path(), "--device cuda --kv-cache-tokens 512");
-    scarce.env("SHIM_LARGEST_ALLOCATION", "1100000");
-    let server = Server::spawn(scarce);
-    let (status, reply) =
-        server.try_post(COMPLETIONS, &json!({"prompt": "a".repeat(250), "echo": true, "logprobs": 0}));
-    assert!(
-        status == 500 && reply["error"]["message"].as_str().unwrap().contains("lower --max-batch-tokens"),
-        "{reply}"
-    );
-    server.post(COMPLETIONS, &json!({"prompt": "abc", "max_tokens": 2}));
-
-    for (present, missing, name) in
-        [("libcuda.so", "libnvrtc", "NVRTC (lib"), ("libnvrtc.so", "libcuda.", "the NVIDIA driver (lib")]
-    {
-        let installed = output_of(std::process::Command::new("sh").args(["-c", "/sbin/ldconfig -p"])).stdout;
-        if !String::from_utf8_lossy(&installed).contains(missing) {
-            let half = tempfile::tempdir().unwrap();
-            std::fs::copy(SHIM_FOLDER.join(present), half.path().join(present)).unwrap();
-            let mut start = command("acme/never-downloaded", "--device cuda");
-            let message = output_of(start.env("LD_LIBRARY_PATH", half.path()));
-            let code = message.status.code();
-            let message = String::from_utf8(message.stderr).unwrap();
-            assert!(
-                code == Some(1) && message.lines().count() == 1 && message.contains(&format!("could not find {name}")),
-                "{message}"
-            );
-        }
-    }
 }

@@ -179,11 +179,20 @@ fn read_npy(encoded: &Value, rows: usize, width: usize) -> Vec<Vec<f64>> {
 
 #[test]
 fn each_position_from_the_start_on_scores_its_own_ids() {
+    check_chosen_ids("");
+}
+
+#[test]
+fn cuda_scores_each_positions_own_ids_too() {
+    check_chosen_ids(EXACT);
+}
+
+fn check_chosen_ids(device: &str) {
     const START: usize = 21;
     const WIDTH: usize = 5;
     let model = TinyModel::random();
     let folder = model.save();
-    let server = Server::start(folder.path(), "--max-batch-tokens 7");
+    let server = Server::start(folder.path(), &format!("{device} --max-batch-tokens 7"));
     let messages = json!([{"role": "user", "content": "abcbbacabccabacbbcab"}]);
     let prompt = ids(&server.post("/tokenize", &json!({"messages": messages}))["tokens"]);
     let positions = START..prompt.len() - 1;
@@ -233,7 +242,7 @@ fn each_position_from_the_start_on_scores_its_own_ids() {
         assert_eq!(choice["logprobs"]["token_logprobs"][position], wanted, "position {position}");
         assert_eq!(map["3"].is_object(), position > START, "position {position}");
     }
-    let (status, printed) = audit(folder.path(), "", &records);
+    let (status, printed) = audit(folder.path(), device, &records);
     assert!(status == 0 && printed.starts_with("Replies that hold: 3 ("), "{printed}");
 }
 

@@ -20,6 +20,7 @@ mod conversations;
 mod cors;
 mod cuda;
 mod cuda_families;
+mod cuda_faults;
 mod decisions;
 mod distillation;
 mod drafters;

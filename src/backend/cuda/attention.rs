@@ -154,10 +154,11 @@ impl AttentionPass {
             .and(&[tasks, tables, sinks, partials, output], &[])
             .floats(&[std::f32::consts::LOG2_E / op.score_divisor]);
         let kernel = if dtype == KvDtype::F16 { "attend_f16" } else { "attend_f32" };
+        let operations = 4 * plan.scores * heads.query_width();
         let attend = Launch::new(kernel, [plan.tasks * task_blocks, 1, 1], block.warps * WARP)
             .sharing(block.shared_bytes)
             .moving(2 * plan.keys_read * heads.kv_width() * dtype.bytes() + 8 * rows * heads.query_width())
-            .computing(4 * plan.scores * heads.query_width() * (stream.target.parts + planes(dtype) - 1));
+            .computing(operations, operations * (stream.target.parts + planes(dtype) - 1));
         stream.launch(attend, arguments);
         if plan.partials > 0 {
             let threads = (heads.query_width() / 4).next_power_of_two().clamp(WARP, THREADS);

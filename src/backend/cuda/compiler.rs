@@ -47,6 +47,8 @@ pub struct Target {
     pub capability: i32,
     /// If set, the kernels use instructions that only sm_90 has.
     pub is_hopper: bool,
+    /// If set, a kernel may start before the previous one ends (programmatic dependent launch).
+    pub overlaps: bool,
     /// The number of f16 parts that represent an activation in a matmul: its rounded value and, if 2, the residual.
     pub parts: usize,
 }
@@ -56,12 +58,7 @@ pub struct Module {
     pub kernels: Vec<&'static str>,
 }
 
-pub fn is_present() -> bool {
-    // SAFETY: the call only tries to load NVRTC's library.
-    unsafe { sys::is_culib_present() }
-}
-
-/// Returns NVRTC's version. Call it only if [`is_present`] is true.
+/// Returns NVRTC's version. Its library must have been loaded.
 pub fn version() -> String {
     let mut major = 0;
     let mut minor = 0;
@@ -81,7 +78,7 @@ pub fn compile(target: Target) -> Result<Vec<Module>> {
 }
 
 /// Compiles to machine code and not to PTX, so that the driver's own compiler can't affect the results.
-fn cubin(source: &str, Target { capability, is_hopper, parts }: Target) -> Result<Vec<u8>> {
+fn cubin(source: &str, Target { capability, is_hopper, parts, .. }: Target) -> Result<Vec<u8>> {
     let failure = |cause: String| {
         BackendError::Device(format!("NVRTC {} could not compile for sm_{capability}: {cause}", version()))
     };

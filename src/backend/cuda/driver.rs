@@ -7,11 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
+use parking_lot::Mutex;
 
 use crate::backend::{BackendError, Result};
 
 /// A kernel's arguments take at most this many words.
 pub const ARGUMENT_WORDS: usize = 32;
+
+/// Waiting for a stream while it is being captured spoils the capture, even from another thread. Any thread may free
+/// memory, which waits for the memory's stream, so capturing and freeing both hold this lock.
+static CAPTURE: Mutex<()> = Mutex::new(());
 
 #[derive(Clone, Copy, Default)]
 pub struct DeviceAddress(sys::CUdeviceptr);
@@ -61,12 +66,15 @@ fn check(doing: &str, result: CUresult) -> Result<()> {
 }
 
 impl Gpu {
-    pub fn has_driver() -> bool {
-        // SAFETY: the call only tries to load the driver's library.
-        unsafe { sys::is_culib_present() }
+    /// Returns the newest major version of CUDA that the driver supports, or `None` if there is no driver.
+    pub fn driver_major_version() -> Option<i32> {
+        let mut version = 0;
+        // SAFETY: the second call is made only once the first has loaded the library, and its pointer is to a local.
+        let is_known = unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&mut version).result().is_ok() };
+        is_known.then_some(version / 1000)
     }
 
-    /// Opens the first visible GPU. Call it only if [`Self::has_driver`] is true.
+    /// Opens the first visible GPU. Call it only if there is a driver.
     pub fn open() -> Result<Arc<Self>> {
         let mut device = 0;
         let mut name = [0_u8; 256];
@@ -119,6 +127,9 @@ impl Gpu {
 
     /// Allocates device memory. If there is too little, the error quotes `what`, which names the memory's purpose and
     /// the flag that would shrink it.
+    ///
+    /// The memory is filled with NaN. Otherwise it could hold the results of an earlier run, which would hide from the
+    /// start-up check that a kernel wrote nothing.
     pub fn allocate(self: &Arc<Self>, words: usize, what: &'static str) -> Result<Allocation> {
         let mut address = 0;
         let mut result = CUresult::CUDA_SUCCESS;
@@ -131,7 +142,11 @@ impl Gpu {
             let cause = format!("the GPU has no {} MiB left", words.div_ceil(1 << 18));
             return Err(BackendError::Allocation { what, source: std::io::Error::other(cause) });
         }
-        allocated.map(|()| Allocation { gpu: Arc::clone(self), address: DeviceAddress(address), words })
+        allocated?;
+        let allocation = Allocation { gpu: Arc::clone(self), address: DeviceAddress(address), words };
+        // SAFETY: the range is the allocation's own, and the stream is never destroyed.
+        self.call("fill memory", || unsafe { sys::cuMemsetD32Async(address, u32::MAX, words, self.stream) })?;
+        Ok(allocation)
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -219,8 +234,7 @@ impl Gpu {
         // SAFETY: the pointer is to a local.
         self.call("make an event", || unsafe { sys::cuEventCreate(&mut event, 0) })?;
         let event = Event { gpu: Arc::clone(self), event };
-        // SAFETY: the event was just made, and the stream is never destroyed.
-        self.call("record an event", || unsafe { sys::cuEventRecord(event.event, self.stream) }).map(|()| event)
+        event.record(false).map(|()| event)
     }
 
     /// Captures the launches of `launch_all` in a CUDA graph, without running them.
@@ -228,11 +242,13 @@ impl Gpu {
         let mut graph = null_mut();
         let mut runnable = null_mut();
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let capturing = CAPTURE.lock();
         // SAFETY: the stream is never destroyed.
         self.call("record a graph", || unsafe { sys::cuStreamBeginCapture_v2(self.stream, mode) })?;
         let launched = launch_all();
         // SAFETY: the pointer is to a local.
         self.call("record a graph", || unsafe { sys::cuStreamEndCapture(self.stream, &mut graph) })?;
+        drop(capturing);
         // SAFETY: the graph was just created, and the executable graph doesn't refer to it after instantiation.
         self.call("prepare a graph", || unsafe {
             let result = sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0);
@@ -255,7 +271,18 @@ pub struct Event {
     event: sys::CUevent,
 }
 
+// SAFETY: an event is only used through `Gpu::call`.
+unsafe impl Send for Event {}
+
 impl Event {
+    /// Moves the event to after all the work that has been sent so far. During a capture `is_captured` must be set,
+    /// and each run of the graph then records the event.
+    pub fn record(&self, is_captured: bool) -> Result<()> {
+        let flags = if is_captured { sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32 } else { 0 };
+        // SAFETY: the event lives until it is dropped, and the stream is never destroyed.
+        self.gpu.call("record an event", || unsafe { sys::cuEventRecordWithFlags(self.event, self.gpu.stream, flags) })
+    }
+
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event lives until it is dropped.
         self.gpu.call("finish its work", || unsafe { sys::cuEventSynchronize(self.event) })
@@ -268,7 +295,7 @@ impl Event {
         self.gpu.call("time a kernel", || unsafe {
             sys::cuEventElapsedTime_v2(&mut milliseconds, earlier.event, self.event)
         })?;
-        Ok(Duration::from_secs_f32(milliseconds / 1e3))
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 }
 
@@ -346,6 +373,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        let _no_capture = CAPTURE.lock();
         self.gpu.wait().ok();
         // SAFETY: `self` is the memory's only owner, and no kernel is running.
         self.gpu.call("free memory", || unsafe { sys::cuMemFree_v2(self.address.0) }).ok();

@@ -123,6 +123,7 @@ impl ExpertMixer {
             let gemm = Gemm {
                 operand,
                 rows: places,
+                useful_rows: input.rows * per_row,
                 shape,
                 matrix: layer.list(list),
                 routes,

@@ -10,16 +10,19 @@ pub const WARP: usize = 32;
 pub struct Launch {
     pub kernel: &'static str,
     pub geometry: Geometry,
-    /// The minimum number of bytes of device memory that the kernel must read and write, and its number of
-    /// floating-point operations. Both are used only for profiling.
+    /// The minimum number of bytes of device memory that the kernel must read and write. This and the counts below
+    /// are used only for profiling.
     pub least_bytes: usize,
+    /// The floating-point operations that the model calls for.
     pub operations: usize,
+    /// The operations that tensor cores run, which include those on padding rows and on rounding residuals.
+    pub issued_operations: usize,
 }
 
 impl Launch {
     pub fn new(kernel: &'static str, grid: [usize; 3], threads: usize) -> Self {
         let geometry = Geometry { grid: grid.map(|count| count as u32), threads: threads as u32, shared_bytes: 0 };
-        Self { kernel, geometry, least_bytes: 0, operations: 0 }
+        Self { kernel, geometry, least_bytes: 0, operations: 0, issued_operations: 0 }
     }
 
     /// Sets the size of the dynamic shared memory.
@@ -31,8 +34,8 @@ impl Launch {
         Self { least_bytes, ..self }
     }
 
-    pub fn computing(self, operations: usize) -> Self {
-        Self { operations, ..self }
+    pub fn computing(self, operations: usize, issued_operations: usize) -> Self {
+        Self { operations, issued_operations, ..self }
     }
 }
 

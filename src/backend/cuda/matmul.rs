@@ -58,6 +58,13 @@ impl Variant {
         fitting.min_by_key(cycles).expect("the narrowest fits any operand")
     }
 
+    pub fn kernel(self, format: Format) -> &'static str {
+        match self.for_quantized {
+            Some(kernel) if format != Format::F16 => kernel,
+            _ => self.for_f16,
+        }
+    }
+
     fn stage_bytes(self, format: Format) -> usize {
         (2 * STEP * self.columns + 4 * self.tiles * format.tile_words()).next_multiple_of(1024) + BARRIER_BYTES
     }
@@ -104,6 +111,8 @@ impl Schedule {
 pub struct Gemm {
     pub operand: Operand,
     pub rows: usize,
+    /// How many of the rows are not padding. It is used only for profiling.
+    pub useful_rows: usize,
     pub shape: MatrixShape,
     /// The weights. If `routes` is not null, this is a list of the addresses of the experts' matrices instead.
     pub matrix: DeviceAddress,
@@ -116,20 +125,18 @@ pub struct Gemm {
 
 impl Gemm {
     pub fn launch(self, stream: &mut Stream, Schedule { variant, blocks, stages, prefetched_steps }: Schedule) {
-        let Self { operand, rows, shape, matrix, routes, addends, output, accumulates } = self;
+        let Self { operand, rows, useful_rows, shape, matrix, routes, addends, output, accumulates } = self;
         let epilogue = match (shape.activation, accumulates) {
             (Some(_), _) => Epilogue::Gate,
             (None, true) => Epilogue::Accumulate,
             (None, false) => Epilogue::Store,
         };
-        let kernel = match variant.for_quantized {
-            Some(kernel) if shape.format != Format::F16 => kernel,
-            _ => variant.for_f16,
-        };
-        let launch = Launch::new(kernel, [blocks, 1, 1], variant.tiles * TILE_THREADS + WARP)
+        let row_operations = 2 * shape.inputs * shape.tiles * TILE;
+        let issued_columns = (rows * stream.target.parts).next_multiple_of(variant.columns);
+        let launch = Launch::new(variant.kernel(shape.format), [blocks, 1, 1], variant.tiles * TILE_THREADS + WARP)
             .sharing(stages * variant.stage_bytes(shape.format))
             .moving(4 * shape.words() + rows * (2 * stream.target.parts * shape.inputs + 4 * shape.outputs))
-            .computing(2 * stream.target.parts * rows * shape.inputs * shape.tiles * TILE);
+            .computing(useful_rows * row_operations, issued_columns * row_operations);
         let counts =
             [rows, shape.outputs, shape.tiles, shape.format as usize, epilogue as usize, stages, prefetched_steps];
         let activation = coefficients(shape.activation.unwrap_or_default());

@@ -7,12 +7,14 @@ mod attention_plan;
 mod compiler;
 mod driver;
 mod experts;
+mod idle_time;
 mod kernel_times;
 mod launch;
 mod lists;
 mod low_rank;
 mod matmul;
 mod matrix;
+mod nvrtc_library;
 mod operand;
 mod ops;
 mod pages;
@@ -43,14 +45,20 @@ pub enum CudaKernels {
     Portable,
     /// For sm_90 alone
     Hopper,
+    /// The same as `hopper`, but each kernel starts only when the previous one has ended
+    HopperNoOverlap,
 }
 
 impl CudaBackend {
     /// Compiles the kernels, and checks them against the CPU kernels for `isa`.
     pub fn open(isa: Isa, kernels: Option<CudaKernels>, arithmetic: Arithmetic) -> Result<Self> {
+        let driver_major = Gpu::driver_major_version();
         let libraries = [
-            (Gpu::has_driver(), "the NVIDIA driver (libcuda.so.1)"),
-            (compiler::is_present(), "NVRTC (libnvrtc.so.12 or .13)"),
+            (driver_major.is_some(), "the NVIDIA driver (libcuda.so.1)"),
+            (
+                nvrtc_library::load(driver_major.unwrap_or(i32::MAX)),
+                "NVRTC (libnvrtc.so.12 or .13, and no newer than the driver)",
+            ),
         ];
         let missing: Vec<_> = libraries.into_iter().filter(|(is_there, _)| !is_there).map(|(_, name)| name).collect();
         if !missing.is_empty() {
@@ -68,13 +76,14 @@ impl CudaBackend {
             )));
         }
         let is_hopper = capability == HOPPER_CAPABILITY && kernels != Some(CudaKernels::Portable);
-        if kernels == Some(CudaKernels::Hopper) && !is_hopper {
+        if matches!(kernels, Some(CudaKernels::Hopper | CudaKernels::HopperNoOverlap)) && !is_hopper {
             return Err(BackendError::Device(format!(
                 "{name} is sm_{capability}, and --cuda-kernels hopper needs sm_90"
             )));
         }
         let parts = if arithmetic == Arithmetic::Exact { 2 } else { 1 };
-        let stream = Stream::new(gpu, Target { capability, is_hopper, parts })?;
+        let overlaps = is_hopper && kernels != Some(CudaKernels::HopperNoOverlap);
+        let stream = Stream::new(gpu, Target { capability, is_hopper, overlaps, parts })?;
         let nvrtc = compiler::version();
         let mut backend = Self::new(stream, format!("cuda_sm{capability}_nvrtc{nvrtc}"), isa);
         self_check::run(&mut backend, isa, arithmetic)?;

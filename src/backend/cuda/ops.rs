@@ -52,7 +52,7 @@ struct Buffers {
 }
 
 pub struct CudaBackend {
-    stream: Stream,
+    pub(super) stream: Stream,
     kind: String,
     /// The instruction set of the CPU kernels that read logits once they are on the host.
     isa: Isa,
@@ -107,7 +107,8 @@ impl CudaBackend {
                 Some(adaptation) => low_rank.apply(stream, adaptation, input, 2 * shape.outputs, None)?,
                 None => DeviceAddress::NULL,
             };
-            Gemm { operand, rows, shape, matrix, routes, addends, output, accumulates }.launch(stream, schedule);
+            Gemm { operand, rows, useful_rows: input.rows, shape, matrix, routes, addends, output, accumulates }
+                .launch(stream, schedule);
             if let Some(adaptation) = adaptation.filter(|_| !is_gated) {
                 low_rank.apply(stream, adaptation, input, shape.outputs, Some(output))?;
             }
@@ -180,6 +181,10 @@ impl Backend for CudaBackend {
         self.stream.take_traffic()
     }
 
+    fn discard_traffic(&mut self) {
+        self.stream.discard_traffic();
+    }
+
     fn memory_limit(&self) -> usize {
         self.stream.gpu.free_bytes().unwrap_or(0).saturating_sub(RESERVED_BYTES)
     }
@@ -248,7 +253,7 @@ impl Backend for CudaBackend {
     }
 
     fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Allocation>]) {
-        self.stream.discard();
+        self.stream.begin_pass(batch.tokens().len());
         self.op(|stream, Buffers { slots, attention, recurrence, experts, low_rank, .. }| {
             recurrence.begin();
             experts.begin();

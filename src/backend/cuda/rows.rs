@@ -7,6 +7,7 @@ use super::driver::{Allocation, DeviceAddress};
 use super::launch::{Arguments, Launch, padded};
 use super::operand::{Operand, OperandBuffer};
 use super::stream::{Buffer, Stream};
+use crate::backend::staging::Memory;
 use crate::backend::{Result, RowFilter};
 use crate::tensor::Pointwise;
 
@@ -65,6 +66,14 @@ impl CudaRows {
         self.rows = rows;
         self.width = width;
         Ok(self.address_mut())
+    }
+
+    /// Returns rows with the given values, in memory of their own.
+    pub fn upload(stream: &mut Stream, values: &[f32], width: usize) -> Result<Self> {
+        let mut rows = Self::default();
+        rows.reshape(stream, values.len() / width, width)?;
+        stream.upload(bytemuck::cast_slice(values), &mut rows.buffer)?;
+        Ok(rows)
     }
 
     /// Describes a launch with one block for each row. `value_bytes` is the memory traffic per value, for profiling.

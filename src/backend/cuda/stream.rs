@@ -6,13 +6,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use xxhash_rust::xxh3::Xxh3;
 
 use super::compiler::{self, Target};
 use super::driver::{Allocation, DeviceAddress, Function, Geometry, Gpu, Graph};
-use super::kernel_times;
+use super::idle_time::IdleTimer;
+use super::kernel_times::{self, Pass};
 use super::launch::{Arguments, Launch};
 use crate::backend::staging::Memory;
 use crate::backend::{DeviceTraffic, Result};
@@ -43,8 +43,10 @@ pub struct Stream {
     /// The graphs by the hash of their launches. A pass seen only once has `None`, and is captured the next time.
     graphs: HashMap<u128, Option<Graph>>,
     traffic: DeviceTraffic,
-    /// The time at which the host saw the device finish its work, or `None` if more work has been sent since.
-    idle_since: Option<Instant>,
+    idle_timer: IdleTimer,
+    pass: Pass,
+    /// If this is set, each launch adds its kernel's name. The start-up check uses that to say what failed.
+    pub launched: Option<Vec<&'static str>>,
 }
 
 impl Stream {
@@ -54,16 +56,17 @@ impl Stream {
         for module in compiler::compile(target)? {
             functions.extend(module.kernels.iter().copied().zip(gpu.load_kernels(&module.cubin, &module.kernels)?));
         }
-        Ok(Self::with_kernels(gpu, target, functions))
+        Self::with_kernels(gpu, target, functions)
     }
 
     /// Opens a second stream with the same kernels.
     pub fn sibling(&self) -> Result<Self> {
-        Ok(Self::with_kernels(self.gpu.with_new_stream()?, self.target, self.functions.clone()))
+        Self::with_kernels(self.gpu.with_new_stream()?, self.target, self.functions.clone())
     }
 
-    fn with_kernels(gpu: Arc<Gpu>, target: Target, functions: HashMap<&'static str, Function>) -> Self {
-        Self {
+    fn with_kernels(gpu: Arc<Gpu>, target: Target, functions: HashMap<&'static str, Function>) -> Result<Self> {
+        Ok(Self {
+            idle_timer: IdleTimer::new(&gpu)?,
             gpu,
             target,
             functions,
@@ -71,18 +74,28 @@ impl Stream {
             is_opening: true,
             graphs: HashMap::new(),
             traffic: DeviceTraffic::default(),
-            idle_since: None,
-        }
+            pass: Pass::default(),
+            launched: None,
+        })
     }
 
     /// Queues a launch, unless its grid is empty.
     pub fn launch(&mut self, launch: Launch, arguments: Arguments) {
-        if !launch.geometry.grid.contains(&0) {
-            self.queue.push((launch, arguments));
+        if launch.geometry.grid.contains(&0) {
+            return;
         }
+        if let Some(launched) = &mut self.launched {
+            launched.push(launch.kernel);
+        }
+        self.queue.push((launch, arguments));
     }
 
-    /// Prepares for a new pass, and drops any launches that are still queued from a pass that failed midway.
+    pub fn begin_pass(&mut self, rows: usize) {
+        self.discard();
+        self.pass = Pass { number: self.pass.number + 1, rows };
+    }
+
+    /// Drops any launches that are still queued from a pass that failed midway.
     pub fn discard(&mut self) {
         self.queue.clear();
         self.is_opening = true;
@@ -98,49 +111,53 @@ impl Stream {
         if self.queue.is_empty() {
             return Ok(());
         }
-        let Self { gpu, target, functions, queue, is_opening, graphs, traffic, idle_since } = self;
+        let Self { gpu, target, functions, queue, is_opening, graphs, traffic, idle_timer, pass, .. } = self;
         *is_opening = false;
-        if let Some(since) = idle_since.take() {
-            traffic.idle += since.elapsed();
-        }
+        let resumed = idle_timer.resume();
         let queue = queue.drain(..);
         let send = |(launch, arguments): &(Launch, Arguments), overlaps| {
             gpu.launch(functions[launch.kernel], launch.geometry, overlaps, arguments.words())
         };
+        let record_start = |is_captured| resumed.map_or(Ok(()), |event| event.record(is_captured));
         if kernel_times::are_wanted() {
-            return kernel_times::log(gpu, queue.as_slice(), |queued| send(queued, false));
+            record_start(false)?;
+            return kernel_times::log(gpu, *pass, queue.as_slice(), |queued| send(queued, false));
         }
-        let launch_all = || queue.as_slice().iter().try_for_each(|queued| send(queued, target.is_hopper));
+        let launch_all = |is_captured| {
+            record_start(is_captured)?;
+            queue.as_slice().iter().try_for_each(|queued| send(queued, target.overlaps))
+        };
         if queue.len() < LEAST_GRAPH_LAUNCHES {
-            return launch_all();
+            return launch_all(false);
         }
-        let key = digest(queue.as_slice());
+        let key = digest(queue.as_slice(), resumed.is_some());
         let Some(known) = graphs.get_mut(&key) else {
             if graphs.len() == MAX_GRAPHS {
                 graphs.clear();
             }
             graphs.insert(key, None);
-            return launch_all();
+            return launch_all(false);
         };
         traffic.graph_replays += 1;
         match known {
             Some(graph) => graph.launch(),
-            None => known.insert(gpu.capture(launch_all)?).launch(),
+            None => known.insert(gpu.capture(|| launch_all(true))?).launch(),
         }
     }
 
     /// Waits for all the work that has been sent.
     pub fn wait(&mut self) -> Result<()> {
-        self.gpu.wait()?;
-        self.idle_since.get_or_insert_with(Instant::now);
+        self.traffic.idle += self.idle_timer.finish(&self.gpu, || self.gpu.wait())?;
         Ok(())
     }
 
     pub fn take_traffic(&mut self) -> DeviceTraffic {
-        if let Some(since) = &mut self.idle_since {
-            self.traffic.idle += std::mem::replace(since, Instant::now()).elapsed();
-        }
         std::mem::take(&mut self.traffic)
+    }
+
+    pub fn discard_traffic(&mut self) {
+        self.take_traffic();
+        self.idle_timer.skip_wait();
     }
 
     /// Makes `buffer` hold at least `words` words, and returns its address. Its contents are lost if it has to grow.
@@ -156,8 +173,9 @@ impl Stream {
     }
 }
 
-fn digest(launches: &[(Launch, Arguments)]) -> u128 {
+fn digest(launches: &[(Launch, Arguments)], records_start: bool) -> u128 {
     let mut hasher = Xxh3::new();
+    hasher.update(&[records_start.into()]);
     for (launch, arguments) in launches {
         let Geometry { grid: [x, y, z], threads, shared_bytes } = launch.geometry;
         hasher.update(launch.kernel.as_bytes());
@@ -193,8 +211,8 @@ impl Memory for Stream {
         self.flush()?;
         self.traffic.bytes_to_host += size_of_val(host);
         if !host.is_empty() {
-            buffer.0.as_ref().expect("a kernel has written it").read(host)?;
-            self.idle_since.get_or_insert_with(Instant::now);
+            let allocation = buffer.0.as_ref().expect("a kernel has written it");
+            self.traffic.idle += self.idle_timer.finish(&self.gpu, || allocation.read(host))?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ const BLOCK: usize = 32;
 const CODE_WORDS: usize = 4 * 128;
 
 /// The order must match `Format` in `operands.cuh`.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
     F16,
     Q8_0,

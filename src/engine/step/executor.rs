@@ -218,6 +218,6 @@ impl<B: Backend> ModelExecutor<B> {
 
     /// Resets the device's traffic and idle-time counters, so that the next step's output doesn't include them.
     pub fn discard_traffic(&mut self) {
-        self.runner.take_traffic();
+        self.runner.discard_traffic();
     }
 }

@@ -1,19 +1,27 @@
 // A stand-in for the CUDA driver. It makes those checks of a discrete GPU and a sanitizer that are cheap. A copy's
-// source and destination must each be the right kind of memory, fresh memory is all NaN, an access just past a buffer
-// faults, and a launch must fit its kernel's limits.
+// source and destination must each be the right kind of memory, an access just past a buffer faults, a launch must fit
+// its kernel's limits, and a stream that is being captured must be left alone.
 //
 // SHIM_CAPABILITY (90), SHIM_MULTIPROCESSORS (2) and SHIM_MEMORY_MIB (8192) describe the GPU. An allocation of more
 // than SHIM_LARGEST_ALLOCATION bytes fails as out of memory. A real cubin for that GPU can be loaded and its kernels
-// can be looked up, but they can't run.
+// can be looked up, but they can't run. SHIM_DRIVER_VERSION (13000) is the newest CUDA that the driver supports.
+//
+// To make races likely, each graph capture lasts SHIM_CAPTURE_MILLISECONDS, and freeing memory on any other thread
+// lasts a quarter of that.
+//
+// Two faults test the start-up check. The kernel named by SHIM_SKIPPED_KERNEL does nothing. With SHIM_WRONG_OVERLAP,
+// the last kernel of a long graph does nothing if it was launched to overlap.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -21,7 +29,7 @@
 
 #include "kernel.h"
 
-enum Result { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, INVALID_CONTEXT, NOT_FOUND = 500, NOT_IN_CAPTURE = 900 };
+enum Result { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, INVALID_CONTEXT, NOT_FOUND = 500, NOT_IN_CAPTURE = 900, SPOILED_CAPTURE };
 
 struct Launch {
     const ShimKernel *kernel;
@@ -29,9 +37,18 @@ struct Launch {
     std::vector<char> arguments;
 };
 
+using Graph = std::vector<std::function<void()>>;
+
+struct Stream {
+    // The graph that is being captured, if any.
+    Graph *capture;
+    bool is_spoiled, last_overlaps;
+};
+
 struct LaunchConfig {
     unsigned grid[3], block[3], shared_bytes;
-    void *stream, *attributes;
+    Stream *stream;
+    void *attributes;
     unsigned attribute_count;
 };
 
@@ -41,14 +58,14 @@ struct Module {
     std::string cubin;
 };
 
-using Graph = std::vector<Launch>;
-
 static std::mutex lock;
 static std::map<size_t, size_t> allocations;
 static std::map<const ShimKernel *, unsigned> allowed_shared_bytes;
 static const ShimKernel real_kernel = {};
 static thread_local bool has_context;
-static thread_local Graph *capture;
+static thread_local bool is_capturing;
+static std::atomic<pid_t> capturing_thread;
+static const ShimKernel *skipped_kernel;
 
 static size_t setting(const char *name, size_t otherwise) { return getenv(name) ? atoll(getenv(name)) : otherwise; }
 static size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
@@ -63,17 +80,26 @@ static Result copy(size_t to, bool to_device, size_t from, bool from_device, siz
     return memcpy((void *)to, (const void *)from, bytes), OK;
 }
 
-static void run(const Launch &launch) { launch.kernel->run(launch.arguments.data(), launch.grid, launch.threads, launch.shared_bytes); }
+static void run(const Launch &launch) {
+    if (launch.kernel != skipped_kernel) launch.kernel->run(launch.arguments.data(), launch.grid, launch.threads, launch.shared_bytes);
+}
 
-// Most calls need a context on the calling thread, and may not come while a graph is being captured.
+// Most calls need a context on the calling thread, and may not come from a thread that is capturing a graph.
 #define ENTER                                 \
     std::lock_guard<std::mutex> guard(lock); \
     if (!has_context) return INVALID_CONTEXT; \
-    if (capture) return NOT_IN_CAPTURE
+    if (is_capturing) return NOT_IN_CAPTURE
+
+// Waiting for a stream that is being captured is an error on any thread, and it spoils the capture. The real driver
+// would add a copy to the graph instead, which the back end never intends, so we treat copies in the same way.
+#define ENTER_STREAM(stream) \
+    ENTER;                   \
+    if (stream->capture) return stream->is_spoiled = true, NOT_IN_CAPTURE
 
 extern "C" {
 
 Result cuInit(unsigned) { return OK; }
+Result cuDriverGetVersion(int *version) { return *version = setting("SHIM_DRIVER_VERSION", 13000), OK; }
 Result cuDeviceGet(int *device, int) { return *device = 0, OK; }
 Result cuDeviceGetName(char *name, int size, int) { return snprintf(name, size, "host shim"), OK; }
 Result cuDevicePrimaryCtxRetain(void **context, int) { return *context = &lock, OK; }
@@ -87,13 +113,13 @@ Result cuDeviceGetAttribute(int *value, int attribute, int) {
     return attributes.count(attribute) ? *value = attributes.at(attribute), OK : INVALID_VALUE;
 }
 
-Result cuStreamCreate(void **stream, unsigned) {
+Result cuStreamCreate(Stream **stream, unsigned) {
     ENTER;
-    return *stream = &allocations, OK;
+    return *stream = new Stream{}, OK;
 }
 
-Result cuStreamSynchronize(void *) {
-    ENTER;
+Result cuStreamSynchronize(Stream *stream) {
+    ENTER_STREAM(stream);
     return OK;
 }
 
@@ -113,11 +139,12 @@ Result cuMemAlloc_v2(size_t *address, size_t bytes) {
     char *start = (char *)mmap(wanted, mapped + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED || (wanted && start != wanted)) return OUT_OF_MEMORY;
     if (wanted) wanted += mapped + page;
-    memset(start, 0xff, mapped), mprotect(start + mapped, page, PROT_NONE);
+    mprotect(start + mapped, page, PROT_NONE);
     return allocations[*address = (size_t)start + mapped - round_up(bytes, 16)] = bytes, OK;
 }
 
 Result cuMemFree_v2(size_t address) {
+    if (gettid() != capturing_thread && capturing_thread) usleep(1000 * setting("SHIM_CAPTURE_MILLISECONDS", 0) / 4);
     ENTER;
     const auto found = allocations.find(address);
     if (found == allocations.end()) return INVALID_VALUE;
@@ -127,32 +154,44 @@ Result cuMemFree_v2(size_t address) {
     return allocations.erase(found), OK;
 }
 
-Result cuMemcpyHtoDAsync_v2(size_t to, size_t from, size_t bytes, void *) {
-    ENTER;
+Result cuMemsetD32Async(size_t to, unsigned value, size_t words, Stream *stream) {
+    ENTER_STREAM(stream);
+    if (!is_on_device(to, 4 * words)) return INVALID_VALUE;
+    return std::fill_n((unsigned *)to, words, value), OK;
+}
+
+Result cuMemcpyHtoDAsync_v2(size_t to, size_t from, size_t bytes, Stream *stream) {
+    ENTER_STREAM(stream);
     return copy(to, true, from, false, bytes);
 }
 
-Result cuMemcpyDtoHAsync_v2(size_t to, size_t from, size_t bytes, void *) {
-    ENTER;
+Result cuMemcpyDtoHAsync_v2(size_t to, size_t from, size_t bytes, Stream *stream) {
+    ENTER_STREAM(stream);
     return copy(to, false, from, true, bytes);
 }
 
-Result cuMemcpyDtoDAsync_v2(size_t to, size_t from, size_t bytes, void *) {
-    ENTER;
+Result cuMemcpyDtoDAsync_v2(size_t to, size_t from, size_t bytes, Stream *stream) {
+    ENTER_STREAM(stream);
     return copy(to, true, from, true, bytes);
 }
 
 Result cuModuleLoadData(Module **module, const char *image) {
     ENTER;
     if (strncmp(image, "\177ELF", 4) != 0) return (*module = new Module{dlopen(image, RTLD_NOW), ""})->library ? OK : INVALID_IMAGE;
-    // The offset of the section headers is at 0x28. In NVRTC 12, the flags at 0x30 begin with the architecture.
+    // The offset of the section headers is at 0x28. The flags at 0x30 begin with the architecture up to ABI version 7,
+    // and have it in their second byte from version 8 on.
     *module = new Module{nullptr, {image, *(const size_t *)(image + 0x28)}};
-    return (size_t)image[0x30] == setting("SHIM_CAPABILITY", 90) ? OK : INVALID_IMAGE;
+    const size_t architecture = image[image[8] < 8 ? 0x30 : 0x31];
+    return architecture == setting("SHIM_CAPABILITY", 90) ? OK : INVALID_IMAGE;
 }
 
 Result cuModuleGetFunction(const void **kernel, const Module *module, const char *name) {
     ENTER;
-    if (module->library) return (*kernel = dlsym(module->library, ("shim_" + std::string(name)).c_str())) ? OK : NOT_FOUND;
+    if (module->library) {
+        *kernel = dlsym(module->library, ("shim_" + std::string(name)).c_str());
+        if (getenv("SHIM_SKIPPED_KERNEL") && strcmp(getenv("SHIM_SKIPPED_KERNEL"), name) == 0) skipped_kernel = (const ShimKernel *)*kernel;
+        return *kernel ? OK : NOT_FOUND;
+    }
     return *kernel = &real_kernel, module->cubin.find(".text." + std::string(name) + '\0') == std::string::npos ? NOT_FOUND : OK;
 }
 
@@ -175,7 +214,10 @@ Result cuLaunchKernelEx(const LaunchConfig *config, const ShimKernel *kernel, co
     // Only sm_90 and later can overlap launches.
     if (config->attribute_count && setting("SHIM_CAPABILITY", 90) < 90) return INVALID_VALUE;
     const Launch launch = {kernel, {x, y, z}, threads, bytes, {arguments[0], arguments[0] + kernel->argument_bytes}};
-    return capture ? capture->push_back(launch) : run(launch), OK;
+    Stream *stream = config->stream;
+    if (!stream->capture) return run(launch), OK;
+    stream->last_overlaps = config->attribute_count > 0;
+    return stream->capture->push_back([=] { run(launch); }), stream->is_spoiled ? SPOILED_CAPTURE : OK;
 }
 
 // An event records the host's time, since every launch has finished when its call returns.
@@ -185,24 +227,35 @@ Result cuEventSynchronize(Event *) { return OK; }
 Result cuEventDestroy_v2(Event *event) { return delete event, OK; }
 Result cuEventElapsedTime_v2(float *time, Event *from, Event *to) { return *time = std::chrono::duration<float, std::milli>(*to - *from).count(), OK; }
 
-Result cuEventRecord(Event *event, void *) {
-    ENTER;
-    return *event = std::chrono::steady_clock::now(), OK;
+// During a capture, only an external event becomes a node of the graph. Outside of one, that flag is an error.
+Result cuEventRecordWithFlags(Event *event, Stream *stream, unsigned is_external) {
+    std::lock_guard<std::mutex> guard(lock);
+    if (bool(is_external) != bool(stream->capture)) return INVALID_VALUE;
+    const auto record = [=] { *event = std::chrono::steady_clock::now(); };
+    return stream->capture ? stream->capture->push_back(record) : record(), OK;
 }
 
-Result cuStreamBeginCapture_v2(void *, int) {
-    ENTER;
-    return capture = new Graph, OK;
+Result cuStreamBeginCapture_v2(Stream *stream, int) {
+    ENTER_STREAM(stream);
+    return *stream = Stream{new Graph}, is_capturing = true, capturing_thread = gettid(), OK;
 }
 
-Result cuStreamEndCapture(void *, Graph **graph) { return *graph = capture, capture = nullptr, *graph ? OK : INVALID_VALUE; }
+Result cuStreamEndCapture(Stream *stream, Graph **graph) {
+    usleep(1000 * setting("SHIM_CAPTURE_MILLISECONDS", 0));
+    std::lock_guard<std::mutex> guard(lock);
+    if (!is_capturing || !stream->capture) return INVALID_VALUE;
+    *graph = stream->capture, stream->capture = nullptr, is_capturing = false;
+    if (stream->last_overlaps && (*graph)->size() > 16 && getenv("SHIM_WRONG_OVERLAP")) (*graph)->pop_back();
+    return stream->is_spoiled ? SPOILED_CAPTURE : OK;
+}
+
 Result cuGraphInstantiateWithFlags(Graph **runnable, Graph *graph, unsigned long long) { return *runnable = new Graph(*graph), OK; }
 Result cuGraphDestroy(Graph *graph) { return delete graph, OK; }
 Result cuGraphExecDestroy(Graph *runnable) { return delete runnable, OK; }
 
-Result cuGraphLaunch(Graph *runnable, void *) {
-    ENTER;
-    for (const Launch &launch : *runnable) run(launch);
+Result cuGraphLaunch(Graph *runnable, Stream *stream) {
+    ENTER_STREAM(stream);
+    for (const auto &node : *runnable) node();
     return OK;
 }
 }

@@ -1,6 +1,7 @@
 // Emulates the matrix instructions, with fragments and shared memory laid out as in the PTX manual. The hardware rounds
 // its sums differently.
 
+#include <algorithm>
 #include <deque>
 
 namespace shim {
@@ -8,8 +9,11 @@ namespace shim {
 using Quad = float __attribute__((vector_size(16)));
 using Line = std::array<Quad, 4>;
 
-// SHIM_WRONG_FRAGMENTS injects a fault, to test that the start-up check refuses a back end with wrong results.
+// These variables plant faults, which the start-up check must catch. The first mixes up the inputs of every product.
+// The others affect the widest warpgroup MMA only: it loses each row's second part, or it sums in reverse order.
 static const int FAULT = getenv("SHIM_WRONG_FRAGMENTS") ? 2 : 0;
+static const bool LOSES_PART = getenv("SHIM_LOST_PART"), REVERSES_SUMS = getenv("SHIM_REVERSED_SUMS");
+constexpr unsigned WIDEST_SUMS = 128;
 
 static inline float dot(const Line &left, const Line &right) {
     const Quad sums = left[0] * right[FAULT] + left[1] * right[1 ^ FAULT] + left[2] * right[2 ^ FAULT] + left[3] * right[3 ^ FAULT];
@@ -39,25 +43,40 @@ static inline Line described_line(unsigned long long descriptor, unsigned number
     return line;
 }
 
-// One thread's share of a warpgroup MMA. It reads shared memory only when the thread waits for it.
+// One warp's share of a warpgroup MMA. It reads shared memory only when the warp waits for it.
 struct Gemm {
-    float *sums;
+    float *sums_of_lanes[32];
     unsigned count;
     unsigned long long left, right;
-    // The thread's rows of the left matrix, which come from registers if the descriptor `left` is zero.
-    std::array<Line, 2> rows;
+    // The warp's rows of the left matrix, which come from registers if the descriptor `left` is zero.
+    Line rows[16];
 
     void finish() {
-        const unsigned lane = threadIdx.x % 32;
-        for (unsigned half = 0; left && half < 2; half++) rows[half] = described_line(left, threadIdx.x % 128 / 32 * 16 + 8 * half + lane / 4);
-        for (unsigned column = 0; column < count / 2; column++) {
-            const Line line = described_line(right, column / 2 * 8 + lane % 4 * 2 + column % 2);
-            for (unsigned half = 0; half < 2; half++) sums[column / 2 * 4 + 2 * half + column % 2] += dot(rows[half], line);
+        for (unsigned row = 0; left && row < 16; row++) rows[row] = described_line(left, threadIdx.x % 128 / 32 * 16 + row);
+        for (unsigned column = 0; column < 2 * count; column++) {
+            if (LOSES_PART && count == WIDEST_SUMS && column % 2) continue;
+            const Line line = described_line(right, column);
+            for (unsigned row = 0; row < 16; row++) {
+                sums_of_lanes[row % 8 * 4 + column % 8 / 2][column / 8 * 4 + row / 8 * 2 + column % 2] += dot(rows[row], line);
+            }
         }
     }
 };
 
-static std::deque<std::vector<Gemm>> gemm_groups[MAX_THREADS];
+// The MMAs that a warp has begun. Each lane fills in its own part of them, and counts the groups that it has opened.
+struct WarpGemms {
+    std::deque<std::vector<Gemm>> groups;
+    unsigned opened[32], begun[32];
+
+    Gemm &next() {
+        const unsigned lane = threadIdx.x % 32;
+        std::vector<Gemm> &group = groups[opened[lane] - 1];
+        if (begun[lane] == group.size()) group.emplace_back();
+        return group[begun[lane]++];
+    }
+};
+
+static WarpGemms gemms_of_warps[MAX_THREADS / 32];
 
 }  // namespace shim
 
@@ -94,25 +113,39 @@ static void multiply_tiles(float *sums, const uint4 &left, const uint2 &right) {
 static unsigned long long describe_lines(const char *first) { return (first - shim::shared) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
 static void settle(uint4 &) {}
-static void open_gemm_group() { shim::gemm_groups[threadIdx.x].emplace_back(); }
 static void close_gemm_group() {}
 
-template <int COUNT> static void begin_gemm(float (&sums)[COUNT], unsigned long long left, unsigned long long right) {
-    if (shim::is_counting) return shim::count_gemm(128, 64, 2 * COUNT);
-    shim::gemm_groups[threadIdx.x].back().push_back({sums, COUNT, left, right});
+static void open_gemm_group() {
+    shim::WarpGemms &gemms = shim::gemms_of_warps[threadIdx.x / 32];
+    gemms.begun[threadIdx.x % 32] = 0;
+    if (gemms.opened[threadIdx.x % 32]++ == gemms.groups.size()) gemms.groups.emplace_back().reserve(4);
+}
+
+template <int COUNT> static shim::Gemm *begin_gemm(float (&sums)[COUNT], unsigned long long left, unsigned long long right) {
+    if (shim::is_counting) return shim::count_gemm(128, 64, 2 * COUNT), nullptr;
+    shim::Gemm &gemm = shim::gemms_of_warps[threadIdx.x / 32].next();
+    gemm.sums_of_lanes[threadIdx.x % 32] = sums, gemm.count = COUNT, gemm.left = left, gemm.right = right;
+    return &gemm;
 }
 
 template <int COUNT> static void begin_gemm(float (&sums)[COUNT], const uint4 &left, unsigned long long right) {
-    if (shim::is_counting) return shim::count_gemm(128, 64, 2 * COUNT);
-    using Rows = std::array<shim::Line, 2>;
-    const Rows rows = among_lanes<uint4, Rows>(left, [](const uint4 *lanes, Rows *out) {
-        for (int lane = 0; lane < 32; lane++) out[lane] = lane % 4 ? out[lane - 1] : Rows{shim::left_row(lanes, lane / 4), shim::left_row(lanes, lane / 4 + 8)};
-    });
-    shim::gemm_groups[threadIdx.x].back().push_back({sums, COUNT, 0, right, rows});
+    shim::Gemm *gemm = begin_gemm(sums, 0, right);
+    const unsigned lane = threadIdx.x % 32;
+    for (unsigned pair = 0; gemm && pair < 4; pair++) {
+        float *row = (float *)&gemm->rows[lane / 4 + pair % 2 * 8];
+        const unsigned input = pair / 2 * 8 + lane % 4 * 2, bits = (&left.x)[pair];
+        row[input] = widen_f16(bits), row[input + 1] = widen_f16(bits >> 16);
+    }
 }
 
 template <int PENDING, int COUNT> static void await_gemm_groups(float (&)[COUNT]) {
-    for (auto &groups = shim::gemm_groups[threadIdx.x]; groups.size() > PENDING; groups.pop_front()) {
-        for (shim::Gemm &product : groups.front()) product.finish();
-    }
+    shim::WarpGemms &gemms = shim::gemms_of_warps[threadIdx.x / 32];
+    shim::meet(shim::of_warps[threadIdx.x / 32], 32, [&] {
+        for (; gemms.groups.size() > PENDING; gemms.groups.pop_front()) {
+            std::vector<shim::Gemm> &group = gemms.groups.front();
+            if (shim::REVERSES_SUMS && COUNT == shim::WIDEST_SUMS) std::reverse(group.begin(), group.end());
+            for (shim::Gemm &gemm : group) gemm.finish();
+            for (unsigned &opened : gemms.opened) opened--;
+        }
+    });
 }

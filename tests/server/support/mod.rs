@@ -9,7 +9,7 @@ mod tiny_tokenizer;
 mod training;
 mod waiting;
 
-pub use gpu::{SHIM_FOLDER, is_shim};
+pub use gpu::{SHIM_FOLDER, choose_gpu, is_shim};
 pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, streamed_calls, texts};
 pub use paths::{binary, fixtures};
 pub use reference::log_softmax;

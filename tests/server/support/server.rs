@@ -9,7 +9,7 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use serde_json::Value;
 
-use super::gpu::{SHIM_FOLDER, is_shim};
+use super::gpu::choose_gpu;
 use super::paths::binary;
 use super::waiting::{TIMEOUT, exit_status, give_up, output_of, wait_until};
 
@@ -28,9 +28,7 @@ pub fn command(model: impl AsRef<OsStr>, flags: &str) -> Command {
         command.env_remove(name);
     }
     command.args(["serve", "--port", "0", "--model"]).arg(model).args(flags.split_whitespace());
-    if flags.contains("--device cuda") && is_shim() {
-        command.env("LD_LIBRARY_PATH", &*SHIM_FOLDER);
-    }
+    choose_gpu(&mut command, flags);
     command.env("VERIROW_LOG", "off").stdout(Stdio::piped());
     command
 }

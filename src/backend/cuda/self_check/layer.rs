@@ -1,12 +1,15 @@
-//! Checks that a synthetic layer with every kind of op gives logits close to the CPU's, and gives the same bits however
-//! its rows are batched.
+//! Checks that each op of a synthetic layer gives rows close to the CPU's, and gives the same bits however the rows are
+//! batched.
 
 use std::ops::Range;
 
-use super::sample_data::{NAME, on_host, require, require_near, tensor, values};
+use indexmap::{IndexMap, IndexSet};
+
+use super::comparison::Output;
+use super::sample_data::{tensor, values};
 use crate::backend::cpu::CpuBackend;
+use crate::backend::cuda::CudaBackend;
 use crate::backend::{Adaptation, AdaptedRows, AttentionOp, Backend, Expert, Experts, Recurrence, Result, RopeTable};
-use crate::sampling::RowLayout;
 use crate::tensor::{
     Activation, Arithmetic, AttentionMask, Batch, CacheNeeds, DeltaShape, Dtype, Gating, HeadShape, KvDtype, LowRank,
     LowRankPart, PageFormat, PageTable, Pointwise,
@@ -20,13 +23,22 @@ const RANK: usize = 3;
 const HEADS: HeadShape = HeadShape { query_heads: 2, kv_heads: 1, head_dim: 8 };
 const DELTA: DeltaShape =
     DeltaShape { key_heads: 1, value_heads: 2, key_dim: 8, value_dim: 10, taps: 4, has_tiled_heads: false };
-/// Both chunkings feed the same tokens. The second also covers padding rows, split-KV attention and graph replay.
-const CHUNKINGS: [&[usize]; 2] = [&[TOKENS], &[59, 12, 2, 2, 2, 2]];
+/// These chunks cover padding rows, split-KV attention and graph replay.
+const CHUNKS: [usize; 6] = [59, 12, 2, 2, 2, 2];
 const TOKENS: usize = 79;
 /// This many of the last rows go through the head.
 const HEAD_ROWS: usize = 2;
+const RECURRENCE: &str = "the recurrence";
+
+#[derive(Clone, Copy)]
+struct Case {
+    dtype: Dtype,
+    kv_dtype: KvDtype,
+    activation: Activation,
+}
 
 struct Sample<B: Backend> {
+    case: Case,
     /// The tied embedding and LM head, followed by the projections in the order of their use.
     matrices: [B::Matrix; 5],
     gated: B::Matrix,
@@ -50,7 +62,8 @@ fn low_rank(seed: u64, outputs: Range<usize>) -> Option<LowRank> {
 }
 
 impl<B: Backend> Sample<B> {
-    fn new(backend: &mut B, dtype: Dtype, kv_dtype: KvDtype, activation: Activation) -> Result<Self> {
+    fn new(backend: &mut B, case: Case) -> Result<Self> {
+        let Case { dtype, kv_dtype, activation } = case;
         let matrix = |backend: &mut B, seed, rows, columns| {
             backend.load_matrix(&[tensor(dtype, seed, rows, columns).view()], None)
         };
@@ -75,6 +88,7 @@ impl<B: Backend> Sample<B> {
         let format = PageFormat::new(&needs, kv_dtype, 0);
         let [gate, up] = [13, 14].map(|seed| tensor(dtype, seed, HIDDEN, HIDDEN));
         Ok(Self {
+            case,
             gated: backend.load_gated_matrix([gate.view(), up.view()], Gating { activation, biases: None }, None)?,
             adapter: backend.load_adapter(vec![low_rank(15, 5..HEADS.qkv_width()), low_rank(17, 0..2 * HIDDEN)])?,
             matrices: [
@@ -105,11 +119,19 @@ impl<B: Backend> Sample<B> {
         })
     }
 
-    /// Runs the tokens through the layer in `chunks`, and returns the last rows of logits.
-    fn feed(&mut self, backend: &mut B, chunks: &[usize]) -> Result<Vec<f32>> {
-        let Self { matrices: [table, qkv, out, mixer, router], experts, norm, head_norms, page_table, cache, .. } =
-            self;
-        let ([residual, first, second, third], logits) = &mut <([B::Rows; 4], B::Logits)>::default();
+    /// Runs the tokens through the layer in `chunks`, and returns the last rows of logits. `inspect` gets the name and
+    /// the result of each op in the layer.
+    fn feed(
+        mut self,
+        backend: &mut B,
+        chunks: &[usize],
+        mut inspect: impl FnMut(&mut B, &'static str, &B::Rows) -> Result<()>,
+    ) -> Result<Vec<f32>> {
+        let [table, qkv, out, mixer, router] = &self.matrices;
+        let Self { ref experts, ref norm, ref head_norms, .. } = self;
+        let page_table = &mut self.page_table;
+        let cache = &mut self.cache;
+        let [residual, first, second, third] = &mut <[B::Rows; 4]>::default();
         let mut batch = Batch::default();
         let mut start = 0;
         for &chunk in chunks {
@@ -122,9 +144,12 @@ impl<B: Backend> Sample<B> {
             let groups = &[AdaptedRows { adapter: &self.adapter, rows: &adapted }];
             backend.begin_pass(&batch, &self.ropes);
             backend.embed(table, batch.tokens(), residual);
+            inspect(backend, "the embedding", residual)?;
 
             backend.rms_norm(residual, norm, 1e-5, first);
+            inspect(backend, "the norm", first)?;
             backend.project_adapted(first, qkv, Adaptation { groups, product: 0 }, false, second);
+            inspect(backend, "an adapted projection", second)?;
             let attention = AttentionOp {
                 layer: 0,
                 stores_keys: true,
@@ -136,44 +161,102 @@ impl<B: Backend> Sample<B> {
                 sinks: Some(&self.sinks),
             };
             backend.attend(attention, &batch, second, cache, first);
+            inspect(backend, "attention", first)?;
             backend.project_onto(first, out, residual);
+            inspect(backend, "the output projection", residual)?;
             backend.add_bias(residual, norm);
             backend.rms_norm_columns(residual, 4..4 + 2 * HEADS.head_dim, &head_norms[0], 1e-5);
+            inspect(backend, "a bias and head norms", residual)?;
 
             backend.project(residual, mixer, first);
             backend.gated_delta_rule(&self.recurrence, &batch, first, cache, second);
+            inspect(backend, RECURRENCE, second)?;
             backend.multiply_rows(second, first, 3..3 + DELTA.value_width(), Pointwise::Silu);
             backend.add_rows(residual, second);
+            inspect(backend, "the output gate", residual)?;
 
             backend.rms_norm(residual, norm, 1e-5, first);
             backend.project(first, router, second);
             backend.mix_experts(experts, second, first, third);
+            inspect(backend, "the experts", third)?;
             backend.add_rows(residual, third);
             backend.project_adapted(first, &self.gated, Adaptation { groups, product: 1 }, false, third);
+            inspect(backend, "an adapted gate", third)?;
             backend.add_rows(residual, third);
 
             backend.store_states(residual, &batch, cache);
             backend.load_states(cache, batch.head_slots(), first);
-            backend.project_logits(first, table, Some(Pointwise::SoftCap(8.0)), logits);
+            backend.project(first, table, second);
+            backend.map_rows(second, Pointwise::SoftCap(8.0));
+            backend.end_pass();
             start += chunk;
         }
-        on_host(backend, logits, RowLayout::new(NAME, VOCABULARY, VOCABULARY)?, HEAD_ROWS)
+        Ok(backend.stage_rows(second)?.to_vec())
+    }
+
+    /// Returns the result of each op for all rows, and then the logits. `take_kernels` returns the kernels
+    /// that were launched since its last call.
+    fn trace(
+        self,
+        backend: &mut B,
+        chunks: &[usize],
+        take_kernels: impl Fn(&mut B) -> Vec<&'static str>,
+    ) -> Result<Vec<Output>> {
+        let Case { dtype, kv_dtype, .. } = self.case;
+        let types = format!("{dtype:?} weights and an {kv_dtype:?} cache");
+        let mut ops: IndexMap<_, (IndexSet<_>, Vec<f32>)> = IndexMap::new();
+        take_kernels(backend);
+        let logits = self.feed(backend, chunks, |backend, name, rows| {
+            let (kernels, values) = ops.entry(name).or_default();
+            kernels.extend(take_kernels(backend));
+            values.extend(backend.stage_rows(rows)?);
+            Ok(())
+        })?;
+        let mut outputs = Vec::new();
+        for (name, (kernels, values)) in ops {
+            let origin = format!("{name} ({}) with {types}", Vec::from_iter(kernels).join(", "));
+            outputs.push(Output { origin, width: values.len() / TOKENS, values });
+        }
+        let origin = format!("the head (move_states, a matmul, update_rows) with {types}");
+        outputs.push(Output { origin, width: VOCABULARY, values: logits });
+        Ok(outputs)
     }
 }
 
-pub fn check<B: Backend>(backend: &mut B, cpu: &mut CpuBackend, arithmetic: Arithmetic) -> Result<()> {
-    // The tolerance allows for a few values that the GPU and the CPU round differently when they store a 16-bit cache.
-    let tolerance = if arithmetic == Arithmetic::Exact { 5e-3 } else { 3e-2 };
-    let clamped = Activation::ClampedSilu { alpha: 1.7, limit: 2.0 };
-    for (dtype, kv_dtype, activation) in
-        [(Dtype::Bf16, KvDtype::F16, clamped), (Dtype::F16, KvDtype::F32, Activation::Gelu)]
-    {
-        let wanted = Sample::new(cpu, dtype, kv_dtype, activation)?.feed(cpu, CHUNKINGS[0])?;
-        let mut sample = Sample::new(backend, dtype, kv_dtype, activation)?;
-        let whole = sample.feed(backend, CHUNKINGS[0])?;
-        let chunked = sample.feed(backend, CHUNKINGS[1])?;
-        require_near(&whole, &wanted, tolerance, "the GPU's logits differ from the CPU's")?;
-        require(whole == chunked, "the GPU's logits depend on how rows are batched")?;
+/// Each run gets a new sample, so that it can't inherit the right keys and values from the run before.
+fn check_case(backend: &mut CudaBackend, cpu: &mut CpuBackend, case: Case, tolerance: f64) -> Result<()> {
+    let take_kernels = |backend: &mut CudaBackend| backend.stream.launched.replace(Vec::new()).unwrap_or_default();
+    let on_cpu = Sample::new(cpu, case)?.trace(cpu, &[TOKENS], |_| Vec::new())?;
+    let whole = Sample::new(backend, case)?.trace(backend, &[TOKENS], take_kernels)?;
+    for (found, wanted) in whole.iter().zip(on_cpu) {
+        // The recurrence normalizes short vectors, which magnifies the error in its input.
+        let tolerance = if found.origin.starts_with(RECURRENCE) { 5.0 * tolerance } else { tolerance };
+        found.require_near(&Vec::from_iter(wanted.values.into_iter().map(f64::from)), tolerance, "the CPU")?;
     }
+
+    // Reading each op's result keeps the kernels apart. Without that, they overlap and are replayed as in a real step.
+    let values = Sample::new(backend, case)?.feed(backend, &CHUNKS, |_, _, _| Ok(()))?;
+    let logits = &whole.last().expect("a trace ends with the logits").values;
+    if values == *logits {
+        return Ok(());
+    }
+    let chunked = Sample::new(backend, case)?.trace(backend, &CHUNKS, take_kernels)?;
+    for (found, wanted) in chunked.iter().zip(&whole) {
+        found.require_same(&wanted.values, "one batch of all rows")?;
+    }
+    let origin = "a layer whose kernels overlap or are replayed".to_owned();
+    Output { origin, width: VOCABULARY, values }.require_same(logits, "one kernel at a time")
+}
+
+pub fn check(backend: &mut CudaBackend, cpu: &mut CpuBackend, arithmetic: Arithmetic) -> Result<()> {
+    // The GPU and the CPU round a few values differently when they store a 16-bit cache. With a 32-bit cache, the
+    // tolerance is tight enough to notice a lost rounding residual.
+    let [narrow_tolerance, wide_tolerance] = if arithmetic == Arithmetic::Exact { [2e-3, 2e-5] } else { [1e-2; 2] };
+    let clamped = Activation::ClampedSilu { alpha: 1.7, limit: 2.0 };
+    let narrow = Case { dtype: Dtype::Bf16, kv_dtype: KvDtype::F16, activation: clamped };
+    let wide = Case { dtype: Dtype::F16, kv_dtype: KvDtype::F32, activation: Activation::Gelu };
+    check_case(backend, cpu, narrow, narrow_tolerance)?;
+    check_case(backend, cpu, wide, wide_tolerance)?;
+    backend.stream.launched = None;
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::sample_data::{NAME, require, tensor};
+use super::comparison::{NAME, failure};
+use super::sample_data::tensor;
 use crate::backend::cpu::SamplerWorker;
 use crate::backend::{Backend, Result};
 use crate::sampling::{
@@ -73,10 +74,24 @@ fn check_rows<B: Backend>(backend: &mut B, logits: &B::Logits, layout: RowLayout
             });
             records.push(entries.collect::<Vec<_>>());
         }
-        let agree = records[0].iter().zip(&records[1]).all(|(a, b)| {
+        require_agreement(&records[0], &records[1], row)?;
+    }
+    Ok(())
+}
+
+/// The first entry is the sampled token, which comes from `pick`. The logprobs and the other entries come from `report`.
+fn require_agreement(found: &[Alternative], wanted: &[Alternative], row: usize) -> Result<()> {
+    for index in 0..found.len().max(wanted.len()) {
+        let found = found.get(index);
+        let wanted = wanted.get(index);
+        let agree = found.zip(wanted).is_some_and(|(a, b)| {
             (a.id, a.rank) == (b.id, b.rank) && (a.logprob == b.logprob || (a.logprob - b.logprob).abs() < 1e-5)
         });
-        require(agree && records[0].len() == records[1].len(), "the GPU's sampler differs from the CPU's")?;
+        if !agree {
+            let cause =
+                format!("pick and report give {found:?} at row {row}, entry {index}, where the CPU gives {wanted:?}");
+            return Err(failure(&cause));
+        }
     }
     Ok(())
 }
