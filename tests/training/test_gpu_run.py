@@ -58,7 +58,7 @@ def test_the_checks_go_on_with_the_kernels_that_pass(bundle: Path) -> None:
 def test_the_timings_cover_every_setting(bundle: Path) -> None:
     status, text, outcomes = report(bundle, "timings", "--shape", "tiny", "--skip", "kernels", *WORKLOAD.split())
     assert status == 0 and outcomes["benchmark"] == "passed", text
-    assert text.count("after 20 tokens each") == 3 and "--kv-cache-dtype f32: mean" in text, text
+    assert text.count("after 20 tokens each") == 6 and "--kv-cache-dtype f32: mean" in text, text
 
 
 def test_the_table_of_kernels_has_whole_steps_of_a_deep_model(bundle: Path) -> None:
