@@ -21,7 +21,8 @@ class LogprobArrays:
     """The logprobs of consecutive tokens, with one row for each. An impossible token has minus infinity.
 
     Attributes:
-        start: The position of the first row's token. It is 0 in a reply, and at least 1 in a prompt.
+        start: The position of the first row's token. In a reply it is the number of resumed tokens, and in a
+            prompt it is at least 1.
         token_ids: The tokens that were generated, or that the prompt has.
         logprobs: Their logprobs.
         ranks: Their ranks, which start at 1.

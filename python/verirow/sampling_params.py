@@ -64,6 +64,8 @@ class SamplingParams(Params):
         logprobs_mode: `raw` reports the model's own distribution, and `processed` the one that was sampled from. The
             default is the `LLM`'s, or else `raw`.
         return_entropy: Adds each row's entropy to the logprob arrays.
+        resume_token_ids: The tokens that this request had already generated, or a list of them for each of its `n`
+            completions. The output has only the rest. Give the earlier `seed` too.
     """
 
     n: int = 1
@@ -94,6 +96,7 @@ class SamplingParams(Params):
     prompt_logprob_start: int | None = None
     logprobs_mode: Literal["raw", "processed", "raw_logprobs", "processed_logprobs"] | None = None
     return_entropy: bool = False
+    resume_token_ids: ArrayLike | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True

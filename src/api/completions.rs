@@ -11,7 +11,7 @@ use super::options::{Alternatives, Delivery, MaxTokens, Prompts, read_prompt};
 use super::provenance::Provenance;
 use super::reading::{Field, Lazy, Result, ServedModel, request_type};
 use super::token_view::{Ordered, PromptFields, TokenView};
-use crate::engine::{Channel, Delta, OutputRules};
+use crate::engine::{Channel, Delta, OutputRules, OutputToken};
 use crate::rollout::encode::wire_logprob;
 use crate::sampling::{Alternative, LogprobMode, TokenLogprobs};
 use crate::streamed::StreamedList;
@@ -76,12 +76,13 @@ struct Logprobs {
 impl Logprobs {
     /// Makes the lists for a delta, and advances `offset`, which counts the characters of the choice's text so far.
     fn of(context: &Context, delta: Delta, offset: &mut usize, top: usize, view: TokenView) -> Self {
+        let characters =
+            |token: &OutputToken| if token.channel == Channel::Other { 0 } else { token.text.chars().count() };
+        *offset += delta.resumed.tokens.iter().map(characters).sum::<usize>();
         let mut text_offset = Vec::new();
         for token in delta.all_output_tokens() {
             text_offset.push(*offset);
-            if token.channel != Channel::Other {
-                *offset += token.text.chars().count();
-            }
+            *offset += characters(token);
         }
         let count = text_offset.len();
         let service = Arc::clone(&context.service);

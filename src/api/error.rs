@@ -140,7 +140,7 @@ impl ApiError {
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Impossible(_) | Failure::AlreadyEnded => {
+            Failure::Impossible(_) => {
                 Self::new(ErrorKind::InvalidRequest, format!("The reply can't be finished: {failure}."))
                     .with_code("impossible_reply")
             }

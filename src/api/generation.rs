@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::error::ApiError;
 use super::options::{
-    Delivery, LogprobCounts, LogprobFields, Prediction, SamplingFields, Side, StopFields, Structure, StructureFields,
-    TruncationFields, random_seed,
+    Delivery, LogprobCounts, LogprobFields, Prediction, ResumedIds, SamplingFields, Side, StopFields, Structure,
+    StructureFields, TruncationFields, random_seed, refuse_echo, resumed_tokens,
 };
 use super::parsing::{MAX_TOKENS, Parsing};
 use super::reading::{Count, Integer, Lazy, Result, ServedModel, request_type};
 use super::served::{require_generation, tasks_of, unserved};
+use crate::budget::Purpose;
 use crate::engine::{InvalidRequest, OutputRules, Outputs, Prompt, Request, SampledTokens, ValidRequest};
 use crate::sampling::{LogprobMode, SamplingParams};
 
@@ -23,6 +24,9 @@ request_type! {
         /// A guess at the reply, which is used as a draft. A good guess makes the reply faster, and no guess changes a
         /// token.
         prediction: Option<Prediction<'a>>,
+        /// The tokens that this request had already generated, or a list of them for each choice. The reply has only
+        /// the rest, with the tokens, text and logprobs that it would have had.
+        resume_token_ids: Option<Lazy<'a, ResumedIds>>,
         /// The most reasoning tokens, after which the server closes the reasoning. -1 sets no limit.
         pub thinking_token_budget: Option<Integer<-1, { u32::MAX as i128 }>>,
     }
@@ -65,6 +69,11 @@ impl GenerationFields<'_> {
         let max_tokens = route.max_tokens;
         let choices_per_prompt = self.sampling.choices_per_prompt(route.prompts.len())?;
         let output = self.stopping.into_rules(&service.info.defaults, route.output);
+        let choices = route.prompts.len() * choices_per_prompt;
+        let resumed = self.resume_token_ids.as_ref().map_or(Ok(Vec::new()), |ids| resumed_tokens(ids, choices))?;
+        if output.echo {
+            refuse_echo(&resumed)?;
+        }
         let is_seeded = self.sampling.given_seed().is_some();
         let ending_ids = [&end_ids[..], &output.stop_ids].concat();
         let suppressed_ids = &service.info.defaults.suppressed_ids;
@@ -112,18 +121,35 @@ impl GenerationFields<'_> {
             grammar: route.structure.map(compile).transpose()?,
             thinking_budget: thinking_tokens
                 .and_then(|most| service.info.chat.thinking_budget(most, &service.info.tokenizer)),
-            predictions: parsing
-                .claimed_tokens
-                .clone()
-                .map_or_else(|| self.prediction.iter().map(Prediction::tokens).collect(), Ok)?,
-            resumed_tokens: parsing.resumed_tokens.clone(),
+            predictions: match &parsing.claimed_tokens {
+                Some(claimed) => joined(&resumed, claimed),
+                None => self.prediction.iter().map(Prediction::tokens).collect::<Result<_>>()?,
+            },
+            resumed_tokens: joined(&resumed, &parsing.resumed_tokens),
             breakpoints: parsing.breakpoints.clone(),
             routed_experts_start: has_routed_experts.then_some(routed_experts_start),
             output_rules: output,
             ..delivery.queue.request(parsing, route.id_prefix, prompts, outputs)
         };
-        ValidRequest::new(request, &service.info).map_err(|error| refusal(error, "body"))
+        // Validation takes the resumed tokens through a copy of the grammar.
+        let grammar = request.grammar.as_ref().filter(|_| !request.resumed_tokens.is_empty());
+        let checking_bytes = grammar.map_or(0, |grammar| grammar.sequence_bytes() + request.grammar_growth_bytes());
+        let _checking = parsing.budget.charge(Purpose::Work, checking_bytes)?;
+        ValidRequest::new(request, &service.info).map_err(|error| match (error, &self.resume_token_ids) {
+            (InvalidRequest::ResumedTokens { choice, cause }, Some(ids)) => {
+                let index = if ids.field.value[0].is_array() { format!("[{choice}]") } else { String::new() };
+                ApiError::invalid(&format!("{}{index}", ids.field.path()), cause.to_string())
+            }
+            (error, _) => refusal(error, "body"),
+        })
     }
+}
+
+/// Joins two lists that have tokens for each choice. An empty list has no tokens for any choice.
+fn joined(first: &[Arc<[u32]>], second: &[Arc<[u32]>]) -> Vec<Arc<[u32]>> {
+    let of_choice =
+        |choice: usize| first.get(choice).into_iter().chain(second.get(choice)).flat_map(|ids| ids.iter().copied());
+    (0..first.len().max(second.len())).map(|choice| of_choice(choice).collect()).collect()
 }
 
 /// Gives each prompt that repeats an earlier one its own seed, which `seed_of` returns for the prompt's index. The
@@ -147,7 +173,7 @@ pub fn refusal(error: InvalidRequest, field: &str) -> ApiError {
             ApiError::context_overflow(field, tokens, max_model_len)
         }
         InvalidRequest::TooManyLogprobEntries(_) => ApiError::too_many_logprobs(error),
-        InvalidRequest::ResumedTokens(_) => ApiError::invalid(field, format!("can't be continued: {error}")),
+        InvalidRequest::ResumedTokens { .. } => ApiError::invalid(field, format!("can't be continued: {error}")),
         // The request's field types rule out the other errors, so any of them is a bug in the server.
         _ => ApiError::internal(error),
     }

@@ -29,6 +29,35 @@ impl Segment {
     }
 }
 
+fn add_call(segments: &mut Vec<Segment>, part: ToolCall) {
+    match segments.last_mut() {
+        Some(Segment::Call(call)) if part.continues => call.arguments += &part.arguments,
+        _ => segments.push(Segment::Call(part)),
+    }
+}
+
+/// Adds tokens and calls to `segments` in the order of their positions. Returns the tokens that belong to no segment.
+fn extend_segments(segments: &mut Vec<Segment>, tokens: Vec<OutputToken>, calls: Vec<ToolCall>) -> Vec<OutputToken> {
+    let mut others = Vec::new();
+    let mut calls = calls.into_iter().peekable();
+    for token in tokens {
+        while let Some(call) = calls.next_if(|call| call.continues || Some(call.position) < token.position) {
+            add_call(segments, call);
+        }
+        match (segments.last_mut(), token.channel) {
+            (_, Channel::Other) => others.push(token),
+            (Some(Segment::Reasoning(earlier)), Channel::Reasoning)
+            | (Some(Segment::Text(earlier)), Channel::Content) => earlier.push(token),
+            (_, Channel::Reasoning) => segments.push(Segment::Reasoning(vec![token])),
+            (_, Channel::Content) => segments.push(Segment::Text(vec![token])),
+        }
+    }
+    for call in calls {
+        add_call(segments, call);
+    }
+    others
+}
+
 pub fn text_of(output_tokens: &[OutputToken]) -> String {
     output_tokens.iter().map(|output_token| output_token.text.as_str()).collect()
 }
@@ -111,11 +140,12 @@ impl OutputItems {
         self.context.items_in(delta) + rewritten_items > LARGE_DELTA_ITEMS
     }
 
-    fn add_call(&mut self, part: ToolCall) {
-        match self.segments.last_mut() {
-            Some(Segment::Call(call)) if part.continues => call.arguments += &part.arguments,
-            _ => self.segments.push(Segment::Call(part)),
-        }
+    /// Takes the segments of the tokens that the choice resumed after. The reply leaves them out.
+    pub fn take_resumed_segments(&mut self) -> Vec<Segment> {
+        let resumed = std::mem::take(&mut self.rest.resumed);
+        let mut segments = Vec::new();
+        extend_segments(&mut segments, resumed.tokens, resumed.calls);
+        segments
     }
 
     pub fn push(&mut self, mut delta: Delta) -> Vec<(usize, Change)> {
@@ -127,22 +157,8 @@ impl OutputItems {
         if let Some(positions) = self.view.kept_drafts(&delta) {
             self.kept_drafts.get_or_insert_default().extend(positions);
         }
-        let mut calls = std::mem::take(&mut delta.calls).into_iter().peekable();
-        for output_token in std::mem::take(&mut delta.output_tokens) {
-            while let Some(call) = calls.next_if(|call| call.continues || Some(call.position) < output_token.position) {
-                self.add_call(call);
-            }
-            match (self.segments.last_mut(), output_token.channel) {
-                (_, Channel::Other) => delta.output_tokens.push(output_token),
-                (Some(Segment::Reasoning(output_tokens)), Channel::Reasoning)
-                | (Some(Segment::Text(output_tokens)), Channel::Content) => output_tokens.push(output_token),
-                (_, Channel::Reasoning) => self.segments.push(Segment::Reasoning(vec![output_token])),
-                (_, Channel::Content) => self.segments.push(Segment::Text(vec![output_token])),
-            }
-        }
-        for call in calls {
-            self.add_call(call);
-        }
+        let calls = std::mem::take(&mut delta.calls);
+        delta.output_tokens = extend_segments(&mut self.segments, delta.output_tokens, calls);
         self.rest.append(delta);
         let is_over = self.rest.finish.is_some();
         if is_over && self.segments.iter().all(|segment| matches!(segment, Segment::Reasoning(_))) {

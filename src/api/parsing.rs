@@ -79,7 +79,7 @@ pub struct Parsing<'a> {
     pub claimed_tokens: Option<Vec<Arc<[u32]>>>,
     /// In an audit of a request that had no seed, these are the seeds that its choices report.
     pub claimed_seeds: Option<Vec<Option<u64>>>,
-    /// In an audit of one span of a reply, these are the tokens that each choice has before its span.
+    /// In an audit of one span of a reply, these are the tokens that each choice's reply has before its span.
     pub resumed_tokens: Vec<Arc<[u32]>>,
     /// In an audit, these are the token counts at which the choices were aborted, or at which their spans end.
     pub breakpoints: Vec<Option<usize>>,

@@ -55,7 +55,7 @@ impl Provenance {
                 &delta.routed_experts,
                 shape,
                 routing.id_bytes(),
-                request.routed_experts_start?,
+                request.routed_experts_start_of(delta.choice)?,
             ))
         };
         Self {

@@ -39,10 +39,10 @@ impl Usage {
             let [accepted, rejected] = choice.prediction.unwrap_or([choice.accepted_drafts, choice.rejected_drafts]);
             usage.completion_tokens_details.accepted_prediction_tokens += accepted;
             usage.completion_tokens_details.rejected_prediction_tokens += rejected;
-            if index % request.choices_per_prompt == 0 {
-                usage.prompt_tokens_details.cached_tokens +=
-                    choice.cached_tokens.saturating_sub(request.shared_tokens(index));
-            }
+            let is_first_of_prompt = index % request.choices_per_prompt == 0;
+            let counted_elsewhere =
+                if is_first_of_prompt { request.shared_tokens(index) } else { request.prompt_of(index).len() };
+            usage.prompt_tokens_details.cached_tokens += choice.cached_tokens.saturating_sub(counted_elsewhere);
         }
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens;
         usage

@@ -14,6 +14,8 @@ pub struct Choice {
     /// The number of tokens after which the record says that the choice was aborted.
     pub aborted_after: Option<usize>,
     own: Delta,
+    /// The number of tokens that the request resumes after. The claim has only the later ones.
+    first_position: usize,
     /// The number of bytes of the claimed reasoning and content that are verified so far. An echoed prompt counts as
     /// verified from the start, since it is checked with the whole reply at the end.
     checked_bytes: [usize; 2],
@@ -51,12 +53,19 @@ impl Assembly {
         let mut choices = Vec::new();
         for (index, claim) in record.claims().into_iter().enumerate() {
             let aborted_after = record.aborted_after(index, &claim)?;
-            choices.push(Choice { claim, aborted_after, own: Delta::default(), checked_bytes: [0, 0] });
+            choices.push(Choice {
+                claim,
+                aborted_after,
+                own: Delta::default(),
+                first_position: 0,
+                checked_bytes: [0, 0],
+            });
         }
         let breakpoints = choices.iter().map(|choice| choice.aborted_after).collect();
         let replay = parse_request(service, &record, &choices, Vec::new(), breakpoints)
             .map_err(|error| Verdict::Unknown(format!("the request is refused: {error}")))?;
-        for (choice, &echoed) in choices.iter_mut().zip(&replay.echoed_bytes) {
+        for (index, (choice, &echoed)) in choices.iter_mut().zip(&replay.echoed_bytes).enumerate() {
+            choice.first_position = replay.request.resumed_tokens_of(index).len();
             choice.checked_bytes = [0, echoed];
         }
         let builder = ReplyBuilder::new(Arc::clone(&replay.request), Arc::clone(service.info.tokenizer.bytes()));
@@ -165,7 +174,7 @@ impl Choice {
     fn check(&mut self, &OutputToken { id, position, channel, ref text, .. }: &OutputToken) -> Result<(), String> {
         let picked = || format!("the seed picks {id} ({})", quoted(&text.as_str().into()));
         let claimed = match (&self.claim, channel) {
-            (Claim::Tokens(ids), _) => match position.map(|position| ids.get(position)) {
+            (Claim::Tokens(ids), _) => match position.map(|position| ids.get(position - self.first_position)) {
                 Some(Some(&claimed)) if claimed != id => Some(claimed.to_string()),
                 Some(None) => None,
                 _ => return Ok(()),

@@ -126,7 +126,8 @@ impl MixedCheck {
                 continue;
             }
             resumed_tokens[choice] = self.tokens_before(choice, index);
-            breakpoints[choice] = self.spans[choice][index].end;
+            let Span { start, end, .. } = self.spans[choice][index];
+            breakpoints[choice] = end.map(|end| end - start);
             running[choice] = Some(RunningSpan { index, steps: Vec::new() });
         }
         if running.iter().all(Option::is_none) {
@@ -145,11 +146,16 @@ impl MixedCheck {
 
     fn take_step(&mut self, choice: usize, mut progress: Progress) -> Result<(), Verdict> {
         let mut span = self.running[choice].take().expect("only a running span has steps");
+        progress.usage.generated_tokens += self.spans[choice][span.index].start;
         let checked = self.check_step(choice, span.index, &progress);
         let is_last_step = checked.map_err(|cause| Verdict::Fails(format!("choice {choice}, {cause}")))?;
         if span.index > 0 {
             // The prompt's logprobs are those of the first span's weights.
             progress.prompt_scores = Vec::new();
+            // The cache may have had the earlier spans too, which the usage doesn't count as given.
+            let request = self.assembly.request();
+            let given = request.prompt_of(choice).len() + request.resumed_tokens_of(choice).len();
+            progress.usage.cached_tokens = progress.usage.cached_tokens.min(given);
         }
         span.steps.push(progress);
         if is_last_step {
@@ -168,6 +174,7 @@ impl MixedCheck {
         for (position, token) in (generated - progress.emitted.len()..).zip(&progress.emitted) {
             let picked = token.id;
             if let Some(claimed) = claimed_ids.get(position).filter(|&&claimed| claimed != picked) {
+                let position = position + self.assembly.request().resumed_tokens_of(choice).len();
                 return Err(format!(
                     "token {position}: the reply has {claimed}, but the seed picks {picked} with {fingerprint}"
                 ));

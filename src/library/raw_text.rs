@@ -1,14 +1,15 @@
 //! A reply's text as vLLM's `LLM` gives it, with the reasoning, the tool calls and their markers left in.
 
 use crate::engine::{Channel, Delta, Finish, OutputRules};
-use crate::text::TokenBytes;
+use crate::text::{TokenBytes, Utf8Stream};
 
 pub(super) fn raw_text(rules: &OutputRules, choice: &Delta, tokens: &TokenBytes) -> String {
     let is_parsed = rules.starts_text || rules.thinking_markers.is_some() || rules.calls.is_some();
     if !is_parsed {
         return choice.text(Channel::Content);
     }
-    let mut ids = choice.generated_ids();
+    let resumed = &choice.resumed.tokens;
+    let mut ids = Vec::from_iter(resumed.iter().map(|token| token.id).chain(choice.generated_ids()));
     if !rules.show_stop && matches!(choice.finish, Some(Finish::EndOfSequence | Finish::StopId(_))) {
         ids.pop();
     }
@@ -17,7 +18,8 @@ pub(super) fn raw_text(rules: &OutputRules, choice: &Delta, tokens: &TokenBytes)
     let mut is_shown: Vec<bool> = Vec::new();
     let mut last_start = 0;
     let mut last_shown_start = 0;
-    for id in ids {
+    let mut resumed_bytes = 0;
+    for (position, id) in ids.into_iter().enumerate() {
         last_start = all.len();
         last_shown_start = shown.len();
         let shows = rules.show_special_tokens || !tokens.is_special(id);
@@ -25,6 +27,9 @@ pub(super) fn raw_text(rules: &OutputRules, choice: &Delta, tokens: &TokenBytes)
         is_shown.resize(all.len(), shows);
         if shows {
             shown.extend_from_slice(tokens.bytes(id));
+        }
+        if position < resumed.len() {
+            resumed_bytes = shown.len();
         }
     }
     if let Some(Finish::StopString(stop)) = &choice.finish {
@@ -36,7 +41,12 @@ pub(super) fn raw_text(rules: &OutputRules, choice: &Delta, tokens: &TokenBytes)
             shown.truncate(is_shown[..start + kept].iter().filter(|&&shows| shows).count());
         }
     }
-    String::from_utf8_lossy(&shown).into_owned()
+    let (earlier, own) = shown.split_at(resumed_bytes.min(shown.len()));
+    // A character that began in the resumed tokens belongs to the token that completes it.
+    let mut stream = Utf8Stream::default();
+    stream.push(earlier);
+    let text = stream.push(own);
+    if own.is_empty() { text } else { text + stream.finish() }
 }
 
 /// Returns the start of the first match that ends in the last token. An earlier match didn't end the reply, because it

@@ -57,7 +57,8 @@ fn generated(request: &ValidRequest, choices: &[Delta], info: &ModelInfo) -> Dat
 
 fn completion(request: &ValidRequest, choice: &Delta, info: &ModelInfo) -> Data {
     let records = Vec::from_iter(choice.output_tokens.iter().filter_map(|token| token.logprobs.as_ref()));
-    let logprobs = request.outputs.logprobs().map_or(Data::None, |spec| logprob_arrays(spec, &records, 0));
+    let start = request.resumed_tokens_of(choice.choice).len();
+    let logprobs = request.outputs.logprobs().map_or(Data::None, |spec| logprob_arrays(spec, &records, start));
     let finish_reason = match choice.finish {
         Some(Finish::Length) => "length",
         Some(Finish::Abort) => "abort",

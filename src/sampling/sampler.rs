@@ -120,6 +120,14 @@ impl RowSampler {
         self.measures_lead.then_some(MAX_LEAD)
     }
 
+    /// Returns whether the grammar, if there is one, allows `token` next.
+    pub fn grammar_allows(&mut self, token: u32) -> Result<bool, RowError> {
+        let Some(constraint) = &mut self.constraint else { return Ok(true) };
+        let mut mask = Vec::new();
+        constraint.write_mask(&mut mask)?;
+        Ok(mask[token as usize / 32] >> (token % 32) & 1 == 1)
+    }
+
     /// Moves past a generated token. Returns false if it is a stop id that an unfinished grammar demanded, and so
     /// doesn't end the reply.
     pub fn accept_token(&mut self, token: u32) -> bool {

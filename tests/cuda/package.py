@@ -30,7 +30,10 @@ def check_generation(llm: LLM, url: str) -> None:
         assert list(output.outputs[0].token_ids) == served["token_ids"]
         assert numpy.array_equal(arrays.logprobs, numpy.float32(served["token_logprobs"]))
         assert numpy.array_equal(arrays.entropies, numpy.float32(served["entropies"]))
-    print("generate: the server's tokens, logprobs and entropies")
+        params.resume_token_ids = served["token_ids"][:2]
+        (rest,) = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+        assert numpy.array_equal(rest.outputs[0].logprob_arrays.logprobs, arrays.logprobs[2:])
+    print("generate: the server's tokens, logprobs and entropies, also when it resumes")
 
 
 def check_route(llm: LLM, url: str, path: str, body: dict[str, object]) -> None:

@@ -101,3 +101,22 @@ def test_a_strict_tool_is_enforced_and_its_call_stays_in_the_text(llm: LLM) -> N
     assert json.loads(call["function"]["arguments"]) == {"a": 1}
     assert reply.text == tokenizer.decode(reply.token_ids[:-1])
     assert "<tool_call>" in reply.text
+
+
+def test_a_resumed_chat_has_the_rest_of_the_text(llm: LLM) -> None:
+    fields = {"seed": 1, "max_tokens": 30, "thinking_token_budget": 4, "logprobs": 0, "frequency_penalty": 1}
+    fields["structured_outputs"] = {"regex": "(a€|é){4}STOP"}
+    fields["stop"] = "STO"
+    [whole] = llm.chat(CHAT, SamplingParams(**fields))[0].outputs
+    assert whole.stop_reason == "STO" and "</think>" in whole.text
+    lengths = []
+    for count in range(len(whole.token_ids) + 1):
+        [rest] = llm.chat(CHAT, SamplingParams(resume_token_ids=whole.token_ids[:count], **fields))[0].outputs
+        assert rest.token_ids == whole.token_ids[count:] and rest.logprob_arrays.start == count
+        assert rest.logprob_arrays.logprobs.tolist() == whole.logprob_arrays.logprobs[count:].tolist()
+        earlier = llm.get_tokenizer().decode(whole.token_ids[:count])
+        if count > 4:
+            assert (earlier.rstrip("\ufffd") + rest.text).startswith(whole.text)
+        assert whole.text.endswith(rest.text)
+        lengths.append(len(rest.text))
+    assert lengths[0] == len(whole.text) and lengths[-1] == 0 and lengths == sorted(lengths, reverse=True)

@@ -219,7 +219,7 @@ fn each_span_is_checked_against_its_own_weights() {
 
 /// The audit checks the second span by resuming the reply after the first, with its penalties and its noise.
 #[test]
-fn cuda_resumes_a_reply_with_the_same_bits() {
+fn on_cuda_a_resumed_reply_that_meets_an_update_holds() {
     let base = TinyModel::at_step(0).save();
     let broadcasts = Broadcasts::new();
     let update = broadcasts.weights("step_1", &TinyModel::at_step(1));
@@ -227,6 +227,7 @@ fn cuda_resumes_a_reply_with_the_same_bits() {
     let server = Server::start(base.path(), &format!("{CONTEXT} --speculation off {flags}"));
     let params =
         json!({"seed": 5, "presence_penalty": 0.4, "logprobs": 1, "max_tokens": MAX_TOKENS, "ignore_eos": true});
+    let params = merged(&params, json!({"resume_token_ids": [97, 97, 98]}));
     let request = json!({"token_ids": [99, 98, 97], "sampling_params": params});
     let records = record_under(&server, &[(GENERATE, request)], || {
         run_briefly(&server);

@@ -46,6 +46,7 @@ mod precision;
 mod predictions;
 mod real_model;
 mod repeated_prompts;
+mod resuming;
 mod routed_experts;
 mod same_bits;
 mod scoring;

@@ -40,6 +40,10 @@ fn cached_tokens_and_drafts_have_the_experts_of_a_plain_run() {
         assert!(server.metric("verirow_draft_tokens_total", &["rejected"]) > 0.0, "{name}");
         let streamed = server.stream(GENERATE, &request(json!({})));
         assert_eq!(routed_experts(&streamed.last().unwrap()["choices"][0]).unwrap().ids, wanted.ids);
+        let earlier = Vec::from_iter(streamed.iter().flat_map(|chunk| ids(&chunk["choices"][0]["token_ids"])).take(9));
+        let rest = routes(&server, json!({"resume_token_ids": earlier}));
+        let first = PROMPT_TOKENS + 8;
+        assert_eq!((rest.start, &rest.ids[..]), (Some(first), &wanted.ids[first * width..]), "{name}");
         assert_eq!(routes(&server, json!({"max_tokens": 0})).ids, wanted.ids[..(PROMPT_TOKENS - 1) * width]);
         let (status, reply) =
             server.try_post(GENERATE, &request(json!({"routed_experts_prompt_start": PROMPT_TOKENS + 1})));

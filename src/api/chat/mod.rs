@@ -12,6 +12,7 @@ pub(super) use tools::{ToolFields, ToolMode};
 
 use super::choices::{ChoiceFormat, Context, Parsed};
 use super::conversation::{ChatInput, ChatOptions, PendingMessages};
+use super::options::refuse_echo;
 use super::reading::{Field, Result, request_type};
 use super::token_view::{PromptFields, TokenView};
 use crate::chat::{Ending, Messages, Role};
@@ -65,6 +66,9 @@ impl ChatFields<'_> {
         let input =
             ChatInput { id_prefix: "chatcmpl", conversations, tools, answer_schema: None, enables_thinking: None };
         let Parsed { request, stream, format: view } = self.options.into_request(body, input)?;
+        if self.echo == Some(true) {
+            refuse_echo(&request.resumed_tokens)?;
+        }
         Ok(Parsed { request, stream, format: ChatFormat { view, echoes } })
     }
 }

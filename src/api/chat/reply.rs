@@ -79,10 +79,11 @@ struct Function {
 }
 
 impl Call {
-    fn of(call: ToolCall, choice: usize, context: &Context) -> Self {
+    /// Clients expect a reply's first call to have the index 0, so `resumed_calls` are not counted.
+    fn of(call: ToolCall, choice: usize, resumed_calls: usize, context: &Context) -> Self {
         let begins = !call.continues;
         Self {
-            index: context.streamed.then_some(call.index),
+            index: context.streamed.then_some(call.index - resumed_calls),
             id: begins.then(|| context.call_id(choice, &call)),
             r#type: begins.then_some("function"),
             function: Function { name: begins.then_some(call.name), arguments: call.arguments },
@@ -142,7 +143,11 @@ impl Choice {
             } else {
                 None
             },
-            tool_calls: delta.calls.drain(..).map(|call| Call::of(call, delta.choice, context)).collect(),
+            tool_calls: delta
+                .calls
+                .drain(..)
+                .map(|call| Call::of(call, delta.choice, delta.resumed_call_count, context))
+                .collect(),
             reasoning_content: reasoning.clone(),
             reasoning,
         };

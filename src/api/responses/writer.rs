@@ -160,17 +160,21 @@ impl ResponseWriter {
     /// `previous_response_id` at once.
     fn store(&mut self) {
         let Some(Keeping { messages, loaded_tools, budget, .. }) = &self.keeping.take() else { return };
+        let resumed = self.output_items.take_resumed_segments();
         let output_items = &self.output_items;
         let OutputItems { context, segments, .. } = output_items;
         let tool_names = &self.settings.tool_names;
         let mut turn = Messages::default();
-        let mut items = Vec::with_capacity(segments.len());
-        for (index, segment) in segments.iter().enumerate() {
+        // The conversation goes on from the whole turn, though the response has only the part after the resumed tokens.
+        for segment in resumed.iter().chain(segments) {
             match segment {
                 Segment::Reasoning(tokens) => turn.push_reasoning(&text_of(tokens)),
                 Segment::Text(tokens) => turn.push_assistant_text(&text_of(tokens)),
                 Segment::Call(call) => turn.push_tool_call(tool_names.earlier_call(context.call_id(0, call), call)),
             }
+        }
+        let mut items = Vec::with_capacity(segments.len());
+        for index in 0..segments.len() {
             let json = stored_json(&Item::of(output_items, tool_names, index, Extent::WithoutLogprobs));
             items.push(StoredItem { id: item_id(output_items, index), json });
         }

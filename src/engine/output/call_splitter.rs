@@ -19,17 +19,21 @@ pub struct CallSplitter {
     calls: SentCalls,
 }
 
-impl Default for CallSplitter {
-    fn default() -> Self {
+impl CallSplitter {
+    /// `resumed_tokens` counts the tokens that the choice resumes after.
+    pub fn new(resumed_tokens: usize) -> Self {
         Self {
             reasoning: Some(Scan::new(Channel::Reasoning)),
             content: Scan::new(Channel::Content),
-            calls: SentCalls::default(),
+            calls: SentCalls { resumed_tokens, ..SentCalls::default() },
         }
     }
-}
 
-impl CallSplitter {
+    /// Counts the calls that end within the resumed tokens. They are the first that [`Self::push`] returns.
+    pub fn resumed_call_count(&self) -> usize {
+        self.calls.resumed_count
+    }
+
     pub fn call_count(&self) -> usize {
         self.calls.count
     }
@@ -58,6 +62,8 @@ impl CallSplitter {
 #[derive(Default)]
 struct SentCalls {
     count: usize,
+    resumed_tokens: usize,
+    resumed_count: usize,
     /// For each call of the stretch that is being read, the bytes of its arguments that have been sent.
     sent_bytes: Vec<usize>,
     new_parts: Vec<ToolCall>,
@@ -88,6 +94,8 @@ struct Scan {
     text: String,
     /// The output tokens that aren't final yet, each with its byte range in `text`.
     held: VecDeque<(Range<usize>, OutputToken)>,
+    /// The number of tokens before those that are held.
+    released: usize,
     /// The call reader has consumed `text` up to this byte.
     read: usize,
     /// The length of `text` when the call reader last had to wait for more.
@@ -97,7 +105,20 @@ struct Scan {
 
 impl Scan {
     fn new(channel: Channel) -> Self {
-        Self { channel, text: String::new(), held: VecDeque::new(), read: 0, waited_at: 0, place: Place::Start }
+        Self {
+            channel,
+            text: String::new(),
+            held: VecDeque::new(),
+            released: 0,
+            read: 0,
+            waited_at: 0,
+            place: Place::Start,
+        }
+    }
+
+    /// Counts the choice's tokens up to the last one that begins before byte `end` of the text.
+    fn tokens_before(&self, end: usize) -> usize {
+        self.released + self.held.iter().rposition(|(place, _)| place.start < end).map_or(0, |last| last + 1)
     }
 
     /// Parses as much of the text as possible. Returns true if it stops inside a call that is already partly sent.
@@ -110,13 +131,20 @@ impl Scan {
             match reading {
                 Reading::Waiting(calls) => {
                     let has_begun = !calls.is_empty();
-                    sent.add(calls, position, reader.most_calls);
+                    // A call that begins within the resumed tokens may turn out to end there too.
+                    if position >= sent.resumed_tokens {
+                        sent.add(calls, position, reader.most_calls);
+                    }
                     return has_begun;
                 }
                 Reading::Done(Stretch { bytes, calls, place }) => {
                     if place == Place::AfterCall {
+                        let is_resumed = self.tokens_before(self.read + bytes) <= sent.resumed_tokens;
                         self.hide(self.read..self.read + bytes, usize::MAX, tokens);
                         sent.add(calls, position, reader.most_calls);
+                        if is_resumed {
+                            sent.resumed_count = sent.count;
+                        }
                         sent.sent_bytes.clear();
                     }
                     self.read += bytes;
@@ -167,6 +195,7 @@ impl Scan {
         {
             ready -= 1;
         }
+        self.released += ready;
         self.held.drain(..ready).map(|(_, output_token)| output_token).collect()
     }
 

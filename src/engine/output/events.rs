@@ -73,11 +73,20 @@ pub enum Finish {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ChoiceUsage {
     pub cached_tokens: usize,
+    /// The count leaves out the tokens that the choice resumes after.
     pub generated_tokens: usize,
     pub accepted_drafts: usize,
     pub rejected_drafts: usize,
     /// The numbers of accepted and rejected tokens of the request's predicted output.
     pub prediction: Option<[usize; 2]>,
+}
+
+/// The output of the tokens that a choice resumes after. A reply leaves it out, since an earlier reply has had it.
+#[derive(Debug, Default)]
+pub struct ResumedOutput {
+    pub tokens: Vec<OutputToken>,
+    /// The tool calls that end within those tokens.
+    pub calls: Vec<ToolCall>,
 }
 
 /// The next part of one choice's output. It ends on a character boundary, and no later stop string can remove any of
@@ -93,6 +102,10 @@ pub struct Delta {
     pub calls: Vec<ToolCall>,
     /// The number of tool calls in the choice so far.
     pub call_count: usize,
+    /// How many of those calls end within the resumed tokens.
+    pub resumed_call_count: usize,
+    /// The resumed output that has become final since the last delta. It precedes all of the choice's own tokens.
+    pub resumed: ResumedOutput,
     pub finish: Option<Finish>,
     /// The choice's token counts so far, including those of earlier deltas.
     pub usage: ChoiceUsage,
@@ -146,6 +159,8 @@ impl Delta {
             output_tokens,
             calls,
             call_count,
+            resumed_call_count,
+            resumed,
             finish,
             usage,
             version,
@@ -162,6 +177,9 @@ impl Delta {
         self.finish = finish;
         self.usage = usage;
         self.call_count = call_count;
+        self.resumed_call_count = resumed_call_count;
+        self.resumed.tokens.extend(resumed.tokens);
+        self.resumed.calls.extend(resumed.calls);
         self.version = version;
         self.versions = versions;
         self.routed_experts = routed_experts;

@@ -11,8 +11,6 @@ pub enum Failure {
     /// The request's own constraints leave no way to go on.
     #[error(transparent)]
     Impossible(RowError),
-    #[error("the reply has already ended within the tokens that it resumes after")]
-    AlreadyEnded,
     #[error(transparent)]
     Row(RowError),
     #[error(transparent)]

@@ -13,4 +13,4 @@ pub use events::{Channel, ChoiceUsage, Delta, Finish, OutputToken, PromptReport,
 pub use failure::Failure;
 pub use progress::{Progress, VerifiedDraft};
 pub use reply::{ReplyBuilder, SizedDelta};
-pub use tracker::OutputTracker;
+pub use tracker::{NextToken, OutputTracker};

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use super::call_splitter::CallSplitter;
-use super::events::{ChoiceUsage, Delta, Finish, OutputToken, PromptReport, PromptScore};
+use super::events::{ChoiceUsage, Delta, Finish, OutputToken, PromptReport, PromptScore, ResumedOutput};
 use super::failure::Failure;
 use super::progress::Progress;
+use super::tracker::{NextToken, OutputTracker};
 use super::transcript::Transcript;
-use crate::chat::tool_calls::TextEnd;
+use crate::chat::tool_calls::{TextEnd, ToolCall};
 use crate::engine::request::{
     ValidRequest, output_token_bytes, record_bytes, routed_expert_bytes, score_bytes, text_bytes,
 };
 use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::text::TokenBytes;
 
-#[derive(Default)]
 struct Choice {
     transcript: Transcript,
     splitter: CallSplitter,
@@ -26,6 +26,33 @@ struct Choice {
     routed_experts: Vec<u8>,
     has_begun: bool,
     has_sent: bool,
+    /// The resumed output that is final, and waits for the choice's next delta.
+    resumed: ResumedOutput,
+}
+
+impl Choice {
+    fn new(resumed_tokens: usize) -> Self {
+        Self {
+            transcript: Transcript::default(),
+            splitter: CallSplitter::new(resumed_tokens),
+            scored_positions: 0,
+            report: None,
+            usage: ChoiceUsage::default(),
+            versions: VersionSpans::default(),
+            routed_experts: Vec::new(),
+            has_begun: false,
+            has_sent: false,
+            resumed: ResumedOutput::default(),
+        }
+    }
+
+    /// Moves the output of the first `resumed_tokens` tokens out of the two lists.
+    fn set_resumed_aside(&mut self, resumed_tokens: usize, tokens: &mut Vec<OutputToken>, calls: &mut Vec<ToolCall>) {
+        let is_resumed = |token: &mut OutputToken| token.position.is_some_and(|position| position < resumed_tokens);
+        let resumed_calls = self.splitter.resumed_call_count();
+        self.resumed.tokens.extend(tokens.extract_if(.., is_resumed));
+        self.resumed.calls.extend(calls.extract_if(.., |call| call.index < resumed_calls));
+    }
 }
 
 /// The state that a prompt's choices share. With the same weights, every choice computes bit-identical prompt logprobs,
@@ -60,7 +87,7 @@ pub struct ReplyBuilder {
 
 impl ReplyBuilder {
     pub fn new(request: Arc<ValidRequest>, token_bytes: Arc<TokenBytes>) -> Self {
-        let choices = (0..request.choices()).map(|_| Choice::default()).collect();
+        let choices = (0..request.choices()).map(|index| Choice::new(request.resumed_tokens_of(index).len())).collect();
         let prompts = request.prompts.iter().map(|_| SharedPrompt::default()).collect();
         Self { unfinished: request.choices(), request, token_bytes, choices, prompts, held_bytes: 0 }
     }
@@ -89,8 +116,10 @@ impl ReplyBuilder {
         }
         // A choice that is aborted during prefill reports neither an echo nor prompt logprobs.
         let had_begun = std::mem::replace(&mut self.choices[index].has_begun, true);
+        self.choices[index].versions.push(&progress.version, progress.emitted.len());
         if !had_begun && !is_aborted {
             self.begin(index)?;
+            self.prepend_resumed(index, &mut progress);
         }
 
         let request = &self.request;
@@ -98,7 +127,6 @@ impl ReplyBuilder {
         let choice = &mut self.choices[index];
         self.held_bytes += progress.reply_bytes(tokens);
         choice.routed_experts.append(&mut progress.routed_experts);
-        choice.versions.push(&progress.version, progress.emitted.len());
         let mut output_tokens = choice.transcript.push(&mut progress, tokens);
         let mut calls = Vec::new();
         if let Some(reader) = &request.output_rules.calls {
@@ -109,6 +137,7 @@ impl ReplyBuilder {
             };
             (output_tokens, calls) = choice.splitter.push(reader, output_tokens, end, tokens);
         }
+        choice.set_resumed_aside(request.resumed_tokens_of(index).len(), &mut output_tokens, &mut calls);
         self.unfinished -= usize::from(progress.finish.is_some());
 
         let shared = &mut self.prompts[index / request.choices_per_prompt];
@@ -119,7 +148,13 @@ impl ReplyBuilder {
             return Ok(None);
         }
         let is_first = !std::mem::replace(&mut choice.has_sent, true);
-        let mut bytes = output_tokens.iter().map(|output_token| size_of_output_token(output_token, tokens)).sum();
+        let resumed = std::mem::take(&mut choice.resumed);
+        let mut bytes = resumed
+            .tokens
+            .iter()
+            .chain(&output_tokens)
+            .map(|output_token| size_of_output_token(output_token, tokens))
+            .sum();
         shared.choices_sent += usize::from(is_first);
         if is_first && shared.choices_sent == request.choices_per_prompt {
             shared.report = None;
@@ -132,6 +167,8 @@ impl ReplyBuilder {
             output_tokens,
             calls,
             call_count: choice.splitter.call_count(),
+            resumed_call_count: choice.splitter.resumed_call_count(),
+            resumed,
             finish: progress.finish,
             usage: choice.usage,
             version: choice.versions.0.last().map(|(version, _)| Arc::clone(version)),
@@ -144,6 +181,27 @@ impl ReplyBuilder {
         }
         self.held_bytes -= bytes;
         Ok(Some(SizedDelta { delta, bytes }))
+    }
+
+    /// Puts the choice's resumed tokens before those of its first step. The text of the new tokens may depend on them,
+    /// through a character, a stop string, a marker or a tool call that has begun.
+    fn prepend_resumed(&self, index: usize, progress: &mut Progress) {
+        let resumed = self.request.resumed_tokens_of(index);
+        if resumed.is_empty() {
+            return;
+        }
+        let mut tracker = OutputTracker::new(&self.request, index, &self.token_bytes);
+        let mut earlier = Progress::new(&progress.version);
+        // Validation has shown that only the last of them can end the reply, and the step says whether it did.
+        let has_ended = progress.emitted.is_empty();
+        for (position, &id) in resumed.iter().enumerate() {
+            let may_stop = has_ended && position + 1 == resumed.len();
+            tracker.push(&self.request, &self.token_bytes, NextToken::resumed(id, may_stop), &mut earlier);
+        }
+        if has_ended {
+            progress.withheld_bytes = earlier.withheld_bytes;
+        }
+        progress.emitted.splice(..0, earlier.emitted);
     }
 
     /// Restarts the choice's count of prompt logprobs. If the shared logprobs come from other weights, they are dropped

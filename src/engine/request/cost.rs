@@ -60,6 +60,8 @@ pub(super) struct ReplySizes {
     token_bytes: usize,
     /// The size of each prompt's echo.
     echo_bytes: Vec<usize>,
+    /// The size of each choice's resumed tokens, which the reply holds until their text is settled.
+    resumed_bytes: Vec<usize>,
     /// The size of each prompt's scores.
     score_bytes: Vec<usize>,
     routed_expert_bytes_per_position: usize,
@@ -91,8 +93,15 @@ impl ReplySizes {
                 + record
                 + routed_expert_bytes(routed_expert_bytes_per_position),
             echo_bytes: request.prompts.iter().map(echo).collect(),
+            resumed_bytes: request.resumed_tokens.iter().map(|ids| text_bytes(ids, tokens)).collect(),
             routed_expert_bytes_per_position,
         }
+    }
+}
+
+impl Request {
+    pub fn grammar_growth_bytes(&self) -> usize {
+        if self.grammar.is_some() { GRAMMAR_GROWTH_BYTES } else { 0 }
     }
 }
 
@@ -107,7 +116,7 @@ impl ValidRequest {
         };
         let branch_points: usize = (0..self.choices()).map(|choice| self.branch_points(choice).len()).sum();
         self.choices() * QUEUED_CHOICE_BYTES
-            + (prompt_tokens + predicted) * size_of::<u32>()
+            + (prompt_tokens + predicted + self.resumed_token_count()) * size_of::<u32>()
             + scored_rows.map(of_id_lists).sum::<usize>()
             + branch_points * BRANCH_POINT_BYTES
     }
@@ -115,13 +124,13 @@ impl ValidRequest {
     /// Returns the memory that the scheduler may take for choices that are about to start.
     pub fn prepared_bytes(&self) -> usize {
         let longest = self.prompts.iter().map(|prompt| prompt.tokens().len()).max().unwrap_or(0);
-        self.choices().min(PREPARED_CHOICES) * longest * 2 * size_of::<u32>()
+        (self.choices().min(PREPARED_CHOICES) * longest + self.resumed_token_count()) * 2 * size_of::<u32>()
     }
 
     /// Returns the memory that a running choice takes in the engine after `generated` tokens, excluding its grammar's
     /// growth.
     pub fn state_bytes(&self, choice: usize, generated: usize) -> usize {
-        let tokens = self.prompt_of(choice).len() + generated;
+        let tokens = self.prompt_of(choice).len() + self.resumed_tokens_of(choice).len() + generated;
         // A row is copied as it is reported, and again as it is written.
         let widest_row = self.outputs.logprobs().map(|spec| spec.entries() + self.sizes().support_tokens);
         let row_copies = widest_row.map_or(0, |entries| 4 * bytes_of_logprob_entries(entries));
@@ -131,10 +140,6 @@ impl ValidRequest {
         STARTED_SEQUENCE_BYTES + tokens * per_token + row_copies + grammar
     }
 
-    pub fn grammar_growth_bytes(&self) -> usize {
-        if self.grammar.is_some() { GRAMMAR_GROWTH_BYTES } else { 0 }
-    }
-
     /// Returns the most that one generated token takes in the reply.
     pub fn token_bytes(&self) -> usize {
         self.sizes().token_bytes
@@ -142,6 +147,10 @@ impl ValidRequest {
 
     pub fn echo_bytes(&self, choice: usize) -> usize {
         self.sizes().echo_bytes[choice / self.choices_per_prompt]
+    }
+
+    pub fn resumed_bytes(&self, choice: usize) -> usize {
+        self.sizes().resumed_bytes.get(choice).copied().unwrap_or(0)
     }
 
     /// Returns the memory of a prompt's echo and scores in the reply. The prompt's choices share them.
@@ -156,7 +165,7 @@ impl ValidRequest {
 
     /// Returns the most memory that a choice adds to the reply before its first token.
     pub fn prompt_bytes(&self, choice: usize) -> usize {
-        self.report_bytes(choice) + self.prompt_routed_expert_bytes(choice)
+        self.report_bytes(choice) + self.prompt_routed_expert_bytes(choice) + self.resumed_bytes(choice)
     }
 
     /// Returns enough memory for the request to finish, if its choices run one at a time and each reaches its
@@ -165,13 +174,14 @@ impl ValidRequest {
     pub fn peak_bytes(&self, is_kept_whole: bool) -> usize {
         let choices = 0..self.choices();
         let running = |choice| {
-            let state = self.state_bytes(choice, self.max_tokens_of(choice));
+            let state = self.state_bytes(choice, self.max_new_tokens_of(choice));
             state + self.grammar_growth_bytes() + self.prompt_bytes(choice)
         };
         let reply = |choice: usize| {
             let is_shared = is_kept_whole && !choice.is_multiple_of(self.choices_per_prompt);
             let report = if is_shared { 0 } else { self.report_bytes(choice) };
-            report + self.prompt_routed_expert_bytes(choice) + self.max_tokens_of(choice) * self.token_bytes()
+            let tokens = self.resumed_bytes(choice) + self.max_new_tokens_of(choice) * self.token_bytes();
+            report + self.prompt_routed_expert_bytes(choice) + tokens
         };
         let replies = choices.clone().map(reply);
         let replies = if is_kept_whole { replies.sum() } else { replies.max().unwrap_or(0) };

@@ -5,6 +5,7 @@ mod candidates;
 mod cost;
 mod outputs;
 mod prompt;
+mod resumed;
 mod valid;
 
 use std::ops::Range;
@@ -15,6 +16,7 @@ pub use candidates::{CandidatePrompts, ScorePlace};
 pub(super) use cost::{output_token_bytes, record_bytes, routed_expert_bytes, score_bytes, text_bytes};
 pub use outputs::{Outputs, PromptScores, SampledTokens, ScoreKind, ScoredRows};
 pub use prompt::Prompt;
+pub(super) use resumed::ChoiceState;
 pub use valid::{InvalidRequest, ValidRequest};
 
 use super::adapter::Adapter;
@@ -68,7 +70,7 @@ pub struct Request {
     /// generated for the noise, penalties, grammar, stops and lengths. Only later tokens are emitted. The list is empty
     /// if no choice resumes.
     pub resumed_tokens: Vec<Arc<[u32]>>,
-    /// For each choice, a count of generated tokens that no step's drafts run past, so that the caller can cancel the
+    /// For each choice, a count of emitted tokens that no step's drafts run past, so that the caller can cancel the
     /// choice exactly there. The list is empty if no choice has one.
     pub breakpoints: Vec<Option<usize>>,
     /// If this is set, the reply has the routed experts from this position on, provided that the engine caches them.
@@ -135,6 +137,16 @@ impl Request {
 
     pub fn resumed_tokens_of(&self, choice: usize) -> Arc<[u32]> {
         self.resumed_tokens.get(choice).cloned().unwrap_or_default()
+    }
+
+    /// Returns the first position whose routed experts the choice reports, if the request asks for them. The piece of
+    /// the reply that a choice resumes after has reported all positions before its last token.
+    pub fn routed_experts_start_of(&self, choice: usize) -> Option<usize> {
+        let first_unreported = match self.resumed_tokens_of(choice).len() {
+            0 => 0,
+            resumed => self.prompt_of(choice).len() + resumed - 1,
+        };
+        self.routed_experts_start.map(|start| start.max(first_unreported))
     }
 
     pub fn breakpoint_of(&self, choice: usize) -> Option<usize> {

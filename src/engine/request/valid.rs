@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::branches::{Branches, find_branches};
 use super::cost::ReplySizes;
+use super::resumed::{InvalidResume, check_resumed};
 use super::{Prompt, PromptScores, Request, ScoreKind, ScoredRows};
 use crate::engine::adapter::Adapter;
 use crate::engine::info::ModelInfo;
@@ -27,8 +28,8 @@ pub enum InvalidRequest {
     SamplingParameter(&'static str),
     #[error("the scored rows don't fit their prompts")]
     ScoredRows,
-    #[error("choice {0} resumes after a token that is not in the vocabulary, or with no room for another token")]
-    ResumedTokens(usize),
+    #[error("the resumed part of choice {choice} {cause}")]
+    ResumedTokens { choice: usize, cause: InvalidResume },
     #[error("the reply could hold more than {0} logprobs")]
     TooManyLogprobEntries(usize),
 }
@@ -97,8 +98,9 @@ impl ValidRequest {
         let sizes = ReplySizes::new(&request, model.tokenizer.bytes(), routed_expert_bytes_per_position, pooled_values);
         let branches = if request.shares_prefixes { find_branches(&request.prompts) } else { Vec::new() };
         let valid = Self { request, applied_adapter, max_model_len, sizes, branches };
-        if let Some(choice) = (0..valid.choices()).find(|&choice| !valid.can_resume(choice, vocabulary)) {
-            return Err(InvalidRequest::ResumedTokens(choice));
+        for choice in 0..valid.choices() {
+            check_resumed(&valid, choice, model.tokenizer.bytes(), &model.first_version)
+                .map_err(|cause| InvalidRequest::ResumedTokens { choice, cause })?;
         }
         if valid.max_entries() > valid.max_logprob_cells {
             return Err(InvalidRequest::TooManyLogprobEntries(valid.max_logprob_cells));
@@ -127,11 +129,16 @@ impl ValidRequest {
         self.branches.get(choice / self.choices_per_prompt).map_or(0, |branches| branches.shared_tokens)
     }
 
-    /// Counts the tokens of all prompts. A prompt counts once, however many choices it has, and so does a shared
-    /// prefix.
+    /// Counts the tokens of all prompts, and those that choices resume after. A prompt counts once, however many
+    /// choices it has, and so does a shared prefix.
     pub fn prompt_tokens(&self) -> usize {
-        let all: usize = self.prompts.iter().map(|prompt| prompt.tokens().len()).sum();
-        all - self.branches.iter().map(|branches| branches.shared_tokens).sum::<usize>()
+        let of_prompts: usize = self.prompts.iter().map(|prompt| prompt.tokens().len()).sum();
+        let shared: usize = self.branches.iter().map(|branches| branches.shared_tokens).sum();
+        of_prompts - shared + self.resumed_token_count()
+    }
+
+    pub(super) fn resumed_token_count(&self) -> usize {
+        self.resumed_tokens.iter().map(|tokens| tokens.len()).sum()
     }
 
     /// Returns `max_tokens`, limited to the room that the prompt leaves in the context.
@@ -139,10 +146,9 @@ impl ValidRequest {
         self.outputs.max_tokens().min(self.max_model_len - self.prompt_of(choice).len())
     }
 
-    fn can_resume(&self, choice: usize, vocabulary: usize) -> bool {
-        let resumed = self.resumed_tokens_of(choice);
-        let has_room = resumed.is_empty() || resumed.len() < self.max_tokens_of(choice);
-        has_room && resumed.iter().all(|&id| (id as usize) < vocabulary)
+    /// Returns the most tokens that the choice can add to those that it resumes after.
+    pub fn max_new_tokens_of(&self, choice: usize) -> usize {
+        self.max_tokens_of(choice) - self.resumed_tokens_of(choice).len()
     }
 
     /// Counts the logprob entries in the largest reply that the request allows. A request is refused up front on this
@@ -152,7 +158,7 @@ impl ValidRequest {
         let scored_width = self.outputs.prompt_logprobs().map_or(0, LogprobSpec::entries);
         let of_rows = |rows: &ScoredRows| rows.positions.len() * scored_width + rows.token_id_count();
         let of_choice =
-            |choice| self.max_tokens_of(choice) * generated_width + self.scored_rows(choice).map_or(0, of_rows);
+            |choice| self.max_new_tokens_of(choice) * generated_width + self.scored_rows(choice).map_or(0, of_rows);
         (0..self.choices()).map(of_choice).sum()
     }
 }
@@ -184,6 +190,7 @@ fn token_ids(request: &Request) -> impl Iterator<Item = &u32> {
     let specs = request.outputs.logprobs().into_iter().chain(request.outputs.prompt_logprobs());
     let scored_rows = request.outputs.prompt_scores.iter().flat_map(|scores| &scores.rows);
     (request.prompts.iter().flat_map(|prompt| prompt.tokens().iter()))
+        .chain(request.resumed_tokens.iter().flat_map(|tokens| tokens.iter()))
         .chain(sampling.allowed_ids.iter().flatten())
         .chain(&sampling.ending_ids)
         .chain(&sampling.suppressed_ids)

@@ -54,7 +54,8 @@ impl LogitDump {
     fn append(&self, state: &SequenceState, rows: &[u8]) -> io::Result<()> {
         let SequenceState { request, choice, versions, .. } = state;
         let stem = self.folder.join(format!("{}-{choice}", request.id));
-        self.append_rows(&stem.with_extension("npy"), state.reply().len(), rows)?;
+        let (given, emitted) = state.given_and_emitted();
+        self.append_rows(&stem.with_extension("npy"), emitted.len(), rows)?;
         let (latest, _) = versions.0.last().expect("the sequence has emitted a token");
         let mut description = json!({
             "format": "verirow-logits",
@@ -62,8 +63,8 @@ impl LogitDump {
             "system_fingerprint": latest.fingerprint_with(request.applied_adapter()),
             "vocabulary": self.layout.vocabulary(),
             "stride": self.layout.stride(),
-            "prompt_token_ids": request.prompt_of(*choice)[..],
-            "token_ids": state.reply(),
+            "prompt_token_ids": given,
+            "token_ids": emitted,
         });
         if versions.has_other_than(latest) {
             let spans = versions.0.iter().map(|(version, tokens)| {

@@ -147,8 +147,7 @@ impl<B: Backend> ModelExecutor<B> {
 
     pub fn add_sequence(&mut self, started: StartedSequence, version: &Arc<WeightVersion>) {
         let id = started.id;
-        let mut state = Box::new(SequenceState::new(started, Arc::clone(&self.token_bytes)));
-        state.resume(version);
+        let state = Box::new(SequenceState::new(started, Arc::clone(&self.token_bytes), version));
         self.sequences.insert(id, state);
     }
 

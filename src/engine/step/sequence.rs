@@ -8,8 +8,10 @@ use super::data::{SequenceOutput, SequenceWork, StartedSequence};
 use crate::engine::adapter::RowAdapters;
 use crate::engine::cache::RoutedExpertsCache;
 use crate::engine::draft::{ChosenDraft, DraftRequest, Owner, Prediction};
-use crate::engine::output::{ChoiceUsage, Failure, Finish, OutputTracker, Progress, PromptScore, VerifiedDraft};
-use crate::engine::request::ValidRequest;
+use crate::engine::output::{
+    ChoiceUsage, Failure, Finish, NextToken, OutputTracker, Progress, PromptScore, VerifiedDraft,
+};
+use crate::engine::request::{ChoiceState, ValidRequest};
 use crate::engine::scheduler::ScheduledSequence;
 use crate::engine::version::{VersionSpans, WeightVersion};
 use crate::sampling::{LogprobCollector, RowError, RowSampler, Verification, VerifyResult};
@@ -30,63 +32,48 @@ pub struct SequenceState {
     collector: Option<LogprobCollector>,
     output: OutputTracker,
     usage: ChoiceUsage,
-    /// True if a stop lies within the resumed tokens, which fails the sequence in its first step.
-    has_already_ended: bool,
+    /// If this is set, the reply ends as soon as its given tokens are computed, and no token is sampled.
+    given_finish: Option<Finish>,
+    token_bytes: Arc<TokenBytes>,
 }
 
 impl SequenceState {
     pub fn new(
         StartedSequence { request, choice, cached_tokens, .. }: StartedSequence,
         token_bytes: Arc<TokenBytes>,
+        version: &Arc<WeightVersion>,
     ) -> Self {
-        let prompt = request.prompt_of(choice);
-        let thinking =
-            || request.thinking_of(choice, &token_bytes).with_header_in_answer(request.output_rules.calls.is_some());
-        let constraint = request.grammar.as_ref().map(|grammar| grammar.start(thinking()));
-        let within_prompt = choice % request.choices_per_prompt;
-        let sampler =
-            RowSampler::with_seed(request.seed_of(choice), Arc::clone(&request.sampling), within_prompt, prompt);
-        Self {
+        let ChoiceState { sampler, output, finish } = ChoiceState::resumed(&request, choice, &token_bytes, version);
+        let resumed = request.resumed_tokens_of(choice);
+        let mut state = Self {
             owner: Owner { tenant: request.tenant, scope: request.cache_scope.short_key(request.tenant) },
-            tokens: prompt.to_vec(),
+            tokens: request.prompt_of(choice).to_vec(),
             versions: VersionSpans::default(),
-            next_routed_position: request.routed_experts_start,
+            next_routed_position: request.routed_experts_start_of(choice),
             prediction: request.prediction_of(choice).cloned().map(Prediction::new),
-            sampler: sampler
-                .with_constraint(constraint)
-                .with_thinking_budget(request.thinking_budget.as_ref().map(|budget| budget.after(prompt))),
+            sampler,
             collector: request.outputs.logprobs().cloned().map(LogprobCollector::new),
-            output: OutputTracker::new(Arc::clone(&request), choice, token_bytes),
-            // The cache may have resumed tokens too, but the usage counts only the prompt's.
-            usage: ChoiceUsage { cached_tokens: cached_tokens.min(prompt.len()), ..ChoiceUsage::default() },
-            has_already_ended: false,
+            output,
+            usage: ChoiceUsage::default(),
+            given_finish: finish.or((request.max_tokens_of(choice) == 0).then_some(Finish::Length)),
+            token_bytes,
             request,
             choice,
-        }
-    }
-
-    /// Moves past the request's resumed tokens as if they had just been sampled and reported.
-    pub fn resume(&mut self, version: &Arc<WeightVersion>) {
-        let resumed = self.request.resumed_tokens_of(self.choice);
-        if resumed.is_empty() {
-            return;
-        }
-        let mut unreported = Progress::new(version);
+        };
         for &token in resumed.iter() {
-            let may_stop = self.sampler.accept_token(token);
-            if unreported.finish.is_none() {
-                self.output.push(token, false, may_stop, None, &mut unreported);
-            }
-            self.push(token);
+            state.push(token);
         }
-        self.has_already_ended = unreported.finish.is_some();
-        self.usage.generated_tokens = resumed.len();
-        let last_position = self.tokens.len() - 1;
-        self.next_routed_position = self.next_routed_position.map(|start| start.max(last_position));
+        state.usage.cached_tokens = cached_tokens.min(state.tokens.len());
+        state
     }
 
     pub fn reply(&self) -> &[u32] {
         &self.tokens[self.request.prompt_of(self.choice).len()..]
+    }
+
+    /// Returns the tokens that came with the request, and those that were emitted since.
+    pub fn given_and_emitted(&self) -> (&[u32], &[u32]) {
+        self.tokens.split_at(self.tokens.len() - self.usage.generated_tokens)
     }
 
     fn push(&mut self, token: u32) {
@@ -96,12 +83,11 @@ impl SequenceState {
         }
     }
 
-    fn max_tokens(&self) -> usize {
-        self.request.max_tokens_of(self.choice)
-    }
-
     fn remaining_tokens(&self) -> usize {
-        self.max_tokens() - self.usage.generated_tokens
+        match self.given_finish {
+            Some(_) => 0,
+            None => self.request.max_new_tokens_of(self.choice) - self.usage.generated_tokens,
+        }
     }
 
     /// Returns the most tokens that the next step may emit.
@@ -151,7 +137,7 @@ impl PlannedSequence {
             adapter: state.request.applied_adapter(),
             tokens: &state.tokens,
             prediction: state.prediction.as_ref(),
-            generated: state.usage.generated_tokens,
+            generated: state.reply().len(),
             remaining: state.remaining_tokens(),
             computed: work.positions.start,
             page_table: &work.page_table,
@@ -167,7 +153,7 @@ impl PlannedSequence {
 
     /// Counts the rows that a token may be sampled from. They are the sequence's last rows in this step.
     fn sampled_rows(&self) -> usize {
-        if self.work.samples && self.state.max_tokens() > 0 { self.draft.tokens.len() + 1 } else { 0 }
+        if self.work.samples && self.state.given_finish.is_none() { self.draft.tokens.len() + 1 } else { 0 }
     }
 
     pub fn push_rows(&mut self, batch: &mut Batch, adapters: &mut RowAdapters) {
@@ -240,25 +226,19 @@ impl PlannedSequence {
     fn commit_tokens(&mut self, version: &Arc<WeightVersion>) -> Result<Progress, Failure> {
         let VerifyResult { tokens, accepted_drafts, held_stops, fault, .. } = std::mem::take(&mut self.verify_result);
         let state = &mut self.state;
-        if state.has_already_ended {
-            return Err(Failure::AlreadyEnded);
-        }
         let records = state.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose()?.into_iter().flatten();
         let mut progress = Progress {
             prompt_scores: self.prompt_scores.drain(..).collect::<Result<_, _>>()?,
-            finish: (self.work.samples && state.max_tokens() == 0).then_some(Finish::Length),
+            finish: state.given_finish.clone().filter(|_| self.work.samples),
             first_scored: self.work.scoring.start - state.request.scored_positions(state.choice).start,
             ..Progress::new(version)
         };
         for (index, token) in tokens.into_iter().enumerate() {
-            state.output.push(
-                token,
-                index < accepted_drafts,
-                !held_stops.contains(&index),
-                records.next(),
-                &mut progress,
-            );
+            let was_draft = index < accepted_drafts;
+            let next =
+                NextToken { id: token, was_draft, may_stop: !held_stops.contains(&index), logprobs: records.next() };
+            state.output.push(&state.request, &state.token_bytes, next, &mut progress);
             state.push(token);
             if progress.finish.is_some() {
                 break;

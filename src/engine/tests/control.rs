@@ -75,13 +75,13 @@ fn a_resumed_choice_emits_the_rest_of_its_reply_with_the_same_bits() {
         assert_eq!(rest.generated_ids(), ids[5..]);
         assert_eq!(logprobs(&rest)[PROMPT.len() - 1..], logprobs(&whole)[PROMPT.len() + 4..]);
 
-        for tokens in [&ids[..], &[u32::MAX]] {
-            assert_eq!(ValidRequest::new(resumed(tokens), engine.info()).err(), Some(InvalidRequest::ResumedTokens(0)));
-        }
+        let nothing_left = generate(&mut engine, resumed(&ids)).remove(0);
+        assert_eq!((nothing_left.generated_ids(), nothing_left.finish), (Vec::new(), whole.finish));
+
+        let refusal = |request| ValidRequest::new(request, engine.info()).err().unwrap();
+        assert_eq!(refusal(resumed(&[u32::MAX])), InvalidRequest::UnknownToken(u32::MAX));
         let output_rules = OutputRules { stop_ids: vec![ids[2]], ..OutputRules::default() };
-        let ended = ValidRequest::new(Request { output_rules, ..resumed(&ids[..5]) }, engine.info()).unwrap();
-        engine.submit(Arc::new(ended)).unwrap();
-        assert!(matches!(last_event(&mut engine), Err(Failure::AlreadyEnded)));
+        assert!(refusal(Request { output_rules, ..resumed(&ids[..5]) }).to_string().ends_with("where the reply ends"));
     }
 }
 

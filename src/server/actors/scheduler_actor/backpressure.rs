@@ -47,7 +47,7 @@ impl SequenceMemory {
     /// Raises the charge to cover `tokens` more. Returns false if the sequence must wait.
     fn reserve(&mut self, tokens: usize, headroom: HeadroomUse) -> bool {
         let request = &self.request;
-        let tokens = tokens.min(request.max_tokens_of(self.choice) - self.generated);
+        let tokens = tokens.min(request.max_new_tokens_of(self.choice) - self.generated);
         // A weight update makes the engine score the prompt again, so the whole prompt stays charged until the first
         // token is generated.
         let prompt = if self.generated == 0 { request.prompt_bytes(self.choice) } else { 0 };
@@ -155,8 +155,9 @@ impl Backpressure {
     pub fn advance(&mut self, id: SequenceId, progress: &Progress) -> Charge {
         let sequence = self.sequences.get_mut(&id).expect("a sequence in a step was submitted");
         let begins_reply = sequence.generated == 0 && progress.is_past_prompt();
-        let echo = if begins_reply { sequence.request.echo_bytes(sequence.choice) } else { 0 };
-        let sent = echo + progress.reply_bytes(&self.token_bytes);
+        let SequenceMemory { request, choice, .. } = &*sequence;
+        let opening = if begins_reply { request.echo_bytes(*choice) + request.resumed_bytes(*choice) } else { 0 };
+        let sent = opening + progress.reply_bytes(&self.token_bytes);
         // Tied logits can leave more than `top_k` tokens in the sampling support, so the output can exceed the charge.
         // The step has already allocated that memory, so the charge grows regardless of the limits.
         sequence.charge.force_to(sequence.charge.bytes().max(sent));
