@@ -144,6 +144,11 @@ impl From<Failure> for ApiError {
                 Self::new(ErrorKind::InvalidRequest, format!("The reply can't be finished: {failure}."))
                     .with_code("impossible_reply")
             }
+            Failure::OtherFingerprint { .. } => {
+                Self::new(ErrorKind::Conflict, format!("The request's `system_fingerprint` can't be met: {failure}."))
+                    .with_param("system_fingerprint")
+                    .with_code("fingerprint_mismatch")
+            }
             _ => Self::internal(failure),
         }
     }

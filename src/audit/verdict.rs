@@ -23,7 +23,9 @@ impl Verdict {
     /// Judges a record whose choice at `index` failed in the engine.
     pub fn of_failure(index: usize, failure: Failure) -> Self {
         match failure {
-            Failure::Impossible(_) => Self::Fails(format!("choice {index} can't be finished: {failure}")),
+            Failure::Impossible(_) | Failure::OtherFingerprint { .. } => {
+                Self::Fails(format!("choice {index} can't be finished: {failure}"))
+            }
             _ => Self::Unknown(failure.to_string()),
         }
     }

@@ -4,6 +4,7 @@ mod entry;
 mod gguf;
 mod hub;
 mod memory;
+mod read_files;
 mod torch;
 mod unused;
 mod update_checks;
@@ -19,6 +20,7 @@ pub use gguf::{GgufArchitecture, GgufTensors};
 use hub::{HubName, Repository};
 use memmap2::Mmap;
 pub use memory::MemoryTensor;
+use read_files::ReadFiles;
 use serde::de::DeserializeOwned;
 pub use unused::UnusedWeights;
 pub use update_checks::UpdateChecks;
@@ -46,7 +48,7 @@ impl LoadError {
 enum Source {
     Folder(PathBuf),
     /// A weight update that a trainer wrote. All of its files must be inside the update root.
-    Update(PathBuf, UpdateRoot),
+    Update(PathBuf, UpdateRoot, ReadFiles),
     Hub(Repository),
     Gguf(Gguf<Mmap>),
     /// A weight update that has only tensors, and no files.
@@ -92,7 +94,18 @@ impl Checkpoint {
         if !folder.is_dir() {
             return Err(PathError::NoFolder);
         }
-        Ok(Self { name: name.to_owned(), source: Source::Update(folder, root.clone()) })
+        Ok(Self { name: name.to_owned(), source: Source::Update(folder, root.clone(), ReadFiles::default()) })
+    }
+
+    /// Sets the name that errors and labels give the checkpoint.
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.to_owned(), ..self }
+    }
+
+    /// Copies the files of an update that loading it has read.
+    pub fn copy_read_files(&self, to: &Path) -> Result<(), LoadError> {
+        let Source::Update(_, _, read_files) = &self.source else { unreachable!("only an update is copied") };
+        read_files.copy(to).map_err(|(file, cause)| self.error(&file, format!("it can't be copied: {cause}")))
     }
 
     /// `name` stands for the tensors in errors, and in the label of their version.
@@ -143,8 +156,11 @@ impl Checkpoint {
                 Err(error) if [ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) => Ok(None),
                 Err(error) => Err(self.error(file, error)),
             },
-            Source::Update(folder, root) => match root.resolve(&folder.join(file)) {
-                Ok(path) if path.is_file() => Ok(Some(path)),
+            Source::Update(folder, root, read_files) => match root.resolve(&folder.join(file)) {
+                Ok(path) if path.is_file() => {
+                    read_files.note(file, &path).map_err(|error| self.error(file, error))?;
+                    Ok(Some(path))
+                }
                 Ok(_) => Err(self.error(file, "it is not a plain file")),
                 Err(PathError::Missing) => Ok(None),
                 Err(error) => Err(self.error(file, error)),
@@ -158,7 +174,7 @@ impl Checkpoint {
     fn files(&self) -> Result<Vec<String>, LoadError> {
         let folder = match &self.source {
             Source::Gguf(..) | Source::Memory(_) => return Ok(Vec::new()),
-            Source::Folder(folder) | Source::Update(folder, _) => folder.clone(),
+            Source::Folder(folder) | Source::Update(folder, ..) => folder.clone(),
             Source::Hub(repository) => match repository.listed_files() {
                 Some(files) => return Ok(files.iter().filter(|file| !file.contains('/')).cloned().collect()),
                 None => repository.folder(),

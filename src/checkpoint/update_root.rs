@@ -28,6 +28,10 @@ impl UpdateRoot {
         folder.canonicalize().map(Self)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
     /// Resolves the symlinks in `path`. For a path outside the root, the error doesn't reveal whether it exists.
     pub(super) fn resolve(&self, path: &Path) -> Result<PathBuf, PathError> {
         let absolute = std::path::absolute(path).map_err(|_| PathError::Outside)?;

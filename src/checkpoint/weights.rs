@@ -328,7 +328,7 @@ impl<'a> Weights<'a> {
     /// Returns the folder with its links resolved, if the weights are from a local folder.
     pub(super) fn folder(&self) -> Option<PathBuf> {
         match &self.checkpoint.source {
-            Source::Folder(folder) | Source::Update(folder, _) => folder.canonicalize().ok(),
+            Source::Folder(folder) | Source::Update(folder, ..) => folder.canonicalize().ok(),
             Source::Hub(_) | Source::Gguf(_) | Source::Memory(_) => None,
         }
     }

@@ -14,7 +14,9 @@ mod speculation;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
+use std::time::Duration;
 
+use clap::builder::TypedValueParser;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 use logging::LogFormat;
@@ -92,6 +94,10 @@ pub fn one_line(message: &str) -> String {
 }
 
 /// Returns a parser of counts whose error states the range.
+fn seconds(least: u64) -> impl TypedValueParser<Value = Duration> {
+    count(least, 1 << 24).map(|seconds| Duration::from_secs(seconds as u64))
+}
+
 fn count(least: u64, most: u64) -> clap::builder::RangedU64ValueParser<usize> {
     clap::builder::RangedU64ValueParser::new().range(least..=most)
 }

@@ -25,6 +25,14 @@ pub struct Adapter {
     pub(super) weights: Box<dyn Any + Send + Sync>,
 }
 
+impl Adapter {
+    /// Returns the adapter's own label, or else one made from the number of its load. Numbers begin anew when a server
+    /// restarts, so that label also has the end of the content's hash.
+    pub fn label_as_load(&self, number: u64) -> String {
+        self.label.clone().unwrap_or_else(|| format!("{}@{number}.{:08x}", self.name, self.digest as u32))
+    }
+}
+
 #[derive(Default)]
 pub struct RowAdapters(Vec<(Arc<Adapter>, Vec<usize>)>);
 

@@ -60,8 +60,7 @@ impl Adapters {
     pub fn insert(&self, mut adapter: Adapter) {
         let Lists { named, loaded, loads } = &mut *self.lists.write();
         *loads += 1;
-        // The count begins anew when the server restarts, so the label also has the end of the content's hash.
-        adapter.label.get_or_insert_with(|| format!("{}@{loads}.{:08x}", adapter.name, adapter.digest as u32));
+        adapter.label = Some(adapter.label_as_load(*loads));
         let adapter = Arc::new(adapter);
         named.retain(|listed| listed.adapter.name != adapter.name);
         loaded.retain(|adapter| adapter.strong_count() > 0);

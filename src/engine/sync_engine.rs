@@ -135,7 +135,10 @@ impl Engine {
 
     /// Loads an adapter under `name`, in place of any other. Requests find it in [`ModelInfo::adapters`].
     pub fn load_adapter(&mut self, name: &str, checkpoint: &Checkpoint) -> Result<(), UpdateError> {
-        self.updater()?.load_adapter(name, checkpoint, None, true)
+        let updater = self.updater()?;
+        let adapter = updater.load_adapter(name, checkpoint, true)?;
+        updater.adapters().insert(adapter);
+        Ok(())
     }
 
     /// Carries out any command, such as an abort or a reset of the prefix cache.

@@ -11,4 +11,4 @@ pub use actors::EngineHandle;
 pub use http::{BrowserGuard, HostName, Listeners, Origin, Runtime, Traffic, serve};
 pub use telemetry::{Metrics, MetricsSetup};
 pub use tenant::{TenantSpec, Tenants, TenantsError};
-pub use updates::Updates;
+pub use updates::{Loader, Updates};

@@ -27,6 +27,7 @@ mod drafters;
 mod families;
 mod family_bits;
 mod faulty_updates;
+mod fleet;
 mod generate;
 mod generation_rules;
 mod grammars;

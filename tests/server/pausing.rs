@@ -71,7 +71,7 @@ fn the_other_pauses_abort_or_finish_requests_and_refuse_new_ones() {
     let refuses = || {
         for stream in [false, true] {
             let (status, reply) = server.try_post(COMPLETIONS, &merged(&short(), json!({"stream": stream})));
-            assert_eq!((status, &reply["error"]["code"]), (503, &json!("paused")));
+            assert_eq!((status, &reply["error"]["code"]), (429, &json!("paused")));
         }
     };
     std::thread::scope(|scope| {

@@ -25,6 +25,8 @@ request_type! {
     pub struct QueueFields<'a> {
         /// Requests share cached prefixes, grammars and drafts only if their tenants and salts are equal.
         pub cache_salt: Option<&'a str>,
+        /// The reply must come from the set-up with this fingerprint, or else it is a 409.
+        system_fingerprint: Option<&'a str>,
         /// Among one tenant's requests, a lower value is scheduled first.
         priority: Option<Integer<{ i64::MIN as i128 }, { i64::MAX as i128 }>>,
         /// The client's own id for the request, which `/abort_requests` accepts.
@@ -40,6 +42,7 @@ impl QueueFields<'_> {
             id: format!("{id_prefix}-{:032x}", rand::random::<u128>()),
             tenant: parsing.budget.tenant(),
             aliases: self.request_id.into_iter().chain(parsing.alias).map(str::to_owned).collect(),
+            required_fingerprint: self.system_fingerprint.map(str::to_owned),
             max_logprob_cells: parsing.service.limits.max_logprob_cells,
             cache_scope: CacheScope::new(self.cache_salt.unwrap_or_default()),
             priority: self.priority.as_ref().map_or(0, |priority| priority.0 as i64),

@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, TypedValueParser};
+use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args};
 
 use super::training::TrainingArguments;
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::cli::checkpoint::CheckpointArguments;
 use crate::cli::compute::{ComputeArguments, PrecisionArguments};
-use crate::cli::count;
 use crate::cli::replies::ReplyArguments;
 use crate::cli::speculation::SpeculationArguments;
+use crate::cli::{count, seconds};
 use crate::engine::{EngineOptions, LoadOptions};
 use crate::server::{BrowserGuard, HostName, Origin, TenantSpec, TenantsError};
 
@@ -120,10 +120,6 @@ pub struct ServeArguments {
 
     #[command(flatten)]
     pub training: TrainingArguments,
-}
-
-fn seconds(least: u64) -> impl TypedValueParser<Value = Duration> {
-    count(least, 1 << 24).map(|seconds| Duration::from_secs(seconds as u64))
 }
 
 impl ServeArguments {

@@ -103,6 +103,9 @@ pub async fn supervise(
     }
 
     runtime.traffic.drain();
+    if let Some(updates) = &runtime.updates {
+        updates.leave();
+    }
     // A draining server refuses new calls, so no trainer could resume a paused engine. This command ends the pause.
     drop(runtime.engine.controls.send(Command::Drain));
     let grace = if runtime.engine.is_alive() { arguments.shutdown_grace } else { Duration::ZERO };

@@ -21,7 +21,7 @@ use crate::budget::MemoryPool;
 use crate::engine::{EngineBuilder, LoadOptions};
 use crate::log_queue;
 use crate::server::{
-    self, EngineHandle, Listeners, Metrics, MetricsSetup, Runtime, TenantSpec, Tenants, Traffic, Updates,
+    self, EngineHandle, Listeners, Loader, Metrics, MetricsSetup, Runtime, TenantSpec, Tenants, Traffic,
 };
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
@@ -93,7 +93,10 @@ async fn serve(
         EngineHandle::start(engine, &options, arguments.step_timeout, Arc::clone(&tenants), Arc::clone(&metrics));
     metrics.training.adapters.set(info.adapters.list().len() as f64);
     let updates = match (arguments.training.update_root()?, updater) {
-        (Some(root), Some(updater)) => Some(Updates::new(root, updater, engine.controls.clone(), Arc::clone(&metrics))),
+        (Some(root), Some(updater)) => {
+            let loader = Loader { root, updater, engine: engine.controls.clone(), metrics: Arc::clone(&metrics) };
+            Some(arguments.training.updates(loader, listeners.main.local_addr()?.port()).await?)
+        }
         _ => None,
     };
     let runtime = Arc::new(Runtime {

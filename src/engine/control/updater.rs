@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use super::command::WeightUpdate;
 use crate::checkpoint::{Checkpoint, LoadError, PathError};
+use crate::engine::adapter::Adapter;
+use crate::engine::adapter_registry::Adapters;
 use crate::engine::info::ModelInfo;
 use crate::engine::load::WeightLoader;
 use crate::engine::step::EngineDead;
@@ -69,29 +71,25 @@ impl Updater {
         }
     }
 
-    /// Counts the adapters that requests can name.
-    pub fn adapter_count(&self) -> usize {
-        self.info.adapters.list().len()
+    pub fn adapters(&self) -> &Adapters {
+        &self.info.adapters
     }
 
-    /// Loads an adapter, which requests can name as soon as this returns.
+    /// Loads and checks an adapter, which requests can name once it is inserted into [`Self::adapters`].
     pub fn load_adapter(
         &mut self,
         name: &str,
         checkpoint: &Checkpoint,
-        label: Option<String>,
         may_replace: bool,
-    ) -> Result<(), UpdateError> {
+    ) -> Result<Adapter, UpdateError> {
         let adapters = &self.info.adapters;
         let room = adapters.room_for(name).ok_or(UpdateError::TooManyAdapters)?;
-        let mut adapter = self.loader.adapter(name, checkpoint, room)?;
-        adapter.label = label;
+        let adapter = self.loader.adapter(name, checkpoint, room)?;
         // A retried call finds the same adapter already loaded under the name, which is not a conflict.
         if !may_replace && adapters.get(name).is_some_and(|old| old.adapter.digest != adapter.digest) {
             return Err(UpdateError::NameTaken);
         }
         tracing::info!(name, mib = adapter.bytes >> 20, "loaded an adapter");
-        adapters.insert(adapter);
-        Ok(())
+        Ok(adapter)
     }
 }

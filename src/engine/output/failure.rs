@@ -11,6 +11,8 @@ pub enum Failure {
     /// The request's own constraints leave no way to go on.
     #[error(transparent)]
     Impossible(RowError),
+    #[error("it is not the fingerprint that is served, which is {served}")]
+    OtherFingerprint { served: String },
     #[error(transparent)]
     Row(RowError),
     #[error(transparent)]

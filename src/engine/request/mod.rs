@@ -55,6 +55,8 @@ pub struct Request {
     pub tenant: TenantId,
     /// The adapter that the request chose.
     pub adapter: Option<Arc<Adapter>>,
+    /// If this is set, the request fails rather than have a step with any other fingerprint.
+    pub required_fingerprint: Option<String>,
     pub prompts: Vec<Prompt>,
     /// If true, the prefixes that the prompts have in common are computed and counted once, to the exact token. Other
     /// prompts share only whole pages, through the prefix cache.
@@ -96,6 +98,7 @@ impl Request {
             aliases: Vec::new(),
             tenant: TenantId::default(),
             adapter: None,
+            required_fingerprint: None,
             prompts,
             shares_prefixes: false,
             choices_per_prompt: 1,

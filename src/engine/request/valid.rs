@@ -9,6 +9,8 @@ use super::resumed::{InvalidResume, check_resumed};
 use super::{Prompt, PromptScores, Request, ScoreKind, ScoredRows};
 use crate::engine::adapter::Adapter;
 use crate::engine::info::ModelInfo;
+use crate::engine::output::Failure;
+use crate::engine::version::WeightVersion;
 use crate::model::{Routing, Tasks};
 use crate::sampling::LogprobSpec;
 
@@ -111,6 +113,13 @@ impl ValidRequest {
     /// Returns the adapter that the request chose, or else the model's own.
     pub fn applied_adapter(&self) -> Option<&Arc<Adapter>> {
         self.applied_adapter.as_ref()
+    }
+
+    /// Fails if the request requires a fingerprint, and `version` would give it another.
+    pub fn check_fingerprint(&self, version: &WeightVersion) -> Result<(), Failure> {
+        let Some(required) = &self.required_fingerprint else { return Ok(()) };
+        let served = version.fingerprint_with(self.applied_adapter());
+        if served == *required { Ok(()) } else { Err(Failure::OtherFingerprint { served }) }
     }
 
     pub(super) fn sizes(&self) -> &ReplySizes {

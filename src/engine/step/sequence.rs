@@ -226,6 +226,7 @@ impl PlannedSequence {
     fn commit_tokens(&mut self, version: &Arc<WeightVersion>) -> Result<Progress, Failure> {
         let VerifyResult { tokens, accepted_drafts, held_stops, fault, .. } = std::mem::take(&mut self.verify_result);
         let state = &mut self.state;
+        state.request.check_fingerprint(version)?;
         let records = state.collector.as_mut().map(|collector| collector.take(&tokens));
         let mut records = records.transpose()?.into_iter().flatten();
         let mut progress = Progress {

@@ -6,7 +6,6 @@ use actix::{Message, Recipient};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::error::RequestError;
 use crate::engine::{Command, CommandOutcome, Pause, WeightVersion};
 
 #[derive(Message)]
@@ -39,9 +38,5 @@ impl EngineControls {
         let (done, outcome) = oneshot::channel();
         self.scheduler.do_send(RunCommand { command, done });
         outcome
-    }
-
-    pub async fn apply(&self, command: Command) -> Result<CommandOutcome, RequestError> {
-        self.send(command).await.map_err(|_| RequestError::EngineStopped)
     }
 }

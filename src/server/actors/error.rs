@@ -26,7 +26,7 @@ impl RequestError {
     pub fn is_server_fault(&self) -> bool {
         !matches!(
             self,
-            Self::Failed(Failure::Impossible(_))
+            Self::Failed(Failure::Impossible(_) | Failure::OtherFingerprint { .. })
                 | Self::Refused(_)
                 | Self::Shortage(_)
                 | Self::ShuttingDown

@@ -74,10 +74,12 @@ impl EngineHandle {
         arrived: Instant,
         is_kept_whole: bool,
     ) -> Result<Reply, RequestError> {
-        // The scheduler also checks for a pause, but by then a stream would already have begun with status 200.
-        if self.controls.status().pause == Some(Pause::NewRequests) {
+        // The engine checks both of these too, but by then a stream would already have begun with status 200.
+        let status = self.controls.status();
+        if status.pause == Some(Pause::NewRequests) {
             return Err(RequestError::Paused);
         }
+        request.check_fingerprint(&status.version)?;
         let budget = &permit.budget;
         let peak = request.peak_bytes(is_kept_whole);
         budget.check_fits(request.queued_bytes() + request.prepared_bytes() + peak)?;

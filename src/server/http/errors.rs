@@ -49,7 +49,8 @@ impl From<RequestError> for ApiError {
             RequestError::ShuttingDown => Self::new(ErrorKind::Unavailable, "The server is shutting down.")
                 .with_code("shutting_down")
                 .with_retry(1),
-            RequestError::Paused => Self::new(ErrorKind::Unavailable, "The server is paused for training.")
+            // A router would take a 5xx for a fault, and shut this server out long after the pause.
+            RequestError::Paused => Self::new(ErrorKind::RateLimited, "The server is paused for training.")
                 .with_code("paused")
                 .with_retry(1),
             RequestError::EngineStopped | RequestError::Unfinished => Self::internal(error),

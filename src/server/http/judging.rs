@@ -18,6 +18,7 @@ pub async fn judge(call: Call, payload: web::Payload, read: JudgingReader) -> Re
     let arrived = Instant::now();
     let permit = Arc::clone(&call.caller.permit);
     let body = call.read_body(payload).await?;
+    call.runtime.check_following()?;
     permit.enqueue()?;
     let (judging, charges) = call.parse(body, read).await?;
     for _ in 0..MAX_RUNS {

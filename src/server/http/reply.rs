@@ -28,6 +28,7 @@ pub async fn generate(call: Call, payload: web::Payload, read: RequestReader) ->
     let permit = Arc::clone(&call.caller.permit);
     let service = call.service.clone().into_inner();
     let body = call.read_body(payload).await?;
+    call.runtime.check_following()?;
     permit.enqueue()?;
     let (Accepted { request, is_streamed, writer }, charges) =
         call.parse(body, move |body| read(body, service)).await?;

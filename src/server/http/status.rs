@@ -99,6 +99,7 @@ pub async fn health(runtime: web::Data<Runtime>) -> Result<HttpResponse, ApiErro
     if runtime.traffic.is_draining() {
         return Err(RequestError::ShuttingDown.into());
     }
+    runtime.check_following()?;
     Ok(HttpResponse::Ok().json(Health { status: "ok" }))
 }
 

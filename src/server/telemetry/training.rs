@@ -10,6 +10,8 @@ pub struct TrainingMetrics {
     pub version: Gauge,
     pub paused: Gauge,
     pub adapters: Gauge,
+    pub replicas: Gauge,
+    pub is_behind: Gauge,
     pub swap_time: Histogram,
     /// The first counter is for updates that failed, and the second for those that succeeded.
     updates: [Counter; 2],
@@ -28,6 +30,8 @@ impl TrainingMetrics {
             ),
             paused: registry.gauge("verirow_paused", &[], "1 while a trainer has paused the server."),
             adapters: registry.gauge("verirow_adapters", &[], "Adapters that requests can name."),
+            replicas: registry.gauge("verirow_live_replicas", &[], "Replicas that follow the same updates."),
+            is_behind: registry.gauge("verirow_replica_behind", &[], "1 while this replica can't follow the updates."),
             swap_time: registry.histogram(
                 "verirow_weight_swap_seconds",
                 &[],

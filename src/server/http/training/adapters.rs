@@ -23,12 +23,7 @@ async fn insert(trainer: &Trainer, payload: web::Payload, always_replaces: bool)
 
 async fn remove(trainer: &Trainer, payload: web::Payload) -> Result<String, ApiError> {
     let name = trainer.read(payload, UnloadAdapter::name).await?;
-    let Trainer(call) = trainer;
-    if !call.service.info.adapters.remove(&name) {
-        let error = ApiError::new(ErrorKind::NotFound, "`lora_name` names no adapter that is loaded.");
-        return Err(error.with_param("lora_name").with_code("model_not_found"));
-    }
-    call.runtime.metrics.training.adapters.set(call.service.info.adapters.list().len() as f64);
+    trainer.updates().unload(name.clone()).await?;
     Ok(name)
 }
 

@@ -9,7 +9,7 @@ use crate::api::{ApiError, Field};
 use crate::checkpoint::PathError;
 use crate::engine::{Command, UpdateError};
 use crate::server::http::call::Call;
-use crate::server::updates::Updates;
+use crate::server::updates::{TrainingError, Updates};
 
 /// An extractor that checks that the training routes are enabled and that the caller's key may use them. Every training
 /// handler takes one, so no handler can skip the checks.
@@ -52,17 +52,38 @@ impl Trainer {
 
     /// Returns the count of the requests that the command affected.
     pub async fn run(&self, command: Command) -> Result<usize, ApiError> {
-        Ok(self.0.runtime.engine.controls.apply(command).await?.requests)
+        Ok(self.updates().run(command).await?)
+    }
+}
+
+impl From<TrainingError> for ApiError {
+    fn from(error: TrainingError) -> Self {
+        match error {
+            TrainingError::Update(_) => Self::internal(error),
+            TrainingError::NoSuchAdapter => {
+                Self::new(ErrorKind::NotFound, "`lora_name` names no adapter that is loaded.")
+                    .with_param("lora_name")
+                    .with_code("model_not_found")
+            }
+            TrainingError::Record(_) => {
+                Self::new(ErrorKind::Unavailable, format!("The call failed: {error}.")).with_code("record_unavailable")
+            }
+            TrainingError::Behind(_) => {
+                Self::new(ErrorKind::Unavailable, format!("The call is recorded, but {error}."))
+                    .with_code("replicas_behind")
+            }
+        }
     }
 }
 
 /// Converts a failed update into an API error that names `field`, the request field with the folder's path. A bad
 /// folder gets a 4xx status, because trainers retry on a 5xx and a retry would not help.
-pub fn refusal(error: UpdateError, field: &str, if_missing: ErrorKind) -> ApiError {
+pub fn refusal(error: TrainingError, field: &str, if_missing: ErrorKind) -> ApiError {
     let kind = match error {
-        UpdateError::Stopped => return ApiError::internal(error),
-        UpdateError::Path(PathError::Missing) => if_missing,
-        _ => ErrorKind::InvalidRequest,
+        TrainingError::Update(UpdateError::Path(PathError::Missing)) => if_missing,
+        TrainingError::Update(UpdateError::Stopped) => return error.into(),
+        TrainingError::Update(_) => ErrorKind::InvalidRequest,
+        _ => return error.into(),
     };
     ApiError::new(kind, format!("`{field}` can't be loaded, and nothing has changed: {error}.")).with_param(field)
 }
