@@ -68,7 +68,11 @@ impl Model {
         detached(py, || self.inner.submit(index, path, body, form))
     }
 
-    /// Returns the index of each request that has ended, with its result or its exception.
+    fn submit_stream(&self, py: Python<'_>, index: usize, path: &str, body: &[u8]) -> PyResult<usize> {
+        detached(py, || self.inner.submit(index, path, body, ResultForm::Stream))
+    }
+
+    /// Returns the index of each request that has ended or has streamed tokens, with its result or its exception.
     fn advance<'py>(&self, py: Python<'py>) -> PyResult<Vec<(usize, Bound<'py, PyAny>)>> {
         let mut outcomes = Vec::new();
         for Ended { index, result } in detached(py, || self.inner.advance())? {
@@ -83,6 +87,18 @@ impl Model {
 
     fn cancel_all(&self, py: Python<'_>) {
         py.detach(|| self.inner.cancel_all());
+    }
+
+    fn cancel(&self, py: Python<'_>, index: usize) -> PyResult<()> {
+        detached(py, || self.inner.cancel(index))
+    }
+
+    fn start_cache_events(&self, py: Python<'_>) -> PyResult<usize> {
+        detached(py, || self.inner.start_cache_events())
+    }
+
+    fn take_cache_events<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_object(py, detached(py, || self.inner.take_cache_events())?)
     }
 
     fn reset_prefix_cache(&self, py: Python<'_>) -> PyResult<()> {

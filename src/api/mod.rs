@@ -46,7 +46,7 @@ pub use generate::GenerateFormat;
 pub use reading::Field;
 pub use replay::{RecordedRequest, Replay, replay_judging};
 pub use reply_writer::{Accepted, Output, ReplyWriter, written};
-pub use response_store::ResponseStore;
+pub use response_store::{ResponsePart, ResponseStore, SharedResponses, StoreCap, StoredResponse};
 pub use route_error::RouteError;
 pub use routes::{GENERATING_ROUTES, INVOCATIONS, RequestReader, model_paths};
 pub use service::{Limits, Service};

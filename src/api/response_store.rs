@@ -3,126 +3,157 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::api::ErrorKind;
 use bytes::Bytes;
 use dashmap::DashMap;
 
-use super::error::{ApiError, shown};
+use super::error::{ApiError, ErrorKind, shown};
 use crate::budget::{Budget, Charge, Purpose};
 use crate::engine::TenantId;
 
 const MAX_RESPONSES: usize = 4096;
 const ENTRY_BYTES: usize = 512;
-/// An item takes this much besides its JSON, with its id.
-const ITEM_BYTES: usize = 192;
+/// A part takes this much besides its JSON, with its name.
+const PART_BYTES: usize = 192;
 
-/// The conversation up to a response's end.
-pub struct StoredConversation {
-    /// The JSON of its [`Messages`](crate::chat::Messages).
-    pub messages: Box<str>,
-    /// The tools that its items loaded, as a JSON list.
-    pub loaded_tools: Box<str>,
+/// A response is stored in parts, so that reading one costs no more than its own size. Each is JSON.
+#[derive(Clone, Copy)]
+pub enum ResponsePart<'a> {
+    /// The response itself, without its logprobs.
+    Response,
+    /// The conversation up to the response's end, as [`Messages`](crate::chat::Messages).
+    Messages,
+    /// The list of the tools that the conversation has loaded.
+    LoadedTools,
+    /// The output item with this id.
+    Item(&'a str),
 }
 
-pub struct StoredItem {
-    pub id: String,
-    pub json: Bytes,
+impl ResponsePart<'_> {
+    /// These names are part of the format in a shared store.
+    pub fn name(self) -> String {
+        match self {
+            Self::Response => "response".to_owned(),
+            Self::Messages => "messages".to_owned(),
+            Self::LoadedTools => "loaded_tools".to_owned(),
+            Self::Item(id) => format!("item:{id}"),
+        }
+    }
 }
 
 pub struct StoredResponse {
-    id: String,
-    pub conversation: StoredConversation,
-    /// The output items are also kept one by one, so that a reference to one costs no more than that item's size.
-    items: Vec<StoredItem>,
-    pub json: Bytes,
-    bytes: usize,
-    _charge: Charge,
+    pub id: String,
+    /// Each part has its [`ResponsePart::name`].
+    pub parts: Vec<(String, Bytes)>,
 }
 
-#[derive(Default)]
-pub struct ResponseStore {
-    /// Each tenant's stored responses, from oldest to newest.
-    latest: DashMap<TenantId, VecDeque<Arc<StoredResponse>>>,
-    keeps_none: bool,
+impl StoredResponse {
+    pub fn bytes(&self) -> usize {
+        ENTRY_BYTES + self.parts.iter().map(|(_, json)| PART_BYTES + json.len()).sum::<usize>()
+    }
+}
+
+/// The most that a tenant may have stored. Its oldest responses make room for a new one.
+#[derive(Clone, Copy)]
+pub struct StoreCap {
+    pub responses: usize,
+    pub bytes: usize,
+}
+
+/// A store outside this process. Its methods block, and fail if the store can't answer.
+pub trait SharedResponses: Send + Sync {
+    fn insert(&self, tenant: TenantId, response: &StoredResponse, cap: StoreCap) -> Result<(), ApiError>;
+    fn read(&self, tenant: TenantId, id: &str, part: ResponsePart) -> Result<Option<Bytes>, ApiError>;
+    /// Returns false if there is no such response.
+    fn remove(&self, tenant: TenantId, id: &str) -> Result<bool, ApiError>;
+}
+
+pub enum ResponseStore {
+    /// Each tenant's responses, from oldest to newest, each with the charge for its memory.
+    Local(DashMap<TenantId, VecDeque<(StoredResponse, Charge)>>),
+    Shared(Arc<dyn SharedResponses>),
+    /// This is for requests that can't know each other's ids. It drops each response at once, but accepts the same ones
+    /// as any store, so that a reply's `store` is what the server would give.
+    KeepingNone,
+}
+
+impl Default for ResponseStore {
+    fn default() -> Self {
+        Self::Local(DashMap::new())
+    }
 }
 
 fn not_found(id: &str) -> ApiError {
-    let message = format!(
-        "There is no stored response {}. Only a tenant's latest are kept, until the server stops.",
-        shown(&id.into())
-    );
+    let message = format!("There is no stored response {}. Only a tenant's latest are kept.", shown(&id.into()));
     ApiError::new(ErrorKind::NotFound, message).with_code("previous_response_not_found")
 }
 
 impl ResponseStore {
-    /// Returns a store for requests that can't know each other's ids. It drops each response at once, but accepts the
-    /// same ones as any store, so that a reply's `store` is what the server would give.
-    pub fn keeping_none() -> Self {
-        Self { keeps_none: true, ..Self::default() }
-    }
-
-    /// Stores a response, evicting the tenant's oldest ones to make room. Returns false if the response is larger than
-    /// the tenant's whole store.
-    pub(super) fn insert(
-        &self,
-        budget: &Budget,
-        id: String,
-        conversation: StoredConversation,
-        items: Vec<StoredItem>,
-        json: Bytes,
-    ) -> bool {
-        let conversation_bytes = conversation.messages.len() + conversation.loaded_tools.len();
-        let item_bytes: usize = items.iter().map(|item| ITEM_BYTES + item.json.len()).sum();
-        let bytes = ENTRY_BYTES + conversation_bytes + item_bytes + json.len();
-        let limit = budget.response_store_limit();
-        if bytes > limit {
+    /// Returns false if the response is larger than the tenant's whole store, or if a shared store can't take it.
+    pub(super) fn insert(&self, budget: &Budget, response: StoredResponse) -> bool {
+        let cap = StoreCap { responses: MAX_RESPONSES, bytes: budget.response_store_limit() };
+        let bytes = response.bytes();
+        if bytes > cap.bytes {
             return false;
         }
-        if self.keeps_none {
-            return true;
-        }
-        let mut latest = self.latest.entry(budget.tenant()).or_default();
-        let mut total = bytes + latest.iter().map(|stored| stored.bytes).sum::<usize>();
-        while total > limit || latest.len() >= MAX_RESPONSES {
-            total -= latest.pop_front().map_or(0, |oldest| oldest.bytes);
+        let tenants = match self {
+            Self::Local(tenants) => tenants,
+            Self::Shared(store) => return store.insert(budget.tenant(), &response, cap).is_ok(),
+            Self::KeepingNone => return true,
+        };
+        let mut latest = tenants.entry(budget.tenant()).or_default();
+        let mut total = bytes + latest.iter().map(|(_, charge)| charge.bytes()).sum::<usize>();
+        while total > cap.bytes || latest.len() >= cap.responses {
+            total -= latest.pop_front().map_or(0, |(_, charge)| charge.bytes());
         }
         let mut charge = budget.of_same_tenant().empty_charge(Purpose::Work);
         // The store has its own limit, so the charge is forced. A temporary shortage must not lose the response.
         charge.force_to(bytes);
-        latest.push_back(Arc::new(StoredResponse { id, conversation, items, json, bytes, _charge: charge }));
+        latest.push_back((response, charge));
         true
     }
 
     pub(super) fn forget_tenant(&self, tenant: TenantId) {
-        self.latest.remove(&tenant);
-    }
-
-    pub fn get(&self, tenant: TenantId, id: &str) -> Result<Arc<StoredResponse>, ApiError> {
-        self.latest
-            .get(&tenant)
-            .and_then(|latest| latest.iter().rfind(|stored| stored.id == id).cloned())
-            .ok_or_else(|| not_found(id))
-    }
-
-    /// Returns the JSON of the output item `id`, which is looked for in the response `response_id`.
-    pub(super) fn item(&self, tenant: TenantId, response_id: &str, id: &str) -> Result<Bytes, ApiError> {
-        if let Ok(stored) = self.get(tenant, response_id)
-            && let Some(item) = stored.items.iter().find(|item| item.id == id)
-        {
-            return Ok(item.json.clone());
+        if let Self::Local(tenants) = self {
+            tenants.remove(&tenant);
         }
-        let message = format!(
-            "There is no stored item {}. Only the output items of a tenant's latest responses are kept, until the \
-             server stops. Send the item itself.",
-            shown(&id.into())
-        );
-        Err(ApiError::new(ErrorKind::NotFound, message).with_code("item_not_found"))
+    }
+
+    fn find(&self, tenant: TenantId, id: &str, part: ResponsePart) -> Result<Option<Bytes>, ApiError> {
+        match self {
+            Self::Local(tenants) => Ok(tenants.get(&tenant).and_then(|latest| {
+                let (response, _) = latest.iter().rfind(|(response, _)| response.id == id)?;
+                let wanted = part.name();
+                response.parts.iter().find(|(name, _)| *name == wanted).map(|(_, json)| json.clone())
+            })),
+            Self::Shared(store) => store.read(tenant, id, part),
+            Self::KeepingNone => Ok(None),
+        }
+    }
+
+    pub fn read(&self, tenant: TenantId, id: &str, part: ResponsePart) -> Result<Bytes, ApiError> {
+        self.find(tenant, id, part)?.ok_or_else(|| match part {
+            ResponsePart::Item(item) => {
+                let message = format!(
+                    "There is no stored item {}. Only the output items of a tenant's latest responses are kept. Send \
+                     the item itself.",
+                    shown(&item.into())
+                );
+                ApiError::new(ErrorKind::NotFound, message).with_code("item_not_found")
+            }
+            _ => not_found(id),
+        })
     }
 
     pub fn remove(&self, tenant: TenantId, id: &str) -> Result<(), ApiError> {
-        self.get(tenant, id)?;
-        self.latest.entry(tenant).and_modify(|latest| latest.retain(|stored| stored.id != id));
-        Ok(())
+        let was_stored = match self {
+            Self::Local(tenants) => tenants.get_mut(&tenant).is_some_and(|mut latest| {
+                let index = latest.iter().position(|(response, _)| response.id == id);
+                index.and_then(|index| latest.remove(index)).is_some()
+            }),
+            Self::Shared(store) => store.remove(tenant, id)?,
+            Self::KeepingNone => false,
+        };
+        if was_stored { Ok(()) } else { Err(not_found(id)) }
     }
 }
 
@@ -133,14 +164,14 @@ mod tests {
     #[test]
     fn a_store_that_keeps_none_accepts_what_any_store_does() {
         let budget = Budget::alone(1 << 20);
-        for (store, keeps) in [(ResponseStore::default(), true), (ResponseStore::keeping_none(), false)] {
+        for (store, keeps) in [(ResponseStore::default(), true), (ResponseStore::KeepingNone, false)] {
             let insert = |id: &str, bytes: usize| {
-                let conversation = StoredConversation { messages: "[]".into(), loaded_tools: "[]".into() };
-                store.insert(&budget, id.to_owned(), conversation, Vec::new(), Bytes::from(vec![b' '; bytes]))
+                let parts = vec![(ResponsePart::Response.name(), Bytes::from(vec![b' '; bytes]))];
+                store.insert(&budget, StoredResponse { id: id.to_owned(), parts })
             };
             assert!(insert("small", 1));
             assert!(!insert("large", budget.response_store_limit()));
-            assert_eq!(store.get(budget.tenant(), "small").is_ok(), keeps);
+            assert_eq!(store.read(budget.tenant(), "small", ResponsePart::Response).is_ok(), keeps);
         }
     }
 }

@@ -39,7 +39,7 @@ pub fn run(arguments: BatchArguments) -> Result<ExitCode, Error> {
     // The files are checked first, so that a mistake is reported before any download.
     let batch = Batch::open(&arguments.input, &arguments.output, arguments.shard)?;
     // No line can know another's response id, so a stored response would only take memory.
-    let runner = arguments.engine.load_with_store(false, ResponseStore::keeping_none())?;
+    let runner = arguments.engine.load_with_store(false, ResponseStore::KeepingNone)?;
     let memory_bytes = arguments.engine.bytes_for_requests(runner.engine.info());
     let stop = flag_of_stop_signals()?;
     let tally = batch.run(runner, memory_bytes, &stop)?;

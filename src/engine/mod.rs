@@ -28,7 +28,7 @@ mod version;
 pub use adapter::Adapter;
 pub use adapter_registry::ListedAdapter;
 pub use builder::EngineBuilder;
-pub use cache::{CacheScope, CapacityRequest};
+pub use cache::{CacheEvent, CacheScope, CapacityRequest};
 pub use control::{
     Command, CommandId, CommandOutcome, EngineCore, Event, Pause, SequenceEvent, UpdateError, Updater, WeightUpdate,
 };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::cache::CacheEvent;
 use super::control::{
     Command, CommandId, CommandOutcome, EngineCore, Event, Pause, Paused, SequenceEvent, UpdateError, Updater,
 };
@@ -64,6 +65,16 @@ impl Engine {
         self.parts.core.submit(first, &request)?;
         self.next_sequence = first.of_choice(request.choices());
         Ok(first)
+    }
+
+    /// See [`EngineCore::start_cache_events`].
+    pub fn start_cache_events(&mut self) {
+        self.parts.core.start_cache_events();
+    }
+
+    /// Returns the changes of the prefix cache since the last call.
+    pub fn take_cache_events(&mut self) -> Vec<CacheEvent> {
+        self.parts.core.take_cache_events()
     }
 
     /// Ends a sequence whose reply nobody wants. It is in no further report.

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use super::data::Data;
 use super::engine_thread::EngineThread;
 use super::error::{Error, guarded};
-use super::results::{ResultForm, result_of};
+use super::results::{ResultForm, cache_event, result_of, take_chunk};
 use super::tokenizer::Tokenizer;
 use super::warnings;
 use crate::checkpoint::{Checkpoint, MemoryTensor, UpdateRoot};
 use crate::engine::{Command, UpdateError};
 use crate::host;
 use crate::offline::{Outcome, ParsedRequest, Runner};
+use crate::tensor::PAGE_TOKENS;
 
 /// Steps go on for this long before the caller gets control. Getting the GIL back can take 5 ms, which is too much for
 /// every step, and an interrupt should still feel immediate.
@@ -26,7 +27,7 @@ struct Ticket {
     form: ResultForm,
 }
 
-/// A request that has ended, with the index that it was submitted with.
+/// A request that has ended, or a stream's new tokens, with the index that it was submitted with.
 pub struct Ended {
     pub index: usize,
     pub result: Result<Data, Error>,
@@ -108,6 +109,28 @@ impl Model {
         self.engine.call(cancel).ok();
     }
 
+    /// Drops the request that was submitted with `index`, unless it has ended.
+    pub fn cancel(&self, index: usize) -> Result<(), Error> {
+        self.engine.call(move |runner| {
+            runner.cancel(|ticket| ticket.index == index);
+            Ok(())
+        })
+    }
+
+    /// Starts to log the changes of the prefix cache, and returns the number of tokens in a page.
+    pub fn start_cache_events(&self) -> Result<usize, Error> {
+        self.engine.call(|runner| {
+            runner.engine.start_cache_events();
+            Ok(PAGE_TOKENS)
+        })
+    }
+
+    /// Returns the changes of the prefix cache since the last call.
+    pub fn take_cache_events(&self) -> Result<Data, Error> {
+        self.engine
+            .call(|runner| Ok(Data::List(runner.engine.take_cache_events().into_iter().map(cache_event).collect())))
+    }
+
     pub fn reset_prefix_cache(&self) -> Result<(), Error> {
         self.engine.call(|runner| {
             let outcome = runner.engine.run_command(Command::ResetCache { restarts: false });
@@ -164,7 +187,14 @@ fn run_slice(runner: &mut Runner<Ticket>) -> Result<Vec<Ended>, Error> {
             let result = guarded(|| result_of(result.map_err(Error::of_api)?, tag.form, &runner.service.info));
             ended.push(Ended { index: tag.index, result });
         }
-        if start.elapsed() >= SLICE {
+        let info = Arc::clone(&runner.service.info);
+        let mut has_streams = false;
+        for (tag, request, choices) in runner.open_choices().filter(|(tag, ..)| tag.form == ResultForm::Stream) {
+            has_streams = true;
+            let chunk = take_chunk(request, choices, false, &info);
+            ended.extend(chunk.map(|chunk| Ended { index: tag.index, result: Ok(chunk) }));
+        }
+        if has_streams || start.elapsed() >= SLICE {
             break;
         }
     }

@@ -7,7 +7,7 @@ use crate::api::judging::likelihoods::PlacedCandidates;
 use crate::api::judging::pooling::Readout;
 use crate::api::judging::{ScoreReader, Scored};
 use crate::api::written;
-use crate::engine::{Delta, Finish, ModelInfo, PromptReport, ValidRequest};
+use crate::engine::{CacheEvent, Delta, Finish, ModelInfo, PromptReport, ValidRequest};
 use crate::model::Routing;
 use crate::offline::Finished;
 use crate::sampling::{LogprobSpec, TokenLogprobs};
@@ -18,6 +18,8 @@ pub enum ResultForm {
     Json,
     /// A record with arrays. The request must have one prompt, or one context with its candidates.
     Arrays,
+    /// Like `Arrays`, but each step gives a result with its new tokens. The request must generate.
+    Stream,
 }
 
 pub(super) fn result_of(finished: Finished, form: ResultForm, info: &ModelInfo) -> Result<Data, Error> {
@@ -25,6 +27,9 @@ pub(super) fn result_of(finished: Finished, form: ResultForm, info: &ModelInfo) 
         return Ok(Data::Bytes(written(|output| finished.write(output))));
     }
     match finished {
+        Finished::Generated { accepted, mut choices } if form == ResultForm::Stream => {
+            Ok(take_chunk(&accepted.request, &mut choices, true, info).expect("the last step has ended a choice"))
+        }
         Finished::Generated { accepted, choices } => Ok(generated(&accepted.request, &choices, info)),
         Finished::Scored { judging, scored } => match &judging.reader {
             Some(ScoreReader::Likelihoods(candidates)) => Ok(likelihoods(candidates, &scored)),
@@ -32,6 +37,48 @@ pub(super) fn result_of(finished: Finished, form: ResultForm, info: &ModelInfo) 
             None => Err(Error::fault("This route's reply is available only as JSON.")),
         },
     }
+}
+
+/// Takes the tokens and endings that are new in `choices`. Returns `None` if there are none.
+pub(super) fn take_chunk(
+    request: &ValidRequest,
+    choices: &mut [Delta],
+    is_last: bool,
+    info: &ModelInfo,
+) -> Option<Data> {
+    let mut outputs = Vec::new();
+    for choice in choices.iter_mut().filter(|choice| !choice.output_tokens.is_empty() || choice.finish.is_some()) {
+        let version = choice.version.as_ref().expect("a choice with output has a version");
+        outputs.push(Data::Record(vec![
+            ("index", Data::Integer(choice.choice as u64)),
+            ("is_finished", Data::Integer(choice.finish.is_some().into())),
+            ("num_cached_tokens", Data::Integer(choice.usage.cached_tokens as u64)),
+            ("system_fingerprint", Data::Text(version.fingerprint_with(request.applied_adapter()))),
+            ("completion", completion(request, choice, info)),
+        ]));
+        choice.output_tokens.clear();
+        choice.finish = None;
+    }
+    let is_empty = outputs.is_empty();
+    (!is_empty)
+        .then(|| Data::Record(vec![("is_last", Data::Integer(is_last.into())), ("outputs", Data::List(outputs))]))
+}
+
+/// Returns an event as a record whose `type` is `stored`, `removed` or `cleared`.
+pub(super) fn cache_event(event: CacheEvent) -> Data {
+    let kind = |name: &str| ("type", Data::Text(name.to_owned()));
+    let list = |hashes: Vec<u64>| ("hashes", Data::List(hashes.into_iter().map(Data::Integer).collect()));
+    Data::Record(match event {
+        CacheEvent::Stored { hashes, parent, tokens, adapter } => vec![
+            kind("stored"),
+            list(hashes),
+            ("parent", parent.map_or(Data::None, Data::Integer)),
+            ("token_ids", Data::token_ids(&tokens)),
+            ("adapter", adapter.map_or(Data::None, Data::Text)),
+        ],
+        CacheEvent::Removed { hashes } => vec![kind("removed"), list(hashes)],
+        CacheEvent::Cleared => vec![kind("cleared")],
+    })
 }
 
 fn generated(request: &ValidRequest, choices: &[Delta], info: &ModelInfo) -> Data {

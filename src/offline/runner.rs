@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::request::{Finished, ParsedRequest};
 use crate::api::{ApiError, Service};
-use crate::engine::{Delta, Engine, EngineDead, ReplyBuilder, SequenceEvent, SequenceId};
+use crate::engine::{Delta, Engine, EngineDead, ReplyBuilder, SequenceEvent, SequenceId, ValidRequest};
 
 struct OpenRequest<Tag> {
     tag: Tag,
@@ -52,11 +52,22 @@ impl<Tag> Runner<Tag> {
         Ok(events.into_iter().filter_map(|event| self.absorb(event)).collect())
     }
 
-    /// Drops every open request, and leaves the engine ready for new ones.
-    pub fn cancel_all(&mut self) {
-        while let Some(&first) = self.open.keys().next() {
+    /// Yields each open request with its choices' output so far, from which the caller may take what it has reported.
+    pub fn open_choices(&mut self) -> impl Iterator<Item = (&Tag, &ValidRequest, &mut [Delta])> {
+        self.open.values_mut().map(|open| (&open.tag, &**open.parsed.request(), &mut open.choices[..]))
+    }
+
+    /// Drops the open requests whose tags `is_unwanted` picks.
+    pub fn cancel(&mut self, is_unwanted: impl Fn(&Tag) -> bool) {
+        let unwanted = self.open.iter().filter(|(_, open)| is_unwanted(&open.tag));
+        for first in Vec::from_iter(unwanted.map(|(&first, _)| first)) {
             self.close(first);
         }
+    }
+
+    /// Drops every open request, and leaves the engine ready for new ones.
+    pub fn cancel_all(&mut self) {
+        self.cancel(|_| true);
     }
 
     fn absorb(&mut self, SequenceEvent { id, result }: SequenceEvent) -> Option<Outcome<Tag>> {

@@ -9,6 +9,7 @@ use super::toolbox::Toolbox;
 use super::tools::Tool;
 use crate::api::error::ApiError;
 use crate::api::reading::{Field, Lazy, List, Result, UNLIMITED};
+use crate::api::response_store::ResponsePart;
 use crate::chat::{EarlierCall, Message, Messages, Role};
 
 const PREVIOUS: &str = "previous_response_id";
@@ -22,13 +23,13 @@ pub struct History {
 impl History {
     /// Starts from the conversation of the stored response `id`.
     pub fn resume(&mut self, body: &Field, id: &str) -> Result<()> {
-        let stored = body.service.responses.get(body.parsing.budget.tenant(), id);
-        let stored = stored.map_err(|error| error.with_param(PREVIOUS))?;
-        body.parsing.admit_json(PREVIOUS, stored.conversation.messages.as_bytes())?;
-        self.messages = serde_json::from_str(&stored.conversation.messages).map_err(ApiError::internal)?;
-
-        body.parsing.admit_json(PREVIOUS, stored.conversation.loaded_tools.as_bytes())?;
-        let loaded: Value = serde_json::from_str(&stored.conversation.loaded_tools).map_err(ApiError::internal)?;
+        let read = |part| {
+            let json = body.service.responses.read(body.parsing.budget.tenant(), id, part);
+            let json = json.map_err(|error| error.with_param(PREVIOUS))?;
+            body.parsing.admit_json(PREVIOUS, &json).map(|()| json)
+        };
+        self.messages = serde_json::from_slice(&read(ResponsePart::Messages)?).map_err(ApiError::internal)?;
+        let loaded: Value = serde_json::from_slice(&read(ResponsePart::LoadedTools)?).map_err(ApiError::internal)?;
         let tools: List<Lazy<Tool>, 0, UNLIMITED> = Field::body(&loaded, body.parsing).read()?;
         self.toolbox.load(&tools.0).map_err(|error| error.with_param(PREVIOUS))?;
         Ok(())
@@ -88,7 +89,8 @@ impl History {
 
     /// Adds an item of a stored response. It is read, and its memory is charged, as if the client had sent it whole.
     fn add_stored_item(&mut self, field: &Field, id: &str) -> Result<()> {
-        let json = field.service.responses.item(field.parsing.budget.tenant(), &response_id_of(id), id);
+        let json =
+            field.service.responses.read(field.parsing.budget.tenant(), &response_id_of(id), ResponsePart::Item(id));
         let json = json.map_err(|error| error.with_param(field.path()))?;
         field.parsing.admit_json(field.path(), &json)?;
         let value: Value = serde_json::from_slice(&json).map_err(ApiError::internal)?;

@@ -15,7 +15,7 @@ use crate::api::body::to_json;
 use crate::api::error::ApiError;
 use crate::api::output_items::{Change, Entries, OutputItems, Segment, text_of};
 use crate::api::reply_writer::{Output, ReplyWriter, write_event};
-use crate::api::response_store::{StoredConversation, StoredItem};
+use crate::api::response_store::{ResponsePart, StoredResponse};
 use crate::budget::{Budget, Charge};
 use crate::chat::Messages;
 use crate::engine::{Delta, WeightVersion};
@@ -173,19 +173,23 @@ impl ResponseWriter {
                 Segment::Call(call) => turn.push_tool_call(tool_names.earlier_call(context.call_id(0, call), call)),
             }
         }
-        let mut items = Vec::with_capacity(segments.len());
+        let mut parts = Vec::new();
         for index in 0..segments.len() {
             let json = stored_json(&Item::of(output_items, tool_names, index, Extent::WithoutLogprobs));
-            items.push(StoredItem { id: item_id(output_items, index), json });
+            parts.push((ResponsePart::Item(&item_id(output_items, index)).name(), json));
         }
         // Both texts are JSON lists. They are joined by dropping the first one's `]` and the second one's `[`.
         let earlier = &messages[..messages.len() - 1];
         let turn = to_json(&turn);
         let messages = [earlier, if earlier == "[" { "" } else { "," }, &turn[1..]].concat();
-        let conversation = StoredConversation { messages: messages.into(), loaded_tools: loaded_tools.as_str().into() };
         let json = stored_json(&Response::of(output_items, &self.settings, self.is_stored, Extent::WithoutLogprobs));
-        self.is_stored =
-            context.service.responses.insert(budget, context.request.id.clone(), conversation, items, json);
+        parts.extend([
+            (ResponsePart::Response.name(), json),
+            (ResponsePart::Messages.name(), messages.into()),
+            (ResponsePart::LoadedTools.name(), loaded_tools.clone().into()),
+        ]);
+        let response = StoredResponse { id: context.request.id.clone(), parts };
+        self.is_stored = context.service.responses.insert(budget, response);
     }
 }
 
@@ -215,6 +219,7 @@ impl ReplyWriter for ResponseWriter {
     }
 
     fn is_large(&self, delta: &Delta) -> bool {
+        // The last delta stores the response, which may wait for a shared store.
         delta.finish.is_some() || self.output_items.is_large(delta)
     }
 

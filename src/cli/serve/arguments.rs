@@ -14,7 +14,8 @@ use crate::cli::replies::ReplyArguments;
 use crate::cli::speculation::SpeculationArguments;
 use crate::cli::{count, seconds};
 use crate::engine::{EngineOptions, LoadOptions};
-use crate::server::{BrowserGuard, HostName, Origin, TenantSpec, TenantsError};
+use crate::server::shared_state::StoreAddress;
+use crate::server::{BrowserGuard, EventPublisher, HostName, KvEventsConfig, Origin, TenantSpec, TenantsError};
 
 #[derive(Args)]
 pub struct ServeArguments {
@@ -56,6 +57,14 @@ pub struct ServeArguments {
     /// A TOML file of tenants with their keys and limits; SIGHUP reloads it
     #[arg(long, env = "VERIROW_TENANTS", value_name = "FILE")]
     pub tenants: Option<PathBuf>,
+
+    /// A Valkey or Redis that holds tenants' limits and stored responses for all replicas, as redis:// or rediss://
+    #[arg(long, env = "VERIROW_SHARED_STATE", value_name = "URL", hide_env_values = true)]
+    shared_state: Option<String>,
+
+    /// Publish vLLM's KV cache events, which reveal the prompts' tokens to whoever connects
+    #[arg(long, env = "VERIROW_KV_EVENTS_CONFIG", value_name = "JSON")]
+    kv_events_config: Option<KvEventsConfig>,
 
     /// Listen beyond loopback without keys, so that anyone who can reach the server may use it
     #[arg(long, env = "VERIROW_NO_AUTH", value_parser = BoolishValueParser::new())]
@@ -122,6 +131,13 @@ pub struct ServeArguments {
     pub training: TrainingArguments,
 }
 
+/// How a server is linked to other replicas and to a router.
+#[derive(Default)]
+pub struct FleetLinks {
+    pub store: Option<StoreAddress>,
+    pub publisher: Option<EventPublisher>,
+}
+
 impl ServeArguments {
     /// Returns the name to load the model by.
     pub fn model_source(&self) -> Result<String, LoadError> {
@@ -137,6 +153,20 @@ impl ServeArguments {
             Some(path) => TenantSpec::read_file(path),
             None => Ok(vec![TenantSpec::sole(self.api_key.as_deref())?]),
         }
+    }
+
+    /// Checks the shared store, and opens the sockets for KV cache events, if the flags ask for them.
+    pub fn fleet_links(&self) -> Result<FleetLinks, String> {
+        let store = self.shared_state.as_deref().map(StoreAddress::check).transpose();
+        let config = self.kv_events_config.clone().filter(KvEventsConfig::is_on);
+        if config.is_some() && self.no_prefix_cache {
+            return Err("--kv-events-config has no events to publish under --no-prefix-cache".to_owned());
+        }
+        let publisher = config.map(EventPublisher::start).transpose();
+        Ok(FleetLinks {
+            store: store.map_err(|cause| format!("--shared-state: {cause}"))?,
+            publisher: publisher.map_err(|cause| format!("--kv-events-config: {cause}"))?,
+        })
     }
 
     pub fn has_keys(&self) -> bool {

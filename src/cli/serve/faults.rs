@@ -48,7 +48,8 @@ impl Server {
             let backend =
                 AnyBackend::Faulty(Box::new(Faulty::new(arguments.compute.cpu_backend(Default::default()).unwrap())));
             let tenants = vec![TenantSpec::sole(None).unwrap()];
-            let served = serve(&arguments, (backend, arguments.load_options()), tenants, listeners, Signals(receiver));
+            let compute = (backend, arguments.load_options());
+            let served = serve(&arguments, compute, tenants, listeners, FleetLinks::default(), Signals(receiver));
             actix::System::new().block_on(served).map_err(|error| error.to_string())
         });
         Self { address, signals, ending }

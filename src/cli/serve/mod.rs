@@ -11,17 +11,18 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
+use arguments::FleetLinks;
 pub use arguments::ServeArguments;
 use lifecycle::{Signal, Signals};
 
 use super::{Error, memory};
-use crate::api::Service;
+use crate::api::{ResponseStore, Service};
 use crate::backend::AnyBackend;
 use crate::budget::MemoryPool;
 use crate::engine::{EngineBuilder, LoadOptions};
 use crate::log_queue;
 use crate::server::{
-    self, EngineHandle, Listeners, Loader, Metrics, MetricsSetup, Runtime, TenantSpec, Tenants, Traffic,
+    self, EngineHandle, Listeners, Loader, Metrics, MetricsSetup, Runtime, TenantSpec, Tenants, Traffic, shared_state,
 };
 
 pub fn run(arguments: ServeArguments) -> Result<(), Error> {
@@ -43,10 +44,12 @@ pub fn run(arguments: ServeArguments) -> Result<(), Error> {
         );
         return Err(cause.into());
     }
+    let links = arguments.fleet_links()?;
     // The usual soft limit of 1,024 open files is too low for even one tenant's full queue of connections.
     rlimit::increase_nofile_limit(1 << 20).ok();
-    actix::System::new()
-        .block_on(async { serve(&arguments, (backend, options), tenants, listeners, Signals::of_process()?).await })
+    actix::System::new().block_on(async {
+        serve(&arguments, (backend, options), tenants, listeners, links, Signals::of_process()?).await
+    })
 }
 
 async fn serve(
@@ -54,6 +57,7 @@ async fn serve(
     (backend, options): (AnyBackend, LoadOptions),
     tenants: Vec<TenantSpec>,
     listeners: Listeners,
+    links: FleetLinks,
     mut signals: Signals,
 ) -> Result<(), Error> {
     let mut loading = std::pin::pin!(load(arguments, backend, options));
@@ -89,8 +93,14 @@ async fn serve(
     let pool = MemoryPool::new(request_bytes, arguments.tenant_memory_mib.map(|mib| mib << 20));
     let (removals, removed_tenants) = tokio::sync::mpsc::unbounded_channel();
     let tenants = Arc::new(Tenants::new(tenants, Arc::clone(&metrics), pool, removals));
+    let event_sources = links.publisher.as_ref().map(|publisher| publisher.sources.clone());
+    let timeout = arguments.step_timeout;
     let engine =
-        EngineHandle::start(engine, &options, arguments.step_timeout, Arc::clone(&tenants), Arc::clone(&metrics));
+        EngineHandle::start(engine, &options, timeout, links.publisher, Arc::clone(&tenants), Arc::clone(&metrics));
+    let responses = match links.store {
+        Some(store) => shared_state::start(store, &tenants, &metrics, engine.waker())?,
+        None => ResponseStore::default(),
+    };
     metrics.training.adapters.set(info.adapters.list().len() as f64);
     let updates = match (arguments.training.update_root()?, updater) {
         (Some(root), Some(updater)) => {
@@ -102,6 +112,7 @@ async fn serve(
     let runtime = Arc::new(Runtime {
         engine,
         updates,
+        event_sources,
         tenants,
         traffic: Traffic::default(),
         metrics,
@@ -116,7 +127,7 @@ async fn serve(
     if let Some(listener) = &listeners.metrics {
         greeting += &format!("\nMetrics are at http://{}/metrics", listener.local_addr()?);
     }
-    let service = Arc::new(Service::new(info, model_name, arguments.replies.limits()));
+    let service = Arc::new(Service { responses, ..Service::new(info, model_name, arguments.replies.limits()) });
     actix::spawn(lifecycle::forget_removed_tenants(removed_tenants, Arc::clone(&runtime), Arc::clone(&service)));
     // Logging is synchronous up to this point, so every startup line has been written when the greeting appears.
     log_queue::start();

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::events::{Announcement, CacheEvent, EventLog};
 use super::group::{Allocation, BegunStep, EndedStep, Group, PageCopy};
 use super::paged::PagedGroup;
 use super::pool::PagePool;
@@ -33,6 +34,8 @@ pub struct Cache {
     reuses_prefixes: bool,
     /// The pages that scheduled or in-flight steps are about to compute.
     expected: HashSet<PageDigest>,
+    /// The sequences whose pages go into the pool's log of events.
+    announcements: HashMap<SequenceId, Announcement>,
 }
 
 impl Cache {
@@ -51,6 +54,7 @@ impl Cache {
             allocations: HashMap::new(),
             reuses_prefixes,
             expected: HashSet::new(),
+            announcements: HashMap::new(),
         }
     }
 
@@ -91,6 +95,22 @@ impl Cache {
     pub fn remove(&mut self, id: SequenceId) {
         self.release(id);
         self.allocations.remove(&id);
+        self.announcements.remove(&id);
+    }
+
+    pub fn start_event_log(&mut self) {
+        self.pool.event_log = Some(EventLog::new());
+    }
+
+    /// Makes the sequence's pages go into the log of events, if there is one.
+    pub fn announce(&mut self, id: SequenceId, announcement: Announcement) {
+        if self.pool.event_log.is_some() {
+            self.announcements.insert(id, announcement);
+        }
+    }
+
+    pub fn take_events(&mut self) -> Vec<CacheEvent> {
+        self.pool.event_log.as_mut().map_or(Vec::new(), EventLog::take)
     }
 
     /// Selects LongRoPE's long or short factors for a sequence that holds no pages. Sequences share pages only if they
@@ -194,6 +214,10 @@ impl Cache {
         assert!(step.computed <= allocation.page_table.pages.len() * PAGE_TOKENS);
         allocation.digests.update(tokens);
         self.groups.iter().for_each(|group| group.keep(&mut self.pool, allocation, step));
+        if let Some((log, announcement)) = self.pool.event_log.as_mut().zip(self.announcements.get(&id)) {
+            let digests = allocation.digests.within(step.computed);
+            log.stored(announcement, digests, tokens, allocation.computed / PAGE_TOKENS..digests.len());
+        }
         allocation.computed = step.computed;
     }
 

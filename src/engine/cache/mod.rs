@@ -7,6 +7,7 @@
 //! from the first half to the second.
 
 mod capacity;
+mod events;
 mod group;
 mod manager;
 mod paged;
@@ -19,6 +20,7 @@ mod store;
 mod windowed;
 
 pub use capacity::{Capacity, CapacityRequest};
+pub use events::{Announcement, CacheEvent};
 pub use group::{BegunStep, EndedStep, PageCopy};
 pub use manager::{Cache, Resumable};
 pub use prefix::CacheScope;

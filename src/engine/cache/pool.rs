@@ -3,6 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 
+use super::events::EventLog;
 use super::prefix::PageDigest;
 use crate::engine::ids::TenantId;
 use crate::tensor::PageId;
@@ -28,6 +29,7 @@ pub struct PagePool {
     evictable: BTreeMap<u64, PageId>,
     releases: u64,
     held: HashMap<TenantId, usize>,
+    pub event_log: Option<EventLog>,
 }
 
 impl PagePool {
@@ -40,6 +42,7 @@ impl PagePool {
             evictable: BTreeMap::new(),
             releases: 0,
             held: HashMap::new(),
+            event_log: None,
         }
     }
 
@@ -74,10 +77,8 @@ impl PagePool {
             self.pages.push(Page::default());
         }
         let id = self.free.pop().or_else(|| Some(self.evictable.pop_first()?.1))?;
+        self.unpublish(id);
         let page = &mut self.pages[id as usize];
-        for digest in page.digests.drain(..) {
-            self.cached.remove(&digest);
-        }
         page.holders = 1;
         page.tenant = tenant;
         *self.held.entry(tenant).or_default() += 1;
@@ -103,8 +104,20 @@ impl PagePool {
         }
     }
 
+    fn unpublish(&mut self, id: PageId) {
+        for digest in self.pages[id as usize].digests.drain(..) {
+            self.cached.remove(&digest);
+            if let Some(log) = &mut self.event_log {
+                log.removed(digest);
+            }
+        }
+    }
+
     /// Removes every page from the prefix cache. A sequence that holds a page keeps it.
     pub fn unpublish_all(&mut self) {
+        if let Some(log) = &mut self.event_log {
+            log.cleared();
+        }
         self.cached.drain().for_each(|(_, id)| self.pages[id as usize].digests.clear());
         self.free.extend(std::mem::take(&mut self.evictable).into_values());
     }
@@ -113,9 +126,7 @@ impl PagePool {
     pub fn forget_tenant(&mut self, tenant: TenantId) {
         let owned: Vec<_> = self.evictable.extract_if(.., |_, id| self.pages[*id as usize].tenant == tenant).collect();
         for (_, id) in owned {
-            for digest in self.pages[id as usize].digests.drain(..) {
-                self.cached.remove(&digest);
-            }
+            self.unpublish(id);
             self.free.push(id);
         }
         self.held.remove(&tenant);

@@ -15,6 +15,10 @@ use crate::tensor::PAGE_TOKENS;
 pub struct PageDigest([u8; 32]);
 
 impl PageDigest {
+    pub fn bytes(self) -> [u8; 32] {
+        self.0
+    }
+
     /// Returns the digest of the page for the same positions in a window's table.
     pub fn of_window(self, table: usize) -> Self {
         self.tagged(2 * table as u64 + 1)
@@ -39,23 +43,27 @@ impl PageDigest {
 
 /// Sequences share cached pages only within one scope of one tenant.
 #[derive(Clone, Copy, Debug)]
-pub struct CacheScope(PageDigest);
+pub struct CacheScope {
+    digest: PageDigest,
+    pub is_salted: bool,
+}
 
 impl CacheScope {
     pub fn new(salt: &str) -> Self {
-        Self(PageDigest(Sha256::new_with_prefix(b"salt").chain_update(salt).finalize().into()))
+        let digest = PageDigest(Sha256::new_with_prefix(b"salt").chain_update(salt).finalize().into());
+        Self { digest, is_salted: !salt.is_empty() }
     }
 
     /// Narrows the scope to one adapter's content, whatever its name or path.
     pub fn with_adapter(self, digest: u128) -> Self {
-        let hasher = Sha256::new_with_prefix(b"lora").chain_update(self.0.0).chain_update(digest.to_le_bytes());
-        Self(PageDigest(hasher.finalize().into()))
+        let hasher = Sha256::new_with_prefix(b"lora").chain_update(self.digest.0).chain_update(digest.to_le_bytes());
+        Self { digest: PageDigest(hasher.finalize().into()), ..self }
     }
 
     /// Narrows the scope to the sequences of one request, which is named by its first sequence.
     pub fn private_to(self, first: SequenceId) -> Self {
-        let hasher = Sha256::new_with_prefix(b"only").chain_update(self.0.0).chain_update(first.0.to_le_bytes());
-        Self(PageDigest(hasher.finalize().into()))
+        let hasher = Sha256::new_with_prefix(b"only").chain_update(self.digest.0).chain_update(first.0.to_le_bytes());
+        Self { digest: PageDigest(hasher.finalize().into()), ..self }
     }
 
     /// Returns a 64-bit key of the tenant and this scope, for uses where a collision would only cost a wrong draft.
@@ -65,7 +73,7 @@ impl CacheScope {
 
     /// Returns the digest that precedes the first page.
     fn root(self, tenant: TenantId) -> PageDigest {
-        PageDigest(self.0.next_hasher().chain_update(tenant.0.to_le_bytes()).finalize().into())
+        PageDigest(self.digest.next_hasher().chain_update(tenant.0.to_le_bytes()).finalize().into())
     }
 }
 

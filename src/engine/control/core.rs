@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use super::command::{Command, CommandId, CommandOutcome, Pause, WeightUpdate};
-use crate::engine::cache::Cache;
+use crate::engine::cache::{Announcement, Cache, CacheEvent};
 use crate::engine::ids::SequenceId;
 use crate::engine::info::ModelInfo;
 use crate::engine::options::EngineOptions;
@@ -112,6 +112,11 @@ impl EngineCore {
                 scores_prefixes: request.outputs.projects_prompt_rows(),
                 branch_points: request.branch_points(choice),
             });
+            // A salt asks that nobody else learns what is cached, so such pages are in no event.
+            if self.prefix_cache && !scope.is_salted {
+                let adapter = request.adapter.as_ref().map(|adapter| adapter.name.clone());
+                self.scheduler.cache().announce(id, Announcement { adapter });
+            }
         }
         Ok(())
     }
@@ -123,6 +128,15 @@ impl EngineCore {
         if sequence.has_started {
             self.executor_requests.push_back(ExecutorRequest::Forget(id));
         }
+    }
+
+    /// Starts to log the changes of the prefix cache. The caller must then keep taking them.
+    pub fn start_cache_events(&mut self) {
+        self.scheduler.cache().start_event_log();
+    }
+
+    pub fn take_cache_events(&mut self) -> Vec<CacheEvent> {
+        self.scheduler.cache().take_events()
     }
 
     pub fn steps_in_flight(&self) -> usize {

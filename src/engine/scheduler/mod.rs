@@ -62,7 +62,7 @@ pub struct NewSequence {
     pub priority: i64,
     /// The prompt must not be empty.
     pub prompt: Prompt,
-    /// The tokens that the sequence has already generated. They count toward `max_tokens`, and must be fewer.
+    /// The tokens that the sequence has already generated. They count toward `max_tokens`.
     pub resumed: Arc<[u32]>,
     /// The prompt and all that may follow it must fit the cache.
     pub max_tokens: usize,
@@ -165,6 +165,11 @@ impl Scheduler {
         let sequence = Sequence::new(new, self.config.short_rope_tokens);
         self.queues.entry(sequence.tenant).or_default().waiting.insert(sequence.key);
         self.sequences.insert(sequence.key.id, sequence);
+    }
+
+    /// Returns the cache, for its log of events.
+    pub(super) fn cache(&mut self) -> &mut Cache {
+        &mut self.cache
     }
 
     /// Sets the limits of a tenant that has sequences. The limits are dropped with its last sequence.

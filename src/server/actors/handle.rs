@@ -13,9 +13,10 @@ use super::controls::{EngineControls, EngineStatus};
 use super::error::RequestError;
 use super::executor_thread;
 use super::request_actor::Reply;
-use super::scheduler_actor::{AcceptedRequest, Backpressure, MemoryFreed, SchedulerActor, ShutDown};
+use super::scheduler_actor::{AcceptedRequest, Backpressure, RoomFreed, SchedulerActor, ShutDown};
 use crate::budget::Purpose;
 use crate::engine::{EngineOptions, EngineParts, Pause, SequenceId, ValidRequest};
+use crate::server::kv_events::EventPublisher;
 use crate::server::telemetry::Metrics;
 use crate::server::tenant::{AdmissionPermit, Tenants};
 use crate::text::TokenBytes;
@@ -31,12 +32,16 @@ impl EngineHandle {
     /// Starts the actors. Call it inside an actix system, since the scheduler's actor runs on the calling thread.
     /// A step that takes longer than `step_timeout` stops the engine.
     pub fn start(
-        EngineParts { info, core, executor, .. }: EngineParts,
+        EngineParts { info, mut core, executor, .. }: EngineParts,
         options: &EngineOptions,
         step_timeout: Duration,
+        publisher: Option<EventPublisher>,
         tenants: Arc<Tenants>,
         metrics: Arc<Metrics>,
     ) -> Self {
+        if publisher.is_some() {
+            core.start_cache_events();
+        }
         let memory = Arc::clone(&tenants.memory);
         let token_bytes = Arc::clone(info.tokenizer.bytes());
         let accounts = StepAccounts { metrics: Arc::clone(&metrics), tenants };
@@ -45,10 +50,10 @@ impl EngineHandle {
         let scheduler = SchedulerActor::create(|context| {
             context.add_message_stream(stream::unfold(memory, async |memory| {
                 memory.freed().await;
-                Some((MemoryFreed, memory))
+                Some((RoomFreed, memory))
             }));
             let executor = executor_thread::spawn(executor, accounts, context.address().recipient());
-            SchedulerActor::new(core, backpressure, executor, step_timeout, Arc::clone(&status), metrics)
+            SchedulerActor::new(core, backpressure, executor, step_timeout, Arc::clone(&status), publisher, metrics)
         });
         let controls = EngineControls { scheduler: scheduler.clone().recipient(), status };
         Self { controls, scheduler, token_bytes, next_sequence: AtomicU64::new(0) }
@@ -56,6 +61,12 @@ impl EngineHandle {
 
     pub fn is_alive(&self) -> bool {
         self.scheduler.connected()
+    }
+
+    /// Returns a function that makes the scheduler look at the tenants' limits again.
+    pub fn waker(&self) -> impl Fn() + Send + use<> {
+        let scheduler = self.scheduler.clone();
+        move || scheduler.do_send(RoomFreed)
     }
 
     /// Fails the requests that are left, and any later one.

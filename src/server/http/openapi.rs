@@ -136,6 +136,8 @@ fn document(with_training: bool) -> Value {
         "/v1/models": {"get": schemas.operation::<ModelList>("listModels", "The served model and its adapters")},
         "/v1/models/{name}": {"get": model},
         "/server_info": {"get": schemas.operation::<Map<String, Value>>("serverInfo", "The settings that trainers check")},
+        "/get_server_info": {"get": schemas.operation::<Map<String, Value>>("cacheInfo", "The model's name and page size")},
+        "/kv_event_sources": {"get": schemas.operation::<Map<String, Value>>("kvEventSources", "Where KV cache events are")},
         "/version": {"get": schemas.operation::<Map<String, Value>>("version", "Our version, and that of vLLM's API")},
         "/health": {"get": health},
         "/metrics": {"get": metrics},

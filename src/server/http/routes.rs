@@ -32,6 +32,8 @@ impl RouteSet {
             (Method::GET, "/v1/models", web::to(status::models)),
             (Method::GET, "/v1/models/{name:.+}", web::to(status::model)),
             (Method::GET, "/server_info", web::to(status::server_info)),
+            (Method::GET, "/get_server_info", web::to(status::cache_info)),
+            (Method::GET, "/kv_event_sources", web::to(status::event_sources)),
             (Method::GET, "/version", web::to(status::version)),
             (Method::GET, "/openapi.json", web::to(openapi::serve)),
             (Method::GET, "/", web::to(page::index)),

@@ -16,6 +16,8 @@ pub struct Runtime {
     pub engine: EngineHandle,
     /// If this is `None`, the training routes are disabled.
     pub updates: Option<Updates>,
+    /// Where the KV cache events are published, if they are.
+    pub event_sources: Option<serde_json::Value>,
     pub tenants: Arc<Tenants>,
     pub traffic: Traffic,
     pub metrics: Arc<Metrics>,

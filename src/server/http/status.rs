@@ -4,6 +4,7 @@ use crate::api::ErrorKind;
 use actix_web::{HttpRequest, HttpResponse, web};
 use schemars::JsonSchema;
 use serde::Serialize;
+use serde_json::json;
 
 use super::exchange;
 use super::runtime::Runtime;
@@ -11,6 +12,7 @@ use crate::api::{ApiError, Service, server_info, tokenize};
 use crate::engine::ListedAdapter;
 use crate::server::actors::RequestError;
 use crate::server::telemetry::TenantView;
+use crate::tensor::PAGE_TOKENS;
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Model")]
@@ -82,6 +84,15 @@ pub async fn model(service: web::Data<Service>, name: web::Path<String>) -> Resu
 
 pub async fn server_info(service: web::Data<Service>) -> HttpResponse {
     HttpResponse::Ok().json(server_info::settings(&service))
+}
+
+/// A router that reads KV cache events asks for these two settings.
+pub async fn cache_info(service: web::Data<Service>) -> HttpResponse {
+    HttpResponse::Ok().json(json!({"model_id": service.model_name, "block_size": PAGE_TOKENS}))
+}
+
+pub async fn event_sources(runtime: web::Data<Runtime>) -> HttpResponse {
+    HttpResponse::Ok().json(runtime.event_sources.as_ref().unwrap_or(&json!({})))
 }
 
 pub async fn version() -> HttpResponse {

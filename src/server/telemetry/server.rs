@@ -13,6 +13,7 @@ pub struct ServerMetrics {
     pub connections: Gauge,
     /// This gauge is 0 if the last reload of the tenants file failed, and otherwise 1.
     pub tenants_file_ok: Gauge,
+    pub shared_state_down: Gauge,
     /// The memory that all tenants' requests may take together.
     pub request_memory_limit: Gauge,
     pub(super) resident_bytes: Gauge,
@@ -41,6 +42,11 @@ impl ServerMetrics {
             }),
             connections: registry.gauge("verirow_connections", &[], "Open HTTP connections."),
             tenants_file_ok,
+            shared_state_down: registry.gauge(
+                "verirow_shared_state_down",
+                &[],
+                "1 while --shared-state doesn't answer.",
+            ),
             resident_bytes: registry.gauge("process_resident_memory_bytes", &[], "Resident memory."),
             request_memory_limit: registry.gauge(
                 "verirow_request_memory_limit_bytes",

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::engine::Load;
 use crate::server::telemetry::Limit;
 
 const MAX_QUEUE_RETRY: Duration = Duration::from_secs(30);
@@ -44,6 +45,23 @@ impl Refusal {
     }
 }
 
+/// What a replica tells the shared store about a tenant.
+#[derive(Clone, Copy)]
+pub struct UsageReport {
+    pub policy: Policy,
+    /// The tokens that were spent since the last report.
+    pub tokens: f64,
+    pub load: Load,
+    /// How many sequences this replica may run now.
+    pub lease: usize,
+}
+
+/// A tenant's state across all replicas.
+pub struct SharedStanding {
+    pub debt: f64,
+    pub lease: usize,
+}
+
 pub struct Account {
     pub policy: Policy,
     pub queued: usize,
@@ -55,11 +73,27 @@ pub struct Account {
     /// the excess has drained.
     debt: f64,
     paid_at: Instant,
+    /// The part of the debt that the shared store doesn't know of yet.
+    unreported: f64,
+    /// The tenant's sequences in this replica's scheduler.
+    pub load: Load,
+    /// This replica's part of `max_concurrent`, or `None` if it counts by itself.
+    lease: Option<usize>,
 }
 
 impl Account {
     pub fn new(policy: Policy, now: Instant) -> Self {
-        Self { policy, queued: 0, running: 0, last_wait: Duration::ZERO, debt: 0.0, paid_at: now }
+        Self {
+            policy,
+            queued: 0,
+            running: 0,
+            last_wait: Duration::ZERO,
+            debt: 0.0,
+            paid_at: now,
+            unreported: 0.0,
+            load: Load::default(),
+            lease: None,
+        }
     }
 
     /// Estimates how long a refused client should wait. After a quarter of the latest queue time, a good part of the
@@ -77,7 +111,32 @@ impl Account {
             }
             None => 0.0,
         };
+        self.unreported = self.debt.min(self.unreported + tokens as f64);
         self.paid_at = now;
+    }
+
+    pub fn max_running(&self) -> usize {
+        self.policy.max_concurrent.map_or(usize::MAX, |limit| limit.min(self.lease.unwrap_or(limit)))
+    }
+
+    /// Returns the report for the shared store, or `None` if the tenant has no limit that replicas share.
+    pub fn report(&self) -> Option<UsageReport> {
+        let Self { policy, unreported, load, lease, .. } = *self;
+        let has_limit = policy.max_concurrent.is_some() || policy.tokens_per_minute.is_some();
+        has_limit.then_some(UsageReport { policy, tokens: unreported, load, lease: lease.unwrap_or(0) })
+    }
+
+    /// Takes the shared store's answer to `report`.
+    pub fn adopt(&mut self, report: &UsageReport, standing: SharedStanding, now: Instant) {
+        self.unreported = (self.unreported - report.tokens).max(0.0);
+        self.debt = standing.debt + self.unreported;
+        self.paid_at = now;
+        self.lease = Some(standing.lease);
+    }
+
+    /// Makes this replica count by itself, from the debt that it last knew.
+    pub fn count_alone(&mut self) {
+        self.lease = None;
     }
 
     pub fn check_rate(&mut self, now: Instant) -> Result<(), Refusal> {

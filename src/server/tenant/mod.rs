@@ -7,7 +7,7 @@ mod permit;
 mod roster;
 mod threads;
 
-pub use account::Refusal;
+pub use account::{Refusal, SharedStanding, UsageReport};
 pub use activity::Activity;
 pub use file::{TenantSpec, TenantsError};
 pub use permit::{AdmissionPermit, Tenant};

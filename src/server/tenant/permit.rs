@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -10,7 +11,7 @@ use super::account::{Account, Policy, Refusal};
 use super::activity::Activity;
 use super::threads::TenantThreads;
 use crate::budget::{Budget, MemoryPool, TenantMemory};
-use crate::engine::{TenantId, TenantLimits};
+use crate::engine::{Load, TenantId, TenantLimits};
 use crate::server::telemetry::TenantMetrics;
 
 pub struct Tenant {
@@ -20,7 +21,9 @@ pub struct Tenant {
     pub memory: Arc<TenantMemory>,
     pub threads: TenantThreads,
     pub activity: Activity,
-    account: Mutex<Account>,
+    pub(in crate::server) account: Mutex<Account>,
+    /// A message here makes a replica with a shared store report its tenants' use at once.
+    load_changes: Sender<()>,
     removals: UnboundedSender<TenantId>,
 }
 
@@ -39,6 +42,7 @@ impl Tenant {
         metrics: TenantMetrics,
         pool: Arc<MemoryPool>,
         removals: UnboundedSender<TenantId>,
+        load_changes: Sender<()>,
     ) -> Self {
         let account = Mutex::new(Account::new(Policy::default(), Instant::now()));
         let memory = TenantMemory::new(pool, id, metrics.memory.clone());
@@ -50,6 +54,7 @@ impl Tenant {
             threads: TenantThreads::default(),
             activity: Activity::default(),
             account,
+            load_changes,
             removals,
         }
     }
@@ -60,8 +65,17 @@ impl Tenant {
     }
 
     pub fn limits(&self) -> TenantLimits {
-        let Policy { weight, max_concurrent, .. } = self.account.lock().policy;
-        TenantLimits { weight, max_running: max_concurrent.unwrap_or(usize::MAX) }
+        let account = self.account.lock();
+        TenantLimits { weight: account.policy.weight, max_running: account.max_running() }
+    }
+
+    pub fn set_load(&self, load: Load) {
+        self.metrics.set_load(load);
+        let mut account = self.account.lock();
+        let earlier = std::mem::replace(&mut account.load, load);
+        if account.policy.max_concurrent.is_some() && earlier.running + earlier.waiting != load.running + load.waiting {
+            self.load_changes.try_send(()).ok();
+        }
     }
 }
 

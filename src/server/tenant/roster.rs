@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
+use crossbeam_channel::{Receiver, Sender};
 use dashmap::DashMap;
 use parking_lot::RwLock;
 use subtle::{ConditionallySelectable, ConstantTimeEq};
@@ -40,6 +42,7 @@ pub struct Tenants {
     metrics: Arc<Metrics>,
     pub memory: Arc<MemoryPool>,
     removals: UnboundedSender<TenantId>,
+    load_changes: (Sender<()>, Receiver<()>),
 }
 
 impl Tenants {
@@ -50,7 +53,9 @@ impl Tenants {
         memory: Arc<MemoryPool>,
         removals: UnboundedSender<TenantId>,
     ) -> Self {
-        let tenants = Self { by_id: DashMap::new(), roster: RwLock::default(), metrics, memory, removals };
+        let load_changes = crossbeam_channel::bounded(1);
+        let tenants =
+            Self { by_id: DashMap::new(), roster: RwLock::default(), metrics, memory, removals, load_changes };
         tenants.replace(specs);
         tenants
     }
@@ -80,9 +85,21 @@ impl Tenants {
         let id = TenantId(*next_id);
         *next_id += 1;
         let metrics = self.metrics.add_tenant(id, name);
-        let tenant = Arc::new(Tenant::new(id, name, metrics, Arc::clone(&self.memory), self.removals.clone()));
+        let memory = Arc::clone(&self.memory);
+        let tenant =
+            Arc::new(Tenant::new(id, name, metrics, memory, self.removals.clone(), self.load_changes.0.clone()));
         self.by_id.insert(id, Arc::downgrade(&tenant));
         tenant
+    }
+
+    /// Lists the tenants, with those that were removed and still have requests.
+    pub fn all(&self) -> Vec<Arc<Tenant>> {
+        self.by_id.iter().filter_map(|tenant| tenant.upgrade()).collect()
+    }
+
+    /// Waits until the number of sequences has changed for a tenant that has a `max_concurrent`, for `patience` at most.
+    pub fn await_load_change(&self, patience: Duration) {
+        self.load_changes.1.recv_timeout(patience).ok();
     }
 
     pub fn get(&self, id: TenantId) -> Option<Arc<Tenant>> {

@@ -68,7 +68,7 @@ pub struct Update {
     pub charge: Option<Charge>,
 }
 
-/// Memory was freed while a sequence was waiting for some.
+/// A sequence that waits may now be able to run, because memory was freed or its tenant's lease grew.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct MemoryFreed;
+pub struct RoomFreed;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use actix::{Actor, ActorContext, AsyncContext, Context, Handler};
 pub use backpressure::Backpressure;
 use crossbeam_channel::Sender;
-pub use messages::{Abandon, AcceptedRequest, MemoryFreed, ShutDown, Submission, Update};
+pub use messages::{Abandon, AcceptedRequest, RoomFreed, ShutDown, Submission, Update};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -24,6 +24,7 @@ use crate::engine::{
     CommandId, CommandOutcome, EngineCore, Event, ExecutorReply, ExecutorRequest, Finish, Load, SequenceEvent,
     SequenceId, StepInput, TenantId,
 };
+use crate::server::kv_events::EventPublisher;
 use crate::server::telemetry::{EndReason, Metrics, Timeline};
 use crate::server::tenant::Tenant;
 
@@ -57,6 +58,7 @@ pub struct SchedulerActor {
     /// These updates are sent only after the next step has gone to the executor, so that the model doesn't wait for
     /// detokenization.
     unsent: Vec<(Arc<Submission>, Update)>,
+    publisher: Option<EventPublisher>,
     metrics: Arc<Metrics>,
 }
 
@@ -67,6 +69,7 @@ impl SchedulerActor {
         executor: Sender<ExecutorRequest>,
         step_timeout: Duration,
         status: Arc<Mutex<EngineStatus>>,
+        publisher: Option<EventPublisher>,
         metrics: Arc<Metrics>,
     ) -> Self {
         let now = Instant::now();
@@ -85,6 +88,7 @@ impl SchedulerActor {
             sequences: HashMap::new(),
             tenants: HashMap::new(),
             unsent: Vec::new(),
+            publisher,
             metrics,
         }
     }
@@ -105,6 +109,9 @@ impl SchedulerActor {
             self.forward_to_executor();
         }
         self.publish_load();
+        if let Some(publisher) = &mut self.publisher {
+            publisher.publish(self.core.take_cache_events());
+        }
         for (submission, update) in self.unsent.drain(..) {
             submission.updates.do_send(update);
         }
@@ -225,7 +232,7 @@ impl SchedulerActor {
         self.metrics.queue.set(scheduler.load());
         self.tenants.retain(|&id, tenant| {
             let load = scheduler.load_of(id);
-            tenant.metrics.set_load(load);
+            tenant.set_load(load);
             load != Load::default()
         });
     }
@@ -304,10 +311,10 @@ impl Handler<RunCommand> for SchedulerActor {
     }
 }
 
-impl Handler<MemoryFreed> for SchedulerActor {
+impl Handler<RoomFreed> for SchedulerActor {
     type Result = ();
 
-    fn handle(&mut self, _: MemoryFreed, _: &mut Context<Self>) {
+    fn handle(&mut self, _: RoomFreed, _: &mut Context<Self>) {
         self.drive();
     }
 }
