@@ -32,7 +32,7 @@ class Engine:
             error.args = (with_argument_names(str(error)),)
             raise
         finally:
-            _log_warnings()
+            log_warnings()
         self._process_id = os.getpid()
         # A signal handler or a progress bar may call back on the thread that holds the lock. That must not deadlock.
         self._lock = threading.RLock()
@@ -61,7 +61,7 @@ class Engine:
                 raise
             finally:
                 self._is_busy = False
-                _log_warnings()
+                log_warnings()
 
     def close(self) -> None:
         if os.getpid() != self._process_id:
@@ -108,7 +108,7 @@ def run_requests(
                             raise outcome
                     results[index] = outcome
                     used_slots -= slots.pop(index)
-                _log_warnings()
+                log_warnings()
                 bar.update(len(ended))
                 fill_window()
     finally:
@@ -134,6 +134,6 @@ def _progress_bar(count: int, use_tqdm: UseTqdm) -> Any:
     return tqdm(total=count, desc="Requests", delay=_BAR_DELAY_SECONDS, disable=not use_tqdm, dynamic_ncols=True)
 
 
-def _log_warnings() -> None:
+def log_warnings() -> None:
     for warning in _native.take_warnings():
         _logger.warning("%s", with_argument_names(warning))

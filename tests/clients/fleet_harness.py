@@ -1,6 +1,6 @@
 """What the tests of several replicas share: processes that end with the test, a real store, and plain requests."""
 
-import shutil
+import os
 import socket
 import subprocess
 import time
@@ -50,8 +50,17 @@ def running(command: list[str], port: int | None = None, **options: Any) -> Iter
 
 @contextmanager
 def store(port: int, *flags: str) -> Iterator[subprocess.Popen[str]]:
-    program = shutil.which("valkey-server") or "redis-server"
-    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", *flags]
+    """Set `VERIROW_TEST_STORE=valkey-server` to test against Valkey."""
+    command = [
+        os.environ.get("VERIROW_TEST_STORE", "redis-server"),
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--save",
+        "",
+        *flags,
+    ]
     with running(command, port, stdout=subprocess.DEVNULL) as process:
         yield process
 

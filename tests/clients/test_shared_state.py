@@ -71,7 +71,7 @@ def test_what_is_stored_has_a_version_an_expiry_and_a_cap(port: int, tmp_path: P
     with replica(port, tenants) as url:
         kept = ok(f"{url}/v1/responses", TURN, key="other")["id"]
         first = ok(f"{url}/v1/responses", TURN)["id"]
-        assert all(client.ttl(key) != -1 for key in client.keys())
+        assert all(client.ttl(key) != -1 for key in client.scan_iter())
         key = f"verirow:{{one}}:response:{first}"
         assert client.hget(key, "version") == "1"
         client.hset(key, "version", "2")
@@ -163,5 +163,5 @@ def test_tls_and_a_password(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> 
             ok(f"{url}/v1/responses/{ok(f'{url}/v1/responses', TURN)['id']}")
             assert metric(url, DOWN) == 0
         command = [BINARY, "serve", "--port", "0", "--model", TINY_MODEL, *flags("wr0ng")]
-        refusal = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        refusal = subprocess.run(command, check=False, capture_output=True, text=True, timeout=60)
         assert refusal.returncode != 0 and "the store refuses" in refusal.stderr and "wr0ng" not in refusal.stderr

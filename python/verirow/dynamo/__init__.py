@@ -1,0 +1,1 @@
+"""A worker for NVIDIA Dynamo. Run it with `python -m verirow.dynamo --model M`."""
