@@ -112,6 +112,12 @@ def test_a_subscriber_gets_what_a_replay_gives(server_binds: bool, context: zmq.
                 assert replay(context, replays, int.from_bytes(frames[1]))[0] == frames
 
 
+def test_a_server_starts_on_the_socket_file_of_one_that_was_killed(tmp_path: Path) -> None:
+    for _ in range(2):
+        with serving(TINY_MODEL, *flags(endpoint=f"ipc://{tmp_path}/events")) as url:
+            assert ok(f"{url}/kv_event_sources")["0"]["endpoint"] == f"ipc://{tmp_path}/events"
+
+
 def test_events_are_off_by_default() -> None:
     with serving(TINY_MODEL, "--kv-events-config", "{}") as url:
         assert ok(f"{url}/kv_event_sources") == {}

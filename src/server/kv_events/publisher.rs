@@ -2,6 +2,9 @@
 //! thread of their own, so that no subscriber can delay a step.
 
 use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -76,10 +79,21 @@ struct Sockets {
 
 /// Binds the socket, and replaces a port of 0 in `endpoint` with the one that it got.
 async fn bind(socket: &mut impl Socket, endpoint: &mut String) -> Result<(), String> {
+    if let Some(path) = endpoint.strip_prefix("ipc://") {
+        remove_stale_socket(path);
+    }
     let address = endpoint.replace("://*:", "://0.0.0.0:");
     let bound = socket.bind(&address).await.map_err(|error| format!("{endpoint}: {error}"))?;
     *endpoint = if address == *endpoint { bound.to_string() } else { bound.to_string().replace("0.0.0.0", "*") };
     Ok(())
+}
+
+/// A server that was killed leaves its socket's file behind, which would keep the next one from starting.
+fn remove_stale_socket(path: &str) {
+    let is_socket = std::fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_socket());
+    if is_socket && UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
+        std::fs::remove_file(path).ok();
+    }
 }
 
 fn message(frames: impl IntoIterator<Item = Bytes>) -> ZmqMessage {
