@@ -77,6 +77,8 @@ impl Backend for Faulty {
         fn project_onto(input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
         fn add_bias(rows: &mut Self::Rows, bias: &Self::Vector);
         fn add_rows(rows: &mut Self::Rows, addend: &Self::Rows);
+        fn layer_norm(input: &Self::Rows, weight: &Self::Vector, bias: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
+        fn scale_columns(rows: &mut Self::Rows, columns: Range<usize>, factors: &[f32]);
         fn rms_norm_columns(rows: &mut Self::Rows, columns: Range<usize>, weight: &Self::Vector, epsilon: f32);
         fn store_states(rows: &Self::Rows, batch: &Batch, pages: &mut Self::Pages);
         fn load_states(pages: &Self::Pages, slots: &[usize], out: &mut Self::Rows);

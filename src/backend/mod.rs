@@ -44,6 +44,14 @@ pub struct DeviceTraffic {
     pub idle: Duration,
 }
 
+/// An op that only some models need, and that a device may lack.
+pub enum OptionalOp {
+    /// [`Backend::layer_norm`], and [`Pointwise::ErfGelu`], which only models with that norm use.
+    LayerNorm,
+    /// [`Backend::scale_columns`], which the model needs for its queries from this position on.
+    ScaleColumns { from_position: usize },
+}
+
 /// Limits on how much of a device's memory the engine may use.
 #[derive(Clone, Copy)]
 pub struct Sizing {
@@ -96,6 +104,10 @@ pub trait Backend: Sized + Send + 'static {
     fn check_format(&self, _: &PageFormat) -> Result<()> {
         Ok(())
     }
+    /// Returns an error if the device lacks this op, which must then never be called.
+    fn check_op(&self, _: OptionalOp) -> Result<()> {
+        Ok(())
+    }
     /// Loads a fused matrix whose outputs are the rows of `parts`, concatenated.
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<Self::Matrix>;
     /// Loads a fused gate and up projection, whose output is the gated activation of the two.
@@ -121,6 +133,14 @@ pub trait Backend: Sized + Send + 'static {
     fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Self::Vector>]);
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
+    fn layer_norm(
+        &mut self,
+        input: &Self::Rows,
+        weight: &Self::Vector,
+        bias: &Self::Vector,
+        epsilon: f32,
+        out: &mut Self::Rows,
+    );
     /// Normalizes a range of each row's columns in place. Each run of columns as long as `weight` is normalized
     /// separately.
     fn rms_norm_columns(&mut self, rows: &mut Self::Rows, columns: Range<usize>, weight: &Self::Vector, epsilon: f32);
@@ -149,6 +169,8 @@ pub trait Backend: Sized + Send + 'static {
         columns: Range<usize>,
         function: Pointwise,
     );
+    /// Multiplies a range of each row's columns by that row's factor.
+    fn scale_columns(&mut self, rows: &mut Self::Rows, columns: Range<usize>, factors: &[f32]);
     /// Sets the width of `out` to `width`, and copies `part` into its columns starting at `first`. The other columns
     /// keep their contents.
     fn place_columns(&mut self, part: &Self::Rows, first: usize, width: usize, out: &mut Self::Rows);

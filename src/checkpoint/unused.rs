@@ -18,6 +18,8 @@ const SKIPPED_MODULES: [&str; 11] = [
     "multi_modal_projector",
     "mm_projector",
 ];
+/// Older checkpoints of GPT-2 and GPT-NeoX store their causal mask, which transformers ignores too.
+const MASK_ENDINGS: [&str; 4] = [".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias"];
 const ADAPTER_FILES: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -28,7 +30,8 @@ pub enum UnusedWeights {
 }
 
 pub fn is_skipped_tensor(name: &str) -> bool {
-    name.split('.').any(|module| SKIPPED_MODULES.contains(&module))
+    let is_mask = MASK_ENDINGS.iter().any(|ending| name.ends_with(ending));
+    is_mask || name.split('.').any(|module| SKIPPED_MODULES.contains(&module))
 }
 
 /// Returns whether a file holds weights that should be loaded. Mistral's `consolidated` files don't count, because they

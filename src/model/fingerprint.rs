@@ -68,6 +68,7 @@ pub(super) fn function_name(function: Pointwise) -> String {
         Pointwise::Sigmoid => "Sigmoid".to_owned(),
         Pointwise::Silu => "Silu".to_owned(),
         Pointwise::Gelu => "Gelu".to_owned(),
+        Pointwise::ErfGelu => "ErfGelu".to_owned(),
         Pointwise::SoftCap(cap) => format!("SoftCap({cap:?})"),
     }
 }

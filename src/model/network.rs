@@ -34,6 +34,7 @@ pub struct Network<B: Backend> {
     pub score_head: Option<Arc<Head>>,
     pub(super) embedding: B::Matrix,
     embedding_scale: Option<f32>,
+    position_table: Option<B::Matrix>,
     layer_inputs: Option<LayerInputs<B>>,
     layers: Vec<Layer<B>>,
     final_norm: Norm<B>,
@@ -56,6 +57,8 @@ impl<B: Backend> Network<B> {
         let tables = spec.tables(weights)?;
         let embedding = table(tables.embedding)?;
         let head = tables.head.map(table).transpose()?;
+        let load_positions = |name: &String| loader.table(name, spec.max_positions, spec.hidden);
+        let position_table = spec.position_table.as_ref().map(load_positions).transpose()?;
         let layer_inputs =
             spec.layer_inputs.as_ref().map(|inputs| inputs.load(&mut loader, spec.stride)).transpose()?;
         loader.digest.end_section();
@@ -78,6 +81,7 @@ impl<B: Backend> Network<B> {
             score_head: None,
             embedding,
             embedding_scale,
+            position_table,
             layer_inputs,
             layers,
             final_norm,
@@ -109,6 +113,11 @@ impl<B: Backend> Network<B> {
         backend.embed(&self.embedding, batch.tokens(), &mut stream.residual);
         if let Some(scale) = self.embedding_scale {
             backend.map_rows(&mut stream.residual, Pointwise::Scale(scale));
+        }
+        if let Some(table) = &self.position_table {
+            let positions = Vec::from_iter(batch.positions().iter().map(|&position| position as u32));
+            backend.embed(table, &positions, &mut stream.normed);
+            backend.add_rows(&mut stream.residual, &stream.normed);
         }
         if let Some(inputs) = &self.layer_inputs {
             inputs.forward(backend, adapted, batch.tokens(), &stream.residual, &mut stream.normed, layer_inputs);

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::blocks::{FeedForwardSpec, Identity, LayerInputsSpec, LayerSpec, NormSpec, identity};
+use super::blocks::{FeedForwardSpec, Identity, LayerInputsSpec, LayerSpec, MixerSpec, NormKind, NormSpec, identity};
 use super::fingerprint;
 use super::rope::Rope;
-use crate::backend::{self, Backend, RopeTable};
+use crate::backend::{self, Backend, OptionalOp, RopeTable};
 use crate::tensor::{CacheNeeds, HeadShape, Pointwise};
 
 pub struct ModelSpec {
@@ -25,6 +25,8 @@ pub struct ModelSpec {
     /// only the health probe reads.
     pub has_lm_head: bool,
     pub(super) embedding_scale: Option<f32>,
+    /// The name of a tensor with a learned embedding for each position, which is added to the token's.
+    pub(super) position_table: Option<String>,
     pub(super) layer_inputs: Option<LayerInputsSpec>,
     pub(super) layers: Vec<LayerSpec>,
     pub(super) final_norm: NormSpec,
@@ -64,7 +66,8 @@ impl ModelSpec {
         let HeadShape { query_heads, kv_heads, .. } = self.heads;
         let epsilon = self.final_norm.epsilon;
         let layers: Vec<_> = self.layers.iter().map(LayerSpec::identity).collect();
-        let shared = json!([query_heads, kv_heads, epsilon, self.ropes[0].frequencies(), layers]);
+        let frequencies = self.ropes.first().map(Rope::frequencies);
+        let shared = json!([query_heads, kv_heads, epsilon, frequencies, layers]);
         fingerprint::config_text(shared, self.settings())
     }
 
@@ -79,15 +82,32 @@ impl ModelSpec {
             ("long_rope", (!long_forms.is_empty()).then(|| json!(long_forms))),
             ("embedding_scale", self.embedding_scale.map(Value::from)),
             ("logit_function", self.logit_function.map(|function| fingerprint::function_name(function).into())),
-            ("norm_offset", self.final_norm.adds_one.then_some(true.into())),
+            ("norm_offset", (self.final_norm.kind == NormKind::RmsPlusOne).then_some(true.into())),
+            ("layer_norm", (self.final_norm.kind == NormKind::Layer).then_some(true.into())),
             ("fp8_block", self.fp8_block.map(|block| json!(block))),
         ])
+    }
+
+    /// Returns an error if the device lacks an op that the model needs for sequences of up to `context` tokens.
+    pub fn check_ops(&self, backend: &impl Backend, context: usize) -> backend::Result<()> {
+        if self.final_norm.kind == NormKind::Layer {
+            backend.check_op(OptionalOp::LayerNorm)?;
+        }
+        for layer in &self.layers {
+            if let MixerSpec::Attention(attention) = &layer.mixer.block
+                && let Some(scaling) =
+                    attention.query_scaling.filter(|scaling| scaling.changes(context.saturating_sub(1)))
+            {
+                backend.check_op(OptionalOp::ScaleColumns { from_position: scaling.period })?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns `None` for a model without experts.
     pub fn routing(&self) -> Option<Routing> {
         let experts = self.layers.iter().map(|layer| match &layer.feed_forward.block {
-            FeedForwardSpec::GatedMlp(_) => None,
+            FeedForwardSpec::GatedMlp(_) | FeedForwardSpec::UngatedMlp(_) => None,
             FeedForwardSpec::Experts(experts) => Some(&**experts),
             FeedForwardSpec::MlpAndExperts(both) => Some(&both.experts),
         });

@@ -34,6 +34,7 @@ impl ModelSpec {
         let is_table = |name: &str| {
             name == embedding
                 || head == Some(name)
+                || self.position_table.as_deref() == Some(name)
                 || self.layer_inputs.as_ref().is_some_and(|inputs| inputs.table == name)
         };
         let copy = Some(self.head.as_str()).filter(|name| !is_table(name));

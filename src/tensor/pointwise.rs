@@ -7,6 +7,8 @@ pub enum Pointwise {
     Silu,
     /// GELU in its tanh form.
     Gelu,
+    /// GELU as it is defined, with the error function.
+    ErfGelu,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
 }

@@ -125,6 +125,17 @@ impl<'a> StoredTensor<'a> {
         }
     }
 
+    /// Returns a copy in which each of these `columns` is a row. The tensor must not be quantized.
+    pub fn columns_as_rows(&self, columns: impl Iterator<Item = usize>) -> HeldTensor<'static> {
+        let (1, size) = self.encoding.unit() else { panic!("quantized blocks can't be transposed") };
+        let rows = Vec::from_iter((0..self.rows).map(|row| self.row_bytes(row)));
+        let mut bytes = Vec::new();
+        for column in columns {
+            rows.iter().for_each(|row| bytes.extend_from_slice(&row[column * size..][..size]));
+        }
+        HeldTensor::Rewritten { encoding: self.encoding, columns: self.rows, bytes }
+    }
+
     pub fn values(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows * self.columns];
         for (row, out) in values.chunks_exact_mut(self.columns).enumerate() {

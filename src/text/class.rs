@@ -3,12 +3,15 @@
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
+use tokenizers::normalizers::NFC;
+use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Tokenizer};
 
 /// For these model types, transformers takes `tokenizer.json` as it is, whichever class the folder names.
-const GENERIC_MODELS: [&str; 7] = ["granite", "granitemoe", "mistral", "mixtral", "olmo2", "olmo3", "phi3"];
+const GENERIC_MODELS: [&str; 10] =
+    ["granite", "granitemoe", "ministral", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3", "phi3"];
 /// These model types get Qwen's class, whichever class the folder names.
 const ALWAYS_QWEN_MODELS: [&str; 4] = ["qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"];
+const SENTENCEPIECE_TOKENS: [(&str, &str); 3] = [("unk_token", "<unk>"), ("bos_token", "<s>"), ("eos_token", "</s>")];
 
 #[derive(Clone, Copy)]
 pub enum Class {
@@ -17,7 +20,12 @@ pub enum Class {
     /// The classes of GPT-2 and Qwen. We keep the pre-tokenizer splits of `tokenizer.json`, which the model was trained
     /// with, although transformers 5 replaces them.
     ByteLevel,
+    /// GPT-2's class for GPT-2 itself, whose files leave its special tokens to the class.
+    Gpt2,
+    GptNeoX,
     Llama,
+    /// A tokenizer from `tekken.json`, which usually has no other file beside it.
+    Tekken,
 }
 
 impl Class {
@@ -32,6 +40,8 @@ impl Class {
         match named.map(|name| name.trim_end_matches("Fast")) {
             _ if !has_own_code && GENERIC_MODELS.contains(&model_type) => Self::Generic,
             _ if !has_own_code && ALWAYS_QWEN_MODELS.contains(&model_type) => Self::ByteLevel,
+            None | Some("GPT2Tokenizer") if model_type == "gpt2" => Self::Gpt2,
+            None | Some("GPTNeoXTokenizer") if model_type == "gpt_neox" => Self::GptNeoX,
             Some("GPT2Tokenizer" | "Qwen2Tokenizer" | "Qwen3_5Tokenizer") => Self::ByteLevel,
             Some("LlamaTokenizer") => Self::Llama,
             None if model_type.starts_with("qwen") => Self::ByteLevel,
@@ -47,11 +57,29 @@ impl Class {
         let before = steps(tokenizer);
         match self {
             Self::ByteLevel => set_prefix_space(tokenizer, prefix_space == Some(true))?,
+            Self::Gpt2 | Self::GptNeoX => {
+                set_prefix_space(tokenizer, prefix_space == Some(true))?;
+                for name in ["unk_token", "bos_token", "eos_token"] {
+                    settings.entry(name).or_insert("<|endoftext|>".into());
+                }
+                if matches!(self, Self::GptNeoX) {
+                    settings.entry("pad_token").or_insert("<|padding|>".into());
+                    tokenizer.with_normalizer(Some(NFC))?;
+                    // This class never adds tokens around a text, whatever the files say.
+                    tokenizer.with_post_processor(None::<PostProcessorWrapper>);
+                    return Ok(json!([steps(tokenizer), "no post-processor"]).to_string());
+                }
+            }
             // Some checkpoints name this class for Llama 3's byte-level tokenizer. transformers then uses the file as
             // it is.
             Self::Llama if !before.to_string().contains(r#""ByteLevel""#) => {
                 set_llama_steps(tokenizer, prefix_space != Some(false), is_legacy)?;
-                for (name, text) in [("unk_token", "<unk>"), ("bos_token", "<s>"), ("eos_token", "</s>")] {
+                for (name, text) in SENTENCEPIECE_TOKENS {
+                    settings.entry(name).or_insert(text.into());
+                }
+            }
+            Self::Tekken => {
+                for (name, text) in SENTENCEPIECE_TOKENS.into_iter().chain([("pad_token", "<pad>")]) {
                     settings.entry(name).or_insert(text.into());
                 }
             }

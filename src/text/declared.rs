@@ -46,7 +46,11 @@ fn added_token(token: &Value, is_special: bool) -> Option<AddedToken> {
 impl Settings {
     /// Reads the settings and makes `tokenizer` follow them. Also returns a description of what that changed, which is
     /// empty for a checkpoint whose files agree.
-    pub fn apply(checkpoint: &Checkpoint, tokenizer: &mut Tokenizer) -> Result<(Self, String), LoadError> {
+    pub fn apply(
+        checkpoint: &Checkpoint,
+        tokenizer: &mut Tokenizer,
+        is_tekken: bool,
+    ) -> Result<(Self, String), LoadError> {
         let config: Fields = checkpoint.json(FILE)?.unwrap_or_default();
         let map: Fields = checkpoint.json("special_tokens_map.json")?.unwrap_or_default();
         let mut merged = config.clone();
@@ -76,7 +80,8 @@ impl Settings {
             let token = |text: String| AddedToken::from(&text, special.iter().any(|token| token.content == text));
             ids.into_iter().filter(|(_, id)| !known.contains_key(id)).map(|(text, id)| (id, token(text))).collect()
         };
-        let class = Class::find(&effective, &checkpoint.json::<Value>("config.json")?.unwrap_or_default());
+        let model_config = checkpoint.json::<Value>("config.json")?.unwrap_or_default();
+        let class = if is_tekken { Class::Tekken } else { Class::find(&effective, &model_config) };
         let mut changes = class.apply(tokenizer, &mut effective).map_err(|error| fail(error.to_string()))?;
         changes += &add_tokens(tokenizer, declared, special_tokens(&effective)).map_err(fail)?;
 

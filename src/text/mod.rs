@@ -7,6 +7,7 @@ mod harmony;
 mod special_stops;
 mod spelled_markers;
 mod stop_strings;
+mod tekken;
 mod thinking;
 mod thinking_budget;
 mod token_bytes;

@@ -56,7 +56,7 @@ impl Spelling {
 }
 
 /// Printable Latin-1 bytes stand for themselves; the rest take the code points from 256 on, in order.
-fn byte_level_alphabet() -> HashMap<char, u8> {
+pub(super) fn byte_level_alphabet() -> HashMap<char, u8> {
     let (printable, rest): (Vec<u8>, _) = (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..=255));
     printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(rest)).collect()
 }

@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::control::{ControlTokens, PromptText};
 use super::declared::{Settings, named_in};
+use super::tekken;
 use super::token_bytes::TokenBytes;
 use crate::checkpoint::{Checkpoint, LoadError};
 
@@ -68,19 +69,31 @@ impl Tokenizer {
     /// Loads the tokenizer. `rows` is the number of rows in the model's embedding. An added token with a higher id is
     /// left out of the vocabulary, and a text that contains it can't be encoded.
     pub fn load(checkpoint: &Checkpoint, rows: usize) -> Result<Self, LoadError> {
-        let json = checkpoint.text(FILE)?.ok_or_else(|| checkpoint.missing(FILE))?;
-        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| checkpoint.error(FILE, error))?;
+        let (file, source) = match checkpoint.text(FILE)? {
+            Some(json) => (FILE, json),
+            None => (tekken::FILE, checkpoint.text(tekken::FILE)?.ok_or_else(|| checkpoint.missing(FILE))?),
+        };
+        let is_tekken = file == tekken::FILE;
+        let translated = is_tekken.then(|| tekken::to_tokenizer_json(&source)).transpose();
+        let translated = translated.map_err(|cause| checkpoint.error(file, cause))?;
+        let json = translated.as_ref().unwrap_or(&source);
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| checkpoint.error(file, error))?;
         // Settings left over from training would silently cut or pad prompts.
-        inner.with_padding(None).with_truncation(None).map_err(|error| checkpoint.error(FILE, error))?;
+        inner.with_padding(None).with_truncation(None).map_err(|error| checkpoint.error(file, error))?;
         if matches!(inner.get_model(), ModelWrapper::BPE(model) if model.dropout.is_some_and(|share| share > 0.0)) {
-            return Err(checkpoint.error(FILE, "`dropout` would tokenize at random, and is not supported"));
+            return Err(checkpoint.error(file, "`dropout` would tokenize at random, and is not supported"));
         }
-        let (settings, changes) = Settings::apply(checkpoint, &mut inner)?;
-        let bytes = TokenBytes::new(&inner, rows).map_err(|cause| checkpoint.error(FILE, cause))?;
+        let (settings, changes) = Settings::apply(checkpoint, &mut inner, is_tekken)?;
+        let bytes = TokenBytes::new(&inner, rows).map_err(|cause| checkpoint.error(file, cause))?;
         let strips_ascii_only = checkpoint.gguf_architecture().is_some()
             && inner.get_added_vocabulary().get_added_tokens_decoder().values().any(|token| token.rstrip);
-        let digest = xxh3_128((json + &changes).as_bytes());
+        let digest = xxh3_128((source + &changes).as_bytes());
         Ok(Self { inner, bytes: Arc::new(bytes), settings, strips_ascii_only, digest })
+    }
+
+    /// Returns the name of the file from which the checkpoint's tokenizer would be loaded, if it has one.
+    pub fn file_in(checkpoint: &Checkpoint) -> Result<Option<&'static str>, LoadError> {
+        Ok(if checkpoint.has(FILE)? { Some(FILE) } else { checkpoint.has(tekken::FILE)?.then_some(tekken::FILE) })
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TokenizerError> {

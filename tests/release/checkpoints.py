@@ -88,7 +88,10 @@ class Variants:
         tensors = {}
         for name, entry in sorted(read_file(family)[0].items()):
             is_of_text_model = not any(part in name for part in ("vision", "visual", "audio", "mtp"))
-            if name.endswith("self_attn.o_proj.weight") and is_of_text_model:
+            if (
+                name.endswith(("self_attn.o_proj.weight", "attn.c_proj.weight", "attention.dense.weight"))
+                and is_of_text_model
+            ):
                 outputs, inputs = entry["shape"]
                 module = "base_model.model." + name.removesuffix(".weight")
                 tensors[f"{module}.lora_A.weight"] = ramp(rank, inputs)

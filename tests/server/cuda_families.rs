@@ -19,6 +19,17 @@ fn each_family_matches_transformers() {
             assert!(refusal(command(fixture(name), EXACT)).contains("no kernels for f32 or FP8 weights"));
             continue;
         }
+        if ["gpt2", "gpt_neox"].contains(&name.as_str()) {
+            assert!(refusal(command(fixture(name), EXACT)).contains("no kernels for LayerNorm"));
+            continue;
+        }
+        if name == "mistral3-multimodal" {
+            assert!(refusal(command(fixture(name), EXACT)).contains("`llama_4_scaling_beta`; --max-model-len 24"));
+            let server = Server::start(fixture(name), &format!("{EXACT} --max-model-len 24"));
+            let served = scores(&server, &json!(list(&case["token_ids"])[..23]));
+            assert!(distance(&served, &json!(list(&case["logprobs"])[..22])) < NATS);
+            continue;
+        }
         let distance = distance(&scores(&Server::start(fixture(name), EXACT), &case["token_ids"]), &case["logprobs"]);
         println!("{name}: {distance:.1e} nats");
         assert!(distance < NATS, "{name}");

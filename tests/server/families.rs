@@ -97,3 +97,32 @@ fn a_byte_fallback_tokenizer_keeps_its_rules() {
     assert!(top.keys().eq(&["a".to_owned(), format!("token_id:{}", vocabulary["<0x61>"])]));
     assert_eq!(top["a"], reply["choices"][0]["logprobs"]["token_logprobs"][0]);
 }
+
+#[test]
+fn no_draft_reads_past_the_last_learned_position() {
+    let request = json!({"prompt": "a cat sat, ".repeat(20), "max_tokens": 999, "temperature": 0, "ignore_eos": true, "logprobs": 0});
+    let wanted = Server::start(fixture("gpt2"), "--speculation off").post(COMPLETIONS, &request);
+    assert_eq!(wanted["usage"]["total_tokens"], 256);
+    for drafter in ["", "--draft-model self", &format!("--draft-model {}", fixture("gpt2").display())] {
+        let server = Server::start(fixture("gpt2"), &format!("--draft-tokens 7 --plan-ahead on {drafter}"));
+        assert_eq!(bits(&server.post(COMPLETIONS, &request)), bits(&wanted), "{drafter}");
+    }
+    assert!(refusal(command(fixture("gpt2"), "--max-model-len 257")).contains("256"));
+}
+
+#[test]
+fn settings_of_the_older_families_that_we_do_not_compute_are_refused_by_name() {
+    let cases = [
+        ("gpt2", "add_cross_attention", json!(true)),
+        ("gpt2", "activation_function", json!("relu")),
+        ("gpt2", "hidden_size", json!(64)),
+        ("gpt2", "n_positions", json!(1)),
+        ("gpt_neox", "hidden_act", json!("gelu_10")),
+        ("gpt_neox", "num_key_value_heads", json!(2)),
+        ("gpt_neox", "rope_theta", json!(500.0)),
+    ];
+    for (family, key, value) in cases {
+        let folder = changed_fixture(family, json!({key: value}));
+        assert!(refusal(command(folder.path(), "")).contains(&format!("`{key}`")), "{key}");
+    }
+}

@@ -14,6 +14,7 @@ import requests
 import torch
 import transformers
 from conftest import BINARY, FIXTURES, serving
+from transformers.pytorch_utils import Conv1D
 
 NATS = 2e-4
 FAMILIES = FIXTURES / "families"
@@ -56,8 +57,9 @@ def train(name: str, folder: Path, **settings: Any) -> torch.Tensor:
     """Saves a random adapter, and returns the logprobs that PEFT gives when it reads that back."""
     torch.manual_seed(0)
     model = load(name)
-    linear = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    in_text_layers = [path for path in linear if "layer" in path and "vis" not in path and "audio" not in path]
+    linear = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)]
+    in_layers = [path for path in linear if "layer" in path or ".h." in path]
+    in_text_layers = [path for path in in_layers if "vis" not in path and "audio" not in path]
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": in_text_layers, **settings})
     model = peft.get_peft_model(model, config)
     for path, weight in model.named_parameters():

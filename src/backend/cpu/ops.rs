@@ -232,6 +232,16 @@ impl Backend for CpuBackend {
         });
     }
 
+    fn layer_norm(&mut self, input: &CpuRows, weight: &Vec<f32>, bias: &Vec<f32>, epsilon: f32, out: &mut CpuRows) {
+        let isa = self.isa;
+        self.for_rows(out.reshape(input.rows, input.width), input.width, |index, row| {
+            row.copy_from_slice(input.row(index));
+            kernels::center(isa, row);
+            kernels::rms_norm(isa, row, weight, epsilon);
+            add(row, bias);
+        });
+    }
+
     fn rms_norm_columns(&mut self, rows: &mut CpuRows, columns: Range<usize>, weight: &Vec<f32>, epsilon: f32) {
         let isa = self.isa;
         let width = rows.width;
@@ -298,6 +308,13 @@ impl Backend for CpuBackend {
             kernels::map(isa, function, &mut factors);
             factors.resize(width, factors[0]);
             values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+        });
+    }
+
+    fn scale_columns(&mut self, rows: &mut CpuRows, columns: Range<usize>, factors: &[f32]) {
+        let width = rows.width;
+        self.for_rows(rows.values_mut(), width, |index, row| {
+            row[columns.clone()].iter_mut().for_each(|value| *value *= factors[index]);
         });
     }
 

@@ -22,8 +22,8 @@ use super::unbuilt::unbuilt;
 use crate::backend::cpu::{HostLogits, Isa};
 use crate::backend::staging::Staging;
 use crate::backend::{
-    Adaptation, AttentionOp, Backend, BackendError, DeviceTraffic, Experts, Recurrence, Result, RopeTable, RowFilter,
-    Sizing,
+    Adaptation, AttentionOp, Backend, BackendError, DeviceTraffic, Experts, OptionalOp, Recurrence, Result, RopeTable,
+    RowFilter, Sizing,
 };
 use crate::sampling::{PromptRow, RowError, RowLayout, SampleTimes, Verification, sample_batched};
 use crate::tensor::{Batch, Gating, LowRank, PageFormat, PageId, Pointwise, Quantization, StoredTensor};
@@ -210,6 +210,15 @@ impl Backend for CudaBackend {
         Ok(())
     }
 
+    fn check_op(&self, op: OptionalOp) -> Result<()> {
+        Err(match op {
+            OptionalOp::LayerNorm => unbuilt("LayerNorm, which GPT-2 and GPT-NeoX have"),
+            OptionalOp::ScaleColumns { from_position } => unbuilt(&format!(
+                "`llama_4_scaling_beta`; --max-model-len {from_position} serves the model without them"
+            )),
+        })
+    }
+
     fn load_matrix(&mut self, parts: &[StoredTensor], quantization: Option<Quantization>) -> Result<CudaMatrix> {
         self.buffers.loader.stacked(&mut self.stream, parts, quantization)
     }
@@ -280,6 +289,10 @@ impl Backend for CudaBackend {
         self.op(|stream, buffers| out.set_to_norm(stream, &mut buffers.operands, input, weight, epsilon));
     }
 
+    fn layer_norm(&mut self, _: &CudaRows, _: &Allocation, _: &Allocation, _: f32, _: &mut CudaRows) {
+        unreachable!("`check_op` has refused the model");
+    }
+
     fn rms_norm_columns(&mut self, rows: &mut CudaRows, columns: Range<usize>, weight: &Allocation, epsilon: f32) {
         self.op(|stream, _| {
             rows.norm_runs(stream, columns, weight, epsilon);
@@ -321,6 +334,10 @@ impl Backend for CudaBackend {
 
     fn multiply_rows(&mut self, rows: &mut CudaRows, factors: &CudaRows, columns: Range<usize>, function: Pointwise) {
         self.update(rows, Update::Multiply, factors.columns(columns), function);
+    }
+
+    fn scale_columns(&mut self, _: &mut CudaRows, _: Range<usize>, _: &[f32]) {
+        unreachable!("`check_op` has refused the model");
     }
 
     fn place_columns(&mut self, part: &CudaRows, first: usize, width: usize, out: &mut CudaRows) {

@@ -108,6 +108,7 @@ impl<'a> DraftFiles<'a> {
     pub fn load<B: Backend>(self, backend: &mut B, context: usize) -> Result<DraftWeights<B>, LoadError> {
         match self.kind {
             Kind::Model { mut spec, layout, is_copy } => {
+                spec.check_ops(backend, context)?;
                 spec.serve(context);
                 let network = Network::load(backend, &self.weights, &spec, layout, self.quantization)?;
                 Ok(DraftWeights::Model { network, spec, is_copy })

@@ -74,6 +74,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let context = options.capacity.max_model_len.unwrap_or(spec.max_positions);
     let format = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, context);
     backend.check_format(&format)?;
+    spec.check_ops(&backend, context)?;
     let routing = spec.routing().filter(|_| options.caches_routed_experts);
     if options.caches_routed_experts && routing.is_none() {
         return Err(LoadError::new(format!("{name} has no experts; leave out --enable-return-routed-experts")));

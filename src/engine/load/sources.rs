@@ -2,6 +2,7 @@
 
 use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, LoadError, MODULES_FILE};
 use crate::model::AdapterConfig;
+use crate::text::Tokenizer;
 
 pub(super) struct Sources {
     pub model: Checkpoint,
@@ -29,7 +30,7 @@ impl Sources {
     /// so that one is preferred.
     pub fn of_text(&self) -> Result<&Checkpoint, LoadError> {
         match &self.adapter {
-            Some(adapter) if adapter.has("tokenizer.json")? => Ok(adapter),
+            Some(adapter) if Tokenizer::file_in(adapter)?.is_some() => Ok(adapter),
             _ => Ok(&self.model),
         }
     }

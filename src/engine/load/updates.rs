@@ -79,10 +79,10 @@ impl<B: Backend> SiblingLoader<B> {
         {
             return differs(MODULES_FILE);
         }
-        if checkpoint.has("tokenizer.json")?
+        if let Some(file) = Tokenizer::file_in(checkpoint)?
             && !Tokenizer::load(checkpoint, architecture.spec.stride)?.bytes().agrees_with(tokenizer.bytes())
         {
-            return differs("tokenizer.json");
+            return differs(file);
         }
         Ok(())
     }

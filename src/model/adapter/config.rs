@@ -6,11 +6,12 @@ use serde_json::{Map, Value};
 
 use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, LoadError};
 
-/// These settings don't affect inference. They only describe an adapter or control its training.
-const WITHOUT_EFFECT: [&str; 11] = [
+/// These settings don't affect inference. They only describe an adapter or its base model, or control its training.
+const WITHOUT_EFFECT: [&str; 12] = [
     "auto_mapping",
     "ensure_weight_tying",
     "eva_config",
+    "fan_in_fan_out",
     "inference_mode",
     "layers_pattern",
     "lora_dropout",

@@ -28,6 +28,35 @@ pub enum KeySource {
     Shared(usize),
 }
 
+/// The order in which a checkpoint stores the outputs of the query, key and value projections.
+#[derive(Clone, Copy, PartialEq)]
+pub enum QkvOrder {
+    /// All queries, then all keys, then all values.
+    Stacked,
+    /// Like `Stacked`, with a gate of the same size after each query head. The gate's sigmoid multiplies that head's
+    /// output.
+    GatedQueries,
+    /// One module has the query, the key and the value of the first head, then those of the second, and so on.
+    ByHead,
+}
+
+/// Llama 4's attention temperature: a query is multiplied by `1 + beta * ln(1 + floor(position / period))`.
+#[derive(Clone, Copy)]
+pub struct QueryScaling {
+    pub beta: f32,
+    pub period: usize,
+}
+
+impl QueryScaling {
+    fn factor(self, position: usize) -> f32 {
+        1.0 + self.beta * libm::logf((1 + position / self.period) as f32)
+    }
+
+    pub fn changes(self, position: usize) -> bool {
+        self.factor(position) != 1.0
+    }
+}
+
 pub struct AttentionSpec {
     pub heads: HeadShape,
     /// The sliding window: a token attends to this many positions, including its own. `None` means full attention.
@@ -40,17 +69,16 @@ pub struct AttentionSpec {
     pub keys: KeySource,
     /// The modules of the queries, the keys and the values, in that order.
     pub qkv: LinearSpec,
+    pub qkv_order: QkvOrder,
     pub qk_norms: QkNorms<NormSpec>,
     /// Each value head has a norm without a weight, which shares the others' epsilon.
     pub norms_values: bool,
+    pub query_scaling: Option<QueryScaling>,
     /// Scores are divided by this. The default is `sqrt(head_dim)`.
     pub score_divisor: Option<f32>,
     /// The name of the tensor of attention sinks. A head's sink is an extra score that joins the softmax but has no
     /// value.
     pub sinks: Option<String>,
-    /// If this is true, the query projection outputs a gate of the same size after each query head. The gate's sigmoid
-    /// multiplies that head's output.
-    pub is_gated: bool,
     pub output: LinearSpec,
 }
 
@@ -62,14 +90,16 @@ impl AttentionSpec {
             ("rotates", Some(self.rope.is_some().into())),
             ("score_divisor", self.score_divisor.map(|divisor| json!([divisor, self.heads.head_dim]))),
             ("shared_keys", if let KeySource::Shared(layer) = self.keys { Some(layer.into()) } else { None }),
+            ("query_scaling", self.query_scaling.map(|scaling| json!([scaling.beta, scaling.period]))),
             ("value_norm", flag(self.norms_values)),
             ("sinks", flag(self.sinks.is_some())),
-            ("attention_gate", flag(self.is_gated)),
+            ("attention_gate", flag(self.qkv_order == QkvOrder::GatedQueries)),
+            ("qkv_by_head", flag(self.qkv_order == QkvOrder::ByHead)),
         ])
     }
 
     pub(super) fn cost(&self, hidden: usize) -> RowCost {
-        let outputs = self.qkv.modules.iter().map(|(_, outputs)| outputs).sum::<usize>() + self.heads.query_width();
+        let outputs = self.qkv.outputs() + self.heads.query_width();
         RowCost { weights: hidden.saturating_mul(outputs), per_position: 2 * self.heads.query_width() }
     }
 
@@ -97,23 +127,32 @@ impl AttentionSpec {
             qk_norms,
             value_norm: self.norms_values.then(|| loader.backend.load_vector(vec![1.0; heads.head_dim])).transpose()?,
             epsilon,
+            query_scaling: self.query_scaling,
             score_divisor: self.score_divisor.unwrap_or((heads.head_dim as f32).sqrt()),
             sinks: self.sinks.as_ref().map(|name| loader.vector(name, heads.query_heads)).transpose()?,
-            is_gated: self.is_gated,
-            qkv: self.qkv.load_arranged(loader, self.inputs, loader.quantization, self.with_gates_last())?,
+            is_gated: self.qkv_order == QkvOrder::GatedQueries,
+            qkv: self.qkv.load_arranged(loader, self.inputs, loader.quantization, self.stacked())?,
             output: self.output.load(loader, heads.query_width())?,
         })
     }
 
-    fn with_gates_last(&self) -> Arrangement {
-        let mut runs = self.qkv.in_order();
+    /// Puts the outputs in the order that the attention op reads: queries, keys, values, and any gates.
+    fn stacked(&self) -> Arrangement {
         let HeadShape { query_heads, head_dim, .. } = self.heads;
-        if self.is_gated {
-            let run = |index: usize| (0, index * head_dim..(index + 1) * head_dim);
-            runs.splice(..1, (0..query_heads).map(|head| run(2 * head)));
-            runs.extend((0..query_heads).map(|head| run(2 * head + 1)));
+        // This takes one of the `parts` of each head from the first module.
+        let of_each_head = |part: usize, parts: usize| {
+            (0..query_heads)
+                .map(move |head| (head * parts + part) * head_dim)
+                .map(move |start| (0, start..start + head_dim))
+        };
+        match self.qkv_order {
+            QkvOrder::Stacked => self.qkv.in_order(),
+            QkvOrder::GatedQueries => {
+                let keys_and_values = self.qkv.in_order().into_iter().skip(1);
+                of_each_head(0, 2).chain(keys_and_values).chain(of_each_head(1, 2)).collect()
+            }
+            QkvOrder::ByHead => (0..3).flat_map(|part| of_each_head(part, 3)).collect(),
         }
-        runs
     }
 }
 
@@ -126,6 +165,7 @@ struct Attention<B: Backend> {
     qk_norms: QkNorms<B::Vector>,
     value_norm: Option<B::Vector>,
     epsilon: f32,
+    query_scaling: Option<QueryScaling>,
     score_divisor: f32,
     sinks: Option<B::Vector>,
     is_gated: bool,
@@ -153,6 +193,12 @@ impl<B: Backend> Block<B> for Attention<B> {
         }
         if let Some(ones) = &self.value_norm {
             pass.backend.rms_norm_columns(qkv, values..gates, ones, epsilon);
+        }
+        let positions = pass.batch.positions();
+        // A factor of one changes no bit, so skipping the op keeps each row independent of its batch.
+        if let Some(scaling) = self.query_scaling.filter(|scaling| positions.iter().any(|&at| scaling.changes(at))) {
+            let factors = Vec::from_iter(positions.iter().map(|&position| scaling.factor(position)));
+            pass.backend.scale_columns(qkv, 0..keys, &factors);
         }
         let sinks = self.sinks.as_ref();
         let attention_mask = (!pass.only_keys).then_some(self.attention_mask);

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::block::{Block, Identity, Output, Pass, RowCost, identity, take};
 use super::linear::{Linear, LinearSpec};
 use super::loader::Loader;
-use super::norm::{Norm, NormSpec};
+use super::norm::{Norm, NormKind, NormSpec};
 use crate::backend::{Backend, Recurrence};
 use crate::checkpoint::LoadError;
 use crate::model::fingerprint::TensorRole;
@@ -44,6 +44,7 @@ impl DeltaNetSpec {
         let input = LinearSpec {
             modules: inputs.iter().map(|&(part, outputs)| (name(part), outputs)).collect(),
             has_bias: false,
+            is_transposed: false,
         };
         let by_channel = loader.values(&name("conv1d.weight"), &[channels, 1, shape.taps])?;
         let by_tap = (0..by_channel.len()).map(|index| by_channel[index % channels * shape.taps + index / channels]);
@@ -54,7 +55,7 @@ impl DeltaNetSpec {
                 *rate = -libm::expf(*rate);
             }
         }
-        let norm = NormSpec { module: name("norm"), epsilon: self.epsilon, adds_one: false };
+        let norm = NormSpec { module: name("norm"), epsilon: self.epsilon, kind: NormKind::Rms };
         loader.recurrent_layers += 1;
         let arrangement = match is_fused {
             true => vec![(0, 0..channels), (1, heads..2 * heads), (1, 0..heads), (0, channels..channels + values)],
@@ -76,10 +77,7 @@ impl DeltaNetSpec {
                 decay_rates: loader.backend.load_vector(rates)?,
                 decay_biases: loader.vector(&name("dt_bias"), heads)?,
             },
-            norm: Norm {
-                weight: norm.load_weight(loader, TensorRole::InnerNorm, shape.value_dim)?,
-                epsilon: norm.epsilon,
-            },
+            norm: Norm::rms(norm.load_weight(loader, TensorRole::InnerNorm, shape.value_dim)?, norm.epsilon),
             input,
             output,
         })

@@ -42,18 +42,13 @@ impl<'a> InterleavedTensor<'a> {
 
     /// Returns the matrix of every `step`-th output of one expert, from `first` on.
     pub fn outputs(&self, expert: usize, first: usize, step: usize) -> HeldTensor<'static> {
-        let mut bytes = Vec::new();
         let outputs = (first..self.outputs).step_by(step);
-        let encoding = match self.form {
+        match self.form {
             Form::Transposed(all) => {
-                let own = all.slice(expert * self.inputs..(expert + 1) * self.inputs);
-                let size = all.encoding.bytes_for(1);
-                for output in outputs {
-                    (0..self.inputs).for_each(|input| bytes.extend(&own.row_bytes(input)[output * size..][..size]));
-                }
-                all.encoding
+                all.slice(expert * self.inputs..(expert + 1) * self.inputs).columns_as_rows(outputs)
             }
             Form::Mxfp4 { codes, scales } => {
+                let mut bytes = Vec::new();
                 let per_row = self.inputs / BLOCK;
                 let rows = outputs.map(|output| expert * self.outputs + output);
                 for block in rows.flat_map(|row| row * per_row..(row + 1) * per_row) {
@@ -62,9 +57,8 @@ impl<'a> InterleavedTensor<'a> {
                     bytes.push(scales[block]);
                     bytes.extend((0..BLOCK / 2).map(|index| code(index) | code(index + BLOCK / 2) << 4));
                 }
-                Encoding::Blocks(Quant::Mxfp4)
+                HeldTensor::Rewritten { encoding: Encoding::Blocks(Quant::Mxfp4), columns: self.inputs, bytes }
             }
-        };
-        HeldTensor::Rewritten { encoding, columns: self.inputs, bytes }
+        }
     }
 }

@@ -12,6 +12,7 @@ use super::loader::Loader;
 use super::mlp::GatedMlpSpec;
 use super::mlp_and_experts::MlpAndExpertsSpec;
 use super::sublayer::{NormPlacement, Stream, Sublayer, SublayerSpec};
+use super::ungated_mlp::UngatedMlpSpec;
 use crate::backend::Backend;
 use crate::checkpoint::LoadError;
 use crate::tensor::{CacheNeeds, Pointwise};
@@ -23,6 +24,7 @@ pub enum MixerSpec {
 
 pub enum FeedForwardSpec {
     GatedMlp(GatedMlpSpec),
+    UngatedMlp(UngatedMlpSpec),
     Experts(Box<ExpertsSpec>),
     MlpAndExperts(Box<MlpAndExpertsSpec>),
 }
@@ -30,6 +32,12 @@ pub enum FeedForwardSpec {
 impl From<AttentionSpec> for MixerSpec {
     fn from(attention: AttentionSpec) -> Self {
         Self::Attention(Box::new(attention))
+    }
+}
+
+impl From<UngatedMlpSpec> for FeedForwardSpec {
+    fn from(mlp: UngatedMlpSpec) -> Self {
+        Self::UngatedMlp(mlp)
     }
 }
 
@@ -43,6 +51,7 @@ impl FeedForwardSpec {
     pub fn load<B: Backend>(&self, loader: &mut Loader<B>) -> Result<Box<dyn Block<B>>, LoadError> {
         Ok(match self {
             Self::GatedMlp(mlp) => Box::new(mlp.load(loader)?),
+            Self::UngatedMlp(mlp) => Box::new(mlp.load(loader)?),
             Self::Experts(experts) => Box::new(experts.load(loader)?),
             Self::MlpAndExperts(both) => Box::new(both.load(loader)?),
         })
@@ -69,6 +78,8 @@ impl MixerSpec {
 pub struct LayerSpec {
     pub mixer: SublayerSpec<MixerSpec>,
     pub feed_forward: SublayerSpec<FeedForwardSpec>,
+    /// If this is true, the feed-forward block reads the layer's input, without the mixer's result.
+    pub is_parallel: bool,
     pub input_gate: Option<SublayerSpec<LayerInputGateSpec>>,
     /// This multiplies what each block adds to the residual stream.
     pub branch_scale: Option<f32>,
@@ -78,7 +89,7 @@ pub struct LayerSpec {
 
 impl LayerSpec {
     pub fn new(mixer: SublayerSpec<MixerSpec>, feed_forward: SublayerSpec<FeedForwardSpec>) -> Self {
-        Self { mixer, feed_forward, input_gate: None, branch_scale: None, output_scale: None }
+        Self { mixer, feed_forward, is_parallel: false, input_gate: None, branch_scale: None, output_scale: None }
     }
 
     pub fn identity(&self) -> Identity {
@@ -88,6 +99,7 @@ impl LayerSpec {
         };
         settings.extend(match &self.feed_forward.block {
             FeedForwardSpec::GatedMlp(mlp) => mlp.identity(),
+            FeedForwardSpec::UngatedMlp(mlp) => mlp.identity(),
             FeedForwardSpec::Experts(experts) => experts.identity(),
             FeedForwardSpec::MlpAndExperts(both) => both.experts.identity(),
         });
@@ -99,6 +111,7 @@ impl LayerSpec {
         settings.extend(identity([
             ("mixer_norm", placement(&self.mixer.norm)),
             ("feed_forward_norm", placement(&self.feed_forward.norm)),
+            ("parallel", self.is_parallel.then_some(true.into())),
             ("branch_scale", self.branch_scale.map(Value::from)),
         ]));
         settings
@@ -111,6 +124,7 @@ impl LayerSpec {
         };
         let feed_forward = match &self.feed_forward.block {
             FeedForwardSpec::GatedMlp(mlp) => mlp.cost(hidden).weights,
+            FeedForwardSpec::UngatedMlp(mlp) => mlp.cost(hidden).weights,
             FeedForwardSpec::Experts(experts) => experts.cost(hidden).weights,
             FeedForwardSpec::MlpAndExperts(both) => {
                 both.mlp.cost(hidden).weights.saturating_add(both.experts.cost(hidden).weights)
@@ -127,7 +141,7 @@ impl LayerSpec {
             sublayers.push(gate.load(loader, self.branch_scale, |gate, loader| Ok(Box::new(gate.load(loader)?)))?);
         }
         let output_scale = self.output_scale.as_ref().map(|name| loader.values(name, &[1])).transpose()?;
-        Ok(Layer { sublayers, output_scale: output_scale.map(|values| values[0]) })
+        Ok(Layer { sublayers, is_parallel: self.is_parallel, output_scale: output_scale.map(|values| values[0]) })
     }
 }
 
@@ -140,12 +154,16 @@ pub struct Activations<Rows> {
 
 pub struct Layer<B: Backend> {
     sublayers: Vec<Sublayer<B>>,
+    is_parallel: bool,
     output_scale: Option<f32>,
 }
 
 impl<B: Backend> Layer<B> {
     pub fn forward(&self, pass: &mut Pass<B>, stream: &mut Stream<B::Rows>) {
-        self.sublayers.iter().for_each(|sublayer| sublayer.forward(pass, stream));
+        match &self.sublayers[..] {
+            [mixer, feed_forward] if self.is_parallel => mixer.forward_beside(feed_forward, pass, stream),
+            sublayers => sublayers.iter().for_each(|sublayer| sublayer.forward(pass, stream)),
+        }
         if let Some(scale) = self.output_scale {
             pass.backend.map_rows(&mut stream.residual, Pointwise::Scale(scale));
         }

@@ -16,11 +16,17 @@ pub struct LinearSpec {
     /// The modules that read the same input, each with its number of outputs. They are fused into one matrix.
     pub modules: Vec<(String, usize)>,
     pub has_bias: bool,
+    /// If this is true, each matrix is stored with a row for each input, as transformers' `Conv1D` has it.
+    pub is_transposed: bool,
 }
 
 impl LinearSpec {
     pub fn new(module: String, outputs: usize) -> Self {
-        Self { modules: vec![(module, outputs)], has_bias: false }
+        Self { modules: vec![(module, outputs)], has_bias: false, is_transposed: false }
+    }
+
+    pub(super) fn outputs(&self) -> usize {
+        self.modules.iter().map(|(_, outputs)| outputs).sum()
     }
 
     pub fn load<B: Backend>(&self, loader: &mut Loader<B>, inputs: usize) -> Result<Linear<B>, LoadError> {
@@ -31,7 +37,7 @@ impl LinearSpec {
         self.modules.iter().map(|&(_, outputs)| 0..outputs).enumerate().collect()
     }
 
-    /// Loads the matrix with its outputs in the order of `arrangement`. The bias is not rearranged.
+    /// Loads the matrix and the bias with their outputs in the order of `arrangement`.
     pub(super) fn load_arranged<B: Backend>(
         &self,
         loader: &mut Loader<B>,
@@ -42,22 +48,24 @@ impl LinearSpec {
         let mut weights = Vec::new();
         let mut biases = Vec::new();
         for (module, outputs) in &self.modules {
-            weights.push(loader.matrix(module, *outputs, inputs)?);
+            weights.push(match self.is_transposed {
+                true => loader.transposed_matrix(module, *outputs, inputs)?,
+                false => loader.matrix(module, *outputs, inputs)?,
+            });
             if self.has_bias {
-                biases.extend(loader.values(&format!("{module}.bias"), &[*outputs])?);
+                biases.push(loader.values(&format!("{module}.bias"), &[*outputs])?);
             }
         }
         let parts = Vec::from_iter(arrangement.iter().map(|(index, rows)| weights[*index].view().slice(rows.clone())));
         let matrix = loader.backend.load_matrix(&parts, quantization)?;
+        let arranged_bias = || arrangement.iter().flat_map(|(index, rows)| biases[*index][rows.clone()].to_vec());
+        let bias = self.has_bias.then(|| loader.backend.load_vector(arranged_bias().collect())).transpose()?;
         let run = |(index, rows): (usize, _)| {
             let (module, module_outputs) = self.modules[index].clone();
             ModuleRun { module, module_outputs, rows }
         };
         let layout = ProductLayout { inputs, runs: arrangement.into_iter().map(run).collect() };
-        Ok(Linear {
-            projection: Projection::new(loader, matrix, layout),
-            bias: self.has_bias.then(|| loader.backend.load_vector(biases)).transpose()?,
-        })
+        Ok(Linear { projection: Projection::new(loader, matrix, layout), bias })
     }
 }
 

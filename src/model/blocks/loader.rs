@@ -79,6 +79,17 @@ impl<'a, B: Backend> Loader<'a, B> {
         Ok(fp8::widen(self.codes(&name, FP8, &[outputs, inputs])?, inputs, &scales, block))
     }
 
+    /// Reads a `weight` that is stored with a row for each input.
+    pub fn transposed_matrix(
+        &mut self,
+        module: &str,
+        outputs: usize,
+        inputs: usize,
+    ) -> Result<HeldTensor<'a>, LoadError> {
+        let stored = self.tensor(TensorRole::Matrix, &format!("{module}.weight"), &[inputs, outputs])?;
+        Ok(stored.columns_as_rows(0..outputs))
+    }
+
     /// Loads an embedding or a head.
     pub fn table(&mut self, name: &str, rows: usize, width: usize) -> Result<B::Matrix, LoadError> {
         let tensor = self.tensor(TensorRole::Matrix, name, &[rows, width])?;

@@ -24,7 +24,7 @@ impl MlpAndExpertsSpec {
         let root = (loader.hidden as f32).sqrt();
         let weight = loader.backend.load_vector(scale.iter().map(|scale| scale / root).collect())?;
         Ok(MlpAndExperts {
-            router_norm: Norm { weight, epsilon: self.expert_norms[0].epsilon },
+            router_norm: Norm::rms(weight, self.expert_norms[0].epsilon),
             mlp: self.mlp.load(loader)?,
             mlp_norms: [self.mlp_norms[0].load(loader)?, self.mlp_norms[1].load(loader)?],
             experts: self.experts.load(loader)?,

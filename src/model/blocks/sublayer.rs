@@ -58,7 +58,7 @@ impl<B: Backend> Sublayer<B> {
     pub fn forward(&self, pass: &mut Pass<B>, Stream { residual, normed, branch, scratch }: &mut Stream<B::Rows>) {
         if let Some(norm) = &self.before {
             norm.forward(pass.backend, residual, normed);
-            if self.after.is_none() && self.scale.is_none() {
+            if self.sole_pre_norm().is_some() {
                 return self.block.forward(pass, normed, scratch, Output::AddTo(residual));
             }
         }
@@ -74,5 +74,21 @@ impl<B: Backend> Sublayer<B> {
             pass.backend.map_rows(result, Pointwise::Scale(scale));
         }
         pass.backend.add_rows(residual, result);
+    }
+
+    /// Runs this sublayer and `other` on the same residual stream, and adds both results to it. Each must have only a
+    /// pre-norm, so that `other` doesn't use the buffer in which the first result waits.
+    pub fn forward_beside(&self, other: &Self, pass: &mut Pass<B>, stream: &mut Stream<B::Rows>) {
+        let [Some(norm), Some(_)] = [self, other].map(Self::sole_pre_norm) else {
+            unreachable!("parallel sublayers have only pre-norms")
+        };
+        norm.forward(pass.backend, &stream.residual, &mut stream.normed);
+        self.block.forward(pass, &stream.normed, &mut stream.scratch, Output::Store(&mut stream.branch));
+        other.forward(pass, stream);
+        pass.backend.add_rows(&mut stream.residual, &stream.branch);
+    }
+
+    fn sole_pre_norm(&self) -> Option<&Norm<B>> {
+        self.before.as_ref().filter(|_| self.after.is_none() && self.scale.is_none())
     }
 }

@@ -20,7 +20,7 @@ impl Family {
         if architecture.is_null() || causal_names.any(|class| architecture == class) {
             return Some(Class::Causal);
         }
-        let stem = self.names[1].strip_suffix("ForCausalLM")?;
+        let stem = ["ForCausalLM", "LMHeadModel"].into_iter().find_map(|ending| self.names[1].strip_suffix(ending))?;
         let ending = architecture.as_str()?.strip_prefix(stem)?;
         // A family with a multimodal model has further classes for the text model alone.
         match ending.strip_prefix("Text").unwrap_or(ending) {

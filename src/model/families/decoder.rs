@@ -4,11 +4,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::layer_parts::LayerParts;
-use crate::model::blocks::{LayerSpec, NormSpec};
+use crate::model::blocks::{LayerSpec, NormKind, NormSpec};
 use crate::model::config::{Config, ConfigError, Result};
 use crate::model::rope::{PartialRotary, Rope};
 use crate::model::spec::ModelSpec;
-use crate::tensor::{Activation, HeadShape};
+use crate::tensor::{Activation, HeadShape, Pointwise};
 
 const MAX_LAYERS: usize = 1024;
 /// Each of these makes transformers compute something else, or read other files.
@@ -26,7 +26,7 @@ pub struct ConfigDefaults {
     /// The RoPE of full layers and that of sliding layers, for a family in which they differ.
     pub ropes: Option<Vec<Rope>>,
     pub activation: Activation,
-    pub norms_add_one: bool,
+    pub norm_kind: NormKind,
 }
 
 impl Default for ConfigDefaults {
@@ -39,7 +39,7 @@ impl Default for ConfigDefaults {
             partial_rotary: PartialRotary::default(),
             ropes: None,
             activation: Activation::default(),
-            norms_add_one: false,
+            norm_kind: NormKind::default(),
         }
     }
 }
@@ -84,10 +84,10 @@ pub fn describe(
     let heads = read_heads(config, config_defaults.head_dim)?;
     let epsilon = config.number("rms_norm_eps", config_defaults.norm_epsilon)? as f32;
     let activation = config_defaults.activation;
-    let adds_one = config_defaults.norms_add_one;
+    let norm_kind = config_defaults.norm_kind;
     let has_sliding_rope = config_defaults.ropes.is_some();
     let parts =
-        |index| LayerParts { index, hidden, intermediate, heads, epsilon, adds_one, activation, has_sliding_rope };
+        |index| LayerParts { index, hidden, intermediate, heads, epsilon, norm_kind, activation, has_sliding_rope };
     let layers = (0..layer_count(config)?).map(parts).map(layer);
     let shared_rope =
         || Ok(vec![Rope::read(config, config_defaults.rope_theta, heads.head_dim, config_defaults.partial_rotary)?]);
@@ -102,9 +102,10 @@ pub fn describe(
         ties_head: config.flag("tie_word_embeddings", config_defaults.ties_head)?,
         has_lm_head: true,
         embedding_scale: None,
+        position_table: None,
         layer_inputs: None,
         layers: layers.collect::<Result<_>>()?,
-        final_norm: NormSpec { module: "model.norm".to_owned(), epsilon, adds_one },
+        final_norm: NormSpec { module: "model.norm".to_owned(), epsilon, kind: norm_kind },
         logit_function: None,
         fp8_block: read_fp8_block(config)?,
         unread_tensors: Vec::new(),
@@ -145,4 +146,30 @@ pub fn read_heads(config: Config, default_head_dim: Option<usize>) -> Result<Hea
         return Err(ConfigError::invalid("head_dim", "even and positive", head_dim));
     }
     Ok(HeadShape { query_heads, kv_heads, head_dim })
+}
+
+/// For a family whose heads always have their own keys and split the hidden size evenly, refuses any other shape.
+pub fn require_plain_heads(config: Config) -> Result<()> {
+    let hidden = config.size("hidden_size", None)?;
+    let heads = config.size("num_attention_heads", None)?;
+    if !hidden.is_multiple_of(heads) {
+        return Err(ConfigError::invalid(
+            "num_attention_heads",
+            format!("a divisor of the hidden size {hidden}"),
+            heads,
+        ));
+    }
+    config.require("num_key_value_heads", heads)?;
+    config.require("head_dim", hidden / heads)
+}
+
+/// Reads the activation of an ungated MLP, by its name in transformers.
+pub fn read_activation(config: Config, key: &'static str, default: &str) -> Result<Pointwise> {
+    let value = &config.0[key];
+    match if value.is_null() { Some(default) } else { value.as_str() } {
+        Some("gelu" | "gelu_python") => Ok(Pointwise::ErfGelu),
+        Some("gelu_new" | "gelu_fast" | "gelu_pytorch_tanh") => Ok(Pointwise::Gelu),
+        Some("silu" | "swish") => Ok(Pointwise::Silu),
+        _ => Err(ConfigError::Unsupported { key, value: value.clone() }),
+    }
 }

@@ -9,6 +9,8 @@ pub struct Family {
     pub names: [&'static str; 2],
     /// The same two names for a multimodal model whose `text_config` describes a model of this family.
     pub multimodal_names: Option<[&'static str; 2]>,
+    /// If this is true, that multimodal model ties its head by default, whatever its `text_config` says.
+    pub multimodal_ties_head: bool,
     /// Replacements for stored tensor names, as `(stored, ours)` pairs of substrings.
     pub renames: &'static [(&'static str, &'static str)],
     pub gguf: Option<GgufForm>,
@@ -25,6 +27,7 @@ impl Family {
         Self {
             names: [model_type, class],
             multimodal_names: None,
+            multimodal_ties_head: false,
             renames: &[],
             gguf: None,
             has_draft_head: false,

@@ -6,7 +6,7 @@ use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, Names, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES};
 use super::layer_parts::LayerParts;
-use crate::model::blocks::{AttentionSpec, LayerSpec, NormPlacement, SublayerSpec};
+use crate::model::blocks::{AttentionSpec, LayerSpec, NormKind, NormPlacement, SublayerSpec};
 use crate::model::config::{Config, Result};
 use crate::model::rope::Rope;
 use crate::model::spec::ModelSpec;
@@ -34,10 +34,14 @@ fn describe(config: Config) -> Result<ModelSpec> {
     let score_divisor = Some(config.positive("query_pre_attn_scalar", 256.0)?.sqrt());
     let thetas = [config.number("rope_theta", 1e6)?, config.number("rope_local_base_freq", 1e4)?];
     let ropes = Rope::read_by_layer_type(config, thetas, [config.size("head_dim", None)?; 2])?;
-    let spec = decoder::describe(config, ConfigDefaults { norms_add_one: true, ..config_defaults(ropes) }, |layer| {
-        let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(full_interval))?;
-        Ok(sandwich_layer(layer, AttentionSpec { score_divisor, ..layer.normed_attention(biases, window) }))
-    })?;
+    let spec = decoder::describe(
+        config,
+        ConfigDefaults { norm_kind: NormKind::RmsPlusOne, ..config_defaults(ropes) },
+        |layer| {
+            let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(full_interval))?;
+            Ok(sandwich_layer(layer, AttentionSpec { score_divisor, ..layer.normed_attention(biases, window) }))
+        },
+    )?;
     with_scales(config, spec)
 }
 

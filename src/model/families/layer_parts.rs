@@ -3,7 +3,7 @@
 use super::decoder::Biases;
 use crate::model::blocks::{
     AttentionSpec, ExpertWeightsSpec, ExpertsSpec, FeedForwardSpec, GateAndUp, GatedMlpSpec, KeySource, LayerSpec,
-    LinearSpec, MixerSpec, NormPlacement, NormSpec, QkNorms, SublayerSpec,
+    LinearSpec, MixerSpec, NormKind, NormPlacement, NormSpec, QkNorms, QkvOrder, SublayerSpec,
 };
 use crate::model::config::{Config, ConfigError, Result};
 use crate::tensor::{Activation, HeadShape, Span};
@@ -15,7 +15,7 @@ pub struct LayerParts {
     pub intermediate: usize,
     pub heads: HeadShape,
     pub epsilon: f32,
-    pub adds_one: bool,
+    pub norm_kind: NormKind,
     pub activation: Activation,
     /// If this is true, sliding layers use the model's second RoPE.
     pub has_sliding_rope: bool,
@@ -27,11 +27,12 @@ impl LayerParts {
     }
 
     pub fn linear(&self, modules: &[(&str, usize)], has_bias: bool) -> LinearSpec {
-        LinearSpec { modules: modules.iter().map(|&(name, outputs)| (self.module(name), outputs)).collect(), has_bias }
+        let modules = modules.iter().map(|&(name, outputs)| (self.module(name), outputs)).collect();
+        LinearSpec { modules, has_bias, is_transposed: false }
     }
 
     pub fn norm(&self, name: &str) -> NormSpec {
-        NormSpec { module: self.module(name), epsilon: self.epsilon, adds_one: self.adds_one }
+        NormSpec { module: self.module(name), epsilon: self.epsilon, kind: self.norm_kind }
     }
 
     pub fn qk_norms(&self) -> [NormSpec; 2] {
@@ -51,11 +52,12 @@ impl LayerParts {
             rope: Some(usize::from(self.has_sliding_rope && window.is_some())),
             keys: KeySource::Own,
             qkv: self.linear(&qkv, biases != Biases::None),
+            qkv_order: QkvOrder::Stacked,
             qk_norms: QkNorms::None,
             norms_values: false,
+            query_scaling: None,
             score_divisor: None,
             sinks: None,
-            is_gated: false,
             output: self.linear(&[("self_attn.o_proj", self.hidden)], biases == Biases::All),
         }
     }

@@ -6,7 +6,18 @@ use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
-pub const FAMILY: Family = Family::new("mistral", "MistralForCausalLM", describe).with_gguf(
+/// This model's `text_config` describes either a Mistral or a Ministral 3.
+pub const MULTIMODAL_NAMES: [&str; 2] = ["mistral3", "Mistral3ForConditionalGeneration"];
+
+/// transformers has this name for a Mistral in which only some layers have the window.
+pub const MINISTRAL: Family = Family::new("ministral", "MinistralForCausalLM", describe);
+
+pub const FAMILY: Family = Family {
+    multimodal_names: Some(MULTIMODAL_NAMES),
+    multimodal_ties_head: true,
+    ..Family::new("mistral", "MistralForCausalLM", describe)
+}
+.with_gguf(
     GgufForm::new("llama", &[PROJECTION_NAMES, PRE_NORM_NAMES])
         .with_interleaved_heads()
         .only_for(|file| file.has_sliding_window && !file.has_experts),

@@ -7,10 +7,13 @@ mod family;
 mod gemma3;
 mod gemma4;
 mod gguf_form;
+mod gpt2;
+mod gpt_neox;
 mod gpt_oss;
 mod granite;
 mod layer_parts;
 mod llama;
+mod ministral3;
 mod mistral;
 mod mixtral;
 mod olmo2;
@@ -39,11 +42,15 @@ const FAMILIES: &[Family] = &[
     gemma3::FAMILY,
     gemma4::FAMILY,
     gemma4::UNIFIED,
+    gpt2::FAMILY,
+    gpt_neox::FAMILY,
     gpt_oss::FAMILY,
     granite::FAMILY,
     granite::WITH_EXPERTS,
     llama::FAMILY,
     mistral::FAMILY,
+    mistral::MINISTRAL,
+    ministral3::FAMILY,
     mixtral::FAMILY,
     olmo2::FAMILY,
     olmo3::FAMILY,
@@ -153,6 +160,9 @@ fn text_config(family: &Family, json: Value) -> Value {
         return json;
     }
     let mut text = Config(&json["text_config"]).with_defaults(serde_json::json!({}));
+    if family.multimodal_ties_head {
+        text["tie_word_embeddings"] = true.into();
+    }
     for key in ["tie_word_embeddings", "quantization_config"].into_iter().filter(|key| !json[key].is_null()) {
         text[key] = json[key].clone();
     }
@@ -171,10 +181,19 @@ fn family_of_config(json: &Value) -> Result<(&'static Family, Class), ConfigErro
     let model_type = &json["model_type"];
     let class = &json["architectures"][0];
     let names = |family: &Family| [family.names].into_iter().chain(family.multimodal_names);
-    let of_type = FAMILIES.iter().find(|family| names(family).any(|[known, _]| model_type == known));
-    of_type.and_then(|family| Some((family, family.class_of(class)?))).ok_or_else(|| ConfigError::UnknownArchitecture {
-        name: if class.is_null() { model_type } else { class }.clone(),
-        supported: FAMILIES.iter().flat_map(names).map(|[_, class]| class).collect(),
+    let of_type = Vec::from_iter(FAMILIES.iter().filter(|family| names(family).any(|[known, _]| model_type == known)));
+    // Where several families share a multimodal model, its text model decides, and the first is the default.
+    let text_type = &json["text_config"]["model_type"];
+    let family = if of_type.len() > 1 && !text_type.is_null() {
+        let unsupported = || ConfigError::Unsupported { key: "text_config.model_type", value: text_type.clone() };
+        Some(of_type.into_iter().find(|family| text_type == family.names[0]).ok_or_else(unsupported)?)
+    } else {
+        of_type.first().copied()
+    };
+    family.and_then(|family| Some((family, family.class_of(class)?))).ok_or_else(|| {
+        let supported = BTreeSet::from_iter(FAMILIES.iter().flat_map(names).map(|[_, class]| class));
+        let name = if class.is_null() { model_type } else { class }.clone();
+        ConfigError::UnknownArchitecture { name, supported: Vec::from_iter(supported) }
     })
 }
 

@@ -9,7 +9,9 @@ use super::gguf_form::{
     EXPERT_NAMES, GgufForm, Names, POST_NORM_NAMES, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, copy_keys,
 };
 use super::layer_parts::LayerParts;
-use crate::model::blocks::{AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, MixerSpec, SharedExpertSpec};
+use crate::model::blocks::{
+    AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, MixerSpec, NormKind, QkvOrder, SharedExpertSpec,
+};
 use crate::model::config::{Config, ConfigError, Result};
 use crate::model::rope::PartialRotary;
 use crate::model::spec::ModelSpec;
@@ -72,7 +74,7 @@ fn describe(config: Config, feed_forward: impl Fn(LayerParts) -> Result<FeedForw
     let config_defaults = ConfigDefaults {
         head_dim: Some(256),
         partial_rotary: PartialRotary::Leading,
-        norms_add_one: true,
+        norm_kind: NormKind::RmsPlusOne,
         ..ConfigDefaults::default()
     };
     decoder::describe(config, config_defaults, |layer| {
@@ -84,7 +86,7 @@ fn describe(config: Config, feed_forward: impl Fn(LayerParts) -> Result<FeedForw
         let mixer = if is_full {
             let mut attention = layer.normed_attention(Biases::None, None);
             attention.qkv.modules[0].1 *= 2;
-            AttentionSpec { is_gated: true, ..attention }.into()
+            AttentionSpec { qkv_order: QkvOrder::GatedQueries, ..attention }.into()
         } else {
             MixerSpec::DeltaNet(DeltaNetSpec { shape, module: layer.module("linear_attn"), epsilon: layer.epsilon })
         };

@@ -30,7 +30,7 @@ pub use attention::{AttentionParams, AttentionScratch, attend};
 pub use low_rank::{UpdatedRows, add_low_rank, store_low_rank};
 pub use matmul::{Epilogue, MatmulScratch, PackedMatrix, Packer, RowGroup, matmul, matmul_groups};
 pub use memory::Arena;
-pub use norm::rms_norm;
+pub use norm::{center, rms_norm};
 pub use page_store::PageStore;
 pub use pointwise::map;
 pub use pool::Pool;

@@ -1,4 +1,4 @@
-//! Root-mean-square normalization.
+//! RMSNorm, and the centering that makes it a LayerNorm.
 
 use super::simd::{Isa, Kernel, MAX_PARTS, Simd, VIRTUAL_LANES, padded_block, total};
 
@@ -34,5 +34,30 @@ impl Kernel for RmsNorm<'_> {
                 *value = normalized * weight;
             }
         }
+    }
+}
+
+/// Subtracts the row's mean from each of its values.
+pub fn center(isa: Isa, row: &mut [f32]) {
+    isa.run(Center(row));
+}
+
+struct Center<'a>(&'a mut [f32]);
+
+impl Kernel for Center<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self(row) = self;
+        let (blocks, tail) = row.as_chunks::<VIRTUAL_LANES>();
+        let mut sums = [simd.zero_sums(); MAX_PARTS];
+        for block in blocks.iter().chain([&padded_block(tail, 0.0)]) {
+            for part in 0..S::PARTS {
+                sums[part] = simd.add_to_sums(sums[part], simd.read(&block[part * S::LANES..]));
+            }
+        }
+        let mean = (total(simd, sums) / row.len() as f64) as f32;
+        row.iter_mut().for_each(|value| *value -= mean);
     }
 }

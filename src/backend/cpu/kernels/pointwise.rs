@@ -35,6 +35,32 @@ fn times_sigmoid<S: Simd>(simd: S, value: S::Vector, x: S::Vector) -> S::Vector 
     simd.div(value, simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), x))))
 }
 
+/// Returns the probability that a standard normal value exceeds `x`, which must not be negative. That is half of
+/// `erfc(z)` for `z = x / sqrt(2)`, and `erfc(z)` is `t * exp(p(t) - z^2)` for `t = 1 / (1 + z / 2)`.
+#[inline(always)]
+fn normal_tail<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // This is the Chebyshev fit of `p` from Numerical Recipes, whose relative error is below 1.2e-7.
+    const POLYNOMIAL: [f32; 9] = [
+        -0.822_152_23,
+        1.488_515_9,
+        -1.135_204,
+        0.278_868_07,
+        -0.186_288_06,
+        0.096_784_18,
+        0.374_091_96,
+        1.000_023_7,
+        -1.265_512_2,
+    ];
+    let one = simd.splat(1.0);
+    let t = simd.div(one, simd.mul_add(x, simd.splat(std::f32::consts::FRAC_1_SQRT_2 / 2.0), one));
+    let mut fit = simd.splat(0.170_872_77);
+    for coefficient in POLYNOMIAL {
+        fit = simd.mul_add(fit, t, simd.splat(coefficient));
+    }
+    let exponent = simd.mul_add(simd.mul(x, simd.splat(-0.5)), x, fit);
+    simd.mul(simd.mul(t, simd.splat(0.5)), simd.exp(exponent))
+}
+
 #[inline(always)]
 fn apply<S: Simd>(simd: S, function: Pointwise, x: S::Vector) -> S::Vector {
     // 1 + tanh(z) is 2 * sigmoid(2 * z).
@@ -47,6 +73,11 @@ fn apply<S: Simd>(simd: S, function: Pointwise, x: S::Vector) -> S::Vector {
         Pointwise::Gelu => {
             let cubic = simd.mul(x, simd.mul_add(simd.mul(x, x), simd.splat(0.044_715), one));
             times_sigmoid(simd, x, simd.mul(cubic, simd.splat(TWICE_ROOT_2_OVER_PI)))
+        }
+        Pointwise::ErfGelu => {
+            let zero = simd.splat(0.0);
+            let size = simd.max(simd.sub(zero, x), x);
+            simd.sub(simd.max(zero, x), simd.mul(size, normal_tail(simd, size)))
         }
         Pointwise::SoftCap(cap) => {
             let grown = simd.exp(simd.div(x, simd.splat(cap / 2.0)));

@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::tensor::{Arithmetic, Dtype, Encoding, Gating, StoredTensor};
+use crate::tensor::{Arithmetic, Dtype, Encoding, Gating, Pointwise, StoredTensor};
 
 pub(super) fn random(seed: u64, count: usize, scale: f32) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
@@ -161,4 +161,30 @@ fn a_nan_anywhere_shows_in_the_peak() {
         values[place] = f32::NAN;
         assert!(peak(isa, &values).is_nan());
     }
+}
+
+#[test]
+fn erf_gelu_matches_the_integral_of_the_normal_density() {
+    // Simpson's rule, from 0 to `x`.
+    let gelu = |x: f64| {
+        const STEPS: usize = 400;
+        let density =
+            |step: usize| (-(x * step as f64 / STEPS as f64).powi(2) / 2.0).exp() / std::f64::consts::TAU.sqrt();
+        let panels = (0..STEPS).step_by(2).map(|step| density(step) + 4.0 * density(step + 1) + density(step + 2));
+        x * (0.5 + panels.sum::<f64>() * x / STEPS as f64 / 3.0)
+    };
+    let inputs = [random(1, 1001, 8.0), random(2, 100, 0.01), vec![0.0, 30.0, -30.0]].concat();
+    let mapped = |isa, function| {
+        let mut values = inputs.clone();
+        map(isa, function, &mut values);
+        values
+    };
+    let error = |values: &[f32]| {
+        let errors = inputs.iter().zip(values).map(|(&x, &value)| (f64::from(value) - gelu(x.into())).abs());
+        errors.fold(0.0, f64::max)
+    };
+    let best = mapped(Isa::best(), Pointwise::ErfGelu);
+    assert!(error(&best) < 5e-7, "{}", error(&best));
+    assert!(error(&mapped(Isa::best(), Pointwise::Gelu)) > 4e-4, "the tanh form is another function");
+    assert!(Isa::available().all(|isa| bits(&mapped(isa, Pointwise::ErfGelu)) == bits(&best)));
 }
