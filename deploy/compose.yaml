@@ -6,16 +6,28 @@ services:
     environment:
       VERIROW_MODEL: ${VERIROW_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
       VERIROW_TENANTS: /etc/verirow/tenants.toml
+      VERIROW_SHARED_STATE: redis://valkey:6379
       VERIROW_METRICS_PORT: "9100"
       VERIROW_LOG_FORMAT: json
       HF_TOKEN:
     ports: ["8000:8000"]
+    networks: [default, state]
+    depends_on: [valkey]
     volumes:
       - models:/models
       # The folder, since an editor replaces the file and a mounted file would stay the old one.
       - ./tenants:/etc/verirow:ro
     # Longer than --shutdown-grace.
     stop_grace_period: 40s
+    restart: unless-stopped
+
+  # It has no password, because only the server is on its network.
+  valkey:
+    image: docker.io/valkey/valkey:9
+    command: [valkey-server, --appendonly, "yes"]
+    networks: [state]
+    volumes:
+      - valkey:/data
     restart: unless-stopped
 
   prometheus:
@@ -36,6 +48,10 @@ services:
       - ./grafana:/etc/grafana/provisioning:ro
     restart: unless-stopped
 
+networks:
+  state: { internal: true }
+
 volumes:
   models:
+  valkey:
   prometheus:

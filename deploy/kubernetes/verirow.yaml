@@ -29,6 +29,10 @@ spec:
             - { name: VERIROW_METRICS_PORT, value: "9100" }
             - { name: VERIROW_SHUTDOWN_GRACE, value: "120" }
             - { name: VERIROW_LOG_FORMAT, value: json }
+            # Without this Secret, each replica has its own limits and stored responses.
+            - name: VERIROW_SHARED_STATE
+              valueFrom:
+                secretKeyRef: { name: verirow-shared-state, key: url, optional: true }
           ports:
             - { name: http, containerPort: 8000 }
             - { name: metrics, containerPort: 9100 }

@@ -37,3 +37,13 @@ groups:
         for: 1m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} could not reload its tenants, and would not start again" }
+      - alert: VerirowSharedStateDown
+        expr: max by (instance) (verirow_shared_state_down) > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} can't reach its shared state, and counts limits alone" }
+      - alert: VerirowReplicaBehind
+        expr: max by (instance) (verirow_replica_behind) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} can't follow the updates, and takes no requests" }

@@ -78,3 +78,23 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: bad }
             exp_annotations: { summary: "bad could not reload its tenants, and would not start again" }
+  - interval: 1m
+    input_series:
+      - { series: 'verirow_shared_state_down{instance="bad"}', values: 0 1x20 }
+      - { series: 'verirow_shared_state_down{instance="good"}', values: 1x10 0x10 }
+    alert_rule_test:
+      - alertname: VerirowSharedStateDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: bad }
+            exp_annotations: { summary: "bad can't reach its shared state, and counts limits alone" }
+  - interval: 1m
+    input_series:
+      - { series: 'verirow_replica_behind{instance="bad"}', values: 0 1x20 }
+      - { series: 'verirow_replica_behind{instance="good"}', values: 1x10 0x10 }
+    alert_rule_test:
+      - alertname: VerirowReplicaBehind
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: bad }
+            exp_annotations: { summary: "bad can't follow the updates, and takes no requests" }
