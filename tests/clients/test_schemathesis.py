@@ -18,4 +18,4 @@ def test_replies_fit_the_document(tmp_path: Path) -> None:
         options = ["--phases", "examples,fuzzing", "--max-examples", "25", "--generation-deterministic"]
         options += ["--suppress-health-check", "all", "--request-timeout", "120"]
         done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and "Tested: 31" in done.stdout, done.stdout
+    assert done.returncode == 0 and "Tested: 33" in done.stdout, done.stdout

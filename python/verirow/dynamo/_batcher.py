@@ -43,7 +43,7 @@ class Batcher:
                 if chunk["is_last"]:
                     return
         finally:
-            del self._inboxes[index]
+            self._inboxes.pop(index, None)
             self._used_slots -= slots
             self._thread.submit(self._model.cancel, index)
 
@@ -65,8 +65,12 @@ class Batcher:
         self._on_cache_events(events)
         log_warnings()
         for index, chunk in chunks:
-            if index in self._inboxes:
-                self._inboxes[index].put_nowait(chunk)
+            if index not in self._inboxes:
+                continue
+            self._inboxes[index].put_nowait(chunk)
+            # A request that has ended must not keep the steps going while its client is slow to read.
+            if isinstance(chunk, Exception) or chunk["is_last"]:
+                del self._inboxes[index]
         if self._inboxes:
             self._has_work.set()
 

@@ -190,7 +190,7 @@ impl Fleet {
     pub async fn weights(self: &Arc<Self>, loader: &LoaderThread, request: WeightUpdateRequest) -> Result<usize> {
         let fleet = Arc::clone(self);
         let load = move |loader: &mut Loader| {
-            let checkpoint = loader.open(&request.folder)?;
+            let checkpoint = loader.open_weights(&request.folder)?;
             let loaded = loader.load_weights(&checkpoint, request.label)?;
             let copy = fleet.folder.copy(&checkpoint)?;
             let record = fleet.folder.change_record(|record| {

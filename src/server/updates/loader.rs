@@ -31,16 +31,25 @@ impl Loader {
         Ok(Checkpoint::open_within(&self.root, folder)?)
     }
 
+    /// Like [`Self::open`], but a failure counts as a failed weight update.
+    pub(super) fn open_weights(&self, folder: &str) -> Result<Checkpoint, UpdateError> {
+        let began = Instant::now();
+        self.open(folder).inspect_err(|cause| self.note_failed_update(cause, began))
+    }
+
+    fn note_failed_update(&self, cause: &UpdateError, began: Instant) {
+        self.metrics.training.updated(false, began.elapsed());
+        tracing::warn!("an update failed, and the old weights stay: {cause}");
+    }
+
     pub(super) fn load_weights(
         &mut self,
         checkpoint: &Checkpoint,
         label: Option<String>,
     ) -> Result<LoadedWeights, UpdateError> {
         let began = Instant::now();
-        let update = self.updater.load_weights(checkpoint, label).inspect_err(|cause| {
-            self.metrics.training.updated(false, began.elapsed());
-            tracing::warn!("an update failed, and the old weights stay: {cause}");
-        })?;
+        let update =
+            self.updater.load_weights(checkpoint, label).inspect_err(|cause| self.note_failed_update(cause, began))?;
         Ok(LoadedWeights { update, began })
     }
 

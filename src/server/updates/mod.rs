@@ -87,7 +87,7 @@ impl Updates {
             Some(fleet) => fleet.weights(&self.loader, request).await,
             None => {
                 let update = move |loader: &mut Loader| {
-                    let checkpoint = loader.open(&request.folder)?;
+                    let checkpoint = loader.open_weights(&request.folder)?;
                     let loaded = loader.load_weights(&checkpoint, request.label)?;
                     Ok(loader.serve_weights(loaded, request.aborts)?)
                 };
