@@ -8,6 +8,9 @@ from .errors import RequestError
 
 Body = dict[str, Any]
 
+# Like a seed that the server picks, ours is exact in any JSON parser.
+SEED_LIMIT = 1 << 53
+
 
 def _plain(value: Any) -> Any:
     """Converts NumPy's and PyTorch's values, ranges, and mappings other than `dict`."""

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, overload
 
 from . import _native
 from ._adapters import Adapters
-from ._bodies import Body
+from ._bodies import SEED_LIMIT, Body
 from ._engine import Engine, UseTqdm, run_requests
 from ._options import check_dtype, flags_of
 from ._prompts import as_prompts, for_each, prompt_fields, text_of
@@ -38,8 +38,6 @@ Candidates = Sequence[str | Sequence[int]]
 Prompts = PromptType | Conversation | Sequence[PromptType | Conversation]
 
 _TOKENIZATION_FIELDS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
-# Like a seed that the server picks, ours is exact in any JSON parser.
-_SEED_LIMIT = 1 << 53
 _DEFAULT_MAX_LORAS = 8
 _COMPLETIONS = "/v1/completions"
 _CHAT = "/v1/chat/completions"
@@ -500,7 +498,7 @@ class LLM:
 def _derived_seed(engine_seed: int, request_number: int) -> int:
     """A hash keeps the requests of nearby engine seeds apart, which a sum would not."""
     digest = hashlib.sha256(f"{engine_seed} {request_number}".encode()).digest()
-    return int.from_bytes(digest, "little") % _SEED_LIMIT
+    return int.from_bytes(digest, "little") % SEED_LIMIT
 
 
 def _tokenization_fields(given: Mapping[str, Any] | None) -> Body:

@@ -16,7 +16,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use gguf::Gguf;
-pub use gguf::{GgufArchitecture, GgufTensors};
+pub use gguf::{GgufArchitecture, GgufTensors, byte_level, split_by_pattern};
 use hub::{HubName, Repository};
 use memmap2::Mmap;
 pub use memory::MemoryTensor;

@@ -93,11 +93,11 @@ pub fn one_line(message: &str) -> String {
     cause.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ")
 }
 
-/// Returns a parser of counts whose error states the range.
 fn seconds(least: u64) -> impl TypedValueParser<Value = Duration> {
     count(least, 1 << 24).map(|seconds| Duration::from_secs(seconds as u64))
 }
 
+/// Returns a parser of counts whose error states the range.
 fn count(least: u64, most: u64) -> clap::builder::RangedU64ValueParser<usize> {
     clap::builder::RangedU64ValueParser::new().range(least..=most)
 }

@@ -11,7 +11,7 @@ use super::results::{ResultForm, cache_event, result_of, take_chunk};
 use super::tokenizer::Tokenizer;
 use super::warnings;
 use crate::checkpoint::{Checkpoint, MemoryTensor, UpdateRoot};
-use crate::engine::{Command, UpdateError};
+use crate::engine::{Command, EngineDead, UpdateError};
 use crate::host;
 use crate::offline::{Outcome, ParsedRequest, Runner};
 use crate::tensor::PAGE_TOKENS;
@@ -134,7 +134,7 @@ impl Model {
     pub fn reset_prefix_cache(&self) -> Result<(), Error> {
         self.engine.call(|runner| {
             let outcome = runner.engine.run_command(Command::ResetCache { restarts: false });
-            outcome.map(drop).map_err(|cause| Error::fault(format!("The engine can't go on: {cause}.")))
+            outcome.map(drop).map_err(engine_error)
         })
     }
 
@@ -182,7 +182,7 @@ fn run_slice(runner: &mut Runner<Ticket>) -> Result<Vec<Ended>, Error> {
     let start = Instant::now();
     let mut ended = Vec::new();
     while runner.open_requests() > 0 {
-        let outcomes = runner.step().map_err(|cause| Error::fault(format!("The engine can't go on: {cause}.")))?;
+        let outcomes = runner.step().map_err(engine_error)?;
         for Outcome { tag, result } in outcomes {
             let result = guarded(|| result_of(result.map_err(Error::of_api)?, tag.form, &runner.service.info));
             ended.push(Ended { index: tag.index, result });
@@ -199,6 +199,10 @@ fn run_slice(runner: &mut Runner<Ticket>) -> Result<Vec<Ended>, Error> {
         }
     }
     Ok(ended)
+}
+
+fn engine_error(cause: EngineDead) -> Error {
+    Error::fault(format!("The engine can't go on: {cause}."))
 }
 
 fn update_error(param: &str, error: UpdateError) -> Error {

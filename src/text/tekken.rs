@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::token_bytes::byte_level_alphabet;
+use crate::checkpoint::{byte_level, split_by_pattern};
 
 pub const FILE: &str = "tekken.json";
 const BOS: &str = "<s>";
@@ -117,22 +118,19 @@ pub fn to_tokenizer_json(text: &str) -> Result<String, String> {
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
         })
     });
-    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let split =
-        json!({"type": "Split", "pattern": {"Regex": file.config.pattern}, "behavior": "Isolated", "invert": false});
     let bos_and = |sequence: &str| {
         [json!({"SpecialToken": {"id": BOS, "type_id": 0}}), json!({"Sequence": {"id": sequence, "type_id": 0}})]
     };
     let pair = [bos_and("A"), bos_and("B")].concat();
     let tokenizer = json!({
         "added_tokens": Value::from_iter(added),
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": split_by_pattern(&file.config.pattern)},
         "model": {"type": "BPE", "ignore_merges": true, "vocab": vocab, "merges": merges_of(&plain)},
         "post_processor": {
             "type": "TemplateProcessing", "single": bos_and("A"), "pair": pair,
             "special_tokens": {BOS: {"id": BOS, "ids": [bos_id], "tokens": [BOS]}},
         },
-        "decoder": byte_level,
+        "decoder": byte_level(false),
     });
     Ok(tokenizer.to_string())
 }

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import socket
 import subprocess
 import time
 import urllib.parse
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import yaml
 from conftest import BINARY
+from fleet_harness import free_port
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 
@@ -56,8 +56,7 @@ def test_every_query_returns_data(drafting_url: str, tmp_path: Path) -> None:
     config["rule_files"] = []
     config["scrape_configs"][0]["static_configs"][0]["targets"] = [drafting_url.removeprefix("http://")]
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
     with subprocess.Popen(["prometheus", *flags], cwd=tmp_path) as prometheus:
         try:

@@ -3,7 +3,6 @@
 import html
 import json
 import re
-import socket
 import subprocess
 import threading
 import urllib.request
@@ -13,6 +12,7 @@ from typing import Any
 
 import pytest
 from conftest import BINARY, FIXTURES, MODEL, first_line
+from fleet_harness import free_port
 
 ONE_ROLLOUT = """
 description = "<script>"
@@ -101,8 +101,7 @@ def test_both_servers_are_started_anew_for_each_round(tmp_path: Path) -> None:
     (tmp_path / "mine.toml").write_text(ONE_ROLLOUT)
     flags = []
     for name, url_flag, command_flag in [("a", "--url", "--command"), ("b", "--peer", "--peer-command")]:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         serve = f"{BINARY} serve --port {port} --model {FIXTURES}/families/llama3"
         flags += [url_flag, f"http://127.0.0.1:{port}", command_flag, f"sh -c 'printf {name} >> starts; exec {serve}'"]
     status, report = run(tmp_path, "mine.toml", "--rounds", "3", *flags)

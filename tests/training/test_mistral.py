@@ -14,7 +14,8 @@ import tiktoken
 import torch
 import transformers
 from conftest import BINARY, serving
-from test_older_families import TEXT, post
+from test_judging_oracles import post
+from test_older_families import TEXT
 from test_oracles import CASES, FAMILIES, NATS, gap, reference, score
 
 TEKKEN = Path(sys.prefix) / "mistral-common/mistral_common/data/tekken_240911.json"
@@ -79,11 +80,11 @@ def test_tekken_alone(tmp_path: Path) -> None:
     with serving(str(tmp_path)) as url:
         for text in texts:
             ids = [specials + rank for rank in oracle.encode(text)]
-            assert post(f"{url}/tokenize", prompt=text)["tokens"] == [1, *ids], text
-            assert post(f"{url}/detokenize", tokens=ids)["prompt"] == text
-        chat = post(f"{url}/tokenize", messages=[{"role": "user", "content": "Hi [INST]"}])
+            assert post(url, "/tokenize", prompt=text)["tokens"] == [1, *ids], text
+            assert post(url, "/detokenize", tokens=ids)["prompt"] == text
+        chat = post(url, "/tokenize", messages=[{"role": "user", "content": "Hi [INST]"}])
         assert chat["tokens"] == [1, 3, *(specials + rank for rank in oracle.encode("Hi [INST]")), 4]
-        ended = post(f"{url}/v1/completions", prompt="Hi", allowed_token_ids=[2])["choices"][0]
+        ended = post(url, "/v1/completions", prompt="Hi", allowed_token_ids=[2])["choices"][0]
         assert (ended["text"], ended["finish_reason"]) == ("", "stop")
 
     file["vocab"][97]["token_bytes"] = "Yg=="

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-import requests
 import torch
 import transformers
 from conftest import serving
+from test_judging_oracles import post
 from test_oracles import CASES, FAMILIES, NATS
 
 # f32 itself is further from float64 here than for newer models. GPT-2's logits reach 300, where one rounding is 3e-5,
@@ -21,19 +21,13 @@ TEXT = (
 NEW_TOKENS = 16
 
 
-def post(url: str, **body: Any) -> Any:
-    reply = requests.post(url, json=body)
-    assert reply.ok, reply.text
-    return reply.json()
-
-
 @pytest.mark.parametrize("name", TOLERANCES)
 @torch.no_grad()
 def test_token_ids_and_logprobs(name: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     greedy = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
     with serving(name) as url:
-        reply = post(f"{url}/v1/completions", prompt=TEXT, echo=True, logprobs=0, **greedy)["choices"][0]["logprobs"]
+        reply = post(url, "/v1/completions", prompt=TEXT, echo=True, logprobs=0, **greedy)["choices"][0]["logprobs"]
     ids = torch.tensor(reply["token_ids"])
     assert ids[:-NEW_TOKENS].tolist() == tokenizer(TEXT).input_ids
 
@@ -73,6 +67,6 @@ def test_a_classifier(name: str, task: str, tmp_path: Path) -> None:
         shutil.copy(FAMILIES / name / file, tmp_path)
     ids = CASES[name]["token_ids"][:20]
     with serving(str(tmp_path)) as url:
-        served = post(f"{url}/pooling", input=ids, task="classify" if task == "Sequence" else "token_classify")
+        served = post(url, "/pooling", input=ids, task="classify" if task == "Sequence" else "token_classify")
     wanted = model(torch.tensor([ids])).logits[0].softmax(-1)
     assert (torch.tensor(served["data"][0]["data"]) - wanted).abs().max() < NATS < wanted.std() / 100

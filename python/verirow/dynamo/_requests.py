@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from .._bodies import Body
+from .._bodies import SEED_LIMIT, Body
 from ..errors import _invalid
 from ..sampling_params import _REST_OF_CONTEXT
 
@@ -42,8 +42,6 @@ _STOP_ID_OPTIONS = ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_v
 _REFUSED_PARTS = ("prompt_embeds", "multi_modal_data", "prefill_result", "bootstrap_info")
 # These fields treat the reply's tokens differently from the prompt's.
 _NEED_PROMPT_LENGTH = ("frequency_penalty", "presence_penalty", "thinking_token_budget")
-# Like a seed that the server picks, ours is exact in any JSON parser.
-_SEED_BITS = 53
 
 
 def _given(options: dict[str, Any] | None) -> dict[str, Any]:
@@ -75,7 +73,7 @@ def body_of(request: dict[str, Any], request_id: str) -> Body:
             raise _invalid(name, "isn't supported by this worker")
     if body.get("seed", -1) == -1:
         digest = hashlib.sha256(request_id.encode()).digest()
-        body["seed"] = int.from_bytes(digest) % (1 << _SEED_BITS)
+        body["seed"] = int.from_bytes(digest) % SEED_LIMIT
     if (salt := _given(request.get("routing")).get("cache_salt")) is not None:
         body["cache_salt"] = salt
     return body

@@ -14,6 +14,7 @@ pub use names::GgufTensors;
 use serde_json::Value;
 pub use settings::GgufArchitecture;
 use settings::ROPE_TENSORS;
+pub use splitter::{byte_level, split_by_pattern};
 use tokenizer::Vocabulary;
 
 use super::entry::Entry;

@@ -60,7 +60,7 @@ impl Splitter {
             Self::Gpt4o => by_case(&format!("{CONTRACTION}?"), r"\p{N}{1,3}"),
             Self::Tekken => by_case("", r"\p{N}"),
         };
-        json!([{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}, byte_level(false)])
+        split_by_pattern(&pattern)
     }
 
     pub fn composes_letters(self) -> bool {
@@ -71,6 +71,12 @@ impl Splitter {
     pub fn takes_whole_words(self) -> bool {
         matches!(self, Self::Llama3 | Self::Gpt4o | Self::Tekken)
     }
+}
+
+/// Returns the steps of a byte-level pre-tokenizer whose words are the matches of `pattern`.
+pub fn split_by_pattern(pattern: &str) -> Value {
+    let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    json!([split, byte_level(false)])
 }
 
 pub fn byte_level(use_regex: bool) -> Value {

@@ -194,11 +194,12 @@ impl<B: Backend> Block<B> for Attention<B> {
         if let Some(ones) = &self.value_norm {
             pass.backend.rms_norm_columns(qkv, values..gates, ones, epsilon);
         }
-        let positions = pass.batch.positions();
-        // A factor of one changes no bit, so skipping the op keeps each row independent of its batch.
-        if let Some(scaling) = self.query_scaling.filter(|scaling| positions.iter().any(|&at| scaling.changes(at))) {
-            let factors = Vec::from_iter(positions.iter().map(|&position| scaling.factor(position)));
-            pass.backend.scale_columns(qkv, 0..keys, &factors);
+        if let Some(scaling) = self.query_scaling {
+            let factors = Vec::from_iter(pass.batch.positions().iter().map(|&position| scaling.factor(position)));
+            // A factor of one changes no bit, so skipping the op keeps each row independent of its batch.
+            if factors.iter().any(|&factor| factor != 1.0) {
+                pass.backend.scale_columns(qkv, 0..keys, &factors);
+            }
         }
         let sinks = self.sinks.as_ref();
         let attention_mask = (!pass.only_keys).then_some(self.attention_mask);
