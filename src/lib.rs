@@ -20,6 +20,7 @@ mod engine;
 pub mod fuzzing;
 mod grammar;
 mod host;
+mod images;
 #[doc(hidden)]
 pub mod library;
 mod lines;

@@ -9,10 +9,18 @@ use super::reading::Field;
 use super::service::Service;
 use crate::budget::Budget;
 
-pub const MAX_BODY_BYTES: usize = 32 << 20;
+const MAX_TEXT_BODY_BYTES: usize = 32 << 20;
+/// A model that takes images has this higher limit.
+pub const MAX_BODY_BYTES: usize = 128 << 20;
 
-pub fn too_large() -> ApiError {
-    ApiError::new(ErrorKind::TooLarge, format!("The body is over {MAX_BODY_BYTES} bytes."))
+impl Service {
+    pub fn max_body_bytes(&self) -> usize {
+        if self.info.images.is_ok() { MAX_BODY_BYTES } else { MAX_TEXT_BODY_BYTES }
+    }
+}
+
+pub fn too_large(limit: usize) -> ApiError {
+    ApiError::new(ErrorKind::TooLarge, format!("The body is over {limit} bytes."))
 }
 
 pub fn to_json(reply: &impl serde::Serialize) -> String {

@@ -90,7 +90,7 @@ impl Context {
     }
 
     pub fn fingerprint(&self) -> String {
-        self.version.fingerprint_with(self.request.applied_adapter())
+        self.version.fingerprint_for(&self.request)
     }
 
     pub fn call_id(&self, choice: usize, call: &ToolCall) -> String {

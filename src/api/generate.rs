@@ -8,9 +8,10 @@ use serde::Serialize;
 use super::choices::{ChoiceFormat, Context, Ending, Parsed};
 use super::error::ApiError;
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
-use super::options::{Delivery, LogprobsMode, MaxTokens, WideAlternatives};
+use super::images::{ContentPartImage, place_among_ids, process_images};
+use super::options::{Delivery, LogprobsMode, MAX_ITEMS, MaxTokens, WideAlternatives};
 use super::provenance::Provenance;
-use super::reading::{Declared, Field, Lazy, Result, ServedModel, TokenIds, UNLIMITED, keywords, request_type};
+use super::reading::{Declared, Field, Lazy, List, Result, ServedModel, TokenIds, UNLIMITED, keywords, request_type};
 use super::token_view::{PromptFields, TokenView};
 use super::unread;
 use crate::engine::{Channel, Delta, SampledTokens};
@@ -21,6 +22,8 @@ request_type! {
     #[schemars(example = serde_json::json!({"token_ids": [5, 6], "sampling_params": {"max_tokens": 4, "logprobs": 2}}))]
     pub struct GenerateRequest<'a> {
         token_ids: Lazy<'a, TokenIds<1, UNLIMITED>>,
+        /// The prompt's images. `token_ids` has the chat template's placeholder for each, or else all of its tokens.
+        content_parts: Option<List<ContentPartImage, 0, MAX_ITEMS>>,
         sampling_params: GenerateParams<'a>,
         output_mode: Option<OutputMode>,
         /// The kind of logprobs to report, if `sampling_params` has no `logprobs_mode`.
@@ -28,7 +31,7 @@ request_type! {
     }
     includes { delivery: Delivery<'a> }
     checks { model: Option<ServedModel> }
-    refuses ["features", "content_parts", "kv_transfer_params", "ec_transfer_params"]
+    refuses ["features", "kv_transfer_params", "ec_transfer_params"]
 }
 
 keywords! {
@@ -119,7 +122,7 @@ impl ChoiceFormat for GenerateFormat {
     }
 
     fn parse(&Field { service, parsing, .. }: &Field, body: GenerateRequest) -> Result<Parsed<Self>> {
-        let GenerateRequest { token_ids, sampling_params: params, delivery, .. } = body;
+        let GenerateRequest { token_ids, content_parts, sampling_params: params, delivery, .. } = body;
         let generation = params.generation;
         let streamed = delivery.stream().is_some();
         let ExtraArgs { prl_replay, prl_compact_logprobs, prl_packed_logprobs } = params.extra_args.unwrap_or_default();
@@ -150,7 +153,12 @@ impl ChoiceFormat for GenerateFormat {
 
         let layout = Layout { top, compact, mask: masked.then_some(form) };
         let logprobs = generation.logprobs.counts(if masked { Some(0) } else { top });
-        let prompt = PendingPrompt { field: token_ids.field.path(), read: Box::new(|_| Ok(token_ids.get()?.0.into())) };
+        let field = token_ids.field.path();
+        let read_prompt = |_| {
+            let sources = Vec::from_iter(content_parts.iter().flat_map(|parts| &parts.0).map(ContentPartImage::source));
+            place_among_ids(parsing, field, token_ids.get()?.0, &process_images(parsing, field, &sources)?)
+        };
+        let prompt = PendingPrompt { field, read: Box::new(read_prompt) };
         let route = RouteOptions {
             id_prefix: "generate-tokens",
             model: body.model,

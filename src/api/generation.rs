@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::error::ApiError;
 use super::options::{
     Delivery, LogprobCounts, LogprobFields, Prediction, ResumedIds, SamplingFields, Side, StopFields, Structure,
-    StructureFields, TruncationFields, random_seed, refuse_echo, resumed_tokens,
+    StructureFields, TruncationFields, cuts_an_image, random_seed, refuse_echo, resumed_tokens,
 };
 use super::parsing::{MAX_TOKENS, Parsing};
 use super::reading::{Count, Integer, Lazy, Result, ServedModel, request_type};
@@ -91,7 +91,8 @@ impl GenerationFields<'_> {
         let read_prompt = |PendingPrompt { field, read }| {
             let prompt = match kept {
                 Some(kept) => {
-                    read(MAX_TOKENS.max(context))?.truncated(kept, self.truncation.truncation_side != Some(Side::Right))
+                    let keeps_end = self.truncation.truncation_side != Some(Side::Right);
+                    read(MAX_TOKENS.max(context))?.truncated(kept, keeps_end).ok_or_else(cuts_an_image)?
                 }
                 None => read(context)?,
             };
@@ -158,7 +159,7 @@ fn joined(first: &[Arc<[u32]>], second: &[Arc<[u32]>]) -> Vec<Arc<[u32]>> {
 fn seed_repeats(prompts: &mut [Prompt], seed_of: impl Fn(usize) -> Option<u64>) {
     let mut seen = HashSet::new();
     for (index, prompt) in prompts.iter_mut().enumerate() {
-        if !seen.insert(Arc::clone(prompt.spans())) {
+        if !seen.insert(Arc::clone(prompt.tokens())) {
             prompt.seed = seed_of(index);
         }
     }
@@ -168,6 +169,7 @@ fn seed_repeats(prompts: &mut [Prompt], seed_of: impl Fn(usize) -> Option<u64>) 
 pub fn refusal(error: InvalidRequest, field: &str) -> ApiError {
     match error {
         InvalidRequest::Unserved(tasks) => unserved(&tasks),
+        InvalidRequest::AdaptedVision => ApiError::invalid("model", format!("can't take images: {error}")),
         InvalidRequest::EmptyPrompt => ApiError::invalid(field, "must have at least 1 token; got 0"),
         InvalidRequest::PromptTooLong { tokens, max_model_len } => {
             ApiError::context_overflow(field, tokens, max_model_len)

@@ -12,6 +12,7 @@ mod error;
 mod fuzzing;
 mod generate;
 mod generation;
+mod images;
 pub mod judging;
 pub mod messages;
 mod options;

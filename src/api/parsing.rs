@@ -7,6 +7,7 @@ use crate::api::ErrorKind;
 use serde_json::Value;
 
 use super::error::ApiError;
+use super::images::ImageTotals;
 use super::service::Service;
 use crate::budget::{Budget, Charge, Purpose};
 use crate::grammar::{CompileError, Grammar, Source};
@@ -83,6 +84,7 @@ pub struct Parsing<'a> {
     pub resumed_tokens: Vec<Arc<[u32]>>,
     /// In an audit, these are the token counts at which the choices were aborted, or at which their spans end.
     pub breakpoints: Vec<Option<usize>>,
+    pub(super) image_totals: ImageTotals,
     /// The charge for memory that stays allocated until parsing ends.
     held: RefCell<Charge>,
     values: Cell<usize>,
@@ -100,6 +102,7 @@ impl<'a> Parsing<'a> {
             claimed_seeds: None,
             resumed_tokens: Vec::new(),
             breakpoints: Vec::new(),
+            image_totals: ImageTotals::default(),
             held: RefCell::new(budget.empty_charge(Purpose::Work)),
             values: Cell::new(0),
         }

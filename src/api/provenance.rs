@@ -37,9 +37,9 @@ impl Provenance {
         }
         let Context { service, request, version, .. } = context;
         let spans = delta.versions.0.iter();
-        let is_mixed = delta.versions.has_other_than(version);
+        let is_mixed = delta.versions.has_other_than(version, request);
         let is_aborted = delta.finish == Some(Finish::Abort);
-        let fingerprints = spans.clone().map(|(version, _)| version.fingerprint_with(request.applied_adapter()));
+        let fingerprints = spans.clone().map(|(version, _)| version.fingerprint_for(request));
         let spans = spans.map(|(version, tokens)| WeightSpan {
             version: version.label_with(request.applied_adapter()),
             start: tokens.start,

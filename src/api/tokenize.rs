@@ -55,22 +55,25 @@ pub struct Detokenized {
 pub type Conversion = fn(Field) -> Result<String>;
 
 fn encode(body: &Field, request: &TokenizeRequest) -> Result<(PromptText, Vec<u32>)> {
-    let (field, text) = match (&request.messages, &request.prompt) {
-        (Some(_), Some(prompt)) if !prompt.field.is_off() => {
-            return Err(prompt.field.invalid("can't be used beside `messages`"));
-        }
-        (Some(messages), _) => {
-            let tools = Arc::new(request.tools.get()?.read_tools()?);
-            let conversation = request.template.get()?.conversation(read_messages(messages)?, tools, None)?;
-            (&messages.field, render(body.parsing, messages.field.path(), conversation)?)
-        }
-        (None, Some(prompt)) => (&prompt.field, prompt.get()?.to_owned().into()),
-        (None, None) => return Err(body.missing("prompt")),
-    };
     // A chat's template writes its own special tokens.
     let add_special_tokens = request.add_special_tokens.unwrap_or(request.messages.is_none());
-    let tokens = body.parsing.encode(field.path(), &text, add_special_tokens, MAX_TOKENS)?;
-    Ok((text, tokens))
+    match (&request.messages, &request.prompt) {
+        (Some(_), Some(prompt)) if !prompt.field.is_off() => Err(prompt.field.invalid("can't be used beside `messages`")),
+        (Some(messages), _) => {
+            let field = messages.field.path();
+            let tools = Arc::new(request.tools.get()?.read_tools()?);
+            let conversation = request.template.get()?.conversation(read_messages(messages)?, tools, None)?;
+            let chat = render(body.parsing, field, conversation)?;
+            let tokens = chat.encode(body.parsing, field, add_special_tokens, MAX_TOKENS)?.tokens().to_vec();
+            Ok((chat.text, tokens))
+        }
+        (None, Some(prompt)) => {
+            let text = prompt.get()?.to_owned().into();
+            let tokens = body.parsing.encode(prompt.field.path(), &text, add_special_tokens, MAX_TOKENS)?;
+            Ok((text, tokens))
+        }
+        (None, None) => Err(body.missing("prompt")),
+    }
 }
 
 /// Returns the text that a request to tokenize stands for, and its tokens.

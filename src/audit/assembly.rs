@@ -145,7 +145,7 @@ impl Assembly {
             Ok(fingerprint) => WeightVersion::split_fingerprint(fingerprint).0.to_owned(),
             Err(verdict) => return verdict,
         };
-        let latest = Arc::new(WeightVersion::first(latest));
+        let latest = Arc::new(WeightVersion::first(latest, None));
         let as_latest =
             |choice: Choice| Delta { version: Some(Arc::clone(&latest)), versions: Default::default(), ..choice.own };
         let own = (replay.write)(choices.into_iter().map(as_latest).collect());

@@ -126,20 +126,21 @@ impl RunAudit<'_, '_> {
     }
 
     fn waiting_for_loaded_weights(&self) -> Vec<String> {
-        let loaded = self.engine.version().fingerprint.as_str();
+        let loaded = Vec::from_iter(self.engine.version().fingerprints_with(None));
         let fingerprints = self.waiting.keys();
-        fingerprints.filter(|fingerprint| WeightVersion::split_fingerprint(fingerprint).0 == loaded).cloned().collect()
+        fingerprints.filter(|fingerprint| loaded.iter().any(|own| own == WeightVersion::split_fingerprint(fingerprint).0)).cloned().collect()
     }
 
     /// Adapters are found by their content, because a trainer loads each new one under the same name.
     fn target_of(&self, fingerprint: &str) -> Option<Target> {
         let version = self.engine.version();
         let info = self.engine.info();
-        if version.fingerprint_with(info.own_adapter.as_ref()) == fingerprint {
+        let fits = |adapter: Option<&_>| version.fingerprints_with(adapter).any(|own| own == fingerprint);
+        if fits(info.own_adapter.as_ref()) {
             return Some(Target::Model);
         }
         let mut adapters = info.adapters.list().into_iter().map(|listed| listed.adapter);
-        let adapter = adapters.find(|adapter| version.fingerprint_with(Some(adapter)) == fingerprint)?;
+        let adapter = adapters.find(|adapter| fits(Some(adapter)))?;
         Some(Target::Adapter(adapter.name.clone()))
     }
 

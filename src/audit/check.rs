@@ -18,7 +18,7 @@ impl Check {
     pub fn start(engine: &mut Engine, service: &Arc<Service>, record: Record) -> Result<Self, Verdict> {
         let assembly = Assembly::new(service, record)?;
         let request = Arc::clone(assembly.request());
-        assembly.record.check_fingerprint(&engine.version().fingerprint_with(request.applied_adapter()))?;
+        assembly.record.check_fingerprint(&engine.version().fingerprint_for(&request))?;
         assembly.check_outline()?;
         let choices = request.choices();
         let mut check = Self { assembly, first: engine.submit(request).expect("an audit never pauses") };

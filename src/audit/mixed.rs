@@ -113,7 +113,7 @@ impl MixedCheck {
 
     /// Submits each choice's next span of the loaded weights. Returns the outcome, as `Err`, if no choice has one.
     fn start_spans(mut self, engine: &mut Engine) -> Result<Self, Outcome> {
-        let loaded = engine.version().fingerprint_with(self.assembly.request().applied_adapter());
+        let loaded = engine.version().fingerprint_for(self.assembly.request());
         let choices = self.spans.len();
         let mut resumed_tokens: Vec<Arc<[u32]>> = vec![Arc::default(); choices];
         let mut breakpoints = vec![None; choices];

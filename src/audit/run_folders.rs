@@ -10,6 +10,7 @@ use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, UpdateRoot};
 use crate::engine::{Engine, UpdateError, WeightVersion};
 
 /// Where a set of weights is loaded from.
+#[derive(Clone)]
 enum Origin {
     /// The audit's `--model`, which need not be among the folders.
     Model,
@@ -93,7 +94,11 @@ impl RunFolders {
 
     /// Notes the weights that the engine started with, because a run may go back to them.
     pub fn add_first_weights(&mut self, engine: &Engine) {
-        self.known_weights.insert(engine.info().first_version.fingerprint.clone(), Origin::Model);
+        self.note_weights(&engine.info().first_version, &Origin::Model);
+    }
+
+    fn note_weights(&mut self, version: &WeightVersion, origin: &Origin) {
+        self.known_weights.extend(version.fingerprints_with(None).map(|fingerprint| (fingerprint, origin.clone())));
     }
 
     /// Moves the folders with these names to the front. A version's label is usually its folder's name, so the other
@@ -120,7 +125,7 @@ impl RunFolders {
             if succeeded(&folder, loaded)? {
                 let fingerprint = engine.version().fingerprint.clone();
                 tracing::info!(folder = folder.as_str(), fingerprint = fingerprint.as_str(), "loaded weights");
-                self.known_weights.insert(fingerprint, origin);
+                self.note_weights(engine.version(), &origin);
                 return Ok(true);
             }
         }

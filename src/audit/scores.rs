@@ -27,7 +27,7 @@ impl ScoreCheck {
         let judging = replay_judging(service, read, &record.request, record.time())
             .map_err(|error| Verdict::Unknown(format!("the request is refused: {error}")))?;
         let request = &judging.request;
-        record.check_fingerprint(&engine.version().fingerprint_with(request.applied_adapter()))?;
+        record.check_fingerprint(&engine.version().fingerprint_for(request))?;
         Ok(Self {
             record,
             service: Arc::clone(service),

@@ -75,6 +75,8 @@ impl Backend for Faulty {
         fn embed(table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
         fn project(input: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
         fn project_onto(input: &Self::Rows, weights: &Self::Matrix, residual: &mut Self::Rows);
+        fn upload_rows(values: &[f32], width: usize, out: &mut Self::Rows);
+        fn replace_rows(rows: &mut Self::Rows, indices: &[usize], values: &[f32]);
         fn add_bias(rows: &mut Self::Rows, bias: &Self::Vector);
         fn add_rows(rows: &mut Self::Rows, addend: &Self::Rows);
         fn layer_norm(input: &Self::Rows, weight: &Self::Vector, bias: &Self::Vector, epsilon: f32, out: &mut Self::Rows);

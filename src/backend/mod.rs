@@ -50,6 +50,9 @@ pub enum OptionalOp {
     LayerNorm,
     /// [`Backend::scale_columns`], which the model needs for its queries from this position on.
     ScaleColumns { from_position: usize },
+    /// All that a vision tower and its features need: the ops above, [`Backend::upload_rows`],
+    /// [`Backend::replace_rows`], [`Pointwise::Clamp`], and any `RopeLayout`.
+    Images,
 }
 
 /// Limits on how much of a device's memory the engine may use.
@@ -132,6 +135,9 @@ pub trait Backend: Sized + Send + 'static {
     /// Prepares what all layers of a pass share.
     fn begin_pass(&mut self, batch: &Batch, ropes: &[RopeTable<Self::Vector>]);
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
+    fn upload_rows(&mut self, values: &[f32], width: usize, out: &mut Self::Rows);
+    /// Overwrites the rows at `indices` with `values`, which has one row after another.
+    fn replace_rows(&mut self, rows: &mut Self::Rows, indices: &[usize], values: &[f32]);
     fn rms_norm(&mut self, input: &Self::Rows, weight: &Self::Vector, epsilon: f32, out: &mut Self::Rows);
     fn layer_norm(
         &mut self,

@@ -1,6 +1,6 @@
 //! The per-layer parameters of the larger ops.
 
-use crate::tensor::AttentionMask;
+use crate::tensor::{AttentionMask, RopeLayout};
 
 /// The RoPE frequencies, one for each rotated pair of a head's dimensions.
 pub struct RopeTable<Vector> {
@@ -9,6 +9,7 @@ pub struct RopeTable<Vector> {
     pub long_frequencies: Option<Vector>,
     /// Cosines and sines are multiplied by this.
     pub magnitude: f32,
+    pub layout: RopeLayout,
 }
 
 impl<Vector> RopeTable<Vector> {

@@ -125,8 +125,9 @@ fn setup_of(service: &Service) -> Map<String, Value> {
         RouteForm::Vllm => "vllm",
         RouteForm::PrimeRl => "prime-rl",
     });
-    let settings: [(&str, Value); 11] = [
+    let settings: [(&str, Value); 12] = [
         ("system_fingerprint", info.fingerprint().into()),
+        ("the fingerprint for images", info.first_version.image_fingerprint.clone().into()),
         ("--lora-modules", (!adapters.is_empty()).then_some(adapters).into()),
         ("--served-model-name", model_name.as_str().into()),
         ("--max-model-len", info.capacity.max_model_len.into()),

@@ -6,6 +6,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::images::{ChatImages, Part};
 use super::template_input::TemplateInput;
 use super::tools::Tools;
 
@@ -32,11 +33,6 @@ impl Role {
             Self::Custom(name) => name,
         }
     }
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Part {
-    Text(String),
 }
 
 /// A tool call in the conversation's history.
@@ -88,9 +84,13 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: Role, text: String) -> Self {
+        Self::of_parts(role, vec![Part::Text(text)])
+    }
+
+    pub fn of_parts(role: Role, content: Vec<Part>) -> Self {
         Self {
             role,
-            content: vec![Part::Text(text)],
+            content,
             reasoning: None,
             tool_calls: Vec::new(),
             tool_call_id: None,
@@ -98,18 +98,31 @@ impl Message {
         }
     }
 
-    /// Returns the parts, joined by newlines.
+    /// Returns the parts that are text, joined by newlines.
     pub fn text(&self) -> String {
-        let texts: Vec<&str> = self.content.iter().map(|Part::Text(text)| text.as_str()).collect();
-        texts.join("\n")
+        Vec::from_iter(self.content.iter().filter_map(Part::as_text)).join("\n")
+    }
+
+    /// Continues the last part, unless that is an image.
+    pub fn push_text(&mut self, text: &str) {
+        match self.content.last_mut() {
+            Some(Part::Text(earlier)) => earlier.push_str(text),
+            _ if text.is_empty() => {}
+            _ => self.content.push(Part::Text(text.to_owned())),
+        }
     }
 
     /// Converts the message into the JSON that templates take. The order of its keys must not change, because it shows
     /// in the prompt if a template prints the whole message.
-    fn into_json(self) -> Value {
-        // Some templates tell a call without any text by its null content.
-        let content =
-            if self.content.is_empty() && !self.tool_calls.is_empty() { Value::Null } else { self.text().into() };
+    fn into_json(self, images: &mut ChatImages) -> Value {
+        let content = if self.content.iter().any(|part| part.as_text().is_none()) {
+            images.join(self.content).into()
+        } else if self.content.is_empty() && !self.tool_calls.is_empty() {
+            // Some templates tell a call without any text by its null content.
+            Value::Null
+        } else {
+            self.text().into()
+        };
         let mut json = self.members;
         json.insert("role".to_owned(), self.role.name().into());
         if let Some(id) = self.tool_call_id {
@@ -143,18 +156,13 @@ impl Messages {
     /// Returns the last message if it is the assistant's, and otherwise appends an empty assistant message.
     fn assistant_message(&mut self) -> &mut Message {
         if self.0.last().is_none_or(|last| last.role != Role::Assistant) {
-            self.0.push(Message { content: Vec::new(), ..Message::new(Role::Assistant, String::new()) });
+            self.0.push(Message::of_parts(Role::Assistant, Vec::new()));
         }
         self.0.last_mut().expect("it was just added")
     }
 
     pub fn push_assistant_text(&mut self, text: &str) {
-        let content = &mut self.assistant_message().content;
-        match content.last_mut() {
-            Some(Part::Text(earlier)) => earlier.push_str(text),
-            None if text.is_empty() => {}
-            None => content.push(Part::Text(text.to_owned())),
-        }
+        self.assistant_message().push_text(text);
     }
 
     pub fn push_reasoning(&mut self, text: &str) {
@@ -167,8 +175,8 @@ impl Messages {
         self.assistant_message().tool_calls.push(call);
     }
 
-    pub fn push_tool_result(&mut self, call_id: &str, text: String) {
-        self.0.push(Message { tool_call_id: Some(call_id.to_owned()), ..Message::new(Role::Tool, text) });
+    pub fn push_tool_result(&mut self, call_id: &str, content: Vec<Part>) {
+        self.0.push(Message { tool_call_id: Some(call_id.to_owned()), ..Message::of_parts(Role::Tool, content) });
     }
 }
 
@@ -195,13 +203,15 @@ pub struct Conversation {
 
 impl Conversation {
     /// `time` is the current time that the template sees, in Unix seconds.
-    pub fn into_template_input(self, time: i64) -> TemplateInput {
-        TemplateInput {
-            messages: self.messages.0.into_iter().map(Message::into_json).collect(),
+    pub fn into_template_input(self, time: i64) -> (TemplateInput, ChatImages) {
+        let mut images = ChatImages::default();
+        let input = TemplateInput {
+            messages: self.messages.0.into_iter().map(|message| message.into_json(&mut images)).collect(),
             add_generation_prompt: self.ending == Ending::GenerationPrompt,
             continue_final_message: self.ending == Ending::Continued,
             variables: self.variables,
             time: Some(time),
-        }
+        };
+        (input, images)
     }
 }

@@ -8,6 +8,7 @@ use super::abilities;
 use super::completeness::Marks;
 use super::effort::Efforts;
 use super::fitting::{Abilities, Fitter, has_calls};
+use super::images::ChatImages;
 use super::template::ChatTemplate;
 use super::template_input::{ChatError, TemplateInput};
 use super::tool_calls::ToolStyle;
@@ -53,34 +54,76 @@ impl ChatModel {
 
     /// Renders a prompt that has every message and lists `tools`, or says what the template leaves out. A control token
     /// typed into a message stays plain text, unless `allows_control_tokens` is true.
+    ///
+    /// The prompt has one `placeholder` for each of `images`. The second result has their indices, in that order.
     pub fn render(
         &self,
         input: TemplateInput,
         tools: &[Value],
+        (images, placeholder): (&ChatImages, &str),
         allows_control_tokens: bool,
-    ) -> Result<PromptText, ChatError> {
+    ) -> Result<(PromptText, Vec<usize>), ChatError> {
         let template = self.template.as_ref().ok_or(ChatError::NoTemplate)?;
+        let has_images = !images.sources.is_empty();
+        let spells_placeholder = |message: &Value| message.to_string().contains(placeholder);
+        if has_images && allows_control_tokens && input.messages.iter().any(spells_placeholder) {
+            return Err(ChatError::TypedPlaceholder(placeholder.to_owned()));
+        }
         let fitter = Fitter { abilities: &self.abilities, style: self.tool_style.as_ref() };
-        let check = |prepare: &dyn Fn(TemplateInput, Vec<Value>) -> TemplateInput| {
+        let prepare = |fitting: Fitting, mut chat: TemplateInput, tools: Vec<Value>| {
+            if fitting == Fitting::WithTextResults {
+                chat.messages = images.out_of_results(chat.messages);
+            }
+            let mut chat = if fitting == Fitting::AsSent { fitter.as_sent(chat, tools) } else { fitter.fitted(chat, tools) };
+            let order = images.split(&mut chat.messages);
+            (chat, order)
+        };
+        let check = |fitting: Fitting| {
             let mut marked = input.clone();
             let mut marked_tools = tools.to_vec();
             let marks = Marks::put_into(&mut marked, &mut marked_tools);
-            marks.check(&template.render(prepare(marked, marked_tools))?)
+            marks.check(&template.render(prepare(fitting, marked, marked_tools).0)?)
+        };
+        let render = |fitting: Fitting, input: TemplateInput| {
+            let (input, order) = prepare(fitting, input, tools.to_vec());
+            let prompt = render_guarded(template, input, allows_control_tokens)?;
+            let written = if has_images { prompt.written(placeholder).count() } else { 0 };
+            let images = images.sources.len();
+            if written != images || order.len() != images {
+                return Err(ChatError::Placeholders { placeholder: placeholder.to_owned(), written, images });
+            }
+            Ok((prompt, order))
         };
         let needs_help = (!self.abilities.lists_tools && !tools.is_empty())
             || (self.abilities.calls.is_none() && input.messages.iter().any(has_calls));
-        let input = if !needs_help && check(&|chat, tools| fitter.as_sent(chat, tools)).is_ok() {
-            fitter.as_sent(input, tools.to_vec())
-        } else {
-            check(&|chat, tools| fitter.fitted(chat, tools))?;
-            fitter.fitted(input, tools.to_vec())
-        };
-        if allows_control_tokens {
-            return template.render(input).map(PromptText::from);
+        let is_whole_as_sent = !needs_help && check(Fitting::AsSent).is_ok();
+        let fitting = if is_whole_as_sent { Fitting::AsSent } else { Fitting::Fitted };
+        let checked = if is_whole_as_sent { Ok(()) } else { check(fitting) };
+        if !has_images {
+            return checked.and_then(|()| render(fitting, input));
         }
-        let TemplateInput { messages, variables, add_generation_prompt, continue_final_message, time } = input;
-        template.controls().guard(messages, variables, |messages, variables| {
-            template.render(TemplateInput { messages, variables, add_generation_prompt, continue_final_message, time })
+        checked.and_then(|()| render(fitting, input.clone())).or_else(|_| {
+            check(Fitting::WithTextResults)?;
+            render(Fitting::WithTextResults, input.clone())
         })
     }
+}
+
+/// How far a chat is rewritten for its template.
+#[derive(Clone, Copy, PartialEq)]
+enum Fitting {
+    AsSent,
+    Fitted,
+    /// The images are also moved out of tools' results.
+    WithTextResults,
+}
+
+fn render_guarded(template: &ChatTemplate, input: TemplateInput, allows_control_tokens: bool) -> Result<PromptText, ChatError> {
+    if allows_control_tokens {
+        return template.render(input).map(PromptText::from);
+    }
+    let TemplateInput { messages, variables, add_generation_prompt, continue_final_message, time } = input;
+    template.controls().guard(messages, variables, |messages, variables| {
+        template.render(TemplateInput { messages, variables, add_generation_prompt, continue_final_message, time })
+    })
 }

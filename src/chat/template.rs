@@ -16,6 +16,9 @@ use crate::text::{ControlTokens, Tokenizer};
 const DEFAULT: &str = "chat template";
 /// Some models have a second template, for chats with tools.
 const TOOL_USE: &str = "tool_use chat template";
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// Older multimodal checkpoints keep the template of their processor in this file.
+const PROCESSOR_TEMPLATE_FILE: &str = "chat_template.json";
 
 #[derive(Clone, Default)]
 pub struct TemplateOptions {
@@ -32,6 +35,8 @@ pub struct ChatTemplate {
     tool_source: Option<String>,
     identity: String,
     controls: Arc<ControlTokens>,
+    /// Some multimodal templates show a message only if its content is a list of parts.
+    needs_parts: bool,
 }
 
 /// Returns the checkpoint's default template and its template for tools. Template files take precedence over the
@@ -43,7 +48,7 @@ fn own_sources(checkpoint: &Checkpoint, tokenizer: &Tokenizer) -> Result<[Option
         }
         template => template.as_str().filter(|_| name == "default").map(str::to_owned),
     };
-    match [checkpoint.text("chat_template.jinja")?, checkpoint.text("additional_chat_templates/tool_use.jinja")?] {
+    match [checkpoint.text(TEMPLATE_FILE)?, checkpoint.text("additional_chat_templates/tool_use.jinja")?] {
         [None, tool_use] => Ok([in_settings("default"), tool_use.or_else(|| in_settings("tool_use"))]),
         files => Ok(files),
     }
@@ -56,10 +61,7 @@ impl ChatTemplate {
         tokenizer: &Tokenizer,
         options: &TemplateOptions,
     ) -> Result<Option<Self>, LoadError> {
-        let fail = |name: &str, cause: String| match &options.file {
-            Some(file) => LoadError::new(format!("--chat-template {}: {cause}", file.display())),
-            None => checkpoint.error(name, format!("{cause}; --chat-template can replace it")),
-        };
+        let fail = |name: &str, cause: String| template_error(checkpoint, options, name, cause);
         let [source, tool_source] = match &options.file {
             Some(file) => [Some(read_text(file).map_err(|error| fail(DEFAULT, error.to_string()))?), None],
             None => own_sources(checkpoint, tokenizer)?,
@@ -67,7 +69,26 @@ impl ChatTemplate {
         if options.file.is_some() && source.as_ref().is_some_and(|source| source.trim().is_empty()) {
             return Err(fail(DEFAULT, "the file is empty".to_owned()));
         }
-        let Some(source) = source else { return Ok(None) };
+        source.map(|source| Self::new(source, tool_source, tokenizer, options, fail)).transpose()
+    }
+
+    /// Returns the template with which transformers renders chats that have images, if that is in a file of its own.
+    pub fn of_processor(checkpoint: &Checkpoint, tokenizer: &Tokenizer, options: &TemplateOptions) -> Result<Option<Self>, LoadError> {
+        if options.file.is_some() || checkpoint.has(TEMPLATE_FILE)? {
+            return Ok(None);
+        }
+        let json: Value = checkpoint.json(PROCESSOR_TEMPLATE_FILE)?.unwrap_or_default();
+        let fail = |_: &str, cause: String| template_error(checkpoint, options, PROCESSOR_TEMPLATE_FILE, cause);
+        json["chat_template"].as_str().map(|source| Self::new(source.to_owned(), None, tokenizer, options, fail)).transpose()
+    }
+
+    fn new(
+        source: String,
+        tool_source: Option<String>,
+        tokenizer: &Tokenizer,
+        options: &TemplateOptions,
+        fail: impl Fn(&str, String) -> LoadError,
+    ) -> Result<Self, LoadError> {
         let mut environment = jinja::environment(options.date);
         let sources = [(DEFAULT, &source)].into_iter().chain(tool_source.as_ref().map(|source| (TOOL_USE, source)));
         for (name, source) in sources.clone() {
@@ -77,12 +98,20 @@ impl ChatTemplate {
         let all_source: String = sources.map(|(_, source)| source.as_str()).collect();
         let identity = identity(&source, tool_source.as_deref(), tokenizer, options.date);
         let named_tokens = tokenizer.named_tokens().clone();
-        let mut template = Self { environment, named_tokens, source, tool_source, identity, controls: Arc::default() };
+        let mut template = Self { environment, named_tokens, source, tool_source, identity, controls: Arc::default(), needs_parts: false };
+        let sample = "A sample.";
+        template.needs_parts = !template.shows(sample, sample.into()) && template.shows(sample, as_parts(sample));
         let written: String =
             sample_chats().filter_map(|chat| template.render(chat).ok()).chain([all_source]).collect();
         template.controls =
             Arc::new(tokenizer.control_tokens(&written).map_err(|error| fail(DEFAULT, error.to_string()))?);
-        Ok(Some(template))
+        Ok(template)
+    }
+
+    /// Returns true if the prompt for a user's message with this `content` has `text`.
+    fn shows(&self, text: &str, content: Value) -> bool {
+        let chat = TemplateInput { messages: vec![json!({"role": "user", "content": content})], ..TemplateInput::default() };
+        self.render(chat).is_ok_and(|prompt| prompt.contains(text))
     }
 
     pub fn source(&self) -> &str {
@@ -109,9 +138,18 @@ impl ChatTemplate {
         const CUT_HERE: &str = "\u{f8f0}\u{f8f1}\u{f8f2}";
         let TemplateInput { mut messages, add_generation_prompt, continue_final_message, variables, time } = chat;
         if continue_final_message {
-            match messages.last_mut().map(|message| &mut message["content"]) {
-                Some(Value::String(content)) => content.extend([CUT_HERE, " "]),
+            let last_text = match messages.last_mut().map(|message| &mut message["content"]) {
+                Some(Value::Array(parts)) => parts.last_mut().and_then(|part| part.get_mut("text")),
+                content => content,
+            };
+            match last_text {
+                Some(Value::String(text)) => text.extend([CUT_HERE, " "]),
                 _ => return Err(ChatError::NothingToContinue),
+            }
+        }
+        for message in messages.iter_mut().filter(|_| self.needs_parts) {
+            if let Some(parts) = message["content"].as_str().map(as_parts) {
+                message["content"] = parts;
             }
         }
         let mut context = self.named_tokens.clone();
@@ -129,6 +167,17 @@ impl ChatTemplate {
         // If the template trimmed the space after the marker, it would also have trimmed the message's trailing white
         // space.
         Ok(if after.starts_with(' ') { open } else { open.trim_end() }.to_owned())
+    }
+}
+
+fn as_parts(text: &str) -> Value {
+    json!([{"type": "text", "text": text}])
+}
+
+fn template_error(checkpoint: &Checkpoint, options: &TemplateOptions, name: &str, cause: String) -> LoadError {
+    match &options.file {
+        Some(file) => LoadError::new(format!("--chat-template {}: {cause}", file.display())),
+        None => checkpoint.error(name, format!("{cause}; --chat-template can replace it")),
     }
 }
 

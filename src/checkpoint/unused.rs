@@ -4,17 +4,16 @@
 use super::{Checkpoint, LoadError};
 
 /// Tensors in these modules don't affect the text model's output: RoPE tables (which we recompute), multi-token
-/// prediction (MTP) heads, and vision and audio encoders.
-const SKIPPED_MODULES: [&str; 11] = [
-    "rotary_emb",
-    "mtp",
+/// prediction (MTP) heads, and audio encoders.
+const SKIPPED_MODULES: [&str; 4] = ["rotary_emb", "mtp", "audio_tower", "embed_audio"];
+/// These modules make a vision tower and its connector, which are loaded apart from the text model.
+const VISION_MODULES: [&str; 8] = [
     "vision_tower",
     "vision_model",
     "vision_embedder",
     "visual",
-    "audio_tower",
     "embed_vision",
-    "embed_audio",
+    "connector",
     "multi_modal_projector",
     "mm_projector",
 ];
@@ -32,6 +31,10 @@ pub enum UnusedWeights {
 pub fn is_skipped_tensor(name: &str) -> bool {
     let is_mask = MASK_ENDINGS.iter().any(|ending| name.ends_with(ending));
     is_mask || name.split('.').any(|module| SKIPPED_MODULES.contains(&module))
+}
+
+pub fn is_vision_tensor(name: &str) -> bool {
+    name.split('.').any(|module| VISION_MODULES.contains(&module))
 }
 
 /// Returns whether a file holds weights that should be loaded. Mistral's `consolidated` files don't count, because they

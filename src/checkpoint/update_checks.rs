@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use super::LoadError;
 use super::entry::Entry;
+use super::unused::is_vision_tensor;
 use super::weights::{FP8, Weights};
 use crate::tensor::{Dtype, Encoding};
 
@@ -59,6 +60,10 @@ impl UpdateChecks {
     pub fn check(&self, weights: &Weights) -> Result<(), LoadError> {
         self.check_all_rewritten(weights)?;
         for (name, entry, bytes) in weights.stored() {
+            // A tower that the server didn't start with is never loaded, and a clipping bound may be infinite or zero.
+            if is_vision_tensor(&name) && (entry.shape.is_empty() || !self.first_zero_tails.contains_key(&name)) {
+                continue;
+            }
             if !is_finite(&name, entry, bytes) {
                 return Err(weights.error(&name, "it has a value that is not finite".to_owned()));
             }

@@ -11,7 +11,7 @@ use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
 use super::entry::{Entry, map_file};
-use super::unused::{UnusedWeights, is_skipped_tensor, is_weights_file};
+use super::unused::{UnusedWeights, is_skipped_tensor, is_vision_tensor, is_weights_file};
 use super::update_checks::FileStamp;
 use super::update_root::copy_file;
 use super::{Checkpoint, GgufTensors, LoadError, Source, torch};
@@ -40,6 +40,8 @@ pub struct Weights<'a> {
     entries: HashMap<String, Entry>,
     /// The tensors of a multi-token prediction (MTP) head, by their names without the `mtp.` prefix.
     head_entries: HashMap<String, Entry>,
+    /// The tensors of a vision tower, by their names without any `model.` prefix.
+    vision_entries: HashMap<String, Entry>,
     unread: RefCell<BTreeSet<String>>,
     /// The tensors that appear in more than one shard. The last shard's copy is used.
     repeated: Vec<String>,
@@ -123,9 +125,9 @@ impl<'a> Weights<'a> {
     }
 
     fn empty(checkpoint: &'a Checkpoint, unused: UnusedWeights) -> Self {
-        let (shards, entries, head_entries, unread, repeated) = Default::default();
+        let (shards, entries, head_entries, vision_entries, unread, repeated) = Default::default();
         let stamps = BTreeMap::new();
-        Self { checkpoint, shards, stamps, entries, head_entries, unread, repeated, is_bare: false, unused }
+        Self { checkpoint, shards, stamps, entries, head_entries, vision_entries, unread, repeated, is_bare: false, unused }
     }
 
     /// Gives the tensors of a model that was saved without its head the `model.` prefix that all others have.
@@ -152,7 +154,16 @@ impl<'a> Weights<'a> {
 
     /// Returns the tensors of the model's MTP head, if it has one.
     pub fn of_draft_head(&self, renames: &[(&str, &str)]) -> Option<Self> {
-        let entries = self.head_entries.iter().map(|(name, entry)| (renamed(name, renames), entry.clone()));
+        self.of_entries(&self.head_entries, renames)
+    }
+
+    /// Returns the tensors of the model's vision tower, if it has one.
+    pub fn of_vision_tower(&self, renames: &[(&str, &str)]) -> Option<Self> {
+        self.of_entries(&self.vision_entries, renames)
+    }
+
+    fn of_entries(&self, entries: &HashMap<String, Entry>, renames: &[(&str, &str)]) -> Option<Self> {
+        let entries = entries.iter().map(|(name, entry)| (renamed(name, renames), entry.clone()));
         let entries = HashMap::from_iter(entries);
         let shards = self.shards.clone();
         let unread = RefCell::new(entries.keys().cloned().collect());
@@ -201,6 +212,10 @@ impl<'a> Weights<'a> {
             if let Some(name_in_head) = name.strip_prefix(HEAD_PREFIX) {
                 self.head_entries.insert(name_in_head.to_owned(), entry);
             }
+            return;
+        }
+        if is_vision_tensor(&name) {
+            self.vision_entries.insert(name.strip_prefix("model.").unwrap_or(&name).to_owned(), entry);
             return;
         }
         let name = renamed(&name, renames);
@@ -270,7 +285,7 @@ impl<'a> Weights<'a> {
         let (entry, bytes) = self.read(name, shape)?;
         let fail = |cause: String| self.checkpoint.error(name, cause);
         let unsupported = |kind| fail(format!("its type is {kind}; supported are BF16, F16 and F32"));
-        let columns = shape[1..].last().copied().unwrap_or(1);
+        let columns = shape.iter().skip(1).next_back().copied().unwrap_or(1);
         let encoding = entry.encoding.clone().map_err(unsupported)?;
         if matches!(encoding, Encoding::Blocks(_)) && columns == 1 {
             return Err(fail("a vector can't be quantized".to_owned()));
@@ -313,10 +328,11 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// Yields every tensor with its name and its bytes, including those of an MTP head, in file order.
+    /// Yields every tensor with its name and its bytes, including those of an MTP head and a vision tower, in file
+    /// order.
     pub(super) fn stored(&self) -> impl Iterator<Item = (String, &Entry, &[u8])> {
         let of_head = self.head_entries.iter().map(|(name, entry)| (format!("{HEAD_PREFIX}{name}"), entry));
-        let mut all: Vec<_> = self.entries.iter().map(|(name, entry)| (name.clone(), entry)).chain(of_head).collect();
+        let mut all: Vec<_> = self.entries.iter().chain(&self.vision_entries).map(|(name, entry)| (name.clone(), entry)).chain(of_head).collect();
         all.sort_by_key(|(_, entry)| (entry.shard, entry.bytes.start));
         all.into_iter().map(|(name, entry)| (name, entry, &self.file_of(entry)[entry.bytes.clone()]))
     }

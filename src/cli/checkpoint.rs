@@ -23,6 +23,10 @@ pub struct CheckpointArguments {
     /// Only warn of tensors, weight files and adapters that the model would leave unused
     #[arg(long, env = "VERIROW_ALLOW_UNUSED_WEIGHTS", value_parser = BoolishValueParser::new())]
     allow_unused_weights: bool,
+
+    /// Leave a multimodal model's vision tower unloaded, and refuse images
+    #[arg(long, env = "VERIROW_LANGUAGE_MODEL_ONLY", value_parser = BoolishValueParser::new())]
+    language_model_only: bool,
 }
 
 impl CheckpointArguments {
@@ -30,6 +34,7 @@ impl CheckpointArguments {
         LoadOptions {
             template: TemplateOptions { file: self.chat_template.clone(), date: self.template_date },
             unused_weights: if self.allow_unused_weights { UnusedWeights::Warn } else { UnusedWeights::Refuse },
+            language_model_only: self.language_model_only,
             ..LoadOptions::default()
         }
     }

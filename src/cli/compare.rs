@@ -72,7 +72,7 @@ pub fn run(arguments: CompareArguments) -> Result<(), Error> {
     // A precision that the device lacks is refused before the reference is downloaded.
     let candidate_backend = (!is_remote).then(|| arguments.compute.backend(precision)).transpose()?;
     let load = |name: &str, backend, precision| {
-        let options = LoadOptions { precision, ..arguments.checkpoint.load_options() };
+        let options = LoadOptions { precision, language_model_only: true, ..arguments.checkpoint.load_options() };
         EngineBuilder::load(name, backend, options)
     };
     let reference = load(&arguments.reference, arguments.compute.backend(Precision::default())?, Precision::default())?;

@@ -21,6 +21,8 @@ pub struct Adapter {
     pub bytes: usize,
     /// An adapter with a head of its own is a classifier, whatever the model is.
     pub head: Option<Arc<Head>>,
+    /// An adapter with updates for the vision tower can serve only text, because we don't apply those.
+    pub adapts_vision: bool,
     /// The adapter's weights on the back end. Their type is erased, because requests are not generic over the back end.
     pub(super) weights: Box<dyn Any + Send + Sync>,
 }

@@ -9,15 +9,28 @@ use super::ids::TenantId;
 use super::version::WeightVersion;
 use crate::chat::ChatModel;
 use crate::grammar::Grammars;
+use crate::images::ImageProcessor;
 use crate::model::{GenerationDefaults, Precision, Routing, Tasks};
 use crate::tensor::PageGroups;
 use crate::text::Tokenizer;
+
+/// What turns a request's images into a prompt.
+pub struct ImageInput {
+    pub processor: ImageProcessor,
+    /// A chat with images is rendered with this, if the processor has another template than the tokenizer.
+    pub chat: Option<ChatModel>,
+}
 
 pub struct ModelInfo {
     /// The Hub id or path that the model was loaded from.
     pub source: String,
     pub tokenizer: Arc<Tokenizer>,
     pub chat: ChatModel,
+    /// The error says why the model takes no images.
+    pub images: Result<ImageInput, String>,
+    pub(super) has_multimodal_rope: bool,
+    /// The memory for the features of images that no request holds.
+    pub(super) encoder_cache_bytes: usize,
     /// True if the operator gave a chat template in place of the checkpoint's.
     pub has_given_template: bool,
     /// The tasks of the model without any adapter.
@@ -35,7 +48,7 @@ pub struct ModelInfo {
     pub prompt_tile_rows: usize,
     /// The back end's memory that the cache takes when it is full.
     pub cache_bytes: usize,
-    /// The host memory of the prompt logprobs and routed experts in a full cache.
+    /// The host memory of the prompt logprobs, routed experts and images' features in full caches.
     pub remembered_bytes: usize,
     /// The back end's memory that is kept free for new weights and adapters.
     pub reserved_bytes: usize,

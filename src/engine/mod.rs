@@ -34,7 +34,7 @@ pub use control::{
 };
 pub use draft::{DraftSizing, DrafterPass, remembered_reply_bytes};
 pub use ids::{SequenceId, TenantId};
-pub use info::ModelInfo;
+pub use info::{ImageInput, ModelInfo};
 pub use load::{AdapterLimits, DraftSource, DraftSpec, LoadOptions};
 pub use options::EngineOptions;
 pub use output::{
@@ -42,7 +42,7 @@ pub use output::{
     VerifiedDraft,
 };
 pub use request::{
-    CandidatePrompts, InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens, ScoreKind,
+    CandidatePrompts, ImageSpan, InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens, ScoreKind,
     ScorePlace, ScoredRows, ValidRequest, common_length,
 };
 pub use scheduler::{Load, TenantLimits};

@@ -5,14 +5,14 @@ use std::time::Duration;
 use super::adapter::RowAdapters;
 use super::cache::CacheStore;
 use crate::backend::{self, Backend, DeviceTraffic, HostLogits};
-use crate::model::{Activations, ModelCache, Network, Tap};
+use crate::model::{Activations, ModelCache, Network, Tap, Tower};
 use crate::sampling::{PromptRow, RowLayout, SampleTimes, Verification};
 use crate::tensor::Batch;
 
 /// A back end with the buffers that every network's forward pass reuses.
 pub(super) struct Device<B: Backend> {
     pub backend: B,
-    activations: Activations<B::Rows>,
+    pub activations: Activations<B::Rows>,
     pub logits: B::Logits,
 }
 
@@ -49,14 +49,23 @@ impl<B: Backend> Device<B> {
 pub struct ModelRunner<B: Backend> {
     pub(super) device: Device<B>,
     pub(super) network: Network<B>,
+    /// The vision tower that the model was loaded with. It serves whenever the latest weight update had none.
+    first_tower: Option<Tower<B>>,
+    pub(super) updated_tower: Option<Tower<B>>,
     pub(super) cache: CacheStore<B>,
     /// Prompt logprobs have their own logits buffer, because the logits for sampling are still needed in the same step.
     prompt_logits: B::Logits,
 }
 
 impl<B: Backend> ModelRunner<B> {
-    pub(super) fn new(backend: B, network: Network<B>, cache: CacheStore<B>) -> Self {
-        Self { device: Device::new(backend), network, cache, prompt_logits: B::Logits::default() }
+    pub(super) fn new(backend: B, network: Network<B>, first_tower: Option<Tower<B>>, cache: CacheStore<B>) -> Self {
+        let device = Device::new(backend);
+        Self { device, network, first_tower, updated_tower: None, cache, prompt_logits: B::Logits::default() }
+    }
+
+    pub(super) fn device_and_tower(&mut self) -> (&mut Device<B>, &Tower<B>) {
+        let tower = self.updated_tower.as_ref().or(self.first_tower.as_ref());
+        (&mut self.device, tower.expect("only a model with a tower has an image processor"))
     }
 
     pub fn layout(&self) -> RowLayout {

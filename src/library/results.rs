@@ -53,7 +53,7 @@ pub(super) fn take_chunk(
             ("index", Data::Integer(choice.choice as u64)),
             ("is_finished", Data::Integer(choice.finish.is_some().into())),
             ("num_cached_tokens", Data::Integer(choice.usage.cached_tokens as u64)),
-            ("system_fingerprint", Data::Text(version.fingerprint_with(request.applied_adapter()))),
+            ("system_fingerprint", Data::Text(version.fingerprint_for(request))),
             ("completion", completion(request, choice, info)),
         ]));
         choice.output_tokens.clear();
@@ -93,7 +93,7 @@ fn generated(request: &ValidRequest, choices: &[Delta], info: &ModelInfo) -> Dat
         _ => Data::None,
     };
     Data::Record(vec![
-        ("system_fingerprint", Data::Text(version.fingerprint_with(request.applied_adapter()))),
+        ("system_fingerprint", Data::Text(version.fingerprint_for(request))),
         ("prompt_token_ids", Data::token_ids(request.prompt_of(0))),
         ("num_cached_tokens", Data::Integer(first.usage.cached_tokens as u64)),
         ("prompt_logprobs", prompt_logprobs),

@@ -69,6 +69,7 @@ pub(super) fn function_name(function: Pointwise) -> String {
         Pointwise::Silu => "Silu".to_owned(),
         Pointwise::Gelu => "Gelu".to_owned(),
         Pointwise::ErfGelu => "ErfGelu".to_owned(),
+        Pointwise::Clamp { low, high } => format!("Clamp({low:?}, {high:?})"),
         Pointwise::SoftCap(cap) => format!("SoftCap({cap:?})"),
     }
 }

@@ -14,6 +14,7 @@ mod precision;
 mod rope;
 mod spec;
 mod tables;
+mod vision;
 
 pub use adapter::{AdapterConfig, AdapterUpdates};
 pub use blocks::{Activations, ProductLayout};
@@ -27,3 +28,4 @@ pub use heads::{EmbeddingSettings, Head, HeadActivation, HeadSettings, Tasks};
 pub use network::{Network, Tap};
 pub use precision::Precision;
 pub use spec::{ModelSpec, Routing};
+pub use vision::{TileEncoding, Tower, TowerSpec, VisionSpec};

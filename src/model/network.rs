@@ -5,7 +5,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use super::blocks::{Activations, Layer, LayerInputs, Loader, Norm, Pass, ProductLayout};
+use super::blocks::{Activations, Layer, LayerInputs, Loader, Norm, Pass, ProductLayout, Stage};
 use super::cache::ModelCache;
 use super::heads::Head;
 use super::spec::ModelSpec;
@@ -114,15 +114,19 @@ impl<B: Backend> Network<B> {
         if let Some(scale) = self.embedding_scale {
             backend.map_rows(&mut stream.residual, Pointwise::Scale(scale));
         }
+        let (image_rows, features) = batch.images();
+        if !image_rows.is_empty() {
+            backend.replace_rows(&mut stream.residual, image_rows, features);
+        }
         if let Some(table) = &self.position_table {
             let positions = Vec::from_iter(batch.positions().iter().map(|&position| position as u32));
             backend.embed(table, &positions, &mut stream.normed);
             backend.add_rows(&mut stream.residual, &stream.normed);
         }
         if let Some(inputs) = &self.layer_inputs {
-            inputs.forward(backend, adapted, batch.tokens(), &stream.residual, &mut stream.normed, layer_inputs);
+            inputs.forward(backend, adapted, batch, &stream.residual, &mut stream.normed, layer_inputs);
         }
-        let mut pass = Pass { backend, batch, adapted, pages: &mut cache.0, layer_inputs, only_keys: false };
+        let mut pass = Pass { backend, batch, adapted, pages: &mut cache.0, layer_inputs, stage: Stage::Whole };
         for (index, layer) in self.layers.iter().enumerate() {
             tap(pass.backend, Tap::Residual(index), &stream.residual);
             layer.forward(&mut pass, stream);

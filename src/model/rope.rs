@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::{Config, ConfigError, Result};
+use crate::tensor::RopeLayout;
 
 const CONTEXT: &str = "original_max_position_embeddings";
 const SHARE: &str = "partial_rotary_factor";
@@ -28,6 +29,7 @@ pub struct Rope {
     scaling: Scaling,
     /// Cosines and sines are multiplied by this.
     pub magnitude: f32,
+    pub layout: RopeLayout,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -161,7 +163,7 @@ impl Rope {
             Some("divisors") => (Scaling::Divisors(reader.divisors("divisors", width)?), 1.0),
             _ => return Err(ConfigError::RopeType(parameters.clone())),
         };
-        Ok(Self { theta, width, scaling, magnitude })
+        Ok(Self { theta, width, scaling, magnitude, layout: RopeLayout::default() })
     }
 
     /// Records the longest context that will be served. If it fits the original context, LongRoPE needs only its short

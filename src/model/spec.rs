@@ -107,7 +107,7 @@ impl ModelSpec {
     /// Returns `None` for a model without experts.
     pub fn routing(&self) -> Option<Routing> {
         let experts = self.layers.iter().map(|layer| match &layer.feed_forward.block {
-            FeedForwardSpec::GatedMlp(_) | FeedForwardSpec::UngatedMlp(_) => None,
+            FeedForwardSpec::GatedMlp(_) | FeedForwardSpec::UngatedMlp(_) | FeedForwardSpec::UnfusedMlp(_) => None,
             FeedForwardSpec::Experts(experts) => Some(&**experts),
             FeedForwardSpec::MlpAndExperts(both) => Some(&both.experts),
         });
@@ -138,6 +138,7 @@ impl ModelSpec {
                 frequencies: backend.load_vector(rope.frequencies())?,
                 long_frequencies: rope.long_form().map(|(_, long)| backend.load_vector(long)).transpose()?,
                 magnitude: rope.magnitude,
+                layout: rope.layout.clone(),
             })
         };
         self.ropes.iter().map(load).collect()
@@ -145,11 +146,19 @@ impl ModelSpec {
 
     /// Returns the position at which a token's attention takes as long as its weight matmuls.
     pub fn doubling_position(&self) -> usize {
-        let costs = || self.layers.iter().map(|layer| layer.cost(self.hidden));
-        let weights = costs().map(|cost| cost.weights).fold(0, usize::saturating_add);
         // Attention's multiply-adds run at about half the speed of those in the weight matmuls.
-        let per_position: usize = costs().map(|cost| cost.per_position).sum();
-        weights.div_ceil(2 * per_position.max(1))
+        let per_position: usize = self.layers.iter().map(|layer| layer.cost(self.hidden).per_position).sum();
+        self.row_multiply_adds().div_ceil(2 * per_position.max(1))
+    }
+
+    /// Counts the multiply-adds of one row in the layers' weight matmuls.
+    pub(super) fn row_multiply_adds(&self) -> usize {
+        self.layers.iter().map(|layer| layer.cost(self.hidden).weights).fold(0, usize::saturating_add)
+    }
+
+    /// Returns true if the rows of an image have coordinates in place of positions, as with Qwen's M-RoPE.
+    pub fn has_multimodal_rope(&self) -> bool {
+        self.ropes.iter().any(|rope| !rope.layout.axes.is_empty())
     }
 
     pub fn cache_needs(&self) -> CacheNeeds {

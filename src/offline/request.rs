@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::api::judging::{Judging, Scored, judging_route};
 use crate::api::{
-    Accepted, ApiError, ErrorKind, Field, GENERATING_ROUTES, MAX_BODY_BYTES, Output, Service, model_paths, parse_body,
+    Accepted, ApiError, ErrorKind, Field, GENERATING_ROUTES, Output, Service, model_paths, parse_body,
     shown, too_large,
 };
 use crate::budget::Budget;
@@ -19,8 +19,8 @@ pub enum ParsedRequest {
 impl ParsedRequest {
     /// Reads the body of a request to the route at `path`. The request may take up to `memory_bytes`.
     pub fn read(service: &Arc<Service>, path: &str, body: &[u8], memory_bytes: usize) -> Result<Self, ApiError> {
-        if body.len() > MAX_BODY_BYTES {
-            return Err(too_large());
+        if body.len() > service.max_body_bytes() {
+            return Err(too_large(service.max_body_bytes()));
         }
         let budget = Budget::alone(memory_bytes);
         let parsed = parse_body(service, &budget, None, body, |body| Self::read_field(service, path, body))?;

@@ -9,6 +9,8 @@ pub enum Span {
     /// A row attends to the positions up to and including its own.
     #[default]
     Causal,
+    /// Causal attention, except that a row in one of its segment's `bidirectional` ranges sees to that range's end.
+    CausalExceptImages,
     /// Causal attention without position zero, for a drafter that pairs each token with the previous hidden state. As
     /// in training, the sliding window starts where it did for the first draft token, so it grows by one with each
     /// later draft token.
@@ -39,6 +41,10 @@ impl AttentionMask {
         let last = first + segment.rows.len();
         match self.span {
             Span::Causal | Span::Block { is_causal: true, is_anchored: false } => behind,
+            Span::CausalExceptImages => {
+                let image = segment.bidirectional.iter().find(|positions| positions.contains(&position));
+                behind.start..image.map_or(behind.end, |positions| positions.end)
+            }
             Span::AfterFirst => behind.start.saturating_sub(segment.drafts_before).max(1)..behind.end,
             Span::Block { is_causal, is_anchored: true } => {
                 first.saturating_sub(self.window)..if is_causal { behind.end } else { last }

@@ -9,6 +9,9 @@ pub const PAGE_TOKENS: usize = 16;
 
 pub type PageId = u32;
 
+/// A row's time, height and width, for a RoPE that has several axes. All three are equal for text.
+pub type Coordinates = [usize; 3];
+
 /// Returns the cache slot of a sequence's `position`: its page times [`PAGE_TOKENS`], plus its offset in the page.
 pub fn cache_slot(pages: &[PageId], position: usize) -> usize {
     pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
@@ -79,6 +82,8 @@ pub struct Segment {
     /// The number of positions just before `first_position` that hold the drafter's own rows from the same step.
     pub drafts_before: usize,
     pub state: StateSlots,
+    /// The ranges of positions whose rows may attend to each other in both directions.
+    pub bidirectional: Vec<Range<usize>>,
     page_table: Range<usize>,
     windows: Vec<Vec<PageId>>,
 }
@@ -88,11 +93,14 @@ pub struct Segment {
 pub struct Batch {
     tokens: Vec<u32>,
     positions: Vec<usize>,
+    coordinates: Vec<Coordinates>,
     uses_long_rope: Vec<bool>,
     cache_slots: Vec<usize>,
     segments: Vec<Segment>,
     page_tables: Vec<PageId>,
     head_slots: Vec<usize>,
+    image_rows: Vec<usize>,
+    image_features: Vec<f32>,
 }
 
 impl Batch {
@@ -104,6 +112,9 @@ impl Batch {
         self.segments.clear();
         self.page_tables.clear();
         self.head_slots.clear();
+        self.coordinates.clear();
+        self.image_rows.clear();
+        self.image_features.clear();
     }
 
     /// Adds a sequence's `tokens`, starting at `first_position`. Returns the rows of logits that belong to the last
@@ -123,6 +134,7 @@ impl Batch {
         assert!(head_rows <= rows.len());
         for position in first_position..first_position + rows.len() {
             self.positions.push(position);
+            self.coordinates.push([position; 3]);
             self.uses_long_rope.push(false);
             self.cache_slots.push(cache_slot(pages, position));
         }
@@ -134,6 +146,7 @@ impl Batch {
             first_position,
             drafts_before: 0,
             state: StateSlots::default(),
+            bidirectional: Vec::new(),
             page_table,
             windows: Vec::new(),
         });
@@ -153,7 +166,34 @@ impl Batch {
         segment.windows = page_table.windows.clone();
         segment.state = page_table.state.clone();
         self.uses_long_rope[segment.rows.clone()].fill(page_table.uses_long_rope);
+        for coordinates in &mut self.coordinates[segment.rows.clone()] {
+            *coordinates = coordinates.map(|position| position.saturating_sub(page_table.rope_shift));
+        }
         logit_rows
+    }
+
+    /// Lets the last segment's rows at `positions` attend to each other in both directions.
+    pub fn set_bidirectional(&mut self, positions: Range<usize>) {
+        self.segments.last_mut().expect("the rows were added").bidirectional.push(positions);
+    }
+
+    /// Makes `features` the input of `rows`, in place of their tokens' embeddings.
+    pub fn set_image_features(&mut self, rows: Range<usize>, features: &[f32]) {
+        self.image_rows.extend(rows);
+        self.image_features.extend_from_slice(features);
+    }
+
+    /// Returns the rows whose input is an image's features, and those features.
+    pub fn images(&self) -> (&[usize], &[f32]) {
+        (&self.image_rows, &self.image_features)
+    }
+
+    pub fn coordinates(&self) -> &[Coordinates] {
+        &self.coordinates
+    }
+
+    pub fn coordinates_mut(&mut self) -> &mut [Coordinates] {
+        &mut self.coordinates
     }
 
     /// Adds one row for a drafter. The drafter has already written `drafts_before` rows, starting at position `anchor`.

@@ -10,19 +10,20 @@ mod pointwise;
 mod quant;
 mod quantize;
 mod recurrent_plan;
+mod rope_layout;
 mod stored;
 
 pub use arithmetic::Arithmetic;
 pub use attention_mask::{AttentionMask, Span};
-pub use batch::{Batch, HeadShape, KvDtype, PAGE_TOKENS, PageId, Segment, cache_slot};
+pub use batch::{Batch, Coordinates, HeadShape, KvDtype, PAGE_TOKENS, PageId, Segment, cache_slot};
 pub use low_rank::{LOW_RANK_BLOCK, LowRank, LowRankPart};
 pub use page_format::{
     CacheNeeds, DeltaShape, KvPlace, LOGGED_ROWS, PageFormat, PageGroups, PageOffset, RecurrentPlace,
-    WINDOWED_STEP_ROWS,
 };
 pub use page_table::{PageTable, StateSlots};
 pub use pointwise::{Activation, Gating, Pointwise};
 pub use quant::{Quant, QuantBlock, QuantShape};
 pub use quantize::Quantization;
 pub use recurrent_plan::{CachedInput, InputSource, RecurrentPlan, StatePages};
+pub use rope_layout::RopeLayout;
 pub use stored::{Dtype, Encoding, HeldTensor, StoredTensor};

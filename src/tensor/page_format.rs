@@ -6,9 +6,8 @@
 
 use super::batch::{HeadShape, KvDtype, PAGE_TOKENS};
 
-/// A sequence with sliding-window layers computes at most this many non-draft tokens in a step. This bounds the pages
-/// that it holds beyond its windows.
-pub const WINDOWED_STEP_ROWS: usize = 256;
+/// The least value of [`PageGroups::step_rows`].
+const WINDOWED_STEP_ROWS: usize = 256;
 /// A recurrent layer can log the inputs of this many draft tokens until verification accepts or rejects them.
 pub const LOGGED_ROWS: usize = 16;
 /// Everything in a page starts on a cache line.
@@ -108,12 +107,20 @@ pub struct PageGroups {
     pub windows: Vec<usize>,
     pub state_pages: usize,
     pub log_pages: usize,
+    /// The most rows of an image that must go through one step together.
+    pub bidirectional_rows: usize,
 }
 
 impl PageGroups {
     /// Returns true if sequences need only their main page table.
     pub fn is_plain(&self) -> bool {
         self.windows.is_empty() && self.state_pages == 0
+    }
+
+    /// Returns the most non-draft tokens that a sequence with sliding-window layers computes in a step. This bounds the
+    /// pages that it holds beyond its windows.
+    pub fn step_rows(&self) -> usize {
+        WINDOWED_STEP_ROWS.max(self.bidirectional_rows)
     }
 
     pub fn tables(&self) -> usize {
@@ -124,7 +131,7 @@ impl PageGroups {
     /// from position zero or from a snapshot.
     pub fn pages_for(&self, positions: usize) -> usize {
         let whole = positions.div_ceil(PAGE_TOKENS);
-        let windowed = |window: &usize| whole.min((window + WINDOWED_STEP_ROWS).div_ceil(PAGE_TOKENS) + 1);
+        let windowed = |window: &usize| whole.min((window + self.step_rows()).div_ceil(PAGE_TOKENS) + 1);
         whole + self.windows.iter().map(windowed).sum::<usize>() + 2 * self.state_pages + self.log_pages
     }
 }
@@ -176,7 +183,7 @@ impl PageFormat {
             log: (0..LOGGED_ROWS).map(|_| log.take(shape.input_width())).collect(),
         };
         let recurrent = needs.recurrent.iter().map(place).collect();
-        let groups = PageGroups { windows, state_pages: state.pages(), log_pages: log.pages() };
+        let groups = PageGroups { windows, state_pages: state.pages(), log_pages: log.pages(), bidirectional_rows: 0 };
         Self { dtype, hidden: needs.hidden, words, kv, recurrent, groups }
     }
 

@@ -13,6 +13,8 @@ pub struct PageTable {
     pub state: StateSlots,
     /// If set, all keys in these pages were rotated with LongRoPE's long factors, and new rows must use them too.
     pub uses_long_rope: bool,
+    /// With M-RoPE, the coordinates of the text after the sequence's images are this much lower than its positions.
+    pub rope_shift: usize,
 }
 
 /// The pages of the recurrent layers' state, and how a forward pass must update them.
@@ -53,6 +55,7 @@ impl PageTable {
             windows: groups.windows.iter().map(|_| take(per_table)).collect(),
             state: StateSlots { pages: take(groups.state_pages), committed: positions, ..StateSlots::default() },
             uses_long_rope: false,
+            rope_shift: 0,
         }
     }
 }

@@ -11,6 +11,7 @@ pub enum Pointwise {
     ErfGelu,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
+    Clamp { low: f32, high: f32 },
 }
 
 /// How a gated MLP combines its gate `g` and its up projection `u`.

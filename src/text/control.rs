@@ -59,6 +59,28 @@ impl PromptText {
         true
     }
 
+    /// Yields the offsets of `token` in the text, except where a client typed it.
+    pub fn written<'a>(&'a self, token: &'a str) -> impl Iterator<Item = usize> {
+        let next_typed = |start: usize| self.typed.get(self.typed.partition_point(|&offset| offset < start));
+        let starts = self.text.match_indices(token).map(|(start, _)| start);
+        starts.filter(move |&start| next_typed(start).is_none_or(|&offset| offset >= start + token.len()))
+    }
+
+    /// Puts the next of `replacements` in the place of each [`Self::written`] `token`.
+    pub fn replacing<'a>(&self, token: &str, replacements: impl Iterator<Item = &'a str>) -> Self {
+        let mut replaced = Self { controls: self.controls.clone(), ..String::new().into() };
+        let mut typed = self.typed.iter().peekable();
+        let mut copied = 0;
+        for (start, replacement) in self.written(token).zip(replacements).chain([(self.text.len(), "")]) {
+            while let Some(offset) = typed.next_if(|&&offset| offset < start) {
+                replaced.typed.push(replaced.text.len() + offset - copied);
+            }
+            replaced.text.extend([&self.text[copied..start], replacement]);
+            copied = start + token.len();
+        }
+        replaced
+    }
+
     /// Returns about the last `bytes` of the text.
     pub fn tail(&self, bytes: usize) -> Self {
         let start = self.text.floor_char_boundary(self.text.len().saturating_sub(bytes));

@@ -1,12 +1,14 @@
 //! Reads a chat's `messages`.
 
+use schemars::JsonSchema;
 use serde_json::{Map, Value, json};
 
 use super::tools::ToolType;
 use crate::api::conversation::check_size;
-use crate::api::options::{Content, MAX_ITEMS};
-use crate::api::reading::{Field, Lazy, List, Result, Text, request_type};
-use crate::chat::{self, Messages, REASONING_KEYS, Role};
+use crate::api::images::ImageUrlPart;
+use crate::api::options::{MAX_ITEMS, TextPart};
+use crate::api::reading::{Field, FromField, Lazy, List, Result, Text, request_type};
+use crate::chat::{self, Messages, Part, REASONING_KEYS, Role};
 
 pub type MessageList<'a> = Lazy<'a, List<Lazy<'a, Message<'a>>, 1, MAX_ITEMS>>;
 
@@ -15,9 +17,52 @@ request_type! {
     pub struct Message<'a> {
         /// One of `system`, `developer`, `user`, `assistant` and `tool`, or any other that the chat template takes.
         role: Text<'a, 256>,
-        /// The message's text. Only an assistant's message may leave it out.
-        content: Option<Content<'a>>,
+        /// The message's text, or its texts and images. Only an assistant's message may leave it out.
+        content: Option<MessageContent<'a>>,
         tool_calls: Option<List<EarlierCall<'a>, 0, MAX_ITEMS>>,
+    }
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum MessageContent<'a> {
+    Text(&'a str),
+    Parts(List<MessagePart<'a>, 0, MAX_ITEMS>),
+}
+
+impl<'a> FromField<'a> for MessageContent<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        match field.value {
+            Value::String(text) => Ok(Self::Text(text)),
+            Value::Array(_) => field.read().map(Self::Parts),
+            _ => Err(field.must_be("a string or a list of parts")),
+        }
+    }
+}
+
+impl MessageContent<'_> {
+    fn into_parts(self) -> Vec<Part> {
+        let to_part = |part: &MessagePart| match part {
+            MessagePart::Text(part) => Part::Text(part.text.to_owned()),
+            MessagePart::Image(part) => Part::Image(part.source()),
+        };
+        match self {
+            Self::Text(text) => vec![Part::Text(text.to_owned())],
+            Self::Parts(List(parts)) => parts.iter().map(to_part).collect(),
+        }
+    }
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum MessagePart<'a> {
+    Text(TextPart<'a>),
+    Image(ImageUrlPart),
+}
+
+impl<'a> FromField<'a> for MessagePart<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        if field.value["type"] == "image_url" { field.read().map(Self::Image) } else { field.read().map(Self::Text) }
     }
 }
 
@@ -66,7 +111,7 @@ fn read_message<'a>(lazy: &Lazy<'a, Message<'a>>) -> Result<chat::Message> {
     let calls = tool_calls.iter().flat_map(|calls| &calls.0);
     Ok(chat::Message {
         role,
-        content: content.map(Content::into_parts).unwrap_or_default(),
+        content: content.map(MessageContent::into_parts).unwrap_or_default(),
         reasoning: REASONING_KEYS.into_iter().find_map(text_at),
         tool_calls: calls.map(read_call).collect::<Result<_>>()?,
         tool_call_id: text_at("tool_call_id"),

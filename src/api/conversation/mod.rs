@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-pub use template::{Effort, TemplateFields, check_size, render};
+pub use template::{Effort, RenderedChat, TemplateFields, check_size, render};
 pub use tools::{FunctionName, TOOL_COPIES, check_tools, repeated_name, tool_definition, tool_for_template};
 
 use super::body::to_json;
@@ -105,8 +105,7 @@ impl ChatOptions<'_> {
             let tools = Arc::clone(&tools);
             let encode = move |limit| {
                 let conversation = template.conversation(read()?, tools, enables_thinking)?;
-                let text = render(parsing, field, conversation)?;
-                Ok(parsing.encode(field, &text, add_special_tokens == Some(true), limit)?.into())
+                render(parsing, field, conversation)?.encode(parsing, field, add_special_tokens == Some(true), limit)
             };
             prompts.push(PendingPrompt { field, read: Box::new(encode) });
         }
@@ -157,9 +156,9 @@ impl ChatOptions<'_> {
         body.refuse_members(["truncate_prompt_tokens"])?;
         let PendingMessages { field, read } = input.conversations.remove(0);
         let conversation = self.template.conversation(read()?, Arc::new(input.tools), input.enables_thinking)?;
-        let text = render(body.parsing, field, conversation)?;
-        let tokens = body.parsing.encode(field, &text, self.add_special_tokens == Some(true), MAX_TOKENS)?;
-        Ok(to_json(&TokenCount { object, input_tokens: tokens.len() }))
+        let chat = render(body.parsing, field, conversation)?;
+        let prompt = chat.encode(body.parsing, field, self.add_special_tokens == Some(true), MAX_TOKENS)?;
+        Ok(to_json(&TokenCount { object, input_tokens: prompt.tokens().len() }))
     }
 }
 

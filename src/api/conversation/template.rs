@@ -5,11 +5,14 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use crate::api::error::ApiError;
+use crate::api::images::{image_input, place_images, process_images};
 use crate::api::options::check_agrees;
 use crate::api::parsing::Parsing;
 use crate::api::reading::{Field, Lazy, Result, Text, request_type};
 use crate::budget::Purpose;
 use crate::chat::{Conversation, Ending, Messages, Tools};
+use crate::engine::Prompt;
+use crate::images::Image;
 use crate::text::{ControlTokens, PromptText};
 
 /// The number of JSON values passed to a template is limited, because rendering makes several copies of each.
@@ -85,10 +88,28 @@ impl<'a> TemplateFields<'a> {
     }
 }
 
-/// Renders a conversation into prompt text. Errors name `field`, the request field that held the messages.
-pub fn render(parsing: &Parsing, field: &str, mut conversation: Conversation) -> Result<PromptText> {
+pub struct RenderedChat {
+    /// The text has one placeholder for each span of each image.
+    pub text: PromptText,
+    images: Vec<Arc<Image>>,
+}
+
+impl RenderedChat {
+    /// Tokenizes the text as [`Parsing::encode`] does, and gives the images their positions.
+    pub fn encode(&self, parsing: &Parsing, field: &str, add_special_tokens: bool, limit: usize) -> Result<Prompt> {
+        let tokens = parsing.encode(field, &self.text, add_special_tokens, limit)?;
+        place_images(parsing, field, tokens, &self.images)
+    }
+}
+
+/// Renders a conversation, and decodes its images. Errors name `field`, the request field that held the messages.
+pub fn render(parsing: &Parsing, field: &str, mut conversation: Conversation) -> Result<RenderedChat> {
     let service = parsing.service;
-    let Some(template) = &service.info.chat.template else {
+    let mut parts = conversation.messages.0.iter().flat_map(|message| &message.content);
+    let has_images = parts.any(|part| part.as_text().is_none());
+    let for_images = has_images.then(|| image_input(service, field)).transpose()?;
+    let chat = for_images.and_then(|input| input.chat.as_ref()).unwrap_or(&service.info.chat);
+    let Some(template) = &chat.template else {
         return Err(ApiError::invalid(field, "can't be used: this model has no chat template; use /v1/completions"));
     };
     if conversation.messages.0.is_empty() {
@@ -97,13 +118,13 @@ pub fn render(parsing: &Parsing, field: &str, mut conversation: Conversation) ->
     if let Some(effort) =
         conversation.effort.take().filter(|_| !conversation.variables.contains_key("reasoning_effort"))
     {
-        let known = service.info.chat.efforts.nearest(&effort);
+        let known = chat.efforts.nearest(&effort);
         let known = known
             .map_err(|known| ApiError::invalid("reasoning_effort", format!("must be one of {known} for this model")))?;
         conversation.variables.insert("reasoning_effort".to_owned(), known.into());
     }
     let tools = Arc::clone(&conversation.tools);
-    let input = conversation.into_template_input(parsing.time);
+    let (input, images) = conversation.into_template_input(parsing.time);
     let message_values: usize = input.messages.iter().map(count_values).sum();
     check_values(field, message_values.saturating_sub(ADDED_VALUES * input.messages.len()))?;
     check_values("tools", tools.listed().iter().map(count_values).sum())?;
@@ -112,8 +133,16 @@ pub fn render(parsing: &Parsing, field: &str, mut conversation: Conversation) ->
     let bytes: usize = values.map(|value| rendering_bytes(value, 0, template.controls())).sum();
     parsing.hold(bytes)?;
     let _rendering = parsing.budget.charge(Purpose::Work, RENDERING_BYTES)?;
-    let text = service.info.chat.render(input, tools.listed(), service.limits.allow_control_tokens);
-    text.map_err(|cause| ApiError::invalid(field, format!("were refused by the model's chat template: {cause}")))
+    let placeholder = for_images.map_or("", |input| &input.processor.template_placeholder.text);
+    let (text, order) = chat
+        .render(input, tools.listed(), (&images, placeholder), service.limits.allow_control_tokens)
+        .map_err(|cause| ApiError::invalid(field, format!("were refused by the model's chat template: {cause}")))?;
+    if !has_images {
+        return Ok(RenderedChat { text, images: Vec::new() });
+    }
+    let sources = Vec::from_iter(order.into_iter().map(|index| Arc::clone(&images.sources[index])));
+    let images = process_images(parsing, field, &sources)?;
+    Ok(RenderedChat { text: text.replacing(placeholder, images.iter().map(|image| image.plan.text.as_str())), images })
 }
 
 /// Refuses a field that has more values than a template may be given.

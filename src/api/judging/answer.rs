@@ -7,7 +7,7 @@ use crate::api::conversation::render;
 use crate::api::error::ApiError;
 use crate::api::parsing::Parsing;
 use crate::api::reading::Result;
-use crate::chat::{Conversation, Ending, Message, Messages, Part, Role};
+use crate::chat::{Conversation, Ending, Message, Messages, Role};
 use crate::engine::ModelInfo;
 use crate::text::{Next, Thinking};
 
@@ -36,7 +36,7 @@ impl AnswerFrame {
                 variables: like.variables.clone(),
             };
             // If the template refuses the sample, an answer follows the generation prompt and ends with the end token.
-            render(parsing, "messages", conversation).map(|prompt| prompt.text).unwrap_or_default()
+            render(parsing, "messages", conversation).map(|chat| chat.text.text).unwrap_or_default()
         };
         let unanswered = render_sample(None);
         let answered = render_sample(Some(SAMPLE_ANSWER));
@@ -58,20 +58,20 @@ impl AnswerFrame {
         let starts_answer = chat.ending == Ending::GenerationPrompt;
         if let Some(last) = chat.messages.0.last_mut().filter(|_| !starts_answer) {
             // Many templates trim a message, but the white space at its end isn't trailing once a candidate follows.
-            last.content = vec![Part::Text(last.text() + SAMPLE_ANSWER)];
+            last.push_text(SAMPLE_ANSWER);
         }
-        let mut text = render(parsing, field, chat)?;
+        let mut chat = render(parsing, field, chat)?;
         if starts_answer {
-            text.push_str(&self.opening);
-        } else if !text.remove_suffix(SAMPLE_ANSWER) {
+            chat.text.push_str(&self.opening);
+        } else if !chat.text.remove_suffix(SAMPLE_ANSWER) {
             return Err(ApiError::invalid(field, "can't be continued, because the template rewrites the last one"));
         }
-        let mut tokens = parsing.encode(field, &text, false, limit)?;
-        if let Some(closing) = reasoning_closer(info, &text.text, &tokens, starts_answer)? {
-            text.push_str(&closing);
-            tokens = parsing.encode(field, &text, false, limit)?;
+        let mut prompt = chat.encode(parsing, field, false, limit)?;
+        if let Some(closing) = reasoning_closer(info, &chat.text.text, prompt.tokens(), starts_answer)? {
+            chat.text.push_str(&closing);
+            prompt = chat.encode(parsing, field, false, limit)?;
         }
-        Ok(CandidateContext { tokens, text: Some(text), is_chat: true })
+        Ok(CandidateContext { prompt, text: Some(chat.text), is_chat: true })
     }
 }
 

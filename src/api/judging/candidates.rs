@@ -9,7 +9,7 @@ use crate::api::error::ApiError;
 use crate::api::options::TextOrIds;
 use crate::api::parsing::Parsing;
 use crate::api::reading::{Result, TokenIds};
-use crate::engine::{CandidatePrompts, ScorePlace, common_length};
+use crate::engine::{CandidatePrompts, Prompt, ScorePlace, common_length};
 use crate::rollout::encode::wire_logprob;
 use crate::text::PromptText;
 
@@ -24,8 +24,8 @@ const MAX_TAIL_BYTES: usize = 16 << 20;
 
 /// What candidates follow.
 pub struct CandidateContext {
-    pub tokens: Vec<u32>,
-    /// The text of `tokens`, apart from any that the tokenizer added before it. A prompt of ids has none.
+    pub prompt: Prompt,
+    /// The text of `prompt`, apart from any tokens that the tokenizer added before it. A prompt of ids has none.
     pub text: Option<PromptText>,
     /// In a chat, a candidate is a message's text, so a control token that it spells stays text.
     pub is_chat: bool,
@@ -39,7 +39,7 @@ pub struct Candidate<'a> {
 
 /// A context and its candidates, as they are scored.
 pub struct Tokenized {
-    pub context: Vec<u32>,
+    pub context: Prompt,
     pub candidates: Vec<Vec<u32>>,
 }
 
@@ -79,26 +79,25 @@ impl CandidateContext {
             }
             all_joined.push(joined);
         }
-        let kept_by_all = all_joined.iter().map(|joined| joined.kept).min().unwrap_or(self.tokens.len());
+        let kept_by_all = all_joined.iter().map(|joined| joined.kept).min().unwrap_or(self.prompt.tokens().len());
         let mut candidates = Vec::new();
         for Joined { kept, tokens } in all_joined {
             parsing.hold((kept - kept_by_all + tokens.len()) * size_of::<u32>())?;
-            candidates.push([&self.tokens[kept_by_all..kept], &tokens].concat());
+            candidates.push([&self.prompt.tokens()[kept_by_all..kept], &tokens].concat());
         }
-        let mut context = self.tokens;
-        context.truncate(kept_by_all);
+        let context = self.prompt.truncated(kept_by_all, false).expect("no text merges with an image's placeholder");
         Ok(Tokenized { context, candidates })
     }
 
     fn after_all(&self, tokens: Vec<u32>) -> Joined {
-        Joined { kept: self.tokens.len(), tokens }
+        Joined { kept: self.prompt.tokens().len(), tokens }
     }
 }
 
 impl Joiner<'_> {
     fn join(&mut self, parsing: &Parsing, field: &str, candidate: &str) -> Result<Joined> {
         let service = parsing.service;
-        let context_tokens = &self.context.tokens;
+        let context_tokens = self.context.prompt.tokens();
         let template = service.info.chat.template.as_ref();
         let guarded = template.filter(|_| self.context.is_chat && !service.limits.allow_control_tokens);
         let mut level = 0;
@@ -164,9 +163,9 @@ impl CandidateBatch {
     pub fn add(&mut self, parsing: &Parsing, field: &str, tokenized: &Tokenized) -> Result<CandidatePlaces> {
         let Tokenized { context, candidates } = tokenized;
         let max_model_len = parsing.service.info.capacity.max_model_len;
-        let longest = context.len() + candidates.iter().map(Vec::len).max().unwrap_or(0);
+        let longest = context.tokens().len() + candidates.iter().map(Vec::len).max().unwrap_or(0);
         if longest > max_model_len {
-            let advice = format!("That count includes the longest candidate's {}.", longest - context.len());
+            let advice = format!("That count includes the longest candidate's {}.", longest - context.tokens().len());
             return Err(ApiError::context_overflow(field, longest, max_model_len).with_advice(&advice));
         }
         // Each token has a place, and may have a row with a list of ids.
@@ -179,7 +178,7 @@ impl CandidateBatch {
                     format!("makes sequences of more than {MAX_JOINED_TOKENS} tokens in all; split the request");
                 return Err(ApiError::invalid(field, problem));
             }
-            parsing.hold(tokens * size_of::<u32>())
+            parsing.hold(tokens * size_of::<u32>() + size_of_val(&context.images()[..]))
         };
         self.prompts.add(context, candidates, admit).map(CandidatePlaces)
     }

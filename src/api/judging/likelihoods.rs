@@ -14,7 +14,7 @@ use super::{Judging, JudgingFields, ScoreReader, Scored};
 use crate::api::chat::{MessageList, ToolFields, read_messages};
 use crate::api::conversation::TemplateFields;
 use crate::api::error::ApiError;
-use crate::api::options::{Side, TextOrIds, TruncationFields};
+use crate::api::options::{Side, TextOrIds, TruncationFields, cuts_an_image};
 use crate::api::parsing::MAX_TOKENS;
 use crate::api::reading::{Declared, Field, Lazy, List, Result, TokenIds, request_type};
 use crate::api::reply_writer::Output;
@@ -101,7 +101,7 @@ impl LikelihoodsRequest<'_> {
     ) -> Result<CandidateContext> {
         unread::refuse(body, |name| !TemplateFields::declares(name) && !ToolFields::declares(name))?;
         let text = match prompt.get()? {
-            TextOrIds::Ids(TokenIds(tokens)) => return Ok(CandidateContext { tokens, text: None, is_chat: false }),
+            TextOrIds::Ids(TokenIds(tokens)) => return Ok(CandidateContext { prompt: tokens.into(), text: None, is_chat: false }),
             TextOrIds::Text(text) => text.to_owned().into(),
         };
         // A token that the tokenizer adds after a text is left out, because the candidates continue that text.
@@ -114,7 +114,7 @@ impl LikelihoodsRequest<'_> {
         if tokens.is_empty() {
             return Err(prompt.field.invalid("must have at least 1 token; got 0"));
         }
-        Ok(CandidateContext { tokens, text: Some(text), is_chat: false })
+        Ok(CandidateContext { prompt: tokens.into(), text: Some(text), is_chat: false })
     }
 
     fn chat_context(&self, body: &Field, messages: &MessageList, limit: usize) -> Result<(CandidateContext, Vec<u32>)> {
@@ -169,8 +169,10 @@ impl LikelihoodsRequest<'_> {
         if let Some(kept) = self.truncation.kept_tokens(body.service.info.capacity.max_model_len, longest)? {
             let added = if has_added_tokens { body.service.info.tokenizer.added_prefix().len() } else { 0 };
             // Models do badly without their BOS, so the tokenizer's own tokens stay if there is room for them.
-            let start = if added < kept { added.min(tokenized.context.len()) } else { 0 };
-            tokenized.context.drain(start..start + tokenized.context.len().saturating_sub(kept));
+            let length = tokenized.context.tokens().len();
+            let start = if added < kept { added.min(length) } else { 0 };
+            let cut = start..start + length.saturating_sub(kept);
+            tokenized.context = tokenized.context.without(cut).ok_or_else(cuts_an_image)?;
         }
         Ok(tokenized)
     }
@@ -217,7 +219,7 @@ pub struct PlacedCandidates {
 impl PlacedCandidates {
     /// Returns the ids that every candidate follows.
     pub fn context(&self) -> &[u32] {
-        &self.tokenized.context
+        self.tokenized.context.tokens()
     }
 
     pub fn likelihoods<'a>(&'a self, scored: &'a Scored) -> impl Iterator<Item = Likelihood> + 'a {

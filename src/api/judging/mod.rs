@@ -139,7 +139,7 @@ impl Judging {
             return Err(ApiError::new(ErrorKind::Conflict, message).with_code("aborted"));
         }
         let version = choices[0].version.clone().expect("a finished choice has a version");
-        if choices.iter().any(|choice| choice.versions.has_other_than(&version)) {
+        if choices.iter().any(|choice| choice.versions.has_other_than(&version, &self.request)) {
             return Ok(None);
         }
         let request = &self.request;
@@ -148,7 +148,7 @@ impl Judging {
             request: Arc::clone(request),
             created: self.created,
             model: request.adapter.as_ref().map_or(&service.model_name, |adapter| &adapter.name).clone(),
-            fingerprint: version.fingerprint_with(request.applied_adapter()),
+            fingerprint: version.fingerprint_for(request),
             usage: Usage::of(request, &usage),
             reports: choices.into_iter().map(|choice| choice.prompt.expect("a scored prompt has a report")).collect(),
         }))

@@ -5,9 +5,12 @@ use serde_json::{Map, Value};
 
 use super::tools::Toolbox;
 use crate::api::conversation::Effort;
+use crate::api::images::Base64ImagePart;
 use crate::api::options::{MAX_ITEMS, TextPart};
 use crate::api::reading::{Field, FromField, Lazy, List, Result, keywords, request_type};
 use crate::chat::{EarlierCall, INVALID_JSON, Message, Messages, Part, Role};
+
+const ERROR_PREFIX: &str = "Error: ";
 
 keywords! {
     enum Speaker { User = "user", Assistant = "assistant", System = "system" }
@@ -54,6 +57,7 @@ impl<'a> FromField<'a> for Blocks<'a> {
 keywords! {
     enum BlockType {
         Text = "text",
+        Image = "image",
         Thinking = "thinking",
         ToolUse = "tool_use",
         ToolResult = "tool_result",
@@ -67,6 +71,7 @@ keywords! {
 #[serde(untagged)]
 enum InputBlock<'a> {
     Text(TextBlock<'a>),
+    Image(Base64ImagePart),
     Thinking(ThinkingBlock<'a>),
     ToolUse(ToolUse<'a>),
     ToolResult(ToolResult<'a>),
@@ -78,6 +83,7 @@ impl<'a> FromField<'a> for InputBlock<'a> {
     fn read(field: Field<'a>) -> Result<Self> {
         match field.member("type")? {
             BlockType::Text => field.read().map(Self::Text),
+            BlockType::Image => field.read().map(Self::Image),
             BlockType::Thinking => field.read().map(Self::Thinking),
             BlockType::ToolUse => field.read().map(Self::ToolUse),
             BlockType::ToolResult => field.read().map(Self::ToolResult),
@@ -131,22 +137,27 @@ request_type! {
 }
 
 impl ToolResult<'_> {
-    fn text(&self, toolbox: &mut Toolbox) -> Result<String> {
-        let mut lines = Vec::new();
+    fn parts(&self, toolbox: &mut Toolbox) -> Result<Vec<Part>> {
+        let mut parts = Vec::new();
         match &self.content {
             None => {}
-            Some(ResultContent::Text(text)) => lines.push((*text).to_owned()),
-            Some(ResultContent::Parts(List(parts))) => {
-                for part in parts {
-                    lines.push(match part {
-                        ResultPart::Text(part) => part.text.to_owned(),
-                        ResultPart::Reference(reference) => toolbox.set_offered(&reference.tool_name, true)?,
+            Some(ResultContent::Text(text)) => parts.push(Part::Text((*text).to_owned())),
+            Some(ResultContent::Parts(List(given))) => {
+                for part in given {
+                    parts.push(match part {
+                        ResultPart::Text(part) => Part::Text(part.text.to_owned()),
+                        ResultPart::Image(image) => Part::Image(image.source()),
+                        ResultPart::Reference(reference) => Part::Text(toolbox.set_offered(&reference.tool_name, true)?),
                     });
                 }
             }
         }
-        let prefix = if self.is_error == Some(true) { "Error: " } else { "" };
-        Ok(format!("{prefix}{}", lines.join("\n")))
+        match parts.first_mut() {
+            _ if self.is_error != Some(true) => {}
+            Some(Part::Text(first)) => first.insert_str(0, ERROR_PREFIX),
+            _ => parts.insert(0, Part::Text(ERROR_PREFIX.to_owned())),
+        }
+        Ok(parts)
     }
 }
 
@@ -167,13 +178,17 @@ impl<'a> FromField<'a> for ResultContent<'a> {
 #[serde(untagged)]
 enum ResultPart<'a> {
     Text(TextPart<'a>),
+    Image(Base64ImagePart),
     Reference(ToolReference<'a>),
 }
 
 impl<'a> FromField<'a> for ResultPart<'a> {
     fn read(field: Field<'a>) -> Result<Self> {
-        let is_reference = field.value["type"] == "tool_reference";
-        if is_reference { field.read().map(Self::Reference) } else { field.read().map(Self::Text) }
+        match field.value["type"].as_str() {
+            Some("image") => field.read().map(Self::Image),
+            Some("tool_reference") => field.read().map(Self::Reference),
+            _ => field.read().map(Self::Text),
+        }
     }
 }
 
@@ -217,18 +232,13 @@ impl<'a> Turn<'a> {
         self.role == Speaker::Assistant
     }
 
-    /// Adds a text block. Consecutive texts of one role are merged into one message, because many templates require the
-    /// roles to alternate.
     fn add_text(&self, text: &str, messages: &mut Messages) {
         let role = match self.role {
             Speaker::Assistant => return messages.push_assistant_text(text),
             Speaker::User => Role::User,
             Speaker::System => Role::System,
         };
-        match messages.0.last_mut().filter(|last| last.role == role) {
-            Some(last) => last.content.push(Part::Text(text.to_owned())),
-            None => messages.0.push(Message::new(role, text.to_owned())),
-        }
+        add_part(role, Part::Text(text.to_owned()), messages);
     }
 
     /// Returns true if the client asks that the model no longer sees this message's text.
@@ -258,6 +268,7 @@ impl<'a> Turn<'a> {
         for block in blocks {
             match (block.get()?, self.role) {
                 (InputBlock::Text(TextBlock { text, .. }), _) => show(text, messages),
+                (InputBlock::Image(image), Speaker::User) => add_part(Role::User, Part::Image(image.source()), messages),
                 (InputBlock::Thinking(ThinkingBlock { thinking, .. }), Speaker::Assistant) => {
                     messages.push_reasoning(thinking);
                 }
@@ -270,7 +281,7 @@ impl<'a> Turn<'a> {
                     });
                 }
                 (InputBlock::ToolResult(result), Speaker::User) => {
-                    messages.push_tool_result(result.tool_use_id, result.text(toolbox)?);
+                    messages.push_tool_result(result.tool_use_id, result.parts(toolbox)?);
                 }
                 (InputBlock::ToolReference(reference), Speaker::User | Speaker::System) => {
                     let line = toolbox.set_offered(&reference.tool_name, true)?;
@@ -284,5 +295,13 @@ impl<'a> Turn<'a> {
             }
         }
         Ok(())
+    }
+}
+
+/// Consecutive parts of one role are merged into one message, because many templates require the roles to alternate.
+fn add_part(role: Role, part: Part, messages: &mut Messages) {
+    match messages.0.last_mut().filter(|last| last.role == role) {
+        Some(last) => last.content.push(part),
+        None => messages.0.push(Message::of_parts(role, vec![part])),
     }
 }

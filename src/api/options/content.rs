@@ -6,7 +6,6 @@ use schemars::JsonSchema;
 use serde_json::Value;
 
 use crate::api::reading::{Field, FromField, List, Result, keywords, request_type};
-use crate::chat::Part;
 
 /// The most messages in a request, and the most parts or tool calls in a message.
 pub const MAX_ITEMS: usize = 65_536;
@@ -29,13 +28,6 @@ impl<'a> FromField<'a> for Content<'a> {
 }
 
 impl<'a> Content<'a> {
-    pub fn into_parts(self) -> Vec<Part> {
-        match self {
-            Self::Text(text) => vec![Part::Text(text.to_owned())],
-            Self::Parts(List(parts)) => parts.iter().map(|part| Part::Text(part.text.to_owned())).collect(),
-        }
-    }
-
     pub fn texts(&self) -> Vec<&'a str> {
         match self {
             Self::Text(text) => vec![*text],

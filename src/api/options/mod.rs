@@ -20,7 +20,7 @@ pub use resume::{ResumedIds, refuse_echo, resumed_tokens};
 pub use sampling::{MAX_CHOICES, MaxTokens, SamplingFields, random_seed};
 pub use stopping::{StopFields, StopString};
 pub use structured::{AnswerSchema, SchemaValue, Structure, StructureFields};
-pub use truncation::{Side, TruncationFields};
+pub use truncation::{Side, TruncationFields, cuts_an_image};
 
 use super::error::ApiError;
 

@@ -34,3 +34,7 @@ impl TruncationFields {
         Ok(Some(kept))
     }
 }
+
+pub fn cuts_an_image() -> ApiError {
+    ApiError::invalid("truncate_prompt_tokens", "would cut into an image; leave the image out instead")
+}

@@ -10,7 +10,7 @@ use super::tools::Tool;
 use crate::api::error::ApiError;
 use crate::api::reading::{Field, Lazy, List, Result, UNLIMITED};
 use crate::api::response_store::ResponsePart;
-use crate::chat::{EarlierCall, Message, Messages, Role};
+use crate::chat::{EarlierCall, Message, Messages, Part, Role};
 
 const PREVIOUS: &str = "previous_response_id";
 
@@ -37,7 +37,7 @@ impl History {
 
     pub fn add_input(&mut self, input: &Input) -> Result<()> {
         match input {
-            Input::Text(text) => self.add_message(InputRole::User, (*text).to_owned()),
+            Input::Text(text) => self.add_message(InputRole::User, &InputText::Text(text))?,
             Input::Items(List(items)) => items.iter().try_for_each(|item| self.add_item(item))?,
         }
         Ok(())
@@ -45,10 +45,10 @@ impl History {
 
     fn add_item(&mut self, item: &InputItem) -> Result<()> {
         match item {
-            InputItem::Message(InputMessage { role, content }) => self.add_message(*role, content.joined()),
+            InputItem::Message(InputMessage { role, content }) => self.add_message(*role, content)?,
             InputItem::Reasoning(InputReasoning { content, summary, .. }) => {
-                let mut texts = [content, summary].into_iter().flatten().map(InputText::joined);
-                self.messages.push_reasoning(&texts.find(|text| !text.is_empty()).unwrap_or_default());
+                let texts = [content, summary].into_iter().flatten().map(InputText::joined).collect::<Result<Vec<_>>>()?;
+                self.messages.push_reasoning(&texts.into_iter().find(|text| !text.is_empty()).unwrap_or_default());
             }
             InputItem::Call(call) => {
                 call.arguments.get()?;
@@ -61,11 +61,11 @@ impl History {
             InputItem::SearchCall(call) => {
                 self.add_call(call.call_id, SEARCH_NAME.to_owned(), call.arguments.call_arguments()?);
             }
-            InputItem::Output(result) => self.messages.push_tool_result(result.call_id, result.output.joined()),
+            InputItem::Output(result) => self.messages.push_tool_result(result.call_id, result.output.parts()),
             InputItem::SearchOutput(result) => {
                 let names = self.toolbox.load(&result.tools.0)?;
                 let listed = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-                self.messages.push_tool_result(result.call_id, format!("Loaded tools: {listed}"));
+                self.messages.push_tool_result(result.call_id, vec![Part::Text(format!("Loaded tools: {listed}"))]);
             }
             InputItem::AdditionalTools(addition) => {
                 self.toolbox.load(&addition.tools.0)?;
@@ -75,12 +75,13 @@ impl History {
         Ok(())
     }
 
-    fn add_message(&mut self, role: InputRole, text: String) {
+    fn add_message(&mut self, role: InputRole, content: &InputText) -> Result<()> {
         match role {
-            InputRole::Assistant => self.messages.push_assistant_text(&text),
-            InputRole::User => self.messages.0.push(Message::new(Role::User, text)),
-            InputRole::System | InputRole::Developer => self.messages.0.push(Message::new(Role::System, text)),
+            InputRole::Assistant => self.messages.push_assistant_text(&content.joined()?),
+            InputRole::User => self.messages.0.push(Message::of_parts(Role::User, content.parts())),
+            InputRole::System | InputRole::Developer => self.messages.0.push(Message::of_parts(Role::System, content.parts())),
         }
+        Ok(())
     }
 
     fn add_call(&mut self, id: &str, name: String, arguments: Value) {

@@ -4,7 +4,10 @@ use schemars::JsonSchema;
 use serde_json::Value;
 
 use super::tools::ToolList;
+use crate::api::images::InputImagePart;
 use crate::api::options::MAX_ITEMS;
+use crate::api::error::ApiError;
+use crate::chat::Part;
 use crate::api::reading::{Field, FromField, Lazy, List, Result, keywords, request_type};
 
 #[derive(JsonSchema)]
@@ -167,7 +170,7 @@ request_type! {
 #[serde(untagged)]
 pub enum InputText<'a> {
     Text(&'a str),
-    Parts(List<InputPart<'a>, 0, MAX_ITEMS>),
+    Parts(List<InputContentPart<'a>, 0, MAX_ITEMS>),
 }
 
 impl<'a> FromField<'a> for InputText<'a> {
@@ -177,11 +180,37 @@ impl<'a> FromField<'a> for InputText<'a> {
 }
 
 impl InputText<'_> {
-    pub fn joined(&self) -> String {
+    pub fn parts(&self) -> Vec<Part> {
+        let to_part = |part: &InputContentPart| match part {
+            InputContentPart::Text(part) => Part::Text(part.text.to_owned()),
+            InputContentPart::Image(image) => Part::Image(image.source()),
+        };
         match self {
-            Self::Text(text) => (*text).to_owned(),
-            Self::Parts(List(parts)) => Vec::from_iter(parts.iter().map(|part| part.text)).join("\n"),
+            Self::Text(text) => vec![Part::Text((*text).to_owned())],
+            Self::Parts(List(parts)) => parts.iter().map(to_part).collect(),
         }
+    }
+
+    /// Joins the parts of what the model wrote, which has no images.
+    pub fn joined(&self) -> Result<String> {
+        let text_of = |part| match part {
+            Part::Text(text) => Ok(text),
+            Part::Image(image) => Err(ApiError::invalid(&image.field, "can't be in the assistant's text or reasoning")),
+        };
+        Ok(self.parts().into_iter().map(text_of).collect::<Result<Vec<_>>>()?.join("\n"))
+    }
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+pub enum InputContentPart<'a> {
+    Text(InputPart<'a>),
+    Image(InputImagePart),
+}
+
+impl<'a> FromField<'a> for InputContentPart<'a> {
+    fn read(field: Field<'a>) -> Result<Self> {
+        if field.value["type"] == "input_image" { field.read().map(Self::Image) } else { field.read().map(Self::Text) }
     }
 }
 

@@ -214,13 +214,26 @@ impl Backend for CpuBackend {
         self.experts.routes.clear();
         self.rotations.resize_with(ropes.len(), Rotation::default);
         for (rotation, rope) in self.rotations.iter_mut().zip(ropes) {
-            rotation.prepare(&mut self.pool, batch, [&rope.frequencies, rope.long_or_usual()], rope.magnitude);
+            let frequencies = [&rope.frequencies[..], rope.long_or_usual()];
+            rotation.prepare(&mut self.pool, batch, frequencies, rope.magnitude, &rope.layout);
         }
     }
 
     fn embed(&mut self, table: &PackedMatrix, tokens: &[u32], out: &mut CpuRows) {
         let out = out.reshape(tokens.len(), table.inputs());
         self.pool.for_chunks(out, table.inputs(), |row, out| table.read_row(tokens[row] as usize, out));
+    }
+
+    fn upload_rows(&mut self, values: &[f32], width: usize, out: &mut CpuRows) {
+        out.reshape(values.len() / width, width).copy_from_slice(values);
+    }
+
+    fn replace_rows(&mut self, rows: &mut CpuRows, indices: &[usize], values: &[f32]) {
+        let width = rows.width;
+        assert_eq!(values.len(), indices.len() * width);
+        for (index, row) in indices.iter().zip(values.chunks_exact(width)) {
+            rows.values_mut()[index * width..][..width].copy_from_slice(row);
+        }
     }
 
     fn rms_norm(&mut self, input: &CpuRows, weight: &Vec<f32>, epsilon: f32, out: &mut CpuRows) {

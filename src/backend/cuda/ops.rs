@@ -212,6 +212,7 @@ impl Backend for CudaBackend {
 
     fn check_op(&self, op: OptionalOp) -> Result<()> {
         Err(match op {
+            OptionalOp::Images => unbuilt("vision towers"),
             OptionalOp::LayerNorm => unbuilt("LayerNorm, which GPT-2 and GPT-NeoX have"),
             OptionalOp::ScaleColumns { from_position } => unbuilt(&format!(
                 "`llama_4_scaling_beta`; --max-model-len {from_position} serves the model without them"
@@ -334,6 +335,14 @@ impl Backend for CudaBackend {
 
     fn multiply_rows(&mut self, rows: &mut CudaRows, factors: &CudaRows, columns: Range<usize>, function: Pointwise) {
         self.update(rows, Update::Multiply, factors.columns(columns), function);
+    }
+
+    fn upload_rows(&mut self, _: &[f32], _: usize, _: &mut CudaRows) {
+        unreachable!("`check_op` has refused images");
+    }
+
+    fn replace_rows(&mut self, _: &mut CudaRows, _: &[usize], _: &[f32]) {
+        unreachable!("`check_op` has refused images");
     }
 
     fn scale_columns(&mut self, _: &mut CudaRows, _: Range<usize>, _: &[f32]) {

@@ -165,6 +165,6 @@ fn function_code(function: Pointwise) -> (usize, f32) {
         Pointwise::Silu => (2, 0.0),
         Pointwise::Gelu => (3, 0.0),
         Pointwise::SoftCap(cap) => (4, cap),
-        Pointwise::ErfGelu => unreachable!("`check_op` has refused the model"),
+        Pointwise::ErfGelu | Pointwise::Clamp { .. } => unreachable!("`check_op` has refused the model"),
     }
 }

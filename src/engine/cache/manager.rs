@@ -13,7 +13,7 @@ use super::recurrent::RecurrentGroup;
 use super::windowed::WindowedGroup;
 use crate::engine::ids::{SequenceId, TenantId};
 use crate::engine::request::Prompt;
-use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, PageTable, WINDOWED_STEP_ROWS};
+use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, PageTable};
 
 /// Describes how much of a sequence is in the prefix cache, and so need not be computed.
 #[derive(Debug, PartialEq)]
@@ -42,7 +42,7 @@ impl Cache {
     pub fn new(pages: usize, shape: PageGroups, reuses_prefixes: bool) -> Self {
         let mut groups: Vec<Box<dyn Group>> = vec![Box::new(PagedGroup)];
         for (table, &window) in shape.windows.iter().enumerate() {
-            groups.push(Box::new(WindowedGroup { table, window }));
+            groups.push(Box::new(WindowedGroup { table, window, step_rows: shape.step_rows() }));
         }
         if shape.state_pages > 0 {
             groups.push(Box::new(RecurrentGroup { state_pages: shape.state_pages, log_pages: shape.log_pages }));
@@ -65,7 +65,7 @@ impl Cache {
 
     /// Returns the most known tokens of one sequence that a step may compute.
     pub fn step_rows(&self) -> usize {
-        if self.shape.windows.is_empty() { usize::MAX } else { WINDOWED_STEP_ROWS }
+        if self.shape.windows.is_empty() { usize::MAX } else { self.shape.step_rows() }
     }
 
     /// Adds a sequence. Its `branch_points` are the lengths of the prefixes that it shares with others of its request,
@@ -289,8 +289,8 @@ mod tests {
         cache.add(id, TenantId(0), CacheScope::new(""), tokens.to_vec().into(), Arc::default());
         let resumable = cache.resumable(id, tokens);
         cache.resume(id, &resumable);
-        for start in (resumable.tokens..kept).step_by(WINDOWED_STEP_ROWS) {
-            let end = kept.min(start + WINDOWED_STEP_ROWS);
+        for start in (resumable.tokens..kept).step_by(cache.shape.step_rows()) {
+            let end = kept.min(start + cache.shape.step_rows());
             assert!(cache.reserve(id, start..tokens.len()));
             most_pages = most_pages.max(cache.pool.held_by(TenantId(0)));
             cache.begin_step(id, &BegunStep { committed: start, positions: start..end, known: tokens.len() });

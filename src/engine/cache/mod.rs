@@ -7,6 +7,7 @@
 //! from the first half to the second.
 
 mod capacity;
+mod encoder;
 mod events;
 mod group;
 mod manager;
@@ -20,6 +21,7 @@ mod store;
 mod windowed;
 
 pub use capacity::{Capacity, CapacityRequest};
+pub use encoder::{EncoderCache, EncoderEntry};
 pub use events::{Announcement, CacheEvent};
 pub use group::{BegunStep, EndedStep, PageCopy};
 pub use manager::{Cache, Resumable};

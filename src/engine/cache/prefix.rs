@@ -71,6 +71,10 @@ impl CacheScope {
         u64::from_le_bytes(self.root(tenant).0.as_chunks().0[0])
     }
 
+    pub fn key_of_tile(self, tenant: TenantId, tile: &[u8; 32]) -> PageDigest {
+        PageDigest(Sha256::new_with_prefix(b"tile").chain_update(self.root(tenant).0).chain_update(tile).finalize().into())
+    }
+
     /// Returns the digest that precedes the first page.
     fn root(self, tenant: TenantId) -> PageDigest {
         PageDigest(self.digest.next_hasher().chain_update(tenant.0.to_le_bytes()).finalize().into())

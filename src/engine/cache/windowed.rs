@@ -6,12 +6,13 @@ use std::ops::Range;
 use super::group::{Allocation, EndedStep, Group, count_unheld, fill, truncate};
 use super::pool::PagePool;
 use super::prefix::{PageDigest, Prefix};
-use crate::tensor::{PAGE_TOKENS, PageId, WINDOWED_STEP_ROWS};
+use crate::tensor::{PAGE_TOKENS, PageId};
 
 pub struct WindowedGroup {
     /// The index of this group's table in `PageTable::windows`.
     pub table: usize,
     pub window: usize,
+    pub step_rows: usize,
 }
 
 impl WindowedGroup {
@@ -22,7 +23,7 @@ impl WindowedGroup {
 
     /// Returns the indices of the pages that a step needs after `computed` of `known` tokens.
     fn needed(&self, computed: usize, known: usize) -> Range<usize> {
-        self.first_page(computed)..known.min(computed + WINDOWED_STEP_ROWS).div_ceil(PAGE_TOKENS)
+        self.first_page(computed)..known.min(computed + self.step_rows).div_ceil(PAGE_TOKENS)
     }
 
     fn find(&self, pool: &PagePool, digest: PageDigest) -> Option<PageId> {

@@ -69,6 +69,7 @@ impl EngineCore {
             shared_token_budget: options.shared_token_budget,
             doubling_position: info.doubling_position,
             short_rope_tokens: info.short_rope_tokens.unwrap_or(usize::MAX),
+            encoder_cache_bytes: if options.prefix_cache { info.encoder_cache_bytes } else { 0 },
             max_draft_tokens: options.max_draft_tokens(),
         };
         let cache = Cache::new(info.capacity.pages, info.page_groups.clone(), options.prefix_cache);
@@ -112,8 +113,9 @@ impl EngineCore {
                 scores_prefixes: request.outputs.projects_prompt_rows(),
                 branch_points: request.branch_points(choice),
             });
-            // A salt asks that nobody else learns what is cached, so such pages are in no event.
-            if self.prefix_cache && !scope.is_salted {
+            // A salt asks that nobody else learns what is cached, so such pages are in no event. Neither are those
+            // of a prompt with images, because an event's token ids would not tell two images apart.
+            if self.prefix_cache && !scope.is_salted && !request.has_images() {
                 let adapter = request.adapter.as_ref().map(|adapter| adapter.name.clone());
                 self.scheduler.cache().announce(id, Announcement { adapter });
             }
@@ -303,10 +305,14 @@ impl EngineCore {
         if aborts {
             self.abort(&[]);
         }
-        let fingerprint = weights.as_ref().map_or(&self.version.fingerprint, |new| &new.fingerprint).clone();
-        let changes_bits = fingerprint != self.version.fingerprint;
-        if changes_bits || label != self.version.label {
-            self.version = Arc::new(WeightVersion { number: self.version.number + 1, label, fingerprint });
+        let served = &self.version;
+        let (fingerprint, image_fingerprint) = match &weights {
+            Some(new) => (new.fingerprint.clone(), new.image_fingerprint.clone()),
+            None => (served.fingerprint.clone(), served.image_fingerprint.clone()),
+        };
+        let changes_bits = fingerprint != served.fingerprint || image_fingerprint != served.image_fingerprint;
+        if changes_bits || label != served.label {
+            self.version = Arc::new(WeightVersion { number: served.number + 1, label, fingerprint, image_fingerprint });
         }
         match weights {
             // An MTP head is not in the fingerprint, but its KV cache shares the model's page numbers. So a new head

@@ -4,6 +4,7 @@ mod draft_files;
 mod model_layout;
 mod sources;
 mod updates;
+mod vision;
 
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ use super::draft::Drafter;
 use super::info::ModelInfo;
 use super::runner::{Device, ModelRunner};
 use super::version::WeightVersion;
-use crate::backend::Backend;
+use crate::backend::{Backend, OptionalOp};
 use crate::chat::{ChatModel, ChatTemplate, TemplateOptions};
 use crate::checkpoint::{Checkpoint, LoadError, UnusedWeights, UpdateChecks};
 use crate::grammar::Grammars;
@@ -30,12 +31,16 @@ use crate::sampling::RowLayout;
 use crate::tensor::{PAGE_TOKENS, PageFormat};
 use crate::text::Tokenizer;
 
+/// The features of about a hundred images fit in this, for a model of a few billion weights.
+const ENCODER_CACHE_BYTES: usize = 512 << 20;
+
 #[derive(Clone, Default)]
 pub struct LoadOptions {
     pub capacity: CapacityRequest,
     pub precision: Precision,
     pub template: TemplateOptions,
     pub unused_weights: UnusedWeights,
+    pub language_model_only: bool,
     pub draft: Option<DraftSpec>,
     /// Each adapter's name, and its Hub id or path.
     pub adapters: Vec<(String, String)>,
@@ -72,7 +77,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let precision = options.precision;
     // A sliding window can release pages only if it is shorter than the context.
     let context = options.capacity.max_model_len.unwrap_or(spec.max_positions);
-    let format = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, context);
+    let mut format = PageFormat::new(&spec.cache_needs(), precision.kv_dtype, context);
     backend.check_format(&format)?;
     spec.check_ops(&backend, context)?;
     let routing = spec.routing().filter(|_| options.caches_routed_experts);
@@ -83,6 +88,8 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let layout = RowLayout::new(name, tokenizer.bytes().vocabulary(), spec.stride).map_err(LoadError::new)?;
     let template = ChatTemplate::load(sources.of_template()?, &tokenizer, &options.template)?;
     let defaults = GenerationDefaults::load(checkpoint, tokenizer.end_id(), layout.vocabulary())?;
+    let vision = vision::read(&sources, &architecture, (&tokenizer, template.as_ref()), &backend, &options);
+    format.groups.bidirectional_rows = vision.as_ref().map_or(0, |(tower, _)| tower.bidirectional_rows);
     let adapter_files = options.adapters.iter().map(open_adapter).collect::<Result<Vec<_>, _>>()?;
 
     let source = options.draft.as_ref().map(|draft| &draft.source);
@@ -110,7 +117,8 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     if precision.quantization.is_some() && weights.is_quantized() {
         return Err(LoadError::new(format!("{name} is already quantized; leave out --quantization")));
     }
-    let own_bytes = spec.loaded_bytes(&weights, precision.quantization)?;
+    let tower_bytes = vision.as_ref().map_or(0, |(tower, _)| tower.weight_bytes(&weights));
+    let own_bytes = spec.loaded_bytes(&weights, precision.quantization)? + tower_bytes;
     let draft_bytes = draft.as_ref().map_or(Ok(0), DraftFiles::weight_bytes)?;
     if draft_bytes > own_bytes / 2 {
         tracing::warn!("the draft model is over half the model's size, and is unlikely to pay for its memory");
@@ -145,14 +153,33 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         }
         loaded => loaded?,
     };
+    let vision = vision.and_then(|(layout, input)| {
+        let tower = layout.load(&mut backend, &weights, spec, precision.kv_dtype)?;
+        Ok((tower.ok_or_else(|| checkpoint.error("tensors", "none is of the vision tower"))?, layout, input))
+    });
+    let (tower, tower_layout, images) = match vision {
+        Ok((tower, layout, input)) => (Some(tower), Some(layout), Ok(input)),
+        Err(cause) if !architecture.has_vision_config() || options.language_model_only => {
+            (None, None, Err(cause.to_string()))
+        }
+        Err(cause) => {
+            tracing::warn!("the model serves only text, and images are refused: {cause}");
+            // The cause may name a folder, which is none of a client's business.
+            let of_device = backend.check_op(OptionalOp::Images).err().map(|error| error.to_string());
+            let unnamed = || "its vision tower is not served, for a reason that was logged at start-up".to_owned();
+            (None, None, Err(of_device.unwrap_or_else(unnamed)))
+        }
+    };
     backend.finish_loading()?;
 
+    let has_multimodal_rope = spec.has_multimodal_rope();
     let doubling_position = spec.doubling_position();
     let has_experts = spec.routing().is_some();
     let short_rope_tokens = spec.short_rope_tokens();
     let model_layout = ModelLayout {
         identities: [spec.identity(), defaults.identity(), template.as_ref().map_or("", ChatTemplate::identity).into()],
         architecture,
+        tower: tower_layout.zip(tower.as_ref().map(|tower| tower.digest)),
         tasks: tasks.clone(),
         products: std::mem::take(&mut target.products),
         layout,
@@ -175,15 +202,21 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let drafter = draft.map(into_drafter).transpose()?;
     let cache = CacheStore::new(&mut backend, &store, capacity.pages)?;
 
-    let first_version = Arc::new(WeightVersion::first(model_layout.fingerprint(&backend, &target)));
+    let fingerprint = model_layout.fingerprint(&backend, &target);
+    let image_fingerprint = model_layout.image_fingerprint(&fingerprint, None);
+    let first_version = Arc::new(WeightVersion::first(fingerprint, image_fingerprint));
     let sibling = options.takes_updates.then(|| backend.sibling()).transpose()?;
-    let runner = ModelRunner::new(backend, target, cache);
+    let runner = ModelRunner::new(backend, target, tower, cache);
     let chat = ChatModel::new(template, &tokenizer);
+    let encoder_cache_bytes = if images.is_ok() { ENCODER_CACHE_BYTES.min(spare_bytes / 16) } else { 0 };
     let info = ModelInfo {
         source: name.to_owned(),
         grammars: Grammars::new(Arc::clone(&tokenizer), defaults.end_ids.clone(), chat.marker_ids()),
         tokenizer,
         chat,
+        encoder_cache_bytes,
+        images,
+        has_multimodal_rope,
         has_given_template: options.template.file.is_some(),
         tasks,
         adapters,
@@ -193,7 +226,7 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
         page_groups: store.format.groups.clone(),
         prompt_tile_rows: runner.prompt_tile_rows(),
         cache_bytes: store.bytes_for(capacity.pages) + draft_cache_bytes,
-        remembered_bytes: store.remembered_bytes(capacity.pages),
+        remembered_bytes: store.remembered_bytes(capacity.pages) + encoder_cache_bytes,
         reserved_bytes,
         precision,
         stated_dtype: model_layout.architecture.stated_dtype(),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::vision::TowerLayout;
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, LoadError};
 use crate::engine::adapter::Adapter;
@@ -28,6 +29,8 @@ impl Default for AdapterLimits {
 
 pub(super) struct ModelLayout {
     pub architecture: Architecture,
+    /// The served vision tower, and the digest of the weights that it was first loaded with.
+    pub tower: Option<(TowerLayout, u128)>,
     pub tasks: Tasks,
     pub products: Vec<ProductLayout>,
     pub layout: RowLayout,
@@ -55,6 +58,11 @@ impl ModelLayout {
         format!("verirow-n{}-{}-{}-{digest:016x}", B::NUMERICS_VERSION, backend.kind(), self.precision.label())
     }
 
+    /// Returns the fingerprint for prompts with images. `updated` is the digest of a tower that came with an update.
+    pub fn image_fingerprint(&self, fingerprint: &str, updated: Option<u128>) -> Option<String> {
+        self.tower.as_ref().map(|(layout, first)| layout.fingerprint(fingerprint, updated.unwrap_or(*first)))
+    }
+
     /// Loads an adapter. `limits.bytes` is the memory that is left for it.
     pub fn load_adapter<B: Backend>(
         &self,
@@ -76,6 +84,6 @@ impl ModelLayout {
         backend.finish_loading()?;
         let source = checkpoint.name().to_owned();
         let head = read.head.map(Arc::new);
-        Ok(Adapter { name: name.to_owned(), source, label: None, digest, bytes, head, weights })
+        Ok(Adapter { name: name.to_owned(), source, label: None, digest, bytes, head, adapts_vision: read.adapts_vision, weights })
     }
 }

@@ -1,7 +1,7 @@
 //! Finds the checkpoints that a model's name stands for.
 
 use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, LoadError, MODULES_FILE};
-use crate::model::AdapterConfig;
+use crate::model::{AdapterConfig, Architecture};
 use crate::text::Tokenizer;
 
 pub(super) struct Sources {
@@ -39,6 +39,14 @@ impl Sources {
     pub fn of_modules(&self) -> Result<&Checkpoint, LoadError> {
         match &self.adapter {
             Some(adapter) if adapter.has(MODULES_FILE)? => Ok(adapter),
+            _ => Ok(&self.model),
+        }
+    }
+
+    /// Returns the checkpoint to read the image processor from. Trainers save theirs beside an adapter.
+    pub fn of_image_processor(&self) -> Result<&Checkpoint, LoadError> {
+        match &self.adapter {
+            Some(adapter) if Architecture::has_image_processor(adapter)? => Ok(adapter),
             _ => Ok(&self.model),
         }
     }

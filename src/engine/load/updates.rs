@@ -9,18 +9,21 @@ use crate::checkpoint::{Checkpoint, LoadError, MODULES_FILE, UnusedWeights, Upda
 use crate::engine::adapter::Adapter;
 use crate::engine::cache::{CacheStore, StoreSpec};
 use crate::engine::runner::Device;
-use crate::model::{Architecture, Network};
+use crate::model::{Architecture, Network, Tower};
 use crate::text::Tokenizer;
 
 /// Weights that are fully loaded and ready to run.
 pub struct NewWeights {
     pub fingerprint: String,
+    pub image_fingerprint: Option<String>,
     /// The health probe's logits with these weights.
     pub probe: Vec<u8>,
     /// True if the update has an MTP head. The head is not in the fingerprint, since it changes no output bit.
     pub has_mtp_head: bool,
     /// The networks' types depend on the back end, which only the executor knows.
     pub(in crate::engine) target: Box<dyn Any + Send>,
+    /// This is an `Option`, because an update may have no vision tower.
+    pub(in crate::engine) tower: Box<dyn Any + Send>,
     pub(in crate::engine) drafter: Option<Box<dyn Any + Send>>,
 }
 
@@ -33,6 +36,7 @@ pub trait WeightLoader: Send {
 
 struct Networks<B: Backend> {
     target: Network<B>,
+    tower: Option<Tower<B>>,
     drafter: Option<Box<dyn Any + Send>>,
     has_mtp_head: bool,
 }
@@ -72,6 +76,13 @@ impl<B: Backend> SiblingLoader<B> {
             if update.spec.identity() != architecture.spec.identity() || !architecture.has_heads_of(&update) {
                 return differs("config.json");
             }
+            if let Some((tower, _)) = &self.model_layout.tower
+                && update.has_vision_config()
+                && Architecture::has_image_processor(checkpoint)?
+                && update.read_vision(checkpoint, tokenizer)?.identity != tower.settings
+            {
+                return differs("the vision tower's or the image processor's settings");
+            }
         }
         if tasks.embedding.is_some()
             && checkpoint.has(MODULES_FILE)?
@@ -88,7 +99,7 @@ impl<B: Backend> SiblingLoader<B> {
     }
 
     fn load_networks(&mut self, checkpoint: &Checkpoint, weights: &Weights) -> Result<Networks<B>, LoadError> {
-        let ModelLayout { architecture, layout, precision, tokenizer, .. } = &self.model_layout;
+        let ModelLayout { architecture, tower, layout, precision, tokenizer, .. } = &self.model_layout;
         let backend = &mut self.device.backend;
         let spec = &architecture.spec;
         if precision.quantization.is_some() && weights.is_quantized() {
@@ -98,6 +109,7 @@ impl<B: Backend> SiblingLoader<B> {
         let copy = from(DraftSource::Copy);
         let head = from(DraftSource::OwnHead).and_then(|draft| DraftFiles::of_own_head(draft, architecture, weights));
         let needed = spec.loaded_bytes(weights, precision.quantization)?
+            + tower.as_ref().map_or(0, |(tower, _)| tower.weight_bytes(weights))
             + copy.map_or(Ok(0), |copy| spec.loaded_bytes(weights, copy.quantization))?
             + head.as_ref().map_or(Ok(0), DraftFiles::weight_bytes)?;
         let free = backend.free_memory();
@@ -118,7 +130,14 @@ impl<B: Backend> SiblingLoader<B> {
             (None, Some(head)) => Some(head.load(backend, self.context)?.into_update()),
             (None, None) => None,
         };
-        Ok(Networks { target, drafter, has_mtp_head })
+        let tower = match tower {
+            // A tower that training left frozen needs no second copy.
+            Some((tower, first)) => {
+                tower.load(backend, weights, spec, precision.kv_dtype)?.filter(|loaded| loaded.digest != *first)
+            }
+            None => None,
+        };
+        Ok(Networks { target, tower, drafter, has_mtp_head })
     }
 }
 
@@ -138,8 +157,10 @@ impl<B: Backend> WeightLoader for SiblingLoader<B> {
         }
         let fingerprint = self.model_layout.fingerprint(&self.device.backend, &networks.target);
         self.checks.remember(&weights);
-        let Networks { target, drafter, has_mtp_head } = networks;
-        Ok(NewWeights { fingerprint, probe, has_mtp_head, target: Box::new(target), drafter })
+        let Networks { target, tower, drafter, has_mtp_head } = networks;
+        let image_fingerprint = self.model_layout.image_fingerprint(&fingerprint, tower.as_ref().map(|tower| tower.digest));
+        let target = Box::new(target);
+        Ok(NewWeights { fingerprint, image_fingerprint, probe, has_mtp_head, target, tower: Box::new(tower), drafter })
     }
 
     fn adapter(&mut self, name: &str, checkpoint: &Checkpoint, limits: AdapterLimits) -> Result<Adapter, LoadError> {

@@ -211,7 +211,7 @@ impl ReplyBuilder {
         let shared = &mut self.prompts[index / self.request.choices_per_prompt];
         choice.scored_positions = 0;
         let previous = shared.version.replace(Arc::clone(version));
-        if previous.is_some_and(|old| old.fingerprint != version.fingerprint) {
+        if previous.is_some_and(|old| !old.agrees_with(version, &self.request)) {
             shared.scores = Vec::new();
             shared.report = None;
             shared.scored_positions = 0;

@@ -33,9 +33,10 @@ fn lengths_with_earlier(with_previous: impl Iterator<Item = usize>) -> Vec<Vec<u
 }
 
 pub fn find_branches(prompts: &[Prompt]) -> Vec<Branches> {
+    let ids = Vec::from_iter(prompts.iter().map(Prompt::distinct_ids));
     let mut order = Vec::from_iter(0..prompts.len());
-    order.sort_by_key(|&index| prompts[index].tokens());
-    let of_pair = |pair: &[usize]| common_length(prompts[pair[0]].tokens(), prompts[pair[1]].tokens());
+    order.sort_by_key(|&index| &ids[index]);
+    let of_pair = |pair: &[usize]| common_length(&ids[pair[0]], &ids[pair[1]]);
     let neighbours = Vec::from_iter(order.windows(2).map(of_pair));
     let with_earlier = lengths_with_earlier(neighbours.iter().copied());
     let with_later = lengths_with_earlier(neighbours.iter().copied().rev()).into_iter().rev();

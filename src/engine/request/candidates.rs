@@ -30,7 +30,7 @@ impl CandidatePrompts {
     /// `admit` is called with the length of each prompt before that prompt is made, and can stop the work.
     pub fn add<E>(
         &mut self,
-        context: &[u32],
+        context: &Prompt,
         candidates: &[Vec<u32>],
         mut admit: impl FnMut(usize) -> Result<(), E>,
     ) -> Result<Vec<Vec<ScorePlace>>, E> {
@@ -47,12 +47,12 @@ impl CandidatePrompts {
             let own_inputs = inputs(index);
             let known_nodes = path.len().min(common_length(own_inputs, last_inputs) + 1);
             if known_nodes <= own_inputs.len() {
-                let length = context.len() + own_inputs.len();
+                let length = context.tokens().len() + own_inputs.len();
                 admit(length)?;
-                let positions = context.len() - 1 + known_nodes..length;
+                let positions = context.tokens().len() - 1 + known_nodes..length;
                 path.truncate(known_nodes);
                 path.extend((0..positions.len()).map(|row| (self.prompts.len(), row)));
-                self.prompts.push([context, own_inputs].concat().into());
+                self.prompts.push(context.between(&[], own_inputs));
                 self.rows.push(ScoredRows { token_ids: vec![Vec::new(); positions.len()], positions });
                 last_inputs = own_inputs;
             }
@@ -91,7 +91,7 @@ mod tests {
             let mut candidate = || Vec::from_iter((0..random.random_range(1..6)).map(|_| random.random_range(0..3)));
             let candidates: Vec<Vec<u32>> = (0..count).map(|_| candidate()).collect();
             let mut layout = CandidatePrompts::default();
-            let places = layout.add(&context, &candidates, |_| Ok::<(), ()>(())).unwrap();
+            let places = layout.add(&context.to_vec().into(), &candidates, |_| Ok::<(), ()>(())).unwrap();
             let mut prefixes = HashSet::new();
             for (candidate, places) in candidates.iter().zip(places) {
                 assert_eq!(places.len(), candidate.len());

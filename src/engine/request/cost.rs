@@ -1,6 +1,9 @@
 //! Estimates the memory that a request takes in the engine and in its reply. Each figure is a peak, and includes the
 //! unused capacity of vectors that double as they grow. `tests/memory` checks the figures against a counting allocator.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use super::{Prompt, Request, ScoredRows, ValidRequest};
 use crate::engine::output::PromptScore;
 use crate::sampling::{Alternative, LogprobMode, LogprobSpec, Support, TokenLogprobs};
@@ -17,6 +20,8 @@ const STATE_BYTES_PER_TOKEN: usize = 512;
 const SCORING_STATE_BYTES_PER_TOKEN: usize = 32;
 /// A branch point is in the request's list, and has a hash in the cache.
 const BRANCH_POINT_BYTES: usize = 96;
+/// Each choice has its own record of each of its image spans.
+const IMAGE_SPAN_BYTES: usize = 64;
 /// This much memory is guaranteed for the growth of a grammar's state. Further growth depends on what is free.
 const GRAMMAR_GROWTH_BYTES: usize = 8 << 20;
 
@@ -119,6 +124,24 @@ impl ValidRequest {
             + (prompt_tokens + predicted + self.resumed_token_count()) * size_of::<u32>()
             + scored_rows.map(of_id_lists).sum::<usize>()
             + branch_points * BRANCH_POINT_BYTES
+            + self.image_bytes()
+    }
+
+    /// Returns the memory of the images' pixels and features, and of encoding them. A prompt's tiles are encoded one at
+    /// a time, and a tile that several prompts have is encoded once.
+    fn image_bytes(&self) -> usize {
+        let mut counted = HashSet::new();
+        let mut bytes = 0;
+        for prompt in &self.prompts {
+            let mut working_bytes = 0;
+            for tile in prompt.images().iter().map(|span| &span.tile).filter(|tile| counted.insert(Arc::as_ptr(tile))) {
+                bytes += tile.pixels.rgb.capacity() + tile.cost.feature_bytes;
+                // A step's batch has a copy of the features that it takes.
+                working_bytes = working_bytes.max(tile.cost.working_bytes + tile.cost.feature_bytes);
+            }
+            bytes += working_bytes + (1 + self.choices_per_prompt) * prompt.images().len() * IMAGE_SPAN_BYTES;
+        }
+        bytes
     }
 
     /// Returns the memory that the scheduler may take for choices that are about to start.

@@ -15,7 +15,7 @@ pub use branches::common_length;
 pub use candidates::{CandidatePrompts, ScorePlace};
 pub(super) use cost::{output_token_bytes, record_bytes, routed_expert_bytes, score_bytes, text_bytes};
 pub use outputs::{Outputs, PromptScores, SampledTokens, ScoreKind, ScoredRows};
-pub use prompt::Prompt;
+pub use prompt::{ImageSpan, Prompt};
 pub(super) use resumed::ChoiceState;
 pub use valid::{InvalidRequest, ValidRequest};
 

@@ -20,6 +20,8 @@ pub enum InvalidRequest {
     NoChoices,
     #[error("the model lacks the head that the request needs")]
     Unserved(Tasks),
+    #[error("the adapter also changes the vision tower, which is not supported; merge it into its model")]
+    AdaptedVision,
     #[error("a prompt has no tokens")]
     EmptyPrompt,
     #[error("a prompt has {tokens} tokens, and the context holds {max_model_len}, the reply included")]
@@ -65,6 +67,7 @@ impl PromptScores {
 pub struct ValidRequest {
     request: Request,
     applied_adapter: Option<Arc<Adapter>>,
+    has_images: bool,
     max_model_len: usize,
     sizes: ReplySizes,
     /// Each prompt has an entry if the request shares prefixes. Otherwise the list is empty.
@@ -92,14 +95,18 @@ impl ValidRequest {
             return Err(InvalidRequest::SamplingParameter(name));
         }
         let applied_adapter = request.adapter.clone().or_else(|| model.own_adapter.clone());
+        let has_images = request.prompts.iter().any(|prompt| !prompt.images().is_empty());
         if let Some(adapter) = &applied_adapter {
+            if has_images && adapter.adapts_vision {
+                return Err(InvalidRequest::AdaptedVision);
+            }
             request.cache_scope = request.cache_scope.with_adapter(adapter.digest);
         }
         let routed_expert_bytes_per_position =
             request.routed_experts_start.and(model.routing.as_ref()).map_or(0, Routing::position_bytes);
         let sizes = ReplySizes::new(&request, model.tokenizer.bytes(), routed_expert_bytes_per_position, pooled_values);
         let branches = if request.shares_prefixes { find_branches(&request.prompts) } else { Vec::new() };
-        let valid = Self { request, applied_adapter, max_model_len, sizes, branches };
+        let valid = Self { request, applied_adapter, has_images, max_model_len, sizes, branches };
         for choice in 0..valid.choices() {
             check_resumed(&valid, choice, model.tokenizer.bytes(), &model.first_version)
                 .map_err(|cause| InvalidRequest::ResumedTokens { choice, cause })?;
@@ -115,10 +122,14 @@ impl ValidRequest {
         self.applied_adapter.as_ref()
     }
 
+    pub fn has_images(&self) -> bool {
+        self.has_images
+    }
+
     /// Fails if the request requires a fingerprint, and `version` would give it another.
     pub fn check_fingerprint(&self, version: &WeightVersion) -> Result<(), Failure> {
         let Some(required) = &self.required_fingerprint else { return Ok(()) };
-        let served = version.fingerprint_with(self.applied_adapter());
+        let served = version.fingerprint_for(self);
         if served == *required { Ok(()) } else { Err(Failure::OtherFingerprint { served }) }
     }
 

@@ -5,6 +5,7 @@
 //! computed positions up to its known tokens, which are its prompt and its output so far. That covers chunked prefill,
 //! prefix cache hits, drafts and recomputation after preemption.
 
+mod images;
 mod planner;
 mod preemption;
 mod queue;
@@ -20,6 +21,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use images::ScheduledImage;
 use planner::Planner;
 pub use queue::TenantLimits;
 use queue::TenantQueue;
@@ -27,7 +29,7 @@ use sequence::Sequence;
 pub use time_share::StepCost;
 use time_share::TimeShares;
 
-use super::cache::{Cache, CacheScope, PageCopy};
+use super::cache::{Cache, CacheScope, EncoderCache, PageCopy};
 use super::ids::{SequenceId, TenantId};
 use super::request::Prompt;
 use crate::tensor::PageTable;
@@ -42,6 +44,8 @@ pub struct SchedulerConfig {
     pub doubling_position: usize,
     /// A sequence that is longer than this uses LongRoPE's long factors. It is `usize::MAX` for a model without them.
     pub short_rope_tokens: usize,
+    /// The memory for the features of images that no sequence holds.
+    pub encoder_cache_bytes: usize,
     pub max_draft_tokens: usize,
 }
 
@@ -92,6 +96,8 @@ pub struct ScheduledSequence {
     pub page_table: PageTable,
     /// These pages must be copied before the step writes to any page.
     pub copies: Vec<PageCopy>,
+    /// The image spans that the step encodes or computes.
+    pub images: Vec<ScheduledImage>,
 }
 
 impl ScheduledSequence {
@@ -133,6 +139,7 @@ pub struct Load {
 pub struct Scheduler {
     config: SchedulerConfig,
     cache: Cache,
+    encoder_cache: EncoderCache,
     sequences: HashMap<SequenceId, Sequence>,
     queues: BTreeMap<TenantId, TenantQueue>,
     /// Each tenant's sequences that [`Self::hold`] has paused. They are in no queue, so they don't affect other
@@ -149,6 +156,7 @@ impl Scheduler {
         Self {
             config,
             cache,
+            encoder_cache: EncoderCache::new(config.encoder_cache_bytes),
             sequences: HashMap::new(),
             queues: BTreeMap::new(),
             held: HashMap::new(),
@@ -162,7 +170,8 @@ impl Scheduler {
         let prompt_tokens = new.prompt.tokens().len();
         assert!(prompt_tokens > 0 && self.cache.fits(prompt_tokens + new.max_tokens));
         self.cache.add(new.id, new.tenant, new.scope, new.prompt.clone(), Arc::clone(&new.branch_points));
-        let sequence = Sequence::new(new, self.config.short_rope_tokens);
+        let mut sequence = Sequence::new(new, self.config.short_rope_tokens);
+        sequence.images.hold(sequence.tenant, &mut self.encoder_cache);
         self.queues.entry(sequence.tenant).or_default().waiting.insert(sequence.key);
         self.sequences.insert(sequence.key.id, sequence);
     }
@@ -183,7 +192,8 @@ impl Scheduler {
             return false;
         }
         self.dequeue(id);
-        self.sequences.remove(&id);
+        let mut sequence = self.sequences.remove(&id).expect("the sequence exists");
+        sequence.images.release(&mut self.encoder_cache);
         self.cache.remove(id);
         true
     }
@@ -249,15 +259,19 @@ impl Scheduler {
         }
     }
 
-    /// Empties the prefix cache. Call it only between steps. With `restarts`, every running sequence is also preempted,
+    /// Empties the prefix cache and the encoder cache. Call it only between steps. With `restarts`, every running sequence is also preempted,
     /// and so is computed again.
     pub fn reset_cache(&mut self, restarts: bool) {
+        self.encoder_cache.clear();
         if restarts {
             let running: Vec<_> = self.queues.values().flat_map(|queue| &queue.running).map(|key| key.id).collect();
             for id in running {
                 self.preempt(id);
             }
-            self.sequences.values_mut().for_each(Sequence::restart_scoring);
+            for sequence in self.sequences.values_mut() {
+                sequence.restart_scoring();
+                sequence.images.hold(sequence.tenant, &mut self.encoder_cache);
+            }
         }
         self.cache.forget_prefixes();
     }
@@ -265,6 +279,7 @@ impl Scheduler {
     /// Frees the cached pages and the time share of a tenant that has no sequences.
     pub fn forget_tenant(&mut self, tenant: TenantId) {
         self.cache.forget_tenant(tenant);
+        self.encoder_cache.forget_tenant(tenant);
         self.time_shares.forget(tenant);
     }
 

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::images::SequenceImages;
 use super::queue::QueueKey;
 use super::{NewSequence, ScheduledSequence};
 use crate::engine::cache::{BegunStep, Cache, EndedStep, Resumable};
@@ -29,6 +30,7 @@ pub struct Sequence {
     pub tenant: TenantId,
     pub key: QueueKey,
     prompt: Arc<[u32]>,
+    pub images: SequenceImages,
     resumed: Arc<[u32]>,
     /// The prompt and the reply so far. The list is empty until the sequence is first considered for a step, so that
     /// choices in the queue share one prompt.
@@ -64,6 +66,7 @@ impl Sequence {
             tenant: new.tenant,
             key: QueueKey { priority: new.priority, id: new.id },
             prompt,
+            images: SequenceImages::new(new.prompt, new.scope),
             resumed: new.resumed,
             tokens: Vec::new(),
             computed: 0,
@@ -184,7 +187,8 @@ impl Sequence {
 
     /// Counts the rows of budget that the sequence needs to reach its next token.
     pub fn wanted_rows(&self) -> usize {
-        self.unscored_cached().div_ceil(CACHED_SCORES_PER_TOKEN) + self.unplanned().len()
+        let unplanned = self.unplanned();
+        self.unscored_cached().div_ceil(CACHED_SCORES_PER_TOKEN) + self.images.encoding_rows(&unplanned) + unplanned.len()
     }
 
     /// Counts the positions that the sequence had computed before a preemption, and must compute again.
@@ -193,7 +197,7 @@ impl Sequence {
     }
 
     /// Schedules `rows` of the token budget for this sequence. They go first to the prompt logprobs of cached
-    /// positions, and then to uncomputed positions. If those reach the end of the sequence, it also reserves room for
+    /// positions, and then to uncomputed positions and their images. If those reach the end of the sequence, it also reserves room for
     /// up to `max_drafts` draft tokens.
     pub fn take_scheduled(
         &mut self,
@@ -206,7 +210,7 @@ impl Sequence {
         let unscored_cached = self.unscored_cached();
         let Range { start, end: known } = self.unplanned();
         let caught_up = unscored_cached.min(rows * CACHED_SCORES_PER_TOKEN);
-        let end = start + rows - caught_up.div_ceil(CACHED_SCORES_PER_TOKEN);
+        let (end, images) = self.images.schedule(start..known, rows - caught_up.div_ceil(CACHED_SCORES_PER_TOKEN));
         self.last_step = step;
 
         let reach = if caught_up < unscored_cached { self.unscored.start + caught_up } else { end };
@@ -223,7 +227,7 @@ impl Sequence {
         let mut page_table = cache.begin_step(id, &BegunStep { committed, positions: start..end, known });
         page_table.uses_long_rope = self.uses_long_rope;
         self.in_flight_steps.push_back(InFlight { end, draft_room });
-        ScheduledSequence { id, positions: start..end, scoring, samples, draft_room, allowance: 0, page_table, copies }
+        ScheduledSequence { id, positions: start..end, scoring, samples, draft_room, allowance: 0, page_table, copies, images }
     }
 
     pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {

@@ -11,7 +11,22 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
+use crate::engine::request::ImageSpan;
+use crate::images::{Pixels, Size, Tile, TileCost};
 use crate::tensor::{PAGE_TOKENS, PageGroups, PageId, cache_slot};
+
+const TILE_ROWS: usize = 20;
+
+/// Returns one of a few tiles, so that requests often share them.
+fn tile(number: u8) -> Arc<Tile> {
+    Arc::new(Tile {
+        pixels: Pixels { size: Size::square(0), rgb: Vec::new() },
+        digest: [number; 32],
+        grid: Size { height: 1, width: TILE_ROWS },
+        is_bidirectional: number.is_multiple_of(2),
+        cost: TileCost { rows: 1 + 30 * usize::from(number), working_bytes: 0, feature_bytes: 1 },
+    })
+}
 
 fn mix(state: u64, value: u64) -> u64 {
     (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
@@ -33,6 +48,8 @@ fn token_after(entry: u64) -> u32 {
 }
 
 struct Request {
+    prompt: Prompt,
+    /// The tokens so far, with a value for its tile in the place of each placeholder.
     tokens: Vec<u32>,
     /// The prompt, followed by the reply that the request would get if it ran alone.
     alone: Vec<u32>,
@@ -43,7 +60,8 @@ struct Request {
 }
 
 impl Request {
-    fn new(prompt: Vec<u32>, max_tokens: usize, salt: u64, scores_prompt: bool, short_rope_tokens: usize) -> Self {
+    fn new(given: Prompt, max_tokens: usize, salt: u64, scores_prompt: bool, short_rope_tokens: usize) -> Self {
+        let prompt = given.distinct_ids().to_vec();
         let mut alone = prompt.clone();
         let mut entries = Vec::new();
         let mut by_rope = [Vec::new(), Vec::new()];
@@ -57,11 +75,25 @@ impl Request {
                 alone.push(token_after(entries[entries.len() - 1]));
             }
         }
-        Self { unscored: 0..if scores_prompt { prompt.len() - 1 } else { 0 }, tokens: prompt, alone, salt, entries }
+        Self { unscored: 0..if scores_prompt { prompt.len() - 1 } else { 0 }, prompt: given, tokens: prompt, alone, salt, entries }
+    }
+
+    /// Checks that a step computes an image's rows only once they are encoded, and never splits bidirectional ones.
+    fn encode(&self, work: &ScheduledSequence) {
+        for image in work.images.iter().filter(|image| image.rows_left == 0) {
+            image.entry.features.get_or_init(|| vec![self.salt as f32]);
+        }
+        for index in self.prompt.images_in(&work.positions) {
+            let span = &self.prompt.images()[index];
+            let scheduled = work.images.iter().find(|image| image.span == index).expect("the span is in the plan");
+            assert_eq!(scheduled.entry.features.get(), Some(&vec![self.salt as f32]), "features crossed scopes");
+            assert!(!span.tile.is_bidirectional || span.positions().end <= work.positions.end);
+        }
     }
 
     /// Feeds the planned tokens and `drafts` through `cache`, and returns the emitted tokens.
     fn run(&mut self, work: &ScheduledSequence, drafts: &[u32], shape: &PageGroups, cache: &mut [u64]) -> Vec<u32> {
+        self.encode(work);
         let slot = |position: usize| {
             work.page_table.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
         };
@@ -124,6 +156,7 @@ struct Tally {
     cancelled: usize,
     preempted: usize,
     held: usize,
+    encoding_steps: usize,
     cached_tokens: usize,
     copied_pages: usize,
     accepted_drafts: usize,
@@ -147,6 +180,7 @@ struct World<'a> {
     held: Vec<SequenceId>,
     longest_reply: usize,
     schedules_async: bool,
+    has_images: bool,
     ahead: Option<Plan>,
     tally: &'a mut Tally,
 }
@@ -164,6 +198,14 @@ impl World<'_> {
         let has_branches = random.random_ratio(1, 2);
         let points = [3, 21, 32, 37, 40, 57].into_iter().filter(|&point| has_branches && point <= prompt.len());
         let branch_points = Vec::from_iter(points);
+        let starts = [0, 23, 43].into_iter().filter(|start| self.has_images && start + TILE_ROWS <= prompt.len());
+        let mut images = Vec::new();
+        for start in starts {
+            if let number @ 0..4 = random.random_range(0..6) {
+                images.push(ImageSpan { start, tile: tile(number), rows: 0..TILE_ROWS });
+            }
+        }
+        let prompt = Prompt::new(prompt, images.into());
         // A page that crossed tenants would change the tokens too.
         self.live.insert(
             id,
@@ -182,7 +224,7 @@ impl World<'_> {
             id,
             tenant,
             priority,
-            prompt: prompt.into(),
+            prompt,
             resumed: Arc::default(),
             max_tokens,
             scope,
@@ -211,9 +253,11 @@ impl World<'_> {
         let allotted = known + plan.draft_allowances.iter().sum::<usize>();
         let sampling = plan.work.iter().filter(|work| work.samples).count();
         let budgets = [token_budget, shared_token_budget.min(token_budget)];
-        assert!(allotted <= token_budget);
+        // A step may pass its budget to finish a bidirectional image, and spends rows on encoding too.
+        assert!(allotted <= token_budget + if self.has_images { plan.work.len() * TILE_ROWS } else { 0 });
+        self.tally.encoding_steps += plan.work.iter().flat_map(|work| &work.images).filter(|image| image.rows_left > 0).count();
         assert!(
-            budgets.contains(&allotted) || allotted - known == sampling * max_draft_tokens,
+            self.has_images || budgets.contains(&allotted) || allotted - known == sampling * max_draft_tokens,
             "rows were left unused"
         );
         self.tally.preempted += plan.preempted;
@@ -329,12 +373,13 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         println!("seed {seed}");
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let windows = if seed % 4 >= 2 { vec![random.random_range(1..40), 20] } else { Vec::new() };
-        let shape = PageGroups { windows, state_pages: seed as usize % 2 * 2, log_pages: seed as usize % 2 };
+        let shape = PageGroups { bidirectional_rows: TILE_ROWS, windows, state_pages: seed as usize % 2 * 2, log_pages: seed as usize % 2 };
         // Only a long reply reaches a position where a snapshot is taken during decoding.
         let schedules_async = seed >= SEEDS / 2;
         let longest_reply = if seed % 7 == 0 { 320 } else { 50 };
         let pages = shape.pages_for(70 + longest_reply) + random.random_range(0..22 * longest_reply / 50);
         let config = SchedulerConfig {
+ encoder_cache_bytes: 2,
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
             shared_token_budget: random.random_range(1..32),
             doubling_position: usize::MAX,

@@ -68,6 +68,8 @@ pub struct StepOutput {
     pub prompt_logprob_time: Duration,
     /// Counts the prompt positions that went through the LM head for their logprobs.
     pub projected_prompt_rows: usize,
+    /// Counts the tiles of images whose encoding this step finished.
+    pub encoded_tiles: usize,
     pub sample_times: SampleTimes,
     pub traffic: DeviceTraffic,
 }

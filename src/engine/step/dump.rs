@@ -60,15 +60,15 @@ impl LogitDump {
         let mut description = json!({
             "format": "verirow-logits",
             "version": FORMAT_VERSION,
-            "system_fingerprint": latest.fingerprint_with(request.applied_adapter()),
+            "system_fingerprint": latest.fingerprint_for(request),
             "vocabulary": self.layout.vocabulary(),
             "stride": self.layout.stride(),
             "prompt_token_ids": given,
             "token_ids": emitted,
         });
-        if versions.has_other_than(latest) {
+        if versions.has_other_than(latest, request) {
             let spans = versions.0.iter().map(|(version, tokens)| {
-                let fingerprint = version.fingerprint_with(request.applied_adapter());
+                let fingerprint = version.fingerprint_for(request);
                 json!({"version": version.label, "start": tokens.start, "end": tokens.end, "system_fingerprint": fingerprint})
             });
             description["weight_versions"] = spans.collect();

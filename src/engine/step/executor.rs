@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::data::{StartedSequence, StepInput, StepOutput};
 use super::division::TimeDivider;
+use super::images;
 use super::pooling::pool_prompts;
 use super::prompt_scoring::score_prompts;
 use super::sequence::{PlannedSequence, SequenceState};
@@ -17,7 +18,7 @@ use crate::engine::info::ModelInfo;
 use crate::engine::load::{LoadedModel, NewWeights};
 use crate::engine::options::EngineOptions;
 use crate::engine::runner::ModelRunner;
-use crate::engine::scheduler::{Plan, ScheduledSequence};
+use crate::engine::scheduler::{Plan, ScheduledImage, ScheduledSequence};
 use crate::engine::version::WeightVersion;
 use crate::sampling::RowLayout;
 use crate::tensor::Batch;
@@ -44,14 +45,30 @@ pub struct ModelExecutor<B: Backend> {
     token_bytes: Arc<TokenBytes>,
     sequences: SequenceStates,
     batch: Batch,
+    has_multimodal_rope: bool,
     pub(super) time_divider: TimeDivider,
 }
 
 impl<B: Backend> ModelExecutor<B> {
+    /// Does the encoding of images that the plan has for one sequence. Returns the sequence's tenant, and the number
+    /// of tiles that were finished, unless there was nothing to do.
+    pub fn encode_images(&mut self, work: &ScheduledSequence) -> backend::Result<Option<(TenantId, usize)>> {
+        let Some(state) = self.sequences.get(&work.id).filter(|_| !work.images.is_empty()) else { return Ok(None) };
+        let (device, tower) = self.runner.device_and_tower();
+        let mut tiles = 0;
+        for ScheduledImage { span, entry, rows_left } in &work.images {
+            let tile = &state.request.prompt(state.choice).images()[*span].tile;
+            tiles += usize::from(images::encode(device, tower, tile, entry, *rows_left)?);
+        }
+        Ok(Some((state.request.tenant, tiles)))
+    }
+
     /// Gets drafts, and lays out every sequence's rows in one batch. A sequence that was forgotten since the plan was
     /// made is left out.
     pub fn prepare(&mut self, Plan { work, draft_allowances, .. }: Plan) -> PreparedStep {
-        let take = |work: ScheduledSequence| Some(PlannedSequence::new(self.sequences.remove(&work.id)?, work));
+        let take = |work: ScheduledSequence| {
+            Some(PlannedSequence::new(self.sequences.remove(&work.id)?, work, self.has_multimodal_rope))
+        };
         let mut sequences: Vec<_> = work.into_iter().filter_map(take).collect();
 
         for copy in sequences.iter().flat_map(|sequence| &sequence.work.copies) {
@@ -72,7 +89,7 @@ impl<B: Backend> ModelExecutor<B> {
         self.batch.clear();
         let mut adapters = RowAdapters::default();
         for sequence in &mut sequences {
-            sequence.push_rows(&mut self.batch, &mut adapters);
+            sequence.push_rows(&mut self.batch, &mut adapters, self.has_multimodal_rope);
         }
         PreparedStep { adapters, sequences }
     }
@@ -114,6 +131,7 @@ impl<B: Backend> ModelExecutor<B> {
             scored_prompts: scoring.is_some(),
             prompt_logprob_time,
             projected_prompt_rows: scoring.map_or(0, |scoring| scoring.projected_rows),
+            encoded_tiles: 0,
             sample_times,
             traffic: self.runner.take_traffic(),
         })
@@ -141,6 +159,7 @@ impl<B: Backend> ModelExecutor<B> {
             token_bytes,
             sequences: HashMap::new(),
             batch: Batch::default(),
+            has_multimodal_rope: info.has_multimodal_rope,
             time_divider: TimeDivider::new(info.doubling_position),
         }
     }
@@ -172,6 +191,8 @@ impl<B: Backend> ModelExecutor<B> {
     pub fn swap_weights(&mut self, weights: &mut NewWeights) {
         let target = weights.target.downcast_mut().expect("an engine's weights are on its own back end");
         std::mem::swap(&mut self.runner.network, target);
+        let tower = weights.tower.downcast_mut().expect("an engine's weights are on its own back end");
+        std::mem::swap(&mut self.runner.updated_tower, tower);
         if let Some(of_drafter) = &mut weights.drafter {
             self.speculator.swap_weights(&mut **of_drafter);
         }

@@ -6,6 +6,7 @@ mod division;
 mod dump;
 mod executor;
 mod guarded;
+mod images;
 mod pooling;
 mod prompt_scoring;
 mod protocol;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::data::{SequenceOutput, SequenceWork, StartedSequence};
+use super::images;
 use crate::engine::adapter::RowAdapters;
 use crate::engine::cache::RoutedExpertsCache;
 use crate::engine::draft::{ChosenDraft, DraftRequest, Owner, Prediction};
@@ -112,7 +113,10 @@ pub struct PlannedSequence {
 }
 
 impl PlannedSequence {
-    pub fn new(state: Box<SequenceState>, mut work: ScheduledSequence) -> Self {
+    pub fn new(state: Box<SequenceState>, mut work: ScheduledSequence, has_multimodal_rope: bool) -> Self {
+        if has_multimodal_rope {
+            work.page_table.rope_shift = images::rope_shift(state.request.prompt(state.choice));
+        }
         work.follow(state.tokens.len(), state.step_tokens());
         Self {
             state,
@@ -156,13 +160,18 @@ impl PlannedSequence {
         if self.work.samples && self.state.given_finish.is_none() { self.draft.tokens.len() + 1 } else { 0 }
     }
 
-    pub fn push_rows(&mut self, batch: &mut Batch, adapters: &mut RowAdapters) {
+    pub fn push_rows(&mut self, batch: &mut Batch, adapters: &mut RowAdapters, has_multimodal_rope: bool) {
         let ScheduledSequence { positions, page_table, .. } = &self.work;
         let tokens = self.state.tokens[positions.clone()].iter().chain(&self.draft.tokens).copied();
         let head_rows = if self.state.request.outputs.has_prompt_logits { self.rows() } else { self.sampled_rows() };
         let first_row = batch.tokens().len();
         adapters.push(self.state.request.applied_adapter(), first_row..first_row + self.rows());
         self.logit_rows = batch.push_paged(tokens, positions.start, page_table, head_rows);
+        let prompt = self.state.request.prompt(self.state.choice);
+        images::push_features(batch, first_row, prompt, &self.work);
+        if has_multimodal_rope {
+            images::write_coordinates(prompt, positions.clone(), &mut batch.coordinates_mut()[first_row..]);
+        }
     }
 
     /// Returns what the sampler needs to verify the draft, or `None` if the step samples no token for this sequence.

@@ -1,4 +1,4 @@
-//! Runs and times the three parts of a step.
+//! Runs and times the parts of a step.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -11,6 +11,8 @@ use crate::sampling::SampleTimes;
 
 #[derive(Default)]
 pub struct StepTimes {
+    /// The time in the vision tower.
+    pub encode: Duration,
     pub draft: Duration,
     pub forward: Duration,
     /// This includes setting up the samplers and grammars of the sequences that start.
@@ -32,16 +34,27 @@ pub fn run_step<B: Backend>(
         *tenants.entry(tenant).or_default() += start.elapsed();
     }
     let setup = tenants.values().sum::<Duration>();
+    let mut encode = Duration::ZERO;
+    let mut encoded_tiles = 0;
+    for work in &input.plan.work {
+        let start = Instant::now();
+        if let Some((tenant, tiles)) = executor.encode_images(work)? {
+            let time = start.elapsed();
+            *tenants.entry(tenant).or_default() += time;
+            encode += time;
+            encoded_tiles += tiles;
+        }
+    }
     let start = Instant::now();
     let prepared = executor.prepare(input.plan);
     let launched_at = Instant::now();
     let launched = executor.launch(prepared);
-    let output = executor.collect(launched, &input.version)?;
+    let output = StepOutput { encoded_tiles, ..executor.collect(launched, &input.version)? };
     let draft = launched_at - start;
     let model_time = launched_at.elapsed();
 
     // Scoring takes time that a step's count of rows doesn't explain.
-    if !output.scored_prompts {
+    if !output.scored_prompts && output.rows() > 0 {
         executor.record_step_time(output.rows(), model_time);
     }
     let own_times = executor.time_divider.divide(&output, draft, model_time);
@@ -51,5 +64,5 @@ pub fn run_step<B: Backend>(
     let SampleTimes { sample, logprobs } = output.sample_times;
     let forward = model_time.saturating_sub(sample + logprobs);
     let cost = StepCost { base: executor.time_divider.base(), tenants };
-    Ok((output, StepTimes { draft, forward, sample: sample + setup, logprobs, cost }))
+    Ok((output, StepTimes { encode, draft, forward, sample: sample + setup, logprobs, cost }))
 }

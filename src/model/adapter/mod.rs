@@ -32,6 +32,8 @@ pub struct AdapterUpdates {
     pub head: Option<Head>,
     /// The hash of each module's update, and of the head. It doesn't depend on how the adapter's files are laid out.
     pub digest: u128,
+    /// True if the adapter also has updates for the vision tower, which are not among `updates`.
+    pub adapts_vision: bool,
 }
 
 impl AdapterUpdates {
@@ -92,6 +94,7 @@ impl AdapterUpdates {
             updates: products.iter().map(|product| arrange(product, &modules)).collect(),
             digest: digest(&modules, head.as_ref()),
             head,
+            adapts_vision: weights.of_vision_tower(&[]).is_some(),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::block::{Block, Identity, Output, Pass, RowCost, identity, take};
+use super::block::{Block, Identity, Output, Pass, RowCost, Stage, identity, take};
 use super::linear::{Arrangement, Linear, LinearSpec};
 use super::loader::Loader;
 use super::norm::NormSpec;
@@ -173,18 +173,16 @@ struct Attention<B: Backend> {
     output: Linear<B>,
 }
 
-impl<B: Backend> Block<B> for Attention<B> {
-    fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
-        let &Self { layer, stores_keys, rope, heads, epsilon, score_divisor, .. } = self;
-        let ([qkv, attended], _) = take(scratch);
+impl<B: Backend> Attention<B> {
+    /// Computes the queries, keys and values, up to the norms that the attention op applies itself.
+    fn project(&self, pass: &mut Pass<B>, input: &B::Rows, qkv: &mut B::Rows) {
+        let &Self { heads, epsilon, .. } = self;
         let keys = heads.query_width();
         let values = heads.query_width() + heads.kv_width();
         let gates = heads.qkv_width();
         self.qkv.forward(pass, input, Output::Store(qkv));
-        let mut head_norms = None;
         match &self.qk_norms {
-            QkNorms::None => {}
-            QkNorms::EachHead(weights) => head_norms = Some(weights),
+            QkNorms::None | QkNorms::EachHead(_) => {}
             QkNorms::EachQuery(query) => pass.backend.rms_norm_columns(qkv, 0..keys, query, epsilon),
             QkNorms::AllHeads([query, key]) => {
                 pass.backend.rms_norm_columns(qkv, 0..keys, query, epsilon);
@@ -201,13 +199,36 @@ impl<B: Backend> Block<B> for Attention<B> {
                 pass.backend.scale_columns(qkv, 0..keys, &factors);
             }
         }
-        let sinks = self.sinks.as_ref();
-        let attention_mask = (!pass.only_keys).then_some(self.attention_mask);
-        let op = AttentionOp { layer, stores_keys, attention_mask, rope, head_norms, epsilon, score_divisor, sinks };
+    }
+}
+
+impl<B: Backend> Block<B> for Attention<B> {
+    fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>) {
+        let &Self { layer, heads, epsilon, score_divisor, .. } = self;
+        let ([qkv, attended], _) = take(scratch);
+        let mut op = AttentionOp {
+            layer,
+            stores_keys: false,
+            attention_mask: (pass.stage != Stage::Keys).then_some(self.attention_mask),
+            rope: None,
+            head_norms: None,
+            epsilon,
+            score_divisor,
+            sinks: self.sinks.as_ref(),
+        };
+        if pass.stage != Stage::Queries {
+            self.project(pass, input, qkv);
+            op.stores_keys = self.stores_keys;
+            op.rope = self.rope;
+            if let QkNorms::EachHead(weights) = &self.qk_norms {
+                op.head_norms = Some(weights);
+            }
+        }
         pass.backend.attend(op, pass.batch, qkv, pass.pages, attended);
-        if pass.only_keys {
+        if pass.stage == Stage::Keys {
             return;
         }
+        let gates = heads.qkv_width();
         if self.is_gated {
             pass.backend.multiply_rows(attended, qkv, gates..gates + heads.query_width(), Pointwise::Sigmoid);
         }

@@ -11,8 +11,18 @@ pub struct Pass<'a, B: Backend> {
     pub pages: &'a mut B::Pages,
     /// Each row's per-layer embeddings, if the model has them.
     pub layer_inputs: &'a B::Rows,
-    /// If this is true, attention only stores the rows' keys and values, and produces no output.
-    pub only_keys: bool,
+    pub stage: Stage,
+}
+
+/// The part of attention that a pass runs. Rows that attend to later rows can go through a layer in several passes, if
+/// the keys of all of them are stored first.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Whole,
+    /// Attention only stores the rows' keys and values, and leaves their queries in the first scratch buffer.
+    Keys,
+    /// Attention goes on from the queries in the first scratch buffer.
+    Queries,
 }
 
 /// Says what a block does with its result.
@@ -54,6 +64,7 @@ pub struct RowCost {
 }
 
 pub trait Block<B: Backend>: Send {
-    /// `input` and `output` have the width of the residual stream. `scratch` holds nothing between calls.
+    /// `input` and `output` have the width of the residual stream. `scratch` holds nothing between calls,
+    /// except as [`Stage`] says.
     fn forward(&self, pass: &mut Pass<B>, input: &B::Rows, scratch: &mut [B::Rows], output: Output<B::Rows>);
 }

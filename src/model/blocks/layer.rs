@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use super::attention::{AttentionSpec, KeySource};
-use super::block::{Block, Identity, Pass, RowCost, identity};
+use super::block::{Block, Identity, Pass, RowCost, Stage, identity};
 use super::delta_net::DeltaNetSpec;
 use super::experts::ExpertsSpec;
 use super::layer_inputs::LayerInputGateSpec;
@@ -12,6 +12,7 @@ use super::loader::Loader;
 use super::mlp::GatedMlpSpec;
 use super::mlp_and_experts::MlpAndExpertsSpec;
 use super::sublayer::{NormPlacement, Stream, Sublayer, SublayerSpec};
+use super::unfused_mlp::UnfusedMlpSpec;
 use super::ungated_mlp::UngatedMlpSpec;
 use crate::backend::Backend;
 use crate::checkpoint::LoadError;
@@ -25,6 +26,7 @@ pub enum MixerSpec {
 pub enum FeedForwardSpec {
     GatedMlp(GatedMlpSpec),
     UngatedMlp(UngatedMlpSpec),
+    UnfusedMlp(UnfusedMlpSpec),
     Experts(Box<ExpertsSpec>),
     MlpAndExperts(Box<MlpAndExpertsSpec>),
 }
@@ -52,6 +54,7 @@ impl FeedForwardSpec {
         Ok(match self {
             Self::GatedMlp(mlp) => Box::new(mlp.load(loader)?),
             Self::UngatedMlp(mlp) => Box::new(mlp.load(loader)?),
+            Self::UnfusedMlp(mlp) => Box::new(mlp.load(loader)?),
             Self::Experts(experts) => Box::new(experts.load(loader)?),
             Self::MlpAndExperts(both) => Box::new(both.load(loader)?),
         })
@@ -100,6 +103,7 @@ impl LayerSpec {
         settings.extend(match &self.feed_forward.block {
             FeedForwardSpec::GatedMlp(mlp) => mlp.identity(),
             FeedForwardSpec::UngatedMlp(mlp) => mlp.identity(),
+            FeedForwardSpec::UnfusedMlp(mlp) => mlp.identity(),
             FeedForwardSpec::Experts(experts) => experts.identity(),
             FeedForwardSpec::MlpAndExperts(both) => both.experts.identity(),
         });
@@ -125,6 +129,7 @@ impl LayerSpec {
         let feed_forward = match &self.feed_forward.block {
             FeedForwardSpec::GatedMlp(mlp) => mlp.cost(hidden).weights,
             FeedForwardSpec::UngatedMlp(mlp) => mlp.cost(hidden).weights,
+            FeedForwardSpec::UnfusedMlp(mlp) => mlp.cost(hidden).weights,
             FeedForwardSpec::Experts(experts) => experts.cost(hidden).weights,
             FeedForwardSpec::MlpAndExperts(both) => {
                 both.mlp.cost(hidden).weights.saturating_add(both.experts.cost(hidden).weights)
@@ -159,6 +164,20 @@ pub struct Layer<B: Backend> {
 }
 
 impl<B: Backend> Layer<B> {
+    /// Runs one of the two [`Stage`]s of a layer that has attention and an MLP. `queries` carries over between them.
+    pub fn forward_stage(&self, pass: &mut Pass<B>, stream: &mut Stream<B::Rows>, queries: &mut B::Rows) {
+        let [attention, mlp] = &self.sublayers[..] else { unreachable!("a tower's layers have two sublayers") };
+        std::mem::swap(stream.queries(), queries);
+        match pass.stage {
+            Stage::Keys => attention.forward_into_branch(pass, stream),
+            _ => attention.forward(pass, stream),
+        }
+        std::mem::swap(stream.queries(), queries);
+        if pass.stage != Stage::Keys {
+            mlp.forward(pass, stream);
+        }
+    }
+
     pub fn forward(&self, pass: &mut Pass<B>, stream: &mut Stream<B::Rows>) {
         match &self.sublayers[..] {
             [mixer, feed_forward] if self.is_parallel => mixer.forward_beside(feed_forward, pass, stream),

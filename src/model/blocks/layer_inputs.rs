@@ -9,6 +9,7 @@ use super::loader::Loader;
 use super::norm::{Norm, NormSpec};
 use crate::backend::{AdaptedRows, Backend};
 use crate::checkpoint::LoadError;
+use crate::tensor::Batch;
 use crate::tensor::Pointwise::{Gelu, Scale};
 
 pub struct LayerInputsSpec {
@@ -20,6 +21,8 @@ pub struct LayerInputsSpec {
     /// The name of the module that projects the main embedding to the per-layer inputs.
     pub projection: String,
     pub norm: NormSpec,
+    /// The rows of an image look this token up in the per-layer embedding.
+    pub image_token: u32,
 }
 
 impl LayerInputsSpec {
@@ -32,6 +35,7 @@ impl LayerInputsSpec {
             projection_scale: 1.0 / (loader.hidden as f32).sqrt(),
             norm: self.norm.load_over(loader, self.width)?,
             all,
+            image_token: self.image_token,
         })
     }
 }
@@ -43,6 +47,7 @@ pub struct LayerInputs<B: Backend> {
     projection_scale: f32,
     norm: Norm<B>,
     all: usize,
+    image_token: u32,
 }
 
 impl<B: Backend> LayerInputs<B> {
@@ -51,7 +56,7 @@ impl<B: Backend> LayerInputs<B> {
         &self,
         backend: &mut B,
         adapted: &[AdaptedRows<B::Adapter>],
-        tokens: &[u32],
+        batch: &Batch,
         embedded: &B::Rows,
         scratch: &mut B::Rows,
         out: &mut B::Rows,
@@ -59,7 +64,11 @@ impl<B: Backend> LayerInputs<B> {
         self.projection.forward_outside_layers(backend, adapted, embedded, Output::Store(out));
         backend.map_rows(out, Scale(self.projection_scale));
         self.norm.in_place(backend, out, 0..self.all);
-        backend.embed(&self.table, tokens, scratch);
+        let mut tokens = batch.tokens().to_vec();
+        for &row in batch.images().0 {
+            tokens[row] = self.image_token;
+        }
+        backend.embed(&self.table, &tokens, scratch);
         backend.map_rows(scratch, Scale(self.table_scale));
         backend.add_rows(out, scratch);
         backend.map_rows(out, Scale(std::f32::consts::FRAC_1_SQRT_2));

@@ -7,7 +7,7 @@ use super::loader::Loader;
 use super::projection::{ModuleRun, ProductLayout, Projection};
 use crate::backend::{AdaptedRows, Backend};
 use crate::checkpoint::LoadError;
-use crate::tensor::Quantization;
+use crate::tensor::{Pointwise, Quantization};
 
 /// The order of a fused matrix's outputs. Each entry is a module's index and a range of that module's outputs.
 pub type Arrangement = Vec<(usize, Range<usize>)>;
@@ -18,14 +18,16 @@ pub struct LinearSpec {
     pub has_bias: bool,
     /// If this is true, each matrix is stored with a row for each input, as transformers' `Conv1D` has it.
     pub is_transposed: bool,
+    /// If this is true, each module clamps its input and its output to bounds that are stored with it.
+    pub is_clipped: bool,
 }
 
 impl LinearSpec {
     pub fn new(module: String, outputs: usize) -> Self {
-        Self { modules: vec![(module, outputs)], has_bias: false, is_transposed: false }
+        Self { modules: vec![(module, outputs)], has_bias: false, is_transposed: false, is_clipped: false }
     }
 
-    pub(super) fn outputs(&self) -> usize {
+    pub fn outputs(&self) -> usize {
         self.modules.iter().map(|(_, outputs)| outputs).sum()
     }
 
@@ -45,6 +47,11 @@ impl LinearSpec {
         quantization: Option<Quantization>,
         arrangement: Arrangement,
     ) -> Result<Linear<B>, LoadError> {
+        if self.is_clipped {
+            assert_eq!(arrangement, self.in_order(), "clipped modules aren't fused");
+            let load = |(module, outputs): &(String, usize)| self.load_clipped(loader, module, *outputs, inputs);
+            return Ok(Linear::Clipped(self.modules.iter().map(load).collect::<Result<_, _>>()?));
+        }
         let mut weights = Vec::new();
         let mut biases = Vec::new();
         for (module, outputs) in &self.modules {
@@ -65,13 +72,38 @@ impl LinearSpec {
             ModuleRun { module, module_outputs, rows }
         };
         let layout = ProductLayout { inputs, runs: arrangement.into_iter().map(run).collect() };
-        Ok(Linear { projection: Projection::new(loader, matrix, layout), bias })
+        Ok(Linear::Fused { projection: Projection::new(loader, matrix, layout), bias })
+    }
+
+    fn load_clipped<B: Backend>(
+        &self,
+        loader: &mut Loader<B>,
+        module: &str,
+        outputs: usize,
+        inputs: usize,
+    ) -> Result<ClippedModule<B>, LoadError> {
+        let mut clamp = |side: &str| {
+            let low = loader.values(&format!("{module}.{side}_min"), &[])?[0];
+            let high = loader.values(&format!("{module}.{side}_max"), &[])?[0];
+            Ok::<_, LoadError>(Pointwise::Clamp { low, high })
+        };
+        let clamps = [clamp("input")?, clamp("output")?];
+        let alone = Self { modules: vec![(module.to_owned(), outputs)], is_clipped: false, ..*self };
+        Ok(ClippedModule { linear: alone.load(loader, inputs)?, inputs, outputs, clamps })
     }
 }
 
-pub struct Linear<B: Backend> {
-    projection: Projection<B>,
-    bias: Option<B::Vector>,
+pub enum Linear<B: Backend> {
+    Fused { projection: Projection<B>, bias: Option<B::Vector> },
+    Clipped(Vec<ClippedModule<B>>),
+}
+
+pub struct ClippedModule<B: Backend> {
+    linear: Linear<B>,
+    inputs: usize,
+    outputs: usize,
+    /// The clamp of the input, and that of the output.
+    clamps: [Pointwise; 2],
 }
 
 impl<B: Backend> Linear<B> {
@@ -86,9 +118,27 @@ impl<B: Backend> Linear<B> {
         input: &B::Rows,
         mut output: Output<B::Rows>,
     ) {
-        self.projection.forward(backend, adapted, input, &mut output);
-        if let (Some(bias), Output::AddTo(rows) | Output::Store(rows)) = (&self.bias, output) {
-            backend.add_bias(rows, bias);
+        match self {
+            Self::Fused { projection, bias } => {
+                projection.forward(backend, adapted, input, &mut output);
+                if let (Some(bias), Output::AddTo(rows) | Output::Store(rows)) = (bias, output) {
+                    backend.add_bias(rows, bias);
+                }
+            }
+            Self::Clipped(modules) => {
+                let [mut clamped, mut part, mut joined]: [B::Rows; 3] = Default::default();
+                let width = modules.iter().map(|module| module.outputs).sum();
+                let mut first = 0;
+                for module in modules {
+                    backend.place_columns(input, 0, module.inputs, &mut clamped);
+                    backend.map_rows(&mut clamped, module.clamps[0]);
+                    module.linear.forward_outside_layers(backend, adapted, &clamped, Output::Store(&mut part));
+                    backend.map_rows(&mut part, module.clamps[1]);
+                    backend.place_columns(&part, first, width, &mut joined);
+                    first += module.outputs;
+                }
+                output.put(backend, &mut joined);
+            }
         }
     }
 }

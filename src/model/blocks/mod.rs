@@ -17,10 +17,11 @@ mod mlp_and_experts;
 mod norm;
 mod projection;
 mod sublayer;
+mod unfused_mlp;
 mod ungated_mlp;
 
 pub use attention::{AttentionSpec, KeySource, QkNorms, QkvOrder, QueryScaling};
-pub use block::{Block, Identity, Output, Pass, identity};
+pub use block::{Block, Identity, Output, Pass, Stage, identity};
 pub use delta_net::DeltaNetSpec;
 pub use expert_weights::ExpertWeightsSpec;
 pub use experts::{ExpertsSpec, SharedExpertSpec};
@@ -33,4 +34,5 @@ pub use mlp_and_experts::MlpAndExpertsSpec;
 pub use norm::{Norm, NormKind, NormSpec};
 pub use projection::{ModuleRun, ProductLayout};
 pub use sublayer::{NormPlacement, SublayerSpec};
+pub use unfused_mlp::UnfusedMlpSpec;
 pub use ungated_mlp::UngatedMlpSpec;

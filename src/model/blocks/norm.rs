@@ -65,7 +65,7 @@ pub struct Norm<B: Backend> {
 }
 
 impl<B: Backend> Norm<B> {
-    pub(super) fn rms(weight: B::Vector, epsilon: f32) -> Self {
+    pub fn rms(weight: B::Vector, epsilon: f32) -> Self {
         Self { weight, bias: None, epsilon }
     }
 

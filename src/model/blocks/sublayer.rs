@@ -47,6 +47,13 @@ pub struct Stream<Rows> {
     scratch: [Rows; 4],
 }
 
+impl<Rows> Stream<Rows> {
+    /// Returns the buffer in which attention keeps its queries between two [`Stage`](super::Stage)s.
+    pub(super) fn queries(&mut self) -> &mut Rows {
+        &mut self.scratch[0]
+    }
+}
+
 pub struct Sublayer<B: Backend> {
     before: Option<Norm<B>>,
     block: Box<dyn Block<B>>,
@@ -58,7 +65,7 @@ impl<B: Backend> Sublayer<B> {
     pub fn forward(&self, pass: &mut Pass<B>, Stream { residual, normed, branch, scratch }: &mut Stream<B::Rows>) {
         if let Some(norm) = &self.before {
             norm.forward(pass.backend, residual, normed);
-            if self.sole_pre_norm().is_some() {
+            if self.has_only_pre_norm() {
                 return self.block.forward(pass, normed, scratch, Output::AddTo(residual));
             }
         }
@@ -76,19 +83,23 @@ impl<B: Backend> Sublayer<B> {
         pass.backend.add_rows(residual, result);
     }
 
+    /// Runs the block on the normalized stream, and adds nothing to the stream.
+    pub fn forward_into_branch(&self, pass: &mut Pass<B>, stream: &mut Stream<B::Rows>) {
+        let norm = self.before.as_ref().expect("the sublayer has a pre-norm");
+        norm.forward(pass.backend, &stream.residual, &mut stream.normed);
+        self.block.forward(pass, &stream.normed, &mut stream.scratch, Output::Store(&mut stream.branch));
+    }
+
     /// Runs this sublayer and `other` on the same residual stream, and adds both results to it. Each must have only a
     /// pre-norm, so that `other` doesn't use the buffer in which the first result waits.
     pub fn forward_beside(&self, other: &Self, pass: &mut Pass<B>, stream: &mut Stream<B::Rows>) {
-        let [Some(norm), Some(_)] = [self, other].map(Self::sole_pre_norm) else {
-            unreachable!("parallel sublayers have only pre-norms")
-        };
-        norm.forward(pass.backend, &stream.residual, &mut stream.normed);
-        self.block.forward(pass, &stream.normed, &mut stream.scratch, Output::Store(&mut stream.branch));
+        assert!(self.has_only_pre_norm() && other.has_only_pre_norm());
+        self.forward_into_branch(pass, stream);
         other.forward(pass, stream);
         pass.backend.add_rows(&mut stream.residual, &stream.branch);
     }
 
-    fn sole_pre_norm(&self) -> Option<&Norm<B>> {
-        self.before.as_ref().filter(|_| self.after.is_none() && self.scale.is_none())
+    fn has_only_pre_norm(&self) -> bool {
+        self.before.is_some() && self.after.is_none() && self.scale.is_none()
     }
 }

@@ -7,7 +7,7 @@ use super::spec::{DrafterSpec, Form};
 use super::vocabulary::Vocabulary;
 use crate::backend::{Backend, RopeTable};
 use crate::checkpoint::{LoadError, Weights};
-use crate::model::blocks::{Loader, Pass};
+use crate::model::blocks::{Loader, Pass, Stage};
 use crate::model::cache::ModelCache;
 use crate::model::network::{Network, Tap};
 use crate::tensor::{Batch, Quantization};
@@ -84,7 +84,7 @@ impl<B: Backend> StateDrafter<B> {
     pub fn write_context(&self, DraftPass { backend, target, batch, cache, buffers }: DraftPass<B>) {
         let DrafterBuffers { aux_hidden, stream, layer_inputs } = buffers;
         backend.begin_pass(batch, &self.ropes);
-        let pass = &mut Pass { backend, batch, adapted: &[], pages: &mut cache.0, layer_inputs, only_keys: true };
+        let pass = &mut Pass { backend, batch, adapted: &[], pages: &mut cache.0, layer_inputs, stage: Stage::Keys };
         match &self.body {
             Body::Block(block) => block.write_context(pass, aux_hidden, stream),
             Body::Chain(chain) => chain.write_context(pass, self.vocabulary.tables(target), aux_hidden, stream),
@@ -97,7 +97,7 @@ impl<B: Backend> StateDrafter<B> {
     pub fn draft(&self, DraftPass { backend, target, batch, cache, buffers }: DraftPass<B>, block_rows: &[usize]) {
         let DrafterBuffers { stream, layer_inputs, .. } = buffers;
         backend.begin_pass(batch, &self.ropes);
-        let pass = &mut Pass { backend, batch, adapted: &[], pages: &mut cache.0, layer_inputs, only_keys: false };
+        let pass = &mut Pass { backend, batch, adapted: &[], pages: &mut cache.0, layer_inputs, stage: Stage::Whole };
         match &self.body {
             Body::Block(block) => block.draft(pass, self.vocabulary.tables(target), block_rows, stream),
             Body::Chain(chain) => chain.draft(pass, self.vocabulary.tables(target), stream),

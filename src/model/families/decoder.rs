@@ -87,7 +87,7 @@ pub fn describe(
     let norm_kind = config_defaults.norm_kind;
     let has_sliding_rope = config_defaults.ropes.is_some();
     let parts =
-        |index| LayerParts { index, hidden, intermediate, heads, epsilon, norm_kind, activation, has_sliding_rope };
+        |index| LayerParts { stack: "model.layers", index, hidden, intermediate, heads, epsilon, norm_kind, activation, has_sliding_rope };
     let layers = (0..layer_count(config)?).map(parts).map(layer);
     let shared_rope =
         || Ok(vec![Rope::read(config, config_defaults.rope_theta, heads.head_dim, config_defaults.partial_rotary)?]);

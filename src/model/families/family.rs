@@ -1,8 +1,10 @@
 //! What a family's file declares.
 
 use super::gguf_form::GgufForm;
+use super::vision_settings::VisionSettings;
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
+use crate::model::vision::VisionSpec;
 
 pub struct Family {
     /// The config's `model_type`, and the class in its `architectures`.
@@ -20,6 +22,8 @@ pub struct Family {
     pub default_pad_id: Option<u32>,
     /// Turns a config into a spec. Missing keys must get the defaults that transformers gives this family.
     pub describe: fn(Config) -> Result<ModelSpec>,
+    /// Describes the multimodal model's vision tower and image processor.
+    pub describe_vision: Option<fn(&VisionSettings) -> Result<VisionSpec>>,
 }
 
 impl Family {
@@ -33,6 +37,7 @@ impl Family {
             has_draft_head: false,
             default_pad_id: None,
             describe,
+            describe_vision: None,
         }
     }
 

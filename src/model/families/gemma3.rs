@@ -6,16 +6,18 @@ use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, Names, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES};
 use super::layer_parts::LayerParts;
+use super::towers;
 use crate::model::blocks::{AttentionSpec, LayerSpec, NormKind, NormPlacement, SublayerSpec};
 use crate::model::config::{Config, Result};
 use crate::model::rope::Rope;
 use crate::model::spec::ModelSpec;
-use crate::tensor::{Activation, Pointwise};
+use crate::tensor::{Activation, Pointwise, Span};
 
 pub const NORM_NAMES: Names = &[("attn_norm", "input_layernorm"), ("ffn_norm", "pre_feedforward_layernorm")];
 
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["gemma3", "Gemma3ForConditionalGeneration"]),
+    describe_vision: Some(towers::gemma3::describe),
     default_pad_id: Some(0),
     ..Family::new("gemma3_text", "Gemma3ForCausalLM", describe)
 }
@@ -39,7 +41,8 @@ fn describe(config: Config) -> Result<ModelSpec> {
         ConfigDefaults { norm_kind: NormKind::RmsPlusOne, ..config_defaults(ropes) },
         |layer| {
             let window = config.layer_window(layer.index, window, !(layer.index + 1).is_multiple_of(full_interval))?;
-            Ok(sandwich_layer(layer, AttentionSpec { score_divisor, ..layer.normed_attention(biases, window) }))
+            let span = Span::CausalExceptImages;
+            Ok(sandwich_layer(layer, AttentionSpec { score_divisor, span, ..layer.normed_attention(biases, window) }))
         },
     )?;
     with_scales(config, spec)

@@ -8,6 +8,7 @@ use super::family::Family;
 use super::gemma3;
 use super::gguf_form::{GgufForm, Names, POST_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, copy_keys};
 use super::layer_parts::LayerParts;
+use super::towers;
 use crate::model::blocks::{
     AttentionSpec, ExpertWeightsSpec, ExpertsSpec, FeedForwardSpec, KeySource, LayerInputGateSpec, LayerInputsSpec,
     LayerSpec, MlpAndExpertsSpec, NormPlacement, NormSpec, QkNorms, SublayerSpec,
@@ -15,7 +16,7 @@ use crate::model::blocks::{
 use crate::model::config::{Config, ConfigError, Result};
 use crate::model::rope::Rope;
 use crate::model::spec::ModelSpec;
-use crate::tensor::HeadShape;
+use crate::tensor::{HeadShape, Span};
 
 const OVERRIDES: &str = "per_layer_config";
 const SHARED_LAYERS: &str = "num_kv_shared_layers";
@@ -36,6 +37,7 @@ const OWN_NAMES: Names = &[
 
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["gemma4", "Gemma4ForConditionalGeneration"]),
+    describe_vision: Some(towers::gemma4::describe),
     default_pad_id: Some(0),
     ..Family::new("gemma4_text", "Gemma4ForCausalLM", |config| describe(config, 512, 256))
 }
@@ -115,6 +117,7 @@ fn describe(config: Config, default_window: usize, default_input_width: u64) -> 
         table: "model.embed_tokens_per_layer.weight".to_owned(),
         projection: "model.per_layer_model_projection".to_owned(),
         norm: NormSpec { module: "model.per_layer_projection_norm".to_owned(), ..spec.final_norm },
+        image_token: json["pad_token_id"].as_u64().unwrap_or(0) as u32,
     });
     gemma3::with_scales(config, ModelSpec { layer_inputs, unread_tensors, ..spec })
 }
@@ -152,7 +155,8 @@ fn attention(config: Config, layer: LayerParts, window: Option<usize>) -> Result
     if window.is_none() && config.flag("attention_k_eq_v", false)? {
         attention.qkv.modules[2] = attention.qkv.modules[1].clone();
     }
-    Ok(AttentionSpec { norms_values: true, score_divisor: Some(1.0), ..attention })
+    let span = if window.is_some() { Span::CausalExceptImages } else { Span::Causal };
+    Ok(AttentionSpec { span, norms_values: true, score_divisor: Some(1.0), ..attention })
 }
 
 fn mlp_and_experts(config: Config, layer: LayerParts) -> Result<SublayerSpec<FeedForwardSpec>> {

@@ -3,13 +3,15 @@
 use super::decoder::Biases;
 use crate::model::blocks::{
     AttentionSpec, ExpertWeightsSpec, ExpertsSpec, FeedForwardSpec, GateAndUp, GatedMlpSpec, KeySource, LayerSpec,
-    LinearSpec, MixerSpec, NormKind, NormPlacement, NormSpec, QkNorms, QkvOrder, SublayerSpec,
+    LinearSpec, MixerSpec, NormKind, NormPlacement, NormSpec, QkNorms, QkvOrder, SublayerSpec, UnfusedMlpSpec,
 };
 use crate::model::config::{Config, ConfigError, Result};
-use crate::tensor::{Activation, HeadShape, Span};
+use crate::tensor::{Activation, HeadShape, Pointwise, Span};
 
 #[derive(Clone, Copy)]
 pub struct LayerParts {
+    /// The name of the module that lists the layers.
+    pub stack: &'static str,
     pub index: usize,
     pub hidden: usize,
     pub intermediate: usize,
@@ -23,12 +25,12 @@ pub struct LayerParts {
 
 impl LayerParts {
     pub fn module(&self, name: &str) -> String {
-        format!("model.layers.{}.{name}", self.index)
+        format!("{}.{}.{name}", self.stack, self.index)
     }
 
     pub fn linear(&self, modules: &[(&str, usize)], has_bias: bool) -> LinearSpec {
         let modules = modules.iter().map(|&(name, outputs)| (self.module(name), outputs)).collect();
-        LinearSpec { modules, has_bias, is_transposed: false }
+        LinearSpec { modules, has_bias, is_transposed: false, is_clipped: false }
     }
 
     pub fn norm(&self, name: &str) -> NormSpec {
@@ -73,6 +75,16 @@ impl LayerParts {
             activation: self.activation,
             gate_and_up: GateAndUp::Apart(["gate", "up"].map(|part| self.module(&format!("{module}.{part}_proj")))),
             down: self.linear(&[(&format!("{module}.down_proj"), self.hidden)], false),
+        }
+    }
+
+    pub fn unfused_mlp(&self, module: &str, activation: Pointwise) -> UnfusedMlpSpec {
+        let linear = |part: &str, outputs| self.linear(&[(&format!("{module}.{part}_proj"), outputs)], false);
+        UnfusedMlpSpec {
+            gate: linear("gate", self.intermediate),
+            up: linear("up", self.intermediate),
+            activation,
+            down: linear("down", self.hidden),
         }
     }
 

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::mistral::MULTIMODAL_NAMES;
+use super::towers;
 use crate::model::blocks::{AttentionSpec, QueryScaling};
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
@@ -12,6 +13,7 @@ use crate::model::spec::ModelSpec;
 pub const FAMILY: Family = Family {
     multimodal_names: Some(MULTIMODAL_NAMES),
     multimodal_ties_head: true,
+    describe_vision: Some(towers::mistral3::describe),
     default_pad_id: Some(11),
     ..Family::new("ministral3", "Ministral3ForCausalLM", describe)
 };

@@ -3,6 +3,7 @@
 use super::decoder::{self, Biases, ConfigDefaults};
 use super::family::Family;
 use super::gguf_form::{GgufForm, PRE_NORM_NAMES, PROJECTION_NAMES};
+use super::towers;
 use crate::model::config::{Config, Result};
 use crate::model::spec::ModelSpec;
 
@@ -15,6 +16,7 @@ pub const MINISTRAL: Family = Family::new("ministral", "MinistralForCausalLM", d
 pub const FAMILY: Family = Family {
     multimodal_names: Some(MULTIMODAL_NAMES),
     multimodal_ties_head: true,
+    describe_vision: Some(towers::mistral3::describe),
     ..Family::new("mistral", "MistralForCausalLM", describe)
 }
 .with_gguf(

@@ -11,6 +11,7 @@ mod gpt2;
 mod gpt_neox;
 mod gpt_oss;
 mod granite;
+mod idefics3;
 mod layer_parts;
 mod llama;
 mod ministral3;
@@ -25,6 +26,8 @@ mod qwen3_5;
 mod qwen3_moe;
 mod smollm3;
 mod tasks;
+mod towers;
+mod vision_settings;
 
 use std::collections::BTreeSet;
 
@@ -32,11 +35,14 @@ use classes::Class;
 pub(super) use decoder::layer_count;
 use family::Family;
 use serde_json::Value;
+use vision_settings::{ProcessorFiles, VisionSettings};
 
 use super::config::{Config, ConfigError};
 use super::heads::{HeadConfig, HeadSpec};
 use super::spec::ModelSpec;
+use super::vision::VisionSpec;
 use crate::checkpoint::{Checkpoint, GgufArchitecture, LoadError, UnusedWeights, Weights};
+use crate::text::Tokenizer;
 
 const FAMILIES: &[Family] = &[
     gemma3::FAMILY,
@@ -47,6 +53,7 @@ const FAMILIES: &[Family] = &[
     gpt_oss::FAMILY,
     granite::FAMILY,
     granite::WITH_EXPERTS,
+    idefics3::FAMILY,
     llama::FAMILY,
     mistral::FAMILY,
     mistral::MINISTRAL,
@@ -104,6 +111,24 @@ impl Architecture {
         let mut architecture = Self { spec, family, text_config, class, head_config, head: None };
         architecture.read_head(checkpoint)?;
         Ok(architecture)
+    }
+
+    pub fn has_vision_config(&self) -> bool {
+        self.head_config.json["vision_config"].is_object()
+    }
+
+    /// Describes the vision tower, with the image processor of the checkpoint `processor`.
+    pub fn read_vision(&self, processor: &Checkpoint, tokenizer: &Tokenizer) -> Result<VisionSpec, LoadError> {
+        let config = Config(&self.head_config.json);
+        let unknown = || LoadError::new(format!("the vision tower of {} is not supported", config.0["model_type"]));
+        let describe = self.family.describe_vision.ok_or_else(unknown)?;
+        let files = &ProcessorFiles::read(processor)?.ok_or_else(|| ProcessorFiles::missing(processor))?;
+        describe(&VisionSettings { config, files, text: &self.spec, tokenizer })
+            .map_err(|cause| processor.error("the vision tower's or the image processor's settings", cause))
+    }
+
+    pub fn has_image_processor(checkpoint: &Checkpoint) -> Result<bool, LoadError> {
+        Ok(ProcessorFiles::read(checkpoint)?.is_some())
     }
 
     /// Returns the classes of transformers that this family stands for.

@@ -9,6 +9,7 @@ use super::gguf_form::{
     EXPERT_NAMES, GgufForm, Names, POST_NORM_NAMES, PRE_NORM_NAMES, PROJECTION_NAMES, QK_NORM_NAMES, copy_keys,
 };
 use super::layer_parts::LayerParts;
+use super::towers;
 use crate::model::blocks::{
     AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, MixerSpec, NormKind, QkvOrder, SharedExpertSpec,
 };
@@ -41,6 +42,7 @@ const OWN_NAMES: Names = &[
 pub const FAMILY: Family = Family {
     multimodal_names: Some(["qwen3_5", "Qwen3_5ForConditionalGeneration"]),
     has_draft_head: true,
+    describe_vision: Some(towers::qwen3_5::describe),
     ..Family::new("qwen3_5_text", "Qwen3_5ForCausalLM", |config| describe(config, |layer| Ok(layer.gated_mlp())))
 }
 .with_gguf(
@@ -51,6 +53,7 @@ pub const FAMILY: Family = Family {
 pub const WITH_EXPERTS: Family = Family {
     multimodal_names: Some(["qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"]),
     has_draft_head: true,
+    describe_vision: Some(towers::qwen3_5::describe),
     ..Family::new("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", |config| {
         // No layer has a dense MLP, so any value satisfies the required `intermediate_size`.
         let json = Config(&json!({"intermediate_size": 1})).with_defaults(config.0.clone());
@@ -77,7 +80,7 @@ fn describe(config: Config, feed_forward: impl Fn(LayerParts) -> Result<FeedForw
         norm_kind: NormKind::RmsPlusOne,
         ..ConfigDefaults::default()
     };
-    decoder::describe(config, config_defaults, |layer| {
+    let mut spec = decoder::describe(config, config_defaults, |layer| {
         let is_full = match config.layer_entry("layer_types", layer.index)? {
             None => (layer.index + 1).is_multiple_of(full_interval),
             Some(kind) if kind == "full_attention" || kind == "linear_attention" => kind == "full_attention",
@@ -91,7 +94,17 @@ fn describe(config: Config, feed_forward: impl Fn(LayerParts) -> Result<FeedForw
             MixerSpec::DeltaNet(DeltaNetSpec { shape, module: layer.module("linear_attn"), epsilon: layer.epsilon })
         };
         Ok(layer.pre_norm_blocks(mixer, feed_forward(layer)?))
-    })
+    })?;
+    spec.ropes[0].layout.axes = rope_axes(config, spec.ropes[0].width / 2);
+    Ok(spec)
+}
+
+/// M-RoPE's pairs turn by time, height and width in turn, until an axis has had its share. The rest turn by time.
+fn rope_axes(config: Config, pairs: usize) -> Vec<usize> {
+    let sections = ["rope_scaling", "rope_parameters"].map(|key| &config.0[key]["mrope_section"]);
+    let sections = sections.into_iter().find(|sections| sections.is_array());
+    let share = |axis: usize| sections.and_then(|sections| sections[axis].as_u64()).unwrap_or([11, 11, 10][axis]);
+    (0..pairs).map(|pair| if (pair as u64 / 3) < share(pair % 3) { pair % 3 } else { 0 }).collect()
 }
 
 fn read_shape(config: Config) -> Result<DeltaShape> {

@@ -12,7 +12,7 @@ use super::body::Body;
 use super::exchange::Caller;
 use super::runtime::Runtime;
 use super::zstd;
-use crate::api::{ApiError, Field, MAX_BODY_BYTES, Service, parse_body, too_large};
+use crate::api::{ApiError, Field, Service, parse_body, too_large};
 use crate::budget::{Budget, Charge, Purpose};
 use crate::server::tenant::Job;
 
@@ -78,18 +78,19 @@ impl Call {
         let permit = admission.tenant.threads.permit(job_for(&compressed.bytes)).await;
         web::block(move || {
             let _permit = permit;
-            let Body { bytes, charge: _charge } = compressed;
-            admission.tenant.threads.run(|| zstd::decompress(&bytes, &admission.budget))
+            let Body { bytes, charge: _charge, limit } = compressed;
+            admission.tenant.threads.run(|| zstd::decompress(&bytes, &admission.budget, limit))
         })
         .await?
     }
 
     async fn receive(&self, mut payload: web::Payload) -> Result<Body, ApiError> {
-        if self.declared_bytes.is_some_and(|bytes| bytes > MAX_BODY_BYTES) {
-            return Err(too_large());
+        let limit = self.service.max_body_bytes();
+        if self.declared_bytes.is_some_and(|bytes| bytes > limit) {
+            return Err(too_large(limit));
         }
         let read = async {
-            let mut body = Body::empty(self.budget());
+            let mut body = Body::empty(self.budget(), limit);
             while let Some(chunk) = payload.next().await {
                 let chunk = chunk.map_err(|error| {
                     ApiError::new(ErrorKind::InvalidRequest, format!("The body broke off: {error}."))
@@ -112,7 +113,7 @@ impl Call {
     /// a grammar can be slow.
     pub async fn parse<T: Send + 'static>(
         &self,
-        Body { bytes, charge }: Body,
+        Body { bytes, charge, .. }: Body,
         read: impl FnOnce(Field) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<(T, RequestCharges), ApiError> {
         let admission = Arc::clone(&self.caller.permit);

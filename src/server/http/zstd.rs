@@ -33,8 +33,8 @@ pub fn is_declared(headers: &HeaderMap) -> Result<bool, ApiError> {
 }
 
 /// Decompresses one block at a time, so that the work stops as soon as the body is too large.
-pub fn decompress(mut input: &[u8], budget: &Budget) -> Result<Body, ApiError> {
-    let mut body = Body::empty(budget);
+pub fn decompress(mut input: &[u8], budget: &Budget, limit: usize) -> Result<Body, ApiError> {
+    let mut body = Body::empty(budget, limit);
     let mut decoder_memory = budget.charge(Purpose::Work, SCRATCH_BYTES)?;
     while !input.is_empty() {
         // A reused decoder would allocate a frame's whole window at once.

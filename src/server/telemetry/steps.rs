@@ -12,7 +12,8 @@ pub struct StepMetrics {
     verify_sequences: Histogram,
     logprob_rows: Counter,
     projected_prompt_rows: Counter,
-    phases: [Histogram; 4],
+    encoded_tiles: Counter,
+    phases: [Histogram; 5],
     /// The first counter is for bytes copied to the device, and the second for bytes copied to the host.
     device_bytes: [Counter; 2],
     graph_replays: Counter,
@@ -40,7 +41,8 @@ impl StepMetrics {
                 &[],
                 "Prompt rows that went through the head to be scored.",
             ),
-            phases: ["draft", "forward", "sample", "logprobs"].map(phase),
+            encoded_tiles: registry.counter("verirow_image_tiles_encoded_total", &[], "Tiles that the vision tower encoded."),
+            phases: ["encode", "draft", "forward", "sample", "logprobs"].map(phase),
             device_bytes: ["to_device", "to_host"].map(|direction| {
                 registry.counter(
                     "verirow_device_bytes_total",
@@ -73,11 +75,12 @@ impl StepMetrics {
         }
         self.logprob_rows.increment(step.logprob_rows() as u64);
         self.projected_prompt_rows.increment(step.projected_prompt_rows as u64);
+        self.encoded_tiles.increment(step.encoded_tiles as u64);
         self.device_bytes[0].increment(step.traffic.bytes_to_device as u64);
         self.device_bytes[1].increment(step.traffic.bytes_to_host as u64);
         self.graph_replays.increment(step.traffic.graph_replays as u64);
         self.device_idle.record(step.traffic.idle);
-        for (phase, time) in self.phases.iter().zip([times.draft, times.forward, times.sample, times.logprobs]) {
+        for (phase, time) in self.phases.iter().zip([times.encode, times.draft, times.forward, times.sample, times.logprobs]) {
             phase.record(time);
         }
     }

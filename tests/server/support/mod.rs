@@ -1,4 +1,5 @@
 mod gpu;
+mod images;
 mod joining;
 mod paths;
 mod reference;
@@ -10,6 +11,7 @@ mod training;
 mod waiting;
 
 pub use gpu::{SHIM_FOLDER, choose_gpu, is_shim};
+pub use images::*;
 pub use joining::{assert_chunks_join, assert_joins, reply_in_every_form, streamed_calls, texts};
 pub use paths::{binary, fixtures};
 pub use reference::log_softmax;

@@ -1,15 +1,22 @@
-//! Reads the texts and items of OpenAI's format as text.
+//! Reads the texts and items of OpenAI's format as text, in which an image is a number.
 //!
 //! The items are what the questions are about, and not the judge's own chat. They therefore become a transcript inside
 //! the prompt, so a system message among them gets no authority over the judge.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde_json::{Value, json};
 
+use super::wording::image_name;
+use crate::api::images::InputImagePart;
+use crate::chat::ImageSource;
 use crate::api::options::MAX_ITEMS;
 use crate::api::reading::{Field, FromField, List, Result, keywords, request_type};
+
+/// Reading a text appends its images to such a list.
+pub type Images = Vec<Arc<ImageSource>>;
 
 #[derive(JsonSchema)]
 #[serde(untagged)]
@@ -34,14 +41,14 @@ impl<'a> FromField<'a> for DecisionInput<'a> {
 
 impl<'a> DecisionInput<'a> {
     /// A single user message stands for its text. Any other list becomes one line of JSON for each item.
-    pub fn text(&self) -> Cow<'a, str> {
+    pub fn text(&self, images: &mut Images) -> Cow<'a, str> {
         let items = match self {
             Self::Text(text) => return Cow::Borrowed(*text),
             Self::Items(List(items)) => items.as_slice(),
         };
         match items {
-            [DecisionItem::Message(message)] if message.role == DecisionRole::User => message.content.text(),
-            _ => Cow::Owned(Vec::from_iter(items.iter().map(DecisionItem::line)).join("\n")),
+            [DecisionItem::Message(message)] if message.role == DecisionRole::User => message.content.text(images),
+            _ => Cow::Owned(Vec::from_iter(items.iter().map(|item| item.line(images))).join("\n")),
         }
     }
 }
@@ -77,10 +84,10 @@ impl<'a> FromField<'a> for DecisionItem<'a> {
 }
 
 impl DecisionItem<'_> {
-    fn line(&self) -> String {
+    fn line(&self, images: &mut Images) -> String {
         let mut line = match self {
             Self::Message(DecisionMessage { role, phase, content }) => {
-                json!({"role": role, "phase": phase, "content": content.text()})
+                json!({"role": role, "phase": phase, "content": content.text(images)})
             }
             Self::Call(DecisionCall { call_id, namespace, name, arguments, .. }) => {
                 json!({"call_id": call_id, "namespace": namespace, "name": name, "arguments": arguments})
@@ -89,7 +96,7 @@ impl DecisionItem<'_> {
                 json!({"call_id": call_id, "namespace": namespace, "name": name, "input": input})
             }
             Self::Output(DecisionCallOutput { call_id, output, .. }) => {
-                json!({"call_id": call_id, "output": output.text()})
+                json!({"call_id": call_id, "output": output.text(images)})
             }
         };
         line.as_object_mut().expect("each line is an object").retain(|_, value| !value.is_null());
@@ -159,10 +166,10 @@ impl<'a> FromField<'a> for DecisionText<'a> {
 
 impl<'a> DecisionText<'a> {
     /// Parts are joined by newlines, as on the chat routes.
-    pub fn text(&self) -> Cow<'a, str> {
+    pub fn text(&self, images: &mut Images) -> Cow<'a, str> {
         match self {
             Self::Text(text) => Cow::Borrowed(*text),
-            Self::Parts(List(parts)) => Cow::Owned(Vec::from_iter(parts.iter().map(DecisionPart::text)).join("\n")),
+            Self::Parts(List(parts)) => Cow::Owned(Vec::from_iter(parts.iter().map(|part| part.text(images))).join("\n")),
         }
     }
 }
@@ -173,6 +180,7 @@ keywords! {
         Output = "output_text",
         Refusal = "refusal",
         Json = "input_json",
+        Image = "input_image",
     } else unsupported
 }
 
@@ -182,6 +190,7 @@ pub enum DecisionPart<'a> {
     Text(DecisionTextPart<'a>),
     Refusal(DecisionRefusalPart<'a>),
     Json(DecisionJsonPart<'a>),
+    Image(InputImagePart),
 }
 
 impl<'a> FromField<'a> for DecisionPart<'a> {
@@ -190,17 +199,22 @@ impl<'a> FromField<'a> for DecisionPart<'a> {
         match field.member::<DecisionPartType>("type")? {
             DecisionPartType::Input | DecisionPartType::Output => field.read().map(Self::Text),
             DecisionPartType::Refusal => field.read().map(Self::Refusal),
+            DecisionPartType::Image => field.read().map(Self::Image),
             DecisionPartType::Json => field.read().map(Self::Json),
         }
     }
 }
 
 impl DecisionPart<'_> {
-    fn text(&self) -> String {
+    fn text(&self, images: &mut Images) -> String {
         match self {
             Self::Text(part) => part.text.to_owned(),
             Self::Refusal(part) => part.refusal.to_owned(),
             Self::Json(part) => part.data.value.to_string(),
+            Self::Image(part) => {
+ images.push(part.source());
+ image_name(images.len())
+ }
         }
     }
 }

@@ -117,7 +117,11 @@ fn read_question<'a>(lazy: &Lazy<'a, DecisionQuestion<'a>>) -> Result<(Question<
             Kind::Score
         }
     };
-    let instructions = Some(Content::Text(given.instructions.text()));
+    let mut images = Vec::new();
+    let instructions = Some(Content::Text(given.instructions.text(&mut images)));
+    if let Some(image) = images.first() {
+        return Err(ApiError::invalid(&image.field, "can't be in a question; put the image into `input`"));
+    }
     let question = Question { field: field.path().to_owned(), kind, instructions, options };
     Ok((question, AnswerForm { name: given.name.map(str::to_owned), kind, values }))
 }
@@ -153,7 +157,9 @@ pub fn accept(body: Field) -> Result<Judging> {
         questions.push(question);
         forms.push(form);
     }
-    let (plan, prompts) = request.decision.plan(&body, &Content::Text(request.input.text()), &questions)?;
+    let mut images = Vec::new();
+    let input = Content::Text(request.input.text(&mut images));
+    let (plan, prompts) = request.decision.plan(&body, &input, &images, &questions)?;
     let write =
         move |scored: &Scored, output: &mut Output| serde_json::to_writer(output, &reply(&plan, &forms, scored));
     request.shared.into_judging(&body, prompts, write)

@@ -17,10 +17,11 @@ use crate::api::judging::candidates::{
 };
 use crate::api::judging::{Scored, ScoredPrompts};
 use crate::api::options::TextOrIds;
+use crate::api::images::process_images;
 use crate::api::parsing::Parsing;
 use crate::api::reading::{Count, Field, Result, request_type};
 use crate::budget::{Charge, Purpose};
-use crate::chat::{Conversation, Ending, Message, Messages, Role};
+use crate::chat::{Conversation, Ending, ImageSource, Message, Messages, Part, Role};
 
 /// By default, a choice gets as many rotations as list this many options in all. Rotations remove most of the order
 /// bias, and the limit keeps their cost from growing with the square of the options.
@@ -76,7 +77,7 @@ struct TokenizedPrompt {
 }
 
 impl DecisionFields {
-    pub fn plan(&self, body: &Field, input: &Content, questions: &[Question]) -> Result<(Plan, ScoredPrompts)> {
+    pub fn plan(&self, body: &Field, input: &Content, images: &[Arc<ImageSource>], questions: &[Question]) -> Result<(Plan, ScoredPrompts)> {
         let parsing = body.parsing;
         if body.service.info.chat.template.is_none() {
             let problem = "has no chat template, which decisions need; send your own prompt to /v1/likelihoods";
@@ -87,7 +88,11 @@ impl DecisionFields {
         let label_count = self.check_work(&opening, questions)?;
         let memory = parsing.budget.charge(Purpose::Queue, label_count * LABEL_BYTES)?;
 
-        let frame = AnswerFrame::new(parsing, &chat(String::new()));
+        let frame = AnswerFrame::new(parsing, &chat(Vec::new()));
+        // The images are decoded before the loop, whose prompts each release their memory.
+        process_images(parsing, "input", images)?;
+        let named = |(image, number)| [Part::Text(wording::image_name(number)), Part::Image(Arc::clone(image))];
+        let image_parts = Vec::from_iter(images.iter().zip(1..).flat_map(named));
         let mut batch = CandidateBatch::default();
         let mut planned = Vec::new();
         for question in questions {
@@ -97,7 +102,8 @@ impl DecisionFields {
             let mut rotations = Vec::with_capacity(count);
             for rotation in 0..count {
                 let first_option = rotation * labels.len() / count;
-                let message = [opening.as_str(), &wording::question_text(question, &labels, first_option)].concat();
+                let text = [opening.as_str(), &wording::question_text(question, &labels, first_option)].concat();
+                let message = image_parts.iter().cloned().chain([Part::Text(text)]).collect();
                 let rotated = labels[first_option..].iter().chain(&labels[..first_option]);
                 let prompt = parsing.release_holds_after(|| tokenize(parsing, &frame, question, message, rotated));
                 let prompt = prompt.map_err(explain_overflow)?;
@@ -147,9 +153,9 @@ impl DecisionFields {
     }
 }
 
-fn chat(message: String) -> Conversation {
+fn chat(message: Vec<Part>) -> Conversation {
     Conversation {
-        messages: Messages(vec![Message::new(Role::User, message)]),
+        messages: Messages(vec![Message::of_parts(Role::User, message)]),
         tools: Arc::default(),
         ending: Ending::GenerationPrompt,
         effort: None,
@@ -161,7 +167,7 @@ fn tokenize<'a>(
     parsing: &Parsing,
     frame: &AnswerFrame,
     question: &'a Question,
-    message: String,
+    message: Vec<Part>,
     labels: impl Iterator<Item = &'a String>,
 ) -> Result<TokenizedPrompt> {
     let field = question.field.as_str();
@@ -174,7 +180,7 @@ fn tokenize<'a>(
         tokenized.candidates.iter_mut().for_each(|tokens| tokens.extend(&frame.closing));
     }
     let label_tokens: usize = tokenized.candidates.iter().map(Vec::capacity).sum();
-    let bytes = text.len() + (tokenized.context.capacity() + label_tokens) * size_of::<u32>();
+    let bytes = text.len() + (tokenized.context.tokens().len() + label_tokens) * size_of::<u32>();
     Ok(TokenizedPrompt { text, tokenized, _memory: parsing.budget.charge(Purpose::Queue, bytes)? })
 }
 
@@ -230,6 +236,6 @@ impl PlannedQuestion {
             let index = self.option_at(rotation, place);
             options.push(LabelledOption { index, label: &self.labels[index], token_ids });
         }
-        Some(DecisionPrompt { text, token_ids: &tokenized.context, options })
+        Some(DecisionPrompt { text, token_ids: tokenized.context.tokens(), options })
     }
 }

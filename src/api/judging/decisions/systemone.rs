@@ -170,7 +170,7 @@ pub fn accept(body: Field) -> Result<Judging> {
         questions.push(question);
         forms.push(((*id).to_owned(), form));
     }
-    let (plan, prompts) = request.decision.plan(&body, &request.state, &questions)?;
+    let (plan, prompts) = request.decision.plan(&body, &request.state, &[], &questions)?;
     let write =
         move |scored: &Scored, output: &mut Output| serde_json::to_writer(output, &reply(&plan, &forms, scored));
     shared.into_judging(&body, prompts, write)

@@ -13,7 +13,12 @@ const TASK: &str = "Read the input, and answer the question about it. Write only
 const DEFAULT_QUESTION: &str = "Which answer fits the input?";
 const DIGITS: usize = 10;
 
-/// Returns the start of the message, which is the same for all questions.
+/// The input's images come before the rest of the message, each after the name by which the input refers to it.
+pub fn image_name(number: usize) -> String {
+    format!("[Image {number}]")
+}
+
+/// Returns the start of the message's text, which is the same for all questions.
 pub fn opening(input: &Content) -> String {
     let json;
     let text: &str = match input {

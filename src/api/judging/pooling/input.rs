@@ -62,7 +62,7 @@ impl<'a> InputFields<'a> {
         if chat.ending == Ending::GenerationPrompt && body.get("add_generation_prompt").is_none() {
             chat.ending = Ending::Closed;
         }
-        let text = render(body.parsing, field, chat)?;
-        self.tokenizing.encoder(body.parsing, false)?.text(field, &text)
+        let chat = render(body.parsing, field, chat)?;
+        self.tokenizing.encoder(body.parsing, false)?.chat(field, &chat)
     }
 }

@@ -158,7 +158,7 @@ impl<'a> PairFields<'a> {
         }
         let messages = Messages(messages);
         let pair = Conversation { messages, tools: Arc::default(), ending: Ending::Closed, effort: None, variables };
-        render(body.parsing, field, pair)
+        render(body.parsing, field, pair).map(|chat| chat.text)
     }
 
     fn refuse_variables(&self) -> Result<()> {

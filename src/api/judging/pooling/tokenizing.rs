@@ -2,9 +2,10 @@
 //!
 //! Truncation never removes the tokens that the tokenizer adds, because an embedding model pools its added end token.
 
+use crate::api::conversation::RenderedChat;
 use crate::api::error::ApiError;
 use crate::api::generation::refusal;
-use crate::api::options::{Side, TruncationFields};
+use crate::api::options::{Side, TruncationFields, cuts_an_image};
 use crate::api::parsing::{MAX_TOKENS, Parsing};
 use crate::api::reading::{Result, request_type};
 use crate::engine::Prompt;
@@ -53,9 +54,19 @@ impl TokenizingFields {
 impl Encoder<'_> {
     /// Returns a text's own tokens. An error names `field`.
     pub fn tokens(&self, field: &str, text: &PromptText) -> Result<Vec<u32>> {
+        self.parsing.encode(field, text, false, self.limit())
+    }
+
+    fn limit(&self) -> usize {
         let context = self.parsing.service.info.capacity.max_model_len;
-        let limit = if self.kept.is_some() { MAX_TOKENS.max(context) } else { context };
-        self.parsing.encode(field, text, false, limit)
+        if self.kept.is_some() { MAX_TOKENS.max(context) } else { context }
+    }
+
+    pub fn chat(&self, field: &str, chat: &RenderedChat) -> Result<Prompt> {
+        let own = chat.encode(self.parsing, field, false, self.limit())?;
+        let added = &self.around_text;
+        let length = self.assemble(field, added, own.tokens(), &[])?.tokens().len() - added.count();
+        Ok(own.truncated(length, self.keeps_end).ok_or_else(cuts_an_image)?.between(&added.before, &added.after))
     }
 
     pub fn text(&self, field: &str, text: &PromptText) -> Result<Prompt> {

@@ -68,6 +68,7 @@ fn apply<S: Simd>(simd: S, function: Pointwise, x: S::Vector) -> S::Vector {
     let one = simd.splat(1.0);
     match function {
         Pointwise::Scale(factor) => simd.mul(x, simd.splat(factor)),
+        Pointwise::Clamp { low, high } => simd.min(simd.splat(high), simd.max(simd.splat(low), x)),
         Pointwise::Sigmoid => times_sigmoid(simd, one, x),
         Pointwise::Silu => times_sigmoid(simd, x, x),
         Pointwise::Gelu => {

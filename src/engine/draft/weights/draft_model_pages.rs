@@ -78,6 +78,7 @@ impl DraftModelPages {
             windows: Vec::new(),
             state: state.unwrap_or_default(),
             uses_long_rope: sequence.page_table.uses_long_rope,
+            rope_shift: 0,
         };
         if let Some(&token) = drafted.last() {
             if self.states.is_some() && drafted.len() > LOGGED_ROWS {
