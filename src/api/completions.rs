@@ -6,10 +6,12 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::choices::{ChoiceFormat, Context, Ending, NoFields, Parsed};
+use super::error::ApiError;
 use super::generation::{GenerationFields, PendingPrompt, RouteOptions};
-use super::options::{Alternatives, Delivery, MaxTokens, Prompts, read_prompt};
+use super::images::{ContentPartImage, place_among_ids, process_images};
+use super::options::{Alternatives, Delivery, MAX_ITEMS, MaxTokens, Prompts, read_prompt};
 use super::provenance::Provenance;
-use super::reading::{Field, Lazy, Result, ServedModel, request_type};
+use super::reading::{Field, Lazy, List, Result, ServedModel, request_type};
 use super::token_view::{Ordered, PromptFields, TokenView};
 use crate::engine::{Channel, Delta, OutputRules, OutputToken};
 use crate::rollout::encode::wire_logprob;
@@ -31,6 +33,8 @@ request_type! {
         /// If true, the reply's text and logprobs begin with the prompt's.
         echo: Option<bool>,
         add_special_tokens: Option<bool>,
+        /// Images for a single prompt, which has the chat template's placeholder for each, in the same order.
+        content_parts: Option<List<ContentPartImage, 0, MAX_ITEMS>>,
     }
     includes { generation: GenerationFields<'a>, delivery: Delivery<'a> }
     checks { model: Option<ServedModel> }
@@ -121,9 +125,23 @@ impl ChoiceFormat for CompletionFormat {
         let limit = Lazy::get_optional(&body.max_tokens.or(body.max_completion_tokens))?;
         let logprobs = generation.logprobs.counts(body.logprobs.and_then(|top| top.0));
         let prompts = body.prompt.into_list();
-        let pending = prompts.iter().map(|prompt| PendingPrompt {
-            field: prompt.field.path(),
-            read: Box::new(|limit| read_prompt(prompt, add_special_tokens != Some(false), limit)),
+        let images = Vec::from_iter(body.content_parts.iter().flat_map(|parts| &parts.0).map(ContentPartImage::source));
+        if !images.is_empty() && prompts.len() > 1 {
+            return Err(ApiError::invalid("content_parts", "needs a single prompt. Send each with its own images"));
+        }
+        let pending = prompts.iter().map(|prompt| {
+            let field = prompt.field.path();
+            let read = |limit| {
+                let text = read_prompt(prompt, add_special_tokens != Some(false), limit)?;
+                if images.is_empty() {
+                    return Ok(text);
+                }
+                let images = process_images(parsing, field, &images)?;
+                let mut prompt = place_among_ids(parsing, field, text.tokens().to_vec(), &images)?;
+                prompt.added_prefix = text.added_prefix;
+                Ok(prompt)
+            };
+            PendingPrompt { field, read: Box::new(read) }
         });
         let asked_mode = generation.logprobs.logprobs_mode.map(Into::into);
         let route = RouteOptions {

@@ -58,7 +58,9 @@ fn encode(body: &Field, request: &TokenizeRequest) -> Result<(PromptText, Vec<u3
     // A chat's template writes its own special tokens.
     let add_special_tokens = request.add_special_tokens.unwrap_or(request.messages.is_none());
     match (&request.messages, &request.prompt) {
-        (Some(_), Some(prompt)) if !prompt.field.is_off() => Err(prompt.field.invalid("can't be used beside `messages`")),
+        (Some(_), Some(prompt)) if !prompt.field.is_off() => {
+            Err(prompt.field.invalid("can't be used beside `messages`"))
+        }
         (Some(messages), _) => {
             let field = messages.field.path();
             let tools = Arc::new(request.tools.get()?.read_tools()?);

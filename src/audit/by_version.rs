@@ -128,7 +128,10 @@ impl RunAudit<'_, '_> {
     fn waiting_for_loaded_weights(&self) -> Vec<String> {
         let loaded = Vec::from_iter(self.engine.version().fingerprints_with(None));
         let fingerprints = self.waiting.keys();
-        fingerprints.filter(|fingerprint| loaded.iter().any(|own| own == WeightVersion::split_fingerprint(fingerprint).0)).cloned().collect()
+        fingerprints
+            .filter(|fingerprint| loaded.iter().any(|own| own == WeightVersion::split_fingerprint(fingerprint).0))
+            .cloned()
+            .collect()
     }
 
     /// Adapters are found by their content, because a trainer loads each new one under the same name.

@@ -88,14 +88,7 @@ impl Message {
     }
 
     pub fn of_parts(role: Role, content: Vec<Part>) -> Self {
-        Self {
-            role,
-            content,
-            reasoning: None,
-            tool_calls: Vec::new(),
-            tool_call_id: None,
-            members: Map::new(),
-        }
+        Self { role, content, reasoning: None, tool_calls: Vec::new(), tool_call_id: None, members: Map::new() }
     }
 
     /// Returns the parts that are text, joined by newlines.

@@ -74,7 +74,8 @@ impl ChatModel {
             if fitting == Fitting::WithTextResults {
                 chat.messages = images.out_of_results(chat.messages);
             }
-            let mut chat = if fitting == Fitting::AsSent { fitter.as_sent(chat, tools) } else { fitter.fitted(chat, tools) };
+            let mut chat =
+                if fitting == Fitting::AsSent { fitter.as_sent(chat, tools) } else { fitter.fitted(chat, tools) };
             let order = images.split(&mut chat.messages);
             (chat, order)
         };
@@ -118,7 +119,11 @@ enum Fitting {
     WithTextResults,
 }
 
-fn render_guarded(template: &ChatTemplate, input: TemplateInput, allows_control_tokens: bool) -> Result<PromptText, ChatError> {
+fn render_guarded(
+    template: &ChatTemplate,
+    input: TemplateInput,
+    allows_control_tokens: bool,
+) -> Result<PromptText, ChatError> {
     if allows_control_tokens {
         return template.render(input).map(PromptText::from);
     }

@@ -73,13 +73,20 @@ impl ChatTemplate {
     }
 
     /// Returns the template with which transformers renders chats that have images, if that is in a file of its own.
-    pub fn of_processor(checkpoint: &Checkpoint, tokenizer: &Tokenizer, options: &TemplateOptions) -> Result<Option<Self>, LoadError> {
+    pub fn of_processor(
+        checkpoint: &Checkpoint,
+        tokenizer: &Tokenizer,
+        options: &TemplateOptions,
+    ) -> Result<Option<Self>, LoadError> {
         if options.file.is_some() || checkpoint.has(TEMPLATE_FILE)? {
             return Ok(None);
         }
         let json: Value = checkpoint.json(PROCESSOR_TEMPLATE_FILE)?.unwrap_or_default();
         let fail = |_: &str, cause: String| template_error(checkpoint, options, PROCESSOR_TEMPLATE_FILE, cause);
-        json["chat_template"].as_str().map(|source| Self::new(source.to_owned(), None, tokenizer, options, fail)).transpose()
+        json["chat_template"]
+            .as_str()
+            .map(|source| Self::new(source.to_owned(), None, tokenizer, options, fail))
+            .transpose()
     }
 
     fn new(
@@ -98,7 +105,15 @@ impl ChatTemplate {
         let all_source: String = sources.map(|(_, source)| source.as_str()).collect();
         let identity = identity(&source, tool_source.as_deref(), tokenizer, options.date);
         let named_tokens = tokenizer.named_tokens().clone();
-        let mut template = Self { environment, named_tokens, source, tool_source, identity, controls: Arc::default(), needs_parts: false };
+        let mut template = Self {
+            environment,
+            named_tokens,
+            source,
+            tool_source,
+            identity,
+            controls: Arc::default(),
+            needs_parts: false,
+        };
         let sample = "A sample.";
         template.needs_parts = !template.shows(sample, sample.into()) && template.shows(sample, as_parts(sample));
         let written: String =
@@ -110,7 +125,8 @@ impl ChatTemplate {
 
     /// Returns true if the prompt for a user's message with this `content` has `text`.
     fn shows(&self, text: &str, content: Value) -> bool {
-        let chat = TemplateInput { messages: vec![json!({"role": "user", "content": content})], ..TemplateInput::default() };
+        let chat =
+            TemplateInput { messages: vec![json!({"role": "user", "content": content})], ..TemplateInput::default() };
         self.render(chat).is_ok_and(|prompt| prompt.contains(text))
     }
 

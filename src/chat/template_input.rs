@@ -29,7 +29,9 @@ pub enum ChatError {
     TooManyMarks(#[from] TooManyMarks),
     #[error("the template leaves out {0}")]
     LeftOut(String),
-    #[error("it writes {written} of the placeholder {placeholder} for {images} images; it may take them only from the user")]
+    #[error(
+        "it writes {written} of the placeholder {placeholder} for {images} images; it may take them only from the user"
+    )]
     Placeholders { placeholder: String, written: usize, images: usize },
     #[error("a message spells {0}, which --allow-control-tokens would make the placeholder of an image")]
     TypedPlaceholder(String),

@@ -15,7 +15,7 @@ use super::unused::{UnusedWeights, is_skipped_tensor, is_vision_tensor, is_weigh
 use super::update_checks::FileStamp;
 use super::update_root::copy_file;
 use super::{Checkpoint, GgufTensors, LoadError, Source, torch};
-use crate::tensor::{Dtype, Encoding, Quantization, StoredTensor};
+use crate::tensor::{Arithmetic, Dtype, Encoding, Quantization, StoredTensor};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const ADAPTER_FILE: &str = "adapter_model.safetensors";
@@ -127,7 +127,18 @@ impl<'a> Weights<'a> {
     fn empty(checkpoint: &'a Checkpoint, unused: UnusedWeights) -> Self {
         let (shards, entries, head_entries, vision_entries, unread, repeated) = Default::default();
         let stamps = BTreeMap::new();
-        Self { checkpoint, shards, stamps, entries, head_entries, vision_entries, unread, repeated, is_bare: false, unused }
+        Self {
+            checkpoint,
+            shards,
+            stamps,
+            entries,
+            head_entries,
+            vision_entries,
+            unread,
+            repeated,
+            is_bare: false,
+            unused,
+        }
     }
 
     /// Gives the tensors of a model that was saved without its head the `model.` prefix that all others have.
@@ -230,10 +241,12 @@ impl<'a> Weights<'a> {
     pub fn loaded_bytes(
         &self,
         quantization_of: impl Fn(&str) -> Option<Quantization>,
+        arithmetic: Arithmetic,
         left_out: Option<&str>,
     ) -> usize {
         let size = |(name, entry): (&String, &Entry)| {
-            let values = entry.shape.iter().product::<usize>() * (1 + usize::from(name.ends_with(PACKED_ENDING)));
+            let is_packed = [PACKED_ENDING, ".qweight", ".weight_packed"].iter().any(|ending| name.ends_with(ending));
+            let values = if is_packed { 2 * entry.bytes.len() } else { entry.shape.iter().product() };
             let columns = entry.shape.last().copied().unwrap_or(1);
             let twins = [name.replace("up_proj", "gate_proj"), name.replace("gate_proj", "up_proj")];
             // The gate and up projections are packed into one matrix, so both are widened to f32 if their types differ.
@@ -244,7 +257,8 @@ impl<'a> Weights<'a> {
                 Some(quantization) => {
                     Encoding::Blocks(quantization.quant(columns, Quantization::is_sensitive(name))).bytes_for(values)
                 }
-                None if is_widened || self.is_fp8(name) => size_of::<f32>() * values,
+                None if is_widened => size_of::<f32>() * values,
+                None if arithmetic == Arithmetic::Fast && self.has(&format!("{name}_scale_inv")) => 2 * values,
                 None => entry.bytes.len(),
             }
         };
@@ -332,7 +346,13 @@ impl<'a> Weights<'a> {
     /// order.
     pub(super) fn stored(&self) -> impl Iterator<Item = (String, &Entry, &[u8])> {
         let of_head = self.head_entries.iter().map(|(name, entry)| (format!("{HEAD_PREFIX}{name}"), entry));
-        let mut all: Vec<_> = self.entries.iter().chain(&self.vision_entries).map(|(name, entry)| (name.clone(), entry)).chain(of_head).collect();
+        let mut all: Vec<_> = self
+            .entries
+            .iter()
+            .chain(&self.vision_entries)
+            .map(|(name, entry)| (name.clone(), entry))
+            .chain(of_head)
+            .collect();
         all.sort_by_key(|(_, entry)| (entry.shard, entry.bytes.start));
         all.into_iter().map(|(name, entry)| (name, entry, &self.file_of(entry)[entry.bytes.clone()]))
     }

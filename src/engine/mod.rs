@@ -42,8 +42,8 @@ pub use output::{
     VerifiedDraft,
 };
 pub use request::{
-    CandidatePrompts, ImageSpan, InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens, ScoreKind,
-    ScorePlace, ScoredRows, ValidRequest, common_length,
+    CandidatePrompts, ImageSpan, InvalidRequest, OutputRules, Outputs, Prompt, PromptScores, Request, SampledTokens,
+    ScoreKind, ScorePlace, ScoredRows, ValidRequest, common_length,
 };
 pub use scheduler::{Load, TenantLimits};
 pub use step::{EngineDead, Executor, ExecutorReply, ExecutorRequest, StepInput, StepOutcome, StepOutput, StepTimes};

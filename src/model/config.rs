@@ -12,6 +12,12 @@ pub enum ConfigError {
     UnknownArchitecture { name: Value, supported: Vec<&'static str> },
     #[error("a sliding window or experts are not supported for this architecture")]
     UnexpectedWindow,
+    #[error("in `{0}`, {1}")]
+    Within(&'static str, Box<ConfigError>),
+    #[error(
+        "`{0}` quantizes more than the weights, which is not supported; a weight-only checkpoint, such as W4A16 or W8A16, is"
+    )]
+    QuantizedActivations(&'static str),
     #[error("`{0}` is missing")]
     Missing(&'static str),
     #[error("`{key}` must be {wanted}; got {value}")]

@@ -51,6 +51,7 @@ fn encoding_tag(encoding: Encoding) -> u8 {
         Encoding::Blocks(Quant::Iq4Nl) => 26,
         Encoding::Blocks(Quant::Iq4Xs) => 27,
         Encoding::Blocks(Quant::Mxfp4) => 28,
+        Encoding::WeightOnly(_) => unreachable!("its codes and scales are hashed as they were stored"),
     }
 }
 

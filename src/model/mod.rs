@@ -11,6 +11,7 @@ mod generation;
 mod heads;
 mod network;
 mod precision;
+mod quantized;
 mod rope;
 mod spec;
 mod tables;

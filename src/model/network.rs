@@ -52,11 +52,10 @@ impl<B: Backend> Network<B> {
         layout: RowLayout,
         quantization: Option<Quantization>,
     ) -> Result<Self, LoadError> {
-        let mut loader = Loader::new(backend, weights, spec.hidden, quantization, spec.fp8_block);
-        let mut table = |name: &str| loader.table(name, spec.stride, spec.hidden);
+        let mut loader = Loader::new(backend, weights, spec.hidden, quantization, spec.quantized.as_ref());
         let tables = spec.tables(weights)?;
-        let embedding = table(tables.embedding)?;
-        let head = tables.head.map(table).transpose()?;
+        let embedding = loader.table(tables.embedding, spec.stride, spec.hidden)?;
+        let head = tables.head.map(|name| loader.head(name, spec.stride)).transpose()?;
         let load_positions = |name: &String| loader.table(name, spec.max_positions, spec.hidden);
         let position_table = spec.position_table.as_ref().map(load_positions).transpose()?;
         let layer_inputs =

@@ -4,8 +4,10 @@ use serde_json::{Value, json};
 
 use super::blocks::{FeedForwardSpec, Identity, LayerInputsSpec, LayerSpec, MixerSpec, NormKind, NormSpec, identity};
 use super::fingerprint;
+use super::quantized::QuantizedFormat;
 use super::rope::Rope;
 use crate::backend::{self, Backend, OptionalOp, RopeTable};
+use crate::checkpoint::Weights;
 use crate::tensor::{CacheNeeds, HeadShape, Pointwise};
 
 pub struct ModelSpec {
@@ -32,8 +34,8 @@ pub struct ModelSpec {
     pub(super) final_norm: NormSpec,
     /// A function that is applied to the LM head's output, such as a soft cap.
     pub(super) logit_function: Option<Pointwise>,
-    /// The rows and columns that share a scale in matrices that are stored as FP8.
-    pub(super) fp8_block: Option<[usize; 2]>,
+    /// The format of the linear modules that are stored quantized.
+    pub(super) quantized: Option<QuantizedFormat>,
     /// Tensors that a checkpoint may have, but that transformers ignores.
     pub(super) unread_tensors: Vec<String>,
 }
@@ -84,7 +86,10 @@ impl ModelSpec {
             ("logit_function", self.logit_function.map(|function| fingerprint::function_name(function).into())),
             ("norm_offset", (self.final_norm.kind == NormKind::RmsPlusOne).then_some(true.into())),
             ("layer_norm", (self.final_norm.kind == NormKind::Layer).then_some(true.into())),
-            ("fp8_block", self.fp8_block.map(|block| json!(block))),
+            self.quantized
+                .as_ref()
+                .map(QuantizedFormat::identity)
+                .map_or(("", None), |(name, value)| (name, Some(value))),
         ])
     }
 
@@ -102,6 +107,11 @@ impl ModelSpec {
             }
         }
         Ok(())
+    }
+
+    /// Returns true if `weights` have no floats to quantize. FP8 is close enough to them.
+    pub fn is_quantized(&self, weights: &Weights) -> bool {
+        weights.is_quantized() || !matches!(self.quantized, None | Some(QuantizedFormat::Fp8(_)))
     }
 
     /// Returns `None` for a model without experts.

@@ -3,7 +3,7 @@
 use super::blocks::table_quantization;
 use super::spec::ModelSpec;
 use crate::checkpoint::{LoadError, Weights};
-use crate::tensor::{Quantization, StoredTensor};
+use crate::tensor::{Arithmetic, Quantization, StoredTensor};
 
 pub(super) struct Tables<'a> {
     pub embedding: &'a str,
@@ -29,7 +29,12 @@ impl ModelSpec {
     }
 
     /// Estimates the memory that `weights` take once they are loaded.
-    pub fn loaded_bytes(&self, weights: &Weights, quantization: Option<Quantization>) -> Result<usize, LoadError> {
+    pub fn loaded_bytes(
+        &self,
+        weights: &Weights,
+        quantization: Option<Quantization>,
+        arithmetic: Arithmetic,
+    ) -> Result<usize, LoadError> {
         let Tables { embedding, head } = self.tables(weights)?;
         let is_table = |name: &str| {
             name == embedding
@@ -39,7 +44,7 @@ impl ModelSpec {
         };
         let copy = Some(self.head.as_str()).filter(|name| !is_table(name));
         let quantization_of = |name: &str| if is_table(name) { table_quantization(quantization) } else { quantization };
-        Ok(weights.loaded_bytes(quantization_of, copy))
+        Ok(weights.loaded_bytes(quantization_of, arithmetic, copy))
     }
 }
 

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use crate::api::judging::{Judging, Scored, judging_route};
 use crate::api::{
-    Accepted, ApiError, ErrorKind, Field, GENERATING_ROUTES, Output, Service, model_paths, parse_body,
-    shown, too_large,
+    Accepted, ApiError, ErrorKind, Field, GENERATING_ROUTES, Output, Service, model_paths, parse_body, shown, too_large,
 };
 use crate::budget::Budget;
 use crate::engine::{Delta, ValidRequest};

@@ -12,6 +12,7 @@ mod quantize;
 mod recurrent_plan;
 mod rope_layout;
 mod stored;
+mod weight_only;
 
 pub use arithmetic::Arithmetic;
 pub use attention_mask::{AttentionMask, Span};
@@ -26,4 +27,5 @@ pub use quant::{Quant, QuantBlock, QuantShape};
 pub use quantize::Quantization;
 pub use recurrent_plan::{CachedInput, InputSource, RecurrentPlan, StatePages};
 pub use rope_layout::RopeLayout;
-pub use stored::{Dtype, Encoding, HeldTensor, StoredTensor};
+pub use stored::{Dtype, Encoding, HeldTensor, StoredTensor, WeightOnlyMatrix};
+pub use weight_only::{Code, ScaleType, WeightOnly, WeightOnlyRow, is_fp8_nan};

@@ -11,7 +11,10 @@ pub enum Pointwise {
     ErfGelu,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
-    Clamp { low: f32, high: f32 },
+    Clamp {
+        low: f32,
+        high: f32,
+    },
 }
 
 /// How a gated MLP combines its gate `g` and its up projection `u`.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::quant::{Quant, QuantBlock};
+use super::weight_only::WeightOnly;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
@@ -34,6 +35,7 @@ impl Dtype {
 pub enum Encoding {
     Float(Dtype),
     Blocks(Quant),
+    WeightOnly(WeightOnly),
 }
 
 impl Encoding {
@@ -42,11 +44,16 @@ impl Encoding {
         match self {
             Self::Float(dtype) => (1, dtype.bytes()),
             Self::Blocks(quant) => (quant.shape().block, quant.shape().stored_bytes),
+            Self::WeightOnly(_) => panic!("its smallest unit is a row"),
         }
     }
 
+    /// Returns the size of a row of this many values.
     pub const fn bytes_for(self, values: usize) -> usize {
-        values.div_ceil(self.unit().0) * self.unit().1
+        match self {
+            Self::WeightOnly(format) => format.row_bytes(values),
+            _ => values.div_ceil(self.unit().0) * self.unit().1,
+        }
     }
 }
 
@@ -58,9 +65,11 @@ pub struct StoredTensor<'a> {
     pub columns: usize,
     /// See [`Quantization::is_sensitive`](super::Quantization::is_sensitive).
     pub is_sensitive: bool,
-    /// Set for weight-only quantization. transformers multiplies such weights by unquantized activations, and so does
-    /// our exact arithmetic.
+    /// If this is set, exact arithmetic multiplies MXFP4 weights by unrounded activations, as transformers does, and fast
+    /// arithmetic does the same with an [`Encoding::WeightOnly`].
     pub is_weight_only: bool,
+    /// If this is set, it has the input that each stored column belongs to.
+    pub input_order: Option<&'a [u32]>,
     bytes: &'a [u8],
     /// If this is set, each head has this many rows, and its two halves are stored interleaved.
     interleaved_head: Option<usize>,
@@ -68,8 +77,18 @@ pub struct StoredTensor<'a> {
 
 impl<'a> StoredTensor<'a> {
     pub fn new(encoding: Encoding, rows: usize, columns: usize, bytes: &'a [u8]) -> Self {
-        assert!(columns.is_multiple_of(encoding.unit().0) && bytes.len() == rows * encoding.bytes_for(columns));
-        Self { encoding, rows, columns, is_sensitive: false, is_weight_only: false, bytes, interleaved_head: None }
+        assert!(!matches!(encoding, Encoding::Blocks(quant) if !columns.is_multiple_of(quant.shape().block)));
+        assert!(bytes.len() == rows * encoding.bytes_for(columns));
+        Self {
+            encoding,
+            rows,
+            columns,
+            is_sensitive: false,
+            is_weight_only: false,
+            input_order: None,
+            bytes,
+            interleaved_head: None,
+        }
     }
 
     /// Returns a view that undoes the interleaving of query or key rows, for weights that were stored for a RoPE that
@@ -89,6 +108,11 @@ impl<'a> StoredTensor<'a> {
     /// Splits the rows into `count` equal parts, and returns the part at `index`.
     pub fn part(self, index: usize, count: usize) -> Self {
         self.slice(index * self.rows / count..(index + 1) * self.rows / count)
+    }
+
+    /// Returns true if the rows of both can be packed together as they are stored.
+    pub fn is_stored_like(&self, other: &Self) -> bool {
+        self.encoding == other.encoding && self.input_order == other.input_order
     }
 
     /// Returns the bytes in the order in which they are stored.
@@ -114,6 +138,12 @@ impl<'a> StoredTensor<'a> {
             Encoding::Float(Dtype::Bf16) => widen::<2>(bytes, out, |bytes| Dtype::Bf16.widen(bytes)),
             Encoding::Float(Dtype::F16) => widen::<2>(bytes, out, |bytes| Dtype::F16.widen(bytes)),
             Encoding::Float(Dtype::F32) => widen::<4>(bytes, out, |bytes| Dtype::F32.widen(bytes)),
+            Encoding::WeightOnly(format) => {
+                format.dequantize(bytes, out);
+                if let Some(order) = self.input_order {
+                    order.iter().zip(out.to_vec()).for_each(|(&input, weight)| out[input as usize] = weight);
+                }
+            }
             Encoding::Blocks(quant) => {
                 let shape = quant.shape();
                 let mut block = QuantBlock::default();
@@ -154,12 +184,34 @@ pub enum HeldTensor<'a> {
         columns: usize,
         bytes: Vec<u8>,
     },
+    WeightOnly(WeightOnlyMatrix),
+}
+
+pub struct WeightOnlyMatrix {
+    pub format: WeightOnly,
+    pub columns: usize,
+    pub bytes: Vec<u8>,
+    /// See [`StoredTensor::input_order`].
+    pub input_order: Option<Vec<u32>>,
+    /// Fast arithmetic then rounds the weights to 16-bit integers, like floats.
+    pub is_rounded_when_fast: bool,
 }
 
 impl HeldTensor<'_> {
     pub fn view(&self) -> StoredTensor<'_> {
         match *self {
             Self::Stored(tensor) => tensor,
+            Self::WeightOnly(WeightOnlyMatrix {
+                format,
+                columns,
+                ref bytes,
+                ref input_order,
+                is_rounded_when_fast,
+            }) => {
+                let rows = bytes.len() / format.row_bytes(columns);
+                let tensor = StoredTensor::new(Encoding::WeightOnly(format), rows, columns, bytes);
+                StoredTensor { is_weight_only: !is_rounded_when_fast, input_order: input_order.as_deref(), ..tensor }
+            }
             Self::Rewritten { encoding, columns, ref bytes } => {
                 let tensor = StoredTensor::new(encoding, bytes.len() / encoding.bytes_for(columns), columns, bytes);
                 StoredTensor { is_weight_only: encoding == Encoding::Blocks(Quant::Mxfp4), ..tensor }

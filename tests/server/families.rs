@@ -1,7 +1,7 @@
 //! Each model family against transformers, on the tiny checkpoints of `tests/fixtures/families`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -18,18 +18,20 @@ pub fn read_json(path: PathBuf) -> Value {
 
 /// Returns a copy of a checkpoint, with a change to its config.
 pub fn changed_fixture(name: &str, change: Value) -> TempDir {
+    changed_checkpoint(&fixture(name), change)
+}
+
+pub fn changed_checkpoint(original: &Path, change: Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(fixture(name)).unwrap().flatten() {
-        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-    }
-    let config = merged(&read_json(fixture(name).join("config.json")), change);
+    copy_files(original, folder.path());
+    let config = merged(&read_json(original.join("config.json")), change);
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     folder
 }
 
-#[test]
-fn logprobs_match_transformers_and_each_setting_matters() {
-    let expected = read_json(fixture("expected.json"));
+/// Checks each checkpoint in `folder` against the folder's `expected.json`.
+pub fn check_logprobs(folder: &Path) {
+    let expected = read_json(folder.join("expected.json"));
     let request = json!({
         "prompt": expected["text"], "echo": true, "logprobs": 0, "max_tokens": expected["new_tokens"],
         "temperature": 0, "ignore_eos": true,
@@ -39,7 +41,7 @@ fn logprobs_match_transformers_and_each_setting_matters() {
             let pairs = list(&logprobs["token_logprobs"])[1..].iter().zip(floats(&case["logprobs"]));
             pairs.map(|(served, wanted)| (served.as_f64().unwrap() - wanted).abs()).fold(0.0, f64::max)
         };
-        let reply = Server::start(fixture(name), "").post(COMPLETIONS, &request);
+        let reply = Server::start(folder.join(name), "").post(COMPLETIONS, &request);
         let choice = &reply["choices"][0];
         assert_eq!(choice["logprobs"]["token_ids"], case["token_ids"], "{name}");
         assert!(distance(&choice["logprobs"]) < 1e-4, "{name}: {}", distance(&choice["logprobs"]));
@@ -49,16 +51,22 @@ fn logprobs_match_transformers_and_each_setting_matters() {
         assert!(slips.len() >= 3 && slips.values().all(|moved| moved.as_f64() > Some(0.1)), "{name}");
         // The echo hides what the tokenizer put before the text.
         assert!(choice["text"].as_str().unwrap().starts_with(expected["text"].as_str().unwrap()), "{name}");
-        let chunked = Server::start(fixture(name), "--max-batch-tokens 5 --cpu-kernels portable");
+        let chunked = Server::start(folder.join(name), "--max-batch-tokens 5 --cpu-kernels portable");
         assert!((0..2).all(|_| bits(&chunked.post(COMPLETIONS, &request)) == bits(&reply)), "{name}");
 
         for change in list(&case["changes"]) {
-            let folder = changed_fixture(name, change.clone());
+            let changed = changed_checkpoint(&folder.join(name), change.clone());
             let scoring = merged(&request, json!({"prompt": case["token_ids"], "max_tokens": 0}));
-            let changed = Server::start(folder.path(), "--allow-unused-weights").post(COMPLETIONS, &scoring);
+            let changed = Server::start(changed.path(), "--allow-unused-weights").post(COMPLETIONS, &scoring);
             assert!(distance(&changed["choices"][0]["logprobs"]) > 0.01, "{name} with {change}");
         }
     }
+}
+
+#[test]
+fn logprobs_match_transformers_and_each_setting_matters() {
+    check_logprobs(&fixture(""));
+    let expected = read_json(fixture("expected.json"));
     assert!(expected["cases"]["qwen3"]["moved_by_padding"].as_f64() > Some(0.01));
 }
 

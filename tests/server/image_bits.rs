@@ -17,7 +17,8 @@ fn request(messages: Value, seed: u64) -> Value {
 /// The first two prompts have the same token ids, and the third has the first one's image after other text.
 fn requests() -> Vec<Value> {
     let wide = image_part(&image_url("photo-wide.jpg"));
-    let both = json!([{"role": "user", "content": [text_part("Compare:"), wide, image_part(&image_url("drawing.png"))]}]);
+    let both =
+        json!([{"role": "user", "content": [text_part("Compare:"), wide, image_part(&image_url("drawing.png"))]}]);
     vec![
         request(about_image("rgb.png", "What is it? What is it?"), 1),
         request(about_image("grey.png", "What is it? What is it?"), 1),
@@ -29,7 +30,8 @@ fn requests() -> Vec<Value> {
 fn nothing_about_the_run_changes_a_bit() {
     let requests = requests();
     for (name, precision) in VISION_CASES.map(|name| (name, "")).into_iter().chain([("gemma3", "--precision fast")]) {
-        let start = |flags: &str| Server::start(vision_fixture(name), &format!("{precision} --max-model-len 1024 {flags}"));
+        let start =
+            |flags: &str| Server::start(vision_fixture(name), &format!("{precision} --max-model-len 1024 {flags}"));
         let alone = start("--speculation off --no-prefix-cache --threads 1");
         let replies = Vec::from_iter(requests.iter().map(|request| alone.post(CHAT, request)));
         let wanted = Vec::from_iter(replies.iter().map(bits));

@@ -53,18 +53,29 @@ fn the_generate_route_takes_one_placeholder_or_all_of_an_images_tokens() {
         let text = server.post("/detokenize", &json!({"tokens": expanded}))["prompt"].as_str().unwrap().to_owned();
         let last_of_image = ["<fake_token_around_image>", "<end_of_image>\n\n", "[IMG_END]"];
         let after = last_of_image.iter().find_map(|ending| text.rsplit_once(ending)).unwrap().1;
-        let prompt = json!({"prompt": format!("{before}{placeholder}{placeholder}{after}"), "add_special_tokens": false});
+        let prompt =
+            json!({"prompt": format!("{before}{placeholder}{placeholder}{after}"), "add_special_tokens": false});
         let unexpanded = ids(&server.post("/tokenize", &prompt)["tokens"]);
 
         let parts = files.map(|file| json!({"type": "image_url", "url": image_url(file)}));
         let params = json!({"temperature": 0, "max_tokens": 6, "ignore_eos": true, "logprobs": 0});
-        let generate = |ids: &[u32], parts: &[Value]| json!({"token_ids": ids, "content_parts": parts, "sampling_params": params});
-        let wanted = Vec::from_iter(entries(&chat["choices"][0]).iter().map(|entry| entry["logprob"].as_f64().unwrap()));
+        let generate =
+            |ids: &[u32], parts: &[Value]| json!({"token_ids": ids, "content_parts": parts, "sampling_params": params});
+        let wanted =
+            Vec::from_iter(entries(&chat["choices"][0]).iter().map(|entry| entry["logprob"].as_f64().unwrap()));
         for ids in [&expanded, &unexpanded] {
             let reply = server.post(GENERATE, &generate(ids, &parts));
             assert_eq!(sampled_logprobs(&reply["choices"][0]), wanted, "{name}");
             assert!(refused(&server, GENERATE, &generate(ids, &parts[..1])).contains("once for each of the 1 images"));
         }
+        let completion = |prompt: Value| {
+            greedy(json!({"prompt": prompt, "content_parts": parts, "add_special_tokens": false, "logprobs": 0}))
+        };
+        for prompt in [prompt["prompt"].clone(), json!(expanded)] {
+            let reply = server.post(COMPLETIONS, &completion(prompt));
+            assert_eq!(floats(&reply["choices"][0]["logprobs"]["token_logprobs"]), wanted, "{name}");
+        }
+        assert!(refused(&server, COMPLETIONS, &completion(json!([expanded, expanded]))).contains("a single prompt"));
     }
 }
 
@@ -73,7 +84,8 @@ fn responses_messages_and_a_batch_give_the_chats_tokens() {
     let server = start("qwen3_5", "");
     let chat_body = greedy(json!({"messages": about_image("rgb.png", QUESTION)}));
     let chat = server.post(CHAT, &chat_body);
-    let input = json!([{"role": "user", "content": [input_image("rgb.png"), {"type": "input_text", "text": QUESTION}]}]);
+    let input =
+        json!([{"role": "user", "content": [input_image("rgb.png"), {"type": "input_text", "text": QUESTION}]}]);
     let response = server.post(RESPONSES, &greedy(json!({"input": input})));
     let turns = json!([{"role": "user", "content": [anthropic_image("rgb.png"), text_part(QUESTION)]}]);
     let message = server.post(MESSAGES, &greedy(json!({"messages": turns})));
@@ -93,7 +105,10 @@ fn responses_messages_and_a_batch_give_the_chats_tokens() {
     let line = json!({"custom_id": "a", "method": "POST", "url": CHAT, "body": chat_body});
     fs::write(folder.path().join("in.jsonl"), line.to_string()).unwrap();
     let mut batch = Command::new(binary());
-    batch.current_dir(&folder).args(["batch", "in.jsonl", "--output", "out.jsonl", "--model"]).arg(vision_fixture("qwen3_5"));
+    batch
+        .current_dir(&folder)
+        .args(["batch", "in.jsonl", "--output", "out.jsonl", "--model"])
+        .arg(vision_fixture("qwen3_5"));
     assert!(output_of(&mut batch).status.success());
     let output: Value = serde_json::from_slice(&fs::read(folder.path().join("out.jsonl")).unwrap()).unwrap();
     assert_eq!(output["response"]["body"]["choices"][0]["token_ids"], chat["choices"][0]["token_ids"]);
@@ -103,7 +118,9 @@ fn responses_messages_and_a_batch_give_the_chats_tokens() {
 fn an_image_in_a_tools_result_stays_there_or_follows_it() {
     let folder = tempfile::tempdir().unwrap();
     let parts = "{% for part in m.content %}{{ part.text or '<|image_pad|>' }}{% endfor %}";
-    for (shows_result, expected) in [("true", "tool:Seen.<|image_pad|>"), ("false", "tool:Seen.\n(The image follows.);user:<|image_pad|>")] {
+    for (shows_result, expected) in
+        [("true", "tool:Seen.<|image_pad|>"), ("false", "tool:Seen.\n(The image follows.);user:<|image_pad|>")]
+    {
         let template = format!(
             "{{{{ tools | tojson }}}}{{% for m in messages %}}{{{{ m.role }}}}:{{% if m.content is string or (m.role == 'tool' and not \
              {shows_result}) %}}{{{{ m.content }}}}{{% elif m.content %}}{parts}{{% endif %}}\
@@ -144,7 +161,9 @@ fn a_template_may_need_parts_and_may_not_drop_an_image() {
     assert_eq!(tokens(&server, &json!([{"role": "user", "content": QUESTION}])), ids(&plain["tokens"]));
     let mut messages = about_image("rgb.png", "<image>");
     messages[0]["role"] = "assistant".into();
-    assert!(refused(&server, CHAT, &json!({"messages": messages})).contains("writes 0 of the placeholder <image> for 1"));
+    assert!(
+        refused(&server, CHAT, &json!({"messages": messages})).contains("writes 0 of the placeholder <image> for 1")
+    );
 }
 
 #[test]
@@ -152,18 +171,23 @@ fn judging_routes_see_the_image() {
     let server = start("gemma4", "");
     let judge = |file: &str| {
         let messages = about_image(file, QUESTION);
-        let judged = server.post("/v1/likelihoods", &json!({"messages": messages, "candidates": ["a cat", "a dog"], "return_token_ids": true}));
+        let judged = server.post(
+            "/v1/likelihoods",
+            &json!({"messages": messages, "candidates": ["a cat", "a dog"], "return_token_ids": true}),
+        );
         let candidate = &judged["data"][0];
         let whole = [ids(&judged["prompt_token_ids"]), ids(&candidate["token_ids"])].concat();
         let parts = [json!({"type": "image_url", "url": image_url(file)})];
         let params = json!({"max_tokens": 0, "prompt_logprobs": 0});
-        let scored = server.post(GENERATE, &json!({"token_ids": whole, "content_parts": parts, "sampling_params": params}));
+        let scored =
+            server.post(GENERATE, &json!({"token_ids": whole, "content_parts": parts, "sampling_params": params}));
         let own = |(row, id): (&Value, &u32)| row[id.to_string()]["logprob"].as_f64().unwrap();
         let logprobs = Vec::from_iter(list(&scored["prompt_logprobs"]).iter().zip(&whole).skip(1).map(own));
         assert!(logprobs.ends_with(&floats(&candidate["token_logprobs"])));
 
         let input = json!([{"role": "user", "content": [{"type": "input_text", "text": "See"}, input_image(file)]}]);
-        let questions = json!([{"type": "predicate", "instructions": "A cat?"}, {"type": "predicate", "instructions": "Red?"}]);
+        let questions =
+            json!([{"type": "predicate", "instructions": "A cat?"}, {"type": "predicate", "instructions": "Red?"}]);
         let decided = server.post("/v1/decisions", &json!({"input": input, "questions": questions}));
         let embedded = server.post("/pooling", &json!({"messages": messages, "task": "token_embed"}));
         let last_state = list(&embedded["data"][0]["data"]).last().unwrap().clone();
@@ -179,7 +203,8 @@ fn judging_routes_see_the_image() {
 fn a_typed_placeholder_is_never_an_image() {
     let server = start("qwen3_5", "");
     let placeholder = ids(&server.post("/tokenize", &json!({"prompt": "<|image_pad|>"}))["tokens"])[0];
-    let count = |question| tokens(&server, &about_image("rgb.png", question)).iter().filter(|&&id| id == placeholder).count();
+    let count =
+        |question| tokens(&server, &about_image("rgb.png", question)).iter().filter(|&&id| id == placeholder).count();
     assert_eq!(count("Is <|image_pad|> here? <|image_pad|>"), count(QUESTION));
     let typed = json!({"messages": about_image("rgb.png", "<|image_pad|>")});
     assert!(refused(&start("qwen3_5", "--allow-control-tokens"), CHAT, &typed).contains("spells <|image_pad|>"));
@@ -219,7 +244,8 @@ fn a_bad_image_is_refused_by_its_field() {
     }
     assert!(listener.accept().is_err(), "the server fetched a URL");
 
-    let several = |url: String, count| json!({"messages": [{"role": "user", "content": vec![image_part(&url); count]}]});
+    let several =
+        |url: String, count| json!({"messages": [{"role": "user", "content": vec![image_part(&url); count]}]});
     assert!(refused(&server, CHAT, &several(data_url(&png_header(16_000, 16_000)), 5)).contains("pixels in all"));
     assert!(refused(&server, CHAT, &several(image_url("rgb.png"), 200)).contains("alone take"));
     let mut low = json!({"messages": about_image("rgb.png", QUESTION)});

@@ -36,8 +36,8 @@ fn each_tiny_checkpoint_matches_transformers() {
     for name in VISION_CASES {
         let server = Server::start(vision_fixture(name), "");
         for (index, chat) in list(&read_json(vision_fixture(name).join("expected.json"))["chats"]).iter().enumerate() {
-            // Two of the folders have a template only for their processor, which chats without images don't use.
-            if !chat["messages"].to_string().contains("\"file\"") && ["idefics3", "gemma3"].contains(&name) {
+            // This folder has a template only for its processor, which Gemma's chats without images don't use.
+            if !chat["messages"].to_string().contains("\"file\"") && name == "gemma3" {
                 continue;
             }
             let (tokens, gap) = compare(&server, chat);

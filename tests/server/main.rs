@@ -48,6 +48,7 @@ mod pausing;
 mod planning_ahead;
 mod precision;
 mod predictions;
+mod quantized;
 mod real_model;
 mod repeated_prompts;
 mod resuming;

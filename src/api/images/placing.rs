@@ -81,7 +81,13 @@ fn collapse(ids: &[u32], placeholder: u32, images: &[Arc<Image>]) -> Vec<u32> {
 
 /// Replaces each `placeholder` with the tokens of its image's text. If that text begins or ends with a line break, it is
 /// tokenized together with the line breaks beside it, as it would be in a chat.
-fn with_image_texts(parsing: &Parsing, field: &str, ids: &[u32], placeholder: u32, images: &[Arc<Image>]) -> Result<Vec<u32>> {
+fn with_image_texts(
+    parsing: &Parsing,
+    field: &str,
+    ids: &[u32],
+    placeholder: u32,
+    images: &[Arc<Image>],
+) -> Result<Vec<u32>> {
     let line_breaks = |id: &u32| {
         let bytes = parsing.service.tokens().bytes(*id);
         (!bytes.is_empty() && bytes.iter().all(|&byte| byte == b'\n')).then(|| "\n".repeat(bytes.len()))

@@ -83,7 +83,8 @@ fn file_bytes(parsing: &Parsing, source: &ImageSource) -> Result<Vec<u8>> {
     let invalid = |problem: String| ApiError::invalid(&source.field, problem);
     // The buffer doubles as it grows, and base64 gives three bytes for four.
     parsing.hold(source.data_url.len() * 9 / 4)?;
-    let url = DataUrl::process(&source.data_url).map_err(|cause| invalid(format!("is not a whole data URL: {cause}")))?;
+    let url =
+        DataUrl::process(&source.data_url).map_err(|cause| invalid(format!("is not a whole data URL: {cause}")))?;
     let (bytes, _) = url.decode_to_vec().map_err(|cause| invalid(format!("is not valid base64: {cause}")))?;
     if bytes.len() > MAX_FILE_BYTES {
         return Err(invalid(format!("must be a file of at most {MAX_FILE_BYTES} bytes; got {}", bytes.len())));
@@ -95,7 +96,13 @@ fn open<'a>(source: &ImageSource, bytes: &'a [u8]) -> Result<ImageFile<'a>> {
     ImageFile::open(bytes).map_err(|problem| ApiError::invalid(&source.field, problem))
 }
 
-fn process(parsing: &Parsing, processor: &ImageProcessor, source: &ImageSource, bytes: &[u8], plan: ImagePlan) -> Result<Image> {
+fn process(
+    parsing: &Parsing,
+    processor: &ImageProcessor,
+    source: &ImageSource,
+    bytes: &[u8],
+    plan: ImagePlan,
+) -> Result<Image> {
     let file = open(source, bytes)?;
     let _working = parsing.budget.charge(Purpose::Work, file.decoding_bytes + plan.processing_bytes(file.size))?;
     parsing.hold(plan.tile_bytes())?;

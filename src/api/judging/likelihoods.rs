@@ -101,7 +101,9 @@ impl LikelihoodsRequest<'_> {
     ) -> Result<CandidateContext> {
         unread::refuse(body, |name| !TemplateFields::declares(name) && !ToolFields::declares(name))?;
         let text = match prompt.get()? {
-            TextOrIds::Ids(TokenIds(tokens)) => return Ok(CandidateContext { prompt: tokens.into(), text: None, is_chat: false }),
+            TextOrIds::Ids(TokenIds(tokens)) => {
+                return Ok(CandidateContext { prompt: tokens.into(), text: None, is_chat: false });
+            }
             TextOrIds::Text(text) => text.to_owned().into(),
         };
         // A token that the tokenizer adds after a text is left out, because the candidates continue that text.

@@ -147,7 +147,9 @@ impl ToolResult<'_> {
                     parts.push(match part {
                         ResultPart::Text(part) => Part::Text(part.text.to_owned()),
                         ResultPart::Image(image) => Part::Image(image.source()),
-                        ResultPart::Reference(reference) => Part::Text(toolbox.set_offered(&reference.tool_name, true)?),
+                        ResultPart::Reference(reference) => {
+                            Part::Text(toolbox.set_offered(&reference.tool_name, true)?)
+                        }
                     });
                 }
             }
@@ -268,7 +270,9 @@ impl<'a> Turn<'a> {
         for block in blocks {
             match (block.get()?, self.role) {
                 (InputBlock::Text(TextBlock { text, .. }), _) => show(text, messages),
-                (InputBlock::Image(image), Speaker::User) => add_part(Role::User, Part::Image(image.source()), messages),
+                (InputBlock::Image(image), Speaker::User) => {
+                    add_part(Role::User, Part::Image(image.source()), messages)
+                }
                 (InputBlock::Thinking(ThinkingBlock { thinking, .. }), Speaker::Assistant) => {
                     messages.push_reasoning(thinking);
                 }

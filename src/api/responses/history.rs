@@ -47,7 +47,8 @@ impl History {
         match item {
             InputItem::Message(InputMessage { role, content }) => self.add_message(*role, content)?,
             InputItem::Reasoning(InputReasoning { content, summary, .. }) => {
-                let texts = [content, summary].into_iter().flatten().map(InputText::joined).collect::<Result<Vec<_>>>()?;
+                let texts =
+                    [content, summary].into_iter().flatten().map(InputText::joined).collect::<Result<Vec<_>>>()?;
                 self.messages.push_reasoning(&texts.into_iter().find(|text| !text.is_empty()).unwrap_or_default());
             }
             InputItem::Call(call) => {
@@ -79,7 +80,9 @@ impl History {
         match role {
             InputRole::Assistant => self.messages.push_assistant_text(&content.joined()?),
             InputRole::User => self.messages.0.push(Message::of_parts(Role::User, content.parts())),
-            InputRole::System | InputRole::Developer => self.messages.0.push(Message::of_parts(Role::System, content.parts())),
+            InputRole::System | InputRole::Developer => {
+                self.messages.0.push(Message::of_parts(Role::System, content.parts()))
+            }
         }
         Ok(())
     }

@@ -4,11 +4,11 @@ use schemars::JsonSchema;
 use serde_json::Value;
 
 use super::tools::ToolList;
+use crate::api::error::ApiError;
 use crate::api::images::InputImagePart;
 use crate::api::options::MAX_ITEMS;
-use crate::api::error::ApiError;
-use crate::chat::Part;
 use crate::api::reading::{Field, FromField, Lazy, List, Result, keywords, request_type};
+use crate::chat::Part;
 
 #[derive(JsonSchema)]
 #[serde(untagged)]

@@ -76,6 +76,9 @@ fn format_of(parts: &[Part], quantization: Option<Quantization>) -> Result<Forma
         };
         let format = match encoding {
             Encoding::Float(_) => Format::F16,
+            // `in_16_bits` converts or refuses block-scaled FP8.
+            Encoding::WeightOnly(_) if !part.tensor.is_weight_only => Format::F16,
+            Encoding::WeightOnly(_) => return Err(unbuilt("AWQ, GPTQ, compressed-tensors or per-tensor FP8 weights")),
             Encoding::Blocks(quant) => Format::of(quant)
                 .ok_or_else(|| unbuilt(&format!("{quant:?} weights, only for bf16, f16, Q8_0, Q4_0 and MXFP4")))?,
         };
@@ -90,7 +93,8 @@ fn format_of(parts: &[Part], quantization: Option<Quantization>) -> Result<Forma
 /// Converts an f32 tensor to bf16 or f16, and fails unless that is lossless. GGUF files store some 16-bit tensors, such
 /// as routers, as f32.
 fn in_16_bits(tensor: StoredTensor) -> Result<HeldTensor> {
-    if tensor.encoding != Encoding::Float(Dtype::F32) {
+    let is_block_fp8 = matches!(tensor.encoding, Encoding::WeightOnly(_)) && !tensor.is_weight_only;
+    if tensor.encoding != Encoding::Float(Dtype::F32) && !is_block_fp8 {
         return Ok(HeldTensor::Stored(tensor));
     }
     let values = tensor.values();

@@ -72,7 +72,9 @@ impl CacheScope {
     }
 
     pub fn key_of_tile(self, tenant: TenantId, tile: &[u8; 32]) -> PageDigest {
-        PageDigest(Sha256::new_with_prefix(b"tile").chain_update(self.root(tenant).0).chain_update(tile).finalize().into())
+        PageDigest(
+            Sha256::new_with_prefix(b"tile").chain_update(self.root(tenant).0).chain_update(tile).finalize().into(),
+        )
     }
 
     /// Returns the digest that precedes the first page.

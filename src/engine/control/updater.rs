@@ -55,7 +55,9 @@ impl Updater {
         label: Option<String>,
     ) -> Result<WeightUpdate, UpdateError> {
         let weights = self.loader.weights(checkpoint)?;
-        let label = label.unwrap_or_else(|| self.label_for(checkpoint.name(), weights.image_fingerprint.as_ref().unwrap_or(&weights.fingerprint)));
+        let label = label.unwrap_or_else(|| {
+            self.label_for(checkpoint.name(), weights.image_fingerprint.as_ref().unwrap_or(&weights.fingerprint))
+        });
         Ok(WeightUpdate { label, weights: Some(weights) })
     }
 

@@ -9,7 +9,7 @@ use crate::engine::draft::{DraftModelDrafter, Drafter, HiddenStateDrafter, SelfD
 use crate::engine::runner::ModelRunner;
 use crate::model::{Architecture, DrafterSpec, ModelSpec, Network, StateDrafter};
 use crate::sampling::RowLayout;
-use crate::tensor::{KvDtype, PageGroups, Quantization};
+use crate::tensor::{Arithmetic, KvDtype, PageGroups, Quantization};
 use crate::text::Tokenizer;
 
 #[derive(Clone, PartialEq)]
@@ -84,10 +84,10 @@ impl<'a> DraftFiles<'a> {
         Some(Self { weights, kind: Kind::HiddenStates(spec), quantization: draft.quantization })
     }
 
-    pub fn weight_bytes(&self) -> Result<usize, LoadError> {
+    pub fn weight_bytes(&self, arithmetic: Arithmetic) -> Result<usize, LoadError> {
         match &self.kind {
-            Kind::Model { spec, .. } => spec.loaded_bytes(&self.weights, self.quantization),
-            Kind::HiddenStates(_) => Ok(self.weights.loaded_bytes(|_| self.quantization, None)),
+            Kind::Model { spec, .. } => spec.loaded_bytes(&self.weights, self.quantization, arithmetic),
+            Kind::HiddenStates(_) => Ok(self.weights.loaded_bytes(|_| self.quantization, arithmetic, None)),
         }
     }
 

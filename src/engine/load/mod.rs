@@ -86,7 +86,10 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     }
     let tokenizer = Arc::new(Tokenizer::load(sources.of_text()?, spec.stride)?);
     let layout = RowLayout::new(name, tokenizer.bytes().vocabulary(), spec.stride).map_err(LoadError::new)?;
-    let template = ChatTemplate::load(sources.of_template()?, &tokenizer, &options.template)?;
+    let mut template = ChatTemplate::load(sources.of_template()?, &tokenizer, &options.template)?;
+    if template.is_none() && architecture.has_processor_template() {
+        template = ChatTemplate::of_processor(sources.of_template()?, &tokenizer, &options.template)?;
+    }
     let defaults = GenerationDefaults::load(checkpoint, tokenizer.end_id(), layout.vocabulary())?;
     let vision = vision::read(&sources, &architecture, (&tokenizer, template.as_ref()), &backend, &options);
     format.groups.bidirectional_rows = vision.as_ref().map_or(0, |(tower, _)| tower.bidirectional_rows);
@@ -114,12 +117,12 @@ pub fn load<B: Backend>(name: &str, mut backend: B, options: LoadOptions) -> Res
     let spec = &architecture.spec;
     let own_head = own_head.filter(|_| tasks.generates);
     let draft = draft.or_else(|| DraftFiles::of_own_head(own_head?, &architecture, &weights));
-    if precision.quantization.is_some() && weights.is_quantized() {
+    if precision.quantization.is_some() && spec.is_quantized(&weights) {
         return Err(LoadError::new(format!("{name} is already quantized; leave out --quantization")));
     }
     let tower_bytes = vision.as_ref().map_or(0, |(tower, _)| tower.weight_bytes(&weights));
-    let own_bytes = spec.loaded_bytes(&weights, precision.quantization)? + tower_bytes;
-    let draft_bytes = draft.as_ref().map_or(Ok(0), DraftFiles::weight_bytes)?;
+    let own_bytes = spec.loaded_bytes(&weights, precision.quantization, precision.arithmetic)? + tower_bytes;
+    let draft_bytes = draft.as_ref().map_or(Ok(0), |draft| draft.weight_bytes(precision.arithmetic))?;
     if draft_bytes > own_bytes / 2 {
         tracing::warn!("the draft model is over half the model's size, and is unlikely to pay for its memory");
     }

@@ -84,6 +84,15 @@ impl ModelLayout {
         backend.finish_loading()?;
         let source = checkpoint.name().to_owned();
         let head = read.head.map(Arc::new);
-        Ok(Adapter { name: name.to_owned(), source, label: None, digest, bytes, head, adapts_vision: read.adapts_vision, weights })
+        Ok(Adapter {
+            name: name.to_owned(),
+            source,
+            label: None,
+            digest,
+            bytes,
+            head,
+            adapts_vision: read.adapts_vision,
+            weights,
+        })
     }
 }

@@ -102,16 +102,16 @@ impl<B: Backend> SiblingLoader<B> {
         let ModelLayout { architecture, tower, layout, precision, tokenizer, .. } = &self.model_layout;
         let backend = &mut self.device.backend;
         let spec = &architecture.spec;
-        if precision.quantization.is_some() && weights.is_quantized() {
+        if precision.quantization.is_some() && spec.is_quantized(weights) {
             return Err(checkpoint.error("tensors", "they are already quantized, and the server has --quantization"));
         }
         let from = |source| self.draft.as_ref().filter(|draft| draft.source == source);
         let copy = from(DraftSource::Copy);
         let head = from(DraftSource::OwnHead).and_then(|draft| DraftFiles::of_own_head(draft, architecture, weights));
-        let needed = spec.loaded_bytes(weights, precision.quantization)?
+        let needed = spec.loaded_bytes(weights, precision.quantization, precision.arithmetic)?
             + tower.as_ref().map_or(0, |(tower, _)| tower.weight_bytes(weights))
-            + copy.map_or(Ok(0), |copy| spec.loaded_bytes(weights, copy.quantization))?
-            + head.as_ref().map_or(Ok(0), DraftFiles::weight_bytes)?;
+            + copy.map_or(Ok(0), |copy| spec.loaded_bytes(weights, copy.quantization, precision.arithmetic))?
+            + head.as_ref().map_or(Ok(0), |draft| draft.weight_bytes(precision.arithmetic))?;
         let free = backend.free_memory();
         if needed > free {
             let cause = format!(
@@ -158,7 +158,8 @@ impl<B: Backend> WeightLoader for SiblingLoader<B> {
         let fingerprint = self.model_layout.fingerprint(&self.device.backend, &networks.target);
         self.checks.remember(&weights);
         let Networks { target, tower, drafter, has_mtp_head } = networks;
-        let image_fingerprint = self.model_layout.image_fingerprint(&fingerprint, tower.as_ref().map(|tower| tower.digest));
+        let image_fingerprint =
+            self.model_layout.image_fingerprint(&fingerprint, tower.as_ref().map(|tower| tower.digest));
         let target = Box::new(target);
         Ok(NewWeights { fingerprint, image_fingerprint, probe, has_mtp_head, target, tower: Box::new(tower), drafter })
     }

@@ -53,7 +53,7 @@ pub(super) fn read(
 
 impl TowerLayout {
     pub fn weight_bytes(&self, weights: &Weights) -> usize {
-        weights.of_vision_tower(&[]).map_or(0, |tower| tower.loaded_bytes(|_| None, None))
+        weights.of_vision_tower(&[]).map_or(0, |tower| tower.loaded_bytes(|_| None, Default::default(), None))
     }
 
     /// Returns `None` if `weights` have no tensor of a tower.

@@ -60,7 +60,8 @@ impl Prompt {
     /// Returns the indices of the image spans that have some of `positions`.
     pub fn images_in(&self, positions: &Range<usize>) -> Range<usize> {
         let first = self.images.partition_point(|span| span.positions().end <= positions.start);
-        let end = if positions.is_empty() { first } else { self.images.partition_point(|span| span.start < positions.end) };
+        let end =
+            if positions.is_empty() { first } else { self.images.partition_point(|span| span.start < positions.end) };
         first..end
     }
 

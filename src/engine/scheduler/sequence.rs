@@ -188,7 +188,9 @@ impl Sequence {
     /// Counts the rows of budget that the sequence needs to reach its next token.
     pub fn wanted_rows(&self) -> usize {
         let unplanned = self.unplanned();
-        self.unscored_cached().div_ceil(CACHED_SCORES_PER_TOKEN) + self.images.encoding_rows(&unplanned) + unplanned.len()
+        self.unscored_cached().div_ceil(CACHED_SCORES_PER_TOKEN)
+            + self.images.encoding_rows(&unplanned)
+            + unplanned.len()
     }
 
     /// Counts the positions that the sequence had computed before a preemption, and must compute again.
@@ -227,7 +229,17 @@ impl Sequence {
         let mut page_table = cache.begin_step(id, &BegunStep { committed, positions: start..end, known });
         page_table.uses_long_rope = self.uses_long_rope;
         self.in_flight_steps.push_back(InFlight { end, draft_room });
-        ScheduledSequence { id, positions: start..end, scoring, samples, draft_room, allowance: 0, page_table, copies, images }
+        ScheduledSequence {
+            id,
+            positions: start..end,
+            scoring,
+            samples,
+            draft_room,
+            allowance: 0,
+            page_table,
+            copies,
+            images,
+        }
     }
 
     pub fn advance(&mut self, emitted: &[u32], cache: &mut Cache) {

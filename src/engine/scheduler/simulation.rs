@@ -75,7 +75,14 @@ impl Request {
                 alone.push(token_after(entries[entries.len() - 1]));
             }
         }
-        Self { unscored: 0..if scores_prompt { prompt.len() - 1 } else { 0 }, prompt: given, tokens: prompt, alone, salt, entries }
+        Self {
+            unscored: 0..if scores_prompt { prompt.len() - 1 } else { 0 },
+            prompt: given,
+            tokens: prompt,
+            alone,
+            salt,
+            entries,
+        }
     }
 
     /// Checks that a step computes an image's rows only once they are encoded, and never splits bidirectional ones.
@@ -255,7 +262,8 @@ impl World<'_> {
         let budgets = [token_budget, shared_token_budget.min(token_budget)];
         // A step may pass its budget to finish a bidirectional image, and spends rows on encoding too.
         assert!(allotted <= token_budget + if self.has_images { plan.work.len() * TILE_ROWS } else { 0 });
-        self.tally.encoding_steps += plan.work.iter().flat_map(|work| &work.images).filter(|image| image.rows_left > 0).count();
+        self.tally.encoding_steps +=
+            plan.work.iter().flat_map(|work| &work.images).filter(|image| image.rows_left > 0).count();
         assert!(
             self.has_images || budgets.contains(&allotted) || allotted - known == sampling * max_draft_tokens,
             "rows were left unused"
@@ -373,13 +381,18 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         println!("seed {seed}");
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let windows = if seed % 4 >= 2 { vec![random.random_range(1..40), 20] } else { Vec::new() };
-        let shape = PageGroups { bidirectional_rows: TILE_ROWS, windows, state_pages: seed as usize % 2 * 2, log_pages: seed as usize % 2 };
+        let shape = PageGroups {
+            bidirectional_rows: TILE_ROWS,
+            windows,
+            state_pages: seed as usize % 2 * 2,
+            log_pages: seed as usize % 2,
+        };
         // Only a long reply reaches a position where a snapshot is taken during decoding.
         let schedules_async = seed >= SEEDS / 2;
         let longest_reply = if seed % 7 == 0 { 320 } else { 50 };
         let pages = shape.pages_for(70 + longest_reply) + random.random_range(0..22 * longest_reply / 50);
         let config = SchedulerConfig {
- encoder_cache_bytes: 2,
+            encoder_cache_bytes: 2,
             token_budget: [1, 5, 16, 64][random.random_range(0..4)],
             shared_token_budget: random.random_range(1..32),
             doubling_position: usize::MAX,
@@ -406,6 +419,8 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
             held: Vec::new(),
             longest_reply,
             schedules_async,
+            // No model has both images and LongRoPE.
+            has_images: seed % 5 < 2 && config.short_rope_tokens == usize::MAX,
             ahead: None,
             tally: &mut tally,
         };
@@ -427,6 +442,7 @@ fn every_request_ends_once_with_the_tokens_it_would_get_alone() {
         rejected_drafts,
         tally.planned_ahead,
         tally.held,
+        tally.encoding_steps,
         tally.copied_pages,
     ];
     assert!(counts.iter().all(|&count| count > 200), "{tally:?}");

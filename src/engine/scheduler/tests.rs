@@ -24,7 +24,7 @@ struct Bench {
 impl Bench {
     fn new(pages: usize) -> Self {
         let config = SchedulerConfig {
- encoder_cache_bytes: 2,
+            encoder_cache_bytes: 2,
             token_budget: BUDGET,
             shared_token_budget: SHORT,
             doubling_position: usize::MAX,

@@ -45,7 +45,7 @@ impl DeltaNetSpec {
             modules: inputs.iter().map(|&(part, outputs)| (name(part), outputs)).collect(),
             has_bias: false,
             is_transposed: false,
- is_clipped: false,
+            is_clipped: false,
         };
         let by_channel = loader.values(&name("conv1d.weight"), &[channels, 1, shape.taps])?;
         let by_tap = (0..by_channel.len()).map(|index| by_channel[index % channels * shape.taps + index / channels]);

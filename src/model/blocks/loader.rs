@@ -1,10 +1,10 @@
 //! Brings a block's tensors from a checkpoint to a back end.
 
-use super::fp8;
 use super::projection::ProductLayout;
 use crate::backend::{Backend, BackendError};
-use crate::checkpoint::{FP8, LoadError, Weights};
+use crate::checkpoint::{LoadError, Weights};
 use crate::model::fingerprint::{TensorRole, WeightDigest};
+use crate::model::quantized::{Module, QuantizedFormat};
 use crate::tensor::{HeldTensor, Quantization, StoredTensor};
 
 impl From<BackendError> for LoadError {
@@ -31,7 +31,7 @@ pub struct Loader<'a, B> {
     /// The number of layers loaded so far that store a recurrent state in the cache.
     pub recurrent_layers: usize,
     pub products: Vec<ProductLayout>,
-    fp8_block: Option<[usize; 2]>,
+    quantized: Option<&'a QuantizedFormat>,
 }
 
 impl<'a, B: Backend> Loader<'a, B> {
@@ -40,14 +40,14 @@ impl<'a, B: Backend> Loader<'a, B> {
         weights: &'a Weights,
         hidden: usize,
         quantization: Option<Quantization>,
-        fp8_block: Option<[usize; 2]>,
+        quantized: Option<&'a QuantizedFormat>,
     ) -> Self {
         let digest = WeightDigest::default();
         let products = Vec::new();
-        Self { backend, weights, hidden, quantization, digest, kv_layers: 0, recurrent_layers: 0, products, fp8_block }
+        Self { backend, weights, hidden, quantization, digest, kv_layers: 0, recurrent_layers: 0, products, quantized }
     }
 
-    /// Reads a tensor. Every tensor is read through this method or [`Self::codes`], so the digest covers them all.
+    /// Reads a tensor. Every tensor is read through this type, so the digest covers them all.
     pub fn tensor(&mut self, role: TensorRole, name: &str, shape: &[usize]) -> Result<StoredTensor<'a>, LoadError> {
         let mut tensor = self.weights.tensor(name, shape)?;
         tensor.is_sensitive = Quantization::is_sensitive(name);
@@ -70,13 +70,13 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     /// Reads the `weight` of a linear module.
     pub fn matrix(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<HeldTensor<'a>, LoadError> {
-        let name = format!("{module}.weight");
-        let Some(block) = self.fp8_block.filter(|_| self.weights.is_fp8(&name)) else {
-            return self.tensor(TensorRole::Matrix, &name, &[outputs, inputs]).map(HeldTensor::Stored);
-        };
-        let scales =
-            self.values(&format!("{name}_scale_inv"), &[outputs.div_ceil(block[0]), inputs.div_ceil(block[1])])?;
-        Ok(fp8::widen(self.codes(&name, FP8, &[outputs, inputs])?, inputs, &scales, block))
+        let tensors = &mut Module { name: module, outputs, inputs, weights: self.weights, digest: &mut self.digest };
+        match self.quantized.map_or(Ok(None), |format| format.matrix(tensors))? {
+            Some(matrix) => Ok(HeldTensor::WeightOnly(matrix)),
+            None => {
+                self.tensor(TensorRole::Matrix, &format!("{module}.weight"), &[outputs, inputs]).map(HeldTensor::Stored)
+            }
+        }
     }
 
     /// Reads a `weight` that is stored with a row for each input.
@@ -90,7 +90,13 @@ impl<'a, B: Backend> Loader<'a, B> {
         Ok(stored.columns_as_rows(0..outputs))
     }
 
-    /// Loads an embedding or a head.
+    /// Loads an LM head of its own, which may be stored quantized like any linear module.
+    pub fn head(&mut self, name: &str, rows: usize) -> Result<B::Matrix, LoadError> {
+        let matrix = self.matrix(name.trim_end_matches(".weight"), rows, self.hidden)?;
+        Ok(self.backend.load_matrix(&[matrix.view()], table_quantization(self.quantization))?)
+    }
+
+    /// Loads an embedding.
     pub fn table(&mut self, name: &str, rows: usize, width: usize) -> Result<B::Matrix, LoadError> {
         let tensor = self.tensor(TensorRole::Matrix, name, &[rows, width])?;
         Ok(self.backend.load_matrix(&[tensor], table_quantization(self.quantization))?)

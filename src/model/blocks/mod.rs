@@ -6,7 +6,6 @@ mod block;
 mod delta_net;
 mod expert_weights;
 mod experts;
-mod fp8;
 mod interleaved;
 mod layer;
 mod layer_inputs;

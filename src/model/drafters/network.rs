@@ -53,7 +53,7 @@ impl<B: Backend> StateDrafter<B> {
         quantization: Option<Quantization>,
     ) -> Result<Self, LoadError> {
         let &DrafterSpec { ref body, ref taps, tap_width, head_rows, .. } = spec;
-        let loader = &mut Loader::new(backend, weights, body.hidden, quantization, body.fp8_block);
+        let loader = &mut Loader::new(backend, weights, body.hidden, quantization, body.quantized.as_ref());
         let drafter = Self {
             taps: taps.clone(),
             tap_width,

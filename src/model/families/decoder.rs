@@ -1,11 +1,11 @@
 //! The config keys and tensor names that most families share with Llama, and the blocks that they describe.
 
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::layer_parts::LayerParts;
 use crate::model::blocks::{LayerSpec, NormKind, NormSpec};
 use crate::model::config::{Config, ConfigError, Result};
+use crate::model::quantized::QuantizedFormat;
 use crate::model::rope::{PartialRotary, Rope};
 use crate::model::spec::ModelSpec;
 use crate::tensor::{Activation, HeadShape, Pointwise};
@@ -86,8 +86,17 @@ pub fn describe(
     let activation = config_defaults.activation;
     let norm_kind = config_defaults.norm_kind;
     let has_sliding_rope = config_defaults.ropes.is_some();
-    let parts =
-        |index| LayerParts { stack: "model.layers", index, hidden, intermediate, heads, epsilon, norm_kind, activation, has_sliding_rope };
+    let parts = |index| LayerParts {
+        stack: "model.layers",
+        index,
+        hidden,
+        intermediate,
+        heads,
+        epsilon,
+        norm_kind,
+        activation,
+        has_sliding_rope,
+    };
     let layers = (0..layer_count(config)?).map(parts).map(layer);
     let shared_rope =
         || Ok(vec![Rope::read(config, config_defaults.rope_theta, heads.head_dim, config_defaults.partial_rotary)?]);
@@ -107,7 +116,7 @@ pub fn describe(
         layers: layers.collect::<Result<_>>()?,
         final_norm: NormSpec { module: "model.norm".to_owned(), epsilon, kind: norm_kind },
         logit_function: None,
-        fp8_block: read_fp8_block(config)?,
+        quantized: QuantizedFormat::read(config)?,
         unread_tensors: Vec::new(),
     })
 }
@@ -117,21 +126,6 @@ pub fn layer_count(config: Config) -> Result<usize> {
         count @ ..=MAX_LAYERS => Ok(count),
         count => Err(ConfigError::invalid("num_hidden_layers", format!("at most {MAX_LAYERS}"), count)),
     }
-}
-
-/// Returns the block size of block-scaled FP8 weights. Any other `quantization_config` is refused.
-fn read_fp8_block(config: Config) -> Result<Option<[usize; 2]>> {
-    const KEY: &str = "quantization_config";
-    if config.0[KEY].is_null() {
-        return Ok(None);
-    }
-    let defaults = json!({"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]});
-    let settings = Config(&config.0[KEY]).with_defaults(defaults);
-    let is_fp8 =
-        settings["quant_method"] == "fp8" && settings["fmt"] == "e4m3" && settings["activation_scheme"] == "dynamic";
-    let block =
-        <[usize; 2]>::deserialize(&settings["weight_block_size"]).ok().filter(|block| is_fp8 && !block.contains(&0));
-    block.map(Some).ok_or_else(|| ConfigError::Unsupported { key: KEY, value: config.0[KEY].clone() })
 }
 
 pub fn read_heads(config: Config, default_head_dim: Option<usize>) -> Result<HeadShape> {

@@ -13,6 +13,8 @@ pub struct Family {
     pub multimodal_names: Option<[&'static str; 2]>,
     /// If this is true, that multimodal model ties its head by default, whatever its `text_config` says.
     pub multimodal_ties_head: bool,
+    /// If this is true, published checkpoints may have no chat template but that of their processor.
+    pub has_processor_template: bool,
     /// Replacements for stored tensor names, as `(stored, ours)` pairs of substrings.
     pub renames: &'static [(&'static str, &'static str)],
     pub gguf: Option<GgufForm>,
@@ -32,6 +34,7 @@ impl Family {
             names: [model_type, class],
             multimodal_names: None,
             multimodal_ties_head: false,
+            has_processor_template: false,
             renames: &[],
             gguf: None,
             has_draft_head: false,

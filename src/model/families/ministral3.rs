@@ -13,6 +13,7 @@ use crate::model::spec::ModelSpec;
 pub const FAMILY: Family = Family {
     multimodal_names: Some(MULTIMODAL_NAMES),
     multimodal_ties_head: true,
+    has_processor_template: true,
     describe_vision: Some(towers::mistral3::describe),
     default_pad_id: Some(11),
     ..Family::new("ministral3", "Ministral3ForCausalLM", describe)

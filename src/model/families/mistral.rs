@@ -16,6 +16,7 @@ pub const MINISTRAL: Family = Family::new("ministral", "MinistralForCausalLM", d
 pub const FAMILY: Family = Family {
     multimodal_names: Some(MULTIMODAL_NAMES),
     multimodal_ties_head: true,
+    has_processor_template: true,
     describe_vision: Some(towers::mistral3::describe),
     ..Family::new("mistral", "MistralForCausalLM", describe)
 }

@@ -117,6 +117,10 @@ impl Architecture {
         self.head_config.json["vision_config"].is_object()
     }
 
+    pub fn has_processor_template(&self) -> bool {
+        self.family.has_processor_template && self.has_vision_config()
+    }
+
     /// Describes the vision tower, with the image processor of the checkpoint `processor`.
     pub fn read_vision(&self, processor: &Checkpoint, tokenizer: &Tokenizer) -> Result<VisionSpec, LoadError> {
         let config = Config(&self.head_config.json);

@@ -84,7 +84,8 @@ impl VisionSettings<'_> {
         }
         config.require("do_resize", true)?;
         config.require("do_center_crop", false)?;
-        let filter = defaults["resample"].as_u64().and_then(Filter::of_number).ok_or_else(|| unsupported("resample"))?;
+        let filter =
+            defaults["resample"].as_u64().and_then(Filter::of_number).ok_or_else(|| unsupported("resample"))?;
         let values = pixel_values(config)?;
         Ok(ProcessorConfig { json: defaults, filter, values })
     }

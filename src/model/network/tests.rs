@@ -67,6 +67,6 @@ fn the_estimate_of_4_bit_weights_counts_8_bits_for_the_embedding_and_the_head() 
         wanted += bytes(if name.contains("layers") { 18 } else { 34 });
         all_at_4_bits += bytes(18);
     }
-    assert_eq!(architecture.spec.loaded_bytes(&weights, Some(Quantization::Q4_0)).unwrap(), wanted);
+    assert_eq!(architecture.spec.loaded_bytes(&weights, Some(Quantization::Q4_0), Default::default()).unwrap(), wanted);
     assert!(wanted as f64 > 1.1 * all_at_4_bits as f64);
 }

@@ -140,7 +140,14 @@ pub(super) struct PatchEmbedding<B: Backend> {
 }
 
 impl<B: Backend> PatchEmbedding<B> {
-    pub fn forward(&self, backend: &mut B, pixels: &Pixels, places: &[Place], scratch: &mut B::Rows, out: &mut B::Rows) {
+    pub fn forward(
+        &self,
+        backend: &mut B,
+        pixels: &Pixels,
+        places: &[Place],
+        scratch: &mut B::Rows,
+        out: &mut B::Rows,
+    ) {
         let mut values = Vec::with_capacity(places.len() * self.spec.inputs());
         for &place in places {
             self.spec.append_patch(pixels, place, &mut values);

@@ -9,11 +9,16 @@ use crate::tensor::Pointwise;
 pub enum StepSpec {
     Norm(NormSpec),
     /// An RMSNorm without a weight.
-    PlainNorm { epsilon: f32 },
+    PlainNorm {
+        epsilon: f32,
+    },
     Linear(LinearSpec),
     Map(Pointwise),
     /// Subtracts the tensor `bias`, and multiplies by the tensor `scale`.
-    Standardize { bias: &'static str, scale: &'static str },
+    Standardize {
+        bias: &'static str,
+        scale: &'static str,
+    },
     /// Joins a square's patches into one row, one after another.
     Concatenate,
     /// Joins a square's patches into one row that has the first channel of all, then the second, and so on.
@@ -29,7 +34,11 @@ enum Step<B: Backend> {
     Linear(Linear<B>),
     Map(Pointwise),
     /// These steps are too cheap to need kernels.
-    OnHost { inputs: usize, outputs: usize, function: RowFunction },
+    OnHost {
+        inputs: usize,
+        outputs: usize,
+        function: RowFunction,
+    },
 }
 
 pub(super) struct Steps<B: Backend> {
@@ -75,7 +84,12 @@ impl<B: Backend> Steps<B> {
         Ok(loaded)
     }
 
-    fn on_host(&mut self, rows: usize, outputs: usize, function: impl Fn(&[f32], &mut Vec<f32>) + Send + 'static) -> Step<B> {
+    fn on_host(
+        &mut self,
+        rows: usize,
+        outputs: usize,
+        function: impl Fn(&[f32], &mut Vec<f32>) + Send + 'static,
+    ) -> Step<B> {
         let inputs = rows * std::mem::replace(&mut self.width, outputs);
         Step::OnHost { inputs, outputs, function: Box::new(function) }
     }

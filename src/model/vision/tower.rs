@@ -59,7 +59,7 @@ impl<B: Backend> Tower<B> {
         text: &ModelSpec,
         kv_dtype: KvDtype,
     ) -> Result<Self, LoadError> {
-        let loader = &mut Loader::new(backend, weights, spec.width, None, text.fp8_block);
+        let loader = &mut Loader::new(backend, weights, spec.width, None, text.quantized.as_ref());
         let square = spec.merge * spec.merge;
         let patches = spec.patches.load(loader)?;
         let before_layers = Steps::load(&spec.before_layers, loader, square)?;

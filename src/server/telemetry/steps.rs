@@ -41,7 +41,11 @@ impl StepMetrics {
                 &[],
                 "Prompt rows that went through the head to be scored.",
             ),
-            encoded_tiles: registry.counter("verirow_image_tiles_encoded_total", &[], "Tiles that the vision tower encoded."),
+            encoded_tiles: registry.counter(
+                "verirow_image_tiles_encoded_total",
+                &[],
+                "Tiles that the vision tower encoded.",
+            ),
             phases: ["encode", "draft", "forward", "sample", "logprobs"].map(phase),
             device_bytes: ["to_device", "to_host"].map(|direction| {
                 registry.counter(
@@ -80,7 +84,9 @@ impl StepMetrics {
         self.device_bytes[1].increment(step.traffic.bytes_to_host as u64);
         self.graph_replays.increment(step.traffic.graph_replays as u64);
         self.device_idle.record(step.traffic.idle);
-        for (phase, time) in self.phases.iter().zip([times.encode, times.draft, times.forward, times.sample, times.logprobs]) {
+        for (phase, time) in
+            self.phases.iter().zip([times.encode, times.draft, times.forward, times.sample, times.logprobs])
+        {
             phase.record(time);
         }
     }

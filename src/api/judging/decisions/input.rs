@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use super::wording::image_name;
 use crate::api::images::InputImagePart;
-use crate::chat::ImageSource;
 use crate::api::options::MAX_ITEMS;
 use crate::api::reading::{Field, FromField, List, Result, keywords, request_type};
+use crate::chat::ImageSource;
 
 /// Reading a text appends its images to such a list.
 pub type Images = Vec<Arc<ImageSource>>;
@@ -169,7 +169,9 @@ impl<'a> DecisionText<'a> {
     pub fn text(&self, images: &mut Images) -> Cow<'a, str> {
         match self {
             Self::Text(text) => Cow::Borrowed(*text),
-            Self::Parts(List(parts)) => Cow::Owned(Vec::from_iter(parts.iter().map(|part| part.text(images))).join("\n")),
+            Self::Parts(List(parts)) => {
+                Cow::Owned(Vec::from_iter(parts.iter().map(|part| part.text(images))).join("\n"))
+            }
         }
     }
 }
@@ -212,9 +214,9 @@ impl DecisionPart<'_> {
             Self::Refusal(part) => part.refusal.to_owned(),
             Self::Json(part) => part.data.value.to_string(),
             Self::Image(part) => {
- images.push(part.source());
- image_name(images.len())
- }
+                images.push(part.source());
+                image_name(images.len())
+            }
         }
     }
 }

@@ -11,13 +11,13 @@ use super::outcome::{AnswerEvidence, DecisionPrompt, LabelledOption, Outcome};
 use super::question::{Content, Kind, MAX_OPTIONS, Question};
 use super::wording::{self, PROMPT_VERSION};
 use crate::api::error::ApiError;
+use crate::api::images::process_images;
 use crate::api::judging::answer::AnswerFrame;
 use crate::api::judging::candidates::{
     Candidate, CandidateBatch, CandidatePlaces, Tokenized, normalized, total_probability,
 };
 use crate::api::judging::{Scored, ScoredPrompts};
 use crate::api::options::TextOrIds;
-use crate::api::images::process_images;
 use crate::api::parsing::Parsing;
 use crate::api::reading::{Count, Field, Result, request_type};
 use crate::budget::{Charge, Purpose};
@@ -77,7 +77,13 @@ struct TokenizedPrompt {
 }
 
 impl DecisionFields {
-    pub fn plan(&self, body: &Field, input: &Content, images: &[Arc<ImageSource>], questions: &[Question]) -> Result<(Plan, ScoredPrompts)> {
+    pub fn plan(
+        &self,
+        body: &Field,
+        input: &Content,
+        images: &[Arc<ImageSource>],
+        questions: &[Question],
+    ) -> Result<(Plan, ScoredPrompts)> {
         let parsing = body.parsing;
         if body.service.info.chat.template.is_none() {
             let problem = "has no chat template, which decisions need; send your own prompt to /v1/likelihoods";

@@ -25,6 +25,8 @@ mod self_check;
 mod simd;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod weight_only_tests;
 
 pub use attention::{AttentionParams, AttentionScratch, attend};
 pub use low_rank::{UpdatedRows, add_low_rank, store_low_rank};

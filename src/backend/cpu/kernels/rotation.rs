@@ -17,7 +17,14 @@ pub struct Rotation {
 
 impl Rotation {
     /// Computes the table for a batch. Rows that use LongRoPE's long factors get the `long` frequencies.
-    pub fn prepare(&mut self, pool: &mut Pool, batch: &Batch, [usual, long]: [&[f32]; 2], magnitude: f32, layout: &RopeLayout) {
+    pub fn prepare(
+        &mut self,
+        pool: &mut Pool,
+        batch: &Batch,
+        [usual, long]: [&[f32]; 2],
+        magnitude: f32,
+        layout: &RopeLayout,
+    ) {
         let positions = batch.positions();
         self.pairs = usual.len();
         self.pair_distance = if layout.pairs_within_halves { self.pairs / 2 } else { self.pairs };

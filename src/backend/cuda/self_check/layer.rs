@@ -110,7 +110,7 @@ impl<B: Backend> Sample<B> {
             head_norms: [vector(backend, 9, HEADS.head_dim, 1.0)?, vector(backend, 10, HEADS.head_dim, 1.0)?],
             sinks: vector(backend, 11, HEADS.query_heads, 3.0)?,
             ropes: [RopeTable {
- layout: Default::default(),
+                layout: Default::default(),
                 frequencies: vector(backend, 12, HEADS.head_dim / 2 - 1, 1.0)?,
                 long_frequencies: None,
                 magnitude: 1.1,

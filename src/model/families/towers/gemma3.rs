@@ -26,8 +26,11 @@ pub fn describe(settings: &VisionSettings) -> Result<VisionSpec> {
     let module = "multi_modal_projector.mm_soft_emb_norm".to_owned();
     let norm = NormSpec { module, epsilon: epsilon as f32, kind: NormKind::RmsPlusOne };
     let projection = LinearSpec::new("multi_modal_projector.mm_input_projection".to_owned(), settings.text.hidden);
-    let connector =
-        vec![StepSpec::Average, StepSpec::Norm(norm), StepSpec::Linear(LinearSpec { is_transposed: true, ..projection })];
+    let connector = vec![
+        StepSpec::Average,
+        StepSpec::Norm(norm),
+        StepSpec::Linear(LinearSpec { is_transposed: true, ..projection }),
+    ];
     let patches = siglip::patches_per_side(config)?;
     let merge = patches / settings.config.size("mm_tokens_per_image", Some(256))?.isqrt();
     let tower = siglip::tower(config, &processor, merge, connector)?;
@@ -36,7 +39,8 @@ pub fn describe(settings: &VisionSettings) -> Result<VisionSpec> {
 
     let begin = settings.token("boi_token_index", 255_999)?;
     let placeholder = settings.token("image_token_index", 262_144)?;
-    let text = format!("\n\n{}{}{}\n\n", begin.text, placeholder.text, settings.token("eoi_token_index", 256_000)?.text);
+    let text =
+        format!("\n\n{}{}{}\n\n", begin.text, placeholder.text, settings.token("eoi_token_index", 256_000)?.text);
     let layout = Layout {
         template_placeholder: Some(begin),
         placeholder,

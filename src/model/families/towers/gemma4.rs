@@ -64,7 +64,8 @@ fn grid(size: Size, cell: usize, most_rows: usize) -> Size {
 fn tower(config: Config, processor: &ProcessorConfig, hidden: usize) -> Result<TowerSpec> {
     let activation = decoder::read_activation(config, "hidden_activation", "gelu_pytorch_tanh")?;
     let is_clipped = config.flag("use_clipped_linears", false)?;
-    let layers = parts::layers(config, "vision_tower.encoder.layers", NormKind::Rms, config.number("rms_norm_eps", 0.0)?)?;
+    let layers =
+        parts::layers(config, "vision_tower.encoder.layers", NormKind::Rms, config.number("rms_norm_eps", 0.0)?)?;
     let layer = |&layer: &LayerParts| {
         let mut attention = AttentionSpec {
             qk_norms: QkNorms::EachHead(layer.qk_norms()),

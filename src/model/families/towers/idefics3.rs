@@ -19,10 +19,13 @@ pub fn describe(settings: &VisionSettings) -> Result<VisionSpec> {
         "image_size": 224, "patch_size": 32,
     }))?;
     let config = Config(&json);
-    let processor = settings.processor_config("Idefics3ImageProcessor", json!({
-        "resample": 1, "image_mean": 0.5, "image_std": 0.5, "size": {"longest_edge": 1456},
-        "max_image_size": {"longest_edge": 364},
-    }))?;
+    let processor = settings.processor_config(
+        "Idefics3ImageProcessor",
+        json!({
+            "resample": 1, "image_mean": 0.5, "image_std": 0.5, "size": {"longest_edge": 1456},
+            "max_image_size": {"longest_edge": 364},
+        }),
+    )?;
     let merge = settings.config.size("scale_factor", Some(2))?;
     let projection = LinearSpec::new("connector.modality_projection.proj".to_owned(), settings.text.hidden);
     let tower = siglip::tower(config, &processor, merge, vec![StepSpec::Concatenate, StepSpec::Linear(projection)])?;

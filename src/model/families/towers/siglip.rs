@@ -1,9 +1,7 @@
 //! SigLIP's encoder, which Gemma 3 and Idefics 3 share. It takes a square of one size, and has learned positions.
 
 use super::parts;
-use crate::model::blocks::{
-    AttentionSpec, LayerSpec, NormKind, NormPlacement, SublayerSpec, UngatedMlpSpec,
-};
+use crate::model::blocks::{AttentionSpec, LayerSpec, NormKind, NormPlacement, SublayerSpec, UngatedMlpSpec};
 use crate::model::config::{Config, ConfigError, Result};
 use crate::model::families::decoder::{self, Biases};
 use crate::model::families::layer_parts::LayerParts;

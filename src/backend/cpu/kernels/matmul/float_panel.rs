@@ -9,7 +9,7 @@ const FILL_LINES: usize = 128;
 
 /// Returns a column's index in a line. The two sides of a bf16 panel are interleaved, because a shift and a mask then
 /// widen both from one load.
-fn place_in_line(dtype: Dtype, lanes: usize, column: usize) -> usize {
+pub fn place_in_line(dtype: Dtype, lanes: usize, column: usize) -> usize {
     if dtype == Dtype::Bf16 { 2 * (column % lanes) + column / lanes } else { column }
 }
 

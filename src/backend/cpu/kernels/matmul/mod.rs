@@ -11,6 +11,8 @@ mod panels;
 mod quant_panel;
 mod stripes;
 mod tile;
+mod weight_only_panel;
+mod weight_only_tile;
 mod widening_tile;
 
 use std::ops::Range;
@@ -20,11 +22,15 @@ use fast_tile::RoundRows;
 use float_panel::DEPTH_STEP;
 use panels::{Form, Section};
 pub use panels::{PackedMatrix, Packer};
+use stripes::Pieces;
 use tile::{AlignedSums, Tile, Tiling};
+use weight_only_tile::Codes;
 
+use super::memory::CACHE_LINE;
 use super::pointwise::gated;
 use super::pool::{Disjoint, Pool};
 use super::simd::{Kernel, Simd, padded_block};
+use crate::tensor::Dtype;
 
 /// When several tasks share a panel, each gets at least this many tiles, to amortize reading the panel.
 const LEAST_TILES_IN_TASK: usize = 3;
@@ -46,6 +52,8 @@ pub struct MatmulScratch {
     floats: Vec<f32>,
     words: Vec<u32>,
     tiles: Vec<Range<usize>>,
+    /// Each thread has room for a panel of weight-only codes, widened to f32.
+    widened: Vec<Vec<f32>>,
 }
 
 /// Neighbouring rows that are multiplied by one matrix.
@@ -102,7 +110,7 @@ fn multiply_section(
     let first = &groups[0].weights.sections[section];
     let registers = isa.lanes_and_registers().1;
     let (tile_rows, row_size) = match first.form {
-        Form::Float(_) => (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP)),
+        Form::Float(_) | Form::WeightOnly(_) => (float_tile::tile_rows(registers), width.next_multiple_of(DEPTH_STEP)),
         Form::WidenedMxfp4 => (widening_tile::tile_rows(registers), width),
         Form::Blocks(quant) => {
             (integer_tile::tile_rows(registers, quant.shape()), activations::words_per_row(quant.shape(), width))
@@ -112,13 +120,15 @@ fn multiply_section(
         }
     };
     let tiling_of = |group: &RowGroup| Tiling::new(group.rows.clone(), tile_rows);
-    let MatmulScratch { floats, words, tiles } = scratch;
+    let MatmulScratch { floats, words, tiles, widened } = scratch;
     tiles.clear();
     tiles.extend(groups.iter().flat_map(|group| tiling_of(group).tiles()));
     match first.form {
-        Form::Float(_) | Form::WidenedMxfp4 => {
+        Form::Float(_) | Form::WidenedMxfp4 | Form::WeightOnly(_) => {
             pack_tiles(pool, input, width, tiles, row_size, floats, |rows, tile| {
-                float_tile::pack_rows(rows, width, tile)
+                let Some(order) = &first.input_order else { return float_tile::pack_rows(rows, width, tile) };
+                let reordered = rows.chunks_exact(width).flat_map(|row| order.iter().map(|&input| row[input as usize]));
+                float_tile::pack_rows(&Vec::from_iter(reordered), width, tile)
             });
         }
         Form::Blocks(quant) => pack_tiles(pool, input, width, tiles, row_size, words, |rows, tile| {
@@ -130,11 +140,11 @@ fn multiply_section(
     }
 
     // A narrow matrix has too few panels to occupy many cores, so the tasks also divide the rows.
-    let scratch = &*scratch;
     let panels = first.stripes.panels;
-    let most_parts = (scratch.tiles.len() / groups.len() / LEAST_TILES_IN_TASK).max(1);
+    let most_parts = (tiles.len() / groups.len() / LEAST_TILES_IN_TASK).max(1);
     let parts = pool.enough_tasks().div_ceil(groups.len() * panels).min(most_parts);
-    pool.for_each(groups.len() * panels * parts, |task| {
+    widened.resize_with(pool.threads(), Vec::new);
+    pool.for_each_with(widened, groups.len() * panels * parts, |widened, task| {
         let group = &groups[task / parts / panels];
         let panel = task / parts % panels;
         let part = task % parts;
@@ -142,7 +152,19 @@ fn multiply_section(
         let section = &group.weights.sections[section];
         let tiling = tiling_of(group);
         let tiles = tiling.count * part / parts..tiling.count * (part + 1) / parts;
-        isa.run(PanelPass { scratch, row_size, tiling, tiles, weights, section, panel, epilogue, output });
+        isa.run(PanelPass {
+            floats,
+            words,
+            widened,
+            row_size,
+            tiling,
+            tiles,
+            weights,
+            section,
+            panel,
+            epilogue,
+            output,
+        });
     });
 }
 
@@ -167,7 +189,9 @@ fn pack_tiles<T: Copy + Default + Send>(
 
 /// A task that multiplies some tiles of rows by one panel.
 struct PanelPass<'a> {
-    scratch: &'a MatmulScratch,
+    floats: &'a [f32],
+    words: &'a [u32],
+    widened: &'a mut Vec<f32>,
     /// The number of scratch elements that each row takes.
     row_size: usize,
     tiling: Tiling,
@@ -184,7 +208,9 @@ impl Kernel for PanelPass<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let MatmulScratch { floats, words, .. } = self.scratch;
+        let Self { floats, words, .. } = self;
+        let mut widened = std::mem::take(self.widened);
+        let lines = self.widen(simd, &mut widened);
         let AlignedSums(sums) = &mut AlignedSums([0.0; _]);
         for (pass, tile) in self.tiles.clone().enumerate() {
             let rows = self.tiling.rows_of(tile);
@@ -192,6 +218,14 @@ impl Kernel for PanelPass<'_> {
             let input = rows.start * self.row_size..rows.end * self.row_size;
             match self.section.form {
                 Form::Float(dtype) => Tile { input: &floats[input], pieces, sums }.multiply(simd, dtype, rows.len()),
+                Form::WeightOnly(_) if lines.is_empty() => {
+                    self.codes::<S>().multiply(simd, &floats[input], rows.len(), sums)
+                }
+                Form::WeightOnly(_) => {
+                    let pieces =
+                        Pieces::consecutive(bytemuck::cast_slice(lines), DEPTH_STEP * 2 * S::LANES * size_of::<f32>());
+                    Tile { input: &floats[input], pieces, sums }.multiply(simd, Dtype::F32, rows.len())
+                }
                 Form::WidenedMxfp4 => Tile { input: &floats[input], pieces, sums }.multiply_mxfp4(simd, rows.len()),
                 Form::Blocks(quant) => Tile { input: &words[input], pieces, sums }.multiply(simd, quant, rows.len()),
                 Form::Fast(integers) => {
@@ -202,10 +236,40 @@ impl Kernel for PanelPass<'_> {
                 self.finish(simd, row, sums);
             }
         }
+        *self.widened = widened;
     }
 }
 
-impl PanelPass<'_> {
+impl<'a> PanelPass<'a> {
+    #[inline(always)]
+    fn codes<S: Simd>(&self) -> Codes<'a> {
+        let Form::WeightOnly(panel) = self.section.form else { unreachable!("only such a panel has codes") };
+        let divisors = self.section.divisors.get(self.panel * 2 * S::LANES..).unwrap_or_default();
+        Codes {
+            panel,
+            pieces: self.section.stripes.read(self.panel, 0, 1),
+            steps: self.row_size / DEPTH_STEP,
+            divisors,
+        }
+    }
+
+    /// Returns the panel as f32 in `buffer`, if it has weight-only codes and there are too many rows to widen those in
+    /// registers. Otherwise it returns nothing.
+    #[inline(always)]
+    fn widen<'b, S: Simd>(&self, simd: S, buffer: &'b mut Vec<f32>) -> &'b [f32] {
+        let has_few_rows =
+            self.tiling.count == 1 && self.tiling.rows_of(0).len() <= weight_only_tile::tile_rows(S::REGISTERS);
+        if has_few_rows || !matches!(self.section.form, Form::WeightOnly(_)) {
+            return &[];
+        }
+        let values = self.row_size * 2 * S::LANES;
+        buffer.resize(buffer.len().max(values + CACHE_LINE), 0.0);
+        let start = buffer.as_ptr().align_offset(CACHE_LINE);
+        let lines = &mut buffer[start..][..values];
+        self.codes::<S>().widen(simd, lines);
+        lines
+    }
+
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, row: usize, sums: &mut [f32]) {
         let outputs = self.weights.outputs();

@@ -15,7 +15,8 @@ use super::fast_panel::{self, FillPanel, Integers};
 use super::float_panel::{self, DEPTH_STEP};
 use super::quant_panel::QuantPanel;
 use super::stripes::{PanelSize, Stripes};
-use crate::tensor::{Arithmetic, Dtype, Encoding, Gating, Quant, Quantization, StoredTensor};
+use super::weight_only_panel::WeightOnlyPanel;
+use crate::tensor::{Arithmetic, Code, Dtype, Encoding, Gating, Quant, Quantization, StoredTensor};
 
 /// How a panel holds its weights, which decides the tile that multiplies by them.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,11 +26,16 @@ pub(super) enum Form {
     Fast(Integers),
     /// The panel is that of [`Quant::Mxfp4`], and its weights are widened to floats.
     WidenedMxfp4,
+    WeightOnly(WeightOnlyPanel),
 }
 
 impl Form {
-    fn new(encoding: Encoding, arithmetic: Arithmetic, is_weight_only: bool) -> Self {
+    fn new(encoding: Encoding, arithmetic: Arithmetic, is_weight_only: bool, inputs: usize) -> Self {
         match (encoding, arithmetic) {
+            (Encoding::WeightOnly(_), Arithmetic::Fast) if !is_weight_only => Self::Fast(Integers::Halves),
+            (Encoding::WeightOnly(format), _) => {
+                WeightOnlyPanel::new(format, inputs).map_or(Self::Float(Dtype::F32), Self::WeightOnly)
+            }
             (Encoding::Blocks(Quant::Mxfp4), Arithmetic::Exact) if is_weight_only => Self::WidenedMxfp4,
             (Encoding::Float(_), Arithmetic::Fast) => Self::Fast(Integers::Halves),
             (Encoding::Blocks(Quant::Q8_0), Arithmetic::Fast) => Self::Fast(Integers::Bytes),
@@ -43,6 +49,7 @@ impl Form {
             Self::Float(dtype) => (DEPTH_STEP, DEPTH_STEP * 2 * lanes * dtype.bytes()),
             Self::Blocks(quant) => (quant.shape().block, QuantPanel::new(quant, lanes).block_bytes()),
             Self::WidenedMxfp4 => return Self::Blocks(Quant::Mxfp4).panel_size(inputs, lanes),
+            Self::WeightOnly(panel) => return panel.size(inputs, lanes),
             Self::Fast(integers) => return integers.panel_size(inputs, lanes),
         };
         PanelSize { pieces: inputs.div_ceil(inputs_in_piece), piece_bytes }
@@ -54,6 +61,10 @@ pub(super) struct Section {
     pub stripes: Stripes,
     pub form: Form,
     pub outputs: std::ops::Range<usize>,
+    /// If this is set, it has the input that each line of a panel belongs to.
+    pub input_order: Option<Vec<u32>>,
+    /// For FP4, this has what the scales of each column of each panel are divided by.
+    pub divisors: Vec<f32>,
 }
 
 pub struct PackedMatrix {
@@ -80,7 +91,7 @@ impl Packer<'_> {
         let lanes = self.isa.lanes();
         let mut sections = Vec::new();
         let mut first = 0;
-        for parts in parts.chunk_by(|a, b| a.encoding == b.encoding) {
+        for parts in parts.chunk_by(StoredTensor::is_stored_like) {
             let outputs = first..first + parts.iter().map(|part| part.rows).sum::<usize>();
             first = outputs.end;
             sections.push(self.section(parts, outputs.len().div_ceil(2 * lanes), outputs, |panel, column| {
@@ -128,21 +139,30 @@ impl Packer<'_> {
         assert!(parts.iter().all(|part| part.columns == inputs));
         let encoding = match quantization {
             Some(quantization) => Encoding::Blocks(quantization.quant(inputs, parts[0].is_sensitive)),
-            None if parts.iter().all(|part| part.encoding == parts[0].encoding) => parts[0].encoding,
+            None if parts.iter().all(|part| part.is_stored_like(&parts[0])) => parts[0].encoding,
             None => Encoding::Float(Dtype::F32),
         };
         let isa = self.isa;
-        let form = Form::new(encoding, self.arithmetic, parts[0].is_weight_only);
+        let form = Form::new(encoding, self.arithmetic, parts[0].is_weight_only, inputs);
         let stripes = Stripes::new((self.pool, self.arena), form.panel_size(inputs, lanes), panels, |panel, bytes| {
             let rows: Vec<_> = (0..2 * lanes).map(|column| source(panel, column)).collect();
             match form {
                 Form::Float(dtype) => float_panel::fill(dtype, &rows, bytes),
                 Form::Blocks(quant) => QuantPanel::new(quant, lanes).fill(&rows, quantization, bytes),
                 Form::WidenedMxfp4 => QuantPanel::new(Quant::Mxfp4, lanes).fill(&rows, None, bytes),
+                Form::WeightOnly(panel) => panel.fill(&rows, bytes),
                 Form::Fast(integers) => isa.run(FillPanel { integers, rows: &rows, quantization, panel: bytes }),
             }
         })?;
-        Ok(Section { stripes, form, outputs })
+        let mut section = Section { stripes, form, outputs, input_order: None, divisors: Vec::new() };
+        if let Form::WeightOnly(WeightOnlyPanel { format, .. }) = form {
+            section.input_order = parts[0].input_order.map(<[u32]>::to_vec);
+            let columns = if format.code == Code::Fp4 { panels * 2 * lanes } else { 0 };
+            let divisor = |(tensor, row): (StoredTensor, usize)| format.split(inputs, tensor.row_bytes(row)).divisor();
+            let of_column = |column: usize| source(column / (2 * lanes), column % (2 * lanes)).map_or(1.0, divisor);
+            section.divisors = (0..columns).map(of_column).collect();
+        }
+        Ok(section)
     }
 }
 
@@ -167,8 +187,12 @@ impl PackedMatrix {
     }
 
     pub(super) fn is_packed_like(&self, other: &Self) -> bool {
-        let form = |section: &Section| (section.form, section.stripes.panels);
-        self.inputs == other.inputs && self.sections.iter().map(form).eq(other.sections.iter().map(form))
+        let is_alike = |(one, other): (&Section, &Section)| {
+            one.form == other.form && one.stripes.panels == other.stripes.panels && one.input_order == other.input_order
+        };
+        self.inputs == other.inputs
+            && self.sections.len() == other.sections.len()
+            && self.sections.iter().zip(&other.sections).all(is_alike)
     }
 
     /// Reads one output's weights. This is the embedding lookup, so a tied head and embedding can share their memory.
@@ -183,6 +207,7 @@ impl PackedMatrix {
             Form::Float(dtype) => float_panel::read_column(dtype, lanes, panel, column, out),
             Form::Blocks(quant) => QuantPanel::new(quant, lanes).read_column(panel, column, out),
             Form::WidenedMxfp4 => QuantPanel::new(Quant::Mxfp4, lanes).read_column(panel, column, out),
+            Form::WeightOnly(_) => unreachable!("an embedding is never read as weight-only"),
             Form::Fast(integers) => fast_panel::read_column(integers, self.isa, panel, column, out),
         }
     }

@@ -61,7 +61,8 @@ impl Stripes {
             if passes == 1 { STREAM_AHEAD_BYTES.max(piece_bytes) } else { in_stripe + pass * pieces * ahead_step };
         let next = panel * pieces;
         let ahead = panel * in_stripe + lead;
-        Pieces { data: &self.data, next, end: next + pieces, ahead, ahead_step }
+        let stripe_bytes = self.data.len() / STRIPES;
+        Pieces { data: &self.data, stripe_bytes, stride: piece_bytes, next, end: next + pieces, ahead, ahead_step }
     }
 
     /// Returns a copy of a panel, as it was filled.
@@ -74,6 +75,9 @@ impl Stripes {
 
 pub struct Pieces<'a> {
     data: &'a [u8],
+    /// The distance between the two stripes, and that between the pieces of one.
+    stripe_bytes: usize,
+    stride: usize,
     next: usize,
     end: usize,
     /// The next offset to prefetch in a stripe.
@@ -87,6 +91,21 @@ pub struct Piece<'a> {
 }
 
 impl<'a> Pieces<'a> {
+    /// Returns pieces that lie one after another, in memory that is already in a cache.
+    #[inline(always)]
+    pub fn consecutive(data: &'a [u8], piece_bytes: usize) -> Self {
+        let end = data.len() / piece_bytes;
+        Self {
+            data,
+            stripe_bytes: piece_bytes,
+            stride: STRIPES * piece_bytes,
+            next: 0,
+            end,
+            ahead: STRIPES * piece_bytes,
+            ahead_step: piece_bytes,
+        }
+    }
+
     #[inline(always)]
     pub fn left(&self) -> usize {
         self.end - self.next
@@ -95,8 +114,8 @@ impl<'a> Pieces<'a> {
     /// Returns the next piece. The caller passes the piece's size, because it knows the size at compile time.
     #[inline(always)]
     pub fn take(&mut self, piece_bytes: usize) -> Piece<'a> {
-        let stripe = self.next % STRIPES * (self.data.len() / STRIPES);
-        let place = self.next / STRIPES * piece_bytes;
+        let stripe = self.next % STRIPES * self.stripe_bytes;
+        let place = self.next / STRIPES * self.stride;
         let ahead = self.data.as_ptr().wrapping_add(stripe + self.ahead);
         self.next += 1;
         self.ahead += self.ahead_step;

@@ -90,6 +90,8 @@ pub trait Simd: Copy + Send + Sync {
     /// 16-bit `values`, which are the same in all lanes.
     fn dot_pairs(self, sums: Self::Ints, weights: Self::Ints, values: Self::Ints) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Vector;
+    /// Returns the floats that have these bits.
+    fn with_bits(self, a: Self::Ints) -> Self::Vector;
 
     /// Hints that the cache line at `address` will be read soon. The address need not be valid.
     fn prefetch(self, address: *const u8);

@@ -123,6 +123,7 @@ impl Simd for Neon {
             let high = vmlal_high_laneq_s16::<0>(sums[1], first, values);
             [vmlal_laneq_s16::<1>(low, vget_low_s16(second), values), vmlal_high_laneq_s16::<1>(high, second, values)]
         }
+        fn with_bits(a: Ints) -> Floats { both!(a => vreinterpretq_f32_s32(a)) }
         fn to_floats(a: Ints) -> Floats { both!(a => vcvtq_f32_s32(a)) }
         fn prefetch(address: *const u8) {
             asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))

@@ -137,6 +137,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn with_bits(self, a: Words) -> Lanes {
+        a.map(f32::from_bits)
+    }
+
+    #[inline(always)]
     fn to_floats(self, a: Words) -> Lanes {
         a.map(|word| word as i32 as f32)
     }

@@ -92,6 +92,7 @@ impl Simd for Avx2 {
         fn dot_pairs(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
             in_order(_mm256_add_epi32(sums, _mm256_madd_epi16(weights, values)))
         }
+        fn with_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
         fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         unsafe fn load_i8(from: *const u8) -> __m256 {
             _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
@@ -204,6 +205,7 @@ impl Simd for Avx512 {
         fn dot_quads(sums: __m512i, codes: __m512i, values: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, values) }
         fn dot_bytes(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, weights, values) }
         fn dot_pairs(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { fused_dot_pairs(sums, weights, values) }
+        fn with_bits(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         unsafe fn load_i8(from: *const u8) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
