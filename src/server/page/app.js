@@ -7,6 +7,14 @@ import { call } from "./client.js";
 import { announce, byId, element } from "./dom.js";
 import { BANDS } from "./format.js";
 import { chat, continueFrom, score } from "./generate.js";
+import {
+  finishReading,
+  hasAttachments,
+  messageContent,
+  restoreAttachments,
+  takeAttachments,
+  watchFiles,
+} from "./images.js";
 import { closePopover, popoverIsOpen, watchTokens } from "./popover.js";
 import { Reply } from "./reply.js";
 import { askForKey, checkSettings, onKeyChange, systemMessage } from "./settings.js";
@@ -40,6 +48,7 @@ function showControls() {
   for (const name of Object.keys(MODES)) byId(name).hidden = name !== mode;
   modeButton(mode).checked = true;
   byId("question").hidden = mode !== "classify";
+  for (const id of ["attach", "attachments"]) byId(id).hidden = mode !== "chat";
   input.placeholder = placeholder;
   input.setAttribute("aria-label", field);
   byId("send").textContent = running ? "Stop" : action;
@@ -111,28 +120,33 @@ async function run(reply, fill) {
 }
 
 async function submit() {
+  // An image that was pasted just before Enter belongs to this message.
+  if (!(await finishReading())) return;
   const text = input.value;
-  if (running || !text || !settingsAreValid()) return;
+  const hasImages = mode === "chat" && hasAttachments();
+  if (running || !(text || hasImages) || !settingsAreValid()) return;
+  const images = hasImages ? takeAttachments() : [];
   const thread = threads[mode];
   const reply = mode === "classify" ? new Classification(text) : new Reply(followEnd);
   let fill = (servedModel, signal) => score(reply, text, servedModel, signal);
   if (mode === "chat") {
     const system = systemMessage() ? [{ role: "system", content: systemMessage() }] : [];
-    const messages = [...system, ...thread.messages(), { role: "user", content: text }];
+    const messages = [...system, ...thread.messages(), { role: "user", content: messageContent({ text, images }) }];
     fill = (servedModel, signal) => chat(reply, messages, servedModel, signal);
   } else if (mode === "classify") {
     fill = (servedModel, signal) => classify(reply, text, hasChatTemplate, servedModel, signal);
   }
-  thread.addTurn(mode === "chat" ? text : undefined, reply);
+  thread.addTurn(mode === "chat" ? { text, images } : undefined, reply);
   input.value = "";
   followsEnd = true;
   followEnd();
   await run(reply, fill);
   if (reply.isEmpty) {
     thread.removeTurn(reply);
+    restoreAttachments(images);
     // The next message may have been begun meanwhile, and the caret stays in it.
-    if (input.value) input.setRangeText(`${text}\n\n`, 0, 0);
-    else input.value = text;
+    if (!input.value) input.value = text;
+    else if (text) input.setRangeText(`${text}\n\n`, 0, 0);
   }
 }
 
@@ -195,6 +209,7 @@ scroller.addEventListener("scroll", () => {
 
 byId("legend").append(...BANDS.map(({ name }, band) => element("li", { "data-band": band }, name)));
 watchTokens(pick);
+watchFiles(() => mode === "chat", showError);
 onKeyChange(connect);
 // The server may have restarted, or a trainer may have loaded adapters. Any error shows with the next request.
 for (const target of [window, byId("adapter")]) target.addEventListener("focus", () => refreshModel().catch(() => {}));

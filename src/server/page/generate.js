@@ -2,6 +2,7 @@
 
 import { chosenAdapter } from "./adapters.js";
 import { call, entriesOf, stream } from "./client.js";
+import { contentParts } from "./images.js";
 import { cutForeignTokens, originOf, requireSameModel, requireSameWeights } from "./origin.js";
 import { alternativeCount, sampling } from "./settings.js";
 import { bytesOf, chatTokens, completionTokens } from "./tokens.js";
@@ -55,6 +56,7 @@ async function streamInto(reply, request, tokensOf, servedModel, signal) {
 export function chat(reply, messages, servedModel, signal) {
   const logprobs = { logprobs: true, top_logprobs: alternativeCount() };
   const body = { ...commonFields(chosenAdapter()), messages, ...sampling(), ...logprobs, ...STREAMED };
+  reply.contentParts = contentParts(messages);
   return streamInto(reply, { path: "v1/chat/completions", body }, chatTokens, servedModel, signal);
 }
 
@@ -87,9 +89,9 @@ export async function spell(ids, origin) {
 }
 
 /** Asks for the token after `prompt`, and fails unless the weights of `origin` gave it. */
-async function nextToken({ origin, prompt }, fields, signal) {
+async function nextToken({ origin, prompt, parts }, fields, signal) {
   const greedy = { max_tokens: 1, temperature: 0, repetition_penalty: 1 };
-  const body = { ...commonFields(origin.adapter), prompt, ...greedy, ...fields };
+  const body = { ...commonFields(origin.adapter), prompt, content_parts: parts, ...greedy, ...fields };
   const response = await call({ path: COMPLETIONS, body }, signal);
   const [choice] = response.choices;
   requireNotAborted(choice);
@@ -132,16 +134,19 @@ export async function continueFrom(reply, source, index, alternative, servedMode
   const before = source.tokens.slice(0, index);
   const replaced = source.tokens[index];
   const prompt = [...source.promptIds, ...before.map((token) => token.id)];
-  const context = { origin, prompt };
+  // The ids of an image are only placeholders, so every request has the images too.
+  const parts = source.contentParts;
+  const context = { origin, prompt, parts };
   const id = alternative.id ?? (await idOf(alternative, replaced, context, signal));
   // Only the server knows whether this token is in the text, and whether it ends the reply.
   const forced = await nextToken(context, { allowed_token_ids: [id], logprobs: alternativeCount() }, signal);
   const join = joiner(before, replaced);
   reply.origin = origin;
   reply.promptIds = source.promptIds;
+  reply.contentParts = parts;
   reply.add([...before, { ...join(completionTokens(forced)[0]), picked: true }]);
   if (forced.finish_reason === "stop") return;
   const rest = { prompt: [...prompt, id], ...sampling(), logprobs: alternativeCount(), ...STREAMED };
-  const request = { path: COMPLETIONS, body: { ...commonFields(origin.adapter), ...rest } };
+  const request = { path: COMPLETIONS, body: { ...commonFields(origin.adapter), ...rest, content_parts: parts } };
   await streamInto(reply, request, (choice) => completionTokens(choice).map(join), servedModel, signal);
 }

@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = files![
     "footer.js",
     "format.js",
     "generate.js",
+    "images.js",
     "origin.js",
     "popover.js",
     "reply.js",

@@ -32,6 +32,8 @@ export class Reply {
   nodes = [];
   /** The ids that come before `tokens`. */
   promptIds;
+  /** The images among `promptIds`, as the `content_parts` of a completion. */
+  contentParts;
   /** The `{model, adapter, fingerprint}` that made every token. */
   origin;
   request;

@@ -2,12 +2,13 @@
 // loses nothing.
 
 import { button, element } from "./dom.js";
+import { messageContent, thumbnail } from "./images.js";
 import { contentOf, hasAnswer } from "./tokens.js";
 
 const LEFT_OUT = "This reply has no answer, so later messages are sent without this turn.";
 
 export class Thread {
-  /** Each turn is `{message, versions, shown, node}`. Only a chat turn has a message. */
+  /** Each turn is `{message, versions, shown, node}`. Only a chat turn has a message, `{text, images}`. */
   #turns = [];
   /** Maps each version that isn't shown to the chat turns that followed it. */
   #setAside = new WeakMap();
@@ -23,7 +24,7 @@ export class Thread {
   messages() {
     const answered = this.#turns.filter(({ shown }) => hasAnswer(shown.tokens));
     return answered.flatMap(({ message, shown }) => [
-      { role: "user", content: message },
+      { role: "user", content: messageContent(message) },
       { role: "assistant", content: contentOf(shown.tokens) },
     ]);
   }
@@ -31,7 +32,10 @@ export class Thread {
   addTurn(message, reply) {
     const node = element("article", { class: "turn" }, reply.node);
     if (message !== undefined) {
-      node.prepend(element("p", { class: "message" }, message));
+      const { text, images } = message;
+      const bubble = element("p", { class: "message" }, text);
+      if (images.length) bubble.prepend(element("span", { class: "images" }, ...images.map(thumbnail)));
+      node.prepend(bubble);
       node.append(element("p", { class: "left-out" }, LEFT_OUT));
     }
     this.#turns.push({ message, versions: [reply], shown: reply, node });
