@@ -8,6 +8,8 @@ from .errors import RequestError
 
 Body = dict[str, Any]
 
+BYTES = (bytes, bytearray, memoryview)
+
 # Like a seed that the server picks, ours is exact in any JSON parser.
 SEED_LIMIT = 1 << 53
 

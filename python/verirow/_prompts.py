@@ -5,13 +5,13 @@ from collections.abc import Set as AbstractSet
 from numbers import Integral
 from typing import Any, TypeVar
 
-from ._bodies import Body
+from ._bodies import BYTES, Body
+from ._images import content_parts, with_image_urls
 from .errors import _invalid
 
 Item = TypeVar("Item")
 
-BYTES = (bytes, bytearray, memoryview)
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
 
 
 def is_conversation(value: Any) -> bool:
@@ -49,13 +49,16 @@ def text_of(prompt: Any) -> str | None:
 
 
 def prompt_fields(prompt: Any, field: str, *, allows_chat: bool) -> Body:
-    """Returns the fields for one prompt, whose text or ids go in `field`."""
+    """Returns the fields for one prompt, whose text or ids go in `field`.
+
+    A route that allows a chat takes images only in a chat.
+    """
     if isinstance(prompt, str):
         return {field: prompt}
     if is_conversation(prompt):
         if not allows_chat:
             raise _invalid("prompts", "has chat messages, which go to `chat`")
-        return {"messages": prompt}
+        return {"messages": with_image_urls(prompt)}
     if not isinstance(prompt, Mapping):
         return {field: _token_ids(prompt)}
 
@@ -68,6 +71,10 @@ def prompt_fields(prompt: Any, field: str, *, allows_chat: bool) -> Body:
         fields = {field: prompt["prompt"]}
     else:
         raise _invalid("prompts", "has a dict with neither a text in `prompt` nor `prompt_token_ids`")
+    if parts := content_parts(prompt.get("multi_modal_data")):
+        if allows_chat:
+            raise _invalid("multi_modal_data", "is only for `generate`. Give this method a chat with the images")
+        fields["content_parts"] = parts
     if prompt.get("cache_salt") is not None:
         fields["cache_salt"] = prompt["cache_salt"]
     return fields

@@ -5,9 +5,14 @@ from typing import Any, NotRequired, TypeAlias, TypedDict
 
 
 class TextPrompt(TypedDict):
-    """A prompt of text. Prompts share cached prefixes only if their `cache_salt` is equal."""
+    """A prompt of text. Prompts share cached prefixes only if their `cache_salt` is equal.
+
+    `multi_modal_data` is `{"image": image}` or `{"image": [image, ...]}`, and the prompt has the chat template's
+    placeholder for each. An image is a PIL image, a file's bytes, or a uint8 array of the shape (height, width, 3).
+    """
 
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
     cache_salt: NotRequired[str]
 
 
@@ -16,6 +21,7 @@ class TokensPrompt(TypedDict):
 
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
     cache_salt: NotRequired[str]
 
 

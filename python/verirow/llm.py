@@ -14,6 +14,7 @@ from . import _native
 from ._adapters import Adapters
 from ._bodies import SEED_LIMIT, Body
 from ._engine import Engine, UseTqdm, run_requests
+from ._images import has_images, with_image_urls
 from ._options import check_dtype, flags_of
 from ._prompts import as_prompts, for_each, prompt_fields, text_of
 from ._results import Record, prompt_attributes, request_output
@@ -146,7 +147,7 @@ class LLM:
         """Continues each prompt, and returns the outputs in the order of the prompts.
 
         Args:
-            prompts: A text, a `TokensPrompt`, or a list of them.
+            prompts: A text, a `TextPrompt`, a `TokensPrompt`, or a list of them. The last two may have images.
             sampling_params: One for all prompts, or one for each.
             use_tqdm: Whether work of over a second shows a progress bar, or a function that makes the bar.
             lora_request: An adapter for all prompts, or one or `None` for each.
@@ -161,7 +162,14 @@ class LLM:
             fields = prompt_fields(items[index], "prompt", allows_chat=False)
             return text_of(items[index]), {**fields, **tokenization, "priority": priorities[index]}
 
-        return self._complete(_COMPLETIONS, read_prompt, len(items), sampling_params, use_tqdm, lora_request)
+        try:
+            return self._complete(_COMPLETIONS, read_prompt, len(items), sampling_params, use_tqdm, lora_request)
+        except RequestError as error:
+            # The caller gave the route's `content_parts` as `multi_modal_data`.
+            if error.param and error.param.startswith("content_parts"):
+                argument = error.param.replace("content_parts", "multi_modal_data.image").removesuffix(".url")
+                _rename(error, error.param, argument)
+            raise
 
     def chat(
         self,
@@ -183,6 +191,7 @@ class LLM:
         wrote. To get its reasoning and tool calls parsed, call `request("/v1/chat/completions", ...)`.
 
         Args:
+            messages: Their content may have `image_url` parts with `data:` URLs, and `image_pil` parts.
             chat_template: It must be the loaded template. To use another, give it to `LLM`.
             continue_final_message: The model continues the last message. It needs `add_generation_prompt=False`.
             tools: The tools that the prompt lists, in OpenAI's format.
@@ -203,11 +212,16 @@ class LLM:
         }
 
         def read_prompt(index: int) -> tuple[str | None, Body]:
-            fields = {"messages": conversations[index], **template_fields}
-            text, _ = self._tokenizer._render(fields)
+            fields = {"messages": with_image_urls(conversations[index]), **template_fields}
+            # Rendering would decode and resize each image a second time, so such a chat's text comes from its ids.
+            text = None if has_images(conversations[index]) else self._tokenizer._render(fields)[0]
             return text, {**fields, **truncation}
 
-        return self._complete(_CHAT, read_prompt, len(conversations), sampling_params, use_tqdm, lora_request)
+        outputs = self._complete(_CHAT, read_prompt, len(conversations), sampling_params, use_tqdm, lora_request)
+        for output in outputs:
+            if output.prompt is None:
+                output.prompt = self._tokenizer.decode(output.prompt_token_id_array)
+        return outputs
 
     @overload
     def likelihoods(
@@ -301,7 +315,7 @@ class LLM:
             is_single = True
 
         def body_of(index: int) -> Body:
-            return {**fields, "input": inputs[index], "questions": questions}
+            return {**fields, "input": with_image_urls(inputs[index], "input"), "questions": questions}
 
         _, texts = self._run(path, body_of, len(inputs), use_tqdm, lora_request, as_json=True)
         replies = [json.loads(text) for text in texts]
@@ -436,8 +450,7 @@ class LLM:
         except RequestError as error:
             # The caller gave the chat route's `top_logprobs` as `logprobs`.
             if error.param == "top_logprobs":
-                error.param = "logprobs"
-                error.args = (str(error).replace("top_logprobs", "logprobs"),)
+                _rename(error, "top_logprobs", "logprobs")
             raise
         label = self._tokenizer._native.label
         return [
@@ -493,6 +506,12 @@ class LLM:
                 return body
 
             return first, run_requests(native, path, whole_body, count, as_json=as_json, use_tqdm=use_tqdm)
+
+
+def _rename(error: RequestError, field: str, argument: str) -> None:
+    """Makes an error name the caller's argument in place of the route's field."""
+    error.param = argument
+    error.args = (str(error).replace(field, argument),)
 
 
 def _derived_seed(engine_seed: int, request_number: int) -> int:

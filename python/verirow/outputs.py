@@ -142,6 +142,7 @@ class RequestOutput(_PromptOutput, _PromptLogprobs):
 
     Attributes:
         prompt: The prompt's text, which for a chat is the rendered template. A prompt of ids has none.
+            For a chat with images, it is the text of `prompt_token_ids`, which have all of each image's tokens.
         prompt_token_id_array: `prompt_token_ids` as an array.
         prompt_logprobs: `prompt_logprob_arrays` as one dict for each prompt token. The first token, which nothing
             predicts, has `None`, and so do those that `prompt_logprob_start` skips.

@@ -5,8 +5,9 @@ from numbers import Integral
 from typing import Any, Literal, overload
 
 from . import _native
-from ._bodies import Body, encode_body
-from ._prompts import BYTES, is_conversation
+from ._bodies import BYTES, Body, encode_body
+from ._images import has_images, with_image_urls
+from ._prompts import is_conversation
 from .errors import _invalid
 from .inputs import Conversation
 
@@ -147,7 +148,8 @@ class Tokenizer:
         """Renders a chat as `LLM.chat` does, and returns its ids or its text. A list of chats gives a list.
 
         `variables` go to the template, as in `enable_thinking=False`. A control token that is typed into a message
-        stays text in the ids. Encoding the returned text would turn it into that token.
+        stays text in the ids. Encoding the returned text would turn it into that token. A chat with images
+        gives only ids, which have all of each image's tokens.
         """
         for name in _UNSUPPORTED_ARGUMENTS:
             if variables.pop(name, None):
@@ -160,7 +162,10 @@ class Tokenizer:
         }
 
         def render(messages: Conversation) -> str | list[int]:
-            text, ids = self._render({"messages": messages, **fields})
+            # The engine's text of an image is neither the template's placeholder nor all of the image's tokens.
+            if not tokenize and has_images(messages):
+                raise _invalid("tokenize", "must be true for a chat with images. `generate` takes the ids")
+            text, ids = self._render({"messages": with_image_urls(messages), **fields})
             return ids if tokenize else text
 
         if isinstance(conversation, list | tuple) and conversation and is_conversation(conversation[0]):

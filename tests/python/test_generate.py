@@ -224,7 +224,7 @@ def test_a_small_window_keeps_the_order_and_refuses_before_any_work(llm: LLM, mo
         ("top_p", lambda llm: llm.generate("a", SamplingParams(top_p=3))),
         ("temperature", lambda llm: llm.generate("a", SamplingParams(temperature=float("nan")))),
         ("sampling_params", lambda llm: llm.generate(["a", "b"], [SamplingParams()])),
-        ("multi_modal_data", lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}})),
+        ("prompt_embeds", lambda llm: llm.generate({"prompt": "a", "prompt_embeds": [[1.0]]})),
         ("prompts", lambda llm: llm.generate([["a", "b"]])),
         ("prompts", lambda llm: llm.generate(b"abc")),
         ("prompts", lambda llm: llm.generate([memoryview(b"abc")])),
