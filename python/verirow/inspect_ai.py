@@ -16,6 +16,7 @@ from inspect_ai.model import (
     ChatMessage,
     ChatMessageAssistant,
     ChatMessageTool,
+    ContentImage,
     ContentReasoning,
     ContentText,
     GenerateConfig,
@@ -306,16 +307,24 @@ def _config_fields(config: GenerateConfig) -> _Json:
 
 def _message(message: ChatMessage) -> _Json:
     parts = [ContentText(text=message.content)] if isinstance(message.content, str) else message.content
-    texts = []
+    if isinstance(message, ChatMessageTool) and message.error is not None:
+        parts = [part for part in parts if not isinstance(part, ContentText) or part.text]
+        parts.append(ContentText(text=f"Error: {message.error.message}"))
+    content: list[_Json] = []
     thoughts = []
     for part in parts:
         if isinstance(part, ContentText):
-            texts.append(part.text)
+            content.append({"type": "text", "text": part.text})
+        elif isinstance(part, ContentImage):
+            # Inspect has already turned a sample's files and URLs into `data:` URLs.
+            content.append({"type": "image_url", "image_url": {"url": part.image, "detail": part.detail}})
         elif isinstance(part, ContentReasoning) and not part.redacted:
             thoughts.append(part.reasoning)
         else:
             raise ValueError(f"verirow can't read this `{part.type}` content in a message of the {message.role}.")
-    result: _Json = {"role": message.role, "content": "\n".join(texts)}
+    result: _Json = {"role": message.role, "content": content}
+    if all(part["type"] == "text" for part in content):
+        result["content"] = "\n".join(part["text"] for part in content)
     if thoughts:
         result["reasoning_content"] = "\n".join(thoughts)
     if isinstance(message, ChatMessageAssistant) and message.tool_calls:
@@ -329,8 +338,6 @@ def _message(message: ChatMessage) -> _Json:
         ]
     if isinstance(message, ChatMessageTool):
         result["tool_call_id"] = message.tool_call_id
-        if message.error is not None:
-            result["content"] = "\n".join(text for text in [*texts, f"Error: {message.error.message}"] if text)
     return result
 
 

@@ -22,6 +22,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from verirow import LLM
+from verirow._images import image_url
 
 __all__ = ["VerirowLM"]
 
@@ -42,14 +43,45 @@ _SAMPLING_FIELDS = {
     "top_k": "top_k",
     "top_p": "top_p",
 }
+# A task's text has this in the place of each image, whatever the model.
+_IMAGE_MARK = "<image>"
 
 _Ids = tuple[int, ...]
 _Item = TypeVar("_Item")
 
 
+class _RenderedChat(str):
+    """A chat's text that keeps its messages. lm-eval has a chat rendered first, and hands over its images later."""
+
+    messages: list[dict[str, str]]
+    add_generation_prompt: bool
+
+
 def _chunks(items: Sequence[_Item], size: int) -> Iterator[Sequence[_Item]]:
     for start in range(0, len(items), size):
         yield items[start : start + size]
+
+
+def _refuse_media(requests: list[Instance], text_arguments: int) -> None:
+    """lm-eval appends a request's images and audio to its other arguments."""
+    if any(len(request.args) > text_arguments for request in requests):
+        raise ValueError("verirow can't score with images or audio. It takes images only in `generate_until` tasks.")
+
+
+def _image_urls(media: dict[str, Any]) -> list[str]:
+    for name in media:
+        if name != "visual":
+            raise ValueError(f"verirow can't honour a task's `{name}`.")
+    images = media.get("visual")
+    if images is None:
+        return []
+    return [image_url(image, "doc_to_image") for image in (images if isinstance(images, list | tuple) else [images])]
+
+
+def _with_images(body: dict[str, Any], media: dict[str, Any] | None = None) -> dict[str, Any]:
+    """A body gets its images only when it is about to run, since those of a whole task may not fit in memory."""
+    urls = _image_urls(media or {})
+    return {**body, "content_parts": [{"type": "image_url", "url": url} for url in urls]} if urls else body
 
 
 def _has_gpu() -> bool:
@@ -78,6 +110,9 @@ class VerirowLM(TemplateLM):  # type: ignore[misc, unused-ignore]
         max_batch_size: Has no effect either.
         **options: Arguments for `verirow.LLM`, which refuses those that it can't honour.
     """
+
+    # Without this, lm-eval refuses a task with images. The engine refuses them if the model takes none.
+    MULTIMODAL = True
 
     def __init__(
         self,
@@ -163,14 +198,34 @@ class VerirowLM(TemplateLM):  # type: ignore[misc, unused-ignore]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Renders a chat. Without a generation prompt, its last message stays open."""
-        text = self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            **self._template_variables,
-        )
-        return str(text)
+        options = self._template_options(add_generation_prompt)
+        text = _RenderedChat(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **options))
+        text.messages = chat_history
+        text.add_generation_prompt = add_generation_prompt
+        return text
+
+    def _template_options(self, add_generation_prompt: bool) -> dict[str, Any]:
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        return {**ending, **self._template_variables}
+
+    def _encode_with_images(self, context: str, urls: list[str]) -> list[int]:
+        """Returns the ids of a chat whose marks are replaced by images, with all of each image's tokens."""
+        if not isinstance(context, _RenderedChat):
+            raise ValueError("A task with images needs `--apply_chat_template`, since the template places them.")  # noqa: TRY004
+        marks = sum(message["content"].count(_IMAGE_MARK) for message in context.messages)
+        if marks != len(urls):
+            raise ValueError(f"A context has `{_IMAGE_MARK}` {marks} times, for {len(urls)} images.")
+        unplaced = iter(urls)
+        messages = []
+        for message in context.messages:
+            parts: list[dict[str, str]] = []
+            for index, text in enumerate(message["content"].split(_IMAGE_MARK)):
+                if index > 0:
+                    parts.append({"type": "image_url", "image_url": next(unplaced)})
+                if text:
+                    parts.append({"type": "text", "text": text})
+            messages.append({**message, "content": parts})
+        return self.tokenizer.apply_chat_template(messages, **self._template_options(context.add_generation_prompt))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         """Tokenizes a text. By default, one that already spells BOS doesn't get a second."""
@@ -181,6 +236,11 @@ class VerirowLM(TemplateLM):  # type: ignore[misc, unused-ignore]
         if add_special_tokens and self._add_bos_token and bos is not None and ids[:1] != [bos]:
             return [bos, *ids]
         return ids
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        """Scores each request's continuation after its context."""
+        _refuse_media(requests, text_arguments=2)
+        return list(super().loglikelihood(requests, disable_tqdm))
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[tuple[str, str] | None, list[int], list[int]]], disable_tqdm: bool = False
@@ -231,6 +291,7 @@ class VerirowLM(TemplateLM):  # type: ignore[misc, unused-ignore]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         """Scores whole texts, in windows that predict each token once."""
+        _refuse_media(requests, text_arguments=1)
         totals: list[float] = []
         for chunk in _chunks(requests, _PROMPTS_PER_CALL):
             windows: list[tuple[None, list[int], list[int]]] = []
@@ -256,7 +317,8 @@ class VerirowLM(TemplateLM):  # type: ignore[misc, unused-ignore]
         answers = []
         with tqdm(total=len(requests), desc="Generating", disable=disable_tqdm) as progress:
             for chunk in _chunks(work, _PROMPTS_PER_CALL):
-                replies = self.llm.request("/v1/completions", [body for _, body in chunk], use_tqdm=False)
+                bodies = [_with_images(body, *request.args[2:]) for request, body in chunk]
+                replies = self.llm.request("/v1/completions", bodies, use_tqdm=False)
                 for (request, body), reply in zip(chunk, replies, strict=True):
                     answer = self._answer(reply["choices"][0]["token_ids"], body["stop"])
                     self.cache_hook.add_partial("generate_until", request.args, answer)
@@ -264,15 +326,20 @@ class VerirowLM(TemplateLM):  # type: ignore[misc, unused-ignore]
                 progress.update(len(chunk))
         return answers
 
-    def _completion(self, context: str, generation_kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _completion(
+        self, context: str, generation_kwargs: dict[str, Any], media: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
         """Makes a completion's body. As in transformers, `generation_config.json` fills in what the task leaves out."""
         arguments = dict(normalize_gen_kwargs(generation_kwargs, self.max_gen_toks))
         max_tokens = arguments.pop("max_gen_toks")
         if max_tokens >= self.max_length:
             raise ValueError(f"`max_gen_toks` is {max_tokens}, which leaves no room in {self.max_length} tokens.")
-        ids = self.tok_encode(context) or [self.prefix_token_id]
+        urls = _image_urls(media or {})
+        ids = self._encode_with_images(context, urls) if urls else self.tok_encode(context) or [self.prefix_token_id]
         prompt = ids[max_tokens - self.max_length :]
         if len(prompt) < len(ids):
+            if urls:
+                raise ValueError(f"A context with images has {len(ids)} tokens, and only {len(prompt)} fit.")
             _logger.warning(
                 "A context of %d tokens keeps its last %d, to leave room for a reply.", len(ids), len(prompt)
             )

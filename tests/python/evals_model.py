@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / "families" / "llama3"
+VISION_FIXTURE = FIXTURE.parents[1] / "vision" / "qwen3_5"
+IMAGES = FIXTURE.parents[1] / "images"
 
 
 def copy_model(folder: Path, **changes: dict[str, Any]) -> Path:

@@ -14,14 +14,16 @@ from unittest.mock import patch
 import inspect_ai
 import pytest
 import verirow
-from evals_model import FIXTURE, copy_model
+from evals_model import FIXTURE, IMAGES, VISION_FIXTURE, copy_model
 from inspect_ai.dataset import Sample
 from inspect_ai.model import (
     ChatMessageAssistant,
     ChatMessageSystem,
     ChatMessageTool,
     ChatMessageUser,
+    ContentAudio,
     ContentImage,
+    ContentText,
     GenerateConfig,
     Model,
     ModelOutput,
@@ -151,11 +153,28 @@ def test_a_tool_is_called_and_its_result_reaches_the_model(tmp_path: Path) -> No
         assert text in prompt
 
 
+@pytest.mark.usefixtures("model")
+def test_a_samples_image_file_reaches_the_model(tmp_path: Path) -> None:
+    file = IMAGES / "rgb.png"
+    message = ChatMessageUser(content=[ContentText(text="See"), ContentImage(image=str(file)), ContentText(text="it.")])
+    parts = [{"type": "text", "text": "See"}, {"image_pil": file.read_bytes()}, {"type": "text", "text": "it."}]
+    fields = {"temperature": 0, "max_tokens": 4}
+    with get_model(f"verirow/{VISION_FIXTURE}", threads=1, memoize=False) as seeing:
+        task = inspect_ai.Task(dataset=[Sample(input=[message])])
+        [log] = inspect_ai.eval(task, seeing, log_dir=str(tmp_path), display="none", logprobs=True, **fields)
+        params = verirow.SamplingParams(logprobs=0, **fields)
+        [expected] = seeing.api.llm.chat([{"role": "user", "content": parts}], params)[0].outputs
+    logprobs = [entry.logprob for entry in log.samples[0].output.choices[0].logprobs.content]
+    assert logprobs == expected.logprob_arrays.logprobs.tolist()
+
+
 def test_what_cannot_be_honoured_is_named(model: Model) -> None:
     for name, value in [("best_of", 2), ("verbosity", "low"), ("reasoning_summary", "concise")]:
         with pytest.raises(ValueError, match=name):
             generate(model, "Hello", **{name: value})
-    with pytest.raises(ValueError, match="image"):
+    with pytest.raises(RuntimeError, match="is an image"):
         generate(model, [ChatMessageUser(content=[ContentImage(image="data:image/png;base64,AAAA")])])
+    with pytest.raises(ValueError, match="audio"):
+        generate(model, [ChatMessageUser(content=[ContentAudio(audio="data:audio/wav;base64,AAAA", format="wav")])])
     with pytest.raises((TypeError, ValueError), match="hidden_states"):
         get_model(f"verirow/{FIXTURE}", hidden_states=True)

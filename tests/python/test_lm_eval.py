@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -11,10 +12,12 @@ from typing import Any
 from unittest.mock import patch
 
 import pytest
-from evals_model import FIXTURE, copy_model
+from evals_model import FIXTURE, IMAGES, VISION_FIXTURE, copy_model
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
+from PIL import Image
+from verirow import SamplingParams
 from verirow.lm_eval import VerirowLM
 
 TESTS = Path(__file__).resolve().parents[1]
@@ -168,6 +171,32 @@ def test_results_reach_the_cache_as_they_are_made(load: Load, tmp_path: Path) ->
     answers = {method: getattr(ours, method)(each) for method, each in asked.items()}
     ours.llm.close()
     assert {method: getattr(cached, method)(each) for method, each in asked.items()} == answers
+
+
+def test_images_take_the_places_of_their_marks() -> None:
+    model = VerirowLM(str(VISION_FIXTURE), threads=1)
+    images = [Image.open(IMAGES / name) for name in ("rgb.png", "photo-square.png")]
+    chat = [{"role": "user", "content": "<image>Or<image>"}]
+    # lm-eval pickles the requests that it caches.
+    context = pickle.loads(pickle.dumps(model.apply_chat_template(chat)))
+    greedy = {"until": [], "max_gen_toks": 8}
+    with model.llm:
+        asked = requests(*[(context, greedy, {"visual": visual}) for visual in (images, images[::-1])])
+        answer, swapped = model.generate_until(asked)
+        parts = [{"image_pil": images[0]}, {"type": "text", "text": "Or"}, {"image_pil": images[1]}]
+        [output] = model.llm.chat([{"role": "user", "content": parts}], SamplingParams(temperature=0, max_tokens=8))
+        assert answer == model.tokenizer.decode(output.outputs[0].token_ids, skip_special_tokens=True) != swapped
+
+        for cause, arguments in [
+            ("2 times, for 1", (context, greedy, {"visual": images[0]})),
+            ("apply_chat_template", ("<image><image>", greedy, {"visual": images})),
+            ("audio", (context, greedy, {"audio": [[0.0]]})),
+            ("fit", (context, {"until": [], "max_gen_toks": model.max_length - 10}, {"visual": images})),
+        ]:
+            with pytest.raises(ValueError, match=cause):
+                model.generate_until(requests(arguments))
+        with pytest.raises(ValueError, match="images"):
+            model.loglikelihood(requests((context, "a", {"visual": images})))
 
 
 def test_what_cannot_be_honoured_is_named(load: Load) -> None:
