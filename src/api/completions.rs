@@ -125,7 +125,7 @@ impl ChoiceFormat for CompletionFormat {
         let limit = Lazy::get_optional(&body.max_tokens.or(body.max_completion_tokens))?;
         let logprobs = generation.logprobs.counts(body.logprobs.and_then(|top| top.0));
         let prompts = body.prompt.into_list();
-        let images = Vec::from_iter(body.content_parts.iter().flat_map(|parts| &parts.0).map(ContentPartImage::source));
+        let images = ContentPartImage::sources(body.content_parts.as_ref());
         if !images.is_empty() && prompts.len() > 1 {
             return Err(ApiError::invalid("content_parts", "needs a single prompt. Send each with its own images"));
         }

@@ -155,7 +155,7 @@ impl ChoiceFormat for GenerateFormat {
         let logprobs = generation.logprobs.counts(if masked { Some(0) } else { top });
         let field = token_ids.field.path();
         let read_prompt = |_| {
-            let sources = Vec::from_iter(content_parts.iter().flat_map(|parts| &parts.0).map(ContentPartImage::source));
+            let sources = ContentPartImage::sources(content_parts.as_ref());
             place_among_ids(parsing, field, token_ids.get()?.0, &process_images(parsing, field, &sources)?)
         };
         let prompt = PendingPrompt { field, read: Box::new(read_prompt) };

@@ -170,6 +170,8 @@ pub fn refusal(error: InvalidRequest, field: &str) -> ApiError {
     match error {
         InvalidRequest::Unserved(tasks) => unserved(&tasks),
         InvalidRequest::AdaptedVision => ApiError::invalid("model", format!("can't take images: {error}")),
+        InvalidRequest::MissingImage => ApiError::invalid(field, "has the tokens of an image, but not the image")
+            .with_advice("Send it in `content_parts`, on the generate route or /v1/completions."),
         InvalidRequest::EmptyPrompt => ApiError::invalid(field, "must have at least 1 token; got 0"),
         InvalidRequest::PromptTooLong { tokens, max_model_len } => {
             ApiError::context_overflow(field, tokens, max_model_len)

@@ -10,9 +10,12 @@ use super::body::to_json;
 use super::chat::{MessageList, ToolFields, read_messages};
 use super::conversation::{TemplateFields, render};
 use super::error::ApiError;
+use super::images::{ContentPartImage, place_among_ids, process_images};
+use super::options::MAX_ITEMS;
 use super::parsing::MAX_TOKENS;
-use super::reading::{Field, Lazy, Result, ServedModel, TokenIds, request_type};
+use super::reading::{Field, Lazy, List, Result, ServedModel, TokenIds, request_type};
 use super::service::Service;
+use super::unread;
 use crate::text::PromptText;
 
 request_type! {
@@ -23,6 +26,8 @@ request_type! {
         messages: Option<MessageList<'a>>,
         add_special_tokens: Option<bool>,
         return_token_strs: Option<bool>,
+        /// Images for a `prompt`, which has the chat template's placeholder for each, in the same order.
+        content_parts: Option<List<ContentPartImage, 0, MAX_ITEMS>>,
     }
     includes { template: Lazy<'a, TemplateFields<'a>>, tools: Lazy<'a, ToolFields<'a>> }
     checks { model: Option<ServedModel> }
@@ -57,7 +62,10 @@ pub type Conversion = fn(Field) -> Result<String>;
 fn encode(body: &Field, request: &TokenizeRequest) -> Result<(PromptText, Vec<u32>)> {
     // A chat's template writes its own special tokens.
     let add_special_tokens = request.add_special_tokens.unwrap_or(request.messages.is_none());
+    unread::refuse(body, |name| !unread::IMAGE_SETTINGS.contains(&name))?;
+    let images = ContentPartImage::sources(request.content_parts.as_ref());
     match (&request.messages, &request.prompt) {
+        (Some(_), _) if !images.is_empty() => Err(ApiError::invalid("content_parts", "can't be used beside `messages`")),
         (Some(_), Some(prompt)) if !prompt.field.is_off() => {
             Err(prompt.field.invalid("can't be used beside `messages`"))
         }
@@ -71,8 +79,13 @@ fn encode(body: &Field, request: &TokenizeRequest) -> Result<(PromptText, Vec<u3
         }
         (None, Some(prompt)) => {
             let text = prompt.get()?.to_owned().into();
-            let tokens = body.parsing.encode(prompt.field.path(), &text, add_special_tokens, MAX_TOKENS)?;
-            Ok((text, tokens))
+            let field = prompt.field.path();
+            let tokens = body.parsing.encode(field, &text, add_special_tokens, MAX_TOKENS)?;
+            if images.is_empty() {
+                return Ok((text, tokens));
+            }
+            let images = process_images(body.parsing, field, &images)?;
+            Ok((text, place_among_ids(body.parsing, field, tokens, &images)?.tokens().to_vec()))
         }
         (None, None) => Err(body.missing("prompt")),
     }

@@ -16,17 +16,19 @@ use super::responses::ResponsesRequest;
 const HARMLESS: [&str; 5] = ["store", "parallel_tool_calls", "output_mode", "kv_transfer_params", "ec_transfer_params"];
 
 /// vLLM, SGLang or OpenAI read these fields on routes that we share with them, but none of our routes reads them.
-const OF_OTHER_SERVERS: [&str; 26] = [
+const OF_OTHER_SERVERS: [&str; 28] = [
     "beam_width",
     "custom_logit_processor",
     "extra_body",
     "extra_key",
     "function_call",
     "include_reasoning",
+    "image_data",
     "input_ids",
     "max_new_tokens",
     "min_new_tokens",
     "modalities",
+    "multi_modal_data",
     "no_stop_trim",
     "previous_input_messages",
     "reasoning_ended",
@@ -45,6 +47,9 @@ const OF_OTHER_SERVERS: [&str; 26] = [
     "web_search_options",
 ];
 
+/// vLLM lets a request change how its images are processed. That means nothing to a model that takes none.
+pub const IMAGE_SETTINGS: [&str; 2] = ["media_io_kwargs", "mm_processor_kwargs"];
+
 fn changes_a_result(name: &str) -> bool {
     let declarations = [
         ChatRequest::declares,
@@ -57,7 +62,7 @@ fn changes_a_result(name: &str) -> bool {
         LikelihoodsRequest::declares,
     ];
     let is_ours = declarations.iter().any(|declares| declares(name));
-    OF_OTHER_SERVERS.contains(&name) || (is_ours && !HARMLESS.contains(&name))
+    OF_OTHER_SERVERS.contains(&name) || IMAGE_SETTINGS.contains(&name) || (is_ours && !HARMLESS.contains(&name))
 }
 
 /// Returns whether the value asks for what the server would do anyway. Clients often send default values explicitly.
@@ -68,6 +73,7 @@ fn is_neutral(name: &str, member: &Field) -> bool {
         "top_logprobs" | "routed_experts_start_len" | "priority" => *value == 0 || member.is_off(),
         "beam_width" | "n" => *value == 1,
         "function_call" | "tool_choice" => *value == "none" || *value == "auto",
+        _ if IMAGE_SETTINGS.contains(&name) => member.is_off() || member.service.info.images.is_err(),
         "modalities" => *value == json!(["text"]),
         "truncation" => *value == "disabled",
         "verbosity" => *value == "medium",

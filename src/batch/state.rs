@@ -127,7 +127,7 @@ fn setup_of(service: &Service) -> Map<String, Value> {
     });
     let settings: [(&str, Value); 12] = [
         ("system_fingerprint", info.fingerprint().into()),
-        ("the fingerprint for images", info.first_version.image_fingerprint.clone().into()),
+        ("image_fingerprint", info.first_version.image_fingerprint.clone().into()),
         ("--lora-modules", (!adapters.is_empty()).then_some(adapters).into()),
         ("--served-model-name", model_name.as_str().into()),
         ("--max-model-len", info.capacity.max_model_len.into()),

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -71,6 +73,26 @@ fn a_cut_file_is_refused_unless_it_still_has_every_pixel() {
         }
     }
     assert_eq!(accepted, [""; 0]);
+}
+
+#[test]
+fn a_damaged_file_never_panics() {
+    let random = &mut ChaCha8Rng::seed_from_u64(0);
+    let rounds = std::env::var("VERIROW_DAMAGE_ROUNDS").map_or(4, |rounds| rounds.parse().unwrap());
+    let mut refused = 0;
+    for file in expected()["decoded"].as_object().unwrap().keys() {
+        for _ in 0..rounds {
+            let mut bytes = read(file);
+            // Headers come first, so early bytes are damaged most.
+            for _ in 0..random.random_range(1..4) {
+                let place = (bytes.len() as f64).powf(random.random()) as usize;
+                bytes[place - 1] = random.random();
+            }
+            let is_small = ImageFile::open(&bytes).is_ok_and(|file| file.size.area() < 1 << 20);
+            refused += usize::from(!is_small || decode(&bytes).is_err());
+        }
+    }
+    assert!(refused > rounds * 10, "{refused}");
 }
 
 #[test]

@@ -4,17 +4,19 @@
 //! of its own, whose highest charge is then that request's. `MEMORY_TEST_MODEL`, `MEMORY_TEST_SEED` and
 //! `MEMORY_TEST_CASES` choose others than the usual.
 
+mod images;
 mod requests;
 #[allow(dead_code, unused_imports)]
 #[path = "../server/support/mod.rs"]
 mod support;
 
 use std::io::{PipeWriter, Write};
+use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
 use peak_alloc::PeakAlloc;
 use requests::{Case, Requests};
-use support::{Server, TinyModel, tokenizer_json, wait_until};
+use support::{Server, TinyModel, tokenizer_json, vision_fixture, wait_until};
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
@@ -50,7 +52,7 @@ impl Counted {
     }
 
     /// Returns how far the heap grew for a request, and the most that was charged for it.
-    fn measure(&mut self, tenant: u64, Case { path, body, .. }: &Case) -> (usize, usize) {
+    fn measure(&mut self, tenant: usize, Case { path, body, .. }: &Case) -> (usize, usize) {
         self.server.key = Some(format!("key-{tenant}").leak());
         let body = body.to_string();
         let (_, before) = self.heap();
@@ -74,23 +76,30 @@ fn main() -> ExitCode {
     let mut tokenizer = tokenizer_json();
     // Splitting into words is what makes tokenizing costly.
     tokenizer["pre_tokenizer"]["use_regex"] = true.into();
-    let tenants: String = (0..=cases).map(|id| format!("[[tenant]]\nname = 't{id}'\nkeys = ['key-{id}']\n")).collect();
     std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
-    std::fs::write(folder.path().join("tenants.toml"), tenants).unwrap();
+    let model = std::env::var_os("MEMORY_TEST_MODEL").unwrap_or(folder.path().into());
+    check(model.as_ref(), &requests::warm_up(), Requests::new(seed).take(cases as usize).collect());
+    check(&vision_fixture("gemma3"), &[images::warm_up()], images::cases());
+    ExitCode::SUCCESS
+}
+
+fn check(model: &Path, warm_up: &[Case], cases: Vec<Case>) {
+    let folder = tempfile::tempdir().unwrap();
+    let tenant = |id| format!("[[tenant]]\nname = 't{id}'\nkeys = ['key-{id}']\n");
+    std::fs::write(folder.path().join("tenants.toml"), (0..=cases.len()).map(tenant).collect::<String>()).unwrap();
 
     let (commands, input) = std::io::pipe().unwrap();
     let mut command = Command::new(std::env::current_exe().unwrap());
-    let model = std::env::var_os("MEMORY_TEST_MODEL").unwrap_or(folder.path().into());
     command.arg("serve").args(FLAGS.split(' ')).arg("--model").arg(model).arg("--tenants");
     command.arg(folder.path().join("tenants.toml")).env("VERIROW_LOG", "off").stdin(commands).stdout(Stdio::piped());
     let mut counted = Counted { server: Server::spawn(command), input };
 
     // The engine's buffers and the grammar compiler's tables are made once, and are no request's.
-    requests::warm_up().iter().for_each(|case| _ = counted.measure(cases, case));
+    warm_up.iter().for_each(|case| _ = counted.measure(cases.len(), case));
     let mut failures = 0;
     let mut closest = 0.0_f64;
-    for (tenant, case) in (0..cases).zip(Requests::new(seed)) {
-        let (used, charged) = counted.measure(tenant, &case);
+    for (tenant, case) in cases.iter().enumerate() {
+        let (used, charged) = counted.measure(tenant, case);
         let share = used as f64 / charged as f64;
         println!("{:<16} {used:>10} bytes of {charged:>10} charged: {share:.2}", case.kind);
         if used > charged {
@@ -102,5 +111,4 @@ fn main() -> ExitCode {
     assert_eq!(failures, 0, "requests took more memory than was charged for them");
     // Charges that were far too high would pass too, and refuse what fits.
     assert!(closest > 0.5, "no request came near its charge: {closest}");
-    ExitCode::SUCCESS
 }

@@ -76,6 +76,8 @@ fn the_generate_route_takes_one_placeholder_or_all_of_an_images_tokens() {
             assert_eq!(floats(&reply["choices"][0]["logprobs"]["token_logprobs"]), wanted, "{name}");
         }
         assert!(refused(&server, COMPLETIONS, &completion(json!([expanded, expanded]))).contains("a single prompt"));
+        assert_eq!(ids(&server.post("/tokenize", &merged(&prompt, json!({"content_parts": parts})))["tokens"]), expanded);
+        assert!(refused(&server, GENERATE, &generate(&expanded, &[])).contains("but not the image"));
     }
 }
 
@@ -211,6 +213,25 @@ fn a_typed_placeholder_is_never_an_image() {
 }
 
 /// Returns the start of a PNG file whose header claims this size.
+#[test]
+fn an_image_or_its_settings_in_another_servers_field_is_refused() {
+    let server = start("qwen3_5", "");
+    let url = image_url("rgb.png");
+    let chat = |message: Value| json!({"messages": [merged(&json!({"role": "user"}), message)]});
+    let with_settings = merged(&chat(json!({"content": [image_part(&url)]})), json!({"mm_processor_kwargs": {"max_pixels": 1024}}));
+    let cases = [
+        (CHAT, with_settings.clone(), "mm_processor_kwargs"),
+        ("/tokenize", with_settings, "mm_processor_kwargs"),
+        (CHAT, chat(json!({"content": [merged(&image_part(&url), json!({"max_pixels": 1024}))]})), "max_pixels"),
+        (CHAT, chat(json!({"content": QUESTION, "images": [url]})), "images"),
+        (CHAT, chat(json!({"content": [{"type": "text", "text": QUESTION, "image_url": url}]})), "image_url"),
+        (COMPLETIONS, json!({"prompt": QUESTION, "multi_modal_data": {"image": url}}), "multi_modal_data"),
+    ];
+    for (path, body, field) in cases {
+        assert!(refused(&server, path, &body).contains(field), "{field}");
+    }
+}
+
 fn png_header(width: u32, height: u32) -> Vec<u8> {
     let chunk = |kind: &[u8], data: &[u8]| {
         let named = [kind, data].concat();

@@ -21,6 +21,7 @@ request_type! {
         content: Option<MessageContent<'a>>,
         tool_calls: Option<List<EarlierCall<'a>, 0, MAX_ITEMS>>,
     }
+    refuses ["images"] with "Send each image as an `image_url` part of `content`."
 }
 
 #[derive(JsonSchema)]

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde_json::Value;
 
 use super::processing::image_input;
-use crate::api::reading::{Field, FromField, Result, inline_schema, keywords, request_type};
+use crate::api::reading::{Field, FromField, List, Result, inline_schema, keywords, request_type};
 use crate::chat::ImageSource;
 
 const SEND_THE_DATA: &str = "Send the file's data, as in `data:image/png;base64,iVBORw0KGgo…`.";
@@ -62,6 +62,7 @@ request_type! {
         image_url: ImageUrl,
     }
     checks { r#type: ImageUrlType }
+    refuses ["min_pixels", "max_pixels"]
 }
 
 #[derive(JsonSchema)]
@@ -85,6 +86,7 @@ request_type! {
         url: ImageData,
     }
     checks { detail: Option<ImageDetail> }
+    refuses ["min_pixels", "max_pixels"]
 }
 
 impl ImageUrlPart {
@@ -103,8 +105,8 @@ request_type! {
 }
 
 impl ContentPartImage {
-    pub fn source(&self) -> Arc<ImageSource> {
-        Arc::clone(&self.url.0)
+    pub fn sources<const MOST: usize>(parts: Option<&List<Self, 0, MOST>>) -> Vec<Arc<ImageSource>> {
+        parts.iter().flat_map(|parts| &parts.0).map(|part| Arc::clone(&part.url.0)).collect()
     }
 }
 

@@ -48,6 +48,7 @@ request_type! {
         pub text: &'a str,
     }
     checks { r#type: Option<PartType> }
+    refuses ["image_url", "image"] with "An image needs a part of its own."
 }
 
 keywords! {

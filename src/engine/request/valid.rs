@@ -22,6 +22,8 @@ pub enum InvalidRequest {
     Unserved(Tasks),
     #[error("the adapter also changes the vision tower, which is not supported; merge it into its model")]
     AdaptedVision,
+    #[error("a prompt has the tokens of an image, but not the image")]
+    MissingImage,
     #[error("a prompt has no tokens")]
     EmptyPrompt,
     #[error("a prompt has {tokens} tokens, and the context holds {max_model_len}, the reply included")]
@@ -96,6 +98,14 @@ impl ValidRequest {
         }
         let applied_adapter = request.adapter.clone().or_else(|| model.own_adapter.clone());
         let has_images = request.prompts.iter().any(|prompt| !prompt.images().is_empty());
+        if let Ok(input) = &model.images {
+            // One placeholder alone may be a token that a model sampled, or that a benchmark drew at random.
+            let run = [input.processor.placeholder.id; 2];
+            let lacks_image = |prompt: &Prompt| prompt.images().is_empty() && prompt.tokens().windows(2).any(|pair| pair == run);
+            if request.prompts.iter().any(lacks_image) {
+                return Err(InvalidRequest::MissingImage);
+            }
+        }
         if let Some(adapter) = &applied_adapter {
             if has_images && adapter.adapts_vision {
                 return Err(InvalidRequest::AdaptedVision);
