@@ -2,7 +2,7 @@
 //!
 //! A row has its codes, low bits first. Each group's scale follows, then each group's zero point as a byte if the codes
 //! are integers, and then an f32 by which all scales are divided if the codes are FP4. A weight is its code's value,
-//! minus any zero point, times the scale, in f32.
+//! times the scale, minus any zero point times the scale. With scales of 16 bits, f32 holds an integer code's weight exactly.
 
 use super::stored::Dtype;
 
@@ -129,7 +129,7 @@ impl WeightOnly {
             let zero_point = row.zero_points.get(group).copied().map_or(0.0, f32::from);
             for (weight, column) in weights.iter_mut().zip(group * self.group..) {
                 let code = row.codes[column * bits / 8] >> (column * bits % 8) & (u8::MAX >> (8 - bits));
-                *weight = (self.code.value(code) - zero_point) * scale;
+                *weight = self.code.value(code).mul_add(scale, -zero_point * scale);
             }
         }
     }

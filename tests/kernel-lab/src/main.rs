@@ -24,7 +24,7 @@ use kernels::{
 };
 use tensor::{
     Arithmetic, AttentionMask, Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId,
-    Quant, StoredTensor,
+    Quant, StoredTensor, Code, ScaleType, WeightOnly,
 };
 use timing::best_seconds;
 
@@ -35,7 +35,7 @@ const HEADS: HeadShape = HeadShape { query_heads: 15, kv_heads: 5, head_dim: 64 
 
 #[derive(Parser)]
 struct Arguments {
-    /// Such as bf16, q4k, q8_0-fast or kv-f16 [default: all]
+    /// Such as bf16, q4k, q8_0-fast, uint4, kv-f16 or group-f32 [default: all]
     only: Vec<String>,
     #[arg(long, value_delimiter = ',', default_value = "1,2,4,8,16,256")]
     rows: Vec<usize>,
@@ -89,17 +89,20 @@ impl Lab {
                 }
             });
             let weights: usize = matrices.iter().map(|matrix| matrix.inputs() * matrix.outputs()).sum();
-            self.report(name, rows, seconds, encoding.bytes_for(weights), rows * weights);
+            let bytes = matrices.iter().map(|matrix| encoding.bytes_for(matrix.inputs()) * matrix.outputs()).sum();
+            self.report(name, rows, seconds, bytes, rows * weights);
         }
         Ok(())
     }
 
-    /// Times attention for the last rows of one sequence of 4,000 tokens.
-    fn attention(&mut self, name: &str, dtype: KvDtype) -> io::Result<()> {
+    /// Times attention after a prefix of 4,000 tokens. The rows are the last of one sequence, or if `is_group` is true,
+    /// each is the next token of its own rollout.
+    fn attention(&mut self, name: &str, dtype: KvDtype, is_group: bool) -> io::Result<()> {
         const CONTEXT: usize = 4000;
         let pages: Vec<PageId> = (0..(CONTEXT / PAGE_TOKENS) as PageId).collect();
         let needs = CacheNeeds { attention: vec![(HEADS, None); LAYERS], ..CacheNeeds::default() };
-        let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), pages.len())?;
+        let own_pages = self.rows.iter().max().unwrap_or(&0);
+        let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), pages.len() + own_pages)?;
         let qkv = vec![0.1; CONTEXT * HEADS.qkv_width()];
         let mut whole = Batch::default();
         whole.push([0; CONTEXT], 0, &pages, 0);
@@ -107,8 +110,14 @@ impl Lab {
         for rows in self.rows.clone().into_iter().filter(|&rows| rows <= CONTEXT) {
             let mut batch = Batch::default();
             let mut scratch = AttentionScratch::default();
-            batch.push(vec![0; rows], CONTEXT - rows, &pages, 0);
-            let layers = if rows > 32 { LAYERS / 8 } else { LAYERS };
+            if is_group {
+                for own_page in pages.len()..pages.len() + rows {
+                    batch.push([0], CONTEXT, &[&pages[..], &[own_page as PageId]].concat(), 0);
+                }
+            } else {
+                batch.push(vec![0; rows], CONTEXT - rows, &pages, 0);
+            }
+            let layers = if rows > 32 { 1 } else { LAYERS };
             let mut output = vec![0.0; rows * HEADS.query_width()];
             let seconds = best_seconds(|| {
                 for layer in 0..layers {
@@ -131,7 +140,7 @@ impl Lab {
                     );
                 }
             });
-            let products = 2 * layers * rows * (CONTEXT - rows / 2) * HEADS.query_width();
+            let products = 2 * layers * batch.positions().iter().sum::<usize>() * HEADS.query_width();
             self.report(name, rows, seconds, 2 * layers * CONTEXT * HEADS.kv_width() * dtype.bytes(), products);
         }
         Ok(())
@@ -157,16 +166,22 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let wanted = |name: &String| only.is_empty() || only.contains(name);
     let floats = [Dtype::Bf16, Dtype::F16].map(|dtype| (format!("{dtype:?}").to_lowercase(), Encoding::Float(dtype)));
     let blocks = Quant::ALL.map(|quant| (format!("{quant:?}").to_lowercase(), Encoding::Blocks(quant)));
-    for (name, encoding) in floats.iter().chain(&blocks).filter(|(name, _)| wanted(name)) {
+    let weight_only = [Code::Uint4, Code::Uint8, Code::Fp4, Code::Fp8].map(|code| {
+        let format = WeightOnly { code, scale: ScaleType::Float(Dtype::F16), group: 128 };
+        (format!("{code:?}").to_lowercase(), Encoding::WeightOnly(format))
+    });
+    for (name, encoding) in floats.iter().chain(&blocks).chain(&weight_only).filter(|(name, _)| wanted(name)) {
         lab.matmul(name, *encoding, Arithmetic::Exact)?;
     }
     let fast = [("bf16-fast", Encoding::Float(Dtype::Bf16)), ("q8_0-fast", Encoding::Blocks(Quant::Q8_0))];
     for (name, encoding) in fast.iter().filter(|(name, _)| wanted(&name.to_string())) {
         lab.matmul(name, *encoding, Arithmetic::Fast)?;
     }
-    let caches = [KvDtype::F32, KvDtype::F16, KvDtype::I16].map(|dtype| (format!("kv-{}", dtype.name()), dtype));
-    for (name, dtype) in caches.iter().filter(|(name, _)| wanted(name)) {
-        lab.attention(name, *dtype)?;
+    for (kind, is_group) in [("kv", false), ("group", true)] {
+        let caches = [KvDtype::F32, KvDtype::F16, KvDtype::I16].map(|dtype| (format!("{kind}-{}", dtype.name()), dtype));
+        for (name, dtype) in caches.iter().filter(|(name, _)| wanted(name)) {
+            lab.attention(name, *dtype, is_group)?;
+        }
     }
     Ok(())
 }

@@ -6,8 +6,17 @@ use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
 
-pub(super) const CACHE_LINE: usize = 64;
+use super::simd::CACHE_LINE;
+
 const REGION_BYTES: usize = 256 << 20;
+
+/// Returns `length` floats of `buffer` that begin at a cache line, so that no vector of them straddles two.
+#[inline(always)]
+pub(super) fn aligned(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
+    buffer.resize(buffer.len().max(length + CACHE_LINE), 0.0);
+    let start = buffer.as_ptr().align_offset(CACHE_LINE);
+    &mut buffer[start..][..length]
+}
 
 /// Hands out weight buffers back to back, so that small matrices share huge pages.
 #[derive(Default)]

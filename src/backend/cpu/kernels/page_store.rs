@@ -40,10 +40,6 @@ impl HeadLayout {
         self.start + page as usize * self.page_stride
     }
 
-    pub fn values_at(self, page: PageId) -> usize {
-        self.keys_at(page) + PAGE_TOKENS * self.head_dim
-    }
-
     #[inline(always)]
     pub fn integer_parts(self) -> IntegerParts {
         let values = PAGE_TOKENS * self.head_dim.div_ceil(2);

@@ -4,12 +4,23 @@ use std::cmp::Reverse;
 
 use super::simd::{Isa, Kernel, MAX_PARTS, Simd, VIRTUAL_LANES, padded_block, total};
 
+/// A scan takes this many blocks at a time, so that their chains of dependent instructions overlap.
+const RUN_BLOCKS: usize = 4;
+const RUN: usize = RUN_BLOCKS * VIRTUAL_LANES;
+
+#[inline(always)]
+fn padded_run(tail: &[f32]) -> [f32; RUN] {
+    let mut run = [f32::NEG_INFINITY; RUN];
+    run[..tail.len()].copy_from_slice(tail);
+    run
+}
+
 /// Returns the largest value, or NaN if the row holds one.
 pub fn peak(isa: Isa, values: &[f32]) -> f32 {
     isa.run(Peak(values))
 }
 
-pub(super) struct Peak<'a>(pub &'a [f32]);
+struct Peak<'a>(&'a [f32]);
 
 impl Kernel for Peak<'_> {
     type Output = f32;
@@ -58,23 +69,29 @@ impl<const KEEPS: bool> Kernel for Weigh<'_, KEEPS> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> f64 {
-        let (blocks, tail) = self.values.as_chunks::<VIRTUAL_LANES>();
+        let (runs, tail) = self.values.as_chunks::<RUN>();
         let peak = simd.splat(self.peak);
         let temperature = simd.splat(self.temperature);
         let mut sums = [simd.zero_sums(); MAX_PARTS];
         let (kept, kept_tail) = self.weights.as_chunks_mut();
-        let last = padded_block(tail, f32::NEG_INFINITY);
-        let mut last_weights = [0.0; VIRTUAL_LANES];
-        for index in 0..=blocks.len() {
-            let block = blocks.get(index).unwrap_or(&last);
+        let last = padded_run(tail);
+        let mut last_weights = [0.0; RUN];
+        for index in 0..=runs.len() {
+            let run = runs.get(index).unwrap_or(&last);
             let out = kept.get_mut(index).unwrap_or(&mut last_weights);
             for part in 0..S::PARTS {
-                let below_peak = simd.sub(simd.read(&block[part * S::LANES..]), peak);
-                let weights = simd.exp(if KEEPS { simd.div(below_peak, temperature) } else { below_peak });
-                if KEEPS {
-                    simd.write(weights, &mut out[part * S::LANES..]);
+                let mut exponents = [peak; RUN_BLOCKS];
+                for block in 0..RUN_BLOCKS {
+                    let below_peak = simd.sub(simd.read(&run[block * VIRTUAL_LANES + part * S::LANES..]), peak);
+                    exponents[block] = if KEEPS { simd.div(below_peak, temperature) } else { below_peak };
                 }
-                sums[part] = simd.add_to_sums(sums[part], weights);
+                let weights = simd.exps(exponents);
+                for block in 0..RUN_BLOCKS {
+                    if KEEPS {
+                        simd.write(weights[block], &mut out[block * VIRTUAL_LANES + part * S::LANES..]);
+                    }
+                    sums[part] = simd.add_to_sums(sums[part], weights[block]);
+                }
             }
         }
         kept_tail.copy_from_slice(&last_weights[..kept_tail.len()]);
@@ -118,33 +135,6 @@ impl Kernel for WeightedExponents<'_> {
     }
 }
 
-/// Does what [`exp_sum`] does, in place.
-pub(super) struct ExpSum<'a> {
-    pub blocks: &'a mut [[f32; VIRTUAL_LANES]],
-    pub peak: f32,
-    pub temperature: f32,
-}
-
-impl Kernel for ExpSum<'_> {
-    type Output = f64;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) -> f64 {
-        let peak = simd.splat(self.peak);
-        let temperature = simd.splat(self.temperature);
-        let mut sums = [simd.zero_sums(); MAX_PARTS];
-        for block in self.blocks {
-            for part in 0..S::PARTS {
-                let values = &mut block[part * S::LANES..];
-                let weights = simd.exp(simd.div(simd.sub(simd.read(values), peak), temperature));
-                simd.write(weights, values);
-                sums[part] = simd.add_to_sums(sums[part], weights);
-            }
-        }
-        total(simd, sums)
-    }
-}
-
 /// Visits each block that has values of at least `floor`, in order. The visitor gets the block's first index and a bit
 /// for each such value, and returns the new floor.
 struct Scan<'a, F> {
@@ -159,18 +149,24 @@ impl<F: FnMut(u32, u32) -> f32> Kernel for Scan<'_, F> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
         let (blocks, tail) = self.values.as_chunks::<VIRTUAL_LANES>();
-        let last = padded_block(tail, 0.0);
-        for (index, block) in blocks.iter().chain([&last]).enumerate() {
-            let mut below = 0;
-            for part in 0..S::PARTS {
-                let values = simd.read(&block[part * S::LANES..]);
-                below |= simd.less_mask(values, simd.splat(self.floor)) << (part * S::LANES);
-            }
-            let lanes = if index < blocks.len() { VIRTUAL_LANES } else { tail.len() };
-            let hits = !below & ((1 << lanes) - 1);
-            if hits != 0 {
-                self.floor = (self.visit)((index * VIRTUAL_LANES) as u32, hits);
-            }
+        for (index, block) in blocks.iter().enumerate() {
+            self.scan_block(simd, index, block, VIRTUAL_LANES);
+        }
+        self.scan_block(simd, blocks.len(), &padded_block(tail, 0.0), tail.len());
+    }
+}
+
+impl<F: FnMut(u32, u32) -> f32> Scan<'_, F> {
+    #[inline(always)]
+    fn scan_block<S: Simd>(&mut self, simd: S, index: usize, block: &[f32; VIRTUAL_LANES], lanes: usize) {
+        let mut below = 0;
+        for part in 0..S::PARTS {
+            let values = simd.read(&block[part * S::LANES..]);
+            below |= simd.less_mask(values, simd.splat(self.floor)) << (part * S::LANES);
+        }
+        let hits = !below & ((1 << lanes) - 1);
+        if hits != 0 {
+            self.floor = (self.visit)((index * VIRTUAL_LANES) as u32, hits);
         }
     }
 }
@@ -231,6 +227,28 @@ impl Ranked {
     }
 }
 
+/// Finds the largest value at each place in a run.
+struct PeaksByPlace<'a>(&'a [f32]);
+
+impl Kernel for PeaksByPlace<'_> {
+    type Output = [f32; RUN];
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> [f32; RUN] {
+        let mut peaks = [simd.splat(f32::MIN); RUN_BLOCKS * MAX_PARTS];
+        for run in self.0.as_chunks::<RUN>().0 {
+            for vector in 0..RUN / S::LANES {
+                peaks[vector] = simd.max(simd.read(&run[vector * S::LANES..]), peaks[vector]);
+            }
+        }
+        let mut places = [0.0; RUN];
+        for vector in 0..RUN / S::LANES {
+            simd.write(peaks[vector], &mut places[vector * S::LANES..]);
+        }
+        places
+    }
+}
+
 /// Sets `best` to the `k` largest values above minus infinity, in [`Ranked::order`].
 pub fn top_k(isa: Isa, values: &[f32], k: usize, best: &mut Vec<Ranked>) {
     best.clear();
@@ -238,7 +256,10 @@ pub fn top_k(isa: Isa, values: &[f32], k: usize, best: &mut Vec<Ranked>) {
     if k == 0 {
         return;
     }
-    let mut floor = f32::MIN;
+    // At least `k` values reach the `k`-th of these peaks, and few more do, so that is a floor to start from.
+    let kth_peak = || *isa.run(PeaksByPlace(values)).select_nth_unstable_by(RUN - k, f32::total_cmp).1;
+    let first_floor = if (4..=RUN).contains(&k) { kth_peak() } else { f32::MIN };
+    let mut floor = first_floor;
     let visit = |first: u32, mut hits: u32| {
         while hits != 0 {
             let id = first + hits.trailing_zeros();
@@ -252,7 +273,7 @@ pub fn top_k(isa: Isa, values: &[f32], k: usize, best: &mut Vec<Ranked>) {
         }
         floor
     };
-    isa.run(Scan { values, floor: f32::MIN, visit });
+    isa.run(Scan { values, floor: first_floor, visit });
     best.sort_unstable_by_key(Ranked::order);
     best.truncate(k);
 }

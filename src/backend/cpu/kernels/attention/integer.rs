@@ -8,8 +8,10 @@
 use std::ops::Range;
 
 use super::super::halves::{SMALLEST_PEAK, round_pairs, scale_for_length};
+use super::super::memory::aligned;
 use super::super::simd::{Kernel, MAX_PARTS, Simd, VIRTUAL_LANES, fold_lanes};
-use super::query::{Context, Query, TILE_QUERIES};
+use super::query::{Context, Query};
+use super::tiles::{self, TILE_QUERIES, Tile, run_shaped};
 use crate::tensor::PAGE_TOKENS;
 
 const BLOCK_PAGES: usize = 8;
@@ -22,7 +24,8 @@ const OVERRUN: usize = 4 * VIRTUAL_LANES;
 
 #[derive(Default)]
 pub struct IntegerScratch {
-    /// The rounded queries, as `[tile][pair of dimensions][query]`.
+    tiles: Vec<Tile>,
+    /// The rounded queries, as `[pair of dimensions][query]`.
     words: Vec<u32>,
     softmaxes: Vec<Softmax>,
     outputs: Vec<f32>,
@@ -49,34 +52,34 @@ struct Softmax {
     factor: f32,
 }
 
-/// Computes attention for one task's queries, block by block. The queries must be in order of position.
-pub struct Sweep<'a, 'q> {
+/// Computes attention for one task's queries.
+pub struct IntegerTask<'a, 'q> {
     pub context: Context<'a, u32>,
     pub score_divisor: f32,
     pub queries: &'a mut [Query<'q>],
     pub scratch: &'a mut IntegerScratch,
 }
 
-impl Kernel for Sweep<'_, '_> {
+impl Kernel for IntegerTask<'_, '_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { context, score_divisor, queries, scratch: IntegerScratch { words, softmaxes, outputs, block } } =
-            self;
+        let Self { context, score_divisor, queries, scratch } = self;
+        let IntegerScratch { tiles, words, softmaxes, outputs, block } = scratch;
+        let count = queries.len();
         let pairs = context.layout.head_dim.div_ceil(2);
         let stride = context.layout.value_width + OVERRUN;
-        let tile_words = pairs * TILE_QUERIES;
-        words.resize(queries.len().div_ceil(TILE_QUERIES) * tile_words + pairs, 0);
-        let (words, rounded) = words.split_at_mut(queries.len().div_ceil(TILE_QUERIES) * tile_words);
-        outputs.clear();
-        outputs.resize(queries.len() * stride, 0.0);
+        tiles::plan::<BLOCK>(queries, tiles);
+        words.resize((count + 1) * pairs, 0);
+        let (words, rounded) = words.split_at_mut(count * pairs);
+        let outputs = aligned(outputs, count * stride);
+        outputs.fill(0.0);
         softmaxes.clear();
         for (index, query) in queries.iter().enumerate() {
             let scale = scale_for_length(simd, query.values);
             round_pairs(query.values, scale, rounded);
-            let places = words[index / TILE_QUERIES * tile_words + index % TILE_QUERIES..].iter_mut();
-            places.step_by(TILE_QUERIES).zip(&*rounded).for_each(|(place, word)| *place = *word);
+            words[index..].iter_mut().step_by(count).zip(&*rounded).for_each(|(place, word)| *place = *word);
             let factor = scale * std::f32::consts::LOG2_E / score_divisor;
             let mut softmax = Softmax { totals: [0.0; _], peak: f32::MIN, factor };
             if let Some(sink) = query.sink {
@@ -86,14 +89,19 @@ impl Kernel for Sweep<'_, '_> {
             softmaxes.push(softmax);
         }
 
-        for origin in (queries[0].sees.start / BLOCK * BLOCK..queries[queries.len() - 1].sees.end).step_by(BLOCK) {
-            for (tile, queries) in queries.chunks(TILE_QUERIES).enumerate() {
-                let words = &words[tile * tile_words..][..tile_words];
-                let first = tile * TILE_QUERIES;
-                let softmaxes = &mut softmaxes[first..];
-                let outputs = &mut outputs[first * stride..];
-                Tile { context, origin, queries, words, softmaxes, outputs, block }.attend(simd);
-            }
+        for tile in &*tiles {
+            let first = tile.queries.start;
+            let operands = Operands {
+                context,
+                tile,
+                queries: &queries[tile.queries.clone()],
+                words: &words[first..],
+                word_stride: count,
+                softmaxes: &mut softmaxes[first..],
+                outputs: &mut outputs[first * stride..],
+                block,
+            };
+            run_shaped!(simd, tile.queries.len(), Shaped(operands));
         }
 
         for ((query, softmax), sums) in queries.iter_mut().zip(softmaxes).zip(outputs.chunks_exact(stride)) {
@@ -103,49 +111,35 @@ impl Kernel for Sweep<'_, '_> {
     }
 }
 
-/// A few queries, and the block of positions that begins at `origin`.
-struct Tile<'a, 'q> {
+/// What one tile works on. The slices begin at its first query.
+struct Operands<'a, 'q> {
     context: Context<'a, u32>,
-    origin: usize,
+    tile: &'a Tile,
     queries: &'a [Query<'q>],
     words: &'a [u32],
+    word_stride: usize,
     softmaxes: &'a mut [Softmax],
     outputs: &'a mut [f32],
     block: &'a mut BlockScratch,
 }
 
-impl Tile<'_, '_> {
-    #[inline(always)]
-    fn attend<S: Simd>(self, simd: S) {
-        macro_rules! shapes {
-            ($($queries:literal)*) => {
-                match self.queries.len() {
-                    $($queries if const { 4 * $queries <= S::REGISTERS * 3 / 4 } => simd.run(Shaped::<$queries, 4>(self)),
-                    $queries => simd.run(Shaped::<$queries, 2>(self)),)*
-                    count => unreachable!("no tile of {count} queries"),
-                }
-            };
-        }
-        shapes!(1 2 3 4 5 6);
-    }
-
+impl Operands<'_, '_> {
     /// Returns the positions of the block that a query sees, counted from its origin.
     #[inline(always)]
     fn seen(&self, query: usize) -> Range<usize> {
-        let Range { start, end } = self.queries[query].sees;
-        start.saturating_sub(self.origin).min(BLOCK)..end.saturating_sub(self.origin).min(BLOCK)
+        self.queries[query].seen(self.tile.origin, BLOCK)
     }
 
     /// Returns the offset of one of the block's pages. A page past the sequence's end is clamped to its last page.
     #[inline(always)]
     fn page_at(&self, page: usize) -> usize {
-        let Context { layout, pages, .. } = self.context;
-        layout.keys_at(pages[(self.origin / PAGE_TOKENS + page).min(pages.len() - 1)])
+        let pages = self.queries[0].pages;
+        self.context.layout.keys_at(pages[(self.tile.origin / PAGE_TOKENS + page).min(pages.len() - 1)])
     }
 }
 
 /// A tile of `Q` queries, with `V` vectors of accumulators for each.
-struct Shaped<'a, 'q, const Q: usize, const V: usize>(Tile<'a, 'q>);
+struct Shaped<'a, 'q, const Q: usize, const V: usize>(Operands<'a, 'q>);
 
 /// How a block changes a query's output sums. They are multiplied by `decay`, and then the block's integer sums times
 /// `scale` are added.
@@ -160,13 +154,10 @@ impl<const Q: usize, const V: usize> Kernel for Shaped<'_, '_, Q, V> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
-        let seen = self.0.seen(0).start..self.0.seen(Q - 1).end;
-        if !seen.is_empty() {
-            let pages = seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS);
-            self.score(simd, pages.clone());
-            let updates = self.weigh(simd, pages.clone());
-            self.mix(simd, pages, updates);
-        }
+        let pages = self.0.tile.pages.clone();
+        self.score(simd, pages.clone());
+        let updates = self.weigh(simd, pages.clone());
+        self.mix(simd, pages, updates);
     }
 }
 
@@ -178,6 +169,8 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
         let vectors = pages.start * S::PARTS..pages.end * S::PARTS;
         let memory = tile.context.memory;
         let parts = tile.context.layout.integer_parts();
+        let pairs = tile.context.layout.head_dim.div_ceil(2);
+        assert!(tile.words.len() >= (pairs - 1) * tile.word_stride + Q);
         for first in vectors.clone().step_by(V) {
             let mut keys = [memory; V];
             for offset in 0..V {
@@ -187,7 +180,7 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
                 simd.prefetch(keys[offset][parts.value_scales..].as_ptr().cast());
             }
             let mut dots = [[simd.splat_word(0); V]; Q];
-            for (pair, words) in tile.words.as_chunks::<TILE_QUERIES>().0.iter().enumerate() {
+            for pair in 0..pairs {
                 let mut loaded = [simd.splat_word(0); V];
                 for offset in 0..V {
                     let line = keys[offset].as_ptr().wrapping_add(pair * PAGE_TOKENS);
@@ -198,7 +191,8 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
                     loaded[offset] = unsafe { simd.load_halves(line.cast()) };
                 }
                 for query in 0..Q {
-                    let word = simd.splat_word(words[query]);
+                    // SAFETY: the assertion keeps the last query of the last pair within the slice.
+                    let word = simd.splat_word(unsafe { *tile.words.get_unchecked(pair * tile.word_stride + query) });
                     for offset in 0..V {
                         dots[query][offset] = simd.dot_pairs(dots[query][offset], loaded[offset], word);
                     }
@@ -215,13 +209,12 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
         }
     }
 
-    /// Turns the scores into softmax weights, multiplies each by its value's scale, and rounds it. Returns `None` for a
-    /// query that attends to no position of the block.
+    /// Turns the scores into softmax weights, multiplies each by its value's scale, and rounds it.
     ///
     /// Each stage ends in a long chain of dependent instructions. It loops over all the queries so that their chains
     /// overlap.
     #[inline(always)]
-    fn weigh<S: Simd>(&mut self, simd: S, pages: Range<usize>) -> [Option<Update>; Q] {
+    fn weigh<S: Simd>(&mut self, simd: S, pages: Range<usize>) -> [Update; Q] {
         let tile = &mut self.0;
         let span = pages.start * PAGE_TOKENS..pages.end * PAGE_TOKENS;
         let mut scales = [0.0; BLOCK];
@@ -250,13 +243,10 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
             peaks[query] = fold_lanes(simd, lanes, |a, b| if a > b { a } else { b });
         }
 
-        let mut updates = [None; Q];
+        let mut updates = [Update { decay: 0.0, scale: 0.0 }; Q];
         for query in 0..Q {
             let seen = tile.seen(query);
             let softmax = &mut tile.softmaxes[query];
-            if seen.is_empty() {
-                continue;
-            }
             // The scale of a masked position may be NaN, and a weight of zero wouldn't cancel it, so we zero the scale.
             let mut own;
             let scales = if seen == span {
@@ -290,24 +280,20 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
             softmax.peak = peaks[query];
             let total = fold_lanes(simd, scaled_totals, |a, b| a + b);
             let scale = if total < SMALLEST_PEAK { 0.0 } else { total * (1.0 / WEIGHT_TOTAL) };
-            updates[query] = Some(Update { decay: decays[0], scale });
+            updates[query] = Update { decay: decays[0], scale };
         }
 
         for query in 0..Q {
             let BlockScratch { scores, weights } = &mut *tile.block;
             // Scores outside `span` are stale, but their weights are never read.
-            round_pairs(
-                &scores[query][..BLOCK],
-                updates[query].map_or(0.0, |update| update.scale),
-                &mut weights[query],
-            );
+            round_pairs(&scores[query][..BLOCK], updates[query].scale, &mut weights[query]);
         }
         updates
     }
 
     /// Adds the weighted values of the pages to each query's sums, and prefetches the next block's keys.
     #[inline(always)]
-    fn mix<S: Simd>(&mut self, simd: S, pages: Range<usize>, updates: [Option<Update>; Q]) {
+    fn mix<S: Simd>(&mut self, simd: S, pages: Range<usize>, updates: [Update; Q]) {
         const STEPS: usize = PAGE_TOKENS / 2;
         let tile = &mut self.0;
         let memory = tile.context.memory;
@@ -341,7 +327,7 @@ impl<const Q: usize, const V: usize> Shaped<'_, '_, Q, V> {
                 }
             }
             for query in 0..Q {
-                let Some(Update { decay, scale }) = updates[query] else { continue };
+                let Update { decay, scale } = updates[query];
                 let sums = &mut tile.outputs[query * (width + OVERRUN) + first..][..V * S::LANES];
                 for offset in 0..V {
                     let sums = &mut sums[offset * S::LANES..];

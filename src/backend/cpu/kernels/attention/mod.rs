@@ -3,35 +3,31 @@
 mod float;
 mod integer;
 mod query;
+mod tasks;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
-use std::ops::Range;
-
-use float::{FloatScratch, Tile};
+use float::{FloatScratch, FloatTask};
 use half::f16;
-use integer::{IntegerScratch, Sweep};
-use query::{Context, Query, TILE_QUERIES};
+use integer::{IntegerScratch, IntegerTask};
+use query::{Context, Query};
+use tasks::Tasks;
 
 use super::page_store::PageStore;
 use super::pool::{Disjoint, Pool};
 use super::simd::Isa;
 use crate::tensor::{AttentionMask, Batch, KvDtype, KvPlace};
 
-/// The most tiles in one task over an integer KV cache. A task's tiles reuse each block while it is in the L1 cache.
-const MOST_TILES_IN_TASK: usize = 8;
+/// The most tiles in one task, which read each block while it is in the L1 cache. A task over floats has fewer, because
+/// it keeps all its scores.
+const MOST_INTEGER_TILES: usize = 8;
+const MOST_FLOAT_TILES: usize = 4;
 
 #[derive(Default)]
 pub struct AttentionScratch {
-    tasks: Vec<Task>,
+    tasks: Tasks,
     threads: Vec<(FloatScratch, IntegerScratch)>,
-}
-
-struct Task {
-    segment: usize,
-    kv_head: usize,
-    /// The task's queries, numbered by the segment's rows first and then by the query heads of the KV head.
-    queries: Range<usize>,
 }
 
 /// One layer's attention settings.
@@ -58,62 +54,46 @@ pub fn attend(
     qkv: &[f32],
     output: &mut [f32],
 ) {
-    let KvPlace { heads, table, .. } = store.format.kv[layer];
+    let place @ KvPlace { heads, table, .. } = store.format.kv[layer];
     let width = qkv.len() / batch.tokens().len().max(1);
     let group = heads.query_heads / heads.kv_heads;
-    let size = queries_in_task(store.format.dtype, batch.tokens().len() * heads.query_heads, pool);
-    scratch.threads.resize_with(pool.threads(), Default::default);
-    scratch.tasks.clear();
-    for kv_head in 0..heads.kv_heads {
-        for (index, segment) in batch.segments().iter().enumerate() {
-            let count = segment.rows.len() * group;
-            let parts = (0..count).step_by(size).map(|start| start..count.min(start + size));
-            scratch.tasks.extend(parts.map(|queries| Task { segment: index, kv_head, queries }));
-        }
-    }
-    let tasks = &scratch.tasks;
+    let most_tiles = if store.format.dtype == KvDtype::I16 { MOST_INTEGER_TILES } else { MOST_FLOAT_TILES };
+    let AttentionScratch { tasks, threads } = scratch;
+    threads.resize_with(pool.threads(), Default::default);
+    tasks.plan(pool, batch, place, attention_mask, most_tiles);
     let output = Disjoint::new(output);
-    pool.for_each_with(&mut scratch.threads, tasks.len(), |(of_floats, of_integers), task| {
-        let task = &tasks[task];
-        let segment = &batch.segments()[task.segment];
+    pool.for_each_with(threads, heads.kv_heads * tasks.queries.len(), |(of_floats, of_integers), task| {
+        let kv_head = task / tasks.queries.len();
         let query = |index: usize| {
-            let row = segment.rows.start + index / group;
-            let head = task.kv_head * group + index % group;
+            let (segment, row_in_segment) = tasks.rows[index / group];
+            let segment = &batch.segments()[segment];
+            let row = segment.rows.start + row_in_segment;
+            let head = kv_head * group + index % group;
             let place = row * heads.query_width() + head * heads.head_dim;
             Query {
                 values: &qkv[row * width + head * heads.head_dim..][..heads.head_dim],
                 sink: sinks.map(|sinks| sinks[head]),
-                sees: attention_mask.seen(segment, index / group),
+                sees: attention_mask.seen(segment, row_in_segment),
+                pages: batch.table(segment, table),
                 // SAFETY: each row's query head belongs to one task.
                 output: unsafe { output.slice(place..place + heads.head_dim) },
             }
         };
-        let queries = &mut Vec::from_iter(task.queries.clone().map(query));
-        let layout = store.head(layer, task.kv_head);
-        let pages = batch.table(segment, table);
+        let queries = &mut Vec::from_iter(tasks.queries[task % tasks.queries.len()].clone().map(query));
+        let layout = store.head(layer, kv_head);
         match store.format.dtype {
             KvDtype::F32 => {
-                let context = Context { memory: store.memory.numbers::<f32>(), layout, pages };
-                isa.run(Tile { context, score_divisor, queries, scratch: of_floats })
+                let context = Context { memory: store.memory.numbers::<f32>(), layout };
+                isa.run(FloatTask { context, score_divisor, queries, scratch: of_floats })
             }
             KvDtype::F16 => {
-                let context = Context { memory: store.memory.numbers::<f16>(), layout, pages };
-                isa.run(Tile { context, score_divisor, queries, scratch: of_floats })
+                let context = Context { memory: store.memory.numbers::<f16>(), layout };
+                isa.run(FloatTask { context, score_divisor, queries, scratch: of_floats })
             }
             KvDtype::I16 => {
-                let context = Context { memory: store.memory.numbers::<u32>(), layout, pages };
-                isa.run(Sweep { context, score_divisor, queries, scratch: of_integers })
+                let context = Context { memory: store.memory.numbers::<u32>(), layout };
+                isa.run(IntegerTask { context, score_divisor, queries, scratch: of_integers })
             }
         }
     });
-}
-
-/// Returns the number of queries in a task. Larger tasks share more reads of the KV cache, but there must be enough
-/// tasks to keep every thread busy.
-fn queries_in_task(dtype: KvDtype, queries: usize, pool: &Pool) -> usize {
-    let most_tiles = if dtype == KvDtype::I16 { MOST_TILES_IN_TASK } else { 1 };
-    match queries / (TILE_QUERIES * pool.enough_tasks()) {
-        0 => queries.div_ceil(pool.threads()).clamp(1, TILE_QUERIES),
-        tiles => TILE_QUERIES * tiles.min(most_tiles),
-    }
 }

@@ -129,3 +129,59 @@ fn integers_stay_near_f64_over_several_blocks_and_have_the_same_bits_in_any_chun
         }
     }
 }
+
+/// Each sequence is its pages, with the lengths of its context and of its new rows. They share prefixes at two levels,
+/// which end inside blocks, and they are not in the order of their pages.
+fn family_of_sequences() -> Vec<(Vec<u32>, usize, usize)> {
+    let mut next_page = 30..;
+    let mut sequence = |shared: &[std::ops::Range<u32>], own_positions: usize, rows: usize| {
+        let mut pages = Vec::from_iter(shared.iter().cloned().flatten());
+        let length = 16 * pages.len() + own_positions;
+        pages.extend(next_page.by_ref().take(own_positions.div_ceil(16)));
+        (pages, length - rows, rows)
+    };
+    let [root, left, right] = [0..10, 10..19, 19..30];
+    let mut sequences = Vec::new();
+    for index in 0..9 {
+        let branch = if index % 3 == 0 { left.clone() } else { right.clone() };
+        sequences.push(sequence(&[root.clone(), branch], 4 + 17 * index, 1 + index % 4));
+    }
+    sequences.extend([sequence(&[], 150, 1), sequence(&[root], 40, 40)]);
+    sequences
+}
+
+#[test]
+fn sequences_that_share_pages_have_the_bits_that_they_have_alone() {
+    let sequences = family_of_sequences();
+    let all_pages = Vec::from_iter(0..=*sequences.iter().flat_map(|(pages, ..)| pages).max().unwrap());
+    let pool = &mut Pool::new(1).unwrap();
+    let scratch = &mut AttentionScratch::default();
+    let needs = CacheNeeds { hidden: 5, attention: vec![(HEADS, None)], ..CacheNeeds::default() };
+    let qkv = random(8, 16 * all_pages.len() * HEADS.qkv_width(), 1.5);
+    let sinks = [0.5, -1.0, 2.0, 0.0];
+    for dtype in [KvDtype::F32, KvDtype::F16, KvDtype::I16] {
+        let mut store = PageStore::new(&PageFormat::new(&needs, dtype, 0), all_pages.len()).unwrap();
+        let mut everywhere = Batch::default();
+        everywhere.push(vec![0; 16 * all_pages.len()], 0, &all_pages, 0);
+        store.write(Isa::best(), pool, 0, &everywhere, &qkv);
+        for (isa, window) in Isa::available().flat_map(|isa| [usize::MAX, 200].map(|window| (isa, window))) {
+            let attention_mask = AttentionMask::causal(window);
+            let params = AttentionParams { layer: 0, attention_mask, score_divisor: 4.0, sinks: Some(&sinks) };
+            let mut attend_to = |sequences: &[(Vec<u32>, usize, usize)], first_row: usize| {
+                let mut batch = Batch::default();
+                sequences.iter().for_each(|(pages, context, rows)| _ = batch.push(vec![0; *rows], *context, pages, 0));
+                let rows = &qkv[first_row * HEADS.qkv_width()..][..batch.tokens().len() * HEADS.qkv_width()];
+                let mut output = vec![0.0; batch.tokens().len() * HEADS.query_width()];
+                attend(isa, pool, scratch, &store, params, &batch, rows, &mut output);
+                (output, scratch.tasks.queries.len())
+            };
+            let (together, tasks) = attend_to(&sequences, 0);
+            assert!(tasks < sequences.len(), "{tasks} tasks show that no pages were read together");
+            let mut alone = Vec::new();
+            for sequence in sequences.chunks(1) {
+                alone.extend(attend_to(sequence, alone.len() / HEADS.query_width()).0);
+            }
+            assert_eq!(bits(&together), bits(&alone), "{isa:?}, {dtype:?}, window {window}");
+        }
+    }
+}

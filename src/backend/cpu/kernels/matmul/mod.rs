@@ -26,7 +26,7 @@ use stripes::Pieces;
 use tile::{AlignedSums, Tile, Tiling};
 use weight_only_tile::Codes;
 
-use super::memory::CACHE_LINE;
+use super::memory::aligned;
 use super::pointwise::gated;
 use super::pool::{Disjoint, Pool};
 use super::simd::{Kernel, Simd, padded_block};
@@ -140,13 +140,15 @@ fn multiply_section(
     }
 
     // A narrow matrix has too few panels to occupy many cores, so the tasks also divide the rows.
-    let panels = first.stripes.panels;
+    let takes_pairs = matches!(first.form, Form::WeightOnly(_)) && groups.iter().all(|group| group.rows.len() == 1);
+    let panels_in_task = if takes_pairs { 2 } else { 1 };
+    let panels = first.stripes.panels.div_ceil(panels_in_task);
     let most_parts = (tiles.len() / groups.len() / LEAST_TILES_IN_TASK).max(1);
     let parts = pool.enough_tasks().div_ceil(groups.len() * panels).min(most_parts);
     widened.resize_with(pool.threads(), Vec::new);
     pool.for_each_with(widened, groups.len() * panels * parts, |widened, task| {
         let group = &groups[task / parts / panels];
-        let panel = task / parts % panels;
+        let panel = task / parts % panels * panels_in_task;
         let part = task % parts;
         let weights = group.weights;
         let section = &group.weights.sections[section];
@@ -162,6 +164,7 @@ fn multiply_section(
             weights,
             section,
             panel,
+            has_next_panel: takes_pairs && panel + 1 < section.stripes.panels,
             epilogue,
             output,
         });
@@ -199,6 +202,8 @@ struct PanelPass<'a> {
     weights: &'a PackedMatrix,
     section: &'a Section,
     panel: usize,
+    /// If this is true, the task has one row, and multiplies it by the next panel too.
+    has_next_panel: bool,
     epilogue: Epilogue<'a>,
     output: &'a Disjoint<'a, f32>,
 }
@@ -217,9 +222,15 @@ impl Kernel for PanelPass<'_> {
             let pieces = self.section.stripes.read(self.panel, pass, self.tiles.len());
             let input = rows.start * self.row_size..rows.end * self.row_size;
             match self.section.form {
+                Form::WeightOnly(_) if self.has_next_panel => {
+                    let [first, second] = self.section.stripes.read_pair(self.panel);
+                    let pair = [self.codes::<S>(self.panel, first), self.codes::<S>(self.panel + 1, second)];
+                    weight_only_tile::multiply_pair(simd, pair, &floats[input], sums);
+                    self.finish(simd, rows.start, self.panel + 1, &mut sums[2 * S::LANES..]);
+                }
                 Form::Float(dtype) => Tile { input: &floats[input], pieces, sums }.multiply(simd, dtype, rows.len()),
                 Form::WeightOnly(_) if lines.is_empty() => {
-                    self.codes::<S>().multiply(simd, &floats[input], rows.len(), sums)
+                    self.codes::<S>(self.panel, pieces).multiply(simd, &floats[input], rows.len(), sums)
                 }
                 Form::WeightOnly(_) => {
                     let pieces =
@@ -233,7 +244,7 @@ impl Kernel for PanelPass<'_> {
                 }
             }
             for (row, sums) in rows.zip(sums.chunks_exact_mut(2 * S::LANES)) {
-                self.finish(simd, row, sums);
+                self.finish(simd, row, self.panel, sums);
             }
         }
         *self.widened = widened;
@@ -242,15 +253,10 @@ impl Kernel for PanelPass<'_> {
 
 impl<'a> PanelPass<'a> {
     #[inline(always)]
-    fn codes<S: Simd>(&self) -> Codes<'a> {
+    fn codes<S: Simd>(&self, index: usize, pieces: Pieces<'a>) -> Codes<'a> {
         let Form::WeightOnly(panel) = self.section.form else { unreachable!("only such a panel has codes") };
-        let divisors = self.section.divisors.get(self.panel * 2 * S::LANES..).unwrap_or_default();
-        Codes {
-            panel,
-            pieces: self.section.stripes.read(self.panel, 0, 1),
-            steps: self.row_size / DEPTH_STEP,
-            divisors,
-        }
+        let divisors = self.section.divisors.get(index * 2 * S::LANES..).unwrap_or_default();
+        Codes { panel, pieces, steps: self.row_size / DEPTH_STEP, divisors }
     }
 
     /// Returns the panel as f32 in `buffer`, if it has weight-only codes and there are too many rows to widen those in
@@ -262,18 +268,14 @@ impl<'a> PanelPass<'a> {
         if has_few_rows || !matches!(self.section.form, Form::WeightOnly(_)) {
             return &[];
         }
-        let values = self.row_size * 2 * S::LANES;
-        buffer.resize(buffer.len().max(values + CACHE_LINE), 0.0);
-        let start = buffer.as_ptr().align_offset(CACHE_LINE);
-        let lines = &mut buffer[start..][..values];
-        self.codes::<S>().widen(simd, lines);
+        let lines = aligned(buffer, self.row_size * 2 * S::LANES);
+        self.codes::<S>(self.panel, self.section.stripes.read(self.panel, 0, 1)).widen(simd, lines);
         lines
     }
 
     #[inline(always)]
-    fn finish<S: Simd>(&self, simd: S, row: usize, sums: &mut [f32]) {
+    fn finish<S: Simd>(&self, simd: S, row: usize, panel: usize, sums: &mut [f32]) {
         let outputs = self.weights.outputs();
-        let panel = self.panel;
         let mut width = 2 * S::LANES;
         if let Some(gating) = &self.weights.gating {
             let mut gate = simd.read(sums);

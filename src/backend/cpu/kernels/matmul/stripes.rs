@@ -4,13 +4,13 @@
 
 use std::io;
 
-use super::super::memory::{Arena, Block, CACHE_LINE};
+use super::super::memory::{Arena, Block};
 use super::super::pool::{Disjoint, Pool};
 use super::super::simd::Simd;
 
 const STRIPES: usize = 2;
 /// The least prefetch distance in each stripe, when a panel is read only once.
-const STREAM_AHEAD_BYTES: usize = 1024;
+const STREAM_AHEAD_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct PanelSize {
@@ -63,6 +63,13 @@ impl Stripes {
         let ahead = panel * in_stripe + lead;
         let stripe_bytes = self.data.len() / STRIPES;
         Pieces { data: &self.data, stripe_bytes, stride: piece_bytes, next, end: next + pieces, ahead, ahead_step }
+    }
+
+    /// Returns the pieces of a panel and of the next, to be read side by side. They prefetch the two panels after them.
+    #[inline(always)]
+    pub fn read_pair(&self, first: usize) -> [Pieces<'_>; 2] {
+        let in_stripe = self.size.pieces * self.size.piece_bytes / STRIPES;
+        [first, first + 1].map(|panel| Pieces { ahead: (panel + 2) * in_stripe, ..self.read(panel, 0, 1) })
     }
 
     /// Returns a copy of a panel, as it was filled.
@@ -127,8 +134,6 @@ impl Piece<'_> {
     /// Prefetches `length` bytes of later weights. Call it when reading `length` bytes at `offset` in this piece.
     #[inline(always)]
     pub fn prefetch<S: Simd>(&self, simd: S, offset: usize, length: usize) {
-        for line in 0..length.div_ceil(CACHE_LINE) {
-            simd.prefetch(self.ahead.wrapping_add(offset + line * CACHE_LINE));
-        }
+        simd.prefetch_lines(self.ahead.wrapping_add(offset), length);
     }
 }

@@ -24,6 +24,7 @@ mod x86;
 pub const VIRTUAL_LANES: usize = 16;
 /// The most vectors that [`VIRTUAL_LANES`] take on any implementation.
 pub const MAX_PARTS: usize = 2;
+pub const CACHE_LINE: usize = 64;
 
 /// IEEE-exact operations on one machine vector of f32. A value of the type proves that the CPU can run them.
 ///
@@ -67,8 +68,15 @@ pub trait Simd: Copy + Send + Sync {
     fn less_mask(self, a: Self::Vector, b: Self::Vector) -> u32;
     fn nan_mask(self, a: Self::Vector) -> u32;
 
+    /// Returns `a`, and keeps the optimizer from moving its computation past that of a later such value.
+    #[inline(always)]
+    fn in_order(self, a: Self::Vector) -> Self::Vector {
+        a
+    }
+
     fn zero_sums(self) -> Self::Sums;
     fn add_to_sums(self, sums: Self::Sums, a: Self::Vector) -> Self::Sums;
+    fn read_sums(self, from: &[f64]) -> Self::Sums;
     fn write_sums(self, sums: Self::Sums, out: &mut [f64]);
 
     fn splat_word(self, word: u32) -> Self::Ints;
@@ -95,6 +103,12 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Hints that the cache line at `address` will be read soon. The address need not be valid.
     fn prefetch(self, address: *const u8);
+    #[inline(always)]
+    fn prefetch_lines(self, address: *const u8, bytes: usize) {
+        for line in 0..bytes.div_ceil(CACHE_LINE) {
+            self.prefetch(address.wrapping_add(line * CACHE_LINE));
+        }
+    }
 
     /// # Safety
     /// `LANES` values must be readable at `from`.
@@ -161,21 +175,41 @@ pub trait Simd: Copy + Send + Sync {
     /// Returns e^x to within 2 units in the last place. It gives 0 for x below -87, and at most e^88. NaN stays NaN.
     #[inline(always)]
     fn exp(self, x: Self::Vector) -> Self::Vector {
+        self.exps([x])[0]
+    }
+
+    /// Returns [`Self::exp`] of several vectors. Each takes a long chain of dependent instructions, which overlap here.
+    #[inline(always)]
+    fn exps<const N: usize>(self, xs: [Self::Vector; N]) -> [Self::Vector; N] {
         // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
         const LN_2_LOW: f32 = (std::f64::consts::LN_2 - std::f32::consts::LN_2 as f64) as f32;
         const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
         let floor = self.splat(-87.0);
-        let clamped = self.min(self.splat(88.0), self.max(floor, x));
-        let rounded = self.mul_add(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
-        let twos = self.sub(rounded, self.splat(ROUNDER));
-        let rest = self.mul_add(twos, self.splat(-std::f32::consts::LN_2), clamped);
-        let rest = self.mul_add(twos, self.splat(-LN_2_LOW), rest);
-        let mut series = self.splat(1.0 / 5040.0);
-        for coefficient in TAYLOR {
-            series = self.mul_add(series, rest, self.splat(coefficient));
+        let mut rests = xs;
+        let mut twos = xs;
+        let mut powers = xs;
+        let mut series = [self.splat(1.0 / 5040.0); N];
+        macro_rules! stage {
+            ($values:ident[$index:ident] = $value:expr) => {
+                for $index in 0..N {
+                    $values[$index] = if N > 1 { self.in_order($value) } else { $value };
+                }
+            };
         }
-        self.zero_where_less(self.mul(series, self.low_bits_as_exponent(rounded)), x, floor)
+        stage!(rests[index] = self.min(self.splat(88.0), self.max(floor, xs[index])));
+        stage!(twos[index] = self.mul_add(rests[index], self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER)));
+        stage!(powers[index] = self.zero_where_less(self.low_bits_as_exponent(twos[index]), xs[index], floor));
+        stage!(twos[index] = self.sub(twos[index], self.splat(ROUNDER)));
+        stage!(rests[index] = self.mul_add(twos[index], self.splat(-std::f32::consts::LN_2), rests[index]));
+        stage!(rests[index] = self.mul_add(twos[index], self.splat(-LN_2_LOW), rests[index]));
+        for coefficient in TAYLOR {
+            stage!(series[index] = self.mul_add(series[index], rests[index], self.splat(coefficient)));
+        }
+        for index in 0..N {
+            series[index] = self.mul(series[index], powers[index]);
+        }
+        series
     }
 
     /// Returns 2^x for x of at most 0, with a relative error within 3e-6. It gives 1 for 0, and 0 for -127 or less. NaN

@@ -99,6 +99,7 @@ impl Simd for Neon {
                 vaddq_f64(sums[3], vcvt_high_f64_f32(a[1])),
             ]
         }
+        fn read_sums(from: &[f64]) -> Self::Sums { from[..8].as_ptr().cast::<Self::Sums>().read_unaligned() }
         fn write_sums(sums: Self::Sums, out: &mut [f64]) {
             out[..8].as_mut_ptr().cast::<Self::Sums>().write_unaligned(sums)
         }

@@ -88,6 +88,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn read_sums(self, from: &[f64]) -> Self::Sums {
+        from_fn(|lane| from[lane])
+    }
+
+    #[inline(always)]
     fn write_sums(self, sums: Self::Sums, out: &mut [f64]) {
         out[..LANES].copy_from_slice(&sums);
     }

@@ -7,6 +7,13 @@ use super::{Kernel, Simd};
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
 const HIGH_BYTE: i16 = 0xff00_u16 as i16;
 
+/// Keeps a kernel from being inlined into another, which would slow the build and cost it registers. The compiler
+/// ignores `#[inline(never)]` on a function with target features.
+#[inline(always)]
+fn out_of_line<S, K: Kernel>(function: unsafe fn(S, K) -> K::Output) -> unsafe fn(S, K) -> K::Output {
+    std::hint::black_box(function)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
 
@@ -37,13 +44,12 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        #[inline(never)]
         #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<K: Kernel>(simd: Avx2, kernel: K) -> K::Output {
             kernel.run(simd)
         }
         // SAFETY: `self` exists only where `detect` found these features.
-        unsafe { enabled(self, kernel) }
+        unsafe { out_of_line(enabled)(self, kernel) }
     }
 
     intrinsics! {
@@ -63,12 +69,14 @@ impl Simd for Avx2 {
         }
         fn less_mask(a: __m256, b: __m256) -> u32 { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a, b)) as u32 }
         fn nan_mask(a: __m256) -> u32 { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, a)) as u32 }
+        fn in_order(a: __m256) -> __m256 { _mm256_castsi256_ps(in_order(_mm256_castps_si256(a))) }
         fn zero_sums() -> Self::Sums { [_mm256_setzero_pd(); 2] }
         fn add_to_sums(sums: Self::Sums, a: __m256) -> Self::Sums {
             let low = _mm256_castps256_ps128(a);
             let high = _mm256_extractf128_ps::<1>(a);
             [_mm256_add_pd(sums[0], _mm256_cvtps_pd(low)), _mm256_add_pd(sums[1], _mm256_cvtps_pd(high))]
         }
+        fn read_sums(from: &[f64]) -> Self::Sums { [_mm256_loadu_pd(from[..4].as_ptr()), _mm256_loadu_pd(from[4..8].as_ptr())] }
         fn write_sums(sums: Self::Sums, out: &mut [f64]) {
             _mm256_storeu_pd(out[..4].as_mut_ptr(), sums[0]);
             _mm256_storeu_pd(out[4..8].as_mut_ptr(), sums[1]);
@@ -132,6 +140,14 @@ impl Avx512 {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn wide_in_order(mut value: __m512) -> __m512 {
+    // SAFETY: the assembly is only a comment, so it runs no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
 /// Runs `vpdpwssd` through inline assembly, because the optimizer splits most uses of its intrinsic into two
 /// instructions.
 #[inline]
@@ -160,13 +176,12 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        #[inline(never)]
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vnni")]
         fn enabled<K: Kernel>(simd: Avx512, kernel: K) -> K::Output {
             kernel.run(simd)
         }
         // SAFETY: `self` exists only where `detect` found these features.
-        unsafe { enabled(self, kernel) }
+        unsafe { out_of_line(enabled)(self, kernel) }
     }
 
     intrinsics! {
@@ -186,12 +201,14 @@ impl Simd for Avx512 {
         }
         fn less_mask(a: __m512, b: __m512) -> u32 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b).into() }
         fn nan_mask(a: __m512) -> u32 { _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a).into() }
+        fn in_order(a: __m512) -> __m512 { wide_in_order(a) }
         fn zero_sums() -> Self::Sums { [_mm512_setzero_pd(); 2] }
         fn add_to_sums(sums: Self::Sums, a: __m512) -> Self::Sums {
             let low = _mm512_castps512_ps256(a);
             let high = _mm512_extractf32x8_ps::<1>(a);
             [_mm512_add_pd(sums[0], _mm512_cvtps_pd(low)), _mm512_add_pd(sums[1], _mm512_cvtps_pd(high))]
         }
+        fn read_sums(from: &[f64]) -> Self::Sums { [_mm512_loadu_pd(from[..8].as_ptr()), _mm512_loadu_pd(from[8..16].as_ptr())] }
         fn write_sums(sums: Self::Sums, out: &mut [f64]) {
             _mm512_storeu_pd(out[..8].as_mut_ptr(), sums[0]);
             _mm512_storeu_pd(out[8..16].as_mut_ptr(), sums[1]);
