@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::pool::PagePool;
 use super::prefix::{PageDigest, Prefix, PrefixDigests};
 use crate::engine::ids::TenantId;
-use crate::tensor::{PageId, PageTable};
+use crate::tensor::{PAGE_TOKENS, PageId, PageTable};
 
 /// The pages and cache state of one sequence. Each group fills in its own part of the page table.
 pub struct Allocation {
@@ -14,10 +14,23 @@ pub struct Allocation {
     pub page_table: PageTable,
     /// The number of positions whose results are stored in the pages.
     pub computed: usize,
+    /// The length of the cache hit that the sequence resumed from.
+    pub hit: usize,
+    /// True if the sequence continues a conversation that was evicted, and keeping it would evict others that
+    /// have had a turn since.
+    pub is_late: bool,
     /// The length of the prefix that this sequence shares with an earlier one. Recurrent layers take a snapshot there.
     pub branch: usize,
     /// The cached partial pages that the sequence resumed from and has yet to copy, each with its `PageCopy::table`.
     pub partial_pages: Vec<(Option<usize>, PageId)>,
+}
+
+impl Allocation {
+    /// Returns the length of a prefix that a conversation's next turn will share. A chat template may rewrite the last
+    /// few tokens of this prompt, so the prefix ends one page before the prompt's last full page does.
+    pub fn next_turn(&self) -> usize {
+        ((self.digests.prompt_length() - 1) / PAGE_TOKENS).saturating_sub(1) * PAGE_TOKENS
+    }
 }
 
 /// A page that must be copied before a step. A sequence that resumes inside a page continues in its own copy of it.
@@ -59,6 +72,14 @@ pub trait Group: Send {
     fn resumable(&self, pool: &PagePool, prefix: &[PageDigest]) -> usize;
     /// Returns true if these layers can resume after exactly `prefix`, which may end inside a page.
     fn has(&self, pool: &PagePool, prefix: Prefix) -> bool;
+    /// Lists the cached pages, apart from the main table's, that these layers need to resume after `prefix`.
+    fn pages_at(&self, _: &PagePool, _: Prefix) -> Vec<PageId> {
+        Vec::new()
+    }
+    /// Lists those that are cached for any part of `prefix`.
+    fn pages_within(&self, _: &PagePool, _prefix: &[PageDigest]) -> Vec<PageId> {
+        Vec::new()
+    }
     /// Counts the available pages needed to resume after `prefix` and to reserve room for `known` tokens.
     fn pages_to_resume(&self, pool: &PagePool, prefix: Prefix, known: usize) -> usize;
     /// Takes a reference to the cached pages for the sequence's computed positions, which must be a cache hit.
@@ -74,6 +95,16 @@ pub trait Group: Send {
     fn keep(&self, pool: &mut PagePool, allocation: &mut Allocation, step: &EndedStep);
     /// Lists the pages that the sequence holds. The last is to be evicted first.
     fn held(&self, allocation: &Allocation) -> Vec<PageId>;
+}
+
+/// Returns the length, in pages, of the longest part of `prefix` that is a cache hit for all the groups.
+pub fn resumable_pages(groups: &[Box<dyn Group>], pool: &PagePool, mut prefix: &[PageDigest]) -> usize {
+    // One group's answer may be a length that another can't resume from, so they are asked until all agree.
+    while let Some(pages) = groups.iter().map(|group| group.resumable(pool, prefix)).find(|&pages| pages < prefix.len())
+    {
+        prefix = &prefix[..pages];
+    }
+    prefix.len()
 }
 
 /// Counts the pages that a sequence would newly take from the available ones by sharing `pages`.

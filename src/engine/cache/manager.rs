@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::events::{Announcement, CacheEvent, EventLog};
-use super::group::{Allocation, BegunStep, EndedStep, Group, PageCopy};
+use super::group::{Allocation, BegunStep, EndedStep, Group, PageCopy, resumable_pages};
 use super::paged::PagedGroup;
 use super::pool::PagePool;
 use super::prefix::{CacheScope, PageDigest, PrefixDigests};
 use super::recurrent::RecurrentGroup;
+use super::retention::Retention;
 use super::windowed::WindowedGroup;
 use crate::engine::ids::{SequenceId, TenantId};
 use crate::engine::request::Prompt;
@@ -30,6 +31,8 @@ pub struct Cache {
     pool: PagePool,
     shape: PageGroups,
     groups: Vec<Box<dyn Group>>,
+    /// A model that has only the main table needs no more than LRU.
+    retention: Option<Retention>,
     allocations: HashMap<SequenceId, Allocation>,
     reuses_prefixes: bool,
     /// The pages that scheduled or in-flight steps are about to compute.
@@ -49,6 +52,7 @@ impl Cache {
         }
         Self {
             pool: PagePool::new(pages),
+            retention: (!shape.is_plain()).then(|| Retention::new(shape.tables())),
             shape,
             groups,
             allocations: HashMap::new(),
@@ -85,6 +89,8 @@ impl Cache {
             digests: PrefixDigests::new(shares.then_some(scope), tenant, prompt, branch_points),
             page_table: PageTable::default(),
             computed: 0,
+            hit: 0,
+            is_late: false,
             branch: 0,
             partial_pages: Vec::new(),
         };
@@ -126,14 +132,7 @@ impl Cache {
         allocation.digests.update(tokens);
         let reusable = allocation.digests.within(tokens.len() - 1);
         let shared = PagedGroup.resumable(&self.pool, reusable);
-        let mut prefix = &reusable[..shared];
-        let others = &self.groups[1..];
-        // One group's answer may be a length that another can't resume from, so they are asked until all agree.
-        while let Some(pages) =
-            others.iter().map(|group| group.resumable(&self.pool, prefix)).find(|&pages| pages < prefix.len())
-        {
-            prefix = &prefix[..pages];
-        }
+        let prefix = &reusable[..resumable_pages(&self.groups[1..], &self.pool, &reusable[..shared])];
         // Waiting helps if a step is about to compute the first page that the main table lacks. If another group
         // shortened the hit, it also helps if a step is about to compute the last page of the main table's hit.
         let first_awaited = shared - usize::from(prefix.len() < shared);
@@ -167,8 +166,12 @@ impl Cache {
     pub fn resume(&mut self, id: SequenceId, resumable: &Resumable) {
         let allocation = allocation_mut(&mut self.allocations, id);
         allocation.computed = resumable.tokens;
+        allocation.hit = resumable.tokens;
         allocation.branch = resumable.shared_tokens;
         self.groups.iter().for_each(|group| group.resume(&mut self.pool, allocation));
+        if let Some(retention) = &self.retention {
+            retention.resumed(&self.groups[1..], &mut self.pool, allocation);
+        }
     }
 
     /// Allocates available pages so that the sequence can continue with the `unplanned` positions. Returns false if
@@ -214,6 +217,9 @@ impl Cache {
         assert!(step.computed <= allocation.page_table.pages.len() * PAGE_TOKENS);
         allocation.digests.update(tokens);
         self.groups.iter().for_each(|group| group.keep(&mut self.pool, allocation, step));
+        if let Some(retention) = &self.retention {
+            retention.advanced(&self.groups[1..], &mut self.pool, allocation, step.computed);
+        }
         if let Some((log, announcement)) = self.pool.event_log.as_mut().zip(self.announcements.get(&id)) {
             let digests = allocation.digests.within(step.computed);
             log.stored(announcement, digests, tokens, allocation.computed / PAGE_TOKENS..digests.len());
@@ -223,6 +229,9 @@ impl Cache {
 
     /// Releases all the pages that a sequence holds. The sequence may be resumed later.
     pub fn release(&mut self, id: SequenceId) {
+        if let Some(retention) = &mut self.retention {
+            retention.ending(&self.groups[1..], &mut self.pool, &self.allocations[&id]);
+        }
         self.held(id).into_iter().rev().for_each(|page| self.pool.release(page));
         let allocation = allocation_mut(&mut self.allocations, id);
         allocation.page_table = PageTable::default();
@@ -233,6 +242,7 @@ impl Cache {
     /// Empties the prefix cache. Running sequences keep their pages.
     pub fn forget_prefixes(&mut self) {
         self.pool.unpublish_all();
+        self.retention.iter_mut().for_each(Retention::forget);
     }
 
     pub fn forget_tenant(&mut self, tenant: TenantId) {
@@ -275,88 +285,4 @@ impl Cache {
 
 fn allocation_mut(allocations: &mut HashMap<SequenceId, Allocation>, id: SequenceId) -> &mut Allocation {
     allocations.get_mut(&id).expect("the sequence was added")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Runs a sequence over the first `kept` of `tokens`, and removes it. Returns the length of its cache hit, and the
-    /// peak number of pages that it held.
-    fn run(cache: &mut Cache, tokens: &[u32], kept: usize) -> (usize, usize) {
-        let id = SequenceId(0);
-        let mut most_pages = 0;
-        cache.add(id, TenantId(0), CacheScope::new(""), tokens.to_vec().into(), Arc::default());
-        let resumable = cache.resumable(id, tokens);
-        cache.resume(id, &resumable);
-        for start in (resumable.tokens..kept).step_by(cache.shape.step_rows()) {
-            let end = kept.min(start + cache.shape.step_rows());
-            assert!(cache.reserve(id, start..tokens.len()));
-            most_pages = most_pages.max(cache.pool.held_by(TenantId(0)));
-            cache.begin_step(id, &BegunStep { committed: start, positions: start..end, known: tokens.len() });
-            cache.keep(id, tokens, &EndedStep { committed: end, computed: end, reach: tokens.len() });
-        }
-        cache.remove(id);
-        assert_eq!(cache.pool.in_use(), 0);
-        (resumable.tokens, most_pages)
-    }
-
-    #[test]
-    fn only_pages_that_were_kept_whole_can_be_resumed() {
-        let cache = &mut Cache::new(20, PageGroups::default(), true);
-        let tokens = Vec::from_iter(0..100);
-        assert_eq!(run(cache, &tokens, 47).0, 0);
-        assert_eq!(run(cache, &tokens, 99).0, 32);
-        assert_eq!(run(cache, &tokens, 99).0, 96);
-        assert_eq!(run(cache, &tokens[..96], 95).0, 80, "the last token's row is needed");
-    }
-
-    /// With async scheduling, the sequence may end before its next step runs.
-    #[test]
-    fn a_snapshot_among_kept_drafts_is_offered_only_after_the_step_that_writes_it() {
-        let shape = PageGroups { state_pages: 3, log_pages: 1, ..PageGroups::default() };
-        let cache = &mut Cache::new(400, shape, true);
-        let tokens = Vec::from_iter(0..260);
-        let [writer, reader] = [0, 1].map(SequenceId);
-        for id in [writer, reader] {
-            cache.add(id, TenantId(0), CacheScope::new(""), vec![0].into(), Arc::default());
-        }
-        let resumable = cache.resumable(writer, &tokens[..250]);
-        cache.resume(writer, &resumable);
-        assert!(cache.reserve(writer, 0..263));
-        cache.begin_step(writer, &BegunStep { committed: 0, positions: 0..250, known: 250 });
-        let ahead = cache.begin_step(writer, &BegunStep { committed: 250, positions: 262..263, known: 263 });
-        assert!(ahead.state.snapshots.iter().map(|(position, _)| position).eq(&[256]));
-        for (committed, computed, resumed) in [(250, 258, 240), (259, 259, 256)] {
-            cache.keep(writer, &tokens[..=computed], &EndedStep { committed, computed, reach: 260 });
-            assert_eq!(cache.resumable(reader, &tokens).tokens, resumed);
-        }
-    }
-
-    #[test]
-    fn a_window_holds_only_itself_and_a_step() {
-        let shape = PageGroups { windows: vec![33; 5], ..PageGroups::default() };
-        let cache = &mut Cache::new(shape.pages_for(3200), shape, true);
-        let tokens = Vec::from_iter(0..3200);
-        assert_eq!(run(cache, &tokens, 3199), (0, 200 + 5 * (2 + 16)));
-        assert_eq!(run(cache, &tokens, 3199).0, 3184);
-        assert_eq!(run(cache, &tokens[..1600], 1599).0, 0, "the windows there were evicted");
-    }
-
-    #[test]
-    fn a_state_resumes_at_an_interval_near_a_prompts_end_or_at_a_branch() {
-        let shape = PageGroups { state_pages: 3, log_pages: 1, ..PageGroups::default() };
-        let cache = &mut Cache::new(400, shape, true);
-        let tokens = Vec::from_iter(0..1000);
-        let mut resumed = |shared: usize, ending: u32| {
-            run(
-                cache,
-                &[&tokens[..shared], &[ending; 50][..1000_usize.saturating_sub(shared).min(50)]].concat(),
-                1000.min(shared + 50) - 1,
-            )
-            .0
-        };
-        assert_eq!([resumed(1000, 0), resumed(1000, 0), resumed(980, 1)], [0, 992, 976]);
-        assert_eq!([resumed(700, 2), resumed(700, 3)], [512, 688]);
-    }
 }

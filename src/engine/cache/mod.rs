@@ -16,8 +16,11 @@ mod pool;
 mod prefix;
 mod prompt_logprobs;
 mod recurrent;
+mod retention;
 mod routed_experts;
 mod store;
+#[cfg(test)]
+mod tests;
 mod windowed;
 
 pub use capacity::{Capacity, CapacityRequest};

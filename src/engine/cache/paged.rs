@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::group::{Allocation, EndedStep, Group, count_unheld, fill, truncate};
-use super::pool::PagePool;
+use super::pool::{PagePool, Worth};
 use super::prefix::{PageDigest, Prefix};
 use crate::tensor::{PAGE_TOKENS, PageId};
 
@@ -54,8 +54,11 @@ impl Group for PagedGroup {
 
     fn keep(&self, pool: &mut PagePool, allocation: &mut Allocation, &EndedStep { computed, reach, .. }: &EndedStep) {
         let full = allocation.page_table.pages.iter().zip(allocation.digests.within(computed));
-        for (&page, &digest) in full.skip(allocation.computed / PAGE_TOKENS) {
-            pool.publish(page, digest);
+        for (index, (&page, &digest)) in full.enumerate().skip(allocation.computed / PAGE_TOKENS) {
+            match index < allocation.branch / PAGE_TOKENS {
+                true => pool.republish(page, digest, Worth::Needed),
+                false => pool.publish(page, digest),
+            }
         }
         for branch in allocation.digests.branches(allocation.computed + 1..computed + 1) {
             if let Some(digest) = branch.partial_page {

@@ -8,6 +8,21 @@ use super::prefix::PageDigest;
 use crate::engine::ids::TenantId;
 use crate::tensor::PageId;
 
+/// A cache that has overflowed keeps one page in this many for spare pages. Otherwise, once old prefixes had filled it,
+/// no prompt could resume in the middle of another.
+const SPARE_PART: usize = 16;
+
+/// How much a cached page is likely to save.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Worth {
+    /// Spare pages are evicted before all others.
+    Spare,
+    #[default]
+    Needed,
+    /// Several sequences resume from the page, so none of them can make it spare.
+    Shared,
+}
+
 #[derive(Default)]
 struct Page {
     holders: usize,
@@ -15,8 +30,11 @@ struct Page {
     tenant: TenantId,
     /// The page's keys in the prefix cache: one if it is full, and one for each branch point inside it.
     digests: Vec<PageDigest>,
-    /// The page's key in `PagePool::evictable`, while nobody holds it.
+    /// The pool's clock when the page was last released.
     released_at: u64,
+    worth: Worth,
+    /// The number of cache hits that ended with this page.
+    resumes: usize,
 }
 
 pub struct PagePool {
@@ -25,9 +43,12 @@ pub struct PagePool {
     pages: Vec<Page>,
     free: Vec<PageId>,
     cached: HashMap<PageDigest, PageId>,
-    /// Cached pages that nobody holds, least recently used first.
-    evictable: BTreeMap<u64, PageId>,
-    releases: u64,
+    /// Cached pages that nobody holds, least recently used first. Those that are spare are apart from the others.
+    needed: BTreeMap<u64, PageId>,
+    spare: BTreeMap<u64, PageId>,
+    /// This counts the releases of cached pages.
+    clock: u64,
+    has_evicted_needed: bool,
     held: HashMap<TenantId, usize>,
     pub event_log: Option<EventLog>,
 }
@@ -39,8 +60,10 @@ impl PagePool {
             pages: Vec::new(),
             free: Vec::new(),
             cached: HashMap::new(),
-            evictable: BTreeMap::new(),
-            releases: 0,
+            needed: BTreeMap::new(),
+            spare: BTreeMap::new(),
+            clock: 0,
+            has_evicted_needed: false,
             held: HashMap::new(),
             event_log: None,
         }
@@ -51,11 +74,34 @@ impl PagePool {
     }
 
     pub fn in_use(&self) -> usize {
-        self.pages.len() - self.free.len() - self.evictable.len()
+        self.pages.len() - self.free.len() - self.needed.len() - self.spare.len()
     }
 
     pub fn available(&self) -> usize {
         self.capacity - self.in_use()
+    }
+
+    /// Returns true if `count` pages that will be spare can be allocated without harm to needed ones.
+    pub fn has_room_for_spare(&self, count: usize) -> bool {
+        // A few such allocations may be in flight at once, and the part that is kept for spare pages must cover them.
+        const IN_FLIGHT: usize = 4;
+        let has_kept_room = self.kept_for_spare() >= IN_FLIGHT * count && self.available() >= count;
+        // A needed allocation of the same size may follow before these pages are released.
+        has_kept_room || self.available() - self.needed.len() >= 2 * count
+    }
+
+    fn kept_for_spare(&self) -> usize {
+        if self.has_evicted_needed { self.capacity / SPARE_PART } else { 0 }
+    }
+
+    pub fn clock(&self) -> u64 {
+        self.clock
+    }
+
+    /// Returns true if `count` pages could be allocated without evicting a needed page that was used after `clock`.
+    pub fn has_room_before(&self, clock: u64, count: usize) -> bool {
+        let unused = self.available() - self.needed.len() - self.spare.len();
+        unused + self.needed.range(..clock).take(count).count() >= count
     }
 
     pub fn held_by(&self, tenant: TenantId) -> usize {
@@ -76,23 +122,65 @@ impl PagePool {
             self.free.push(self.pages.len() as PageId);
             self.pages.push(Page::default());
         }
-        let id = self.free.pop().or_else(|| Some(self.evictable.pop_first()?.1))?;
-        self.unpublish(id);
-        let page = &mut self.pages[id as usize];
-        page.holders = 1;
-        page.tenant = tenant;
+        let id = self.free.pop().or_else(|| self.evict())?;
+        self.pages[id as usize] = Page { holders: 1, tenant, ..Page::default() };
         *self.held.entry(tenant).or_default() += 1;
         Some(id)
     }
 
+    fn evict(&mut self) -> Option<PageId> {
+        let takes_spare = self.spare.len() > self.kept_for_spare() || self.needed.is_empty();
+        let (_, id) = if takes_spare { self.spare.pop_first() } else { self.needed.pop_first() }?;
+        self.has_evicted_needed |= !takes_spare;
+        self.unpublish(id);
+        Some(id)
+    }
+
+    fn queue_of(&mut self, id: PageId) -> &mut BTreeMap<u64, PageId> {
+        if self.pages[id as usize].worth == Worth::Spare { &mut self.spare } else { &mut self.needed }
+    }
+
+    fn enqueue(&mut self, id: PageId) {
+        self.clock += 1;
+        let now = self.clock;
+        self.pages[id as usize].released_at = now;
+        self.queue_of(id).insert(now, id);
+    }
+
+    fn dequeue(&mut self, id: PageId) {
+        let released_at = self.pages[id as usize].released_at;
+        self.queue_of(id).remove(&released_at).expect("an unheld cached page is evictable");
+    }
+
+    /// Sets the worth of a page that is held or cached, unless it is shared. That counts as a use of the page.
+    pub fn set_worth(&mut self, id: PageId, worth: Worth) {
+        let Page { holders, worth: before, .. } = self.pages[id as usize];
+        if worth == Worth::Spare && before != Worth::Needed {
+            return;
+        }
+        if holders == 0 {
+            self.dequeue(id);
+        }
+        self.pages[id as usize].worth = if before == Worth::Shared { before } else { worth };
+        if holders == 0 {
+            self.enqueue(id);
+        }
+    }
+
+    /// Counts a cache hit that ends with the page, and returns how many there have been.
+    pub fn count_resume(&mut self, id: PageId) -> usize {
+        self.pages[id as usize].resumes += 1;
+        self.pages[id as usize].resumes
+    }
+
     /// Adds a holder to a cached page, which the holder may only read.
     pub fn share(&mut self, id: PageId) {
-        let page = &mut self.pages[id as usize];
-        if page.holders == 0 {
-            self.evictable.remove(&page.released_at).expect("an unheld cached page is evictable");
-            *self.held.entry(page.tenant).or_default() += 1;
+        let Page { holders, tenant, .. } = self.pages[id as usize];
+        if holders == 0 {
+            self.dequeue(id);
+            *self.held.entry(tenant).or_default() += 1;
         }
-        page.holders += 1;
+        self.pages[id as usize].holders += 1;
     }
 
     /// Adds a page to the prefix cache, unless a page with the same digest is already there. The positions that the
@@ -102,6 +190,24 @@ impl PagePool {
             entry.insert(id);
             self.pages[id as usize].digests.push(digest);
         }
+    }
+
+    /// Like [`Self::publish`], for a page that may have been computed again although it was cached. The older copy is
+    /// freed, because it would be evicted long before the pages that follow it.
+    pub fn republish(&mut self, id: PageId, digest: PageDigest, worth: Worth) {
+        self.pages[id as usize].worth = worth;
+        if let Some(old) = self.find(&digest)
+            && let Page { holders: 0, digests, worth: old_worth, .. } = &self.pages[old as usize]
+            && digests.len() == 1
+        {
+            if *old_worth != Worth::Spare {
+                self.pages[id as usize].worth = *old_worth;
+            }
+            self.dequeue(old);
+            self.unpublish(old);
+            self.free.push(old);
+        }
+        self.publish(id, digest);
     }
 
     fn unpublish(&mut self, id: PageId) {
@@ -119,13 +225,17 @@ impl PagePool {
             log.cleared();
         }
         self.cached.drain().for_each(|(_, id)| self.pages[id as usize].digests.clear());
-        self.free.extend(std::mem::take(&mut self.evictable).into_values());
+        for queue in [&mut self.spare, &mut self.needed] {
+            self.free.extend(std::mem::take(queue).into_values());
+        }
+        self.has_evicted_needed = false;
     }
 
     /// Frees the cached pages of a tenant that holds none.
     pub fn forget_tenant(&mut self, tenant: TenantId) {
-        let owned: Vec<_> = self.evictable.extract_if(.., |_, id| self.pages[*id as usize].tenant == tenant).collect();
-        for (_, id) in owned {
+        let cached = self.spare.values().chain(self.needed.values()).copied();
+        for id in Vec::from_iter(cached.filter(|&id| self.pages[id as usize].tenant == tenant)) {
+            self.dequeue(id);
             self.unpublish(id);
             self.free.push(id);
         }
@@ -140,9 +250,7 @@ impl PagePool {
         }
         *self.held.entry(page.tenant).or_default() -= 1;
         if !page.digests.is_empty() {
-            self.releases += 1;
-            page.released_at = self.releases;
-            self.evictable.insert(self.releases, id);
+            self.enqueue(id);
         } else {
             self.free.push(id);
         }

@@ -134,6 +134,10 @@ impl PrefixDigests {
         self.partial_digests.clear();
     }
 
+    pub fn prompt_length(&self) -> usize {
+        self.prompt.tokens().len()
+    }
+
     /// Returns false if the sequence shares nothing.
     pub fn are_kept(&self) -> bool {
         self.root.is_some()

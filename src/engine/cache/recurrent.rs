@@ -1,14 +1,14 @@
 //! Manages the state of recurrent layers. Each sequence has its own state, so a prefix is a cache hit only where a
 //! snapshot was taken.
 //!
-//! A snapshot is a copy of the state at the end of a page or at a branch point. The snapshot's pages are cached and
-//! evicted like any others, and their digests are derived from the digest of the prefix.
+//! A snapshot is a copy of the state at the end of a page or at a branch point. Its pages are cached under digests that
+//! are derived from the digest of the prefix.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::group::{Allocation, BegunStep, EndedStep, Group, count_unheld, fill, truncate};
-use super::pool::PagePool;
+use super::pool::{PagePool, Worth};
 use super::prefix::{PageDigest, Prefix};
 use crate::tensor::{LOGGED_ROWS, PAGE_TOKENS, PageId, PageTable, StateSlots};
 
@@ -34,7 +34,8 @@ impl RecurrentGroup {
     /// Allocates pages for the snapshots that are due in a step. A snapshot that the step doesn't reach stays reserved
     /// for the next step.
     fn reserve_snapshots(&self, pool: &mut PagePool, allocation: &mut Allocation, step: &BegunStep) {
-        let Allocation { tenant, digests, page_table, branch, .. } = allocation;
+        let next_turn = allocation.next_turn();
+        let Allocation { tenant, digests, page_table, hit, branch, .. } = allocation;
         let BegunStep { committed, positions, known } = step;
         let snapshots = &mut page_table.state.snapshots;
         let last_pages = if known - positions.start > 1 { (known - 1) / PAGE_TOKENS } else { 0 };
@@ -43,7 +44,7 @@ impl RecurrentGroup {
         let is_wanted = |&position: &usize| {
             let pages = position / PAGE_TOKENS;
             position.is_multiple_of(SNAPSHOT_INTERVAL)
-                || position == *branch
+                || [*branch, next_turn].contains(&position)
                 || (pages..pages + LAST_PAGES).contains(&last_pages)
         };
         let page_ends = (due.start.next_multiple_of(PAGE_TOKENS)..due.end).step_by(PAGE_TOKENS).filter(is_wanted);
@@ -52,7 +53,15 @@ impl RecurrentGroup {
             let prefix = digests.prefix(position);
             // A page whose tokens are still being sampled has no digest to look up.
             let is_cached = prefix.tokens == position && self.has(pool, prefix);
-            if pool.available() >= self.state_pages && !is_cached {
+            let is_needed = position == next_turn
+                || (position == *branch && position - *hit >= self.state_pages * PAGE_TOKENS)
+                || digests.branches(position..position + 1).next().is_some();
+            let has_room = if is_needed {
+                pool.available() >= self.state_pages
+            } else {
+                pool.has_room_for_spare(self.state_pages)
+            };
+            if has_room && !is_cached {
                 let mut copy = Vec::new();
                 fill(pool, *tenant, &mut copy, self.state_pages);
                 snapshots.push((position, copy));
@@ -70,8 +79,16 @@ impl Group for RecurrentGroup {
         self.snapshot(pool, prefix).is_some()
     }
 
+    fn pages_at(&self, pool: &PagePool, prefix: Prefix) -> Vec<PageId> {
+        self.snapshot(pool, prefix).unwrap_or_default()
+    }
+
+    fn pages_within(&self, pool: &PagePool, prefix: &[PageDigest]) -> Vec<PageId> {
+        (1..=prefix.len()).flat_map(|pages| self.pages_at(pool, Prefix::of_pages(&prefix[..pages]))).collect()
+    }
+
     fn pages_to_resume(&self, pool: &PagePool, prefix: Prefix, _: usize) -> usize {
-        self.state_pages + count_unheld(pool, self.snapshot(pool, prefix).unwrap_or_default())
+        self.state_pages + count_unheld(pool, self.pages_at(pool, prefix))
     }
 
     fn resume(&self, pool: &mut PagePool, Allocation { digests, page_table, computed, .. }: &mut Allocation) {
@@ -122,7 +139,10 @@ impl Group for RecurrentGroup {
         }
         for (position, mut pages) in state.snapshots.extract_if(.., |(position, _)| *position <= step.committed) {
             let digest = digests.prefix(position).digest().expect("a snapshot follows a token");
-            pages.iter().enumerate().for_each(|(part, &page)| pool.publish(page, digest.of_snapshot(part)));
+            pages
+                .iter()
+                .enumerate()
+                .for_each(|(part, &page)| pool.republish(page, digest.of_snapshot(part), Worth::Spare));
             truncate(pool, &mut pages, 0);
         }
     }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::group::{Allocation, EndedStep, Group, count_unheld, fill, truncate};
-use super::pool::PagePool;
+use super::pool::{PagePool, Worth};
 use super::prefix::{PageDigest, Prefix};
 use crate::tensor::{PAGE_TOKENS, PageId};
 
@@ -58,6 +58,15 @@ impl Group for WindowedGroup {
         prefix.partial_page.iter().chain(self.in_window(prefix)).all(|&digest| self.find(pool, digest).is_some())
     }
 
+    fn pages_at(&self, pool: &PagePool, prefix: Prefix) -> Vec<PageId> {
+        let partial_page = prefix.partial_page.and_then(|digest| self.find(pool, digest));
+        self.pages_within(pool, self.in_window(prefix)).into_iter().chain(partial_page).collect()
+    }
+
+    fn pages_within(&self, pool: &PagePool, prefix: &[PageDigest]) -> Vec<PageId> {
+        prefix.iter().filter_map(|&digest| self.find(pool, digest)).collect()
+    }
+
     fn pages_to_resume(&self, pool: &PagePool, prefix: Prefix, known: usize) -> usize {
         let (full, partial) = self.cached_pages(pool, prefix);
         let own_pages = self.needed(prefix.tokens, known).len() - full.len();
@@ -88,7 +97,7 @@ impl Group for WindowedGroup {
         let pages = &mut allocation.page_table.windows[self.table];
         let full = pages.iter().zip(allocation.digests.within(computed)).skip(allocation.computed / PAGE_TOKENS);
         for (&page, digest) in full {
-            pool.publish(page, digest.of_window(self.table));
+            pool.republish(page, digest.of_window(self.table), Worth::Spare);
         }
         for branch in allocation.digests.branches(allocation.computed + 1..computed + 1) {
             if let Some(digest) = branch.partial_page {

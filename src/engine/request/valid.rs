@@ -101,7 +101,8 @@ impl ValidRequest {
         if let Ok(input) = &model.images {
             // One placeholder alone may be a token that a model sampled, or that a benchmark drew at random.
             let run = [input.processor.placeholder.id; 2];
-            let lacks_image = |prompt: &Prompt| prompt.images().is_empty() && prompt.tokens().windows(2).any(|pair| pair == run);
+            let lacks_image =
+                |prompt: &Prompt| prompt.images().is_empty() && prompt.tokens().windows(2).any(|pair| pair == run);
             if request.prompts.iter().any(lacks_image) {
                 return Err(InvalidRequest::MissingImage);
             }
