@@ -105,7 +105,7 @@ impl Client {
 
     fn exchange(
         &self,
-        Job { kind, prompt, seed, cache_salt, .. }: &Job,
+        job @ Job { kind, prompt, seed, cache_salt, .. }: &Job,
         key: Option<&str>,
         deadline: Instant,
     ) -> Result<Answer, Failure> {
@@ -124,7 +124,7 @@ impl Client {
         let reader = Reader::new(kind, Instant::now());
         let endings: Vec<String> = kind.endings.iter().map(|ending| format!("{prompt}{ending}")).collect();
         let (path, field, prompt) = match kind.route {
-            Route::Chat => ("/v1/chat/completions", "messages", json!([{"role": "user", "content": prompt}])),
+            Route::Chat => ("/v1/chat/completions", "messages", job.messages()),
             Route::Completions if endings.is_empty() => ("/v1/completions", "prompt", json!(prompt)),
             Route::Completions => ("/v1/completions", "prompt", json!(endings)),
             Route::Generate => {

@@ -151,7 +151,7 @@ impl<'a> Running<'a, '_> {
             self.now() > scenario.seconds.unwrap_or(scenario.max_seconds)
                 || (is_bystander && self.streams[1].load(SeqCst) == 0)
         };
-        while let Some(job) = next() {
+        for job in std::iter::from_fn(next).flat_map(|job| Vec::from_iter(job.turns())) {
             while let Some(wait) = job.due.checked_sub(self.start.elapsed()).filter(|_| !is_over()) {
                 thread::sleep(wait.min(4 * TICK));
             }

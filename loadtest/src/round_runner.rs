@@ -78,7 +78,15 @@ impl RoundRunner {
         let prompt = prompts::words((rows as usize - 1).clamp(1, side.client.context / 2), &mut self.0);
         let answer = side.send(
             0,
-            &Job { kind: &kind, prompt, seed: 0, due: Default::default(), leave_after: None, cache_salt: None },
+            &Job {
+                kind: &kind,
+                prompt,
+                further_turns: Vec::new(),
+                seed: 0,
+                due: Default::default(),
+                leave_after: None,
+                cache_salt: None,
+            },
             Instant::now(),
         )?;
         Ok(answer.arrivals.first().map(|seconds| seconds * rows / answer.computed_prompt_tokens as f64))
@@ -109,7 +117,8 @@ impl RoundRunner {
 
 fn warm_up(side: &Side, tenant: usize, jobs: &mut Jobs) -> Result<(), Failure> {
     // We skip the warm-up if the request is oversized or sized to fill the context, since that takes too long.
-    let job = jobs.next().filter(|job| job.kind.fill.is_none() && !job.kind.oversized);
+    let first_turn = jobs.next().and_then(|job| job.turns().next());
+    let job = first_turn.filter(|job| job.kind.fill.is_none() && !job.kind.oversized);
     match job.map(|job| side.send(tenant, &job, Instant::now())) {
         Some(Err(failure)) if failure != Failure::Left => Err(failure),
         _ => Ok(()),

@@ -11,6 +11,7 @@ use crate::figure_names::{ALL, SERVER, check_name};
 
 const FORMAT_VERSION: u32 = 1;
 const MAX_STREAMS: f64 = 4096.0;
+const MAX_TURNS: f64 = 1000.0;
 const MAX_COUNT: f64 = 1e6;
 pub const WORDS_MARK: &str = "{words}";
 
@@ -51,6 +52,14 @@ pub struct Kind {
     pub words: usize,
     /// An alternative to `words`, which gives their number as a share of the server's context.
     pub fill: Option<f64>,
+    /// This many requests in a row have the same prompt, each with its own seed, as the rollouts of a group do.
+    pub group: Option<NonZeroUsize>,
+    /// The chat goes on for this many more turns, each of which is a request.
+    #[serde(default)]
+    pub further_turns: usize,
+    /// The number of random words that each further turn adds to the chat.
+    #[serde(default)]
+    pub turn_words: usize,
     /// If there are endings, the request has one prompt for each, made of the text and that ending.
     #[serde(default)]
     pub endings: Vec<String>,
@@ -158,6 +167,10 @@ impl Kind {
     fn check(&self) -> Result<(), String> {
         within("weight", self.weight, 1e-6, MAX_COUNT)?;
         within("words", self.words as f64, 0.0, MAX_COUNT)?;
+        within("further_turns", self.further_turns as f64, 0.0, MAX_TURNS)?;
+        within("turn_words", self.turn_words as f64, 0.0, MAX_COUNT / self.further_turns.max(1) as f64)?;
+        ensure((self.further_turns > 0) == (self.turn_words > 0), "`further_turns` goes with `turn_words`")?;
+        ensure(self.further_turns == 0 || self.route == Route::Chat, "`further_turns` needs the route \"chat\"")?;
         within("fill", self.fill, 0.0, 1.0)?;
         within("leave_within", self.leave_within, 0.001, MAX_COUNT)?;
         let counts = usize::from(self.words > 0) + usize::from(self.fill.is_some());
@@ -283,6 +296,7 @@ mod tests {
             ("streams", "straems", "unknown field `straems`"),
             ("version = 1", "version = 2", "`version` must be from 1 to 1; got 2"),
             ("{words}", "", "kind 1: {words} in `prompt` goes with"),
+            ("[[kind]]", "[[kind]]\nfurther_turns = 2", "kind 1: `further_turns` goes with `turn_words`"),
             ("rate = 0.5", "rate = nan", "tenant \"light\": `rate` must be from"),
             ("[\"short\"]", "[\"shrot\"]", "no kind is named \"shrot\""),
             ("light.request_p95", "light.p95", "there is no figure \"light.p95\""),

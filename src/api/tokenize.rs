@@ -65,7 +65,9 @@ fn encode(body: &Field, request: &TokenizeRequest) -> Result<(PromptText, Vec<u3
     unread::refuse(body, |name| !unread::IMAGE_SETTINGS.contains(&name))?;
     let images = ContentPartImage::sources(request.content_parts.as_ref());
     match (&request.messages, &request.prompt) {
-        (Some(_), _) if !images.is_empty() => Err(ApiError::invalid("content_parts", "can't be used beside `messages`")),
+        (Some(_), _) if !images.is_empty() => {
+            Err(ApiError::invalid("content_parts", "can't be used beside `messages`"))
+        }
         (Some(_), Some(prompt)) if !prompt.field.is_off() => {
             Err(prompt.field.invalid("can't be used beside `messages`"))
         }

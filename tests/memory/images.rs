@@ -29,7 +29,14 @@ pub fn cases() -> Vec<Case> {
         file.into_inner()
     };
     let side = SIDE as usize;
-    let jpeg = libjpeg_turbo_rs::compress_progressive(stripes.as_bytes(), side, side, PixelFormat::Rgba, 80, Subsampling::S444);
+    let jpeg = libjpeg_turbo_rs::compress_progressive(
+        stripes.as_bytes(),
+        side,
+        side,
+        PixelFormat::Rgba,
+        80,
+        Subsampling::S444,
+    );
     vec![
         chat("16-bit PNG", &encoded(&stripes.to_rgba16().into(), ImageFormat::Png)),
         chat("WebP", &encoded(&stripes, ImageFormat::WebP)),

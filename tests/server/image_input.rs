@@ -76,7 +76,10 @@ fn the_generate_route_takes_one_placeholder_or_all_of_an_images_tokens() {
             assert_eq!(floats(&reply["choices"][0]["logprobs"]["token_logprobs"]), wanted, "{name}");
         }
         assert!(refused(&server, COMPLETIONS, &completion(json!([expanded, expanded]))).contains("a single prompt"));
-        assert_eq!(ids(&server.post("/tokenize", &merged(&prompt, json!({"content_parts": parts})))["tokens"]), expanded);
+        assert_eq!(
+            ids(&server.post("/tokenize", &merged(&prompt, json!({"content_parts": parts})))["tokens"]),
+            expanded
+        );
         assert!(refused(&server, GENERATE, &generate(&expanded, &[])).contains("but not the image"));
     }
 }
@@ -218,7 +221,8 @@ fn an_image_or_its_settings_in_another_servers_field_is_refused() {
     let server = start("qwen3_5", "");
     let url = image_url("rgb.png");
     let chat = |message: Value| json!({"messages": [merged(&json!({"role": "user"}), message)]});
-    let with_settings = merged(&chat(json!({"content": [image_part(&url)]})), json!({"mm_processor_kwargs": {"max_pixels": 1024}}));
+    let with_settings =
+        merged(&chat(json!({"content": [image_part(&url)]})), json!({"mm_processor_kwargs": {"max_pixels": 1024}}));
     let cases = [
         (CHAT, with_settings.clone(), "mm_processor_kwargs"),
         ("/tokenize", with_settings, "mm_processor_kwargs"),
