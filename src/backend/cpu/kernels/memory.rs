@@ -77,12 +77,23 @@ impl Number for u32 {}
 pub(super) struct SparseNumbers(MmapMut);
 
 impl SparseNumbers {
-    pub fn new(words: usize) -> io::Result<Self> {
+    /// The buffer is made of regions that fill from their beginnings, which are at the words `starts`.
+    ///
+    /// Huge pages make attention about a tenth faster. The first in each region would make far more memory resident
+    /// than a little use writes, so a region begins with ordinary pages.
+    pub fn new(words: usize, starts: impl Iterator<Item = usize>) -> io::Result<Self> {
         let bytes = words.checked_mul(size_of::<f32>()).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapOptions::new().len(bytes).map_anon()?;
-        // Huge pages would make far more memory resident than was written.
         #[cfg(target_os = "linux")]
-        map.advise(memmap2::Advice::NoHugePage).ok();
+        {
+            const ORDINARY_BYTES: usize = 256 << 10;
+            map.advise(memmap2::Advice::HugePage).ok();
+            for start in starts.map(|word| word * size_of::<f32>()).filter(|&start| start < bytes) {
+                map.advise_range(memmap2::Advice::NoHugePage, start, ORDINARY_BYTES.min(bytes - start)).ok();
+            }
+        }
+        #[cfg(not(target_os = "linux"))]
+        drop(starts);
         Ok(Self(map))
     }
 

@@ -90,7 +90,16 @@ pub struct PageStore {
 
 impl PageStore {
     pub fn new(format: &PageFormat, pages: usize) -> io::Result<Self> {
-        Ok(Self { memory: SparseNumbers::new(format.words.saturating_mul(pages))?, format: format.clone(), pages })
+        let offsets_of_heads = |&KvPlace { heads, offset, .. }: &KvPlace| {
+            (0..heads.kv_heads).map(move |head| offset + head * PageFormat::head_words(heads, format.dtype))
+        };
+        let regions = format.kv.iter().flat_map(offsets_of_heads).filter(|_| format.groups.is_plain());
+        let starts = [0].into_iter().chain(regions.map(|offset| offset * pages));
+        Ok(Self {
+            memory: SparseNumbers::new(format.words.saturating_mul(pages), starts)?,
+            format: format.clone(),
+            pages,
+        })
     }
 
     /// Locates the `words` words at `offset` in the page format. Returns their start for page zero, and the stride from
