@@ -32,6 +32,7 @@ pub const SCENARIOS: &[(&str, &str)] = scenarios![
     "rollouts",
     "rollouts-head",
     "rollout-group",
+    "rollout-choices",
     "agents",
     "scoring",
     "score-one",
