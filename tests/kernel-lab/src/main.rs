@@ -23,8 +23,8 @@ use kernels::{
     Arena, AttentionParams, AttentionScratch, Epilogue, InstructionSet, Isa, MatmulScratch, Packer, PageStore, Pool,
 };
 use tensor::{
-    Arithmetic, AttentionMask, Batch, CacheNeeds, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat, PageId,
-    Quant, StoredTensor, Code, ScaleType, WeightOnly,
+    Arithmetic, AttentionMask, Batch, CacheNeeds, Code, Dtype, Encoding, HeadShape, KvDtype, PAGE_TOKENS, PageFormat,
+    PageId, Quant, ScaleType, StoredTensor, WeightOnly,
 };
 use timing::best_seconds;
 
@@ -178,7 +178,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         lab.matmul(name, *encoding, Arithmetic::Fast)?;
     }
     for (kind, is_group) in [("kv", false), ("group", true)] {
-        let caches = [KvDtype::F32, KvDtype::F16, KvDtype::I16].map(|dtype| (format!("{kind}-{}", dtype.name()), dtype));
+        let caches =
+            [KvDtype::F32, KvDtype::F16, KvDtype::I16].map(|dtype| (format!("{kind}-{}", dtype.name()), dtype));
         for (name, dtype) in caches.iter().filter(|(name, _)| wanted(name)) {
             lab.attention(name, *dtype, is_group)?;
         }
