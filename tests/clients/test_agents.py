@@ -130,11 +130,11 @@ def test_a_message_streams_its_blocks_and_takes_them_back() -> None:
 
 def test_anthropics_errors_have_its_shape() -> None:
     request = {"model": "scripted", "max_tokens": 5, "messages": [{"role": "user", "content": "a"}]}
-    image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+    image = [{"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": "a.png"}}]}]
     for key, changes, kind, cause in [
         ("wrong", {}, "authentication_error", "not valid"),
         (KEY, {"model": "other"}, "not_found_error", "other"),
-        (KEY, {"messages": image}, "invalid_request_error", "messages[0].content[0].type"),
+        (KEY, {"messages": image}, "invalid_request_error", "messages[0].content[0].source.url"),
         (KEY, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "invalid_request_error", "web_search"),
     ]:
         with pytest.raises(anthropic.APIStatusError) as refusal:

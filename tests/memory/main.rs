@@ -22,7 +22,7 @@ use support::{Server, TinyModel, tokenizer_json, vision_fixture, wait_until};
 static HEAP: PeakAlloc = PeakAlloc;
 
 const CASES: u64 = 150;
-const FLAGS: &str = "--port 0 --metrics-port 0 --threads 2 --max-model-len 4096 --kv-cache-tokens 16384";
+const FLAGS: &str = "--port 0 --metrics-port 0 --threads 2 --kv-cache-tokens 16384";
 
 /// Runs the server. For each line on standard input, it prints the heap's peak since the last line and its size now.
 fn serve() -> ExitCode {
@@ -78,19 +78,25 @@ fn main() -> ExitCode {
     tokenizer["pre_tokenizer"]["use_regex"] = true.into();
     std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
     let model = std::env::var_os("MEMORY_TEST_MODEL").unwrap_or(folder.path().into());
-    check(model.as_ref(), &requests::warm_up(), Requests::new(seed).take(cases as usize).collect());
-    check(&vision_fixture("gemma3"), &[images::warm_up()], images::cases());
+    let closest = check(model.as_ref(), 4096, &requests::warm_up(), Requests::new(seed).take(cases as usize).collect());
+    // Charges that were far too high would pass too, and refuse what fits.
+    assert!(closest > 0.5, "no request came near its charge: {closest}");
+    let closest = check(&vision_fixture("gemma3"), 2048, &[images::warm_up()], images::cases());
+    // An image is charged from its header, so also for a rotation and for metadata that these files lack.
+    assert!(closest > 0.3, "no image came near its charge: {closest}");
     ExitCode::SUCCESS
 }
 
-fn check(model: &Path, warm_up: &[Case], cases: Vec<Case>) {
+/// Returns the largest share of its charge that a request used.
+fn check(model: &Path, context: usize, warm_up: &[Case], cases: Vec<Case>) -> f64 {
     let folder = tempfile::tempdir().unwrap();
     let tenant = |id| format!("[[tenant]]\nname = 't{id}'\nkeys = ['key-{id}']\n");
     std::fs::write(folder.path().join("tenants.toml"), (0..=cases.len()).map(tenant).collect::<String>()).unwrap();
 
     let (commands, input) = std::io::pipe().unwrap();
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.arg("serve").args(FLAGS.split(' ')).arg("--model").arg(model).arg("--tenants");
+    command.arg("serve").args(FLAGS.split(' ')).arg(format!("--max-model-len={context}"));
+    command.arg("--model").arg(model).arg("--tenants");
     command.arg(folder.path().join("tenants.toml")).env("VERIROW_LOG", "off").stdin(commands).stdout(Stdio::piped());
     let mut counted = Counted { server: Server::spawn(command), input };
 
@@ -109,6 +115,5 @@ fn check(model: &Path, warm_up: &[Case], cases: Vec<Case>) {
         closest = closest.max(share);
     }
     assert_eq!(failures, 0, "requests took more memory than was charged for them");
-    // Charges that were far too high would pass too, and refuse what fits.
-    assert!(closest > 0.5, "no request came near its charge: {closest}");
+    closest
 }

@@ -39,7 +39,7 @@ fn each_mistake_is_named() {
         (json!({"messages": null}), "`messages` is required."),
         (json!({"messages": []}), "`messages` must have at least 1 item; got 0."),
         (
-            json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+            json!({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}),
             "`messages[0].content[0].type` is not",
         ),
         (json!({"top_logprobs": 2}), "`top_logprobs` of 2 needs `logprobs` to be true."),

@@ -212,7 +212,7 @@ fn a_line_that_is_no_request_gets_an_error_with_its_number() {
         (b"{\"custom_id\": ".to_vec(), None, "is not one JSON value"),
         (b"[1]".to_vec(), None, "is not a JSON object"),
         (b"{\"custom_id\": \"\xe9\"}".to_vec(), None, "is not UTF-8"),
-        (vec![b'x'; 33 << 20], None, "is longer than"),
+        (vec![b'x'; 129 << 20], None, "is longer than"),
         (b"{}".to_vec(), None, "has no `custom_id`"),
         (changed(json!({"custom_id": 7})), None, "must have a string as its `custom_id`"),
         (changed(json!({"custom_id": "b", "method": "GET"})), Some("b"), "has the `method` \"GET\""),

@@ -342,7 +342,7 @@ fn decisions_refuses_by_name_what_it_cannot_honour() {
     let image = json!([{"type": "input_image", "image_url": "data:,"}]);
     let one = |changes: Value| json!({"questions": [merged(&predicate, changes)]});
     let cases = [
-        (json!({"input": [{"role": "user", "content": image}]}), "input[0].content[0].type", "input_image"),
+        (json!({"input": [{"role": "user", "content": image}]}), "input[0].content[0].image_url", "no vision tower"),
         (json!({"input": [{"type": "reasoning"}]}), "input[0].type", "reasoning"),
         (one(json!({"instructions": image})), "questions[0].instructions[0].type", "input_image"),
         (json!({"questions": [{"id": "a", "type": "yes_no", "question": "Q"}]}), "questions", "SGLang"),
