@@ -228,12 +228,6 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: items.as_mut_ptr(), len: items.len(), borrow: PhantomData }
     }
 
-    /// Returns the address of an item, for a prefetch.
-    #[inline(always)]
-    pub fn address(&self, index: usize) -> *const T {
-        self.start.wrapping_add(index)
-    }
-
     /// # Safety
     /// No slice from [`Self::slice`] that overlaps it may be live at the same time.
     pub unsafe fn read(&self, range: Range<usize>) -> &'a [T] {

@@ -220,11 +220,6 @@ impl Kernel for PanelPass<'_> {
         for (pass, tile) in self.tiles.clone().enumerate() {
             let rows = self.tiling.rows_of(tile);
             let pieces = self.section.stripes.read(self.panel, pass, self.tiles.len());
-            // Each row's results go to a cache line of their own, which would otherwise be waited for at the end.
-            for row in rows.clone() {
-                let place = self.output_range::<S>(row, self.panel);
-                simd.prefetch_lines(self.output.address(place.start).cast(), 2 * S::LANES * size_of::<f32>());
-            }
             let input = rows.start * self.row_size..rows.end * self.row_size;
             match self.section.form {
                 Form::WeightOnly(_) if self.has_next_panel => {
@@ -278,18 +273,10 @@ impl<'a> PanelPass<'a> {
         lines
     }
 
-    /// Returns where a row's results for a panel go in the output.
-    #[inline(always)]
-    fn output_range<S: Simd>(&self, row: usize, panel: usize) -> Range<usize> {
-        let width = if self.weights.gating.is_some() { S::LANES } else { 2 * S::LANES };
-        let start = row * self.weights.outputs();
-        let first = self.section.outputs.start + panel * width;
-        start + first..start + self.section.outputs.end.min(first + width)
-    }
-
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, row: usize, panel: usize, sums: &mut [f32]) {
         let outputs = self.weights.outputs();
+        let mut width = 2 * S::LANES;
         if let Some(gating) = &self.weights.gating {
             let mut gate = simd.read(sums);
             let mut up = simd.read(&sums[S::LANES..]);
@@ -303,9 +290,12 @@ impl<'a> PanelPass<'a> {
                 up = simd.add(up, read_padded(simd, &of_up[panel * S::LANES..]));
             }
             simd.write(gated(simd, gating.activation, gate, up), sums);
+            width = S::LANES;
         }
+        let first = self.section.outputs.start + panel * width;
+        let columns = first..self.section.outputs.end.min(first + width);
         // SAFETY: each tile meets each panel in one task, which owns these columns of the tile's rows.
-        let out = unsafe { self.output.slice(self.output_range::<S>(row, panel)) };
+        let out = unsafe { self.output.slice(row * outputs + columns.start..row * outputs + columns.end) };
         let mut vectors = out.chunks_exact_mut(S::LANES);
         let mut done = 0;
         for out in &mut vectors {
