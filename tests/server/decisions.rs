@@ -344,7 +344,7 @@ fn decisions_refuses_by_name_what_it_cannot_honour() {
     let cases = [
         (json!({"input": [{"role": "user", "content": image}]}), "input[0].content[0].image_url", "no vision tower"),
         (json!({"input": [{"type": "reasoning"}]}), "input[0].type", "reasoning"),
-        (one(json!({"instructions": image})), "questions[0].instructions[0].type", "input_image"),
+        (one(json!({"instructions": image})), "questions[0].instructions[0].image_url", "no vision tower"),
         (json!({"questions": [{"id": "a", "type": "yes_no", "question": "Q"}]}), "questions", "SGLang"),
         (one(json!({"criteria": {"true": "a"}})), "questions[0].criteria", "`choices` or `levels`"),
         (one(json!({"type": "choice"})), "questions[0].choices", "is required"),
