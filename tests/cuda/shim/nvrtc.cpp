@@ -36,7 +36,7 @@ int nvrtcCompileProgram(Program *program, int, const char **) {
     const std::string hooks = !getenv("SHIM_COUNTS") ? "" : " -fsanitize=kernel-address --param asan-instrument-writes=0 "
         "--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0 ";
     std::string all = program->source + hooks;
-    for (const char *header : {"builtins", "copies", "counts", "instructions", "kernel", "tensor_cores", "threads"}) {
+    for (const char *header : {"builtins", "copies", "counts", "fibers", "instructions", "kernel", "tensor_cores", "threads"}) {
         all += read(SHIM "/" + std::string(header) + ".h");
     }
     const std::string stem = CACHE "/kernels-" + std::to_string(std::hash<std::string>()(all));

@@ -2,12 +2,11 @@
 // hardware ever allows. Some launches run them in ascending order and others in descending order. Both help to expose a
 // missing barrier.
 
-#include <setjmp.h>
-#include <ucontext.h>
-
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+
+#include "fibers.h"
 
 struct Dimensions {
     unsigned x, y, z;
@@ -16,7 +15,7 @@ static Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
 
-constexpr unsigned MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
+constexpr unsigned MAX_THREADS = 1024;
 
 static void require(bool holds, const char *otherwise) {
     if (!holds) fprintf(stderr, "shim: %s\n", otherwise), abort();
@@ -32,7 +31,7 @@ struct Meeting {
 };
 
 struct Fiber {
-    jmp_buf place;
+    Context context;
     bool is_made, is_done;
     // The fiber is blocked while `meeting` is still in `round`.
     const Meeting *meeting;
@@ -41,13 +40,11 @@ struct Fiber {
 
 static Fiber fibers[MAX_THREADS];
 static Meeting of_block, of_warps[MAX_THREADS / 32];
-static jmp_buf scheduler;
+static Context scheduler;
 static void (*body)(const void *);
 static const void *arguments;
 
-static void pause() {
-    if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
-}
+static inline void pause() { switch_context(&fibers[threadIdx.x].context, &scheduler); }
 
 static void await_round(const Meeting &meeting) {
     fibers[threadIdx.x].meeting = &meeting, fibers[threadIdx.x].round = meeting.round;
@@ -72,16 +69,9 @@ static void fiber_main() {
     }
 }
 
-// Each fiber is created only once. Later switches use setjmp, which needs no system call.
-static __attribute__((noinline)) void resume(Fiber &fiber) {
-    if (_setjmp(scheduler)) return;
-    if (fiber.is_made) _longjmp(fiber.place, 1);
-    static ucontext_t context;
-    getcontext(&context);
-    context.uc_stack.ss_sp = malloc(STACK_BYTES), context.uc_stack.ss_size = STACK_BYTES;
-    makecontext(&context, fiber_main, 0);
-    fiber.is_made = true;
-    setcontext(&context);
+static inline void resume(Fiber &fiber) {
+    if (!fiber.is_made) begin_context(fiber.context, fiber_main), fiber.is_made = true;
+    switch_context(&scheduler, &fiber.context);
 }
 
 static void run_block(bool backwards) {

@@ -1,7 +1,5 @@
 //! Vectors as plain arrays. This implementation runs on any CPU, and defines the results that the others must equal.
 
-use std::array::from_fn;
-
 use super::{Kernel, Simd};
 
 /// The lane count and the unsigned bytes match AVX-512, so that a machine without AVX-512 tests that layout too.
@@ -12,11 +10,22 @@ type Words = [u32; LANES];
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
 
+/// This is `array::from_fn`, whose closure a build without LTO calls out of line. Every server runs these kernels as it
+/// starts.
+#[inline(always)]
+fn each_lane<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; LANES] {
+    let mut lanes = [T::default(); LANES];
+    for lane in 0..LANES {
+        lanes[lane] = value(lane);
+    }
+    lanes
+}
+
 macro_rules! lanewise {
     ($($name:ident: |$a:ident, $b:ident| $value:expr;)*) => {$(
         #[inline(always)]
         fn $name(self, a: Lanes, b: Lanes) -> Lanes {
-            from_fn(|lane| {
+            each_lane(|lane| {
                 let $a = a[lane];
                 let $b = b[lane];
                 $value
@@ -54,17 +63,17 @@ impl Simd for Portable {
 
     #[inline(never)]
     fn mul_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
-        from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
+        each_lane(|lane| a[lane].mul_add(b[lane], c[lane]))
     }
 
     #[inline(always)]
     fn low_bits_as_exponent(self, a: Lanes) -> Lanes {
-        a.map(|value| f32::from_bits(value.to_bits() << 23))
+        each_lane(|lane| f32::from_bits(a[lane].to_bits() << 23))
     }
 
     #[inline(always)]
     fn zero_where_less(self, value: Lanes, a: Lanes, b: Lanes) -> Lanes {
-        from_fn(|lane| if a[lane] < b[lane] { 0.0 } else { value[lane] })
+        each_lane(|lane| if a[lane] < b[lane] { 0.0 } else { value[lane] })
     }
 
     #[inline(always)]
@@ -84,12 +93,12 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn add_to_sums(self, sums: Self::Sums, a: Lanes) -> Self::Sums {
-        from_fn(|lane| sums[lane] + f64::from(a[lane]))
+        each_lane(|lane| sums[lane] + f64::from(a[lane]))
     }
 
     #[inline(always)]
     fn read_sums(self, from: &[f64]) -> Self::Sums {
-        from_fn(|lane| from[lane])
+        each_lane(|lane| from[lane])
     }
 
     #[inline(always)]
@@ -104,29 +113,29 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn and(self, a: Words, b: Words) -> Words {
-        from_fn(|lane| a[lane] & b[lane])
+        each_lane(|lane| a[lane] & b[lane])
     }
 
     #[inline(always)]
     fn or(self, a: Words, b: Words) -> Words {
-        from_fn(|lane| a[lane] | b[lane])
+        each_lane(|lane| a[lane] | b[lane])
     }
 
     #[inline(always)]
     fn shift_left(self, a: Words, bits: u32) -> Words {
-        a.map(|word| word << bits)
+        each_lane(|lane| a[lane] << bits)
     }
 
     #[inline(always)]
     fn shift_right(self, a: Words, bits: u32) -> Words {
-        a.map(|word| word >> bits)
+        each_lane(|lane| a[lane] >> bits)
     }
 
     #[inline(never)]
     fn dot_quads(self, sums: Words, codes: Words, values: Words) -> Words {
         let product =
             |lane: usize, bit: u32| i32::from((codes[lane] >> bit) as u8) * i32::from((values[lane] >> bit) as i8);
-        from_fn(|lane| sums[lane].wrapping_add_signed((0..4).map(|byte| product(lane, 8 * byte)).sum()))
+        each_lane(|lane| sums[lane].wrapping_add_signed((0..4).map(|byte| product(lane, 8 * byte)).sum()))
     }
 
     #[inline(always)]
@@ -138,36 +147,38 @@ impl Simd for Portable {
     fn dot_pairs(self, sums: Words, weights: Words, values: Words) -> Words {
         let product =
             |lane: usize, bit: u32| i32::from((weights[lane] >> bit) as i16) * i32::from((values[lane] >> bit) as i16);
-        from_fn(|lane| sums[lane].wrapping_add_signed(product(lane, 0).wrapping_add(product(lane, 16))))
+        each_lane(|lane| sums[lane].wrapping_add_signed(product(lane, 0).wrapping_add(product(lane, 16))))
     }
 
     #[inline(always)]
     fn with_bits(self, a: Words) -> Lanes {
-        a.map(f32::from_bits)
+        each_lane(|lane| f32::from_bits(a[lane]))
     }
 
     #[inline(always)]
     fn to_floats(self, a: Words) -> Lanes {
-        a.map(|word| word as i32 as f32)
+        each_lane(|lane| a[lane] as i32 as f32)
     }
 
     #[inline(always)]
     unsafe fn load_i8(self, from: *const u8) -> Lanes {
         // SAFETY: the caller vouches for the range.
-        unsafe { from.cast::<[i8; LANES]>().read() }.map(f32::from)
+        let bytes = unsafe { from.cast::<[i8; LANES]>().read() };
+        each_lane(|lane| f32::from(bytes[lane]))
     }
 
     #[inline(always)]
     unsafe fn load_words(self, from: *const u8) -> Words {
         // SAFETY: the caller vouches for the range.
-        unsafe { from.cast::<[[u8; 4]; LANES]>().read() }.map(u32::from_le_bytes)
+        let bytes = unsafe { from.cast::<[[u8; 4]; LANES]>().read() };
+        each_lane(|lane| u32::from_le_bytes(bytes[lane]))
     }
 
     #[inline(always)]
     unsafe fn load_pairs(self, from: *const u8) -> [Words; 2] {
         // SAFETY: the caller vouches for the range.
         let words = unsafe { self.load_words(from) };
-        [words.map(|word| word << 8 & 0xff00_ff00), words.map(|word| word & 0xff00_ff00)]
+        [each_lane(|lane| words[lane] << 8 & 0xff00_ff00), each_lane(|lane| words[lane] & 0xff00_ff00)]
     }
 
     #[inline(always)]
@@ -189,13 +200,14 @@ impl Simd for Portable {
     unsafe fn load_f16(self, from: *const u16) -> Lanes {
         // SAFETY: the caller vouches for the range.
         let bits = unsafe { from.cast::<[u16; LANES]>().read_unaligned() };
-        bits.map(|bits| half::f16::from_bits(bits).to_f32())
+        each_lane(|lane| half::f16::from_bits(bits[lane]).to_f32())
     }
 
     #[inline(always)]
     unsafe fn load_bf16_pairs(self, from: *const u16) -> [Lanes; 2] {
         // SAFETY: the caller vouches for the range.
         let pairs = unsafe { from.cast::<[[u16; 2]; LANES]>().read_unaligned() };
-        from_fn(|side| pairs.map(|pair| f32::from_bits(u32::from(pair[side]) << 16)))
+        let side = |side: usize| each_lane(|lane| f32::from_bits(u32::from(pairs[lane][side]) << 16));
+        [side(0), side(1)]
     }
 }
