@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::experts::ExpertMixer;
 use super::k_quants::to_q4_k;
 use super::kernels::{
-    self, Arena, AttentionParams, AttentionScratch, DeltaWeights, Epilogue, Isa, MatmulScratch, PackedMatrix, Packer,
-    PageStore, Pool, RecurrenceScratch, Rotation, UpdatedRows,
+    self, Arena, AttentionParams, AttentionScratch, DeltaWeights, Epilogue, Isa, MatmulScratch, PackedMatrix,
+    PackedUpdate, Packer, PageStore, Pool, RecurrenceScratch, Rotation, UpdatedRows,
 };
 use super::sampler::{HostLogits, SamplerWorker};
 use crate::backend::staging::{HostMemory, Staging};
@@ -72,8 +72,6 @@ pub struct CpuBackend {
     attention: AttentionScratch,
     /// Scratch for the outputs of LoRA down projections.
     low_rank: Vec<f32>,
-    /// Scratch for the LoRA updates that a gated matrix adds before its activation.
-    gate_addends: CpuRows,
     samplers: Vec<SamplerWorker>,
     staging: Staging<HostMemory>,
 }
@@ -94,7 +92,6 @@ impl CpuBackend {
             matmul: MatmulScratch::default(),
             attention: AttentionScratch::default(),
             low_rank: Vec::new(),
-            gate_addends: CpuRows::default(),
         })
     }
 
@@ -145,7 +142,7 @@ impl Backend for CpuBackend {
     type Matrix = PackedMatrix;
     type Vector = Vec<f32>;
     type Experts = Experts<PackedMatrix, Vec<f32>>;
-    type Adapter = Vec<Option<LowRank>>;
+    type Adapter = Vec<Option<PackedUpdate>>;
     type Rows = CpuRows;
     type Logits = CpuLogits;
     type Pages = PageStore;
@@ -193,8 +190,8 @@ impl Backend for CpuBackend {
         Ok(experts)
     }
 
-    fn load_adapter(&mut self, updates: Self::Adapter) -> Result<Self::Adapter> {
-        Ok(updates)
+    fn load_adapter(&mut self, updates: Vec<Option<LowRank>>) -> Result<Self::Adapter> {
+        PackedUpdate::pack_all(updates).map_err(allocating("the adapter"))
     }
 
     fn finish_loading(&mut self) -> Result<()> {
@@ -286,17 +283,18 @@ impl Backend for CpuBackend {
             Some(UpdatedRows { rows, update: adapter[product].as_ref()? })
         });
         let groups = Vec::from_iter(updated);
-        let width = weights.outputs();
-        let Self { isa, pool, matmul, low_rank, gate_addends, .. } = self;
-        let out = out.reshape(input.rows, width);
-        if weights.is_gated() && !groups.is_empty() {
-            let addends = gate_addends.reshape(input.rows, 2 * width);
-            kernels::store_low_rank(*isa, pool, low_rank, &groups, input.values(), (addends, 2 * width));
-            return kernels::matmul(pool, matmul, input.values(), weights, Epilogue::StoreAdding(addends), out);
-        }
+        let updates = kernels::project_down(self.isa, &mut self.pool, &mut self.low_rank, &groups, input.values());
         let epilogue = if accumulates { Epilogue::Accumulate } else { Epilogue::Store };
-        kernels::matmul(pool, matmul, input.values(), weights, epilogue, out);
-        kernels::add_low_rank(*isa, pool, low_rank, &groups, input.values(), (out, width));
+        let out = out.reshape(input.rows, weights.outputs());
+        kernels::matmul_updated(
+            &mut self.pool,
+            &mut self.matmul,
+            input.values(),
+            weights,
+            updates.as_ref(),
+            epilogue,
+            out,
+        );
     }
 
     fn add_bias(&mut self, rows: &mut CpuRows, bias: &Vec<f32>) {

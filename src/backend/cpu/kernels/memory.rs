@@ -18,6 +18,21 @@ pub(super) fn aligned(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
     &mut buffer[start..][..length]
 }
 
+/// Lists memory that is to be prefetched bit by bit, as the addresses of runs of [`Self::RUN_BYTES`].
+#[derive(Default)]
+pub(super) struct Upcoming(pub Vec<usize>);
+
+impl Upcoming {
+    pub const RUN_BYTES: usize = 8 * CACHE_LINE;
+
+    #[inline(always)]
+    pub fn add(&mut self, bytes: &[u8]) {
+        for run in bytes.chunks(Self::RUN_BYTES) {
+            self.0.push(run.as_ptr().addr());
+        }
+    }
+}
+
 /// Hands out weight buffers back to back, so that small matrices share huge pages.
 #[derive(Default)]
 pub struct Arena {
@@ -26,16 +41,31 @@ pub struct Arena {
 }
 
 impl Arena {
+    /// Returns an arena whose first region has just `bytes`, so that no huge page reaches past them.
+    pub(super) fn with_capacity(bytes: usize) -> io::Result<Self> {
+        Ok(Self { region: Some(Self::map_region(bytes)?), used: 0 })
+    }
+
+    fn map_region(bytes: usize) -> io::Result<Arc<MmapRaw>> {
+        let map = MmapMut::map_anon(bytes)?;
+        // The advice may fail: without huge pages, the weights only stream a little slower.
+        #[cfg(target_os = "linux")]
+        map.advise(memmap2::Advice::HugePage).ok();
+        Ok(Arc::new(map.into()))
+    }
+
+    pub(super) fn copy(&mut self, bytes: &[u8]) -> io::Result<Block> {
+        let mut block = self.allocate(bytes.len())?;
+        block.copy_from_slice(bytes);
+        Ok(block)
+    }
+
     pub(super) fn allocate(&mut self, len: usize) -> io::Result<Block> {
         let region = match self.region.take() {
             Some(region) if self.used + len <= region.len() => region,
             _ => {
-                let map = MmapMut::map_anon(len.max(REGION_BYTES))?;
-                // The advice may fail: without huge pages, the weights only stream a little slower.
-                #[cfg(target_os = "linux")]
-                map.advise(memmap2::Advice::HugePage).ok();
                 self.used = 0;
-                Arc::new(map.into())
+                Self::map_region(len.max(REGION_BYTES))?
             }
         };
         let block = Block { region: Arc::clone(&region), offset: self.used, len };

@@ -10,6 +10,8 @@ mod delta_rule;
 mod fast_tests;
 mod halves;
 mod low_rank;
+#[cfg(test)]
+mod low_rank_tests;
 mod matmul;
 mod memory;
 mod norm;
@@ -29,8 +31,8 @@ mod tests;
 mod weight_only_tests;
 
 pub use attention::{AttentionParams, AttentionScratch, attend};
-pub use low_rank::{UpdatedRows, add_low_rank, store_low_rank};
-pub use matmul::{Epilogue, MatmulScratch, PackedMatrix, Packer, RowGroup, matmul, matmul_groups};
+pub use low_rank::{PackedUpdate, UpdatedRows, project_down};
+pub use matmul::{Epilogue, MatmulScratch, PackedMatrix, Packer, RowGroup, matmul, matmul_groups, matmul_updated};
 pub use memory::Arena;
 pub use norm::{center, rms_norm};
 pub use page_store::PageStore;
@@ -38,6 +40,8 @@ pub use pointwise::map;
 pub use pool::Pool;
 pub use recurrence::{DeltaWeights, RecurrenceScratch, gated_delta_rule};
 pub use rotation::Rotation;
-pub use row_stats::{Ranked, count_at_least, exp_sum, exp_total, ids_at_least, peak, top_k, weighted_exponents};
+pub use row_stats::{
+    Peaks, Ranked, count_at_least, exp_sum, exp_total, ids_at_least, peaks, top_k, weighted_exponents,
+};
 pub use self_check::agrees_with_portable;
 pub use simd::{InstructionSet, Isa};

@@ -79,10 +79,11 @@ pub fn gated_delta_rule(
     let shape = place.shape;
     let width = place.shape.input_width();
     let page_words = format.words;
-    scratch.gather(place, Pieces { page_words, words: width }, memory, batch, projected);
+    scratch.gather(pool, place, Pieces { page_words, words: width }, memory, batch, projected);
     let RecurrenceScratch { plan, inputs, prepared, threads } = scratch;
 
-    prepared.resize(plan.first_inputs.len() * width, 0.0);
+    prepared.resize(prepared.len().max(plan.first_inputs.len() * width), 0.0);
+    let prepared = &mut prepared[..plan.first_inputs.len() * width];
     let key_dim = shape.key_dim as f32;
     // These weights turn the RMS norm into an L2 norm. The first also divides the queries by `sqrt(key_dim)`.
     let lengths = [1.0 / key_dim, 1.0 / key_dim.sqrt()].map(|factor| vec![factor; shape.key_dim]);
@@ -143,7 +144,15 @@ pub fn gated_delta_rule(
 
 impl RecurrenceScratch {
     /// Gathers each sequence's inputs, and stores those that later passes need.
-    fn gather(&mut self, place: &RecurrentPlace, pieces: Pieces, memory: &mut [f32], batch: &Batch, projected: &[f32]) {
+    fn gather(
+        &mut self,
+        pool: &mut Pool,
+        place: &RecurrentPlace,
+        pieces: Pieces,
+        memory: &mut [f32],
+        batch: &Batch,
+        projected: &[f32],
+    ) {
         let Self { plan, inputs, .. } = self;
         let width = pieces.words;
         let projected_width = projected.len() / batch.tokens().len().max(1);
@@ -152,14 +161,12 @@ impl RecurrenceScratch {
             let rows = if input.pages == StatePages::Log { &place.log } else { &place.history };
             pieces.at(plan.pages_of(batch, input), rows[input.row])
         };
-        inputs.clear();
-        for &source in &plan.inputs {
-            match source {
-                InputSource::Zeros => inputs.resize(inputs.len() + width, 0.0),
-                InputSource::Cache(input) => inputs.extend(&memory[words_of(input)]),
-                InputSource::Row(row) => inputs.extend(&projected[row * projected_width..][..width]),
-            }
-        }
+        inputs.resize(inputs.len().max(plan.inputs.len() * width), 0.0);
+        pool.for_chunks(&mut inputs[..plan.inputs.len() * width], width, |index, out| match plan.inputs[index] {
+            InputSource::Zeros => out.fill(0.0),
+            InputSource::Cache(input) => out.copy_from_slice(&memory[words_of(input)]),
+            InputSource::Row(row) => out.copy_from_slice(&projected[row * projected_width..][..width]),
+        });
         for &(index, input) in &plan.stores {
             memory[words_of(input)].copy_from_slice(&inputs[index * width..][..width]);
         }

@@ -15,34 +15,45 @@ fn padded_run(tail: &[f32]) -> [f32; RUN] {
     run
 }
 
-/// Returns the largest value, or NaN if the row holds one.
-pub fn peak(isa: Isa, values: &[f32]) -> f32 {
-    isa.run(Peak(values))
+/// The largest values of a row.
+#[derive(Clone, Copy)]
+pub struct Peaks {
+    /// The largest value of all, or NaN if the row holds one.
+    pub overall: f32,
+    /// The largest value at each place in a run.
+    by_place: [f32; RUN],
 }
 
-struct Peak<'a>(&'a [f32]);
+pub fn peaks(isa: Isa, values: &[f32]) -> Peaks {
+    isa.run(FindPeaks(values))
+}
 
-impl Kernel for Peak<'_> {
-    type Output = f32;
+struct FindPeaks<'a>(&'a [f32]);
+
+impl Kernel for FindPeaks<'_> {
+    type Output = Peaks;
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) -> f32 {
-        let (blocks, tail) = self.0.as_chunks::<VIRTUAL_LANES>();
-        let mut peaks = [simd.splat(f32::NEG_INFINITY); MAX_PARTS];
+    fn run<S: Simd>(self, simd: S) -> Peaks {
+        let (runs, tail) = self.0.as_chunks::<RUN>();
+        let last = padded_run(tail);
+        let mut peaks = [simd.splat(f32::NEG_INFINITY); RUN_BLOCKS * MAX_PARTS];
         let mut nans = 0;
-        for block in blocks.iter().chain([&padded_block(tail, f32::NEG_INFINITY)]) {
-            for part in 0..S::PARTS {
-                let values = simd.read(&block[part * S::LANES..]);
-                peaks[part] = simd.max(values, peaks[part]);
+        for index in 0..=runs.len() {
+            let run = runs.get(index).unwrap_or(&last);
+            for vector in 0..RUN / S::LANES {
+                let values = simd.read(&run[vector * S::LANES..]);
+                peaks[vector] = simd.max(values, peaks[vector]);
                 nans |= simd.nan_mask(values);
             }
         }
-        let mut lanes = [0.0; VIRTUAL_LANES];
-        for part in 0..S::PARTS {
-            simd.write(peaks[part], &mut lanes[part * S::LANES..]);
+        let mut by_place = [0.0; RUN];
+        for vector in 0..RUN / S::LANES {
+            simd.write(peaks[vector], &mut by_place[vector * S::LANES..]);
         }
         // Adding zero turns -0 into 0, so that it doesn't matter which of the two a comparison kept.
-        if nans == 0 { lanes.into_iter().fold(f32::NEG_INFINITY, f32::max) + 0.0 } else { f32::NAN }
+        let largest = by_place.into_iter().fold(f32::NEG_INFINITY, f32::max) + 0.0;
+        Peaks { overall: if nans == 0 { largest } else { f32::NAN }, by_place }
     }
 }
 
@@ -227,38 +238,17 @@ impl Ranked {
     }
 }
 
-/// Finds the largest value at each place in a run.
-struct PeaksByPlace<'a>(&'a [f32]);
-
-impl Kernel for PeaksByPlace<'_> {
-    type Output = [f32; RUN];
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) -> [f32; RUN] {
-        let mut peaks = [simd.splat(f32::MIN); RUN_BLOCKS * MAX_PARTS];
-        for run in self.0.as_chunks::<RUN>().0 {
-            for vector in 0..RUN / S::LANES {
-                peaks[vector] = simd.max(simd.read(&run[vector * S::LANES..]), peaks[vector]);
-            }
-        }
-        let mut places = [0.0; RUN];
-        for vector in 0..RUN / S::LANES {
-            simd.write(peaks[vector], &mut places[vector * S::LANES..]);
-        }
-        places
-    }
-}
-
-/// Sets `best` to the `k` largest values above minus infinity, in [`Ranked::order`].
-pub fn top_k(isa: Isa, values: &[f32], k: usize, best: &mut Vec<Ranked>) {
+/// Sets `best` to the `k` largest values above minus infinity, in [`Ranked::order`]. `peaks` are those of `values`.
+pub fn top_k(isa: Isa, values: &[f32], peaks: &Peaks, k: usize, best: &mut Vec<Ranked>) {
     best.clear();
     let k = k.min(values.len());
     if k == 0 {
         return;
     }
     // At least `k` values reach the `k`-th of these peaks, and few more do, so that is a floor to start from.
-    let kth_peak = || *isa.run(PeaksByPlace(values)).select_nth_unstable_by(RUN - k, f32::total_cmp).1;
-    let first_floor = if (4..=RUN).contains(&k) { kth_peak() } else { f32::MIN };
+    let mut by_place = peaks.by_place;
+    let kth_peak = RUN.checked_sub(k).map(|index| *by_place.select_nth_unstable_by(index, f32::total_cmp).1);
+    let first_floor = kth_peak.map_or(f32::MIN, |peak| peak.max(f32::MIN));
     let mut floor = first_floor;
     let visit = |first: u32, mut hits: u32| {
         while hits != 0 {

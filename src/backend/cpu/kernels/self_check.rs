@@ -11,7 +11,7 @@ use super::memory::Arena;
 use super::norm::rms_norm;
 use super::page_store::PageStore;
 use super::pool::Pool;
-use super::row_stats::{count_at_least, exp_sum, peak, top_k, weighted_exponents};
+use super::row_stats::{count_at_least, exp_sum, peaks, top_k, weighted_exponents};
 use super::simd::{InstructionSet, Isa};
 use crate::tensor::{
     Arithmetic, AttentionMask, Batch, CacheNeeds, Dtype, Encoding, Gating, HeadShape, KvDtype, PageFormat, Quant,
@@ -92,13 +92,14 @@ fn sample(isa: Isa) -> io::Result<Vec<f32>> {
     let mut row = floats(101);
     let mut best = Vec::new();
     rms_norm(isa, &mut row, &floats(101), 1e-5);
-    top_k(isa, &row, 5, &mut best);
+    let of_row = peaks(isa, &row);
+    top_k(isa, &row, &of_row, 5, &mut best);
     results.extend(best.iter().map(|ranked| ranked.id as f32));
-    let total = exp_sum(isa, &row, peak(isa, &row), 0.01, &mut Vec::new());
+    let total = exp_sum(isa, &row, of_row.overall, 0.01, &mut Vec::new());
     results.extend([total as f32, count_at_least(isa, &row, 0.5) as f32]);
-    results.push(weighted_exponents(isa, &row, peak(isa, &row), 0.7, -0.5) as f32);
+    results.push(weighted_exponents(isa, &row, of_row.overall, 0.7, -0.5) as f32);
     row[40] = f32::NAN;
-    results.push(f32::from(peak(isa, &row).is_nan()));
+    results.push(f32::from(peaks(isa, &row).overall.is_nan()));
     Ok(results)
 }
 

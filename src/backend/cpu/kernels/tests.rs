@@ -30,7 +30,7 @@ pub(super) fn row_of(weights: StoredTensor, row: usize) -> Vec<f32> {
     values
 }
 
-fn chain(input: &[f32], weights: Vec<f32>) -> f32 {
+pub(super) fn chain(input: &[f32], weights: Vec<f32>) -> f32 {
     input.iter().zip(weights).fold(0.0, |sum, (value, weight)| value.mul_add(weight, sum))
 }
 
@@ -144,22 +144,22 @@ fn top_k_is_a_full_sort_with_ties_toward_low_ids() {
     values[7] = f32::NEG_INFINITY;
     let mut sorted: Vec<u32> = (0..1003).filter(|&id| id != 7).collect();
     sorted.sort_by(|&a, &b| values[b as usize].partial_cmp(&values[a as usize]).unwrap());
-    for (isa, k) in Isa::available().flat_map(|isa| [0, 1, 20, 600, 5000].map(|k| (isa, k))) {
+    for (isa, k) in Isa::available().flat_map(|isa| [0, 1, 20, 64, 600, 5000].map(|k| (isa, k))) {
         let mut best = Vec::new();
         assert_eq!(count_at_least(isa, &values, -2.0), values.iter().filter(|&&value| value >= -2.0).count());
-        top_k(isa, &values, k, &mut best);
+        top_k(isa, &values, &peaks(isa, &values), k, &mut best);
         assert_eq!(best.iter().map(|ranked| ranked.id).collect::<Vec<_>>(), sorted[..k.min(1002)]);
     }
 }
 
 #[test]
 fn a_nan_anywhere_shows_in_the_peak() {
-    for (isa, place) in Isa::available().flat_map(|isa| [0, 9, 31, 36].map(|place| (isa, place))) {
-        let mut values = vec![-3.0; 37];
+    for (isa, place) in Isa::available().flat_map(|isa| [0, 9, 31, 63, 64, 100].map(|place| (isa, place))) {
+        let mut values = vec![-3.0; 101];
         values[place] = -2.0;
-        assert_eq!(peak(isa, &values), -2.0);
+        assert_eq!(peaks(isa, &values).overall, -2.0);
         values[place] = f32::NAN;
-        assert!(peak(isa, &values).is_nan());
+        assert!(peaks(isa, &values).overall.is_nan());
     }
 }
 

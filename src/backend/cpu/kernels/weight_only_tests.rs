@@ -7,10 +7,10 @@ use crate::tensor::{
     Arithmetic, Code, Dtype, Encoding, HeldTensor, ScaleType, StoredTensor, WeightOnly, WeightOnlyMatrix, is_fp8_nan,
 };
 
-const OUTPUTS: usize = 37;
+pub(super) const OUTPUTS: usize = 37;
 
 /// Returns a matrix of random codes, scales and zero points.
-fn matrix(format: WeightOnly, columns: usize, is_reordered: bool) -> HeldTensor<'static> {
+pub(super) fn matrix(format: WeightOnly, columns: usize, is_reordered: bool) -> HeldTensor<'static> {
     let noise = random(3, OUTPUTS * format.row_bytes(columns), 128.0);
     let bytes = noise.into_iter().map(|value| value as i8 as u8).map(|byte| if is_fp8_nan(byte) { 0x80 } else { byte });
     let mut bytes = Vec::from_iter(bytes);

@@ -48,7 +48,7 @@ pub fn apply(
     let top_k = params.top_k.filter(|&k| k < logits.len());
     let mut kept_mass = None;
     if let Some(k) = top_k {
-        kernels::top_k(isa, logits, k, ranked);
+        row.top_k(k, ranked);
         let floor = ranked.last().expect("a row has a finite peak").value;
         kernels::ids_at_least(isa, logits, floor, survivors);
         keep(survivors, |id| weights[id as usize] >= params.min_p);

@@ -1,7 +1,7 @@
 //! Measures how far a candidate model's distribution is from a reference model's, at one position.
 
 use super::rows::Row;
-use crate::backend::cpu::kernels::{self, Ranked};
+use crate::backend::cpu::kernels::Ranked;
 use crate::sampling::Softmax;
 
 /// This value stands for an infinite divergence or logprob, which JSON can't hold.
@@ -45,7 +45,7 @@ impl<'a> Normalized<'a> {
 
 /// Returns the best id, and its lead over the second best.
 fn leader(row: Row, ranked: &mut Vec<Ranked>) -> (u32, f64) {
-    kernels::top_k(row.isa(), row.logits(), 2, ranked);
+    row.top_k(2, ranked);
     let margin = ranked.get(1).map_or(LARGEST, |second| f64::from(ranked[0].value) - f64::from(second.value));
     (ranked[0].id, margin)
 }

@@ -3,7 +3,7 @@
 use super::cutoffs;
 use super::race::{lead, race};
 use super::rows::Row;
-use crate::backend::cpu::kernels::{self, Ranked};
+use crate::backend::cpu::kernels::Ranked;
 use crate::sampling::{Pick, RowEdits, RowError, RowSampler};
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ pub fn pick<'a>(
     let params = sampler.params();
     if params.is_greedy() {
         let lead = sampler.max_lead().map_or(0.0, |max_lead| {
-            kernels::top_k(edited.isa(), edited.logits(), 2, ranked);
+            edited.top_k(2, ranked);
             ranked.get(1).map_or(max_lead, |second| (edited.peak() - second.value).min(max_lead))
         });
         return Ok(PickedRow { pick: Pick { token: best, lead }, raw, edited, draw: None });

@@ -32,7 +32,7 @@ impl ReportScratch {
         let isa = row.isa();
         let logits = row.logits();
         // The tokens that pass the cutoffs are the row's best, so they are a prefix of its ranking.
-        kernels::top_k(isa, logits, survivors.map_or(job.top, |ids| ids.len().min(job.top)), &mut self.ranked);
+        row.top_k(survivors.map_or(job.top, |ids| ids.len().min(job.top)), &mut self.ranked);
         let ranked_logit = |id: u32| {
             let logit = logits[id as usize];
             let survives = survivors.is_none_or(|ids| ids.binary_search(&id).is_ok());

@@ -1,7 +1,7 @@
 //! Batches of logits in host memory. Sampling reads them only through [`HostLogits::row`], which cuts a row to the
 //! vocabulary and checks that its peak is finite.
 
-use crate::backend::cpu::kernels::{self, Isa};
+use crate::backend::cpu::kernels::{self, Isa, Peaks, Ranked};
 use crate::sampling::{RowError, RowLayout, Softmax};
 
 /// Rows of logits that the CPU can address.
@@ -30,8 +30,7 @@ impl<'a> HostLogits<'a> {
 
     pub fn row(&self, row: usize) -> Result<Row<'a>, RowError> {
         let logits = &self.with_padding(row)?[..self.layout.vocabulary()];
-        let peak = kernels::peak(self.isa, logits);
-        if peak.is_finite() { Ok(Row { isa: self.isa, logits, peak }) } else { Err(RowError::NotFinite) }
+        Row::new(self.isa, logits).ok_or(RowError::NotFinite)
     }
 
     /// Appends a row, padding included, as little-endian bytes. Bytes suit a file and can't be sampled from by mistake.
@@ -46,10 +45,15 @@ impl<'a> HostLogits<'a> {
 pub struct Row<'a> {
     isa: Isa,
     logits: &'a [f32],
-    peak: f32,
+    peaks: Peaks,
 }
 
 impl<'a> Row<'a> {
+    fn new(isa: Isa, logits: &'a [f32]) -> Option<Self> {
+        let peaks = kernels::peaks(isa, logits);
+        peaks.overall.is_finite().then_some(Self { isa, logits, peaks })
+    }
+
     pub(super) fn isa(&self) -> Isa {
         self.isa
     }
@@ -59,7 +63,7 @@ impl<'a> Row<'a> {
     }
 
     pub(super) fn peak(&self) -> f32 {
-        self.peak
+        self.peaks.overall
     }
 
     /// Copies this row into `buffer`, and changes the copy with `edit`.
@@ -67,23 +71,27 @@ impl<'a> Row<'a> {
         buffer.clear();
         buffer.extend_from_slice(self.logits);
         edit(buffer);
-        let peak = kernels::peak(self.isa, buffer);
-        if peak.is_finite() { Ok(Row { isa: self.isa, logits: buffer, peak }) } else { Err(RowError::NothingAllowed) }
+        Row::new(self.isa, buffer).ok_or(RowError::NothingAllowed)
     }
 
     /// Returns the lowest id that has the largest logit.
     pub(super) fn argmax(&self, ids: &mut Vec<u32>) -> u32 {
-        kernels::ids_at_least(self.isa, self.logits, self.peak, ids);
+        kernels::ids_at_least(self.isa, self.logits, self.peak(), ids);
         ids[0]
+    }
+
+    /// Sets `best` to the `k` tokens with the largest logits. It leaves out impossible tokens.
+    pub(super) fn top_k(&self, k: usize, best: &mut Vec<Ranked>) {
+        kernels::top_k(self.isa, self.logits, &self.peaks, k, best);
     }
 
     /// Sets `weights` to the softmax's numerators, and returns their sum.
     pub(super) fn weigh(&self, temperature: f32, weights: &mut Vec<f32>) -> f64 {
-        kernels::exp_sum(self.isa, self.logits, self.peak, temperature, weights)
+        kernels::exp_sum(self.isa, self.logits, self.peak(), temperature, weights)
     }
 
     /// Returns the row's own distribution, and leaves its numerators in `weights`.
     pub(super) fn softmax(&self, weights: &mut Vec<f32>) -> Softmax {
-        Softmax::new(self.peak, 1.0, self.weigh(1.0, weights))
+        Softmax::new(self.peak(), 1.0, self.weigh(1.0, weights))
     }
 }

@@ -5,7 +5,11 @@ use super::super::halves::{round_pairs, scale_for_length};
 use super::super::simd::{Kernel, Simd};
 use super::activations::{quantize, word};
 use super::fast_panel::{Integers, LINES_OF_HALVES, UNROLLED_STEPS};
+use super::stripes::Piece;
 use super::tile::Tile;
+
+/// A tile of up to this many rows is bound by memory.
+const FEW_ROWS: usize = 4;
 
 /// Returns the most rows in a tile. The float accumulators of a full tile live in memory.
 pub const fn tile_rows(registers: usize, integers: Integers) -> usize {
@@ -100,6 +104,22 @@ impl<const ROWS: usize, const BYTES: bool> Shaped<'_, ROWS, BYTES> {
         }
     }
 
+    /// Takes the steps of two pieces in turns, which an integer sum allows. Few rows wait for memory, and a core reads
+    /// the two stripes faster if it changes between them at every step.
+    #[inline(always)]
+    fn paired_steps<S: Simd>(simd: S, pair: [Piece; 2], rows: &[u32], dots: &mut [[S::Ints; 2]; ROWS]) {
+        let step_bytes = 8 * S::LANES;
+        let rows = &rows[..(ROWS - 1) * Self::INTEGERS.row_words() + 2 * UNROLLED_STEPS];
+        for step in 0..UNROLLED_STEPS {
+            for index in 0..2 {
+                pair[index].prefetch(simd, step * step_bytes, step_bytes);
+                let lines = &pair[index].bytes[step * step_bytes..][..step_bytes];
+                // SAFETY: the slicing checks that there are lines for this step, and words for eight steps.
+                unsafe { Self::step(simd, lines.as_ptr(), rows.as_ptr().add(index * UNROLLED_STEPS + step), dots) };
+            }
+        }
+    }
+
     /// # Safety
     /// A line for either side must be readable at `lines`, and a word of each row at `rows`.
     #[inline(always)]
@@ -145,7 +165,7 @@ impl<const ROWS: usize, const BYTES: bool> Kernel for Shaped<'_, ROWS, BYTES> {
                 for row in 0..if S::BYTE_OFFSET > 0 { ROWS } else { 0 } {
                     dots[row] = [simd.splat_word(rows[row * size + steps + word::START]); 2];
                 }
-                let piece = pieces.take(piece_bytes);
+                let piece = pieces.take(simd, piece_bytes);
                 scale_lines = &piece.bytes[..line_bytes];
                 piece.prefetch(simd, 0, line_bytes);
                 for run in 0..steps / UNROLLED_STEPS {
@@ -155,12 +175,22 @@ impl<const ROWS: usize, const BYTES: bool> Kernel for Shaped<'_, ROWS, BYTES> {
                 }
             } else {
                 if scale_lines.is_empty() {
-                    let piece = pieces.take(piece_bytes);
+                    let piece = pieces.take(simd, piece_bytes);
                     piece.prefetch(simd, 0, piece_bytes);
                     scale_lines = piece.bytes;
                 }
-                for run in 0..pieces.left().min(steps / UNROLLED_STEPS) {
-                    let piece = pieces.take(piece_bytes);
+                let runs = pieces.left().min(steps / UNROLLED_STEPS);
+                let paired_runs = if ROWS <= FEW_ROWS { runs / 2 * 2 } else { 0 };
+                for run in (0..paired_runs).step_by(2) {
+                    let pair = [pieces.take(simd, piece_bytes), pieces.take(simd, piece_bytes)];
+                    Self::paired_steps(simd, pair, &rows[run * UNROLLED_STEPS..], &mut dots);
+                }
+                // The next group's words lie in too many short runs for the hardware to prefetch them.
+                let next_group = rows.as_ptr_range().end.cast::<u8>();
+                let bytes_in_run = size_of_val(rows).div_ceil(steps / UNROLLED_STEPS);
+                for run in paired_runs..runs {
+                    simd.prefetch_lines(next_group.wrapping_add(run * bytes_in_run), bytes_in_run);
+                    let piece = pieces.take(simd, piece_bytes);
                     piece.prefetch(simd, 0, piece_bytes);
                     Self::steps(simd, piece.bytes, &rows[run * UNROLLED_STEPS..], &mut dots);
                 }

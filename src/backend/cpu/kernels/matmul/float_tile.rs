@@ -57,7 +57,7 @@ impl<const ROWS: usize, const DTYPE: u8> Kernel for Shaped<'_, ROWS, DTYPE> {
         assert!(input.len() == ROWS * pieces.left() * DEPTH_STEP);
         let mut chains = [[simd.splat(0.0); 2]; ROWS];
         for block in input.as_chunks::<DEPTH_STEP>().0.as_chunks::<ROWS>().0 {
-            let piece = pieces.take(DEPTH_STEP * line_bytes);
+            let piece = pieces.take(simd, DEPTH_STEP * line_bytes);
             for first in (0..DEPTH_STEP).step_by(2) {
                 piece.prefetch(simd, first * line_bytes, 2 * line_bytes);
                 for step in first..first + 2 {

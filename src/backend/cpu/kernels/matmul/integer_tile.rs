@@ -184,7 +184,7 @@ impl<const ROWS: usize, const QUANT: usize> Kernel for Shaped<'_, ROWS, QUANT> {
         assert!(input.len() == pieces.left() * shape.groups() * ROWS * size);
         sums[..ROWS * 2 * S::LANES].fill(0.0);
         for block in input.chunks_exact(shape.groups() * ROWS * size) {
-            let piece = &pieces.take(layout.block_bytes());
+            let piece = &pieces.take(simd, layout.block_bytes());
             let mut cursor = Cursor { piece, offset: 0 };
             piece.prefetch(simd, 0, 1);
             // SAFETY: the piece has the block, whose parts are read in the order of `QuantPanel`.

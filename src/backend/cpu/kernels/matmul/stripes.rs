@@ -4,7 +4,7 @@
 
 use std::io;
 
-use super::super::memory::{Arena, Block};
+use super::super::memory::{Arena, Block, Upcoming};
 use super::super::pool::{Disjoint, Pool};
 use super::super::simd::Simd;
 
@@ -62,7 +62,16 @@ impl Stripes {
         let next = panel * pieces;
         let ahead = panel * in_stripe + lead;
         let stripe_bytes = self.data.len() / STRIPES;
-        Pieces { data: &self.data, stripe_bytes, stride: piece_bytes, next, end: next + pieces, ahead, ahead_step }
+        Pieces {
+            data: &self.data,
+            stripe_bytes,
+            stride: piece_bytes,
+            next,
+            end: next + pieces,
+            ahead,
+            ahead_step,
+            others: [].iter(),
+        }
     }
 
     /// Returns the pieces of a panel and of the next, to be read side by side. They prefetch the two panels after them.
@@ -76,7 +85,7 @@ impl Stripes {
     pub fn panel(&self, panel: usize) -> Vec<u8> {
         let mut pieces = self.read(panel, 0, 1);
         let PanelSize { pieces: count, piece_bytes } = self.size;
-        Vec::from_iter((0..count).map(|_| pieces.take(piece_bytes).bytes)).concat()
+        Vec::from_iter((0..count).map(|_| pieces.next_piece(piece_bytes).bytes)).concat()
     }
 }
 
@@ -90,6 +99,8 @@ pub struct Pieces<'a> {
     /// The next offset to prefetch in a stripe.
     ahead: usize,
     ahead_step: usize,
+    /// Taking a piece also prefetches one of these runs of [`Upcoming`]. All at once, they would stall the core.
+    pub others: std::slice::Iter<'a, usize>,
 }
 
 pub struct Piece<'a> {
@@ -110,7 +121,15 @@ impl<'a> Pieces<'a> {
             end,
             ahead: STRIPES * piece_bytes,
             ahead_step: piece_bytes,
+            others: [].iter(),
         }
+    }
+
+    /// Leaves the prefetching of these pieces to the hardware. The prefetch instructions stay, and all go to one place.
+    #[inline(always)]
+    pub fn stop_prefetching(&mut self) {
+        self.ahead = 0;
+        self.ahead_step = 0;
     }
 
     #[inline(always)]
@@ -120,7 +139,15 @@ impl<'a> Pieces<'a> {
 
     /// Returns the next piece. The caller passes the piece's size, because it knows the size at compile time.
     #[inline(always)]
-    pub fn take(&mut self, piece_bytes: usize) -> Piece<'a> {
+    pub fn take<S: Simd>(&mut self, simd: S, piece_bytes: usize) -> Piece<'a> {
+        if let Some(&run) = self.others.next() {
+            simd.prefetch_lines(std::ptr::without_provenance(run), Upcoming::RUN_BYTES);
+        }
+        self.next_piece(piece_bytes)
+    }
+
+    #[inline(always)]
+    fn next_piece(&mut self, piece_bytes: usize) -> Piece<'a> {
         let stripe = self.next % STRIPES * self.stripe_bytes;
         let place = self.next / STRIPES * self.stride;
         let ahead = self.data.as_ptr().wrapping_add(stripe + self.ahead);

@@ -63,7 +63,7 @@ fn each_input<S: Simd, const PANELS: usize, const CODE: usize>(
     let step_bytes = 2 * line_bytes * DEPTH_STEP / codes_in_word;
     let codes_at = layout.codes_at(S::LANES);
     for first_step in (0..steps).step_by(layout.steps) {
-        let pieces = panels.each_mut().map(|codes| codes.pieces.take(layout.piece_bytes(S::LANES)));
+        let pieces = panels.each_mut().map(|codes| codes.pieces.take(simd, layout.piece_bytes(S::LANES)));
         let mut factors = [[Factors::of_scale(simd.splat(0.0)); 2]; PANELS];
         for panel in 0..PANELS {
             pieces[panel].prefetch(simd, 0, codes_at);

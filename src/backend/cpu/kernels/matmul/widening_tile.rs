@@ -48,7 +48,7 @@ impl<const ROWS: usize> Kernel for Shaped<'_, ROWS> {
         let mut chains = [[simd.splat(0.0); 2]; ROWS];
         let runs = input.as_chunks::<DEPTH_STEP>().0.as_chunks::<ROWS>().0;
         for block in runs.chunks_exact(shape.block / DEPTH_STEP) {
-            let piece = pieces.take(block_bytes);
+            let piece = pieces.take(simd, block_bytes);
             piece.prefetch(simd, 0, line_bytes);
             let mut scales = [simd.splat(0.0); 2];
             for side in 0..2 {

@@ -101,6 +101,11 @@ pub trait Simd: Copy + Send + Sync {
     /// Returns the floats that have these bits.
     fn with_bits(self, a: Self::Ints) -> Self::Vector;
 
+    /// Returns whether the hardware alone reads sequential memory faster than it does with [`Self::prefetch`].
+    #[inline(always)]
+    fn has_fast_prefetcher(self) -> bool {
+        false
+    }
     /// Hints that the cache line at `address` will be read soon. The address need not be valid.
     fn prefetch(self, address: *const u8);
     #[inline(always)]
@@ -371,10 +376,15 @@ pub fn fold_lanes<S: Simd>(simd: S, parts: [S::Vector; MAX_PARTS], combine: impl
     for part in 0..S::PARTS {
         simd.write(parts[part], &mut lanes[part * S::LANES..]);
     }
-    for distance in [8, 4, 2, 1] {
-        for lane in 0..distance {
-            lanes[lane] = combine(lanes[lane], lanes[lane + distance]);
-        }
+    fold_halves::<8>(&mut lanes, &combine);
+    fold_halves::<4>(&mut lanes, &combine);
+    fold_halves::<2>(&mut lanes, &combine);
+    combine(lanes[0], lanes[1])
+}
+
+#[inline(always)]
+fn fold_halves<const HALF: usize>(lanes: &mut [f32; VIRTUAL_LANES], combine: &impl Fn(f32, f32) -> f32) {
+    for lane in 0..HALF {
+        lanes[lane] = combine(lanes[lane], lanes[lane + HALF]);
     }
-    lanes[0]
 }

@@ -15,13 +15,17 @@ fn out_of_line<S, K: Kernel>(function: unsafe fn(S, K) -> K::Output) -> unsafe f
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2 {
+    is_amd: bool,
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let found =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        found.then_some(Self(()))
+        // The vendor's name begins in this register, and AMD's is "AuthenticAMD".
+        let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        found.then_some(Self { is_amd })
     }
 }
 
@@ -50,6 +54,11 @@ impl Simd for Avx2 {
         }
         // SAFETY: `self` exists only where `detect` found these features.
         unsafe { out_of_line(enabled)(self, kernel) }
+    }
+
+    #[inline(always)]
+    fn has_fast_prefetcher(self) -> bool {
+        self.is_amd
     }
 
     intrinsics! {
@@ -128,7 +137,7 @@ impl Simd for Avx2 {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
+pub struct Avx512(Avx2);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -136,7 +145,7 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vnni");
-        Avx2::detect().filter(|_| found).map(|_| Self(()))
+        Avx2::detect().filter(|_| found).map(Self)
     }
 }
 
@@ -182,6 +191,11 @@ impl Simd for Avx512 {
         }
         // SAFETY: `self` exists only where `detect` found these features.
         unsafe { out_of_line(enabled)(self, kernel) }
+    }
+
+    #[inline(always)]
+    fn has_fast_prefetcher(self) -> bool {
+        self.0.is_amd
     }
 
     intrinsics! {
