@@ -76,7 +76,7 @@ pub struct Recurrence<Vector> {
     pub decay_biases: Vector,
 }
 
-/// The rows of a pass that use one adapter, in ascending order.
+/// The rows of a pass that use one adapter.
 pub struct AdaptedRows<'a, Adapter> {
     pub adapter: &'a Adapter,
     pub rows: &'a [usize],

@@ -55,7 +55,7 @@ impl PackedUpdate {
     }
 }
 
-/// The rows that use one adapter, in ascending order, with that adapter's update.
+/// The rows that use one adapter, with that adapter's update.
 pub struct UpdatedRows<'a> {
     pub rows: &'a [usize],
     pub update: &'a PackedUpdate,
@@ -63,10 +63,17 @@ pub struct UpdatedRows<'a> {
 
 /// A matmul's updates, after their down projections.
 pub struct Updates<'a> {
-    groups: &'a [UpdatedRows<'a>],
-    /// Each row of the matmul has `rank` values here.
-    narrow: &'a [f32],
-    rank: usize,
+    tiles: Vec<UpTile<'a>>,
+}
+
+/// The operands of one part's up projection, for a tile of rows.
+struct UpTile<'a> {
+    outputs: Range<usize>,
+    lines: &'a [Line],
+    rows: [usize; TILE_ROWS],
+    values: [&'a [f32]; TILE_ROWS],
+    /// Only the first tile of a part prefetches its weights.
+    is_first: bool,
 }
 
 /// Runs the down projections, with `narrow` as the memory for their results. Returns `None` if there are no groups.
@@ -83,13 +90,24 @@ pub fn project_down<'a>(
     let output = &Disjoint::new(narrow);
     let mut tasks = Vec::new();
     for group in groups {
-        assert!(group.rows.is_sorted());
         for (block, lines) in group.update.down_blocks().enumerate() {
             tasks.extend(group.rows.chunks(TASK_ROWS).map(|rows| Down { rows, block, lines, input, output, rank }));
         }
     }
     pool.for_each(tasks.len(), |task| isa.run(&tasks[task]));
-    Some(Updates { groups, narrow, rank })
+
+    let mut tiles = Vec::new();
+    for group in groups {
+        for Part { ranks, outputs, up } in &group.update.parts {
+            for (index, tile) in group.rows.chunks(TILE_ROWS).enumerate() {
+                let rows = filled(tile);
+                let values = tile_values(rows, narrow, rank, ranks.clone());
+                let lines = bytemuck::cast_slice(up);
+                tiles.push(UpTile { outputs: outputs.clone(), lines, rows, values, is_first: index == 0 });
+            }
+        }
+    }
+    Some(Updates { tiles })
 }
 
 /// Multiplies some rows by one block of a down projection.
@@ -110,7 +128,8 @@ impl Kernel for &Down<'_> {
         const AHEAD_LINES: usize = 64;
         let lines = self.lines;
         for tile in self.rows.chunks(TILE_ROWS) {
-            let values = tile_values(tile, self.input, lines.len(), 0..lines.len());
+            let rows = filled(tile);
+            let values = tile_values(rows, self.input, lines.len(), 0..lines.len());
             let mut chains = [[simd.splat(0.0); TILE_ROWS]; MAX_PARTS];
             for input in 0..lines.len() {
                 simd.prefetch(lines.as_ptr().wrapping_add(input + AHEAD_LINES).cast());
@@ -119,7 +138,7 @@ impl Kernel for &Down<'_> {
                 }
             }
             for index in 0..TILE_ROWS {
-                let start = row_at(tile, index) * self.rank + self.block * BLOCK;
+                let start = rows[index] * self.rank + self.block * BLOCK;
                 // SAFETY: no two tasks have both a row and a block in common.
                 let out = unsafe { self.output.slice(start..start + BLOCK) };
                 for part in 0..S::PARTS {
@@ -132,17 +151,13 @@ impl Kernel for &Down<'_> {
 
 /// A short tile repeats its last row. That costs no time, because fewer chains would only wait on latency.
 #[inline(always)]
-fn row_at(tile: &[usize], index: usize) -> usize {
-    tile[index.min(tile.len() - 1)]
+fn filled(tile: &[usize]) -> [usize; TILE_ROWS] {
+    std::array::from_fn(|index| tile[index.min(tile.len() - 1)])
 }
 
 #[inline(always)]
-fn tile_values<'a>(tile: &[usize], matrix: &'a [f32], width: usize, columns: Range<usize>) -> [&'a [f32]; TILE_ROWS] {
-    let mut values = [matrix; TILE_ROWS];
-    for index in 0..TILE_ROWS {
-        values[index] = &matrix[row_at(tile, index) * width + columns.start..][..columns.len()];
-    }
-    values
+fn tile_values(rows: [usize; TILE_ROWS], matrix: &[f32], width: usize, columns: Range<usize>) -> [&[f32]; TILE_ROWS] {
+    rows.map(|row| &matrix[row * width + columns.start..][..columns.len()])
 }
 
 #[inline(always)]
@@ -179,14 +194,13 @@ impl Kernel for Up<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
         self.addends.fill(-0.0);
-        for UpdatedRows { rows, update } in self.updates.groups {
-            let first = rows.partition_point(|&row| row < self.rows.start);
-            let end = rows.partition_point(|&row| row < self.rows.end);
-            for part in &update.parts {
-                for side in 0..2 {
-                    if self.sides[side].start < part.outputs.end && part.outputs.start < self.sides[side].end {
-                        self.project(simd, &rows[first..end], part, side);
-                    }
+        for tile in &self.updates.tiles {
+            for side in 0..2 {
+                let mut output = self.sides[side].start.max(tile.outputs.start);
+                let end = self.sides[side].end.min(tile.outputs.end);
+                // If the part doesn't begin at a vector's first lane, the side takes lanes from each of two vectors.
+                while output < end {
+                    output += self.project(simd, tile, side, output..end);
                 }
             }
         }
@@ -194,45 +208,48 @@ impl Kernel for Up<'_> {
 }
 
 impl Up<'_> {
+    /// Computes as many of `outputs` as lie in one vector of the part's weights, and returns their number.
     #[inline(always)]
-    fn project<S: Simd>(&mut self, simd: S, rows: &[usize], part: &Part, side: usize) {
-        let of_side = self.sides[side].clone();
-        let end = of_side.end.min(part.outputs.end);
-        let mut output = of_side.start.max(part.outputs.start);
-        // If the part doesn't begin at a vector's first lane, the side takes some lanes from each of two vectors.
-        while output < end && !rows.is_empty() {
-            let rank = part.ranks.len();
-            let all_lines: &[Line] = bytemuck::cast_slice(&part.up);
-            let in_part = output - part.outputs.start;
-            let lines = &all_lines[in_part / BLOCK * rank..][..rank];
-            let vector = in_part % BLOCK / S::LANES * S::LANES;
-            let first_lane = in_part % S::LANES;
-            let count = (S::LANES - first_lane).min(end - output);
-            // A block is prefetched once, for the panel that takes its first vector.
-            let in_next_panel = in_part + self.panel_outputs;
-            if in_next_panel % BLOCK < S::LANES {
-                let next_lines = all_lines.get(in_next_panel / BLOCK * rank..).unwrap_or_default();
-                self.upcoming.add(bytemuck::cast_slice(&next_lines[..rank.min(next_lines.len())]));
-            }
-            for tile in rows.chunks(TILE_ROWS) {
-                let values = tile_values(tile, self.updates.narrow, self.updates.rank, part.ranks.clone());
-                let mut chains = [simd.splat(0.0); TILE_ROWS];
-                for input in 0..rank {
-                    add_products(simd, &values, input, &lines[input][vector..], &mut chains);
-                }
-                for index in 0..TILE_ROWS {
-                    let row = row_at(tile, index) - self.rows.start;
-                    let out = &mut self.addends[(2 * row + side) * S::LANES + output - of_side.start..];
-                    if count == S::LANES {
-                        simd.write(chains[index], out);
-                    } else {
-                        let mut sums = [0.0; VIRTUAL_LANES];
-                        simd.write(chains[index], &mut sums);
-                        out[..count].copy_from_slice(&sums[first_lane..][..count]);
-                    }
-                }
-            }
-            output += count;
+    fn project<S: Simd>(&mut self, simd: S, tile: &UpTile, side: usize, outputs: Range<usize>) -> usize {
+        let rank = tile.values[0].len();
+        let in_part = outputs.start - tile.outputs.start;
+        let first_lane = in_part % S::LANES;
+        let count = outputs.len().min(S::LANES - first_lane);
+        // A block is prefetched once, for the panel that takes its first vector.
+        let in_next_panel = in_part + self.panel_outputs;
+        if tile.is_first && in_next_panel % BLOCK < S::LANES {
+            let first_line = in_next_panel / BLOCK * rank;
+            self.upcoming.add(tile.lines.get(first_line..first_line + rank).unwrap_or_default());
         }
+        if tile.rows.iter().all(|row| !self.rows.contains(row)) {
+            return count;
+        }
+
+        let lines = &tile.lines[in_part / BLOCK * rank..][..rank];
+        let vector = in_part % BLOCK / S::LANES * S::LANES;
+        let mut values = tile.values;
+        for row in 0..TILE_ROWS {
+            // With equal lengths, the loop below needs no bounds checks.
+            values[row] = &values[row][..rank];
+        }
+        let mut chains = [simd.splat(0.0); TILE_ROWS];
+        for input in 0..rank {
+            add_products(simd, &values, input, &lines[input][vector..], &mut chains);
+        }
+        let in_row = side * S::LANES + outputs.start - self.sides[side].start;
+        for index in 0..TILE_ROWS {
+            if !self.rows.contains(&tile.rows[index]) {
+                continue;
+            }
+            let out = &mut self.addends[(tile.rows[index] - self.rows.start) * 2 * S::LANES + in_row..];
+            if count == S::LANES {
+                simd.write(chains[index], out);
+            } else {
+                let mut sums = [0.0; VIRTUAL_LANES];
+                simd.write(chains[index], &mut sums);
+                out[..count].copy_from_slice(&sums[first_lane..][..count]);
+            }
+        }
+        count
     }
 }

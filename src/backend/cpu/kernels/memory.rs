@@ -26,8 +26,8 @@ impl Upcoming {
     pub const RUN_BYTES: usize = 8 * CACHE_LINE;
 
     #[inline(always)]
-    pub fn add(&mut self, bytes: &[u8]) {
-        for run in bytes.chunks(Self::RUN_BYTES) {
+    pub fn add<T>(&mut self, values: &[T]) {
+        for run in values.chunks(Self::RUN_BYTES / size_of::<T>()) {
             self.0.push(run.as_ptr().addr());
         }
     }
