@@ -1,6 +1,6 @@
 //! The scheduler's interface to the KV cache. It deals in tokens and page counts, and hides the kinds of layers.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -35,8 +35,8 @@ pub struct Cache {
     retention: Option<Retention>,
     allocations: HashMap<SequenceId, Allocation>,
     reuses_prefixes: bool,
-    /// The pages that scheduled or in-flight steps are about to compute.
-    expected: HashSet<PageDigest>,
+    /// The pages that scheduled or in-flight steps are about to compute, each with a sequence that computes it.
+    expected: HashMap<PageDigest, SequenceId>,
     /// The sequences whose pages go into the pool's log of events.
     announcements: HashMap<SequenceId, Announcement>,
 }
@@ -51,13 +51,13 @@ impl Cache {
             groups.push(Box::new(RecurrentGroup { state_pages: shape.state_pages, log_pages: shape.log_pages }));
         }
         Self {
-            pool: PagePool::new(pages),
+            pool: PagePool::new(pages, shape.state_pages),
             retention: (!shape.is_plain()).then(|| Retention::new(shape.tables())),
             shape,
             groups,
             allocations: HashMap::new(),
             reuses_prefixes,
-            expected: HashSet::new(),
+            expected: HashMap::new(),
             announcements: HashMap::new(),
         }
     }
@@ -128,8 +128,9 @@ impl Cache {
     /// Finds the longest prefix of `tokens` that is a cache hit for every group. The last token never counts, because
     /// it must be computed to get its logits.
     pub fn resumable(&mut self, id: SequenceId, tokens: &[u32]) -> Resumable {
-        let allocation = allocation_mut(&mut self.allocations, id);
-        allocation.digests.update(tokens);
+        allocation_mut(&mut self.allocations, id).digests.update(tokens);
+        self.ask_to_keep_prompt(id);
+        let allocation = &self.allocations[&id];
         let reusable = allocation.digests.within(tokens.len() - 1);
         let shared = PagedGroup.resumable(&self.pool, reusable);
         let prefix = &reusable[..resumable_pages(&self.groups[1..], &self.pool, &reusable[..shared])];
@@ -139,7 +140,7 @@ impl Cache {
         let awaited = &reusable[first_awaited..reusable.len().min(shared + 1)];
         let mut resumable = Resumable {
             tokens: prefix.len() * PAGE_TOKENS,
-            grows_this_step: awaited.iter().any(|page| self.expected.contains(page)),
+            grows_this_step: awaited.iter().any(|page| self.expected.contains_key(page)),
             shared_tokens: shared * PAGE_TOKENS,
         };
         // Until it has copied a partial page, a sequence holds one more page in each table.
@@ -151,9 +152,20 @@ impl Cache {
                 resumable.tokens = branch.tokens;
                 break;
             }
-            resumable.grows_this_step |= branch.digest().is_some_and(|digest| self.expected.contains(&digest));
+            resumable.grows_this_step |= branch.digest().is_some_and(|digest| self.expected.contains_key(&digest));
         }
         resumable
+    }
+
+    /// If another sequence is computing this one's prompt, makes it keep a place to resume from even if it came late.
+    /// Otherwise each rollout of a group would compute the whole prompt.
+    fn ask_to_keep_prompt(&mut self, id: SequenceId) {
+        let waiting = &self.allocations[&id];
+        let last_page = waiting.digests.within(waiting.next_turn()).last();
+        let computing = last_page.and_then(|page| self.expected.get(page));
+        if let Some(allocation) = computing.and_then(|other| self.allocations.get_mut(other)) {
+            allocation.is_late = false;
+        }
     }
 
     /// Counts the available pages needed to resume a sequence and to reserve room for its `known` tokens.
@@ -256,8 +268,9 @@ impl Cache {
     /// Records that the sequence is in a scheduled or in-flight step, so that other sequences can wait for its pages.
     pub fn expect(&mut self, id: SequenceId) {
         let Allocation { digests, computed, .. } = &self.allocations[&id];
-        self.expected.extend(digests.within(usize::MAX).iter().skip(computed / PAGE_TOKENS));
-        self.expected.extend(digests.branches(computed + 1..usize::MAX).filter_map(|branch| branch.partial_page));
+        let full_pages = digests.within(usize::MAX).iter().copied().skip(computed / PAGE_TOKENS);
+        let partial_pages = digests.branches(computed + 1..usize::MAX).filter_map(|branch| branch.partial_page);
+        self.expected.extend(full_pages.chain(partial_pages).map(|page| (page, id)));
     }
 
     pub fn held(&self, id: SequenceId) -> Vec<PageId> {

@@ -11,6 +11,8 @@ use crate::tensor::PageId;
 /// A cache that has overflowed keeps one page in this many for spare pages. Otherwise, once old prefixes had filled it,
 /// no prompt could resume in the middle of another.
 const SPARE_PART: usize = 16;
+/// This many spare snapshots may be in flight at once. The part is kept only if it can hold them.
+const SNAPSHOTS_IN_FLIGHT: usize = 4;
 
 /// How much a cached page is likely to save.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -39,6 +41,8 @@ struct Page {
 
 pub struct PagePool {
     capacity: usize,
+    /// The number of pages that are kept for spare ones, once a needed page has been evicted.
+    spare_part: usize,
     /// The list grows on demand, as the memory behind the pages does.
     pages: Vec<Page>,
     free: Vec<PageId>,
@@ -54,9 +58,11 @@ pub struct PagePool {
 }
 
 impl PagePool {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(capacity: usize, snapshot_pages: usize) -> Self {
+        let spare_part = capacity / SPARE_PART;
         Self {
             capacity,
+            spare_part: if spare_part >= SNAPSHOTS_IN_FLIGHT * snapshot_pages { spare_part } else { 0 },
             pages: Vec::new(),
             free: Vec::new(),
             cached: HashMap::new(),
@@ -81,17 +87,15 @@ impl PagePool {
         self.capacity - self.in_use()
     }
 
-    /// Returns true if `count` pages that will be spare can be allocated without harm to needed ones.
+    /// Returns true if a spare snapshot of `count` pages can be allocated without harm to needed ones.
     pub fn has_room_for_spare(&self, count: usize) -> bool {
-        // A few such allocations may be in flight at once, and the part that is kept for spare pages must cover them.
-        const IN_FLIGHT: usize = 4;
-        let has_kept_room = self.kept_for_spare() >= IN_FLIGHT * count && self.available() >= count;
+        let has_kept_room = self.kept_for_spare() > 0 && self.available() >= count;
         // A needed allocation of the same size may follow before these pages are released.
         has_kept_room || self.available() - self.needed.len() >= 2 * count
     }
 
     fn kept_for_spare(&self) -> usize {
-        if self.has_evicted_needed { self.capacity / SPARE_PART } else { 0 }
+        if self.has_evicted_needed { self.spare_part } else { 0 }
     }
 
     pub fn clock(&self) -> u64 {

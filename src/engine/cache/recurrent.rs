@@ -35,7 +35,7 @@ impl RecurrentGroup {
     /// for the next step.
     fn reserve_snapshots(&self, pool: &mut PagePool, allocation: &mut Allocation, step: &BegunStep) {
         let next_turn = allocation.next_turn();
-        let Allocation { tenant, digests, page_table, hit, branch, .. } = allocation;
+        let Allocation { tenant, digests, page_table, hit, branch, is_late, .. } = allocation;
         let BegunStep { committed, positions, known } = step;
         let snapshots = &mut page_table.state.snapshots;
         let last_pages = if known - positions.start > 1 { (known - 1) / PAGE_TOKENS } else { 0 };
@@ -53,9 +53,9 @@ impl RecurrentGroup {
             let prefix = digests.prefix(position);
             // A page whose tokens are still being sampled has no digest to look up.
             let is_cached = prefix.tokens == position && self.has(pool, prefix);
-            let is_needed = position == next_turn
-                || (position == *branch && position - *hit >= self.state_pages * PAGE_TOKENS)
-                || digests.branches(position..position + 1).next().is_some();
+            let is_far_branch = position == *branch && position - *hit >= self.state_pages * PAGE_TOKENS;
+            let serves_later_request = !*is_late && (position == next_turn || is_far_branch);
+            let is_needed = serves_later_request || digests.branches(position..position + 1).next().is_some();
             let has_room = if is_needed {
                 pool.available() >= self.state_pages
             } else {

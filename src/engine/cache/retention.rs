@@ -72,6 +72,9 @@ impl Retention {
         for branch in allocation.digests.branches(passed.clone()) {
             keep(groups, pool, branch, Worth::Shared);
         }
+        if allocation.is_late {
+            return;
+        }
         if passed.contains(&allocation.branch) {
             let branch = allocation.digests.prefix(allocation.branch);
             if self.pays(pages_at(groups, pool, branch).len(), branch.tokens - allocation.hit) {
@@ -88,10 +91,11 @@ impl Retention {
     /// Under LRU, conversations that take turns and don't all fit would each evict the one that comes next. So one that
     /// came back too late for a hit leaves only spare pages, and the others keep their hits.
     pub fn ending(&mut self, groups: Groups, pool: &mut PagePool, allocation: &Allocation) {
-        let next_turn = latest(groups, pool, allocation, allocation.next_turn().min(allocation.computed));
-        if let Some(digest) = next_turn.digest() {
+        let reached = allocation.next_turn().min(allocation.computed);
+        if let Some(&digest) = allocation.digests.within(reached).last() {
             self.remember(digest, pool);
         }
+        let next_turn = latest(groups, pool, allocation, reached);
         let worth = if allocation.is_late { Worth::Spare } else { Worth::Needed };
         let end = latest(groups, pool, allocation, allocation.computed);
         let kept: HashSet<_> = pages_at(groups, pool, next_turn).into_iter().collect();

@@ -99,13 +99,15 @@ fn a_state_resumes_at_an_interval_near_a_prompts_end_or_at_a_branch() {
     assert_eq!([resumed(1000, 0), resumed(1000, 0), resumed(980, 1)], [0, 992, 976]);
     assert_eq!([resumed(700, 2), resumed(700, 3)], [512, 688]);
 }
-/// Returns the shapes of Qwen3.5-0.8B, of a model like Gemma 3, and of one with both kinds of layer. Each comes with
-/// the pages that a conversation needs beside its main table.
-fn shapes() -> [(PageGroups, usize); 3] {
+
+/// Returns the shapes of Qwen3.5-0.8B with an f32 and with a 16-bit KV cache, of a model like Gemma 3, and of one with
+/// both kinds of layer. Each comes with the pages that a conversation needs beside its main table.
+fn shapes() -> [(PageGroups, usize); 4] {
     let recurrent = PageGroups { state_pages: 46, log_pages: 15, ..PageGroups::default() };
+    let with_small_pages = PageGroups { state_pages: 81, log_pages: 29, ..PageGroups::default() };
     let windowed = PageGroups { windows: vec![512; 5], ..PageGroups::default() };
     let both = PageGroups { windows: vec![128], state_pages: 9, ..PageGroups::default() };
-    [(recurrent, 46), (windowed, 5 * 38), (both, 9 + 14)]
+    [(recurrent, 46), (with_small_pages, 81), (windowed, 5 * 38), (both, 9 + 14)]
 }
 
 struct Conversations {
@@ -183,6 +185,58 @@ fn a_cache_that_is_too_small_loses_hits_gradually() {
             }
         }
     }
+}
+
+#[test]
+fn of_a_few_conversations_all_that_fit_beside_a_running_one_keep_their_hits() {
+    const ROUNDS: usize = 4;
+    for (shape, own_pages) in shapes() {
+        for (count, length) in [(3, 3750), (4, 2000), (6, 5000)] {
+            let tokens = length + ROUNDS * (Conversations::TURN_TOKENS + 2 * PAGE_TOKENS);
+            let running = shape.pages_for(tokens) - shape.state_pages - shape.log_pages;
+            for fitting in 1..count {
+                let needed = fitting * (tokens / PAGE_TOKENS + own_pages) + running;
+                // With windows, a sixteenth of even a small cache is kept for spare pages.
+                let pages = if shape.windows.is_empty() { needed } else { needed * 16 / 15 };
+                let mut conversations = Conversations::new(&shape, pages, count, length);
+                let rounds = [(); ROUNDS].map(|()| conversations.round());
+                let wanted = fitting as f64 / count as f64;
+                let case = format!("{shape:?}, {fitting} of {count}");
+                assert!(rounds[1..].iter().all(|&hits| hits >= wanted), "{case}: {rounds:?}");
+                // One that was left out gets its place back once it takes its turns sooner than the others.
+                if let Some(left_out) = (0..count).find(|&index| !conversations.turn(index)) {
+                    conversations.turn(left_out);
+                    assert!(conversations.turn(left_out), "{case}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn rollouts_share_a_prompt_that_returns_after_it_was_evicted() {
+    let mut conversations = Conversations::new(&shapes()[1].0, 1024, 6, 3750);
+    let prompts = Vec::from_iter(conversations.texts.iter().map(|(text, _)| text.clone()));
+    let cache = &mut conversations.cache;
+    prompts.iter().for_each(|prompt| _ = run(cache, prompt, prompt.len()));
+    let prompt = &prompts[0];
+    let [first, second] = [SequenceId(1), SequenceId(2)];
+    for id in [first, second] {
+        cache.add(id, TenantId(0), CacheScope::new(""), prompt.clone().into(), Arc::default());
+    }
+    let resumable = cache.resumable(first, prompt);
+    assert_eq!(resumable.tokens, 0);
+    cache.resume(first, &resumable);
+    for start in (0..prompt.len()).step_by(STEP_ROWS) {
+        let end = prompt.len().min(start + STEP_ROWS);
+        cache.begin_plan();
+        assert!(cache.reserve(first, start..prompt.len()));
+        cache.expect(first);
+        assert!(cache.resumable(second, prompt).grows_this_step);
+        cache.begin_step(first, &BegunStep { committed: start, positions: start..end, known: prompt.len() });
+        cache.keep(first, prompt, &EndedStep { committed: end, computed: end, reach: prompt.len() });
+    }
+    assert!(cache.resumable(second, prompt).tokens + 2 * PAGE_TOKENS >= prompt.len());
 }
 
 #[test]
