@@ -73,9 +73,7 @@ pub fn matmul_updated(
     assert!(input.len() == rows * weights.inputs() && output.len() == rows * weights.outputs());
     let output = Output { values: Disjoint::new(output), epilogue, updates };
     if rows > 0 {
-        for section in 0..weights.sections.len() {
-            multiply_section(pool, scratch, input, &[RowGroup { rows: 0..rows, weights }], section, &output);
-        }
+        multiply_groups(pool, scratch, input, &[RowGroup { rows: 0..rows, weights }], &output);
     }
 }
 
@@ -89,11 +87,15 @@ pub fn matmul_groups(
     epilogue: Epilogue,
     output: &mut [f32],
 ) {
-    assert!(groups.windows(2).all(|pair| pair[0].rows.end <= pair[1].rows.start));
     let output = Output { values: Disjoint::new(output), epilogue, updates: None };
+    multiply_groups(pool, scratch, input, groups, &output);
+}
+
+fn multiply_groups(pool: &mut Pool, scratch: &mut MatmulScratch, input: &[f32], groups: &[RowGroup], output: &Output) {
+    assert!(groups.windows(2).all(|pair| pair[0].rows.end <= pair[1].rows.start));
     for alike in groups.chunk_by(|a, b| a.weights.is_packed_like(b.weights)) {
         for section in 0..alike[0].weights.sections.len() {
-            multiply_section(pool, scratch, input, alike, section, &output);
+            multiply_section(pool, scratch, input, alike, section, output);
         }
     }
 }
